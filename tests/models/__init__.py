@@ -1,0 +1,1 @@
+"""Models that vitspec is tested on. `catalogue` lists them, with what is expected of each."""

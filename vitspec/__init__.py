@@ -1,0 +1,43 @@
+"""An executable specification of the Vision Transformer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vitspec.api import assert_conforms, assert_equivalent, describe, to_reference
+    from vitspec.errors import VitspecError
+    from vitspec.reference.checking import ShapeError, shape_checks
+    from vitspec.reference.layers import Attention, Block, DropPath, Mlp, PatchEmbed
+    from vitspec.reference.model import ViT
+
+__all__ = [
+    "Attention",
+    "Block",
+    "DropPath",
+    "Mlp",
+    "PatchEmbed",
+    "ShapeError",
+    "ViT",
+    "VitspecError",
+    "assert_conforms",
+    "assert_equivalent",
+    "describe",
+    "shape_checks",
+    "to_reference",
+]
+
+_HOMES = ("errors", "reference.checking", "reference.layers", "reference.model", "api")
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because the pytest plugin imports this package in every run and torch takes seconds to load.
+    if name in __all__:
+        for home in _HOMES:
+            module = import_module(f"{__name__}.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

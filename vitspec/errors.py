@@ -1,0 +1,18 @@
+"""The error that users see in place of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class VitspecError(Exception):
+    """Input that vitspec cannot use. The message names the cause and the next step."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    near = get_close_matches(word, list(choices), n=3)
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")

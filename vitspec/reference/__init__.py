@@ -1,0 +1,1 @@
+"""The reference ViT. It imports nothing else of vitspec."""

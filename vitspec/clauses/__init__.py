@@ -1,0 +1,1 @@
+"""Each clause as a plain function, usable without pytest."""

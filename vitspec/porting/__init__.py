@@ -1,0 +1,1 @@
+"""Compare two implementations, and move weights between them."""

@@ -1,0 +1,1 @@
+"""From one result to the terminal, JSON, GitHub and HTML."""

@@ -1,0 +1,104 @@
+"""The one result that every report is made from. Plain values only: nothing here imports torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vitspec.catalogue import CLAUSES
+
+Status = Literal["passed", "failed", "warned", "unverified", "waived", "not-applicable"]
+Verdict = Literal["pass", "fail", "unverified", "error"]
+Facts = Mapping[str, str | int | float | bool]  # an architecture, flattened: {"blocks.0.attn.heads": 3, ...}
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's code."""
+
+    file: str  # relative to the working directory where it lies inside it
+    line: int
+    function: str = ""  # as in "Attention.forward"
+    module: str = ""  # the path of the innermost running nn.Module, as in "blocks.0.attn"
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A measured counterexample to a clause."""
+
+    clause: str
+    seen: str
+    expected: str = ""  # and what to do
+    location: Location | None = None
+    stage: float | None = None  # how far into the forward pass it lies; None if it belongs to no stage
+
+
+@dataclass(frozen=True)
+class Check:
+    """How one clause ended for one implementation."""
+
+    id: str
+    status: Status
+    message: str = ""
+    findings: tuple[Finding, ...] = ()  # independent faults under this clause, earliest first
+    location: Location | None = None  # of the first finding, or where the thread was lost
+    because: str | None = None  # the failed clause that explains why this one failed or could not be judged
+    case: str | None = None  # the smallest failing constructor call
+    sizes: int = 0  # how many distinct sizes it was judged on
+    waiver: str | None = None  # the reason given; on a check that is not "waived", the waiver was not needed
+
+
+@dataclass(frozen=True)
+class StageReport:
+    name: str
+    shape: tuple[int, ...]
+    error: float | None = None  # max|model - reference| / max|reference|
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class AttentionMaps:
+    """One head's weights, [queries][keys], at the first block where they leave the reference's."""
+
+    stage: str
+    model: list[list[float]]
+    reference: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Portrait:
+    """What was seen of a model at one size: the failing one if there is one."""
+
+    case: str = ""  # the constructor call
+    headline: str = ""  # the architecture in one line
+    architecture: Facts = field(default_factory=dict)  # empty if it was not recovered
+    variants: tuple[str, ...] = ()
+    stages: tuple[StageReport, ...] = ()  # from "images" to "outputs.N"
+    diverges: str | None = None  # the first stage that leaves the reference
+    roles: Mapping[str, str] = field(default_factory=dict)  # the model's tensor name -> its role, in words
+    pixel_tokens: list[list[int]] | None = None  # [H][W]: the patch token that reads each pixel, -1 for none
+    attention: AttentionMaps | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    impl: str  # exactly as given
+    checks: tuple[Check, ...] = ()  # all clauses, in the catalogue's order; those not run are "unverified"
+    error: str | None = None  # why it could not be loaded
+    cause: str | None = None  # the one failed clause that best explains the others
+    max_error: float | None = None
+    portrait: Portrait = field(default_factory=Portrait)
+    notes: tuple[str, ...] = ()  # facts that change no verdict: a spare parameter, an argument left alone
+    seed: int = 0
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.error is not None:
+            return "error"
+        if any(check.status == "failed" for check in self.checks):
+            return "fail"
+        unseen = any(check.status == "unverified" and CLAUSES[check.id].must for check in self.checks)
+        return "unverified" if unseen or not self.checks else "pass"

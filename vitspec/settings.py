@@ -1,0 +1,21 @@
+"""The options for examining one implementation. Nothing here imports torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vitspec.results import Facts
+
+
+@dataclass(frozen=True)
+class Settings:
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # fixed constructor or config arguments
+    examples: int = 12  # distinct sizes to draw
+    seed: int = 0
+    device: str = "cpu"
+    strict: bool = False
+    input_shape: tuple[int, int, int] | None = None  # C, H, W, for a model whose input cannot be worked out
+    time_limit: float = 120.0  # seconds for one import, construction or forward pass
+    memory_limit: float = 8.0  # GB, for the float64 weights of one model and the reference's work beside them
+    waivers: Mapping[str, str] = field(default_factory=dict)  # clause id -> reason
+    locked: Facts | None = None  # this implementation's entry in the lock file

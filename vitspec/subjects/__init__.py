@@ -1,0 +1,1 @@
+"""From --impl to a model at a given size."""

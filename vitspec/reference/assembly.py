@@ -23,12 +23,14 @@ class AssembledViT(ViT):
         self.token_embed = TokenEmbed(architecture.patches, architecture.width, num_prefix=architecture.prefix_tokens)
         self.input_norm = _norm(architecture.input_norm, architecture.width)
         self.blocks = nn.Sequential(*(_block(block, architecture) for block in architecture.blocks))
-        self.readouts = nn.ModuleList(_chain(steps, architecture.width, architecture) for steps in architecture.readouts)
+        self.readouts = nn.ModuleList(
+            _chain(steps, architecture.width, architecture) for steps in architecture.readouts
+        )
         self.patches, self.tokens = Stage(), Stage()
         self.outputs = nn.ModuleList(Stage() for _ in architecture.readouts)
 
     @shape_checked
-    def forward(self, images: Images) -> Float[Tensor, "batch *features"]:
+    def forward(self, images: Images) -> Float[Tensor, "batch *features"]:  # noqa: F821
         x = self.patches(self.patch_embed(images))
         x = self.blocks(self.input_norm(self.tokens(self.token_embed(x))))
         return [stage(readout(x)) for stage, readout in zip(self.outputs, self.readouts, strict=True)][0]

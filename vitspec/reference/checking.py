@@ -4,11 +4,12 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from types import TracebackType
+from types import NoneType, TracebackType
 from typing import Any, ParamSpec, TypeVar, get_args
 
 import torch
 from beartype import beartype
+from beartype.roar import BeartypeCallHintReturnViolation
 from jaxtyping import TypeCheckError, jaxtyped
 
 P = ParamSpec("P")
@@ -50,7 +51,7 @@ def shape_checked(method: Callable[P, R]) -> Callable[P, R]:
             raise
         except (TypeCheckError, RuntimeError) as error:
             arguments = inspect.signature(method).bind(*args, **kwargs).arguments
-            problem = next(_problems(method, arguments), None)
+            problem = next(_problems(method, arguments | _rejected_result(error)), None)
             if problem is None and isinstance(error, RuntimeError):
                 raise
             raise ShapeError(f"{type(args[0]).__name__}.{method.__name__}: {problem or error}") from error
@@ -58,31 +59,46 @@ def shape_checked(method: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def _problems(method: Callable[..., Any], arguments: dict[str, Any]) -> Iterator[str]:
-    layer = arguments["self"]
+def _rejected_result(error: Exception) -> dict[str, object]:
+    # Read from beartype's own error, since running the layer again would draw other random numbers and refire hooks.
+    violation = error.__context__
+    return {"return": violation.culprits[0]} if isinstance(violation, BeartypeCallHintReturnViolation) else {}
+
+
+def _problems(method: Callable[..., Any], values: dict[str, Any]) -> Iterator[str]:
+    layer = values["self"]
     weight = next(layer.parameters(), None)
-    bound: dict[str, int] = {}
-    for name, tensor in arguments.items():
-        hint = method.__annotations__.get(name)
-        axes = next((one.dim_str.split() for one in (hint, *get_args(hint)) if hasattr(one, "dim_str")), None)
-        if axes is None or not isinstance(tensor, torch.Tensor):
+    bound: dict[str, Any] = {}
+    for name, value in values.items():
+        hint: Any = method.__annotations__.get(name)
+        options = (hint, *get_args(hint))
+        axes = next((one.dim_str.split() for one in options if hasattr(one, "dim_str")), None)
+        if axes is None or (value is None and NoneType in options):
             continue
-        if not tensor.is_floating_point():
-            yield f"`{name}` has dtype {tensor.dtype}, expected a floating-point dtype"
-        yield from (f"`{name}` {problem}" for problem in _axis_problems(axes, tuple(tensor.shape), layer, bound))
-        if weight is not None and weight.dtype != tensor.dtype and not torch.is_autocast_enabled(tensor.device.type):
-            yield f"`{name}` has dtype {tensor.dtype}, expected {weight.dtype} like the layer's weights"
+        subject = "the result" if name == "return" else f"`{name}`"
+        if not isinstance(value, torch.Tensor):
+            # beartype keeps only the repr of a result such as a tuple, so its type is not known.
+            yield f"{subject} is not a tensor" if name == "return" else f"{subject} is {type(value)}, expected a tensor"
+            continue
+        if not value.is_floating_point():
+            yield f"{subject} has dtype {value.dtype}, expected a floating-point dtype"
+        yield from (f"{subject} {problem}" for problem in _axis_problems(axes, list(value.shape), layer, bound))
+        if weight is not None and weight.dtype != value.dtype and not torch.is_autocast_enabled(weight.device.type):
+            yield f"{subject} has dtype {value.dtype}, expected {weight.dtype} like the layer's weights"
 
 
-def _axis_problems(axes: list[str], shape: tuple[int, ...], layer: object, bound: dict[str, int]) -> Iterator[str]:
+def _axis_problems(axes: list[str], shape: list[int], layer: object, bound: dict[str, Any]) -> Iterator[str]:
     layout = f"[{', '.join(axis.partition('=')[0] for axis in axes)}]"
-    variadic = axes[0].startswith("*")
-    named = axes[variadic:]
-    if len(shape) < len(named) or (len(shape) > len(named) and not variadic):
-        yield f"has shape {list(shape)}, expected the axes {layout}"
+    sizes: list[int | list[int]] = list(shape)
+    for index, axis in enumerate(axes):
+        if axis.startswith("*") and len(shape) >= len(axes) - 1:
+            span = slice(index, index + len(shape) - len(axes) + 1)
+            sizes[span] = [shape[span]]
+    if len(sizes) != len(axes):
+        yield f"has shape {shape}, expected the axes {layout}"
         return
-    for axis, actual in zip(named, shape[len(shape) - len(named) :], strict=True):
+    for axis, actual in zip(axes, sizes, strict=True):
         label, _, fixed = axis.partition("=")
         expected = int(fixed.format(self=layer)) if fixed else bound.setdefault(label, actual)
         if actual != expected:
-            yield f"has {actual} on axis `{label}`, expected {expected} (shape {list(shape)}, axes {layout})"
+            yield f"has {actual} on axis `{label}`, expected {expected} (shape {shape}, axes {layout})"

@@ -163,7 +163,7 @@ class DropPath(nn.Module):
         self.drop_prob = drop_prob
 
     @shape_checked
-    def forward(self, x: Float[Tensor, "batch *rest"]) -> Float[Tensor, "batch *rest"]:
+    def forward(self, x: Float[Tensor, "batch *rest"]) -> Float[Tensor, "batch *rest"]:  # noqa: F821
         if not self.training or self.drop_prob == 0:
             return x
         keep = 1 - self.drop_prob

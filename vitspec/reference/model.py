@@ -16,7 +16,7 @@ Images = Float[
     "batch channels={self.patch_embed.in_channels} height={self.patch_embed.height} width={self.patch_embed.width}",
 ]
 
-PRESETS = {
+PRESETS: dict[str, dict[str, Any]] = {
     "Ti": {"embed_dim": 192, "depth": 12, "num_heads": 3},
     "S": {"embed_dim": 384, "depth": 12, "num_heads": 6},
     "B": {"embed_dim": 768, "depth": 12, "num_heads": 12},

@@ -1,0 +1,76 @@
+"""Made-up results, for testing the reports without examining a model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vitspec.catalogue import CLAUSES
+from vitspec.results import AttentionMaps, Check, Finding, Location, Portrait, Result, StageReport
+
+LINE = Location("mypkg/vit.py", 31, "Attention.forward", "blocks.0.attn", "scores = (q @ k.mT) * self.scale")
+CASE = "ViT(image_size=8, patch_size=4, embed_dim=24, depth=2, num_heads=3)"
+FACTS = {"norm_eps": 1e-6, "activation": "gelu", "blocks.0.attn.heads": 3, "blocks.1.attn.heads": 3}
+SHAPES = {
+    "images": (2, 3, 8, 8),
+    "patches": (2, 4, 24),
+    "tokens": (2, 5, 24),
+    "blocks.0.attn.maps": (2, 3, 5, 5),
+    "blocks.0.attended": (2, 5, 24),
+    "blocks.0.output": (2, 5, 24),
+    "blocks.1.attn.maps": (2, 3, 5, 5),
+    "blocks.1.attended": (2, 5, 24),
+    "blocks.1.output": (2, 5, 24),
+    "outputs.0": (2, 7),
+}
+
+
+def portrait(errors, **fields):
+    return Portrait(
+        case=CASE,
+        headline="2 blocks, width 24, 3 heads",
+        architecture=FACTS,
+        variants=("no qkv bias",),
+        stages=tuple(
+            StageReport(name, shape, error) for (name, shape), error in zip(SHAPES.items(), errors, strict=True)
+        ),
+        roles={"cls": "the class token"},
+        pixel_tokens=[[row // 4 * 2 + column // 4 for column in range(8)] for row in range(8)],
+        **fields,
+    )
+
+
+def result_with(*checks, impl="mypkg.vit", **fields):
+    """A result in which every other clause passed."""
+    given = {check.id: check for check in checks}
+    return Result(impl, tuple(given.get(id, Check(id, "passed")) for id in CLAUSES), **fields)
+
+
+def passing(impl="mypkg.vit"):
+    return result_with(impl=impl, max_error=3e-16, portrait=portrait([None, 0.0, *[3e-16] * 8]))
+
+
+def failing(impl="mypkg.vit", seen="Attention logits are scaled by 0.2041.", line=LINE):
+    finding = Finding("scaling.attention", seen, "Expected 0.3536.", line)
+    model, reference = np.random.default_rng(0).dirichlet(np.ones(5), (2, 5)).tolist()
+    maps = AttentionMaps("blocks.0.attn.maps", model, reference)
+    return result_with(
+        Check("shape.refusal", "warned", "A 9x9 image is cropped."),
+        Check("permutation.invariant", "failed", "Shuffling changes the output."),
+        Check("scaling.attention", "failed", seen, (finding,), line, case=CASE),
+        Check("equivalence.forward", "failed", "Outputs differ by 0.031.", because="scaling.attention"),
+        Check("equivalence.gradients", "failed", "Gradients differ by 0.2.", because="equivalence.forward"),
+        Check("equivalence.paths", "unverified", "Blocked by the scale.", because="scaling.attention"),
+        impl=impl,
+        cause="scaling.attention",
+        max_error=0.031,
+        portrait=portrait([None, 0.0, 1e-16, 0.2, *[0.031] * 6], diverges="blocks.0.attn.maps", attention=maps),
+    )
+
+
+def unrecognised(impl="mypkg.resnet"):
+    lost = [Check(id, "unverified", "No attention was found.", location=LINE) for id in list(CLAUSES)[1:]]
+    return result_with(*lost, impl=impl)
+
+
+def unloadable(impl="mypkg.typo"):
+    return replace(unrecognised(impl), error="No module named mypkg.typo. Did you mean mypkg.vit?")

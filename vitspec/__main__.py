@@ -1,0 +1,3 @@
+from vitspec.cli import app
+
+app(prog_name="vitspec")

@@ -1,0 +1,85 @@
+"""vitspec from Python: for a notebook, or for a repo's own tests."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from vitspec.clauses.examination import Examination
+from vitspec.errors import VitspecError
+from vitspec.options import apply, validate
+from vitspec.reporting.description import Description
+from vitspec.reporting.terminal import render, summary
+from vitspec.results import Result
+from vitspec.settings import Settings
+
+
+def describe(
+    model: nn.Module | str,
+    *,
+    input_shape: tuple[int, int, int] | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    time_limit: float | None = None,
+    memory_limit: float | None = None,
+) -> Description:
+    """A model's architecture, the shape at each stage, the role of each parameter, and any findings.
+
+    `model` is a built module, which is left as it was, or anything that `--impl` takes. Print the description, or
+    make it the last line of a notebook cell. Raises `VitspecError` if the model cannot be run.
+    """
+    settings = _settings(
+        input=input_shape, arguments=arguments, seed=seed, time_limit=time_limit, memory_limit=memory_limit
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return Description(_loaded(Examination(model, settings).describe()))
+
+
+def assert_conforms(
+    model: nn.Module | str,
+    *,
+    waive: Mapping[str, str] | None = None,
+    strict: bool = False,
+    input_shape: tuple[int, int, int] | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    examples: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    time_limit: float | None = None,
+    memory_limit: float | None = None,
+) -> None:
+    """Check every clause, and raise `AssertionError` with the findings unless the verdict is `pass`.
+
+    `model` is a built module, which is left as it was, or anything that `--impl` takes. `waive` maps clause ids to
+    reasons. pyproject.toml and the lock file are not read. Raises `VitspecError` if the model cannot be run.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    settings = _settings(
+        waive=waive,
+        strict=strict,
+        input=input_shape,
+        arguments=arguments,
+        examples=examples,
+        seed=seed,
+        device=device,
+        time_limit=time_limit,
+        memory_limit=memory_limit,
+    )
+    # The caller's `filterwarnings = error` would turn a library's deprecation into a crash of the model.
+    with warnings.catch_warnings(action="ignore"):
+        result = _loaded(Examination(model, settings).run())
+    if result.verdict != "pass":
+        raise AssertionError(f"{result.impl} does not conform.\n\n{render(summary([result], flags=None))}")
+
+
+def _settings(**options: Any) -> Settings:
+    table = {key.replace("_", "-"): value for key, value in options.items() if value is not None}
+    validate(table, "The options")
+    return apply(Settings(), table)
+
+
+def _loaded(result: Result) -> Result:
+    if result.error is not None:
+        raise VitspecError(result.error)
+    return result

@@ -1,0 +1,208 @@
+"""The `vitspec` command. Each subcommand imports torch only once it has to, so that --help is quick."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console, RenderableType
+from typer import Argument, Option
+
+from vitspec.config import load_project
+from vitspec.errors import VitspecError
+from vitspec.lock import changes, entry_for, read_lock, update_lock
+from vitspec.options import from_command_line
+from vitspec.plan import Job, Plan
+from vitspec.reporting.description import Description
+from vitspec.reporting.terminal import plain, render
+from vitspec.results import Facts
+
+FAILED, BAD_SETUP = 1, 4  # pytest's exit codes for the same
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+_IMPL_HELP = "mypkg.vit, mypkg.vit:ViT, path/to/vit.py, timm:NAME, torchvision:NAME or hf:REPO."
+Impls = Annotated[list[str] | None, Argument(metavar="IMPL", help=f"{_IMPL_HELP} By default, those in [tool.vitspec].")]
+Arguments = Annotated[
+    list[str] | None, Option("--arg", "--vit-arg", metavar="KEY=VALUE", help="A fixed constructor or config argument.")
+]
+Input = Annotated[
+    str | None, Option("--input", "--vit-input", metavar="C,H,W", help="One image's shape, if it cannot be worked out.")
+]
+Seed = Annotated[int | None, Option("--seed", "--vit-seed", metavar="N", help="The seed of every draw.")]
+TimeLimit = Annotated[
+    float | None,
+    Option("--time-limit", "--vit-time-limit", metavar="SECONDS", help="For one import, construction or forward pass."),
+]
+MemoryLimit = Annotated[
+    float | None, Option("--memory-limit", "--vit-memory-limit", metavar="GB", help="Refuse a model that needs more.")
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"vitspec {version('vitspec')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Check any Vision Transformer against an executable specification, with no adapter code.
+
+    Naming an implementation runs its code, with your rights.
+    """
+
+
+@app.command()
+def check(
+    impls: Impls = None,
+    arg: Arguments = None,
+    json: Annotated[str | None, Option("--json", "--vit-json", metavar="FILE", help="Write JSON.")] = None,
+    html: Annotated[str | None, Option("--html", "--vit-html", metavar="FILE", help="Write one HTML page.")] = None,
+    junit: Annotated[str | None, Option("--junit-xml", metavar="FILE", help="Write JUnit XML.")] = None,
+    strict: Annotated[bool, Option("--strict", "--vit-strict", help="Fail on warnings and unused waivers.")] = False,
+    select: Annotated[str | None, Option("-k", metavar="EXPRESSION", help="Only these clauses, as in pytest.")] = None,
+    workers: Annotated[str | None, Option("-n", metavar="N", help="Check N models at a time (pytest-xdist).")] = None,
+    examples: Annotated[int | None, Option("--examples", "--vit-examples", metavar="N", help="Sizes to draw.")] = None,
+    device: Annotated[
+        str | None, Option("--device", "--vit-device", metavar="DEVICE", help="For the paths and precision clauses.")
+    ] = None,
+    seed: Seed = None,
+    input: Input = None,
+    time_limit: TimeLimit = None,
+    memory_limit: MemoryLimit = None,
+) -> None:
+    """Run the conformance suite, apart from the repo's own pytest setup.
+
+    Exits 0 if every model passes, 1 if one does not, and 4 if an option, pyproject.toml or the lock file is wrong.
+    """
+    values = {
+        "--vit-json": json,
+        "--vit-html": html,
+        "--vit-examples": examples,
+        "--vit-device": device,
+        "--vit-seed": seed,
+        "--vit-input": input,
+        "--vit-time-limit": time_limit,
+        "--vit-memory-limit": memory_limit,
+        "--junit-xml": junit,
+        "--numprocesses": workers,
+    }
+    options = [
+        *(f"--vit-impl={impl}" for impl in impls or ()),
+        *(f"--vit-arg={assignment}" for assignment in arg or ()),
+        *(f"{flag}={value}" for flag, value in values.items() if value is not None),
+        *(["--vit-strict"] if strict else []),
+        *(["-k", select] if select else []),
+    ]
+    with plain_errors(BAD_SETUP):
+        if workers is not None and find_spec("xdist") is None:
+            raise VitspecError("-n needs pytest-xdist. Install it with `pip install pytest-xdist`.")
+    raise typer.Exit(_run_suite(options, plugins=[] if workers is None else ["xdist.plugin"]))
+
+
+@app.command()
+def describe(
+    impl: Annotated[str, Argument(metavar="IMPL", help=_IMPL_HELP)],
+    arg: Arguments = None,
+    seed: Seed = None,
+    input: Input = None,
+    time_limit: TimeLimit = None,
+    memory_limit: MemoryLimit = None,
+) -> None:
+    """Show a model's architecture, stages, parameter roles and findings.
+
+    This is a look at one size, not a verdict: it exits 0 unless the model cannot be loaded.
+    """
+    given = {"seed": seed, "input": input, "time-limit": time_limit, "memory-limit": memory_limit}
+    with plain_errors(BAD_SETUP):
+        plan = Plan(load_project(), [impl], from_command_line(arg, given), lock={})
+    with plain_errors(FAILED):
+        for job in plan.jobs():
+            result = _examination(job).describe()
+            if result.error is not None:
+                raise VitspecError(result.error)
+            show(Description(result))
+
+
+@app.command()
+def lock(
+    impls: Impls = None,
+    arg: Arguments = None,
+    input: Input = None,
+    time_limit: TimeLimit = None,
+    memory_limit: MemoryLimit = None,
+) -> None:
+    """Record architectures in vitspec.lock, so that `check` fails when one changes.
+
+    Other entries are kept. If a model cannot be recovered, nothing is written.
+    """
+    given = {"input": input, "time-limit": time_limit, "memory-limit": memory_limit}
+    with plain_errors(BAD_SETUP):
+        project = load_project()
+        before = read_lock(project.lock_path)
+        plan = Plan(project, impls or project.implementations, from_command_line(arg, given), lock={})
+    fresh = {}
+    for job in plan.jobs():
+        with plain_errors(FAILED, f"Cannot lock {job.impl}, so nothing was written. "):
+            fresh[project.name(job.impl)] = _examination(job).fingerprint()
+    with plain_errors(BAD_SETUP):
+        update_lock(project.lock_path, fresh)
+    show(plain("\n".join([*_lock_news(before, fresh), f"Wrote {project.lock_path}"])))
+
+
+@contextmanager
+def plain_errors(exit_code: int, preface: str = "") -> Iterator[None]:
+    """Show a VitspecError as one message and exit, and keep libraries' warnings out of the output."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except VitspecError as error:
+        typer.echo(render(plain(f"ERROR: {preface}{error}")), err=True)
+        raise typer.Exit(exit_code) from None
+
+
+def show(renderable: RenderableType) -> None:
+    console = Console()
+    typer.echo(render(renderable, console.width, colour=console.is_terminal and not console.no_color))
+
+
+def _examination(job: Job) -> Any:
+    if job.error is not None:
+        raise VitspecError(job.error)
+    from vitspec.clauses.examination import Examination
+
+    return Examination(job.impl, job.settings)
+
+
+def _lock_news(before: Mapping[str, Facts], fresh: Mapping[str, Facts]) -> Iterator[str]:
+    for name, facts in fresh.items():
+        entry = entry_for(name, before)
+        changed = changes(before[entry], facts) if entry else []
+        yield f"{name}: {'changed' if changed else 'unchanged' if entry else 'locked'}"
+        yield from (f"  {change}" for change in changed)
+
+
+def _run_suite(options: list[str], plugins: list[str]) -> int:
+    """Run pytest without the repo's addopts, conftests or plugins."""
+    import pytest
+
+    from vitspec.plugin import SUITE
+
+    for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(variable, None)
+    isolation = [
+        f"--config-file={Path(__file__).parent / 'suite' / 'pytest.ini'}",
+        f"--rootdir={Path.cwd()}",
+        "--noconftest",
+        "--disable-plugin-autoload",
+        *(f"-p{plugin}" for plugin in ("no:cacheprovider", "vitspec.plugin", *plugins)),
+    ]
+    return int(pytest.main([str(SUITE), *isolation, "--assert=plain", "--quiet", *options]))

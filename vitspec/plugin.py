@@ -1,0 +1,68 @@
+"""The pytest plugin. It loads in every pytest run, so it only adds options and finds the suite when asked to."""
+
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds the suite inside the package; a checkout, beside it.
+SUITE = _PACKAGE / "conformance" if (_PACKAGE / "conformance").is_dir() else _PACKAGE.parent / "conformance"
+HOOKS = "vitspec.suite.hooks"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("vitspec", "vitspec: pytest conformance --impl mypkg.vit").addoption
+    add("--vit-impl", action="append", metavar="IMPL", help="A model to check (repeatable); also spelled --impl.")
+    add("--vit-arg", action="append", metavar="KEY=VALUE", help="A fixed constructor or config argument (repeatable).")
+    add("--vit-json", metavar="FILE", help="Write the results as JSON.")
+    add("--vit-html", metavar="FILE", help="Write the results as one self-contained page.")
+    add("--vit-examples", type=int, metavar="N", help="How many distinct sizes to draw.")
+    add("--vit-seed", type=int, metavar="N", help="The seed of every draw.")
+    add("--vit-device", metavar="DEVICE", help="Where the paths and precision clauses run, such as cuda.")
+    add("--vit-strict", action="store_true", default=None, help="Fail on warnings and on waivers no longer needed.")
+    add("--vit-input", metavar="C,H,W", help="The shape of one image, where it cannot be worked out.")
+    add("--vit-time-limit", type=float, metavar="SECONDS", help="For one import, construction or forward pass.")
+    add("--vit-memory-limit", type=float, metavar="GB", help="Refuse a model that would need more.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    """Point `conformance` at the installed suite and `--impl` at `--vit-impl`, unless they are the user's own."""
+    known, folder = early_config.known_args_namespace, early_config.invocation_params.dir
+    named = {path for path in known.file_or_dir if _names_suite(path)}
+    if not named:
+        return (yield)
+
+    local = folder / "conformance"
+    if not local.exists() or local.resolve() == SUITE:
+        _redirect(early_config, args, named)
+        # So far the values of --impl were taken for test paths. The repo's conftests still load, as its addopts
+        # may need them.
+        known.file_or_dir = [str(folder), *parser.parse_known_args(args).file_or_dir]
+        return (yield)
+
+    # The repo has a conformance/ of its own, and only its conftests can tell whether it has an --impl too.
+    yield
+    if known.vit_impl or any(map(_is_impl, parser.parse_known_and_unknown_args(args)[1])):
+        _redirect(early_config, args, named)
+
+
+def _names_suite(path: str) -> bool:
+    return Path(path).parts[:1] == ("conformance",) or Path(path).is_relative_to(SUITE)
+
+
+def _is_impl(argument: str) -> bool:
+    return argument.partition("=")[0] == "--impl"
+
+
+def _redirect(config: pytest.Config, args: list[str], named: set[str]) -> None:
+    for index, argument in enumerate(args):
+        if _is_impl(argument):
+            args[index] = argument.replace("--impl", "--vit-impl", 1)
+        elif argument in named:
+            path, separator, test = argument.partition("::")
+            args[index] = f"{SUITE.parent / path}{separator}{test}"
+    config.pluginmanager.import_plugin(HOOKS)

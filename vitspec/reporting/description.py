@@ -1,0 +1,62 @@
+"""What `describe` shows, in a terminal or a notebook."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from vitspec.reporting.facts import fold_blocks
+from vitspec.reporting.narrative import error_text, shape_text
+from vitspec.reporting.terminal import plain, render, told
+from vitspec.results import Facts, Result
+
+_NOTEBOOK_WIDTH = 110
+
+
+@dataclass(frozen=True, repr=False)
+class Description:
+    result: Result
+
+    @property
+    def architecture(self) -> Facts:
+        """The recovered architecture as flat facts; empty if it was not recovered."""
+        return self.result.portrait.architecture
+
+    def __rich__(self) -> RenderableType:
+        return Group(*self._parts())
+
+    def __repr__(self) -> str:
+        return render(self)
+
+    def _repr_html_(self) -> str:
+        console = Console(file=io.StringIO(), record=True, width=_NOTEBOOK_WIDTH, force_jupyter=False)
+        console.print(self)
+        return console.export_html(inline_styles=True, code_format='<pre style="line-height:1.3">{code}</pre>')
+
+    def _parts(self) -> Iterator[RenderableType]:
+        portrait = self.result.portrait
+        yield plain(self.result.impl, "bold")
+        yield from (plain(line) for line in (portrait.case, portrait.headline) if line)
+        if portrait.variants:
+            yield plain(f"Variants: {'; '.join(portrait.variants)}")
+        yield Text()
+        yield from _table(("Architecture", "Value"), fold_blocks(portrait.architecture).items())
+        yield from _table(
+            ("Stage", "Shape", "Error", "Line"),
+            ((s.name, shape_text(s.shape), error_text(s.error), s.location or "") for s in portrait.stages),
+        )
+        yield from _table(("Parameter", "Role"), portrait.roles.items())
+        yield from list(told(self.result, flags=None)) or [Text("No findings at this size.")]
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[RenderableType]:
+    columns = (Column(header, overflow="fold") for header in headers)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(plain(str(cell)) for cell in row))
+    if table.row_count:
+        yield from (table, Text())

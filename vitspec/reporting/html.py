@@ -1,0 +1,65 @@
+"""Results as one self-contained page."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from vitspec.catalogue import CLAUSES
+from vitspec.reporting import figures
+from vitspec.reporting.facts import fold_blocks
+from vitspec.reporting.narrative import error_text, narrate, reason, shape_text, tally, totals
+from vitspec.results import Portrait, Result, StageReport
+
+MOST_ILLUSTRATED = 20  # models; plots for each of a sweep's hundreds would take minutes and tens of megabytes
+_MARKS = {"passed": "✓", "failed": "✗", "warned": "!", "unverified": "?", "waived": "w", "not-applicable": "–"}
+
+
+@dataclass(frozen=True)
+class Plots:
+    errors: str | None = None
+    pixels: str | None = None
+    attention: str | None = None
+
+
+def html_report(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
+    environment = Environment(
+        loader=PackageLoader("vitspec.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    helpers = (error_text, fold_blocks, reason, shape_text, tally, totals)
+    environment.filters |= {helper.__name__: helper for helper in helpers} | {"by_block": _by_block}
+    illustrated = sorted(results, key=lambda result: (result.verdict != "fail", result.verdict == "pass"))
+    plots = {result.impl: _plots(result.portrait) for result in illustrated[:MOST_ILLUSTRATED]}
+    return environment.get_template("report.html").render(
+        results=results,
+        stories={result.impl: narrate(result, flags) for result in results},
+        plots=plots,
+        clauses=CLAUSES,
+        marks=_MARKS,
+        tolerance=figures.TOLERANCE,
+    )
+
+
+def _plots(portrait: Portrait) -> Plots:
+    measured = any(stage.error is not None for stage in portrait.stages)
+    return Plots(
+        figures.error_by_stage(portrait.stages, portrait.diverges) if measured else None,
+        figures.pixels_by_token(portrait.pixel_tokens) if portrait.pixel_tokens else None,
+        figures.attention_side_by_side(portrait.attention) if portrait.attention else None,
+    )
+
+
+def _by_block(stages: Sequence[StageReport]) -> list[tuple[str, list[StageReport]]]:
+    """Each block's stages under its name, and the stages around the blocks under none."""
+
+    def block(stage: StageReport) -> str:
+        match = re.match(r"(blocks\.\d+)\.", stage.name)
+        return match[1] if match else ""
+
+    return [(name, list(group)) for name, group in groupby(stages, block)]

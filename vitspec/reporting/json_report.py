@@ -1,0 +1,79 @@
+"""Results as JSON. docs/reports.md has the schema."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vitspec.catalogue import CLAUSES
+from vitspec.results import Check, Finding, Location, Result
+
+FORMAT = 1
+
+
+def json_report(results: Sequence[Result]) -> str:
+    report = {"format": FORMAT, "results": [_result(result) for result in results]}
+    return json.dumps(_finite(report), indent=2, allow_nan=False) + "\n"
+
+
+def _result(result: Result) -> dict[str, Any]:
+    portrait = result.portrait
+    return {
+        "impl": result.impl,
+        "verdict": result.verdict,
+        "cause": result.cause,
+        "error": result.error,
+        "max_error": result.max_error,
+        "seed": result.seed,
+        "case": portrait.case,
+        "headline": portrait.headline,
+        "architecture": portrait.architecture,
+        "variants": portrait.variants,
+        "stages": [
+            {"name": stage.name, "shape": stage.shape, "error": stage.error, "location": _place(stage.location)}
+            for stage in portrait.stages
+        ],
+        "diverges": portrait.diverges,
+        "notes": result.notes,
+        "checks": [_check(check) for check in result.checks],
+    }
+
+
+def _check(check: Check) -> dict[str, Any]:
+    return {
+        "id": check.id,
+        "level": "must" if CLAUSES[check.id].must else "should",
+        "status": check.status,
+        "message": check.message,
+        "location": _place(check.location),
+        "because": check.because,
+        "case": check.case,
+        "sizes": check.sizes,
+        "waiver": check.waiver,
+        "findings": [_finding(finding) for finding in check.findings],
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    location = finding.location or Location("", 0)
+    return {
+        "seen": finding.seen,
+        "expected": finding.expected,
+        "location": _place(finding.location),
+        "function": location.function,
+        "module": location.module,
+        "source": location.source,
+    }
+
+
+def _place(location: Location | None) -> str | None:
+    return None if location is None else str(location)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, and null would say that nothing was measured."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,137 @@
+"""What a result has to tell, in the order that a reader needs it. Every format tells this same story."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from vitspec.catalogue import CLAUSES
+from vitspec.results import Check, Finding, Result
+
+NOT_SELECTED = "not selected"  # the message of a clause that `-k` left out
+SELECTED_HOLD = "the selected clauses hold; the others were not run"
+_NAMED_CLAUSES = 3  # in a title; more are only counted
+
+
+@dataclass(frozen=True)
+class Item:
+    """One thing to tell: a fault with what follows from it, a lost thread, a waiver."""
+
+    label: str  # ERROR, FAIL, UNVERIFIED, WARN, WAIVED or UNUSED WAIVER
+    title: str
+    findings: tuple[Finding, ...]
+    details: tuple[tuple[str, str], ...] = ()  # caption and text
+
+
+def narrate(result: Result, flags: Sequence[str] | None = ()) -> list[Item]:
+    """The cause first. `flags` are the options that a replay needs; None if no command can replay it."""
+    if result.error is not None:
+        return [Item("ERROR", result.impl, (Finding("", result.error),))]
+    checks = [check for check in result.checks if is_selected(check)]
+    leaders = [check for check in checks if root_cause(result, check) is check]
+    failed = sorted((check for check in leaders if check.status == "failed"), key=lambda c: c.id != result.cause)
+    return [
+        *(fault(result, check, flags) for check in failed),
+        *_lost_threads([check for check in leaders if check.status == "unverified"]),
+        *(fault(result, check, flags) for check in leaders if check.status == "warned"),
+        *_waivers(checks),
+    ]
+
+
+def fault(result: Result, check: Check, flags: Sequence[str] | None) -> Item:
+    followers = [other for other in result.checks if other is not check and root_cause(result, other) is check]
+    details = {
+        "Smallest case": check.case,
+        "Replay": None if flags is None else _replay(result, check, flags),
+        "Also failing because of this": ", ".join(c.id for c in followers if c.status in ("failed", "warned")),
+        "Not judged because of this": _names([c for c in followers if c.status == "unverified"]),
+    }
+    label = "FAIL" if check.status == "failed" else "WARN"
+    return Item(label, check.id, _findings(check), tuple((key, text) for key, text in details.items() if text))
+
+
+def root_cause(result: Result, check: Check) -> Check:
+    """The failed check at the end of the chain of `because`: the check itself if nothing reported explains it."""
+    failed = {other.id: other for other in result.checks if other.status == "failed"}
+    failed.pop(check.id, None)
+    while check.id != result.cause and check.because in failed:
+        check = failed.pop(check.because)
+    return check
+
+
+def is_selected(check: Check) -> bool:
+    return (check.status, check.message) != ("unverified", NOT_SELECTED)
+
+
+def is_blocking(check: Check) -> bool:
+    """Whether this check stands in the way of exit code 0."""
+    unseen = check.status == "unverified" and CLAUSES[check.id].must and is_selected(check)
+    return check.status == "failed" or unseen
+
+
+def is_partial(result: Result) -> bool:
+    """Whether only the clauses that `-k` left out stand between this result and a pass."""
+    return result.verdict == "unverified" and not any(map(is_blocking, result.checks))
+
+
+def reason(result: Result) -> str:
+    """The verdict's reason in a line, for a table."""
+    if result.error is not None:
+        return result.error
+    if result.cause is not None:
+        return result.cause
+    if is_partial(result):
+        return SELECTED_HOLD
+    return next((check.message for check in result.checks if is_blocking(check)), result.portrait.headline)
+
+
+def tally(result: Result) -> str:
+    counts = Counter(check.status if is_selected(check) else NOT_SELECTED for check in result.checks)
+    return ", ".join(f"{count} {status}" for status, count in counts.most_common())
+
+
+def totals(results: Sequence[Result]) -> str:
+    counts = Counter(result.verdict for result in results)
+    return f"{len(results)} models: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+
+
+def error_text(error: float | None) -> str:
+    return "" if error is None else f"{error:.1e}" if error else "0"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _findings(check: Check) -> tuple[Finding, ...]:
+    return check.findings or (Finding(check.id, check.message, location=check.location),)
+
+
+def _names(checks: Sequence[Check]) -> str:
+    named = ", ".join(check.id for check in checks[:_NAMED_CLAUSES])
+    return f"{named} and {len(checks) - _NAMED_CLAUSES} more" if len(checks) > _NAMED_CLAUSES else named
+
+
+def _lost_threads(checks: Sequence[Check]) -> Iterator[Item]:
+    """Clauses that are unverified for one reason are told once."""
+    groups: dict[str, list[Check]] = {}
+    for check in checks:
+        groups.setdefault(check.message, []).append(check)
+    for message, group in groups.items():
+        yield Item("UNVERIFIED", _names(group), (Finding(group[0].id, message, location=group[0].location),))
+
+
+def _waivers(checks: Sequence[Check]) -> Iterator[Item]:
+    for check in checks:
+        details = (("Reason", check.waiver or ""),)
+        if check.status == "waived":
+            yield Item("WAIVED", check.id, _findings(check), details)
+        elif check.waiver is not None and check.status in ("passed", "not-applicable"):
+            finding = Finding(check.id, "This waiver is no longer needed.", "Remove it.")
+            yield Item("UNUSED WAIVER", check.id, (finding,), details)
+
+
+def _replay(result: Result, check: Check, flags: Sequence[str]) -> str:
+    family = check.id.partition(".")[0]
+    words = ["pytest", "conformance", "--impl", result.impl, "-k", family, "--vit-seed", str(result.seed), *flags]
+    return shlex.join(words)

@@ -1,0 +1,108 @@
+"""Results as text for a terminal. Users' words go in as `Text`, never as markup."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from vitspec.reporting.narrative import SELECTED_HOLD, Item, error_text, is_partial, narrate, reason, tally, totals
+from vitspec.results import Location, Result
+
+_STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold red", "waived": "bold cyan"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PROGRESS_REASON = 100  # characters; the summary has the whole of it
+
+
+def render(renderable: RenderableType, width: int = 120, colour: bool = False) -> str:
+    text = io.StringIO()
+    console = Console(file=text, width=width, color_system="standard" if colour else None, force_jupyter=False)
+    # Soft wrapping leaves a long replay command on one line, where it can be copied.
+    console.print(renderable, soft_wrap=True)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that cannot move the cursor or change the terminal's colours."""
+    return Text(_CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style)
+
+
+def summary(results: Sequence[Result], flags: Sequence[str] | None = ()) -> RenderableType:
+    if len(results) == 1:
+        return Group(*told(results[0], flags), *_closing(results[0]))
+    parts: list[RenderableType] = []
+    for result in results:
+        if story := list(told(result, flags)):
+            parts += [plain(result.impl, "bold underline"), *story]
+    return Group(*parts, _sweep_table(results), plain(totals(results), "bold"))
+
+
+def told(result: Result, flags: Sequence[str] | None) -> Iterator[Text]:
+    for item in narrate(result, flags):
+        yield item_text(item)
+    if result.notes:
+        yield plain("".join(f"Note: {note}\n" for note in result.notes))
+
+
+def item_text(item: Item) -> Text:
+    lines = []
+    for finding in item.findings:
+        location = finding.location
+        lines.append(Text.assemble(label(item.label), " ", plain(item.title, "bold"), plain(_place(location))))
+        if location and location.source:
+            lines.append(plain(f"    {location.source}", "cyan"))
+        lines += [plain(f"  {line}") for line in f"{finding.seen}\n{finding.expected}".splitlines() if line]
+    lines += [plain(f"  {caption}: {text}") for caption, text in item.details]
+    return Text("\n").join([*lines, Text()])
+
+
+def progress(result: Result, done: int, total: int) -> Text:
+    why = " ".join(reason(result).split())[:_PROGRESS_REASON] if result.verdict != "pass" else ""
+    count = f"[{done:>{len(str(total))}}/{total}] "
+    return Text.assemble(
+        count, label(f"{result.verdict:<10}"), " ", plain(" ".join(result.impl.split())), plain(f"  {why}", "dim")
+    )
+
+
+def label(word: str) -> Text:
+    return Text(word, _STYLES.get(word.strip().lower(), "bold yellow"))
+
+
+def _place(location: Location | None) -> str:
+    if location is None:
+        return ""
+    function = f" in {location.function}" if location.function else ""
+    module = f" ({location.module})" if location.module else ""
+    return f"   {location}{function}{module}"
+
+
+def _closing(result: Result) -> Iterator[Text]:
+    portrait = result.portrait
+    rows = {
+        "Model": result.impl,
+        "Architecture": portrait.headline,
+        "Variants": "; ".join(portrait.variants) or ("none" if portrait.architecture else ""),
+        "Worst error": error_text(result.max_error),
+        "Clauses": tally(result) if result.error is None else "",
+    }
+    yield from (plain(f"{caption:<14}{text}") for caption, text in rows.items() if text)
+    why = SELECTED_HOLD if is_partial(result) else result.cause or ""
+    yield Text.assemble(f"{'Verdict':<14}", label(result.verdict.upper()), f"  {why}")
+
+
+def _sweep_table(results: Sequence[Result]) -> Table:
+    table = Table(
+        Column("Model", overflow="fold"),
+        Column("Verdict", min_width=10),
+        Column("Error", min_width=7),
+        Column("Architecture, or what is wrong", no_wrap=True, overflow="ellipsis", ratio=1, width=20),
+        box=None,
+        pad_edge=False,
+        expand=True,
+    )
+    for result in results:
+        why = plain(" ".join(reason(result).split()))
+        table.add_row(plain(result.impl), label(result.verdict), error_text(result.max_error), why)
+    return table

@@ -1,0 +1,90 @@
+"""The hooks that collect the suite and run it model by model."""
+
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from vitspec.catalogue import CLAUSES
+from vitspec.config import load_project
+from vitspec.errors import VitspecError
+from vitspec.lock import read_lock
+from vitspec.options import from_command_line
+from vitspec.plan import Plan
+from vitspec.plugin import SUITE
+from vitspec.suite.nodes import RUN, ClauseItem, Family, Run
+from vitspec.suite.reporter import Reporter, attach
+
+_VALUED = ("examples", "device", "input", "time-limit", "memory-limit")  # a replay names the seed itself
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.help:
+        return
+    try:
+        run = config.stash[RUN] = Run(_plan(config), _replay_flags(config))
+    except VitspecError as error:
+        raise pytest.UsageError(str(error)) from None
+    if not (hasattr(config, "workerinput") or config.option.collectonly):
+        config.pluginmanager.register(Reporter(config, run))
+
+
+def _plan(config: pytest.Config) -> Plan:
+    project = load_project()
+    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, "seed", "strict")}
+    own_repo = ["vitspec"] if project.root.resolve() == SUITE.parent else []
+    impls = config.option.vit_impl or project.implementations or own_repo
+    return Plan(project, impls, from_command_line(config.option.vit_arg, given), read_lock(project.lock_path))
+
+
+def _replay_flags(config: pytest.Config) -> list[str]:
+    given = {key: config.getoption(f"--vit-{key}") for key in _VALUED}
+    return [
+        *(f"--vit-arg={assignment}" for assignment in config.option.vit_arg or ()),
+        *(f"--vit-{key}={value}" for key, value in given.items() if value is not None),
+        *(["--vit-strict"] if config.option.vit_strict else []),
+    ]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Dir | None:
+    # As a pytest package, an installed vitspec would put site-packages before the user's own code on sys.path.
+    return pytest.Dir.from_parent(parent, path=path) if path == SUITE.parent else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collect_file(
+    file_path: Path, parent: pytest.Collector
+) -> Generator[None, Sequence[pytest.Collector], Sequence[pytest.Collector]]:
+    """Collect the suite in the same way whatever a repo's `python_files` or `--doctest-modules` say."""
+    collectors = yield
+    if file_path.parent.resolve() != SUITE:
+        return collectors
+    return [Family.from_parent(parent, path=file_path)] if file_path.match("test_*.py") else []
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not any(isinstance(item, ClauseItem) for item in items):
+        return
+    models = {job.impl: index for index, job in enumerate(config.stash[RUN].jobs)}
+    clauses = {id: index for index, id in enumerate(CLAUSES)}
+    items.sort(
+        key=lambda item: (models[item.job.impl], clauses[item.clause.id]) if isinstance(item, ClauseItem) else (-1, 0)
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if isinstance(item, ClauseItem) and report.when == "call":
+        attach(report, item)
+    return report
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
+    from vitspec.suite.scheduling import ModelScheduling
+
+    return ModelScheduling(config, log)

@@ -1,0 +1,98 @@
+"""The suite as pytest sees it: a file for each family, and in it a test for each clause and implementation."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from vitspec.plan import Job, Plan
+from vitspec.reporting.narrative import fault, is_blocking, root_cause
+from vitspec.reporting.terminal import item_text, render
+from vitspec.results import Check, Result
+from vitspec.suite import ClauseTest
+from vitspec.suite.examiner import examine
+
+
+class Run:
+    """What the tests of one process share."""
+
+    def __init__(self, plan: Plan, flags: Sequence[str]) -> None:
+        self.plan = plan
+        self.flags = flags  # the options that a replay needs
+        self.results: dict[str, Result] = {}
+
+    @cached_property
+    def jobs(self) -> list[Job]:
+        return self.plan.jobs()
+
+
+RUN = pytest.StashKey[Run]()
+
+
+def impl_of(nodeid: str) -> str | None:
+    """The implementation in a test's id, or None if the test is not one of the suite's."""
+    path, _, name = nodeid.partition("::")
+    return name.partition("[")[2].removesuffix("]") if path.startswith("conformance/") and "[" in name else None
+
+
+class Family(pytest.File):
+    def collect(self) -> Iterator["ClauseItem"]:
+        # Not imported, so that it cannot clash with a user's own test_shape.py, and keeps its asserts under -O.
+        module: dict[str, Any] = {"__name__": f"conformance.{self.path.stem}"}
+        with warnings.catch_warnings(action="ignore"):
+            exec(compile(self.path.read_bytes(), self.path, "exec", optimize=0), module)
+            jobs = self.config.stash[RUN].jobs
+        for clause in (value for value in module.values() if isinstance(value, ClauseTest)):
+            for job in jobs:
+                name = f"{clause.id}[{job.impl}]"
+                # The same id wherever the suite is installed, so that JUnit histories line up.
+                nodeid = f"conformance/{self.path.name}::{name}"
+                yield ClauseItem.from_parent(self, name=name, nodeid=nodeid, clause=clause, job=job)
+
+
+class ClauseItem(pytest.Item):
+    def __init__(self, *, clause: ClauseTest, job: Job, **node: Any) -> None:
+        super().__init__(**node)
+        self.clause = clause
+        self.job = job
+        self.examined: Result | None = None  # on the one test of each model that did the work
+        self.status = ""
+        self.add_marker(pytest.mark.filterwarnings("ignore"))
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, self.clause.test.__code__.co_firstlineno - 1, f"{self.clause.id} of {self.job.impl}"
+
+    def runtest(self) -> None:
+        result = self._result()
+        if result.error is not None and self.examined:
+            self.status = "failed"
+            pytest.fail(result.error, pytrace=False)
+        check = next(check for check in result.checks if check.id == self.clause.id)
+        self.status = check.status if result.error is None else "unverified"
+        if result.error is not None:
+            pytest.skip("unverified: the model could not be examined.")
+        elif check.status != "passed":
+            self._conclude(result, check)
+
+    def _result(self) -> Result:
+        results = self.config.stash[RUN].results
+        if self.job.impl not in results:
+            tests = [
+                item.clause for item in self.session.items if isinstance(item, ClauseItem) and item.job is self.job
+            ]
+            results[self.job.impl] = self.examined = examine(self.job, tests, self.config.option.fulltrace)
+        return results[self.job.impl]
+
+    def _conclude(self, result: Result, check: Check) -> None:
+        cause = root_cause(result, check)
+        if check.status == "failed" and cause is check:
+            pytest.fail(render(item_text(fault(result, check, self.config.stash[RUN].flags))), pytrace=False)
+        elif check.status == "failed":
+            pytest.fail(f"Because of {cause.id}: {check.message}", pytrace=False)
+        elif is_blocking(check) and cause is check:
+            pytest.fail(f"unverified: {check.message}", pytrace=False)
+        else:
+            pytest.skip(f"{check.status}: {check.waiver if check.status == 'waived' else check.message}")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from vitspec import ShapeError, ViT
+from vitspec import Attention, Block, Mlp, ShapeError, ViT
 
 
 def count(model):
@@ -98,7 +98,7 @@ def test_dropout_comes_after_the_positions_are_added(tiny, images):
 
 
 def test_stochastic_depth_rises_linearly_with_depth(tiny):
-    rates = [block.drop_path.drop_prob for block in tiny(depth=4, drop_path=0.3).blocks]
+    rates = [getattr(block.drop_path, "drop_prob", 0) for block in tiny(depth=4, drop_path=0.3).blocks]
     assert rates == pytest.approx([0, 0.1, 0.2, 0.3])
 
 
@@ -181,6 +181,14 @@ def test_it_compiles_for_training_at_any_batch_size(tiny, images):
         actual = compiled(batch)
         torch.manual_seed(1)
         torch.testing.assert_close(actual, model(batch))
+
+
+def test_layers_do_not_use_up_each_others_recompilations():
+    torch.compiler.reset()
+    x = torch.randn(2, 5, 8)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for layer in (Attention(8, 2), Mlp(8), Block(8, 2)):
+            torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
 
 
 @pytest.mark.parametrize("strict", [False, True])

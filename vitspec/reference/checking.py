@@ -40,7 +40,6 @@ def shape_checked(method: Callable[P, R]) -> Callable[P, R]:
     """Check a layer's tensor arguments and result against their jaxtyping annotations."""
     checked = jaxtyped(typechecker=beartype)(method)
 
-    @functools.wraps(method)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         # jaxtyping's bookkeeping would break a compiled or exported graph.
         if torch.compiler.is_compiling() or not shape_checks.enabled:
@@ -56,7 +55,9 @@ def shape_checked(method: Callable[P, R]) -> Callable[P, R]:
                 raise
             raise ShapeError(f"{type(args[0]).__name__}.{method.__name__}: {problem or error}") from error
 
-    return call
+    # torch.compile limits recompilations for each code object, so layers that shared one would share that limit.
+    call.__code__ = call.__code__.replace(co_qualname=method.__qualname__)
+    return functools.wraps(method)(call)
 
 
 def _rejected_result(error: Exception) -> dict[str, object]:

@@ -1,0 +1,28 @@
+"""Hypothesis strategies for writing properties of your own about a ViT."""
+
+import torch
+from hypothesis import strategies as st
+
+from vitspec.subjects.sizes import Size, sizes
+
+__all__ = ["Size", "images", "sizes"]
+
+
+@st.composite
+def images(
+    draw: st.DrawFn,
+    shape: Size | tuple[int, int, int],
+    *,
+    batch: int | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> torch.Tensor:
+    """Batches of standard normal images, [B, C, H, W], for a `Size` or a (C, H, W).
+
+    Unless given, the batch is the size's own, or else 1 to 4. The pixels come from a drawn seed: drawn one by one
+    they would shrink to blank images, on which every order of the patches looks alike.
+    """
+    if isinstance(shape, Size):
+        shape, batch = (shape.channels, *shape.image), batch or shape.batch
+    count = batch or draw(st.integers(1, 4))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**32 - 1)))
+    return torch.randn(count, *shape, generator=generator, dtype=dtype)

@@ -1,0 +1,76 @@
+"""A constructor's arguments as a tree, whether they are parameters, fields of a config or keys of a dict."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Union
+
+Path = tuple[str, ...]  # ("config", "hidden_size")
+Values = Mapping[Path, Any]
+
+REQUIRED: Any = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Slot:
+    default: Any = REQUIRED
+    annotation: Any = None
+    named: bool = True  # False if it is only hoped to get through **kwargs
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How to make a model, or one of its configs, from keyword arguments."""
+
+    opening: str  # the call up to its first argument: "ViT(", "dict(defaults, "
+    make: Callable[..., Any]
+    members: Mapping[str, Union[Slot, "Blueprint"]]
+    required: bool = True  # otherwise it is left out while none of its members is set
+    open: bool = False  # whether it takes names beyond its members
+
+    def walk(self, prefix: Path = ()) -> Iterator[tuple[Path, Union[Slot, "Blueprint"]]]:
+        for name, member in self.members.items():
+            yield (*prefix, name), member
+            if isinstance(member, Blueprint):
+                yield from member.walk((*prefix, name))
+
+    def slots(self) -> dict[Path, Slot]:
+        return {path: member for path, member in self.walk() if isinstance(member, Slot)}
+
+    def having(self, path: Path, member: Union[Slot, "Blueprint", None]) -> "Blueprint":
+        """A copy with one member added, replaced or, given None, removed."""
+        if len(path) > 1:
+            inner = self.members[path[0]]
+            assert isinstance(inner, Blueprint)
+            member = inner.having(path[1:], member)
+        members = {**self.members, path[0]: member}
+        return replace(self, members={name: each for name, each in members.items() if each is not None})
+
+    def assemble(self, values: Values) -> Any:
+        return self.make(**self._arguments(values, Blueprint.assemble, lambda value: value))
+
+    def spell(self, values: Values) -> str:
+        """The call as a user would type it."""
+        arguments = self._arguments(values, Blueprint.spell, _literal)
+        return (self.opening + ", ".join(f"{name}={text}" for name, text in arguments.items())).removesuffix(", ") + ")"
+
+    def _arguments(
+        self, values: Values, group: Callable[["Blueprint", Values], Any], leaf: Callable[[Any], Any]
+    ) -> dict[str, Any]:
+        arguments = {}
+        for name in dict.fromkeys([*self.members, *(path[0] for path in values)]):
+            member = self.members.get(name)
+            inner = {path[1:]: value for path, value in values.items() if path[0] == name}
+            if () in inner:
+                arguments[name] = leaf(inner[()])
+            elif isinstance(member, Blueprint) and (inner or member.required):
+                arguments[name] = group(member, inner)
+        return arguments
+
+
+def _literal(value: Any) -> str:
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def dotted(path: Path) -> str:
+    return ".".join(path)

@@ -1,0 +1,222 @@
+"""Choose among the readings of a constructor's arguments by building the model and watching it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from vitspec.settings import Settings
+from vitspec.subjects.blueprint import REQUIRED, Blueprint, Path, Values, dotted
+from vitspec.subjects.construction import Refusal, construct
+from vitspec.subjects.inputs import no_input
+from vitspec.subjects.observation import commonest_axis, fingerprint, run, shapes, tilings
+from vitspec.subjects.plan import Plan
+from vitspec.subjects.readings import readings
+from vitspec.subjects.trials import Trial, attempt, climb
+from vitspec.subjects.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, WIDTHS, Role, settled
+
+_GEOMETRY = IMAGE | PATCH | GRID | {Role.PIXELS}
+# What to leave at its default, in turn, when a constructor refuses every size.
+_RETREATS = (set(), {Role.DROPOUT}, PATCH, IMAGE, _GEOMETRY, WIDTHS | {Role.HIDDEN}, {Role.DEPTH}, set(Role))
+_STEM_STRIDES = (4, 16, 32)
+_USUAL_PATCH = (16, 16)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    trial: Trial
+    trusted: frozenset[Path]  # the arguments whose meaning is settled
+    notes: tuple[str, ...]
+
+
+def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibration:
+    """Raises Refusal if no reading builds."""
+    trial = _best_reading(blueprint, given, settings)
+    notes: list[str] = []
+    if swallowed := _swallowed(trial, settings):
+        notes.append(f"Guessed through **kwargs to no effect, so dropped: {', '.join(map(dotted, swallowed))}.")
+        blueprint = trial.plan.blueprint
+        for path in swallowed:
+            blueprint = blueprint.having(path, None)
+        trial = _best_reading(blueprint, given, settings)
+    plan = trial.plan
+    if isinstance(trial.outcome, Exception) and not plan.knows_image and not settings.input_shape:
+        raise no_input(plan.blueprint.spell(plan.values(trial.size)), plan.input_shape(trial.size), trial.outcome)
+    if plan.varies(STRUCTURE):
+        for role, idle in ((Role.CHANNELS, _channels_idle), (Role.CLASSES, _classes_idle)):
+            if plan.varies({role}) and idle(trial, settings):
+                names = ", ".join(dotted(path) for path, each in plan.varied.items() if each is role)
+                notes.append(f"{names} does not change the {'input' if role is Role.CHANNELS else 'output'}'s size.")
+                plan = _set_aside(plan, role, trial)
+        plan = replace(plan, oblong=_takes_pairs(trial, settings), free_width=_width_is_free(trial, settings))
+    return Calibration(replace(trial, plan=plan), frozenset(_trusted(trial)), tuple(notes))
+
+
+def _best_reading(blueprint: Blueprint, given: Values, settings: Settings) -> Trial:
+    # Only refusals lead to a retreat. A crash at a size that the constructor accepted is the model's fault, and
+    # retreating to the defaults would hide it.
+    refusals = []
+    for retreat in _RETREATS:
+        best: Trial | None = None
+        for reading in readings(blueprint, given):
+            if retreat and reading.keeping(retreat) == reading:
+                continue
+            try:
+                trial = _try(reading.keeping(retreat), settings)
+            except Refusal as refusal:
+                refusals.append(refusal)
+                continue
+            if trial.runs and not trial.doubts:
+                return trial
+            if best is None or _merit(trial) > _merit(best):
+                best = trial
+        if best:
+            return best
+    raise refusals[0]
+
+
+def _merit(trial: Trial) -> tuple[bool, int]:
+    return trial.runs, -len(trial.doubts) if trial.runs else 0
+
+
+def _try(plan: Plan, settings: Settings) -> Trial:
+    plan = _anchored(plan, settings)
+    try:
+        trial = climb(plan, settings)
+    except Refusal:
+        if plan.observed.patch is None:
+            raise
+        # The supposed patch may be all that was refused: look at the model at its own image size.
+        own = climb(plan.keeping(IMAGE) if plan.has(IMAGE) else plan.observing(patch=(4, 4)), settings)
+        trial = own
+        if plan.varies(IMAGE) and (tiles := tilings(own.made.model)):
+            with suppress(Refusal):
+                trial = climb(plan.observing(patch=tiles[0][1:]), settings)
+    if trial.plan.roles != plan.roles:  # some guesses were rejected, which may leave others without support
+        return _try(replace(trial.plan, observed=replace(plan.observed, patch=None)), settings)
+    return _with_stem(_with_own_width(_with_own_patch(trial, settings), settings), settings)
+
+
+def _anchored(plan: Plan, settings: Settings) -> Plan:
+    """Hold the sizes that cannot be varied safely, because one that they must agree with is out of reach."""
+    if settings.input_shape:
+        plan = plan.observing(channels=settings.input_shape[0], image=settings.input_shape[1:])
+    if not plan.has({Role.HEADS, Role.HEAD_SIZE}):
+        plan = plan.keeping({Role.WIDTH, Role.INNER})
+    if not plan.has(IMAGE | GRID):
+        plan = plan.keeping(PATCH)
+    unknown = not plan.has(PATCH | GRID) if plan.has(IMAGE) else not plan.has(GRID) and plan.varies(PATCH)
+    if unknown and not plan.held.image:
+        plan = plan.observing(patch=_USUAL_PATCH)
+    return plan if plan.varies(STRUCTURE) else plan.keeping(set(Role))
+
+
+def _with_own_patch(trial: Trial, settings: Settings) -> Trial:
+    """Where no argument sets the patch, size the images by the one that the model has."""
+    plan = trial.plan
+    if plan.has(PATCH) or not plan.varies(IMAGE | GRID) or plan.held.image:
+        return trial
+    if plan.has(GRID) and (trial.shows(Role.PATCH) or not trial.plan.varies(IMAGE) or trial.runs):
+        return trial
+    for _, *patch in tilings(trial.made.model)[:2]:
+        if tuple(patch) == plan.held.patch and trial.runs:
+            break
+        with suppress(Refusal):
+            if (other := climb(plan.observing(patch=tuple(patch)), settings)).runs:
+                return other
+    return trial
+
+
+def _with_own_width(trial: Trial, settings: Settings) -> Trial:
+    """Where no argument sets the width, draw only head counts that divide the model's own."""
+    plan = trial.plan
+    if not plan.varies({Role.HEADS}) or plan.has({Role.WIDTH, Role.HEAD_SIZE}):
+        return trial
+    return climb(plan.observing(width=commonest_axis(trial.made.model)), settings)
+
+
+def _with_stem(trial: Trial, settings: Settings) -> Trial:
+    """A convolutional stem may leave nothing of a small image."""
+    if trial.runs or trial.plan.held.image or not trial.plan.varies(IMAGE) or trial.shows(Role.PATCH):
+        return trial
+    for stride in (2,) if trial.plan.observed.patch == _USUAL_PATCH else _STEM_STRIDES:
+        with suppress(Refusal):
+            if (other := attempt(replace(trial.plan, stride=stride), trial.size, settings)).runs:
+                return other
+    return trial
+
+
+def _swallowed(trial: Trial, settings: Settings) -> list[Path]:
+    plan, slots = trial.plan, trial.plan.blueprint.slots()
+    values = plan.values(trial.size)
+    hoped = [path for path, role in plan.varied.items() if not slots[path].named and role is not Role.DROPOUT]
+    if not hoped:
+        return []
+    before = fingerprint(construct(plan.blueprint, values, settings.seed, settings).model)
+
+    def matter(paths: list[Path]) -> bool:
+        doubled = {p: tuple(2 * n for n in v) if isinstance(v := values[p], tuple) else 2 * v for p in paths}
+        try:
+            return fingerprint(construct(plan.blueprint, values | doubled, settings.seed, settings).model) != before
+        except Refusal:
+            return True  # it was looked at
+
+    # All at once first, since a model that swallows everything is built at its full size each time.
+    return [path for path in hoped if not matter([path])] if matter(hoped) else hoped
+
+
+def _channels_idle(trial: Trial, settings: Settings) -> bool:
+    if trial.plan.held.channels:
+        return not settings.input_shape and not trial.plan.has({Role.CHW, Role.HWC})
+    size = replace(trial.size, channels=1)
+    try:
+        model = construct(trial.plan.blueprint, trial.plan.values(size), settings.seed, settings).model
+    except Refusal:
+        return False
+    same = shapes(model) == shapes(trial.made.model)
+    return same and isinstance(run(model, trial.plan.input_shape(size), settings), Exception)
+
+
+def _classes_idle(trial: Trial, settings: Settings) -> bool:
+    return trial.runs and not trial.shows(Role.CLASSES)
+
+
+def _set_aside(plan: Plan, role: Role, trial: Trial) -> Plan:
+    if role is Role.CHANNELS:
+        plan = plan.observing(channels=plan.input_shape(trial.size)[0])
+    return plan.keeping({role})
+
+
+def _takes_pairs(trial: Trial, settings: Settings) -> bool:
+    plan = trial.plan
+    # One number for the patches along a side means a square grid, whatever the image argument could say.
+    if plan.held.image or plan.has({Role.GRID}) or not plan.varies(IMAGE):
+        return False
+    if not plan.has(PATCH) and plan.has(GRID):
+        return False
+    if not plan.varies({Role.IMAGE}):
+        return plan.has({Role.IMAGE_HEIGHT}) == plan.has({Role.IMAGE_WIDTH})
+    roles = {path: Role.IMAGE_PAIR if role is Role.IMAGE else role for path, role in plan.roles.items()}
+    with suppress(Refusal):
+        paired = attempt(replace(plan, roles=roles), trial.size, settings)
+        return paired.runs and shapes(paired.made.model) == shapes(trial.made.model)
+    return False
+
+
+def _width_is_free(trial: Trial, settings: Settings) -> bool:
+    plan = trial.plan
+    if not all(plan.varies({role}) for role in (Role.WIDTH, Role.HEADS, Role.HEAD_SIZE)):
+        return False
+    with suppress(Refusal):
+        return attempt(replace(plan, free_width=True), trial.size, settings).runs
+    return False
+
+
+def _trusted(trial: Trial) -> Iterator[Path]:
+    plan, slots = trial.plan, trial.plan.blueprint.slots()
+    values = plan.values(trial.size)
+    for path, role in plan.roles.items():
+        if values.get(path) is None or values[path] is REQUIRED:
+            continue
+        by_name = settled(path) and role is not Role.CLASSES and (slots[path].named or path not in plan.given)
+        if by_name or trial.shows(role):
+            yield path

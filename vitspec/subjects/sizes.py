@@ -1,0 +1,208 @@
+"""The sizes at which models are examined, chosen so that no two axes can be mistaken for each other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal, TypeVar
+
+import hypothesis
+from hypothesis import strategies as st
+
+T = TypeVar("T")
+Form = Literal["square", "wide", "tall"]
+
+# Each list starts with its simplest value, which is where Hypothesis shrinks to.
+_WIDE = ((2, 3), (2, 5), (3, 4), (3, 5))
+_GRIDS: dict[Form, tuple[tuple[int, int], ...]] = {
+    "square": ((2, 2), (3, 3), (4, 4)),
+    "wide": _WIDE,
+    "tall": tuple((columns, rows) for rows, columns in _WIDE),
+}
+_PATCHES = (2, 3, 4, 5)
+_CHANNELS = (3, 1, 2, 4)
+_HEADS = (2, 3, 4, 5)
+_HEAD_SIZES = (8, 12, 16, 20)  # never 64, where a hard-coded scale of 1/8 would be right
+_DEPTHS = (2, 3, 4)
+_CLASSES = (7, 11, 13)
+_BATCHES = (2, 3, 4, 5, 6)
+_MAX_WIDTH = 64
+_ROUND = 12  # sizes drawn at a time; each round has every trait
+
+
+@dataclass(frozen=True)
+class Size:
+    grid: tuple[int, int]  # rows and columns of patches
+    patch: int
+    channels: int
+    heads: int
+    head_size: int
+    depth: int
+    hidden: int  # the MLP's width
+    classes: int
+    batch: int
+    dropout: bool = False
+    seed: int = 0  # for weights and images
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def image(self) -> tuple[int, int]:
+        return self.grid[0] * self.patch, self.grid[1] * self.patch
+
+    @property
+    def cost(self) -> int:
+        """Roughly the work of one image, for ordering."""
+        return self.depth * (self.grid[0] * self.grid[1] + 1) * self.width * (4 * self.width + 2 * self.hidden)
+
+    @property
+    def distinct(self) -> bool:
+        """Whether the axes differ in length, with or without a class token."""
+        patches = self.grid[0] * self.grid[1]
+        return len({self.batch, patches, patches + 1, self.heads, self.head_size, self.width}) == 6
+
+
+MINIMAL = Size((2, 2), patch=2, channels=3, heads=2, head_size=8, depth=2, hidden=28, classes=7, batch=3)
+
+
+def _pick(draw: st.DrawFn, options: Sequence[T]) -> T:
+    # By coin flips alone: Hypothesis mixes constants from the user's imported modules into the integers it draws.
+    while len(options) > 1:
+        half = (len(options) + 1) // 2
+        options = options[half:] if draw(st.booleans()) else options[:half]
+    return options[0]
+
+
+@st.composite
+def sizes(
+    draw: st.DrawFn,
+    *,
+    form: Form | None = None,
+    channels: int | None = None,
+    head_size: int | None = None,
+    depth: int | None = None,
+    dropout: bool | None = None,
+) -> Size:
+    """Small ViT sizes whose batch, token count, width, head count and head size all differ.
+
+    A keyword fixes that part of the size. `form` is the shape of the grid of patches.
+    """
+    head_size = head_size or _pick(draw, _HEAD_SIZES)
+    heads = _pick(draw, [count for count in _HEADS if count * head_size <= _MAX_WIDTH] or _HEADS[:1])
+    width = heads * head_size
+    taken = {heads, head_size, width}
+    grids = _GRIDS[form or _pick(draw, tuple(_GRIDS))]
+    rows, columns = _pick(draw, [(r, c) for r, c in grids if taken.isdisjoint((r * c, r * c + 1))])
+    taken |= {rows * columns, rows * columns + 1}
+    return Size(
+        grid=(rows, columns),
+        patch=_pick(draw, _PATCHES),
+        channels=channels or _pick(draw, _CHANNELS),
+        heads=heads,
+        head_size=head_size,
+        depth=depth or _pick(draw, _DEPTHS),
+        hidden=_pick(draw, (width + 12, 2 * width + 4)),
+        classes=_pick(draw, [count for count in _CLASSES if count not in taken]),
+        batch=_pick(draw, [count for count in _BATCHES if count not in taken][:2]),
+        dropout=_pick(draw, (False, True)) if dropout is None else dropout,
+        seed=_pick(draw, range(256)),
+    )
+
+
+@cache
+def _round(seed: int, number: int) -> tuple[Size, ...]:
+    # Twelve free draws would sometimes miss a trait, so the traits are dealt out and the rest is drawn.
+    forms = tuple(_GRIDS)
+    dealt = [
+        sizes(
+            form=forms[place % 3],
+            channels=_CHANNELS[place] if place < 4 else None,
+            head_size=_HEAD_SIZES[place] if place < 4 else None,
+            depth=(2, 3, 2, None)[place % 4],
+            dropout=place in (2, 3, 7, 10),
+        )
+        for place in range(_ROUND)
+    ]
+    drawn: list[tuple[Size, ...]] = []
+
+    @hypothesis.seed(f"{seed}/{number}")
+    @hypothesis.settings(
+        max_examples=2,  # the first is always the simplest
+        phases=[hypothesis.Phase.generate],
+        database=None,
+        deadline=None,
+        derandomize=False,
+        backend="hypothesis",
+        verbosity=hypothesis.Verbosity.quiet,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(st.tuples(*dealt))
+    def collect(batch: tuple[Size, ...]) -> None:
+        drawn.append(batch)
+
+    collect()
+    return drawn[-1]
+
+
+def stream(seed: int) -> Iterator[Size]:
+    """Distinct sizes in the order of drawing, the minimal one first."""
+    yield replace(MINIMAL, seed=seed)
+    seen = {MINIMAL}
+    for number in range(2**16):
+        for size in _round(seed, number)[number == 0 :]:
+            if (unseeded := replace(size, seed=0)) not in seen:
+                seen.add(unseeded)
+                yield replace(size, seed=(seed * 256 + size.seed) * 1024 + len(seen))
+
+
+def draw_sizes(seed: int, count: int) -> list[Size]:
+    """The first `count` sizes for a seed, smallest first."""
+    return sorted((size for _, size in zip(range(count), stream(seed), strict=False)), key=lambda size: size.cost)
+
+
+def squared(size: Size) -> Size:
+    """The nearest size with a square grid."""
+    options = [replace(size, grid=(side, side)) for side in (min(size.grid), max(size.grid))]
+    return next((option for option in options if option.distinct), options[1])
+
+
+def simpler(size: Size) -> Iterator[Size]:
+    """Sizes that are simpler in one respect, and still keep their axes apart."""
+    grids = [grid for grid in ((2, 2), (2, 3), (3, 2), (3, 3)) if grid[0] * grid[1] < size.grid[0] * size.grid[1]]
+    options = [
+        replace(size, dropout=False),
+        *(replace(size, depth=depth) for depth in range(2, size.depth)),
+        *(replace(size, grid=grid) for grid in grids),
+        *(replace(size, heads=heads) for heads in range(2, size.heads)),
+        *(replace(size, head_size=head_size) for head_size in range(8, size.head_size, 4)),
+        *(replace(size, patch=patch) for patch in range(2, size.patch)),
+        replace(size, hidden=min(size.hidden, size.width + 12)),
+        replace(size, channels=MINIMAL.channels),
+        replace(size, classes=MINIMAL.classes),
+    ]
+    for option in options:
+        if option != size:
+            yield from [fit for batch in _BATCHES if (fit := replace(option, batch=batch)).distinct][:1]
+
+
+def ladder(size: Size) -> Iterator[Size]:
+    """A size, then others like it that meet the demands which constructors commonly make."""
+    square = squared(size)
+    side = square.grid[0]
+    yield from dict.fromkeys(
+        [
+            size,
+            square,
+            replace(size, grid=(size.grid[0] + 3, size.grid[1] + 3)),
+            replace(square, grid=(side + 3, side + 3)),
+            replace(square, grid=(2 * side, 2 * side)),
+            replace(square, channels=3),
+            replace(square, depth=size.depth + size.depth % 2),
+            replace(square, head_size=24),
+            replace(square, head_size=32, hidden=64 * size.heads),
+            replace(square, patch=4, channels=3),
+            replace(square, patch=16, channels=3),
+            replace(square, grid=(8, 8), patch=4, channels=3, heads=8, head_size=32, hidden=512),
+        ]
+    )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console, RenderableType
@@ -21,6 +21,9 @@ from vitspec.plan import Job, Plan
 from vitspec.reporting.description import Description
 from vitspec.reporting.terminal import plain, render
 from vitspec.results import Facts
+
+if TYPE_CHECKING:
+    from vitspec.clauses.examination import Examination
 
 FAILED, BAD_SETUP = 1, 4  # pytest's exit codes for the same
 
@@ -174,7 +177,7 @@ def show(renderable: RenderableType) -> None:
     typer.echo(render(renderable, console.width, colour=console.is_terminal and not console.no_color))
 
 
-def _examination(job: Job) -> Any:
+def _examination(job: Job) -> "Examination":
     if job.error is not None:
         raise VitspecError(job.error)
     from vitspec.clauses.examination import Examination

@@ -106,7 +106,7 @@ def _literal(text: str) -> Any:
 
 
 def _waivers(table: Mapping[str, Any]) -> dict[str, Any]:
-    waivers = {}
+    waivers: dict[str, Any] = {}
     for key, value in table.get("waive", {}).items():
         # TOML reads an unquoted `scaling.attention = ...` as a table within a table.
         nested = is_table(value) and value

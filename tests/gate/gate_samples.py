@@ -1,11 +1,19 @@
-"""Made-up results, for testing the reports without examining a model."""
+"""Made-up results to test the reports with, and a model file to plant faults in."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from vitspec.catalogue import CLAUSES
 from vitspec.results import AttentionMaps, Check, Finding, Location, Portrait, Result, StageReport
+
+# Edits for `write_model`.
+SCALE_BY_WIDTH = ("alpha=self.head_size**-0.5", "alpha=size**-0.5")
+OTHER_EPS = ("eps=1e-6", "eps=1e-5")
+FUSED = ("torch.bmm(F.softmax(energy, dim=2), v)", "F.scaled_dot_product_attention(q, k, v)")
+DEPRECATED = ("bsz, length, size = h.size()", "bsz, length, size = h.size(); __import__('warnings').warn('old')")
 
 LINE = Location("mypkg/vit.py", 31, "Attention.forward", "blocks.0.attn", "scores = (q @ k.mT) * self.scale")
 CASE = "ViT(image_size=8, patch_size=4, embed_dim=24, depth=2, num_heads=3)"
@@ -74,3 +82,22 @@ def unrecognised(impl="mypkg.resnet"):
 
 def unloadable(impl="mypkg.typo"):
     return replace(unrecognised(impl), error="No module named mypkg.typo. Did you mean mypkg.vit?")
+
+
+def write_model(path, *edits):
+    """A correct ViT's source, with each (old, new) edit made."""
+    source = (Path(__file__).parents[1] / "models/idioms/folded_heads.py").read_text(encoding="utf-8")
+    for old, new in edits:
+        assert old in source
+        source = source.replace(old, new)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(source, encoding="utf-8")
+    return path
+
+
+def results_in(path):
+    return {result["impl"]: result for result in json.loads(path.read_text())["results"]}
+
+
+def check_of(result, clause):
+    return next(check for check in result["checks"] if check["id"] == clause)

@@ -26,7 +26,7 @@ def fold_blocks(facts: Facts) -> Facts:
 
 
 def unfold_blocks(folded: Facts) -> Facts:
-    facts = {}
+    facts: dict[str, str | int | float | bool] = {}
     for key, value in folded.items():
         if match := _BLOCKS.fullmatch(key):
             facts |= {f"blocks.{index}.{match[3]}": value for index in range(int(match[1]), int(match[2]) + 1)}

@@ -1,0 +1,71 @@
+"""The reference ViT-S/16 with its shape checks on, against timm's. Run: python tests/benchmarks/reference_speed.py"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitspec import ViT, shape_checks
+
+BATCH = 8
+ROUNDS = 10
+TARGET = 1.05
+
+
+def infer(model: nn.Module, images: Tensor) -> Callable[[], object]:
+    return torch.inference_mode()(partial(model.eval(), images))
+
+
+def train(model: nn.Module, images: Tensor) -> Callable[[], object]:
+    optimiser = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
+    labels = torch.arange(len(images))
+
+    def step() -> None:
+        optimiser.zero_grad()
+        F.cross_entropy(model(images), labels).backward()
+        optimiser.step()
+
+    return step
+
+
+def medians(ours: Callable[[], object], baseline: Callable[[], object], rounds: int) -> tuple[float, float]:
+    """The median CPU time of each. Page faults move single runs by a tenth, so a minimum would reward luck."""
+    seconds: dict[Callable[[], object], list[float]] = {ours: [], baseline: []}
+    for index in range(1 + rounds):
+        # Taking turns to go first spreads any drift in the machine's load over both.
+        for work in (ours, baseline) if index % 2 else (baseline, ours):
+            start = time.process_time()
+            work()
+            seconds[work].append(time.process_time() - start)
+    # The first round is cold.
+    return statistics.median(seconds[ours][1:]), statistics.median(seconds[baseline][1:])
+
+
+def measure(rounds: int = ROUNDS) -> list[tuple[str, float, float]]:
+    """For each kind of work: its name, the reference's seconds and timm's seconds."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # with more, CPU time also counts threads that spin while they wait
+    try:
+        torch.manual_seed(0)
+        ours, baseline = ViT.preset("S"), timm.create_model("vit_small_patch16_224")
+        images = torch.randn(BATCH, 3, 224, 224)
+        with shape_checks(True):
+            return [
+                (f"ViT-S/16, batch {BATCH}: {name}", *medians(work(ours, images), work(baseline, images), rounds))
+                for name, work in (("inference", infer), ("training step", train))
+            ]
+    finally:
+        torch.set_num_threads(threads)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="timed runs of each model")
+    for name, ours, baseline in measure(parser.parse_args().rounds):
+        print(f"{name:34} {ours:6.3f} s   timm {baseline:6.3f} s   {ours / baseline:.3f}x (target {TARGET}x)")

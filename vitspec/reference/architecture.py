@@ -104,6 +104,7 @@ class DenseSpec:
 class AttentionPoolSpec:
     attn: AttentionSpec
     query_projection: bool = True
+    skips: int = 0  # leading tokens that it does not attend to
 
 
 @dataclass(frozen=True)

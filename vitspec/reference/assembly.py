@@ -108,7 +108,7 @@ def _chain(steps: tuple[specs.StepSpec, ...], dim: int, whole: specs.Architectur
                 attention = _attention(step.attn, dim, whole.tokens)
                 if not step.query_projection:
                     attention.add_module("query", nn.Identity())
-                chain.append(parts.AttentionPool(attention))
+                chain.append(parts.AttentionPool(attention, step.skips))
             case specs.ResidualMlpSpec():
                 chain.append(parts.ResidualMlp(parts.Norm(step.norm, dim), _mlp(step.mlp, dim)))
             case specs.AverageSpec():

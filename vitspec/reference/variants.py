@@ -167,17 +167,17 @@ class Pool(nn.Module):
 
 
 class AttentionPool(nn.Module):
-    """One learned query attends to all tokens."""
+    """One learned query attends to all tokens but the first `skips`."""
 
-    def __init__(self, attn: Attention) -> None:
+    def __init__(self, attn: Attention, skips: int) -> None:
         super().__init__()
-        self.dim = attn.dim
+        self.dim, self.skips = attn.dim, skips
         self.latent = nn.Parameter(torch.zeros(attn.dim))
         self.attn = attn
 
     @shape_checked
     def forward(self, x: Tokens) -> Float[Tensor, "batch width={self.dim}"]:
-        return self.attn(self.latent.expand(x.shape[0], 1, -1), context=x)[:, 0]
+        return self.attn(self.latent.expand(x.shape[0], 1, -1), context=x[:, self.skips :])[:, 0]
 
 
 class ResidualMlp(nn.Module):

@@ -1,0 +1,227 @@
+"""Walk the stream through the blocks, one branch at a time, and go on after a fault wherever the stream is clear."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from vitspec.recovery import attention
+from vitspec.recovery.linear import PARTIAL, POOLED, Linear, Misread, linear_after, linear_as_it_lies, operand_values
+from vitspec.recovery.mlp import read_mlp
+from vitspec.recovery.norms import NormFit, fit_norm, is_identity, leading_norm, not_a_norm
+from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
+from vitspec.recovery.residual import Join, check_alignment, find_join, judge_blend, read_blend
+from vitspec.recovery.sheets import Segment, Sheet, scrambled_at
+from vitspec.reference.architecture import AttentionSpec, BlockSpec, MlpSpec, NormSpec, ResidualSpec
+from vitspec.results import Location
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, between, common_caller, no_product, reads
+
+PRE_NORM = "A ViT is pre-norm: x = x + branch(norm(x))."
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    first: Linear
+    gives: Sheet
+    last: str | None  # the role of its last linear layer
+    location: Location | None
+
+
+class BlockWalk:
+    def __init__(self, book: Notebook, stream: Sheet, layout: attention.Layout) -> None:
+        self.book, self.stream, self.layout = book, stream, layout
+        self.level = 2
+        self.blocks: list[BlockSpec | None] = []
+        self.input_norm: NormSpec | None = None
+
+    def run(self) -> None:
+        while self._attention_at(self.level):
+            part = f"blocks.{len(self.blocks)}"
+            self.book.stage = 2 + len(self.blocks)
+            attn, branch = self._attention(f"{part}.attn")
+            around_attention = self._rejoin(f"{part}.attn_residual", branch, "attention")
+            self.book.stages[f"{part}.attended"] = self.stream
+            self.book.stage += 0.5
+            mlp, around_mlp = None, None
+            if self._mlp_follows(branch.location):
+                mlp, branch = self._mlp(f"{part}.mlp")
+                around_mlp = self._rejoin(f"{part}.mlp_residual", branch, "MLP")
+            self.book.stages[f"{part}.output"] = self.stream
+            whole = attn and around_attention and mlp and around_mlp
+            self.blocks.append(BlockSpec(attn, around_attention, mlp, around_mlp) if whole else None)  # type: ignore[arg-type]
+        later = (level for level in self.book.levels if level > self.level and self._attention_at(level))
+        if (level := next(later, None)) is not None:
+            raise Outside("further linear layers between two blocks", self.book.levels[level - 1][0].location)
+
+    def _nodes(self, level: int) -> list[Node]:
+        return self.book.levels.get(level, [])
+
+    def _attention_at(self, level: int) -> bool:
+        scores = [node for node in self._nodes(level + 1) if not products.is_linear(node)]
+        if not scores or not self._nodes(level + 2) or not all(map(products.is_linear, self._nodes(level))):
+            return False
+        others = [node for step in (1, 2) for node in self._nodes(level + step) if products.is_linear(node)]
+        if others:
+            raise Outside("a branch that runs beside attention, as in parallel blocks", others[0].location)
+        return True
+
+    def _first_layer(self, clause: str) -> Linear:
+        nodes = self._nodes(self.level)
+        operands = operand_values(nodes)
+        try:
+            first = linear_after(self.stream, nodes, self.book.scope)
+        except Misread as misread:
+            raise self._misread(misread, clause) from misread
+        if len(operands) > 1:
+            inputs = [Segment(self.stream, self.stream.at(value)) for value in operands]
+            whole = [one.end.read() for one in inputs if one.end.is_complete]
+            if any(not (other == whole[0]).all() for other in whole[1:]):
+                raise self._different_inputs(inputs, first)
+        return first
+
+    def _different_inputs(self, inputs: Sequence[Segment], first: Linear) -> Lost:
+        bare = [is_identity(one) for one in inputs]
+        if any(bare) and all(plain or fit_norm(self.book, one) for plain, one in zip(bare, inputs, strict=True)):
+            seen = "Some projections of this branch read the normalised stream, and others the raw one."
+            return Fault("structure.norm", seen, "Give the same normalised tokens to q, k and v.", first.location)
+        return Outside("branches side by side, each with an input of its own", first.location)
+
+    def _misread(self, misread: Misread, clause: str) -> Lost:
+        count = self.stream.shape[0]
+        arrived = int((self.stream.at(misread.operand).index >= 0).any(1).sum())
+        path = between(self.stream.values, [misread.operand])
+        if misread.operand.random or any(v.varying and not v.tensor.is_floating_point() for n in path for v in n.inputs):
+            return Outside("tokens that are dropped or merged between blocks", misread.location)
+        if misread.how == PARTIAL and clause == "structure.heads":
+            seen = "Each head projects only its own slice of the token."
+            return Fault(clause, seen, "q, k and v are projections of the whole token; split afterwards.", misread.location)
+        if 0 < arrived < count and arrived > self.layout.prefix:
+            short = next(node for node in path if node.output.tensor.numel() < self.stream.index.numel())
+            seen = f"Only {arrived} of the {count} tokens enter this branch."
+            return Fault("shape.stages", seen, "Every block takes and gives [B, T, D].", short.location)
+        if arrived == count and misread.operand.tensor.numel() == self.stream.index.numel():
+            seen = f"A linear layer of this branch reads {misread.how}."
+            return Fault("shape.stages", seen, "Keep tokens and features apart.", scrambled_at(self.stream, misread.operand) or misread.location)
+        return Outside(f"a layer between blocks that reads {misread.how}", misread.location)
+
+    def _attention(self, part: str) -> tuple[AttentionSpec | None, Branch]:
+        book = self.book
+        qkv = self._first_layer("structure.heads")
+        scores, mixes, after = (self._nodes(self.level + step) for step in (1, 2, 3))
+        mixed = [node.output for node in mixes]
+        for node in after:
+            operand = products.activation(node)
+            if reads(operand, [one.output for one in (*qkv.nodes, *scores)]):
+                raise Outside("attention whose result is gated, renormalised or joined by another branch", node.location)
+        projects = bool(after) and not any(reads(value, self.stream.values) for value in operand_values(after))
+        self.level += 3 + projects
+        spec, gives = None, None
+        with book.attempt():
+            heads, merged = attention.read_attention(book, part, qkv, scores, mixes, self.layout)
+            if projects:
+                spec, projection = attention.read_projection(book, part, heads, merged, after, book.scope)
+                gives = projection.gives
+            else:
+                spec, gives = replace(heads, projection=False, projection_bias=False), self._unprojected(merged)
+        if gives is None and not projects:
+            raise Lost("attention that could not be read, with no projection after it", mixed[0].location)
+        gives = gives or linear_as_it_lies(after, qkv.order, book.scope).gives
+        return spec, Branch(qkv, gives, f"{part}.proj" if projects else None, scores[0].location)
+
+    def _unprojected(self, merged: Sheet) -> Sheet:
+        try:
+            if merged.shape != self.stream.shape:
+                raise Lost("heads that do not add up to the width, with no projection after them", merged.location)
+            path = self.book.scope.downstream(merged.values, lambda node: node.kind is Kind.MOVE)
+            step = next((node for node in path if node.kind is not Kind.MOVE), None)
+            if step and step.name in ("mean", "sum"):
+                raise Misread(POOLED, step, step.output)
+            check_alignment(self.stream, merged, find_join(merged, self.book.scope))
+        except Misread as misread:
+            raise attention.merge_fault(merged, misread) from misread
+        return merged
+
+    def _mlp_follows(self, location: Location | None) -> bool:
+        first, second = self._nodes(self.level), self._nodes(self.level + 1)
+        with self.book.attempt():
+            if self._attention_at(self.level):
+                raise Fault("structure.mlp", "Attention follows attention, with no MLP between.", "A block is attention, then an MLP.", self._caller(first))
+            rows = products.activation(first[0]).tensor.numel() if first else 0
+            if not second or rows * len(first) < self.stream.index.numel() / 2:
+                raise Fault("structure.mlp", "No MLP follows this attention.", "A block is attention, then an MLP.", location)
+            return True
+        return False
+
+    def _caller(self, nodes: Sequence[Node]) -> Location | None:
+        """The line that starts a branch: that of its norm, if it has one."""
+        steps = [node for node in between(self.stream.values, operand_values(nodes)) if node.kind is not Kind.MOVE]
+        return (steps or nodes)[0].location
+
+    def _mlp(self, part: str) -> tuple[MlpSpec | None, Branch]:
+        first, nodes = self._first_layer("structure.mlp"), self._nodes(self.level + 1)
+        if any(reads(value, self.stream.values) for value in operand_values(nodes)):
+            seen = "The MLP has a single linear layer."
+            raise Fault("structure.mlp", seen, "Expected linear, non-linearity, linear.", first.location)
+        self.level += 2
+        with self.book.attempt():
+            spec, second = read_mlp(self.book, part, first, nodes, self.book.scope)
+            return spec, Branch(first, second.gives, f"{part}.fc2", second.location)
+        second = linear_as_it_lies(nodes, first.order, self.book.scope)
+        return None, Branch(first, second.gives, None, second.location)
+
+    def _rejoin(self, part: str, branch: Branch, what: str) -> ResidualSpec | None:
+        book, stream, normed = self.book, self.stream, branch.first.reads
+        if branch.gives.shape != stream.shape:
+            raise Outside(f"an {what} that changes the width of the stream", branch.gives.location)
+        join = find_join(branch.gives, book.scope)
+        after = leading_norm(book, join.stream, book.scope.cuts(join.stream.values, no_product))
+        if not self.blocks and what == "attention":
+            stream = self._past_input_norm(normed, join, after)
+        self.stream = join.stream
+        spec, placement, norm = None, "pre", None
+        before = Segment(stream, normed)
+        with book.attempt():
+            if not is_identity(before):
+                if not (fit := fit_norm(book, before)):
+                    raise not_a_norm(before, f"before the {what}")
+                norm = fit.assign(book, f"{part}.norm")
+            elif after:
+                placement, norm, self.stream = "post", after.assign(book, f"{part}.norm"), after.gives
+                seen = f"The norm comes after the sum (post-norm), so the {what} reads the raw stream."
+                book.find("structure.norm", seen, f"{PRE_NORM} nn.TransformerEncoderLayer needs norm_first=True.", after.location)
+            else:
+                book.find("structure.norm", f"No norm comes before the {what}.", PRE_NORM, join.location or branch.location)
+            spec = ResidualSpec(norm, placement)  # type: ignore[arg-type]
+        with book.attempt():
+            blend = read_blend(book, stream, normed, branch.gives, join)
+            location = join.location or self._replaced_at(before, branch)
+            judge_blend(book, blend, what, location)
+            book.assign(part, location)
+            book.assign(f"{part}.scale", location, weight=blend.layer_scale)
+            if blend.late_bias and (not branch.last or f"{branch.last}.bias" in book.sources or blend.layer_scale):
+                raise Lost("a constant that is added to the stream", location)
+            if blend.late_bias and branch.last:
+                book.assign(branch.last, None, bias=blend.late_bias * (1 / blend.branch_weight))
+            if spec:
+                spec = replace(spec, placement="shared") if blend.from_normed else spec
+                scaled = blend.layer_scale is not None
+                return replace(spec, layer_scale=scaled, skip_weight=blend.skip_weight, branch_weight=blend.branch_weight)
+        return None
+
+    def _replaced_at(self, before: Segment, branch: Branch) -> Location | None:
+        """A missing sum has no operator, so show the line that calls the branch."""
+        last = branch.gives.values[0].node
+        return last and common_caller(before.path[0] if before.path else branch.first.nodes[0], last)
+
+    def _past_input_norm(self, normed: Sheet, join: Join, after: NormFit | None) -> Sheet:
+        """Step over a norm that the whole stream goes through, unless it is the first branch's own."""
+        book = self.book
+        fit = leading_norm(book, self.stream, book.scope.cuts(self.stream.values, no_product))
+        if fit is None:
+            return self.stream
+        if is_identity(Segment(fit.gives, normed)):
+            following = self._nodes(self.level)
+            ends = after and following and is_identity(Segment(after.gives, after.gives.at(products.activation(following[0]))))
+            if not (join.node and ends and after and len(book.scope.users[after.gives.values[0]]) > 1):
+                return self.stream
+        self.input_norm = fit.assign(book, "input_norm")
+        return fit.gives

@@ -1,0 +1,259 @@
+"""From the last block's tokens to one output, as a chain of steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.activations import IN_MLP, fit_activation
+from vitspec.recovery.linear import Linear, Misread, linear_after, operand_values
+from vitspec.recovery.mlp import read_mlp
+from vitspec.recovery.norms import fit_norm, leading_norm, not_a_norm
+from vitspec.recovery.notebook import Fault, Lost, Notebook
+from vitspec.recovery.pooling import CLAUSE, fit_pooling, judge_tokens, pooling, read_attention_pool
+from vitspec.recovery.residual import find_join, judge_blend, read_blend
+from vitspec.recovery.sheets import Segment, Sheet, labels_of, scrambled_at
+from vitspec.recovery.sources import element_numbers, expand
+from vitspec.reference import architecture as specs
+from vitspec.results import Location
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product, reads
+
+AT_THE_END = (*IN_MLP, "sigmoid", "log_softmax", "softmax")
+
+
+@dataclass(frozen=True, eq=False)
+class Readout:
+    steps: tuple[specs.StepSpec, ...]
+    index: Tensor  # shaped like the model's output: each element's place in the reference's
+    is_pooled: bool
+
+
+class Chain:
+    """The walk from the stream to `end`. `sheet` is where it stands, with a row for each of `tokens`, or one row."""
+
+    def __init__(self, book: Notebook, part: str, stream: Sheet, prefix: int, end: Sequence[Value]) -> None:
+        self.book, self.part, self.prefix, self.end = book, part, prefix, tuple(end)
+        self.sheet, self.count = stream, stream.shape[0]
+        self.tokens: list[int] | None = list(range(self.count))
+        self.steps: list[specs.StepSpec] = []
+        self.scope = Scope(end, min(value.order for value in stream.values))
+        self.chosen_at: Location | None = None
+        levels: dict[int, list[Node]] = {}
+        for node in between(stream.values, end):
+            if node.kind is Kind.PRODUCT:
+                levels.setdefault(node.output.level, []).append(node)
+        self.levels = [levels[level] for level in sorted(levels)]
+
+    @property
+    def role(self) -> str:
+        return f"{self.part}.{len(self.steps)}"
+
+    def walk(self) -> None:
+        while self.levels:
+            if not all(map(products.is_linear, self.levels[0])):
+                raise Lost("attention after the last block that is no known pooling", self.levels[0][0].location)
+            if not self._residual_mlp():
+                self._advance(operand_values(self.levels[0]))
+                self._linear_step()
+        self._advance(self.end)
+        self._settle()
+
+    def _advance(self, targets: Sequence[Value]) -> None:
+        """Take the steps without products, as far as `targets`."""
+        scope = Scope(targets, min(value.order for value in self.sheet.values))
+        while True:
+            self._select(scope)
+            if not any(node.kind is not Kind.MOVE for node in between(self.sheet.values, targets)):
+                # Tokens that are only joined side by side.
+                if self.tokens and len(self.tokens) > 1 and self.levels and len(targets) == 1 and self._is_wider():
+                    self._pool(targets)
+                return
+            cuts = [cut for cut in scope.cuts(self.sheet.values, no_product)]
+            if not (self._norm(cuts) or self._activation(cuts) or self._pool(cuts)):
+                raise self._unknown(cuts, targets)
+
+    def _is_wider(self) -> bool:
+        node = self.levels[0][0]
+        operand = products.activation(node)
+        return products.rows(node, products.operands(node).index(operand), operand.tensor).shape[-1] > self.sheet.shape[1]
+
+    def _select(self, scope: Scope) -> None:
+        """Drop the tokens that go no further."""
+        if self.tokens is None:
+            return
+        for cut in list(scope.cuts(self.sheet.values, lambda node: node.kind is Kind.MOVE)):
+            if cut.tensor.numel() < self.sheet.index.numel():
+                there = self.sheet.at(cut)
+                kept = (there.index >= 0).all(dim=1)
+                if int(kept.sum()) * there.shape[1] != cut.tensor.numel():
+                    seen = "The readout takes some features of many tokens, not whole tokens."
+                    raise Fault(CLAUSE, seen, "Index the token axis: x[:, 0].", cut.location)
+                self.tokens = [token for token, keep in zip(self.tokens, kept.tolist(), strict=True) if keep]
+                self.sheet, self.chosen_at = there[kept], cut.location
+
+    def _settle(self) -> None:
+        """A single token becomes a pooling step only now, so that a norm comes first however the model orders them."""
+        if self.tokens and len(self.tokens) == 1 and self.count > 1:
+            part = pooling("token", self.tokens, self.prefix, self.count - self.prefix, self.chosen_at)
+            self._add_pool(specs.PoolSpec((part,)), self.chosen_at)
+
+    def _add_pool(self, spec: specs.PoolSpec, location: Location | None) -> None:
+        judge_tokens(self.book, spec, self.prefix, location)
+        self.book.assign(self.role, location)
+        self.steps.append(spec)
+        self.tokens = None
+
+    def _norm(self, cuts: Sequence[Value]) -> bool:
+        fit = leading_norm(self.book, self.sheet, cuts)
+        if fit:
+            self.steps.append(fit.assign(self.book, self.role))
+            self.sheet = fit.gives
+        return fit is not None
+
+    def _activation(self, cuts: Sequence[Value]) -> bool:
+        for cut in reversed([cut for cut in cuts if cut.tensor.numel() == self.sheet.index.numel()]):
+            segment = Segment(self.sheet, self.sheet.at(cut))
+            if not segment.arithmetic or not segment.end.is_complete:
+                continue
+            if activation := fit_activation(segment, self.sheet.shape, AT_THE_END):
+                if activation.name != "identity":
+                    self._settle()
+                    self.book.assign(self.role, segment.arithmetic[-1].location)
+                    self.steps.append(activation)
+                self.sheet = segment.end
+                return True
+        return False
+
+    def _pool(self, cuts: Sequence[Value]) -> bool:
+        if self.tokens is None or len(self.tokens) == 1:
+            return False
+        width, fault = self.sheet.shape[1], None
+        # The last that fits, since a mean may be written as a sum and a division.
+        for cut in reversed(cuts):
+            if cut.tensor.numel() % width == 0 and cut.tensor.numel() <= 3 * width:
+                segment = Segment(self.sheet, Sheet((cut,), element_numbers(cut).reshape(-1, width)))
+                try:
+                    spec = fit_pooling(segment, self.tokens, self.prefix, self.count - self.prefix)
+                except Lost as lost:
+                    fault = lost
+                    continue
+                if spec:
+                    self._add_pool(spec, segment.location)
+                    self.sheet = Sheet((cut,), element_numbers(cut).reshape(1, -1))
+                    return True
+        if fault:
+            raise fault
+        return False
+
+    def _unknown(self, cuts: Sequence[Value], targets: Sequence[Value]) -> Lost:
+        whole = [cut for cut in cuts if cut.tensor.numel() == self.sheet.index.numel()]
+        for cut in whole:
+            segment = Segment(self.sheet, self.sheet.at(cut))
+            softmax = any("softmax" in node.name for node in segment.path)
+            if softmax and isinstance(self.steps[-1] if self.steps else None, specs.DenseSpec):
+                seen = "A softmax is applied to the logits, along another axis than the classes."
+                return Fault(CLAUSE, seen, "Return the logits.", segment.location)
+            if segment.end.is_complete and not segment.is_pointwise and not softmax:
+                problem = not_a_norm(Segment(self.sheet, self.sheet.at(whole[-1])), "after the last block")
+                return problem if isinstance(problem, Fault) else Lost(problem.reason, problem.location)
+        step = next(node for node in between(self.sheet.values, targets) if node.kind is not Kind.MOVE)
+        return Lost(f"a step in the readout (`{step.name}`) that is no known norm, pooling or activation", step.location)
+
+    def _linear(self) -> Linear:
+        try:
+            return linear_after(self.sheet, self.levels.pop(0), self.scope)
+        except Misread as misread:
+            raise Lost(f"a layer in the readout that reads {misread.how}", misread.location) from misread
+
+    def _linear_step(self) -> None:
+        self._settle()
+        layer = self._linear()
+        pools = len(self.levels) >= 2 and not any(map(products.is_linear, self.levels[1]))
+        if pools and self.tokens and all(map(products.is_linear, self.levels[0])):
+            skips = self.count - len(self.tokens)
+            if self.tokens != list(range(skips, self.count)) or skips > self.prefix:
+                raise Lost("attention pooling over part of the patches", layer.location)
+            levels = [*self.levels, []][:3]
+            self.book.assign(self.role, layer.location)
+            spec, self.sheet, taken = read_attention_pool(self.book, self.role, layer, levels, self.scope, skips)
+            self.levels, self.tokens = self.levels[taken:], None
+            self.steps.append(spec)
+            return
+        self.steps.append(specs.DenseSpec(layer.gives.shape[1], layer.assign(self.book, self.role)))
+        self.sheet = layer.gives
+
+    def _residual_mlp(self) -> bool:
+        if self.tokens is not None or len(self.levels) < 2:
+            return False
+        beyond = operand_values(self.levels[2]) if len(self.levels) > 2 else self.end
+        if not any(reads(value, self.sheet.values) for value in beyond):
+            return False
+        first = self._linear()
+        mlp, second = read_mlp(self.book, f"{self.role}.mlp", first, self.levels.pop(0), self.scope)
+        norm = fit_norm(self.book, Segment(self.sheet, first.reads))
+        join = find_join(second.gives, self.scope)
+        blend = read_blend(self.book, self.sheet, first.reads, second.gives, join)
+        judge_blend(self.book, blend, "MLP after pooling", join.location)
+        if not norm or blend.layer_scale or blend.late_bias or blend.from_normed or (blend.skip_weight, blend.branch_weight) != (1, 1):
+            raise Lost("an MLP after pooling that is not x + mlp(norm(x))", join.location)
+        self.steps.append(specs.ResidualMlpSpec(norm.assign(self.book, f"{self.role}.norm"), mlp))
+        self.sheet = join.stream
+        return True
+
+
+def read_readout(book: Notebook, part: str, stream: Sheet, prefix: int, output: Value) -> Readout:
+    if heads := _averaged_heads(stream, output):
+        return _read_average(book, part, stream, prefix, output, heads)
+    chain = Chain(book, part, stream, prefix, [output])
+    chain.walk()
+    return Readout(tuple(chain.steps), bind(chain.sheet, output, chain.tokens), chain.tokens is None)
+
+
+def bind(sheet: Sheet, output: Value, rows: Sequence[int] | None = None) -> Tensor:
+    """Where each element of `output` lies in the reference's tensor, of which `sheet` holds `rows`."""
+    label = labels_of(output, sheet.labels(between(sheet.values, [output]))) - 1
+    width = sheet.shape[-1]
+    if label.min() < 0 or len(label.unique()) % width:
+        raise Lost("an output that is part of a known tensor, or is joined to something else", output.location)
+    if sheet.index.ndim == 2 and len(sheet.index) > 1 and (location := scrambled_at(sheet, output)):
+        seen = "The returned tokens are reshaped so that an axis runs over both tokens and features."
+        raise Fault(CLAUSE, seen, "Transpose before reshaping.", location)
+    return label if rows is None else torch.tensor(rows)[label // width] * width + label % width
+
+
+def _averaged_heads(stream: Sheet, output: Value) -> list[tuple[Node, float]]:
+    """The last products of heads that are summed, each with its weight."""
+    if output.level <= stream.values[0].level:
+        return []
+    terms = expand(output, element_numbers(output)).pieces
+    computed = [(piece.origin.node, piece.factor) for piece in terms if isinstance(piece.origin, Value) and piece.origin.varying]
+    heads = [(node, factor) for node, factor in computed if node and node.kind is Kind.PRODUCT]
+    summed = all(piece.index.min() >= 0 for piece in terms)
+    return sorted(heads, key=lambda head: head[0].order) if summed and len(heads) == len(computed) > 1 else []
+
+
+def _read_average(
+    book: Notebook, part: str, stream: Sheet, prefix: int, output: Value, heads: list[tuple[Node, float]]
+) -> Readout:
+    if any(abs(weight * len(heads) - 1) > 1e-12 for _, weight in heads):
+        seen = f"The heads are added with weights {', '.join(f'{weight:.4g}' for _, weight in heads)}."
+        raise Fault(CLAUSE, seen, "Average them: (a + b) / 2.", output.location)
+    chains = []
+    for number, (node, _) in enumerate(heads):
+        biased = linear_end(node, Scope([output], node.order - 1))
+        chains.append(Chain(book, f"{part}.0.heads.{number}", stream, prefix, [biased]))
+        chains[-1].walk()
+    if any(chain.tokens is not None for chain in chains):
+        raise Lost("heads that are averaged token by token", output.location)
+    book.assign(f"{part}.0", output.location)
+    average = specs.AverageSpec(tuple(tuple(chain.steps) for chain in chains))
+    return Readout((average,), bind(chains[0].sheet, output), True)
+
+
+def linear_end(node: Node, scope: Scope) -> Value:
+    """A product's output, once its bias is added."""
+    is_bias = lambda step: step.name == "add" and not all(value.varying for value in step.inputs)  # noqa: E731
+    steps = scope.downstream([node.output], lambda step: step.kind is Kind.MOVE)
+    return next((step.output for step in steps if is_bias(step)), node.output)

@@ -1,0 +1,149 @@
+"""The wiring around a branch: the norm before it, and how its result rejoins the stream."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.activations import fit_activation
+from vitspec.recovery.embedding import is_additive
+from vitspec.recovery.linear import SCRAMBLED, Misread
+from vitspec.recovery.norms import leading_norm
+from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
+from vitspec.recovery.sheets import NEARLY, Segment, Sheet, labels_of, noise, same
+from vitspec.recovery.sources import Source
+from vitspec.results import Location
+from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product, reads
+from vitspec.tracing.replay import replay
+
+CLAUSE = "structure.residual"
+PLAIN = "Expected x = x + branch(norm(x))."
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    stream: Sheet  # after the sum
+    node: Node | None  # None if the branch replaces the stream
+    location: Location | None
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """stream' = skip_weight * skip + branch_weight * layer_scale * branch + late_bias"""
+
+    skip_weight: float
+    from_normed: bool
+    branch_weight: float
+    layer_scale: Source | None
+    late_bias: Source | None  # the branch's bias, where it is added after the sum
+
+
+def find_join(branch: Sheet, scope: Scope) -> Join:
+    """The first sum of the branch and something older, with any plain arithmetic that follows it."""
+    inside = set(branch.values)
+    node = None
+    for candidate in scope.downstream(branch.values, no_product):
+        if candidate.name in ("add", "sub") and any(v.varying and v not in inside for v in candidate.inputs):
+            node = candidate
+            break
+        inside.update(candidate.outputs)
+    if node is not None and not reads(node.output, branch.values):
+        node = None
+    start = (node.output,) if node else branch.values
+    end = start[-1]
+    for value in scope.cuts(start, is_additive):
+        if value.tensor.numel() < branch.index.numel():
+            break
+        end = value
+    if node is None and len(start) > 1 and end is start[-1]:
+        return Join(branch, None, branch.location)
+    stream = branch.at(end)
+    if not stream.is_complete or end.tensor.numel() != branch.index.numel():
+        raise Lost("a branch whose result does not have the shape of the stream", end.location)
+    return Join(stream, node, node.location if node else None)
+
+
+def read_blend(book: Notebook, stream: Sheet, normed: Sheet, branch: Sheet, join: Join) -> Blend:
+    """Probe the sum. `normed` is what the branch read."""
+    path = between([*stream.values, *branch.values], join.stream.values)
+    onward = Segment(branch, join.stream)
+
+    def blend(x: Tensor, y: Tensor) -> Tensor:
+        return join.stream.read(replay(join.stream.values, stream.fill(x) | branch.fill(y), path=path))
+
+    x, y = noise(stream.shape), noise(branch.shape, seed=1)
+    skip = blend(x, y * 0)
+    added = blend(x, y) - skip
+    weight = (added * y).sum(0) / (y * y).sum(0)
+    if not same(added, y * weight):
+        raise _not_linear(book, onward, join)
+    layer_scale, branch_weight = _layer_scale(book, onward, weight, join.location)
+    if join.node is None:
+        return Blend(0.0, False, branch_weight, layer_scale, None)
+
+    late = next((one for one in onward.per_column("add") if same(one.read(book.weights) + 1, blend(x * 0, y * 0)[0] + 1)), None)
+    skip = skip if late is None else skip - late.read(book.weights)
+    for from_normed, expected in ((False, x), (True, Segment(stream, normed)(x))):
+        factor = float((skip * expected).sum() / (expected * expected).sum())
+        if factor and same(skip, expected * factor):
+            return Blend(factor, from_normed, branch_weight, layer_scale, late)
+    if same(blend(x * 2, y * 0), skip):
+        seen = "The branch is added to an older tensor than the stream that it read."
+    elif same(skip, x * ((skip * x).sum(0) / (x * x).sum(0))):
+        seen = "The stream is scaled, feature by feature, on its way to the sum. LayerScale belongs on the branch."
+    elif (skip.flatten().sort().values == x.flatten().sort().values).all():
+        seen = "The branch's result is added to other tokens or features than those that it was made from."
+    else:
+        seen = "The stream is changed on its way to the sum."
+    raise Fault(CLAUSE, seen, PLAIN, join.location)
+
+
+def judge_blend(book: Notebook, blend: Blend, what: str, location: Location | None) -> None:
+    if blend.skip_weight == 0:
+        book.find(CLAUSE, f"The {what} replaces the stream: there is no skip connection.", PLAIN, location)
+    elif blend.from_normed:
+        seen = f"The {what} is added to the normalised stream, not to the stream itself."
+        book.find(CLAUSE, seen, f"{PLAIN} Do not overwrite x with norm(x).", location)
+    elif abs(blend.skip_weight - 1) > NEARLY:
+        twice = ", as if it were added twice" if abs(blend.skip_weight - 2) < NEARLY else ""
+        book.find(CLAUSE, f"Around the {what}, the stream has weight {blend.skip_weight:.4g}{twice}.", PLAIN, location)
+    if abs(blend.branch_weight - 1) > NEARLY:
+        book.find(CLAUSE, f"The {what} is added with weight {blend.branch_weight:.4g}, not 1.", PLAIN, location)
+
+
+def check_alignment(stream: Sheet, branch: Sheet, join: Join) -> None:
+    """For a branch with no last linear layer, where nothing else would notice heads merged across tokens."""
+    if join.node is None:
+        return
+    end: Value = join.node.output
+    ours, theirs = (labels_of(end, sheet.labels(between(sheet.values, [end]))) for sheet in (stream, branch))
+    if ours.min() > 0 and not torch.equal(ours, theirs):
+        raise Misread(SCRAMBLED, join.node, end)
+
+
+def _layer_scale(book: Notebook, onward: Segment, weight: Tensor, location: Location | None) -> tuple[Source | None, float]:
+    for source in onward.per_column("mul"):
+        values = source.read(book.weights)
+        factor = float(weight @ values / (values @ values))
+        if source.pieces and same(values * factor, weight):
+            return source, _rounded(factor)
+    if not same(weight, weight[:1].expand_as(weight)):
+        raise Lost("a branch that is scaled by something other than one vector", location)
+    return None, _rounded(float(weight.mean()))
+
+
+def _rounded(factor: float) -> float:
+    return round(factor, 12) if abs(factor - round(factor, 6)) < 1e-13 else factor
+
+
+def _not_linear(book: Notebook, onward: Segment, join: Join) -> Lost:
+    steps = [node for node in onward.arithmetic if join.node is None or node.order < join.node.order]
+    cuts = [node.output for node in steps]
+    if leading_norm(book, onward.start, cuts):
+        return Outside("a norm at the end of a branch, before the sum (sandwich or res-post-norm)", onward.location)
+    if steps and all(node.kind is Kind.POINTWISE for node in steps):
+        segment = Segment(onward.start, onward.start.at(cuts[-1]))
+        if activation := fit_activation(segment, onward.start.shape):
+            seen = f"The branch's last linear layer is followed by {activation.name}, which skews what it can add."
+            return Fault("structure.mlp", seen, "A branch ends with its linear layer.", segment.location)
+    return Lost("a branch that is changed in an unknown way before it joins the stream", onward.location)

@@ -1,0 +1,232 @@
+"""Where a weight comes from: indices into the model's own tensors, never values."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from vitspec.tracing.graph import Kind, Node, Value, ancestors
+from vitspec.tracing.replay import carries_numbers, move, numbered, replay, widest
+
+ABSENT = -(2**40)  # stays negative whatever index is added to it
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """`factor` times the elements of `origin` at `index`, which is negative where the piece adds nothing."""
+
+    origin: str | Value  # a tensor's name, or a value that the model computes
+    parts: tuple[Tensor, ...]  # they add up to the index; a row and a column are enough for a matrix in any packing
+    factor: float = 1.0
+
+    @property
+    def index(self) -> Tensor:
+        return sum(self.parts[1:], self.parts[0])
+
+    @property
+    def names(self) -> set[str]:
+        if isinstance(self.origin, str):
+            return {self.origin}
+        return {value.name for value in _leaves(self.origin) if value.name}
+
+    def read(self, weights: Mapping[str, Tensor]) -> Tensor:
+        if isinstance(self.origin, str):
+            whole = weights[self.origin]
+        else:
+            whole = replay([self.origin], {leaf: weights[leaf.name] for leaf in _leaves(self.origin) if leaf.name})[0]
+        index = self.index
+        if index.min() >= 0:
+            taken = whole.reshape(-1)[index]
+        else:
+            taken = torch.where(index >= 0, whole.reshape(-1)[index.clamp(min=0)], 0)
+        return taken if self.factor == 1 else taken * self.factor
+
+    def compressed(self) -> "Piece":
+        index = self.index
+        if index.ndim != 2 or index.min() < 0:
+            return self
+        rows, columns = index[:, :1].clone(), index[:1] - index[0, 0]
+        return replace(self, parts=(rows, columns)) if torch.equal(rows + columns, index) else self
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A tensor of the reference, as a sum of pieces and a part that no weight changes."""
+
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...] = ()
+    fixed: Tensor | None = None
+
+    @classmethod
+    def constant(cls, tensor: Tensor) -> "Source":
+        return cls(tuple(tensor.shape), fixed=tensor)
+
+    @property
+    def names(self) -> set[str]:
+        return {name for piece in self.pieces for name in piece.names}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only rearranges named tensors."""
+        named = all(isinstance(piece.origin, str) and piece.factor == 1 for piece in self.pieces)
+        overlaps = len(self.pieces) > 1 and int(self.coverage().max()) > 1
+        return bool(self.pieces) and named and not overlaps and self.fixed is None
+
+    def coverage(self, names: Collection[str] | None = None) -> Tensor:
+        """How many pieces, of all or of those from `names`, add to each element."""
+        chosen = (piece for piece in self.pieces if names is None or not piece.names.isdisjoint(names))
+        return sum((piece.index >= 0 for piece in chosen), torch.zeros(self.shape, dtype=torch.int8))
+
+    def read(self, weights: Mapping[str, Tensor]) -> Tensor:
+        terms = [piece.read(weights) for piece in self.pieces] + ([] if self.fixed is None else [self.fixed])
+        return sum(terms[1:], terms[0]) if terms else torch.zeros(self.shape, dtype=torch.float64)
+
+    def map(self, arrange: Callable[[Tensor], Tensor]) -> "Source":
+        """Apply an indexing or a transposition."""
+        pieces = [replace(piece, parts=(arrange(piece.index),)) for piece in self.pieces]
+        shape = (pieces[0].index if pieces else arrange(torch.zeros(self.shape))).shape
+        fixed = None if self.fixed is None else arrange(self.fixed)
+        return _tidy(tuple(shape), pieces, fixed)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Source":
+        return self.map(lambda tensor: tensor[rows])
+
+    def __add__(self, other: "Source") -> "Source":
+        fixed = [one.fixed for one in (self, other) if one.fixed is not None]
+        return _tidy(self.shape, [*self.pieces, *other.pieces], sum(fixed[1:], fixed[0]) if fixed else None)
+
+    def __mul__(self, factor: float) -> "Source":
+        pieces = tuple(replace(piece, factor=piece.factor * factor) for piece in self.pieces)
+        return Source(self.shape, pieces, None if self.fixed is None else self.fixed * factor)
+
+    def compressed(self) -> "Source":
+        return replace(self, pieces=tuple(piece.compressed() for piece in self.pieces))
+
+
+WeightMap = Mapping[str, Source]  # by the name of the reference's tensor
+
+
+def stack_rows(sources: Sequence[Source]) -> Source:
+    if len(sources) == 1:
+        return sources[0]
+    shape = (sum(source.shape[0] for source in sources), *sources[0].shape[1:])
+    pieces, fixed, start = [], torch.zeros(shape, dtype=torch.float64), 0
+    for source in sources:
+        rows = slice(start, start := start + source.shape[0])
+        for piece in source.pieces:
+            index = torch.full(shape, ABSENT)
+            index[rows] = piece.index
+            pieces.append(replace(piece, parts=(index,)))
+        if source.fixed is not None:
+            fixed[rows] = source.fixed
+    return _tidy(shape, pieces, fixed)
+
+
+def element_numbers(value: Value) -> Tensor:
+    return torch.arange(value.tensor.numel()).view(value.tensor.shape)
+
+
+def expand(value: Value, index: Tensor, stop: Collection[Value] = ()) -> Source:
+    """The elements of `value` at `index`, traced back through copies, sums and plain factors."""
+    pieces, fixed = [], None
+    pending = [(value, index, 1.0)]
+    while pending:
+        value, at, factor = pending.pop()
+        node, filled = value.node, None
+        if not at.numel() or at.max() < 0:
+            continue
+        if value.name or value in stop:
+            pieces.append(Piece(value.name or value, (at,), factor))
+        elif node is None or not (value.stored or value.varying):
+            filled = at
+        elif node.kind is Kind.MOVE and any(map(carries_numbers, node.inputs)):
+            origins, filled = _moved_from(node, value, at)
+            pending += [(origin, places, factor) for origin, places in origins]
+        elif terms := linear_terms(node):
+            for term, weight in terms:
+                if isinstance(term, Value):
+                    places = _take(element_numbers(term).expand(value.tensor.shape), at, ABSENT)
+                    pending.append((term, places, factor * weight))
+                else:
+                    addend = (at >= 0).double() * (term * weight * factor)
+                    fixed = addend if fixed is None else fixed + addend
+        else:
+            pieces.append(Piece(value, (at,), factor))
+        if filled is not None:
+            addend = _take(widest(value.tensor), filled, 0).double() * factor
+            fixed = addend if fixed is None else fixed + addend
+    return _tidy(tuple(index.shape), pieces, fixed)
+
+
+def scalar(item: object) -> float | None:
+    """The number that an operand holds throughout, if no training or image can change it."""
+    if isinstance(item, int | float):
+        return float(item)
+    if not isinstance(item, Value) or item.varying or item.learned or item.tensor.is_complex():
+        return None
+    tensor = item.tensor
+    # A stored vector that happens to be uniform is still a gain or a table.
+    if not tensor.numel() or (item.stored and tensor.numel() > 1) or tensor.min() != tensor.max():
+        return None
+    return float(tensor.reshape(-1)[0])
+
+
+def linear_terms(node: Node) -> list[tuple[Value | float, float]]:
+    """A sum, or a product with a plain number, as its terms and their weights. Empty for any other node."""
+    args = node.args
+    if node.name in ("add", "sub", "rsub"):
+        alpha = args[2] if len(args) > 2 else node.kwargs.get("alpha", 1)
+        weights = {"add": (1, alpha), "sub": (1, -alpha), "rsub": (-alpha, 1)}[node.name]
+        return list(zip(args[:2], weights, strict=True))
+    if node.name == "neg":
+        return [(args[0], -1.0)]
+    if node.name == "mul":
+        for term, other in (args, args[::-1]):
+            if isinstance(term, Value) and (factor := scalar(other)) is not None:
+                return [(term, factor)]
+    if node.name == "div" and not node.kwargs.get("rounding_mode") and (divisor := scalar(args[1])):
+        return [(args[0], 1 / divisor)]
+    return []
+
+
+def _moved_from(node: Node, value: Value, at: Tensor) -> tuple[list[tuple[Value, Tensor]], Tensor | None]:
+    """For each input, which of its elements arrive at `at`; and those of `at` that come from no input."""
+    inputs = [one for one in dict.fromkeys(node.inputs) if carries_numbers(one)]
+    starts = [1, *(1 + torch.tensor([one.tensor.numel() for one in inputs]).cumsum(0)).tolist()]
+    labels = {one: numbered(one.tensor.shape, start) for one, start in zip(inputs, starts, strict=False)}
+    arrived = _take(move(node, labels)[node.outputs.index(value)], at, -1).long()
+    if len(inputs) == 1 and arrived.min() > 0:
+        return [(inputs[0], arrived.sub_(1))], None
+    origins = [
+        (one, torch.where((arrived >= start) & (arrived < end), arrived - start, ABSENT))
+        for one, start, end in zip(inputs, starts, starts[1:], strict=False)
+    ]
+    return origins, torch.where(arrived == 0, at, ABSENT)
+
+
+def _take(tensor: Tensor, index: Tensor, missing: float) -> Tensor:
+    if index.min() >= 0:
+        return tensor.take(index)
+    return torch.where(index >= 0, tensor.take(index.clamp(min=0)), missing)
+
+
+def _tidy(shape: tuple[int, ...], pieces: Sequence[Piece], fixed: Tensor | None) -> Source:
+    """Drop empty pieces, and join those that take different elements from one origin."""
+    kept: list[Piece] = []
+    for piece in pieces:
+        index = piece.index
+        if not index.numel() or index.max() < 0:
+            continue
+        for position, other in enumerate(kept):
+            alike = other.origin == piece.origin and other.factor == piece.factor
+            if alike and not ((other.index >= 0) & (index >= 0)).any():
+                kept[position] = replace(other, parts=(torch.maximum(other.index, index),))
+                break
+        else:
+            kept.append(piece)
+    return Source(shape, tuple(kept), fixed if fixed is not None and fixed.any() else None)
+
+
+def _leaves(value: Value) -> Iterator[Value]:
+    return (one for node in ancestors([value]) for one in node.inputs if one.node is None)

@@ -1,0 +1,181 @@
+"""A recorded forward pass, as a graph in which every value is written once."""
+
+import heapq
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from os.path import commonprefix
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+
+from vitspec import locations
+from vitspec.results import Location
+
+Stack = tuple[tuple[CodeType, int], ...]  # the user's running lines, outermost first
+
+
+class Kind(Enum):
+    MOVE = "copies elements without changing them"
+    POINTWISE = "each output element comes from the same place in each input"
+    PRODUCT = "a matrix product or convolution"
+    RANDOM = "draws random numbers"
+    OTHER = "norms, softmax, reductions and the rest"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    tensor: Tensor
+    node: "Node | None" = None
+    name: str | None = None  # of the model's own tensor
+    varying: bool = False  # depends on the image
+    stored: bool = False  # depends on a named tensor
+    learned: bool = False  # depends on a trainable one
+    random: bool = False
+    level: int = 0  # products on the longest path from the image
+
+    @property
+    def order(self) -> int:
+        return self.node.order if self.node else -1
+
+    @property
+    def location(self) -> Location | None:
+        return self.node.location if self.node else None
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    order: int
+    op: Callable[..., Any]  # never writes to its arguments
+    name: str
+    kind: Kind
+    args: tuple[Any, ...]  # with a Value in place of each tensor
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    stack: Stack
+    module: str  # the path of the innermost running module
+    detached: bool = False  # an input that should carry a gradient does not
+    outputs: list[Value] = field(default_factory=list)
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def location(self) -> Location | None:
+        return locations.at(*self.stack[-1], self.module) if self.stack else None
+
+    def run(self, lookup: Callable[[Value], Tensor]) -> list[Tensor]:
+        result = self.op(*substitute(self.args, lookup), **{k: substitute(v, lookup) for k, v in self.kwargs.items()})
+        return [result] if isinstance(result, Tensor) else [one for one in result if isinstance(one, Tensor)]
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    image: Value
+    named: dict[str, Value]
+    nodes: list[Node]  # all of them, whether or not they reach an output
+    outputs: dict[str, Value]
+    strays: list[Node]  # first uses of trainable tensors that the model does not hold
+
+
+def substitute(item: Any, lookup: Callable[[Value], Any]) -> Any:
+    if isinstance(item, Value):
+        return lookup(item)
+    return type(item)(substitute(one, lookup) for one in item) if type(item) in (list, tuple) else item
+
+
+def ancestors(targets: Iterable[Value], stop: Collection[Value] = (), since: int = -1) -> list[Node]:
+    """The nodes that compute `targets`, in order, going back no further than `stop` or the node numbered `since`."""
+    found: set[Node] = set()
+    pending = list(targets)
+    while pending:
+        value = pending.pop()
+        if value.node and value.node.order > since and value.node not in found and value not in stop:
+            found.add(value.node)
+            pending += value.node.inputs
+    return sorted(found, key=lambda node: node.order)
+
+
+def between(sources: Iterable[Value], targets: Iterable[Value]) -> list[Node]:
+    """The nodes on some path from `sources` to `targets`, in order."""
+    reached = set(sources)
+    path = []
+    for node in ancestors(targets, reached, min((value.order for value in reached), default=-1)):
+        if not reached.isdisjoint(node.inputs):
+            path.append(node)
+            reached.update(node.outputs)
+    return path
+
+
+def reads(target: Value, sources: Collection[Value]) -> bool:
+    """Whether `target` comes from one of `sources` with no product between."""
+    earliest = min(value.order for value in sources)
+    pending, seen = [target], {target}
+    while pending:
+        value = pending.pop()
+        if value in sources:
+            return True
+        if value.node and value.node.order > earliest and value.node.kind is not Kind.PRODUCT:
+            fresh = [one for one in value.node.inputs if one.varying and one not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return False
+
+
+class Scope:
+    """The part of a graph that reaches `targets`, to be walked forwards."""
+
+    def __init__(self, targets: Collection[Value], since: int = -1) -> None:
+        self.targets = set(targets)
+        self.nodes = ancestors(targets, since=since)
+        self.users: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                self.users.setdefault(value, []).append(node)
+
+    def downstream(self, sources: Iterable[Value], passes: Callable[[Node], bool]) -> Iterator[Node]:
+        """The nodes that `sources` lead to, in order. The walk goes on only through those that `passes` accepts."""
+        queued = {node for value in sources for node in self.users.get(value, ())}
+        heap = sorted((node.order, node) for node in queued)
+        while heap:
+            node = heapq.heappop(heap)[1]
+            yield node
+            for value in node.outputs if passes(node) else ():
+                for user in self.users.get(value, ()):
+                    if user not in queued:
+                        queued.add(user)
+                        heapq.heappush(heap, (user.order, user))
+
+    def cuts(self, sources: Collection[Value], passes: Callable[[Node], bool]) -> Iterator[Value]:
+        """The values that every path from `sources` goes through, up to the first node that `passes` refuses."""
+        waiting = {value: self._demand(value) for value in sources if self._demand(value)}
+        for node in self.downstream(sources, passes):
+            if not passes(node):
+                return
+            for value in waiting.keys() & node.inputs:
+                waiting[value] -= 1
+                if not waiting[value]:
+                    del waiting[value]
+            waiting.update({value: self._demand(value) for value in node.outputs if self._demand(value)})
+            if len(waiting) == 1:
+                yield next(iter(waiting))
+
+    def _demand(self, value: Value) -> int:
+        return len(self.users.get(value, ())) + (value in self.targets)
+
+
+def common_caller(first: Node, last: Node) -> Location | None:
+    """The line that leads to `last`, in the innermost function that runs both nodes."""
+    shared = None
+    for ours, theirs in zip(first.stack, last.stack, strict=False):
+        shared = theirs if ours[0] is theirs[0] else shared
+        if ours != theirs:
+            break
+    module = ".".join(commonprefix([first.module.split("."), last.module.split(".")]))
+    return locations.at(*shared, module) if shared else last.location
+
+
+def no_product(node: Node) -> bool:
+    return node.kind is not Kind.PRODUCT

@@ -1,0 +1,58 @@
+"""All that vitspec uses of torch's private API."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as Operator
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["Mode", "Operator"]
+
+aten = torch.ops.aten
+FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+class Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default wraps every mode in a dynamo guard, whose import takes 2 s
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Run compiled models as written. Asking for the stance would import dynamo, so ask only once it is loaded."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@cache
+def base_name(op: Operator) -> str:
+    """The name without overload or underscores: `add` for `aten.add_.Tensor`."""
+    return op._schema.name.partition("::")[2].strip("_")
+
+
+@cache
+def writes_first_argument(op: Operator) -> bool:
+    arguments = op._schema.arguments
+    return bool(arguments) and arguments[0].alias_info is not None and arguments[0].alias_info.is_write
+
+
+@cache
+def is_composite(op: Operator) -> bool:
+    return op._can_decompose() and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
+def explicit_attention(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False, **options: Any
+) -> Tensor:
+    """What FUSED_ATTENTION computes, as separate operators."""
+    mask, scale, grouped = options.get("attn_mask"), options.get("scale"), query.shape[1] != key.shape[1]
+    return aten._scaled_dot_product_attention_math(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
+    )[0]

@@ -1,0 +1,223 @@
+"""Record the operators of one forward pass, each with the user's line that ran it."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitspec.locations import is_users
+from vitspec.subjects.outputs import tensors
+from vitspec.tracing import operators, private
+from vitspec.tracing.graph import Kind, Node, Stack, Trace, Value
+from vitspec.tracing.operators import Geometry, geometry
+from vitspec.tracing.private import Operator
+from vitspec.tracing.promotion import Float64
+
+
+@dataclass
+class _Storage:
+    """Tensors are known by storage and geometry, since one tensor can have many Python objects."""
+
+    views: dict[tuple[Geometry, torch.dtype], tuple[Value, int]] = field(default_factory=dict)  # and writes seen
+    sharing: list[Value] = field(default_factory=list)
+    writes: list[tuple[Value, Geometry]] = field(default_factory=list)
+    keep: Tensor | None = None  # alive, so that its address is not reused
+
+
+class _Recorder(Float64):
+    def __init__(self, paths: Mapping[int, str], calm: bool, split: bool) -> None:
+        super().__init__(calm)
+        self.paths, self.split = paths, split
+        self.nodes: list[Node] = []
+        self.strays: list[Node] = []
+        self.storages: dict[int, _Storage] = {}
+        self.outermost = sys._getframe(1)
+        self.caller: tuple[Stack, str] = (), ""
+        self.nested = False
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, args, kwargs = self.rewrite(op, args, kwargs or {})
+        if self.nested:
+            return self._apply(op, args, kwargs)
+        self.caller = self._caller()
+        first = len(self.nodes)
+        given = [(tensor, self.value(tensor)) for tensor in _tensors_in(args) if tensor.is_floating_point()]
+        result = self._apply(op, args, kwargs)
+        if len(self.nodes) > first and private.base_name(op) not in operators.FILLERS:
+            node = self.nodes[-1]
+            node.detached = any((value.varying or value.learned) and not t.requires_grad for t, value in given)
+            if any(t.requires_grad and t.is_leaf and not (v.stored or v.varying) for t, v in given):
+                self.strays.append(node)
+        return result
+
+    def _apply(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is private.FUSED_ATTENTION:
+            # The kernel's own result fixes the memory layout, on which the model's next `view` may rely.
+            result = op(*self.widened(op, args), **kwargs)
+            with self._inside():
+                result[0].copy_(private.explicit_attention(*args, **kwargs))
+            return result
+        if private.is_composite(op) or (self.split and op in operators.SPLITS):
+            with self._inside():
+                result = operators.SPLITS.get(op, op.decompose)(*args, **kwargs)
+            if result is not None:
+                return result
+        return self._record(op, args, kwargs)
+
+    def _record(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, kind = private.base_name(op), operators.kind_of(op)
+        values = _map_tensors(args, self.value)
+        options = {key: _map_tensors(item, self.value) for key, item in kwargs.items() if key != "out"}
+        written = kwargs.get("out")
+        if private.writes_first_argument(op) and torch.Tag.inplace_view not in op.tags:
+            written = args[0]
+        if isinstance(written, Tensor):
+            self._preserve(written)
+        result = op(*self.widened(op, args), **kwargs)
+        results = list(_tensors_in([result]))
+        if not results or (written is None and all(self._is_current(one) for one in results)):
+            return result  # a view that changes nothing, such as `detach`
+
+        first = values[0].tensor if values and isinstance(values[0], Value) else None
+        function = op.overloadpacket if "out" in kwargs else operators.repeatable(op, first, result)
+        if name == "copy":
+            function, values, options = torch.broadcast_to, (values[1], tuple(result.shape)), {}
+        elif name in operators.FILLERS or (name in ("fill", "bernoulli") and written is not None):
+            values = (first, *values[1:])  # its contents are never read, so it is no input
+        node = self._add(function, name, kind, values, options, results)
+        if isinstance(written, Tensor):
+            storage = self._storage(written)
+            storage.writes.append((node.output, geometry(written)))
+            self._bind(written, node.output)
+        return result
+
+    def _add(self, op: Callable[..., Any], name: str, kind: Kind, args: Any, kwargs: Any, results: list[Tensor]) -> Node:
+        inputs = list(_values_in([args, list(kwargs.values())]))
+        node = Node(len(self.nodes), op, name, kind, tuple(args), kwargs, inputs, *self.caller)
+        varying = any(value.varying for value in inputs)
+        stored, learned = any(value.stored for value in inputs), any(value.learned for value in inputs)
+        random = kind is Kind.RANDOM or any(value.random for value in inputs)
+        level = max((value.level for value in inputs), default=0) + (varying and kind is Kind.PRODUCT)
+        for result in results:
+            node.outputs.append(Value(result.detach(), node, None, varying, stored, learned, random, level))
+            self.register(result, node.outputs[-1])
+        self.nodes.append(node)
+        return node
+
+    def register(self, tensor: Tensor, value: Value) -> Value:
+        self._storage(tensor).sharing.append(value)
+        self._bind(tensor, value)
+        return value
+
+    def value(self, tensor: Tensor) -> Value:
+        storage, layout = self._storage(tensor), geometry(tensor)
+        known, seen = storage.views.get((layout, tensor.dtype), (None, 0))
+        if known is None:
+            return self.register(tensor, Value(tensor.detach()))
+        if seen == len(storage.writes):
+            return known
+        # Another view of this storage has been written to since.
+        layers = [(known, layout), *storage.writes[seen:]]
+        args = [value for value, _ in layers], [place for _, place in layers], layout
+        return self._add(operators.overlay, "overlay", Kind.MOVE, args, {}, [tensor]).output
+
+    def _storage(self, tensor: Tensor) -> _Storage:
+        key = private.storage_id(tensor)
+        if key not in self.storages:
+            self.storages[key] = _Storage(keep=tensor.detach())
+        return self.storages[key]
+
+    def _bind(self, tensor: Tensor, value: Value) -> None:
+        storage = self._storage(tensor)
+        storage.views[geometry(tensor), tensor.dtype] = value, len(storage.writes)
+
+    def _is_current(self, tensor: Tensor) -> bool:
+        storage = self._storage(tensor)
+        return storage.views.get((geometry(tensor), tensor.dtype), (None, -1))[1] == len(storage.writes)
+
+    def _preserve(self, written: Tensor) -> None:
+        """Copy on write: the values recorded so far keep what they held."""
+        storage = self._storage(written)
+        copy = written.untyped_storage().clone()
+        for value in storage.sharing:
+            size, stride, offset = geometry(value.tensor)
+            value.tensor = value.tensor.new_empty(0).set_(copy, offset, size, stride)
+        storage.sharing.clear()
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        before, self.nested = self.nested, True
+        try:
+            with self:
+                yield
+        finally:
+            self.nested = before
+
+    def _caller(self) -> tuple[Stack, str]:
+        frame: FrameType | None = sys._getframe(2)
+        lines, path = [], None
+        while frame and frame is not self.outermost:
+            code = frame.f_code
+            if is_users(code.co_filename):
+                lines.append((code, frame.f_lineno))
+            if path is None and code.co_argcount and code.co_varnames[0] == "self":
+                path = self.paths.get(id(frame.f_locals.get("self")))
+            frame = frame.f_back
+        return tuple(reversed(lines)), path or ""
+
+
+def _tensors_in(items: Any) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from _tensors_in(item)
+
+
+def _values_in(items: Any) -> Iterator[Value]:
+    for item in items:
+        if isinstance(item, Value):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from _values_in(item)
+
+
+def _map_tensors(item: Any, function: Callable[[Tensor], Value]) -> Any:
+    if isinstance(item, Tensor):
+        return function(item)
+    return type(item)(_map_tensors(one, function) for one in item) if type(item) in (list, tuple) else item
+
+
+def record(
+    model: nn.Module,
+    images: Tensor,
+    named: Mapping[str, Tensor],
+    trainable: Collection[str],
+    modules: Mapping[str, nn.Module],
+    *,
+    calm: bool = True,
+    split: bool = False,
+) -> Trace:
+    """Run `model` in float64. With `split`, biases and gains get operators of their own."""
+    recorder = _Recorder({id(module): path for path, module in reversed(list(modules.items()))}, calm, split)
+    leaves = {
+        name: recorder.register(tensor, Value(tensor.detach(), name=name, stored=True, learned=name in trainable))
+        for name, tensor in named.items()
+    }
+    given = images.clone()  # a model may write to its input
+    image = recorder.register(given, Value(given.detach(), varying=True))
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole block as one operator
+    try:
+        with recorder.running():
+            returned = model(given)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        del recorder.outermost
+    outputs = {name: recorder.value(tensor) for name, tensor in tensors(returned).items()}
+    return Trace(image, leaves, recorder.nodes, outputs, recorder.strays)

@@ -174,7 +174,9 @@ def plain_errors(exit_code: int, preface: str = "") -> Iterator[None]:
 
 def show(renderable: RenderableType) -> None:
     console = Console()
-    typer.echo(render(renderable, console.width, colour=console.is_terminal and not console.no_color))
+    text = render(renderable, console.width, colour=console.is_terminal and not console.no_color)
+    # Redirected output on Windows, or a bare locale, cannot hold every character.
+    typer.echo(text.encode(console.encoding, "replace").decode(console.encoding))
 
 
 def _examination(job: Job) -> "Examination":

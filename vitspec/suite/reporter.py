@@ -130,7 +130,9 @@ class Reporter:
         if results := self.results:
             terminalreporter.write_sep("=", "vitspec")
             text = self._render(terminal.summary(results, self.run.flags))
-            terminalreporter.write_line(self._for_github(text, results) if _on_github() else text)
+            # Line by line, since pytest escapes all of a text, its line ends too, if one character cannot be encoded.
+            for line in (self._for_github(text, results) if _on_github() else text).split("\n"):
+                terminalreporter.write_line(line)
         for remark in self.remarks:
             terminalreporter.write_line(remark)
 

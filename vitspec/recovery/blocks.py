@@ -56,8 +56,7 @@ class BlockWalk:
         return self.book.levels.get(level, [])
 
     def _attention_at(self, level: int) -> bool:
-        scores = [node for node in self._nodes(level + 1) if not products.is_linear(node)]
-        if not scores or not self._nodes(level + 2) or not all(map(products.is_linear, self._nodes(level))):
+        if [all(map(products.is_linear, self._nodes(level + step))) for step in range(3)] != [True, False, False]:
             return False
         others = [node for step in (1, 2) for node in self._nodes(level + step) if products.is_linear(node)]
         if others:

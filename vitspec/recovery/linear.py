@@ -91,7 +91,7 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
             weight = expand(matrix, entries[:, in_order])
             if not weight.is_plain:
                 raise Lost("a weight matrix that is scaled or computed, not one of the model's tensors", node.location)
-            home = next((at for other, at in layers if at[rows].max() < 0 and _alike(weight, other)), None)
+            home = next((at for other, at in layers if at[rows].max() < 0 and weight.is_like(other)), None)
             if home is None:
                 home = torch.full((count, len(entries)), ABSENT)
                 layers.append((weight, home))
@@ -114,11 +114,6 @@ def _rows_and_columns(node: Node, label: Tensor, width: int) -> tuple[Tensor, Te
     if not torch.equal(columns[0].sort().values, torch.arange(width)):
         raise Misread(PARTIAL, node)
     return rows[:, 0], columns[0]
-
-
-def _alike(first: Source, second: Source) -> bool:
-    pairs = zip(first.pieces, second.pieces, strict=False)
-    return first.shape == second.shape and all(a.origin == b.origin and torch.equal(a.index, b.index) for a, b in pairs)
 
 
 def _is_bias_add(node: Node) -> bool:

@@ -13,7 +13,7 @@ from vitspec.recovery.norms import fit_norm, leading_norm, not_a_norm
 from vitspec.recovery.notebook import Fault, Lost, Notebook
 from vitspec.recovery.pooling import CLAUSE, fit_pooling, judge_tokens, pooling, read_attention_pool
 from vitspec.recovery.residual import find_join, judge_blend, read_blend
-from vitspec.recovery.sheets import Segment, Sheet, labels_of, scrambled_at
+from vitspec.recovery.sheets import Segment, Sheet, is_scrambled, labels_of
 from vitspec.recovery.sources import element_numbers, expand
 from vitspec.reference import architecture as specs
 from vitspec.results import Location
@@ -217,9 +217,9 @@ def bind(sheet: Sheet, output: Value, rows: Sequence[int] | None = None) -> Tens
     width = sheet.shape[-1]
     if label.min() < 0 or len(label.unique()) % width:
         raise Lost("an output that is part of a known tensor, or is joined to something else", output.location)
-    if sheet.index.ndim == 2 and len(sheet.index) > 1 and (location := scrambled_at(sheet, output)):
+    if sheet.index.ndim == 2 and label.ndim > 2 and is_scrambled(label + 1, width):
         seen = "The returned tokens are reshaped so that an axis runs over both tokens and features."
-        raise Fault(CLAUSE, seen, "Transpose before reshaping.", location)
+        raise Fault(CLAUSE, seen, "Transpose before reshaping.", output.location)
     return label if rows is None else torch.tensor(rows)[label // width] * width + label % width
 
 

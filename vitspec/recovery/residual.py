@@ -13,7 +13,7 @@ from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
 from vitspec.recovery.sheets import NEARLY, Segment, Sheet, labels_of, noise, same
 from vitspec.recovery.sources import Source
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product, reads
+from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product
 from vitspec.tracing.replay import replay
 
 CLAUSE = "structure.residual"
@@ -40,15 +40,9 @@ class Blend:
 
 def find_join(branch: Sheet, scope: Scope) -> Join:
     """The first sum of the branch and something older, with any plain arithmetic that follows it."""
-    inside = set(branch.values)
-    node = None
-    for candidate in scope.downstream(branch.values, no_product):
-        if candidate.name in ("add", "sub") and any(v.varying and v not in inside for v in candidate.inputs):
-            node = candidate
-            break
-        inside.update(candidate.outputs)
-    if node is not None and not reads(node.output, branch.values):
-        node = None
+    level = branch.values[0].level
+    sums = (node for node in scope.downstream(branch.values, no_product) if node.name in ("add", "sub"))
+    node = next((node for node in sums if any(value.varying and value.level < level for value in node.inputs)), None)
     start = (node.output,) if node else branch.values
     end = start[-1]
     for value in scope.cuts(start, is_additive):

@@ -189,11 +189,15 @@ def scrambled_at(sheet: Sheet, target: Value) -> Location | None:
     labels, culprit = sheet.labels(path), None
     for node in path:
         label = labels_of(node.output, labels)
-        if label.max() > 0 and not any(_mixes(label, axis, sheet.shape[-1]) for axis in range(label.ndim)):
+        if label.max() > 0 and not is_scrambled(label, sheet.shape[-1]):
             culprit = None
         elif culprit is None:
             culprit = node
     return culprit.location if culprit else None
+
+
+def is_scrambled(label: Tensor, width: int) -> bool:
+    return any(_mixes(label, axis, width) for axis in range(label.ndim))
 
 
 def _mixes(label: Tensor, axis: int, width: int) -> bool:

@@ -1,5 +1,6 @@
 """Where a weight comes from: indices into the model's own tensors, never values."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,11 @@ class Piece:
         return sum(self.parts[1:], self.parts[0])
 
     @property
+    def count(self) -> int:
+        """How many of its origin's elements it takes, repeats included."""
+        return math.prod(part.numel() for part in self.parts) if len(self.parts) > 1 else int((self.index >= 0).sum())
+
+    @property
     def names(self) -> set[str]:
         if isinstance(self.origin, str):
             return {self.origin}
@@ -35,12 +41,19 @@ class Piece:
             whole = weights[self.origin]
         else:
             whole = replay([self.origin], {leaf: weights[leaf.name] for leaf in _leaves(self.origin) if leaf.name})[0]
-        index = self.index
-        if index.min() >= 0:
+        if steps := self._steps():
+            flat = whole.reshape(-1)
+            taken = flat.as_strided([part.numel() for part in self.parts], steps, flat.storage_offset() + int(self.parts[0][0]))
+        elif (index := self.index).min() >= 0:
             taken = whole.reshape(-1)[index]
         else:
             taken = torch.where(index >= 0, whole.reshape(-1)[index.clamp(min=0)], 0)
         return taken if self.factor == 1 else taken * self.factor
+
+    def _steps(self) -> list[int] | None:
+        """The strides of a matrix that is a view of its origin, and so needs no copy."""
+        steps = [part.flatten().diff().unique().tolist() for part in self.parts] if len(self.parts) == 2 else [[]]
+        return [step[0] for step in steps] if all(len(step) == 1 and step[0] > 0 for step in steps) else None
 
     def compressed(self) -> "Piece":
         index = self.index
@@ -72,6 +85,12 @@ class Source:
         named = all(isinstance(piece.origin, str) and piece.factor == 1 for piece in self.pieces)
         overlaps = len(self.pieces) > 1 and int(self.coverage().max()) > 1
         return bool(self.pieces) and named and not overlaps and self.fixed is None
+
+    def is_like(self, other: "Source") -> bool:
+        """Whether the two take the same elements of the same named tensors."""
+        if self.shape != other.shape or self.names != other.names or len(self.pieces) != len(other.pieces):
+            return False
+        return all(torch.equal(a.index.clamp(min=-1), b.index.clamp(min=-1)) for a, b in zip(self.pieces, other.pieces, strict=True))
 
     def coverage(self, names: Collection[str] | None = None) -> Tensor:
         """How many pieces, of all or of those from `names`, add to each element."""

@@ -55,7 +55,7 @@ def main_output(trace: Trace) -> str | None:
     return min(outputs, key=lambda name: (-outputs[name].level, outputs[name].tensor.numel()), default=None)
 
 
-def recover(trace: Trace) -> Recovery:
+def recover(trace: Trace, embedding_only: bool = False) -> Recovery:
     """`trace` is of a single image, with biases split off, on weights that are all distinct."""
     main = main_output(trace)
     if main is None:
@@ -66,7 +66,7 @@ def recover(trace: Trace) -> Recovery:
         with torch.no_grad(), book.attempt():
             _check_is_vit(book)
             pixels = pixels_read(book)
-            architecture, outputs = _walk(book, main)
+            architecture, outputs = _walk(book, main, embedding_only)
     except Outside as outside:
         return Recovery(None, (), (Gap(outside.reason, outside.location, outside=True),))
     findings = tuple(sorted(book.findings, key=lambda finding: finding.stage or 0))
@@ -87,12 +87,14 @@ def _check_is_vit(book: Notebook) -> None:
             raise Outside("random choices in eval mode, as in token masking", node.location)
 
 
-def _walk(book: Notebook, main: str) -> tuple[specs.Architecture | None, dict[str, Binding]]:
+def _walk(book: Notebook, main: str, embedding_only: bool) -> tuple[specs.Architecture | None, dict[str, Binding]]:
     channels, height, width = book.trace.image.tensor.shape[1:]
     patches = read_patches(book)
     book.stages["patches"], book.stage = patches.tokens, 1
     embedding = read_embedding(book, patches.tokens)
     book.stages["tokens"] = embedding.tokens
+    if embedding_only:
+        return None, {}
     layout = Layout(embedding.prefix, (height // patches.size[0], width // patches.size[1]))
     blocks = BlockWalk(book, embedding.tokens, layout)
     try:

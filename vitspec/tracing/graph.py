@@ -13,6 +13,7 @@ from torch import Tensor
 from vitspec import locations
 from vitspec.results import Location
 
+CALMED = "calmed"  # the name of a node that gives the mean of a dropout mask in place of the mask
 Stack = tuple[tuple[CodeType, int], ...]  # the user's running lines, outermost first
 
 
@@ -78,6 +79,7 @@ class Trace:
     nodes: list[Node]  # all of them, whether or not they reach an output
     outputs: dict[str, Value]
     strays: list[Node]  # first uses of trainable tensors that the model does not hold
+    narrowed_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
 
 
 def substitute(item: Any, lookup: Callable[[Value], Any]) -> Any:

@@ -19,8 +19,9 @@ COPIES = RESHAPES | {
     *("cat", "stack", "clone", "to_copy", "copy", "repeat", "flip", "roll", "index", "index_select", "gather"),
     *("embedding", "take", "im2col", "pixel_unshuffle", "pixel_shuffle", "unsafe_split", "unsafe_split_with_sizes"),
     *("constant_pad_nd", "reflection_pad2d", "replication_pad2d", "slice_scatter", "select_scatter", "index_copy"),
-    *("index_put", "scatter", "where", "masked_fill", "lift_fresh_copy"),
+    *("index_put", "scatter", "lift_fresh_copy"),
 }
+UNTAGGED = {"gelu", "where", "masked_fill"}  # pointwise all the same
 # These look only at their argument's shape.
 FILLERS = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"}
 FILLERS |= {"new_empty_strided", "rand_like", "randn_like", "randint_like", "zero", "uniform", "normal"}
@@ -40,7 +41,7 @@ def kind_of(op: Operator) -> Kind:
     # Not every in-place or activation operator carries the tag.
     packet = getattr(aten, name, op.overloadpacket)
     tagged = any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
-    pointwise = torch.Tag.pointwise in op.tags or (tagged and name not in ("max", "min")) or name == "gelu"
+    pointwise = torch.Tag.pointwise in op.tags or (tagged and name not in ("max", "min")) or name in UNTAGGED
     return Kind.POINTWISE if pointwise else Kind.OTHER
 
 

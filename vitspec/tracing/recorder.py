@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitspec.locations import is_users
+from vitspec.locations import at, is_users
 from vitspec.subjects.outputs import tensors
 from vitspec.tracing import operators, private
-from vitspec.tracing.graph import Kind, Node, Stack, Trace, Value
+from vitspec.tracing.graph import CALMED, Kind, Node, Stack, Trace, Value
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.private import Operator
 from vitspec.tracing.promotion import Float64
@@ -39,9 +39,18 @@ class _Recorder(Float64):
         self.outermost = sys._getframe(1)
         self.caller: tuple[Stack, str] = (), ""
         self.nested = False
+        self.narrowing: Stack = ()
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        asked = op
+        if kwargs and kwargs.get("dtype") in (torch.float16, torch.bfloat16) and not self.narrowing:
+            self.narrowing = self._caller()[0]
         op, args, kwargs = self.rewrite(op, args, kwargs or {})
+        if op is not asked:
+            result = self.__torch_dispatch__(op, types, args, kwargs)
+            if 0 < args[1] < 1:
+                self.nodes[-1].name = CALMED
+            return result
         if self.nested:
             return self._apply(op, args, kwargs)
         self.caller = self._caller()
@@ -159,7 +168,7 @@ class _Recorder(Float64):
             self.nested = before
 
     def _caller(self) -> tuple[Stack, str]:
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(1)
         lines, path = [], None
         while frame and frame is not self.outermost:
             code = frame.f_code
@@ -220,4 +229,5 @@ def record(
         torch.backends.mha.set_fastpath_enabled(fast_path)
         del recorder.outermost
     outputs = {name: recorder.value(tensor) for name, tensor in tensors(returned).items()}
-    return Trace(image, leaves, recorder.nodes, outputs, recorder.strays)
+    narrowed_at = at(*recorder.narrowing[-1]) if recorder.narrowing else None
+    return Trace(image, leaves, recorder.nodes, outputs, recorder.strays, narrowed_at)

@@ -59,9 +59,8 @@ def move(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
         tensor = value.tensor
         return torch.zeros(tensor.shape, dtype=torch.float64) if carries_numbers(value) else tensor
 
-    if node.name in ("masked_fill", "constant_pad_nd"):
-        where = node.args[1]  # what is filled in has no label
-        return [node.op(lookup(node.args[0]), where.tensor if isinstance(where, Value) else where, 0.0)]
+    if node.name == "constant_pad_nd":
+        return [node.op(lookup(node.args[0]), node.args[1], 0.0)]  # what is filled in has no label
     if node.name == "to_copy":
         return [lookup(node.args[0])]
     return node.run(lookup)

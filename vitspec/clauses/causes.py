@@ -1,0 +1,62 @@
+"""Which failure explains which."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vitspec.results import Check
+
+FIRST = ("shape.output", "training.eval", "permutation.batch")
+LAST = ("training.", "scaling.parameters", "permutation.", "structure.locked", "equivalence.")
+# Any earlier fault breaks these as well, unless they have a finding at a stage of their own.
+DOWNSTREAM = ("equivalence.forward", "equivalence.gradients", "equivalence.precision", "scaling.parameters", "scaling.compute")
+DOWNSTREAM += ("permutation.sensitive", "permutation.invariant", "permutation.reach", "scaling.resolution")
+
+
+def stage_of(check: Check) -> float | None:
+    return min((finding.stage for finding in check.findings if finding.stage is not None), default=None)
+
+
+def precedence(check: Check) -> tuple[float, float]:
+    if check.id in FIRST:
+        return 0, FIRST.index(check.id)
+    if not check.findings:
+        return 4, 0  # a waiver that is not needed, under --vit-strict
+    if (stage := stage_of(check)) is not None:
+        return 1, stage
+    rank = next((rank for rank, start in enumerate(LAST) if check.id.startswith(start)), None)
+    return (3, 0) if rank is None else (2, rank + (0.5 if check.because else 0))
+
+
+def explained(checks: Sequence[Check]) -> tuple[str | None, list[Check]]:
+    """The cause, and the checks with `because` set on those that only follow from another."""
+    failed = sorted((check for check in checks if check.status == "failed"), key=precedence)
+    if not failed:
+        return None, list(checks)
+    roots: list[Check] = []
+    because: dict[str, str | None] = {}
+    for check in failed:
+        because[check.id] = _explanation(check, roots, {one.id for one in failed})
+        roots += [] if because[check.id] else [check]
+    cause = roots[0].id
+    for check in checks:
+        if check.status == "unverified" and check.sizes:
+            reason = check.because or (cause if cause in FIRST else None)
+            because[check.id] = because.get(reason or "") or reason
+        elif check.status == "warned" and check.id in DOWNSTREAM:
+            because[check.id] = cause
+    return cause, [replace(check, because=because.get(check.id, check.because)) for check in checks]
+
+
+def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str | None:
+    if check.because in failed:
+        return check.because
+    for root in roots if check.findings else ():
+        same_line = check.location is not None and check.location == root.location
+        # One image alone shows a fault of the batch as something else, on the same line.
+        if same_line and (root.id in FIRST or stage_of(check) is None):
+            return root.id
+        if check.id in DOWNSTREAM and stage_of(check) is None and root.id not in ("structure.locked", "training.dropout"):
+            return root.id
+        if check.id == "training.parameters" and root.id == "structure.heads" and "two roles" in check.message:
+            return root.id
+    return None

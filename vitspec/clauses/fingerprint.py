@@ -1,0 +1,83 @@
+"""What a lock holds: all that could change under a checkpoint without making it fail to load."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+
+import torch
+
+from vitspec.clauses.specimen import Specimen
+from vitspec.recovery.facts import flatten, site_of
+from vitspec.results import Facts, Finding, Location
+
+SUMMARY = ("norm_eps", "activation")  # they repeat facts of the first block
+TABLE_AGREEMENT = 1e-3  # a fixed table's signature moves less than this between float32 and float64 arithmetic
+MEND = "Released checkpoints would load, and compute something else. If that is meant, run `vitspec lock` again."
+
+
+def fingerprint(specimen: Specimen) -> Facts:
+    defaults = {f"defaults.{name}": value for name, value in specimen.defaults.items()}
+    return {**flatten(specimen.architecture), **defaults, **dict(_tables(specimen)), **_layouts(specimen)}
+
+
+def changes(specimen: Specimen, locked: Facts) -> list[Finding]:
+    now = fingerprint(specimen)
+    groups: dict[tuple[str, object, object], list[str]] = {}
+    for key in {**locked, **now}:
+        before, after = locked.get(key), now.get(key)
+        # A tensor that is renamed or gone fails to load, loudly, and an argument that is gone fails the call.
+        optional = key.startswith(("layout.", "defaults.", "tables.")) and (before is None or after is None)
+        if before != after and key not in SUMMARY and not optional and not _near(key, before, after):
+            groups.setdefault((re.sub(r"^blocks\.\d+", "blocks.*", key), before, after), []).append(key)
+    # A part that came or went is one change, not one for each of its fields; and it moves every layout with it.
+    changed = [group for group in groups if None not in group[1:] and not group[0].startswith("layout.")]
+    parts = [group for group in groups if "none" in group[1:] or group[0].endswith(".step")]
+    shown = [*changed, *(group for group in parts if group not in changed)] or list(groups)
+    return [_finding(specimen, groups[group], *group) for group in shown]
+
+
+def _finding(specimen: Specimen, keys: list[str], pattern: str, before: object, after: object) -> Finding:
+    name = pattern if len(keys) > 1 else keys[0]
+    seen = f"{name} was {'absent' if before is None else before}, and is now {'absent' if after is None else after}."
+    location = site_of(keys[0].removeprefix("tables."), specimen.recovery.sites)
+    if name.startswith("layout."):
+        seen = f"The elements of `{name.removeprefix('layout.')}` play other roles than before ({before} is now {after})."
+        location = _reader(specimen, name)
+    return Finding("structure.locked", seen, MEND, location)
+
+
+def _near(key: str, before: object, after: object) -> bool:
+    tables = key.startswith("tables.") and isinstance(before, float) and isinstance(after, float)
+    return tables and abs(before - after) <= TABLE_AGREEMENT  # type: ignore[operator]
+
+
+def _tables(specimen: Specimen) -> Iterator[tuple[str, float]]:
+    """A signature of each table that no checkpoint carries, such as sin-cos positions or rotary angles."""
+    saved = specimen.built.model.state_dict().keys()
+    for role, source in specimen.recovery.weights.items():
+        if source.names.isdisjoint(saved) and (source.pieces or source.fixed is not None):
+            table = source.read(specimen.weights).nan_to_num(neginf=-1).flatten()
+            signs = (torch.arange(len(table), dtype=torch.float64) ** 2).sin()
+            yield f"tables.{role}", round(float(table @ signs / signs.norm()), 4)
+
+
+def _pattern(name: str) -> str:
+    return "layout." + re.sub(r"\d+(?=\.)", "N", name)
+
+
+def _layouts(specimen: Specimen) -> dict[str, str]:
+    """For each of the model's tensors, a digest of the role of each element: it shows a change of packing."""
+    digests: dict[str, hashlib._Hash] = {}
+    for role, source in sorted(specimen.recovery.weights.items()):
+        for piece in source.pieces:
+            if isinstance(piece.origin, str) and piece.origin in specimen.holdings.trainable:
+                digest = digests.setdefault(_pattern(piece.origin), hashlib.sha256())
+                offset = source.fixed is not None and len(source.shape) == 1
+                digest.update(f"{role} {piece.origin} {offset}".encode())
+                digest.update(piece.index.clamp(min=-1).numpy().astype("<i8").tobytes())
+    return {name: digest.hexdigest()[:8] for name, digest in digests.items()}
+
+
+def _reader(specimen: Specimen, pattern: str) -> Location | None:
+    roles = (role for role, source in specimen.recovery.weights.items() if pattern in map(_pattern, source.names))
+    return site_of(next(roles, ""), specimen.recovery.sites)

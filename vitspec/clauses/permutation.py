@@ -1,0 +1,155 @@
+"""The clauses on order: of the images in a batch, and of the patches in an image."""
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from vitspec.clauses import batching
+from vitspec.clauses.judging import judges
+from vitspec.clauses.outcome import Outcome, Unseen, broken, held
+from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen, recovered
+from vitspec.clauses.verification import verification
+from vitspec.recovery.sheets import relative_error, same
+from vitspec.recovery.walk import Binding
+from vitspec.reference.architecture import Architecture, AttentionPoolSpec, AverageSpec, PoolSpec
+from vitspec.reference.assembly import width_after
+from vitspec.results import Finding, Location
+from vitspec.tracing.differences import departures
+from vitspec.tracing.graph import Kind
+from vitspec.tracing.replay import replay
+
+SWAPS = 3  # for a small model; a large one gets one
+NOTICED = 1e-12  # rounding moves an output by 1e-15; the faintest real swap, in a deep mean-pooled model, by 1e-7
+
+
+@judges("permutation.batch")
+def batch(specimen: Specimen) -> Outcome:
+    study, count = specimen.study(batching.batch), specimen.batch
+    if study.mixes:
+        mend = "Each image must be computed alone: check the axis of each softmax, mean and reshape on this line."
+        alike = (one for one in specimen.study(recovered).findings if one.location == study.mixed_at)
+        slip = next((f"{one.seen} {one.expected}" for one in alike if one.clause == "permutation.reach"), mend)
+        return broken(Finding("permutation.batch", "The images of a batch are mixed with each other.", slip, study.mixed_at))
+    if random := next((node for node in specimen.scope.nodes if node.kind is Kind.RANDOM), None):
+        raise Unseen("No images are mixed, but random choices hide any dependence on the slot.", random.location)
+    first = {name: specimen.trace.outputs[name].tensor for name in study.outputs}
+    last = specimen.run(specimen.images(count)[-1:], "on a batch of 1")
+    for slot, alone in ((0, first), (count - 1, last)):
+        error = max((relative_error(outputs[slot], alone[name]) for name, outputs in study.outputs.items()), default=0)
+        if error > TOLERANCE:
+            seen = f"An image's output in slot {slot} of {count} differs by {error:.2g} from its output alone."
+            mend = "No tensor may be indexed or sized by the batch; expand one shared token instead."
+            return broken(Finding("permutation.batch", seen, mend, _slot_enters(specimen)))
+    return held("An image gives the same tokens and output in any slot, among any others.")
+
+
+@judges("permutation.reach")
+def reach(specimen: Specimen) -> Outcome:
+    outcome = specimen.by_recovery("permutation.reach", lambda whole: f"All {whole.patches} patches reach the output.")
+    if not outcome:
+        return outcome
+    whole, pull = specimen.architecture, specimen.study(verification).pull
+    pulls = torch.zeros(whole.patches) if pull is None else _tiles(pull[None, None], whole)[0].sum(-1)
+    image, plain = specimen.images(1), {name: specimen.trace.outputs[name].tensor for name in specimen.recovery.outputs}
+    # A zero gradient may only be a `detach`, so those patches are put to the test.
+    for patch in (pulls == 0).nonzero().flatten().tolist():
+        tiles = _tiles(image, whole).clone()
+        tiles[0, patch] = _tiles(specimen.images(1, salt=1), whole)[0, patch]
+        outputs = specimen.run(_image(tiles, whole), "on a batch of 1")
+        if all(same(outputs[name], plain[name], NOTICED) for name in plain):
+            seen = f"The output does not depend on the patch at {divmod(patch, whole.grid[1])}."
+            return broken(Finding("permutation.reach", seen, "Every patch must count.", specimen.recovery.sites.get("patch_size")))
+    return outcome
+
+
+@judges("permutation.sensitive")
+def sensitive(specimen: Specimen) -> Outcome:
+    outcome = specimen.by_recovery("permutation.sensitive", lambda _: "No two positions are equal, and swaps show.")
+    if not outcome:
+        return outcome
+    whole, generator = specimen.architecture, torch.Generator().manual_seed(specimen.seed)
+    tiles, orders = _tiles(specimen.images(1), whole)[0], []
+    for _ in range(SWAPS if specimen.is_small else 1):
+        pair = torch.randperm(whole.patches, generator=generator)[:2]
+        orders.append(torch.arange(whole.patches).index_put((pair,), pair.flip(0)))
+    for order in orders if whole.patches > 1 else ():
+        if _moved(specimen, specimen.run(_image(tiles[order][None], whole), "on a batch of 1"), None, order) <= NOTICED:
+            first, second = (divmod(int(patch), whole.grid[1]) for patch in (order != order.sort().values).nonzero())
+            seen = f"Swapping the patches at {first} and {second} changes nothing."
+            location = specimen.recovery.sites.get("relative_bias") or specimen.recovery.sites.get("positions")
+            return broken(Finding("permutation.sensitive", seen, "Positions must tell all patches apart.", location))
+    return outcome
+
+
+@judges("permutation.invariant")
+def invariant(specimen: Specimen) -> Outcome:
+    outcome = specimen.by_recovery("permutation.invariant", lambda _: "Order enters through the positions alone.")
+    if not outcome:
+        return outcome
+    whole, recovery = specimen.architecture, specimen.recovery
+    order = torch.arange(whole.patches).roll(1).flip(0) if whole.patches < 3 else _derangement(whole.patches, specimen.seed)
+    sheet, names = recovery.stages["tokens"], [name for name in recovery.outputs if _is_readout(recovery.outputs[name])]
+    values = [specimen.trace.outputs[name] for name in names]
+
+    def outputs(tokens: Tensor) -> Outputs:
+        return dict(zip(names, replay(values, sheet.fill(tokens), recovery.unposition), strict=True))
+
+    # Shuffled after the table is added, the patches take their positions along.
+    shuffled = outputs(sheet.read()[_with_prefix(order, whole)])
+    error = _moved(specimen, shuffled, outputs(sheet.read()) if recovery.unposition else None, order)
+    if error > TOLERANCE:
+        seen = f"With positions taken out of play, shuffling the patches still changes the output, by {error:.2g}."
+        earlier = next((finding.location for finding in recovery.findings), None)
+        return broken(Finding("permutation.invariant", seen, "Only positions may tell tokens apart.", earlier))
+    return outcome
+
+
+def _slot_enters(specimen: Specimen) -> Location | None:
+    copies = specimen.record(specimen.images(1).expand(specimen.batch, -1, -1, -1), "on a batch")
+    parted = departures(copies.outputs.values(), specimen.trace)
+    return parted[0].location if parted else None
+
+
+def _tiles(images: Tensor, whole: Architecture) -> Tensor:
+    return rearrange(images, "b c (h p) (w q) -> b (h w) (c p q)", p=whole.patch_size[0], q=whole.patch_size[1])
+
+
+def _image(tiles: Tensor, whole: Architecture) -> Tensor:
+    sides = {"h": whole.grid[0], "p": whole.patch_size[0], "q": whole.patch_size[1]}
+    return rearrange(tiles, "b (h w) (c p q) -> b c (h p) (w q)", **sides)
+
+
+def _derangement(count: int, seed: int) -> Tensor:
+    cycle = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    return torch.empty_like(cycle).index_put((cycle,), cycle.roll(1))
+
+
+def _with_prefix(order: Tensor, whole: Architecture) -> Tensor:
+    return torch.cat([torch.arange(whole.prefix_tokens), order + whole.prefix_tokens])
+
+
+def _is_readout(binding: Binding) -> bool:
+    return binding.stage.startswith("outputs.")
+
+
+def _moved(specimen: Specimen, shuffled: Outputs, plain: Outputs | None, order: Tensor) -> float:
+    """How far the readouts differ, once the tokens among them are put back in order."""
+    whole, errors = specimen.architecture, [0.0]
+    for name, binding in specimen.recovery.outputs.items():
+        if not _is_readout(binding):
+            continue
+        before = specimen.trace.outputs[name].tensor if plain is None else plain[name]
+        steps = whole.readouts[int(binding.stage.removeprefix("outputs."))]
+        if not any(isinstance(step, PoolSpec | AttentionPoolSpec | AverageSpec) for step in steps):
+            width = _token_width(binding, whole)
+            rows = torch.zeros(whole.tokens * width, dtype=before.dtype).put(binding.index, before).view(-1, width)
+            before = rows[_with_prefix(order, whole)].take(binding.index)
+        errors.append(relative_error(shuffled[name], before))
+    return max(errors)
+
+
+def _token_width(binding: Binding, whole: Architecture) -> int:
+    width = whole.width
+    for step in whole.readouts[int(binding.stage.removeprefix("outputs."))]:
+        width = width_after(step, width)
+    return width

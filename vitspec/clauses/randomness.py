@@ -1,0 +1,105 @@
+"""One trace in train mode, compared with eval once each random mask is replaced by its mean."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from vitspec.clauses.batching import batch
+from vitspec.clauses.outcome import Unseen
+from vitspec.clauses.specimen import TOLERANCE, Specimen
+from vitspec.recovery.sheets import relative_error
+from vitspec.recovery.sources import linear_terms
+from vitspec.results import Finding, Location
+from vitspec.tracing.differences import departures
+from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, between
+from vitspec.tracing.masks import Mask, random_draws
+from vitspec.tracing.replay import replay
+
+CLAUSE = "training.dropout"
+
+
+@dataclass(frozen=True)
+class Training:
+    masks: int
+    findings: tuple[Finding, ...]  # about the masks
+    error: float  # against eval mode
+    departs_at: Location | None
+    by_a_mask: bool  # whether a mask's mean explains the error
+
+
+def training(specimen: Specimen) -> Training:
+    expected, images = specimen.study(batch).outputs, specimen.images(specimen.batch)
+    resting: set[str] = set()
+    while True:
+        trace = specimen.record(images, "in train mode", resting=resting)
+        scope = Scope([value for value in trace.outputs.values() if value.varying])
+        masks, others = random_draws(scope)
+        if not others:
+            break
+        if "" in resting:
+            raise Unseen("The model makes random choices whatever its mode.", others[0].location, "training.eval")
+        # Patch dropout and the like have no mean to stand in for them, so their modules are put to rest.
+        for node in others:
+            path = node.module
+            while path in resting and path:
+                path = path.rpartition(".")[0]
+            resting.add(path if path in specimen.holdings.modules else "")
+            specimen.variants.append(f"train-only randomness in {node.location.function if node.location else path}")
+    names = [name for name in expected if name in trace.outputs]
+    outputs = [trace.outputs[name] for name in names]
+    averaged = {mask.applied: mask.averaged() for mask in masks}
+    path = [averaged.get(node, node) for node in between([trace.image], outputs)]
+    means = replay(outputs, {trace.image: images}, path=path) if masks else [value.tensor for value in outputs]
+    if len(names) < len(expected) or any(mean.numel() != expected[name].numel() for name, mean in zip(names, means, strict=True)):
+        raise Unseen("In train mode the model returns other outputs than in eval mode.")
+    actual = specimen.by_image(dict(zip(names, means, strict=True)), len(images))
+    error = max((relative_error(actual[name], expected[name]) for name in names), default=0.0)
+    findings = _shared_by_the_batch(specimen, masks, resting)
+    if error <= TOLERANCE:
+        return Training(len(masks), tuple(findings), error, None, False)
+
+    values = [node.output for node in path]
+    mean_of = dict(zip(values, replay(values, {trace.image: images}, path=path), strict=True)) | {trace.image: images}
+    parted = departures(outputs, specimen.record(images, "on a batch"), lambda value: mean_of.get(value, value.tensor))
+    found = _mask_at(parted, masks, scope)
+    if found:
+        before, after = found[1:]
+        ratio = float(mean_of[after].abs().sum() / mean_of[before].abs().sum())
+        seen = f"In training, a random mask has mean {ratio:.4g} where it is applied, so eval sees another scale."
+        findings.insert(0, Finding(CLAUSE, seen, "Divide by the probability of keeping, once.", found[0].applied.location))
+    return Training(len(masks), tuple(findings), error, parted[0].location if parted else None, found is not None)
+
+
+def _mask_at(parted: list[Node], masks: list[Mask], scope: Scope) -> tuple[Mask, Value, Value] | None:
+    """The mask, if any, in the first run of scalings that departs from eval; and the values around that run."""
+    applying = {mask.applied: mask for mask in masks}
+
+    def scales(node: Node) -> bool:
+        return node in applying or node.kind is Kind.MOVE or len(linear_terms(node)) == 1
+
+    if not parted or not scales(parted[0]):
+        return None
+    run = [parted[0], *(node for node in scope.downstream(parted[0].outputs, scales) if scales(node))]
+    mask = next((applying[node] for node in run if node in applying), None)
+    before = next(value for value in parted[0].inputs if value.varying)
+    last = [node for node in run if node.kind is not Kind.MOVE][-1:]
+    return (mask, before, last[0].output) if mask else None
+
+
+def _shared_by_the_batch(specimen: Specimen, masks: list[Mask], resting: set[str]) -> list[Finding]:
+    """A mask that differs between samples draws more numbers for more samples."""
+    if not masks:
+        return []
+    alone = _draws(specimen.record(specimen.images(1), "in train mode, on a batch of 1", resting=resting))
+    together: Counter[object] = Counter()
+    for node in {mask.drawn for mask in masks}:
+        together[node.stack] += node.output.tensor.numel()
+    seen, mend = "One random mask is drawn for the whole batch.", "Draw one for each sample: give it a batch axis."
+    shared = (mask for mask in masks if together[mask.drawn.stack] <= alone[mask.drawn.stack])
+    return [Finding(CLAUSE, seen, mend, mask.drawn.location) for mask in shared]
+
+
+def _draws(trace: Trace) -> Counter[object]:
+    counts: Counter[object] = Counter()
+    for node in Scope(list(trace.outputs.values())).nodes:
+        counts[node.stack] += node.output.tensor.numel() * (node.kind is Kind.RANDOM)
+    return counts

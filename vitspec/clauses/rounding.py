@@ -1,0 +1,94 @@
+"""The model's rounding error in low precision, against the reference's own on the same inputs."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from vitspec.clauses.batching import batch
+from vitspec.clauses.outcome import Crash, Outcome, Unseen, broken, held
+from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen
+from vitspec.clauses.verification import bound_outputs, verification
+from vitspec.results import Finding
+from vitspec.tracing.borrowing import cast
+from vitspec.tracing.graph import CALMED
+
+CLAUSE = "equivalence.precision"
+MULTIPLE = 10.0  # correct models that order their sums differently stay within 3 times the reference's error
+KERNELS = (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+NO_KERNEL = ("No available kernel", "No viable backend")
+
+
+@dataclass(frozen=True)
+class Rounding:
+    dtype: str
+    model: float
+    reference: float  # at least half of the dtype's eps, lest a lucky reference set the bar
+
+    def __str__(self) -> str:
+        return f"{self.model:.1e} in {self.dtype} ({self.model / self.reference:.1f} times the reference's)"
+
+    @property
+    def is_excessive(self) -> bool:
+        return not self.model <= MULTIPLE * self.reference
+
+
+def judge(specimen: Specimen) -> Outcome:
+    assert specimen.architecture
+    if any((stage.error or 0) > TOLERANCE for stage in specimen.study(verification).stages):
+        raise Unseen("The model differs from the reference in float64 already.", None, "equivalence.forward")
+    if noisy := next((node for node in specimen.scope.nodes if node.name == CALMED), None):
+        raise Unseen("Dropout in eval mode hides the rounding error.", noisy.location, "training.eval")
+    errors = []
+    for dtype in _dtypes(specimen.settings.device):
+        try:
+            errors.append(measure(specimen, dtype))
+        except Crash as crash:
+            return broken(crash.finding(CLAUSE, "Give new tensors the dtype and device of the input."))
+        if errors[-1].is_excessive:
+            mend = f"At most {MULTIPLE:g} times is expected. Look for a cast to less precision, or a difference of large numbers."
+            return broken(Finding(CLAUSE, f"The error is {errors[-1]}.", mend, specimen.trace.narrowed_at))
+    return held(f"The error is {' and '.join(map(str, errors))}.")
+
+
+def on_each_kernel(specimen: Specimen) -> Finding | None:
+    """The fused kernels of an accelerator do not take float64, so they are held to the reference's rounding."""
+    for dtype in _dtypes(specimen.settings.device):
+        for kernel in KERNELS:
+            try:
+                error = measure(specimen, dtype, kernel)
+            except Crash as crash:
+                # Not every kernel takes every dtype and size; a crash on all of them is for the precision clause.
+                if kernel is SDPBackend.MATH or any(text in str(crash) for text in NO_KERNEL):
+                    continue
+                return crash.finding("equivalence.paths")
+            if error.is_excessive:
+                return Finding("equivalence.paths", f"With the {kernel.name} kernel the error is {error}.", "Kernels must agree.")
+    return None
+
+
+def measure(specimen: Specimen, dtype: torch.dtype, kernel: SDPBackend | None = None) -> Rounding:
+    device, name = specimen.settings.device, str(dtype).removeprefix("torch.")
+    images = specimen.images(specimen.batch if specimen.is_small else 1).to(device, dtype)
+    exact = {output: tensor[: len(images)] for output, tensor in specimen.study(batch).outputs.items()}
+    with specimen.running(cast(specimen.weights, dtype, device), f"in {name} on {device}"), torch.no_grad():
+        with sdpa_kernel(kernel) if kernel else nullcontext():
+            actual = specimen.call(images)
+    with torch.no_grad():
+        expected = bound_outputs(specimen.recovery.outputs, specimen.reference(specimen.weights).to(device, dtype).stages(images))
+    model = _error(specimen.by_image(actual, len(images)), exact)
+    return Rounding(name, model, max(_error(expected, exact), torch.finfo(dtype).eps / 2))
+
+
+def _dtypes(device: str) -> Iterator[torch.dtype]:
+    yield from (torch.float32, torch.bfloat16)
+    if device != "cpu":
+        yield torch.float16
+
+
+def _error(outputs: Outputs, exact: Outputs) -> float:
+    """Root mean square, which luck moves less than a maximum."""
+    errors = torch.stack([(outputs[name].cpu().double() - exact[name]).norm() / exact[name].norm() for name in exact])
+    return float(errors.max())

@@ -1,0 +1,133 @@
+"""Run the model and the reference, forwards and backwards, on weights and images that recovery never saw."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from vitspec.clauses.outcome import Crash, Unseen
+from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen
+from vitspec.recovery.sheets import noise, relative_error
+from vitspec.recovery.walk import Binding
+from vitspec.reference.assembly import AssembledViT
+from vitspec.results import AttentionMaps, StageReport
+from vitspec.tracing.borrowing import Weights
+from vitspec.tracing.graph import Trace
+from vitspec.tracing.promotion import Float64
+from vitspec.tracing.replay import replay
+
+FRESH = 7919  # added to the seed
+
+
+@dataclass(frozen=True)
+class Verification:
+    connected: frozenset[str]  # the tensors that get a gradient
+    pull: Tensor | None  # [H, W]: the size of the gradient at each pixel
+    crash: Crash | None  # in the backward pass
+    stages: tuple[StageReport, ...] = ()  # empty if there is no reference to compare with
+    gradients: Mapping[str, float] = field(default_factory=dict)  # the error for "the input" and for each tensor
+    maps: AttentionMaps | None = None
+
+
+def verification(specimen: Specimen) -> Verification:
+    recovery = specimen.recovery
+    weights = specimen.holdings.draw(specimen.seed + FRESH)
+    images = specimen.images(specimen.batch, salt=2)
+    singles = enumerate(specimen.trace.outputs.items())
+    directions = {name: noise((len(images), *value.tensor.shape), number) for number, (name, value) in singles}
+    outputs, gradients, crash = _model_pass(specimen, weights, images, directions)
+    pulled = gradients.pop("the input", None)
+    seen = Verification(frozenset(gradients), None if pulled is None else pulled.abs().sum((0, 1)), crash)
+    if recovery.architecture is None:
+        return seen
+    reference = specimen.reference(weights)
+    with torch.enable_grad():
+        expected = reference.stages(images.requires_grad_())
+        bound = bound_outputs(recovery.outputs, expected)
+        _projection(bound, directions).backward()
+    expected = {name: stage.detach() for name, stage in expected.items()}
+    stages, maps = compare_stages(specimen, model_stages(specimen, weights, images[:1].detach()), expected)
+    for name, binding in recovery.outputs.items():
+        error = relative_error(outputs[name], bound[name].detach())
+        label = binding.stage if binding.stage.startswith("outputs") else f"output `{name}`"
+        shape = tuple(specimen.trace.outputs[name].tensor.shape)
+        stages.append(StageReport(label, shape, error, specimen.trace.outputs[name].location))
+    assert images.grad is not None
+    errors = {"the input": relative_error(images.grad * 0 if pulled is None else pulled, images.grad)}
+    errors |= _parameter_errors(specimen, reference, weights, gradients)
+    return replace(seen, stages=tuple(stages), gradients=errors, maps=maps)
+
+
+def bound_outputs(bindings: Mapping[str, Binding], stages: Mapping[str, Tensor]) -> Outputs:
+    """The reference's stages, laid out as the model's outputs, by image."""
+    return {name: stages[binding.stage].flatten(1)[:, binding.index] for name, binding in bindings.items()}
+
+
+def model_stages(specimen: Specimen, weights: Mapping[str, Tensor], image: Tensor) -> Outputs:
+    """The model's own operators, run again on other weights and one other image."""
+    trace: Trace = specimen.trace
+    sheets = specimen.recovery.stages
+    values = list(dict.fromkeys(value for sheet in sheets.values() for value in sheet.values))
+    given = {trace.image: image} | {value: weights[name] for name, value in trace.named.items()}
+    tensors = dict(zip(values, replay(values, given), strict=True))
+    return {name: sheet.read([tensors[value] for value in sheet.values]) for name, sheet in sheets.items()}
+
+
+def compare_stages(specimen: Specimen, actual: Outputs, expected: Outputs) -> tuple[list[StageReport], AttentionMaps | None]:
+    reports, maps = [], None
+    for name in (name for name in expected if name in actual):
+        error = relative_error(actual[name], expected[name][0])
+        reports.append(StageReport(name, (1, *actual[name].shape), error, specimen.recovery.stages[name].location))
+        if maps is None and name.endswith(".maps") and error > TOLERANCE:
+            head = int((actual[name] - expected[name][0]).abs().amax((1, 2)).argmax())
+            maps = AttentionMaps(name, actual[name][head].tolist(), expected[name][0, head].tolist())
+    return reports, maps
+
+
+def _projection(outputs: Outputs, directions: Outputs) -> Tensor:
+    return torch.stack([(output * directions[name]).sum() for name, output in outputs.items()]).sum()
+
+
+def _model_pass(specimen: Specimen, weights: Weights, images: Tensor, directions: Outputs) -> tuple[Outputs, Outputs, Crash | None]:
+    given, outputs, gradients = images.clone().requires_grad_(), None, {}
+    try:
+        # The backward pass runs inside the mode too, since a checkpointed block runs forwards again there.
+        with specimen.running(weights, "in the backward pass"), Float64().running():
+            returned = specimen.call(given)
+            try:
+                outputs = specimen.by_image(returned, len(images))
+            except Unseen as unseen:
+                problem = unseen
+            else:
+                total = _projection(outputs, directions)
+                if total.requires_grad:
+                    total.backward()
+                held = specimen.holdings.tensors | {"the input": given}
+                gradients = {name: one.grad for name, one in held.items() if one.is_leaf and one.grad is not None}
+    except Crash as crash:
+        if outputs is None:
+            raise Unseen("The model does not run on a batch.", crash.location, "shape.output") from None
+        return {name: output.detach() for name, output in outputs.items()}, {}, crash
+    if outputs is None:
+        raise problem
+    return {name: output.detach() for name, output in outputs.items()}, gradients, None
+
+
+def _parameter_errors(specimen: Specimen, reference: AssembledViT, weights: Weights, gradients: Outputs) -> dict[str, float]:
+    """Carry the reference's gradients back through the weight map, and take them off the model's, which are used up."""
+    largest, trainable, mapped = 1e-300, specimen.holdings.trainable, []
+    for role, parameter in reference.named_parameters():
+        source = specimen.recovery.weights.get(role)
+        names = sorted(source.names & trainable) if source else []
+        if source is None or not names or parameter.grad is None:
+            continue
+        leaves = {name: weights[name].detach().requires_grad_() for name in names}
+        with torch.enable_grad():
+            shares = torch.autograd.grad(source.read(weights | leaves), list(leaves.values()), parameter.grad)
+        parameter.grad = None
+        for name, share in zip(names, shares, strict=True):
+            largest = max(largest, float(share.abs().max()))
+            gradients[name] = gradients[name].sub_(share) if name in gradients else -share
+        mapped += names
+    return {name: float(gradients[name].abs().max().nan_to_num(float("inf"))) / largest for name in dict.fromkeys(mapped)}

@@ -22,7 +22,8 @@ def images(
     they would shrink to blank images, on which every order of the patches looks alike.
     """
     if isinstance(shape, Size):
-        shape, batch = (shape.channels, *shape.image), batch or shape.batch
+        batch = batch or shape.batch
+        shape = (shape.channels, *shape.image)
     count = batch or draw(st.integers(1, 4))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**32 - 1)))
     return torch.randn(count, *shape, generator=generator, dtype=dtype)

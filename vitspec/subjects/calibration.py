@@ -5,20 +5,30 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from vitspec.settings import Settings
-from vitspec.subjects.blueprint import REQUIRED, Blueprint, Path, Values, dotted
-from vitspec.subjects.construction import Refusal, construct
+from vitspec.subjects.blueprint import Blueprint, Path, Values, dotted
+from vitspec.subjects.construction import LARGE_MODEL, Refusal, construct, parameter_count
 from vitspec.subjects.inputs import no_input
-from vitspec.subjects.observation import commonest_axis, fingerprint, run, shapes, tilings
-from vitspec.subjects.plan import Plan
+from vitspec.subjects.observation import commonest_axis, fingerprint, has_stem, run, shapes, tilings
+from vitspec.subjects.plan import Held, Plan
 from vitspec.subjects.readings import readings
 from vitspec.subjects.trials import Trial, attempt, climb
 from vitspec.subjects.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, WIDTHS, Role, settled
 
 _GEOMETRY = IMAGE | PATCH | GRID | {Role.PIXELS}
 # What to leave at its default, in turn, when a constructor refuses every size.
-_RETREATS = (set(), {Role.DROPOUT}, PATCH, IMAGE, _GEOMETRY, WIDTHS | {Role.HIDDEN}, {Role.DEPTH}, set(Role))
-_STEM_STRIDES = (4, 16, 32)
+_RETREATS: tuple[set[Role], ...] = (
+    set(),
+    {Role.DROPOUT},
+    PATCH,
+    IMAGE,
+    _GEOMETRY,
+    WIDTHS | {Role.HIDDEN},
+    {Role.DEPTH},
+    set(Role),
+)
+_STEM_STRIDES = (2, 4, 16, 32)
 _USUAL_PATCH = (16, 16)
+_WIDEST_PATCH = (32, 32)  # supposed until the model's own is seen
 
 
 @dataclass(frozen=True)
@@ -31,17 +41,26 @@ class Calibration:
 def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibration:
     """Raises Refusal if no reading builds."""
     trial = _best_reading(blueprint, given, settings)
-    notes: list[str] = []
+    members = dict(blueprint.walk())
+    notes = [
+        f"{dotted(path)} is not a named argument, so it was passed unchecked." for path in given if path not in members
+    ]
     if swallowed := _swallowed(trial, settings):
         notes.append(f"Guessed through **kwargs to no effect, so dropped: {', '.join(map(dotted, swallowed))}.")
         blueprint = trial.plan.blueprint
         for path in swallowed:
             blueprint = blueprint.having(path, None)
         trial = _best_reading(blueprint, given, settings)
+    if not trial.runs and (obscure := trial.plan.obscure()) and (other := _nearer_defaults(trial, settings)):
+        kept = ", ".join(map(dotted, sorted(other.plan.kept - trial.plan.kept)))
+        notes.append(f"{kept} kept the default, which {', '.join(map(dotted, obscure))} may depend on.")
+        trial = other
     plan = trial.plan
     if isinstance(trial.outcome, Exception) and not plan.knows_image and not settings.input_shape:
         raise no_input(plan.blueprint.spell(plan.values(trial.size)), plan.input_shape(trial.size), trial.outcome)
-    if plan.varies(STRUCTURE):
+    if parameter_count(trial.made.model) > LARGE_MODEL:
+        plan = _set_aside(plan, Role.CHANNELS, trial)  # so few cases will be built that more probes would not pay
+    elif plan.varies(STRUCTURE):
         for role, idle in ((Role.CHANNELS, _channels_idle), (Role.CLASSES, _classes_idle)):
             if plan.varies({role}) and idle(trial, settings):
                 names = ", ".join(dotted(path) for path, each in plan.varied.items() if each is role)
@@ -74,26 +93,39 @@ def _best_reading(blueprint: Blueprint, given: Values, settings: Settings) -> Tr
     raise refusals[0]
 
 
+def _nearer_defaults(trial: Trial, settings: Settings) -> Trial | None:
+    """A crash is not the model's fault if a drawn size contradicts a default that was not understood."""
+    for retreat in (_GEOMETRY, WIDTHS | {Role.HIDDEN}, {Role.DEPTH}):
+        if (plan := replace(trial.plan.keeping(retreat), observed=Held())).kept != trial.plan.kept:
+            with suppress(Refusal):
+                if (other := _try(plan, settings)).runs:
+                    return other
+    return None
+
+
 def _merit(trial: Trial) -> tuple[bool, int]:
     return trial.runs, -len(trial.doubts) if trial.runs else 0
 
 
 def _try(plan: Plan, settings: Settings) -> Trial:
     plan = _anchored(plan, settings)
-    try:
-        trial = climb(plan, settings)
-    except Refusal:
-        if plan.observed.patch is None:
-            raise
-        # The supposed patch may be all that was refused: look at the model at its own image size.
-        own = climb(plan.keeping(IMAGE) if plan.has(IMAGE) else plan.observing(patch=(4, 4)), settings)
-        trial = own
-        if plan.varies(IMAGE) and (tiles := tilings(own.made.model)):
-            with suppress(Refusal):
-                trial = climb(plan.observing(patch=tiles[0][1:]), settings)
+    trial = _first_build(plan, settings)
     if trial.plan.roles != plan.roles:  # some guesses were rejected, which may leave others without support
         return _try(replace(trial.plan, observed=replace(plan.observed, patch=None)), settings)
     return _with_stem(_with_own_width(_with_own_patch(trial, settings), settings), settings)
+
+
+def _first_build(plan: Plan, settings: Settings) -> Trial:
+    if plan.observed.patch is None:
+        return climb(plan, settings)
+    with suppress(Refusal):
+        return climb(plan, settings)
+    # The supposed patch may be all that was refused, so look at the model at its own image size.
+    trial = climb(plan.keeping(IMAGE) if plan.has(IMAGE) else plan.observing(patch=(4, 4)), settings)
+    if plan.varies(IMAGE) and (tiles := tilings(trial.made.model)):
+        with suppress(Refusal):
+            return climb(plan.observing(patch=tiles[0][1:]), settings)
+    return replace(trial, plan=trial.plan.observing(patch=None)) if plan.has(IMAGE) else trial
 
 
 def _anchored(plan: Plan, settings: Settings) -> Plan:
@@ -104,18 +136,17 @@ def _anchored(plan: Plan, settings: Settings) -> Plan:
         plan = plan.keeping({Role.WIDTH, Role.INNER})
     if not plan.has(IMAGE | GRID):
         plan = plan.keeping(PATCH)
-    unknown = not plan.has(PATCH | GRID) if plan.has(IMAGE) else not plan.has(GRID) and plan.varies(PATCH)
-    if unknown and not plan.held.image:
-        plan = plan.observing(patch=_USUAL_PATCH)
+        if plan.varies(PATCH) and not plan.held.image:
+            plan = plan.observing(patch=_USUAL_PATCH)
+    elif plan.has(IMAGE) and not plan.has(PATCH | GRID) and not plan.held.image:
+        plan = plan.observing(patch=_WIDEST_PATCH)
     return plan if plan.varies(STRUCTURE) else plan.keeping(set(Role))
 
 
 def _with_own_patch(trial: Trial, settings: Settings) -> Trial:
     """Where no argument sets the patch, size the images by the one that the model has."""
     plan = trial.plan
-    if plan.has(PATCH) or not plan.varies(IMAGE | GRID) or plan.held.image:
-        return trial
-    if plan.has(GRID) and (trial.shows(Role.PATCH) or not trial.plan.varies(IMAGE) or trial.runs):
+    if plan.has(PATCH | GRID) or not plan.varies(IMAGE) or plan.held.image:
         return trial
     for _, *patch in tilings(trial.made.model)[:2]:
         if tuple(patch) == plan.held.patch and trial.runs:
@@ -136,9 +167,9 @@ def _with_own_width(trial: Trial, settings: Settings) -> Trial:
 
 def _with_stem(trial: Trial, settings: Settings) -> Trial:
     """A convolutional stem may leave nothing of a small image."""
-    if trial.runs or trial.plan.held.image or not trial.plan.varies(IMAGE) or trial.shows(Role.PATCH):
+    if trial.runs or trial.plan.held.image or not trial.plan.varies(IMAGE) or not has_stem(trial.made.model):
         return trial
-    for stride in (2,) if trial.plan.observed.patch == _USUAL_PATCH else _STEM_STRIDES:
+    for stride in _STEM_STRIDES:
         with suppress(Refusal):
             if (other := attempt(replace(trial.plan, stride=stride), trial.size, settings)).runs:
                 return other
@@ -215,7 +246,7 @@ def _trusted(trial: Trial) -> Iterator[Path]:
     plan, slots = trial.plan, trial.plan.blueprint.slots()
     values = plan.values(trial.size)
     for path, role in plan.roles.items():
-        if values.get(path) is None or values[path] is REQUIRED:
+        if values.get(path) is None:
             continue
         by_name = settled(path) and role is not Role.CLASSES and (slots[path].named or path not in plan.given)
         if by_name or trial.shows(role):

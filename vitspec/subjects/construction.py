@@ -20,6 +20,7 @@ from vitspec.subjects.guard import guarded
 
 # Float64 weights and gradients in the model and in the reference, the originals, and traces; measured on ViT-B/16.
 BYTES_PER_PARAMETER = 56
+LARGE_MODEL = 5_000_000  # parameters, above which each further build is worth avoiding
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
 
 

@@ -66,7 +66,7 @@ def _paths(blueprint: Blueprint, key: str) -> list[Path]:
 
 
 def _spread(config: Blueprint, path: Path, entries: Mapping[str, Any]) -> dict[Path, Any]:
-    given = {}
+    given: dict[Path, Any] = {}
     for key, value in entries.items():
         member = config.members.get(key)
         if isinstance(member, Blueprint) and isinstance(value, Mapping):

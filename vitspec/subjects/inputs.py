@@ -13,17 +13,18 @@ from vitspec.errors import VitspecError, one_line
 from vitspec.settings import Settings
 from vitspec.subjects.guard import where
 from vitspec.subjects.observation import InputShape, Outcome, commonest_axis, run, tilings
-from vitspec.subjects.vocabulary import Role, is_whole, roles_for
+from vitspec.subjects.vocabulary import Role, roles_for
 
 _USUAL_SIDES = (224, 32, 28, 64, 256, 384, 96, 128, 16, 8, 48, 112, 144, 512)
 _PREFIXES = (1, 0, 2, 5, 4, 3, 8, 9)  # class, distillation and register tokens, commonest first
 _LARGEST_SIDE = 1100
+_MOST_TOKENS = 4096  # a wrong guess must not fill the memory with attention weights
 _MOST_TRIES = 150
 
 
 def first_running(model: nn.Module, shapes: Iterable[InputShape], settings: Settings) -> tuple[InputShape, Outcome]:
     """The first shape that the model takes; failing that, the first of all, with its crash."""
-    failures = []
+    failures: list[tuple[InputShape, Outcome]] = []
     for shape in islice(dict.fromkeys(shapes), _MOST_TRIES):
         outcome = run(model, shape, settings, settings.seed)
         if not isinstance(outcome, Exception):
@@ -47,16 +48,13 @@ def likely_shapes(model: nn.Module) -> Iterator[InputShape]:
     guesses = chain(
         ((count, *image) for image in _remembered_images(model) for count in channels),
         ((count, rows * height, columns * width) for count, height, width in tiles for rows, columns in squares),
-        (
-            (count, rows * height, columns * width)
-            for count, height, width in tiles[:1]
-            for rows, columns in oblongs[:8]
-        ),
+        ((count, rows * height, columns * width) for count, height, width in tiles for rows, columns in oblongs[:8]),
         ((count, 4 * height, 4 * width) for count, height, width in tiles[:1]),
         ((count, side, side) for side in _USUAL_SIDES for count in channels),
         ((count, side * height, side * width) for count, height, width in tiles[:2] for side in range(2, 17)),
     )
-    return (shape for shape in guesses if max(shape) <= _LARGEST_SIDE)
+    area = tiles[0][1] * tiles[0][2] if tiles else _LARGEST_SIDE
+    return (shape for shape in guesses if max(shape) <= _LARGEST_SIDE and shape[1] * shape[2] <= _MOST_TOKENS * area)
 
 
 def _remembered_images(model: nn.Module) -> Iterator[tuple[int, int]]:
@@ -71,7 +69,7 @@ def _remembered_images(model: nn.Module) -> Iterator[tuple[int, int]]:
             if Role.IMAGE_PAIR in sides or Role.CHW in sides:
                 height, width = sides.get(Role.IMAGE_PAIR) or sides[Role.CHW][1:]
                 yield height, width
-            elif is_whole(height := sides.get(Role.IMAGE, sides.get(Role.IMAGE_HEIGHT))):
+            elif height := sides.get(Role.IMAGE, sides.get(Role.IMAGE_HEIGHT, 0)):
                 yield height, sides.get(Role.IMAGE_WIDTH, height)
 
 
@@ -91,8 +89,10 @@ def _patch_counts(model: nn.Module) -> Iterator[int]:
 
 
 def check_takes_images_alone(model: nn.Module) -> None:
-    if type(model).forward is nn.Module.forward:
+    if getattr(model.forward, "__func__", None) is nn.Module.forward:
         raise VitspecError(f"{type(model).__name__} has no forward method. Name the model that takes the images.")
+    if not inspect.ismethod(model.forward):  # scripted or compiled
+        return
     parameters = list(inspect.signature(model.forward).parameters.values())
     others = [
         p.name for p in parameters[1:] if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)

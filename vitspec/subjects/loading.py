@@ -54,8 +54,15 @@ def _blueprint(found: Any, impl: str, settings: Settings) -> Blueprint:
     if not callable(found) or (isinstance(found, type) and not issubclass(found, nn.Module)):
         what = "a class that is not a torch.nn.Module" if isinstance(found, type) else f"a {type(found).__name__}"
         raise VitspecError(f"{impl} is {what}. Name a model class, a factory function or a built model.")
-    with guarded(settings, f"reading the arguments of {impl}"):
-        return of_callable(found)
+    try:
+        with guarded(settings, f"reading the arguments of {impl}"):
+            return of_callable(found)
+    except VitspecError:
+        raise
+    except Exception as error:  # making a default config runs the user's code
+        raise VitspecError(
+            f"Reading the arguments of {impl} raised {one_line(error)}{where(error)}. Name a factory that builds it."
+        ) from None
 
 
 def _calibrated(blueprint: Blueprint, settings: Settings) -> Calibration:
@@ -90,7 +97,7 @@ def _cannot_guess(blueprint: Blueprint, lacking: list[Path]) -> VitspecError:
 
 
 def _cannot_build(blueprint: Blueprint, refusal: Refusal, settings: Settings) -> VitspecError:
-    if (keyword := rejected_keyword(refusal)) in settings.arguments and "unexpected" in str(refusal.error):
+    if (keyword := rejected_keyword(refusal) or "") in settings.arguments and "unexpected" in str(refusal.error):
         return unknown(keyword, blueprint)
     if isinstance(refusal.error, ModuleNotFoundError):
         return import_failure(refusal.call, refusal.error)

@@ -1,9 +1,10 @@
 """What can be seen of a built model without tracing it: whether it runs, and the shapes of its parameters."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import combinations
 from typing import Any
 
@@ -21,6 +22,8 @@ Shape = tuple[int, ...]
 InputShape = tuple[int, int, int]
 Outcome = list[Shape] | Exception  # the shapes of the outputs, or the crash
 
+_WIDEST_STEM = 32  # beyond this, strides that run side by side are being counted twice
+
 
 def run(model: nn.Module, shape: InputShape, settings: Settings, seed: int = 0) -> Outcome:
     """One forward pass that leaves the model as it was, but for lazy layers."""
@@ -29,7 +32,9 @@ def run(model: nn.Module, shape: InputShape, settings: Settings, seed: int = 0) 
         with _left_as_found(model), guarded(settings, f"the forward pass of {type(model).__name__}"), torch.no_grad():
             seed_generators(seed)
             # Two images, because a stray squeeze() breaks a batch of one at every size.
-            output = model(torch.rand(2, *shape, dtype=like.dtype, device=like.device))
+            images = torch.rand(2, *shape, dtype=like.dtype, device=like.device)
+            with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+                output = model(images)
     except VitspecError:
         raise
     except Exception as error:
@@ -92,17 +97,33 @@ def projects(model: nn.Module, pixels: int) -> bool:
     return any(pixels in map(math.prod, combinations(shape, len(shape) - 1)) for shape in shapes(model) if shape[1:])
 
 
+def _strides(model: nn.Module) -> list[int]:
+    strides = [each.stride for each in model.modules() if isinstance(each, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d)]
+    return [step for stride in strides if (step := stride if isinstance(stride, int) else stride[0]) > 1]
+
+
+def has_stem(model: nn.Module) -> bool:
+    """Whether the image is shrunk in several steps."""
+    return len(_strides(model)) > 1
+
+
 def tilings(model: nn.Module) -> list[InputShape]:
     """The channels, height and width of the patches that the parameters could be reading, likeliest first."""
     convolutions = [each for each in model.modules() if isinstance(each, nn.Conv2d) and not is_lazy(each.weight)]
-    if convolutions and (first := min(convolutions, key=lambda each: each.in_channels)).kernel_size != (1, 1):
-        height, width = first.kernel_size
-        if first.stride == first.kernel_size:
-            return [(first.in_channels, height, width)]
+    if convolutions and (first := min(convolutions, key=lambda each: each.in_channels)).in_channels < commonest_axis(
+        model
+    ):
+        if has_stem(model):
+            side = min(math.prod(_strides(model)), _WIDEST_STEM)
+            return [(first.in_channels, side, side)]
+        if first.stride == first.kernel_size != (1, 1):
+            return [(first.in_channels, first.stride[0], first.stride[1])]
     stream = commonest_axis(model)
-    fan_ins = [math.prod(shape) // stream for shape in shapes(model) if len(shape) > 1 and stream in shape]
-    # Each block repeats its shapes, while the patch projection's occurs once.
-    rarest = sorted(dict.fromkeys(fan_ins), key=lambda fan_in: fan_ins.count(fan_in) > 1 and fan_in != fan_ins[0])
+    linears = [each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == stream]
+    fan_ins = [each.in_features for each in linears]
+    fan_ins += [math.prod(shape) // stream for shape in shapes(model) if shape[1:] and shape[0] > 1 and stream in shape]
+    # The patch projection tends to come first; otherwise it is among the shapes that the blocks do not repeat.
+    rarest = sorted(dict.fromkeys(fan_ins), key=lambda fan_in: fan_ins.count(fan_in) * (fan_in != fan_ins[0]))
     return [
         (channels, side, side)
         for group in ((3, 1), (2, 4))

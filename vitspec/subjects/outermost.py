@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -52,7 +53,9 @@ def outermost(
             raise errors[largest]
         fitting = list(built)
     if len(fitting) == 1:
-        return candidates[fitting[0]], built[fitting[0]]
+        chosen = built[fitting[0]]
+        notes = [f"{name} could not be built, so {fitting[0]} was chosen." for name in errors if parts[name]]
+        return candidates[fitting[0]], replace(chosen, notes=(*chosen.notes, *notes))
     trouble = f"several models: {', '.join(fitting)}" if fitting else f"no class that takes images ({', '.join(roots)})"
     raise VitspecError(f"{impl} has {trouble}. Name one, as in --impl {impl}:{(fitting or roots)[0]}.")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from vitspec.subjects.blueprint import REQUIRED, Blueprint, Path, Values
 from vitspec.subjects.sizes import Size, squared
-from vitspec.subjects.vocabulary import GRID, IMAGE, PATCH, Role, evident
+from vitspec.subjects.vocabulary import GRID, IMAGE, PATCH, Role, evident, is_whole
 
 Pair = tuple[int, int]
 
@@ -126,7 +126,7 @@ class Plan:
         width = held.width or (None if self.has({Role.HEADS, Role.HEAD_SIZE}) else _ANY_HEADS_WIDTH)
         if width is None:
             heads, head_size = held.heads or size.heads, held.head_size or size.head_size
-            apart = self.free_width and size.depth + size.patch > 4 and size.classes != 11
+            apart = self.free_width and size.patch % 2  # about half of the sizes, and not the smallest
             return heads * (head_size + 4 * apart), heads, head_size
         fitting = [count for count in range(2, 17) if width % (4 * count) == 0 and width >= 8 * count]
         fitting = fitting or [count for count in range(2, 17) if width % count == 0][:1] or [1]
@@ -186,8 +186,18 @@ class Plan:
 
     @property
     def knows_image(self) -> bool:
-        """Whether the arguments say how large the images are."""
-        return self.has(IMAGE) or (self.has(GRID) and self.has(PATCH))
+        """Whether the arguments say how large the images are. A number of tokens could as well be a text's."""
+        return self.has(IMAGE) or (self.has(GRID - {Role.TOKEN_COUNT}) and self.has(PATCH))
+
+    def obscure(self) -> list[Path]:
+        """Arguments that were not understood, but whose defaults look like sizes: a window, a list of blocks."""
+        return [
+            path
+            for path, slot in self.blueprint.slots().items()
+            if path not in self.roles and path not in self.given
+            for number in (slot.default[-1:] if isinstance(slot.default, tuple | list) else [slot.default])
+            if is_whole(number) and number > 1
+        ]
 
 
 def _dividing_patch(image: Pair, size: Size) -> int:

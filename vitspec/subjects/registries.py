@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from vitspec.errors import VitspecError, one_line, suggestion
@@ -49,7 +49,7 @@ def look_up(impl: str, settings: Settings) -> Entry | None:
     return loader(name, settings) if loader and colon else None
 
 
-def _library(name: str) -> ModuleType:
+def _library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -65,7 +65,7 @@ def _timm(name: str, settings: Settings) -> Entry:
     if not timm.is_model(name):
         advice = suggestion(name, timm.list_models()) or " `timm.list_models()` gives the names."
         raise VitspecError(f"timm has no model named {name!r}.{advice}")
-    create = partial(timm.create_model, name)
+    create: Callable[..., Any] = partial(timm.create_model, name)
     model, arguments = _sketch(create, f"timm:{name}", settings)
     held = _STEM_SIZES if hasattr(getattr(model, "patch_embed", None), "backbone") else ()
     members = {
@@ -91,8 +91,7 @@ def _torchvision(name: str, settings: Settings) -> Entry:
         return Entry(Blueprint(f"{name}(", builder, {}, open=True), type(model))
     # Its builders fix the sizes, so the class is called with what they pass to it.
     own = {key: arguments[key] for key in of_callable(type(model)).members}
-    blueprint = of_callable(partial(type(model), **own))
-    return Entry(blueprint, type(model))
+    return Entry(of_callable(partial(type(model), **own)), type(model))
 
 
 def _sketch(create: Callable[[], "nn.Module"], impl: str, settings: Settings) -> tuple["nn.Module", dict[str, Any]]:
@@ -137,7 +136,8 @@ def _hub(name: str, settings: Settings) -> Entry:
         saved, _ = transformers.PreTrainedConfig.get_config_dict(name)
     except (OSError, ValueError) as error:
         raise VitspecError(
-            f"Cannot read the config of hf:{name}: {one_line(error)} Check the name and the connection, or give a folder."
+            f"Cannot read the config of hf:{name}: {one_line(error)} "
+            "Check the name and the connection, or give a folder."
         ) from None
     architectures = saved.get("architectures") or []
     kind = getattr(transformers, architectures[0], None) if architectures else None
@@ -156,9 +156,9 @@ def _hub(name: str, settings: Settings) -> Entry:
         stale += ["id2label", "label2id"] if "num_labels" in changes else []
         return kind.config_class(**{key: value for key, value in saved.items() if key not in stale} | changes)
 
-    members = {key: Slot(getattr(own, key, None)) for key in config.members}
+    members = {key: Slot(getattr(own, key, None)) for key in (*config.members, *saved, "attn_implementation")}
     opening = f"AutoConfig.from_pretrained({name!r}, "
-    config = replace(config, opening=opening, make=configure, members=members, open=True)
+    config = replace(config, opening=opening, make=configure, members=members)
     return Entry(blueprint.having(("config",), config), kind, partial(_pretrained, name))
 
 
@@ -172,7 +172,8 @@ def _pretrained(name: str, like: "nn.Module") -> "nn.Module":
         )
     except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
         raise VitspecError(
-            f"Cannot load the weights of hf:{name}: {one_line(error)}. Check the connection, and that the files are whole."
+            f"Cannot load the weights of hf:{name}: {one_line(error)}. "
+            "Check the connection, and that the files are whole."
         ) from None
     if missing := sorted(report["missing_keys"]):
         raise VitspecError(f"The weights of hf:{name} lack {', '.join(missing[:5])}. They may be for another class.")

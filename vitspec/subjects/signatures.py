@@ -21,7 +21,7 @@ def of_callable(target: Callable[..., Any], depth: int = 0) -> Blueprint:
     parameters = _parameters(target)
     members: dict[str, Slot | Blueprint] = {}
     for each in parameters:
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
             members[each.name] = _member(target, each, depth)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     if takes_any and depth < _DEEPEST:
@@ -36,7 +36,7 @@ def of_callable(target: Callable[..., Any], depth: int = 0) -> Blueprint:
 def of_config_class(kind: type, depth: int = 0) -> Blueprint:
     """For a dataclass or any class whose constructor takes the settings, or one that holds them as attributes."""
     blueprint = of_callable(kind, depth)
-    if not blueprint.members and not blueprint.open:
+    if not blueprint.members and not blueprint.open and not inspect.isabstract(kind):
         return of_config(kind(), "", depth)
     # A size can also be a property that the constructor sets, as the number of labels is in transformers.
     properties = [name for name, each in inspect.getmembers(kind) if isinstance(each, property) and each.fset]
@@ -64,7 +64,7 @@ def entries(config: Any) -> dict[str, Any]:
         found = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init}
     elif isinstance(config, tuple) and hasattr(config, "_fields"):
         found = dict(zip(config._fields, config, strict=True))
-    elif not isinstance(config, type) and callable(getattr(config, "items", None)):
+    elif not isinstance(config, type) and all(hasattr(type(config), each) for each in ("items", "__getitem__")):
         found = dict(config.items())
     elif hasattr(config, "__dict__"):
         found = {**({} if isinstance(config, type) else vars(type(config))), **vars(config)}
@@ -94,7 +94,7 @@ def names_in(code: CodeType) -> Iterator[str]:
 def _amended(base: Any, /, **changes: Any) -> Any:
     if isinstance(base, type):
         return type(base.__name__, (base,), changes)
-    if dataclasses.is_dataclass(base):
+    if hasattr(base, "__dataclass_fields__"):
         return dataclasses.replace(base, **changes)
     if isinstance(base, tuple):
         return base._replace(**changes)  # type: ignore[attr-defined]
@@ -177,7 +177,7 @@ def _passed_on(target: Any, depth: int) -> dict[str, Slot | Blueprint]:
     scope = namespace_of(target)
     mentioned = [scope.get(name) for name in names_in(code)]
     mentioned += [vars(each).get(name) for each in mentioned if isinstance(each, ModuleType) for name in code.co_names]
-    callees = [*owners[1:2], *(each for each in mentioned if _builds_models(each) and each is not target)]
+    callees: list[Any] = [*owners[1:2], *(each for each in mentioned if _builds_models(each) and each is not target)]
     found = max((of_callable(callee, depth + 1) for callee in callees), key=sizes_in, default=None)
     keys = {key: Slot(None) for key in code.co_consts if isinstance(key, str) and key.isidentifier()}
     return {

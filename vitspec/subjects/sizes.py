@@ -92,7 +92,7 @@ def sizes(
     heads = _pick(draw, [count for count in _HEADS if count * head_size <= _MAX_WIDTH] or _HEADS[:1])
     width = heads * head_size
     taken = {heads, head_size, width}
-    grids = _GRIDS[form or _pick(draw, tuple(_GRIDS))]
+    grids = _GRIDS[form] if form else _pick(draw, list(_GRIDS.values()))
     rows, columns = _pick(draw, [(r, c) for r, c in grids if taken.isdisjoint((r * c, r * c + 1))])
     taken |= {rows * columns, rows * columns + 1}
     return Size(

@@ -12,7 +12,7 @@ from vitspec.results import Location
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import REQUIRED, Values, dotted
 from vitspec.subjects.calibration import Calibration
-from vitspec.subjects.construction import Made, Refusal, construct, parameter_count
+from vitspec.subjects.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
 from vitspec.subjects.guard import where
 from vitspec.subjects.inputs import first_running, likely_channels, likely_shapes, no_input
 from vitspec.subjects.observation import InputShape, is_unfinished, run
@@ -22,7 +22,7 @@ from vitspec.subjects.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, Role
 
 _FEWEST_CASES = 3
 _DRAWS_PER_CASE = 4
-_LARGE_MODEL = 5_000_000  # parameters, above which a model of one size is examined once
+_BATCHES = (2, 3, 6)  # of a model of one size
 _BUDGET = 24_000_000  # parameters over all cases
 _CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
 _DECLARABLE = {
@@ -72,24 +72,25 @@ class Subject:
         self.resizable = trial.plan.varies(STRUCTURE)
         self.enough = True  # False once refusals have left too few cases
         self._plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
-        self._settings, self._fetch = settings, fetch
+        self._settings, self._fetch, self._lazy = settings, fetch, trial.lazy
         self._cases: list[Case] | None = None
         self._ready: dict[Case, Made] = {}  # built to see that it could be, and not yet handed out
-        if not self.resizable:
-            count = 1 if parameter_count(trial.made.model) > _LARGE_MODEL else min(_FEWEST_CASES, settings.examples)
-            self._cases = [Case(settings.seed + n, (2, 3, 6)[n], trial.size) for n in range(count)]
-            self._ready[self._cases[0]] = trial.made
+        self._probe_parameters = parameter_count(trial.made.model)
+        self._large = self._probe_parameters > LARGE_MODEL
+        self._probe_case = Case(settings.seed, 2, trial.size)
+        if self._large or not self.resizable:
+            self._ready[self._probe_case] = trial.made
 
     def cases(self) -> list[Case]:
         """Distinct sizes that the constructor accepts, smallest first."""
         if self._cases is None:
-            self._cases = sorted(self._draw(), key=lambda case: case.size.cost)
+            self._cases = sorted(self._draw(), key=lambda case: case.size.cost) if self.resizable else self._reseeded()
         return list(self._cases)
 
     def build(self, case: Case) -> Built:
         values, shape = self._plan.values(case.size), self._plan.input_shape(case.size)
         made = self._ready.pop(case, None) or self._construct(values, case.seed)
-        if is_unfinished(made.model):
+        if self._lazy or is_unfinished(made.model):
             run(made.model, shape, self._settings, case.seed)  # a crash will recur under the clause that reports it
         declared = self._declared(self._plan, case.size, values)
         return Built(made.model, shape, self._plan.blueprint.spell(values), declared, made.borrowed)
@@ -144,19 +145,26 @@ class Subject:
             shapes = [(count, *image) for count in ([held.channels] if held.channels else likely_channels(model))]
         else:
             shapes = list(likely_shapes(model))
-        if len(shapes) == 1 and not is_unfinished(model):
+        if len(shapes) == 1 and not self._lazy:
             return shapes[0]
         shape, outcome = first_running(model, shapes, self._settings)
         if isinstance(outcome, Exception) and not held.image:
             raise no_input(call, shape, outcome)
         return shape
 
+    def _reseeded(self) -> list[Case]:
+        batches = _BATCHES[: 1 if self._large else self._settings.examples]
+        return [Case(self._settings.seed + place, batch, self._probe) for place, batch in enumerate(batches)]
+
     def _draw(self) -> list[Case]:
         wanted = self._settings.examples
-        cases: list[Case] = []
-        verdicts: dict[tuple[str, InputShape], bool] = {}
-        spent = 0
+        # A large model gets few cases, so the one that is already built and known to run is among them.
+        cases = [self._probe_case] if self._large else []
+        verdicts = {self._identity(case.size): True for case in cases}
+        spent = self._probe_parameters * len(cases)
         for drawn in islice(stream(self._settings.seed), _DRAWS_PER_CASE * wanted):
+            if len(cases) >= wanted or (cases and spent + spent // len(cases) > _BUDGET):
+                return cases
             for size in ladder(drawn):
                 identity = self._identity(size)
                 if identity not in verdicts:
@@ -166,10 +174,8 @@ class Subject:
                         spent += parameter_count(self._ready[case].model)
                 if verdicts[identity]:
                     break
-            if len(cases) == wanted or (cases and spent + spent // len(cases) > _BUDGET):
-                return cases
         self.enough = len(cases) >= min(_FEWEST_CASES, wanted) or all(verdicts.values())
-        return cases or [Case(self._probe.seed, self._probe.batch, self._probe)]
+        return cases or [self._probe_case]
 
     def _identity(self, size: Size) -> tuple[str, InputShape]:
         return self._plan.blueprint.spell(self._plan.values(size)), self._plan.input_shape(size)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import Path
-from vitspec.subjects.construction import Made, Refusal, construct
+from vitspec.subjects.construction import Made, Refusal, construct, parameter_count
 from vitspec.subjects.inputs import check_takes_images_alone, first_running, likely_channels, likely_shapes
-from vitspec.subjects.observation import Outcome, axis_counts, projects
+from vitspec.subjects.observation import Outcome, axis_counts, has_stem, projects
 from vitspec.subjects.plan import Plan
 from vitspec.subjects.sizes import Size, ladder
 from vitspec.subjects.vocabulary import GRID, PATCH, Role, settled
@@ -24,6 +24,7 @@ class Trial:
     size: Size
     made: Made
     outcome: Outcome
+    lazy: bool  # whether the forward pass made parameters
 
     @property
     def runs(self) -> bool:
@@ -33,7 +34,7 @@ class Trial:
         """Whether the model bears out that an argument has this role."""
         model, sizes = self.made.model, self.plan.sizes(self.size)
         if role in PATCH or role in GRID or role is Role.PIXELS:
-            return projects(model, sizes[Role.PIXELS])
+            return projects(model, sizes[Role.PIXELS]) and not has_stem(model)
         if role is Role.WIDTH:
             counts = axis_counts(model)
             return counts[sizes[Role.WIDTH]] > max(counts[sizes[Role.HIDDEN]], 2 * self.size.depth)
@@ -58,16 +59,22 @@ def rejected_keyword(refusal: Refusal) -> str | None:
     return found[1] if found else None
 
 
+def _shedding_guesses(plan: Plan, size: Size, settings: Settings) -> tuple[Plan, Made]:
+    """Build, dropping each guessed keyword that Python rejects."""
+    while True:
+        try:
+            return plan, construct(plan.blueprint, plan.values(size), settings.seed, settings)
+        except Refusal as refusal:
+            name = rejected_keyword(refusal)
+            guess = next((path for path in plan.values(size) if path[-1] == name and path not in plan.given), None)
+            if guess is None:
+                raise
+            plan = plan.without(guess)
+
+
 def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
     """Build at exactly this size and run. Raises Refusal."""
-    try:
-        made = construct(plan.blueprint, plan.values(size), settings.seed, settings)
-    except Refusal as refusal:
-        name = rejected_keyword(refusal)
-        guess = next((path for path in plan.values(size) if path[-1] == name and path not in plan.given), None)
-        if guess is None:
-            raise
-        return attempt(plan.without(guess), size, settings)
+    plan, made = _shedding_guesses(plan, size, settings)
     check_takes_images_alone(made.model)
     channels, height, width = expected = plan.input_shape(size)
     if settings.input_shape:
@@ -77,12 +84,13 @@ def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
         shapes = [(count, height, width) for count in (*told, *likely_channels(made.model))]
     else:
         shapes = [*([expected] if plan.has(GRID) else []), *likely_shapes(made.model)]
+    before = parameter_count(made.model)
     shape, outcome = first_running(made.model, shapes, settings)
     if shape[0] != channels:
         plan = plan.observing(channels=shape[0])
     if not plan.knows_image and (shape[1:] != expected[1:] or not plan.has(GRID)):
         plan = plan.observing(image=shape[1:])
-    return Trial(plan, size, made, outcome)
+    return Trial(plan, size, made, outcome, parameter_count(made.model) != before)
 
 
 def climb(plan: Plan, settings: Settings) -> Trial:

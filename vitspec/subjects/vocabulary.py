@@ -89,6 +89,7 @@ _TABLE: tuple[tuple[str, tuple[Role, ...]], ...] = (
     (f"(attention|attn|per)?head{_DIM}|(dim|d|size)(per)?heads?", (Role.HEAD_SIZE,)),
     ("(d|dim)(k|v|q|kv|qk|key|value)|(k|v|q|qk|kv|key|value|query)(dim|size)", (Role.HEAD_SIZE, Role.INNER)),
     ("(inner|attn|attention|qkv)(dim|size)", (Role.INNER, Role.HIDDEN)),
+    ("layer|block|encoder", ()),  # a part, not a count
     ("depth|" + _count("(hidden|encoder|enc|transformer|attention)?(layers?|blocks?|blks?)|encoders?"), (Role.DEPTH,)),
     (
         f"({_MLP}|{_HID})*(ratio|mult|multiplier|expansion|expand)(factor|ratio|rate)?|{_MLP}(factor|scale)",
@@ -116,6 +117,7 @@ _FORMS = {
     Role.GRID: (Role.GRID, Role.GRID_PAIR),
 }
 _LENGTHS = {Role.IMAGE_PAIR: 2, Role.PATCH_PAIR: 2, Role.GRID_PAIR: 2, Role.CHW: 3, Role.HWC: 3}
+_SETTABLE = {Role.IMAGE, Role.PATCH, Role.WIDTH, Role.DEPTH, Role.HEADS, Role.HIDDEN}  # even if the default is None
 _MOST_CHANNELS = 16  # a default above this is a width, where the name allows both
 _LEAST_WIDTH = 8  # a default below this is a ratio or a count
 
@@ -146,7 +148,7 @@ def roles_for(path: Path, example: Any) -> list[Role]:
     """The meanings of a name that suit its default or given value."""
     roles = dict.fromkeys(form for role in meanings(path) for form in _FORMS.get(role, (role,)))
     roles.pop(Role.OTHER, None)
-    return [role for role in roles if example is REQUIRED or _suits(role, example, settled(path))]
+    return [role for role in roles if example is REQUIRED or _suits(role, example, path)]
 
 
 def is_usual(role: Role, value: Any) -> bool:
@@ -159,9 +161,10 @@ def is_usual(role: Role, value: Any) -> bool:
     return {Role.PATCH: value <= 64, Role.GRID: value <= 32, Role.IMAGE: value >= 8}.get(role, True)
 
 
-def _suits(role: Role, value: Any, sure: bool) -> bool:
+def _suits(role: Role, value: Any, path: Path) -> bool:
+    sure = settled(path)
     if value is None:  # mostly "work it out from the others", or "no head"
-        return sure and role in (Role.IMAGE, Role.PATCH, Role.WIDTH, Role.DEPTH, Role.HEADS)
+        return role is meanings(path)[0] and role in _SETTABLE
     if role in (Role.DROPOUT, Role.RATIO):
         return isinstance(value, int | float) and not isinstance(value, bool) and (value < 1) == (role is Role.DROPOUT)
     if role in _LENGTHS:
@@ -183,6 +186,7 @@ _EVIDENT: tuple[tuple[str, Any], ...] = (
     ("lr|learningrate|weightdecay", 1e-3),
     (".*drop.*", 0.0),
     ("pool(ing)?(type)?", "cls"),
+    ("classifier", "token"),
     ("(hidden)?act(ivation)?", "gelu"),
     ("act(ivation)?(layer|class|cls)", nn.GELU),
     ("normlayer", nn.LayerNorm),

@@ -15,7 +15,9 @@ CLAUSES = {
     for clause in (
         Clause("shape.output", "Every accepted size and every batch gives [B,K], or a backbone's features."),
         Clause("shape.stages", "Images become [B,N,D], then [B,T,D], and each block keeps [B,T,D]."),
-        Clause("shape.patches", "Each patch token is one shared projection of one tile, and the tiles cover the image."),
+        Clause(
+            "shape.patches", "Each patch token is one shared projection of one tile, and the tiles cover the image."
+        ),
         Clause("shape.refusal", "An image that does not divide into patches is refused or padded.", must=False),
         Clause("permutation.batch", "An image's result depends neither on its slot nor on the other images."),
         Clause("permutation.reach", "The output depends on every patch, and every token can attend to every other."),
@@ -27,7 +29,9 @@ CLAUSES = {
         Clause("scaling.compute", "The counted FLOPs stay within the closed formula.", must=False),
         Clause("scaling.resolution", "At another image size, positions are resampled in 2-D.", must=False),
         Clause("structure.heads", "q, k and v are separate projections; heads split and merge within a token."),
-        Clause("structure.residual", "Each branch is added once, at weight 1 or a learned one, to the untouched stream."),
+        Clause(
+            "structure.residual", "Each branch is added once, at weight 1 or a learned one, to the untouched stream."
+        ),
         Clause("structure.norm", "Each branch starts with a norm over one token's features."),
         Clause("structure.mlp", "The MLP is linear, one known non-linearity or gate, linear."),
         Clause("structure.readout", "The head reads the class token or a known pooling, and returns logits."),

@@ -41,7 +41,9 @@ def at(code: CodeType, line: int, module: str = "") -> Location:
 
 def raised_at(error: BaseException) -> Location | None:
     """The user's innermost line in a traceback."""
-    frames = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame.f_code.co_filename)]
+    frames = [
+        (frame.f_code, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame.f_code.co_filename)
+    ]
     return at(*frames[-1]) if frames else None
 
 

@@ -8,7 +8,13 @@ from vitspec.results import Check
 FIRST = ("shape.output", "training.eval", "permutation.batch")
 LAST = ("training.", "scaling.parameters", "permutation.", "structure.locked", "equivalence.")
 # Any earlier fault breaks these as well, unless they have a finding at a stage of their own.
-DOWNSTREAM = ("equivalence.forward", "equivalence.gradients", "equivalence.precision", "scaling.parameters", "scaling.compute")
+DOWNSTREAM = (
+    "equivalence.forward",
+    "equivalence.gradients",
+    "equivalence.precision",
+    "scaling.parameters",
+    "scaling.compute",
+)
 DOWNSTREAM += ("permutation.sensitive", "permutation.invariant", "permutation.reach", "scaling.resolution")
 
 
@@ -55,7 +61,11 @@ def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str 
         # One image alone shows a fault of the batch as something else, on the same line.
         if same_line and (root.id in FIRST or stage_of(check) is None):
             return root.id
-        if check.id in DOWNSTREAM and stage_of(check) is None and root.id not in ("structure.locked", "training.dropout"):
+        if (
+            check.id in DOWNSTREAM
+            and stage_of(check) is None
+            and root.id not in ("structure.locked", "training.dropout")
+        ):
             return root.id
         if check.id == "training.parameters" and root.id == "structure.heads" and "two roles" in check.message:
             return root.id

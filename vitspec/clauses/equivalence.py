@@ -35,7 +35,9 @@ def gradients(specimen: Specimen) -> Outcome:
     worst = max(study.gradients.values())
     if wrong:
         named = wrong[-1] if wrong[-1] == "the input" else f"`{wrong[-1]}`"
-        seen = f"The gradients of {len(wrong)} of {len(study.gradients)} tensors, such as {named}, differ by up to {worst:.2g}."
+        seen = (
+            f"{len(wrong)} of {len(study.gradients)} gradients, such as that of {named}, are off by up to {worst:.2g}."
+        )
         mend = "If the forward pass agrees, look for a detach, .data or no_grad, or a hand-written backward."
         return broken(Finding("equivalence.gradients", seen, mend, detached_at(specimen)))
     return held(f"The gradients of the input and {len(study.gradients) - 1} tensors match to {worst:.1e}.")
@@ -49,7 +51,9 @@ def paths(specimen: Specimen) -> Outcome:
         outputs = specimen.by_image(specimen.run(images, path.lower(), grad=grad), len(images))
         error = max(relative_error(outputs[name], explicit[name][: len(images)]) for name in explicit)
         if error > TOLERANCE:
-            parted = departures(specimen.record(images, path.lower(), grad=grad).outputs.values(), specimen.record(images, ""))
+            parted = departures(
+                specimen.record(images, path.lower(), grad=grad).outputs.values(), specimen.record(images, "")
+            )
             return _differs(f"{path}, the output differs by {error:.2g}", parted[0].location if parted else None)
     train = specimen.study(training)
     if train.error > TOLERANCE:
@@ -69,7 +73,9 @@ def detached_at(specimen: Specimen) -> Location | None:
     """The line at which the gradient is cut. A row's maximum, taken off before a softmax, needs none."""
     cut = [node for node in specimen.scope.nodes if node.detached and node.output.tensor.is_floating_point()]
     harmless = {"amax", "max"}
-    cut = [node for node in cut if harmless.isdisjoint({node.name, *(v.node.name for v in node.inputs if v.node)})] or cut
+    cut = [
+        node for node in cut if harmless.isdisjoint({node.name, *(v.node.name for v in node.inputs if v.node)})
+    ] or cut
     return cut[0].location if cut else None
 
 

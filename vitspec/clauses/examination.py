@@ -29,7 +29,12 @@ from vitspec.subjects.loading import Case, Subject, load
 
 SHRINK_STEPS = 8  # builds that may be spent on a smaller failing case
 # Over several sizes, the first of these that occurs decides.
-STATUSES: dict[str, Status] = {"broken": "failed", "unverified": "unverified", "held": "passed", "absent": "not-applicable"}
+STATUSES: dict[str, Status] = {
+    "broken": "failed",
+    "unverified": "unverified",
+    "held": "passed",
+    "absent": "not-applicable",
+}
 LOCKED = "structure.locked"
 
 
@@ -83,7 +88,9 @@ class Examination:
         variants = tuple(dict.fromkeys(variant for specimen in drawn for variant in specimen.variants))
         notes = (*self._subject.notes, *dict.fromkeys(note for specimen in drawn for note in specimen.notes))
         picture = portrait(shown, variants)
-        return Result(self._name, tuple(checks), None, cause, max(errors, default=None), picture, notes, self.settings.seed)
+        return Result(
+            self._name, tuple(checks), None, cause, max(errors, default=None), picture, notes, self.settings.seed
+        )
 
     @property
     def _name(self) -> str:
@@ -148,7 +155,9 @@ class Examination:
             status, message = "failed", "The clause holds, so its waiver is no longer needed. Remove the waiver."
         call = self._specimens[self._failing[clause]].built.call if clause in self._failing else None
         waiver = None if status == "unverified" else waiver
-        return Check(clause, status, message, outcome.findings, outcome.location, outcome.because, call, len(outcomes), waiver)
+        return Check(
+            clause, status, message, outcome.findings, outcome.location, outcome.because, call, len(outcomes), waiver
+        )
 
     def _shrunk(self, check: Check) -> Check:
         """Hypothesis has found the smallest drawn size that fails; go on from there, one size at a time."""
@@ -166,7 +175,13 @@ class Examination:
                     break
         self._failing[check.id], specimen = case, self._specimens[case]
         outcome = specimen.outcomes[check.id]
-        return replace(check, message=outcome.message, findings=outcome.findings, location=outcome.location, case=specimen.built.call)
+        return replace(
+            check,
+            message=outcome.message,
+            findings=outcome.findings,
+            location=outcome.location,
+            case=specimen.built.call,
+        )
 
     def _representative(self, specimens: list[Specimen]) -> Specimen:
         return next((one for one in specimens if one.studied(verification)), specimens[0])
@@ -176,7 +191,10 @@ def check_device(device: str) -> None:
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise VitspecError(f"The device {device!r} is not available here ({one_line(error)[:120]}). Leave out --vit-device to use the CPU.") from None
+        raise VitspecError(
+            f"The device {device!r} is not available here ({one_line(error)[:120]}). "
+            "Leave out --vit-device to use the CPU."
+        ) from None
 
 
 def _own_settings(count: int) -> hypothesis.settings:

@@ -41,7 +41,9 @@ def _finding(specimen: Specimen, keys: list[str], pattern: str, before: object, 
     seen = f"{name} was {'absent' if before is None else before}, and is now {'absent' if after is None else after}."
     location = site_of(keys[0].removeprefix("tables."), specimen.recovery.sites)
     if name.startswith("layout."):
-        seen = f"The elements of `{name.removeprefix('layout.')}` play other roles than before ({before} is now {after})."
+        seen = (
+            f"The elements of `{name.removeprefix('layout.')}` play other roles than before ({before} is now {after})."
+        )
         location = _reader(specimen, name)
     return Finding("structure.locked", seen, MEND, location)
 

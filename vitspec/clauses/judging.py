@@ -41,6 +41,12 @@ def _settled(clause: str, function: Judge, specimen: Specimen) -> Outcome:
         raise
     except Exception as error:
         # A model that defeats vitspec's own code is not verified, and must not stop the other models.
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(__file__).parents[1] in Path(frame.filename).parents]
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if Path(__file__).parents[1] in Path(frame.filename).parents
+        ]
         where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}"
-        return Outcome("unverified", f"vitspec could not read this model (internal error at {where}: {one_line(error)})")
+        return Outcome(
+            "unverified", f"vitspec could not read this model (internal error at {where}: {one_line(error)})"
+        )

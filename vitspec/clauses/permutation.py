@@ -29,7 +29,9 @@ def batch(specimen: Specimen) -> Outcome:
         mend = "Each image must be computed alone: check the axis of each softmax, mean and reshape on this line."
         alike = (one for one in specimen.study(recovered).findings if one.location == study.mixed_at)
         slip = next((f"{one.seen} {one.expected}" for one in alike if one.clause == "permutation.reach"), mend)
-        return broken(Finding("permutation.batch", "The images of a batch are mixed with each other.", slip, study.mixed_at))
+        return broken(
+            Finding("permutation.batch", "The images of a batch are mixed with each other.", slip, study.mixed_at)
+        )
     if random := next((node for node in specimen.scope.nodes if node.kind is Kind.RANDOM), None):
         raise Unseen("No images are mixed, but random choices hide any dependence on the slot.", random.location)
     first = {name: specimen.trace.outputs[name].tensor for name in study.outputs}
@@ -58,7 +60,9 @@ def reach(specimen: Specimen) -> Outcome:
         outputs = specimen.run(_image(tiles, whole), "on a batch of 1")
         if all(same(outputs[name], plain[name], NOTICED) for name in plain):
             seen = f"The output does not depend on the patch at {divmod(patch, whole.grid[1])}."
-            return broken(Finding("permutation.reach", seen, "Every patch must count.", specimen.recovery.sites.get("patch_size")))
+            return broken(
+                Finding("permutation.reach", seen, "Every patch must count.", specimen.recovery.sites.get("patch_size"))
+            )
     return outcome
 
 
@@ -87,7 +91,9 @@ def invariant(specimen: Specimen) -> Outcome:
     if not outcome:
         return outcome
     whole, recovery = specimen.architecture, specimen.recovery
-    order = torch.arange(whole.patches).roll(1).flip(0) if whole.patches < 3 else _derangement(whole.patches, specimen.seed)
+    order = (
+        torch.arange(whole.patches).roll(1).flip(0) if whole.patches < 3 else _derangement(whole.patches, specimen.seed)
+    )
     sheet, names = recovery.stages["tokens"], [name for name in recovery.outputs if _is_readout(recovery.outputs[name])]
     values = [specimen.trace.outputs[name] for name in names]
 

@@ -38,7 +38,9 @@ def _class_token_is_last(recovery: Recovery) -> bool:
 
 
 def _roles(specimen: Specimen, recovery: Recovery) -> dict[str, str]:
-    roles: dict[str, list[str]] = {name: [] for name in specimen.holdings.tensors if name in specimen.holdings.trainable}
+    roles: dict[str, list[str]] = {
+        name: [] for name in specimen.holdings.tensors if name in specimen.holdings.trainable
+    }
     for role, source in recovery.weights.items():
         for name in source.names:
             roles.setdefault(name, []).append(facts.role_in_words(role))

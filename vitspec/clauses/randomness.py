@@ -49,7 +49,9 @@ def training(specimen: Specimen) -> Training:
     averaged = {mask.applied: mask.averaged() for mask in masks}
     path = [averaged.get(node, node) for node in between([trace.image], outputs)]
     means = replay(outputs, {trace.image: images}, path=path) if masks else [value.tensor for value in outputs]
-    if len(names) < len(expected) or any(mean.numel() != expected[name].numel() for name, mean in zip(names, means, strict=True)):
+    if len(names) < len(expected) or any(
+        mean.numel() != expected[name].numel() for name, mean in zip(names, means, strict=True)
+    ):
         raise Unseen("In train mode the model returns other outputs than in eval mode.")
     actual = specimen.by_image(dict(zip(names, means, strict=True)), len(images))
     error = max((relative_error(actual[name], expected[name]) for name in names), default=0.0)
@@ -65,7 +67,9 @@ def training(specimen: Specimen) -> Training:
         before, after = found[1:]
         ratio = float(mean_of[after].abs().sum() / mean_of[before].abs().sum())
         seen = f"In training, a random mask has mean {ratio:.4g} where it is applied, so eval sees another scale."
-        findings.insert(0, Finding(CLAUSE, seen, "Divide by the probability of keeping, once.", found[0].applied.location))
+        findings.insert(
+            0, Finding(CLAUSE, seen, "Divide by the probability of keeping, once.", found[0].applied.location)
+        )
     return Training(len(masks), tuple(findings), error, parted[0].location if parted else None, found is not None)
 
 

@@ -15,7 +15,7 @@ from vitspec.results import Finding, Location
 from vitspec.tracing.graph import Value
 
 CLAUSE = "scaling.resolution"
-MEND = "Split off the prefix rows, reshape the rest to the old (rows, columns), and interpolate to the new (rows, columns)."
+MEND = "Split off the prefix rows, reshape the rest to the old (rows, columns), and interpolate to the new ones."
 RIPPLE = 0.2  # of one step of the grid: bicubic interpolation overshoots a ramp by less
 LEVEL = 1e-3  # likewise, how far a row of the ramp may be from level
 
@@ -45,13 +45,21 @@ def judge(specimen: Specimen) -> Outcome:
             seen = f"Going from a {whole.grid[0]}x{whole.grid[1]} grid to {grid[0]}x{grid[1]}, {problem}."
             return broken(Finding(CLAUSE, seen, MEND, _resampled_at(table) or other.sites.get("positions")))
         accepted.append(f"{grid[0]}x{grid[1]}")
-    return held(f"Positions go rows to rows on grids of {', '.join(accepted)}.") if accepted else absent("It takes one image size.")
+    return (
+        held(f"Positions go rows to rows on grids of {', '.join(accepted)}.")
+        if accepted
+        else absent("It takes one image size.")
+    )
 
 
 def _other_grids(whole: Architecture, thorough: bool) -> Iterator[tuple[int, int]]:
     rows, columns = whole.grid
     smaller = max(rows - 2, 2), max(columns - 1, 2)
-    grids = [(rows + 1, columns + 3), smaller, (min(rows, columns) + 2,) * 2, (columns, rows)] if thorough else [smaller, (2, 2)]
+    grids = (
+        [(rows + 1, columns + 3), smaller, (min(rows, columns) + 2,) * 2, (columns, rows)]
+        if thorough
+        else [smaller, (2, 2)]
+    )
     return (grid for grid in dict.fromkeys(grids) if grid != whole.grid)  # type: ignore[misc]
 
 
@@ -65,7 +73,11 @@ def _problem(specimen: Specimen, table: Source, grid: tuple[int, int]) -> str | 
     before, after = own.read(specimen.weights), table.read(specimen.weights)
     if whole.positions == "none":
         return None
-    if grid[1] != whole.grid[1] and count > min(grid[1], whole.grid[1]) and same(after[prefix:][:count], before[prefix:][:count]):
+    if (
+        grid[1] != whole.grid[1]
+        and count > min(grid[1], whole.grid[1])
+        and same(after[prefix:][:count], before[prefix:][:count])
+    ):
         return "the table is sliced as one long row, so patches get the positions of others"
     if prefix and not same(after[:prefix] + 1, before[:prefix] + 1):
         return "the positions of the prefix tokens change"

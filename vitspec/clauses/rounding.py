@@ -48,7 +48,7 @@ def judge(specimen: Specimen) -> Outcome:
         except Crash as crash:
             return broken(crash.finding(CLAUSE, "Give new tensors the dtype and device of the input."))
         if errors[-1].is_excessive:
-            mend = f"At most {MULTIPLE:g} times is expected. Look for a cast to less precision, or a difference of large numbers."
+            mend = f"At most {MULTIPLE:g} times is expected. Look for a narrowing cast, or large numbers that cancel."
             return broken(Finding(CLAUSE, f"The error is {errors[-1]}.", mend, specimen.trace.narrowed_at))
     return held(f"The error is {' and '.join(map(str, errors))}.")
 
@@ -65,7 +65,9 @@ def on_each_kernel(specimen: Specimen) -> Finding | None:
                     continue
                 return crash.finding("equivalence.paths")
             if error.is_excessive:
-                return Finding("equivalence.paths", f"With the {kernel.name} kernel the error is {error}.", "Kernels must agree.")
+                return Finding(
+                    "equivalence.paths", f"With the {kernel.name} kernel the error is {error}.", "Kernels must agree."
+                )
     return None
 
 
@@ -73,11 +75,13 @@ def measure(specimen: Specimen, dtype: torch.dtype, kernel: SDPBackend | None = 
     device, name = specimen.settings.device, str(dtype).removeprefix("torch.")
     images = specimen.images(specimen.batch if specimen.is_small else 1).to(device, dtype)
     exact = {output: tensor[: len(images)] for output, tensor in specimen.study(batch).outputs.items()}
-    with specimen.running(cast(specimen.weights, dtype, device), f"in {name} on {device}"), torch.no_grad():
-        with sdpa_kernel(kernel) if kernel else nullcontext():
-            actual = specimen.call(images)
+    chosen = sdpa_kernel(kernel) if kernel else nullcontext()
+    with specimen.running(cast(specimen.weights, dtype, device), f"in {name} on {device}"), torch.no_grad(), chosen:
+        actual = specimen.call(images)
     with torch.no_grad():
-        expected = bound_outputs(specimen.recovery.outputs, specimen.reference(specimen.weights).to(device, dtype).stages(images))
+        expected = bound_outputs(
+            specimen.recovery.outputs, specimen.reference(specimen.weights).to(device, dtype).stages(images)
+        )
     model = _error(specimen.by_image(actual, len(images)), exact)
     return Rounding(name, model, max(_error(expected, exact), torch.finfo(dtype).eps / 2))
 

@@ -33,12 +33,24 @@ def softmax(specimen: Specimen) -> Outcome:
         logits[:, 0] -= 4 * LARGE_LOGITS / (factor or 1)
         if not segment(logits).isfinite().all():
             results = replay([node.output for node in segment.path], scores.fill(logits))
-            culprit = next(node for node, one in zip(segment.path, results, strict=True) if (one.isnan() | one.isposinf()).any())
+            culprit = next(
+                node for node, one in zip(segment.path, results, strict=True) if (one.isnan() | one.isposinf()).any()
+            )
             seen = "The attention weights are not finite for logits in the thousands: exp overflows."
-            overflows.append(Finding("scaling.softmax", seen, "Subtract each row's maximum first, or use torch.softmax.", culprit.location, 2))
+            overflows.append(
+                Finding(
+                    "scaling.softmax",
+                    seen,
+                    "Subtract each row's maximum first, or use torch.softmax.",
+                    culprit.location,
+                    2,
+                )
+            )
     if overflows:
         return broken(*overflows, *(one for one in specimen.recovery.findings if one.clause == "scaling.softmax"))
-    return specimen.by_recovery("scaling.softmax", lambda _: "The weights are a softmax over keys, and do not overflow.")
+    return specimen.by_recovery(
+        "scaling.softmax", lambda _: "The weights are a softmax over keys, and do not overflow."
+    )
 
 
 @judges("scaling.parameters")
@@ -55,13 +67,20 @@ def parameters(specimen: Specimen) -> Outcome:
         declared = specimen.built.declared.get(size)
         if declared and values != {declared.value}:
             found = " and ".join(map(str, sorted(values)))
-            seen = f"The argument `{declared.argument}` asks for {size.replace('_', ' ')} {declared.value}, but the model has {found}."
+            asked = f"{size.replace('_', ' ')} {declared.value}"
+            seen = f"The argument `{declared.argument}` asks for {asked}, but the model has {found}."
             location = sites.get(site or "", specimen.location)
-            findings.append(Finding("scaling.parameters", seen, "Pass the argument on to where it is needed.", location))
+            findings.append(
+                Finding("scaling.parameters", seen, "Pass the argument on to where it is needed.", location)
+            )
     in_use, formula, odd = parameter_counts(specimen)
     if in_use != formula:
         seen = f"{in_use:,} parameters are in use, where the formula gives {formula:,}; see `{odd}`."
-        findings.append(Finding("scaling.parameters", seen, "Each part needs parameters of its own, and no more.", specimen.location))
+        findings.append(
+            Finding(
+                "scaling.parameters", seen, "Each part needs parameters of its own, and no more.", specimen.location
+            )
+        )
     return broken(*findings) if findings else held(f"{in_use:,} parameters are in use, as the formula gives.")
 
 

@@ -26,7 +26,11 @@ def output(specimen: Specimen) -> Outcome:
         return broken(Finding("shape.output", seen, "Look for 0/0, or a root or log of a negative.", node.location))
     if not any(tensor.is_floating_point() for tensor in many.values()):
         seen = "The model returns no floating-point tensor."
-        return broken(Finding("shape.output", seen, "Return logits or features.", trace.nodes[-1].location if trace.nodes else None))
+        return broken(
+            Finding(
+                "shape.output", seen, "Return logits or features.", trace.nodes[-1].location if trace.nodes else None
+            )
+        )
     name = specimen.main or next(name for name, tensor in many.items() if tensor.is_floating_point())
     location = trace.outputs[name].location
     if problem := _own_weights_problem(specimen, many[name]):
@@ -50,7 +54,8 @@ def stages(specimen: Specimen) -> Outcome:
 @judges("shape.patches")
 def patches(specimen: Specimen) -> Outcome:
     return specimen.by_recovery(
-        "shape.patches", lambda whole: f"{whole.patches} tiles of {whole.patch_size[0]}x{whole.patch_size[1]} cover the image."
+        "shape.patches",
+        lambda whole: f"{whole.patches} tiles of {whole.patch_size[0]}x{whole.patch_size[1]} cover the image.",
     )
 
 
@@ -85,7 +90,11 @@ def _as_built(specimen: Specimen, count: int) -> Outputs:
 def _own_weights_problem(specimen: Specimen, result: Tensor) -> str | None:
     if result.isfinite().all():
         return None
-    bad = {name: ~tensor.isfinite() for name, tensor in specimen.holdings.tensors.items() if name in specimen.holdings.trainable}
+    bad = {
+        name: ~tensor.isfinite()
+        for name, tensor in specimen.holdings.tensors.items()
+        if name in specimen.holdings.trainable
+    }
     names = [name for name, where in bad.items() if where.all() or (specimen.built.borrowed and where.any())]
     if names:
         return f"With its own weights the output has NaN or infinite values, as has `{names[0]}`."

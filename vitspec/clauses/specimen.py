@@ -101,7 +101,13 @@ class Specimen:
             return {name: output.detach() for name, output in self.call(images).items()}
 
     def record(
-        self, images: Tensor, when: str, *, split: bool = False, grad: bool = True, resting: Collection[str] | None = None
+        self,
+        images: Tensor,
+        when: str,
+        *,
+        split: bool = False,
+        grad: bool = True,
+        resting: Collection[str] | None = None,
     ) -> Trace:
         """In eval mode; or in train mode, but for the modules `resting`, if that is given."""
         with self.running(self.weights, when, training=resting is not None), torch.set_grad_enabled(grad):
@@ -143,7 +149,11 @@ class Specimen:
         """As measured, deviations included."""
         if self.recovery.architecture is None:
             gap = next((gap for gap in self.recovery.gaps if gap.clause is None), self.recovery.gaps[0])
-            reason = f"The reference cannot express the fault under {gap.clause}" if gap.clause else f"Not recognised: {gap.reason}"
+            reason = (
+                f"The reference cannot express the fault under {gap.clause}"
+                if gap.clause
+                else f"Not recognised: {gap.reason}"
+            )
             raise Unseen(f"{reason}.", gap.location, gap.clause)
         return self.recovery.architecture
 
@@ -188,7 +198,9 @@ def first_not_finite(specimen: Specimen) -> Node | None:
     if not bad:
         return None
     value = bad[0]
-    while value.node and (earlier := [one for one in value.node.inputs if one.node and not one.tensor.isfinite().all()]):
+    while value.node and (
+        earlier := [one for one in value.node.inputs if one.node and not one.tensor.isfinite().all()]
+    ):
         value = earlier[0]
     return value.node
 

@@ -23,7 +23,9 @@ def norm(specimen: Specimen) -> Outcome:
 
 @judges("structure.mlp")
 def mlp(specimen: Specimen) -> Outcome:
-    return specimen.by_recovery("structure.mlp", lambda whole: f"Linear, {whole.blocks[0].mlp.activation.name}, linear.")
+    return specimen.by_recovery(
+        "structure.mlp", lambda whole: f"Linear, {whole.blocks[0].mlp.activation.name}, linear."
+    )
 
 
 @judges("structure.readout")

@@ -29,7 +29,9 @@ def eval_mode(specimen: Specimen) -> Outcome:
     draws = [node for node in specimen.scope.nodes if node.kind is Kind.RANDOM or node.name == CALMED]
     mend = "Tie it to the mode: `training=self.training`, or `dropout_p=p if self.training else 0.0`."
     if dropout := [node for node in draws if node.name == CALMED]:
-        return broken(*(Finding("training.eval", "Dropout stays on in eval mode.", mend, node.location) for node in dropout))
+        return broken(
+            *(Finding("training.eval", "Dropout stays on in eval mode.", mend, node.location) for node in dropout)
+        )
     image, error = specimen.images(1), 0.0
     with specimen.running(specimen.weights, "when it is called again"), Float64(calm=False).running():
         first = {name: output.detach() for name, output in specimen.call(image).items()}
@@ -60,7 +62,12 @@ def parameters(specimen: Specimen) -> Outcome:
     saved = {id(tensor) for tensor in specimen.built.model.state_dict(keep_vars=True).values()}
     registered = {id(tensor) for tensor in specimen.built.model.parameters()}
     findings = [
-        Finding(PARAMETERS, "A trainable tensor is made in the forward pass, or lives outside the model.", "Make it an nn.Parameter in __init__.", node.location)
+        Finding(
+            PARAMETERS,
+            "A trainable tensor is made in the forward pass, or lives outside the model.",
+            "Make it an nn.Parameter in __init__.",
+            node.location,
+        )
         for node in specimen.trace.strays
     ]
 
@@ -75,14 +82,20 @@ def parameters(specimen: Specimen) -> Outcome:
     unsaved = [name for name in used if name not in loose and id(specimen.holdings.tensors[name]) not in saved]
     report(unsaved, "is missing from the state dict.", "A checkpoint must hold all that is trained.")
     idle = [name for name in trainable if name in touched and name not in live]
-    report(idle, "is computed with, but the result never reaches the output.", "Is a result overwritten or not assigned?")
+    report(
+        idle, "is computed with, but the result never reaches the output.", "Is a result overwritten or not assigned?"
+    )
     findings += _shared(specimen)
     if findings:
         return broken(*findings)
     study = specimen.study(verification)
     if study.crash:
         raise Unseen("The backward pass crashes.", study.crash.location, "equivalence.gradients")
-    report([name for name in used if name not in study.connected], "gets no gradient.", "Look for a detach, .data or no_grad.")
+    report(
+        [name for name in used if name not in study.connected],
+        "gets no gradient.",
+        "Look for a detach, .data or no_grad.",
+    )
     if findings:
         return broken(*findings)
     assert specimen.architecture
@@ -105,7 +118,9 @@ def dropout(specimen: Specimen) -> Outcome:
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:
-    return relative_error(actual.detach().double(), expected.double()) if actual.shape == expected.shape else float("inf")
+    return (
+        relative_error(actual.detach().double(), expected.double()) if actual.shape == expected.shape else float("inf")
+    )
 
 
 def _draws_anywhere(specimen: Specimen) -> Node | None:

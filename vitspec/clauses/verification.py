@@ -74,7 +74,9 @@ def model_stages(specimen: Specimen, weights: Mapping[str, Tensor], image: Tenso
     return {name: sheet.read([tensors[value] for value in sheet.values]) for name, sheet in sheets.items()}
 
 
-def compare_stages(specimen: Specimen, actual: Outputs, expected: Outputs) -> tuple[list[StageReport], AttentionMaps | None]:
+def compare_stages(
+    specimen: Specimen, actual: Outputs, expected: Outputs
+) -> tuple[list[StageReport], AttentionMaps | None]:
     reports, maps = [], None
     for name in (name for name in expected if name in actual):
         error = relative_error(actual[name], expected[name][0])
@@ -89,7 +91,9 @@ def _projection(outputs: Outputs, directions: Outputs) -> Tensor:
     return torch.stack([(output * directions[name]).sum() for name, output in outputs.items()]).sum()
 
 
-def _model_pass(specimen: Specimen, weights: Weights, images: Tensor, directions: Outputs) -> tuple[Outputs, Outputs, Crash | None]:
+def _model_pass(
+    specimen: Specimen, weights: Weights, images: Tensor, directions: Outputs
+) -> tuple[Outputs, Outputs, Crash | None]:
     given, outputs, gradients = images.clone().requires_grad_(), None, {}
     try:
         # The backward pass runs inside the mode too, since a checkpointed block runs forwards again there.
@@ -114,7 +118,9 @@ def _model_pass(specimen: Specimen, weights: Weights, images: Tensor, directions
     return {name: output.detach() for name, output in outputs.items()}, gradients, None
 
 
-def _parameter_errors(specimen: Specimen, reference: AssembledViT, weights: Weights, gradients: Outputs) -> dict[str, float]:
+def _parameter_errors(
+    specimen: Specimen, reference: AssembledViT, weights: Weights, gradients: Outputs
+) -> dict[str, float]:
     """Carry the reference's gradients back through the weight map, and take them off the model's, which are used up."""
     largest, trainable, mapped = 1e-300, specimen.holdings.trainable, []
     for role, parameter in reference.named_parameters():
@@ -130,4 +136,6 @@ def _parameter_errors(specimen: Specimen, reference: AssembledViT, weights: Weig
             largest = max(largest, float(share.abs().max()))
             gradients[name] = gradients[name].sub_(share) if name in gradients else -share
         mapped += names
-    return {name: float(gradients[name].abs().max().nan_to_num(float("inf"))) / largest for name in dict.fromkeys(mapped)}
+    return {
+        name: float(gradients[name].abs().max().nan_to_num(float("inf"))) / largest for name in dict.fromkeys(mapped)
+    }

@@ -85,7 +85,10 @@ def read_attention(
             rotary.undo(book, one.segment.end, turn)
         for site in ("rotary", f"{part}.rotary"):
             book.assign(site, turns[0].location)
-    biases = [qkv.assign(book, f"{part}.{name}", at.flatten()) for name, at in zip(("query", "key", "value"), (*columns, mix.columns), strict=True)]
+    biases = [
+        qkv.assign(book, f"{part}.{name}", at.flatten())
+        for name, at in zip(("query", "key", "value"), (*columns, mix.columns), strict=True)
+    ]
     spec = AttentionSpec(heads, size, mix.columns.shape[1], scale, biases[0], biases[1], biases[2])
     spec = replace(spec, query_norm=prepared[0].norm, key_norm=prepared[1].norm, rotary=axes)
     return replace(spec, relative_bias=weighing.relative, masked=weighing.masked), mix.gives
@@ -127,13 +130,20 @@ def check_separate(book: Notebook, qkv: Linear, columns: dict[str, Tensor], loca
     origins = {piece.origin: n for n, piece in reversed(list(enumerate(first_entries.pieces)))}
     identity = torch.zeros(first_entries.shape, dtype=torch.long)
     for piece in first_entries.pieces:
-        identity = torch.where(piece.index >= 0, piece.index * len(first_entries.pieces) + origins[piece.origin], identity)
+        identity = torch.where(
+            piece.index >= 0, piece.index * len(first_entries.pieces) + origins[piece.origin], identity
+        )
     rows = {name: identity[at.flatten()] for name, at in columns.items()}
     for (first, a), (second, b) in combinations(rows.items(), 2):
         if torch.isin(a, b).any():
             seen = f"The {second} are made with the same weights as the {first}."
             shared = torch.isin(columns[first], columns[second]).any()
-            book.find(HEADS, seen, "q, k and v each need a projection of their own.", location if shared else qkv.nodes[-1].location)
+            book.find(
+                HEADS,
+                seen,
+                "q, k and v each need a projection of their own.",
+                location if shared else qkv.nodes[-1].location,
+            )
     repeated = [name for name, own in rows.items() if len(own.unique()) < len(own)]
     if "queries" in repeated:
         book.find(HEADS, "Several heads have the same weights.", "Give each head its own projection.", qkv.location)
@@ -158,13 +168,17 @@ def prepare(book: Notebook, part: str, start: Sheet, operand: Sheet, heads: int,
         # With a rotation, the norm ends at one of the cuts before it.
         scope = Scope(operand.values, min(value.order for value in start.values))
         ends = [start.at(cut) for cut in scope.cuts(start.values, no_product)][::-1] if rotated else [operand]
-        tries = ((fit_norm(book, Segment(start, end), groups, scaled=True), groups) for end in ends for groups in (heads, 1))
+        tries = (
+            (fit_norm(book, Segment(start, end), groups, scaled=True), groups) for end in ends for groups in (heads, 1)
+        )
         fit, groups = next(((fit, groups) for fit, groups in tries if fit), (None, 0))
         if fit is None:
             raise _bad_head_norm(whole, heads)
         norm, factor = _head_norm(book, part, fit, heads, groups), fit.factor
         segment = Segment(fit.gives, operand)
-    if any(value.learned and not value.varying for node in segment.path for value in node.inputs) and (rotated or not norm):
+    if any(value.learned and not value.varying for node in segment.path for value in node.inputs) and (
+        rotated or not norm
+    ):
         raise Outside("a learned factor or angle on the queries or keys", segment.location)
     if rotated:
         turn = rotary.measure_turn(segment)

@@ -88,18 +88,27 @@ class BlockWalk:
         count = self.stream.shape[0]
         arrived = int((self.stream.at(misread.operand).index >= 0).any(1).sum())
         path = between(self.stream.values, [misread.operand])
-        if misread.operand.random or any(v.varying and not v.tensor.is_floating_point() for n in path for v in n.inputs):
+        if misread.operand.random or any(
+            v.varying and not v.tensor.is_floating_point() for n in path for v in n.inputs
+        ):
             return Outside("tokens that are dropped or merged between blocks", misread.location)
         if misread.how == PARTIAL and clause == "structure.heads":
             seen = "Each head projects only its own slice of the token."
-            return Fault(clause, seen, "q, k and v are projections of the whole token; split afterwards.", misread.location)
+            return Fault(
+                clause, seen, "q, k and v are projections of the whole token; split afterwards.", misread.location
+            )
         if 0 < arrived < count and arrived > self.layout.prefix:
             short = next(node for node in path if node.output.tensor.numel() < self.stream.index.numel())
             seen = f"Only {arrived} of the {count} tokens enter this branch."
             return Fault("shape.stages", seen, "Every block takes and gives [B, T, D].", short.location)
         if arrived == count and misread.operand.tensor.numel() == self.stream.index.numel():
             seen = f"A linear layer of this branch reads {misread.how}."
-            return Fault("shape.stages", seen, "Keep tokens and features apart.", scrambled_at(self.stream, misread.operand) or misread.location)
+            return Fault(
+                "shape.stages",
+                seen,
+                "Keep tokens and features apart.",
+                scrambled_at(self.stream, misread.operand) or misread.location,
+            )
         return Outside(f"a layer between blocks that reads {misread.how}", misread.location)
 
     def _attention(self, part: str) -> tuple[AttentionSpec | None, Branch]:
@@ -110,7 +119,9 @@ class BlockWalk:
         for node in after:
             operand = products.activation(node)
             if reads(operand, [one.output for one in (*qkv.nodes, *scores)]):
-                raise Outside("attention whose result is gated, renormalised or joined by another branch", node.location)
+                raise Outside(
+                    "attention whose result is gated, renormalised or joined by another branch", node.location
+                )
         projects = bool(after) and not any(reads(value, self.stream.values) for value in operand_values(after))
         self.level += 3 + projects
         spec, gives = None, None
@@ -143,10 +154,17 @@ class BlockWalk:
         first, second = self._nodes(self.level), self._nodes(self.level + 1)
         with self.book.attempt():
             if self._attention_at(self.level):
-                raise Fault("structure.mlp", "Attention follows attention, with no MLP between.", "A block is attention, then an MLP.", self._caller(first))
+                raise Fault(
+                    "structure.mlp",
+                    "Attention follows attention, with no MLP between.",
+                    "A block is attention, then an MLP.",
+                    self._caller(first),
+                )
             rows = products.activation(first[0]).tensor.numel() if first else 0
             if not second or rows * len(first) < self.stream.index.numel() / 2:
-                raise Fault("structure.mlp", "No MLP follows this attention.", "A block is attention, then an MLP.", location)
+                raise Fault(
+                    "structure.mlp", "No MLP follows this attention.", "A block is attention, then an MLP.", location
+                )
             return True
         return False
 
@@ -186,9 +204,16 @@ class BlockWalk:
             elif after:
                 placement, norm, self.stream = "post", after.assign(book, f"{part}.norm"), after.gives
                 seen = f"The norm comes after the sum (post-norm), so the {what} reads the raw stream."
-                book.find("structure.norm", seen, f"{PRE_NORM} nn.TransformerEncoderLayer needs norm_first=True.", after.location)
+                book.find(
+                    "structure.norm",
+                    seen,
+                    f"{PRE_NORM} nn.TransformerEncoderLayer needs norm_first=True.",
+                    after.location,
+                )
             else:
-                book.find("structure.norm", f"No norm comes before the {what}.", PRE_NORM, join.location or branch.location)
+                book.find(
+                    "structure.norm", f"No norm comes before the {what}.", PRE_NORM, join.location or branch.location
+                )
             spec = ResidualSpec(norm, placement)  # type: ignore[arg-type]
         with book.attempt():
             blend = read_blend(book, stream, normed, branch.gives, join)
@@ -203,7 +228,9 @@ class BlockWalk:
             if spec:
                 spec = replace(spec, placement="shared") if blend.from_normed else spec
                 scaled = blend.layer_scale is not None
-                return replace(spec, layer_scale=scaled, skip_weight=blend.skip_weight, branch_weight=blend.branch_weight)
+                return replace(
+                    spec, layer_scale=scaled, skip_weight=blend.skip_weight, branch_weight=blend.branch_weight
+                )
         return None
 
     def _replaced_at(self, before: Segment, branch: Branch) -> Location | None:
@@ -219,7 +246,11 @@ class BlockWalk:
             return self.stream
         if is_identity(Segment(fit.gives, normed)):
             following = self._nodes(self.level)
-            ends = after and following and is_identity(Segment(after.gives, after.gives.at(products.activation(following[0]))))
+            ends = (
+                after
+                and following
+                and is_identity(Segment(after.gives, after.gives.at(products.activation(following[0]))))
+            )
             if not (join.node and ends and after and len(book.scope.users[after.gives.values[0]]) > 1):
                 return self.stream
         self.input_norm = fit.assign(book, "input_norm")

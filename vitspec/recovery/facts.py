@@ -34,7 +34,13 @@ def flatten(architecture: specs.Architecture) -> Facts:
 
 def site_of(key: str, sites: Mapping[str, Location]) -> Location | None:
     """The line behind a fact: that of the most specific part that it belongs to."""
-    for ours, theirs in (("norm_before", "before"), ("norm_after", "after"), ("query_norm", "after_query.heads.norm"), ("key_norm", "after_key.heads.norm"), ("layer_scale", "scale")):
+    for ours, theirs in (
+        ("norm_before", "before"),
+        ("norm_after", "after"),
+        ("query_norm", "after_query.heads.norm"),
+        ("key_norm", "after_key.heads.norm"),
+        ("layer_scale", "scale"),
+    ):
         key = key.replace(ours, theirs)
     parts = key.split(".")
     return next((sites[name] for n in range(len(parts), 0, -1) if (name := ".".join(parts[:n])) in sites), None)
@@ -107,7 +113,10 @@ def _flat(path: str, item: Any) -> Iterator[tuple[str, Any]]:
         for number, inner in enumerate(item):
             if type(inner) in _STEPS:
                 yield f"{under(number)}.step", _STEPS[type(inner)]
-            yield from _flat(f"{under(number)}.is" if isinstance(inner, specs.ActivationSpec | specs.PoolSpec) else under(number), inner)
+            yield from _flat(
+                f"{under(number)}.is" if isinstance(inner, specs.ActivationSpec | specs.PoolSpec) else under(number),
+                inner,
+            )
     else:
         yield path, "none" if item is None else float(f"{item:.{_DIGITS}g}") if isinstance(item, float) else item
 
@@ -115,7 +124,11 @@ def _flat(path: str, item: Any) -> Iterator[tuple[str, Any]]:
 def _pooling(spec: specs.PoolSpec) -> str:
     def words(part: specs.Pooling) -> str:
         tokens = [f"token {token}" for token in part.tokens]
-        return tokens[0] if part.how == "token" else f"{part.how} of {' and '.join([*tokens, *['patches'] * part.patches])}"
+        return (
+            tokens[0]
+            if part.how == "token"
+            else f"{part.how} of {' and '.join([*tokens, *['patches'] * part.patches])}"
+        )
 
     return " joined with ".join(map(words, spec.parts))
 
@@ -156,7 +169,10 @@ def _embedding_variants(whole: specs.Architecture, roles: WeightMap, class_token
             f"{prefix} prefix tokens (registers)": extra > 0,
             "fixed positions": whole.positions == "fixed",
             "no position table": whole.positions == "none",
-            "no positions on the prefix": prefix and whole.positions != "none" and not table.pieces and table.fixed is None,
+            "no positions on the prefix": prefix
+            and whole.positions != "none"
+            and not table.pieces
+            and table.fixed is None,
             "norm before the first block": whole.input_norm,
         }
     )
@@ -175,7 +191,9 @@ def _part_variants(spec: object, whole: specs.Architecture) -> list[str]:
                 }
             )
         case specs.AttentionSpec():
-            biased = [name for name, has in zip("qkv", (spec.query_bias, spec.key_bias, spec.value_bias), strict=True) if has]
+            biased = [
+                name for name, has in zip("qkv", (spec.query_bias, spec.key_bias, spec.value_bias), strict=True) if has
+            ]
             normed = [name for name, has in zip("qk", (spec.query_norm, spec.key_norm), strict=True) if has]
             return _chosen(
                 {

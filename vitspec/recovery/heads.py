@@ -63,7 +63,9 @@ def read_scores(projected: Sheet, nodes: Sequence[Node]) -> Scores:
             head = heads.setdefault((*highs[0][slab].tolist(), *highs[1][slab].tolist()), len(heads))
             if head == len(found):
                 operands = [torch.full((count, wheres[0].shape[-1]), ABSENT) for _ in (0, 1)]
-                found.append((torch.full((count, count), ABSENT), operands, [x[slab] for x in lows], [x[slab] for x in highs]))
+                found.append(
+                    (torch.full((count, count), ABSENT), operands, [x[slab] for x in lows], [x[slab] for x in highs])
+                )
             found[head][0][tokens[0][slab][:, None], tokens[1][slab]] = results[slab]
             for side in (0, 1):
                 found[head][1][side][tokens[side][slab]] = wheres[side][slab]
@@ -148,8 +150,14 @@ def _rows(
     # A rotated column carries its partner's number too, so rows may differ by that one step.
     spread = torch.stack([columns.amin(1), columns.amax(1)])
     steady = ((columns == spread[0][:, None]) | (columns == spread[1][:, None])).all()
-    shared = all(set(low.tolist()) >= set(high.tolist()) or torch.equal(low, high) for low, high in zip(*spread, strict=True))
-    if (tokens != tokens[..., :1]).any() or (tokens.sort(dim=1).values.diff(dim=1)[..., 0] == 0).any() or not (steady and shared):
+    shared = all(
+        set(low.tolist()) >= set(high.tolist()) or torch.equal(low, high) for low, high in zip(*spread, strict=True)
+    )
+    if (
+        (tokens != tokens[..., :1]).any()
+        or (tokens.sort(dim=1).values.diff(dim=1)[..., 0] == 0).any()
+        or not (steady and shared)
+    ):
         seen = "Heads are split across tokens: one head holds features of some tokens and others' of the rest."
         raise Fault("structure.heads", seen, SPLIT_MEND, scrambled_at(projected, operand) or node.location)
     return tokens[..., 0], columns

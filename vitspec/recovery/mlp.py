@@ -25,7 +25,9 @@ def read_mlp(book: Notebook, part: str, first: Linear, nodes: Sequence[Node], sc
         second = linear_after(hidden, nodes, scope)
     except Misread as misread:
         seen = f"The MLP's second layer reads {misread.how}."
-        raise Fault(CLAUSE, seen, "An MLP acts on each token alone.", scrambled_at(hidden, misread.operand) or misread.location) from misread
+        raise Fault(
+            CLAUSE, seen, "An MLP acts on each token alone.", scrambled_at(hidden, misread.operand) or misread.location
+        ) from misread
     activated, inner = second.reads, None
     both = first.gives[:, torch.cat([low, high]) if gated else low]
     if not Segment(both, activated).is_pointwise:

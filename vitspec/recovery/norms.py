@@ -118,7 +118,9 @@ def _standardise(x: Tensor, groups: int, centred: bool) -> tuple[Tensor, Tensor]
     return (x / size).flatten(1), size.flatten(1)
 
 
-def _match(book: Notebook, options: list[Source], gain: Tensor, one_is_absent: bool) -> tuple[float | None, Source | None]:
+def _match(
+    book: Notebook, options: list[Source], gain: Tensor, one_is_absent: bool
+) -> tuple[float | None, Source | None]:
     """The operand that `gain` is a multiple of."""
     ones = Source.constant(torch.ones_like(gain))
     # The last is for `x + x * g`.
@@ -145,7 +147,9 @@ def _solve_eps(
     first = float(size[0, 0]) * SMALL
     for outside, eps in ((False, first**2 * (shrink**-2 - 1)), (True, first * (1 / shrink - 1))):
         doubt = 1e-8 * abs(eps) + 1e-14 * (first if outside else first**2)
-        eps = next((short for short in (0.0, *(float(f"{eps:.{n}g}") for n in (1, 3, 6))) if abs(short - eps) <= doubt), eps)
+        eps = next(
+            (short for short in (0.0, *(float(f"{eps:.{n}g}") for n in (1, 3, 6))) if abs(short - eps) <= doubt), eps
+        )
 
         def expected(size: Tensor, eps: float = eps, outside: bool = outside) -> Tensor:
             return unit * size / (size + eps if outside else (size**2 + eps).sqrt())

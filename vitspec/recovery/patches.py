@@ -47,7 +47,9 @@ def read_patches(book: Notebook) -> Patches:
     size, tiles = _tiles(book, pixels_read(book), nodes)
     pixels = Sheet((image,), tiles)
     try:
-        projection = read_linear(nodes, pixels.labels(between([image], operand_values(nodes))), pixels.shape, book.scope)
+        projection = read_linear(
+            nodes, pixels.labels(between([image], operand_values(nodes))), pixels.shape, book.scope
+        )
     except Misread as misread:
         seen = "The patches are not all projected in the same way."
         raise Fault("shape.patches", seen, "Use one projection for all tiles.", misread.location) from misread
@@ -102,7 +104,9 @@ def _tiles(book: Notebook, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[i
 
 
 def _cutting_line(path: Sequence[Node], nodes: Sequence[Node]) -> Location | None:
-    cutting = (node for node in path if node.kind is Kind.MOVE and node.output.tensor.shape != node.inputs[0].tensor.shape)
+    cutting = (
+        node for node in path if node.kind is Kind.MOVE and node.output.tensor.shape != node.inputs[0].tensor.shape
+    )
     return next(cutting, nodes[0]).location
 
 

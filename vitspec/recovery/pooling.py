@@ -102,7 +102,10 @@ def read_attention_pool(
     scale, line = factor * key.factor * weighing.factor, scaling_line(key.segment, to_weights) or scores[0].location
     attention.judge_scale(book, scale, size, heads, projected.reads.shape[1], line)
     book.softmaxes[f"{part}.attn"] = logits, mix.weights, weighing.factor
-    biases = [projected.assign(book, f"{part}.attn.{name}", at.flatten()) for name, at in (("key", columns), ("value", mix.columns))]
+    biases = [
+        projected.assign(book, f"{part}.attn.{name}", at.flatten())
+        for name, at in (("key", columns), ("value", mix.columns))
+    ]
     spec = AttentionSpec(heads, size, mix.columns.shape[1], scale, query_bias, biases[0], biases[1], key_norm=key.norm)
     if not after or mix.gives.shape[1] != projected.reads.shape[1] != after[0].output.tensor.numel():
         raise Lost("attention pooling with no projection back to the width", mixes[0].location)
@@ -136,7 +139,9 @@ def _pool_scores(projected: Linear, nodes: Sequence[Node]) -> tuple[Sheet, Tenso
     return Sheet(tuple(outputs), torch.cat(scores)), torch.cat(columns), operand, stack_rows(queries)
 
 
-def _read_query(book: Notebook, part: str, query: Source, width: int, location: Location | None) -> tuple[float, bool, bool]:
+def _read_query(
+    book: Notebook, part: str, query: Source, width: int, location: Location | None
+) -> tuple[float, bool, bool]:
     """Split the constant query into a latent and its projection. Returns its factor, and which of them it has."""
     if not query.pieces:
         raise Lost("attention pooling with a query that is not learned", location)
@@ -155,7 +160,9 @@ def _read_query(book: Notebook, part: str, query: Source, width: int, location: 
             weight = expand(matrix, products.rows(node, 1 - side, element_numbers(matrix))[0][piece.index])
             bias = replace(query, pieces=tuple(other for other in query.pieces if other is not piece))
             book.assign(part, node.location, latent=expand(latent, rows.flatten()))
-            book.assign(f"{part}.attn.query", node.location, weight=weight, bias=None if book.is_nothing(bias) else bias)
+            book.assign(
+                f"{part}.attn.query", node.location, weight=weight, bias=None if book.is_nothing(bias) else bias
+            )
             return factor, True, not book.is_nothing(bias)
     if query.shape != (width,):
         raise Lost("attention pooling whose query is made in an unknown way", location)

@@ -77,7 +77,9 @@ class Chain:
     def _is_wider(self) -> bool:
         node = self.levels[0][0]
         operand = products.activation(node)
-        return products.rows(node, products.operands(node).index(operand), operand.tensor).shape[-1] > self.sheet.shape[1]
+        return (
+            products.rows(node, products.operands(node).index(operand), operand.tensor).shape[-1] > self.sheet.shape[1]
+        )
 
     def _select(self, scope: Scope) -> None:
         """Drop the tokens that go no further."""
@@ -159,7 +161,9 @@ class Chain:
                 problem = not_a_norm(Segment(self.sheet, self.sheet.at(whole[-1])), "after the last block")
                 return problem if isinstance(problem, Fault) else Lost(problem.reason, problem.location)
         step = next(node for node in between(self.sheet.values, targets) if node.kind is not Kind.MOVE)
-        return Lost(f"a step in the readout (`{step.name}`) that is no known norm, pooling or activation", step.location)
+        return Lost(
+            f"a step in the readout (`{step.name}`) that is no known norm, pooling or activation", step.location
+        )
 
     def _linear(self) -> Linear:
         try:
@@ -196,7 +200,13 @@ class Chain:
         join = find_join(second.gives, self.scope)
         blend = read_blend(self.book, self.sheet, first.reads, second.gives, join)
         judge_blend(self.book, blend, "MLP after pooling", join.location)
-        if not norm or blend.layer_scale or blend.late_bias or blend.from_normed or (blend.skip_weight, blend.branch_weight) != (1, 1):
+        if (
+            not norm
+            or blend.layer_scale
+            or blend.late_bias
+            or blend.from_normed
+            or (blend.skip_weight, blend.branch_weight) != (1, 1)
+        ):
             raise Lost("an MLP after pooling that is not x + mlp(norm(x))", join.location)
         self.steps.append(specs.ResidualMlpSpec(norm.assign(self.book, f"{self.role}.norm"), mlp))
         self.sheet = join.stream
@@ -228,7 +238,9 @@ def _averaged_heads(stream: Sheet, output: Value) -> list[tuple[Node, float]]:
     if output.level <= stream.values[0].level:
         return []
     terms = expand(output, element_numbers(output)).pieces
-    computed = [(piece.origin.node, piece.factor) for piece in terms if isinstance(piece.origin, Value) and piece.origin.varying]
+    computed = [
+        (piece.origin.node, piece.factor) for piece in terms if isinstance(piece.origin, Value) and piece.origin.varying
+    ]
     heads = [(node, factor) for node, factor in computed if node and node.kind is Kind.PRODUCT]
     summed = all(piece.index.min() >= 0 for piece in terms)
     return sorted(heads, key=lambda head: head[0].order) if summed and len(heads) == len(computed) > 1 else []

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from vitspec.recovery.sheets import NEARLY
 from vitspec.recovery.sources import WeightMap
@@ -38,9 +38,13 @@ def _mended(spec: Any, failing: Collection[str]) -> Any:
         return replace(spec, masked=False) if "permutation.reach" in failing else spec
     if isinstance(spec, specs.ResidualSpec):
         if "structure.residual" in failing:
-            spec = replace(spec, skip_weight=1.0, branch_weight=1.0, placement="post" if spec.placement == "post" else "pre")
+            spec = replace(
+                spec, skip_weight=1.0, branch_weight=1.0, placement="post" if spec.placement == "post" else "pre"
+            )
         if "structure.norm" in failing:
-            spec = replace(spec, norm=spec.norm or PLAIN_NORM, placement="pre" if spec.placement == "post" else spec.placement)
+            spec = replace(
+                spec, norm=spec.norm or PLAIN_NORM, placement="pre" if spec.placement == "post" else spec.placement
+            )
     if isinstance(spec, specs.NormSpec) and "structure.norm" in failing:
         return replace(spec, unbiased=False, eps_outside=spec.eps_outside and spec.kind == "rms")
     if isinstance(spec, specs.MlpSpec) and "structure.mlp" in failing and spec.activation.name == "identity":
@@ -62,9 +66,18 @@ def _plain_readout(architecture: specs.Architecture) -> tuple[specs.StepSpec, ..
     return tuple(steps)
 
 
+class _Uninitialised(TorchFunctionMode):
+    """Memory that is never written costs nothing. The meta device would do too, but is ten times slower."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (
+            kwargs["tensor"] if getattr(func, "__module__", None) == nn.init.__name__ else func(*args, **kwargs or {})
+        )
+
+
 def skeleton(architecture: specs.Architecture) -> AssembledViT:
-    """The reference without storage for its weights."""
-    with torch.device("meta"):
+    """The reference, waiting for its weights."""
+    with _Uninitialised():
         return AssembledViT(architecture).eval()
 
 

@@ -75,7 +75,9 @@ def read_blend(book: Notebook, stream: Sheet, normed: Sheet, branch: Sheet, join
     if join.node is None:
         return Blend(0.0, False, branch_weight, layer_scale, None)
 
-    late = next((one for one in onward.per_column("add") if same(one.read(book.weights) + 1, blend(x * 0, y * 0)[0] + 1)), None)
+    late = next(
+        (one for one in onward.per_column("add") if same(one.read(book.weights) + 1, blend(x * 0, y * 0)[0] + 1)), None
+    )
     skip = skip if late is None else skip - late.read(book.weights)
     for from_normed, expected in ((False, x), (True, Segment(stream, normed)(x))):
         factor = float((skip * expected).sum() / (expected * expected).sum())
@@ -115,7 +117,9 @@ def check_alignment(stream: Sheet, branch: Sheet, join: Join) -> None:
         raise Misread(SCRAMBLED, join.node, end)
 
 
-def _layer_scale(book: Notebook, onward: Segment, weight: Tensor, location: Location | None) -> tuple[Source | None, float]:
+def _layer_scale(
+    book: Notebook, onward: Segment, weight: Tensor, location: Location | None
+) -> tuple[Source | None, float]:
     for source in onward.per_column("mul"):
         values = source.read(book.weights)
         factor = float(weight @ values / (values @ values))

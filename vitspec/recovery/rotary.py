@@ -52,7 +52,9 @@ def measure_turn(segment: Segment) -> Turn:
     location = segment.location
     if not same(segment(x), _real(_complex(x) * phase)) or (phase.abs() / factor - 1).abs().max() > ANGLE:
         seen = "Pairs of q or k features are mixed by something that is not a rotation."
-        mend = "A pair (a, b) becomes (a cos - b sin, a sin + b cos). Check the signs, and that the table's layout fits."
+        mend = (
+            "A pair (a, b) becomes (a cos - b sin, a sin + b cos). Check the signs, and that the table's layout fits."
+        )
         raise Fault(CLAUSE, seen, mend, location)
     return Turn(phase / factor, factor, location)
 

@@ -65,7 +65,9 @@ class Sheet:
         else:
             flat = torch.cat([value.tensor.reshape(-1) for value in self.values])
         flat.put_(self.index, matrix.expand(self.shape).contiguous())
-        return {value: part.view(value.tensor.shape) for value, part in zip(self.values, flat.split(sizes), strict=True)}
+        return {
+            value: part.view(value.tensor.shape) for value, part in zip(self.values, flat.split(sizes), strict=True)
+        }
 
     def labels(self, path: Sequence[Node], lowest: bool = False) -> dict[Value, Tensor]:
         """Number this sheet's elements from 1, row by row, and follow them. Where two meet, keep the highest."""

@@ -26,7 +26,12 @@ class Weighing:
 
 def read_softmax(book: Notebook, segment: Segment, clause: str = CLAUSE) -> Weighing:
     """`segment` goes from scores to weights, both [heads, queries, keys]."""
-    if any(value.learned and not value.varying for node in segment.path if node.name in ("mul", "div") for value in node.inputs):
+    if any(
+        value.learned and not value.varying
+        for node in segment.path
+        if node.name in ("mul", "div")
+        for value in node.inputs
+    ):
         raise Outside("a learned factor on the attention logits or weights", segment.location)
     scores = noise(segment.start.shape)
     at_rest, weights = segment(scores * 0), segment(scores)
@@ -94,7 +99,9 @@ def _softmax_line(segment: Segment) -> Location | None:
     return telling[-1].location if telling else segment.location
 
 
-def _bias(book: Notebook, segment: Segment, at_rest: Tensor, allowed: Tensor, factor: float) -> tuple[Source | None, bool]:
+def _bias(
+    book: Notebook, segment: Segment, at_rest: Tensor, allowed: Tensor, factor: float
+) -> tuple[Source | None, bool]:
     """The added table that explains the weights at equal scores, and whether it is more than a mask."""
     added = [constant for constant in segment.constants("add") if constant.value.stored]
     if not any(constant.value.learned for constant in added):

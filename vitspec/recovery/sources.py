@@ -43,7 +43,9 @@ class Piece:
             whole = replay([self.origin], {leaf: weights[leaf.name] for leaf in _leaves(self.origin) if leaf.name})[0]
         if steps := self._steps():
             flat = whole.reshape(-1)
-            taken = flat.as_strided([part.numel() for part in self.parts], steps, flat.storage_offset() + int(self.parts[0][0]))
+            taken = flat.as_strided(
+                [part.numel() for part in self.parts], steps, flat.storage_offset() + int(self.parts[0][0])
+            )
         elif (index := self.index).min() >= 0:
             taken = whole.reshape(-1)[index]
         else:
@@ -90,7 +92,10 @@ class Source:
         """Whether the two take the same elements of the same named tensors."""
         if self.shape != other.shape or self.names != other.names or len(self.pieces) != len(other.pieces):
             return False
-        return all(torch.equal(a.index.clamp(min=-1), b.index.clamp(min=-1)) for a, b in zip(self.pieces, other.pieces, strict=True))
+        return all(
+            torch.equal(a.index.clamp(min=-1), b.index.clamp(min=-1))
+            for a, b in zip(self.pieces, other.pieces, strict=True)
+        )
 
     def coverage(self, names: Collection[str] | None = None) -> Tensor:
         """How many pieces, of all or of those from `names`, add to each element."""

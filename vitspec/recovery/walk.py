@@ -51,7 +51,9 @@ class Recovery:
 
 def main_output(trace: Trace) -> str | None:
     """The deepest, and of those the smallest: logits rather than the features that they come from."""
-    outputs = {name: value for name, value in trace.outputs.items() if value.varying and value.tensor.is_floating_point()}
+    outputs = {
+        name: value for name, value in trace.outputs.items() if value.varying and value.tensor.is_floating_point()
+    }
     return min(outputs, key=lambda name: (-outputs[name].level, outputs[name].tensor.numel()), default=None)
 
 
@@ -136,7 +138,9 @@ def _read_outputs(book: Notebook, main: str, stream: Sheet, prefix: int) -> tupl
             readouts.append(read_readout(book, f"readouts.{len(readouts)}", stream, prefix, value))
             outputs[name] = Binding(f"outputs.{len(readouts) - 1}", readouts[-1].index)
         else:
-            raise Lost(f"an output, `{name}`, that is neither a known stage nor read from the last block", value.location)
+            raise Lost(
+                f"an output, `{name}`, that is neither a known stage nor read from the last block", value.location
+            )
     return readouts, outputs
 
 
@@ -172,11 +176,18 @@ def _judge_main(book: Notebook, readout: Readout, outputs: int, blocks: BlockWal
     for step in tail:
         if isinstance(step, specs.NormSpec) and dense:
             raise Lost("a norm after the last linear layer", end)
-        if not isinstance(step, specs.ActivationSpec) or (step.name == "log_softmax" and step is tail[-1] and len(tail) == 1):
+        if not isinstance(step, specs.ActivationSpec) or (
+            step.name == "log_softmax" and step is tail[-1] and len(tail) == 1
+        ):
             continue
         # A linear layer and tanh at the model's width is BERT's pooler, which gives features.
         if step.name == "tanh" and dense and (outputs > 1 or readout.index.numel() == blocks.stream.shape[1]):
             continue
         what = "probabilities" if step.name == "softmax" else f"logits that have gone through {step.name}"
         mend = "Return the logits: cross-entropy applies its own softmax."
-        book.find("structure.readout", f"The model returns {what}.", mend, book.sites.get(f"{part}.{steps.index(step, dense[-1] if dense else 0)}"))
+        book.find(
+            "structure.readout",
+            f"The model returns {what}.",
+            mend,
+            book.sites.get(f"{part}.{steps.index(step, dense[-1] if dense else 0)}"),
+        )

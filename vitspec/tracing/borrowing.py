@@ -119,7 +119,9 @@ def _state(module: nn.Module) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 def _restore(module: nn.Module, state: tuple[dict[str, Any], list[dict[str, Any]]]) -> None:
     """Forget what a forward pass cached, which would be in the wrong dtype and from the wrong weights."""
-    for held, before in zip([vars(module), *(state[0][name] for name in _REGISTRIES)], [state[0], *state[1]], strict=True):
+    for held, before in zip(
+        [vars(module), *(state[0][name] for name in _REGISTRIES)], [state[0], *state[1]], strict=True
+    ):
         held.clear()
         held.update(before)
 

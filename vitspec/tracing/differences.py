@@ -24,7 +24,10 @@ def departures(
     outputs: Iterable[Value], baseline: Trace, tensor_of: Callable[[Value], Tensor] = lambda value: value.tensor
 ) -> list[Node]:
     """The nodes, in order, from which only tensors that `baseline` never had lead to `outputs`."""
-    activations = [baseline.image, *(value for node in baseline.nodes for value in node.outputs if _is_activation(value))]
+    activations = [
+        baseline.image,
+        *(value for node in baseline.nodes for value in node.outputs if _is_activation(value)),
+    ]
     known = torch.stack([_moments(value.tensor) for value in activations])
     found: set[Node] = set()
     pending = list(outputs)

@@ -27,7 +27,13 @@ class Mask:
 
         def mean(*args: Any, **kwargs: Any) -> Tensor:
             first, second = (
-                self.applied.op(*(outcome if ours is self.operand else arg for ours, arg in zip(self.applied.args, args, strict=True)), **kwargs)
+                self.applied.op(
+                    *(
+                        outcome if ours is self.operand else arg
+                        for ours, arg in zip(self.applied.args, args, strict=True)
+                    ),
+                    **kwargs,
+                )
                 for outcome in self.outcomes
             )
             return self.chance * first + (1 - self.chance) * second

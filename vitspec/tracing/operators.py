@@ -69,7 +69,9 @@ def repeatable(op: Operator, first: Any, result: Any) -> Callable[..., Any]:
 
 def overlay(tensors: list[Tensor], written: list[Geometry], read: Geometry) -> Tensor:
     """Lay `tensors` into one storage, later over earlier, and read a view of it."""
-    end = max(offset + 1 + sum((n - 1) * step for n, step in zip(*rest, strict=True)) for *rest, offset in [*written, read])
+    end = max(
+        offset + 1 + sum((n - 1) * step for n, step in zip(*rest, strict=True)) for *rest, offset in [*written, read]
+    )
     places = torch.arange(end)
     storage = tensors[0].new_zeros(end)
     for tensor, layout in zip(tensors, written, strict=True):

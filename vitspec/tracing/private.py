@@ -45,7 +45,14 @@ def writes_first_argument(op: Operator) -> bool:
 
 @cache
 def is_composite(op: Operator) -> bool:
-    return op._can_decompose() and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+    has_kernel, keys = torch._C._dispatch_has_kernel_for_dispatch_key, torch._C.DispatchKey
+    known = torch._C._dispatch_has_kernel(op.name())
+    return known and has_kernel(op.name(), keys.CompositeImplicitAutograd) and not has_kernel(op.name(), keys.CPU)
+
+
+def decompose(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """By the C++ kernel: `op.decompose` prefers a Python one, which imports sympy."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def explicit_attention(

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -73,7 +74,7 @@ class _Recorder(Float64):
             return result
         if private.is_composite(op) or (self.split and op in operators.SPLITS):
             with self._inside():
-                result = operators.SPLITS.get(op, op.decompose)(*args, **kwargs)
+                result = operators.SPLITS.get(op, partial(private.decompose, op))(*args, **kwargs)
             if result is not None:
                 return result
         return self._record(op, args, kwargs)
@@ -105,7 +106,9 @@ class _Recorder(Float64):
             self._bind(written, node.output)
         return result
 
-    def _add(self, op: Callable[..., Any], name: str, kind: Kind, args: Any, kwargs: Any, results: list[Tensor]) -> Node:
+    def _add(
+        self, op: Callable[..., Any], name: str, kind: Kind, args: Any, kwargs: Any, results: list[Tensor]
+    ) -> Node:
         inputs = list(_values_in([args, list(kwargs.values())]))
         node = Node(len(self.nodes), op, name, kind, tuple(args), kwargs, inputs, *self.caller)
         varying = any(value.varying for value in inputs)

@@ -24,6 +24,7 @@ from vitspec.clauses.specimen import Specimen
 from vitspec.clauses.verification import verification
 from vitspec.errors import VitspecError, one_line
 from vitspec.results import Check, Facts, Result, Status
+from vitspec.scratch import scratch_storage
 from vitspec.settings import Settings
 from vitspec.subjects.loading import Case, Subject, load
 
@@ -120,6 +121,7 @@ class Examination:
         outcomes: dict[Case, Outcome] = {}
 
         # The sizes were drawn once for all clauses, smallest first, so that each is built and traced once.
+        @scratch_storage()
         @hypothesis.seed(self.settings.seed)
         @_own_settings(len(cases))
         @given(st.sampled_from(cases))

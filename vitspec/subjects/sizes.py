@@ -8,6 +8,8 @@ from typing import Literal, TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
+from vitspec.scratch import scratch_storage
+
 T = TypeVar("T")
 Form = Literal["square", "wide", "tall"]
 
@@ -126,6 +128,7 @@ def _round(seed: int, number: int) -> tuple[Size, ...]:
     ]
     drawn: list[tuple[Size, ...]] = []
 
+    @scratch_storage()
     @hypothesis.seed(f"{seed}/{number}")
     @hypothesis.settings(
         max_examples=2,  # the first is always the simplest

@@ -1,0 +1,59 @@
+"""`describe`, `assert_conforms` and the commands that run in this process."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from gate_samples import DEPRECATED, OTHER_EPS, SCALE_BY_WIDTH, write_model
+from typer.testing import CliRunner
+
+import vitspec
+from vitspec.cli import app
+
+
+def built(path, *edits):
+    return runpy.run_path(str(write_model(path, *edits)))["PatchClassifier"]()
+
+
+def test_the_documented_example_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs/gate.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert "blocks.0.attn.maps" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("error")
+def test_assert_conforms_names_the_fault_unless_it_is_waived(tmp_path):
+    model = built(tmp_path / "vit.py", SCALE_BY_WIDTH, DEPRECATED)
+    with pytest.raises(AssertionError, match=r"FAIL scaling.attention .*vit.py:\d+") as raised:
+        vitspec.assert_conforms(model)
+    assert "Replay" not in str(raised.value)
+    vitspec.assert_conforms(model, waive={"scaling.attention": "trained so"})
+
+
+def test_bad_input_is_an_error_and_not_a_failed_assertion():
+    with pytest.raises(vitspec.VitspecError, match="Did you mean scaling.attention"):
+        vitspec.assert_conforms("vitspec", waive={"scaling.atention": "trained so"})
+    with pytest.raises(vitspec.VitspecError, match="no_such_module"):
+        vitspec.describe("no_such_module")
+
+
+def test_describe_shows_stages_roles_and_findings(repo):
+    write_model(repo / "described.py", SCALE_BY_WIDTH)
+    done = CliRunner().invoke(app, ["describe", "described.py"])
+    assert done.exit_code == 0, done.output
+    for part in ("norm_eps", "blocks.0.attn.maps", "stack.0.slf_attn.w_q.weight", "FAIL scaling.attention"):
+        assert part in done.output
+    assert CliRunner().invoke(app, ["describe", "absent.py"]).exit_code == 1
+
+
+def test_lock_shows_what_changed_and_writes_all_or_nothing(repo):
+    write_model(repo / "locked.py", OTHER_EPS)
+    lock = repo / "vitspec.lock"
+    assert CliRunner().invoke(app, ["lock", "locked.py"]).output.startswith("locked.py: locked")
+    lock.write_text(edited := lock.read_text().replace("1e-05", "1e-06"))
+
+    done = CliRunner().invoke(app, ["lock", "locked.py", "absent.py"])
+    assert done.exit_code == 1 and "Cannot lock absent.py, so nothing was written." in done.output
+    assert lock.read_text() == edited
+    assert "norm_eps: 1e-06 -> 1e-05" in CliRunner().invoke(app, ["lock", "locked.py"]).output

@@ -1,0 +1,78 @@
+"""Whole runs of the suite on real models: sweeps, selection and exit codes."""
+
+import re
+from xml.etree import ElementTree
+
+import pytest
+from gate_samples import SCALE_BY_WIDTH, check_of, results_in, write_model
+
+from vitspec.catalogue import CLAUSES
+from vitspec.lock import update_lock
+
+CONVOLUTIONAL = """
+from torch import nn
+
+def model():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5))
+"""
+
+
+def test_a_sweep_on_two_workers_gives_one_report_whatever_its_models_do(repo, run):
+    pytest.importorskip("xdist")
+    write_model(repo / "good.py")
+    write_model(repo / "a [b]/é.py", SCALE_BY_WIDTH)
+    (repo / "dies.py").write_text("import os\nos._exit(1)\n")
+    (repo / "cnn.py").write_text(CONVOLUTIONAL)
+    verdicts = {
+        "dies.py": "error",
+        "./good.py": "pass",
+        "a [b]/é.py": "fail",
+        "missing.vit": "error",
+        "cnn:model": "unverified",
+    }
+    reports = ["--json=out/report.json", "--junit-xml=junit.xml"]
+    github = {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(repo), "GITHUB_STEP_SUMMARY": str(repo / "summary.md")}
+    done = run("vitspec", "check", *verdicts, "-n2", "--examples=3", *reports, PYTEST_ADDOPTS="--no-such", **github)
+
+    assert done.returncode == 1 and "Traceback" not in done.stdout, done.stdout
+    results = results_in(repo / "out/report.json")
+    assert [(impl, result["verdict"]) for impl, result in results.items()] == list(verdicts.items())
+    assert all([check["id"] for check in result["checks"]] == list(CLAUSES) for result in results.values())
+    assert re.findall(r"^\[(\d)/5\] ", done.stdout, re.MULTILINE) == list("12345")
+    assert "--impl 'a [b]/é.py' -k scaling --vit-seed 0 --vit-examples=3" in done.stdout
+    assert re.search(r"^::error file=a \[b\]/é.py,line=\d+,title=FAIL scaling.attention", done.stdout, re.MULTILINE)
+    assert "5 models: 2 error" in (repo / "summary.md").read_text(encoding="utf-8")
+
+    cases = {case.get("name"): case for case in ElementTree.parse(repo / "junit.xml").iter("testcase")}
+    assert {f"{clause}[./good.py]" for clause in CLAUSES} <= set(cases)
+    assert "Smallest case" in cases["scaling.attention[a [b]/é.py]"].find("failure").text
+    assert cases["equivalence.forward[a [b]/é.py]"].find("failure").text.startswith("Because of scaling.attention")
+
+
+def test_the_exit_code_covers_the_selected_clauses(repo, run):
+    write_model(repo / "vit.py", SCALE_BY_WIDTH)
+    done = run("pytest", "conformance", "--impl", "vit.py", "-k", "shape.output", "--vit-json", "report.json")
+    assert done.returncode == 0 and "the selected clauses hold" in done.stdout, done.stdout
+    result = results_in(repo / "report.json")["vit.py"]
+    assert (result["verdict"], check_of(result, "scaling.attention")["status"]) == ("unverified", "unverified")
+
+
+def test_a_run_that_judges_nothing_does_not_pass(repo, run):
+    write_model(repo / "vit.py")
+    done = run("vitspec", "check", "vit.py", "-k", "locked", "--examples=2")
+    assert done.returncode == 5 and "nothing has passed" in done.stdout, done.stdout
+
+
+def test_tests_skipped_by_a_conftest_do_not_pass(repo, run):
+    (repo / "conftest.py").write_text(
+        "def pytest_collection_modifyitems(items):\n    for item in items:\n        item.add_marker('skip')\n"
+    )
+    done = run("pytest", "conformance", "--impl", "vitspec")
+    assert done.returncode == 1 and "its tests were skipped" in done.stdout, done.stdout
+
+
+def test_a_model_missing_from_the_lock_does_not_pass_when_strict(repo, run):
+    write_model(repo / "renamed.py")
+    update_lock(repo / "vitspec.lock", {"vit": {"norm_eps": 1e-6}})
+    done = run("vitspec", "check", "renamed", "--strict", "-k", "locked", "--examples=2")
+    assert done.returncode == 1 and "has no entry for renamed, only for vit" in done.stdout, done.stdout

@@ -48,7 +48,7 @@ def _left_as_found(model: nn.Module) -> Iterator[None]:
     # A layer that makes its parameters on first use must keep the attributes that go with them.
     settled = not is_unfinished(model)
     count = len(list(model.parameters()))
-    attributes = [dict(vars(module)) for module in modules]
+    attributes = [(module.training, dict(vars(module))) for module in modules]  # torch.compile's mode is a property
     buffers = [(module, name, each) for module in modules for name, each in module.named_buffers(recurse=False)]
     contents = [None if is_lazy(each) else each.clone() for _, _, each in buffers]
     for module in modules:
@@ -57,8 +57,8 @@ def _left_as_found(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         settled = settled and count == len(list(model.parameters()))
-        for module, before in zip(modules, attributes, strict=True):
-            module.training = before["training"]
+        for module, (training, before) in zip(modules, attributes, strict=True):
+            module.training = training
             if settled:
                 vars(module).clear()
                 vars(module).update(before)

@@ -242,7 +242,9 @@ def _averaged_heads(stream: Sheet, output: Value) -> list[tuple[Node, float]]:
         (piece.origin.node, piece.factor) for piece in terms if isinstance(piece.origin, Value) and piece.origin.varying
     ]
     heads = [(node, factor) for node, factor in computed if node and node.kind is Kind.PRODUCT]
-    summed = all(piece.index.min() >= 0 for piece in terms)
+    # A term that another is computed from is a skip connection.
+    chained = any(between([ours.output], [theirs.output]) for ours, _ in heads for theirs, _ in heads)
+    summed = not chained and all(piece.index.min() >= 0 for piece in terms)
     return sorted(heads, key=lambda head: head[0].order) if summed and len(heads) == len(computed) > 1 else []
 
 

@@ -123,6 +123,10 @@ class Subject:
             if value is not REQUIRED and value is not None
         }
 
+    def arguments(self) -> dict[str, Any]:
+        """The default of every constructor or config argument."""
+        return {dotted(path): slot.default for path, slot in self._plan.blueprint.slots().items()}
+
     def own(self, pretrained: bool = False) -> Built:
         """The model at its own size, with no argument but the user's."""
         plan = replace(self._plan, observed=Held(), stride=1).keeping(set(Role))

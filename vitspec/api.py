@@ -2,14 +2,22 @@
 
 import warnings
 from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from vitspec.clauses.examination import Examination
 from vitspec.errors import VitspecError
 from vitspec.options import apply, validate
+from vitspec.porting.adoption import adopt
+from vitspec.porting.comparison import compare
+from vitspec.porting.sides import Request, Unrecovered
+from vitspec.reference.assembly import AssembledViT
 from vitspec.reporting.description import Description
+from vitspec.reporting.ports import comparison_text
 from vitspec.reporting.terminal import render, summary
 from vitspec.results import Result
 from vitspec.settings import Settings
@@ -71,6 +79,59 @@ def assert_conforms(
         result = _loaded(Examination(model, settings).run())
     if result.verdict != "pass":
         raise AssertionError(f"{result.impl} does not conform.\n\n{render(summary([result], flags=None))}")
+
+
+def assert_equivalent(
+    model_a: nn.Module | str,
+    model_b: nn.Module | str,
+    *,
+    own_weights: bool = False,
+    input_shape: tuple[int, int, int] | None = None,
+    seed: int | None = None,
+    time_limit: float | None = None,
+    memory_limit: float | None = None,
+) -> None:
+    """Raise `AssertionError`, with the text of `vitspec diff`, unless the two compute the same in eval mode.
+
+    By default this compares the *code*: both run on the same drawn weights, whatever they hold. With `own_weights`,
+    each runs on the weights that it holds, which checks a finished port and names the tensors that differ. Built
+    modules are left as they were. Raises `VitspecError` if one cannot be loaded.
+    """
+    __tracebackhide__ = True
+    settings = _settings(input=input_shape, seed=seed, time_limit=time_limit, memory_limit=memory_limit)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            comparison = compare(
+                Request(model_a, settings), Request(model_b, settings), "own" if own_weights else "drawn"
+            )
+    except Unrecovered as error:
+        raise AssertionError(f"The models cannot be shown to be equivalent. {error}") from None
+    if not comparison.equivalent:
+        raise AssertionError(f"The models are not equivalent.\n\n{render(comparison_text(comparison))}")
+
+
+def to_reference(
+    model: nn.Module | str,
+    *,
+    weights: str | PathLike[str] | None = None,
+    dtype: torch.dtype | None = None,
+    waive: Mapping[str, str] | None = None,
+    input_shape: tuple[int, int, int] | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    time_limit: float | None = None,
+    memory_limit: float | None = None,
+) -> AssembledViT:
+    """The shape-checked reference, in eval mode, with a copy of the model's weights or of the checkpoint `weights`.
+
+    It has the model's device and, unless `dtype` is given, its precision. It returns the model's main output, and
+    `stages` gives all else. Raises `VitspecError` if the two do not agree in float64, or if the model has a deviation
+    that is not in `waive`. A built module is left as it was.
+    """
+    settings = _settings(
+        waive=waive, input=input_shape, arguments=arguments, time_limit=time_limit, memory_limit=memory_limit
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return adopt(Request(model, settings, None if weights is None else Path(weights)), dtype)
 
 
 def _settings(**options: Any) -> Settings:

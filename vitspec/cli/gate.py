@@ -1,69 +1,41 @@
-"""The `vitspec` command. Each subcommand imports torch only once it has to, so that --help is quick."""
+"""`check`, `describe` and `lock`."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console, RenderableType
 from typer import Argument, Option
 
+from vitspec.cli.common import (
+    BAD_SETUP,
+    FAILED,
+    IMPL_HELP,
+    Arguments,
+    Input,
+    MemoryLimit,
+    Seed,
+    TimeLimit,
+    plain_errors,
+    show,
+)
 from vitspec.config import load_project
 from vitspec.errors import VitspecError
 from vitspec.lock import changes, entry_for, read_lock, update_lock
 from vitspec.options import from_command_line
 from vitspec.plan import Job, Plan
 from vitspec.reporting.description import Description
-from vitspec.reporting.terminal import plain, render
+from vitspec.reporting.terminal import plain
 from vitspec.results import Facts
 
 if TYPE_CHECKING:
     from vitspec.clauses.examination import Examination
 
-FAILED, BAD_SETUP = 1, 4  # pytest's exit codes for the same
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-_IMPL_HELP = "mypkg.vit, mypkg.vit:ViT, path/to/vit.py, timm:NAME, torchvision:NAME or hf:REPO."
-Impls = Annotated[list[str] | None, Argument(metavar="IMPL", help=f"{_IMPL_HELP} By default, those in [tool.vitspec].")]
-Arguments = Annotated[
-    list[str] | None, Option("--arg", "--vit-arg", metavar="KEY=VALUE", help="A fixed constructor or config argument.")
-]
-Input = Annotated[
-    str | None, Option("--input", "--vit-input", metavar="C,H,W", help="One image's shape, if it cannot be worked out.")
-]
-Seed = Annotated[int | None, Option("--seed", "--vit-seed", metavar="N", help="The seed of every draw.")]
-TimeLimit = Annotated[
-    float | None,
-    Option("--time-limit", "--vit-time-limit", metavar="SECONDS", help="For one import, construction or forward pass."),
-]
-MemoryLimit = Annotated[
-    float | None, Option("--memory-limit", "--vit-memory-limit", metavar="GB", help="Refuse a model that needs more.")
-]
+Impls = Annotated[list[str] | None, Argument(metavar="IMPL", help=f"{IMPL_HELP} By default, those in [tool.vitspec].")]
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        typer.echo(f"vitspec {version('vitspec')}")
-        raise typer.Exit
-
-
-@app.callback()
-def main(
-    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
-) -> None:
-    """Check any Vision Transformer against an executable specification, with no adapter code.
-
-    Naming an implementation runs its code, with your rights.
-    """
-
-
-@app.command()
 def check(
     impls: Impls = None,
     arg: Arguments = None,
@@ -111,9 +83,8 @@ def check(
     raise typer.Exit(_run_suite(options, plugins=[] if workers is None else ["xdist.plugin"]))
 
 
-@app.command()
 def describe(
-    impl: Annotated[str, Argument(metavar="IMPL", help=_IMPL_HELP)],
+    impl: Annotated[str, Argument(metavar="IMPL", help=IMPL_HELP)],
     arg: Arguments = None,
     seed: Seed = None,
     input: Input = None,
@@ -135,7 +106,6 @@ def describe(
             show(Description(result))
 
 
-@app.command()
 def lock(
     impls: Impls = None,
     arg: Arguments = None,
@@ -159,24 +129,6 @@ def lock(
     with plain_errors(BAD_SETUP):
         update_lock(project.lock_path, fresh)
     show(plain("\n".join([*_lock_news(before, fresh), f"Wrote {project.lock_path}"])))
-
-
-@contextmanager
-def plain_errors(exit_code: int, preface: str = "") -> Iterator[None]:
-    """Show a VitspecError as one message and exit, and keep libraries' warnings out of the output."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except VitspecError as error:
-        typer.echo(render(plain(f"ERROR: {preface}{error}")), err=True)
-        raise typer.Exit(exit_code) from None
-
-
-def show(renderable: RenderableType) -> None:
-    console = Console()
-    text = render(renderable, console.width, colour=console.is_terminal and not console.no_color)
-    # Redirected output on Windows, or a bare locale, cannot hold every character.
-    typer.echo(text.encode(console.encoding, "replace").decode(console.encoding))
 
 
 def _examination(job: Job) -> "Examination":
@@ -204,7 +156,7 @@ def _run_suite(options: list[str], plugins: list[str]) -> int:
     for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(variable, None)
     isolation = [
-        f"--config-file={Path(__file__).parent / 'suite' / 'pytest.ini'}",
+        f"--config-file={Path(__file__).parents[1] / 'suite' / 'pytest.ini'}",
         f"--rootdir={Path.cwd()}",
         "--noconftest",
         "--disable-plugin-autoload",

@@ -1,0 +1,29 @@
+"""The `vitspec` command. Each subcommand imports torch only once it has to, so that --help is quick."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from vitspec.cli import gate, ports
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (gate.check, gate.describe, gate.lock, ports.diff, ports.convert):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"vitspec {version('vitspec')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Check any Vision Transformer against an executable specification, with no adapter code.
+
+    Naming an implementation runs its code, with your rights.
+    """

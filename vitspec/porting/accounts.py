@@ -1,0 +1,84 @@
+"""Account for every tensor that a conversion does not simply copy."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from vitspec.porting.carrying import Carried, is_gain
+from vitspec.porting.checkpoints import saved_names
+from vitspec.porting.naming import folded
+from vitspec.porting.sides import POSITIONS, PREFIX, Side
+from vitspec.recovery.facts import role_in_words
+
+
+def notes(a: Side, b: Side, carried: Carried) -> Iterator[str]:
+    gains = [role for role, source in b.roles.items() if is_gain(role, source.shape)]
+    offsets = [role for role in gains if b.roles[role].pieces and b.roles[role].fixed is not None]
+    keys = [role for role in carried.dropped if role.endswith(".key.bias")]
+    frozen = (name for name in carried.sources if name not in b.holdings.trainable)
+    accounts = {
+        "A lacks these biases, so they are zeros in B": _tensors(b, (r for r in carried.filled if r not in gains)),
+        "A lacks these gains, so they are ones in B": _tensors(b, (role for role in carried.filled if role in gains)),
+        "B lacks these key biases, which the softmax cancels, so they are dropped": _tensors(a, keys),
+        "B lacks these, which are all zeros or all ones in A, so they are dropped": _tensors(
+            a, (role for role in carried.dropped if role not in keys)
+        ),
+        "The prefix tokens and their positions are folded together, in": carried.folded
+        and (_tensors(b, [PREFIX]) or _tensors(b, [POSITIONS])),
+        "A gives its prefix tokens no positions, so their rows are zeros in": _places_prefix(b)
+        and not _places_prefix(a)
+        and _tensors(b, [POSITIONS]),
+        "B stores these gains as 1+g, so they are written less 1": _tensors(b, offsets),
+        "B saves these but does not train them, and they now hold A's values": folded(
+            name for name in frozen if not carried.weights[name].equal(b.weights[name].double())
+        ),
+        "Nothing in A corresponds to these, so they are as B's constructor left them": folded(_unused(b)),
+        "Nothing in B corresponds to these tensors of A, so they are left behind": folded(_unused(a)),
+    }
+    return (f"{account}: {names}." for account, names in accounts.items() if names)
+
+
+def reasons(a: Side, b: Side, roles: Sequence[str]) -> Iterator[str]:
+    """Why B cannot take A's weights in these roles."""
+    if lacking := [role for role in roles if role not in b.roles]:
+        yield f"B has no place for: {_tensors(a, lacking) or role_in_words(folded(lacking))}."
+    if stuck := [role for role in roles if role in b.roles]:
+        yield (
+            f"B cannot take A's values for: {role_in_words(folded(stuck))}. In B they are absent, fixed, shared, "
+            "computed or not saved."
+        )
+
+
+def _tensors(side: Side, roles: Iterable[str]) -> str:
+    """A tensor that plays several roles is named with the one that is meant."""
+    whole, partly = [], []
+    for role in roles:
+        for piece in side.roles[role].pieces:
+            for name in sorted(piece.names):
+                if piece.count < side.weights[name].numel():
+                    partly.append(f"the {' '.join(role.split('.')[-2:])} in {name}")
+                else:
+                    whole.append(name)
+    return folded([*whole, *partly])
+
+
+def _places_prefix(side: Side) -> bool:
+    return bool(side.roles[POSITIONS][: side.architecture.prefix_tokens].pieces)
+
+
+def _unused(side: Side) -> Iterator[str]:
+    """The saved tensors that have no role, or of which a part has none. Tables of indices are no weights."""
+    saved = saved_names(side.holdings)
+    marks = {
+        name: torch.zeros(tensor.numel(), dtype=torch.bool)
+        for name, tensor in side.weights.items()
+        if name in saved and tensor.is_floating_point()
+    }
+    for piece in (piece for source in side.roles.values() for piece in source.pieces):
+        for name in piece.names & marks.keys():
+            index = piece.index
+            taken = index if index.min() >= 0 else index[index >= 0]
+            marks[name][taken if isinstance(piece.origin, str) else slice(None)] = True
+    for name, used in marks.items():
+        if not used.all():
+            yield f"{int((~used).sum())} of the {len(used)} values of {name}" if used.any() else name

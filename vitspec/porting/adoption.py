@@ -1,0 +1,43 @@
+"""`to_reference`: a model as the shape-checked reference, with its weights."""
+
+import torch
+from torch import nn
+
+from vitspec.catalogue import CLAUSES
+from vitspec.clauses.specimen import TOLERANCE
+from vitspec.errors import VitspecError
+from vitspec.porting.checkpoints import usual_dtype
+from vitspec.porting.measuring import images_for, run
+from vitspec.porting.sides import Request, Side, line_of, open_model, quiet, recovered
+from vitspec.recovery.rebuilding import filled, skeleton
+from vitspec.reference.assembly import AssembledViT
+from vitspec.tracing.borrowing import cast
+
+
+def adopt(request: Request, dtype: torch.dtype | None = None) -> AssembledViT:
+    side = recovered(open_model(request, "the model", quiet), quiet)
+    _check_verified(side)
+    reference = filled(skeleton(side.architecture), side.roles, cast(side.weights, torch.float64))
+    dtype = dtype or usual_dtype(side.weights.values())
+    device = next(side.holdings.model.parameters()).device
+    for role, tensor in reference.state_dict(keep_vars=True).items():
+        # Always a copy, since a role may be a view of the model's own tensor.
+        tensor.data = tensor.data.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        if isinstance(tensor, nn.Parameter):
+            tensor.requires_grad_(not side.roles[role].names.isdisjoint(side.holdings.trainable))
+    return reference
+
+
+def _check_verified(side: Side) -> None:
+    name, waivers = side.request.name, side.request.settings.waivers
+    for finding in side.findings:
+        if CLAUSES[finding.clause].must and finding.clause not in waivers:
+            raise VitspecError(
+                f"{name} deviates under {finding.clause}. {finding.seen} Mend it, or take the deviation into the "
+                f'reference with waive={{"{finding.clause}": "the reason"}}.{line_of(finding.location)}'
+            )
+    if (error := run(side, images_for(side)).infidelity) > TOLERANCE:
+        raise VitspecError(
+            f"{name} differs from the reference that was recovered from it by {error:.1e}. It may mix images, draw "
+            "random numbers in eval mode, or take another path under no_grad. `assert_conforms` finds the line."
+        )

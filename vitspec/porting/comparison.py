@@ -1,0 +1,151 @@
+"""`diff`: do two models compute the same?"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from vitspec.clauses.specimen import TOLERANCE
+from vitspec.clauses.verification import FRESH
+from vitspec.porting.carrying import carry, errors_by_role, unmatched
+from vitspec.porting.checkpoints import saved_names
+from vitspec.porting.differences import Difference, Effect, differences, has_rounded_constants
+from vitspec.porting.measuring import ROUNDED, Run, StageError, images_for, run, stage_errors
+from vitspec.porting.mismatches import Mismatch, mismatches
+from vitspec.porting.naming import some
+from vitspec.porting.pairing import Pair, paired
+from vitspec.porting.sides import POSITIONS, Progress, Request, Side, open_model, quiet, recovered
+from vitspec.recovery.facts import headline
+
+# "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
+Choice = Literal["given", "drawn", "own"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    names: tuple[str, str]
+    headlines: tuple[str, str]
+    weights: str  # which were used, in words
+    separate: bool  # each side ran on weights of its own
+    differences: tuple[Difference, ...]
+    mismatches: tuple[Mismatch, ...] = ()
+    stages: tuple[StageError, ...] = ()  # between the two references
+    outputs: tuple[StageError, ...] = ()  # between the two models themselves; empty if they take different images
+    tolerance: float = TOLERANCE
+    doubts: tuple[str, ...] = ()  # each rules out equivalence
+    notes: tuple[str, ...] = ()
+
+    @property
+    def diverges(self) -> StageError | None:
+        """The first stage that does. Heads may come in any order, so maps count only if their block's result does."""
+        over = [stage for stage in (*self.stages, *self.outputs) if stage.error > self.tolerance]
+        names = {stage.name for stage in over}
+        counted = (one for one in over if not one.name.endswith(".maps") or _after_maps(one.name) in names)
+        return next(counted, None)
+
+    @property
+    def decisive(self) -> list[Difference]:
+        """The differences that rule out equivalence. Between two checkpoints, a bias of zeros is as good as none."""
+        harmless = (Effect.NONE, Effect.TENSOR) if self.separate else (Effect.NONE,)
+        return [difference for difference in self.differences if difference.effect not in harmless]
+
+    @property
+    def equivalent(self) -> bool:
+        return bool(self.outputs) and not (self.diverges or self.decisive or self.doubts)
+
+
+def compare(first: Request, second: Request, weights: Choice = "given", progress: Progress = quiet) -> Comparison:
+    requests = {"A": first, "B": second}
+    opened = [open_model(request, label, progress, weights != "drawn") for label, request in requests.items()]
+    a, b = (recovered(one, progress) for one in opened)
+    headlines = headline(a.architecture), headline(b.architecture)
+    pair = paired(a, b)
+    found = tuple(differences(pair))
+    separate = weights == "own" or bool(a.origin and b.origin)
+    if separate:
+        a, b, words = pair.a, pair.b, f"A's {_origin(a)}, and B's {_origin(b)}"
+    else:
+        a, b, words = _sharing_weights(pair, progress)
+    comparison = Comparison((first.name, second.name), headlines, words, separate, found, notes=_deviations(a, b))
+    if a.specimen.built.input_shape != b.specimen.built.input_shape:
+        return replace(comparison, weights="none: the models take different images, so neither was run")
+
+    errors = errors_by_role(a, b)
+    wrong = unmatched(errors)
+    images, runs = images_for(a), []
+    for side in (a, b):
+        progress(f"Running {side.label} and its reference in float64")
+        runs.append(run(side, images))
+    comparison = replace(
+        comparison,
+        stages=tuple(stage_errors(runs[0].stages, runs[1].stages)),
+        outputs=tuple(returned_errors(a, *runs)),
+        tolerance=tolerance_for(a, b, errors),
+        doubts=(*_doubts(a, runs[0]), *_doubts(b, runs[1]), *_coverage(*runs)),
+    )
+    if not (separate and wrong):
+        return comparison
+    if comparison.equivalent:
+        names = list(dict.fromkeys(name for role in wrong if role in b.roles for name in b.names(role)))
+        return replace(comparison, notes=(*comparison.notes, f"These tensors differ to no effect: {some(names)}."))
+    progress("Comparing the weights")
+    return replace(comparison, mismatches=tuple(mismatches(a, b, wrong)))
+
+
+def returned_errors(a: Side, ours: Run, theirs: Run) -> list[StageError]:
+    """Under A's names for its outputs."""
+    names = {binding.stage: name for name, binding in reversed(list(a.outputs.items()))}
+    return [replace(one, name=f"returned `{names[one.name]}`") for one in stage_errors(ours.returned, theirs.returned)]
+
+
+def tolerance_for(a: Side, b: Side, errors: dict[str, float]) -> float:
+    """The wider one only where rounding is all that sets the two apart."""
+    rounded = has_rounded_constants(a, b) or any(error > TOLERANCE for error in errors.values())
+    return ROUNDED if rounded and not unmatched(errors) else TOLERANCE
+
+
+def _sharing_weights(pair: Pair, progress: Progress) -> tuple[Side, Side, str]:
+    backwards = pair.b.origin is not None
+    giver, receiver = (pair.b, pair.a) if backwards else (pair.a, pair.b)
+    progress(f"Carrying weights from {giver.label} into {receiver.label}")
+    words = f"{giver.label}'s {_origin(giver)}" if giver.origin else f"drawn for {giver.label}"
+    if giver.origin is None:
+        giver = replace(giver, weights=giver.holdings.draw(giver.specimen.seed + FRESH))
+    writable = saved_names(receiver.holdings) | receiver.holdings.trainable
+    if giver.architecture.positions == receiver.architecture.positions == "fixed":
+        writable -= receiver.roles[POSITIONS].names  # to overwrite a computed table would hide a slip in its formula
+    receiver = replace(receiver, weights=carry(giver, receiver, writable).weights)
+    a, b = (receiver, giver) if backwards else (giver, receiver)
+    return a, b, f"{words}, carried into {receiver.label}"
+
+
+def _origin(side: Side) -> str:
+    return f"from {side.origin}" if side.origin else "as built"
+
+
+def _after_maps(stage: str) -> str:
+    return stage.replace(".attn.maps", ".attended")
+
+
+def _doubts(side: Side, measured: Run) -> list[str]:
+    if measured.infidelity <= TOLERANCE:
+        return []
+    return [
+        f"{side.label} leaves its own recovered architecture by {measured.infidelity:.1e} on a batch under no_grad. "
+        "It may mix images, draw random numbers or take another path there. `vitspec check` finds the line."
+    ]
+
+
+def _coverage(ours: Run, theirs: Run) -> list[str]:
+    shared = (stage for stage in ours.returned if stage in theirs.returned)
+    counts = {stage: [int((~one.returned[stage][0].isnan()).sum()) for one in (ours, theirs)] for stage in shared}
+    return [
+        f"A and B return different tokens of `{stage}`: {first} and {second} values."
+        for stage, (first, second) in counts.items()
+        if ours.returned[stage].shape == theirs.returned[stage].shape
+        and not ours.returned[stage].isnan().equal(theirs.returned[stage].isnan())
+    ]
+
+
+def _deviations(a: Side, b: Side) -> tuple[str, ...]:
+    """They tell which side to mend."""
+    first = {(side.label, finding.clause): finding for side in (a, b) for finding in reversed(side.findings)}
+    return tuple(f"{label} deviates under {clause}. {finding.seen}" for (label, clause), finding in first.items())

@@ -1,0 +1,138 @@
+"""`convert`: write one model's weights under another's names and layouts."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from safetensors.torch import load, save
+
+from vitspec.clauses.specimen import TOLERANCE
+from vitspec.errors import VitspecError
+from vitspec.files import write_whole
+from vitspec.porting.accounts import notes, reasons
+from vitspec.porting.advice import argument_for
+from vitspec.porting.carrying import carry, errors_by_role, narrowed, unmatched
+from vitspec.porting.checkpoints import State, loaded, saved_names, state_of, usual_dtype
+from vitspec.porting.comparison import returned_errors, tolerance_for
+from vitspec.porting.differences import Difference, Effect, differences, with_shifts_undone
+from vitspec.porting.measuring import distance, images_for, reference_stages, run
+from vitspec.porting.pairing import Pair, paired
+from vitspec.porting.sides import Progress, Request, Side, open_model, quiet, recovered
+
+
+class Refusal(VitspecError):
+    """B cannot compute what A does, whatever its weights."""
+
+    def __init__(self, obstacles: Iterable[Difference], reasons: Iterable[str] = ()) -> None:
+        self.obstacles, self.reasons = tuple(obstacles), tuple(reasons)
+        told = [*(f"{one.what}: {one.a} in A, {one.b} in B." for one in self.obstacles), *self.reasons]
+        super().__init__(f"B cannot express A. {' '.join(told)}")
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """A's weights as B's state_dict, not yet verified."""
+
+    pair: Pair
+    state: State
+    differences: tuple[Difference, ...]
+    notes: tuple[str, ...]  # all that was filled, dropped, folded or left as it was
+
+
+@dataclass(frozen=True)
+class Conversion:
+    path: Path
+    origin: str
+    tensors: int
+    dtype: str
+    warnings: tuple[Difference, ...]
+    arguments: Mapping[Difference, str]  # for a warning, the KEY=VALUE for B that removes it
+    notes: tuple[str, ...]
+    error: float  # between the outputs of the two models, in float64
+    matched_error: float | None  # once B has A's eps and GELU; None if it has them already
+
+
+def convert(
+    first: Request,
+    second: Request,
+    path: Path,
+    *,
+    overwrite: bool = False,
+    as_built: bool = False,
+    progress: Progress = quiet,
+) -> Conversion:
+    """With `as_built`, A needs neither a checkpoint nor a hub. Nothing is written unless it has been verified."""
+    check_destination(path, overwrite)
+    source = open_model(first, "A", progress)
+    if not (source.origin or as_built or source.specimen.built.borrowed):
+        raise VitspecError(
+            f"{first.name} comes with no weights, so there is nothing to convert. Give a checkpoint with --weights "
+            "FILE, or add --as-built if its constructor loads them."
+        )
+    target = open_model(second, "B", progress, published=False)
+    a, b = recovered(source, progress), recovered(target, progress)
+    progress("Carrying the weights")
+    ported = port(a, b)
+    content = save(ported.state, metadata={"format": "pt"})
+    progress("Loading the result with strict=True, and running both models in float64")
+    error, matched_error = verify(ported, load(content))
+    warnings = tuple(one for one in ported.differences if one.effect in (Effect.SHIFT, Effect.OUTPUT))
+    shifts = [one for one in warnings if one.effect is Effect.SHIFT]
+    if shifts:
+        progress("Looking for the arguments that make B match A")
+    arguments = {one: argument for one in shifts if (argument := argument_for(one, ported.pair.b))}
+
+    progress(f"Writing {path}")
+    check_destination(path, overwrite)  # again, since a minute may have passed
+    write_whole(path, content)
+    if path.read_bytes() != content:
+        path.unlink()
+        raise VitspecError(f"{path} did not read back as it was written, and was removed. Check the disk.")
+    dtype = str(usual_dtype(ported.state.values())).removeprefix("torch.")
+    origin = a.origin or f"{first.name}, as built"
+    return Conversion(path, origin, len(ported.state), dtype, warnings, arguments, ported.notes, error, matched_error)
+
+
+def check_destination(path: Path, overwrite: bool) -> None:
+    if path.suffix != ".safetensors":
+        raise VitspecError(f"The output is a safetensors file, so name it {path.stem or 'FILE'}.safetensors.")
+    if path.exists() and not path.is_file():
+        raise VitspecError(f"{path} is not a file. Name another.")
+    if path.exists() and not overwrite:
+        raise VitspecError(f"{path} exists. Name another file, or add --force to replace it.")
+
+
+def port(a: Side, b: Side) -> Port:
+    """Raises Refusal if B cannot express A."""
+    pair = paired(a, b)
+    a, b, found = pair.a, pair.b, tuple(differences(pair))
+    if obstacles := [one for one in found if one.effect is Effect.STRUCTURE]:
+        raise Refusal(obstacles)
+    carried = carry(a, b, saved_names(b.holdings))
+    weights = narrowed(carried, a)
+    if wrong := unmatched(errors_by_role(a, replace(b, weights=weights))):
+        raise Refusal([one for one in found if one.effect is Effect.TENSOR], reasons(a, b, wrong))
+    return Port(pair, state_of(b.holdings, weights), found, tuple(notes(a, b, carried)))
+
+
+def verify(ported: Port, state: State) -> tuple[float, float | None]:
+    """The error of B on `state`, as it is and with its shifts undone. Raises unless shifts explain all of it."""
+    a, b = ported.pair.a, ported.pair.b
+    b = replace(b, weights=loaded(b.holdings, state, "The converted weights do not load into B"))
+    images = images_for(a)
+    ours, theirs = run(a, images), run(b, images)
+    error, matched = max(one.error for one in returned_errors(a, ours, theirs)), None
+    if any(one.effect is Effect.SHIFT for one in ported.differences):
+        stages = reference_stages(
+            replace(b, architecture=with_shifts_undone(b.architecture, ported.differences)), images
+        )
+        matched = max(distance(stages[stage], output[:1]) for stage, output in ours.returned.items())
+    unexplained, infidelity = error if matched is None else matched, max(ours.infidelity, theirs.infidelity)
+    if unexplained > tolerance_for(a, b, errors_by_role(a, b)) or infidelity > TOLERANCE:
+        culprit = a if ours.infidelity > theirs.infidelity else b
+        raise VitspecError(
+            f"The converted weights give outputs that are off by {max(unexplained, infidelity):.1e}, and no difference "
+            f"of architecture explains it. Nothing was written. Run `vitspec check {culprit.request.name}`: it may mix "
+            "images, draw random numbers in eval mode, or take another path under no_grad."
+        )
+    return error, matched

@@ -1,0 +1,275 @@
+"""How two architectures differ, and what each difference means for a port."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from enum import Enum
+from os.path import commonprefix
+from typing import Any
+
+from vitspec.porting.naming import folded
+from vitspec.porting.pairing import Pair, tail
+from vitspec.porting.sides import POSITIONS, Side
+from vitspec.recovery.facts import site_of
+from vitspec.recovery.sheets import NEARLY, same
+from vitspec.reference import architecture as specs
+from vitspec.results import Location
+
+
+class Effect(Enum):
+    NONE = "cannot change any output"
+    SHIFT = "only shifts the numbers"
+    TENSOR = "one side has a tensor that the other lacks, so the weights decide"
+    OUTPUT = "the two return other things from the same computation"
+    STRUCTURE = "no weights can make up for it"
+
+
+@dataclass(frozen=True)
+class Place:
+    part: str  # of the reference, with runs of blocks folded: "blocks.0-11.mlp.activation"
+    in_a: Location | None
+    in_b: Location | None
+
+
+@dataclass(frozen=True)
+class Difference:
+    what: str
+    a: str
+    b: str
+    effect: Effect
+    places: tuple[Place, ...]
+    paths: tuple[str, ...] = ()  # into the architecture
+    wanted: Any = None  # A's value there
+
+
+@dataclass(frozen=True)
+class _Change:
+    path: str
+    a: Any
+    b: Any
+    owners: tuple[Any, Any] = (None, None)  # the specs that hold the two values
+
+
+GELUS = ("gelu", "gelu_tanh", "quick_gelu")
+_SHIFTS = ("eps", "eps_outside", "unbiased")
+_TENSORS = ("gain", "layer_scale", "positions")  # and every bias
+_WORDS = {
+    "eps": "norm eps",
+    "kind": "kind of norm",
+    "gain": "norm gain",
+    "unbiased": "variance over D - 1",
+    "eps_outside": "eps outside the square root",
+    "scale": "attention scale",
+    "hidden": "MLP width",
+    "gated": "MLP gate",
+    "outputs": "number of outputs",
+    "placement": "place of the norm",
+    "masked": "attention mask",
+    "layer_scale": "LayerScale",
+    "first_bias": "bias of the MLP's first layer",
+    "second_bias": "bias of the MLP's second layer",
+    "projection": "attention output projection",
+    "pixel_affine": "pixel scaling",
+}
+# The parts whose lines show a fact best, where that is not the part that holds it.
+_SHOWN_BY = {
+    "query_bias": "query",
+    "key_bias": "key",
+    "value_bias": "value",
+    "projection_bias": "proj",
+    "projection": "proj",
+    "first_bias": "fc1",
+    "second_bias": "fc2",
+    "gate_bias": "gate",
+    "image_size": "patch_embed",
+    "depth": "blocks.0.attn_residual",
+}
+
+
+def differences(pair: Pair) -> list[Difference]:
+    """In the order of the forward pass. The same change in many places is one difference."""
+    a, b = pair.a, pair.b
+    groups: dict[tuple[str, str, str, Effect], list[_Change]] = {}
+    for change in _changes(a, b):
+        key = _what(change), _in_words(change.a), _in_words(change.b), _effect(change)
+        groups.setdefault(key, []).append(change)
+    found = [
+        Difference(*key, _places(group, a, b), tuple(change.path for change in group), group[0].a)
+        for key, group in groups.items()
+    ]
+    return [*found, *_fixed_tables(a, b), *_readouts(pair)]
+
+
+def with_shifts_undone(architecture: specs.Architecture, found: Iterable[Difference]) -> specs.Architecture:
+    """B's architecture, had it A's eps and A's flavour of GELU."""
+    for difference in (one for one in found if one.effect is Effect.SHIFT):
+        for path in difference.paths:
+            architecture = _with(architecture, path.split("."), difference.wanted)
+    return architecture
+
+
+def has_rounded_constants(a: Side, b: Side) -> bool:
+    """Whether some constant is the same on both sides only to float32's precision."""
+    return any(_is_rounding(change) for change in _walk("", a.architecture, b.architecture))
+
+
+def key_bias_is_idle(spec: specs.AttentionSpec) -> bool:
+    """It adds the same to all the logits of a query, unless the keys are normalised or turned."""
+    return spec.key_norm is None and spec.rotary is None
+
+
+def part_at(architecture: specs.Architecture, path: str) -> Any:
+    spec: Any = architecture
+    for name in path.split("."):
+        spec = spec[int(name)] if name.isdigit() else getattr(spec, name)
+    return spec
+
+
+def _changes(a: Side, b: Side) -> Iterator[_Change]:
+    if len(a.architecture.blocks) != len(b.architecture.blocks):
+        yield _Change("depth", len(a.architecture.blocks), len(b.architecture.blocks))
+    changes = [change for change in _walk("", a.architecture, b.architecture) if not _is_rounding(change)]
+    # Sizes that merely follow from another change would bury it.
+    resized = {change.path.rpartition(".")[0] for change in changes if change.path.endswith(".head_size")}
+    for change in changes:
+        part, _, name = change.path.rpartition(".")
+        if not (part in resized and name in ("value_size", "scale")):
+            yield change
+
+
+def _walk(path: str, a: Any, b: Any, owners: tuple[Any, Any] = (None, None)) -> Iterator[_Change]:
+    if a == b:
+        return
+    if type(a) is type(b) and is_dataclass(a) and not isinstance(a, specs.ActivationSpec | specs.PoolSpec):
+        for name in (one.name for one in fields(a)):
+            yield from _walk(f"{path}.{name}".lstrip("."), getattr(a, name), getattr(b, name), (a, b))
+    elif isinstance(a, tuple) and not all(isinstance(item, int) for item in (*a, *b)):
+        is_chain = not any(isinstance(item, tuple | specs.BlockSpec) for item in (*a, *b))
+        if not is_chain or list(map(type, a)) == list(map(type, b)) or tail(a, b) or tail(b, a):
+            for number, items in enumerate(zip(a, b, strict=False)):
+                yield from _walk(f"{path}.{number}", *items)
+        elif path.count(".") > 1:  # the outermost chains are told by `_readouts`
+            yield _Change(path, a, b, owners)
+    else:
+        yield _Change(path, a, b, owners)
+
+
+def _is_rounding(change: _Change) -> bool:
+    a, b = change.a, change.b
+    if isinstance(a, specs.ActivationSpec) and isinstance(b, specs.ActivationSpec):
+        return a.name == b.name
+    return isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=NEARLY)
+
+
+def _what(change: _Change) -> str:
+    name = change.path.rpartition(".")[2]
+    if name == "bias":
+        return {specs.NormSpec: "norm bias", specs.PatchSpec: "patch bias"}.get(type(change.owners[0]), "head bias")
+    if name.isdigit():
+        return {specs.PoolSpec: "pooling", specs.ActivationSpec: "activation"}.get(type(change.a), "readout")
+    return _WORDS.get(name, name.replace("_", " "))
+
+
+def _effect(change: _Change) -> Effect:
+    name = change.path.rpartition(".")[2]
+    if name == "key_bias" and all(map(key_bias_is_idle, change.owners)):
+        return Effect.NONE
+    if name in _SHIFTS or all(
+        isinstance(one, specs.ActivationSpec) and one.name in GELUS for one in (change.a, change.b)
+    ):
+        return Effect.SHIFT
+    return Effect.TENSOR if name in _TENSORS or name.endswith("bias") else Effect.STRUCTURE
+
+
+def _in_words(value: Any) -> str:
+    match value:
+        case None | False if not isinstance(value, float):
+            return "absent"
+        case True:
+            return "present"
+        case float():
+            return f"{value:.7g}"
+        case specs.ActivationSpec():
+            return value.name
+        case specs.NormSpec():
+            return "LayerNorm" if value.kind == "layer" else "RMSNorm"
+        case specs.HeadNormSpec():
+            return _in_words(value.norm)
+        case specs.PoolSpec():
+            return " joined with ".join(map(_in_words, value.parts))
+        case specs.Pooling():
+            tokens = " and ".join([*(f"token {token}" for token in value.tokens), *["patches"] * value.patches])
+            return tokens if value.how == "token" else f"{value.how} of {tokens}"
+        case specs.DenseSpec():
+            return f"linear to {value.outputs}"
+        case specs.AttentionPoolSpec():
+            return "attention pooling"
+        case specs.ResidualMlpSpec():
+            return "residual MLP"
+        case specs.AverageSpec():
+            return f"the average of {len(value.heads)} heads"
+        case (int(), *_):
+            return "x".join(map(str, value))
+        case tuple():
+            return f"({', '.join(map(_in_words, value)) or 'the tokens as they are'})"
+    return str(value)
+
+
+def _places(changes: Sequence[_Change], a: Side, b: Side) -> tuple[Place, ...]:
+    """One for each pair of lines."""
+    places: dict[tuple[str, str], list[Place]] = {}
+    for change in changes:
+        place = Place(change.path, _line(change.path, a), _line(change.path, b))
+        places.setdefault((str(place.in_a), str(place.in_b)), []).append(place)
+    return tuple(replace(alike[0], part=folded(place.part for place in alike)) for alike in places.values())
+
+
+def _line(path: str, side: Side) -> Location | None:
+    part, dot, name = path.rpartition(".")
+    if path == "input_norm":
+        return side.sites.get(path) or side.sites.get("token_embed")
+    return site_of(f"{part}{dot}{_SHOWN_BY.get(name, name)}", side.sites)
+
+
+def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
+    """Tables that no training changes are part of the architecture."""
+    first, second = a.architecture, b.architecture
+    if first.positions == second.positions == "fixed" and a.roles[POSITIONS].shape == b.roles[POSITIONS].shape:
+        tables = [side.read(POSITIONS)[first.prefix_tokens :] for side in (a, b)]
+        if not same(tables[1], tables[0], NEARLY):
+            place = Place(POSITIONS, _line("positions", a), _line("positions", b))
+            yield Difference("fixed position table", "one", "another", Effect.TENSOR, (place,))
+    angles = [role for role in a.roles if role in b.roles and role.endswith((".rotary.cos", ".rotary.sin"))]
+    turned = [role for role in angles if not same(b.read(role), a.read(role), NEARLY)]
+    if turned and first.tokens == second.tokens:
+        changes = dict.fromkeys(_Change(f"{role.partition('.after_')[0]}.rotary", None, None) for role in turned)
+        yield Difference("rotary angles", "one set", "another", Effect.STRUCTURE, _places(list(changes), a, b))
+
+
+def _readouts(pair: Pair) -> Iterator[Difference]:
+    a, b = pair.a, pair.b
+    for number, chains in enumerate(zip(a.architecture.readouts, b.architecture.readouts, strict=True)):
+        kinds = [list(map(type, chain)) for chain in chains]
+        if kinds[0] == kinds[1]:
+            continue
+        shared = len(commonprefix([[kind.__name__ for kind in chain] for chain in kinds]))
+        lines = [
+            side.sites.get(f"readouts.{number}.{min(shared, len(chain) - 1)}")
+            or side.sites.get(f"blocks.{len(side.architecture.blocks) - 1}.mlp_residual")
+            for side, chain in zip((a, b), chains, strict=True)
+        ]
+        effect = Effect.OUTPUT if f"outputs.{number}" in (*a.tails, *b.tails) else Effect.STRUCTURE
+        place = Place(f"readouts.{number}", *lines)
+        yield Difference("readout", _in_words(chains[0]), _in_words(chains[1]), effect, (place,))
+    for one in pair.unpaired:
+        values = ("present", "absent") if one.label == a.label else ("absent", "present")
+        yield Difference(f"output `{one.output}`", *values, Effect.OUTPUT if one.tensors else Effect.NONE, ())
+
+
+def _with(spec: Any, path: Sequence[str], value: Any) -> Any:
+    if not path:
+        return value
+    name, *rest = path
+    if name.isdigit():
+        return tuple(_with(item, rest, value) if number == int(name) else item for number, item in enumerate(spec))
+    return replace(spec, **{name: _with(getattr(spec, name), rest, value)})

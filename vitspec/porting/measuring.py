@@ -1,0 +1,110 @@
+"""Run a model and its reference in float64, and measure how far two such runs are apart."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vitspec.clauses.outcome import Crash
+from vitspec.clauses.specimen import split_batch
+from vitspec.porting.sides import Side, Unrecovered, line_of
+from vitspec.recovery.rebuilding import filled, skeleton
+from vitspec.recovery.sheets import relative_error
+from vitspec.reference.architecture import ActivationSpec, PoolSpec
+from vitspec.reference.variants import Activation, Pool
+from vitspec.tracing.borrowing import Weights, cast
+from vitspec.tracing.promotion import Float64
+
+Stages = Mapping[str, Tensor]
+
+ROUNDED = 1e-5  # where a constant or a sum of weights was rounded to float32: 6e-8, grown through the blocks
+_BATCH = 2  # so that a model which mixes images gives itself away
+_UNSEEN = 3  # salts the images, which recovery must not have met
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    stages: Stages  # of the model's reference, for the first image
+    returned: Stages  # by the model itself, laid out as the reference's stages; NaN where it returns nothing
+
+    @property
+    def infidelity(self) -> float:
+        """How far the model is from the reference that was recovered from it."""
+        return max(distance(output[:1], self.stages[stage]) for stage, output in self.returned.items())
+
+
+@dataclass(frozen=True)
+class StageError:
+    name: str
+    error: float  # max|B - A| / max|A|; infinite if the shapes differ
+
+
+def images_for(side: Side) -> Tensor:
+    return side.specimen.images(_BATCH, salt=_UNSEEN)
+
+
+def run(side: Side, images: Tensor) -> Run:
+    weights = cast(side.weights, torch.float64)
+    stages = _reference_stages(side, weights, images)
+    returned: dict[str, Tensor] = {}
+    for name, output in _outputs(side, weights, images).items():
+        binding = side.outputs[name]
+        laid = returned.setdefault(
+            binding.stage, output.new_full((len(images), *stages[binding.stage].shape[1:]), math.nan)
+        )
+        laid.flatten(1)[:, binding.index] = output.nan_to_num(math.inf, math.inf, -math.inf)
+    return Run(_finished(side, stages), _finished(side, returned))
+
+
+def reference_stages(side: Side, images: Tensor) -> Stages:
+    return _finished(side, _reference_stages(side, cast(side.weights, torch.float64), images))
+
+
+def stage_errors(a: Stages, b: Stages) -> Iterator[StageError]:
+    return (StageError(name, distance(b[name], a[name])) for name in a if name in b)
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    """Over the elements that both have."""
+    if actual.shape != expected.shape:
+        return math.inf
+    both = ~(actual.isnan() | expected.isnan())
+    if both.all():
+        return relative_error(actual, expected)
+    return relative_error(actual[both], expected[both]) if both.any() else math.inf
+
+
+def _reference_stages(side: Side, weights: Weights, images: Tensor) -> Stages:
+    with torch.no_grad(), side.specimen.threads():
+        return filled(skeleton(side.architecture), side.roles, weights).stages(images[:1])
+
+
+def _outputs(side: Side, weights: Weights, images: Tensor) -> Stages:
+    specimen, opening = side.specimen, f"Cannot run {side.label} ({side.request.name})."
+    try:
+        # Not calmed: a dropout that is left on in eval mode must show.
+        running = specimen.running(weights, f"on a batch of {len(images)}")
+        with specimen.threads(), running, Float64(calm=False).running(), torch.no_grad():
+            outputs = specimen.call(images)
+    except Crash as crash:
+        raise Unrecovered(f"{opening} {crash}{line_of(crash.location)}") from None
+    by_image = {}
+    for name, binding in side.outputs.items():
+        split = split_batch(outputs[name], binding.index.shape, len(images)) if name in outputs else None
+        if split is None:
+            raise Unrecovered(f"{opening} Its output `{name}` has no batch axis.")
+        by_image[name] = split.double()
+    return by_image
+
+
+def _finished(side: Side, stages: Stages) -> Stages:
+    """With the last steps that the other side takes and this one leaves to its caller."""
+    finished, whole = dict(stages), side.architecture
+    for stage, steps in side.tails.items():
+        for step in steps:
+            assert isinstance(step, PoolSpec | ActivationSpec)
+            layer = Pool(step, whole.prefix_tokens, whole.tokens) if isinstance(step, PoolSpec) else Activation(step)
+            finished[stage] = layer(finished[stage])
+    return finished

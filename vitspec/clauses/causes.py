@@ -15,7 +15,9 @@ DOWNSTREAM = (
     "scaling.parameters",
     "scaling.compute",
 )
-DOWNSTREAM += ("permutation.sensitive", "permutation.invariant", "permutation.reach", "scaling.resolution")
+DOWNSTREAM += ("permutation.sensitive", "permutation.invariant", "permutation.reach")
+MISWIRED = ("structure.heads", "structure.mlp")
+DISPLACED = ("plays two roles", "never reaches the output")
 
 
 def stage_of(check: Check) -> float | None:
@@ -67,6 +69,7 @@ def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str 
             and root.id not in ("structure.locked", "training.dropout")
         ):
             return root.id
-        if check.id == "training.parameters" and root.id == "structure.heads" and "two roles" in check.message:
+        # A layer that is called in place of another plays two roles, and leaves the other idle.
+        if check.id == "training.parameters" and root.id in MISWIRED and any(map(check.message.count, DISPLACED)):
             return root.id
     return None

@@ -8,7 +8,7 @@ from torch import Tensor
 from vitspec.clauses.outcome import Crash, Outcome, Unseen, absent, broken, held
 from vitspec.clauses.specimen import Specimen
 from vitspec.recovery.sheets import same
-from vitspec.recovery.sources import Source
+from vitspec.recovery.sources import Source, WeightMap
 from vitspec.recovery.walk import recover
 from vitspec.reference.architecture import Architecture
 from vitspec.results import Finding, Location
@@ -41,7 +41,7 @@ def judge(specimen: Specimen) -> Outcome:
         table = other.weights["token_embed.positions"]
         if table.shape[0] != whole.prefix_tokens + grid[0] * grid[1]:
             raise Unseen(f"At {size[0]}x{size[1]} the model has {table.shape[0]} tokens.", other.sites.get("positions"))
-        if problem := _problem(specimen, table, grid):
+        if problem := _prefix_problem(specimen, other.weights) or _problem(specimen, table, grid):
             seen = f"Going from a {whole.grid[0]}x{whole.grid[1]} grid to {grid[0]}x{grid[1]}, {problem}."
             return broken(Finding(CLAUSE, seen, MEND, _resampled_at(table) or other.sites.get("positions")))
         accepted.append(f"{grid[0]}x{grid[1]}")
@@ -67,6 +67,16 @@ def _attends_by_position(whole: Architecture) -> bool:
     return any(block.attn.rotary or block.attn.relative_bias for block in whole.blocks)
 
 
+def _prefix_problem(specimen: Specimen, resized: WeightMap) -> str | None:
+    def entering(roles: WeightMap) -> Tensor:
+        """A row that is split off the table looks like a part of the token, so only their sum can be compared."""
+        tokens = roles["token_embed.prefix"].read(specimen.weights)
+        return tokens + roles["token_embed.positions"].read(specimen.weights)[: len(tokens)]
+
+    unchanged = same(entering(resized), entering(specimen.recovery.weights))
+    return None if unchanged else "the positions of the prefix tokens change"
+
+
 def _problem(specimen: Specimen, table: Source, grid: tuple[int, int]) -> str | None:
     whole, own = specimen.architecture, specimen.recovery.weights["token_embed.positions"]
     prefix, count = whole.prefix_tokens, min(whole.patches, grid[0] * grid[1])
@@ -79,8 +89,6 @@ def _problem(specimen: Specimen, table: Source, grid: tuple[int, int]) -> str | 
         and same(after[prefix:][:count], before[prefix:][:count])
     ):
         return "the table is sliced as one long row, so patches get the positions of others"
-    if prefix and not same(after[:prefix] + 1, before[:prefix] + 1):
-        return "the positions of the prefix tokens change"
     if len(own.pieces) != 1 or not own.is_plain or table.names != own.names:
         return None  # computed for each grid, and not by slicing
     piece = own.pieces[0]

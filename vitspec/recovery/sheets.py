@@ -177,10 +177,15 @@ def constants(sheet: Sheet, path: Sequence[Node], names: Sequence[str]) -> Itera
         for value in node.inputs
         if not value.varying and carries_numbers(value) and (scalar(value) is None or value.tensor.numel() > 1)
     ]
-    labels = sheet.labels([node for node in path if node.order <= found[-1][0].order]) if found else {}
+    labels = sheet.labels(path) if found else {}
     for node, value in found:
+        meeting, entries = node.output, element_numbers(value).expand(node.output.tensor.shape)
+        if meeting not in labels:  # it goes into a statistic first, as in (x - mean) * (gain / deviation)
+            carried = follow({meeting: entries.double() + 1}, path)
+            meeting = next((one for one in carried if one in labels), meeting)
+            entries = carried[meeting].long() - 1
         index = torch.full((sheet.index.numel() + 1,), ABSENT)
-        index[labels_of(node.output, labels)] = element_numbers(value).expand(node.output.tensor.shape)
+        index[labels_of(meeting, labels)] = entries
         if index[1:].max() >= 0:
             yield Constant(node, value, index[1:].view(sheet.shape))
 

@@ -58,6 +58,7 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
     plan = trial.plan
     if isinstance(trial.outcome, Exception) and not plan.knows_image and not settings.input_shape:
         raise no_input(plan.blueprint.spell(plan.values(trial.size)), plan.input_shape(trial.size), trial.outcome)
+    trusted = set(_trusted(trial))
     if parameter_count(trial.made.model) > LARGE_MODEL:
         plan = _set_aside(plan, Role.CHANNELS, trial)  # so few cases will be built that more probes would not pay
     elif plan.varies(STRUCTURE):
@@ -66,8 +67,9 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
                 names = ", ".join(dotted(path) for path, each in plan.varied.items() if each is role)
                 notes.append(f"{names} does not change the {'input' if role is Role.CHANNELS else 'output'}'s size.")
                 plan = _set_aside(plan, role, trial)
+        trusted |= {path for path, role in plan.varied.items() if role is Role.CLASSES and settled(path) and trial.runs}
         plan = replace(plan, oblong=_takes_pairs(trial, settings), free_width=_width_is_free(trial, settings))
-    return Calibration(replace(trial, plan=plan), frozenset(_trusted(trial)), tuple(notes))
+    return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes))
 
 
 def _best_reading(blueprint: Blueprint, given: Values, settings: Settings) -> Trial:
@@ -208,7 +210,14 @@ def _channels_idle(trial: Trial, settings: Settings) -> bool:
 
 
 def _classes_idle(trial: Trial, settings: Settings) -> bool:
-    return trial.runs and not trial.shows(Role.CLASSES)
+    if not trial.runs or trial.shows(Role.CLASSES):
+        return False
+    # An output of another size that still follows the argument is the model's mistake, not a wrong guess.
+    with suppress(Refusal):
+        return (
+            attempt(trial.plan, replace(trial.size, classes=trial.size.classes + 2), settings).outcome == trial.outcome
+        )
+    return True
 
 
 def _set_aside(plan: Plan, role: Role, trial: Trial) -> Plan:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from vitspec.tracing.graph import Trace
 from vitspec.tracing.recorder import record
@@ -28,6 +29,8 @@ class Holdings:
         self.tensors: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
         self.registered = set(self.tensors)
         self._find_unregistered()
+        # A lazy layer that is never called has no values to lend.
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if not is_lazy(tensor)}
         parameters = {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
         self.trainable = {name for name, tensor in self.tensors.items() if tensor.requires_grad}
         # In a model frozen for inference, being frozen says nothing about a tensor.

@@ -13,7 +13,10 @@ from vitspec.reporting.facts import fold_blocks, unfold_blocks
 from vitspec.results import Facts
 
 FORMAT = 1
-_HEADER = "# Written by `vitspec lock`. Commit it: the clause structure.locked compares each model with its entry.\n"
+_HEADER = (
+    "# Written by `vitspec lock`. Commit it: the clause structure.locked compares each model with its entry.\n"
+    "# A model that takes sizes is built at one small, fixed size; `defaults.*` are its constructor's own.\n"
+)
 _MEND = "Restore it from version control, or delete it and run `vitspec lock`."
 
 Lock = Mapping[str, Facts]  # by the implementation's name

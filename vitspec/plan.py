@@ -1,5 +1,6 @@
 """What a run examines: each implementation with its settings, from the command line and the project's files."""
 
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +33,13 @@ class Plan:
                 "No implementation is named. Name one, as in `vitspec check mypkg.vit` or `pytest conformance --impl "
                 'mypkg.vit`, or add implementations = ["mypkg.vit"] under [tool.vitspec] in pyproject.toml.'
             )
+        for impl in self.impls:
+            try:
+                os.fsencode(impl)
+            except UnicodeEncodeError as error:
+                raise VitspecError(
+                    f"{impl} cannot be written in this system's encoding, {error.encoding}. Set PYTHONUTF8=1."
+                ) from None
 
     def jobs(self) -> list[Job]:
         self.project.make_importable()

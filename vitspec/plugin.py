@@ -34,7 +34,11 @@ def pytest_load_initial_conftests(
     known, folder = early_config.known_args_namespace, early_config.invocation_params.dir
     named = {path for path in known.file_or_dir if _names_suite(path)}
     if not named:
-        return (yield)
+        yield
+        typed = any(str(argument).startswith("--vit-impl") for argument in early_config.invocation_params.args)
+        if typed and not early_config.pluginmanager.has_plugin(HOOKS):  # else the repo's tests would pass in its place
+            raise pytest.UsageError("--vit-impl needs the suite to be named: pytest conformance --vit-impl mypkg.vit")
+        return
 
     local = folder / "conformance"
     if not local.exists() or local.resolve() == SUITE:

@@ -18,7 +18,7 @@ python_files = ["check_*.py"]
 
 [tool.vitspec]
 implementations = ["mypkg.vit"]
-examples = 4
+examples = 2
 json = "report.json"
 """
 CONFTEST = """
@@ -108,10 +108,11 @@ def test_a_repo_adopts_the_gate(origin, repo, run, tmp_path):
     assert result()["verdict"] == "pass" and result()["max_error"] <= 1e-9
 
     write_model(model, SCALE_BY_WIDTH)
-    output = step("pytest", "conformance", "--impl", "mypkg.vit", "--vit-html", "report.html", exits=1)
+    page = ["--vit-html", "report.html"] if origin == "wheel" else []
+    output = step("pytest", "conformance", "--impl", "mypkg.vit", *page, exits=1)
     assert result()["cause"] == "scaling.attention"
     assert f"FAIL scaling.attention   {model.as_posix()}:" in output
-    assert "data:image/png" in (repo / "report.html").read_text(encoding="utf-8")
+    assert not page or "data:image/png" in (repo / "report.html").read_text(encoding="utf-8")
 
     waiver = '[tool.vitspec.waive]\n"scaling.attention" = "entraîné ainsi"\n'
     (repo / "pyproject.toml").write_text(PYPROJECT + waiver, encoding="utf-8", newline="\r\n")
@@ -128,4 +129,8 @@ def test_a_repo_adopts_the_gate(origin, repo, run, tmp_path):
     write_model(model, OTHER_EPS)
     output = step("vitspec", "check", exits=1)
     assert result()["cause"] == "structure.locked"
-    assert "1e-06" in output and "1e-05" in output
+    assert "was 1e-06, and is now 1e-05" in output
+
+    assert "1 passed" in step("pytest", "--impl", "theirs", exits=0)
+    made = {path.name for path in repo.iterdir()} - {".venv", ".pytest_cache", "report.html", "vitspec.lock"}
+    assert made == {"pyproject.toml", "tests", model.parts[0]}

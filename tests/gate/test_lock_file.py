@@ -25,7 +25,7 @@ def path(repo):
 
 def test_the_file_is_small_and_reads_back(path):
     update_lock(path, {"modèle.vit": FACTS})
-    assert path.read_text(encoding="utf-8").splitlines()[1:] == [
+    assert path.read_text(encoding="utf-8").splitlines()[2:] == [
         "format = 1",
         "",
         '[architecture."modèle.vit"]',

@@ -41,6 +41,18 @@ def test_a_wrong_setup_is_one_message(repo, run, table, options, message):
     assert done.returncode == 4 and message in done.stdout and "Traceback" not in done.stdout, done.stdout
 
 
+def test_a_model_named_without_the_suite_is_not_passed_over(repo, run):
+    (repo / "test_theirs.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
+    done = run("pytest", "--vit-impl", "mypkg.vit")
+    assert done.returncode == 4 and "needs the suite to be named" in done.stdout, done.stdout
+
+
+def test_a_name_that_the_locale_cannot_hold_is_one_message(repo, run):
+    (repo / "pyproject.toml").write_text('[tool.vitspec]\nimplementations = ["modèle.py"]', encoding="utf-8")
+    done = run("vitspec", "check", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert done.returncode == 4 and "Set PYTHONUTF8=1" in done.stdout, done.stdout
+
+
 def test_impl_reaches_vitspec_past_a_repos_own_folder(repo, run):
     (repo / "conformance").mkdir()
     done = run("pytest", "conformance", "--impl", "a", "--vit-arg", "depth")

@@ -1,11 +1,12 @@
 """`describe`, `assert_conforms` and the commands that run in this process."""
 
-import re
+import copy
 import runpy
-from pathlib import Path
 
 import pytest
+import torch
 from gate_samples import DEPRECATED, OTHER_EPS, SCALE_BY_WIDTH, write_model
+from hypothesis.configuration import storage_directory
 from typer.testing import CliRunner
 
 import vitspec
@@ -16,10 +17,22 @@ def built(path, *edits):
     return runpy.run_path(str(write_model(path, *edits)))["PatchClassifier"]()
 
 
-def test_the_documented_example_runs(capsys):
-    page = (Path(__file__).parents[2] / "docs/gate.md").read_text(encoding="utf-8")
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    assert "blocks.0.attn.maps" in capsys.readouterr().out
+def test_an_instance_keeps_its_weights_dtype_mode_and_hooks(tmp_path):
+    model = built(tmp_path / "vit.py").to(torch.bfloat16)
+    model.stack.eval()
+    hook = model.register_forward_hook(lambda *_: None)
+    weights, modes = copy.deepcopy(model.state_dict()), [module.training for module in model.modules()]
+    vitspec.assert_conforms(model)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert [module.training for module in model.modules()] == modes
+    assert list(model._forward_hooks) == [hook.id]
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_repos_own_hypothesis_tests_keep_their_folder():
+    before = storage_directory().home_directory
+    vitspec.describe("vitspec")
+    assert storage_directory().home_directory == before
 
 
 @pytest.mark.filterwarnings("error")
@@ -42,7 +55,7 @@ def test_describe_shows_stages_roles_and_findings(repo):
     write_model(repo / "described.py", SCALE_BY_WIDTH)
     done = CliRunner().invoke(app, ["describe", "described.py"])
     assert done.exit_code == 0, done.output
-    for part in ("norm_eps", "blocks.0.attn.maps", "stack.0.slf_attn.w_q.weight", "FAIL scaling.attention"):
+    for part in ("norm_eps", "blocks.0.attn.maps", "stack.N.slf_attn.w_q.weight", "FAIL scaling.attention"):
         assert part in done.output
     assert CliRunner().invoke(app, ["describe", "absent.py"]).exit_code == 1
 

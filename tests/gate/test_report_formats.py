@@ -14,6 +14,7 @@ from markdown_it import MarkdownIt
 from vitspec.catalogue import CLAUSES
 from vitspec.reporting import github
 from vitspec.reporting.description import Description
+from vitspec.reporting.facts import fold_roles
 from vitspec.reporting.html import html_report
 from vitspec.reporting.json_report import json_report
 from vitspec.reporting.terminal import render, summary
@@ -63,9 +64,9 @@ def test_the_cause_leads_and_its_consequences_are_folded_under_it():
 
 
 def test_each_independent_finding_of_a_clause_is_shown():
-    findings = tuple(Finding("structure.norm", seen) for seen in ("Post-norm.", "Over tokens."))
+    findings = tuple(Finding("structure.norm", seen, "Mend it.") for seen in ("Post-norm.", "Over tokens."))
     text = render(summary([result_with(Check("structure.norm", "failed", "Post-norm.", findings))]))
-    assert "Post-norm." in text and "Over tokens." in text
+    assert "Post-norm." in text and "Over tokens." in text and text.count("Mend it.") == 1
 
 
 def test_a_failure_is_shown_when_its_cause_was_not_selected():
@@ -88,10 +89,11 @@ def test_waivers_are_reported_used_or_not():
 
 
 def test_a_sweep_ends_in_a_table_that_keeps_long_names():
-    long = "timm:" + "x" * 90
-    text = render(summary([passing(long), failing(), unrecognised(), unloadable()]), width=80)
-    assert text.count("x") >= 90
-    assert re.search(r"^mypkg.vit +fail +3.1e-02 +scaling.attention$", text, re.MULTILINE)
+    results = [passing("timm:" + "Z" * 90), failing(), unrecognised(), unloadable()]
+    assert render(summary(results), width=80).count("Z") == 90
+    text = render(summary(results), width=160)
+    assert re.search(r" pass +3.0e-16 +no qkv bias$", text, re.MULTILINE)
+    assert re.search(r"^mypkg.vit +fail +3.1e-02 +scaling.attention at mypkg/vit.py:31$", text, re.MULTILINE)
     assert text.endswith("4 models: 1 pass, 1 fail, 1 unverified, 1 error")
 
 
@@ -160,8 +162,14 @@ def test_a_sweeps_page_has_a_cell_for_each_model_and_clause():
     assert "Did you mean mypkg.vit?" in page.text
 
 
+def test_roles_are_folded_only_where_every_block_agrees():
+    alike = {f"layer_{n}.mlp.1.bias": f"block {n} mlp fc2 bias" for n in range(3)}
+    unlike = {"layer_0.g": "block 0 MLP norm weight", "layer_1.g": "block 1 MLP norm weight", "layer_2.g": "unused"}
+    assert fold_roles(alike | unlike) == {"layer_N.mlp.1.bias": "block N mlp fc2 bias", **unlike}
+
+
 def test_a_description_shows_in_a_terminal_and_in_a_notebook():
     description = Description(failing(AWKWARD))
     for text in (str(description), Page(description._repr_html_()).text):
-        for part in (AWKWARD, "blocks.0-1.attn.heads", "[2, 3, 5, 5]", "the class token", LINE.source):
+        for part in (AWKWARD, "blocks.0-1.attn", "heads=3", "[2, 3, 5, 5]", "the class token", LINE.source):
             assert part in text

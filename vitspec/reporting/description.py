@@ -3,16 +3,17 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitspec.reporting.facts import fold_blocks
-from vitspec.reporting.narrative import error_text, shape_text
-from vitspec.reporting.terminal import plain, render, told
-from vitspec.results import Facts, Result
+from vitspec.reporting.facts import by_part, fold_roles
+from vitspec.reporting.narrative import error_text, overview, shape_text
+from vitspec.reporting.terminal import captioned, plain, render, told
+from vitspec.results import Facts, Location, Result
 
 _NOTEBOOK_WIDTH = 110
 
@@ -40,21 +41,24 @@ class Description:
     def _parts(self) -> Iterator[RenderableType]:
         portrait = self.result.portrait
         yield plain(self.result.impl, "bold")
-        yield from (plain(line) for line in (portrait.case, portrait.headline) if line)
-        if portrait.variants:
-            yield plain(f"Variants: {'; '.join(portrait.variants)}")
+        yield from captioned(overview(self.result))
         yield Text()
-        yield from _table(("Architecture", "Value"), fold_blocks(portrait.architecture).items())
+        yield from _table(("Part", "Architecture"), by_part(portrait.architecture).items())
         yield from _table(
             ("Stage", "Shape", "Error", "Line"),
-            ((s.name, shape_text(s.shape), error_text(s.error), s.location or "") for s in portrait.stages),
+            ((s.name, shape_text(s.shape), error_text(s.error), _line(s.location)) for s in portrait.stages),
         )
-        yield from _table(("Parameter", "Role"), portrait.roles.items())
+        yield from _table(("Parameter", "Role"), fold_roles(portrait.roles).items())
         yield from list(told(self.result, flags=None)) or [Text("No findings at this size.")]
 
 
+def _line(location: Location | None) -> str:
+    """Without the folders, which for a library would fill the table."""
+    return "" if location is None else f"{PurePath(location.file).name}:{location.line}"
+
+
 def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[RenderableType]:
-    columns = (Column(header, overflow="fold") for header in headers)
+    columns = (Column(header, overflow="fold", no_wrap=header == headers[0]) for header in headers)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(plain(str(cell)) for cell in row))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib import style
-from matplotlib.colors import hsv_to_rgb
+from matplotlib.colors import Normalize, hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -72,14 +72,16 @@ def pixels_by_token(pixel_tokens: Sequence[Sequence[int]]) -> str:
 def attention_side_by_side(maps: AttentionMaps) -> str:
     model, reference = np.array(maps.model), np.array(maps.reference)
     both = np.concatenate([model.ravel(), reference.ravel()])
-    top = both[np.isfinite(both)].max(initial=_FLOOR)
-    panels = [("model", model, "viridis", top), ("reference", reference, "viridis", top)]
+    # One scale for both, and not from zero: random weights give nearly flat maps.
+    shared = Normalize()
+    shared.autoscale(np.ma.masked_invalid(both))
+    panels = [("model", model, "viridis", shared), ("reference", reference, "viridis", shared)]
     if model.shape == reference.shape:
-        panels.append(("|difference|", np.abs(model - reference), "Reds", None))
+        panels.append(("|difference|", np.abs(model - reference), "Reds", Normalize(vmin=0)))
 
     figure = Figure(figsize=(10.2, 2.9), layout="constrained")
-    for axes, (title, weights, colours, most) in zip(figure.subplots(1, len(panels)), panels, strict=True):
-        figure.colorbar(axes.imshow(weights, cmap=colours, vmin=0, vmax=most, interpolation="nearest"), ax=axes)
+    for axes, (title, weights, colours, scale) in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        figure.colorbar(axes.imshow(weights, cmap=colours, norm=scale, interpolation="nearest"), ax=axes)
         axes.set(title=title, xlabel="key", ylabel="query")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, integer=True))

@@ -37,7 +37,7 @@ def step_summary(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
     lines = [
         "## vitspec",
         "",
-        "| Model | Verdict | Worst error | Architecture, or what is wrong |",
+        "| Model | Verdict | Worst error | Cause or variants |",
         "|---|---|---|---|",
     ]
     for result in results:

@@ -9,8 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vitspec.catalogue import CLAUSES
 from vitspec.reporting import figures
-from vitspec.reporting.facts import fold_blocks
-from vitspec.reporting.narrative import error_text, narrate, reason, shape_text, tally, totals
+from vitspec.reporting.facts import by_part, fold_roles
+from vitspec.reporting.narrative import error_text, narrate, overview, reason, shape_text, totals
 from vitspec.results import Portrait, Result, StageReport
 
 MOST_ILLUSTRATED = 20  # models; plots for each of a sweep's hundreds would take minutes and tens of megabytes
@@ -32,7 +32,7 @@ def html_report(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (error_text, fold_blocks, reason, shape_text, tally, totals)
+    helpers = (by_part, error_text, fold_roles, overview, reason, shape_text, totals)
     environment.filters |= {helper.__name__: helper for helper in helpers} | {"by_block": _by_block}
     illustrated = sorted(results, key=lambda result: (result.verdict != "fail", result.verdict == "pass"))
     plots = {result.impl: _plots(result.portrait) for result in illustrated[:MOST_ILLUSTRATED]}

@@ -41,7 +41,7 @@ def narrate(result: Result, flags: Sequence[str] | None = ()) -> list[Item]:
 def fault(result: Result, check: Check, flags: Sequence[str] | None) -> Item:
     followers = [other for other in result.checks if other is not check and root_cause(result, other) is check]
     details = {
-        "Smallest case": check.case,
+        "Case" if check.id == "structure.locked" else "Smallest case": check.case,  # a lock has one fixed size
         "Replay": None if flags is None else _replay(result, check, flags),
         "Also failing because of this": ", ".join(c.id for c in followers if c.status in ("failed", "warned")),
         "Not judged because of this": _names([c for c in followers if c.status == "unverified"]),
@@ -74,15 +74,32 @@ def is_partial(result: Result) -> bool:
     return result.verdict == "unverified" and not any(map(is_blocking, result.checks))
 
 
+def overview(result: Result) -> dict[str, str]:
+    """Captioned lines about the model. The call comes first, since the architecture has its sizes."""
+    portrait = result.portrait
+    sizes = max((check.sizes for check in result.checks), default=0)
+    rows = {
+        "Built as": portrait.case + (f", one of {sizes} cases" if portrait.case and sizes > 1 else ""),
+        "Architecture": portrait.headline,
+        "Variants": "; ".join(portrait.variants) or ("none" if portrait.architecture else ""),
+        "Worst error": error_text(result.max_error),
+        "Clauses": tally(result) if result.error is None else "",
+    }
+    return {caption: text for caption, text in rows.items() if text}
+
+
 def reason(result: Result) -> str:
-    """The verdict's reason in a line, for a table."""
+    """A line for a table: what is wrong, or else what sets the model apart from the plain ViT."""
     if result.error is not None:
-        return result.error
-    if result.cause is not None:
-        return result.cause
+        return " ".join(result.error.split())
+    if cause := next((check for check in result.checks if check.id == result.cause), None):
+        return f"{cause.id} at {cause.location}" if cause.location else cause.id
     if is_partial(result):
         return SELECTED_HOLD
-    return next((check.message for check in result.checks if is_blocking(check)), result.portrait.headline)
+    if blocking := next(filter(is_blocking, result.checks), None):
+        return " ".join(blocking.message.split())
+    excused = (f"{check.status} {check.id}" for check in result.checks if check.status in ("warned", "waived"))
+    return "; ".join([*excused, *result.portrait.variants]) or "the plain ViT"
 
 
 def tally(result: Result) -> str:

@@ -2,17 +2,20 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from textwrap import shorten
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitspec.reporting.narrative import SELECTED_HOLD, Item, error_text, is_partial, narrate, reason, tally, totals
+from vitspec.reporting.narrative import SELECTED_HOLD, Item, error_text, is_partial, narrate, overview, reason, totals
 from vitspec.results import Location, Result
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold red", "waived": "bold cyan"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CAPTION = 14  # columns
 _PROGRESS_REASON = 100  # characters; the summary has the whole of it
 
 
@@ -35,7 +38,7 @@ def summary(results: Sequence[Result], flags: Sequence[str] | None = ()) -> Rend
     parts: list[RenderableType] = []
     for result in results:
         if story := list(told(result, flags)):
-            parts += [plain(result.impl, "bold underline"), *story]
+            parts += [plain(f"--- {result.impl} ---", "bold"), *story]
     return Group(*parts, _sweep_table(results), plain(totals(results), "bold"))
 
 
@@ -48,22 +51,27 @@ def told(result: Result, flags: Sequence[str] | None) -> Iterator[Text]:
 
 def item_text(item: Item) -> Text:
     lines = []
-    for finding in item.findings:
+    for finding, following in zip_longest(item.findings, item.findings[1:]):
         location = finding.location
         lines.append(Text.assemble(label(item.label), " ", plain(item.title, "bold"), plain(_place(location))))
         if location and location.source:
             lines.append(plain(f"    {location.source}", "cyan"))
-        lines += [plain(f"  {line}") for line in f"{finding.seen}\n{finding.expected}".splitlines() if line]
+        advice = "" if following and following.expected == finding.expected else finding.expected
+        lines += [plain(f"  {line}") for line in f"{finding.seen}\n{advice}".splitlines() if line]
     lines += [plain(f"  {caption}: {text}") for caption, text in item.details]
     return Text("\n").join([*lines, Text()])
 
 
 def progress(result: Result, done: int, total: int) -> Text:
-    why = " ".join(reason(result).split())[:_PROGRESS_REASON] if result.verdict != "pass" else ""
+    why = shorten(reason(result), _PROGRESS_REASON, placeholder=" ...") if result.verdict != "pass" else ""
     count = f"[{done:>{len(str(total))}}/{total}] "
     return Text.assemble(
         count, label(f"{result.verdict:<10}"), " ", plain(" ".join(result.impl.split())), plain(f"  {why}", "dim")
     )
+
+
+def captioned(rows: Mapping[str, str]) -> Iterator[Text]:
+    return (plain(f"{caption:<{_CAPTION}}{text}") for caption, text in rows.items())
 
 
 def label(word: str) -> Text:
@@ -79,17 +87,9 @@ def _place(location: Location | None) -> str:
 
 
 def _closing(result: Result) -> Iterator[Text]:
-    portrait = result.portrait
-    rows = {
-        "Model": result.impl,
-        "Architecture": portrait.headline,
-        "Variants": "; ".join(portrait.variants) or ("none" if portrait.architecture else ""),
-        "Worst error": error_text(result.max_error),
-        "Clauses": tally(result) if result.error is None else "",
-    }
-    yield from (plain(f"{caption:<14}{text}") for caption, text in rows.items() if text)
+    yield from captioned({"Model": result.impl, **overview(result)})
     why = SELECTED_HOLD if is_partial(result) else result.cause or ""
-    yield Text.assemble(f"{'Verdict':<14}", label(result.verdict.upper()), f"  {why}")
+    yield Text.assemble(f"{'Verdict':<{_CAPTION}}", label(result.verdict.upper()), f"  {why}")
 
 
 def _sweep_table(results: Sequence[Result]) -> Table:
@@ -97,12 +97,11 @@ def _sweep_table(results: Sequence[Result]) -> Table:
         Column("Model", overflow="fold"),
         Column("Verdict", min_width=10),
         Column("Error", min_width=7),
-        Column("Architecture, or what is wrong", no_wrap=True, overflow="ellipsis", ratio=1, width=20),
+        Column("Cause or variants", no_wrap=True, overflow="ellipsis", ratio=1, width=20),
         box=None,
         pad_edge=False,
         expand=True,
     )
     for result in results:
-        why = plain(" ".join(reason(result).split()))
-        table.add_row(plain(result.impl), label(result.verdict), error_text(result.max_error), why)
+        table.add_row(plain(result.impl), label(result.verdict), error_text(result.max_error), plain(reason(result)))
     return table

@@ -3,6 +3,7 @@
 import base64
 import os
 import pickle
+import sys
 import warnings
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 from rich.console import RenderableType
 
+from vitspec.catalogue import CLAUSES
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
 from vitspec.reporting import github, terminal
@@ -20,6 +22,8 @@ from vitspec.suite.examiner import not_examined
 from vitspec.suite.nodes import ClauseItem, Run, impl_of
 
 _JUDGED = ("passed", "failed", "warned", "waived")
+_MISSED = "The run stopped first, or the tests were skipped."
+_LOG_WIDTH = 160  # a log has no width, and pytest's 80 columns would cut the reasons in a sweep's table short
 
 
 def attach(report: pytest.TestReport, item: ClauseItem) -> None:
@@ -39,9 +43,8 @@ class Reporter:
 
     @property
     def results(self) -> list[Result]:
-        missing = "The run stopped before this model, or its tests were skipped."
         impls = dict.fromkeys(self.tests.values())
-        return [self.received.get(impl) or not_examined(impl, missing) for impl in impls]
+        return [self.received.get(impl) or not_examined(impl, _MISSED) for impl in impls]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._select(item.nodeid for item in session.items)
@@ -62,7 +65,8 @@ class Reporter:
         if packed := vars(report).pop("vitspec_result", None):
             self.received[impl] = pickle.loads(base64.b64decode(packed))
         elif report.failed:  # the model killed its worker, or another plugin stopped the test
-            self.received[impl] = not_examined(impl, report.longreprtext.strip().rpartition("\n")[2])
+            crash = getattr(report.longrepr, "reprcrash", None)
+            self.received[impl] = not_examined(impl, crash.message if crash else report.longreprtext)
         else:
             return
         total = len(set(self.tests.values()))
@@ -80,7 +84,14 @@ class Reporter:
         return "failed" if report.failed else status, "", word
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus == pytest.ExitCode.USAGE_ERROR:  # a `-k` that pytest cannot parse
+            return
         results = self.results
+        if missed := len(results) - len(self.received):
+            self.remarks.append(f"Not examined: {missed} of {len(results)} models. {_MISSED}")
+        if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            families = ", ".join(dict.fromkeys(id.partition(".")[0] for id in CLAUSES))
+            self.remarks.append(f"No clause is selected, so nothing has passed. The families are {families}.")
         if session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = self._exit_code(results)
         for kind in ("json", "html"):
@@ -127,7 +138,8 @@ class Reporter:
             if not failed:
                 del stats["failed"]
 
-        if results := self.results:
+        # Models that an interrupted sweep never reached are only counted, so that they do not bury the others.
+        if results := [result for result in self.results if result.impl in self.received]:
             terminalreporter.write_sep("=", "vitspec")
             text = self._render(terminal.summary(results, self.run.flags))
             # Line by line, since pytest escapes all of a text, its line ends too, if one character cannot be encoded.
@@ -148,7 +160,8 @@ class Reporter:
 
     def _render(self, renderable: RenderableType) -> str:
         writer = self.config.get_terminal_writer()
-        return terminal.render(renderable, writer.fullwidth, writer.hasmarkup)
+        width = writer.fullwidth if sys.stdout.isatty() else max(writer.fullwidth, _LOG_WIDTH)
+        return terminal.render(renderable, width, writer.hasmarkup)
 
 
 def _on_github() -> bool:

@@ -1,6 +1,7 @@
 """One trace of a batch, and what it shows: whether images mix, and what the products cost."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from vitspec.clauses.outcome import Crash, Unseen
 from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, between
+from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
 from vitspec.tracing.products import flops
 from vitspec.tracing.replay import replay
 
@@ -20,19 +21,27 @@ class Batch:
     mixed_at: Location | None
     flops: int
     wasteful_at: Location | None  # a product that is thrown away, or that grows faster than the batch
+    route: list[tuple[Stack, bool]]
 
 
 def batch(specimen: Specimen) -> Batch:
     single, count = specimen.trace, specimen.batch
     images = specimen.images(count)
     try:
-        trace = specimen.record(images, f"on a batch of {count}")
+        trace = specimen.record(images.clone().requires_grad_(), f"on a batch of {count}")
     except Crash as crash:
         raise Unseen("The model does not run on a batch.", crash.location, "shape.output") from None
     outputs = specimen.by_image({name: value.tensor for name, value in trace.outputs.items()}, count)
     mixer = _first_mixer(trace, [trace.outputs[name] for name in outputs], images, specimen.images(2, salt=1))
     cost = sum(flops(node) for node in trace.nodes if node.output.varying)
-    return Batch(outputs, mixer is not None, mixer and mixer.location, cost, _wasteful(trace, single, count))
+    return Batch(
+        outputs, mixer is not None, mixer and mixer.location, cost, _wasteful(trace, single, count), route(trace)
+    )
+
+
+def route(trace: Trace) -> list[tuple[Stack, bool]]:
+    """The lines that lead to each product, and those at which the gradient is cut."""
+    return [(node.stack, node.detached) for node in trace.nodes if node.kind is Kind.PRODUCT or node.detached]
 
 
 def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Tensor) -> Node | None:
@@ -40,13 +49,14 @@ def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Ten
     variations = [images.clone(), images.clone()]
     variations[0][0], variations[1][-1] = others
 
+    def owners(values: list[Value]) -> Iterator[tuple[Value, Tensor, Tensor]]:
+        first, last = (replay(values, {trace.image: variation}) for variation in variations)
+        for value, ours, theirs in zip(values, first, last, strict=True):
+            noticed = TOLERANCE * value.tensor.abs().nan_to_num(posinf=0, neginf=0).max()
+            yield value, (ours - value.tensor).abs() > noticed, (theirs - value.tensor).abs() > noticed
+
     def first_mixed(values: list[Value]) -> Value | None:
-        first, second = (replay(values, {trace.image: variation}) for variation in variations)
-        for value, *changed in zip(values, first, second, strict=True):
-            noticed = TOLERANCE * value.tensor.abs().nan_to_num(posinf=0).max()
-            if (((changed[0] - value.tensor).abs() > noticed) & ((changed[1] - value.tensor).abs() > noticed)).any():
-                return value
-        return None
+        return next((value for value, first, last in owners(values) if (first & last).any()), None)
 
     # Only what reaches the stream counts: a product over all pairs of images may keep just its diagonal.
     cuts = [cut for output in outputs[:1] for cut in Scope([output]).cuts([trace.image], lambda _: True)]
@@ -55,7 +65,22 @@ def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Ten
         return None
     clean = [value for value in cuts if value.order < mixed.order][-1:] or [trace.image]
     inside = [node.output for node in between(clean, [mixed]) if node.output.tensor.is_floating_point()]
-    return (first_mixed(inside) or mixed).node
+    culprit = first_mixed(inside) or mixed
+    # If the stream had lost its batch axis already, the operator that mixes is not to blame.
+    for value, first, last in reversed(list(owners([value for value in watched if value.order < mixed.order]))):
+        if _has_batch_axis(first, last, len(images)):
+            break
+        culprit = value
+    return culprit.node
+
+
+def _has_batch_axis(first: Tensor, last: Tensor, count: int) -> bool:
+    """`first` and `last` mark the elements that come from those two of `count` images."""
+    for axis, length in enumerate(first.shape):
+        ours, theirs = (marks.movedim(axis, 0).reshape(length, -1).any(dim=1) for marks in (first, last))
+        if length % count == 0 and ours.sum() * count <= length and not (ours & theirs).any():
+            return True
+    return False
 
 
 def _wasteful(trace: Trace, single: Trace, count: int) -> Location | None:

@@ -59,6 +59,9 @@ def paths(specimen: Specimen) -> Outcome:
     if train.error > TOLERANCE:
         seen = f"In train mode, with each random mask at its mean, the output differs from eval's by {train.error:.2g}"
         return _differs(seen, train.departs_at, "training.dropout" if train.by_a_mask else None)
+    if train.gradient_error > TOLERANCE:
+        seen = f"In train mode the outputs agree with eval's, but the gradients differ by {train.gradient_error:.2g}"
+        return _differs(seen, train.departs_at)
     if specimen.settings.device != "cpu" and (finding := rounding.on_each_kernel(specimen)):
         return broken(finding)
     return held("Fused and explicit attention, grad and no-grad, eval and train agree.")
@@ -76,7 +79,8 @@ def detached_at(specimen: Specimen) -> Location | None:
     cut = [
         node for node in cut if harmless.isdisjoint({node.name, *(v.node.name for v in node.inputs if v.node)})
     ] or cut
-    return cut[0].location if cut else None
+    loose = (value.location for name, value in specimen.trace.outputs.items() if name in specimen.trace.detached)
+    return cut[0].location if cut else next(loose, None)
 
 
 def _differs(seen: str, location: Location | None, because: str | None = None) -> Outcome:

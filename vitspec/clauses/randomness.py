@@ -1,16 +1,21 @@
 """One trace in train mode, compared with eval once each random mask is replaced by its mean."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from vitspec.clauses.batching import batch
+from torch import Tensor
+
+from vitspec import locations
+from vitspec.clauses.batching import batch, route
 from vitspec.clauses.outcome import Unseen
 from vitspec.clauses.specimen import TOLERANCE, Specimen
+from vitspec.clauses.verification import gradient_pass, random_directions
 from vitspec.recovery.sheets import relative_error
 from vitspec.recovery.sources import linear_terms
 from vitspec.results import Finding, Location
 from vitspec.tracing.differences import departures
-from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, between
+from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
 from vitspec.tracing.masks import Mask, random_draws
 from vitspec.tracing.replay import replay
 
@@ -24,13 +29,14 @@ class Training:
     error: float  # against eval mode
     departs_at: Location | None
     by_a_mask: bool  # whether a mask's mean explains the error
+    gradient_error: float = 0.0  # against eval mode, where train mode takes another route, as through checkpoints
 
 
 def training(specimen: Specimen) -> Training:
     expected, images = specimen.study(batch).outputs, specimen.images(specimen.batch)
     resting: set[str] = set()
     while True:
-        trace = specimen.record(images, "in train mode", resting=resting)
+        trace = specimen.record(images.clone().requires_grad_(), "in train mode", resting=resting)
         scope = Scope([value for value in trace.outputs.values() if value.varying])
         masks, others = random_draws(scope)
         if not others:
@@ -57,7 +63,9 @@ def training(specimen: Specimen) -> Training:
     error = max((relative_error(actual[name], expected[name]) for name in names), default=0.0)
     findings = _shared_by_the_batch(specimen, masks, resting)
     if error <= TOLERANCE:
-        return Training(len(masks), tuple(findings), error, None, False)
+        detour = _detour(trace, set(specimen.study(batch).route))
+        off = _gradient_error(specimen, images, resting) if detour else 0.0
+        return Training(len(masks), tuple(findings), error, detour, False, off)
 
     values = [node.output for node in path]
     mean_of = dict(zip(values, replay(values, {trace.image: images}, path=path), strict=True)) | {trace.image: images}
@@ -71,6 +79,26 @@ def training(specimen: Specimen) -> Training:
             0, Finding(CLAUSE, seen, "Divide by the probability of keeping, once.", found[0].applied.location)
         )
     return Training(len(masks), tuple(findings), error, parted[0].location if parted else None, found is not None)
+
+
+def _detour(trace: Trace, in_eval: Collection[tuple[Stack, bool]]) -> Location | None:
+    """The first line that only train mode takes on its way to a product, or to a cut in the gradient."""
+    lines = {line for stack, _ in in_eval for line in stack}
+    for stack, _ in (step for step in route(trace) if step not in in_eval and step[0]):
+        return locations.at(*next((line for line in stack if line not in lines), stack[-1]))
+    return None
+
+
+def _gradient_error(specimen: Specimen, images: Tensor, resting: Collection[str]) -> float:
+    directions = random_directions(specimen, len(images))
+    passes = (gradient_pass(specimen, specimen.weights, images, directions, modules) for modules in (None, resting))
+    (expected, theirs, _), (actual, ours, crash) = passes
+    if crash:
+        raise crash
+    if not theirs or any(relative_error(actual[name], expected[name]) > TOLERANCE for name in expected):
+        return 0.0  # a hand-made mask is still random here, so there is nothing to compare
+    largest = max(float(gradient.abs().max()) for gradient in theirs.values())
+    return max(float((gradient - ours.get(name, 0)).abs().max()) for name, gradient in theirs.items()) / (largest or 1)
 
 
 def _mask_at(parted: list[Node], masks: list[Mask], scope: Scope) -> tuple[Mask, Value, Value] | None:

@@ -79,10 +79,17 @@ class Specimen:
             torch.set_num_threads(before)
 
     @contextmanager
-    def running(self, weights: Mapping[str, Tensor] | None, when: str, training: bool = False) -> Iterator[None]:
-        """Lend the model `weights`. Whatever it raises inside becomes a Crash that says `when`."""
+    def running(
+        self, weights: Mapping[str, Tensor] | None, when: str, resting: Collection[str] | None = None
+    ) -> Iterator[None]:
+        """Lend the model `weights`. Whatever it raises inside becomes a Crash that says `when`.
+
+        It is in eval mode; or, if `resting` is given, in train mode but for the modules at those paths.
+        """
         try:
-            with self.holdings.lent(weights, training), guarded(self.settings, "the forward pass"):
+            with self.holdings.lent(weights, resting is not None), guarded(self.settings, "the forward pass"):
+                for path in resting or ():
+                    self.holdings.modules[path].training = False
                 torch.default_generator.manual_seed(self.seed)
                 with torch.enable_grad():
                     yield
@@ -109,10 +116,7 @@ class Specimen:
         grad: bool = True,
         resting: Collection[str] | None = None,
     ) -> Trace:
-        """In eval mode; or in train mode, but for the modules `resting`, if that is given."""
-        with self.running(self.weights, when, training=resting is not None), torch.set_grad_enabled(grad):
-            for path in resting or ():
-                self.holdings.modules[path].training = False
+        with self.running(self.weights, when, resting), torch.set_grad_enabled(grad):
             return self.holdings.trace(images, calm=resting is None, split=split)
 
     @property

@@ -1,6 +1,6 @@
 """Run the model and the reference, forwards and backwards, on weights and images that recovery never saw."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -34,9 +34,8 @@ def verification(specimen: Specimen) -> Verification:
     recovery = specimen.recovery
     weights = specimen.holdings.draw(specimen.seed + FRESH)
     images = specimen.images(specimen.batch, salt=2)
-    singles = enumerate(specimen.trace.outputs.items())
-    directions = {name: noise((len(images), *value.tensor.shape), number) for number, (name, value) in singles}
-    outputs, gradients, crash = _model_pass(specimen, weights, images, directions)
+    directions = random_directions(specimen, len(images))
+    outputs, gradients, crash = gradient_pass(specimen, weights, images, directions)
     pulled = gradients.pop("the input", None)
     seen = Verification(frozenset(gradients), None if pulled is None else pulled.abs().sum((0, 1)), crash)
     if recovery.architecture is None:
@@ -91,13 +90,19 @@ def _projection(outputs: Outputs, directions: Outputs) -> Tensor:
     return torch.stack([(output * directions[name]).sum() for name, output in outputs.items()]).sum()
 
 
-def _model_pass(
-    specimen: Specimen, weights: Weights, images: Tensor, directions: Outputs
+def random_directions(specimen: Specimen, count: int) -> Outputs:
+    singles = enumerate(specimen.trace.outputs.items())
+    return {name: noise((count, *value.tensor.shape), number) for number, (name, value) in singles}
+
+
+def gradient_pass(
+    specimen: Specimen, weights: Weights, images: Tensor, directions: Outputs, resting: Collection[str] | None = None
 ) -> tuple[Outputs, Outputs, Crash | None]:
+    """The model's outputs, the gradients of their projection on `directions`, and any crash on the way back."""
     given, outputs, gradients = images.clone().requires_grad_(), None, {}
     try:
         # The backward pass runs inside the mode too, since a checkpointed block runs forwards again there.
-        with specimen.running(weights, "in the backward pass"), Float64().running():
+        with specimen.running(weights, "in the backward pass", resting), Float64().running():
             returned = specimen.call(given)
             try:
                 outputs = specimen.by_image(returned, len(images))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vitspec.recovery.notebook import Lost, Notebook, Outside
 from vitspec.recovery.sheets import Sheet, constants, labels_of, places
+from vitspec.recovery.slices import Slice, summed
 from vitspec.recovery.sources import ABSENT, Source, element_numbers, expand, stack_rows
 from vitspec.results import Location
 from vitspec.tracing import products
@@ -69,7 +70,7 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
     count, width = shape
     inputs, outputs = places(operand_values(nodes)), places([node.output for node in nodes])
     reads = torch.full((count, width), ABSENT)
-    layers: list[tuple[Source, Tensor]] = []  # a weight, and where its results lie
+    layers: list[Slice] = []
     order = []
     for node in nodes:
         if not products.is_plain(node):
@@ -86,22 +87,27 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
         )
         for label, where, entries, results in slabs:
             rows, columns = _rows_and_columns(node, label, width)
-            in_order = columns.argsort()
-            reads[rows] = where[:, in_order]
+            columns, in_order = columns.sort()
+            reads[rows[:, None], columns] = where[:, in_order]
             weight = expand(matrix, entries[:, in_order])
             if not weight.is_plain:
                 raise Lost("a weight matrix that is scaled or computed, not one of the model's tensors", node.location)
-            home = next((at for other, at in layers if at[rows].max() < 0 and weight.is_like(other)), None)
+            vacant = (one for one in layers if one.gives[rows].max() < 0 and torch.equal(one.columns, columns))
+            home = next((one for one in vacant if weight.is_like(one.weight)), None)
             if home is None:
-                home = torch.full((count, len(entries)), ABSENT)
-                layers.append((weight, home))
-            home[rows] = results
+                layers.append(home := Slice(columns, weight, torch.full((count, len(entries)), ABSENT)))
+            home.gives[rows] = results
             order += rows.tolist()
-    gives = Sheet(tuple(outputs), torch.cat([at for _, at in layers], dim=1))
+    if all(len(layer.columns) == width for layer in layers):
+        weight = stack_rows([layer.weight for layer in layers])
+        gives = Sheet(tuple(outputs), torch.cat([layer.gives for layer in layers], dim=1))
+    elif whole := summed(layers, tuple(outputs), width, scope):
+        weight, gives = whole
+    else:
+        raise Misread(PARTIAL, nodes[0])
     if not gives.is_complete:
         raise Misread("only some of the tokens", nodes[0])
     gives, bias = _with_bias(gives, scope)
-    weight = stack_rows([weight for weight, _ in layers])
     return Linear(Sheet(tuple(inputs), reads), gives, weight, bias, torch.tensor(list(dict.fromkeys(order))), nodes)
 
 
@@ -111,7 +117,7 @@ def _rows_and_columns(node: Node, label: Tensor, width: int) -> tuple[Tensor, Te
     rows, columns = label // width, label % width
     if (rows != rows[:, :1]).any() or (columns != columns[:1]).any():
         raise Misread(SCRAMBLED, node)
-    if not torch.equal(columns[0].sort().values, torch.arange(width)):
+    if len(columns[0].unique()) < columns.shape[1]:
         raise Misread(PARTIAL, node)
     return rows[:, 0], columns[0]
 

@@ -14,6 +14,7 @@ from vitspec.results import Location
 from vitspec.tracing.graph import Value
 
 HUGE = 1e15  # an input so large that eps vanishes, even when added after the square root
+LARGE = 1e7  # one at which eps is below 1e-6, and a division by the variance still leaves a trace
 SMALL = 1e-4  # and one so small that an eps of 1e-16 still shows
 
 
@@ -104,7 +105,9 @@ def not_a_norm(segment: Segment, what: str, clause: str = "structure.norm") -> L
         return Fault(clause, seen, f"{mend} Use LayerNorm.", segment.location)
     if segment.is_pointwise:
         return Outside(f"an element-wise step {what}, where a norm or nothing was expected", segment.location)
-    if not same(segment(x * HUGE), segment(x * HUGE * 2), NEARLY):
+    # The difference of two signs leaves out the bias, which is all that remains if the input is divided by too much.
+    once, doubled = (segment(x * size) - segment(-x * size) for size in (LARGE, 2 * LARGE))
+    if not same(once, doubled, NEARLY):
         seen = f"The norm {what} does not remove the scale of its input."
         return Fault(clause, seen, "Divide by the square root of the variance.", segment.location)
     return Lost(f"a step {what} that is no known norm", segment.location)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import Blueprint, Path, Values, dotted
-from vitspec.subjects.construction import LARGE_MODEL, Refusal, construct, parameter_count
+from vitspec.subjects.construction import LARGE_MODEL, OverLimit, Refusal, construct, parameter_count
 from vitspec.subjects.inputs import no_input
 from vitspec.subjects.observation import commonest_axis, fingerprint, has_stem, run, shapes, tilings
 from vitspec.subjects.plan import Held, Plan
@@ -86,6 +86,10 @@ def _best_reading(blueprint: Blueprint, given: Values, settings: Settings) -> Tr
             except Refusal as refusal:
                 refusals.append(refusal)
                 continue
+            except OverLimit:
+                if best is None:
+                    raise
+                continue  # a likelier reading gave a small model, so this one is wrong
             if trial.runs and not trial.doubts:
                 return trial
             if best is None or _merit(trial) > _merit(best):

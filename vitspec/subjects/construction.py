@@ -32,6 +32,10 @@ class Refusal(Exception):
         self.call, self.error = call, error
 
 
+class OverLimit(VitspecError):
+    """The model would need more memory than it is allowed."""
+
+
 class _TooLarge(BaseException):
     """Not an Exception, so that the constructor's own handlers let it through."""
 
@@ -86,7 +90,7 @@ def construct(blueprint: Blueprint, values: Values, seed: int, settings: Setting
             meter.check(parameter_count(model))
     except _TooLarge as stop:
         count = stop.args[0]
-        raise VitspecError(
+        raise OverLimit(
             f"{call} is too big for the memory limit of {settings.memory_limit:g} GB: it has at least {count:,} "
             f"parameters, and checking takes about {BYTES_PER_PARAMETER} bytes for each. Raise the limit with "
             "--vit-memory-limit GB, or name a class or factory that takes its sizes as arguments."

@@ -79,6 +79,7 @@ class Trace:
     nodes: list[Node]  # all of them, whether or not they reach an output
     outputs: dict[str, Value]
     strays: list[Node]  # first uses of trainable tensors that the model does not hold
+    detached: list[str]  # the outputs that carry no gradient
     narrowed_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
 
 

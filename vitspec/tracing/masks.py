@@ -9,7 +9,7 @@ from torch import Tensor
 from vitspec.tracing.graph import Kind, Node, Scope, Value
 from vitspec.tracing.replay import replay
 
-UNIFORM = ("rand", "rand_like", "uniform")
+UNIFORM, NORMAL = ("rand", "rand_like", "uniform"), ("randn", "randn_like", "normal")
 APPLYING = ("mul", "masked_fill", "where")
 BISECTIONS = 54  # down to the last bit of a float64
 
@@ -68,7 +68,9 @@ def _as_masks(drawn: Node, scope: Scope) -> list[Mask]:
 
 def _two_valued(drawn: Node, applied: Node, operand: Value) -> Mask | None:
     def given(number: float) -> Tensor:
-        return replay([operand], {drawn.output: torch.full_like(drawn.output.tensor, number)})[0]
+        """The operand, were every draw at this quantile."""
+        draws = torch.full_like(drawn.output.tensor, number)
+        return replay([operand], {drawn.output: torch.special.ndtri(draws) if drawn.name in NORMAL else draws})[0]
 
     if drawn.name == "bernoulli":
         chances = [arg for arg in (*drawn.args, *drawn.kwargs.values()) if isinstance(arg, float | Value)]
@@ -78,7 +80,7 @@ def _two_valued(drawn: Node, applied: Node, operand: Value) -> Mask | None:
                 return None
             chance = float(chance.tensor.max())
         return Mask(drawn, applied, operand, (given(1), given(0)), chance)
-    if drawn.name not in UNIFORM or any(isinstance(arg, float) and arg not in (0, 1) for arg in drawn.args):
+    if drawn.name not in UNIFORM + NORMAL or any(isinstance(arg, float) and arg not in (0, 1) for arg in drawn.args):
         return None
     low, high = 2.0**-BISECTIONS, 1 - 2.0**-52
     outcomes = given(low), given(high)

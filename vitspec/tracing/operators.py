@@ -98,6 +98,28 @@ def _layer_norm(x: Tensor, shape: list[int], gain: Tensor | None, bias: Tensor |
     return (x if bias is None else x + bias), *statistics
 
 
+def _group_norm(x: Tensor, gain: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
+    if gain is None and bias is None:
+        return None
+    x, *statistics = aten.native_group_norm(x, None, None, *options)
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    x = x if gain is None else x * gain.reshape(by_channel)
+    return (x if bias is None else x + bias.reshape(by_channel)), *statistics
+
+
+def contracted(left: Tensor, right: Tensor, axes: list[int] | None, keepdim: bool = False) -> Tensor | None:
+    """`(left * right).sum(axes)` as a matrix product, if it is one: each side has an axis that the other lacks."""
+    rank = max(left.ndim, right.ndim)
+    left, right = (one.reshape([1] * (rank - one.ndim) + list(one.shape)) for one in (left, right))
+    sides, summed = list(zip(left.shape, right.shape, strict=True)), [axis % rank for axis in axes or ()]
+    outer = any(ours > 1 == theirs for ours, theirs in sides) and any(theirs > 1 == ours for ours, theirs in sides)
+    if not (outer and summed and all(sides[axis][0] == sides[axis][1] for axis in summed)):
+        return None
+    every = list(range(rank))
+    product = torch.einsum(left, every, right, every, [axis for axis in every if axis not in summed])
+    return product.reshape([1 if axis in summed else max(sides[axis]) for axis in every]) if keepdim else product
+
+
 # Operators that hide a weight, written out so that recovery meets one spelling. None leaves the call as it is.
 SPLITS: dict[Operator, Callable[..., Any]] = {
     aten.addmm.default: _addmm,
@@ -105,5 +127,6 @@ SPLITS: dict[Operator, Callable[..., Any]] = {
     aten.addmv.default: _addmm,
     aten.convolution.default: _convolution,
     aten.native_layer_norm.default: _layer_norm,
+    aten.native_group_norm.default: _group_norm,
     aten.addcmul.default: lambda x, a, b, *, value=1: x + (a * b if value == 1 else a * b * value),
 }

@@ -77,7 +77,19 @@ class _Recorder(Float64):
                 result = operators.SPLITS.get(op, partial(private.decompose, op))(*args, **kwargs)
             if result is not None:
                 return result
+        if self.split and op is private.aten.sum.dim_IntList and (result := self._as_product(*args)) is not None:
+            return result
         return self._record(op, args, kwargs)
+
+    def _as_product(self, terms: Tensor, *options: Any) -> Tensor | None:
+        node = self.value(terms).node
+        if node is None or node.name != "mul" or len(node.inputs) != 2 or not node.output.varying:
+            return None
+        if not all(self.value(value.tensor) is value and value.tensor.is_floating_point() for value in node.inputs):
+            return None  # one of them has been written to since
+        with self._inside():
+            product = operators.contracted(node.inputs[0].tensor, node.inputs[1].tensor, *options)
+            return None if product is None else product.contiguous()
 
     def _record(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         name, kind = private.base_name(op), operators.kind_of(op)
@@ -233,4 +245,5 @@ def record(
         del recorder.outermost
     outputs = {name: recorder.value(tensor) for name, tensor in tensors(returned).items()}
     narrowed_at = at(*recorder.narrowing[-1]) if recorder.narrowing else None
-    return Trace(image, leaves, recorder.nodes, outputs, recorder.strays, narrowed_at)
+    detached = [name for name, tensor in tensors(returned).items() if not tensor.requires_grad]
+    return Trace(image, leaves, recorder.nodes, outputs, recorder.strays, detached, narrowed_at)

@@ -1,4 +1,4 @@
-"""A ViT with one wrong line. It returns the right shape, and it trains."""
+"""ViT-Ti/16 with one wrong line. It returns the right shape, and it trains."""
 
 import torch
 from torch import nn
@@ -31,7 +31,7 @@ class Block(nn.Module):
 
 
 class ViT(nn.Module):
-    def __init__(self, image_size=32, patch_size=8, num_classes=10, dim=48, depth=2, heads=3):
+    def __init__(self, image_size=224, patch_size=16, num_classes=1000, dim=192, depth=12, heads=3):
         super().__init__()
         self.image_size = image_size
         self.patches = nn.Conv2d(3, dim, patch_size, stride=patch_size)

@@ -34,9 +34,16 @@ def batch(specimen: Specimen) -> Batch:
     outputs = specimen.by_image({name: value.tensor for name, value in trace.outputs.items()}, count)
     mixer = _first_mixer(trace, [trace.outputs[name] for name in outputs], images, specimen.images(2, salt=1))
     cost = sum(flops(node) for node in trace.nodes if node.output.varying)
-    return Batch(
+    study = Batch(
         outputs, mixer is not None, mixer and mixer.location, cost, _wasteful(trace, single, count), route(trace)
     )
+    trace.discard()
+    return study
+
+
+def last_alone(specimen: Specimen) -> Outputs:
+    """The last image of the batch by itself, on the model's own kernels."""
+    return specimen.run(specimen.images(specimen.batch)[-1:], "on a batch of 1")
 
 
 def route(trace: Trace) -> list[tuple[Stack, bool]]:

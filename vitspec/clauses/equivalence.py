@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vitspec.clauses import rounding
-from vitspec.clauses.batching import batch
+from vitspec.clauses.batching import batch, last_alone
 from vitspec.clauses.judging import judges
 from vitspec.clauses.outcome import Outcome, broken, held
 from vitspec.clauses.randomness import training
@@ -46,10 +46,12 @@ def gradients(specimen: Specimen) -> Outcome:
 @judges("equivalence.paths")
 def paths(specimen: Specimen) -> Outcome:
     assert specimen.recovery
-    explicit, images = specimen.study(batch).outputs, specimen.images(specimen.batch if specimen.is_small else 1)
+    explicit, everyone = specimen.study(batch).outputs, specimen.images(specimen.batch)
     for grad, path in ((True, "With the model's own kernels"), (False, "Under no_grad")):
-        outputs = specimen.by_image(specimen.run(images, path.lower(), grad=grad), len(images))
-        error = max(relative_error(outputs[name], explicit[name][: len(images)]) for name in explicit)
+        images = everyone if specimen.is_small and not grad else everyone[-1:]
+        returned = specimen.study(last_alone) if grad else specimen.run(images, path.lower(), grad=False)
+        outputs = specimen.by_image(returned, len(images))
+        error = max(relative_error(outputs[name], explicit[name][-len(images) :]) for name in explicit)
         if error > TOLERANCE:
             parted = departures(
                 specimen.record(images, path.lower(), grad=grad).outputs.values(), specimen.record(images, "")

@@ -35,7 +35,7 @@ def batch(specimen: Specimen) -> Outcome:
     if random := next((node for node in specimen.scope.nodes if node.kind is Kind.RANDOM), None):
         raise Unseen("No images are mixed, but random choices hide any dependence on the slot.", random.location)
     first = {name: specimen.trace.outputs[name].tensor for name in study.outputs}
-    last = specimen.run(specimen.images(count)[-1:], "on a batch of 1")
+    last = specimen.study(batching.last_alone)
     for slot, alone in ((0, first), (count - 1, last)):
         error = max((relative_error(outputs[slot], alone[name]) for name, outputs in study.outputs.items()), default=0)
         if error > TOLERANCE:

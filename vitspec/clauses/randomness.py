@@ -64,6 +64,7 @@ def training(specimen: Specimen) -> Training:
     findings = _shared_by_the_batch(specimen, masks, resting)
     if error <= TOLERANCE:
         detour = _detour(trace, set(specimen.study(batch).route))
+        trace.discard()
         off = _gradient_error(specimen, images, resting) if detour else 0.0
         return Training(len(masks), tuple(findings), error, detour, False, off)
 

@@ -28,7 +28,8 @@ class Rounding:
     reference: float  # at least half of the dtype's eps, lest a lucky reference set the bar
 
     def __str__(self) -> str:
-        return f"{self.model:.1e} in {self.dtype} ({self.model / self.reference:.1f} times the reference's)"
+        ratio = f", {self.model / self.reference:.0f} times the reference's" if self.is_excessive else ""
+        return f"{self.model:.1e} in {self.dtype}{ratio}"
 
     @property
     def is_excessive(self) -> bool:
@@ -50,7 +51,7 @@ def judge(specimen: Specimen) -> Outcome:
         if errors[-1].is_excessive:
             mend = f"At most {MULTIPLE:g} times is expected. Look for a narrowing cast, or large numbers that cancel."
             return broken(Finding(CLAUSE, f"The error is {errors[-1]}.", mend, specimen.trace.narrowed_at))
-    return held(f"The error is {' and '.join(map(str, errors))}.")
+    return held(f"The error is {' and '.join(map(str, errors))}, within {MULTIPLE:g} times the reference's.")
 
 
 def on_each_kernel(specimen: Specimen) -> Finding | None:
@@ -78,12 +79,14 @@ def measure(specimen: Specimen, dtype: torch.dtype, kernel: SDPBackend | None = 
     chosen = sdpa_kernel(kernel) if kernel else nullcontext()
     with specimen.running(cast(specimen.weights, dtype, device), f"in {name} on {device}"), torch.no_grad(), chosen:
         actual = specimen.call(images)
+    least = Rounding(name, _error(specimen.by_image(actual, len(images)), exact), torch.finfo(dtype).eps / 2)
+    if not least.is_excessive:
+        return least  # whatever the reference's error, so it need not run
     with torch.no_grad():
         expected = bound_outputs(
             specimen.recovery.outputs, specimen.reference(specimen.weights).to(device, dtype).stages(images)
         )
-    model = _error(specimen.by_image(actual, len(images)), exact)
-    return Rounding(name, model, max(_error(expected, exact), torch.finfo(dtype).eps / 2))
+    return Rounding(name, least.model, max(_error(expected, exact), least.reference))
 
 
 def _dtypes(device: str) -> Iterator[torch.dtype]:

@@ -41,14 +41,10 @@ def verification(specimen: Specimen) -> Verification:
     if recovery.architecture is None:
         return seen
     reference = specimen.reference(weights)
-    with torch.enable_grad():
-        expected = reference.stages(images.requires_grad_())
-        bound = bound_outputs(recovery.outputs, expected)
-        _projection(bound, directions).backward()
-    expected = {name: stage.detach() for name, stage in expected.items()}
+    expected, bound = _reference_pass(specimen, reference, images.requires_grad_(), directions)
     stages, maps = compare_stages(specimen, model_stages(specimen, weights, images[:1].detach()), expected)
     for name, binding in recovery.outputs.items():
-        error = relative_error(outputs[name], bound[name].detach())
+        error = relative_error(outputs[name], bound[name])
         label = binding.stage if binding.stage.startswith("outputs") else f"output `{name}`"
         shape = tuple(specimen.trace.outputs[name].tensor.shape)
         stages.append(StageReport(label, shape, error, specimen.trace.outputs[name].location))
@@ -84,6 +80,21 @@ def compare_stages(
             head = int((actual[name] - expected[name][0]).abs().amax((1, 2)).argmax())
             maps = AttentionMaps(name, actual[name][head].tolist(), expected[name][0, head].tolist())
     return reports, maps
+
+
+def _reference_pass(
+    specimen: Specimen, reference: AssembledViT, images: Tensor, directions: Outputs
+) -> tuple[Outputs, Outputs]:
+    """The stages of the first image, and the outputs of all. A large model takes them in turn, to save memory."""
+    step, parts = len(images) if specimen.is_small else 1, []
+    for start in reversed(range(0, len(images), step)):
+        with torch.enable_grad():
+            stages = reference.stages(images[start : start + step])
+            bound = bound_outputs(specimen.recovery.outputs, stages)
+            _projection(bound, {name: one[start : start + step] for name, one in directions.items()}).backward()
+        stages = {name: stage.detach() for name, stage in stages.items()} if start == 0 else {}
+        parts.insert(0, bound)
+    return stages, {name: torch.cat([part[name].detach() for part in parts]) for name in parts[0]}
 
 
 def _projection(outputs: Outputs, directions: Outputs) -> Tensor:

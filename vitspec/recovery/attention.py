@@ -126,13 +126,12 @@ def merge_fault(merged: Sheet, misread: Misread) -> Lost:
 
 def check_separate(book: Notebook, qkv: Linear, columns: dict[str, Tensor], location: Location | None) -> None:
     """Each head of q, k and v must have rows of the weights to itself."""
-    first_entries = qkv.weight.map(lambda matrix: matrix[:, 0])
-    origins = {piece.origin: n for n, piece in reversed(list(enumerate(first_entries.pieces)))}
-    identity = torch.zeros(first_entries.shape, dtype=torch.long)
-    for piece in first_entries.pieces:
-        identity = torch.where(
-            piece.index >= 0, piece.index * len(first_entries.pieces) + origins[piece.origin], identity
-        )
+    pieces = qkv.weight.pieces
+    origins = {piece.origin: n for n, piece in reversed(list(enumerate(pieces)))}
+    identity = torch.zeros(qkv.weight.shape[0], dtype=torch.long)
+    for piece in pieces:
+        first_entries = piece.parts[0][:, 0]
+        identity = torch.where(first_entries >= 0, first_entries * len(pieces) + origins[piece.origin], identity)
     rows = {name: identity[at.flatten()] for name, at in columns.items()}
     for (first, a), (second, b) in combinations(rows.items(), 2):
         if torch.isin(a, b).any():

@@ -9,7 +9,7 @@ from torch import Tensor
 from vitspec.recovery.notebook import Lost, Notebook, Outside
 from vitspec.recovery.sheets import Sheet, constants, labels_of, places
 from vitspec.recovery.slices import Slice, summed
-from vitspec.recovery.sources import ABSENT, Source, element_numbers, expand, stack_rows
+from vitspec.recovery.sources import ABSENT, Source, element_numbers, expand, expand_matrix, stack_rows
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
@@ -89,7 +89,7 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
             rows, columns = _rows_and_columns(node, label, width)
             columns, in_order = columns.sort()
             reads[rows[:, None], columns] = where[:, in_order]
-            weight = expand(matrix, entries[:, in_order])
+            weight = expand_matrix(matrix, entries, in_order)
             if not weight.is_plain:
                 raise Lost("a weight matrix that is scaled or computed, not one of the model's tensors", node.location)
             vacant = (one for one in layers if one.gives[rows].max() < 0 and torch.equal(one.columns, columns))

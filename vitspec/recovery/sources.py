@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vitspec.tracing.graph import Kind, Node, Value, ancestors
+from vitspec.tracing.private import storage_id
 from vitspec.tracing.replay import carries_numbers, move, numbered, replay, widest
 
 ABSENT = -(2**40)  # stays negative whatever index is added to it
@@ -28,7 +29,7 @@ class Piece:
     @property
     def count(self) -> int:
         """How many of its origin's elements it takes, repeats included."""
-        return math.prod(part.numel() for part in self.parts) if len(self.parts) > 1 else int((self.index >= 0).sum())
+        return int((self.parts[0] >= 0).sum()) * math.prod(part.numel() for part in self.parts[1:])
 
     @property
     def names(self) -> set[str]:
@@ -54,10 +55,31 @@ class Piece:
 
     def _steps(self) -> list[int] | None:
         """The strides of a matrix that is a view of its origin, and so needs no copy."""
-        steps = [part.flatten().diff().unique().tolist() for part in self.parts] if len(self.parts) == 2 else [[]]
+        whole = self.is_factored and self.parts[0].min() >= 0
+        steps = [part.flatten().diff().unique().tolist() for part in self.parts] if whole else [[]]
         return [step[0] for step in steps] if all(len(step) == 1 and step[0] > 0 for step in steps) else None
 
+    @property
+    def is_factored(self) -> bool:
+        return len(self.parts) == 2
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.parts[0].numel() or bool(self.parts[0].max() < 0)
+
+    def joined(self, other: "Piece") -> "Piece | None":
+        """Both as one piece, if they take from one origin for different elements."""
+        if other.origin != self.origin or other.factor != self.factor:
+            return None
+        by_rows = self.is_factored and other.is_factored and torch.equal(self.parts[1], other.parts[1])
+        ours, theirs = (self.parts[0], other.parts[0]) if by_rows else (self.index, other.index)
+        if ((ours >= 0) & (theirs >= 0)).any():
+            return None
+        return replace(self, parts=(torch.maximum(ours, theirs), *(self.parts[1:] if by_rows else ())))
+
     def compressed(self) -> "Piece":
+        if self.is_factored:
+            return self
         index = self.index
         if index.ndim != 2 or index.min() < 0:
             return self
@@ -114,7 +136,9 @@ class Source:
         return _tidy(tuple(shape), pieces, fixed)
 
     def __getitem__(self, rows: Tensor | slice) -> "Source":
-        return self.map(lambda tensor: tensor[rows])
+        pieces = [replace(piece, parts=(piece.parts[0][rows], *piece.parts[1:])) for piece in self.pieces]
+        shape = (len(torch.arange(self.shape[0])[rows]), *self.shape[1:])
+        return _tidy(shape, pieces, None if self.fixed is None else self.fixed[rows])
 
     def __add__(self, other: "Source") -> "Source":
         fixed = [one.fixed for one in (self, other) if one.fixed is not None]
@@ -135,14 +159,15 @@ def stack_rows(sources: Sequence[Source]) -> Source:
     if len(sources) == 1:
         return sources[0]
     shape = (sum(source.shape[0] for source in sources), *sources[0].shape[1:])
-    pieces, fixed, start = [], torch.zeros(shape, dtype=torch.float64), 0
+    pieces, fixed, start = [], None, 0
     for source in sources:
         rows = slice(start, start := start + source.shape[0])
         for piece in source.pieces:
-            index = torch.full(shape, ABSENT)
-            index[rows] = piece.index
-            pieces.append(replace(piece, parts=(index,)))
+            index = torch.full((shape[0], *piece.parts[0].shape[1:]), ABSENT)
+            index[rows] = piece.parts[0]
+            pieces.append(replace(piece, parts=(index, *piece.parts[1:])))
         if source.fixed is not None:
+            fixed = torch.zeros(shape, dtype=torch.float64) if fixed is None else fixed
             fixed[rows] = source.fixed
     return _tidy(shape, pieces, fixed)
 
@@ -181,6 +206,26 @@ def expand(value: Value, index: Tensor, stop: Collection[Value] = ()) -> Source:
             addend = _take(widest(value.tensor), filled, 0).double() * factor
             fixed = addend if fixed is None else fixed + addend
     return _tidy(tuple(index.shape), pieces, fixed)
+
+
+def expand_matrix(value: Value, entries: Tensor, columns: Tensor) -> Source:
+    """`expand` for `entries[:, columns]`. A view of a named tensor is read off its strides, at no cost for its size."""
+    root = value
+    while root.node and root.node.kind is Kind.MOVE and len(root.node.inputs) == 1:
+        root = root.node.inputs[0]
+    view, whole = value.tensor, root.tensor
+    if not (root.name and whole.is_contiguous() and storage_id(view) == storage_id(whole)):
+        return expand(value, entries[:, columns])
+
+    def offsets(numbers: Tensor) -> Tensor:
+        start = torch.full_like(numbers, view.storage_offset() - whole.storage_offset())
+        for length, stride in zip(reversed(view.shape), reversed(view.stride()), strict=True):
+            start, numbers = start + numbers % length * stride, numbers // length
+        return start
+
+    first_row = offsets(entries[:1, columns])
+    parts = offsets(entries[:, columns[:1]]), first_row - first_row[0, 0]
+    return Source((len(entries), len(columns)), (Piece(root.name, parts),))
 
 
 def scalar(item: object) -> float | None:
@@ -239,13 +284,11 @@ def _tidy(shape: tuple[int, ...], pieces: Sequence[Piece], fixed: Tensor | None)
     """Drop empty pieces, and join those that take different elements from one origin."""
     kept: list[Piece] = []
     for piece in pieces:
-        index = piece.index
-        if not index.numel() or index.max() < 0:
+        if piece.is_empty:
             continue
         for position, other in enumerate(kept):
-            alike = other.origin == piece.origin and other.factor == piece.factor
-            if alike and not ((other.index >= 0) & (index >= 0)).any():
-                kept[position] = replace(other, parts=(torch.maximum(other.index, index),))
+            if both := other.joined(piece):
+                kept[position] = both
                 break
         else:
             kept.append(piece)

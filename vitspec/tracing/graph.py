@@ -82,6 +82,11 @@ class Trace:
     detached: list[str]  # the outputs that carry no gradient
     narrowed_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
 
+    def discard(self) -> None:
+        """Nodes and values refer to each other, so their gigabytes would otherwise wait for the garbage collector."""
+        for node in self.nodes:
+            node.outputs.clear()
+
 
 def substitute(item: Any, lookup: Callable[[Value], Any]) -> Any:
     if isinstance(item, Value):

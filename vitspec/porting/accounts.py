@@ -38,14 +38,14 @@ def notes(a: Side, b: Side, carried: Carried) -> Iterator[str]:
     return (f"{account}: {names}." for account, names in accounts.items() if names)
 
 
-def reasons(a: Side, b: Side, roles: Sequence[str]) -> Iterator[str]:
-    """Why B cannot take A's weights in these roles."""
-    if lacking := [role for role in roles if role not in b.roles]:
-        yield f"B has no place for: {_tensors(a, lacking) or role_in_words(folded(lacking))}."
-    if stuck := [role for role in roles if role in b.roles]:
+def reasons(giver: Side, receiver: Side, roles: Sequence[str]) -> Iterator[str]:
+    """Why the receiver cannot take the giver's weights in these roles."""
+    if lacking := [role for role in roles if role not in receiver.roles]:
+        yield f"{receiver.label} has no place for: {_tensors(giver, lacking) or role_in_words(folded(lacking))}."
+    if stuck := [role for role in roles if role in receiver.roles]:
         yield (
-            f"B cannot take A's values for: {role_in_words(folded(stuck))}. In B they are absent, fixed, shared, "
-            "computed or not saved."
+            f"{receiver.label} cannot take {giver.label}'s values for: {role_in_words(folded(stuck))}. "
+            f"In {receiver.label} they are absent, fixed, shared, computed or not saved."
         )
 
 

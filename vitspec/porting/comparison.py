@@ -5,18 +5,21 @@ from typing import Literal
 
 from vitspec.clauses.specimen import TOLERANCE
 from vitspec.clauses.verification import FRESH
+from vitspec.porting.accounts import reasons
 from vitspec.porting.carrying import carry, errors_by_role, unmatched
 from vitspec.porting.checkpoints import saved_names
 from vitspec.porting.differences import Difference, Effect, differences, has_rounded_constants
 from vitspec.porting.measuring import ROUNDED, Run, StageError, images_for, run, stage_errors
 from vitspec.porting.mismatches import Mismatch, mismatches
 from vitspec.porting.naming import some
-from vitspec.porting.pairing import Pair, paired
+from vitspec.porting.pairing import paired
 from vitspec.porting.sides import POSITIONS, Progress, Request, Side, open_model, quiet, recovered
 from vitspec.recovery.facts import headline
 
 # "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
 Choice = Literal["given", "drawn", "own"]
+
+_FLOAT64_ROUNDING = 1e-14  # of a weight that went through a sum or two
 
 
 @dataclass(frozen=True)
@@ -55,39 +58,22 @@ class Comparison:
 def compare(first: Request, second: Request, weights: Choice = "given", progress: Progress = quiet) -> Comparison:
     requests = {"A": first, "B": second}
     opened = [open_model(request, label, progress, weights != "drawn") for label, request in requests.items()]
-    a, b = (recovered(one, progress) for one in opened)
-    headlines = headline(a.architecture), headline(b.architecture)
-    pair = paired(a, b)
-    found = tuple(differences(pair))
-    separate = weights == "own" or bool(a.origin and b.origin)
-    if separate:
-        a, b, words = pair.a, pair.b, f"A's {_origin(a)}, and B's {_origin(b)}"
-    else:
-        a, b, words = _sharing_weights(pair, progress)
-    comparison = Comparison((first.name, second.name), headlines, words, separate, found, notes=_deviations(a, b))
-    if a.specimen.built.input_shape != b.specimen.built.input_shape:
-        return replace(comparison, weights="none: the models take different images, so neither was run")
+    return compare_sides(recovered(opened[0], progress), recovered(opened[1], progress), weights == "own", progress)
 
-    errors = errors_by_role(a, b)
-    wrong = unmatched(errors)
-    images, runs = images_for(a), []
-    for side in (a, b):
-        progress(f"Running {side.label} and its reference in float64")
-        runs.append(run(side, images))
-    comparison = replace(
-        comparison,
-        stages=tuple(stage_errors(runs[0].stages, runs[1].stages)),
-        outputs=tuple(returned_errors(a, *runs)),
-        tolerance=tolerance_for(a, b, errors),
-        doubts=(*_doubts(a, runs[0]), *_doubts(b, runs[1]), *_coverage(*runs)),
+
+def compare_sides(a: Side, b: Side, own_weights: bool = False, progress: Progress = quiet) -> Comparison:
+    pair, separate = paired(a, b), own_weights or bool(a.origin and b.origin)
+    comparison = Comparison(
+        names=(a.request.name, b.request.name),
+        headlines=(headline(a.architecture), headline(b.architecture)),
+        weights="none: the models take different images, so neither was run",
+        separate=separate,
+        differences=tuple(differences(pair)),
+        notes=_deviations(a, b),
     )
-    if not (separate and wrong):
+    if a.specimen.built.input_shape != b.specimen.built.input_shape:
         return comparison
-    if comparison.equivalent:
-        names = list(dict.fromkeys(name for role in wrong if role in b.roles for name in b.names(role)))
-        return replace(comparison, notes=(*comparison.notes, f"These tensors differ to no effect: {some(names)}."))
-    progress("Comparing the weights")
-    return replace(comparison, mismatches=tuple(mismatches(a, b, wrong)))
+    return (_on_own_weights if separate else _on_shared_weights)(comparison, pair.a, pair.b, progress)
 
 
 def returned_errors(a: Side, ours: Run, theirs: Run) -> list[StageError]:
@@ -98,23 +84,66 @@ def returned_errors(a: Side, ours: Run, theirs: Run) -> list[StageError]:
 
 def tolerance_for(a: Side, b: Side, errors: dict[str, float]) -> float:
     """The wider one only where rounding is all that sets the two apart."""
-    rounded = has_rounded_constants(a, b) or any(error > TOLERANCE for error in errors.values())
+    rounded = has_rounded_constants(a, b) or any(error > _FLOAT64_ROUNDING for error in errors.values())
     return ROUNDED if rounded and not unmatched(errors) else TOLERANCE
 
 
-def _sharing_weights(pair: Pair, progress: Progress) -> tuple[Side, Side, str]:
-    backwards = pair.b.origin is not None
-    giver, receiver = (pair.b, pair.a) if backwards else (pair.a, pair.b)
+def _on_own_weights(comparison: Comparison, a: Side, b: Side, progress: Progress) -> Comparison:
+    errors = errors_by_role(a, b)
+    comparison = _measured(
+        replace(comparison, weights=f"A's {_origin(a)}, and B's {_origin(b)}"), a, b, errors, progress
+    )
+    if not (wrong := unmatched(errors)):
+        return comparison
+    if comparison.equivalent:
+        names = list(dict.fromkeys(name for role in wrong if role in b.roles for name in b.names(role)))
+        return replace(comparison, notes=(*comparison.notes, f"These tensors differ to no effect: {some(names)}."))
+    progress("Comparing the weights")
+    return replace(comparison, mismatches=tuple(mismatches(a, b, wrong)))
+
+
+def _on_shared_weights(comparison: Comparison, a: Side, b: Side, progress: Progress) -> Comparison:
+    giver, receiver = (b, a) if b.origin else (a, b)
     progress(f"Carrying weights from {giver.label} into {receiver.label}")
+    # One direction is not enough: a model that shares or lacks weights fits into a sound one.
+    doubts = [] if comparison.decisive else _obstacles(_drawn(receiver), giver)
     words = f"{giver.label}'s {_origin(giver)}" if giver.origin else f"drawn for {giver.label}"
-    if giver.origin is None:
-        giver = replace(giver, weights=giver.holdings.draw(giver.specimen.seed + FRESH))
+    giver = giver if giver.origin else _drawn(giver)
+    receiver = _receiving(giver, receiver)
+    a, b = (receiver, giver) if b.origin else (giver, receiver)
+    errors = errors_by_role(a, b)
+    doubts += [] if comparison.decisive else reasons(giver, receiver, unmatched(errors))
+    comparison = replace(comparison, weights=f"{words}, carried into {receiver.label}", doubts=tuple(doubts))
+    return _measured(comparison, a, b, errors, progress)
+
+
+def _measured(comparison: Comparison, a: Side, b: Side, errors: dict[str, float], progress: Progress) -> Comparison:
+    images, runs = images_for(a), []
+    for side in (a, b):
+        progress(f"Running {side.label} and its reference in float64")
+        runs.append(run(side, images))
+    return replace(
+        comparison,
+        stages=tuple(stage_errors(runs[0].stages, runs[1].stages)),
+        outputs=tuple(returned_errors(a, *runs)),
+        tolerance=tolerance_for(a, b, errors),
+        doubts=(*comparison.doubts, *_doubts(a, runs[0]), *_doubts(b, runs[1]), *_coverage(*runs)),
+    )
+
+
+def _drawn(side: Side) -> Side:
+    return replace(side, weights=side.holdings.draw(side.specimen.seed + FRESH))
+
+
+def _receiving(giver: Side, receiver: Side) -> Side:
     writable = saved_names(receiver.holdings) | receiver.holdings.trainable
     if giver.architecture.positions == receiver.architecture.positions == "fixed":
         writable -= receiver.roles[POSITIONS].names  # to overwrite a computed table would hide a slip in its formula
-    receiver = replace(receiver, weights=carry(giver, receiver, writable).weights)
-    a, b = (receiver, giver) if backwards else (giver, receiver)
-    return a, b, f"{words}, carried into {receiver.label}"
+    return replace(receiver, weights=carry(giver, receiver, writable).weights)
+
+
+def _obstacles(giver: Side, receiver: Side) -> list[str]:
+    return list(reasons(giver, receiver, unmatched(errors_by_role(giver, _receiving(giver, receiver)))))
 
 
 def _origin(side: Side) -> str:

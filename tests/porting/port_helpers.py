@@ -1,0 +1,47 @@
+import torch
+
+from tests.models.variants import Variant
+from vitspec.porting.conversion import port, verify
+from vitspec.porting.sides import Request, open_model, quiet, recovered
+from vitspec.settings import Settings
+from vitspec.tracing.borrowing import Holdings
+
+VARIANT = "tests.models.variants:Variant"
+
+
+def trained(model, seed=1):
+    """With weights that all differ, as after training."""
+    holdings = Holdings(model)
+    for name, tensor in holdings.draw(seed).items():
+        holdings.tensors[name].data.copy_(tensor)
+    return model.eval()
+
+
+def side(model, label="A", shape=(3, 16, 16)):
+    return recovered(open_model(Request(model, Settings(input_shape=shape)), label, quiet), quiet)
+
+
+def ported(source, target, shape=(3, 16, 16)):
+    """Convert, verify, and load the result into `target`."""
+    result = port(side(source, "A", shape), side(target, "B", shape))
+    verify(result, result.state)
+    target.load_state_dict(result.state, strict=True)
+    return result
+
+
+def variant(seed=1, **options):
+    return trained(Variant(**options), seed)
+
+
+def images(shape=(3, 16, 16), dtype=torch.float64):
+    return torch.randn(3, *shape, generator=torch.Generator().manual_seed(5)).to(dtype)
+
+
+def error(actual, expected):
+    return float(((actual - expected).abs().max() / expected.abs().max()).detach())
+
+
+def bits(state):
+    return {
+        key: (tensor.dtype, tensor.contiguous().view(torch.uint8).numpy().tobytes()) for key, tensor in state.items()
+    }

@@ -1,0 +1,117 @@
+import os
+import re
+import shlex
+import signal
+
+import pytest
+import torch
+from port_helpers import VARIANT, bits, variant
+from safetensors.torch import load_file, save_file
+
+from tests.models.variants import Variant
+
+TORCHVISION = "torchvision:vit_b_16"
+SIZES = {"image_size": 16, "patch_size": 4, "num_layers": 2, "num_heads": 3, "hidden_dim": 24, "mlp_dim": 48}
+SMALL = [f"--arg-b={key}={value}" for key, value in (SIZES | {"num_classes": 5}).items()]
+CONVERT = ("convert", VARIANT, VARIANT, "--weights", "a.pth", "-o", "b.safetensors")
+
+
+@pytest.fixture(autouse=True)
+def checkpoint(tmp_path):
+    torch.save({"state_dict": variant().half().state_dict()}, tmp_path / "a.pth")
+
+
+def test_convert_then_follow_the_advice_then_diff(vitspec_command, tmp_path):
+    both = (VARIANT, TORCHVISION, "--weights", "a.pth", "--arg-a", "norm_eps=1e-12", *SMALL)
+    converted = vitspec_command("convert", *both, "-o", "b.safetensors")
+    assert converted.exit_code == 0
+    assert re.search(r"(?s)WARNING norm eps: 1e-12 in A, 1e-06 in B.*vision_transformer.py:\d+", converted.stdout)
+    assert "Recovering the architecture of B" in converted.stderr
+    assert {tensor.dtype for tensor in load_file(tmp_path / "b.safetensors").values()} == {torch.float16}
+
+    as_it_stands = vitspec_command("diff", *both, "--weights", "b.safetensors")
+    assert as_it_stands.exit_code == 1
+    assert "Differences   norm eps\n" in as_it_stands.stdout
+    advice = shlex.split(re.search("--arg-b .*", converted.stdout)[0])
+    assert vitspec_command("diff", *both, "--weights-b", "b.safetensors", *advice).exit_code == 0
+
+
+def test_advice_for_a_flavour_of_gelu(vitspec_command):
+    converted = vitspec_command(*CONVERT, "--arg-a", "activation=gelu_tanh")
+    assert converted.exit_code == 0
+    assert "--arg-b activation=gelu_tanh" in converted.stdout
+
+
+def test_advice_is_given_only_if_it_works(vitspec_command):
+    converted = vitspec_command(*CONVERT, "--arg-b", "fault=eps_ignored")
+    assert "No constructor argument was found" in converted.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ((), "drawn for A, carried into B"),
+        (("--weights", "a.pth"), "A's from a.pth, carried into B"),
+        (("--weights-b", "a.pth"), "B's from a.pth, carried into A"),
+        (("--weights", "a.pth", "--weights", "a.pth"), "A's from a.pth, and B's from a.pth"),
+        (("--as-built",), "A's as built, and B's as built"),
+    ],
+)
+def test_diff_says_which_weights_it_used(vitspec_command, options, weights):
+    result = vitspec_command("diff", VARIANT, VARIANT, "--arg-b", "fused=true", *options)
+    assert (result.exit_code, f"Weights       {weights}\n" in result.stdout) == (0, True)
+
+
+def test_diff_names_a_tensor_that_was_never_copied(vitspec_command, tmp_path):
+    key = "blocks.1.attention.v.weight"
+    save_file(variant().half().state_dict() | {key: Variant().state_dict()[key]}, tmp_path / "b.safetensors")
+    result = vitspec_command("diff", VARIANT, VARIANT, "--weights", "a.pth", "--weights-b", "b.safetensors")
+    assert result.exit_code == 1
+    assert re.search(rf"TENSOR {key}: the block 1 value weight .*initial value", result.stdout)
+    assert "Diverges at   blocks.1.attended" in result.stdout
+
+
+def test_it_never_overwrites_unasked(vitspec_command, tmp_path):
+    (tmp_path / "b.safetensors").write_text("precious")
+    refused = vitspec_command(*CONVERT)
+    assert (refused.exit_code, "--force" in refused.stderr) == (4, True)
+    assert (tmp_path / "b.safetensors").read_text() == "precious"
+    assert vitspec_command(*CONVERT, "--force").exit_code == 0
+    assert bits(load_file(tmp_path / "b.safetensors")) == bits(variant().half().state_dict())
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_write_leaves_no_file(vitspec_command, tmp_path, monkeypatch, number):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(number))  # the draft is on disk at this point
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        assert vitspec_command(*CONVERT).exit_code != 0
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert os.listdir(tmp_path) == ["a.pth"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ((*CONVERT, "--arg-b", "num_heads=2"), 1, "REFUSED heads: 3 in A, 2 in B"),
+        ((*CONVERT, "--arg", "depth=3"), 1, "another model"),
+        ((*CONVERT, "--arg-b", "fault=softmax_twice"), 1, "was not recovered. scaling.softmax"),
+        (("convert", VARIANT, VARIANT, "-o", "b.safetensors"), 1, "no weights"),
+        ((*CONVERT[:-1], "b.pth"), 4, "b.safetensors"),
+        (("diff", VARIANT, "tests.models.outside:PlainCNN"), 1, "no attention"),
+        (("diff", VARIANT, "no_such_module"), 1, "no_such_module"),
+        (("diff", VARIANT, VARIANT, "--weights", "missing.pth"), 4, "no checkpoint missing.pth"),
+        (("diff", VARIANT, VARIANT, "--weights", "a.pth", "--drawn"), 4, "--drawn"),
+        (("diff", VARIANT, VARIANT, *["--weights", "a.pth"] * 3), 4, "one checkpoint for each side"),
+        (("diff", VARIANT, VARIANT, "--arg-a", "depth"), 4, "KEY=VALUE"),
+        (("diff", VARIANT, VARIANT, "--arg-b", "norm=nn.LayerNrom"), 4, "Did you mean LayerNorm"),
+        (("diff", VARIANT, VARIANT, "--arg-b", "norm=partial(print, end=1)"), 4, "one layer of torch.nn"),
+    ],
+)
+def test_failures_are_plain_and_write_nothing(vitspec_command, tmp_path, arguments, code, message):
+    result = vitspec_command(*arguments)
+    assert result.exit_code == code
+    assert message in result.stderr
+    assert os.listdir(tmp_path) == ["a.pth"]

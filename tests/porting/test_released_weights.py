@@ -1,0 +1,96 @@
+"""Published checkpoints at their real size."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from huggingface_hub import snapshot_download
+from port_helpers import error, images
+from safetensors.torch import load_file
+from torch import nn
+
+import vitspec
+from vitspec.porting.comparison import compare_sides
+from vitspec.porting.conversion import port
+from vitspec.porting.sides import Request, open_model, quiet, recovered
+from vitspec.tracing.promotion import Float64
+
+pytestmark = pytest.mark.download
+
+VIT, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
+MATCHED = partial(nn.LayerNorm, eps=1e-12)
+IMAGES = images((3, 224, 224), torch.float32)[:2]
+# A process between, since a child's peak memory starts from its parent's.
+PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
+)
+
+
+def downloaded(name):
+    try:
+        return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    except OSError as problem:
+        pytest.skip(f"{name} cannot be downloaded: {problem}")
+
+
+def recovered_side(name, label):
+    return recovered(open_model(Request(name), label, quiet), quiet)
+
+
+@pytest.fixture(scope="module")
+def logits():
+    with torch.no_grad():
+        return transformers.ViTForImageClassification.from_pretrained(downloaded(VIT))(IMAGES).logits
+
+
+@pytest.fixture(scope="module")
+def released():
+    return recovered_side(f"hf:{downloaded(VIT)}", "A")
+
+
+def distance(model, state, logits):
+    model.load_state_dict(state, strict=True)
+    with torch.no_grad():
+        return float((model.eval()(IMAGES) - logits).abs().max())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's unit")
+def test_vit_base_to_torchvision_by_the_command(logits, tmp_path):
+    path = tmp_path / "out.safetensors"
+    command = [sys.executable, "-m", "vitspec", "convert", f"hf:{VIT}", "torchvision:vit_b_16", "-o", path]
+    result = subprocess.run([sys.executable, "-c", PEAK, *command], capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    assert "WARNING norm eps: 1e-12 in A, 1e-06 in B" in result.stdout
+    assert int(result.stdout.split()[-1]) < 6e9
+    assert distance(torchvision.models.vit_b_16(norm_layer=MATCHED), load_file(path), logits) < 2e-5
+    path.unlink()  # pytest would keep its 350 MB
+
+
+def test_vit_base_to_timm(released, logits):
+    result = port(released, recovered_side("timm:vit_base_patch16_224", "B"))
+    assert ([one.what for one in result.differences], result.notes) == (["norm eps"], ())
+    assert distance(timm.create_model("vit_base_patch16_224", norm_layer=MATCHED), result.state, logits) < 2e-5
+
+
+def test_vit_base_differs_from_torchvision_only_in_eps(released):
+    comparison = compare_sides(released, recovered_side("torchvision:vit_b_16", "B"))
+    assert [(one.what, one.a, one.b) for one in comparison.differences] == [("norm eps", "1e-12", "1e-06")]
+    assert (comparison.equivalent, comparison.diverges.name) == (False, "blocks.0.attn.maps")
+
+
+def test_dinov2_as_the_reference():
+    """At 224 pixels, a fifth of the tokens of its own size."""
+    model = transformers.Dinov2Model.from_pretrained(downloaded(DINO)).double()
+    reference = vitspec.to_reference(model, input_shape=(3, 224, 224))
+    with torch.no_grad():
+        stages = reference.stages(IMAGES.double())
+        with Float64().running():  # or it resamples its positions in float32
+            expected = model(IMAGES.double())
+    assert error(stages["outputs.0"], expected.pooler_output) < 1e-9
+    assert error(stages["outputs.1"], expected.last_hidden_state) < 1e-9

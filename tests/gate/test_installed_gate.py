@@ -7,7 +7,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from gate_samples import DEPRECATED, FUSED, OTHER_EPS, SCALE_BY_WIDTH, check_of, results_in, write_model
+from gate_samples import DEPRECATED, OTHER_EPS, SCALE_BY_WIDTH, check_of, results_in, write_model
 
 CHECKOUT = Path(__file__).parents[2]
 PYPROJECT = """
@@ -121,15 +121,10 @@ def test_a_repo_adopts_the_gate(origin, repo, run, tmp_path):
 
     write_model(model)
     step("vitspec", "lock", exits=0)
-    if origin == "wheel":
-        write_model(model, FUSED)
-        assert "UNUSED WAIVER scaling.attention" in step("vitspec", "check", "--seed", "3", exits=0)
-        assert check_of(result(), "structure.locked")["status"] == "passed"
-
     write_model(model, OTHER_EPS)
     output = step("vitspec", "check", exits=1)
     assert result()["cause"] == "structure.locked"
-    assert "was 1e-06, and is now 1e-05" in output
+    assert "was 1e-06, and is now 1e-05" in output and "UNUSED WAIVER scaling.attention" in output
 
     assert "1 passed" in step("pytest", "--impl", "theirs", exits=0)
     made = {path.name for path in repo.iterdir()} - {".venv", ".pytest_cache", "report.html", "vitspec.lock"}

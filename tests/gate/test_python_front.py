@@ -1,16 +1,20 @@
 """`describe`, `assert_conforms` and the commands that run in this process."""
 
 import copy
+import re
 import runpy
 
 import pytest
 import torch
-from gate_samples import DEPRECATED, OTHER_EPS, SCALE_BY_WIDTH, write_model
+from gate_samples import DEPRECATED, FUSED, OTHER_EPS, SCALE_BY_WIDTH, write_model
 from hypothesis.configuration import storage_directory
 from typer.testing import CliRunner
 
 import vitspec
+from vitspec.clauses.examination import Examination
 from vitspec.cli import app
+from vitspec.lock import read_lock
+from vitspec.settings import Settings
 
 
 def built(path, *edits):
@@ -58,6 +62,32 @@ def test_describe_shows_stages_roles_and_findings(repo):
     for part in ("norm_eps", "blocks.0.attn.maps", "stack.N.slf_attn.w_q.weight", "FAIL scaling.attention"):
         assert part in done.output
     assert CliRunner().invoke(app, ["describe", "absent.py"]).exit_code == 1
+
+
+def locked(repo, seed=0):
+    (repo / "pyproject.toml").write_text(f"[tool.vitspec]\nseed = {seed}\nexamples = {seed + 1}\n")
+    done = CliRunner().invoke(app, ["lock", write_model(repo / "released.py").name])
+    assert done.exit_code == 0, done.output
+    return read_lock(repo / "vitspec.lock")["released.py"]
+
+
+def test_the_lock_does_not_depend_on_the_seed(repo):
+    assert locked(repo, seed=0) == locked(repo, seed=3)
+
+
+@pytest.mark.parametrize(
+    ("edit", "status", "message"),
+    [
+        (FUSED, "passed", "the one in the lock"),
+        (("F.gelu(self.w_1(rows))", "F.gelu(self.w_1(rows), approximate='tanh')"), "failed", "was gelu, and is now"),
+        ((".select(1, 0))", ").mean(1)"), "failed", "was token 0, and is now mean"),
+        (("v, k = map", "k, v = map"), "failed", "w_vk.* play other roles"),
+    ],
+)
+def test_the_lock_fails_only_when_the_mathematics_changes(repo, edit, status, message):
+    settings = Settings(locked=locked(repo), examples=2)
+    check = Examination(write_model(repo / "refactored.py", edit).name, settings).check("structure.locked")
+    assert check.status == status and re.search(message, check.message), check.message
 
 
 def test_lock_shows_what_changed_and_writes_all_or_nothing(repo):

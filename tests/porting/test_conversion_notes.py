@@ -48,6 +48,16 @@ def test_a_class_token_that_b_lacks_goes_into_its_position():
     assert agree(source, target) < 1e-6
 
 
+@pytest.mark.parametrize("options", [{"interpolate": "bicubic"}, {"image_size": 24}])
+def test_positions_that_a_resamples(options):
+    source, target, large = variant(interpolate="bicubic"), Variant(**options), images((3, 24, 24))
+    notes = "\n".join(ported(source, target, (3, 24, 24)).notes)
+    assert ("B gets the result for images of this size: embedding.positions.table" in notes) == (
+        "image_size" in options
+    )
+    assert error(target.double().eval()(large), source.double()(large)) < 1e-6
+
+
 def test_a_fold_is_not_rounded_to_half_precision():
     result = port(side(variant().half()), side(Variant(prefix_positions=False), "B"))
     wide = [key for key, tensor in result.state.items() if tensor.dtype != torch.float16]

@@ -62,13 +62,18 @@ def test_diff_says_which_weights_it_used(vitspec_command, options, weights):
     assert (result.exit_code, f"Weights       {weights}\n" in result.stdout) == (0, True)
 
 
-def test_diff_names_a_tensor_that_was_never_copied(vitspec_command, tmp_path):
-    key = "blocks.1.attention.v.weight"
-    save_file(variant().half().state_dict() | {key: Variant().state_dict()[key]}, tmp_path / "b.safetensors")
+@pytest.mark.parametrize(
+    ("key", "stage"), [("blocks.1.attention.v.weight", "blocks.1.attended"), ("embedding.class_token", "tokens")]
+)
+def test_diff_names_a_tensor_that_was_never_copied(vitspec_command, tmp_path, key, stage):
+    with torch.random.fork_rng():
+        torch.manual_seed(7)  # not the seed with which vitspec builds B
+        initial = Variant().state_dict()[key]
+    save_file(variant().half().state_dict() | {key: initial}, tmp_path / "b.safetensors")
     result = vitspec_command("diff", VARIANT, VARIANT, "--weights", "a.pth", "--weights-b", "b.safetensors")
     assert result.exit_code == 1
-    assert re.search(rf"TENSOR {key}: the block 1 value weight .*initial value", result.stdout)
-    assert "Diverges at   blocks.1.attended" in result.stdout
+    assert re.search(rf"TENSOR {key} .*initial value", result.stdout)
+    assert f"Diverges at   {stage}" in result.stdout
 
 
 def test_it_never_overwrites_unasked(vitspec_command, tmp_path):

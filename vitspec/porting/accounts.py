@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from vitspec.porting.carrying import Carried, is_gain
+from vitspec.porting.carrying import Carried, computed_from, is_gain
 from vitspec.porting.checkpoints import saved_names
 from vitspec.porting.naming import folded
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
@@ -16,6 +16,11 @@ def notes(a: Side, b: Side, carried: Carried) -> Iterator[str]:
     offsets = [role for role in gains if b.roles[role].pieces and b.roles[role].fixed is not None]
     keys = [role for role in carried.dropped if role.endswith(".key.bias")]
     frozen = (name for name in carried.sources if name not in b.holdings.trainable)
+    table = _tensors(b, [POSITIONS])
+    prefix, padded = _tensors(b, [PREFIX]) or table, _places_prefix(b) and not _places_prefix(a)
+    summed = carried.folded or (_is_sum(a, PREFIX) and not _is_sum(b, PREFIX))
+    shared = (role for role in a.roles if role in b.roles and not computed_from(b, role))
+    computed = (name for role in shared for name in sorted(computed_from(a, role) & a.holdings.trainable))
     accounts = {
         "A lacks these biases, so they are zeros in B": _tensors(b, (r for r in carried.filled if r not in gains)),
         "A lacks these gains, so they are ones in B": _tensors(b, (role for role in carried.filled if role in gains)),
@@ -23,11 +28,9 @@ def notes(a: Side, b: Side, carried: Carried) -> Iterator[str]:
         "B lacks these, which are all zeros or all ones in A, so they are dropped": _tensors(
             a, (role for role in carried.dropped if role not in keys)
         ),
-        "The prefix tokens and their positions are folded together, in": carried.folded
-        and (_tensors(b, [PREFIX]) or _tensors(b, [POSITIONS])),
-        "A gives its prefix tokens no positions, so their rows are zeros in": _places_prefix(b)
-        and not _places_prefix(a)
-        and _tensors(b, [POSITIONS]),
+        "The prefix tokens and their positions are folded together, in": prefix if summed else "",
+        "A gives its prefix tokens no positions, so their rows are zeros in": table if padded and not summed else "",
+        "A computes from these, and B gets the result for images of this size": folded(computed),
         "B stores these gains as 1+g, so they are written less 1": _tensors(b, offsets),
         "B saves these but does not train them, and they now hold A's values": folded(
             name for name in frozen if not carried.weights[name].equal(b.weights[name].double())
@@ -60,6 +63,10 @@ def _tensors(side: Side, roles: Iterable[str]) -> str:
                 else:
                     whole.append(name)
     return folded([*whole, *partly])
+
+
+def _is_sum(side: Side, role: str) -> bool:
+    return bool((side.roles[role].coverage() > 1).any())
 
 
 def _places_prefix(side: Side) -> bool:

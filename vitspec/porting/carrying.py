@@ -26,6 +26,8 @@ class Carried:
 def carry(giver: Side, receiver: Side, writable: Collection[str]) -> Carried:
     """As much as fits. `unmatched` says what did not."""
     writer = _Writer(giver, receiver, writable)
+    for role in (role for role in receiver.roles if role in giver.roles):
+        writer.copy_inputs(role)
     filled = []
     for role, source in receiver.roles.items():
         if role not in giver.roles and (idle := idle_value(role, source.shape)) is not None:
@@ -94,9 +96,14 @@ def is_idle(side: Side, role: str) -> bool:
     return _is_idle_key_bias(side, role) or (idle is not None and torch.equal(side.read(role), idle))
 
 
+def computed_from(side: Side, role: str) -> set[str]:
+    """The tensors that reach a role through more than copies, sums and plain factors."""
+    return {name for piece in side.roles[role].pieces if not isinstance(piece.origin, str) for name in piece.names}
+
+
 class _Writer:
     def __init__(self, giver: Side, receiver: Side, writable: Collection[str]) -> None:
-        self.giver, self.receiver, self.writable = giver, receiver, writable
+        self.giver, self.receiver, self.writable = giver, receiver, set(writable)
         self.weights = dict(receiver.weights)
         self.sources: dict[str, set[str]] = {}
 
@@ -106,7 +113,6 @@ class _Writer:
         origins = self.giver.roles[role].names if role in self.giver.roles else set()
         free = [piece for piece in source.pieces if isinstance(piece.origin, str) and piece.origin in self.writable]
         for piece in (piece for piece in source.pieces if piece not in free):
-            self._guess(piece.names, origins)
             wanted = wanted - piece.read({name: self.weights[name].double() for name in piece.names})
         if source.fixed is not None:
             wanted = (wanted - source.fixed).nan_to_num(0.0)  # a mask is -inf on both sides
@@ -123,12 +129,14 @@ class _Writer:
     def read(self, role: str) -> Tensor:
         return self.receiver.read(role, self.weights)
 
-    def _guess(self, names: set[str], origins: set[str]) -> None:
+    def copy_inputs(self, role: str) -> None:
         """A computation, such as the resampling of positions, has no inverse. The giver may make the same one."""
-        for name in (name for name in names if name in self.writable and name in self.receiver.holdings.trainable):
+        origins = self.giver.roles[role].names
+        for name in sorted(computed_from(self.receiver, role) & self.writable & self.receiver.holdings.trainable):
             alike = [one for one in origins if self.giver.weights[one].numel() == self.weights[name].numel()]
             if len(alike) == 1:
                 self._own(name, origins).view(-1).copy_(self.giver.weights[alike[0]].flatten())
+                self.writable.remove(name)
 
     def _own(self, name: str, origins: set[str]) -> Tensor:
         if name not in self.sources:

@@ -28,15 +28,17 @@ class Mismatch:
 
 def mismatches(a: Side, b: Side, roles: Sequence[str]) -> Iterator[Mismatch]:
     """For roles in which the two differ. B is taken to be the copy."""
+    constructed = _as_constructed(b)
     for role in roles:
         ours, theirs = effective(a, role, b), effective(b, role, a)
         if role not in b.roles or ours is None or theirs is None or ours.shape != theirs.shape:
             continue  # a difference of architecture, which is told as that
         if role == PREFIX and torch.equal(a.read(role), b.read(role)) and POSITIONS in roles:
             continue  # the table is at fault, and is named
-        if role == PREFIX and not torch.equal(a.read(role), b.read(role)) and _same_prefix_positions(a, b):
-            ours, theirs = a.read(role), b.read(role)
-        suspect = _Suspect(a, b, role, ours, theirs, roles)
+        fresh = effective(constructed, role, a) if constructed else None
+        if role == PREFIX and _same_prefix_positions(a, b):
+            ours, theirs, fresh = a.read(role), b.read(role), constructed.read(role) if constructed else None
+        suspect = _Suspect(a, b, role, ours, theirs, fresh, roles)
         tests: tuple[Callable[[], str | None], ...] = (
             suspect.rounded,
             suspect.transposed,
@@ -56,6 +58,7 @@ class _Suspect:
     role: str
     expected: Tensor
     found: Tensor
+    fresh: Tensor | None  # as B's constructor makes it, if that is known
     wrong: Sequence[str]  # all the roles that differ
 
     def rounded(self) -> str | None:
@@ -95,11 +98,7 @@ class _Suspect:
         return "is packed in another order" if len(packed) > 1 and _same_values(*joined) else None
 
     def initial(self) -> str | None:
-        found, built = self.found, self.b.specimen.built
-        fresh = None
-        if self.b.request.checkpoint and not built.borrowed:  # so the model itself is as it was constructed
-            constructed = {name: tensor.detach() for name, tensor in self.b.holdings.tensors.items()}
-            fresh = effective(replace(self.b, weights=constructed), self.role, self.a)
+        found, fresh = self.found, self.fresh
         if fresh is not None and torch.equal(found, fresh):
             return "is left at its initial value"
         if _is_constant(found):
@@ -117,6 +116,13 @@ class _Suspect:
         if same(expected * factor, found, NEARLY):
             return f"is A's times {factor:.4g}"
         return f"is A's plus {shift:.4g}" if same(expected + shift, found, NEARLY) else None
+
+
+def _as_constructed(side: Side) -> Side | None:
+    """A checkpoint is only ever lent to the model, which so keeps its initial values."""
+    if side.request.checkpoint is None or side.specimen.built.borrowed:
+        return None
+    return replace(side, weights={name: tensor.detach() for name, tensor in side.holdings.tensors.items()})
 
 
 def _same_prefix_positions(a: Side, b: Side) -> bool:

@@ -94,7 +94,7 @@ def _mismatches(found: Sequence[Mismatch]) -> Iterator[Text]:
     # A rounding is the least of faults, and usually touches every tensor.
     ordered = sorted(found, key=lambda mismatch: mismatch.problem.startswith("is rounded"))
     for mismatch in ordered[:_MOST_MISMATCHES]:
-        title = f"{', '.join(mismatch.in_b)}: the {role_in_words(mismatch.role)} {mismatch.problem}"
+        title = f"{', '.join(mismatch.in_b)} ({role_in_words(mismatch.role)}) {mismatch.problem}"
         yield Text.assemble(Text("TENSOR", "bold red"), " ", plain(title))
         yield plain(f"  It should come from {', '.join(mismatch.in_a)}." if mismatch.in_a else "  A has none.")
     if len(found) > _MOST_MISMATCHES:

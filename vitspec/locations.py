@@ -14,6 +14,7 @@ from typing import Any
 from vitspec.results import Location
 
 _PACKAGE = Path(__file__).parent
+_MOST_LINES = 5
 _LIBRARY = sysconfig.get_path("stdlib")
 _PLUMBING = ("torch", "einops", "jaxtyping", "beartype", "numpy", "hypothesis", "_pytest", "pluggy")
 
@@ -54,6 +55,19 @@ def defined_at(target: Any) -> Location | None:
 
 
 def _locate(filename: str, line: int, function: str, module: str) -> Location:
-    path = Path(filename).absolute()
-    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return Location(shown.as_posix(), line, function, module, linecache.getline(filename, line).strip())
+    return Location(shown_path(filename), line, function, module, _source(filename, line))
+
+
+def shown_path(filename: str) -> str:
+    path, folder = Path(filename).absolute(), Path.cwd()
+    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
+
+
+def _source(filename: str, line: int) -> str:
+    """The line, and the next few if it leaves a bracket open."""
+    text = ""
+    for number in range(line, line + _MOST_LINES):
+        text += " " * bool(text) + linecache.getline(filename, number).strip()
+        if text.count("(") <= text.count(")"):
+            break
+    return text.replace("( ", "(").replace(" )", ")") if number > line else text

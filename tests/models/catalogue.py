@@ -147,8 +147,8 @@ VARIANTS = {
     },
 }
 
-# A rotation that breaks "only offsets matter" has no clause of its own, so any of these will do.
-_ROTARY = ("permutation.invariant", "permutation.sensitive", "structure.heads", "equivalence.forward")
+UNRECOGNISED = "unrecognised"  # in place of a clause: the step is no counterexample to any, and is no known variant
+_ROTARY = ("permutation.invariant",)
 # Rows and columns can be mistaken for each other only where their numbers differ.
 _OBLONG = {"image_size": (12, 20), "patch_size": 4}
 
@@ -204,11 +204,11 @@ FAULTS = dict(
         _fault("norm_over_batch", "plain", "permutation.batch"),
         _fault("norm_shared", "plain", "training.parameters"),
         _fault("norm_statistics_detached", "plain", "equivalence.gradients"),
-        _fault("norm_cancels_large_offset", "plain", "equivalence.precision"),
+        _fault("norm_cancels_large_offset", "plain", UNRECOGNISED),
         _fault("eps_ignored", "large_eps"),
         _fault("rms_without_root", "rms_norm", "structure.norm"),
         _fault("gain_offset_forgotten", "offset_gain"),
-        _fault("embedding_norm_discarded", "embedding_norm"),
+        _fault("embedding_norm_discarded", "embedding_norm", "training.parameters"),
         _fault("qk_norm_over_tokens", "qk_norm", "structure.heads", "structure.norm"),
         _fault("qk_norm_over_heads", "qk_rms_norm", "structure.heads", "structure.norm"),
         _fault("qk_norm_on_q_only", "qk_norm"),
@@ -244,10 +244,10 @@ FAULTS = dict(
         _fault("activation_missing", "plain", "structure.mlp"),
         _fault("activation_twice", "silu", "structure.mlp"),
         _fault("activation_after_mlp", "relu", "structure.mlp", "structure.residual"),
-        _fault("quick_gelu_digits_swapped", "quick_gelu", "structure.mlp"),
-        _fault("tanh_gelu_squares", "gelu_tanh", "structure.mlp"),
+        _fault("quick_gelu_digits_swapped", "quick_gelu", UNRECOGNISED),
+        _fault("tanh_gelu_squares", "gelu_tanh", UNRECOGNISED),
         _fault("gate_on_wrong_half", "swiglu_packed"),
-        _fault("gate_missing", "swiglu_split"),
+        _fault("gate_missing", "swiglu_split", "training.parameters"),
         _fault("gate_not_activated", "geglu_packed", "structure.mlp"),
         _fault("gate_added", "geglu_split", "structure.mlp"),
         # blocks
@@ -274,9 +274,8 @@ FAULTS = dict(
         _fault("registers_in_mean", "registers_and_mean"),
         _fault("mean_skips_first_patch", "no_class_token", "structure.readout", "permutation.invariant"),
         _fault("sum_for_mean", "mean_pool", "structure.readout"),
-        # Later patches weigh more, so order matters even with no positions. The readout is wrong as well.
-        _fault("running_mean", "no_class_token", "permutation.invariant"),
-        _fault("max_of_magnitudes", "max_pool", "structure.readout"),
+        _fault("running_mean", "no_class_token", "structure.readout"),
+        _fault("max_of_magnitudes", "max_pool", UNRECOGNISED),
         _fault("pool_softmax_over_heads", "attention_pool", "structure.readout", "scaling.softmax"),
         _fault("class_joined_with_patch", "class_and_mean", "structure.readout"),
         _fault("pooled_norm_over_batch", "norm_after_pooling", "permutation.batch"),

@@ -35,7 +35,12 @@ def batch(specimen: Specimen) -> Batch:
     mixer = _first_mixer(trace, [trace.outputs[name] for name in outputs], images, specimen.images(2, salt=1))
     cost = sum(flops(node) for node in trace.nodes if node.output.varying)
     study = Batch(
-        outputs, mixer is not None, mixer and mixer.location, cost, _wasteful(trace, single, count), route(trace)
+        outputs,
+        mixer is not None,
+        mixer.location if mixer else None,
+        cost,
+        _wasteful(trace, single, count),
+        route(trace),
     )
     trace.discard()
     return study

@@ -8,14 +8,16 @@ from vitspec.results import Check
 FIRST = ("shape.output", "training.eval", "permutation.batch")
 LAST = ("training.", "scaling.parameters", "permutation.", "structure.locked", "equivalence.")
 # Any earlier fault breaks these as well, unless they have a finding at a stage of their own.
-DOWNSTREAM = (
+DOWNSTREAM = {
     "equivalence.forward",
     "equivalence.gradients",
     "equivalence.precision",
     "scaling.parameters",
     "scaling.compute",
-)
-DOWNSTREAM += ("permutation.sensitive", "permutation.invariant", "permutation.reach")
+    "permutation.sensitive",
+    "permutation.invariant",
+    "permutation.reach",
+}
 MISWIRED = ("structure.heads", "structure.mlp")
 DISPLACED = ("plays two roles", "never reaches the output")
 
@@ -68,6 +70,8 @@ def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str 
             and stage_of(check) is None
             and root.id not in ("structure.locked", "training.dropout")
         ):
+            return root.id
+        if check.id == "equivalence.paths" and root.id in FIRST:
             return root.id
         # A layer that is called in place of another plays two roles, and leaves the other idle.
         if check.id == "training.parameters" and root.id in MISWIRED and any(map(check.message.count, DISPLACED)):

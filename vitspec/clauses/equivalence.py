@@ -47,9 +47,10 @@ def gradients(specimen: Specimen) -> Outcome:
 def paths(specimen: Specimen) -> Outcome:
     assert specimen.recovery
     explicit, everyone = specimen.study(batch).outputs, specimen.images(specimen.batch)
+    images = everyone if specimen.is_small else everyone[-1:]
     for grad, path in ((True, "With the model's own kernels"), (False, "Under no_grad")):
-        images = everyone if specimen.is_small and not grad else everyone[-1:]
-        returned = specimen.study(last_alone) if grad else specimen.run(images, path.lower(), grad=False)
+        shared = grad and not specimen.is_small
+        returned = specimen.study(last_alone) if shared else specimen.run(images, path.lower(), grad=grad)
         outputs = specimen.by_image(returned, len(images))
         error = max(relative_error(outputs[name], explicit[name][-len(images) :]) for name in explicit)
         if error > TOLERANCE:

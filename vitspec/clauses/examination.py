@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from textwrap import shorten
 from typing import Any
 
 import hypothesis
@@ -120,11 +121,6 @@ class Examination:
             cases = cases[:1] if self.settings.locked is None else [self._canonical]
         outcomes: dict[Case, Outcome] = {}
 
-        # The sizes were drawn once for all clauses, smallest first, so that each is built and traced once.
-        @scratch_storage()
-        @hypothesis.seed(self.settings.seed)
-        @_own_settings(len(cases))
-        @given(st.sampled_from(cases))
         def holds(case: Case) -> None:
             specimen = self._specimen(case)
             outcomes[case] = JUDGES[clause](specimen)
@@ -134,7 +130,7 @@ class Examination:
                 raise AssertionError(clause)
 
         try:
-            holds()
+            _for_all(cases, holds, self.settings.seed)
         except AssertionError:
             if all(outcomes.values()):
                 raise
@@ -194,9 +190,18 @@ def check_device(device: str) -> None:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise VitspecError(
-            f"The device {device!r} is not available here ({one_line(error)[:120]}). "
+            f"The device {device!r} is not available here ({shorten(one_line(error), 120)}). "
             "Leave out --vit-device to use the CPU."
         ) from None
+
+
+def _for_all(cases: list[Case], holds: Callable[[Case], None], seed: int) -> None:
+    """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""
+    if not hypothesis.currently_in_test_context():  # it refuses to run inside a property test of the user's
+        with scratch_storage():
+            hypothesis.seed(seed)(_own_settings(len(cases))(given(st.sampled_from(cases))(holds)))()
+    for case in cases:  # any that Hypothesis has judged cost nothing more
+        holds(case)
 
 
 def _own_settings(count: int) -> hypothesis.settings:

@@ -10,7 +10,7 @@ from vitspec.clauses.specimen import Specimen
 from vitspec.recovery.facts import flatten, site_of
 from vitspec.results import Facts, Finding, Location
 
-SUMMARY = ("norm_eps", "activation")  # they repeat facts of the first block
+SUMMARY = ("norm_eps", "activation")
 TABLE_AGREEMENT = 1e-3  # a fixed table's signature moves less than this between float32 and float64 arithmetic
 MEND = "Released checkpoints would load, and compute something else. If that is meant, run `vitspec lock` again."
 
@@ -22,18 +22,32 @@ def fingerprint(specimen: Specimen) -> Facts:
 
 def changes(specimen: Specimen, locked: Facts) -> list[Finding]:
     now = fingerprint(specimen)
+    if _readout(locked) != _readout(now):
+        # Steps are numbered, so one that comes or moves would show as a change in all that follow.
+        seen = f"The readout was ({_readout(locked)}), and is now ({_readout(now)})."
+        moved = next((key for key in now if key.endswith((".step", ".is")) and now[key] != locked.get(key)), "")
+        finding = Finding("structure.locked", seen, MEND, site_of(moved, specimen.recovery.sites))
+        kept = {key: fact for key, fact in locked.items() if not key.startswith(("readouts.", "layout."))}
+        return [finding, *changes(specimen, kept | {key: now[key] for key in now if key.startswith("readouts.")})]
     groups: dict[tuple[str, object, object], list[str]] = {}
     for key in {**locked, **now}:
         before, after = locked.get(key), now.get(key)
         # A tensor that is renamed or gone fails to load, loudly, and an argument that is gone fails the call.
         optional = key.startswith(("layout.", "defaults.", "tables.")) and (before is None or after is None)
-        if before != after and key not in SUMMARY and not optional and not _near(key, before, after):
+        if before != after and not optional and not _near(key, before, after):
             groups.setdefault((re.sub(r"^blocks\.\d+", "blocks.*", key), before, after), []).append(key)
+    # The summary repeats facts of the first block, so it is named only if it alone differs.
+    groups = {group: keys for group, keys in groups.items() if group[0] not in SUMMARY} or groups
     # A part that came or went is one change, not one for each of its fields; and it moves every layout with it.
     changed = [group for group in groups if None not in group[1:] and not group[0].startswith("layout.")]
     parts = [group for group in groups if "none" in group[1:] or group[0].endswith(".step")]
     shown = [*changed, *(group for group in parts if group not in changed)] or list(groups)
     return [_finding(specimen, groups[group], *group) for group in shown]
+
+
+def _readout(facts: Facts) -> str:
+    steps = [key.removesuffix("step") for key in facts if re.fullmatch(r"readouts\.0\.\d+\.step", key)]
+    return ", ".join(str(facts.get(f"{step}is", facts[f"{step}step"])) for step in sorted(steps))
 
 
 def _finding(specimen: Specimen, keys: list[str], pattern: str, before: object, after: object) -> Finding:

@@ -68,6 +68,8 @@ def _chain(steps: tuple[specs.StepSpec, ...], rows: int, width: int) -> int:
                 total += rows * width * step.outputs
             case specs.AttentionPoolSpec():
                 total, rows = total + _attention(step.attn, 1, rows, width), 1
+            case specs.ScorePoolSpec():
+                total, rows = total + 2 * rows * width, 1
             case specs.ResidualMlpSpec():
                 total += rows * _mlp(step.mlp, width)
             case specs.AverageSpec():

@@ -11,7 +11,7 @@ from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen, recovered
 from vitspec.clauses.verification import verification
 from vitspec.recovery.sheets import relative_error, same
 from vitspec.recovery.walk import Binding
-from vitspec.reference.architecture import Architecture, AttentionPoolSpec, AverageSpec, PoolSpec
+from vitspec.reference.architecture import AnyPoolSpec, Architecture, AverageSpec
 from vitspec.reference.assembly import width_after
 from vitspec.results import Finding, Location
 from vitspec.tracing.differences import departures
@@ -146,7 +146,7 @@ def _moved(specimen: Specimen, shuffled: Outputs, plain: Outputs | None, order: 
             continue
         before = specimen.trace.outputs[name].tensor if plain is None else plain[name]
         steps = whole.readouts[int(binding.stage.removeprefix("outputs."))]
-        if not any(isinstance(step, PoolSpec | AttentionPoolSpec | AverageSpec) for step in steps):
+        if not any(isinstance(step, AnyPoolSpec | AverageSpec) for step in steps):
             width = _token_width(binding, whole)
             rows = torch.zeros(whole.tokens * width, dtype=before.dtype).put(binding.index, before).view(-1, width)
             before = rows[_with_prefix(order, whole)].take(binding.index)

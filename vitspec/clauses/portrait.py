@@ -56,4 +56,4 @@ def _pixel_tokens(specimen: Specimen, recovery: Recovery) -> list[list[int]] | N
     tokens = torch.arange(len(recovery.pixels))[:, None].expand_as(recovery.pixels)
     first_channel = (recovery.pixels >= 0) & (recovery.pixels < height * width)
     plane = torch.full((height * width,), -1).index_put((recovery.pixels[first_channel],), tokens[first_channel])
-    return plane.view(height, width).tolist()  # type: ignore[no-any-return]
+    return plane.view(height, width).tolist()

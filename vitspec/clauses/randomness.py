@@ -45,11 +45,11 @@ def training(specimen: Specimen) -> Training:
             raise Unseen("The model makes random choices whatever its mode.", others[0].location, "training.eval")
         # Patch dropout and the like have no mean to stand in for them, so their modules are put to rest.
         for node in others:
-            path = node.module
-            while path in resting and path:
-                path = path.rpartition(".")[0]
-            resting.add(path if path in specimen.holdings.modules else "")
-            specimen.variants.append(f"train-only randomness in {node.location.function if node.location else path}")
+            module = node.module
+            while module in resting and module:
+                module = module.rpartition(".")[0]
+            resting.add(module if module in specimen.holdings.modules else "")
+            specimen.variants.append(f"train-only randomness in {node.location.function if node.location else module}")
     names = [name for name in expected if name in trace.outputs]
     outputs = [trace.outputs[name] for name in names]
     averaged = {mask.applied: mask.averaged() for mask in masks}

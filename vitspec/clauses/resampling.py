@@ -60,7 +60,7 @@ def _other_grids(whole: Architecture, thorough: bool) -> Iterator[tuple[int, int
         if thorough
         else [smaller, (2, 2)]
     )
-    return (grid for grid in dict.fromkeys(grids) if grid != whole.grid)  # type: ignore[misc]
+    return (grid for grid in dict.fromkeys(grids) if grid != whole.grid)
 
 
 def _attends_by_position(whole: Architecture) -> bool:

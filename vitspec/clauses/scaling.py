@@ -1,5 +1,7 @@
 """The clauses on scale: of the logits, and of the model with its sizes."""
 
+from typing import Any
+
 from vitspec.clauses import resampling
 from vitspec.clauses.batching import batch
 from vitspec.clauses.formulas import flops_formula, parameter_counts
@@ -56,7 +58,7 @@ def softmax(specimen: Specimen) -> Outcome:
 @judges("scaling.parameters")
 def parameters(specimen: Specimen) -> Outcome:
     whole, sites, findings = specimen.architecture, specimen.recovery.sites, []
-    observed = {
+    observed: dict[str, tuple[set[Any], str | None]] = {
         "patch": ({whole.patch_size}, "patch_size"),
         "width": ({whole.width}, "width"),
         "depth": ({len(whole.blocks)}, None),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from vitspec.clauses.judging import judges
-from vitspec.clauses.outcome import Crash, Outcome, broken, held
+from vitspec.clauses.outcome import Crash, Outcome, Unseen, broken, held
 from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen, first_not_finite, first_trace, split_batch
 from vitspec.recovery.sheets import same
 from vitspec.reference.architecture import Architecture
@@ -18,9 +18,13 @@ def output(specimen: Specimen) -> Outcome:
     count = specimen.batch
     try:
         many, one = _as_built(specimen, count), _as_built(specimen, 1)
-        trace = specimen.study(first_trace)
     except Crash as crash:
         return broken(crash.finding("shape.output", RUNS))
+    try:
+        trace = specimen.study(first_trace)
+    except Crash as crash:
+        _as_built(specimen, 1, grad=True)  # a crash here is the model's own, and breaks the clause
+        raise Unseen(f"The model runs, but cannot be traced in float64. {crash}", crash.location) from None
     if node := specimen.study(first_not_finite):
         seen = f"The output has NaN or infinite values; the first come from `{node.name}`."
         return broken(Finding("shape.output", seen, "Look for 0/0, or a root or log of a negative.", node.location))
@@ -35,8 +39,8 @@ def output(specimen: Specimen) -> Outcome:
     location = trace.outputs[name].location
     if problem := _own_weights_problem(specimen, many[name]):
         return broken(Finding("shape.output", problem, "Initialise or load finite weights.", location))
-    if problem := _shape_problem(specimen, one[name], many[name]):
-        return broken(Finding("shape.output", *problem, location))
+    if mismatch := _shape_problem(specimen, one[name], many[name]):
+        return broken(Finding("shape.output", *mismatch, location))
     return held(f"A batch of {count} gives {list(many[name].shape)}, and a batch of 1 gives {list(one[name].shape)}.")
 
 
@@ -79,11 +83,14 @@ def refusal(specimen: Specimen) -> Outcome:
     return held(f"A {size} image is padded or resized: its edges are read.")
 
 
-def _as_built(specimen: Specimen, count: int) -> Outputs:
+def _as_built(specimen: Specimen, count: int, grad: bool = False) -> Outputs:
     """With the model's own weights and dtype, as its user would run it."""
     like = next((one for one in specimen.holdings.tensors.values() if one.is_floating_point()), torch.empty(0))
     height, width = specimen.built.input_shape[1:]
-    with specimen.running(None, f"on a batch of {count} {height}x{width} image{'s' * (count > 1)}"), torch.no_grad():
+    with (
+        specimen.running(None, f"on a batch of {count} {height}x{width} image{'s' * (count > 1)}"),
+        torch.set_grad_enabled(grad),
+    ):
         return specimen.call(specimen.images(count).to(like.device, like.dtype))
 
 

@@ -53,7 +53,7 @@ class Specimen:
                 self._studies[function] = problem.with_traceback(None)
         if isinstance(self._studies[function], Exception):
             raise self._studies[function]
-        return self._studies[function]  # type: ignore[no-any-return]
+        return self._studies[function]
 
     def studied(self, function: Callable[["Specimen"], Study]) -> Study | None:
         """The result of a study, if it has been made."""
@@ -117,7 +117,7 @@ class Specimen:
         resting: Collection[str] | None = None,
     ) -> Trace:
         with self.running(self.weights, when, resting), torch.set_grad_enabled(grad):
-            return self.holdings.trace(images, calm=resting is None, split=split)
+            return self.holdings.trace(images, calm=resting is None, split=split, most_gb=self.settings.memory_limit)
 
     @property
     def trace(self) -> Trace:
@@ -125,7 +125,7 @@ class Specimen:
         try:
             trace = self.study(first_trace)
         except Crash as crash:
-            raise Unseen("The model does not run at this size.", crash.location, "shape.output") from None
+            raise Unseen("The model could not be traced at this size.", crash.location, "shape.output") from None
         if node := self.study(first_not_finite):
             raise Unseen("The model's output is not finite.", node.location, "shape.output")
         return trace

@@ -50,12 +50,13 @@ def eval_mode(specimen: Specimen) -> Outcome:
         mend = "It keeps state between calls, or draws from Python's or NumPy's generator."
     elif drawn.name.startswith(("randn", "normal")) or drawn.name == "uniform":
         mend = "Make a random tensor or a layer once, in __init__; or tie the noise to self.training."
-    return broken(Finding("training.eval", seen, mend, drawn and drawn.location))
+    return broken(Finding("training.eval", seen, mend, drawn.location if drawn else None))
 
 
 @judges(PARAMETERS)
 def parameters(specimen: Specimen) -> Outcome:
-    assert specimen.recovery
+    if unused := [finding for finding in specimen.recovery.findings if finding.clause == PARAMETERS]:
+        return broken(*unused)
     live, touched = _first_uses(specimen.scope.nodes), _first_uses(specimen.trace.nodes)
     trainable = [name for name in specimen.holdings.tensors if name in specimen.holdings.trainable]
     used = [name for name in trainable if name in live]

@@ -86,7 +86,8 @@ def _reference_pass(
     specimen: Specimen, reference: AssembledViT, images: Tensor, directions: Outputs
 ) -> tuple[Outputs, Outputs]:
     """The stages of the first image, and the outputs of all. A large model takes them in turn, to save memory."""
-    step, parts = len(images) if specimen.is_small else 1, []
+    step = len(images) if specimen.is_small else 1
+    parts: list[Outputs] = []
     for start in reversed(range(0, len(images), step)):
         with torch.enable_grad():
             stages = reference.stages(images[start : start + step])

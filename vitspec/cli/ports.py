@@ -123,8 +123,8 @@ def _request(impl: str, assignments: Sequence[str], given: Mapping[str, Any], ch
     if checkpoint and not checkpoint.exists():
         raise VitspecError(f"There is no checkpoint {checkpoint}.")
     project.make_importable()
-    from vitspec.porting.arguments import with_layers
     from vitspec.porting.sides import Request
+    from vitspec.subjects.layers import with_layers
 
     with_layers(settings.arguments)  # so that a slip in one counts as a wrong option
     return Request(impl, settings, checkpoint)

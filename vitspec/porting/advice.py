@@ -8,11 +8,11 @@ from typing import Any
 from vitspec.clauses.outcome import Unseen
 from vitspec.clauses.specimen import Specimen
 from vitspec.errors import VitspecError
-from vitspec.porting.arguments import with_layers
 from vitspec.porting.differences import GELUS, Difference, part_at
 from vitspec.porting.sides import Side
 from vitspec.recovery.facts import walk
 from vitspec.reference.architecture import ActivationSpec, NormSpec
+from vitspec.subjects.layers import with_layers
 from vitspec.subjects.loading import load
 
 _MOST_TRIALS = 4  # each builds and recovers a model

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from vitspec.clauses.outcome import Crash, Unseen
 from vitspec.clauses.specimen import Specimen, first_trace
 from vitspec.errors import VitspecError
-from vitspec.porting.arguments import with_layers
 from vitspec.porting.checkpoints import loaded, read_checkpoint
 from vitspec.recovery.sources import Piece, WeightMap
 from vitspec.recovery.walk import Binding
@@ -87,7 +86,7 @@ def open_model(request: Request, label: str, progress: Progress, published: bool
     """With `published`, a hub's weights are fetched, unless there is a checkpoint."""
     state = read_checkpoint(request.checkpoint) if request.checkpoint else None
     progress(f"Loading {label}: {request.name}")
-    settings = replace(request.settings, arguments=with_layers(request.settings.arguments))
+    settings = request.settings
     subject = load(request.target, settings)
     built = subject.own(pretrained=published and state is None)
     specimen = Specimen(built, settings, settings.seed)

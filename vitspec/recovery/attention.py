@@ -66,13 +66,13 @@ def read_attention(
     weighing = read_softmax(book, to_weights)
     scale = prepared[0].factor * prepared[1].factor * weighing.factor
     line = scaling_line(*(one.segment for one in prepared), to_weights) or where
-    judge_scale(book, scale, size, heads, qkv.reads.shape[1], line)
+    judge_scale(book, scale, size, heads, qkv.reads.shape, line)
     check_values(qkv, mix)
 
     book.assign(part, where, logit_bias=weighing.bias)
     book.assign(f"{part}.scale", line)
-    book.stages[f"{part}.maps"] = mix.weights
-    book.softmaxes[part] = logits, mix.weights, weighing.factor
+    book.stages[f"{part}.maps"] = maps = book.interned(mix.weights)
+    book.softmaxes[part] = book.interned(logits), maps, weighing.factor
     if weighing.relative and weighing.bias:
         _undo_bias(book, logits, weighing.bias.read(book.weights).nan_to_num(neginf=0) / weighing.factor)
     axes = None
@@ -198,7 +198,10 @@ def plain_factor(segment: Segment) -> float | None:
     return factor if same(y, x * factor) else None
 
 
-def judge_scale(book: Notebook, scale: float, size: int, heads: int, width: int, location: Location | None) -> None:
+def judge_scale(
+    book: Notebook, scale: float, size: int, heads: int, stream: Sequence[int], location: Location | None
+) -> None:
+    tokens, width = stream
     if abs(scale * math.sqrt(size) - 1) <= NEARLY:
         return
     slips = {
@@ -209,6 +212,7 @@ def judge_scale(book: Notebook, scale: float, size: int, heads: int, width: int,
         f"1/sqrt({width}/{heads}), which is not the size of these heads": (width / heads) ** -0.5,
         f"1/sqrt({heads}), the number of heads": heads**-0.5,
         f"1/sqrt({heads * size}), the size of all heads together": (heads * size) ** -0.5,
+        f"1/sqrt({tokens}), the number of tokens": tokens**-0.5,
         f"1/{width}, the model's width": 1 / width,
         f"sqrt({width}), the model's width, inverted": width**0.5,
     }

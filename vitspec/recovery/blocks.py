@@ -46,8 +46,13 @@ class BlockWalk:
                 mlp, branch = self._mlp(f"{part}.mlp")
                 around_mlp = self._rejoin(f"{part}.mlp_residual", branch, "MLP")
             self.book.stages[f"{part}.output"] = self.stream
-            whole = attn and around_attention and mlp and around_mlp
-            self.blocks.append(BlockSpec(attn, around_attention, mlp, around_mlp) if whole else None)  # type: ignore[arg-type]
+            if attn and around_attention and mlp and around_mlp:
+                # A branch's last bias may have been found after the sum.
+                attn = replace(attn, projection_bias=f"{part}.attn.proj.bias" in self.book.sources)
+                mlp = replace(mlp, second_bias=f"{part}.mlp.fc2.bias" in self.book.sources)
+                self.blocks.append(BlockSpec(attn, around_attention, mlp, around_mlp))
+            else:
+                self.blocks.append(None)
         later = (level for level in self.book.levels if level > self.level and self._attention_at(level))
         if (level := next(later, None)) is not None:
             raise Outside("further linear layers between two blocks", self.book.levels[level - 1][0].location)
@@ -236,7 +241,7 @@ class BlockWalk:
     def _replaced_at(self, before: Segment, branch: Branch) -> Location | None:
         """A missing sum has no operator, so show the line that calls the branch."""
         last = branch.gives.values[0].node
-        return last and common_caller(before.path[0] if before.path else branch.first.nodes[0], last)
+        return common_caller((before.path or branch.first.nodes)[0], last) if last else None
 
     def _past_input_norm(self, normed: Sheet, join: Join, after: NormFit | None) -> Sheet:
         """Step over a norm that the whole stream goes through, unless it is the first branch's own."""

@@ -14,6 +14,7 @@ _STEPS = {
     specs.PoolSpec: "pooling",
     specs.DenseSpec: "linear",
     specs.AttentionPoolSpec: "attention pooling",
+    specs.ScorePoolSpec: "pooling by a learned score",
     specs.ResidualMlpSpec: "residual MLP",
     specs.AverageSpec: "average",
 }
@@ -227,13 +228,14 @@ def _readout_variants(whole: specs.Architecture) -> list[str]:
     main = whole.readouts[0]
     steps = main[0].heads[0] if main and isinstance(main[0], specs.AverageSpec) else main
     kinds = [type(step) for step in steps]
-    pools = [number for number, kind in enumerate(kinds) if kind in (specs.PoolSpec, specs.AttentionPoolSpec)]
+    pools = [number for number, kind in enumerate(kinds) if issubclass(kind, specs.AnyPoolSpec)]
     dense = [step for step in steps if isinstance(step, specs.DenseSpec)]
     poolings = [step for step in steps if isinstance(step, specs.PoolSpec)]
     return _chosen(
         {
             **{f"pooling: {_pooling(step)}": step.parts != (specs.Pooling("token", (0,)),) for step in poolings},
             "attention pooling": specs.AttentionPoolSpec in kinds,
+            "pooling by a learned score": specs.ScorePoolSpec in kinds,
             "norm after pooling": pools and specs.NormSpec in kinds[pools[0] :],
             "MLP head": len(dense) > 1,
             "two averaged heads": steps is not main,

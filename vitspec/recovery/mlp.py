@@ -53,13 +53,18 @@ def read_mlp(book: Notebook, part: str, first: Linear, nodes: Sequence[Node], sc
 
 def _columns(gives: Sheet, nodes: Sequence[Node]) -> tuple[Tensor, Tensor]:
     """For each hidden feature, the lowest and the highest column of the first layer that make it."""
-    operand = operand_values(nodes)[0]
-    path, width = between(gives.values, [operand]), gives.shape[1]
-    high = labels_of(operand, gives.labels(path)).flatten() - 1
+    operands = operand_values(nodes)
+    path, width = between(gives.values, operands), gives.shape[1]
+
+    def arriving(lowest: bool) -> Tensor:
+        labels = gives.labels(path, lowest)
+        return torch.cat([labels_of(operand, labels).flatten() for operand in operands]) - 1
+
+    high = arriving(lowest=False)
     if high.min() < 0:
         raise Outside("an MLP whose hidden features are pooled, or come from elsewhere", nodes[0].location)
     joins = any(sum(value.varying for value in set(node.inputs)) > 1 for node in path)
-    low = labels_of(operand, gives.labels(path, lowest=True)).flatten() - 1 if joins else high
+    low = arriving(lowest=True) if joins else high
     partner = torch.full((width,), -1)
     partner[high % width] = low % width
     used = (partner >= 0).nonzero().flatten()

@@ -54,7 +54,7 @@ def fit_norm(book: Notebook, segment: Segment, groups: int = 1, scaled: bool = F
             break
     else:
         return None
-    factor, gain_source = _match(book, segment.per_column("mul"), gain, one_is_absent=True)
+    factor, gain_source = _match(book, segment.per_column("mul", "div"), gain, one_is_absent=True)
     if factor is None:
         return None
     size = x.shape[1] // groups
@@ -73,7 +73,7 @@ def fit_norm(book: Notebook, segment: Segment, groups: int = 1, scaled: bool = F
     found = _solve_eps(segment, x, groups, kind == "layer", gain * correction, shift, correction)
     if found is None:
         return None
-    spec = NormSpec(kind, found[0], gain_source is not None, bias_source is not None, unbiased, found[1])  # type: ignore[arg-type]
+    spec = NormSpec(kind, found[0], gain_source is not None, bias_source is not None, unbiased, found[1])
     return NormFit(spec, gain_source, bias_source, segment.end, segment.location, outer)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from vitspec.recovery.sheets import Sheet
@@ -60,6 +61,7 @@ class Notebook:
         self.stages: dict[str, Sheet] = {}
         self.softmaxes: dict[str, tuple[Sheet, Sheet, float]] = {}  # scores, weights and the factor between
         self.unposition: dict[Value, Callable[[Tensor], Tensor]] = {}  # edits that take positions out of attention
+        self._indices: list[Tensor] = []
 
     def find(self, clause: str, seen: str, expected: str, location: Location | None) -> None:
         self.findings.append(Finding(clause, seen, expected, location, self.stage))
@@ -69,6 +71,13 @@ class Notebook:
         if location:
             self.sites[part] = location
         self.sources |= {f"{part}.{name}": source.compressed() for name, source in sources.items() if source}
+
+    def interned(self, sheet: Sheet) -> Sheet:
+        """Blocks lay out their attention alike, and with many tokens each such index takes as much as the maps."""
+        index = next((other for other in self._indices if torch.equal(other, sheet.index)), None)
+        if index is None:
+            self._indices.append(index := sheet.index)
+        return Sheet(sheet.values, index)
 
     def is_learned(self, source: Source) -> bool:
         return any(self.trace.named[name].learned for name in source.names)

@@ -79,6 +79,10 @@ def _tiles(book: Notebook, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[i
     path = between([image], operand_values(nodes))
     location = _cutting_line(path, nodes)
     if read.min() < 0:
+        unread = image.tensor.numel() - len(read[read >= 0].unique())
+        if unread and all(node.kind is Kind.MOVE for node in path):
+            seen = f"Padding shifts the tiles, which leave {unread // channels} of {height * width} pixels unread."
+            raise Fault("shape.patches", seen, "An image that divides into patches needs no padding.", location)
         raise Outside("an image that is resampled or padded before it is cut into patches", location)
     ys, xs = read // width % height, read % width
     spans = torch.stack([ys.amax(1) - ys.amin(1), xs.amax(1) - xs.amin(1)], dim=1) + 1

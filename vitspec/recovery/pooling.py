@@ -83,6 +83,17 @@ def _check_weights(weights: Tensor, is_patch: Tensor, location: Location | None)
         raise Lost("a mean whose divisor is rounded", location)
 
 
+def fit_score_pool(book: Notebook, tokens: Sheet, score: Linear, scope: Scope) -> Sheet | None:
+    """The result, if `tokens` are summed with a softmax of their `score` as the weights."""
+    x = noise(tokens.shape)
+    expected = (score.weight.read(book.weights) @ x.T).softmax(dim=-1) @ x
+    for cut in scope.cuts(tokens.values, lambda _: True):
+        end = Sheet((cut,), element_numbers(cut).reshape(1, -1))
+        if end.shape == expected.shape and same(Segment(tokens, end)(x), expected):
+            return end
+    return None
+
+
 def read_attention_pool(
     book: Notebook, part: str, projected: Linear, levels: Sequence[Sequence[Node]], scope: Scope, skips: int
 ) -> tuple[AttentionPoolSpec, Sheet, int]:
@@ -100,7 +111,7 @@ def read_attention_pool(
     attention.check_values(projected, mix)
     factor, projects, query_bias = _read_query(book, part, queries, projected.reads.shape[1], scores[0].location)
     scale, line = factor * key.factor * weighing.factor, scaling_line(key.segment, to_weights) or scores[0].location
-    attention.judge_scale(book, scale, size, heads, projected.reads.shape[1], line)
+    attention.judge_scale(book, scale, size, heads, projected.reads.shape, line)
     book.softmaxes[f"{part}.attn"] = logits, mix.weights, weighing.factor
     biases = [
         projected.assign(book, f"{part}.attn.{name}", at.flatten())

@@ -11,7 +11,7 @@ from vitspec.recovery.linear import Linear, Misread, linear_after, operand_value
 from vitspec.recovery.mlp import read_mlp
 from vitspec.recovery.norms import fit_norm, leading_norm, not_a_norm
 from vitspec.recovery.notebook import Fault, Lost, Notebook
-from vitspec.recovery.pooling import CLAUSE, fit_pooling, judge_tokens, pooling, read_attention_pool
+from vitspec.recovery.pooling import CLAUSE, fit_pooling, fit_score_pool, judge_tokens, pooling, read_attention_pool
 from vitspec.recovery.residual import find_join, judge_blend, read_blend
 from vitspec.recovery.sheets import Segment, Sheet, is_scrambled, labels_of
 from vitspec.recovery.sources import element_numbers, expand
@@ -27,7 +27,6 @@ AT_THE_END = (*IN_MLP, "sigmoid", "log_softmax", "softmax")
 class Readout:
     steps: tuple[specs.StepSpec, ...]
     index: Tensor  # shaped like the model's output: each element's place in the reference's
-    is_pooled: bool
 
 
 class Chain:
@@ -108,7 +107,9 @@ class Chain:
         self.tokens = None
 
     def _norm(self, cuts: Sequence[Value]) -> bool:
-        fit = leading_norm(self.book, self.sheet, cuts)
+        # Views that follow the norm are left alone: a later step may read its result by another way.
+        computed = [cut for cut in cuts if cut.node and (cut.node.kind is not Kind.MOVE or len(cut.node.inputs) > 1)]
+        fit = leading_norm(self.book, self.sheet, computed)
         if fit:
             self.steps.append(fit.assign(self.book, self.role))
             self.sheet = fit.gives
@@ -174,12 +175,15 @@ class Chain:
     def _linear_step(self) -> None:
         self._settle()
         layer = self._linear()
+        scores = self.tokens and layer.gives.shape[1] == 1
+        if scores and (end := fit_score_pool(self.book, self.sheet, layer, self.scope)):
+            self.steps.append(specs.ScorePoolSpec(layer.assign(self.book, f"{self.role}.score"), self._skips(layer)))
+            self.levels = [nodes for nodes in self.levels if nodes[0].order > end.values[0].order]
+            self.sheet, self.tokens = end, None
+            return
         pools = len(self.levels) >= 2 and not any(map(products.is_linear, self.levels[1]))
         if pools and self.tokens and all(map(products.is_linear, self.levels[0])):
-            skips = self.count - len(self.tokens)
-            if self.tokens != list(range(skips, self.count)) or skips > self.prefix:
-                raise Lost("attention pooling over part of the patches", layer.location)
-            levels = [*self.levels, []][:3]
+            levels, skips = [*self.levels, []][:3], self._skips(layer)
             self.book.assign(self.role, layer.location)
             spec, self.sheet, taken = read_attention_pool(self.book, self.role, layer, levels, self.scope, skips)
             self.levels, self.tokens = self.levels[taken:], None
@@ -187,6 +191,13 @@ class Chain:
             return
         self.steps.append(specs.DenseSpec(layer.gives.shape[1], layer.assign(self.book, self.role)))
         self.sheet = layer.gives
+
+    def _skips(self, layer: Linear) -> int:
+        """How many leading tokens a learned pooling leaves out."""
+        skips = self.count - layer.reads.shape[0]
+        if self.tokens != list(range(skips, self.count)) or skips > self.prefix:
+            raise Lost("attention pooling over part of the patches", layer.location)
+        return skips
 
     def _residual_mlp(self) -> bool:
         if self.tokens is not None or len(self.levels) < 2:
@@ -218,16 +229,18 @@ def read_readout(book: Notebook, part: str, stream: Sheet, prefix: int, output: 
         return _read_average(book, part, stream, prefix, output, heads)
     chain = Chain(book, part, stream, prefix, [output])
     chain.walk()
-    return Readout(tuple(chain.steps), bind(chain.sheet, output, chain.tokens), chain.tokens is None)
+    # After a linear layer the features may be pixels, which a decoder is free to lay out as an image.
+    decoded = any(isinstance(step, specs.DenseSpec) for step in chain.steps)
+    return Readout(tuple(chain.steps), bind(chain.sheet, output, chain.tokens, decoded))
 
 
-def bind(sheet: Sheet, output: Value, rows: Sequence[int] | None = None) -> Tensor:
+def bind(sheet: Sheet, output: Value, rows: Sequence[int] | None = None, any_layout: bool = False) -> Tensor:
     """Where each element of `output` lies in the reference's tensor, of which `sheet` holds `rows`."""
     label = labels_of(output, sheet.labels(between(sheet.values, [output]))) - 1
     width = sheet.shape[-1]
     if label.min() < 0 or len(label.unique()) % width:
         raise Lost("an output that is part of a known tensor, or is joined to something else", output.location)
-    if sheet.index.ndim == 2 and label.ndim > 2 and is_scrambled(label + 1, width):
+    if not any_layout and sheet.index.ndim == 2 and label.ndim > 2 and is_scrambled(label + 1, width):
         seen = "The returned tokens are reshaped so that an axis runs over both tokens and features."
         raise Fault(CLAUSE, seen, "Transpose before reshaping.", output.location)
     return label if rows is None else torch.tensor(rows)[label // width] * width + label % width
@@ -263,7 +276,7 @@ def _read_average(
         raise Lost("heads that are averaged token by token", output.location)
     book.assign(f"{part}.0", output.location)
     average = specs.AverageSpec(tuple(tuple(chain.steps) for chain in chains))
-    return Readout((average,), bind(chains[0].sheet, output), True)
+    return Readout((average,), bind(chains[0].sheet, output))
 
 
 def linear_end(node: Node, scope: Scope) -> Value:

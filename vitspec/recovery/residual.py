@@ -8,7 +8,7 @@ from torch import Tensor
 from vitspec.recovery.activations import fit_activation
 from vitspec.recovery.embedding import is_additive
 from vitspec.recovery.linear import SCRAMBLED, Misread
-from vitspec.recovery.norms import leading_norm
+from vitspec.recovery.norms import is_identity, leading_norm
 from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
 from vitspec.recovery.sheets import NEARLY, Segment, Sheet, labels_of, noise, same
 from vitspec.recovery.sources import Source
@@ -41,8 +41,11 @@ class Blend:
 def find_join(branch: Sheet, scope: Scope) -> Join:
     """The first sum of the branch and something older, with any plain arithmetic that follows it."""
     level = branch.values[0].level
-    sums = (node for node in scope.downstream(branch.values, no_product) if node.name in ("add", "sub"))
-    node = next((node for node in sums if any(value.varying and value.level < level for value in node.inputs)), None)
+    steps = scope.downstream(branch.values, no_product)
+    joins = [node for node in steps if any(value.varying and value.level < level for value in node.inputs)]
+    node = next((node for node in joins if node.name in ("add", "sub")), None)
+    if node is None and joins and joins[0].name == "mul":
+        raise Fault(CLAUSE, "The branch and the stream are multiplied, not added.", PLAIN, joins[0].location)
     start = (node.output,) if node else branch.values
     end = start[-1]
     for value in scope.cuts(start, is_additive):
@@ -70,7 +73,7 @@ def read_blend(book: Notebook, stream: Sheet, normed: Sheet, branch: Sheet, join
     added = blend(x, y) - skip
     weight = (added * y).sum(0) / (y * y).sum(0)
     if not same(added, y * weight):
-        raise _not_linear(book, onward, join)
+        raise _not_linear(book, onward, join, not is_identity(Segment(stream, normed)))
     layer_scale, branch_weight = _layer_scale(book, onward, weight, join.location)
     if join.node is None:
         return Blend(0.0, False, branch_weight, layer_scale, None)
@@ -83,6 +86,8 @@ def read_blend(book: Notebook, stream: Sheet, normed: Sheet, branch: Sheet, join
         factor = float((skip * expected).sum() / (expected * expected).sum())
         if factor and same(skip, expected * factor):
             return Blend(factor, from_normed, branch_weight, layer_scale, late)
+    if same(skip - blend(x * 0, y * 0), x):
+        raise Lost("a table that is added to the stream between blocks", join.stream.location)
     if same(blend(x * 2, y * 0), skip):
         seen = "The branch is added to an older tensor than the stream that it read."
     elif same(skip, x * ((skip * x).sum(0) / (x * x).sum(0))):
@@ -134,11 +139,14 @@ def _rounded(factor: float) -> float:
     return round(factor, 12) if abs(factor - round(factor, 6)) < 1e-13 else factor
 
 
-def _not_linear(book: Notebook, onward: Segment, join: Join) -> Lost:
+def _not_linear(book: Notebook, onward: Segment, join: Join, normed_already: bool) -> Lost:
     steps = [node for node in onward.arithmetic if join.node is None or node.order < join.node.order]
     cuts = [node.output for node in steps]
     if leading_norm(book, onward.start, cuts):
-        return Outside("a norm at the end of a branch, before the sum (sandwich or res-post-norm)", onward.location)
+        if normed_already:
+            return Outside("a second norm at the end of a branch, before the sum (sandwich norm)", onward.location)
+        seen = "The norm stands at the end of the branch (res-post-norm), so the branch reads the raw stream."
+        return Fault("structure.norm", seen, PLAIN, onward.location)
     if steps and all(node.kind is Kind.POINTWISE for node in steps):
         segment = Segment(onward.start, onward.start.at(cuts[-1]))
         if activation := fit_activation(segment, onward.start.shape):

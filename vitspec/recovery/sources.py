@@ -28,8 +28,8 @@ class Piece:
 
     @property
     def count(self) -> int:
-        """How many of its origin's elements it takes, repeats included."""
-        return int((self.parts[0] >= 0).sum()) * math.prod(part.numel() for part in self.parts[1:])
+        """How many of its origin's elements it takes."""
+        return int((self.parts[0].unique() >= 0).sum()) * math.prod(part.numel() for part in self.parts[1:])
 
     @property
     def names(self) -> set[str]:

@@ -10,7 +10,7 @@ from vitspec.recovery.attention import Layout
 from vitspec.recovery.blocks import BlockWalk
 from vitspec.recovery.embedding import Embedding, check_positions, read_embedding
 from vitspec.recovery.norms import is_identity
-from vitspec.recovery.notebook import Gap, Lost, Notebook, Outside
+from vitspec.recovery.notebook import Fault, Gap, Lost, Notebook, Outside
 from vitspec.recovery.patches import pixels_read, read_patches
 from vitspec.recovery.readout import Readout, bind, read_readout
 from vitspec.recovery.sheets import Segment, Sheet
@@ -18,7 +18,7 @@ from vitspec.recovery.sources import WeightMap
 from vitspec.reference import architecture as specs
 from vitspec.results import Finding, Location
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Trace, Value, between
+from vitspec.tracing.graph import Kind, Node, Trace, Value, between, no_product
 
 READOUT_STAGE = 10_000.0  # after any block
 
@@ -61,9 +61,10 @@ def recover(trace: Trace, embedding_only: bool = False) -> Recovery:
     """`trace` is of a single image, with biases split off, on weights that are all distinct."""
     main = main_output(trace)
     if main is None:
-        return Recovery(None, (), (Gap("no attention was found: no output depends on the image", None, outside=True),))
+        return _without_the_image(trace)
     book = Notebook(trace, trace.outputs[main])
-    architecture, outputs, pixels = None, {}, None
+    architecture, pixels = None, None
+    outputs: dict[str, Binding] = {}
     try:
         with torch.no_grad(), book.attempt():
             _check_is_vit(book)
@@ -76,11 +77,32 @@ def recover(trace: Trace, embedding_only: bool = False) -> Recovery:
     return Recovery(None if book.gaps else architecture, findings, tuple(book.gaps), *found, pixels)
 
 
+def _first_attention(trace: Trace) -> Node | None:
+    """Whether or not it reaches an output."""
+    multiplying = (node for node in trace.nodes if node.kind is Kind.PRODUCT and node.output.varying)
+    return next((node for node in multiplying if not products.is_linear(node)), None)
+
+
+def _without_the_image(trace: Trace) -> Recovery:
+    last = [node.location for node in trace.nodes if node.output.varying][-1:]
+    if not last or not trace.outputs:
+        return Recovery(None, (), (Gap("no attention was found: no output depends on the image", None, outside=True),))
+    seen, mend = "No output depends on the image, which is last used here.", "Is a result overwritten or not assigned?"
+    return Recovery(
+        None, (Finding("permutation.reach", seen, mend, last[0], 0),), (Gap(seen, last[0], "permutation.reach"),)
+    )
+
+
 def _check_is_vit(book: Notebook) -> None:
     attends = [level for level, nodes in book.levels.items() if not all(map(products.is_linear, nodes))]
+    if not attends and (unused := _first_attention(book.trace)):
+        seen = "Attention is computed, but its result never reaches the output."
+        raise Fault("training.parameters", seen, "Is a result overwritten or not assigned?", unused.location)
     if not attends:
         raise Outside("no attention was found: no product has two sides that depend on the image", None)
-    if min(attends) != 3:
+    if min(attends) < 3:
+        raise Outside("attention before the patches are projected", book.levels[min(attends)][0].location)
+    if min(attends) > 3:
         before = min(attends) - 2
         reason = f"{before} linear or convolutional layers before the first block, as in a convolutional stem"
         raise Outside(reason, book.levels[1][0].location)
@@ -104,7 +126,7 @@ def _walk(book: Notebook, main: str, embedding_only: bool) -> tuple[specs.Archit
     finally:
         _check_positions(book, embedding, layout)
     if not blocks.blocks:
-        raise Outside("attention that is not made of three projections and two products", book.levels[3][0].location)
+        raise _not_attention(book)
     book.stage = READOUT_STAGE
     readouts, outputs = _read_outputs(book, main, blocks.stream, embedding.prefix)
     _judge_main(book, readouts[0], len(outputs), blocks)
@@ -114,6 +136,21 @@ def _walk(book: Notebook, main: str, embedding_only: bool) -> tuple[specs.Archit
     sizes = (height, width), patches.size, channels, patches.tokens.shape[1]
     tokens = embedding.prefix, embedding.positions, blocks.input_norm
     return specs.Architecture(*sizes, patches.spec, *tokens, whole, tuple(one.steps for one in readouts)), outputs
+
+
+def _not_attention(book: Notebook) -> Lost:
+    scores = book.levels[3][0]
+    for node in book.scope.downstream(scores.outputs, no_product):
+        if "softmax" in node.name:
+            later = book.scope.downstream(node.outputs, lambda step: step.kind is not Kind.OTHER)
+            if (
+                step := next((step for step in later if step.kind in (Kind.OTHER, Kind.PRODUCT)), None)
+            ) and step.name == "sum":
+                seen = "The attention weights are summed over the keys by themselves, so they never weigh the values."
+                mend = "In an einsum, the weights' keys and the values' tokens must have the same letter."
+                book.stage = 2
+                return Fault("permutation.reach", seen, mend, step.location)
+    return Outside("attention that is not made of three projections and two products", scores.location)
 
 
 def _check_positions(book: Notebook, embedding: Embedding, layout: Layout) -> None:

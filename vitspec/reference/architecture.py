@@ -108,6 +108,12 @@ class AttentionPoolSpec:
 
 
 @dataclass(frozen=True)
+class ScorePoolSpec:
+    bias: bool = True  # of the layer that scores each token
+    skips: int = 0
+
+
+@dataclass(frozen=True)
 class ResidualMlpSpec:
     norm: NormSpec
     mlp: MlpSpec
@@ -118,7 +124,8 @@ class AverageSpec:
     heads: tuple[tuple["StepSpec", ...], ...]
 
 
-StepSpec = NormSpec | ActivationSpec | PoolSpec | DenseSpec | AttentionPoolSpec | ResidualMlpSpec | AverageSpec
+AnyPoolSpec = PoolSpec | AttentionPoolSpec | ScorePoolSpec
+StepSpec = NormSpec | ActivationSpec | AnyPoolSpec | DenseSpec | ResidualMlpSpec | AverageSpec
 
 
 @dataclass(frozen=True)

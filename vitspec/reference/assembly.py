@@ -109,6 +109,8 @@ def _chain(steps: tuple[specs.StepSpec, ...], dim: int, whole: specs.Architectur
                 if not step.query_projection:
                     attention.add_module("query", nn.Identity())
                 chain.append(parts.AttentionPool(attention, step.skips))
+            case specs.ScorePoolSpec():
+                chain.append(parts.ScorePool(dim, step.bias, step.skips))
             case specs.ResidualMlpSpec():
                 chain.append(parts.ResidualMlp(parts.Norm(step.norm, dim), _mlp(step.mlp, dim)))
             case specs.AverageSpec():

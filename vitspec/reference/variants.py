@@ -180,6 +180,20 @@ class AttentionPool(nn.Module):
         return self.attn(self.latent.expand(x.shape[0], 1, -1), context=x[:, self.skips :])[:, 0]
 
 
+class ScorePool(nn.Module):
+    """A mean of all tokens but the first `skips`, weighted by a softmax of one learned score for each."""
+
+    def __init__(self, dim: int, bias: bool, skips: int) -> None:
+        super().__init__()
+        self.dim, self.skips = dim, skips
+        self.score = nn.Linear(dim, 1, bias)
+
+    @shape_checked
+    def forward(self, x: Tokens) -> Float[Tensor, "batch width={self.dim}"]:
+        x = x[:, self.skips :]
+        return reduce(self.score(x).softmax(dim=1) * x, "b t d -> b d", "sum")
+
+
 class ResidualMlp(nn.Module):
     def __init__(self, norm: Norm, mlp: FlexibleMlp) -> None:
         super().__init__()

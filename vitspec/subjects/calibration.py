@@ -67,7 +67,8 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
                 names = ", ".join(dotted(path) for path, each in plan.varied.items() if each is role)
                 notes.append(f"{names} does not change the {'input' if role is Role.CHANNELS else 'output'}'s size.")
                 plan = _set_aside(plan, role, trial)
-        trusted |= {path for path, role in plan.varied.items() if role is Role.CLASSES and settled(path) and trial.runs}
+            elif role is Role.CLASSES and trial.runs:
+                trusted |= {path for path, each in plan.varied.items() if each is role and settled(path)}
         plan = replace(plan, oblong=_takes_pairs(trial, settings), free_width=_width_is_free(trial, settings))
     return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes))
 

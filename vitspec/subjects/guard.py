@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from io import StringIO
+from textwrap import shorten
 from types import FrameType
 from typing import TextIO
 
@@ -61,8 +62,8 @@ def guarded(settings: Settings, doing: str) -> Iterator[None]:
         if not _NO_CUDA.search(str(error)) or torch.cuda.is_available():
             raise
         raise VitspecError(
-            f"{subject} asks for CUDA{where(error)}, which this machine lacks ({one_line(error)[:80]}). Remove the "
-            "hard-coded .cuda() or device, and make new tensors on the input's device."
+            f"{subject} asks for CUDA{where(error)}, which this machine lacks ({shorten(one_line(error), 80)}). "
+            "Remove the hard-coded .cuda() or device, and make new tensors on the input's device."
         ) from None
 
 

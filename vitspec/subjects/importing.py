@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from vitspec.errors import VitspecError, one_line, suggestion
+from vitspec.locations import shown_path
 from vitspec.settings import Settings
 from vitspec.subjects.guard import guarded, where
 
@@ -40,9 +41,8 @@ def resolve(impl: str, settings: Settings) -> Any:
 
 def import_failure(source: str, error: Exception) -> VitspecError:
     if isinstance(error, SyntaxError):
-        return VitspecError(
-            f"{source} has a syntax error at {error.filename}:{error.lineno}: {error.msg}. Mend that line first."
-        )
+        line = f"{shown_path(error.filename or source)}:{error.lineno}"
+        return VitspecError(f"{source} has a syntax error at {line}: {error.msg}. Mend that line first.")
     if isinstance(error, ModuleNotFoundError):
         return VitspecError(
             f"{source} needs the module {error.name or error}{where(error)}, which is not installed. Install it in "
@@ -85,7 +85,7 @@ def _import_dotted(source: str) -> Any:
             if error.name != name:
                 raise
             if found is None:
-                near = suggestion(part, (each.name for each in pkgutil.iter_modules()))
+                near = suggestion(part, {each.name for each in pkgutil.iter_modules()} - sys.stdlib_module_names)
                 advice = near or " Install it, run from the folder that holds it, or give the path of its file."
                 raise VitspecError(f"There is no module named {part!r}.{advice}") from None
             found = _attribute(found, part, name.rpartition(".")[0])

@@ -1,6 +1,7 @@
 """From `--impl`, or a Python object, to a subject."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -17,6 +18,7 @@ from vitspec.subjects.discovery import completions
 from vitspec.subjects.given import place, unknown
 from vitspec.subjects.guard import guarded, where
 from vitspec.subjects.importing import import_failure, resolve
+from vitspec.subjects.layers import with_layers
 from vitspec.subjects.outermost import outermost
 from vitspec.subjects.readings import unguessable
 from vitspec.subjects.registries import look_up
@@ -29,6 +31,7 @@ __all__ = ["Built", "Case", "Declared", "Subject", "load"]
 
 def load(target: str | nn.Module | Callable[..., Any], settings: Settings) -> Subject:
     """Raises VitspecError, with the cause and the next step, if no model can be built."""
+    settings = replace(settings, arguments=with_layers(settings.arguments))
     if isinstance(target, str) and (entry := look_up(target, settings)):
         return Subject(target, _calibrated(entry.blueprint, settings), settings, defined_at(entry.kind), entry.fetch)
     found = resolve(target, settings) if isinstance(target, str) else target

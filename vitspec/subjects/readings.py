@@ -5,7 +5,18 @@ from itertools import islice, product
 
 from vitspec.subjects.blueprint import REQUIRED, Blueprint, Path, Slot, Values
 from vitspec.subjects.plan import Plan
-from vitspec.subjects.vocabulary import GRID, IMAGE, PATCH, Role, evident, is_usual, meanings, roles_for, settled
+from vitspec.subjects.vocabulary import (
+    GRID,
+    IMAGE,
+    PATCH,
+    Role,
+    evident,
+    is_usual,
+    is_whole,
+    meanings,
+    roles_for,
+    settled,
+)
 
 _MOST_READINGS = 32
 _MOST_COMBINATIONS = 4096
@@ -19,7 +30,10 @@ def readings(blueprint: Blueprint, given: Values) -> Iterator[Plan]:
     combinations = islice(product(*options.values()), _MOST_COMBINATIONS)
     for choice in sorted(combinations, key=lambda choice: _cost(choice, options))[:_MOST_READINGS]:
         roles = {path: role for path, role in zip(options, choice, strict=True) if role}
-        yield Plan(blueprint, given, roles).keeping({Role.RATIO, Role.BATCH})
+        # A stride that differs from the patch by default was chosen for that patch.
+        strides = (path for path in slots.keys() - roles.keys() if meanings(path) == (Role.PATCH, Role.OTHER))
+        overlaps = any(path[-1].endswith("stride") and is_whole(slots[path].default) for path in strides)
+        yield Plan(blueprint, given, roles).keeping({Role.RATIO, Role.BATCH, *(PATCH if overlaps else ())})
 
 
 def unguessable(blueprint: Blueprint, given: Values) -> list[Path]:

@@ -91,7 +91,7 @@ def _torchvision(name: str, settings: Settings) -> Entry:
         return Entry(Blueprint(f"{name}(", builder, {}, open=True), type(model))
     # Its builders fix the sizes, so the class is called with what they pass to it.
     own = {key: arguments[key] for key in of_callable(type(model)).members}
-    return Entry(of_callable(partial(type(model), **own)), type(model))
+    return Entry(of_callable(partial(models.VisionTransformer, **own)), type(model))
 
 
 def _sketch(create: Callable[[], "nn.Module"], impl: str, settings: Settings) -> tuple["nn.Module", dict[str, Any]]:

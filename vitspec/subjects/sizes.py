@@ -1,6 +1,7 @@
 """The sizes at which models are examined, chosen so that no two axes can be mistaken for each other."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, TypeVar
@@ -126,10 +127,16 @@ def _round(seed: int, number: int) -> tuple[Size, ...]:
         )
         for place in range(_ROUND)
     ]
-    drawn: list[tuple[Size, ...]] = []
+    # Hypothesis refuses to run inside a property test of the user's, which it knows by the thread.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_example, st.tuples(*dealt), f"{seed}/{number}").result()
+
+
+def _example(strategy: st.SearchStrategy[T], seed: str) -> T:
+    drawn: list[T] = []
 
     @scratch_storage()
-    @hypothesis.seed(f"{seed}/{number}")
+    @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=2,  # the first is always the simplest
         phases=[hypothesis.Phase.generate],
@@ -140,9 +147,9 @@ def _round(seed: int, number: int) -> tuple[Size, ...]:
         verbosity=hypothesis.Verbosity.quiet,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(st.tuples(*dealt))
-    def collect(batch: tuple[Size, ...]) -> None:
-        drawn.append(batch)
+    @hypothesis.given(strategy)
+    def collect(example: T) -> None:
+        drawn.append(example)
 
     collect()
     return drawn[-1]

@@ -15,7 +15,7 @@ from vitspec.subjects.vocabulary import GRID, PATCH, Role, settled
 # No number here is a small multiple of another, so each can be recognised in the shapes of the parameters.
 PROBE = Size((3, 3), patch=4, channels=3, heads=2, head_size=20, depth=2, hidden=56, classes=7, batch=3, dropout=True)
 
-_REJECTED_KEYWORD = re.compile(r"(?:unexpected|multiple values for) (?:keyword )?argument '(\w+)'")
+_REJECTED_KEYWORD = re.compile(r"(?:unexpected|multiple values for) (?:keyword )?argument[s():]* \[?'(\w+)'")
 
 
 @dataclass(frozen=True)

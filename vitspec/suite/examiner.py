@@ -1,9 +1,11 @@
 """Examine each model once, for all of its selected clauses."""
 
+import os
 import traceback
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import one_line
@@ -18,6 +20,7 @@ def examine(job: Job, tests: Iterable[ClauseTest], full_trace: bool) -> Result:
         return not_examined(job.impl, job.error)
     from vitspec.clauses.examination import Examination  # here, so that xdist's controller never loads torch
 
+    _share_the_cores()
     try:
         # A repo's `filterwarnings = error` would turn a library's deprecation into a crash of the model.
         with warnings.catch_warnings(action="ignore"):
@@ -29,6 +32,15 @@ def examine(job: Job, tests: Iterable[ClauseTest], full_trace: bool) -> Result:
         detail = traceback.format_exc() if full_trace else "Run pytest with --full-trace to see where."
         return not_examined(job.impl, f"vitspec itself failed on this model, with {one_line(error)}\n{detail}")
     return result if job.lock_note is None else _with_lock_note(result, job.lock_note, job.settings.strict)
+
+
+@cache
+def _share_the_cores() -> None:
+    """Each xdist worker would otherwise start a thread for every core, and they would spin waiting for each other."""
+    import torch
+
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
 
 
 def _with_lock_note(result: Result, note: str, strict: bool) -> Result:

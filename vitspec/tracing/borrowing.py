@@ -80,9 +80,11 @@ class Holdings:
             for module, state in states:
                 _restore(module, state)
 
-    def trace(self, images: Tensor, *, calm: bool = True, split: bool = False) -> Trace:
+    def trace(self, images: Tensor, *, calm: bool, split: bool, most_gb: float) -> Trace:
         """Record the model as it stands: call this inside `lent`."""
-        return record(self.model, images, self.tensors, self.trainable, self.modules, calm=calm, split=split)
+        return record(
+            self.model, images, self.tensors, self.trainable, self.modules, calm=calm, split=split, most_gb=most_gb
+        )
 
     def _find_unregistered(self) -> None:
         seen = {id(item) for item in (*self.modules.values(), *self.tensors.values())}

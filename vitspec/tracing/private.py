@@ -1,7 +1,8 @@
 """All that vitspec uses of torch's private API."""
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -25,6 +26,17 @@ class Mode(TorchDispatchMode):
 def eager() -> AbstractContextManager[Any]:
     """Run compiled models as written. Asking for the stance would import dynamo, so ask only once it is loaded."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def unwinding() -> Iterator[None]:
+    """A RecursionError can strike while a mode is being left, which would leave it on for the whole process."""
+    depth = torch._C._len_torch_dispatch_stack()
+    try:
+        yield
+    finally:
+        while torch._C._len_torch_dispatch_stack() > depth:
+            torch._C._pop_torch_dispatch_stack(None)
 
 
 def storage_id(tensor: Tensor) -> int:

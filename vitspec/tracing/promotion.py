@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitspec.tracing.private import Mode, Operator, aten, eager, writes_first_argument
+from vitspec.tracing.private import Mode, Operator, aten, eager, unwinding, writes_first_argument
 
 WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64) | {
     torch.complex64: torch.complex128
@@ -49,7 +49,7 @@ class Float64(Mode):
         before = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            with eager(), self:
+            with eager(), unwinding(), self:
                 yield
         finally:
             torch.set_default_dtype(before)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vitspec.errors import VitspecError
 from vitspec.locations import at, is_users
 from vitspec.subjects.outputs import tensors
 from vitspec.tracing import operators, private
@@ -31,9 +32,10 @@ class _Storage:
 
 
 class _Recorder(Float64):
-    def __init__(self, paths: Mapping[int, str], calm: bool, split: bool) -> None:
+    def __init__(self, paths: Mapping[int, str], calm: bool, split: bool, most_gb: float) -> None:
         super().__init__(calm)
         self.paths, self.split = paths, split
+        self.most_gb, self.held_gb = most_gb, 0.0
         self.nodes: list[Node] = []
         self.strays: list[Node] = []
         self.storages: dict[int, _Storage] = {}
@@ -154,6 +156,12 @@ class _Recorder(Float64):
         key = private.storage_id(tensor)
         if key not in self.storages:
             self.storages[key] = _Storage(keep=tensor.detach())
+            self.held_gb += tensor.untyped_storage().nbytes() / 1e9
+            if self.held_gb > self.most_gb:
+                raise VitspecError(
+                    f"One forward pass holds more than the memory limit of {self.most_gb:g} GB, and was stopped. Raise "
+                    "the limit with --vit-memory-limit GB, or name a class or factory that takes sizes as arguments."
+                )
         return self.storages[key]
 
     def _bind(self, tensor: Tensor, value: Value) -> None:
@@ -224,11 +232,12 @@ def record(
     trainable: Collection[str],
     modules: Mapping[str, nn.Module],
     *,
-    calm: bool = True,
-    split: bool = False,
+    calm: bool,
+    split: bool,
+    most_gb: float,
 ) -> Trace:
     """Run `model` in float64. With `split`, biases and gains get operators of their own."""
-    recorder = _Recorder({id(module): path for path, module in reversed(list(modules.items()))}, calm, split)
+    recorder = _Recorder({id(module): path for path, module in reversed(list(modules.items()))}, calm, split, most_gb)
     leaves = {
         name: recorder.register(tensor, Value(tensor.detach(), name=name, stored=True, learned=name in trainable))
         for name, tensor in named.items()

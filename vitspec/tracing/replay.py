@@ -86,4 +86,4 @@ def _carry(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
         for other in others:
             first = torch.maximum(first, other)
         return [first.expand(shape)]
-    return [first] if first.shape == shape else []
+    return [first.reshape(shape)] if first.numel() == shape.numel() else []  # or a reduction of one element

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+
+from vitspec.clauses.examination import Examination
+from vitspec.settings import Settings
+
+EDITABLE = Path(__file__).parents[1] / "models" / "editable.py"
+
+
+@pytest.fixture(scope="session")
+def examine():
+    def run(target, arguments=None, examples=2, **settings):
+        return Examination(target, Settings(arguments or {}, examples, **settings)).run()
+
+    return run
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """The editable model as a file, with each old text replaced by the new one that follows it."""
+
+    def write(*texts):
+        source = EDITABLE.read_text()
+        for old, new in zip(texts[::2], texts[1::2], strict=True):
+            assert source.count(old) == 1, old
+            source = source.replace(old, new)
+        path = tmp_path / f"net_{len(list(tmp_path.glob('*.py')))}.py"
+        path.write_text(source)
+        return str(path)
+
+    return write

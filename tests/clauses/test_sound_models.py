@@ -1,0 +1,155 @@
+"""Correct models pass, with their variants named; models outside the specification neither pass nor fail."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.models import outside
+from tests.models.catalogue import IDIOMS, OUTSIDE, VARIANTS
+from tests.models.composer import FAULT_NAMES, compose, recipes
+from tests.models.variants import Variant
+
+# The words that the report must have for a variant. The others are ways of writing, or of training, the plain ViT.
+LISTED = {
+    "no_patch_bias": "no patch bias",
+    "pixel_norm": "norm before the patch projection",
+    "patch_norm": "norm after the patch projection",
+    "dual_patch_norm": "norm after the patch projection",
+    "oblong_patches": "non-square patches",
+    "no_class_token": "no class token",
+    "class_token_last": "class token last",
+    "distillation": "distillation token; two averaged heads",
+    "registers": "4 prefix tokens (registers)",
+    "registers_and_mean": "pooling: mean of patches",
+    "patch_positions_only": "no positions on the prefix",
+    "sincos_1d": "fixed positions",
+    "sincos_2d": "fixed positions",
+    "rotary_interleaved": "2-D rotary positions",
+    "rotary_halves": "2-D rotary positions",
+    "rotary_and_table": "2-D rotary positions",
+    "relative_bias": "relative position bias",
+    "relative_bias_fused": "relative position bias",
+    "resize_bicubic": "registers",
+    "large_eps": "eps 0.003",
+    "tiny_eps": "eps 1e-12",
+    "rms_norm": "RMSNorm",
+    "no_affine": "norm without an affine part",
+    "no_norm_bias": "norm without a bias",
+    "offset_gain": "gain stored as 1+g",
+    "embedding_norm": "norm before the first block",
+    "qk_norm": "qk-norm",
+    "qk_rms_norm": "qk-norm; RMSNorm",
+    "attention_norm": "norm inside attention",
+    "mlp_norm": "norm inside the MLP",
+    "no_qkv_bias": "no qkv bias",
+    "qv_bias": "bias on q and v only",
+    "k_bias": "bias on k only",
+    "wide_heads": "heads x d differs from the width",
+    "no_out_projection": "no output projection",
+    "one_head": "one head",
+    "gelu_tanh": "tanh GELU",
+    "quick_gelu": "quick GELU",
+    "relu": "ReLU",
+    "silu": "SiLU",
+    "swiglu_packed": "SwiGLU",
+    "swiglu_split": "SwiGLU",
+    "geglu_packed": "GEGLU",
+    "geglu_split": "GEGLU",
+    "layer_scale": "LayerScale",
+    "alternating_blocks": "options that differ from block to block",
+    "mean_pool": "pooling: mean of patches",
+    "max_pool": "pooling: max of patches",
+    "attention_pool": "attention pooling",
+    "class_and_mean": "token 0 joined with mean of patches",
+    "norm_after_pooling": "norm after pooling",
+    "mlp_head": "MLP head",
+    "bare_projection": "bare projection",
+    "log_probs": "log-probabilities",
+    "returns_tokens": "returns tokens",
+    "returns_pooled": "returns pooled features",
+    "returns_both": "2 outputs",
+    "patch_dropout": "train-only randomness",
+    "many_at_once": "LayerScale; SwiGLU",
+}
+MET = {
+    "WindowedViT": "inside windows",
+    "ConvStemViT": "convolutional stem",
+    "ParallelViT": "parallel blocks",
+    "MaskingViT": "token masking",
+    "LinearAttentionViT": "renormalised",
+    "PlainCNN": "no attention was found",
+}
+
+
+def statuses(result):
+    return {check.id: check.status for check in result.checks}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_is_verified_and_listed(name, examine):
+    result = examine(Variant, VARIANTS[name])
+    assert set(statuses(result).values()) <= {"passed", "not-applicable"}, statuses(result)
+    assert result.max_error <= 1e-9
+    listed = "; ".join(result.portrait.variants)
+    assert LISTED[name] in listed if name in LISTED else not listed
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_passes(name, examine):
+    result = examine(f"tests.models.idioms.{name}", examples=4)
+    assert result.verdict == "pass"
+    assert result.max_error <= 1e-9
+
+
+def test_the_reference_passes_at_twelve_distinct_sizes(examine):
+    result = examine("vitspec", examples=12)
+    assert {check.sizes for check in result.checks if check.status == "passed"} == {12}
+    assert (result.verdict, result.portrait.variants) == ("pass", ())
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_another_design_is_unverified_with_its_reason(name, examine):
+    result = examine(getattr(outside, name))
+    forward = next(check for check in result.checks if check.id == "equivalence.forward")
+    assert result.verdict == "unverified"
+    assert MET[name] in forward.message
+    assert name == "PlainCNN" or forward.location.file.endswith("outside.py")
+    judged = {clause for clause, status in statuses(result).items() if status == "passed"}
+    assert judged == {"shape.output"} | (set() if name == "MaskingViT" else {"training.eval", "permutation.batch"})
+
+
+@settings(
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.too_slow],
+)
+@given(recipes(), st.sampled_from(FAULT_NAMES), st.integers(0, 1000))
+def test_a_composed_model_passes_until_a_fault_is_injected(examine, recipe, fault, seed):
+    sound = examine(compose(recipe), seed=seed)
+    assert sound.verdict == "pass"
+    assert sound.max_error <= 1e-9
+    assert examine(compose(recipe, fault), seed=seed).verdict == "fail"
+
+
+def test_an_instance_is_left_as_it_was(examine):
+    model = Variant(dropout=0.25).to(torch.bfloat16).train()
+    model.blocks[0].eval()
+    next(model.parameters()).requires_grad_(False)
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(1))
+
+    def state():
+        tensors = [(one.data_ptr(), one.dtype, one.requires_grad, one.grad, one.tolist()) for one in model.parameters()]
+        return tensors, [module.training for module in model.modules()], torch.get_rng_state().tolist()
+
+    before = state()
+    result = examine(model)
+    assert result.verdict == "pass"
+    assert state() == before
+    calls.clear()
+    model(torch.zeros(result.portrait.stages[0].shape, dtype=torch.bfloat16))
+    assert calls == [1]

@@ -1,9 +1,8 @@
-"""The reference ViT-S/16 with its shape checks on, against timm's. Run: python tests/benchmarks/reference_speed.py"""
+"""The reference ViT-S/16 with its shape checks on, against timm's."""
 
-import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import timm
@@ -13,9 +12,10 @@ from torch import Tensor, nn
 
 from vitspec import ViT, shape_checks
 
+from .measuring import Row
+
 BATCH = 8
 ROUNDS = 10
-TARGET = 1.05
 
 
 def infer(model: nn.Module, images: Tensor) -> Callable[[], object]:
@@ -47,25 +47,16 @@ def medians(ours: Callable[[], object], baseline: Callable[[], object], rounds: 
     return statistics.median(seconds[ours][1:]), statistics.median(seconds[baseline][1:])
 
 
-def measure(rounds: int = ROUNDS) -> list[tuple[str, float, float]]:
-    """For each kind of work: its name, the reference's seconds and timm's seconds."""
+def against_timm() -> Iterator[Row]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # with more, CPU time also counts threads that spin while they wait
     try:
         torch.manual_seed(0)
         ours, baseline = ViT.preset("S"), timm.create_model("vit_small_patch16_224")
         images = torch.randn(BATCH, 3, 224, 224)
-        with shape_checks(True):
-            return [
-                (f"ViT-S/16, batch {BATCH}: {name}", *medians(work(ours, images), work(baseline, images), rounds))
-                for name, work in (("inference", infer), ("training step", train))
-            ]
+        for name, work in (("inference", infer), ("a training step", train)):
+            with shape_checks(True):
+                seconds = medians(work(ours, images), work(baseline, images), ROUNDS)
+            yield Row(f"reference ViT-S/16, batch {BATCH}, checks on, {name}; timm's", *seconds, "s", 1.05)
     finally:
         torch.set_num_threads(threads)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="timed runs of each model")
-    for name, ours, baseline in measure(parser.parse_args().rounds):
-        print(f"{name:34} {ours:6.3f} s   timm {baseline:6.3f} s   {ours / baseline:.3f}x (target {TARGET}x)")

@@ -1,0 +1,87 @@
+"""Print the tables of docs/libraries.md. Run: python -m tests.benchmarks.libraries [--timm]"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+import timm
+
+from .measuring import PYTEST, Row
+
+TIMM_MODULES = ["vision_transformer", "vision_transformer_hybrid", "deit", "vitamin"]  # all on VisionTransformer
+MODELS = {
+    "timm": (
+        ".models.vision_transformer:VisionTransformer .models.deit:VisionTransformerDistilled "
+        ":deit3_small_patch16_224 :beit_base_patch16_224 :eva02_tiny_patch14_224 :vit_small_patch14_reg4_dinov2 "
+        ":vit_base_patch16_clip_quickgelu_224 :vit_base_patch16_siglip_224"
+    ),
+    "torchvision": ".models.vision_transformer:VisionTransformer :vit_b_16",
+    "transformers": (
+        ":ViTForImageClassification :ViTModel :DeiTForImageClassificationWithTeacher :Dinov2ForImageClassification "
+        ":Dinov2WithRegistersModel :DINOv3ViTModel :CLIPVisionModel :SiglipVisionModel :IJepaForImageClassification"
+    ),
+    "vit_pytorch": ".vit .simple_vit .simple_vit_with_register_tokens .simple_flash_attn_vit .vit_with_patch_dropout",
+}
+
+
+def check(impls: Sequence[str], *options: str) -> tuple[list[dict], float, list[float]]:
+    """The results, the seconds taken, and the main process's resident GB at each line of progress."""
+    with tempfile.TemporaryDirectory() as scratch:
+        report, start = Path(scratch) / "report.json", time.perf_counter()
+        command = [*PYTEST, "conformance", f"--vit-json={report}", *options, *(f"--impl={impl}" for impl in impls)]
+        with psutil.Popen(command, cwd=scratch, stdout=subprocess.PIPE, text=True) as run:
+            resident = [run.memory_info().rss / 1e9 for line in run.stdout if f"/{len(impls)}] " in line]
+        return json.loads(report.read_text())["results"], time.perf_counter() - start, resident
+
+
+def timm_names() -> list[str]:
+    return [f"timm:{name}" for name in timm.list_models(module=TIMM_MODULES)]
+
+
+def sweep() -> Iterator[Row]:
+    names = timm_names()
+    (_, alone, resident), (results, shared, _) = check(names), check(names, "-n", "2")
+    yield Row(f"{len(names)} timm models on `-n 2`; on one process", shared, alone, "s", 1 / 1.6)
+    # The least of each stretch, since a large model's memory is still held when its line is printed.
+    first, last = min(resident[:20]), min(resident[-20:])
+    yield Row("resident memory among the last 20 of them; among the first 20", last, first, "GB", 1.25)
+    print_timm(results)
+
+
+def print_timm(results: list[dict]) -> None:
+    groups = defaultdict(list)
+    for result in results:
+        status = {"fail": "failed"}.get(result["verdict"], result["verdict"])
+        why = next((check["message"] for check in result["checks"] if check["status"] == status), "")
+        groups[result["verdict"], re.sub(r"^.*specification: \d*", "", why).strip()].append(result["impl"])
+    print("\n| verdict | models | for example | reason |\n| --- | --- | --- | --- |")
+    for (verdict, why), names in sorted(groups.items()):
+        print(f"| {verdict} | {len(names)} | `{names[0]}` | {why} |")
+    print(f"\nWorst error of those that pass: {max(r['max_error'] for r in results if r['verdict'] == 'pass'):.1e}")
+
+
+def print_libraries() -> None:
+    impls = [library + rest for library, names in MODELS.items() for rest in names.split()]
+    print(", ".join(f"{name} {version(name)}" for name in ("torch", *MODELS)))
+    print("\n| `--impl` | verdict | worst error | failed or warned |\n| --- | --- | --- | --- |")
+    for result in check(impls, "-n", "2")[0]:
+        broken = ", ".join(f"`{one['id']}`" for one in result["checks"] if one["status"] in ("failed", "warned"))
+        error = "" if result["max_error"] is None else f"{result['max_error']:.0e}"
+        print(f"| `{result['impl']}` | {result['verdict']} | {error} | {broken} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--timm", action="store_true", help="every timm architecture built on VisionTransformer")
+    if parser.parse_args().timm:
+        print_timm(check(timm_names(), "-n", "2")[0])
+    else:
+        print_libraries()

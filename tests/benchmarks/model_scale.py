@@ -1,0 +1,80 @@
+"""The suite on built models of real size. Each is measured in a process of its own, for its peak memory."""
+
+import resource
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+
+import timm
+import torch
+from timm.models.vision_transformer import VisionTransformer
+
+import vitspec
+
+from .measuring import Row
+
+SMALL = {"img_size": 64, "patch_size": 8, "embed_dim": 48, "num_heads": 3, "depth": 4, "num_classes": 10}
+TENFOLD = {"depth": {"depth": 40}, "tokens": {"img_size": (200, 208)}}  # from 4 blocks, and from 65 tokens to 651
+
+
+@dataclass(frozen=True)
+class Cost:
+    suite_seconds: float
+    suite_gb: float  # the process's peak
+    resting_gb: float  # before the suite began
+    forward_seconds: float
+    forward_gb: float  # the weights, and what the pass keeps for its backward pass
+
+
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def cost(sizes: dict | None) -> Cost:
+    """Of ViT-B/16, or of a model of these sizes with explicit attention."""
+    if sizes:
+        torch.set_num_threads(1)  # as the suite chooses for a small model
+        timm.layers.set_fused_attn(False)
+        vitspec.assert_conforms(VisionTransformer(**SMALL | {"img_size": 16, "depth": 1}))  # pays for the imports
+    model = VisionTransformer(**sizes) if sizes else timm.create_model("vit_base_patch16_224")
+    check, resting, start = vitspec.assert_conforms, peak_gb(), time.perf_counter()
+    check(model)
+    suite = time.perf_counter() - start, peak_gb(), resting
+
+    model, image = model.double().eval(), torch.randn(1, 3, *model.patch_embed.img_size, dtype=torch.float64)
+    times = []
+    for _ in range(21 if sizes else 6):
+        start = time.perf_counter()
+        with torch.no_grad():
+            model(image)
+        times.append(time.perf_counter() - start)
+    kept = {weight.untyped_storage() for weight in model.parameters()}
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.add(saved.untyped_storage()), lambda _: None):
+        model(image)
+    return Cost(*suite, statistics.median(times[1:]), sum(storage.nbytes() for storage in kept) / 1e9)
+
+
+def apart(sizes: dict | None) -> Cost:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(cost, sizes).result()
+
+
+def base() -> Iterator[Row]:
+    seen = apart(None)
+    yield Row(
+        "the suite on a built ViT-B/16; one float64 forward pass", seen.suite_seconds, seen.forward_seconds, "s", 60
+    )
+    yield Row("its peak memory; the limit", seen.suite_gb, 6, "GB", 1)
+
+
+def growth() -> Iterator[Row]:
+    small = apart(SMALL)
+    for name, change in TENFOLD.items():
+        large = apart(SMALL | change)
+        times = large.suite_seconds / small.suite_seconds, large.forward_seconds / small.forward_seconds
+        yield Row(f"ten times the {name}: growth of the suite's time; of the forward pass's", *times, "×", 1)
+        memory = (large.suite_gb - large.resting_gb) / (small.suite_gb - small.resting_gb)
+        yield Row("the same for memory", memory, large.forward_gb / small.forward_gb, "×", 1)

@@ -54,7 +54,7 @@ SLIPS = {
         *("x = x + self.mixer", "start, x = x, x + self.mixer", "x + self.down", "start + self.down"),
     ),
     "skip around the whole block too": (
-        *("structure.residual", "", "start + "),
+        *("structure.residual", "as well as the branch", "start + "),
         *("x = x + self.mixer", "start, x = x, x + self.mixer", "x + self.down", "start + x + self.down"),
     ),
     "positions replace the tokens": (
@@ -78,6 +78,11 @@ SLIPS = {
     "crash at batch 1": (
         *("shape.output", "crashes on a batch of 1", "squeeze"),
         *("pooled = x[:, 0]", "pooled = x.squeeze()[:, 0, :]"),
+    ),
+    "a token for each slot, at one size": (
+        *("shape.output", "crashes on a batch", "torch.cat"),
+        *("image_size=16, patch_size=4, ", "", "side = ", f"image_size, patch_size = 20, 4{LINE}side = "),
+        *("zeros(1, 1, dim)", "zeros(7, 1, dim)", "self.token.expand(len(x), -1, -1)", "self.token"),
     ),
     "NaN": ("shape.output", "NaN", "log", "x[:, 0]", "x[:, 0].log()"),
     "blocks skipped": ("training.parameters", "never reaches", "", LAYERS, "[self.layers(x), self.last(x)][1]"),

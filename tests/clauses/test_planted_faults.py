@@ -66,7 +66,6 @@ def test_each_clause_has_a_fault_that_only_it_may_catch():
         ("post_norm", "structure.norm"),
         ("branch_halved", "structure.residual"),
         ("residual_from_normed", "structure.residual"),
-        ("causal_mask", "permutation.reach"),
         ("softmax_on_logits", "structure.readout"),
     ],
 )
@@ -74,6 +73,14 @@ def test_a_waived_deviation_is_still_compared_exactly(fault, clause, examine):
     assert examine(Variant, FAULTS[fault][0], examples=1).max_error > 1e-4
     result = examine(Variant, FAULTS[fault][0], waivers={clause: "trained so"})
     assert [check.id for check in result.checks if check.status == "waived"] == [clause]
+    assert result.verdict == "pass"
+    assert result.max_error <= 1e-9
+
+
+def test_a_mask_also_lets_order_in(examine):
+    waivers = {"permutation.reach": "autoregressive"}
+    assert examine(Variant, FAULTS["causal_mask"][0], waivers=waivers).cause == "permutation.invariant"
+    result = examine(Variant, FAULTS["causal_mask"][0], waivers=waivers | {"permutation.invariant": "likewise"})
     assert result.verdict == "pass"
     assert result.max_error <= 1e-9
 

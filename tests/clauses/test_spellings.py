@@ -132,6 +132,37 @@ SPELLINGS = {
         "x[:, 0]",
         "x[:, 1:]",
     ),
+    "detached attention maps as outputs": (
+        "mixed = ",
+        f"self.maps = weights.detach(), weights.mean(1){LINE}mixed = ",
+        "self.head(pooled)",
+        "self.head(pooled), [layer.mixer.maps for layer in self.layers]",
+    ),
+    "sizes known only from a call in the file": (
+        "image_size=16, patch_size=4, dim=32, depth=2, heads=4, num_classes=10):",
+        f"image_size, patch_size, dim, depth, how_many, num_classes):{LINE}heads = how_many",
+        "self.head(pooled)",
+        "self.head(pooled)\n\n\nHEADS = 3\nif __name__ == '__main__':\n    Net(8, 4, 24, 2, HEADS, num_classes=5)",
+    ),
+    "a size known only from argparse": (
+        "self, image_size=16",
+        "self, how_many, image_size=16",
+        " heads=4,",
+        "",
+        "Layer(dim, heads) for",
+        "Layer(dim, how_many) for",
+        "self.head(pooled)",
+        "self.head(pooled)\n\n\ndef options(parser):\n    parser.add_argument('-m', '--how-many', default=2)",
+    ),
+    "parts that only a factory can supply": (
+        "self, image_size=16",
+        "self, part, image_size=16",
+        "Layer(dim, heads) for",
+        "part(dim, heads) for",
+        "self.head(pooled)",
+        "self.head(pooled)\n\n\ndef build(**sizes):\n    return Net(Layer, **sizes)\n\n\n"
+        "def train_model():\n    open(__file__, 'w')\n    return Net(Layer)",
+    ),
     "a scripted function": (
         "class Layer",
         "@torch.jit.script\ndef squash(x):\n    return x * torch.sigmoid(1.702 * x)\n\n\nclass Layer",

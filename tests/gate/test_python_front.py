@@ -80,7 +80,7 @@ def test_the_lock_does_not_depend_on_the_seed(repo):
     [
         (FUSED, "passed", "the one in the lock"),
         (("F.gelu(self.w_1(rows))", "F.gelu(self.w_1(rows), approximate='tanh')"), "failed", "was gelu, and is now"),
-        ((".select(1, 0))", ").mean(1)"), "failed", "was token 0, and is now mean"),
+        ((".select(1, 0))", ").mean(1)"), "failed", "was .norm, token 0, linear., and is now .norm, mean"),
         (("v, k = map", "k, v = map"), "failed", "w_vk.* play other roles"),
     ],
 )

@@ -94,7 +94,7 @@ def invariant(specimen: Specimen) -> Outcome:
     order = (
         torch.arange(whole.patches).roll(1).flip(0) if whole.patches < 3 else _derangement(whole.patches, specimen.seed)
     )
-    sheet, names = recovery.stages["tokens"], [name for name in recovery.outputs if _is_readout(recovery.outputs[name])]
+    sheet, names = recovery.stages["tokens"], [name for name in recovery.outputs if recovery.outputs[name].is_readout]
     values = [specimen.trace.outputs[name] for name in names]
 
     def outputs(tokens: Tensor) -> Outputs:
@@ -134,15 +134,11 @@ def _with_prefix(order: Tensor, whole: Architecture) -> Tensor:
     return torch.cat([torch.arange(whole.prefix_tokens), order + whole.prefix_tokens])
 
 
-def _is_readout(binding: Binding) -> bool:
-    return binding.stage.startswith("outputs.")
-
-
 def _moved(specimen: Specimen, shuffled: Outputs, plain: Outputs | None, order: Tensor) -> float:
     """How far the readouts differ, once the tokens among them are put back in order."""
     whole, errors = specimen.architecture, [0.0]
     for name, binding in specimen.recovery.outputs.items():
-        if not _is_readout(binding):
+        if not binding.is_readout:
             continue
         before = specimen.trace.outputs[name].tensor if plain is None else plain[name]
         steps = whole.readouts[int(binding.stage.removeprefix("outputs."))]

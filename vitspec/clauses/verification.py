@@ -9,7 +9,7 @@ from torch import Tensor
 from vitspec.clauses.outcome import Crash, Unseen
 from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen
 from vitspec.recovery.sheets import noise, relative_error
-from vitspec.recovery.walk import Binding
+from vitspec.recovery.walk import Binding, with_head_means
 from vitspec.reference.assembly import AssembledViT
 from vitspec.results import AttentionMaps, StageReport
 from vitspec.tracing.borrowing import Weights
@@ -45,7 +45,7 @@ def verification(specimen: Specimen) -> Verification:
     stages, maps = compare_stages(specimen, model_stages(specimen, weights, images[:1].detach()), expected)
     for name, binding in recovery.outputs.items():
         error = relative_error(outputs[name], bound[name])
-        label = binding.stage if binding.stage.startswith("outputs") else f"output `{name}`"
+        label = binding.stage if binding.is_readout else f"output `{name}`"
         shape = tuple(specimen.trace.outputs[name].tensor.shape)
         stages.append(StageReport(label, shape, error, specimen.trace.outputs[name].location))
     assert images.grad is not None
@@ -56,6 +56,7 @@ def verification(specimen: Specimen) -> Verification:
 
 def bound_outputs(bindings: Mapping[str, Binding], stages: Mapping[str, Tensor]) -> Outputs:
     """The reference's stages, laid out as the model's outputs, by image."""
+    stages = with_head_means(stages, bindings)
     return {name: stages[binding.stage].flatten(1)[:, binding.index] for name, binding in bindings.items()}
 
 
@@ -103,8 +104,11 @@ def _projection(outputs: Outputs, directions: Outputs) -> Tensor:
 
 
 def random_directions(specimen: Specimen, count: int) -> Outputs:
-    singles = enumerate(specimen.trace.outputs.items())
-    return {name: noise((count, *value.tensor.shape), number) for number, (name, value) in singles}
+    """Zero for a hidden state or an attention map that is returned detached, as it may be for plotting."""
+    trace, bindings = specimen.trace, specimen.recovery.outputs
+    for_show = {name for name in trace.detached if name in bindings and not bindings[name].is_readout}
+    singles = enumerate(trace.outputs.items())
+    return {name: noise((count, *one.tensor.shape), number) * (name not in for_show) for number, (name, one) in singles}
 
 
 def gradient_pass(

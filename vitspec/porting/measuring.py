@@ -12,6 +12,7 @@ from vitspec.clauses.specimen import split_batch
 from vitspec.porting.sides import Side, Unrecovered, line_of
 from vitspec.recovery.rebuilding import filled, skeleton
 from vitspec.recovery.sheets import relative_error
+from vitspec.recovery.walk import with_head_means
 from vitspec.reference.architecture import ActivationSpec, PoolSpec
 from vitspec.reference.variants import Activation, Pool
 from vitspec.tracing.borrowing import Weights, cast
@@ -78,7 +79,8 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 
 def _reference_stages(side: Side, weights: Weights, images: Tensor) -> Stages:
     with torch.no_grad(), side.specimen.threads():
-        return filled(skeleton(side.architecture), side.roles, weights).stages(images[:1])
+        stages = filled(skeleton(side.architecture), side.roles, weights).stages(images[:1])
+    return with_head_means(stages, side.outputs)
 
 
 def _outputs(side: Side, weights: Weights, images: Tensor) -> Stages:

@@ -86,10 +86,14 @@ def read_blend(book: Notebook, stream: Sheet, normed: Sheet, branch: Sheet, join
         factor = float((skip * expected).sum() / (expected * expected).sum())
         if factor and same(skip, expected * factor):
             return Blend(factor, from_normed, branch_weight, layer_scale, late)
-    if same(skip - blend(x * 0, y * 0), x):
+    reached = {*stream.values, *branch.values, *(value for node in path for value in node.outputs)}
+    older = any(value.varying and value not in reached for node in path for value in node.inputs)
+    if not older and same(skip - blend(x * 0, y * 0), x):
         raise Lost("a table that is added to the stream between blocks", join.stream.location)
     if same(blend(x * 2, y * 0), skip):
         seen = "The branch is added to an older tensor than the stream that it read."
+    elif older:
+        seen = "An older tensor is added to the stream as well as the branch."
     elif same(skip, x * ((skip * x).sum(0) / (x * x).sum(0))):
         seen = "The stream is scaled, feature by feature, on its way to the sum. LayerScale belongs on the branch."
     elif (skip.flatten().sort().values == x.flatten().sort().values).all():

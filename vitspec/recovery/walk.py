@@ -13,7 +13,7 @@ from vitspec.recovery.norms import is_identity
 from vitspec.recovery.notebook import Fault, Gap, Lost, Notebook, Outside
 from vitspec.recovery.patches import pixels_read, read_patches
 from vitspec.recovery.readout import Readout, bind, read_readout
-from vitspec.recovery.sheets import Segment, Sheet
+from vitspec.recovery.sheets import Segment, Sheet, noise, same
 from vitspec.recovery.sources import WeightMap
 from vitspec.reference import architecture as specs
 from vitspec.results import Finding, Location
@@ -21,6 +21,7 @@ from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Trace, Value, between, no_product
 
 READOUT_STAGE = 10_000.0  # after any block
+HEAD_MEAN = ".mean"  # after the name of a stage of attention maps: their mean over the heads
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,10 @@ class Binding:
 
     stage: str
     index: Tensor  # shaped like the output for one image
+
+    @property
+    def is_readout(self) -> bool:
+        return self.stage.startswith("outputs.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +52,12 @@ class Recovery:
     @property
     def is_outside(self) -> bool:
         return any(gap.outside for gap in self.gaps)
+
+
+def with_head_means(stages: Mapping[str, Tensor], bindings: Mapping[str, Binding]) -> dict[str, Tensor]:
+    """The reference's stages, and those derived from them that an output is bound to."""
+    wanted = (binding.stage for binding in bindings.values() if binding.stage.endswith(HEAD_MEAN))
+    return {**stages, **{name: stages[name.removesuffix(HEAD_MEAN)].mean(dim=1) for name in wanted}}
 
 
 def main_output(trace: Trace) -> str | None:
@@ -194,6 +205,18 @@ def _as_stage(book: Notebook, output: Value) -> Binding | None:
         there = sheet.at(output)
         if there.is_complete and is_identity(Segment(sheet, there)):
             return Binding(name, bind(sheet, output))
+    return _as_mean_of_heads(book, output)
+
+
+def _as_mean_of_heads(book: Notebook, output: Value) -> Binding | None:
+    """Attention maps as nn.MultiheadAttention returns them by default."""
+    for part, (scores, weights, _) in book.softmaxes.items():
+        if f"{part}.maps" in book.stages and scores.values[0].level == output.level:
+            probe = noise(scores.shape)
+            expected, order = Segment(scores, weights)(probe).mean(dim=0).flatten().sort()
+            actual, places = Segment(scores, Sheet.whole(output))(probe).flatten().sort()
+            if same(actual, expected):
+                return Binding(f"{part}.maps{HEAD_MEAN}", order[places.argsort()].view(output.tensor.shape))
     return None
 
 

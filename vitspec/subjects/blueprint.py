@@ -16,6 +16,7 @@ class Slot:
     default: Any = REQUIRED
     annotation: Any = None
     named: bool = True  # False if it is only hoped to get through **kwargs
+    supplied: bool = False  # the default is not the constructor's own, so it has to be passed
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Blueprint:
                 arguments[name] = leaf(inner[()])
             elif isinstance(member, Blueprint) and (inner or member.required):
                 arguments[name] = group(member, inner)
+            elif isinstance(member, Slot) and member.supplied:
+                arguments[name] = leaf(member.default)
         return arguments
 
 

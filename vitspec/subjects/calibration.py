@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import Blueprint, Path, Values, dotted
 from vitspec.subjects.construction import LARGE_MODEL, OverLimit, Refusal, construct, parameter_count
-from vitspec.subjects.inputs import no_input
+from vitspec.subjects.inputs import OneBatchOnly, no_input
 from vitspec.subjects.observation import commonest_axis, fingerprint, has_stem, run, shapes, tilings
 from vitspec.subjects.plan import Held, Plan
 from vitspec.subjects.readings import readings
@@ -56,7 +56,8 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
         notes.append(f"{kept} kept the default, which {', '.join(map(dotted, obscure))} may depend on.")
         trial = other
     plan = trial.plan
-    if isinstance(trial.outcome, Exception) and not plan.knows_image and not settings.input_shape:
+    shape_is_known = plan.knows_image or settings.input_shape or isinstance(trial.outcome, OneBatchOnly)
+    if isinstance(trial.outcome, Exception) and not shape_is_known:
         raise no_input(plan.blueprint.spell(plan.values(trial.size)), plan.input_shape(trial.size), trial.outcome)
     trusted = set(_trusted(trial))
     if parameter_count(trial.made.model) > LARGE_MODEL:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from vitspec.errors import VitspecError, one_line
 from vitspec.settings import Settings
 from vitspec.subjects.guard import where
 from vitspec.subjects.observation import InputShape, Outcome, commonest_axis, run, tilings
+from vitspec.subjects.observation import shapes as parameter_shapes
 from vitspec.subjects.vocabulary import Role, roles_for
 
 _USUAL_SIDES = (224, 32, 28, 64, 256, 384, 96, 128, 16, 8, 48, 112, 144, 512)
@@ -22,15 +23,25 @@ _MOST_TOKENS = 4096  # a wrong guess must not fill the memory with attention wei
 _MOST_TRIES = 150
 
 
+class OneBatchOnly(Exception):
+    """The image's shape is right, but the model crashes on other batches."""
+
+
 def first_running(model: nn.Module, shapes: Iterable[InputShape], settings: Settings) -> tuple[InputShape, Outcome]:
     """The first shape that the model takes; failing that, the first of all, with its crash."""
-    failures: list[tuple[InputShape, Outcome]] = []
-    for shape in islice(dict.fromkeys(shapes), _MOST_TRIES):
+    tried = list(islice(dict.fromkeys(shapes), _MOST_TRIES))
+    failures: list[Outcome] = []
+    for shape in tried:
         outcome = run(model, shape, settings, settings.seed)
         if not isinstance(outcome, Exception):
             return shape, outcome
-        failures = failures or [(shape, outcome)]
-    return failures[0]
+        failures = failures or [outcome]
+    # A model that holds a token for each slot runs at that one batch, and one that drops the batch axis at 1.
+    slots = {shape[0] for shape in parameter_shapes(model) if len(shape) == 3 and shape[1] == 1}
+    for batch, shape in product(sorted({1, *slots} - {2}), tried if len(tried) > 1 else ()):
+        if not isinstance(run(model, shape, settings, settings.seed, batch), Exception):
+            return shape, OneBatchOnly()
+    return tried[0], failures[0]
 
 
 def likely_channels(model: nn.Module) -> list[int]:
@@ -38,7 +49,7 @@ def likely_channels(model: nn.Module) -> list[int]:
     return list(dict.fromkeys([*sorted(convolutions)[:1], *(tile[0] for tile in tilings(model)[:1]), 3, 1]))
 
 
-def likely_shapes(model: nn.Module) -> Iterator[InputShape]:
+def likely_shapes(model: nn.Module, patch: tuple[int, int] | None = None) -> Iterator[InputShape]:
     """Guesses, those first that the model was probably built for: it may take others by resampling or cropping."""
     channels, tiles = likely_channels(model), tilings(model)[:4]
     counts = list(_patch_counts(model))
@@ -49,6 +60,7 @@ def likely_shapes(model: nn.Module) -> Iterator[InputShape]:
         ((count, *image) for image in _remembered_images(model) for count in channels),
         ((count, rows * height, columns * width) for count, height, width in tiles for rows, columns in squares),
         ((count, rows * height, columns * width) for count, height, width in tiles for rows, columns in oblongs[:8]),
+        ((count, 4 * patch[0], 4 * patch[1]) for count in channels if patch),
         ((count, 4 * height, 4 * width) for count, height, width in tiles[:1]),
         ((count, side, side) for side in _USUAL_SIDES for count in channels),
         ((count, side * height, side * width) for count, height, width in tiles[:2] for side in range(2, 17)),

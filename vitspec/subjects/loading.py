@@ -15,6 +15,7 @@ from vitspec.subjects.blueprint import Blueprint, Path, dotted
 from vitspec.subjects.calibration import Calibration, calibrate
 from vitspec.subjects.construction import Refusal
 from vitspec.subjects.discovery import completions
+from vitspec.subjects.examples import with_examples
 from vitspec.subjects.given import place, unknown
 from vitspec.subjects.guard import guarded, where
 from vitspec.subjects.importing import import_failure, resolve
@@ -76,6 +77,8 @@ def _calibrated(blueprint: Blueprint, settings: Settings) -> Calibration:
         except VitspecError as error:
             errors.append(error)
             continue
+        if unguessable(completed, given):
+            completed = with_examples(completed)
         if lacking := unguessable(completed, given):
             errors.append(_cannot_guess(completed, lacking))
             continue

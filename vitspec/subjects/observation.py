@@ -25,14 +25,16 @@ Outcome = list[Shape] | Exception  # the shapes of the outputs, or the crash
 _WIDEST_STEM = 32  # beyond this, strides that run side by side are being counted twice
 
 
-def run(model: nn.Module, shape: InputShape, settings: Settings, seed: int = 0) -> Outcome:
-    """One forward pass that leaves the model as it was, but for lazy layers."""
+def run(model: nn.Module, shape: InputShape, settings: Settings, seed: int = 0, batch: int = 2) -> Outcome:
+    """One forward pass that leaves the model as it was, but for lazy layers.
+
+    It is of two images by default, because a stray squeeze() breaks a batch of one at every size.
+    """
     like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
     try:
         with _left_as_found(model), guarded(settings, f"the forward pass of {type(model).__name__}"), torch.no_grad():
             seed_generators(seed)
-            # Two images, because a stray squeeze() breaks a batch of one at every size.
-            images = torch.rand(2, *shape, dtype=like.dtype, device=like.device)
+            images = torch.rand(batch, *shape, dtype=like.dtype, device=like.device)
             with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
                 output = model(images)
     except VitspecError:

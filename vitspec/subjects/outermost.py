@@ -1,7 +1,9 @@
 """Find the model among the classes of a module, by how they use each other and what they do."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -18,10 +20,51 @@ from vitspec.subjects.trials import Trial
 from vitspec.subjects.vocabulary import Role
 
 _ATTENTION = {"softmax", "scaled_dot_product_attention", "multi_head_attention_forward", "matmul", "bmm", "einsum"}
+_FACTORY = re.compile("make|build|create|get|vit|deit|model|net|transformer")
+_SCRIPT = re.compile("^_|train|fit|test|eval|load|run|main|save|export|predict|infer|demo")
+
+Calibrate = Callable[[Any], Calibration]
 
 
-def outermost(
-    module: ModuleType, impl: str, calibrate: Callable[[Any], Calibration], settings: Settings
+class _Ambiguous(VitspecError):
+    """Several models fit."""
+
+
+def outermost(module: ModuleType, impl: str, calibrate: Calibrate, settings: Settings) -> tuple[Any, Calibration]:
+    """A class if one can be built; otherwise the module's one factory."""
+    try:
+        return _outermost_class(module, impl, calibrate, settings)
+    except _Ambiguous:
+        raise
+    except VitspecError:
+        built = {}
+        for name, factory in _factories(module).items():
+            with suppress(VitspecError):
+                built[name] = calibrate(factory)
+        fitting = [name for name, each in built.items() if _is_transformer(each.trial, settings)]
+        if not fitting:
+            raise
+    if len(fitting) > 1:
+        raise _several(impl, fitting)
+    return vars(module)[fitting[0]], built[fitting[0]]
+
+
+def _several(impl: str, names: list[str]) -> VitspecError:
+    return _Ambiguous(f"{impl} has several models: {', '.join(names)}. Name one, as in --impl {impl}:{names[0]}.")
+
+
+def _factories(module: ModuleType) -> dict[str, Any]:
+    """Only functions that are named like one are called, since others may train or download."""
+    return {
+        name: each
+        for name, each in vars(module).items()
+        if inspect.isfunction(each) and _defined_in(each, module) and any(map(_is_model_class, _mentions(each)))
+        if _FACTORY.search(name.lower()) and not _SCRIPT.search(name.lower())
+    }
+
+
+def _outermost_class(
+    module: ModuleType, impl: str, calibrate: Calibrate, settings: Settings
 ) -> tuple[Any, Calibration]:
     candidates = _candidates(module)
     if not candidates:
@@ -56,8 +99,10 @@ def outermost(
         chosen = built[fitting[0]]
         notes = [f"{name} could not be built, so {fitting[0]} was chosen." for name in errors if parts[name]]
         return candidates[fitting[0]], replace(chosen, notes=(*chosen.notes, *notes))
-    trouble = f"several models: {', '.join(fitting)}" if fitting else f"no class that takes images ({', '.join(roots)})"
-    raise VitspecError(f"{impl} has {trouble}. Name one, as in --impl {impl}:{(fitting or roots)[0]}.")
+    if fitting:
+        raise _several(impl, fitting)
+    names = ", ".join(roots)
+    raise VitspecError(f"{impl} has no class that takes images ({names}). Name one, as in --impl {impl}:{roots[0]}.")
 
 
 def _defined_in(value: Any, module: ModuleType) -> bool:

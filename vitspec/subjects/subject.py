@@ -14,7 +14,7 @@ from vitspec.subjects.blueprint import REQUIRED, Values, dotted
 from vitspec.subjects.calibration import Calibration
 from vitspec.subjects.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
 from vitspec.subjects.guard import where
-from vitspec.subjects.inputs import first_running, likely_channels, likely_shapes, no_input
+from vitspec.subjects.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes, no_input
 from vitspec.subjects.observation import InputShape, is_unfinished, run
 from vitspec.subjects.plan import Held, Plan
 from vitspec.subjects.sizes import Size, ladder, simpler, stream
@@ -152,7 +152,7 @@ class Subject:
         if len(shapes) == 1 and not self._lazy:
             return shapes[0]
         shape, outcome = first_running(model, shapes, self._settings)
-        if isinstance(outcome, Exception) and not held.image:
+        if isinstance(outcome, Exception) and not (held.image or isinstance(outcome, OneBatchOnly)):
             raise no_input(call, shape, outcome)
         return shape
 

@@ -83,7 +83,8 @@ def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
         told = [channels] if plan.has({Role.CHANNELS, Role.CHW, Role.HWC}) else []
         shapes = [(count, height, width) for count in (*told, *likely_channels(made.model))]
     else:
-        shapes = [*([expected] if plan.has(GRID) else []), *likely_shapes(made.model)]
+        patch = plan.geometry(size)[1] if plan.has(PATCH) else None
+        shapes = [*([expected] if plan.has(GRID) else []), *likely_shapes(made.model, patch)]
     before = parameter_count(made.model)
     shape, outcome = first_running(made.model, shapes, settings)
     if shape[0] != channels:

@@ -9,9 +9,13 @@ from hypothesis import strategies as st
 
 from vitspec.strategies import images, sizes
 from vitspec.subjects import sizes as drawing
-from vitspec.subjects.sizes import MINIMAL, draw_sizes, simpler, squared
+from vitspec.subjects.sizes import MINIMAL, simpler, squared, stream
 
 quick = settings(max_examples=50, derandomize=True, database=None, deadline=None)
+
+
+def draw_sizes(seed, count):
+    return sorted(islice(stream(seed), count), key=lambda size: size.cost)
 
 
 def check_rules(size):

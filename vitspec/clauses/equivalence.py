@@ -16,7 +16,7 @@ from vitspec.tracing.differences import departures
 
 @judges("equivalence.forward")
 def forward(specimen: Specimen) -> Outcome:
-    assert specimen.architecture
+    specimen.require_reference()
     stages = specimen.study(verification).stages
     worst = max(stage.error or 0 for stage in stages)
     if first := next((stage for stage in stages if (stage.error or 0) > TOLERANCE), None):
@@ -27,7 +27,7 @@ def forward(specimen: Specimen) -> Outcome:
 
 @judges("equivalence.gradients")
 def gradients(specimen: Specimen) -> Outcome:
-    assert specimen.architecture
+    specimen.require_reference()
     study = specimen.study(verification)
     if study.crash:
         return broken(study.crash.finding("equivalence.gradients", "Is a tensor changed in place after it is used?"))
@@ -45,7 +45,7 @@ def gradients(specimen: Specimen) -> Outcome:
 
 @judges("equivalence.paths")
 def paths(specimen: Specimen) -> Outcome:
-    assert specimen.recovery
+    specimen.require_vit()
     explicit, everyone = specimen.study(batch).outputs, specimen.images(specimen.batch)
     images = everyone if specimen.is_small else everyone[-1:]
     for grad, path in ((True, "With the model's own kernels"), (False, "Under no_grad")):

@@ -9,8 +9,8 @@ from vitspec.clauses.judging import judges
 from vitspec.clauses.outcome import Outcome, Unseen, broken, held
 from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen, recovered
 from vitspec.clauses.verification import verification
+from vitspec.recovery.outputs import Binding
 from vitspec.recovery.sheets import relative_error, same
-from vitspec.recovery.walk import Binding
 from vitspec.reference.architecture import AnyPoolSpec, Architecture, AverageSpec
 from vitspec.reference.assembly import width_after
 from vitspec.results import Finding, Location

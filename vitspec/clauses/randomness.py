@@ -11,8 +11,8 @@ from vitspec.clauses.batching import batch, route
 from vitspec.clauses.outcome import Unseen
 from vitspec.clauses.specimen import TOLERANCE, Specimen
 from vitspec.clauses.verification import gradient_pass, random_directions
+from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.sheets import relative_error
-from vitspec.recovery.sources import linear_terms
 from vitspec.results import Finding, Location
 from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between

@@ -37,7 +37,7 @@ class Rounding:
 
 
 def judge(specimen: Specimen) -> Outcome:
-    assert specimen.architecture
+    specimen.require_reference()
     if any((stage.error or 0) > TOLERANCE for stage in specimen.study(verification).stages):
         raise Unseen("The model differs from the reference in float64 already.", None, "equivalence.forward")
     if noisy := next((node for node in specimen.scope.nodes if node.name == CALMED), None):

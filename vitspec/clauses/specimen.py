@@ -10,9 +10,10 @@ from torch import Tensor
 
 from vitspec.clauses.outcome import Crash, Outcome, Unseen, broken, held
 from vitspec.errors import VitspecError
+from vitspec.recovery.outputs import main_output
 from vitspec.recovery.rebuilding import conforming, filled, skeleton
 from vitspec.recovery.sheets import noise
-from vitspec.recovery.walk import Recovery, main_output, recover
+from vitspec.recovery.walk import Recovery, recover
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.assembly import AssembledViT
 from vitspec.results import Facts, Location
@@ -160,6 +161,14 @@ class Specimen:
             )
             raise Unseen(f"{reason}.", gap.location, gap.clause)
         return self.recovery.architecture
+
+    def require_vit(self) -> None:
+        """Leave the clause unverified if the model is outside the specification."""
+        _ = self.recovery
+
+    def require_reference(self) -> None:
+        """Leave the clause unverified unless the reference can express the whole model."""
+        _ = self.architecture
 
     def reference(self, weights: Mapping[str, Tensor]) -> AssembledViT:
         """With the model's variants and its waived deviations, and no others."""

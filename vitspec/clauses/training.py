@@ -99,7 +99,7 @@ def parameters(specimen: Specimen) -> Outcome:
     )
     if findings:
         return broken(*findings)
-    assert specimen.architecture
+    specimen.require_reference()
     if spare := [name for name in trainable if name not in touched and name in specimen.holdings.registered]:
         specimen.notes.append(f"Spare parameters, which the forward pass never reads: {', '.join(_patterns(spare))}.")
     return held(f"{len(used)} tensors are registered, saved, connected and used once.")
@@ -107,7 +107,7 @@ def parameters(specimen: Specimen) -> Outcome:
 
 @judges("training.dropout")
 def dropout(specimen: Specimen) -> Outcome:
-    assert specimen.recovery
+    specimen.require_vit()
     study = specimen.study(randomness.training)
     if study.findings:
         return broken(*study.findings)

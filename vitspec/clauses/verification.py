@@ -8,8 +8,8 @@ from torch import Tensor
 
 from vitspec.clauses.outcome import Crash, Unseen
 from vitspec.clauses.specimen import TOLERANCE, Outputs, Specimen
+from vitspec.recovery.outputs import Binding, with_head_means
 from vitspec.recovery.sheets import noise, relative_error
-from vitspec.recovery.walk import Binding, with_head_means
 from vitspec.reference.assembly import AssembledViT
 from vitspec.results import AttentionMaps, StageReport
 from vitspec.tracing.borrowing import Weights

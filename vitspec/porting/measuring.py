@@ -10,9 +10,9 @@ from torch import Tensor
 from vitspec.clauses.outcome import Crash
 from vitspec.clauses.specimen import split_batch
 from vitspec.porting.sides import Side, Unrecovered, line_of
+from vitspec.recovery.outputs import with_head_means
 from vitspec.recovery.rebuilding import filled, skeleton
 from vitspec.recovery.sheets import relative_error
-from vitspec.recovery.walk import with_head_means
 from vitspec.reference.architecture import ActivationSpec, PoolSpec
 from vitspec.reference.variants import Activation, Pool
 from vitspec.tracing.borrowing import Weights, cast

@@ -13,8 +13,8 @@ from vitspec.clauses.outcome import Crash, Unseen
 from vitspec.clauses.specimen import Specimen, first_trace
 from vitspec.errors import VitspecError
 from vitspec.porting.checkpoints import loaded, read_checkpoint
+from vitspec.recovery.outputs import Binding
 from vitspec.recovery.sources import Piece, WeightMap
-from vitspec.recovery.walk import Binding
 from vitspec.reference.architecture import Architecture, StepSpec
 from vitspec.results import Finding, Location
 from vitspec.settings import Settings

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from vitspec.recovery.norms import not_a_norm
 from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
+from vitspec.recovery.provenance import element_numbers, expand, linear_terms
 from vitspec.recovery.sheets import NEARLY, Segment, Sheet, labels_of, scrambled_at
-from vitspec.recovery.sources import Source, element_numbers, expand, linear_terms
+from vitspec.recovery.sources import Source
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, between, no_product

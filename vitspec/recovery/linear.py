@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.notebook import Lost, Notebook, Outside
+from vitspec.recovery.provenance import element_numbers, expand, expand_matrix
 from vitspec.recovery.sheets import Sheet, constants, labels_of, places
 from vitspec.recovery.slices import Slice, summed
-from vitspec.recovery.sources import ABSENT, Source, element_numbers, expand, expand_matrix, stack_rows
+from vitspec.recovery.sources import ABSENT, Source, stack_rows
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between

@@ -10,9 +10,10 @@ from vitspec.recovery import attention
 from vitspec.recovery.heads import operand_rows, read_mix
 from vitspec.recovery.linear import Linear
 from vitspec.recovery.notebook import Fault, Lost, Notebook
+from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.sheets import NEARLY, Segment, Sheet, noise, places, same
 from vitspec.recovery.softmax import read_softmax, scaling_line
-from vitspec.recovery.sources import Source, element_numbers, expand, stack_rows
+from vitspec.recovery.sources import Source, stack_rows
 from vitspec.reference.architecture import AttentionPoolSpec, AttentionSpec, Pooling, PoolSpec
 from vitspec.results import Location
 from vitspec.tracing import products

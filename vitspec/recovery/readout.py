@@ -12,9 +12,9 @@ from vitspec.recovery.mlp import read_mlp
 from vitspec.recovery.norms import fit_norm, leading_norm, not_a_norm
 from vitspec.recovery.notebook import Fault, Lost, Notebook
 from vitspec.recovery.pooling import CLAUSE, fit_pooling, fit_score_pool, judge_tokens, pooling, read_attention_pool
+from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.residual import find_join, judge_blend, read_blend
 from vitspec.recovery.sheets import Segment, Sheet, is_scrambled, labels_of
-from vitspec.recovery.sources import element_numbers, expand
 from vitspec.reference import architecture as specs
 from vitspec.results import Location
 from vitspec.tracing import products

@@ -7,7 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vitspec.recovery.sources import ABSENT, Source, element_numbers, expand, scalar
+from vitspec.recovery.provenance import element_numbers, expand, scalar
+from vitspec.recovery.sources import ABSENT, Source
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Value, between
 from vitspec.tracing.replay import carries_numbers, follow, numbered, replay

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.sheets import Sheet, noise, same
-from vitspec.recovery.sources import ABSENT, Source, linear_terms
+from vitspec.recovery.sources import ABSENT, Source
 from vitspec.tracing.graph import Kind, Node, Scope, Value
 from vitspec.tracing.replay import numbered, replay
 

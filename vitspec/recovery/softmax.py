@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
+from vitspec.recovery.provenance import scalar
 from vitspec.recovery.sheets import NEARLY, Segment, noise, same
-from vitspec.recovery.sources import Source, scalar
+from vitspec.recovery.sources import Source
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node
 

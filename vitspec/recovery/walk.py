@@ -9,31 +9,17 @@ from torch import Tensor
 from vitspec.recovery.attention import Layout
 from vitspec.recovery.blocks import BlockWalk
 from vitspec.recovery.embedding import Embedding, check_positions, read_embedding
-from vitspec.recovery.norms import is_identity
 from vitspec.recovery.notebook import Fault, Gap, Lost, Notebook, Outside
+from vitspec.recovery.outputs import Binding, judge_main, main_output, read_outputs
 from vitspec.recovery.patches import pixels_read, read_patches
-from vitspec.recovery.readout import Readout, bind, read_readout
-from vitspec.recovery.sheets import Segment, Sheet, noise, same
+from vitspec.recovery.sheets import Sheet
 from vitspec.recovery.sources import WeightMap
 from vitspec.reference import architecture as specs
 from vitspec.results import Finding, Location
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Trace, Value, between, no_product
+from vitspec.tracing.graph import Kind, Node, Trace, Value, no_product
 
 READOUT_STAGE = 10_000.0  # after any block
-HEAD_MEAN = ".mean"  # after the name of a stage of attention maps: their mean over the heads
-
-
-@dataclass(frozen=True, eq=False)
-class Binding:
-    """One of the model's outputs, as elements of a stage of the reference."""
-
-    stage: str
-    index: Tensor  # shaped like the output for one image
-
-    @property
-    def is_readout(self) -> bool:
-        return self.stage.startswith("outputs.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,20 +38,6 @@ class Recovery:
     @property
     def is_outside(self) -> bool:
         return any(gap.outside for gap in self.gaps)
-
-
-def with_head_means(stages: Mapping[str, Tensor], bindings: Mapping[str, Binding]) -> dict[str, Tensor]:
-    """The reference's stages, and those derived from them that an output is bound to."""
-    wanted = (binding.stage for binding in bindings.values() if binding.stage.endswith(HEAD_MEAN))
-    return {**stages, **{name: stages[name.removesuffix(HEAD_MEAN)].mean(dim=1) for name in wanted}}
-
-
-def main_output(trace: Trace) -> str | None:
-    """The deepest, and of those the smallest: logits rather than the features that they come from."""
-    outputs = {
-        name: value for name, value in trace.outputs.items() if value.varying and value.tensor.is_floating_point()
-    }
-    return min(outputs, key=lambda name: (-outputs[name].level, outputs[name].tensor.numel()), default=None)
 
 
 def recover(trace: Trace, embedding_only: bool = False) -> Recovery:
@@ -139,8 +111,8 @@ def _walk(book: Notebook, main: str, embedding_only: bool) -> tuple[specs.Archit
     if not blocks.blocks:
         raise _not_attention(book)
     book.stage = READOUT_STAGE
-    readouts, outputs = _read_outputs(book, main, blocks.stream, embedding.prefix)
-    _judge_main(book, readouts[0], len(outputs), blocks)
+    readouts, outputs = read_outputs(book, main, blocks.stream, embedding.prefix)
+    judge_main(book, readouts[0], len(outputs), blocks)
     whole = tuple(block for block in blocks.blocks if block)
     if len(whole) < len(blocks.blocks):
         return None, outputs
@@ -172,82 +144,3 @@ def _check_positions(book: Notebook, embedding: Embedding, layout: Layout) -> No
     book.stage, later = 1, book.stage
     check_positions(book, embedding, layout.grid[1], turns[:4], "relative_bias" in book.sites)
     book.stage = later
-
-
-def _read_outputs(book: Notebook, main: str, stream: Sheet, prefix: int) -> tuple[list[Readout], dict[str, Binding]]:
-    readouts: list[Readout] = []
-    outputs: dict[str, Binding] = {}
-    for name, value in sorted(book.trace.outputs.items(), key=lambda item: item[0] != main):
-        if not value.varying or not value.tensor.is_floating_point():
-            continue
-        if name != main and (binding := _as_stage(book, value)):
-            outputs[name] = binding
-        elif value in stream.values or between(stream.values, [value]):
-            readouts.append(read_readout(book, f"readouts.{len(readouts)}", stream, prefix, value))
-            outputs[name] = Binding(f"outputs.{len(readouts) - 1}", readouts[-1].index)
-        else:
-            raise Lost(
-                f"an output, `{name}`, that is neither a known stage nor read from the last block", value.location
-            )
-    return readouts, outputs
-
-
-def _as_stage(book: Notebook, output: Value) -> Binding | None:
-    """Hidden states and attention maps."""
-    for name, sheet in reversed(book.stages.items()):
-        if sheet.index.numel() != output.tensor.numel() or sheet.values[0].level != output.level:
-            continue
-        # The stage may be recorded a few copies after the tensor that is returned.
-        if between([output], sheet.values) and all(node.kind is Kind.MOVE for node in between([output], sheet.values)):
-            own = Sheet.whole(output)
-            label = sheet.read([own.labels(between([output], sheet.values)).get(v, v.tensor * 0) for v in sheet.values])
-            return Binding(name, label.flatten().argsort().view(output.tensor.shape))
-        there = sheet.at(output)
-        if there.is_complete and is_identity(Segment(sheet, there)):
-            return Binding(name, bind(sheet, output))
-    return _as_mean_of_heads(book, output)
-
-
-def _as_mean_of_heads(book: Notebook, output: Value) -> Binding | None:
-    """Attention maps as nn.MultiheadAttention returns them by default."""
-    for part, (scores, weights, _) in book.softmaxes.items():
-        if f"{part}.maps" in book.stages and scores.values[0].level == output.level:
-            probe = noise(scores.shape)
-            expected, order = Segment(scores, weights)(probe).mean(dim=0).flatten().sort()
-            actual, places = Segment(scores, Sheet.whole(output))(probe).flatten().sort()
-            if same(actual, expected):
-                return Binding(f"{part}.maps{HEAD_MEAN}", order[places.argsort()].view(output.tensor.shape))
-    return None
-
-
-def _judge_main(book: Notebook, readout: Readout, outputs: int, blocks: BlockWalk) -> None:
-    steps, part = readout.steps, "readouts.0"
-    if steps and isinstance(steps[0], specs.AverageSpec):
-        steps, part = steps[0].heads[0], "readouts.0.0.heads.0"
-    dense = [number for number, step in enumerate(steps) if isinstance(step, specs.DenseSpec)]
-    end = book.sites.get(f"{part}.{len(steps) - 1}") or blocks.stream.location
-    last = blocks.blocks[-1]
-    post_norm = last is not None and last.mlp_residual.placement == "post"
-    if not post_norm and not any(isinstance(step, specs.NormSpec) for step in steps[: dense[0] if dense else None]):
-        location = book.sites.get(f"{part}.{dense[0]}") if dense else end
-        seen = "No norm stands between the last block and the head."
-        book.find("structure.final-norm", seen, "Nothing else bounds a pre-norm stream. Add a LayerNorm.", location)
-    tail = steps[dense[-1] + 1 :] if dense else steps
-    for step in tail:
-        if isinstance(step, specs.NormSpec) and dense:
-            raise Lost("a norm after the last linear layer", end)
-        if not isinstance(step, specs.ActivationSpec) or (
-            step.name == "log_softmax" and step is tail[-1] and len(tail) == 1
-        ):
-            continue
-        # A linear layer and tanh at the model's width is BERT's pooler, which gives features.
-        if step.name == "tanh" and dense and (outputs > 1 or readout.index.numel() == blocks.stream.shape[1]):
-            continue
-        what = "probabilities" if step.name == "softmax" else f"logits that have gone through {step.name}"
-        mend = "Return the logits: cross-entropy applies its own softmax."
-        book.find(
-            "structure.readout",
-            f"The model returns {what}.",
-            mend,
-            book.sites.get(f"{part}.{steps.index(step, dense[-1] if dense else 0)}"),
-        )

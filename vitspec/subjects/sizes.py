@@ -166,11 +166,6 @@ def stream(seed: int) -> Iterator[Size]:
                 yield replace(size, seed=(seed * 256 + size.seed) * 1024 + len(seen))
 
 
-def draw_sizes(seed: int, count: int) -> list[Size]:
-    """The first `count` sizes for a seed, smallest first."""
-    return sorted((size for _, size in zip(range(count), stream(seed), strict=False)), key=lambda size: size.cost)
-
-
 def squared(size: Size) -> Size:
     """The nearest size with a square grid."""
     options = [replace(size, grid=(side, side)) for side in (min(size.grid), max(size.grid))]

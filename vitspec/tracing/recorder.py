@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ from vitspec.tracing.graph import CALMED, Kind, Node, Stack, Trace, Value
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.private import Operator
 from vitspec.tracing.promotion import Float64
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -58,7 +60,7 @@ class _Recorder(Float64):
             return self._apply(op, args, kwargs)
         self.caller = self._caller()
         first = len(self.nodes)
-        given = [(tensor, self.value(tensor)) for tensor in _tensors_in(args) if tensor.is_floating_point()]
+        given = [(tensor, self.value(tensor)) for tensor in _all_of(Tensor, args) if tensor.is_floating_point()]
         result = self._apply(op, args, kwargs)
         if len(self.nodes) > first and private.base_name(op) not in operators.FILLERS:
             node = self.nodes[-1]
@@ -103,7 +105,7 @@ class _Recorder(Float64):
         if isinstance(written, Tensor):
             self._preserve(written)
         result = op(*self.widened(op, args), **kwargs)
-        results = list(_tensors_in([result]))
+        results = list(_all_of(Tensor, [result]))
         if not results or (written is None and all(self._is_current(one) for one in results)):
             return result  # a view that changes nothing, such as `detach`
 
@@ -123,7 +125,7 @@ class _Recorder(Float64):
     def _add(
         self, op: Callable[..., Any], name: str, kind: Kind, args: Any, kwargs: Any, results: list[Tensor]
     ) -> Node:
-        inputs = list(_values_in([args, list(kwargs.values())]))
+        inputs = list(_all_of(Value, [args, list(kwargs.values())]))
         node = Node(len(self.nodes), op, name, kind, tuple(args), kwargs, inputs, *self.caller)
         varying = any(value.varying for value in inputs)
         stored, learned = any(value.stored for value in inputs), any(value.learned for value in inputs)
@@ -203,20 +205,12 @@ class _Recorder(Float64):
         return tuple(reversed(lines)), path or ""
 
 
-def _tensors_in(items: Any) -> Iterator[Tensor]:
+def _all_of(kind: type[Item], items: Any) -> Iterator[Item]:
     for item in items:
-        if isinstance(item, Tensor):
+        if isinstance(item, kind):
             yield item
         elif isinstance(item, list | tuple):
-            yield from _tensors_in(item)
-
-
-def _values_in(items: Any) -> Iterator[Value]:
-    for item in items:
-        if isinstance(item, Value):
-            yield item
-        elif isinstance(item, list | tuple):
-            yield from _values_in(item)
+            yield from _all_of(kind, item)
 
 
 def _map_tensors(item: Any, function: Callable[[Tensor], Value]) -> Any:

@@ -1,6 +1,7 @@
 import importlib
 import math
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import statistics
 import subprocess
 import tempfile
 import time
@@ -50,9 +51,8 @@ def sweep() -> Iterator[Row]:
     names = timm_names()
     (_, alone, resident), (results, shared, _) = check(names), check(names, "-n", "2")
     yield Row(f"{len(names)} timm models on `-n 2`; on one process", shared, alone, "s", 1 / 1.6)
-    # The least of each stretch, since a large model's memory is still held when its line is printed.
-    first, last = min(resident[:20]), min(resident[-20:])
-    yield Row("resident memory among the last 20 of them; among the first 20", last, first, "GB", 1.25)
+    first, last = statistics.median(resident[:20]), statistics.median(resident[-20:])
+    yield Row("resident memory after each of the last 20; after each of the first 20", last, first, "GB", 1.25)
     print_timm(results)
 
 

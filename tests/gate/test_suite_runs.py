@@ -15,6 +15,23 @@ from torch import nn
 def model():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5))
 """
+REMEMBERS = """
+import gc, weakref
+import vitspec
+
+gc.disable()  # so that a model is freed by the suite, and never by chance
+BUILT = weakref.WeakSet()
+
+def first():
+    model = vitspec.ViT(image_size=8, patch_size=4, num_classes=5, embed_dim=16, depth=2, num_heads=2)
+    model.callback = model.forward  # a cycle
+    BUILT.add(model)
+    return model
+
+def second():
+    print(len(BUILT), file=open("alive.txt", "a"), flush=True)
+    return first()
+"""
 UNRULY = "print('chatter'); torch.manual_seed(1); torch.set_default_dtype(torch.float16)"
 
 
@@ -72,6 +89,13 @@ def test_a_sweep_on_two_workers_gives_one_report_whatever_its_models_do(repo, ru
     assert {f"{clause}[./good.py]" for clause in CLAUSES} <= set(cases)
     assert "Smallest case" in cases["scaling.attention[a [b]/é.py]"].find("failure").text
     assert cases["equivalence.forward[a [b]/é.py]"].find("failure").text.startswith("Because of scaling.attention")
+
+
+def test_a_sweep_frees_each_model_before_it_builds_the_next(repo, run):
+    (repo / "vits.py").write_text(REMEMBERS)
+    done = run("pytest", "conformance", "--impl=vits:first", "--impl=vits:second", "--vit-examples=2")
+    assert done.returncode == 0, done.stdout
+    assert (repo / "alive.txt").read_text().split()[0] == "0"
 
 
 def test_the_exit_code_covers_the_selected_clauses(repo, run):

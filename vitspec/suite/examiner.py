@@ -1,6 +1,9 @@
 """Examine each model once, for all of its selected clauses."""
 
+import ctypes
+import gc
 import os
+import platform
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -32,6 +35,13 @@ def examine(job: Job, tests: Iterable[ClauseTest], full_trace: bool) -> Result:
         detail = traceback.format_exc() if full_trace else "Run pytest with --full-trace to see where."
         return not_examined(job.impl, f"vitspec itself failed on this model, with {one_line(error)}\n{detail}")
     return result if job.lock_note is None else _with_lock_note(result, job.lock_note, job.settings.strict)
+
+
+def release_memory() -> None:
+    """Between the models of a sweep, so that the largest one does not set the cost of all that follow it."""
+    gc.collect()  # a trace is full of cycles
+    if platform.libc_ver()[0] == "glibc":  # its allocator keeps freed pages, a gigabyte of them after a large model
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache

@@ -13,7 +13,7 @@ from vitspec.reporting.narrative import fault, is_blocking, root_cause
 from vitspec.reporting.terminal import item_text, render
 from vitspec.results import Check, Result
 from vitspec.suite import ClauseTest
-from vitspec.suite.examiner import examine
+from vitspec.suite.examiner import examine, release_memory
 
 
 class Run:
@@ -84,6 +84,8 @@ class ClauseItem(pytest.Item):
                 item.clause for item in self.session.items if isinstance(item, ClauseItem) and item.job is self.job
             ]
             results[self.job.impl] = self.examined = examine(self.job, tests, self.config.option.fulltrace)
+            if len(self.config.stash[RUN].jobs) > 1:
+                release_memory()
         return results[self.job.impl]
 
     def _conclude(self, result: Result, check: Check) -> None:

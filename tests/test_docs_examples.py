@@ -14,7 +14,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text(encoding="utf-8")
-PAGES = ["README.md", "docs/gate.md", "docs/porting.md", "docs/reference.md"]
+PAGES = ["README.md", "docs/gate.md", "docs/libraries.md", "docs/porting.md", "docs/reference.md"]
 
 
 def blocks(language, text=README):

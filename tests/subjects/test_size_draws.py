@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vitspec.strategies import images, sizes
-from vitspec.subjects import sizes as drawing
 from vitspec.subjects.sizes import MINIMAL, simpler, squared, stream
 
 quick = settings(max_examples=50, derandomize=True, database=None, deadline=None)
@@ -54,8 +53,13 @@ def test_sizes_depend_on_the_seed_and_not_on_imported_modules(tmp_path, monkeypa
     (tmp_path / "many_constants.py").write_text(f"NUMBERS = {list(range(101, 256))}")
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("many_constants")
-    drawing._round.cache_clear()
     assert draw_sizes(3, 24) == before != draw_sizes(4, 24)
+
+
+def test_a_seed_gives_the_same_sizes_on_every_version():
+    """These are what the first release drew, so a `Replay` line in a stored report still meets its case."""
+    drawn = [(size.grid, size.patch, size.width, size.seed) for size in islice(stream(3), 1, 4)]
+    assert drawn == [((3, 5), 5, 60, 980994), ((4, 3), 5, 32, 1027075), ((3, 3), 4, 40, 894980)]
 
 
 @settings(quick, max_examples=10)

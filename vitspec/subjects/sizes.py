@@ -1,17 +1,16 @@
 """The sizes at which models are examined, chosen so that no two axes can be mistaken for each other."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from itertools import dropwhile
+from operator import not_
+from random import Random
 from typing import Literal, TypeVar
 
-import hypothesis
 from hypothesis import strategies as st
 
-from vitspec.scratch import scratch_storage
-
 T = TypeVar("T")
+Coin = Callable[[], bool]
 Form = Literal["square", "wide", "tall"]
 
 # Each list starts with its simplest value, which is where Hypothesis shrinks to.
@@ -69,11 +68,11 @@ class Size:
 MINIMAL = Size((2, 2), patch=2, channels=3, heads=2, head_size=8, depth=2, hidden=28, classes=7, batch=3)
 
 
-def _pick(draw: st.DrawFn, options: Sequence[T]) -> T:
+def _pick(flip: Coin, options: Sequence[T]) -> T:
     # By coin flips alone: Hypothesis mixes constants from the user's imported modules into the integers it draws.
     while len(options) > 1:
         half = (len(options) + 1) // 2
-        options = options[half:] if draw(st.booleans()) else options[:half]
+        options = options[half:] if flip() else options[:half]
     return options[0]
 
 
@@ -91,34 +90,44 @@ def sizes(
 
     A keyword fixes that part of the size. `form` is the shape of the grid of patches.
     """
-    head_size = head_size or _pick(draw, _HEAD_SIZES)
-    heads = _pick(draw, [count for count in _HEADS if count * head_size <= _MAX_WIDTH] or _HEADS[:1])
+    return _size(lambda: draw(st.booleans()), form, channels, head_size, depth, dropout)
+
+
+def _size(
+    flip: Coin, form: Form | None, channels: int | None, head_size: int | None, depth: int | None, dropout: bool | None
+) -> Size:
+    head_size = head_size or _pick(flip, _HEAD_SIZES)
+    heads = _pick(flip, [count for count in _HEADS if count * head_size <= _MAX_WIDTH] or _HEADS[:1])
     width = heads * head_size
     taken = {heads, head_size, width}
-    grids = _GRIDS[form] if form else _pick(draw, list(_GRIDS.values()))
-    rows, columns = _pick(draw, [(r, c) for r, c in grids if taken.isdisjoint((r * c, r * c + 1))])
+    grids = _GRIDS[form] if form else _pick(flip, list(_GRIDS.values()))
+    rows, columns = _pick(flip, [(r, c) for r, c in grids if taken.isdisjoint((r * c, r * c + 1))])
     taken |= {rows * columns, rows * columns + 1}
     return Size(
         grid=(rows, columns),
-        patch=_pick(draw, _PATCHES),
-        channels=channels or _pick(draw, _CHANNELS),
+        patch=_pick(flip, _PATCHES),
+        channels=channels or _pick(flip, _CHANNELS),
         heads=heads,
         head_size=head_size,
-        depth=depth or _pick(draw, _DEPTHS),
-        hidden=_pick(draw, (width + 12, 2 * width + 4)),
-        classes=_pick(draw, [count for count in _CLASSES if count not in taken]),
-        batch=_pick(draw, [count for count in _BATCHES if count not in taken][:2]),
-        dropout=_pick(draw, (False, True)) if dropout is None else dropout,
-        seed=_pick(draw, range(256)),
+        depth=depth or _pick(flip, _DEPTHS),
+        hidden=_pick(flip, (width + 12, 2 * width + 4)),
+        classes=_pick(flip, [count for count in _CLASSES if count not in taken]),
+        batch=_pick(flip, [count for count in _BATCHES if count not in taken][:2]),
+        dropout=_pick(flip, (False, True)) if dropout is None else dropout,
+        seed=_pick(flip, range(256)),
     )
 
 
-@cache
-def _round(seed: int, number: int) -> tuple[Size, ...]:
+def _round(seed: int, number: int) -> list[Size]:
+    """Not drawn by Hypothesis, whose releases differ in what a seed gives: a replay must meet the same sizes."""
+    generator = Random(f"{seed}/{number}")
+    # From the first head on: that keeps the sizes of the seeds in reports that users have stored.
+    flips = dropwhile(not_, iter(lambda: generator.random() < 0.5, None))
     # Twelve free draws would sometimes miss a trait, so the traits are dealt out and the rest is drawn.
     forms = tuple(_GRIDS)
-    dealt = [
-        sizes(
+    return [
+        _size(
+            flips.__next__,
             form=forms[place % 3],
             channels=_CHANNELS[place] if place < 4 else None,
             head_size=_HEAD_SIZES[place] if place < 4 else None,
@@ -127,32 +136,6 @@ def _round(seed: int, number: int) -> tuple[Size, ...]:
         )
         for place in range(_ROUND)
     ]
-    # Hypothesis refuses to run inside a property test of the user's, which it knows by the thread.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_example, st.tuples(*dealt), f"{seed}/{number}").result()
-
-
-def _example(strategy: st.SearchStrategy[T], seed: str) -> T:
-    drawn: list[T] = []
-
-    @scratch_storage()
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=2,  # the first is always the simplest
-        phases=[hypothesis.Phase.generate],
-        database=None,
-        deadline=None,
-        derandomize=False,
-        backend="hypothesis",
-        verbosity=hypothesis.Verbosity.quiet,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(strategy)
-    def collect(example: T) -> None:
-        drawn.append(example)
-
-    collect()
-    return drawn[-1]
 
 
 def stream(seed: int) -> Iterator[Size]:

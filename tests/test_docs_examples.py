@@ -53,6 +53,8 @@ def checkout(tmp_path_factory):
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks share their variables, top to bottom."""
+    if page == "docs/libraries.md":
+        pytest.importorskip("transformers", "4.48")  # for DINOv2 with registers
     monkeypatch.chdir(tmp_path)
     text = (ROOT / page).read_text(encoding="utf-8")
     namespace = {"__name__": "example"}

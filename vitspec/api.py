@@ -1,7 +1,9 @@
 """vitspec from Python: for a notebook, or for a repo's own tests."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,13 +16,15 @@ from vitspec.errors import VitspecError
 from vitspec.options import apply, validate
 from vitspec.porting.adoption import adopt
 from vitspec.porting.comparison import compare
-from vitspec.porting.sides import Request, Unrecovered
+from vitspec.porting.host import Request, Unrecovered
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reporting.description import Description
 from vitspec.reporting.ports import comparison_text
 from vitspec.reporting.terminal import render, summary
 from vitspec.results import Result
 from vitspec.settings import Settings
+from vitspec.subjects.safekeeping import Kept, safely
+from vitspec.workers.hosting import exclusive, hosted
 
 
 def describe(
@@ -31,6 +35,7 @@ def describe(
     seed: int | None = None,
     time_limit: float | None = None,
     memory_limit: float | None = None,
+    in_process: bool = False,
 ) -> Description:
     """A model's architecture, the shape at each stage, the role of each parameter, and any findings.
 
@@ -38,10 +43,14 @@ def describe(
     make it the last line of a notebook cell. Raises `VitspecError` if the model cannot be run.
     """
     settings = _settings(
-        input=input_shape, arguments=arguments, seed=seed, time_limit=time_limit, memory_limit=memory_limit
+        input=input_shape,
+        arguments=arguments,
+        seed=seed,
+        time_limit=time_limit,
+        memory_limit=memory_limit,
+        in_process=in_process,
     )
-    with warnings.catch_warnings(action="ignore"):
-        return Description(_loaded(Examination(model, settings).describe()))
+    return Description(_examined(model, settings, Examination.describe))
 
 
 def assert_conforms(
@@ -56,6 +65,7 @@ def assert_conforms(
     device: str | None = None,
     time_limit: float | None = None,
     memory_limit: float | None = None,
+    in_process: bool = False,
 ) -> None:
     """Check every clause, and raise `AssertionError` with the findings unless the verdict is `pass`.
 
@@ -73,10 +83,9 @@ def assert_conforms(
         device=device,
         time_limit=time_limit,
         memory_limit=memory_limit,
+        in_process=in_process,
     )
-    # The caller's `filterwarnings = error` would turn a library's deprecation into a crash of the model.
-    with warnings.catch_warnings(action="ignore"):
-        result = _loaded(Examination(model, settings).run())
+    result = _examined(model, settings, Examination.run)
     if result.verdict != "pass":
         raise AssertionError(f"{result.impl} does not conform.\n\n{render(summary([result], flags=None))}")
 
@@ -90,6 +99,7 @@ def assert_equivalent(
     seed: int | None = None,
     time_limit: float | None = None,
     memory_limit: float | None = None,
+    in_process: bool = False,
 ) -> None:
     """Raise `AssertionError`, with the text of `vitspec diff`, unless the two compute the same in eval mode.
 
@@ -98,12 +108,13 @@ def assert_equivalent(
     modules are left as they were. Raises `VitspecError` if one cannot be loaded.
     """
     __tracebackhide__ = True
-    settings = _settings(input=input_shape, seed=seed, time_limit=time_limit, memory_limit=memory_limit)
+    settings = _settings(
+        input=input_shape, seed=seed, time_limit=time_limit, memory_limit=memory_limit, in_process=in_process
+    )
     try:
-        with warnings.catch_warnings(action="ignore"):
-            comparison = compare(
-                Request(model_a, settings), Request(model_b, settings), "own" if own_weights else "drawn"
-            )
+        with _working_on([model_a, model_b], settings) as (a, b):
+            first, second = Request(a.model, settings), Request(b.model, settings)
+            comparison = compare(first, second, "own" if own_weights else "drawn")
     except Unrecovered as error:
         raise AssertionError(f"The models cannot be shown to be equivalent. {error}") from None
     if not comparison.equivalent:
@@ -120,6 +131,7 @@ def to_reference(
     arguments: Mapping[str, Any] | None = None,
     time_limit: float | None = None,
     memory_limit: float | None = None,
+    in_process: bool = False,
 ) -> AssembledViT:
     """The shape-checked reference, in eval mode, with a copy of the model's weights or of the checkpoint `weights`.
 
@@ -128,10 +140,15 @@ def to_reference(
     that is not in `waive`. A built module is left as it was.
     """
     settings = _settings(
-        waive=waive, input=input_shape, arguments=arguments, time_limit=time_limit, memory_limit=memory_limit
+        waive=waive,
+        input=input_shape,
+        arguments=arguments,
+        time_limit=time_limit,
+        memory_limit=memory_limit,
+        in_process=in_process,
     )
-    with warnings.catch_warnings(action="ignore"):
-        return adopt(Request(model, settings, None if weights is None else Path(weights)), dtype)
+    with _working_on([model], settings) as (kept,):
+        return adopt(Request(kept.model, settings, None if weights is None else Path(weights)), dtype)
 
 
 def _settings(**options: Any) -> Settings:
@@ -140,7 +157,22 @@ def _settings(**options: Any) -> Settings:
     return apply(Settings(), table)
 
 
-def _loaded(result: Result) -> Result:
+def _examined(model: nn.Module | str, settings: Settings, question: Callable[[Examination], Result]) -> Result:
+    with (
+        _working_on([model], settings) as (kept,),
+        hosted(Examination(kept.model, settings), model, settings) as worker,
+    ):
+        result = worker.call(question)
     if result.error is not None:
         raise VitspecError(result.error)
-    return result
+    return result if kept.caveat is None else replace(result, notes=(*result.notes, kept.caveat))
+
+
+@contextmanager
+def _working_on(models: Sequence[nn.Module | str], settings: Settings) -> Iterator[list[Kept]]:
+    """Each built model as a copy. One that has none is told of afterwards, when warnings are no longer ignored."""
+    with exclusive(), ExitStack() as stack:
+        kept = [stack.enter_context(safely(model, settings)) for model in models]
+        yield kept
+    for caveat in filter(None, (one.caveat for one in kept)):
+        warnings.showwarning(caveat, UserWarning, "vitspec", 0)  # `warn` would raise under `filterwarnings = error`

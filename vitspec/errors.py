@@ -8,6 +8,10 @@ class VitspecError(Exception):
     """Input that vitspec cannot use. The message names the cause and the next step."""
 
 
+class OverLimit(VitspecError):
+    """The model would need more memory than it is allowed."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     near = get_close_matches(word, list(choices), n=3)
     return f" Did you mean {' or '.join(near)}?" if near else ""

@@ -1,11 +1,11 @@
 """Read the user's TOML files, and write files whole or not at all."""
 
 import os
-import tomllib
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from vitspec.compat import tomllib
 from vitspec.errors import VitspecError
 
 

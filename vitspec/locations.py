@@ -4,19 +4,21 @@ import inspect
 import linecache
 import os
 import sysconfig
+from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from traceback import walk_tb
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
+from vitspec.compat import qualified_name
 from vitspec.results import Location
 
 _PACKAGE = Path(__file__).parent
 _MOST_LINES = 5
 _LIBRARY = sysconfig.get_path("stdlib")
-_PLUMBING = ("torch", "einops", "jaxtyping", "beartype", "numpy", "hypothesis", "_pytest", "pluggy")
+_PLUMBING = ("torch", "einops", "jaxtyping", "beartype", "numpy", "hypothesis", "_pytest", "pluggy", "psutil")
 
 
 @cache
@@ -36,16 +38,31 @@ def is_users(filename: str) -> bool:
     return not path.is_relative_to(_LIBRARY) or "site-packages" in path.parts
 
 
+def is_reference(filename: str) -> bool:
+    return Path(filename).absolute().is_relative_to(_PACKAGE)
+
+
 def at(code: CodeType, line: int, module: str = "") -> Location:
-    return _locate(code.co_filename, line, code.co_qualname, module)
+    return locate(code.co_filename, line, qualified_name(code), module)
 
 
 def raised_at(error: BaseException) -> Location | None:
     """The user's innermost line in a traceback."""
-    frames = [
-        (frame.f_code, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame.f_code.co_filename)
-    ]
-    return at(*frames[-1]) if frames else None
+    return innermost(reversed(list(walk_tb(error.__traceback__))))
+
+
+def innermost(frames: Iterable[tuple[FrameType, int]]) -> Location | None:
+    """The first of the user's lines among frames that run from the inside out."""
+    return next((at(frame.f_code, line) for frame, line in frames if is_users(frame.f_code.co_filename)), None)
+
+
+def where(error: BaseException) -> str:
+    """The user's line in a traceback, as the end of a sentence."""
+    return in_words(raised_at(error))
+
+
+def in_words(location: Location | None) -> str:
+    return f" at {location} (`{location.source}`)" if location else ""
 
 
 def defined_at(target: Any) -> Location | None:
@@ -54,7 +71,7 @@ def defined_at(target: Any) -> Location | None:
     return at(code, code.co_firstlineno) if code and is_users(code.co_filename) else None
 
 
-def _locate(filename: str, line: int, function: str, module: str) -> Location:
+def locate(filename: str, line: int, function: str, module: str = "") -> Location:
     return Location(shown_path(filename), line, function, module, _source(filename, line))
 
 

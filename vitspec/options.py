@@ -19,6 +19,10 @@ def _is_amount(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf
 
 
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
 def _is_shape(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) == 3 and all(map(_is_count, value))
 
@@ -39,10 +43,11 @@ OPTIONS: Rules = {
     "examples": (_is_count, "a whole number above 0"),
     "seed": (lambda value: type(value) is int and 0 <= value < 2**32, "a whole number from 0 to 4294967295"),
     "device": (is_text, 'the name of a device, such as "cuda"'),
-    "strict": (lambda value: isinstance(value, bool), "true or false"),
+    "strict": (_is_flag, "true or false"),
     "input": (_is_shape, "three sizes above 0: channels, height, width"),
     "time-limit": (_is_amount, "a number of seconds above 0"),
     "memory-limit": (_is_amount, "a number of GB above 0"),
+    "in-process": (_is_flag, "true or false"),
 }
 
 
@@ -75,6 +80,7 @@ def apply(settings: Settings, table: Mapping[str, Any]) -> Settings:
         input_shape=tuple(table["input"]) if "input" in table else settings.input_shape,
         time_limit=table.get("time-limit", settings.time_limit),
         memory_limit=table.get("memory-limit", settings.memory_limit),
+        in_process=table.get("in-process", settings.in_process),
     )
 
 

@@ -24,6 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--vit-input", metavar="C,H,W", help="The shape of one image, where it cannot be worked out.")
     add("--vit-time-limit", type=float, metavar="SECONDS", help="For one import, construction or forward pass.")
     add("--vit-memory-limit", type=float, metavar="GB", help="Refuse a model that would need more.")
+    add("--vit-in-process", action="store_true", default=None, help="Run the models in pytest's own process.")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hypothesis.configuration import set_hypothesis_home_dir, storage_directory
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from vitspec.compat import hypothesis_home
+
+within: Path | None = None  # in a worker, the folder that its parent removes
 
 
 @contextmanager
 def scratch_storage() -> Iterator[None]:
     """Even with no database, Hypothesis caches in ./.hypothesis. The user's own tests get that folder back."""
-    home = storage_directory(intent_to_write=False).home_directory
-    with TemporaryDirectory(prefix="vitspec-") as folder:
+    home = hypothesis_home()
+    with TemporaryDirectory(prefix="vitspec-", dir=within) as folder:
         set_hypothesis_home_dir(folder)
         try:
             yield

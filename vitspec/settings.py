@@ -16,6 +16,7 @@ class Settings:
     strict: bool = False
     input_shape: tuple[int, int, int] | None = None  # C, H, W, for a model whose input cannot be worked out
     time_limit: float = 120.0  # seconds for one import, construction or forward pass
-    memory_limit: float = 8.0  # GB, for the float64 weights of one model and the reference's work beside them
+    memory_limit: float = 8.0  # GB that examining one model may take
     waivers: Mapping[str, str] = field(default_factory=dict)  # clause id -> reason
     locked: Facts | None = None  # this implementation's entry in the lock file
+    in_process: bool = False  # with no worker, as a debugger needs

@@ -18,3 +18,11 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v2
+      - run: scripts/test-oldest

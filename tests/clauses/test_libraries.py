@@ -35,6 +35,8 @@ UNVERIFIED = {
 
 @pytest.mark.parametrize("impl", PASSING)
 def test_passes(impl, examine):
+    if "DINOv3" in impl:
+        pytest.importorskip("transformers", "4.56")
     result = examine(impl, examples=3)
     assert result.verdict == "pass"
     assert result.max_error <= 1e-9

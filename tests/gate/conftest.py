@@ -4,6 +4,11 @@ import sys
 
 import pytest
 
+# What `python -P -m` does from Python 3.11 on.
+WITHOUT_THE_WORKING_DIRECTORY = (
+    "import runpy, sys; del sys.path[0], sys.argv[0]; runpy.run_module(sys.argv[0], None, '__main__', True)"
+)
+
 
 @pytest.fixture
 def repo(tmp_path, monkeypatch):
@@ -23,7 +28,7 @@ def run(repo):
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("GITHUB_", "PYTEST_"))}
         environment = inherited | {"OMP_NUM_THREADS": "1", "PYTHONPATH": "", "PYTHONUTF8": "1"} | variables
         return subprocess.run(
-            [python, "-P", "-m", *map(str, arguments)],
+            [python, "-c", WITHOUT_THE_WORKING_DIRECTORY, *map(str, arguments)],
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

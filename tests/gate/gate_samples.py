@@ -1,6 +1,7 @@
 """Made-up results to test the reports with, and a model file to plant faults in."""
 
 import json
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 
@@ -101,3 +102,28 @@ def results_in(path):
 
 def check_of(result, clause):
     return next(check for check in result["checks"] if check["id"] == clause)
+
+
+def on_import(code):
+    """An edit that runs `code` when the model's file is imported."""
+    return "class SelfAttn(", f"{code}\nclass SelfAttn("
+
+
+def on_forward(code):
+    return "        h = self.w_in(", f"{textwrap.indent(code, ' ' * 8)}\n        h = self.w_in("
+
+
+def with_method(code):
+    return "    def forward(self, img):", f"{textwrap.indent(code, ' ' * 4)}\n    def forward(self, img):"
+
+
+def write_twins(folder):
+    """Two checkouts whose models import a `layers` of the same name. Only the second has a wrong scale."""
+    for checkout, edits in (("old", ()), ("new", (SCALE_BY_WIDTH,))):
+        write_model(folder / checkout / "layers.py", *edits)
+        (folder / checkout / "models").mkdir()
+        (folder / checkout / "models/vit.py").write_text(
+            "import pathlib, sys\nsys.path.insert(0, str(pathlib.Path(__file__).parents[1]))\n"
+            "from layers import PatchClassifier\n"
+        )
+    return "old/models/vit.py:PatchClassifier", "new/models/vit.py:PatchClassifier"

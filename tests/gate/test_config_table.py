@@ -1,11 +1,11 @@
 """[tool.vitspec] and the command line's options."""
 
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
 
+from vitspec.compat import tomllib
 from vitspec.config import load_project
 from vitspec.errors import VitspecError
 from vitspec.options import from_command_line

@@ -45,9 +45,8 @@ def environment_without_vitspec(folder, links):
     for package in Path(sysconfig.get_path("purelib")).iterdir():
         if "vitspec" not in package.name:
             (links / package.name).symlink_to(package)
-    paths = sysconfig.get_paths("venv", vars={"base": folder, "platbase": folder})
-    Path(paths["purelib"], "borrowed.pth").write_text(str(links))
-    return Path(paths["scripts"], "python")
+    (next(folder.glob("lib/python*/site-packages")) / "borrowed.pth").write_text(str(links))
+    return folder / "bin/python"
 
 
 def copy_of_the_source(folder):

@@ -23,7 +23,7 @@ def test_a_repos_own_tests_and_option_are_untouched(repo, run, folder, option):
     (repo / folder / "test_light.py").write_text(LIGHT_TEST)
     (repo / folder / "conftest.py").write_text(OWN_OPTION if option else "")
     # Without the other plugins installed here, which may import what they like.
-    done = run("pytest", folder, *option, "--disable-plugin-autoload", "-p", "vitspec")
+    done = run("pytest", folder, *option, "-p", "vitspec", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
 
 

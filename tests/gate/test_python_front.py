@@ -7,12 +7,12 @@ import runpy
 import pytest
 import torch
 from gate_samples import DEPRECATED, FUSED, OTHER_EPS, SCALE_BY_WIDTH, write_model
-from hypothesis.configuration import storage_directory
 from typer.testing import CliRunner
 
 import vitspec
 from vitspec.clauses.examination import Examination
 from vitspec.cli import app
+from vitspec.compat import hypothesis_home
 from vitspec.lock import read_lock
 from vitspec.settings import Settings
 
@@ -34,9 +34,9 @@ def test_an_instance_keeps_its_weights_dtype_mode_and_hooks(tmp_path):
 
 
 def test_a_repos_own_hypothesis_tests_keep_their_folder():
-    before = storage_directory().home_directory
+    before = hypothesis_home()
     vitspec.describe("vitspec")
-    assert storage_directory().home_directory == before
+    assert hypothesis_home() == before
 
 
 @pytest.mark.filterwarnings("error")

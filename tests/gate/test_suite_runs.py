@@ -91,9 +91,11 @@ def test_a_sweep_on_two_workers_gives_one_report_whatever_its_models_do(repo, ru
     assert cases["equivalence.forward[a [b]/é.py]"].find("failure").text.startswith("Because of scaling.attention")
 
 
-def test_a_sweep_frees_each_model_before_it_builds_the_next(repo, run):
+def test_a_sweep_in_one_process_frees_each_model_before_it_builds_the_next(repo, run):
     (repo / "vits.py").write_text(REMEMBERS)
-    done = run("pytest", "conformance", "--impl=vits:first", "--impl=vits:second", "--vit-examples=2")
+    done = run(
+        "pytest", "conformance", "--impl=vits:first", "--impl=vits:second", "--vit-examples=2", "--vit-in-process"
+    )
     assert done.returncode == 0, done.stdout
     assert (repo / "alive.txt").read_text().split()[0] == "0"
 

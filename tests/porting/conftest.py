@@ -1,3 +1,5 @@
+from inspect import signature
+
 import pytest
 from typer.testing import CliRunner
 
@@ -8,4 +10,5 @@ from vitspec.cli import app
 def vitspec_command(tmp_path, monkeypatch):
     """Run the command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    apart = {"mix_stderr": False} if "mix_stderr" in signature(CliRunner).parameters else {}  # click 8.1
+    return lambda *arguments: CliRunner(**apart).invoke(app, list(map(str, arguments)), catch_exceptions=False)

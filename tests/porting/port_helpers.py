@@ -2,7 +2,8 @@ import torch
 
 from tests.models.variants import Variant
 from vitspec.porting.conversion import port, verify
-from vitspec.porting.sides import Request, open_model, quiet, recovered
+from vitspec.porting.host import Request
+from vitspec.porting.sides import open_model, quiet, recovered
 from vitspec.settings import Settings
 from vitspec.tracing.borrowing import Holdings
 
@@ -18,7 +19,13 @@ def trained(model, seed=1):
 
 
 def side(model, label="A", shape=(3, 16, 16)):
-    return recovered(open_model(Request(model, Settings(input_shape=shape)), label, quiet), quiet)
+    return recovered_here(model, label, input_shape=shape)
+
+
+def recovered_here(model, label, **settings):
+    """In this process, so that the side outlasts the `with`."""
+    with open_model(Request(model, Settings(in_process=True, **settings)), label, quiet) as opened:
+        return recovered(opened, quiet)
 
 
 def ported(source, target, shape=(3, 16, 16)):

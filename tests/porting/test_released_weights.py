@@ -10,14 +10,13 @@ import torch
 import torchvision
 import transformers
 from huggingface_hub import snapshot_download
-from port_helpers import error, images
+from port_helpers import error, images, recovered_here
 from safetensors.torch import load_file
 from torch import nn
 
 import vitspec
 from vitspec.porting.comparison import compare_sides
 from vitspec.porting.conversion import port
-from vitspec.porting.sides import Request, open_model, quiet, recovered
 from vitspec.tracing.promotion import Float64
 
 pytestmark = pytest.mark.download
@@ -39,10 +38,6 @@ def downloaded(name):
         pytest.skip(f"{name} cannot be downloaded: {problem}")
 
 
-def recovered_side(name, label):
-    return recovered(open_model(Request(name), label, quiet), quiet)
-
-
 @pytest.fixture(scope="module")
 def logits():
     with torch.no_grad():
@@ -51,7 +46,7 @@ def logits():
 
 @pytest.fixture(scope="module")
 def released():
-    return recovered_side(f"hf:{downloaded(VIT)}", "A")
+    return recovered_here(f"hf:{downloaded(VIT)}", "A")
 
 
 def distance(model, state, logits):
@@ -73,13 +68,13 @@ def test_vit_base_to_torchvision_by_the_command(logits, tmp_path):
 
 
 def test_vit_base_to_timm(released, logits):
-    result = port(released, recovered_side("timm:vit_base_patch16_224", "B"))
+    result = port(released, recovered_here("timm:vit_base_patch16_224", "B"))
     assert ([one.what for one in result.differences], result.notes) == (["norm eps"], ())
     assert distance(timm.create_model("vit_base_patch16_224", norm_layer=MATCHED), result.state, logits) < 2e-5
 
 
 def test_vit_base_differs_from_torchvision_only_in_eps(released):
-    comparison = compare_sides(released, recovered_side("torchvision:vit_b_16", "B"))
+    comparison = compare_sides(released, recovered_here("torchvision:vit_b_16", "B"))
     assert [(one.what, one.a, one.b) for one in comparison.differences] == [("norm eps", "1e-12", "1e-06")]
     assert (comparison.equivalent, comparison.diverges.name) == (False, "blocks.0.attn.maps")
 

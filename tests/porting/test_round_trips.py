@@ -18,8 +18,8 @@ from tests.models.catalogue import SAME_ARCHITECTURE, VARIANTS
 from tests.models.composer import compose, recipes
 from tests.models.variants import Variant
 from vitspec import ViT
-from vitspec.porting.checkpoints import loaded
 from vitspec.porting.conversion import port, verify
+from vitspec.porting.host import Host
 from vitspec.subjects.outputs import tensors
 
 SPELLINGS = SAME_ARCHITECTURE | {
@@ -53,14 +53,14 @@ def spelled(name):
 
 def holding(model, state):
     """Through the bytes of a file."""
-    return replace(model, weights=loaded(model.holdings, load(save(state)), "The file"))
+    return replace(model, weights=model.worker.call(Host.loaded, load(save(state)), "The file"))
 
 
 def drawn_state(model, seed, dtype):
-    weights = model.holdings.draw(seed)
-    for name in model.holdings.trainable:
+    weights = model.worker.call(Host.draw, seed)
+    for name in model.trainable:
         weights[name].view(-1)[1] = -0.0  # which a sum with 0.0 would lose
-    state = model.holdings.model.state_dict()
+    state = model.worker.call(Host.state_of, model.weights)
     return {
         key: weights[key].to(dtype if tensor.is_floating_point() else tensor.dtype) for key, tensor in state.items()
     }

@@ -186,7 +186,8 @@ def test_it_compiles_for_training_at_any_batch_size(tiny, images):
 def test_layers_do_not_use_up_each_others_recompilations():
     torch.compiler.reset()
     x = torch.randn(2, 5, 8)
-    with torch._dynamo.config.patch(recompile_limit=2):
+    limit = "recompile_limit" if hasattr(torch._dynamo.config, "recompile_limit") else "cache_size_limit"
+    with torch._dynamo.config.patch({limit: 2}):
         for layer in (Attention(8, 2), Mlp(8), Block(8, 2)):
             torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
 
@@ -194,6 +195,6 @@ def test_layers_do_not_use_up_each_others_recompilations():
 @pytest.mark.parametrize("strict", [False, True])
 def test_it_exports_with_a_dynamic_batch(tiny, scramble, images, strict):
     model, images = scramble(tiny(depth=1)), images.double()
-    batch = {"images": {0: torch.export.Dim("batch")}}
+    batch = {"images": {0: torch.export.Dim("batch", max=1024)}}  # torch 2.5 cannot index an unbounded axis
     program = torch.export.export(model, (images,), dynamic_shapes=batch, strict=strict)
     torch.testing.assert_close(program.module()(images[:3]), model(images[:3]))

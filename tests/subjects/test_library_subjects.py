@@ -104,7 +104,12 @@ def test_remote_code_is_never_run(tmp_path):
         ("torchvision:vit_b16", {}, "no model named .* Did you mean vit_b_16"),
         ("hf:./no/such/folder", {}, "has no config.json"),
         ("timm:test_vit", {"qk_nrom": True}, "--vit-arg qk_nrom: .* Did you mean qk_norm"),
-        ("transformers:ViTModel", {"hiden_act": "relu"}, "--vit-arg hiden_act: .* Did you mean hidden_act"),
+        pytest.param(
+            "transformers:ViTModel",
+            {"hiden_act": "relu"},
+            "--vit-arg hiden_act: .* Did you mean hidden_act",
+            marks=pytest.mark.skipif(transformers.__version__.startswith("4."), reason="its configs take any keyword"),
+        ),
     ],
 )
 def test_mistakes_in_library_names(impl, arguments, message):

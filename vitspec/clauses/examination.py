@@ -28,6 +28,7 @@ from vitspec.results import Check, Facts, Result, Status
 from vitspec.scratch import scratch_storage
 from vitspec.settings import Settings
 from vitspec.subjects.loading import Case, Subject, load
+from vitspec.tracing.trust import check_tracing
 
 SHRINK_STEPS = 8  # builds that may be spent on a smaller failing case
 # Over several sizes, the first of these that occurs decides.
@@ -101,6 +102,7 @@ class Examination:
 
     @cached_property
     def _subject(self) -> Subject:
+        check_tracing()
         check_device(self.settings.device)
         return load(self.target, self.settings)
 

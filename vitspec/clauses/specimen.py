@@ -1,7 +1,7 @@
 """One model at one size. Each run and each trace is made once, and shared by all the clauses."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vitspec.clauses.outcome import Crash, Outcome, Unseen, broken, held
+from vitspec.compat import eager
 from vitspec.errors import VitspecError
 from vitspec.recovery.outputs import main_output
 from vitspec.recovery.rebuilding import conforming, filled, skeleton
@@ -23,7 +24,6 @@ from vitspec.subjects.outputs import tensors
 from vitspec.subjects.subject import Built
 from vitspec.tracing.borrowing import Holdings, Weights
 from vitspec.tracing.graph import Node, Scope, Trace
-from vitspec.tracing.private import eager
 from vitspec.tracing.promotion import Float64
 
 Outputs = dict[str, Tensor]
@@ -70,14 +70,8 @@ class Specimen:
         channels, *own = self.built.input_shape
         return torch.stack([noise((channels, *(size or own)), self.seed + 1000 * salt + n) for n in range(count)])
 
-    @contextmanager
-    def threads(self) -> Iterator[None]:
-        before = torch.get_num_threads()
-        torch.set_num_threads(1 if self.is_small else before)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
+    def threads(self) -> AbstractContextManager[None]:
+        return suitable_threads(self.is_small)
 
     @contextmanager
     def running(
@@ -88,7 +82,7 @@ class Specimen:
         It is in eval mode; or, if `resting` is given, in train mode but for the modules at those paths.
         """
         try:
-            with self.holdings.lent(weights, resting is not None), guarded(self.settings, "the forward pass"):
+            with guarded(self.settings, "the forward pass"), self.holdings.lent(weights, resting is not None):
                 for path in resting or ():
                     self.holdings.modules[path].training = False
                 torch.default_generator.manual_seed(self.seed)
@@ -190,6 +184,16 @@ class Specimen:
                     raise Unseen(f"The output `{name}` has no batch axis.", value.location, "shape.output")
                 split[name] = one
         return split
+
+
+@contextmanager
+def suitable_threads(is_small: bool) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if is_small else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def split_batch(output: Tensor, single: torch.Size, count: int) -> Tensor | None:

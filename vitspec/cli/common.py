@@ -1,14 +1,14 @@
 """What the subcommands share: options, exit codes, and the way that they print."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console, RenderableType
 from typer import Option
 
+from vitspec.compat import warnings_ignored
 from vitspec.errors import VitspecError
 from vitspec.reporting.terminal import plain, render
 
@@ -29,13 +29,24 @@ TimeLimit = Annotated[
 MemoryLimit = Annotated[
     float | None, Option("--memory-limit", "--vit-memory-limit", metavar="GB", help="Refuse a model that needs more.")
 ]
+InProcess = Annotated[
+    bool, Option("--in-process", "--vit-in-process", help="Run the model in this process, as a debugger needs.")
+]
+
+
+def common_options(
+    seed: int | None, input: str | None, time_limit: float | None, memory_limit: float | None, in_process: bool
+) -> dict[str, Any]:
+    """By their keys in `[tool.vitspec]`. None stands for an option that was not given."""
+    limits = {"time-limit": time_limit, "memory-limit": memory_limit}
+    return {"seed": seed, "input": input, **limits, "in-process": in_process or None}
 
 
 @contextmanager
 def plain_errors(exit_code: int, preface: str = "") -> Iterator[None]:
     """Show a VitspecError as one message and exit, and keep libraries' warnings out of the output."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_ignored():
             yield
     except VitspecError as error:
         typer.echo(render(plain(f"ERROR: {preface}{error}")), err=True)

@@ -1,10 +1,11 @@
 """`check`, `describe` and `lock`."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.util import find_spec
+from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 from typer import Argument, Option
@@ -14,13 +15,16 @@ from vitspec.cli.common import (
     FAILED,
     IMPL_HELP,
     Arguments,
+    InProcess,
     Input,
     MemoryLimit,
     Seed,
     TimeLimit,
+    common_options,
     plain_errors,
     show,
 )
+from vitspec.compat import NO_PLUGIN_AUTOLOAD
 from vitspec.config import load_project
 from vitspec.errors import VitspecError
 from vitspec.lock import changes, entry_for, read_lock, update_lock
@@ -33,6 +37,7 @@ from vitspec.results import Facts
 if TYPE_CHECKING:
     from vitspec.clauses.examination import Examination
 
+Answer = TypeVar("Answer")
 Impls = Annotated[list[str] | None, Argument(metavar="IMPL", help=f"{IMPL_HELP} By default, those in [tool.vitspec].")]
 
 
@@ -53,6 +58,7 @@ def check(
     input: Input = None,
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
+    in_process: InProcess = False,
 ) -> None:
     """Run the conformance suite, apart from the repo's own pytest setup.
 
@@ -75,6 +81,7 @@ def check(
         *(f"--vit-arg={assignment}" for assignment in arg or ()),
         *(f"{flag}={value}" for flag, value in values.items() if value is not None),
         *(["--vit-strict"] if strict else []),
+        *(["--vit-in-process"] if in_process else []),
         *(["-k", select] if select else []),
     ]
     with plain_errors(BAD_SETUP):
@@ -90,17 +97,18 @@ def describe(
     input: Input = None,
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
+    in_process: InProcess = False,
 ) -> None:
     """Show a model's architecture, stages, parameter roles and findings.
 
     This is a look at one size, not a verdict: it exits 0 unless the model cannot be loaded.
     """
-    given = {"seed": seed, "input": input, "time-limit": time_limit, "memory-limit": memory_limit}
+    given = common_options(seed, input, time_limit, memory_limit, in_process)
     with plain_errors(BAD_SETUP):
         plan = Plan(load_project(), [impl], from_command_line(arg, given), lock={})
     with plain_errors(FAILED):
         for job in plan.jobs():
-            result = _examination(job).describe()
+            result = _examined(job, methodcaller("describe"))
             if result.error is not None:
                 raise VitspecError(result.error)
             show(Description(result))
@@ -112,12 +120,13 @@ def lock(
     input: Input = None,
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
+    in_process: InProcess = False,
 ) -> None:
     """Record architectures in vitspec.lock, so that `check` fails when one changes.
 
     Other entries are kept. If a model cannot be recovered, nothing is written.
     """
-    given = {"input": input, "time-limit": time_limit, "memory-limit": memory_limit}
+    given = common_options(None, input, time_limit, memory_limit, in_process)
     with plain_errors(BAD_SETUP):
         project = load_project()
         before = read_lock(project.lock_path)
@@ -125,18 +134,20 @@ def lock(
     fresh = {}
     for job in plan.jobs():
         with plain_errors(FAILED, f"Cannot lock {job.impl}, so nothing was written. "):
-            fresh[project.name(job.impl)] = _examination(job).fingerprint()
+            fresh[project.name(job.impl)] = _examined(job, methodcaller("fingerprint"))
     with plain_errors(BAD_SETUP):
         update_lock(project.lock_path, fresh)
     show(plain("\n".join([*_lock_news(before, fresh), f"Wrote {project.lock_path}"])))
 
 
-def _examination(job: Job) -> "Examination":
+def _examined(job: Job, question: Callable[["Examination"], Answer]) -> Answer:
     if job.error is not None:
         raise VitspecError(job.error)
     from vitspec.clauses.examination import Examination
+    from vitspec.workers.hosting import hosted
 
-    return Examination(job.impl, job.settings)
+    with hosted(Examination(job.impl, job.settings), job.impl, job.settings) as worker:
+        return worker.call(question)
 
 
 def _lock_news(before: Mapping[str, Facts], fresh: Mapping[str, Facts]) -> Iterator[str]:
@@ -155,11 +166,11 @@ def _run_suite(options: list[str], plugins: list[str]) -> int:
 
     for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(variable, None)
+    os.environ[NO_PLUGIN_AUTOLOAD] = "1"
     isolation = [
         f"--config-file={Path(__file__).parents[1] / 'suite' / 'pytest.ini'}",
         f"--rootdir={Path.cwd()}",
         "--noconftest",
-        "--disable-plugin-autoload",
         *(f"-p{plugin}" for plugin in ("no:cacheprovider", "vitspec.plugin", *plugins)),
     ]
     return int(pytest.main([str(SUITE), *isolation, "--assert=plain", "--quiet", *options]))

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,14 +10,27 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from vitspec.cli.common import BAD_SETUP, FAILED, IMPL_HELP, Input, MemoryLimit, Seed, TimeLimit, plain_errors, show
+from vitspec.cli.common import (
+    BAD_SETUP,
+    FAILED,
+    IMPL_HELP,
+    InProcess,
+    Input,
+    MemoryLimit,
+    Seed,
+    TimeLimit,
+    common_options,
+    plain_errors,
+    show,
+)
 from vitspec.config import load_project
+from vitspec.destinations import Readers
 from vitspec.errors import VitspecError
 from vitspec.options import from_command_line
 from vitspec.reporting.terminal import plain, render
 
 if TYPE_CHECKING:
-    from vitspec.porting.sides import Request
+    from vitspec.porting.host import Request
 
 First = Annotated[str, Argument(metavar="A", help=IMPL_HELP)]
 Second = Annotated[str, Argument(metavar="B", help="Another, in any of those forms.")]
@@ -53,6 +66,7 @@ def diff(
     input: Input = None,
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
+    in_process: InProcess = False,
 ) -> None:
     """Compare two implementations on the same weights, or check a finished conversion.
 
@@ -60,7 +74,10 @@ def diff(
     each, the tensors that differ are named. Exits 0 if the two are equivalent, 1 if they are not or cannot be
     compared, and 4 if an option is wrong.
     """
-    given = {"seed": seed, "input": input, "time-limit": time_limit, "memory-limit": memory_limit}
+    given = common_options(seed, input, time_limit, memory_limit, in_process)
+    with plain_errors(FAILED):
+        from vitspec.porting.comparison import compare
+        from vitspec.reporting.ports import comparison_text
     with plain_errors(BAD_SETUP):
         first, later = (weights[0], weights[1:]) if weights else (None, [])
         seconds = [*later, *([weights_b] if weights_b else [])]
@@ -70,9 +87,6 @@ def diff(
             raise VitspecError("--drawn uses no other weights. Leave out either it or the other options for weights.")
         ours = _request(a, [*(arg or ()), *(arg_a or ())], given, first)
         theirs = _request(b, [*(arg or ()), *(arg_b or ())], given, next(iter(seconds), None))
-    from vitspec.porting.comparison import compare
-    from vitspec.reporting.ports import comparison_text
-
     with plain_errors(FAILED):
         comparison = compare(ours, theirs, "drawn" if drawn else "own" if as_built else "given", _progress)
     show(comparison_text(comparison))
@@ -95,25 +109,31 @@ def convert(
     input: Input = None,
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
+    in_process: InProcess = False,
 ) -> None:
     """Write A's weights under B's names and layouts, and verify the result.
 
     Exits 0 if the file was written, warnings or not, 1 if it was not, and 4 if an option is wrong.
     """
-    given = {"seed": seed, "input": input, "time-limit": time_limit, "memory-limit": memory_limit}
-    from vitspec.porting import conversion
-    from vitspec.reporting.ports import conversion_text, refusal_text
-
+    given = common_options(seed, input, time_limit, memory_limit, in_process)
+    with plain_errors(FAILED):
+        from vitspec.porting import conversion
+        from vitspec.reporting.ports import conversion_text, refusal_text
     with plain_errors(BAD_SETUP):
         ours = _request(a, [*(arg or ()), *(arg_a or ())], given, weights)
         theirs = _request(b, [*(arg or ()), *(arg_b or ())], given, None)
-        conversion.check_destination(output, force)
-    with plain_errors(FAILED), _tidy_termination():
+        conversion.check_destination(output, force, ours)
+    with plain_errors(FAILED), _tidy_termination(), closing(Readers([output])) as readers:
         try:
-            done = conversion.convert(ours, theirs, output, overwrite=force, as_built=as_built, progress=_progress)
+            done, content = conversion.convert(ours, theirs, output, as_built=as_built, progress=_progress)
         except conversion.Refusal as refusal:
             typer.echo(render(refusal_text(refusal)), err=True)
             raise typer.Exit(FAILED) from None
+        with plain_errors(BAD_SETUP):
+            readers.check_unread(output)
+        _progress(f"Writing {output}")
+        conversion.check_destination(output, force)  # again, since a minute may have passed
+        conversion.write_checkpoint(output, content)
     show(conversion_text(done))
 
 
@@ -123,7 +143,7 @@ def _request(impl: str, assignments: Sequence[str], given: Mapping[str, Any], ch
     if checkpoint and not checkpoint.exists():
         raise VitspecError(f"There is no checkpoint {checkpoint}.")
     project.make_importable()
-    from vitspec.porting.sides import Request
+    from vitspec.porting.host import Request
     from vitspec.subjects.layers import with_layers
 
     with_layers(settings.arguments)  # so that a slip in one counts as a wrong option

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from vitspec.porting.carrying import Carried, computed_from, is_gain
-from vitspec.porting.checkpoints import saved_names
 from vitspec.porting.naming import folded
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
 from vitspec.recovery.facts import role_in_words
@@ -15,12 +14,12 @@ def notes(a: Side, b: Side, carried: Carried) -> Iterator[str]:
     gains = [role for role, source in b.roles.items() if is_gain(role, source.shape)]
     offsets = [role for role in gains if b.roles[role].pieces and b.roles[role].fixed is not None]
     keys = [role for role in carried.dropped if role.endswith(".key.bias")]
-    frozen = (name for name in carried.sources if name not in b.holdings.trainable)
+    frozen = (name for name in carried.sources if name not in b.trainable)
     table = _tensors(b, [POSITIONS])
     prefix, padded = _tensors(b, [PREFIX]) or table, _places_prefix(b) and not _places_prefix(a)
     summed = carried.folded or (_is_sum(a, PREFIX) and not _is_sum(b, PREFIX))
     shared = (role for role in a.roles if role in b.roles and not computed_from(b, role))
-    computed = (name for role in shared for name in sorted(computed_from(a, role) & a.holdings.trainable))
+    computed = (name for role in shared for name in sorted(computed_from(a, role) & a.trainable))
     accounts = {
         "A lacks these biases, so they are zeros in B": _tensors(b, (r for r in carried.filled if r not in gains)),
         "A lacks these gains, so they are ones in B": _tensors(b, (role for role in carried.filled if role in gains)),
@@ -75,11 +74,10 @@ def _places_prefix(side: Side) -> bool:
 
 def _unused(side: Side) -> Iterator[str]:
     """The saved tensors that have no role, or of which a part has none. Tables of indices are no weights."""
-    saved = saved_names(side.holdings)
     marks = {
         name: torch.zeros(tensor.numel(), dtype=torch.bool)
         for name, tensor in side.weights.items()
-        if name in saved and tensor.is_floating_point()
+        if name in side.saved and tensor.is_floating_point()
     }
     for piece in (piece for source in side.roles.values() for piece in source.pieces):
         for name in piece.names & marks.keys():

@@ -7,24 +7,25 @@ from vitspec.catalogue import CLAUSES
 from vitspec.clauses.specimen import TOLERANCE
 from vitspec.errors import VitspecError
 from vitspec.porting.checkpoints import usual_dtype
+from vitspec.porting.host import Request, line_of
 from vitspec.porting.measuring import images_for, run
-from vitspec.porting.sides import Request, Side, line_of, open_model, quiet, recovered
+from vitspec.porting.sides import Side, open_model, quiet, recovered
 from vitspec.recovery.rebuilding import filled, skeleton
 from vitspec.reference.assembly import AssembledViT
 from vitspec.tracing.borrowing import cast
 
 
 def adopt(request: Request, dtype: torch.dtype | None = None) -> AssembledViT:
-    side = recovered(open_model(request, "the model", quiet), quiet)
-    _check_verified(side)
+    with open_model(request, "the model", quiet) as opened:
+        side = recovered(opened, quiet)
+        _check_verified(side)
     reference = filled(skeleton(side.architecture), side.roles, cast(side.weights, torch.float64))
     dtype = dtype or usual_dtype(side.weights.values())
-    device = next(side.holdings.model.parameters()).device
     for role, tensor in reference.state_dict(keep_vars=True).items():
         # Always a copy, since a role may be a view of the model's own tensor.
-        tensor.data = tensor.data.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        tensor.data = tensor.data.to(side.device, dtype, copy=True, memory_format=torch.contiguous_format)
         if isinstance(tensor, nn.Parameter):
-            tensor.requires_grad_(not side.roles[role].names.isdisjoint(side.holdings.trainable))
+            tensor.requires_grad_(not side.roles[role].names.isdisjoint(side.trainable))
     return reference
 
 

@@ -1,6 +1,6 @@
 """Find the constructor argument that removes a shift: guess it from its name, then confirm it on a small model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -9,9 +9,10 @@ from vitspec.clauses.outcome import Unseen
 from vitspec.clauses.specimen import Specimen
 from vitspec.errors import VitspecError
 from vitspec.porting.differences import GELUS, Difference, part_at
+from vitspec.porting.host import Host, Request
 from vitspec.porting.sides import Side
 from vitspec.recovery.facts import walk
-from vitspec.reference.architecture import ActivationSpec, NormSpec
+from vitspec.reference.architecture import ActivationSpec, Architecture, NormSpec
 from vitspec.subjects.layers import with_layers
 from vitspec.subjects.loading import load
 
@@ -26,19 +27,28 @@ _LAYERS = {"gelu": "nn.GELU", "gelu_tanh": "partial(nn.GELU, approximate='tanh')
 
 def argument_for(difference: Difference, side: Side) -> str | None:
     """The KEY=VALUE with which `side` would have the other side's value."""
-    if side.specimen.built.borrowed:
+    if side.borrowed:
         return None
-    guesses = islice(_guesses(difference, side), _MOST_TRIALS)
-    return next((f"{key}={value}" for key, value in guesses if _works(difference, side, key, value)), None)
+    try:
+        return side.worker.call(_search, difference, side.architecture)
+    except VitspecError:  # a guess ended the model's process, which takes nothing from what was verified before
+        return None
 
 
-def _guesses(difference: Difference, side: Side) -> Iterator[tuple[str, Any]]:
+def _search(host: Host, difference: Difference, architecture: Architecture) -> str | None:
+    guesses = islice(_guesses(difference, architecture, host.defaults), _MOST_TRIALS)
+    before = part_at(architecture, difference.paths[0])
+    working = (f"{key}={value}" for key, value in guesses if _works(difference, before, host.request, {key: value}))
+    return next(working, None)
+
+
+def _guesses(
+    difference: Difference, architecture: Architecture, defaults: Mapping[str, Any]
+) -> Iterator[tuple[str, Any]]:
     wanted, path = difference.wanted, difference.paths[0]
-    names = {key.removeprefix("config."): default for key, default in side.defaults.items()}
+    names = {key.removeprefix("config."): default for key, default in defaults.items()}
     if path.endswith(".eps"):
-        layer = (
-            "nn.LayerNorm" if part_at(side.architecture, path.removesuffix(".eps")).kind == "layer" else "nn.RMSNorm"
-        )
+        layer = "nn.LayerNorm" if part_at(architecture, path.removesuffix(".eps")).kind == "layer" else "nn.RMSNorm"
         yield from ((key, wanted) for key in names if "eps" in key.lower())
         layers = [key for key, default in names.items() if "norm" in key.lower() and _may_be_layer(default)]
         yield from (
@@ -56,17 +66,15 @@ def _may_be_layer(default: Any) -> bool:
     return default is None or callable(default)
 
 
-def _works(difference: Difference, side: Side, key: str, value: Any) -> bool:
-    settings = side.specimen.settings
-    settings = replace(settings, arguments={**settings.arguments, **with_layers({key: value})})
+def _works(difference: Difference, before: Any, request: Request, guess: Mapping[str, Any]) -> bool:
+    settings = replace(request.settings, arguments={**request.settings.arguments, **with_layers(guess)})
     try:
-        subject = load(side.request.target, settings)
+        subject = load(request.target, settings)
         specimen = Specimen(subject.build(subject.canonical()), settings)
         with specimen.threads():
             parts = list(walk(specimen.architecture))
     except (VitspecError, Unseen):
         return False  # the model does not take this guess
-    before = part_at(side.architecture, difference.paths[0])
     if isinstance(before, ActivationSpec):
         flavours = {part.name for part in parts if isinstance(part, ActivationSpec) and part.name in GELUS}
         return difference.wanted.name in flavours and before.name not in flavours

@@ -132,7 +132,7 @@ class _Writer:
     def copy_inputs(self, role: str) -> None:
         """A computation, such as the resampling of positions, has no inverse. The giver may make the same one."""
         origins = self.giver.roles[role].names
-        for name in sorted(computed_from(self.receiver, role) & self.writable & self.receiver.holdings.trainable):
+        for name in sorted(computed_from(self.receiver, role) & self.writable & self.receiver.trainable):
             alike = [one for one in origins if self.giver.weights[one].numel() == self.weights[name].numel()]
             if len(alike) == 1:
                 self._own(name, origins).view(-1).copy_(self.giver.weights[alike[0]].flatten())

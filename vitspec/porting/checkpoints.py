@@ -1,7 +1,6 @@
 """Read checkpoints as people save them, without running anything that they hold."""
 
 import re
-import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -13,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from vitspec.compat import warnings_ignored
 from vitspec.errors import VitspecError, one_line
 from vitspec.porting.naming import some
 from vitspec.tracing.borrowing import Holdings, Weights
@@ -98,7 +98,7 @@ def usual_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
 def _unpickled(path: Path) -> Any:
     try:
         # Training scripts save their parsed options beside the weights, and a Namespace has no code to run.
-        with torch.serialization.safe_globals([Namespace]), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals([Namespace]), warnings_ignored():
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # zip, pickle and struct each raise their own kinds
         if code := re.search(r"GLOBAL (\S+)|TorchScript archive", str(error)):

@@ -7,13 +7,13 @@ from vitspec.clauses.specimen import TOLERANCE
 from vitspec.clauses.verification import FRESH
 from vitspec.porting.accounts import reasons
 from vitspec.porting.carrying import carry, errors_by_role, unmatched
-from vitspec.porting.checkpoints import saved_names
 from vitspec.porting.differences import Difference, Effect, differences, has_rounded_constants
+from vitspec.porting.host import Host, Request
 from vitspec.porting.measuring import ROUNDED, Run, StageError, images_for, run, stage_errors
 from vitspec.porting.mismatches import Mismatch, mismatches
 from vitspec.porting.naming import some
 from vitspec.porting.pairing import paired
-from vitspec.porting.sides import POSITIONS, Progress, Request, Side, open_model, quiet, recovered
+from vitspec.porting.sides import POSITIONS, Progress, Side, open_model, quiet, recovered
 from vitspec.recovery.facts import headline
 
 # "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
@@ -56,9 +56,9 @@ class Comparison:
 
 
 def compare(first: Request, second: Request, weights: Choice = "given", progress: Progress = quiet) -> Comparison:
-    requests = {"A": first, "B": second}
-    opened = [open_model(request, label, progress, weights != "drawn") for label, request in requests.items()]
-    return compare_sides(recovered(opened[0], progress), recovered(opened[1], progress), weights == "own", progress)
+    published = weights != "drawn"
+    with open_model(first, "A", progress, published) as a, open_model(second, "B", progress, published) as b:
+        return compare_sides(recovered(a, progress), recovered(b, progress), weights == "own", progress)
 
 
 def compare_sides(a: Side, b: Side, own_weights: bool = False, progress: Progress = quiet) -> Comparison:
@@ -71,7 +71,7 @@ def compare_sides(a: Side, b: Side, own_weights: bool = False, progress: Progres
         differences=tuple(differences(pair)),
         notes=_deviations(a, b),
     )
-    if a.specimen.built.input_shape != b.specimen.built.input_shape:
+    if a.input_shape != b.input_shape:
         return comparison
     return (_on_own_weights if separate else _on_shared_weights)(comparison, pair.a, pair.b, progress)
 
@@ -132,11 +132,11 @@ def _measured(comparison: Comparison, a: Side, b: Side, errors: dict[str, float]
 
 
 def _drawn(side: Side) -> Side:
-    return replace(side, weights=side.holdings.draw(side.specimen.seed + FRESH))
+    return replace(side, weights=side.worker.call(Host.draw, side.request.settings.seed + FRESH))
 
 
 def _receiving(giver: Side, receiver: Side) -> Side:
-    writable = saved_names(receiver.holdings) | receiver.holdings.trainable
+    writable = receiver.saved | receiver.trainable
     if giver.architecture.positions == receiver.architecture.positions == "fixed":
         writable -= receiver.roles[POSITIONS].names  # to overwrite a computed table would hide a slip in its formula
     return replace(receiver, weights=carry(giver, receiver, writable).weights)

@@ -7,17 +7,19 @@ from pathlib import Path
 from safetensors.torch import load, save
 
 from vitspec.clauses.specimen import TOLERANCE
+from vitspec.destinations import check_not_an_input, named_files
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
 from vitspec.porting.accounts import notes, reasons
 from vitspec.porting.advice import argument_for
 from vitspec.porting.carrying import carry, errors_by_role, narrowed, unmatched
-from vitspec.porting.checkpoints import State, loaded, saved_names, state_of, usual_dtype
+from vitspec.porting.checkpoints import State, usual_dtype
 from vitspec.porting.comparison import returned_errors, tolerance_for
 from vitspec.porting.differences import Difference, Effect, differences, with_shifts_undone
+from vitspec.porting.host import Host, Request
 from vitspec.porting.measuring import distance, images_for, reference_stages, run
 from vitspec.porting.pairing import Pair, paired
-from vitspec.porting.sides import Progress, Request, Side, open_model, quiet, recovered
+from vitspec.porting.sides import Progress, Side, open_model, quiet, recovered
 
 
 class Refusal(VitspecError):
@@ -53,24 +55,23 @@ class Conversion:
 
 
 def convert(
-    first: Request,
-    second: Request,
-    path: Path,
-    *,
-    overwrite: bool = False,
-    as_built: bool = False,
-    progress: Progress = quiet,
-) -> Conversion:
-    """With `as_built`, A needs neither a checkpoint nor a hub. Nothing is written unless it has been verified."""
-    check_destination(path, overwrite)
-    source = open_model(first, "A", progress)
-    if not (source.origin or as_built or source.specimen.built.borrowed):
-        raise VitspecError(
-            f"{first.name} comes with no weights, so there is nothing to convert. Give a checkpoint with --weights "
-            "FILE, or add --as-built if its constructor loads them."
-        )
-    target = open_model(second, "B", progress, published=False)
-    a, b = recovered(source, progress), recovered(target, progress)
+    first: Request, second: Request, path: Path, *, as_built: bool = False, progress: Progress = quiet
+) -> tuple[Conversion, bytes]:
+    """What is to be said of the file `path`, and its verified content.
+
+    With `as_built`, A needs neither a checkpoint nor a hub.
+    """
+    with open_model(first, "A", progress) as source:
+        if not (source.origin or as_built or source.borrowed):
+            raise VitspecError(
+                f"{first.name} comes with no weights, so there is nothing to convert. Give a checkpoint with "
+                "--weights FILE, or add --as-built if its constructor loads them."
+            )
+        with open_model(second, "B", progress, published=False) as target:
+            return _converted(recovered(source, progress), recovered(target, progress), path, progress)
+
+
+def _converted(a: Side, b: Side, path: Path, progress: Progress) -> tuple[Conversion, bytes]:
     progress("Carrying the weights")
     ported = port(a, b)
     content = save(ported.state, metadata={"format": "pt"})
@@ -81,25 +82,28 @@ def convert(
     if shifts:
         progress("Looking for the arguments that make B match A")
     arguments = {one: argument for one in shifts if (argument := argument_for(one, ported.pair.b))}
-
-    progress(f"Writing {path}")
-    check_destination(path, overwrite)  # again, since a minute may have passed
-    write_whole(path, content)
-    if path.read_bytes() != content:
-        path.unlink()
-        raise VitspecError(f"{path} did not read back as it was written, and was removed. Check the disk.")
     dtype = str(usual_dtype(ported.state.values())).removeprefix("torch.")
-    origin = a.origin or f"{first.name}, as built"
-    return Conversion(path, origin, len(ported.state), dtype, warnings, arguments, ported.notes, error, matched_error)
+    origin = a.origin or f"{a.request.name}, as built"
+    done = Conversion(path, origin, len(ported.state), dtype, warnings, arguments, ported.notes, error, matched_error)
+    return done, content
 
 
-def check_destination(path: Path, overwrite: bool) -> None:
+def check_destination(path: Path, overwrite: bool, source: Request | None = None) -> None:
     if path.suffix != ".safetensors":
         raise VitspecError(f"The output is a safetensors file, so name it {path.stem or 'FILE'}.safetensors.")
     if path.exists() and not path.is_file():
         raise VitspecError(f"{path} is not a file. Name another.")
+    if source is not None:
+        check_not_an_input(path, [*named_files(source.name, source.settings), *filter(None, [source.checkpoint])])
     if path.exists() and not overwrite:
         raise VitspecError(f"{path} exists. Name another file, or add --force to replace it.")
+
+
+def write_checkpoint(path: Path, content: bytes) -> None:
+    write_whole(path, content)
+    if path.read_bytes() != content:
+        path.unlink()
+        raise VitspecError(f"{path} did not read back as it was written, and was removed. Check the disk.")
 
 
 def port(a: Side, b: Side) -> Port:
@@ -108,17 +112,17 @@ def port(a: Side, b: Side) -> Port:
     a, b, found = pair.a, pair.b, tuple(differences(pair))
     if obstacles := [one for one in found if one.effect is Effect.STRUCTURE]:
         raise Refusal(obstacles)
-    carried = carry(a, b, saved_names(b.holdings))
+    carried = carry(a, b, b.saved)
     weights = narrowed(carried, a)
     if wrong := unmatched(errors_by_role(a, replace(b, weights=weights))):
         raise Refusal([one for one in found if one.effect is Effect.TENSOR], reasons(a, b, wrong))
-    return Port(pair, state_of(b.holdings, weights), found, tuple(notes(a, b, carried)))
+    return Port(pair, b.worker.call(Host.state_of, weights), found, tuple(notes(a, b, carried)))
 
 
 def verify(ported: Port, state: State) -> tuple[float, float | None]:
     """The error of B on `state`, as it is and with its shifts undone. Raises unless shifts explain all of it."""
     a, b = ported.pair.a, ported.pair.b
-    b = replace(b, weights=loaded(b.holdings, state, "The converted weights do not load into B"))
+    b = replace(b, weights=b.worker.call(Host.loaded, state, "The converted weights do not load into B"))
     images = images_for(a)
     ours, theirs = run(a, images), run(b, images)
     error, matched = max(one.error for one in returned_errors(a, ours, theirs)), None

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.clauses.outcome import Crash
-from vitspec.clauses.specimen import split_batch
-from vitspec.porting.sides import Side, Unrecovered, line_of
+from vitspec.clauses.specimen import split_batch, suitable_threads
+from vitspec.porting.host import Host, Unrecovered
+from vitspec.porting.sides import Side
 from vitspec.recovery.outputs import with_head_means
 from vitspec.recovery.rebuilding import filled, skeleton
 from vitspec.recovery.sheets import relative_error
 from vitspec.reference.architecture import ActivationSpec, PoolSpec
 from vitspec.reference.variants import Activation, Pool
-from vitspec.tracing.borrowing import Weights, cast
-from vitspec.tracing.promotion import Float64
+from vitspec.tracing.borrowing import cast
 
 Stages = Mapping[str, Tensor]
 
@@ -43,14 +42,13 @@ class StageError:
 
 
 def images_for(side: Side) -> Tensor:
-    return side.specimen.images(_BATCH, salt=_UNSEEN)
+    return side.worker.call(Host.images, _BATCH, _UNSEEN)
 
 
 def run(side: Side, images: Tensor) -> Run:
-    weights = cast(side.weights, torch.float64)
-    stages = _reference_stages(side, weights, images)
+    stages = _reference_stages(side, images)
     returned: dict[str, Tensor] = {}
-    for name, output in _outputs(side, weights, images).items():
+    for name, output in _outputs(side, images).items():
         binding = side.outputs[name]
         laid = returned.setdefault(
             binding.stage, output.new_full((len(images), *stages[binding.stage].shape[1:]), math.nan)
@@ -60,7 +58,7 @@ def run(side: Side, images: Tensor) -> Run:
 
 
 def reference_stages(side: Side, images: Tensor) -> Stages:
-    return _finished(side, _reference_stages(side, cast(side.weights, torch.float64), images))
+    return _finished(side, _reference_stages(side, images))
 
 
 def stage_errors(a: Stages, b: Stages) -> Iterator[StageError]:
@@ -77,26 +75,20 @@ def distance(actual: Tensor, expected: Tensor) -> float:
     return relative_error(actual[both], expected[both]) if both.any() else math.inf
 
 
-def _reference_stages(side: Side, weights: Weights, images: Tensor) -> Stages:
-    with torch.no_grad(), side.specimen.threads():
+def _reference_stages(side: Side, images: Tensor) -> Stages:
+    weights = cast(side.weights, torch.float64)
+    with torch.no_grad(), suitable_threads(side.is_small):
         stages = filled(skeleton(side.architecture), side.roles, weights).stages(images[:1])
     return with_head_means(stages, side.outputs)
 
 
-def _outputs(side: Side, weights: Weights, images: Tensor) -> Stages:
-    specimen, opening = side.specimen, f"Cannot run {side.label} ({side.request.name})."
-    try:
-        # Not calmed: a dropout that is left on in eval mode must show.
-        running = specimen.running(weights, f"on a batch of {len(images)}")
-        with specimen.threads(), running, Float64(calm=False).running(), torch.no_grad():
-            outputs = specimen.call(images)
-    except Crash as crash:
-        raise Unrecovered(f"{opening} {crash}{line_of(crash.location)}") from None
+def _outputs(side: Side, images: Tensor) -> Stages:
+    outputs = side.worker.call(Host.run, side.weights, images)
     by_image = {}
     for name, binding in side.outputs.items():
         split = split_batch(outputs[name], binding.index.shape, len(images)) if name in outputs else None
         if split is None:
-            raise Unrecovered(f"{opening} Its output `{name}` has no batch axis.")
+            raise Unrecovered(f"Cannot run {side.label} ({side.request.name}). Its output `{name}` has no batch axis.")
         by_image[name] = split.double()
     return by_image
 

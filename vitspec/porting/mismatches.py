@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vitspec.porting.carrying import effective
+from vitspec.porting.host import Host
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
 from vitspec.recovery.facts import role_in_words
 from vitspec.recovery.sheets import NEARLY, relative_error, same
@@ -119,10 +120,9 @@ class _Suspect:
 
 
 def _as_constructed(side: Side) -> Side | None:
-    """A checkpoint is only ever lent to the model, which so keeps its initial values."""
-    if side.request.checkpoint is None or side.specimen.built.borrowed:
+    if side.request.checkpoint is None or side.borrowed:
         return None
-    return replace(side, weights={name: tensor.detach() for name, tensor in side.holdings.tensors.items()})
+    return replace(side, weights=side.worker.call(Host.constructed))
 
 
 def _same_prefix_positions(a: Side, b: Side) -> bool:

@@ -56,7 +56,7 @@ def shape_checked(method: Callable[P, R]) -> Callable[P, R]:
             raise ShapeError(f"{type(args[0]).__name__}.{method.__name__}: {problem or error}") from error
 
     # torch.compile limits recompilations for each code object, so layers that shared one would share that limit.
-    call.__code__ = call.__code__.replace(co_qualname=method.__qualname__)
+    call.__code__ = call.__code__.replace(co_name=method.__qualname__)
     return functools.wraps(method)(call)
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from vitspec.errors import OverLimit
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import Blueprint, Path, Values, dotted
-from vitspec.subjects.construction import LARGE_MODEL, OverLimit, Refusal, construct, parameter_count
+from vitspec.subjects.construction import LARGE_MODEL, Refusal, construct, parameter_count
 from vitspec.subjects.inputs import OneBatchOnly, no_input
 from vitspec.subjects.observation import commonest_axis, fingerprint, has_stem, run, shapes, tilings
 from vitspec.subjects.plan import Held, Plan

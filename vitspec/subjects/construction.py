@@ -13,9 +13,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from vitspec.errors import VitspecError
+from vitspec.errors import OverLimit, VitspecError
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import Blueprint, Values
+from vitspec.subjects.copying import Copier
 from vitspec.subjects.guard import guarded
 
 # Float64 weights and gradients in the model and in the reference, the originals, and traces; measured on ViT-B/16.
@@ -30,10 +31,6 @@ class Refusal(Exception):
     def __init__(self, call: str, error: Exception) -> None:
         super().__init__(call)
         self.call, self.error = call, error
-
-
-class OverLimit(VitspecError):
-    """The model would need more memory than it is allowed."""
 
 
 class _TooLarge(BaseException):
@@ -81,20 +78,13 @@ def parameter_count(model: nn.Module) -> int:
 
 def construct(blueprint: Blueprint, values: Values, seed: int, settings: Settings) -> Made:
     call = blueprint.spell(values)
-    meter = _Meter(settings.memory_limit * 1e9 / BYTES_PER_PARAMETER)
+    meter = _Meter(_most_parameters(settings))
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)
             model = blueprint.assemble(values)
-        if isinstance(model, nn.Module):
-            meter.check(parameter_count(model))
     except _TooLarge as stop:
-        count = stop.args[0]
-        raise OverLimit(
-            f"{call} is too big for the memory limit of {settings.memory_limit:g} GB: it has at least {count:,} "
-            f"parameters, and checking takes about {BYTES_PER_PARAMETER} bytes for each. Raise the limit with "
-            "--vit-memory-limit GB, or name a class or factory that takes its sizes as arguments."
-        ) from None
+        raise _too_big(call, stop.args[0], settings) from None
     except VitspecError:
         raise
     except Exception as error:
@@ -106,7 +96,27 @@ def construct(blueprint: Blueprint, values: Values, seed: int, settings: Setting
             f"{call} has no parameters, so it is not a ViT and was not run. Name the model itself, and keep its "
             "layers in attributes or an nn.ModuleList."
         )
+    check_size(model, call, settings)
+    if any(not is_lazy(tensor) and tensor.is_inference() for tensor in (*model.parameters(), *model.buffers())):
+        model = Copier().copy(model)  # tensors that were made under inference_mode can take part in no backward pass
     return Made(model, borrowed=not meter.seen)
+
+
+def check_size(model: nn.Module, call: str, settings: Settings) -> None:
+    if (count := parameter_count(model)) > _most_parameters(settings):
+        raise _too_big(call, count, settings)
+
+
+def _most_parameters(settings: Settings) -> float:
+    return settings.memory_limit * 1e9 / BYTES_PER_PARAMETER
+
+
+def _too_big(call: str, count: int, settings: Settings) -> OverLimit:
+    return OverLimit(
+        f"{call} is too big for the memory limit of {settings.memory_limit:g} GB: it has at least {count:,} "
+        f"parameters, and checking takes about {BYTES_PER_PARAMETER} bytes for each. Raise the limit with "
+        "--vit-memory-limit GB, or name a class or factory that takes its sizes as arguments."
+    )
 
 
 def seed_generators(seed: int) -> None:

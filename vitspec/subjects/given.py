@@ -2,10 +2,10 @@
 
 import json
 import pathlib
-import tomllib
 from collections.abc import Mapping
 from typing import Any
 
+from vitspec.compat import tomllib
 from vitspec.errors import VitspecError, one_line, suggestion
 from vitspec.subjects.blueprint import Blueprint, Path, Slot, dotted
 

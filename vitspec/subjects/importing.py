@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from vitspec.errors import VitspecError, one_line, suggestion
-from vitspec.locations import shown_path
+from vitspec.locations import shown_path, where
 from vitspec.settings import Settings
-from vitspec.subjects.guard import guarded, where
+from vitspec.subjects.guard import guarded
 
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+(\.+)", re.MULTILINE)
 
@@ -27,7 +27,7 @@ def resolve(impl: str, settings: Settings) -> Any:
             sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:
-        with guarded(settings, f"importing {source}"):
+        with guarded(settings, f"importing {source}", importing=True):
             is_file = source.endswith(".py") or bool(re.search(r"[/\\]", source))
             found = _import_file(Path(source).expanduser()) if is_file else _import_dotted(source)
             for name in filter(None, attribute.split(".")):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from vitspec.errors import VitspecError, one_line
+from vitspec.locations import where
 from vitspec.settings import Settings
-from vitspec.subjects.guard import where
 from vitspec.subjects.observation import InputShape, Outcome, commonest_axis, run, tilings
 from vitspec.subjects.observation import shapes as parameter_shapes
 from vitspec.subjects.vocabulary import Role, roles_for

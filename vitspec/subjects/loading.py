@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from vitspec.errors import VitspecError, one_line
-from vitspec.locations import defined_at
+from vitspec.locations import defined_at, where
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import Blueprint, Path, dotted
 from vitspec.subjects.calibration import Calibration, calibrate
@@ -17,7 +17,7 @@ from vitspec.subjects.construction import Refusal
 from vitspec.subjects.discovery import completions
 from vitspec.subjects.examples import with_examples
 from vitspec.subjects.given import place, unknown
-from vitspec.subjects.guard import guarded, where
+from vitspec.subjects.guard import guarded
 from vitspec.subjects.importing import import_failure, resolve
 from vitspec.subjects.layers import with_layers
 from vitspec.subjects.outermost import outermost

@@ -1,10 +1,9 @@
 """What can be seen of a built model without tracing it: whether it runs, and the shapes of its parameters."""
 
 import math
-import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import combinations
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from vitspec.compat import eager
 from vitspec.errors import VitspecError
 from vitspec.settings import Settings
 from vitspec.subjects.construction import seed_generators
@@ -35,7 +35,7 @@ def run(model: nn.Module, shape: InputShape, settings: Settings, seed: int = 0, 
         with _left_as_found(model), guarded(settings, f"the forward pass of {type(model).__name__}"), torch.no_grad():
             seed_generators(seed)
             images = torch.rand(batch, *shape, dtype=like.dtype, device=like.device)
-            with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+            with eager():
                 output = model(images)
     except VitspecError:
         raise

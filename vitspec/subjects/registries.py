@@ -13,9 +13,11 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from vitspec.compat import config_base, dtype_keyword
 from vitspec.errors import VitspecError, one_line, suggestion
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import Blueprint, Slot
+from vitspec.workers.preloading import shelving
 
 if TYPE_CHECKING:
     from torch import nn
@@ -36,7 +38,8 @@ def expand(impl: str) -> list[str]:
     registry, _, pattern = impl.partition(":")
     if registry != "timm" or not set("*?[").intersection(pattern):
         return [impl]
-    names = _library("timm").list_models(pattern)
+    with shelving():
+        names = _library("timm").list_models(pattern)
     if not names:
         raise VitspecError(f"No timm model matches {pattern!r}. `timm.list_models()` gives the names.")
     return [f"timm:{name}" for name in names]
@@ -133,7 +136,7 @@ def _hub(name: str, settings: Settings) -> Entry:
         raise VitspecError(f"The folder {name} has no config.json. Give the folder that save_pretrained wrote.")
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
-        saved, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        saved, _ = config_base(transformers).get_config_dict(name)
     except (OSError, ValueError) as error:
         raise VitspecError(
             f"Cannot read the config of hf:{name}: {one_line(error)} "
@@ -166,9 +169,10 @@ def _pretrained(name: str, like: "nn.Module") -> "nn.Module":
     import torch
 
     kind: Any = type(like)
+    precision = {dtype_keyword(_library("transformers")): torch.float32}
     try:
         model, report = kind.from_pretrained(
-            name, config=like.config, dtype=torch.float32, weights_only=True, output_loading_info=True
+            name, config=like.config, weights_only=True, output_loading_info=True, **precision
         )
     except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
         raise VitspecError(

@@ -41,7 +41,9 @@ def of_config_class(kind: type, depth: int = 0) -> Blueprint:
     # A size can also be a property that the constructor sets, as the number of labels is in transformers.
     properties = [name for name, each in inspect.getmembers(kind) if isinstance(each, property) and each.fset]
     settable = {name: Slot(1) for name in properties if Role.CLASSES in meanings((name,))}
-    return dataclasses.replace(blueprint, members={**settable, **blueprint.members})
+    guessed = {name for name, each in blueprint.members.items() if isinstance(each, Slot) and not each.named}
+    members = {name: each for name, each in blueprint.members.items() if name not in guessed & settable.keys()}
+    return dataclasses.replace(blueprint, members={**settable, **members})
 
 
 def of_config(base: Any, name: str, depth: int = 0) -> Blueprint:

@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from vitspec.errors import VitspecError, one_line
+from vitspec.locations import where
 from vitspec.results import Location
 from vitspec.settings import Settings
 from vitspec.subjects.blueprint import REQUIRED, Values, dotted
 from vitspec.subjects.calibration import Calibration
 from vitspec.subjects.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
-from vitspec.subjects.guard import where
 from vitspec.subjects.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes, no_input
 from vitspec.subjects.observation import InputShape, is_unfinished, run
 from vitspec.subjects.plan import Held, Plan

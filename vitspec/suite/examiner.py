@@ -1,47 +1,52 @@
-"""Examine each model once, for all of its selected clauses."""
+"""Examine each model once, for all of its selected clauses, in a process of its own."""
 
-import ctypes
-import gc
 import os
-import platform
 import traceback
-import warnings
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 from vitspec.catalogue import CLAUSES
-from vitspec.errors import one_line
+from vitspec.compat import warnings_ignored
+from vitspec.errors import VitspecError, one_line
 from vitspec.plan import Job
 from vitspec.results import Check, Result
 from vitspec.suite import ClauseTest
 
 
-def examine(job: Job, tests: Iterable[ClauseTest], full_trace: bool) -> Result:
-    """All the clauses run before any is reported, since only then is it known which failure explains which."""
+@dataclass(frozen=True)
+class _Examiner:
+    job: Job
+    tests: Sequence[ClauseTest]
+
+    def run(self) -> Result:
+        """All the clauses run before any is reported, since only then is it known which failure explains which."""
+        from vitspec.clauses.examination import Examination
+
+        _share_the_cores()
+        examination = Examination(self.job.impl, self.job.settings)
+        for clause in self.tests:
+            examination.check(clause.id, clause.test)
+        return examination.result()
+
+
+def examine(job: Job, tests: Sequence[ClauseTest], full_trace: bool) -> Result:
     if job.error is not None:
         return not_examined(job.impl, job.error)
-    from vitspec.clauses.examination import Examination  # here, so that xdist's controller never loads torch
-
-    _share_the_cores()
     try:
-        # A repo's `filterwarnings = error` would turn a library's deprecation into a crash of the model.
-        with warnings.catch_warnings(action="ignore"):
-            examination = Examination(job.impl, job.settings)
-            for clause in tests:
-                examination.check(clause.id, clause.test)
-            result = examination.result()
+        with warnings_ignored():
+            # Here, so that xdist's controller never loads torch; and before the fork, so that no worker has to.
+            import vitspec.clauses.examination  # noqa: F401
+            from vitspec.workers.hosting import hosted
+
+            with hosted(_Examiner(job, tests), job.impl, job.settings) as worker:
+                result = worker.call(_Examiner.run)
+    except VitspecError as error:
+        return replace(not_examined(job.impl, str(error)), seed=job.settings.seed)
     except Exception as error:  # a fault of vitspec's own must not cost a sweep its other models
         detail = traceback.format_exc() if full_trace else "Run pytest with --full-trace to see where."
         return not_examined(job.impl, f"vitspec itself failed on this model, with {one_line(error)}\n{detail}")
     return result if job.lock_note is None else _with_lock_note(result, job.lock_note, job.settings.strict)
-
-
-def release_memory() -> None:
-    """Between the models of a sweep, so that the largest one does not set the cost of all that follow it."""
-    gc.collect()  # a trace is full of cycles
-    if platform.libc_ver()[0] == "glibc":  # its allocator keeps freed pages, a gigabyte of them after a large model
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache

@@ -1,5 +1,6 @@
 """The hooks that collect the suite and run it model by model."""
 
+import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,21 @@ from vitspec.options import from_command_line
 from vitspec.plan import Plan
 from vitspec.plugin import SUITE
 from vitspec.suite.nodes import RUN, ClauseItem, Family, Run
-from vitspec.suite.reporter import Reporter, attach
+from vitspec.suite.reporter import OWED, PASSED, Reporter, attach
+from vitspec.suite.selection import owed_clauses
 
 _VALUED = ("examples", "device", "input", "time-limit", "memory-limit")  # a replay names the seed itself
+_LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+    """A conftest can end a run with exit code 0 before there is a session to account for."""
+    code = yield
+    if code == pytest.ExitCode.OK and _judges(config) and not config.stash.get(PASSED, False):
+        print("ERROR: A conftest or a plugin ended the run before its models were judged.", file=sys.stderr)
+        return pytest.ExitCode.TESTS_FAILED
+    return code
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -24,15 +37,22 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     try:
         run = config.stash[RUN] = Run(_plan(config), _replay_flags(config))
+        if _judges(config):
+            config.pluginmanager.register(Reporter(config, run))
     except VitspecError as error:
         raise pytest.UsageError(str(error)) from None
-    if not (hasattr(config, "workerinput") or config.option.collectonly):
-        config.pluginmanager.register(Reporter(config, run))
+
+
+def _judges(config: pytest.Config) -> bool:
+    """Whether this process answers for the verdicts: it is no worker of xdist's, and was not asked only for a list."""
+    return not (hasattr(config, "workerinput") or any(getattr(config.option, name, None) for name in _LISTINGS))
 
 
 def _plan(config: pytest.Config) -> Plan:
     project = load_project()
-    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, "seed", "strict")}
+    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, "seed", "strict", "in-process")}
+    if getattr(config.option, "usepdb", False) or getattr(config.option, "trace", False):
+        given["in-process"] = True  # a debugger needs the terminal
     own_repo = ["vitspec"] if project.root.resolve() == SUITE.parent else []
     impls = config.option.vit_impl or project.implementations or own_repo
     return Plan(project, impls, from_command_line(config.option.vit_arg, given), read_lock(project.lock_path))
@@ -44,6 +64,7 @@ def _replay_flags(config: pytest.Config) -> list[str]:
         *(f"--vit-arg={assignment}" for assignment in config.option.vit_arg or ()),
         *(f"--vit-{key}={value}" for key, value in given.items() if value is not None),
         *(["--vit-strict"] if config.option.vit_strict else []),
+        *(["--vit-in-process"] if config.option.vit_in_process else []),
     ]
 
 
@@ -73,6 +94,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items.sort(
         key=lambda item: (models[item.job.impl], clauses[item.clause.id]) if isinstance(item, ClauseItem) else (-1, 0)
     )
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if hasattr(session.config, "workeroutput"):  # xdist's controller collects nothing itself
+        session.config.workeroutput[OWED] = owed_clauses(session)
 
 
 @pytest.hookimpl(wrapper=True)

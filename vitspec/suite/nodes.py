@@ -1,6 +1,5 @@
 """The suite as pytest sees it: a file for each family, and in it a test for each clause and implementation."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,12 +7,16 @@ from typing import Any
 
 import pytest
 
+from vitspec.catalogue import CLAUSES
+from vitspec.compat import warnings_ignored
+from vitspec.errors import VitspecError
 from vitspec.plan import Job, Plan
 from vitspec.reporting.narrative import fault, is_blocking, root_cause
 from vitspec.reporting.terminal import item_text, render
 from vitspec.results import Check, Result
-from vitspec.suite import ClauseTest
-from vitspec.suite.examiner import examine, release_memory
+from vitspec.suite import ClauseTest, Test
+from vitspec.suite.examiner import examine
+from vitspec.workers.memory import release_memory
 
 
 class Run:
@@ -23,6 +26,7 @@ class Run:
         self.plan = plan
         self.flags = flags  # the options that a replay needs
         self.results: dict[str, Result] = {}
+        self.collected: dict[tuple[str, str], ClauseItem] = {}  # by model and clause, before any is deselected
 
     @cached_property
     def jobs(self) -> list[Job]:
@@ -38,19 +42,43 @@ def impl_of(nodeid: str) -> str | None:
     return name.partition("[")[2].removesuffix("]") if path.startswith("conformance/") and "[" in name else None
 
 
+def clause_of(nodeid: str) -> str:
+    return nodeid.partition("::")[2].partition("[")[0]
+
+
+def file_of(clause: str) -> str:
+    return f"test_{clause.partition('.')[0]}.py"
+
+
 class Family(pytest.File):
     def collect(self) -> Iterator["ClauseItem"]:
-        # Not imported, so that it cannot clash with a user's own test_shape.py, and keeps its asserts under -O.
-        module: dict[str, Any] = {"__name__": f"conformance.{self.path.stem}"}
-        with warnings.catch_warnings(action="ignore"):
-            exec(compile(self.path.read_bytes(), self.path, "exec", optimize=0), module)
-            jobs = self.config.stash[RUN].jobs
-        for clause in (value for value in module.values() if isinstance(value, ClauseTest)):
+        run = self.config.stash[RUN]
+        with warnings_ignored():
+            clauses, jobs = self._clauses(), run.jobs
+        for clause in clauses:
             for job in jobs:
                 name = f"{clause.id}[{job.impl}]"
                 # The same id wherever the suite is installed, so that JUnit histories line up.
                 nodeid = f"conformance/{self.path.name}::{name}"
-                yield ClauseItem.from_parent(self, name=name, nodeid=nodeid, clause=clause, job=job)
+                item = ClauseItem.from_parent(self, name=name, nodeid=nodeid, clause=clause, job=job)
+                run.collected[job.impl, clause.id] = item
+                yield item
+
+    def _clauses(self) -> list[ClauseTest]:
+        # Not imported, so that it cannot clash with a user's own test_shape.py, and keeps its asserts under -O.
+        module: dict[str, Any] = {"__name__": f"conformance.{self.path.stem}"}
+        try:
+            exec(compile(self.path.read_bytes(), self.path, "exec", optimize=0), module)
+        except VitspecError as error:  # this torch cannot be traced, which is then told as each model's error
+            return [ClauseTest(id, _raising(error)) for id in CLAUSES if file_of(id) == self.path.name]
+        return [value for value in module.values() if isinstance(value, ClauseTest)]
+
+
+def _raising(error: Exception) -> Test:
+    def test(specimen: object) -> None:
+        raise error
+
+    return test
 
 
 class ClauseItem(pytest.Item):
@@ -84,8 +112,8 @@ class ClauseItem(pytest.Item):
                 item.clause for item in self.session.items if isinstance(item, ClauseItem) and item.job is self.job
             ]
             results[self.job.impl] = self.examined = examine(self.job, tests, self.config.option.fulltrace)
-            if len(self.config.stash[RUN].jobs) > 1:
-                release_memory()
+            if self.job.settings.in_process and len(self.config.stash[RUN].jobs) > 1:
+                release_memory()  # or the largest model of a sweep sets the cost of all that follow it
         return results[self.job.impl]
 
     def _conclude(self, result: Result, check: Check) -> None:

@@ -1,31 +1,39 @@
 """All that vitspec uses of torch's private API."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload as Operator
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from vitspec.errors import VitspecError, one_line
 
 __all__ = ["Mode", "Operator"]
 
+
+def untraceable(problem: str) -> VitspecError:
+    return VitspecError(
+        f"Tracing cannot be trusted on torch {torch.__version__}, so no model is judged: {problem}. Upgrade vitspec, "
+        "or install a torch that its README lists as tested. If a conftest or a plugin patches torch, leave that out."
+    )
+
+
 aten = torch.ops.aten
-FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+try:
+    from torch._ops import OpOverload as Operator
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+except (ImportError, AttributeError) as error:
+    raise untraceable(one_line(error)) from None
 
 
 class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default wraps every mode in a dynamo guard, whose import takes 2 s
-
-
-def eager() -> AbstractContextManager[Any]:
-    """Run compiled models as written. Asking for the stance would import dynamo, so ask only once it is loaded."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager

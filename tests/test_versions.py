@@ -1,0 +1,77 @@
+"""What differs between versions, and a torch on which tracing does not work."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import vitspec
+from tests.models.editable import Net
+from vitspec import compat
+from vitspec.tracing import operators, private, promotion
+from vitspec.tracing.trust import check_tracing
+
+
+class Outer:
+    @staticmethod
+    def method():
+        def inner():
+            return lambda: None
+
+        return inner
+
+
+@pytest.mark.parametrize("function", [Outer.method, Outer.method(), Outer.method()(), Net.forward])
+def test_a_function_has_its_qualified_name(function):
+    assert compat.qualified_name(function.__code__) == function.__qualname__
+
+
+def unchanged(self, op, args, kwargs):
+    return op, args, kwargs
+
+
+# Each stands for a release of torch that changes one thing, most of them without raising an error.
+CHANGES = {
+    "not seen": [(TorchDispatchMode, "__enter__", lambda self: self), (TorchDispatchMode, "__exit__", lambda *_: None)],
+    "fused attention was not written out": [(private, "FUSED_ATTENTION", None)],
+    "a dropout mask was not seen": [(promotion.Float64, "rewrite", unchanged)],
+    "a bias was not told apart": [(operators, "SPLITS", {})],
+    "a cast to float32 was not left out": [(promotion, "WIDER", {})],
+    "other numbers": [(operators, "overlay", lambda tensors, written, read: tensors[0])],
+    "raised TypeError": [(torch._C, "_len_torch_dispatch_stack", None)],
+}
+
+
+@pytest.fixture
+def unchecked():
+    check_tracing.cache_clear()
+    yield
+    check_tracing.cache_clear()
+
+
+@pytest.mark.parametrize("problem", CHANGES)
+def test_a_torch_that_traces_otherwise_is_an_error(unchecked, monkeypatch, problem):
+    for change in CHANGES[problem]:
+        monkeypatch.setattr(*change)
+    expected = rf"Tracing cannot be trusted on torch {re.escape(torch.__version__)}, .*{problem}"
+    for use in (vitspec.assert_conforms, vitspec.to_reference):
+        with pytest.raises(vitspec.VitspecError, match=expected):
+            use(Net())
+
+
+def test_a_torch_of_an_unknown_version_is_judged_by_what_it_does(unchecked, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "9.0.0")
+    vitspec.assert_conforms(Net(), examples=1)
+
+
+def test_a_torch_that_lacks_private_api_is_each_models_error(tmp_path):
+    (tmp_path / "conftest.py").write_text("import torch\ndel torch.utils._python_dispatch.TorchDispatchMode\n")
+    command = [sys.executable, "-m", "pytest", "conformance", "--impl=vitspec", "--vit-json=report.json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (result,) = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert (done.returncode, result["verdict"]) == (1, "error")
+    assert re.match("Tracing cannot be trusted on torch .*TorchDispatchMode", result["error"])

@@ -1,0 +1,137 @@
+"""All that differs between the supported versions of Python and of the libraries. Each entry names the change."""
+
+import ast
+import linecache
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+__all__ = ["tomllib"]
+
+# pytest 8.4 added a flag for this; the variable works in every version.
+NO_PLUGIN_AUTOLOAD = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
+
+
+@contextmanager
+def warnings_ignored() -> Iterator[None]:
+    """Python 3.11 added `catch_warnings(action=...)`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def qualified_name(code: CodeType) -> str:
+    """A function's name as in `Attention.forward`. Python 3.11 added `co_qualname`; before it, the file is read."""
+    if sys.version_info >= (3, 11):
+        return code.co_qualname
+    names = _qualified_names("".join(linecache.getlines(code.co_filename)))
+    return names.get((code.co_firstlineno, code.co_name), code.co_name)
+
+
+@cache
+def _qualified_names(source: str) -> dict[tuple[int, str], str]:
+    """Each function of a file, by its first line and its plain name."""
+    names = {}
+    try:
+        pending: list[tuple[ast.AST, str]] = [(ast.parse(source), "")]
+    except SyntaxError:  # the file has changed since it ran
+        return {}
+    while pending:
+        node, prefix = pending.pop()
+        if isinstance(node, ast.ClassDef):
+            prefix += f"{node.name}."
+        elif isinstance(node, ast.FunctionDef | ast.Lambda):
+            name = getattr(node, "name", "<lambda>")
+            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            names[first, name] = prefix + name
+            prefix += f"{name}.<locals>."
+        pending += ((child, prefix) for child in ast.iter_child_nodes(node))
+    return names
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Run compiled models as they are written. torch 2.6 added `set_stance`."""
+    if "torch._dynamo" not in sys.modules:  # then nothing is compiled, and asking would take seconds to import it
+        return nullcontext()
+    import torch
+
+    return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else _no_frame_hook()
+
+
+@contextmanager
+def _no_frame_hook() -> Iterator[None]:
+    """What that stance does. Dynamo's `disable` setting would mark the user's code as not to be compiled, for good."""
+    from torch._dynamo import eval_frame
+
+    install = eval_frame._maybe_set_eval_frame
+    vars(eval_frame)["_maybe_set_eval_frame"] = lambda callback: install(None)
+    try:
+        yield
+    finally:
+        vars(eval_frame)["_maybe_set_eval_frame"] = install
+
+
+def default_device() -> Any:
+    """In torch 2.5, `get_default_device` crashes once the default has been set and then taken back."""
+    import torch
+
+    return torch.empty(0).device
+
+
+def hypothesis_home() -> Path:
+    """Older releases of Hypothesis return the folder itself, and newer ones an object that holds it."""
+    from hypothesis.configuration import storage_directory
+
+    storage: Any = storage_directory(intent_to_write=False)
+    return storage if isinstance(storage, Path) else storage.home_directory
+
+
+def config_base(transformers: Any) -> Any:
+    """The base class of every config, which transformers 5 renamed."""
+    return transformers.PreTrainedConfig if _is_fifth(transformers) else transformers.PretrainedConfig
+
+
+def dtype_keyword(transformers: Any) -> str:
+    """The argument of `from_pretrained` that sets the precision, which transformers 5 renamed."""
+    return "dtype" if _is_fifth(transformers) else "torch_dtype"
+
+
+def _is_fifth(transformers: Any) -> bool:
+    return int(transformers.__version__.partition(".")[0]) >= 5
+
+
+def matches_keywords(item: Any, expression: str) -> bool:
+    """Whether `-k expression` selects a test. pytest has no public way to ask."""
+    from _pytest.mark import KeywordMatcher
+    from _pytest.mark.expression import Expression
+
+    return Expression.compile(expression).evaluate(KeywordMatcher.from_item(item))
+
+
+def matches_markers(item: Any, expression: str) -> bool:
+    """The same for `-m`, whose matcher later releases of pytest make from the markers and not from the test."""
+    from _pytest import mark
+    from _pytest.mark.expression import Expression
+
+    kind: Any = mark.MarkMatcher
+    matcher = kind.from_markers(item.iter_markers()) if hasattr(kind, "from_markers") else kind.from_item(item)
+    return Expression.compile(expression).evaluate(matcher)
+
+
+def discard_junit(config: Any) -> None:
+    """Keep pytest from writing its JUnit file, for which it has no public way either."""
+    from _pytest.junitxml import xml_key
+
+    if writer := config.stash.get(xml_key, None):
+        writer.logfile = os.devnull

@@ -1,0 +1,86 @@
+"""Test tracing on the torch that is installed, before any verdict rests on it.
+
+Tracing uses private API, and a release may change that without raising an error. So a model whose every step is known
+is traced, and each thing that recovery relies on is looked for in the trace.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from vitspec.compat import eager
+from vitspec.errors import one_line
+from vitspec.tracing.borrowing import Holdings
+from vitspec.tracing.graph import CALMED, Kind
+from vitspec.tracing.private import aten, untraceable
+from vitspec.tracing.promotion import Float64
+from vitspec.tracing.replay import replay
+
+_ROUNDING = 1e-12  # of a few operators in float64; one cast to float32 shows at 1e-8
+_WIDTH, _TOKENS = 4, 3
+_PRODUCTS = 5  # the convolution, two linear layers, and the two products of attention
+
+
+class _Known(nn.Module):
+    """One of each step that the recorder has to see through. It calls operators, which no user patches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        shapes = {"cut": (_WIDTH, 1, 1, 1), "gain": (_WIDTH,), "bias": (_WIDTH,), "matrix": (_WIDTH, _WIDTH)}
+        self.own = nn.ParameterDict({name: torch.zeros(shape, device="cpu") for name, shape in shapes.items()})
+
+    def forward(self, images: Tensor, plainly: bool = False) -> Tensor:
+        own = self.own
+        tokens = aten.conv2d(images, own["cut"], own["bias"]).flatten(2).mT
+        heads = aten.linear(aten.layer_norm(tokens, (_WIDTH,), own["gain"], own["bias"]), own["matrix"])[:, None]
+        mixed = aten.scaled_dot_product_attention(heads, heads, heads)[:, 0].clone()
+        mixed[:, 0].mul_(2)  # a write through a view
+        if not plainly:
+            mixed = aten.dropout(mixed.float(), 0.5, True).double()  # both are to be left out
+        return aten.linear(mixed, own["matrix"], own["bias"])
+
+
+@cache
+def check_tracing() -> None:
+    """Raises VitspecError if traces on this torch cannot be trusted."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad():
+            problem = next(_problems(), None)
+    except Exception as error:
+        problem = f"tracing a known model raised {one_line(error)}"
+    if problem is not None:
+        raise untraceable(problem)
+
+
+def _problems() -> Iterator[str]:
+    with eager():  # it must at least be there to ask for
+        holdings = Holdings(_Known())
+    generator = torch.Generator().manual_seed(0)
+    seen, fresh = torch.randn(2, 1, 1, 1, _TOKENS, dtype=torch.float64, generator=generator)
+    with holdings.lent(holdings.draw(0)):
+        trace = holdings.trace(seen.requires_grad_(), calm=True, split=True, most_gb=1)
+        expected = holdings.model(fresh, plainly=True).detach()
+        with Float64().running():
+            promoted = holdings.model(fresh).detach()
+    output, names = trace.outputs["output"], [node.name for node in trace.nodes]
+    products = [node for node in trace.nodes if node.kind is Kind.PRODUCT]
+    if not output.varying:
+        yield "the operators of a known model were not seen"
+    if len(products) != _PRODUCTS or not any("softmax" in name for name in names):
+        yield "fused attention was not written out as two products and a softmax"
+    if CALMED not in names:
+        yield "a dropout mask was not seen"
+    if any(node.detached for node in trace.nodes) or trace.detached:
+        yield "gradients were taken to be cut where they are not"
+    if any(trace.named["own.bias"] in node.inputs for node in products):
+        yield "a bias was not told apart from its product"
+    if not _agree(promoted, expected):
+        yield "a cast to float32 was not left out"
+    if not _agree(replay([output], {trace.image: fresh})[0], expected):
+        yield "a trace gave other numbers than its model when it was run again"
+
+
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).abs().max() <= _ROUNDING * expected.abs().max())

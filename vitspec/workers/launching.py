@@ -1,0 +1,140 @@
+"""Start a worker's process, and end it together with all that it has started."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO
+
+import psutil
+import torch
+
+from vitspec.compat import warnings_ignored
+from vitspec.errors import VitspecError, one_line
+from vitspec.workers.child import Brief, serve
+from vitspec.workers.messages import send
+
+_POSIX = os.name == "posix"
+_STACK_BYTES = 16 * 2**20  # of the thread that becomes a forked worker's main one; a thread's default can be tiny
+# The pipes are taken off the standard streams before anything that might print is imported.
+_SPAWNED = """
+import os, pickle, sys
+requests, replies = open(os.dup(0), "rb"), open(os.dup(1), "wb")
+os.dup2(2, 1)
+sys.path[:] = pickle.load(requests)
+from vitspec.workers.child import serve
+serve(pickle.load(requests), requests, replies)
+"""
+
+
+def can_fork() -> bool:
+    """Neither macOS's system libraries nor CUDA work again after a fork."""
+    return hasattr(os, "fork") and sys.platform != "darwin" and not torch.cuda.is_initialized()
+
+
+class Child:
+    """A worker's process. It leads a session of its own, so Ctrl-C reaches only the parent, which then ends it."""
+
+    def __init__(self, brief: Brief, fork: bool) -> None:
+        self.descendants: set[psutil.Process] = set()
+        self.exit_code: int | None = None  # negative for a signal
+        self._spawned: subprocess.Popen[bytes] | None = None
+        self.pid, self.requests, self.replies = self._fork(brief) if fork else self._spawn(brief)
+        self.process = psutil.Process(self.pid)
+        self._lifeline = _lifeline(self.pid) if _POSIX else None
+
+    def is_alive(self) -> bool:
+        if self._spawned is not None:
+            self.exit_code = self._spawned.poll()
+        elif self.exit_code is None:
+            self._reap(os.WNOHANG)
+        return self.exit_code is None
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def find_descendants(self) -> None:
+        """They are remembered, since one whose own parent has ended can no longer be found."""
+        with suppress(psutil.Error):
+            known = {one for one in self.descendants if one.is_running()}
+            self.descendants = known | set(self.process.children(recursive=True))
+
+    def kill(self) -> None:
+        if self.replies.closed:
+            return
+        self.find_descendants()
+        for process in (self.process, *self.descendants):
+            with suppress(psutil.Error):
+                process.kill()
+        if self._lifeline is not None:
+            self._lifeline.communicate(b"\n")
+        if self._spawned is not None:
+            self.exit_code = self._spawned.wait()
+        elif self.exit_code is None:
+            self._reap(0)
+        for file in (self.requests, self.replies):
+            with suppress(OSError):  # a request that was cut short cannot be flushed
+                file.close()
+
+    def _reap(self, options: int) -> None:
+        pid, status = os.waitpid(self.pid, options)
+        self.exit_code = os.waitstatus_to_exitcode(status) if pid else None
+
+    def _fork(self, brief: Brief) -> tuple[int, IO[bytes], IO[bytes]]:
+        (from_parent, to_child), (from_child, to_parent) = os.pipe(), os.pipe()
+
+        def fork() -> int:
+            if pid := os.fork():
+                return pid
+            try:
+                os.setsid()
+                os.close(to_child)
+                os.close(from_child)
+                serve(brief, open(from_parent, "rb"), open(to_parent, "wb"))  # noqa: SIM115
+            finally:
+                os._exit(1)
+
+        # From a new thread. OpenMP keeps a pool for each thread, and a child would wait for ever on one that the
+        # caller has used, since a fork does not copy the pool's threads.
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            with warnings_ignored(), ThreadPoolExecutor(1) as thread:
+                pid = thread.submit(fork).result()
+        finally:
+            threading.stack_size(usual)
+            os.close(from_parent)
+            os.close(to_parent)
+        return pid, open(to_child, "wb"), open(from_child, "rb")  # noqa: SIM115
+
+    def _spawn(self, brief: Brief) -> tuple[int, IO[bytes], IO[bytes]]:
+        """Not by multiprocessing, which would run the caller's script again."""
+        pipe = subprocess.PIPE
+        command = [sys.executable, "-c", _SPAWNED]
+        with brief.log.open("ab") as log:
+            child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=_POSIX)
+        self._spawned = child
+        assert child.stdin and child.stdout
+        try:
+            send(child.stdin, sys.path)
+            send(child.stdin, brief)
+        except (pickle.PicklingError, TypeError) as error:
+            child.kill()
+            child.communicate()
+            raise VitspecError(
+                f"An argument cannot be sent to the model's process ({one_line(error)}). Add --vit-in-process."
+            ) from None
+        return child.pid, child.stdin, child.stdout
+
+
+def _lifeline(group: int) -> "subprocess.Popen[bytes]":
+    """Kills the worker's process group on a line of input, or at its end: when the parent dies, even of SIGKILL."""
+    null = subprocess.DEVNULL
+    command = ["/bin/sh", "-c", f"read line; kill -{int(signal.SIGKILL)} -{group}"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=null, stderr=null, start_new_session=True)

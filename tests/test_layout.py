@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
-    compat errors catalogue results settings locations scratch files destinations reference workers subjects
+    errors compat catalogue results settings locations scratch files destinations reference workers subjects
     strategies tracing recovery clauses porting reporting options config lock plan plugin suite api
     cli __main__ __init__
 """

@@ -63,6 +63,31 @@ def test_a_torch_that_traces_otherwise_is_an_error(unchecked, monkeypatch, probl
             use(Net())
 
 
+def test_a_failure_to_switch_compilation_off_is_not_the_models_crash(monkeypatch):
+    pytest.importorskip("torch._dynamo")
+    check_tracing()
+    monkeypatch.setattr(torch.compiler, "set_stance", lambda: None, raising=False)
+    with pytest.raises(vitspec.VitspecError, match="Tracing cannot be trusted .* switching off torch.compile"):
+        vitspec.assert_conforms(Net)
+
+
+@pytest.mark.parametrize(
+    ("setter", "usual", "other"),
+    [
+        (torch.use_deterministic_algorithms, False, True),
+        (torch.set_default_dtype, torch.float32, torch.bfloat16),
+        (torch.set_default_device, None, "meta"),
+        (torch.set_grad_enabled, True, False),
+    ],
+)
+def test_no_setting_of_the_users_is_taken_for_a_broken_torch(unchecked, setter, usual, other):
+    setter(other)
+    try:
+        assert check_tracing() is None
+    finally:
+        setter(usual)
+
+
 def test_a_torch_of_an_unknown_version_is_judged_by_what_it_does(unchecked, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "9.0.0")
     vitspec.assert_conforms(Net(), examples=1)

@@ -6,11 +6,13 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import Any
+
+from vitspec.errors import one_line, untraceable
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -60,13 +62,19 @@ def _qualified_names(source: str) -> dict[tuple[int, str], str]:
     return names
 
 
-def eager() -> AbstractContextManager[Any]:
+@contextmanager
+def eager() -> Iterator[None]:
     """Run compiled models as they are written. torch 2.6 added `set_stance`."""
-    if "torch._dynamo" not in sys.modules:  # then nothing is compiled, and asking would take seconds to import it
-        return nullcontext()
     import torch
 
-    return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else _no_frame_hook()
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # or nothing is compiled, and asking would take seconds to import it
+            stance = getattr(torch.compiler, "set_stance", None)
+            try:
+                stack.enter_context(stance("force_eager") if stance else _no_frame_hook())
+            except Exception as error:  # it would be taken for a crash of the model
+                raise untraceable(torch.__version__, f"switching off torch.compile raised {one_line(error)}") from None
+        yield
 
 
 @contextmanager

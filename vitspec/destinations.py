@@ -13,12 +13,12 @@ from typing import Any
 from vitspec.errors import VitspecError
 from vitspec.settings import Settings
 
-_KINDS = {
+_PROJECT_FILES = {
     "a source file": ".py .pyi .pyx .ipynb .c .cc .cpp .cu .h .sh",
     "a file of settings": ".toml .ini .cfg .yaml .yml",
     "a lock file": ".lock",
-    "a checkpoint": ".safetensors .pt .pth .ckpt .bin .npy .npz .onnx .pkl .h5",
 }
+_CHECKPOINTS = {"a checkpoint": ".safetensors .pt .pth .ckpt .bin .npy .npz .onnx .pkl .h5"}
 _RESERVED = ("pyproject.toml", "vitspec.lock")  # the next run would read these, even if this one found none
 _HUB_FILES = ("config.json", "model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*")
 _REPORT = re.compile(rb'\A\s*\{\s*("format": \d+,\s*)?"results":|<title>vitspec: |\A<\?xml [^>]*>\s*<testsuites')
@@ -33,22 +33,17 @@ def named_files(impl: str, settings: Settings) -> Iterator[Path]:
     yield from map(Path, _texts(settings.arguments))
 
 
-def check_not_an_input(path: Path, inputs: Iterable[Path]) -> None:
-    for file in inputs:
-        with suppress(OSError, ValueError):  # one of the two is no file, or no file's name
-            if path.samefile(file):
-                raise _refusal(path, "a file that this run reads")
+def check_checkpoint_path(path: Path, inputs: Iterable[Path]) -> None:
+    _check_kind(path, _PROJECT_FILES)
+    _check_unnamed(path, inputs)
 
 
 def check_report_path(path: Path, inputs: Iterable[Path]) -> None:
     if is_report(path):
         return
     if os.path.isfile(path) or path.name in _RESERVED:
-        suffixes = {path.suffix.lower(), path.resolve().suffix.lower()}
-        for kind, endings in _KINDS.items():
-            if not suffixes.isdisjoint(endings.split()):
-                raise _refusal(path, kind)
-        check_not_an_input(path, inputs)
+        _check_kind(path, _PROJECT_FILES | _CHECKPOINTS)
+        _check_unnamed(path, inputs)
         if b"\0" in _head(path):
             raise _refusal(path, "a binary file, such as a checkpoint")
 
@@ -87,6 +82,21 @@ class Readers:
         if self._events >= 0:
             os.close(self._events)
             self._events = -1
+
+
+def _check_kind(path: Path, kinds: Mapping[str, str]) -> None:
+    """A write follows a link, so its target counts too."""
+    suffixes = {path.suffix.lower(), Path(os.path.realpath(path)).suffix.lower()}
+    for kind, endings in kinds.items():
+        if not suffixes.isdisjoint(endings.split()):
+            raise _refusal(path, kind)
+
+
+def _check_unnamed(path: Path, inputs: Iterable[Path]) -> None:
+    for file in inputs:
+        with suppress(OSError, ValueError):  # one of the two is no file, or no file's name
+            if path.samefile(file):
+                raise _refusal(path, "a file that this run reads")
 
 
 def _refusal(path: Path, what: str) -> VitspecError:

@@ -12,6 +12,13 @@ class OverLimit(VitspecError):
     """The model would need more memory than it is allowed."""
 
 
+def untraceable(version: str, problem: str) -> VitspecError:
+    return VitspecError(
+        f"Tracing cannot be trusted on torch {version}, so no model is judged: {problem}. Upgrade vitspec, or install "
+        "a torch that its README lists as tested. If a conftest or a plugin patches torch, leave that out."
+    )
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     near = get_close_matches(word, list(choices), n=3)
     return f" Did you mean {' or '.join(near)}?" if near else ""

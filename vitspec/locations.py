@@ -38,6 +38,10 @@ def is_users(filename: str) -> bool:
     return not path.is_relative_to(_LIBRARY) or "site-packages" in path.parts
 
 
+def is_installed(filename: str | None) -> bool:
+    return filename is not None and not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
+
+
 def is_reference(filename: str) -> bool:
     return Path(filename).absolute().is_relative_to(_PACKAGE)
 

@@ -87,6 +87,12 @@ def test_convert_never_replaces_its_checkpoint(repo, output):
     assert (done.exit_code, contents(repo)) == (4, before) and "a file that this run reads" in done.output
 
 
+def test_convert_follows_no_link_to_a_source_file(repo):
+    (repo / "out.safetensors").symlink_to(write_model(repo / "vit.py"))
+    done = convert("vitspec", "vitspec", "--as-built", "-o", "out.safetensors")
+    assert done.exit_code == 4 and "a source file" in done.output
+
+
 def test_convert_never_replaces_the_weights_of_a_saved_folder(repo):
     (repo / "saved").mkdir(), save_file({"bias": torch.ones(1)}, "saved/model.safetensors")
     done = convert("hf:./saved", "vitspec", "-o", "saved/model.safetensors")

@@ -1,10 +1,12 @@
 """Each model runs in a process of its own: it changes no other's verdict, and what ends it is its own error."""
 
+import importlib
 import json
 import os
 import re
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -70,6 +72,36 @@ def test_the_sides_of_a_port_and_of_a_lock_share_no_module(repo):
     assert CliRunner().invoke(app, ["lock", old, new]).exit_code == 0
     assert len(set(re.findall(r'\.scale" = (.*)', (repo / "vitspec.lock").read_text()))) == 2
     assert "layers" not in sys.modules
+
+
+@forks
+def test_a_module_that_the_caller_has_imported_does_not_stand_in_for_its_twin(repo, monkeypatch):
+    old, new = write_twins(repo)
+    monkeypatch.syspath_prepend(repo / "old")
+    theirs = importlib.import_module("layers")
+    try:
+        with pytest.raises(AssertionError, match="attention scale"):
+            vitspec.assert_equivalent(old, new)
+    finally:
+        assert sys.modules.pop("layers") is theirs
+
+
+@forks
+def test_a_slow_download_is_no_hang(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 3, "image_size": 32}
+    transformers.ViTModel(transformers.ViTConfig(**sizes)).save_pretrained(tmp_path)
+    load = transformers.ViTModel.from_pretrained
+    monkeypatch.setattr(transformers.ViTModel, "from_pretrained", lambda *a, **k: time.sleep(4) or load(*a, **k))
+    assert vitspec.to_reference(f"hf:{tmp_path}", time_limit=2)(torch.ones(1, 3, 32, 32)).shape == (1, 24)
+
+
+def test_a_port_carries_weights_that_a_model_computes(repo):
+    """They reach the parent as a piece of the trace."""
+    computed = ("+ self.pos_emb(torch.arange(h.size(1), device=h.device))", "+ self.pos_emb.weight.tanh()")
+    name = write_model(repo / "vit.py", computed).name
+    apart, here = (vitspec.to_reference(name, in_process=choice).state_dict() for choice in (False, True))
+    torch.testing.assert_close(apart, here, rtol=0, atol=0)
 
 
 def test_a_side_that_dies_is_an_error_of_the_port(repo):

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import load, save
 
 from vitspec.clauses.specimen import TOLERANCE
-from vitspec.destinations import check_not_an_input, named_files
+from vitspec.destinations import check_checkpoint_path, named_files
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
 from vitspec.porting.accounts import notes, reasons
@@ -94,7 +94,7 @@ def check_destination(path: Path, overwrite: bool, source: Request | None = None
     if path.exists() and not path.is_file():
         raise VitspecError(f"{path} is not a file. Name another.")
     if source is not None:
-        check_not_an_input(path, [*named_files(source.name, source.settings), *filter(None, [source.checkpoint])])
+        check_checkpoint_path(path, [*named_files(source.name, source.settings), *filter(None, [source.checkpoint])])
     if path.exists() and not overwrite:
         raise VitspecError(f"{path} exists. Name another file, or add --force to replace it.")
 

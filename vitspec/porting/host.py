@@ -23,6 +23,7 @@ from vitspec.subjects.observation import InputShape
 from vitspec.tracing.borrowing import Weights, cast
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.trust import check_tracing
+from vitspec.workers.child import unhurried
 from vitspec.workers.memory import release_memory
 
 
@@ -77,7 +78,8 @@ class Host:
         """With `published`, a hub's weights are fetched, unless there is a checkpoint."""
         check_tracing()
         request = self.request
-        state = checkpoints.read_checkpoint(request.checkpoint) if request.checkpoint else None
+        with unhurried(f"reading {request.checkpoint}"):
+            state = checkpoints.read_checkpoint(request.checkpoint) if request.checkpoint else None
         subject = load(request.target, request.settings)
         built = subject.own(pretrained=published and state is None)
         self.specimen, self.defaults = Specimen(built, request.settings, request.settings.seed), subject.arguments()

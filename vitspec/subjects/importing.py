@@ -8,14 +8,16 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from vitspec.errors import VitspecError, one_line, suggestion
-from vitspec.locations import shown_path, where
+from vitspec.locations import is_installed, is_reference, is_users, shown_path, where
 from vitspec.settings import Settings
 from vitspec.subjects.guard import guarded
+from vitspec.workers.child import in_worker
 
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+(\.+)", re.MULTILINE)
 
@@ -28,8 +30,7 @@ def resolve(impl: str, settings: Settings) -> Any:
     importlib.invalidate_caches()
     try:
         with guarded(settings, f"importing {source}", importing=True):
-            is_file = source.endswith(".py") or bool(re.search(r"[/\\]", source))
-            found = _import_file(Path(source).expanduser()) if is_file else _import_dotted(source)
+            found = _import_unshadowed(source) if in_worker() else _import(source)
             for name in filter(None, attribute.split(".")):
                 found = _attribute(found, name, source)
             return found
@@ -52,6 +53,47 @@ def import_failure(source: str, error: Exception) -> VitspecError:
         f"Importing {source} raised {one_line(error)}{where(error)}. The module must import cleanly: put script code "
         'under `if __name__ == "__main__":`.'
     )
+
+
+def _import(source: str) -> Any:
+    is_file = source.endswith(".py") or bool(re.search(r"[/\\]", source))
+    return _import_file(Path(source).expanduser()) if is_file else _import_dotted(source)
+
+
+def _import_unshadowed(source: str) -> Any:
+    """A worker inherits what its parent has imported, which may be another checkout's `layers`.
+
+    If the model's own change of `sys.path` leads such a name to another file, it is imported again without the first.
+    """
+    inherited = dict(sys.modules)
+    files = {name: _project_file(module) for name, module in inherited.items() if "." not in name}
+    findable = {name: file for name, file in files.items() if file and _found_at(name) == file}
+
+    def forget_shadowed() -> bool:
+        shadowed = {name for name, file in findable.items() if _found_at(name) not in (file, None)}
+        for name, module in list(sys.modules.items()) if shadowed else ():
+            if name.partition(".")[0] in shadowed or (name not in inherited and _project_file(module)):
+                del sys.modules[name]
+        return bool(shadowed)
+
+    try:
+        found = _import(source)
+    except Exception:
+        if not forget_shadowed():
+            raise
+        return _import(source)
+    return _import(source) if forget_shadowed() else found
+
+
+def _found_at(name: str) -> str | None:
+    spec = PathFinder.find_spec(name)
+    return spec.origin if spec else None
+
+
+def _project_file(module: Any) -> str | None:
+    """Its file, unless it is installed or part of Python. Not by `getattr`, which would wake a lazy module."""
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return file if file and is_users(file) and not is_installed(file) and not is_reference(file) else None
 
 
 def _split(impl: str) -> tuple[str, str]:
@@ -150,4 +192,4 @@ def _is_foreign(module: ModuleType, root: Path) -> bool:
         return False
     path = Path(origin).resolve()
     inside = root / module.__name__ in (path.with_suffix(""), path.parent)
-    return not inside and not {"site-packages", "dist-packages"}.intersection(path.parts)
+    return not inside and not is_installed(str(path))

@@ -49,7 +49,12 @@ def look_up(impl: str, settings: Settings) -> Entry | None:
     """None if `impl` names no registry."""
     registry, colon, name = impl.partition(":")
     loader = {"timm": _timm, "torchvision": _torchvision, "hf": _hub}.get(registry)
-    return loader(name, settings) if loader and colon else None
+    if not (loader and colon):
+        return None
+    from vitspec.workers.child import unhurried
+
+    with unhurried(f"looking up {impl}", importing=True):
+        return loader(name, settings)
 
 
 def _library(name: str) -> Any:

@@ -19,6 +19,7 @@ from vitspec.subjects.observation import InputShape, is_unfinished, run
 from vitspec.subjects.plan import Held, Plan
 from vitspec.subjects.sizes import Size, ladder, simpler, stream
 from vitspec.subjects.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, Role
+from vitspec.workers.child import unhurried
 
 _FEWEST_CASES = 3
 _DRAWS_PER_CASE = 4
@@ -136,7 +137,8 @@ class Subject:
         values = plan.values(replace(self._probe, dropout=False))
         made, call = self._construct(values, self._settings.seed), plan.blueprint.spell(values)
         fetch = self._fetch if pretrained else None
-        model = fetch(made.model) if fetch else made.model
+        with unhurried(f"fetching the weights of {self.impl}"):
+            model = fetch(made.model) if fetch else made.model
         shape = self._own_input(plan, model, call)
         return Built(model, shape, call, self._declared(plan, self._probe, values), made.borrowed, fetch is not None)
 

@@ -15,9 +15,10 @@ from vitspec.options import from_command_line
 from vitspec.plan import Plan
 from vitspec.plugin import SUITE
 from vitspec.suite.nodes import RUN, ClauseItem, Family, Run
-from vitspec.suite.reporter import OWED, PASSED, Reporter, attach
+from vitspec.suite.reporter import OWED, Reporter, attach
 from vitspec.suite.selection import owed_clauses
 
+REPORTER = pytest.StashKey[Reporter]()
 _VALUED = ("examples", "device", "input", "time-limit", "memory-limit")  # a replay names the seed itself
 _LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
@@ -26,7 +27,8 @@ _LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     """A conftest can end a run with exit code 0 before there is a session to account for."""
     code = yield
-    if code == pytest.ExitCode.OK and _judges(config) and not config.stash.get(PASSED, False):
+    reporter = config.stash.get(REPORTER, None)
+    if code == pytest.ExitCode.OK and _judges(config) and not (reporter and reporter.passed):
         print("ERROR: A conftest or a plugin ended the run before its models were judged.", file=sys.stderr)
         return pytest.ExitCode.TESTS_FAILED
     return code
@@ -38,7 +40,8 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         run = config.stash[RUN] = Run(_plan(config), _replay_flags(config))
         if _judges(config):
-            config.pluginmanager.register(Reporter(config, run))
+            config.stash[REPORTER] = Reporter(config, run)
+            config.pluginmanager.register(config.stash[REPORTER])
     except VitspecError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -96,9 +99,15 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     )
 
 
-def pytest_collection_finish(session: pytest.Session) -> None:
-    if hasattr(session.config, "workeroutput"):  # xdist's controller collects nothing itself
-        session.config.workeroutput[OWED] = owed_clauses(session)
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    collected = yield
+    config = session.config
+    if hasattr(config, "workeroutput"):
+        config.workeroutput[OWED] = owed_clauses(session)
+    elif _judges(config) and not config.pluginmanager.has_plugin("dsession"):  # xdist's controller collects nothing
+        config.stash[REPORTER].ledger.owed = owed_clauses(session)
+    return collected
 
 
 @pytest.hookimpl(wrapper=True)

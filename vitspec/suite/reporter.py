@@ -18,10 +18,8 @@ from vitspec.suite.examiner import not_examined
 from vitspec.suite.ledger import Ledger
 from vitspec.suite.nodes import ClauseItem, Run, clause_of, impl_of
 from vitspec.suite.report_files import ReportFiles
-from vitspec.suite.selection import owed_clauses
 
 OWED = "vitspec_owed"  # in what a worker of xdist's hands back
-PASSED = pytest.StashKey[bool]()
 _LOG_WIDTH = 160  # a log has no width, and pytest's 80 columns would cut the reasons in a sweep's table short
 
 
@@ -38,13 +36,10 @@ class Reporter:
         self.files, self.ledger = ReportFiles(config, run), Ledger()
         self.tests: dict[str, str] = {}  # the selected tests' ids, in order, each with its implementation
         self.remarks: list[str] = []
-        self.interrupted = False
+        self.interrupted = self.passed = False
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._select(item.nodeid for item in session.items)
-        # After a `-k` that cannot be parsed, pytest calls this on its way out.
-        if sys.exc_info()[1] is None:
-            self.ledger.owed = owed_clauses(session)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -53,6 +48,10 @@ class Reporter:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
         self._select(ids)
+        if self.ledger.owed is None:  # until a worker ends, and tells what was dropped too
+            self.ledger.owed = {}
+            for id, impl in self.tests.items():
+                self.ledger.owed.setdefault(impl, {})[clause_of(id)] = ""
 
     def _select(self, ids: Iterable[str]) -> None:
         self.tests = {id: impl for id in ids if (impl := impl_of(id)) is not None}
@@ -100,7 +99,7 @@ class Reporter:
             yield
         finally:
             session.exitstatus = session.exitstatus or code  # a conftest may turn "no tests ran" into 0
-            self.config.stash[PASSED] = code == pytest.ExitCode.OK
+            self.passed = code == pytest.ExitCode.OK
 
     def _conclude(self, code: int) -> int:
         self.remarks += self.ledger.remarks()

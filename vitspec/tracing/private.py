@@ -8,17 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitspec.errors import VitspecError, one_line
+from vitspec.errors import one_line, untraceable
 
 __all__ = ["Mode", "Operator"]
-
-
-def untraceable(problem: str) -> VitspecError:
-    return VitspecError(
-        f"Tracing cannot be trusted on torch {torch.__version__}, so no model is judged: {problem}. Upgrade vitspec, "
-        "or install a torch that its README lists as tested. If a conftest or a plugin patches torch, leave that out."
-    )
-
 
 aten = torch.ops.aten
 try:
@@ -27,7 +19,7 @@ try:
 
     FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 except (ImportError, AttributeError) as error:
-    raise untraceable(one_line(error)) from None
+    raise untraceable(torch.__version__, one_line(error)) from None
 
 
 class Mode(TorchDispatchMode):

@@ -10,11 +10,10 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from vitspec.compat import eager
-from vitspec.errors import one_line
+from vitspec.errors import one_line, untraceable
 from vitspec.tracing.borrowing import Holdings
 from vitspec.tracing.graph import CALMED, Kind
-from vitspec.tracing.private import aten, untraceable
+from vitspec.tracing.private import aten
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.replay import replay
 
@@ -51,12 +50,11 @@ def check_tracing() -> None:
     except Exception as error:
         problem = f"tracing a known model raised {one_line(error)}"
     if problem is not None:
-        raise untraceable(problem)
+        raise untraceable(torch.__version__, problem)
 
 
 def _problems() -> Iterator[str]:
-    with eager():  # it must at least be there to ask for
-        holdings = Holdings(_Known())
+    holdings = Holdings(_Known())
     generator = torch.Generator().manual_seed(0)
     seen, fresh = torch.randn(2, 1, 1, 1, _TOKENS, dtype=torch.float64, generator=generator)
     with holdings.lent(holdings.draw(0)):

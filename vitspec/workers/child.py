@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import math
 import os
 import pickle
 import signal
@@ -10,7 +11,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -27,7 +28,7 @@ from vitspec.workers.preloading import imported_libraries, preload
 
 # On this signal a worker writes its stack, even from inside C code. No library or job scheduler is likely to want it.
 SHOW_STACK = getattr(signal, "SIGURG", None)
-LEAST_IMPORT_GB = 0.5  # transformers and all that it brings take nearly this, however small the model
+LEAST_IMPORT_GB = 0.5  # twice what importing timm or transformers takes, however small the model
 LEAST_RUN_GB = 0.25  # vitspec's own work on the smallest model, with the pages of torch that it touches
 
 _exit = os._exit
@@ -84,6 +85,11 @@ def announced(doing: str, seconds: float, importing: bool) -> Iterator[None]:
         yield
     finally:
         _parent.tell(replace(outer, most_bytes=outer.most_bytes + _resident() - before) if importing else outer)
+
+
+def unhurried(doing: str, importing: bool = False) -> AbstractContextManager[None]:
+    """For vitspec's own use of the network or the disk, which has no time limit."""
+    return announced(doing, math.inf, importing)
 
 
 def serve(brief: Brief, requests: IO[bytes], replies: IO[bytes]) -> NoReturn:

@@ -20,6 +20,7 @@ from vitspec.workers.child import Brief, serve
 from vitspec.workers.messages import send
 
 _POSIX = os.name == "posix"
+_SHELL = "/bin/sh"
 _STACK_BYTES = 16 * 2**20  # of the thread that becomes a forked worker's main one; a thread's default can be tiny
 # The pipes are taken off the standard streams before anything that might print is imported.
 _SPAWNED = """
@@ -46,7 +47,7 @@ class Child:
         self._spawned: subprocess.Popen[bytes] | None = None
         self.pid, self.requests, self.replies = self._fork(brief) if fork else self._spawn(brief)
         self.process = psutil.Process(self.pid)
-        self._lifeline = _lifeline(self.pid) if _POSIX else None
+        self._lifeline = _lifeline(self.pid) if os.path.exists(_SHELL) else None
 
     def is_alive(self) -> bool:
         if self._spawned is not None:
@@ -136,5 +137,5 @@ class Child:
 def _lifeline(group: int) -> "subprocess.Popen[bytes]":
     """Kills the worker's process group on a line of input, or at its end: when the parent dies, even of SIGKILL."""
     null = subprocess.DEVNULL
-    command = ["/bin/sh", "-c", f"read line; kill -{int(signal.SIGKILL)} -{group}"]
+    command = [_SHELL, "-c", f"read line; kill -{int(signal.SIGKILL)} -{group}"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=null, stderr=null, start_new_session=True)

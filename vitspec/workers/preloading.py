@@ -10,13 +10,17 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 from types import ModuleType
 
 from vitspec.compat import warnings_ignored
+from vitspec.locations import is_installed
 
 _LIBRARIES = ("timm", "torchvision", "transformers")
-_PREFIXES = {"hf": "transformers"}  # of `--impl`, where it is not the library's name
+# By the first word of `--impl`. transformers is lazy, so the module that costs the seconds is named.
+_NEEDED = {"timm": "timm", "torchvision": "torchvision"} | dict.fromkeys(
+    ("hf", "transformers"), "transformers.modeling_utils"
+)
+_LATE_IN_TORCH = "torch.fx.experimental.symbolic_shapes"  # with sympy; a backward pass would import it in each worker
 
 
 class _Shelf(MetaPathFinder, Loader):
@@ -46,7 +50,7 @@ _SHELF = _Shelf()
 @contextmanager
 def shelving() -> Iterator[None]:
     """Shelve the libraries that the enclosed code imports. Those that the caller has imported stay."""
-    absent = [library for library in _LIBRARIES if library not in sys.modules and _is_installed(library)]
+    absent = [library for library in _LIBRARIES if library not in sys.modules and _is_preloadable(library)]
     try:
         yield
     finally:
@@ -56,21 +60,21 @@ def shelving() -> Iterator[None]:
 
 
 def library_of(impl: str) -> list[str]:
-    """The library that an implementation's name begins with, if any."""
+    """What to preload for an implementation whose name begins with a library."""
     first = impl.replace(":", ".").partition(".")[0]
-    return [library for library in _LIBRARIES if library == _PREFIXES.get(first, first)]
+    return [_NEEDED[first]] if first in _NEEDED else []
 
 
 def imported_libraries() -> tuple[str, ...]:
     """The modules of the installed libraries that this process has imported."""
-    installed = {library for library in _LIBRARIES if _is_in_site(getattr(sys.modules.get(library), "__file__", None))}
+    installed = {library for library in _LIBRARIES if is_installed(getattr(sys.modules.get(library), "__file__", None))}
     return tuple(name for name in list(sys.modules) if _root(name) in installed)
 
 
 def preload(modules: Iterable[str]) -> None:
-    installed = set(filter(_is_installed, _LIBRARIES))
+    installed = {"torch", *filter(_is_preloadable, _LIBRARIES)}
     with shelving(), warnings_ignored():
-        for name in modules:
+        for name in (_LATE_IN_TORCH, *modules):
             if _root(name) in installed and name not in sys.modules:
                 with suppress(Exception):  # the worker then meets the same error, and reports it as its model's
                     import_module(name)
@@ -80,11 +84,7 @@ def _root(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _is_installed(library: str) -> bool:
+def _is_preloadable(library: str) -> bool:
     """A copy in the user's own folders is their code, which the parent never runs."""
     spec = PathFinder.find_spec(library)
-    return spec is not None and _is_in_site(spec.origin)
-
-
-def _is_in_site(file: str | None) -> bool:
-    return file is not None and not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return spec is not None and is_installed(spec.origin)

@@ -39,8 +39,9 @@ def describe(
 ) -> Description:
     """A model's architecture, the shape at each stage, the role of each parameter, and any findings.
 
-    `model` is a built module, which is left as it was, or anything that `--impl` takes. Print the description, or
-    make it the last line of a notebook cell. Raises `VitspecError` if the model cannot be run.
+    `model` is a built module, which is examined as a copy, or anything that `--impl` takes, which gets a process of
+    its own unless `in_process` is set. Print the description, or make it the last line of a notebook cell. Raises
+    `VitspecError` if the model cannot be run.
     """
     settings = _settings(
         input=input_shape,

@@ -9,6 +9,7 @@ from .measuring import cores
 
 BENCHMARKS = {
     "suite": suite_speed.suite,
+    "worker": suite_speed.worker,
     "base": model_scale.base,
     "growth": model_scale.growth,
     "reference": reference_speed.against_timm,

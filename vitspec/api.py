@@ -176,4 +176,7 @@ def _working_on(models: Sequence[nn.Module | str], settings: Settings) -> Iterat
         kept = [stack.enter_context(safely(model, settings)) for model in models]
         yield kept
     for caveat in filter(None, (one.caveat for one in kept)):
-        warnings.showwarning(caveat, UserWarning, "vitspec", 0)  # `warn` would raise under `filterwarnings = error`
+        try:
+            warnings.warn(caveat, stacklevel=1)
+        except UserWarning:  # under `filterwarnings = error`, which must not fail a model that conforms
+            warnings.showwarning(caveat, UserWarning, __file__, 0)

@@ -140,6 +140,35 @@ def test_hooks_and_lambdas_follow_the_copy():
     assert activations == []
 
 
+def test_a_hook_on_a_gradient_is_part_of_the_model():
+    model, seen = Net(), []
+    model.head.weight.register_hook(lambda gradient: seen.append(gradient) or -gradient)
+    with pytest.raises(AssertionError, match="FAIL equivalence.gradients"):
+        vitspec.assert_conforms(model, examples=1)
+    assert seen == []
+
+
+class ByKey(dict):
+    __getattr__ = dict.__getitem__
+
+
+class ByTable:
+    def __init__(self, **table):
+        self.table = table
+
+    def __getattr__(self, name):
+        return self.table[name]
+
+
+@pytest.mark.parametrize("config", [ByKey, ByTable])
+def test_a_config_may_answer_for_any_attribute(config):
+    model = Net()
+    model.config = config(depth=2)
+    with warnings.catch_warnings(record=True) as shown:
+        conforms_untouched(model)
+    assert shown == []
+
+
 def test_what_has_no_copy_is_shared(tmp_path):
     model = Net()
     with (tmp_path / "log").open("w") as log:

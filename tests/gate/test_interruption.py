@@ -12,9 +12,9 @@ from gate_samples import on_import, write_model
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
-STUBBORN = """import os, re, signal, subprocess
+STUBBORN = """import os, re, signal, subprocess, time
 signal.signal(signal.SIGINT, signal.SIG_IGN), signal.signal(signal.SIGTERM, signal.SIG_IGN)
-subprocess.Popen(["sleep", "99"])
+subprocess.Popen(["sleep", "999"]), subprocess.Popen(["sleep", "999"], start_new_session=True), time.sleep(1)
 open("started", "w").close()
 re.match("(a*)*b", "a" * 99)"""
 REPORTS = {

@@ -229,11 +229,14 @@ def test_stopping_at_the_first_failure_still_reports(repo, run, workers):
     assert workers or results["good.py"]["verdict"] == "error"
 
 
-@pytest.mark.parametrize("command", [["pytest", "--cov=mypkg"], ["coverage", "run", "--source=mypkg", "-m", "pytest"]])
+@pytest.mark.parametrize(
+    "command", [["pytest", "--cov=mypkg.vit"], ["coverage", "run", "--source=mypkg", "-m", "pytest"]]
+)
 def test_coverage_sees_the_models_lines(repo, run, command):
     write_model(repo / "mypkg/vit.py", with_method("def unused(self):\n    return 'never'"))
     done = run(*command, "conformance", "--impl=mypkg.vit", "--vit-examples=1", "-k", "shape.output")
     assert done.returncode == 0 and run("coverage", "json").returncode == 0, done.stdout
+    assert "CoverageWarning" not in done.stdout
     assert json.loads((repo / "coverage.json").read_text())["files"]["mypkg/vit.py"]["missing_lines"] == [64]
 
 

@@ -30,7 +30,8 @@ def caches_restored(model: nn.Module) -> Iterator[None]:
     slots, defaults = _reached(model)
     before = {(owner, name): vars(owner).get(name, _ABSENT) for owner, name in slots}
     attributes = [value for module in model.modules() for value in vars(module).values()]
-    values = [getattr(value, "__func__", value) for value in (*before.values(), *defaults, *attributes)]
+    members = [value.__func__ if isinstance(value, staticmethod | classmethod) else value for value in before.values()]
+    values = [*members, *defaults, *attributes]
     contents = [(container, _entries(container)) for container in _containers(values)]
     memos = [(value, value.cache_info().currsize) for value in values if isinstance(value, _lru_cache_wrapper)]
     try:
@@ -89,7 +90,7 @@ def _containers(values: Iterable[Any], depth: int = _DEEPEST) -> Iterator[Any]:
 
 
 def _entries(container: Any) -> dict[Any, Any]:
-    return dict(container.items() if isinstance(container, dict) else enumerate(container))
+    return dict(dict.items(container) if isinstance(container, dict) else enumerate(container))
 
 
 def _identities(entries: dict[Any, Any]) -> list[tuple[Any, int]]:

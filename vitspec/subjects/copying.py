@@ -16,6 +16,10 @@ from torch.overrides import TorchFunctionMode
 from vitspec.locations import is_users
 
 _PLAIN = (str, bytes, int, float, bool, type(None), tuple, list, dict, set, frozenset, bytearray)
+_TENSOR_HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
 
 
 class Entangled(BaseException):
@@ -33,9 +37,23 @@ class Copier(cloudpickle.Pickler):
 
     def copy(self, model: nn.Module) -> nn.Module:
         self.dump(model)
+        # They change the gradients, so they are part of the model; and they too may refer to it.
+        hooks = [
+            (tensor, register, hook)
+            for tensor, _ in list(self._stand_ins.values())
+            if isinstance(tensor, Tensor) and not is_lazy(tensor)
+            for kept_in, register in _TENSOR_HOOKS.items()
+            for hook in (getattr(tensor, kept_in) or {}).values()
+        ]
+        self.dump(hooks)
         reader = _Reader(io.BytesIO(self._buffer.getvalue()))
         reader.stand_ins = self._stand_ins
-        return reader.load()
+        model = reader.load()
+        for tensor, register, hook in reader.load():
+            requires_grad = tensor.requires_grad  # it may have been frozen since
+            getattr(tensor.requires_grad_(), register)(hook)
+            tensor.requires_grad_(requires_grad)
+        return model
 
     def originals_barred(self) -> TorchFunctionMode:
         """While it is entered, an operator that is given one of the tensors that were copied raises Entangled."""
@@ -114,6 +132,8 @@ def _is_shared(item: Any) -> bool:
         return not item.__closure__ and not ("<" in item.__qualname__ and is_users(item.__code__.co_filename))
     # A bare object is a marker, known by its identity. A copy's finaliser would close what the original still uses.
     if isinstance(item, type | ModuleType) or type(item) is object or hasattr(type(item), "__del__"):
+        return True
+    if hasattr(type(item), "__getattr__"):  # a config or a proxy, which would answer pickle's questions in its own way
         return True
     if type(item) in Copier.dispatch_table:
         return False

@@ -57,7 +57,8 @@ class Ledger:
             )
         if not self.owed:
             families = ", ".join(dict.fromkeys(id.partition(".")[0] for id in CLAUSES))
-            yield f"No clause is selected, so nothing has passed. The families are {families}."
+            yield "No clause is selected, so nothing has passed. Check -k, in addopts too."
+            yield f"The families are {families}."
         elif self.exit_code() == pytest.ExitCode.NO_TESTS_COLLECTED:
             yield "None of the selected clauses could be judged, so nothing has passed."
 

@@ -44,8 +44,7 @@ class ReportFiles:
 
     def abandon(self) -> Iterator[str]:
         discard_junit(self.config)
-        if self.paths:
-            yield "The run was interrupted, so no report was written."
+        yield "The run was interrupted, so no report was written." if self.paths else "The run was interrupted."
 
     def _paths(self) -> Iterator[tuple[str, Path]]:
         folder = self.config.invocation_params.dir

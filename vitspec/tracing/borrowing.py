@@ -1,5 +1,6 @@
 """Lend a model other weights for a while, and give it back as it was."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -88,9 +89,9 @@ class Holdings:
 
     def _find_unregistered(self) -> None:
         seen = {id(item) for item in (*self.modules.values(), *self.tensors.values())}
-        pending: list[tuple[str, Any]] = [item for path, module in self.modules.items() for item in _held(path, module)]
+        pending = deque(item for path, module in self.modules.items() for item in _held(path, module))
         while pending:
-            path, item = pending.pop(0)
+            path, item = pending.popleft()
             if id(item) in seen or not isinstance(item, Tensor | nn.Module | list | tuple | dict):
                 continue
             seen.add(id(item))

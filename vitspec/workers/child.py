@@ -120,7 +120,8 @@ def _answer(host: object, function: Any, arguments: tuple[Any, ...]) -> Reply:
     except Exception as error:  # vitspec's own, which may hold anything and so is sent as text
         reply = Reply(error=RuntimeError(one_line(error)), traceback=traceback.format_exc())
     except BaseException as error:  # Ctrl-C never comes here, so this is the model's own: pytest.skip(), for one
-        reply = Reply(error=VitspecError(f"The model's code raised {one_line(error)}{where(error)}. Remove that."))
+        seen = f"The model's code raised {one_line(error)}{where(error)}."
+        reply = Reply(error=VitspecError(f"{seen} Give it what it asks for, or keep that line for your own tests."))
     return replace(reply, libraries=imported_libraries(), coverage=coverage_relay.measured())
 
 

@@ -31,6 +31,9 @@ def merge(lines: bytes | None) -> None:
         return
     from coverage import CoverageData
 
+    # The model was imported and run, only not in this process.
+    quiet = measurement.get_option("run:disable_warnings")
+    measurement.set_option("run:disable_warnings", [*{*quiet, "module-not-imported", "no-data-collected"}])
     data = CoverageData(no_disk=True)
     data.loads(lines)
     measurement.get_data().update(data)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -65,7 +64,10 @@ class Child:
         """They are remembered, since one whose own parent has ended can no longer be found."""
         with suppress(psutil.Error):
             known = {one for one in self.descendants if one.is_running()}
-            self.descendants = known | set(self.process.children(recursive=True))
+            before, self.descendants = self.descendants, known | set(self.process.children(recursive=True))
+            if self.descendants != before and self._lifeline and self._lifeline.stdin:
+                with suppress(OSError):  # somebody has killed it
+                    self._lifeline.stdin.write(" ".join(str(one.pid) for one in self.descendants).encode() + b"\n")
 
     def kill(self) -> None:
         if self.replies.closed:
@@ -75,7 +77,7 @@ class Child:
             with suppress(psutil.Error):
                 process.kill()
         if self._lifeline is not None:
-            self._lifeline.communicate(b"\n")
+            self._lifeline.communicate(b"end\n")
         if self._spawned is not None:
             self.exit_code = self._spawned.wait()
         elif self.exit_code is None:
@@ -135,7 +137,14 @@ class Child:
 
 
 def _lifeline(group: int) -> "subprocess.Popen[bytes]":
-    """Kills the worker's process group on a line of input, or at its end: when the parent dies, even of SIGKILL."""
+    """Kills the worker's process group when told to end, or when its input does: the parent has died, even of SIGKILL.
+
+    Each other line of input lists the worker's descendants, which may have left the group.
+    """
     null = subprocess.DEVNULL
-    command = [_SHELL, "-c", f"read line; kill -{int(signal.SIGKILL)} -{group}"]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=null, stderr=null, start_new_session=True)
+    command = [
+        _SHELL,
+        "-c",
+        f'others=; while read line && [ "$line" != end ]; do others=$line; done; kill -9 -{group} $others',
+    ]
+    return subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=null, stderr=null, start_new_session=True)

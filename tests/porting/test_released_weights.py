@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from functools import partial
 
+import psutil
 import pytest
 import timm
 import torch
@@ -24,11 +26,6 @@ pytestmark = pytest.mark.download
 VIT, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
 MATCHED = partial(nn.LayerNorm, eps=1e-12)
 IMAGES = images((3, 224, 224), torch.float32)[:2]
-# A process between, since a child's peak memory starts from its parent's.
-PEAK = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
-)
 
 
 def downloaded(name):
@@ -55,14 +52,25 @@ def distance(model, state, logits):
         return float((model.eval()(IMAGES) - logits).abs().max())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's unit")
+def run_with_peak(command):
+    """The exit code, the output, and the most memory that the command and its workers held together."""
+    process, peak = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True), 0
+    while True:
+        with suppress(psutil.Error):  # one of them has just ended
+            peak = max(peak, sum(one.memory_full_info().pss for one in [process, *process.children(recursive=True)]))
+        with suppress(subprocess.TimeoutExpired):
+            output, _ = process.communicate(timeout=0.2)
+            return process.returncode, output, peak
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux divides shared pages among the processes")
 def test_vit_base_to_torchvision_by_the_command(logits, tmp_path):
     path = tmp_path / "out.safetensors"
     command = [sys.executable, "-m", "vitspec", "convert", f"hf:{VIT}", "torchvision:vit_b_16", "-o", path]
-    result = subprocess.run([sys.executable, "-c", PEAK, *command], capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stderr
-    assert "WARNING norm eps: 1e-12 in A, 1e-06 in B" in result.stdout
-    assert int(result.stdout.split()[-1]) < 6e9
+    exit_code, output, peak = run_with_peak(command)
+    assert exit_code == 0, output
+    assert "WARNING norm eps: 1e-12 in A, 1e-06 in B" in output
+    assert 3 * path.stat().st_size < peak < 6e9  # it holds A's weights, B's and the file's at the least
     assert distance(torchvision.models.vit_b_16(norm_layer=MATCHED), load_file(path), logits) < 2e-5
     path.unlink()  # pytest would keep its 350 MB
 

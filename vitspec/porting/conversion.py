@@ -20,6 +20,7 @@ from vitspec.porting.host import Host, Request
 from vitspec.porting.measuring import distance, images_for, reference_stages, run
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.sides import Progress, Side, open_model, quiet, recovered
+from vitspec.workers.memory import leaving_no_waste
 
 
 class Refusal(VitspecError):
@@ -106,6 +107,7 @@ def write_checkpoint(path: Path, content: bytes) -> None:
         raise VitspecError(f"{path} did not read back as it was written, and was removed. Check the disk.")
 
 
+@leaving_no_waste()
 def port(a: Side, b: Side) -> Port:
     """Raises Refusal if B cannot express A."""
     pair = paired(a, b)

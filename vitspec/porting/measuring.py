@@ -16,6 +16,7 @@ from vitspec.recovery.sheets import relative_error
 from vitspec.reference.architecture import ActivationSpec, PoolSpec
 from vitspec.reference.variants import Activation, Pool
 from vitspec.tracing.borrowing import cast
+from vitspec.workers.memory import leaving_no_waste
 
 Stages = Mapping[str, Tensor]
 
@@ -75,6 +76,7 @@ def distance(actual: Tensor, expected: Tensor) -> float:
     return relative_error(actual[both], expected[both]) if both.any() else math.inf
 
 
+@leaving_no_waste()
 def _reference_stages(side: Side, images: Tensor) -> Stages:
     weights = cast(side.weights, torch.float64)
     with torch.no_grad(), suitable_threads(side.is_small):

@@ -16,13 +16,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-import psutil
-
 from vitspec import scratch
 from vitspec.errors import VitspecError, one_line
 from vitspec.locations import where
 from vitspec.settings import Settings
 from vitspec.workers import coverage_relay
+from vitspec.workers.memory import leaving_no_waste, resident
 from vitspec.workers.messages import Reply, Status, send
 from vitspec.workers.preloading import imported_libraries, preload
 
@@ -53,7 +52,7 @@ class Brief:
 class _Parent:
     def __init__(self, replies: IO[bytes], settings: Settings) -> None:
         self.replies, self.settings, self.pid = replies, settings, os.getpid()
-        self.status = Status(None, most_bytes=_resident() + 1e9 * max(settings.memory_limit, LEAST_RUN_GB))
+        self.status = Status(None, most_bytes=resident() + 1e9 * max(settings.memory_limit, LEAST_RUN_GB))
 
     def tell(self, message: Status | Reply) -> None:
         if os.getpid() != self.pid:  # the model has forked, and its child has wandered back into vitspec's code
@@ -76,7 +75,7 @@ def announced(doing: str, seconds: float, importing: bool) -> Iterator[None]:
     if _parent is None:
         yield
         return
-    outer, before = _parent.status, _resident() if importing else 0
+    outer, before = _parent.status, resident() if importing else 0
     step = Status(doing, min(time.monotonic() + seconds, outer.deadline), outer.most_bytes)
     if importing:
         step = replace(step, most_bytes=before + 1e9 * max(_parent.settings.memory_limit, LEAST_IMPORT_GB))
@@ -84,7 +83,7 @@ def announced(doing: str, seconds: float, importing: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        _parent.tell(replace(outer, most_bytes=outer.most_bytes + _resident() - before) if importing else outer)
+        _parent.tell(replace(outer, most_bytes=outer.most_bytes + resident() - before) if importing else outer)
 
 
 def unhurried(doing: str, importing: bool = False) -> AbstractContextManager[None]:
@@ -105,7 +104,8 @@ def serve(brief: Brief, requests: IO[bytes], replies: IO[bytes]) -> NoReturn:
         _parent = _Parent(replies, brief.settings)
         while requests.peek(1):  # type: ignore[attr-defined]
             _parent.tell(_parent.status)
-            _parent.tell(_answer(brief.host, *pickle.load(requests)))
+            with leaving_no_waste():
+                _parent.tell(_answer(brief.host, *pickle.load(requests)))
     except BaseException:
         os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
     finally:
@@ -148,7 +148,3 @@ def _detach(log: int) -> None:
         _exit(status)
 
     os._exit = exit_with_stack
-
-
-def _resident() -> int:
-    return psutil.Process().memory_info().rss

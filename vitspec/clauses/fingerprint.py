@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from vitspec.clauses.specimen import Specimen
-from vitspec.recovery.facts import flatten, site_of
+from vitspec.recovery.facts import default_facts, flatten, site_of
 from vitspec.results import Facts, Finding, Location
 
 SUMMARY = ("norm_eps", "activation")
@@ -30,8 +30,11 @@ def changes(specimen: Specimen, locked: Facts) -> list[Finding]:
         kept = {key: fact for key, fact in locked.items() if not key.startswith(("readouts.", "layout."))}
         return [finding, *changes(specimen, kept | {key: now[key] for key in now if key.startswith("readouts.")})]
     groups: dict[tuple[str, object, object], list[str]] = {}
+    defaults = default_facts(specimen.architecture)
     for key in {**locked, **now}:
         before, after = locked.get(key), now.get(key)
+        if {before, after} == {None, defaults.get(key)}:
+            continue  # an absent key reads as its default
         # A tensor that is renamed or gone fails to load, loudly, and an argument that is gone fails the call.
         optional = key.startswith(("layout.", "defaults.", "tables.")) and (before is None or after is None)
         if before != after and not optional and not _near(key, before, after):

@@ -1,7 +1,7 @@
 """An architecture in words: as flat facts, as a list of variants, and as one line."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from vitspec.recovery.sources import WeightMap
@@ -21,6 +21,12 @@ _STEPS = {
 _ACTIVATIONS = {"gelu_tanh": "tanh GELU", "quick_gelu": "quick GELU", "relu": "ReLU", "silu": "SiLU", "gelu": "GELU"}
 _GATES = {"silu": "SwiGLU", "gelu": "GEGLU"}
 _USUAL_EPS = 1e-6
+# Format 1 writes these fields at their defaults too. Any other is left out there, so that it changes no model's facts.
+_ALWAYS_WRITTEN = """
+    gain bias unbiased eps_outside pixel_affine norm_before norm_after query_bias key_bias value_bias query_norm
+    key_norm rotary relative_bias masked inner_norm projection projection_bias gated first_bias gate_bias second_bias
+    placement layer_scale skip_weight branch_weight query_projection skips
+""".split()  # noqa: SIM905
 _DIGITS = 6  # finer differences come from constants made in float32
 
 
@@ -31,6 +37,11 @@ def flatten(architecture: specs.Architecture) -> Facts:
     norm = first.attn_residual.norm or next(iter(norms), None)
     summary: Facts = {"depth": len(architecture.blocks), "activation": first.mlp.activation.name}
     return {**summary, **({"norm_eps": norm.eps} if norm else {}), **dict(_flat("", architecture))}
+
+
+def default_facts(architecture: specs.Architecture) -> Facts:
+    """What each key of this architecture stands for in a lock that lacks it."""
+    return dict(_flat("", architecture, defaults=True))
 
 
 def site_of(key: str, sites: Mapping[str, Location]) -> Location | None:
@@ -97,17 +108,27 @@ def role_in_words(role: str) -> str:
     return role.replace(".", " ").replace("_", " ")
 
 
-def _flat(path: str, item: Any) -> Iterator[tuple[str, Any]]:
+def _flat(path: str, item: Any, defaults: bool = False) -> Iterator[tuple[str, Any]]:
     def under(name: object) -> str:
         return f"{path}.{name}".lstrip(".")
 
-    if isinstance(item, specs.ActivationSpec):
+    if defaults and is_dataclass(item) and not isinstance(item, specs.ActivationSpec | specs.PoolSpec):
+        for one in fields(item):
+            key = under(one.metadata.get("key", one.name))
+            yield from () if one.default is MISSING else _flat(key, one.default)
+            yield from _flat(key, getattr(item, one.name), defaults)
+    elif defaults:
+        for number, inner in enumerate(item) if isinstance(item, tuple) else ():
+            yield from _flat(under(number), inner, defaults)
+    elif isinstance(item, specs.ActivationSpec):
         yield path, item.name
     elif isinstance(item, specs.PoolSpec):
         yield path, _pooling(item)
     elif is_dataclass(item):
         for one in fields(item):
-            yield from _flat(under(one.name), getattr(item, one.name))
+            key, value = one.metadata.get("key", one.name), getattr(item, one.name)
+            if key in _ALWAYS_WRITTEN or value != one.default:
+                yield from _flat(under(key), value)
     elif isinstance(item, tuple) and item and isinstance(item[0], int):
         yield path, "x".join(map(str, item))
     elif isinstance(item, tuple):

@@ -1,6 +1,6 @@
 """What a ViT computes, as plain values: everything but its weights and how it stores them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -104,13 +104,13 @@ class DenseSpec:
 class AttentionPoolSpec:
     attn: AttentionSpec
     query_projection: bool = True
-    skips: int = 0  # leading tokens that it does not attend to
+    skipped_tokens: int = field(default=0, metadata={"key": "skips"})  # the leading ones, which it does not attend to
 
 
 @dataclass(frozen=True)
 class ScorePoolSpec:
     bias: bool = True  # of the layer that scores each token
-    skips: int = 0
+    skipped_tokens: int = field(default=0, metadata={"key": "skips"})
 
 
 @dataclass(frozen=True)

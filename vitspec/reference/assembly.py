@@ -108,9 +108,9 @@ def _chain(steps: tuple[specs.StepSpec, ...], dim: int, whole: specs.Architectur
                 attention = _attention(step.attn, dim, whole.tokens)
                 if not step.query_projection:
                     attention.add_module("query", nn.Identity())
-                chain.append(parts.AttentionPool(attention, step.skips))
+                chain.append(parts.AttentionPool(attention, step.skipped_tokens))
             case specs.ScorePoolSpec():
-                chain.append(parts.ScorePool(dim, step.bias, step.skips))
+                chain.append(parts.ScorePool(dim, step.bias, step.skipped_tokens))
             case specs.ResidualMlpSpec():
                 chain.append(parts.ResidualMlp(parts.Norm(step.norm, dim), _mlp(step.mlp, dim)))
             case specs.AverageSpec():

@@ -7,9 +7,9 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
-    errors compat catalogue results settings locations scratch files destinations reference workers subjects
-    strategies tracing recovery clauses porting reporting options config lock plan plugin suite api
-    cli __main__ __init__
+    errors compat catalogue results port_results folding locations outcome scratch files config destinations
+    reporting reference workers implementations strategies tracing recovery measuring clauses judging porting plugin suite
+    api cli __main__ __init__
 """
 
 

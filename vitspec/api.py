@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitspec.clauses.examination import Examination
+from vitspec.config.options import apply, validate
+from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.options import apply, validate
-from vitspec.porting.adoption import adopt
+from vitspec.implementations.copies.safekeeping import Kept, safely
+from vitspec.judging.run import SuiteRun
 from vitspec.porting.comparison import compare
 from vitspec.porting.host import Request, Unrecovered
+from vitspec.porting.to_reference import build_reference
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reporting.description import Description
 from vitspec.reporting.ports import comparison_text
 from vitspec.reporting.terminal import render, summary
 from vitspec.results import Result
-from vitspec.settings import Settings
-from vitspec.subjects.safekeeping import Kept, safely
 from vitspec.workers.hosting import exclusive, hosted
 
 
@@ -51,7 +51,7 @@ def describe(
         memory_limit=memory_limit,
         in_process=in_process,
     )
-    return Description(_examined(model, settings, Examination.describe))
+    return Description(_examined(model, settings, SuiteRun.describe))
 
 
 def assert_conforms(
@@ -86,7 +86,7 @@ def assert_conforms(
         memory_limit=memory_limit,
         in_process=in_process,
     )
-    result = _examined(model, settings, Examination.run)
+    result = _examined(model, settings, SuiteRun.run)
     if result.verdict != "pass":
         raise AssertionError(f"{result.impl} does not conform.\n\n{render(summary([result], flags=None))}")
 
@@ -149,7 +149,7 @@ def to_reference(
         in_process=in_process,
     )
     with _working_on([model], settings) as (kept,):
-        return adopt(Request(kept.model, settings, None if weights is None else Path(weights)), dtype)
+        return build_reference(Request(kept.model, settings, None if weights is None else Path(weights)), dtype)
 
 
 def _settings(**options: Any) -> Settings:
@@ -158,10 +158,10 @@ def _settings(**options: Any) -> Settings:
     return apply(Settings(), table)
 
 
-def _examined(model: nn.Module | str, settings: Settings, question: Callable[[Examination], Result]) -> Result:
+def _examined(model: nn.Module | str, settings: Settings, question: Callable[[SuiteRun], Result]) -> Result:
     with (
         _working_on([model], settings) as (kept,),
-        hosted(Examination(kept.model, settings), model, settings) as worker,
+        hosted(SuiteRun(kept.model, settings), model, settings) as worker,
     ):
         result = worker.call(question)
     if result.error is not None:

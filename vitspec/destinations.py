@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.settings import Settings
 
 _PROJECT_FILES = {
     "a source file": ".py .pyi .pyx .ipynb .c .cc .cpp .cu .h .sh",

@@ -10,6 +10,8 @@ Status = Literal["passed", "failed", "warned", "unverified", "waived", "not-appl
 Verdict = Literal["pass", "fail", "unverified", "error"]
 Facts = Mapping[str, str | int | float | bool]  # an architecture, flattened: {"blocks.0.attn.heads": 3, ...}
 
+TOLERANCE = 1e-9  # float64 rounding through a deep ViT stays near 1e-14; a float32 constant shows at 1e-8
+
 
 @dataclass(frozen=True)
 class Location:
@@ -69,7 +71,7 @@ class AttentionMaps:
 
 
 @dataclass(frozen=True)
-class Portrait:
+class ModelSummary:
     """What was seen of a model at one size: the failing one if there is one."""
 
     case: str = ""  # the constructor call
@@ -90,7 +92,7 @@ class Result:
     error: str | None = None  # why it could not be loaded
     cause: str | None = None  # the one failed clause that best explains the others
     max_error: float | None = None
-    portrait: Portrait = field(default_factory=Portrait)
+    summary: ModelSummary = field(default_factory=ModelSummary)
     notes: tuple[str, ...] = ()  # facts that change no verdict: a spare parameter, an argument left alone
     seed: int = 0
 
@@ -100,5 +102,5 @@ class Result:
             return "error"
         if any(check.status == "failed" for check in self.checks):
             return "fail"
-        unseen = any(check.status == "unverified" and CLAUSES[check.id].must for check in self.checks)
-        return "unverified" if unseen or not self.checks else "pass"
+        unverified = any(check.status == "unverified" and CLAUSES[check.id].must for check in self.checks)
+        return "unverified" if unverified or not self.checks else "pass"

@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from vitspec.subjects.sizes import Size, sizes
+from vitspec.implementations.sizes import Size, sizes
 
 __all__ = ["Size", "images", "sizes"]
 

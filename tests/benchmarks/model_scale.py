@@ -40,9 +40,9 @@ def cost(sizes: dict | None) -> Cost:
         timm.layers.set_fused_attn(False)
         vitspec.assert_conforms(VisionTransformer(**SMALL | {"img_size": 16, "depth": 1}))  # pays for the imports
     model = VisionTransformer(**sizes) if sizes else timm.create_model("vit_base_patch16_224")
-    check, resting, start = vitspec.assert_conforms, peak_gb(), time.perf_counter()
+    check, eval_modules, start = vitspec.assert_conforms, peak_gb(), time.perf_counter()
     check(model)
-    suite = time.perf_counter() - start, peak_gb(), resting
+    suite = time.perf_counter() - start, peak_gb(), eval_modules
 
     model, image = model.double().eval(), torch.randn(1, 3, *model.patch_embed.img_size, dtype=torch.float64)
     times = []

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from vitspec.clauses.examination import Examination
-from vitspec.settings import Settings
+from vitspec.config.settings import Settings
+from vitspec.judging.run import SuiteRun
 
 EDITABLE = Path(__file__).parents[1] / "models" / "editable.py"
 
@@ -11,7 +11,7 @@ EDITABLE = Path(__file__).parents[1] / "models" / "editable.py"
 @pytest.fixture(scope="session")
 def examine():
     def run(target, arguments=None, examples=2, **settings):
-        return Examination(target, Settings(arguments or {}, examples, **settings)).run()
+        return SuiteRun(target, Settings(arguments or {}, examples, **settings)).run()
 
     return run
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from vitspec.clauses.examination import Examination
-from vitspec.settings import Settings
+from vitspec.config.settings import Settings
+from vitspec.judging.run import SuiteRun
 
 LINE = "\n        "
 SCALE = "scores * self.size**-0.5"
@@ -123,7 +123,7 @@ def test_consequences_are_folded_under_the_cause(examine, edited):
         "equivalence.forward",
         "equivalence.gradients",
     }
-    assert result.portrait.diverges == "blocks.0.attn.maps"
+    assert result.summary.diverges == "blocks.0.attn.maps"
 
 
 def test_independent_faults_are_all_reported(examine, edited):
@@ -213,7 +213,7 @@ def test_a_pass_that_outgrows_the_memory_limit_is_stopped(examine, edited):
 
 
 def test_a_lock_names_a_changed_readout_as_a_whole(examine, edited):
-    locked = Examination(edited(), Settings()).fingerprint()
+    locked = SuiteRun(edited(), Settings()).fingerprint()
     moved = edited("self.last(self.layers(x))", "self.layers(x)", "x[:, 0]", "self.last(x[:, 1:].mean(1))")
     (finding,) = check_of(examine(moved, locked=locked), "structure.locked").findings
     assert finding.seen == "The readout was (norm, token 0, linear), and is now (mean of patches, norm, linear)."

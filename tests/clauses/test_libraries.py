@@ -56,7 +56,7 @@ def test_resampled_positions_go_rows_to_rows(examine):
 
 def test_a_layer_can_be_given_as_text(examine):
     result = examine("torchvision:vit_b_16", {"norm_layer": "partial(nn.LayerNorm, eps=1e-12)"}, examples=1)
-    assert (result.verdict, result.portrait.variants) == ("pass", ("eps 1e-12",))
+    assert (result.verdict, result.summary.variants) == ("pass", ("eps 1e-12",))
 
 
 def test_dinov2_fails_exactly_when_it_crashes_on_an_oblong_image(examine):

@@ -5,8 +5,8 @@ import pytest
 from tests.models.catalogue import FAULTS, UNRECOGNISED, VARIANTS
 from tests.models.variants import Variant
 from vitspec.catalogue import CLAUSES
-from vitspec.clauses.examination import Examination
-from vitspec.settings import Settings
+from vitspec.config.settings import Settings
+from vitspec.judging.run import SuiteRun
 
 BREAKING = {name: fault for name, fault in FAULTS.items() if fault[1] and UNRECOGNISED not in fault[1]}
 # These are marked on a line that runs no operator, or that only picks an axis, a table or a layer for another line.
@@ -40,16 +40,16 @@ def test_a_fault_breaks_its_clause(name, examine):
 @pytest.mark.parametrize("name", [name for name, (_, clauses) in FAULTS.items() if UNRECOGNISED in clauses])
 def test_an_unknown_step_is_not_passed(name, examine):
     result = examine(Variant, FAULTS[name][0], examples=1)
-    unseen = [check for check in result.checks if check.status == "unverified"]
+    unverified = [check for check in result.checks if check.status == "unverified"]
     assert result.verdict == "unverified"
-    assert unseen[0].message.startswith("Not recognised") and "tests/models/" in unseen[0].location.file
+    assert unverified[0].message.startswith("Not recognised") and "tests/models/" in unverified[0].location.file
 
 
 @pytest.mark.parametrize("name", [name for name, (_, clauses) in FAULTS.items() if not clauses])
 def test_a_slip_that_leaves_a_sound_vit_breaks_the_lock(name, examine):
     arguments = FAULTS[name][0]
     intended = {key: value for key, value in arguments.items() if key != "fault"}
-    locked = Examination(Variant, Settings(intended)).fingerprint()
+    locked = SuiteRun(Variant, Settings(intended)).fingerprint()
     assert examine(Variant, intended, examples=1, locked=locked).verdict == "pass"
     assert examine(Variant, arguments, examples=1, locked=locked).cause == "structure.locked"
 

@@ -91,7 +91,7 @@ def test_a_variant_is_verified_and_listed(name, examine):
     result = examine(Variant, VARIANTS[name])
     assert set(statuses(result).values()) <= {"passed", "not-applicable"}, statuses(result)
     assert result.max_error <= 1e-9
-    listed = "; ".join(result.portrait.variants)
+    listed = "; ".join(result.summary.variants)
     assert LISTED[name] in listed if name in LISTED else not listed
 
 
@@ -105,7 +105,7 @@ def test_an_idiom_passes(name, examine):
 def test_the_reference_passes_at_twelve_distinct_sizes(examine):
     result = examine("vitspec", examples=12)
     assert {check.sizes for check in result.checks if check.status == "passed"} == {12}
-    assert (result.verdict, result.portrait.variants) == ("pass", ())
+    assert (result.verdict, result.summary.variants) == ("pass", ())
 
 
 @pytest.mark.parametrize("name", OUTSIDE)
@@ -151,5 +151,5 @@ def test_an_instance_is_left_as_it_was(examine):
     assert result.verdict == "pass"
     assert state() == before
     calls.clear()
-    model(torch.zeros(result.portrait.stages[0].shape, dtype=torch.bfloat16))
+    model(torch.zeros(result.summary.stages[0].shape, dtype=torch.bfloat16))
     assert calls == [1]

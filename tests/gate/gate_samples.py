@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vitspec.catalogue import CLAUSES
-from vitspec.results import AttentionMaps, Check, Finding, Location, Portrait, Result, StageReport
+from vitspec.results import AttentionMaps, Check, Finding, Location, ModelSummary, Result, StageReport
 
 # Edits for `write_model`.
 SCALE_BY_WIDTH = ("alpha=self.head_size**-0.5", "alpha=size**-0.5")
@@ -33,8 +33,8 @@ SHAPES = {
 }
 
 
-def portrait(errors, **fields):
-    return Portrait(
+def model_summary(errors, **fields):
+    return ModelSummary(
         case=CASE,
         headline="2 blocks, width 24, 3 heads",
         architecture=FACTS,
@@ -55,7 +55,7 @@ def result_with(*checks, impl="mypkg.vit", **fields):
 
 
 def passing(impl="mypkg.vit"):
-    return result_with(impl=impl, max_error=3e-16, portrait=portrait([None, 0.0, *[3e-16] * 8]))
+    return result_with(impl=impl, max_error=3e-16, summary=model_summary([None, 0.0, *[3e-16] * 8]))
 
 
 def failing(impl="mypkg.vit", seen="Attention logits are scaled by 0.2041.", line=LINE):
@@ -72,7 +72,7 @@ def failing(impl="mypkg.vit", seen="Attention logits are scaled by 0.2041.", lin
         impl=impl,
         cause="scaling.attention",
         max_error=0.031,
-        portrait=portrait([None, 0.0, 1e-16, 0.2, *[0.031] * 6], diverges="blocks.0.attn.maps", attention=maps),
+        summary=model_summary([None, 0.0, 1e-16, 0.2, *[0.031] * 6], diverges="blocks.0.attn.maps", attention=maps),
     )
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from vitspec.compat import tomllib
-from vitspec.config import load_project
+from vitspec.config.options import from_command_line
+from vitspec.config.project import load_project
+from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.options import from_command_line
-from vitspec.settings import Settings
 
 FULL = """
 [tool.vitspec]

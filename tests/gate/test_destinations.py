@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from vitspec.cli import app
+from vitspec.config.lock import update_lock
 from vitspec.destinations import is_report
-from vitspec.lock import update_lock
 from vitspec.reporting.html import html_report
 from vitspec.reporting.json_report import json_report
 

@@ -242,7 +242,7 @@ def test_coverage_sees_the_models_lines(repo, run, command):
 
 @forks
 def test_a_library_is_loaded_once_and_never_hides_a_checkouts_own_copy(repo, run):
-    unseen = "import os, sys\nassert 'timm' not in sys.modules\n"
+    unverified = "import os, sys\nassert 'timm' not in sys.modules\n"
     marks = "import timm\nassert not hasattr(timm, 'tainted')\ntimm.tainted = True\n"
     (repo / "conftest.py").write_text(
         "import os, sys\n"
@@ -251,10 +251,10 @@ def test_a_library_is_loaded_once_and_never_hides_a_checkouts_own_copy(repo, run
         "        print('loaded', file=open('loads.txt', 'a'))\n"
         "sys.addaudithook(note)\n"
     )
-    names = [write_model(repo / f"user{n}.py", on_import(unseen + marks)).name for n in range(2)]
+    names = [write_model(repo / f"user{n}.py", on_import(unverified + marks)).name for n in range(2)]
     (repo / "fork/lib/timm").mkdir(parents=True)
     (repo / "fork/lib/timm/__init__.py").write_text("OWN = True")
-    write_model(repo / "fork/vit.py", on_import(f"{unseen}sys.path.insert(0, 'fork/lib')\nfrom timm import OWN"))
+    write_model(repo / "fork/vit.py", on_import(f"{unverified}sys.path.insert(0, 'fork/lib')\nfrom timm import OWN"))
     impls = [f"--impl={impl}" for impl in ("timm:test_vit", *names, "fork/vit.py")]
     done = run("pytest", "conformance", *impls, "--vit-examples=1", "-k", "shape.output")
     assert done.returncode == 0, done.stdout

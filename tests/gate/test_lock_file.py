@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vitspec.config import load_project
+from vitspec.config.lock import changes, entry_for, read_lock, update_lock
+from vitspec.config.plan import Plan
+from vitspec.config.project import load_project
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
-from vitspec.lock import changes, entry_for, read_lock, update_lock
-from vitspec.plan import Plan
-from vitspec.reporting.facts import fold_blocks, unfold_blocks
+from vitspec.folding import fold_blocks, unfold_blocks
+from vitspec.implementations.finding.registries import expand
 
 FACTS = {"norm_eps": 1e-6, "blocks.2.mlp.activation": "relu"} | {f"blocks.{index}.attn.heads": 3 for index in range(12)}
 
@@ -73,7 +74,9 @@ def test_an_entry_is_found_under_other_spellings(name, entry):
 
 
 def test_a_model_without_its_own_entry_is_told_so(repo):
-    own, borrower, stranger = Plan(load_project(), ["pkg/vit.py", "pkg.vit:ViT", "new"], {}, {"pkg.vit": FACTS}).jobs()
+    own, borrower, stranger = Plan(load_project(), ["pkg/vit.py", "pkg.vit:ViT", "new"], {}, {"pkg.vit": FACTS}).jobs(
+        expand
+    )
     assert (own.settings.locked, own.lock_note) == (FACTS, None)
     assert borrower.settings.locked == FACTS and "Compared with pkg.vit" in borrower.lock_note
     assert stranger.settings.locked is None and "has no entry for new, only for pkg.vit" in stranger.lock_note

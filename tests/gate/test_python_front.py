@@ -10,11 +10,11 @@ from gate_samples import DEPRECATED, FUSED, OTHER_EPS, SCALE_BY_WIDTH, write_mod
 from typer.testing import CliRunner
 
 import vitspec
-from vitspec.clauses.examination import Examination
 from vitspec.cli import app
 from vitspec.compat import hypothesis_home
-from vitspec.lock import read_lock
-from vitspec.settings import Settings
+from vitspec.config.lock import read_lock
+from vitspec.config.settings import Settings
+from vitspec.judging.run import SuiteRun
 
 
 def built(path, *edits):
@@ -86,7 +86,7 @@ def test_the_lock_does_not_depend_on_the_seed(repo):
 )
 def test_the_lock_fails_only_when_the_mathematics_changes(repo, edit, status, message):
     settings = Settings(locked=locked(repo), examples=2)
-    check = Examination(write_model(repo / "refactored.py", edit).name, settings).check("structure.locked")
+    check = SuiteRun(write_model(repo / "refactored.py", edit).name, settings).check("structure.locked")
     assert check.status == status and re.search(message, check.message), check.message
 
 

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from gate_samples import CASE, FACTS, LINE, failing, passing, portrait, result_with, unloadable, unrecognised
+from gate_samples import CASE, FACTS, LINE, failing, model_summary, passing, result_with, unloadable, unrecognised
 from markdown_it import MarkdownIt
 
 from vitspec.catalogue import CLAUSES
@@ -28,7 +28,7 @@ def awkward():
     result = failing(AWKWARD, f"{AWKWARD}\n::error::second line\n```\n<b id=x>", line)
     texts = {"case": AWKWARD, "headline": AWKWARD, "variants": (AWKWARD,), "roles": {AWKWARD: AWKWARD}}
     checks = (Check("shape.output", "waived", AWKWARD, waiver=AWKWARD), *result.checks[1:])
-    return replace(result, checks=checks, notes=(AWKWARD,), portrait=replace(result.portrait, **texts))
+    return replace(result, checks=checks, notes=(AWKWARD,), summary=replace(result.summary, **texts))
 
 
 class Page(HTMLParser):
@@ -118,7 +118,7 @@ def test_the_json_has_exactly_the_documented_fields():
 
 
 def test_numbers_that_are_not_finite_break_no_report():
-    result = replace(failing(), max_error=math.nan, portrait=portrait([None, 0.0, math.inf, *[math.nan] * 7]))
+    result = replace(failing(), max_error=math.nan, summary=model_summary([None, 0.0, math.inf, *[math.nan] * 7]))
     (written,) = json.loads(json_report([result]), parse_constant=pytest.fail)["results"]
     assert (written["max_error"], written["stages"][2]["error"]) == ("nan", "inf")
     assert len(Page(html_report([result])).all("img")) == 2

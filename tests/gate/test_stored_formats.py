@@ -15,13 +15,13 @@ import vitspec
 from tests.gate.stored import released
 from tests.models.catalogue import VARIANTS
 from tests.models.variants import Variant
-from vitspec.clauses.examination import Examination
+from vitspec.config.lock import read_lock
+from vitspec.config.settings import Settings
 from vitspec.destinations import is_report
-from vitspec.lock import read_lock
+from vitspec.judging.run import SuiteRun
 from vitspec.recovery.facts import default_facts, flatten
 from vitspec.reference.architecture import MlpSpec
 from vitspec.reporting.json_report import json_report
-from vitspec.settings import Settings
 
 STORED = Path(__file__).parent / "stored"
 FORMAT_1 = read_lock(STORED / "format-1.lock")
@@ -30,20 +30,20 @@ MODELS = ("rotary", "pooled", "distilled")
 
 
 def against(locked, name="rotary"):
-    return Examination(getattr(released, name), Settings(examples=1, locked=locked)).check("structure.locked")
+    return SuiteRun(getattr(released, name), Settings(examples=1, locked=locked)).check("structure.locked")
 
 
 @pytest.mark.parametrize("name", ["plain", "sincos_2d", "attention_pool", "many_at_once"])
 def test_a_lock_of_format_1_still_holds(name):
-    examination = Examination(Variant, Settings(VARIANTS[name], examples=1, locked=FORMAT_1[name]))
-    assert examination.check("structure.locked").status == "passed"
+    suite_run = SuiteRun(Variant, Settings(VARIANTS[name], examples=1, locked=FORMAT_1[name]))
+    assert suite_run.check("structure.locked").status == "passed"
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_released_lock_holds_and_would_be_written_again(name):
     locked = LOCK[f"released:{name}"]
     assert against(locked, name).status == "passed"
-    assert Examination(getattr(released, name), Settings()).fingerprint() == pytest.approx(locked, abs=1e-3)
+    assert SuiteRun(getattr(released, name), Settings()).fingerprint() == pytest.approx(locked, abs=1e-3)
 
 
 def test_an_absent_key_reads_as_its_default():
@@ -79,7 +79,7 @@ def keys_in(item, path=""):
 
 def test_a_report_holds_all_that_a_released_one_did():
     stored = json.loads((STORED / "7956195.json").read_text())
-    results = [Examination(result["impl"], Settings()).run() for result in stored["results"]]
+    results = [SuiteRun(result["impl"], Settings()).run() for result in stored["results"]]
     fresh = json.loads(json_report(results))
     assert is_report(STORED / "7956195.json")
     assert fresh["format"] == stored["format"] and keys_in(stored) <= keys_in(fresh)

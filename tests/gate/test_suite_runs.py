@@ -7,7 +7,7 @@ import pytest
 from gate_samples import SCALE_BY_WIDTH, check_of, results_in, write_model
 
 from vitspec.catalogue import CLAUSES
-from vitspec.lock import update_lock
+from vitspec.config.lock import update_lock
 
 CONVOLUTIONAL = """
 from torch import nn

@@ -1,20 +1,20 @@
 import torch
 
 from tests.models.variants import Variant
+from vitspec.config.settings import Settings
 from vitspec.porting.conversion import port, verify
 from vitspec.porting.host import Request
 from vitspec.porting.sides import open_model, quiet, recovered
-from vitspec.settings import Settings
-from vitspec.tracing.borrowing import Holdings
+from vitspec.tracing.weights import ModelContents
 
 VARIANT = "tests.models.variants:Variant"
 
 
 def trained(model, seed=1):
     """With weights that all differ, as after training."""
-    holdings = Holdings(model)
-    for name, tensor in holdings.draw(seed).items():
-        holdings.tensors[name].data.copy_(tensor)
+    contents = ModelContents(model)
+    for name, tensor in contents.draw(seed).items():
+        contents.tensors[name].data.copy_(tensor)
     return model.eval()
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tests.models.variants import Variant
 from vitspec.errors import VitspecError
 from vitspec.porting.checkpoints import loaded, read_checkpoint
-from vitspec.tracing.borrowing import Holdings
+from vitspec.tracing.weights import ModelContents
 
 STATE = variant().state_dict()
 
@@ -20,7 +20,7 @@ def prefixed(prefix):
 
 
 def weights_in(path, model=None):
-    return loaded(Holdings(model or Variant()), read_checkpoint(path), "Cannot load it")
+    return loaded(ModelContents(model or Variant()), read_checkpoint(path), "Cannot load it")
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from torch import nn
 from tests.models.catalogue import VARIANTS
 from tests.models.variants import Variant
 from vitspec.errors import VitspecError
-from vitspec.porting.conversion import Refusal, port, verify
-from vitspec.porting.differences import Effect
+from vitspec.port_results import Effect, Refusal
+from vitspec.porting.conversion import port, verify
 
 
 def agree(source, target):

@@ -5,11 +5,11 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from vitspec.clauses.outcome import Crash, Outcome, Unseen, broken
-from vitspec.clauses.specimen import Specimen
 from vitspec.errors import VitspecError, one_line
+from vitspec.measuring.case import ModelCase
+from vitspec.outcome import Crash, Outcome, Unverified, broken
 
-Judge = Callable[[Specimen], Outcome]
+Judge = Callable[[ModelCase], Outcome]
 JUDGES: dict[str, Judge] = {}
 
 
@@ -18,11 +18,11 @@ def judges(clause: str) -> Callable[[Judge], Judge]:
 
     def register(function: Judge) -> Judge:
         @functools.wraps(function)
-        def judge(specimen: Specimen) -> Outcome:
-            if clause not in specimen.outcomes:
-                with specimen.threads():
-                    specimen.outcomes[clause] = _settled(clause, function, specimen)
-            return specimen.outcomes[clause]
+        def judge(model: ModelCase) -> Outcome:
+            if clause not in model.outcomes:
+                with model.threads():
+                    model.outcomes[clause] = _settled(clause, function, model)
+            return model.outcomes[clause]
 
         JUDGES[clause] = judge
         return judge
@@ -30,11 +30,11 @@ def judges(clause: str) -> Callable[[Judge], Judge]:
     return register
 
 
-def _settled(clause: str, function: Judge, specimen: Specimen) -> Outcome:
+def _settled(clause: str, function: Judge, model: ModelCase) -> Outcome:
     try:
-        return function(specimen)
-    except Unseen as unseen:
-        return unseen.outcome
+        return function(model)
+    except Unverified as unverified:
+        return unverified.outcome
     except Crash as crash:
         return broken(crash.finding(clause))
     except VitspecError:

@@ -25,17 +25,17 @@ from vitspec.cli.common import (
     show,
 )
 from vitspec.compat import NO_PLUGIN_AUTOLOAD
-from vitspec.config import load_project
+from vitspec.config.lock import changes, entry_for, read_lock, update_lock
+from vitspec.config.options import from_command_line
+from vitspec.config.plan import Job, Plan
+from vitspec.config.project import load_project
 from vitspec.errors import VitspecError
-from vitspec.lock import changes, entry_for, read_lock, update_lock
-from vitspec.options import from_command_line
-from vitspec.plan import Job, Plan
 from vitspec.reporting.description import Description
 from vitspec.reporting.terminal import plain
 from vitspec.results import Facts
 
 if TYPE_CHECKING:
-    from vitspec.clauses.examination import Examination
+    from vitspec.judging.run import SuiteRun
 
 Answer = TypeVar("Answer")
 Impls = Annotated[list[str] | None, Argument(metavar="IMPL", help=f"{IMPL_HELP} By default, those in [tool.vitspec].")]
@@ -107,7 +107,7 @@ def describe(
     with plain_errors(BAD_SETUP):
         plan = Plan(load_project(), [impl], from_command_line(arg, given), lock={})
     with plain_errors(FAILED):
-        for job in plan.jobs():
+        for job in _jobs(plan):
             result = _examined(job, methodcaller("describe"))
             if result.error is not None:
                 raise VitspecError(result.error)
@@ -132,7 +132,7 @@ def lock(
         before = read_lock(project.lock_path)
         plan = Plan(project, impls or project.implementations, from_command_line(arg, given), lock={})
     fresh = {}
-    for job in plan.jobs():
+    for job in _jobs(plan):
         with plain_errors(FAILED, f"Cannot lock {job.impl}, so nothing was written. "):
             fresh[project.name(job.impl)] = _examined(job, methodcaller("fingerprint"))
     with plain_errors(BAD_SETUP):
@@ -140,13 +140,19 @@ def lock(
     show(plain("\n".join([*_lock_news(before, fresh), f"Wrote {project.lock_path}"])))
 
 
-def _examined(job: Job, question: Callable[["Examination"], Answer]) -> Answer:
+def _jobs(plan: Plan) -> list[Job]:
+    from vitspec.implementations.finding.registries import expand
+
+    return plan.jobs(expand)
+
+
+def _examined(job: Job, question: Callable[["SuiteRun"], Answer]) -> Answer:
     if job.error is not None:
         raise VitspecError(job.error)
-    from vitspec.clauses.examination import Examination
+    from vitspec.judging.run import SuiteRun
     from vitspec.workers.hosting import hosted
 
-    with hosted(Examination(job.impl, job.settings), job.impl, job.settings) as worker:
+    with hosted(SuiteRun(job.impl, job.settings), job.impl, job.settings) as worker:
         return worker.call(question)
 
 

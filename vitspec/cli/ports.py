@@ -23,10 +23,11 @@ from vitspec.cli.common import (
     plain_errors,
     show,
 )
-from vitspec.config import load_project
+from vitspec.config.options import from_command_line
+from vitspec.config.project import load_project
 from vitspec.destinations import Readers
 from vitspec.errors import VitspecError
-from vitspec.options import from_command_line
+from vitspec.port_results import Refusal
 from vitspec.reporting.terminal import plain, render
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ def convert(
     with plain_errors(FAILED), _tidy_termination(), closing(Readers([output])) as readers:
         try:
             done, content = conversion.convert(ours, theirs, output, as_built=as_built, progress=_progress)
-        except conversion.Refusal as refusal:
+        except Refusal as refusal:
             typer.echo(render(refusal_text(refusal)), err=True)
             raise typer.Exit(FAILED) from None
         with plain_errors(BAD_SETUP):
@@ -143,8 +144,8 @@ def _request(impl: str, assignments: Sequence[str], given: Mapping[str, Any], ch
     if checkpoint and not checkpoint.exists():
         raise VitspecError(f"There is no checkpoint {checkpoint}.")
     project.make_importable()
+    from vitspec.implementations.arguments.layers import with_layers
     from vitspec.porting.host import Request
-    from vitspec.subjects.layers import with_layers
 
     with_layers(settings.arguments)  # so that a slip in one counts as a wrong option
     return Request(impl, settings, checkpoint)

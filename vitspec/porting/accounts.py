@@ -4,35 +4,35 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from vitspec.porting.carrying import Carried, computed_from, is_gain
 from vitspec.porting.naming import folded
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
+from vitspec.porting.transfer import Transfer, computed_from, is_gain
 from vitspec.recovery.facts import role_in_words
 
 
-def notes(a: Side, b: Side, carried: Carried) -> Iterator[str]:
+def notes(a: Side, b: Side, moved: Transfer) -> Iterator[str]:
     gains = [role for role, source in b.roles.items() if is_gain(role, source.shape)]
     offsets = [role for role in gains if b.roles[role].pieces and b.roles[role].fixed is not None]
-    keys = [role for role in carried.dropped if role.endswith(".key.bias")]
-    frozen = (name for name in carried.sources if name not in b.trainable)
+    keys = [role for role in moved.dropped if role.endswith(".key.bias")]
+    frozen = (name for name in moved.sources if name not in b.trainable)
     table = _tensors(b, [POSITIONS])
     prefix, padded = _tensors(b, [PREFIX]) or table, _places_prefix(b) and not _places_prefix(a)
-    summed = carried.folded or (_is_sum(a, PREFIX) and not _is_sum(b, PREFIX))
+    summed = moved.folded or (_is_sum(a, PREFIX) and not _is_sum(b, PREFIX))
     shared = (role for role in a.roles if role in b.roles and not computed_from(b, role))
     computed = (name for role in shared for name in sorted(computed_from(a, role) & a.trainable))
     accounts = {
-        "A lacks these biases, so they are zeros in B": _tensors(b, (r for r in carried.filled if r not in gains)),
-        "A lacks these gains, so they are ones in B": _tensors(b, (role for role in carried.filled if role in gains)),
+        "A lacks these biases, so they are zeros in B": _tensors(b, (r for r in moved.filled if r not in gains)),
+        "A lacks these gains, so they are ones in B": _tensors(b, (role for role in moved.filled if role in gains)),
         "B lacks these key biases, which the softmax cancels, so they are dropped": _tensors(a, keys),
         "B lacks these, which are all zeros or all ones in A, so they are dropped": _tensors(
-            a, (role for role in carried.dropped if role not in keys)
+            a, (role for role in moved.dropped if role not in keys)
         ),
         "The prefix tokens and their positions are folded together, in": prefix if summed else "",
         "A gives its prefix tokens no positions, so their rows are zeros in": table if padded and not summed else "",
         "A computes from these, and B gets the result for images of this size": folded(computed),
         "B stores these gains as 1+g, so they are written less 1": _tensors(b, offsets),
         "B saves these but does not train them, and they now hold A's values": folded(
-            name for name in frozen if not carried.weights[name].equal(b.weights[name].double())
+            name for name in frozen if not moved.weights[name].equal(b.weights[name].double())
         ),
         "Nothing in A corresponds to these, so they are as B's constructor left them": folded(_unused(b)),
         "Nothing in B corresponds to these tensors of A, so they are left behind": folded(_unused(a)),

@@ -5,16 +5,17 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from vitspec.clauses.outcome import Unseen
-from vitspec.clauses.specimen import Specimen
 from vitspec.errors import VitspecError
-from vitspec.porting.differences import GELUS, Difference, part_at
+from vitspec.implementations.arguments.layers import with_layers
+from vitspec.implementations.loading import load
+from vitspec.measuring.case import ModelCase
+from vitspec.outcome import Unverified
+from vitspec.port_results import Difference
+from vitspec.porting.differences import GELUS, part_at
 from vitspec.porting.host import Host, Request
 from vitspec.porting.sides import Side
 from vitspec.recovery.facts import walk
 from vitspec.reference.architecture import ActivationSpec, Architecture, NormSpec
-from vitspec.subjects.layers import with_layers
-from vitspec.subjects.loading import load
 
 _MOST_TRIALS = 4  # each builds and recovers a model
 _SPELLINGS = {
@@ -69,11 +70,11 @@ def _may_be_layer(default: Any) -> bool:
 def _works(difference: Difference, before: Any, request: Request, guess: Mapping[str, Any]) -> bool:
     settings = replace(request.settings, arguments={**request.settings.arguments, **with_layers(guess)})
     try:
-        subject = load(request.target, settings)
-        specimen = Specimen(subject.build(subject.canonical()), settings)
-        with specimen.threads():
-            parts = list(walk(specimen.architecture))
-    except (VitspecError, Unseen):
+        implementation = load(request.target, settings)
+        model = ModelCase(implementation.build(implementation.canonical()), settings)
+        with model.threads():
+            parts = list(walk(model.architecture))
+    except (VitspecError, Unverified):
         return False  # the model does not take this guess
     if isinstance(before, ActivationSpec):
         flavours = {part.name for part in parts if isinstance(part, ActivationSpec) and part.name in GELUS}

@@ -15,7 +15,7 @@ from torch import Tensor
 from vitspec.compat import warnings_ignored
 from vitspec.errors import VitspecError, one_line
 from vitspec.porting.naming import some
-from vitspec.tracing.borrowing import Holdings, Weights
+from vitspec.tracing.weights import ModelContents, Weights
 
 State = dict[str, Tensor]  # by the keys of a state_dict
 
@@ -38,12 +38,12 @@ def read_checkpoint(path: Path) -> State:
         raise _damaged(path, error) from None
 
 
-def loaded(holdings: Holdings, state: State, what: str) -> Weights:
+def loaded(contents: ModelContents, state: State, what: str) -> Weights:
     """All the model's tensors after a strict load of `state`, in the precision of `state`. The model is unchanged.
 
     `what` opens the sentence of an error.
     """
-    expected = holdings.model.state_dict()
+    expected = contents.model.state_dict()
     state = _renamed(state, expected)
     resized = [
         f"{key} is {list(tensor.shape)}, not {list(expected[key].shape)}"
@@ -53,30 +53,30 @@ def loaded(holdings: Holdings, state: State, what: str) -> Weights:
     if resized:
         raise _misfit(what, some(resized, "; "))
     # The model's own load_state_dict does the work, since it may know keys from its older versions.
-    with holdings.lent({name: tensor.clone() for name, tensor in holdings.own().items()}):
+    with contents.lent({name: tensor.clone() for name, tensor in contents.own().items()}):
         try:
-            missing, spare = holdings.model.load_state_dict(state, strict=False)
+            missing, spare = contents.model.load_state_dict(state, strict=False)
         except RuntimeError as error:
             raise _misfit(what, one_line(error)) from None
-        weights = {name: tensor.data for name, tensor in holdings.tensors.items()}
+        weights = {name: tensor.data for name, tensor in contents.tensors.items()}
     if missing or spare:
         problems = {"it lacks": missing, "the model has no place for": spare}
         raise _misfit(what, "; ".join(f"{words} {some(keys)}" for words, keys in problems.items() if keys))
-    if broken := [name for name in weights if name in holdings.trainable and not weights[name].isfinite().all()]:
+    if broken := [name for name in weights if name in contents.trainable and not weights[name].isfinite().all()]:
         raise VitspecError(f"{what}: {some(broken)} hold NaN or infinity. Use an earlier checkpoint.")
-    usual, saved = usual_dtype(state.values()), saved_names(holdings)
+    usual, saved = usual_dtype(state.values()), saved_names(contents)
     for name, tensor in weights.items():
         if name not in saved:
-            weights[name] = holdings.tensors[name].detach().cpu()
+            weights[name] = contents.tensors[name].detach().cpu()
         elif tensor.is_floating_point():
             weights[name] = tensor.to(state[name].dtype if name in state else usual)
     return weights
 
 
-def state_of(holdings: Holdings, weights: Weights) -> State:
+def state_of(contents: ModelContents, weights: Weights) -> State:
     """The model's state_dict, if it held `weights`. No two entries share memory, which safetensors forbids."""
-    with holdings.lent(weights):
-        entries = holdings.model.state_dict().items()
+    with contents.lent(weights):
+        entries = contents.model.state_dict().items()
         return {
             key: tensor.clone(memory_format=torch.contiguous_format)
             for key, tensor in entries
@@ -84,10 +84,10 @@ def state_of(holdings: Holdings, weights: Weights) -> State:
         }
 
 
-def saved_names(holdings: Holdings) -> set[str]:
+def saved_names(contents: ModelContents) -> set[str]:
     """The tensors that a checkpoint holds."""
-    saved = {id(tensor) for tensor in holdings.model.state_dict(keep_vars=True).values()}
-    return {name for name, tensor in holdings.tensors.items() if id(tensor) in saved}
+    saved = {id(tensor) for tensor in contents.model.state_dict(keep_vars=True).values()}
+    return {name for name, tensor in contents.tensors.items() if id(tensor) in saved}
 
 
 def usual_dtype(tensors: Iterable[Tensor]) -> torch.dtype:

@@ -1,58 +1,26 @@
 """`diff`: do two models compute the same?"""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
-from vitspec.clauses.specimen import TOLERANCE
-from vitspec.clauses.verification import FRESH
+from vitspec.measuring.verification import FRESH
+from vitspec.port_results import Comparison, StageError
 from vitspec.porting.accounts import reasons
-from vitspec.porting.carrying import carry, errors_by_role, unmatched
-from vitspec.porting.differences import Difference, Effect, differences, has_rounded_constants
+from vitspec.porting.differences import differences, has_rounded_constants
 from vitspec.porting.host import Host, Request
-from vitspec.porting.measuring import ROUNDED, Run, StageError, images_for, run, stage_errors
-from vitspec.porting.mismatches import Mismatch, mismatches
+from vitspec.porting.measuring import ROUNDED, Run, images_for, run, stage_errors
+from vitspec.porting.mismatches import mismatches
 from vitspec.porting.naming import some
 from vitspec.porting.pairing import paired
 from vitspec.porting.sides import POSITIONS, Progress, Side, open_model, quiet, recovered
+from vitspec.porting.transfer import errors_by_role, transfer, unmatched
 from vitspec.recovery.facts import headline
+from vitspec.results import TOLERANCE
 
 # "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
 Choice = Literal["given", "drawn", "own"]
 
 _FLOAT64_ROUNDING = 1e-14  # of a weight that went through a sum or two
-
-
-@dataclass(frozen=True)
-class Comparison:
-    names: tuple[str, str]
-    headlines: tuple[str, str]
-    weights: str  # which were used, in words
-    separate: bool  # each side ran on weights of its own
-    differences: tuple[Difference, ...]
-    mismatches: tuple[Mismatch, ...] = ()
-    stages: tuple[StageError, ...] = ()  # between the two references
-    outputs: tuple[StageError, ...] = ()  # between the two models themselves; empty if they take different images
-    tolerance: float = TOLERANCE
-    doubts: tuple[str, ...] = ()  # each rules out equivalence
-    notes: tuple[str, ...] = ()
-
-    @property
-    def diverges(self) -> StageError | None:
-        """The first stage that does. Heads may come in any order, so maps count only if their block's result does."""
-        over = [stage for stage in (*self.stages, *self.outputs) if stage.error > self.tolerance]
-        names = {stage.name for stage in over}
-        counted = (one for one in over if not one.name.endswith(".maps") or _after_maps(one.name) in names)
-        return next(counted, None)
-
-    @property
-    def decisive(self) -> list[Difference]:
-        """The differences that rule out equivalence. Between two checkpoints, a bias of zeros is as good as none."""
-        harmless = (Effect.NONE, Effect.TENSOR) if self.separate else (Effect.NONE,)
-        return [difference for difference in self.differences if difference.effect not in harmless]
-
-    @property
-    def equivalent(self) -> bool:
-        return bool(self.outputs) and not (self.diverges or self.decisive or self.doubts)
 
 
 def compare(first: Request, second: Request, weights: Choice = "given", progress: Progress = quiet) -> Comparison:
@@ -139,7 +107,7 @@ def _receiving(giver: Side, receiver: Side) -> Side:
     writable = receiver.saved | receiver.trainable
     if giver.architecture.positions == receiver.architecture.positions == "fixed":
         writable -= receiver.roles[POSITIONS].names  # to overwrite a computed table would hide a slip in its formula
-    return replace(receiver, weights=carry(giver, receiver, writable).weights)
+    return replace(receiver, weights=transfer(giver, receiver, writable).weights)
 
 
 def _obstacles(giver: Side, receiver: Side) -> list[str]:
@@ -150,16 +118,12 @@ def _origin(side: Side) -> str:
     return f"from {side.origin}" if side.origin else "as built"
 
 
-def _after_maps(stage: str) -> str:
-    return stage.replace(".attn.maps", ".attended")
-
-
 def _doubts(side: Side, measured: Run) -> list[str]:
-    if measured.infidelity <= TOLERANCE:
+    if measured.reference_error <= TOLERANCE:
         return []
     return [
-        f"{side.label} leaves its own recovered architecture by {measured.infidelity:.1e} on a batch under no_grad. "
-        "It may mix images, draw random numbers or take another path there. `vitspec check` finds the line."
+        f"{side.label} leaves its own recovered architecture by {measured.reference_error:.1e} on a batch under "
+        "no_grad. It may mix images, draw random numbers or take another path there. `vitspec check` finds the line."
     ]
 
 

@@ -1,35 +1,26 @@
 """`convert`: write one model's weights under another's names and layouts."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors.torch import load, save
 
-from vitspec.clauses.specimen import TOLERANCE
 from vitspec.destinations import check_checkpoint_path, named_files
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
+from vitspec.port_results import Conversion, Difference, Effect, Refusal
 from vitspec.porting.accounts import notes, reasons
 from vitspec.porting.advice import argument_for
-from vitspec.porting.carrying import carry, errors_by_role, narrowed, unmatched
 from vitspec.porting.checkpoints import State, usual_dtype
 from vitspec.porting.comparison import returned_errors, tolerance_for
-from vitspec.porting.differences import Difference, Effect, differences, with_shifts_undone
+from vitspec.porting.differences import differences, with_shifts_undone
 from vitspec.porting.host import Host, Request
 from vitspec.porting.measuring import distance, images_for, reference_stages, run
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.sides import Progress, Side, open_model, quiet, recovered
+from vitspec.porting.transfer import downcast, errors_by_role, transfer, unmatched
+from vitspec.results import TOLERANCE
 from vitspec.workers.memory import leaving_no_waste
-
-
-class Refusal(VitspecError):
-    """B cannot compute what A does, whatever its weights."""
-
-    def __init__(self, obstacles: Iterable[Difference], reasons: Iterable[str] = ()) -> None:
-        self.obstacles, self.reasons = tuple(obstacles), tuple(reasons)
-        told = [*(f"{one.what}: {one.a} in A, {one.b} in B." for one in self.obstacles), *self.reasons]
-        super().__init__(f"B cannot express A. {' '.join(told)}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,19 +31,6 @@ class Port:
     state: State
     differences: tuple[Difference, ...]
     notes: tuple[str, ...]  # all that was filled, dropped, folded or left as it was
-
-
-@dataclass(frozen=True)
-class Conversion:
-    path: Path
-    origin: str
-    tensors: int
-    dtype: str
-    warnings: tuple[Difference, ...]
-    arguments: Mapping[Difference, str]  # for a warning, the KEY=VALUE for B that removes it
-    notes: tuple[str, ...]
-    error: float  # between the outputs of the two models, in float64
-    matched_error: float | None  # once B has A's eps and GELU; None if it has them already
 
 
 def convert(
@@ -114,11 +92,11 @@ def port(a: Side, b: Side) -> Port:
     a, b, found = pair.a, pair.b, tuple(differences(pair))
     if obstacles := [one for one in found if one.effect is Effect.STRUCTURE]:
         raise Refusal(obstacles)
-    carried = carry(a, b, b.saved)
-    weights = narrowed(carried, a)
+    moved = transfer(a, b, b.saved)
+    weights = downcast(moved, a)
     if wrong := unmatched(errors_by_role(a, replace(b, weights=weights))):
         raise Refusal([one for one in found if one.effect is Effect.TENSOR], reasons(a, b, wrong))
-    return Port(pair, b.worker.call(Host.state_of, weights), found, tuple(notes(a, b, carried)))
+    return Port(pair, b.worker.call(Host.state_of, weights), found, tuple(notes(a, b, moved)))
 
 
 def verify(ported: Port, state: State) -> tuple[float, float | None]:
@@ -133,12 +111,15 @@ def verify(ported: Port, state: State) -> tuple[float, float | None]:
             replace(b, architecture=with_shifts_undone(b.architecture, ported.differences)), images
         )
         matched = max(distance(stages[stage], output[:1]) for stage, output in ours.returned.items())
-    unexplained, infidelity = error if matched is None else matched, max(ours.infidelity, theirs.infidelity)
-    if unexplained > tolerance_for(a, b, errors_by_role(a, b)) or infidelity > TOLERANCE:
-        culprit = a if ours.infidelity > theirs.infidelity else b
+    unexplained, reference_error = (
+        error if matched is None else matched,
+        max(ours.reference_error, theirs.reference_error),
+    )
+    if unexplained > tolerance_for(a, b, errors_by_role(a, b)) or reference_error > TOLERANCE:
+        culprit = a if ours.reference_error > theirs.reference_error else b
         raise VitspecError(
-            f"The converted weights give outputs that are off by {max(unexplained, infidelity):.1e}, and no difference "
-            f"of architecture explains it. Nothing was written. Run `vitspec check {culprit.request.name}`: it may mix "
-            "images, draw random numbers in eval mode, or take another path under no_grad."
+            f"The converted weights give outputs that are off by {max(unexplained, reference_error):.1e}, and no "
+            f"difference of architecture explains it. Nothing was written. Run `vitspec check {culprit.request.name}`: "
+            "it may mix images, draw random numbers in eval mode, or take another path under no_grad."
         )
     return error, matched

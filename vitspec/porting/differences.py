@@ -3,43 +3,17 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from enum import Enum
 from os.path import commonprefix
 from typing import Any
 
+from vitspec.port_results import Difference, Effect, Place
 from vitspec.porting.naming import folded
 from vitspec.porting.pairing import Pair, tail
 from vitspec.porting.sides import POSITIONS, Side
 from vitspec.recovery.facts import site_of
-from vitspec.recovery.sheets import NEARLY, same
+from vitspec.recovery.views import NEARLY, same
 from vitspec.reference import architecture as specs
 from vitspec.results import Location
-
-
-class Effect(Enum):
-    NONE = "cannot change any output"
-    SHIFT = "only shifts the numbers"
-    TENSOR = "one side has a tensor that the other lacks, so the weights decide"
-    OUTPUT = "the two return other things from the same computation"
-    STRUCTURE = "no weights can make up for it"
-
-
-@dataclass(frozen=True)
-class Place:
-    part: str  # of the reference, with runs of blocks folded: "blocks.0-11.mlp.activation"
-    in_a: Location | None
-    in_b: Location | None
-
-
-@dataclass(frozen=True)
-class Difference:
-    what: str
-    a: str
-    b: str
-    effect: Effect
-    places: tuple[Place, ...]
-    paths: tuple[str, ...] = ()  # into the architecture
-    wanted: Any = None  # A's value there
 
 
 @dataclass(frozen=True)

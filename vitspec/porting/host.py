@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitspec.clauses.outcome import Crash, Unseen
-from vitspec.clauses.specimen import Outputs, Specimen, first_trace
+from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.implementations.loading import load
+from vitspec.implementations.running.observation import InputShape
+from vitspec.measuring.case import ModelCase, Outputs, first_trace
+from vitspec.outcome import Crash, Unverified
 from vitspec.porting import checkpoints
 from vitspec.porting.checkpoints import State
 from vitspec.recovery.outputs import Binding
 from vitspec.recovery.sources import WeightMap
 from vitspec.reference.architecture import Architecture
 from vitspec.results import Finding, Location
-from vitspec.settings import Settings
-from vitspec.subjects.loading import load
-from vitspec.subjects.observation import InputShape
-from vitspec.tracing.borrowing import Weights, cast
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.trust import check_tracing
+from vitspec.tracing.weights import Weights, cast
 from vitspec.workers.child import unhurried
 from vitspec.workers.memory import release_memory
 
@@ -68,7 +68,7 @@ class Recovered:
 
 
 class Host:
-    specimen: Specimen  # it is only ever run, so it keeps no trace
+    case: ModelCase  # it is only ever run, so it keeps no trace
     defaults: Mapping[str, Any]  # of the constructor's arguments
 
     def __init__(self, request: Request, label: str) -> None:
@@ -80,62 +80,62 @@ class Host:
         request = self.request
         with unhurried(f"reading {request.checkpoint}"):
             state = checkpoints.read_checkpoint(request.checkpoint) if request.checkpoint else None
-        subject = load(request.target, request.settings)
-        built = subject.own(pretrained=published and state is None)
-        self.specimen, self.defaults = Specimen(built, request.settings, request.settings.seed), subject.arguments()
+        implementation = load(request.target, request.settings)
+        built = implementation.own(pretrained=published and state is None)
+        self.case, self.defaults = ModelCase(built, request.settings, request.settings.seed), implementation.arguments()
         if state is None:
             weights, origin = self.constructed(), request.name if built.pretrained else None
         else:
             weights = self.loaded(state, f"Cannot load {request.checkpoint} into {request.name}")
             origin = str(request.checkpoint)
-        holdings = self.specimen.holdings
+        contents = self.case.contents
         return Contents(
             weights,
             origin,
-            frozenset(holdings.trainable),
-            frozenset(checkpoints.saved_names(holdings)),
+            frozenset(contents.trainable),
+            frozenset(checkpoints.saved_names(contents)),
             built.input_shape,
             str(next(built.model.parameters()).device),
             built.borrowed,
-            self.specimen.is_small,
+            self.case.is_small,
         )
 
     def recover(self) -> Recovered:
         recovered = self._recovered()
-        if not self.specimen.is_small:
+        if not self.case.is_small:
             release_memory()
         return recovered
 
     def constructed(self) -> Weights:
         """A checkpoint is only ever lent to the model, which so keeps its initial values."""
-        return {name: tensor.detach().cpu() for name, tensor in self.specimen.holdings.tensors.items()}
+        return {name: tensor.detach().cpu() for name, tensor in self.case.contents.tensors.items()}
 
     def draw(self, seed: int) -> Weights:
-        return self.specimen.holdings.draw(seed)
+        return self.case.contents.draw(seed)
 
     def loaded(self, state: State, what: str) -> Weights:
-        return checkpoints.loaded(self.specimen.holdings, state, what)
+        return checkpoints.loaded(self.case.contents, state, what)
 
     def state_of(self, weights: Weights) -> State:
-        return checkpoints.state_of(self.specimen.holdings, weights)
+        return checkpoints.state_of(self.case.contents, weights)
 
     def images(self, count: int, salt: int) -> Tensor:
-        return self.specimen.images(count, salt)
+        return self.case.images(count, salt)
 
     def run(self, weights: Weights, images: Tensor) -> Outputs:
         """In float64. Not calmed: a dropout that is left on in eval mode must show."""
-        specimen = self.specimen
+        case = self.case
         try:
-            running = specimen.running(cast(weights, torch.float64), f"on a batch of {len(images)}")
-            with specimen.threads(), running, Float64(calm=False).running(), torch.no_grad():
-                return specimen.call(images)
+            running = case.running(cast(weights, torch.float64), f"on a batch of {len(images)}")
+            with case.threads(), running, Float64(mean_dropout=False).running(), torch.no_grad():
+                return case.call(images)
         except Crash as crash:
             raise Unrecovered(
                 f"Cannot run {self.label} ({self.request.name}). {crash}{line_of(crash.location)}"
             ) from None
 
     def _recovered(self) -> Recovered:
-        traced = Specimen(self.specimen.built, self.specimen.settings, self.specimen.seed)
+        traced = ModelCase(self.case.built, self.case.settings, self.case.seed)
         opening = f"The architecture of {self.label} ({self.request.name}) was not recovered."
         try:
             with traced.threads():
@@ -143,10 +143,12 @@ class Host:
                 architecture, recovery = traced.architecture, traced.recovery
         except Crash as crash:
             raise Unrecovered(f"{opening} {crash}{line_of(crash.location)}") from None
-        except Unseen as unseen:
-            faults = traced.recovery.findings if unseen.outcome.because not in (None, "shape.output") else ()
+        except Unverified as unverified:
+            faults = traced.recovery.findings if unverified.outcome.because not in (None, "shape.output") else ()
             told = [f"{one.clause}: {one.seen} {one.expected}{line_of(one.location)}" for one in faults[:1]]
-            raise Unrecovered(" ".join([opening, *(told or [f"{unseen}{line_of(unseen.outcome.location)}"])])) from None
+            raise Unrecovered(
+                " ".join([opening, *(told or [f"{unverified}{line_of(unverified.outcome.location)}"])])
+            ) from None
         return Recovered(architecture, recovery.weights, recovery.sites, recovery.outputs, recovery.findings)
 
 

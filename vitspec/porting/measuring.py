@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.clauses.specimen import split_batch, suitable_threads
+from vitspec.measuring.case import split_batch, suitable_threads
+from vitspec.port_results import StageError
 from vitspec.porting.host import Host, Unrecovered
 from vitspec.porting.sides import Side
 from vitspec.recovery.outputs import with_head_means
-from vitspec.recovery.rebuilding import filled, skeleton
-from vitspec.recovery.sheets import relative_error
+from vitspec.recovery.rebuilding import build_empty, load_weights
+from vitspec.recovery.views import relative_error
 from vitspec.reference.architecture import ActivationSpec, PoolSpec
 from vitspec.reference.variants import Activation, Pool
-from vitspec.tracing.borrowing import cast
+from vitspec.tracing.weights import cast
 from vitspec.workers.memory import leaving_no_waste
 
 Stages = Mapping[str, Tensor]
@@ -31,15 +32,9 @@ class Run:
     returned: Stages  # by the model itself, laid out as the reference's stages; NaN where it returns nothing
 
     @property
-    def infidelity(self) -> float:
+    def reference_error(self) -> float:
         """How far the model is from the reference that was recovered from it."""
         return max(distance(output[:1], self.stages[stage]) for stage, output in self.returned.items())
-
-
-@dataclass(frozen=True)
-class StageError:
-    name: str
-    error: float  # max|B - A| / max|A|; infinite if the shapes differ
 
 
 def images_for(side: Side) -> Tensor:
@@ -80,7 +75,7 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 def _reference_stages(side: Side, images: Tensor) -> Stages:
     weights = cast(side.weights, torch.float64)
     with torch.no_grad(), suitable_threads(side.is_small):
-        stages = filled(skeleton(side.architecture), side.roles, weights).stages(images[:1])
+        stages = load_weights(build_empty(side.architecture), side.roles, weights).stages(images[:1])
     return with_head_means(stages, side.outputs)
 
 

@@ -8,23 +8,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vitspec.porting.carrying import effective
+from vitspec.port_results import Mismatch
 from vitspec.porting.host import Host
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
+from vitspec.porting.transfer import effective
 from vitspec.recovery.facts import role_in_words
-from vitspec.recovery.sheets import NEARLY, relative_error, same
+from vitspec.recovery.views import NEARLY, relative_error, same
 
 _PACKED = re.compile(r"\.(query|key|value|fc1|gate)\.(?=weight|bias)")  # roles that often share one tensor
 _CHANCE = 5  # standard errors, within which a correlation or a change of spread is put down to chance
 _HALVES = (torch.float16, torch.bfloat16)
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    role: str
-    in_a: tuple[str, ...]  # the tensors that play the role
-    in_b: tuple[str, ...]
-    problem: str  # what B's tensor is or does: "is transposed"
 
 
 def mismatches(a: Side, b: Side, roles: Sequence[str]) -> Iterator[Mismatch]:
@@ -49,7 +42,9 @@ def mismatches(a: Side, b: Side, roles: Sequence[str]) -> Iterator[Mismatch]:
             suspect.rescaled,
         )
         problem = next(filter(None, (test() for test in tests)), f"differs by {relative_error(theirs, ours):.1e}")
-        yield Mismatch(role, tuple(a.names(role)) if role in a.roles else (), tuple(b.names(role)), problem)
+        yield Mismatch(
+            role_in_words(role), tuple(a.names(role)) if role in a.roles else (), tuple(b.names(role)), problem
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 from vitspec.porting.host import Contents, Host, Recovered, Request
 from vitspec.recovery.sources import Piece
 from vitspec.reference.architecture import StepSpec
-from vitspec.tracing.borrowing import Weights
+from vitspec.tracing.weights import Weights
 from vitspec.workers.hosting import Worker, hosted
 
 Progress = Callable[[str], None]  # told of each step as it begins

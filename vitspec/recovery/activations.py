@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from vitspec.recovery.sheets import NEARLY, noise, same
+from vitspec.recovery.views import NEARLY, noise, same
 from vitspec.reference.architecture import ActivationSpec
 from vitspec.reference.variants import ACTIVATIONS
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.recovery.notebook import Fault, Lost, Outside
-from vitspec.recovery.sheets import Sheet, labels_of, places, scrambled_at
+from vitspec.recovery.reading import Outside, Unrecognised, Violation
 from vitspec.recovery.sources import ABSENT
+from vitspec.recovery.views import TensorView, labels_of, places, scrambled_at
 from vitspec.tracing import products
 from vitspec.tracing.graph import Node, Value, between, reads
 
-SPLIT_MEND = "Split the features, then move the heads forward: x.reshape(B, T, heads, d).transpose(1, 2)."
+SPLIT_HINT = "Split the features, then move the heads forward: x.reshape(B, T, heads, d).transpose(1, 2)."
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
     """One operand of q·k, for all heads."""
 
-    operand: Sheet  # [tokens, heads, size]
+    operand: TensorView  # [tokens, heads, size]
     low: Tensor  # [heads, size]: the projected column in each place; where two are mixed, the lower
     high: Tensor
 
@@ -27,19 +27,19 @@ class Side:
 @dataclass(frozen=True, eq=False)
 class Scores:
     sides: tuple[Side, Side]
-    sheet: Sheet  # [heads, tokens of the first side, tokens of the second]
+    view: TensorView  # [heads, tokens of the first side, tokens of the second]
 
 
 @dataclass(frozen=True, eq=False)
-class Mix:
+class ValueProduct:
     swapped: bool  # the sum runs over the scores' first side, so that side holds the keys
-    weights: Sheet  # [heads, queries, keys]
+    weights: TensorView  # [heads, queries, keys]
     columns: Tensor  # [heads, size] of the projection
-    values: Sheet  # [keys, heads, size]
-    gives: Sheet  # [queries, heads * size]
+    values: TensorView  # [keys, heads, size]
+    gives: TensorView  # [queries, heads * size]
 
 
-def read_scores(projected: Sheet, nodes: Sequence[Node]) -> Scores:
+def read_scores(projected: TensorView, nodes: Sequence[Node]) -> Scores:
     count, width = projected.shape
     sides = [tuple(dict.fromkeys(products.operands(node)[side] for node in nodes)) for side in (0, 1)]
     path = between(projected.values, [*sides[0], *sides[1]])
@@ -73,18 +73,18 @@ def read_scores(projected: Sheet, nodes: Sequence[Node]) -> Scores:
         raise Outside("heads of different sizes", nodes[0].location)
     first, second = (
         Side(
-            Sheet(sides[side], torch.stack([head[1][side] for head in found], dim=1)),
+            TensorView(sides[side], torch.stack([head[1][side] for head in found], dim=1)),
             torch.stack([head[2][side] for head in found]),
             torch.stack([head[3][side] for head in found]),
         )
         for side in (0, 1)
     )
-    sheet = Sheet(tuple(outputs), torch.stack([head[0] for head in found]))
-    _check_pairs(sheet.index >= 0, nodes[0])
-    return Scores((first, second), sheet)
+    view = TensorView(tuple(outputs), torch.stack([head[0] for head in found]))
+    _check_pairs(view.index >= 0, nodes[0])
+    return Scores((first, second), view)
 
 
-def read_mix(projected: Sheet, scores: Sheet, nodes: Sequence[Node]) -> Mix:
+def read_value_product(projected: TensorView, scores: TensorView, nodes: Sequence[Node]) -> ValueProduct:
     """`scores` is [heads, one side, the other]; `projected` has a row for each key."""
     heads, firsts, seconds = scores.shape
     weight_sides = [int(not reads(products.operands(node)[0], scores.values)) for node in nodes]
@@ -100,14 +100,16 @@ def read_mix(projected: Sheet, scores: Sheet, nodes: Sequence[Node]) -> Mix:
         weight, value = products.operands(node)[side], products.operands(node)[1 - side]
         label = products.rows(node, side, labels_of(weight, weight_labels)) - 1
         if label.min() < 0:
-            raise Lost("attention weights that are pooled or rebuilt before they meet the values", node.location)
+            raise Unrecognised(
+                "attention weights that are pooled or rebuilt before they meet the values", node.location
+            )
         head, first, second = label // (firsts * seconds), label // seconds % firsts, label % seconds
         swapped = bool((first != first[..., :1]).any())
         query, key = (second, first) if swapped else (first, second)
         tokens, columns = _rows(projected, node, 1 - side, value_labels, summed_over_tokens=True)
         if (head != head[:, :1, :1]).any() or (query != query[..., :1]).any() or (key != tokens[:, None]).any():
             seen = "The attention weights meet the values of other tokens than the keys that they were made from."
-            raise Fault("structure.heads", seen, SPLIT_MEND, node.location)
+            raise Violation("structure.heads", seen, SPLIT_HINT, node.location)
         size, queries = columns.shape[-1], seconds if swapped else firsts
         parts = products.rows(node, side, weights[weight]), products.rows(node, 1 - side, values[value]).mT
         for slab, results in enumerate(products.results(node, side, outputs[node.output])):
@@ -121,22 +123,22 @@ def read_mix(projected: Sheet, scores: Sheet, nodes: Sequence[Node]) -> Mix:
     if len(found) != heads or any(part.min() < 0 for home in found.values() for part in home):
         raise Outside("attention maps that are combined before they meet the values", nodes[0].location)
     maps, read, gives, columns = (torch.stack([found[head][part] for head in range(heads)]) for part in range(4))
-    return Mix(
+    return ValueProduct(
         swapped,
-        Sheet(tuple(weights), maps),
+        TensorView(tuple(weights), maps),
         columns,
-        Sheet(tuple(values), read.transpose(0, 1)),
-        Sheet(tuple(outputs), gives.transpose(0, 1).flatten(1)),
+        TensorView(tuple(values), read.transpose(0, 1)),
+        TensorView(tuple(outputs), gives.transpose(0, 1).flatten(1)),
     )
 
 
-def operand_rows(projected: Sheet, node: Node, side: int) -> tuple[Tensor, Tensor]:
+def operand_rows(projected: TensorView, node: Node, side: int) -> tuple[Tensor, Tensor]:
     operand = products.operands(node)[side]
     return _rows(projected, node, side, projected.labels(between(projected.values, [operand])))
 
 
 def _rows(
-    projected: Sheet, node: Node, side: int, labels: Mapping[Value, Tensor], summed_over_tokens: bool = False
+    projected: TensorView, node: Node, side: int, labels: Mapping[Value, Tensor], summed_over_tokens: bool = False
 ) -> tuple[Tensor, Tensor]:
     """An operand's tokens [G, tokens] and columns [G, tokens, size], once it is sure that heads stay within a token."""
     operand, width = products.operands(node)[side], projected.shape[1]
@@ -159,7 +161,7 @@ def _rows(
         or not (steady and shared)
     ):
         seen = "Heads are split across tokens: one head holds features of some tokens and others' of the rest."
-        raise Fault("structure.heads", seen, SPLIT_MEND, scrambled_at(projected, operand) or node.location)
+        raise Violation("structure.heads", seen, SPLIT_HINT, scrambled_at(projected, operand) or node.location)
     return tokens[..., 0], columns
 
 
@@ -170,8 +172,8 @@ def _check_pairs(met: Tensor, node: Node) -> None:
     count = met.shape[1]
     if (met == torch.eye(count, dtype=torch.bool)).all():
         seen = "Each token attends only to itself: attention runs along the batch axis instead of the token axis."
-        mend = "nn.MultiheadAttention and nn.TransformerEncoderLayer take [T, B, D] unless given batch_first=True."
-        raise Fault("permutation.reach", seen, mend, node.location)
+        hint = "nn.MultiheadAttention and nn.TransformerEncoderLayer take [T, B, D] unless given batch_first=True."
+        raise Violation("permutation.reach", seen, hint, node.location)
     if (met == met[:1, :1]).all() or (met == met[:1, :, :1]).all():
         left_out = count - int(met[0].any(0).sum().clamp(max=met[0].any(1).sum()))
         raise Outside(f"attention that leaves {left_out} of {count} tokens out of its queries or keys", node.location)

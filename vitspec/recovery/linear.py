@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.recovery.notebook import Lost, Notebook, Outside
 from vitspec.recovery.provenance import element_numbers, expand, expand_matrix
-from vitspec.recovery.sheets import Sheet, constants, labels_of, places
+from vitspec.recovery.reading import Outside, Reading, Unrecognised
 from vitspec.recovery.slices import Slice, summed
 from vitspec.recovery.sources import ABSENT, Source, stack_rows
+from vitspec.recovery.views import TensorView, constants, labels_of, places
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
 
 
-class Misread(Lost):
-    """A row of the operand is not one whole row of the sheet. The caller knows which clause that breaks."""
+class Misaligned(Unrecognised):
+    """A row of the operand is not one whole row of the view. The caller knows which clause that breaks."""
 
     def __init__(self, how: str, node: Node, operand: Value | None = None) -> None:
         super().__init__(f"a linear layer reads {how}", node.location)
@@ -29,8 +29,8 @@ SCRAMBLED, PARTIAL, POOLED = "pieces of several tokens at once", "only part of a
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    reads: Sheet  # [rows, inputs]
-    gives: Sheet  # [rows, outputs], bias included
+    reads: TensorView  # [rows, inputs]
+    gives: TensorView  # [rows, outputs], bias included
     weight: Source  # [outputs, inputs]
     bias: Source  # zeros where there is none
     order: Tensor  # the rows as the model has them
@@ -40,11 +40,11 @@ class Linear:
     def location(self) -> Location | None:
         return self.nodes[0].location
 
-    def assign(self, book: Notebook, part: str, outputs: Tensor | slice = slice(None)) -> bool:
+    def assign(self, reading: Reading, part: str, outputs: Tensor | slice = slice(None)) -> bool:
         """Give some outputs to a layer of the reference. Returns whether they have a bias."""
         bias = self.bias[outputs]
-        present = not book.is_nothing(bias)
-        book.assign(part, self.location, weight=self.weight[outputs], bias=bias if present else None)
+        present = not reading.is_nothing(bias)
+        reading.assign(part, self.location, weight=self.weight[outputs], bias=bias if present else None)
         return present
 
 
@@ -52,9 +52,9 @@ def operand_values(nodes: Sequence[Node]) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(products.activation(node) for node in nodes))
 
 
-def linear_after(sheet: Sheet, nodes: Sequence[Node], scope: Scope) -> Linear:
-    labels = sheet.labels(between(sheet.values, operand_values(nodes)))
-    return read_linear(nodes, labels, sheet.shape, scope)
+def linear_after(view: TensorView, nodes: Sequence[Node], scope: Scope) -> Linear:
+    labels = view.labels(between(view.values, operand_values(nodes)))
+    return read_linear(nodes, labels, view.shape, scope)
 
 
 def linear_as_it_lies(nodes: Sequence[Node], order: Tensor, scope: Scope) -> Linear:
@@ -62,12 +62,14 @@ def linear_as_it_lies(nodes: Sequence[Node], order: Tensor, scope: Scope) -> Lin
     value = products.activation(nodes[0])
     index = products.rows(nodes[0], products.operands(nodes[0]).index(value), element_numbers(value)).flatten(0, 1)
     if len(index) != len(order):
-        raise Lost(f"a linear layer reads {len(index)} rows where {len(order)} tokens were expected", nodes[0].location)
-    return linear_after(Sheet((value,), index[order.argsort()]), nodes, scope)
+        raise Unrecognised(
+            f"a linear layer reads {len(index)} rows where {len(order)} tokens were expected", nodes[0].location
+        )
+    return linear_after(TensorView((value,), index[order.argsort()]), nodes, scope)
 
 
 def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Sequence[int], scope: Scope) -> Linear:
-    """`labels` number the elements of a [rows, inputs] sheet of this `shape`, as they reach the operands."""
+    """`labels` number the elements of a [rows, inputs] view of this `shape`, as they reach the operands."""
     count, width = shape
     inputs, outputs = places(operand_values(nodes)), places([node.output for node in nodes])
     reads = torch.full((count, width), ABSENT)
@@ -92,7 +94,9 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
             reads[rows[:, None], columns] = where[:, in_order]
             weight = expand_matrix(matrix, entries, in_order)
             if not weight.is_plain:
-                raise Lost("a weight matrix that is scaled or computed, not one of the model's tensors", node.location)
+                raise Unrecognised(
+                    "a weight matrix that is scaled or computed, not one of the model's tensors", node.location
+                )
             vacant = (one for one in layers if one.gives[rows].max() < 0 and torch.equal(one.columns, columns))
             home = next((one for one in vacant if weight.is_like(one.weight)), None)
             if home is None:
@@ -101,25 +105,27 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
             order += rows.tolist()
     if all(len(layer.columns) == width for layer in layers):
         weight = stack_rows([layer.weight for layer in layers])
-        gives = Sheet(tuple(outputs), torch.cat([layer.gives for layer in layers], dim=1))
+        gives = TensorView(tuple(outputs), torch.cat([layer.gives for layer in layers], dim=1))
     elif whole := summed(layers, tuple(outputs), width, scope):
         weight, gives = whole
     else:
-        raise Misread(PARTIAL, nodes[0])
+        raise Misaligned(PARTIAL, nodes[0])
     if not gives.is_complete:
-        raise Misread("only some of the tokens", nodes[0])
+        raise Misaligned("only some of the tokens", nodes[0])
     gives, bias = _with_bias(gives, scope)
-    return Linear(Sheet(tuple(inputs), reads), gives, weight, bias, torch.tensor(list(dict.fromkeys(order))), nodes)
+    return Linear(
+        TensorView(tuple(inputs), reads), gives, weight, bias, torch.tensor(list(dict.fromkeys(order))), nodes
+    )
 
 
 def _rows_and_columns(node: Node, label: Tensor, width: int) -> tuple[Tensor, Tensor]:
     if label.min() < 0:
-        raise Misread(POOLED, node)
+        raise Misaligned(POOLED, node)
     rows, columns = label // width, label % width
     if (rows != rows[:, :1]).any() or (columns != columns[:1]).any():
-        raise Misread(SCRAMBLED, node)
+        raise Misaligned(SCRAMBLED, node)
     if len(columns[0].unique()) < columns.shape[1]:
-        raise Misread(PARTIAL, node)
+        raise Misaligned(PARTIAL, node)
     return rows[:, 0], columns[0]
 
 
@@ -127,8 +133,8 @@ def _is_bias_add(node: Node) -> bool:
     return node.name == "add" and not all(value.varying for value in node.inputs) and not node.kwargs
 
 
-def _with_bias(gives: Sheet, scope: Scope) -> tuple[Sheet, Source]:
-    """The first constant added to each column, and the sheet as it is after that."""
+def _with_bias(gives: TensorView, scope: Scope) -> tuple[TensorView, Source]:
+    """The first constant added to each column, and the view as it is after that."""
     passes: Callable[[Node], bool] = lambda node: node.kind is Kind.MOVE  # noqa: E731
     path = [node for node in scope.downstream(gives.values, passes) if passes(node) or _is_bias_add(node)]
     bias, biased = Source((gives.shape[1],)), torch.zeros(gives.shape[1], dtype=torch.bool)
@@ -150,4 +156,4 @@ def _with_bias(gives: Sheet, scope: Scope) -> tuple[Sheet, Source]:
     if biased.all():
         return after, bias
     shift = sum(value.tensor.numel() for value in gives.values)
-    return Sheet((*gives.values, *adds), torch.where(biased, after.index + shift, gives.index)), bias
+    return TensorView((*gives.values, *adds), torch.where(biased, after.index + shift, gives.index)), bias

@@ -6,28 +6,31 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.activations import applied_twice, fit_activation
-from vitspec.recovery.linear import Linear, Misread, linear_after, operand_values
+from vitspec.recovery.linear import Linear, Misaligned, linear_after, operand_values
 from vitspec.recovery.norms import fit_norm, not_a_norm
-from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
-from vitspec.recovery.sheets import Segment, Sheet, labels_of, noise, same, scrambled_at
+from vitspec.recovery.reading import Outside, Reading, Unrecognised, Violation
+from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same, scrambled_at
 from vitspec.reference.architecture import ActivationSpec, MlpSpec
 from vitspec.tracing.graph import Kind, Node, Scope, between
 
 CLAUSE = "structure.mlp"
 
 
-def read_mlp(book: Notebook, part: str, first: Linear, nodes: Sequence[Node], scope: Scope) -> tuple[MlpSpec, Linear]:
+def read_mlp(reading: Reading, part: str, first: Linear, nodes: Sequence[Node], scope: Scope) -> tuple[MlpSpec, Linear]:
     low, high = _columns(first.gives, nodes)
     gated = not torch.equal(low, high)
     # Where two columns meet, the label of the higher goes on, so that one stands for the pair.
     hidden = first.gives[:, high]
     try:
         second = linear_after(hidden, nodes, scope)
-    except Misread as misread:
-        seen = f"The MLP's second layer reads {misread.how}."
-        raise Fault(
-            CLAUSE, seen, "An MLP acts on each token alone.", scrambled_at(hidden, misread.operand) or misread.location
-        ) from misread
+    except Misaligned as misaligned:
+        seen = f"The MLP's second layer reads {misaligned.how}."
+        raise Violation(
+            CLAUSE,
+            seen,
+            "An MLP acts on each token alone.",
+            scrambled_at(hidden, misaligned.operand) or misaligned.location,
+        ) from misaligned
     activated, inner = second.reads, None
     both = first.gives[:, torch.cat([low, high]) if gated else low]
     if not Segment(both, activated).is_pointwise:
@@ -35,23 +38,23 @@ def read_mlp(book: Notebook, part: str, first: Linear, nodes: Sequence[Node], sc
         cuts = list(local.cuts(hidden.values, lambda node: node.kind in (Kind.MOVE, Kind.POINTWISE)))
         activated = hidden.at(cuts[-1]) if cuts else hidden
         after = Segment(activated, second.reads)
-        if not (fit := fit_norm(book, after)):
+        if not (fit := fit_norm(reading, after)):
             raise not_a_norm(after, "inside the MLP")
-        inner = fit.assign(book, f"{part}.inner_norm")
+        inner = fit.assign(reading, f"{part}.inner_norm")
     segment = Segment(both, activated)
     activation, swapped = _gate(segment) if gated else (_activation(segment), False)
     location = segment.location if segment.arithmetic else second.location
     if activation.name == "identity":
         seen = "There is no non-linearity between the MLP's two layers" + ("." if gated else ", so they act as one.")
-        book.find(CLAUSE, seen, "Apply GELU, or another activation, to the first layer's output.", location)
+        reading.find(CLAUSE, seen, "Apply GELU, or another activation, to the first layer's output.", location)
     low, high = (high, low) if swapped else (low, high)
-    book.assign(part, first.location)
-    book.assign(f"{part}.activation", location)
-    biases = first.assign(book, f"{part}.fc1", low), gated and first.assign(book, f"{part}.gate", high)
-    return MlpSpec(len(low), activation, gated, *biases, second.assign(book, f"{part}.fc2"), inner), second
+    reading.assign(part, first.location)
+    reading.assign(f"{part}.activation", location)
+    biases = first.assign(reading, f"{part}.fc1", low), gated and first.assign(reading, f"{part}.gate", high)
+    return MlpSpec(len(low), activation, gated, *biases, second.assign(reading, f"{part}.fc2"), inner), second
 
 
-def _columns(gives: Sheet, nodes: Sequence[Node]) -> tuple[Tensor, Tensor]:
+def _columns(gives: TensorView, nodes: Sequence[Node]) -> tuple[Tensor, Tensor]:
     """For each hidden feature, the lowest and the highest column of the first layer that make it."""
     operands = operand_values(nodes)
     path, width = between(gives.values, operands), gives.shape[1]
@@ -75,8 +78,10 @@ def _activation(segment: Segment) -> ActivationSpec:
     if activation := fit_activation(segment, segment.start.shape):
         return activation
     if name := applied_twice(segment, segment.start.shape):
-        raise Fault(CLAUSE, f"The MLP applies {name} twice.", "Apply it once.", segment.arithmetic[-1].location)
-    raise Lost("a non-linearity that is none of GELU (exact, tanh, quick), ReLU, SiLU and tanh", segment.location)
+        raise Violation(CLAUSE, f"The MLP applies {name} twice.", "Apply it once.", segment.arithmetic[-1].location)
+    raise Unrecognised(
+        "a non-linearity that is none of GELU (exact, tanh, quick), ReLU, SiLU and tanh", segment.location
+    )
 
 
 def _gate(segment: Segment) -> tuple[ActivationSpec, bool]:
@@ -93,5 +98,5 @@ def _gate(segment: Segment) -> tuple[ActivationSpec, bool]:
     parts = [segment(torch.cat(pair, dim=1)) for pair in ([x, other], [x, zeros], [zeros, other])]
     if same(parts[0], parts[1] + parts[2]):
         seen = "The two halves of the gated MLP are added."
-        raise Fault(CLAUSE, seen, "Multiply them: activation(a) * b.", segment.arithmetic[-1].location)
-    raise Lost("a gate that is not a known activation of one half times the other half", segment.location)
+        raise Violation(CLAUSE, seen, "Multiply them: activation(a) * b.", segment.arithmetic[-1].location)
+    raise Unrecognised("a gate that is not a known activation of one half times the other half", segment.location)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
-from vitspec.recovery.sheets import NEARLY, Segment, Sheet, noise, same
+from vitspec.recovery.reading import Outside, Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
+from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same
 from vitspec.reference.architecture import NormSpec
 from vitspec.results import Location
 from vitspec.tracing.graph import Value
@@ -23,22 +23,22 @@ class NormFit:
     spec: NormSpec
     gain: Source | None
     bias: Source | None
-    gives: Sheet
+    gives: TensorView
     location: Location | None
     factor: float = 1.0
 
-    def assign(self, book: Notebook, part: str) -> NormSpec:
-        book.assign(part, self.location, weight=self.gain, bias=self.bias)
+    def assign(self, reading: Reading, part: str) -> NormSpec:
+        reading.assign(part, self.location, weight=self.gain, bias=self.bias)
         if self.spec.unbiased:
             seen = "The norm divides the variance by D - 1, which is the default of torch.var and torch.std."
-            book.find("structure.norm", seen, "LayerNorm divides by D. Pass correction=0.", self.location)
+            reading.find("structure.norm", seen, "LayerNorm divides by D. Pass correction=0.", self.location)
         if self.spec.eps_outside and self.spec.kind == "layer":
             seen = "The norm adds eps to the standard deviation."
-            book.find("structure.norm", seen, "LayerNorm adds it to the variance: sqrt(var + eps).", self.location)
+            reading.find("structure.norm", seen, "LayerNorm adds it to the variance: sqrt(var + eps).", self.location)
         return self.spec
 
 
-def fit_norm(book: Notebook, segment: Segment, groups: int = 1, scaled: bool = False) -> NormFit | None:
+def fit_norm(reading: Reading, segment: Segment, groups: int = 1, scaled: bool = False) -> NormFit | None:
     """`groups` norms side by side. With `scaled`, the result may carry any factor."""
     if segment.is_pointwise or not segment.end.is_complete:
         return None
@@ -54,7 +54,7 @@ def fit_norm(book: Notebook, segment: Segment, groups: int = 1, scaled: bool = F
             break
     else:
         return None
-    factor, gain_source = _match(book, segment.per_column("mul", "div"), gain, one_is_absent=True)
+    factor, gain_source = _match(reading, segment.per_column("mul", "div"), gain, one_is_absent=True)
     if factor is None:
         return None
     size = x.shape[1] // groups
@@ -64,11 +64,11 @@ def fit_norm(book: Notebook, segment: Segment, groups: int = 1, scaled: bool = F
     outer = factor if scaled else 1.0
     if not (scaled or unbiased or abs(factor - 1) < 1e-14):  # as from a float32 sqrt(D)
         gain_source = (gain_source or Source.constant(torch.ones_like(gain))) * factor
-    biases = (one for one in segment.per_column("add") if same(one.read(book.weights) * outer + 1, bias[0] + 1))
-    bias_source = next((one for one in biases if not book.is_nothing(one)), None)
+    biases = (one for one in segment.per_column("add") if same(one.read(reading.weights) * outer + 1, bias[0] + 1))
+    bias_source = next((one for one in biases if not reading.is_nothing(one)), None)
     if bias_source is None and bias.abs().max() > 1e-12:
         return None
-    shift = 0 if bias_source is None else bias_source.read(book.weights) * outer
+    shift = 0 if bias_source is None else bias_source.read(reading.weights) * outer
     correction = (size / (size - 1)) ** 0.5 if unbiased else 1.0
     found = _solve_eps(segment, x, groups, kind == "layer", gain * correction, shift, correction)
     if found is None:
@@ -77,11 +77,11 @@ def fit_norm(book: Notebook, segment: Segment, groups: int = 1, scaled: bool = F
     return NormFit(spec, gain_source, bias_source, segment.end, segment.location, outer)
 
 
-def leading_norm(book: Notebook, sheet: Sheet, cuts: Iterable[Value]) -> NormFit | None:
-    """The longest stretch from `sheet` to one of `cuts` that is a norm."""
-    whole = [value for value in cuts if value.tensor.numel() >= sheet.index.numel()]
+def leading_norm(reading: Reading, view: TensorView, cuts: Iterable[Value]) -> NormFit | None:
+    """The longest stretch from `view` to one of `cuts` that is a norm."""
+    whole = [value for value in cuts if value.tensor.numel() >= view.index.numel()]
     for value in reversed(whole):
-        if fit := fit_norm(book, Segment(sheet, sheet.at(value))):
+        if fit := fit_norm(reading, Segment(view, view.at(value))):
             return fit
     return None
 
@@ -93,24 +93,24 @@ def is_identity(segment: Segment) -> bool:
     return same(segment(x), x)
 
 
-def not_a_norm(segment: Segment, what: str, clause: str = "structure.norm") -> Lost:
+def not_a_norm(segment: Segment, what: str, clause: str = "structure.norm") -> Unrecognised:
     """Why a stretch that should be a norm, or nothing, is neither."""
     x = noise(segment.start.shape)
     nudged = torch.cat([noise(x[:1].shape, 1) * 3, x[1:]])
-    mend = "A norm takes its mean and variance over the features of one token."
+    hint = "A norm takes its mean and variance over the features of one token."
     if len(x) > 1 and not same(segment(nudged)[1:], segment(x)[1:]):
-        return Fault(clause, f"The norm {what} takes its statistics across tokens.", mend, segment.location)
+        return Violation(clause, f"The norm {what} takes its statistics across tokens.", hint, segment.location)
     if any("batch_norm" in node.name for node in segment.arithmetic):
         seen = f"The norm {what} is a batch norm, whose statistics come from other images."
-        return Fault(clause, seen, f"{mend} Use LayerNorm.", segment.location)
+        return Violation(clause, seen, f"{hint} Use LayerNorm.", segment.location)
     if segment.is_pointwise:
         return Outside(f"an element-wise step {what}, where a norm or nothing was expected", segment.location)
     # The difference of two signs leaves out the bias, which is all that remains if the input is divided by too much.
     once, doubled = (segment(x * size) - segment(-x * size) for size in (LARGE, 2 * LARGE))
     if not same(once, doubled, NEARLY):
         seen = f"The norm {what} does not remove the scale of its input."
-        return Fault(clause, seen, "Divide by the square root of the variance.", segment.location)
-    return Lost(f"a step {what} that is no known norm", segment.location)
+        return Violation(clause, seen, "Divide by the square root of the variance.", segment.location)
+    return Unrecognised(f"a step {what} that is no known norm", segment.location)
 
 
 def _standardise(x: Tensor, groups: int, centred: bool) -> tuple[Tensor, Tensor]:
@@ -122,13 +122,13 @@ def _standardise(x: Tensor, groups: int, centred: bool) -> tuple[Tensor, Tensor]
 
 
 def _match(
-    book: Notebook, options: list[Source], gain: Tensor, one_is_absent: bool
+    reading: Reading, options: list[Source], gain: Tensor, one_is_absent: bool
 ) -> tuple[float | None, Source | None]:
     """The operand that `gain` is a multiple of."""
     ones = Source.constant(torch.ones_like(gain))
     # The last is for `x + x * g`.
     for option in [*options, ones, *(one + ones for one in options)]:
-        values = option.read(book.weights)
+        values = option.read(reading.weights)
         factor = float(gain @ values / (values @ values))
         if same(values * factor, gain):
             absent = one_is_absent and not option.pieces and bool((values == values[0]).all())

@@ -6,30 +6,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.recovery.linear import Misread, operand_values, read_linear
+from vitspec.recovery.linear import Misaligned, operand_values, read_linear
 from vitspec.recovery.norms import fit_norm, is_identity, leading_norm, not_a_norm
-from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
-from vitspec.recovery.sheets import Segment, Sheet, labels_of, noise, same
+from vitspec.recovery.reading import Outside, Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
+from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
 from vitspec.reference.architecture import NormSpec, PatchSpec
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, between, no_product
 
-MEND = "Split each image axis into (grid, patch), and bring the two grid axes to the front before flattening."
+HINT = "Split each image axis into (grid, patch), and bring the two grid axes to the front before flattening."
 
 
 @dataclass(frozen=True, eq=False)
 class Patches:
     spec: PatchSpec
     size: tuple[int, int]
-    tokens: Sheet  # [patches, width], row by row
+    tokens: TensorView  # [patches, width], row by row
 
 
-def pixels_read(book: Notebook) -> Tensor:
+def pixels_read(reading: Reading) -> Tensor:
     """[rows of the first product, K]: the pixel in each place, or -1."""
-    image, nodes = book.trace.image, book.levels[1]
-    labels = Sheet.whole(image).labels(between([image], operand_values(nodes)))
+    image, nodes = reading.trace.image, reading.levels[1]
+    labels = TensorView.whole(image).labels(between([image], operand_values(nodes)))
     found = []
     for node in nodes:
         if not products.is_linear(node) or not products.is_plain(node):
@@ -42,39 +42,39 @@ def pixels_read(book: Notebook) -> Tensor:
     return torch.cat(found)
 
 
-def read_patches(book: Notebook) -> Patches:
-    image, nodes = book.trace.image, book.levels[1]
-    size, tiles = _tiles(book, pixels_read(book), nodes)
-    pixels = Sheet((image,), tiles)
+def read_patches(reading: Reading) -> Patches:
+    image, nodes = reading.trace.image, reading.levels[1]
+    size, tiles = _tiles(reading, pixels_read(reading), nodes)
+    pixels = TensorView((image,), tiles)
     try:
         projection = read_linear(
-            nodes, pixels.labels(between([image], operand_values(nodes))), pixels.shape, book.scope
+            nodes, pixels.labels(between([image], operand_values(nodes))), pixels.shape, reading.scope
         )
-    except Misread as misread:
+    except Misaligned as misaligned:
         seen = "The patches are not all projected in the same way."
-        raise Fault("shape.patches", seen, "Use one projection for all tiles.", misread.location) from misread
-    has_bias = projection.assign(book, "patch_embed.proj")
-    before, affine = _before(book, Segment(pixels, projection.reads))
+        raise Violation("shape.patches", seen, "Use one projection for all tiles.", misaligned.location) from misaligned
+    has_bias = projection.assign(reading, "patch_embed.proj")
+    before, affine = _before(reading, Segment(pixels, projection.reads))
     tokens, after = projection.gives, None
-    if norm := leading_norm(book, tokens, _own_size(book, tokens)):
-        tokens, after = norm.gives, norm.assign(book, "patch_embed.after")
+    if norm := leading_norm(reading, tokens, _own_size(reading, tokens)):
+        tokens, after = norm.gives, norm.assign(reading, "patch_embed.after")
     for part in ("patch_embed", "patch_size", "width", "channels"):
-        book.assign(part, projection.location)
+        reading.assign(part, projection.location)
     return Patches(PatchSpec(has_bias, affine, before, after), size, tokens)
 
 
-def _own_size(book: Notebook, tokens: Sheet) -> list[Value]:
+def _own_size(reading: Reading, tokens: TensorView) -> list[Value]:
     cuts = []
-    for value in book.scope.cuts(tokens.values, no_product):
+    for value in reading.scope.cuts(tokens.values, no_product):
         if value.tensor.numel() > tokens.index.numel():
             break
         cuts.append(value)
     return cuts
 
 
-def _tiles(book: Notebook, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[int, int], Tensor]:
+def _tiles(reading: Reading, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[int, int], Tensor]:
     """The patch size, and the pixels of each tile in the reference's order."""
-    image = book.trace.image
+    image = reading.trace.image
     channels, height, width = image.tensor.shape[1:]
     path = between([image], operand_values(nodes))
     location = _cutting_line(path, nodes)
@@ -82,7 +82,7 @@ def _tiles(book: Notebook, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[i
         unread = image.tensor.numel() - len(read[read >= 0].unique())
         if unread and all(node.kind is Kind.MOVE for node in path):
             seen = f"Padding shifts the tiles, which leave {unread // channels} of {height * width} pixels unread."
-            raise Fault("shape.patches", seen, "An image that divides into patches needs no padding.", location)
+            raise Violation("shape.patches", seen, "An image that divides into patches needs no padding.", location)
         raise Outside("an image that is resampled or padded before it is cut into patches", location)
     ys, xs = read // width % height, read % width
     spans = torch.stack([ys.amax(1) - ys.amin(1), xs.amax(1) - xs.amin(1)], dim=1) + 1
@@ -93,16 +93,18 @@ def _tiles(book: Notebook, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[i
             f"A patch token is not one tile: the first reads {read.shape[1]} values spread over {rows}x{columns} "
             f"pixels in {len((read[0] // (height * width)).unique())} of {channels} channels."
         )
-        raise Fault("shape.patches", seen, f"This is what a plain reshape or a swapped pattern does. {MEND}", location)
+        raise Violation(
+            "shape.patches", seen, f"This is what a plain reshape or a swapped pattern does. {HINT}", location
+        )
     counts = torch.bincount(read.flatten(), minlength=image.tensor.numel())
     covered = counts.view(channels, height, width)[:, : height - height % rows, : width - width % columns]
     if covered.min() == 0:
         seen = f"The {rows}x{columns} tiles leave {int((covered[0] == 0).sum())} of {height * width} pixels unread."
-        raise Fault("shape.patches", seen, "Step by the patch size, over the whole image.", location)
+        raise Violation("shape.patches", seen, "Step by the patch size, over the whole image.", location)
     if counts.max() > 1:
         raise Outside("patches that overlap", location)
     if height % rows or width % columns:
-        raise Lost(f"a {height}x{width} image that does not divide into its {rows}x{columns} patches", location)
+        raise Unrecognised(f"a {height}x{width} image that does not divide into its {rows}x{columns} patches", location)
     every = torch.arange(image.tensor.numel()).view(channels, height // rows, rows, width // columns, columns)
     return (rows, columns), every.permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
 
@@ -114,16 +116,16 @@ def _cutting_line(path: Sequence[Node], nodes: Sequence[Node]) -> Location | Non
     return next(cutting, nodes[0]).location
 
 
-def _before(book: Notebook, segment: Segment) -> tuple[NormSpec | None, bool]:
+def _before(reading: Reading, segment: Segment) -> tuple[NormSpec | None, bool]:
     if is_identity(segment):
         return None, False
-    if norm := fit_norm(book, segment):
-        return norm.assign(book, "patch_embed.before"), False
+    if norm := fit_norm(reading, segment):
+        return norm.assign(reading, "patch_embed.before"), False
     x = noise(segment.start.shape)
     shift = segment(x * 0)[0]
     gain = segment(torch.ones_like(x))[0] - shift
     learned = any(value.learned and not value.varying for node in segment.path for value in node.inputs)
     if learned or not same(segment(x), x * gain + shift):
         raise not_a_norm(segment, "before the patch projection", "shape.patches")
-    book.assign("patch_embed.before", segment.location, weight=Source.constant(gain), bias=Source.constant(shift))
+    reading.assign("patch_embed.before", segment.location, weight=Source.constant(gain), bias=Source.constant(shift))
     return None, True

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery import attention
-from vitspec.recovery.heads import operand_rows, read_mix
+from vitspec.recovery.heads import operand_rows, read_value_product
 from vitspec.recovery.linear import Linear
-from vitspec.recovery.notebook import Fault, Lost, Notebook
 from vitspec.recovery.provenance import element_numbers, expand
-from vitspec.recovery.sheets import NEARLY, Segment, Sheet, noise, places, same
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.softmax import read_softmax, scaling_line
 from vitspec.recovery.sources import Source, stack_rows
+from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, places, same
 from vitspec.reference.architecture import AttentionPoolSpec, AttentionSpec, Pooling, PoolSpec
 from vitspec.results import Location
 from vitspec.tracing import products
@@ -48,14 +48,14 @@ def pooling(how: str, rows: Sequence[int], prefix: int, patches: int, location: 
     whole = sum(token >= prefix for token in rows) == patches and len(rows) > 1
     if not whole and len(rows) > 1 and max(rows) >= prefix:
         seen = f"The {how} covers {sum(token >= prefix for token in rows)} of the {patches} patch tokens."
-        raise Fault(CLAUSE, seen, f"Pool all the patches; this model has {prefix} other tokens.", location)
+        raise Violation(CLAUSE, seen, f"Pool all the patches; this model has {prefix} other tokens.", location)
     return Pooling(how, tuple(token for token in rows if token < prefix or not whole), whole)  # type: ignore[arg-type]
 
 
-def judge_tokens(book: Notebook, spec: PoolSpec, prefix: int, location: Location | None) -> None:
+def judge_tokens(reading: Reading, spec: PoolSpec, prefix: int, location: Location | None) -> None:
     for token in {token for part in spec.parts for token in part.tokens if token >= prefix}:
-        mend = "Read the class token where it was put." if prefix else "There is no class token, so pool the patches."
-        book.find(CLAUSE, f"The head reads patch {token - prefix} as if it were a class token.", mend, location)
+        hint = "Read the class token where it was put." if prefix else "There is no class token, so pool the patches."
+        reading.find(CLAUSE, f"The head reads patch {token - prefix} as if it were a class token.", hint, location)
 
 
 def _is_max(probes: list[tuple[Tensor, Tensor]], part: int, tokens: Sequence[int], rows: Sequence[int]) -> bool:
@@ -71,66 +71,70 @@ def _token_weights(segment: Segment, part: int, x: Tensor) -> Tensor:
 
 def _check_weights(weights: Tensor, is_patch: Tensor, location: Location | None) -> None:
     if not len(weights):
-        raise Lost("a readout that ignores the tokens", location)
+        raise Unrecognised("a readout that ignores the tokens", location)
     total, on_patches = float(weights.sum()), weights[is_patch]
     if len(on_patches) and not same(on_patches, on_patches[:1].expand_as(on_patches), NEARLY):
-        raise Fault(CLAUSE, "The pooling weighs patches by their place in the sequence.", "Use a plain mean.", location)
+        raise Violation(
+            CLAUSE, "The pooling weighs patches by their place in the sequence.", "Use a plain mean.", location
+        )
     if not same(weights, weights[:1].expand_as(weights)) or (len(weights) == 1 and abs(total - 1) > 1e-12):
-        raise Lost("a weighted blend of tokens that is no known pooling", location)
+        raise Unrecognised("a weighted blend of tokens that is no known pooling", location)
     if abs(total - 1) > NEARLY:
         seen = f"The weights of the pooling sum to {total:.4g}" + (": it is a sum." if weights[0] == 1 else ".")
-        raise Fault(CLAUSE, seen, "Divide by the number of tokens that are pooled.", location)
+        raise Violation(CLAUSE, seen, "Divide by the number of tokens that are pooled.", location)
     if abs(total - 1) > 1e-12:
-        raise Lost("a mean whose divisor is rounded", location)
+        raise Unrecognised("a mean whose divisor is rounded", location)
 
 
-def fit_score_pool(book: Notebook, tokens: Sheet, score: Linear, scope: Scope) -> Sheet | None:
+def fit_score_pool(reading: Reading, tokens: TensorView, score: Linear, scope: Scope) -> TensorView | None:
     """The result, if `tokens` are summed with a softmax of their `score` as the weights."""
     x = noise(tokens.shape)
-    expected = (score.weight.read(book.weights) @ x.T).softmax(dim=-1) @ x
+    expected = (score.weight.read(reading.weights) @ x.T).softmax(dim=-1) @ x
     for cut in scope.cuts(tokens.values, lambda _: True):
-        end = Sheet((cut,), element_numbers(cut).reshape(1, -1))
+        end = TensorView((cut,), element_numbers(cut).reshape(1, -1))
         if end.shape == expected.shape and same(Segment(tokens, end)(x), expected):
             return end
     return None
 
 
 def read_attention_pool(
-    book: Notebook, part: str, projected: Linear, levels: Sequence[Sequence[Node]], scope: Scope, skips: int
-) -> tuple[AttentionPoolSpec, Sheet, int]:
+    reading: Reading, part: str, projected: Linear, levels: Sequence[Sequence[Node]], scope: Scope, skips: int
+) -> tuple[AttentionPoolSpec, TensorView, int]:
     """`levels` are the products after `projected`. Returns the spec, its result and how many levels it took."""
     scores, mixes, after = levels
     logits, columns, keys, queries = _pool_scores(projected, scores)
     heads, size = columns.shape
-    mix = read_mix(projected.gives, logits, mixes)
-    attention.check_separate(book, projected, {"keys": columns, "values": mix.columns}, mixes[0].location)
-    key = attention.prepare(book, f"{part}.attn.after_key", projected.gives[:, columns.flatten()], keys, heads, False)
+    mix = read_value_product(projected.gives, logits, mixes)
+    attention.check_separate(reading, projected, {"keys": columns, "values": mix.columns}, mixes[0].location)
+    key = attention.prepare(
+        reading, f"{part}.attn.after_key", projected.gives[:, columns.flatten()], keys, heads, False
+    )
     to_weights = Segment(logits, mix.weights)
-    weighing = read_softmax(book, to_weights)
-    if weighing.bias:
-        raise Lost("attention pooling with a bias or a mask", to_weights.location)
+    softmax = read_softmax(reading, to_weights)
+    if softmax.bias:
+        raise Unrecognised("attention pooling with a bias or a mask", to_weights.location)
     attention.check_values(projected, mix)
-    factor, projects, query_bias = _read_query(book, part, queries, projected.reads.shape[1], scores[0].location)
-    scale, line = factor * key.factor * weighing.factor, scaling_line(key.segment, to_weights) or scores[0].location
-    attention.judge_scale(book, scale, size, heads, projected.reads.shape, line)
-    book.softmaxes[f"{part}.attn"] = logits, mix.weights, weighing.factor
+    factor, projects, query_bias = _read_query(reading, part, queries, projected.reads.shape[1], scores[0].location)
+    scale, line = factor * key.factor * softmax.factor, scaling_line(key.segment, to_weights) or scores[0].location
+    attention.judge_scale(reading, scale, size, heads, projected.reads.shape, line)
+    reading.softmaxes[f"{part}.attn"] = logits, mix.weights, softmax.factor
     biases = [
-        projected.assign(book, f"{part}.attn.{name}", at.flatten())
+        projected.assign(reading, f"{part}.attn.{name}", at.flatten())
         for name, at in (("key", columns), ("value", mix.columns))
     ]
     spec = AttentionSpec(heads, size, mix.columns.shape[1], scale, query_bias, biases[0], biases[1], key_norm=key.norm)
     if not after or mix.gives.shape[1] != projected.reads.shape[1] != after[0].output.tensor.numel():
-        raise Lost("attention pooling with no projection back to the width", mixes[0].location)
-    spec, projection = attention.read_projection(book, f"{part}.attn", spec, mix.gives, after, scope)
+        raise Unrecognised("attention pooling with no projection back to the width", mixes[0].location)
+    spec, projection = attention.read_projection(reading, f"{part}.attn", spec, mix.gives, after, scope)
     if projection.gives.shape[1] == projected.reads.shape[1]:
         return AttentionPoolSpec(spec, projects, skips), projection.gives, 3
     # That layer is the head, or a projection to another width; either way a step of its own.
     for name in ("weight", "bias"):
-        book.sources.pop(f"{part}.attn.proj.{name}", None)
+        reading.sources.pop(f"{part}.attn.proj.{name}", None)
     return AttentionPoolSpec(replace(spec, projection=False, projection_bias=False), projects, skips), mix.gives, 2
 
 
-def _pool_scores(projected: Linear, nodes: Sequence[Node]) -> tuple[Sheet, Tensor, Sheet, Source]:
+def _pool_scores(projected: Linear, nodes: Sequence[Node]) -> tuple[TensorView, Tensor, TensorView, Source]:
     """The scores [heads, 1, keys], the key columns [heads, size], the key operand, and the constant query."""
     outputs = places([node.output for node in nodes])
     inputs = places(list(dict.fromkeys(products.activation(node) for node in nodes)))
@@ -141,22 +145,22 @@ def _pool_scores(projected: Linear, nodes: Sequence[Node]) -> tuple[Sheet, Tenso
         tokens, read = operand_rows(projected.gives, node, side)
         entries = products.rows(node, 1 - side, element_numbers(query))
         if entries.shape[1] != 1 or tokens.shape[1] != projected.gives.shape[0] or (tokens != tokens[:1]).any():
-            raise Lost("attention pooling with several queries, or over part of the tokens", node.location)
+            raise Unrecognised("attention pooling with several queries, or over part of the tokens", node.location)
         order = tokens[0].argsort()
         scores.append(products.results(node, 1 - side, outputs[node.output])[..., order])
         keys.append(products.rows(node, side, inputs[products.activation(node)])[:, order])
         columns.append(read[:, 0])
         queries.append(expand(query, entries.flatten()))
-    operand = Sheet(tuple(inputs), torch.cat(keys).transpose(0, 1).flatten(1))
-    return Sheet(tuple(outputs), torch.cat(scores)), torch.cat(columns), operand, stack_rows(queries)
+    operand = TensorView(tuple(inputs), torch.cat(keys).transpose(0, 1).flatten(1))
+    return TensorView(tuple(outputs), torch.cat(scores)), torch.cat(columns), operand, stack_rows(queries)
 
 
 def _read_query(
-    book: Notebook, part: str, query: Source, width: int, location: Location | None
+    reading: Reading, part: str, query: Source, width: int, location: Location | None
 ) -> tuple[float, bool, bool]:
     """Split the constant query into a latent and its projection. Returns its factor, and which of them it has."""
     if not query.pieces:
-        raise Lost("attention pooling with a query that is not learned", location)
+        raise Unrecognised("attention pooling with a query that is not learned", location)
     factor = query.pieces[0].factor
     query = query * (1 / factor)
     query = replace(query, pieces=tuple(replace(piece, factor=round(piece.factor, 12)) for piece in query.pieces))
@@ -171,12 +175,12 @@ def _read_query(
             matrix = products.operands(node)[1 - side]
             weight = expand(matrix, products.rows(node, 1 - side, element_numbers(matrix))[0][piece.index])
             bias = replace(query, pieces=tuple(other for other in query.pieces if other is not piece))
-            book.assign(part, node.location, latent=expand(latent, rows.flatten()))
-            book.assign(
-                f"{part}.attn.query", node.location, weight=weight, bias=None if book.is_nothing(bias) else bias
+            reading.assign(part, node.location, latent=expand(latent, rows.flatten()))
+            reading.assign(
+                f"{part}.attn.query", node.location, weight=weight, bias=None if reading.is_nothing(bias) else bias
             )
-            return factor, True, not book.is_nothing(bias)
+            return factor, True, not reading.is_nothing(bias)
     if query.shape != (width,):
-        raise Lost("attention pooling whose query is made in an unknown way", location)
-    book.assign(part, location, latent=query)
+        raise Unrecognised("attention pooling whose query is made in an unknown way", location)
+    reading.assign(part, location, latent=query)
     return factor, False, False

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.activations import IN_MLP, fit_activation
-from vitspec.recovery.linear import Linear, Misread, linear_after, operand_values
+from vitspec.recovery.linear import Linear, Misaligned, linear_after, operand_values
 from vitspec.recovery.mlp import read_mlp
 from vitspec.recovery.norms import fit_norm, leading_norm, not_a_norm
-from vitspec.recovery.notebook import Fault, Lost, Notebook
 from vitspec.recovery.pooling import CLAUSE, fit_pooling, fit_score_pool, judge_tokens, pooling, read_attention_pool
 from vitspec.recovery.provenance import element_numbers, expand
-from vitspec.recovery.residual import find_join, judge_blend, read_blend
-from vitspec.recovery.sheets import Segment, Sheet, is_scrambled, labels_of
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.residual import find_join, fit_residual, judge_blend
+from vitspec.recovery.views import Segment, TensorView, is_scrambled, labels_of
 from vitspec.reference import architecture as specs
 from vitspec.results import Location
 from vitspec.tracing import products
@@ -30,11 +30,11 @@ class Readout:
 
 
 class Chain:
-    """The walk from the stream to `end`. `sheet` is where it stands, with a row for each of `tokens`, or one row."""
+    """The walk from the stream to `end`. `view` is where it stands, with a row for each of `tokens`, or one row."""
 
-    def __init__(self, book: Notebook, part: str, stream: Sheet, prefix: int, end: Sequence[Value]) -> None:
-        self.book, self.part, self.prefix, self.end = book, part, prefix, tuple(end)
-        self.sheet, self.count = stream, stream.shape[0]
+    def __init__(self, reading: Reading, part: str, stream: TensorView, prefix: int, end: Sequence[Value]) -> None:
+        self.reading, self.part, self.prefix, self.end = reading, part, prefix, tuple(end)
+        self.view, self.count = stream, stream.shape[0]
         self.tokens: list[int] | None = list(range(self.count))
         self.steps: list[specs.StepSpec] = []
         self.scope = Scope(end, min(value.order for value in stream.values))
@@ -52,7 +52,9 @@ class Chain:
     def walk(self) -> None:
         while self.levels:
             if not all(map(products.is_linear, self.levels[0])):
-                raise Lost("attention after the last block that is no known pooling", self.levels[0][0].location)
+                raise Unrecognised(
+                    "attention after the last block that is no known pooling", self.levels[0][0].location
+                )
             if not self._residual_mlp():
                 self._advance(operand_values(self.levels[0]))
                 self._linear_step()
@@ -61,15 +63,15 @@ class Chain:
 
     def _advance(self, targets: Sequence[Value]) -> None:
         """Take the steps without products, as far as `targets`."""
-        scope = Scope(targets, min(value.order for value in self.sheet.values))
+        scope = Scope(targets, min(value.order for value in self.view.values))
         while True:
             self._select(scope)
-            if not any(node.kind is not Kind.MOVE for node in between(self.sheet.values, targets)):
+            if not any(node.kind is not Kind.MOVE for node in between(self.view.values, targets)):
                 # Tokens that are only joined side by side.
                 if self.tokens and len(self.tokens) > 1 and self.levels and len(targets) == 1 and self._is_wider():
                     self._pool(targets)
                 return
-            cuts = [cut for cut in scope.cuts(self.sheet.values, no_product)]
+            cuts = [cut for cut in scope.cuts(self.view.values, no_product)]
             if not (self._norm(cuts) or self._activation(cuts) or self._pool(cuts)):
                 raise self._unknown(cuts, targets)
 
@@ -77,22 +79,22 @@ class Chain:
         node = self.levels[0][0]
         operand = products.activation(node)
         return (
-            products.rows(node, products.operands(node).index(operand), operand.tensor).shape[-1] > self.sheet.shape[1]
+            products.rows(node, products.operands(node).index(operand), operand.tensor).shape[-1] > self.view.shape[1]
         )
 
     def _select(self, scope: Scope) -> None:
         """Drop the tokens that go no further."""
         if self.tokens is None:
             return
-        for cut in list(scope.cuts(self.sheet.values, lambda node: node.kind is Kind.MOVE)):
-            if cut.tensor.numel() < self.sheet.index.numel():
-                there = self.sheet.at(cut)
+        for cut in list(scope.cuts(self.view.values, lambda node: node.kind is Kind.MOVE)):
+            if cut.tensor.numel() < self.view.index.numel():
+                there = self.view.at(cut)
                 kept = (there.index >= 0).all(dim=1)
                 if int(kept.sum()) * there.shape[1] != cut.tensor.numel():
                     seen = "The readout takes some features of many tokens, not whole tokens."
-                    raise Fault(CLAUSE, seen, "Index the token axis: x[:, 0].", cut.location)
+                    raise Violation(CLAUSE, seen, "Index the token axis: x[:, 0].", cut.location)
                 self.tokens = [token for token, keep in zip(self.tokens, kept.tolist(), strict=True) if keep]
-                self.sheet, self.chosen_at = there[kept], cut.location
+                self.view, self.chosen_at = there[kept], cut.location
 
     def _settle(self) -> None:
         """A single token becomes a pooling step only now, so that a norm comes first however the model orders them."""
@@ -101,116 +103,118 @@ class Chain:
             self._add_pool(specs.PoolSpec((part,)), self.chosen_at)
 
     def _add_pool(self, spec: specs.PoolSpec, location: Location | None) -> None:
-        judge_tokens(self.book, spec, self.prefix, location)
-        self.book.assign(self.role, location)
+        judge_tokens(self.reading, spec, self.prefix, location)
+        self.reading.assign(self.role, location)
         self.steps.append(spec)
         self.tokens = None
 
     def _norm(self, cuts: Sequence[Value]) -> bool:
         # Views that follow the norm are left alone: a later step may read its result by another way.
         computed = [cut for cut in cuts if cut.node and (cut.node.kind is not Kind.MOVE or len(cut.node.inputs) > 1)]
-        fit = leading_norm(self.book, self.sheet, computed)
+        fit = leading_norm(self.reading, self.view, computed)
         if fit:
-            self.steps.append(fit.assign(self.book, self.role))
-            self.sheet = fit.gives
+            self.steps.append(fit.assign(self.reading, self.role))
+            self.view = fit.gives
         return fit is not None
 
     def _activation(self, cuts: Sequence[Value]) -> bool:
-        for cut in reversed([cut for cut in cuts if cut.tensor.numel() == self.sheet.index.numel()]):
-            segment = Segment(self.sheet, self.sheet.at(cut))
+        for cut in reversed([cut for cut in cuts if cut.tensor.numel() == self.view.index.numel()]):
+            segment = Segment(self.view, self.view.at(cut))
             if not segment.arithmetic or not segment.end.is_complete:
                 continue
-            if activation := fit_activation(segment, self.sheet.shape, AT_THE_END):
+            if activation := fit_activation(segment, self.view.shape, AT_THE_END):
                 if activation.name != "identity":
                     self._settle()
-                    self.book.assign(self.role, segment.arithmetic[-1].location)
+                    self.reading.assign(self.role, segment.arithmetic[-1].location)
                     self.steps.append(activation)
-                self.sheet = segment.end
+                self.view = segment.end
                 return True
         return False
 
     def _pool(self, cuts: Sequence[Value]) -> bool:
         if self.tokens is None or len(self.tokens) == 1:
             return False
-        width, fault = self.sheet.shape[1], None
+        width, fault = self.view.shape[1], None
         # The last that fits, since a mean may be written as a sum and a division.
         for cut in reversed(cuts):
             if cut.tensor.numel() % width == 0 and cut.tensor.numel() <= 3 * width:
-                segment = Segment(self.sheet, Sheet((cut,), element_numbers(cut).reshape(-1, width)))
+                segment = Segment(self.view, TensorView((cut,), element_numbers(cut).reshape(-1, width)))
                 try:
                     spec = fit_pooling(segment, self.tokens, self.prefix, self.count - self.prefix)
-                except Lost as lost:
+                except Unrecognised as lost:
                     fault = lost
                     continue
                 if spec:
                     self._add_pool(spec, segment.location)
-                    self.sheet = Sheet((cut,), element_numbers(cut).reshape(1, -1))
+                    self.view = TensorView((cut,), element_numbers(cut).reshape(1, -1))
                     return True
         if fault:
             raise fault
         return False
 
-    def _unknown(self, cuts: Sequence[Value], targets: Sequence[Value]) -> Lost:
-        whole = [cut for cut in cuts if cut.tensor.numel() == self.sheet.index.numel()]
+    def _unknown(self, cuts: Sequence[Value], targets: Sequence[Value]) -> Unrecognised:
+        whole = [cut for cut in cuts if cut.tensor.numel() == self.view.index.numel()]
         for cut in whole:
-            segment = Segment(self.sheet, self.sheet.at(cut))
+            segment = Segment(self.view, self.view.at(cut))
             softmax = any("softmax" in node.name for node in segment.path)
             if softmax and isinstance(self.steps[-1] if self.steps else None, specs.DenseSpec):
                 seen = "A softmax is applied to the logits, along another axis than the classes."
-                return Fault(CLAUSE, seen, "Return the logits.", segment.location)
+                return Violation(CLAUSE, seen, "Return the logits.", segment.location)
             if segment.end.is_complete and not segment.is_pointwise and not softmax:
-                problem = not_a_norm(Segment(self.sheet, self.sheet.at(whole[-1])), "after the last block")
-                return problem if isinstance(problem, Fault) else Lost(problem.reason, problem.location)
-        step = next(node for node in between(self.sheet.values, targets) if node.kind is not Kind.MOVE)
-        return Lost(
+                problem = not_a_norm(Segment(self.view, self.view.at(whole[-1])), "after the last block")
+                return problem if isinstance(problem, Violation) else Unrecognised(problem.reason, problem.location)
+        step = next(node for node in between(self.view.values, targets) if node.kind is not Kind.MOVE)
+        return Unrecognised(
             f"a step in the readout (`{step.name}`) that is no known norm, pooling or activation", step.location
         )
 
     def _linear(self) -> Linear:
         try:
-            return linear_after(self.sheet, self.levels.pop(0), self.scope)
-        except Misread as misread:
-            raise Lost(f"a layer in the readout that reads {misread.how}", misread.location) from misread
+            return linear_after(self.view, self.levels.pop(0), self.scope)
+        except Misaligned as misaligned:
+            raise Unrecognised(
+                f"a layer in the readout that reads {misaligned.how}", misaligned.location
+            ) from misaligned
 
     def _linear_step(self) -> None:
         self._settle()
         layer = self._linear()
         scores = self.tokens and layer.gives.shape[1] == 1
-        if scores and (end := fit_score_pool(self.book, self.sheet, layer, self.scope)):
-            self.steps.append(specs.ScorePoolSpec(layer.assign(self.book, f"{self.role}.score"), self._skips(layer)))
+        if scores and (end := fit_score_pool(self.reading, self.view, layer, self.scope)):
+            self.steps.append(specs.ScorePoolSpec(layer.assign(self.reading, f"{self.role}.score"), self._skips(layer)))
             self.levels = [nodes for nodes in self.levels if nodes[0].order > end.values[0].order]
-            self.sheet, self.tokens = end, None
+            self.view, self.tokens = end, None
             return
         pools = len(self.levels) >= 2 and not any(map(products.is_linear, self.levels[1]))
         if pools and self.tokens and all(map(products.is_linear, self.levels[0])):
             levels, skips = [*self.levels, []][:3], self._skips(layer)
-            self.book.assign(self.role, layer.location)
-            spec, self.sheet, taken = read_attention_pool(self.book, self.role, layer, levels, self.scope, skips)
+            self.reading.assign(self.role, layer.location)
+            spec, self.view, taken = read_attention_pool(self.reading, self.role, layer, levels, self.scope, skips)
             self.levels, self.tokens = self.levels[taken:], None
             self.steps.append(spec)
             return
-        self.steps.append(specs.DenseSpec(layer.gives.shape[1], layer.assign(self.book, self.role)))
-        self.sheet = layer.gives
+        self.steps.append(specs.DenseSpec(layer.gives.shape[1], layer.assign(self.reading, self.role)))
+        self.view = layer.gives
 
     def _skips(self, layer: Linear) -> int:
         """How many leading tokens a learned pooling leaves out."""
         skips = self.count - layer.reads.shape[0]
         if self.tokens != list(range(skips, self.count)) or skips > self.prefix:
-            raise Lost("attention pooling over part of the patches", layer.location)
+            raise Unrecognised("attention pooling over part of the patches", layer.location)
         return skips
 
     def _residual_mlp(self) -> bool:
         if self.tokens is not None or len(self.levels) < 2:
             return False
         beyond = operand_values(self.levels[2]) if len(self.levels) > 2 else self.end
-        if not any(reads(value, self.sheet.values) for value in beyond):
+        if not any(reads(value, self.view.values) for value in beyond):
             return False
         first = self._linear()
-        mlp, second = read_mlp(self.book, f"{self.role}.mlp", first, self.levels.pop(0), self.scope)
-        norm = fit_norm(self.book, Segment(self.sheet, first.reads))
+        mlp, second = read_mlp(self.reading, f"{self.role}.mlp", first, self.levels.pop(0), self.scope)
+        norm = fit_norm(self.reading, Segment(self.view, first.reads))
         join = find_join(second.gives, self.scope)
-        blend = read_blend(self.book, self.sheet, first.reads, second.gives, join)
-        judge_blend(self.book, blend, "MLP after pooling", join.location)
+        blend = fit_residual(self.reading, self.view, first.reads, second.gives, join)
+        judge_blend(self.reading, blend, "MLP after pooling", join.location)
         if (
             not norm
             or blend.layer_scale
@@ -218,35 +222,35 @@ class Chain:
             or blend.from_normed
             or (blend.skip_weight, blend.branch_weight) != (1, 1)
         ):
-            raise Lost("an MLP after pooling that is not x + mlp(norm(x))", join.location)
-        self.steps.append(specs.ResidualMlpSpec(norm.assign(self.book, f"{self.role}.norm"), mlp))
-        self.sheet = join.stream
+            raise Unrecognised("an MLP after pooling that is not x + mlp(norm(x))", join.location)
+        self.steps.append(specs.ResidualMlpSpec(norm.assign(self.reading, f"{self.role}.norm"), mlp))
+        self.view = join.stream
         return True
 
 
-def read_readout(book: Notebook, part: str, stream: Sheet, prefix: int, output: Value) -> Readout:
+def read_readout(reading: Reading, part: str, stream: TensorView, prefix: int, output: Value) -> Readout:
     if heads := _averaged_heads(stream, output):
-        return _read_average(book, part, stream, prefix, output, heads)
-    chain = Chain(book, part, stream, prefix, [output])
+        return _read_average(reading, part, stream, prefix, output, heads)
+    chain = Chain(reading, part, stream, prefix, [output])
     chain.walk()
     # After a linear layer the features may be pixels, which a decoder is free to lay out as an image.
     decoded = any(isinstance(step, specs.DenseSpec) for step in chain.steps)
-    return Readout(tuple(chain.steps), bind(chain.sheet, output, chain.tokens, decoded))
+    return Readout(tuple(chain.steps), bind(chain.view, output, chain.tokens, decoded))
 
 
-def bind(sheet: Sheet, output: Value, rows: Sequence[int] | None = None, any_layout: bool = False) -> Tensor:
-    """Where each element of `output` lies in the reference's tensor, of which `sheet` holds `rows`."""
-    label = labels_of(output, sheet.labels(between(sheet.values, [output]))) - 1
-    width = sheet.shape[-1]
+def bind(view: TensorView, output: Value, rows: Sequence[int] | None = None, any_layout: bool = False) -> Tensor:
+    """Where each element of `output` lies in the reference's tensor, of which `view` holds `rows`."""
+    label = labels_of(output, view.labels(between(view.values, [output]))) - 1
+    width = view.shape[-1]
     if label.min() < 0 or len(label.unique()) % width:
-        raise Lost("an output that is part of a known tensor, or is joined to something else", output.location)
-    if not any_layout and sheet.index.ndim == 2 and label.ndim > 2 and is_scrambled(label + 1, width):
+        raise Unrecognised("an output that is part of a known tensor, or is joined to something else", output.location)
+    if not any_layout and view.index.ndim == 2 and label.ndim > 2 and is_scrambled(label + 1, width):
         seen = "The returned tokens are reshaped so that an axis runs over both tokens and features."
-        raise Fault(CLAUSE, seen, "Transpose before reshaping.", output.location)
+        raise Violation(CLAUSE, seen, "Transpose before reshaping.", output.location)
     return label if rows is None else torch.tensor(rows)[label // width] * width + label % width
 
 
-def _averaged_heads(stream: Sheet, output: Value) -> list[tuple[Node, float]]:
+def _averaged_heads(stream: TensorView, output: Value) -> list[tuple[Node, float]]:
     """The last products of heads that are summed, each with its weight."""
     if output.level <= stream.values[0].level:
         return []
@@ -262,21 +266,21 @@ def _averaged_heads(stream: Sheet, output: Value) -> list[tuple[Node, float]]:
 
 
 def _read_average(
-    book: Notebook, part: str, stream: Sheet, prefix: int, output: Value, heads: list[tuple[Node, float]]
+    reading: Reading, part: str, stream: TensorView, prefix: int, output: Value, heads: list[tuple[Node, float]]
 ) -> Readout:
     if any(abs(weight * len(heads) - 1) > 1e-12 for _, weight in heads):
         seen = f"The heads are added with weights {', '.join(f'{weight:.4g}' for _, weight in heads)}."
-        raise Fault(CLAUSE, seen, "Average them: (a + b) / 2.", output.location)
+        raise Violation(CLAUSE, seen, "Average them: (a + b) / 2.", output.location)
     chains = []
     for number, (node, _) in enumerate(heads):
         biased = linear_end(node, Scope([output], node.order - 1))
-        chains.append(Chain(book, f"{part}.0.heads.{number}", stream, prefix, [biased]))
+        chains.append(Chain(reading, f"{part}.0.heads.{number}", stream, prefix, [biased]))
         chains[-1].walk()
     if any(chain.tokens is not None for chain in chains):
-        raise Lost("heads that are averaged token by token", output.location)
-    book.assign(f"{part}.0", output.location)
+        raise Unrecognised("heads that are averaged token by token", output.location)
+    reading.assign(f"{part}.0", output.location)
     average = specs.AverageSpec(tuple(tuple(chain.steps) for chain in chains))
-    return Readout((average,), bind(chains[0].sheet, output))
+    return Readout((average,), bind(chains[0].view, output))
 
 
 def linear_end(node: Node, scope: Scope) -> Value:

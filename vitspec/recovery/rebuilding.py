@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from vitspec.recovery.sheets import NEARLY
 from vitspec.recovery.sources import WeightMap
+from vitspec.recovery.views import NEARLY
 from vitspec.reference import architecture as specs
 from vitspec.reference.assembly import AssembledViT
 
 PLAIN_NORM = specs.NormSpec("layer", 1e-6, gain=False, bias=False)
 
 
-def conforming(architecture: specs.Architecture, failing: Collection[str]) -> specs.Architecture:
+def without_deviations(architecture: specs.Architecture, failing: Collection[str]) -> specs.Architecture:
     """Put back what the specification says, wherever the model deviates under one of the clauses `failing`."""
 
     def mend(spec: Any) -> Any:
@@ -75,13 +75,13 @@ class _Uninitialised(TorchFunctionMode):
         )
 
 
-def skeleton(architecture: specs.Architecture) -> AssembledViT:
+def build_empty(architecture: specs.Architecture) -> AssembledViT:
     """The reference, waiting for its weights."""
     with _Uninitialised():
         return AssembledViT(architecture).eval()
 
 
-def filled(reference: AssembledViT, roles: WeightMap, weights: Mapping[str, Tensor]) -> AssembledViT:
+def load_weights(reference: AssembledViT, roles: WeightMap, weights: Mapping[str, Tensor]) -> AssembledViT:
     """Load a skeleton with the tensors that `roles` take from `weights`."""
     for role, placeholder in reference.state_dict().items():
         path, _, name = role.rpartition(".")

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from vitspec.recovery.activations import fit_activation
 from vitspec.recovery.embedding import is_additive
-from vitspec.recovery.linear import SCRAMBLED, Misread
+from vitspec.recovery.linear import SCRAMBLED, Misaligned
 from vitspec.recovery.norms import is_identity, leading_norm
-from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
-from vitspec.recovery.sheets import NEARLY, Segment, Sheet, labels_of, noise, same
+from vitspec.recovery.reading import Outside, Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
+from vitspec.recovery.views import NEARLY, Segment, TensorView, labels_of, noise, same
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product
 from vitspec.tracing.replay import replay
@@ -22,13 +22,13 @@ PLAIN = "Expected x = x + branch(norm(x))."
 
 @dataclass(frozen=True, eq=False)
 class Join:
-    stream: Sheet  # after the sum
+    stream: TensorView  # after the sum
     node: Node | None  # None if the branch replaces the stream
     location: Location | None
 
 
 @dataclass(frozen=True, eq=False)
-class Blend:
+class ResidualFit:
     """stream' = skip_weight * skip + branch_weight * layer_scale * branch + late_bias"""
 
     skip_weight: float
@@ -38,14 +38,14 @@ class Blend:
     late_bias: Source | None  # the branch's bias, where it is added after the sum
 
 
-def find_join(branch: Sheet, scope: Scope) -> Join:
+def find_join(branch: TensorView, scope: Scope) -> Join:
     """The first sum of the branch and something older, with any plain arithmetic that follows it."""
     level = branch.values[0].level
     steps = scope.downstream(branch.values, no_product)
     joins = [node for node in steps if any(value.varying and value.level < level for value in node.inputs)]
     node = next((node for node in joins if node.name in ("add", "sub")), None)
     if node is None and joins and joins[0].name == "mul":
-        raise Fault(CLAUSE, "The branch and the stream are multiplied, not added.", PLAIN, joins[0].location)
+        raise Violation(CLAUSE, "The branch and the stream are multiplied, not added.", PLAIN, joins[0].location)
     start = (node.output,) if node else branch.values
     end = start[-1]
     for value in scope.cuts(start, is_additive):
@@ -56,11 +56,13 @@ def find_join(branch: Sheet, scope: Scope) -> Join:
         return Join(branch, None, branch.location)
     stream = branch.at(end)
     if not stream.is_complete or end.tensor.numel() != branch.index.numel():
-        raise Lost("a branch whose result does not have the shape of the stream", end.location)
+        raise Unrecognised("a branch whose result does not have the shape of the stream", end.location)
     return Join(stream, node, node.location if node else None)
 
 
-def read_blend(book: Notebook, stream: Sheet, normed: Sheet, branch: Sheet, join: Join) -> Blend:
+def fit_residual(
+    reading: Reading, stream: TensorView, normed: TensorView, branch: TensorView, join: Join
+) -> ResidualFit:
     """Probe the sum. `normed` is what the branch read."""
     path = between([*stream.values, *branch.values], join.stream.values)
     onward = Segment(branch, join.stream)
@@ -73,23 +75,24 @@ def read_blend(book: Notebook, stream: Sheet, normed: Sheet, branch: Sheet, join
     added = blend(x, y) - skip
     weight = (added * y).sum(0) / (y * y).sum(0)
     if not same(added, y * weight):
-        raise _not_linear(book, onward, join, not is_identity(Segment(stream, normed)))
-    layer_scale, branch_weight = _layer_scale(book, onward, weight, join.location)
+        raise _not_linear(reading, onward, join, not is_identity(Segment(stream, normed)))
+    layer_scale, branch_weight = _layer_scale(reading, onward, weight, join.location)
     if join.node is None:
-        return Blend(0.0, False, branch_weight, layer_scale, None)
+        return ResidualFit(0.0, False, branch_weight, layer_scale, None)
 
     late = next(
-        (one for one in onward.per_column("add") if same(one.read(book.weights) + 1, blend(x * 0, y * 0)[0] + 1)), None
+        (one for one in onward.per_column("add") if same(one.read(reading.weights) + 1, blend(x * 0, y * 0)[0] + 1)),
+        None,
     )
-    skip = skip if late is None else skip - late.read(book.weights)
+    skip = skip if late is None else skip - late.read(reading.weights)
     for from_normed, expected in ((False, x), (True, Segment(stream, normed)(x))):
         factor = float((skip * expected).sum() / (expected * expected).sum())
         if factor and same(skip, expected * factor):
-            return Blend(factor, from_normed, branch_weight, layer_scale, late)
+            return ResidualFit(factor, from_normed, branch_weight, layer_scale, late)
     reached = {*stream.values, *branch.values, *(value for node in path for value in node.outputs)}
     older = any(value.varying and value not in reached for node in path for value in node.inputs)
     if not older and same(skip - blend(x * 0, y * 0), x):
-        raise Lost("a table that is added to the stream between blocks", join.stream.location)
+        raise Unrecognised("a table that is added to the stream between blocks", join.stream.location)
     if same(blend(x * 2, y * 0), skip):
         seen = "The branch is added to an older tensor than the stream that it read."
     elif older:
@@ -100,42 +103,44 @@ def read_blend(book: Notebook, stream: Sheet, normed: Sheet, branch: Sheet, join
         seen = "The branch's result is added to other tokens or features than those that it was made from."
     else:
         seen = "The stream is changed on its way to the sum."
-    raise Fault(CLAUSE, seen, PLAIN, join.location)
+    raise Violation(CLAUSE, seen, PLAIN, join.location)
 
 
-def judge_blend(book: Notebook, blend: Blend, what: str, location: Location | None) -> None:
+def judge_blend(reading: Reading, blend: ResidualFit, what: str, location: Location | None) -> None:
     if blend.skip_weight == 0:
-        book.find(CLAUSE, f"The {what} replaces the stream: there is no skip connection.", PLAIN, location)
+        reading.find(CLAUSE, f"The {what} replaces the stream: there is no skip connection.", PLAIN, location)
     elif blend.from_normed:
         seen = f"The {what} is added to the normalised stream, not to the stream itself."
-        book.find(CLAUSE, seen, f"{PLAIN} Do not overwrite x with norm(x).", location)
+        reading.find(CLAUSE, seen, f"{PLAIN} Do not overwrite x with norm(x).", location)
     elif abs(blend.skip_weight - 1) > NEARLY:
         twice = ", as if it were added twice" if abs(blend.skip_weight - 2) < NEARLY else ""
-        book.find(CLAUSE, f"Around the {what}, the stream has weight {blend.skip_weight:.4g}{twice}.", PLAIN, location)
+        reading.find(
+            CLAUSE, f"Around the {what}, the stream has weight {blend.skip_weight:.4g}{twice}.", PLAIN, location
+        )
     if abs(blend.branch_weight - 1) > NEARLY:
-        book.find(CLAUSE, f"The {what} is added with weight {blend.branch_weight:.4g}, not 1.", PLAIN, location)
+        reading.find(CLAUSE, f"The {what} is added with weight {blend.branch_weight:.4g}, not 1.", PLAIN, location)
 
 
-def check_alignment(stream: Sheet, branch: Sheet, join: Join) -> None:
+def check_alignment(stream: TensorView, branch: TensorView, join: Join) -> None:
     """For a branch with no last linear layer, where nothing else would notice heads merged across tokens."""
     if join.node is None:
         return
     end: Value = join.node.output
-    ours, theirs = (labels_of(end, sheet.labels(between(sheet.values, [end]))) for sheet in (stream, branch))
+    ours, theirs = (labels_of(end, view.labels(between(view.values, [end]))) for view in (stream, branch))
     if ours.min() > 0 and not torch.equal(ours, theirs):
-        raise Misread(SCRAMBLED, join.node, end)
+        raise Misaligned(SCRAMBLED, join.node, end)
 
 
 def _layer_scale(
-    book: Notebook, onward: Segment, weight: Tensor, location: Location | None
+    reading: Reading, onward: Segment, weight: Tensor, location: Location | None
 ) -> tuple[Source | None, float]:
     for source in onward.per_column("mul"):
-        values = source.read(book.weights)
+        values = source.read(reading.weights)
         factor = float(weight @ values / (values @ values))
         if source.pieces and same(values * factor, weight):
             return source, _rounded(factor)
     if not same(weight, weight[:1].expand_as(weight)):
-        raise Lost("a branch that is scaled by something other than one vector", location)
+        raise Unrecognised("a branch that is scaled by something other than one vector", location)
     return None, _rounded(float(weight.mean()))
 
 
@@ -143,17 +148,17 @@ def _rounded(factor: float) -> float:
     return round(factor, 12) if abs(factor - round(factor, 6)) < 1e-13 else factor
 
 
-def _not_linear(book: Notebook, onward: Segment, join: Join, normed_already: bool) -> Lost:
+def _not_linear(reading: Reading, onward: Segment, join: Join, normed_already: bool) -> Unrecognised:
     steps = [node for node in onward.arithmetic if join.node is None or node.order < join.node.order]
     cuts = [node.output for node in steps]
-    if leading_norm(book, onward.start, cuts):
+    if leading_norm(reading, onward.start, cuts):
         if normed_already:
             return Outside("a second norm at the end of a branch, before the sum (sandwich norm)", onward.location)
         seen = "The norm stands at the end of the branch (res-post-norm), so the branch reads the raw stream."
-        return Fault("structure.norm", seen, PLAIN, onward.location)
+        return Violation("structure.norm", seen, PLAIN, onward.location)
     if steps and all(node.kind is Kind.POINTWISE for node in steps):
         segment = Segment(onward.start, onward.start.at(cuts[-1]))
         if activation := fit_activation(segment, onward.start.shape):
             seen = f"The branch's last linear layer is followed by {activation.name}, which skews what it can add."
-            return Fault("structure.mlp", seen, "A branch ends with its linear layer.", segment.location)
-    return Lost("a branch that is changed in an unknown way before it joins the stream", onward.location)
+            return Violation("structure.mlp", seen, "A branch ends with its linear layer.", segment.location)
+    return Unrecognised("a branch that is changed in an unknown way before it joins the stream", onward.location)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.heads import Side
-from vitspec.recovery.notebook import Fault, Lost, Notebook
-from vitspec.recovery.sheets import Segment, Sheet, noise, places, same
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.views import Segment, TensorView, noise, places, same
 from vitspec.results import Location
 
 ANGLE = 1e-4  # tables are made in float32, from angles of up to a few hundred radians
@@ -17,7 +17,7 @@ RELATIVE = "Only then does q·k depend on the offset between two patches, and no
 
 
 @dataclass(frozen=True, eq=False)
-class Turn:
+class Rotation:
     phase: Tensor  # complex [tokens, pairs]
     factor: float
     location: Location | None
@@ -39,12 +39,12 @@ def pair_up(query: Side, key: Side, location: Location | None) -> tuple[Tensor, 
         turned = low != high
         if (turned & ((low[..., :1] != low[..., 1:]) | (high[..., :1] != high[..., 1:]))).any():
             seen = "Queries and keys are rotated with different pairings of their features."
-            raise Fault(CLAUSE, seen, f"Use one pairing, interleaved or halves, for both. {RELATIVE}", location)
+            raise Violation(CLAUSE, seen, f"Use one pairing, interleaved or halves, for both. {RELATIVE}", location)
         columns.append(torch.stack([low[..., 0], high[..., 1]], dim=-1).flatten(1))
     return order, columns[0], columns[1]
 
 
-def measure_turn(segment: Segment) -> Turn:
+def measure_rotation(segment: Segment) -> Rotation:
     """`segment` goes from [tokens, pairs * 2] to the same, rotated."""
     x = noise(segment.start.shape)
     phase = _complex(segment(torch.tensor([1.0, 0.0], dtype=torch.float64).repeat(x.shape[0], x.shape[1] // 2)))
@@ -52,40 +52,42 @@ def measure_turn(segment: Segment) -> Turn:
     location = segment.location
     if not same(segment(x), _real(_complex(x) * phase)) or (phase.abs() / factor - 1).abs().max() > ANGLE:
         seen = "Pairs of q or k features are mixed by something that is not a rotation."
-        mend = (
+        hint = (
             "A pair (a, b) becomes (a cos - b sin, a sin + b cos). Check the signs, and that the table's layout fits."
         )
-        raise Fault(CLAUSE, seen, mend, location)
-    return Turn(phase / factor, factor, location)
+        raise Violation(CLAUSE, seen, hint, location)
+    return Rotation(phase / factor, factor, location)
 
 
-def judge_turns(book: Notebook, query: Turn, key: Turn, prefix: int, grid: tuple[int, int]) -> str:
+def judge_turns(reading: Reading, query: Rotation, key: Rotation, prefix: int, grid: tuple[int, int]) -> str:
     """Check that only offsets matter, and say which grid axis turns each pair of the first head."""
     location = query.location or key.location
     if (query.phase - key.phase).abs().max() > ANGLE:
-        still = [name for name, turn in (("queries", query), ("keys", key)) if (turn.phase - 1).abs().max() < ANGLE]
+        still = [
+            name for name, rotation in (("queries", query), ("keys", key)) if (rotation.phase - 1).abs().max() < ANGLE
+        ]
         seen = f"The {still[0]} are not rotated." if still else "Queries and keys are rotated by different angles."
-        book.find(CLAUSE, seen, f"Rotate both by the same angles. {RELATIVE}", location)
+        reading.find(CLAUSE, seen, f"Rotate both by the same angles. {RELATIVE}", location)
     if prefix and (query.phase[:prefix] - 1).abs().max() > ANGLE:
         seen = "A class or register token is rotated, as if it lay somewhere in the image."
-        book.find(CLAUSE, seen, "Rotate the patch tokens only.", location)
+        reading.find(CLAUSE, seen, "Rotate the patch tokens only.", location)
     plane = query.phase[prefix:].unflatten(0, grid)
     down, across = plane[1:] / plane[:-1], plane[:, 1:] / plane[:, :-1]
     if any(step.numel() and (step - step[:1, :1]).abs().max() > ANGLE for step in (down, across)):
         seen = f"The rotary angles do not grow evenly along the rows and columns of the {grid[0]}x{grid[1]} grid."
-        book.find(CLAUSE, seen, f"The table may be built for rows and columns swapped. {RELATIVE}", location)
+        reading.find(CLAUSE, seen, f"The table may be built for rows and columns swapped. {RELATIVE}", location)
     return " then ".join(_axes(plane))
 
 
-def undo(book: Notebook, operand: Sheet, turn: Turn) -> None:
+def undo(reading: Reading, operand: TensorView, rotation: Rotation) -> None:
     """Leave edits with which a replay has no rotation."""
     index = operand.index.unflatten(1, (-1, 2))
     for value, numbers in places(operand.values).items():
         start = int(numbers.reshape(-1)[0])
         inside = (index[..., 0] >= start) & (index[..., 0] < start + numbers.numel())
         if not torch.equal(inside, (index[..., 1] >= start) & (index[..., 1] < start + numbers.numel())):
-            raise Lost("a rotated pair of features that is split between two products", operand.location)
-        book.unposition[value] = _unturn(index[inside] - start, turn.phase[inside])
+            raise Unrecognised("a rotated pair of features that is split between two products", operand.location)
+        reading.remove_positions[value] = _unturn(index[inside] - start, rotation.phase[inside])
 
 
 def _unturn(pairs: Tensor, phase: Tensor) -> Callable[[Tensor], Tensor]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.provenance import linear_terms
-from vitspec.recovery.sheets import Sheet, noise, same
 from vitspec.recovery.sources import ABSENT, Source
+from vitspec.recovery.views import TensorView, noise, same
 from vitspec.tracing.graph import Kind, Node, Scope, Value
 from vitspec.tracing.replay import numbered, replay
 
@@ -20,14 +20,16 @@ class Slice:
     gives: Tensor  # [rows, outputs]: where its share of the result lies among the products
 
 
-def summed(slices: Sequence[Slice], products: Sequence[Value], width: int, scope: Scope) -> tuple[Source, Sheet] | None:
+def summed(
+    slices: Sequence[Slice], products: Sequence[Value], width: int, scope: Scope
+) -> tuple[Source, TensorView] | None:
     """The whole weight and the sum of the shares, if each column is in one slice and each share is added once."""
     shape = slices[0].gives.shape
     columns = torch.cat([one.columns for one in slices]).sort().values
     if not torch.equal(columns, torch.arange(width)) or any(one.gives.shape != shape for one in slices):
         return None
     total = next((cut for cut in scope.cuts(products, _adds) if cut.tensor.numel() == shape.numel()), None)
-    shares = Sheet(tuple(products), torch.stack([one.gives for one in slices]))
+    shares = TensorView(tuple(products), torch.stack([one.gives for one in slices]))
     if total is None or not shares.is_complete:
         return None
 
@@ -36,7 +38,7 @@ def summed(slices: Sequence[Slice], products: Sequence[Value], width: int, scope
 
     first_only = torch.zeros(shares.shape, dtype=torch.float64)
     first_only[0] = numbered(shape)
-    gives, probe = Sheet((total,), arrives(first_only).argsort().view(shape)), noise(shares.shape)
+    gives, probe = TensorView((total,), arrives(first_only).argsort().view(shape)), noise(shares.shape)
     if not same(gives.read([arrives(probe)]), probe.sum(0)):
         return None
     return sum((_widened(one, width) for one in slices), Source((shape[1], width))), gives

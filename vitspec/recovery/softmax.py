@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.recovery.notebook import Fault, Lost, Notebook, Outside
 from vitspec.recovery.provenance import scalar
-from vitspec.recovery.sheets import NEARLY, Segment, noise, same
+from vitspec.recovery.reading import Outside, Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
+from vitspec.recovery.views import NEARLY, Segment, noise, same
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node
 
@@ -18,14 +18,14 @@ MASKED = 1e-30  # a weight this small at equal scores comes from a mask, not fro
 
 
 @dataclass(frozen=True, eq=False)
-class Weighing:
+class SoftmaxFit:
     factor: float
     bias: Source | None  # [heads, queries, keys], added after the factor
     relative: bool
     masked: bool
 
 
-def read_softmax(book: Notebook, segment: Segment, clause: str = CLAUSE) -> Weighing:
+def read_softmax(reading: Reading, segment: Segment, clause: str = CLAUSE) -> SoftmaxFit:
     """`segment` goes from scores to weights, both [heads, queries, keys]."""
     if any(
         value.learned and not value.varying
@@ -46,12 +46,12 @@ def read_softmax(book: Notebook, segment: Segment, clause: str = CLAUSE) -> Weig
     if not math.isfinite(factor) or not same(weights, (factor * scores + at_rest.log()).softmax(-1)):
         twice = sum("softmax" in node.name for node in segment.path) > 1
         seen = "The softmax is applied twice." if twice else "The attention weights are not a softmax of the logits."
-        raise Fault(clause, seen, "Expected softmax(q·k / sqrt(d)) over the keys, once.", _softmax_line(segment))
-    bias, relative = _bias(book, segment, at_rest, allowed, factor)
+        raise Violation(clause, seen, "Expected softmax(q·k / sqrt(d)) over the keys, once.", _softmax_line(segment))
+    bias, relative = _bias(reading, segment, at_rest, allowed, factor)
     if not allowed.all():
-        _judge_mask(book, segment, allowed)
+        _judge_mask(reading, segment, allowed)
         bias = (bias or Source(tuple(allowed.shape))) + Source.constant(torch.where(allowed, 0.0, -math.inf).double())
-    return Weighing(factor, bias, relative, not allowed.all())
+    return SoftmaxFit(factor, bias, relative, not allowed.all())
 
 
 def scaling_line(*segments: Segment) -> Location | None:
@@ -81,18 +81,18 @@ def _check_normalised(segment: Segment, weights: Tensor, clause: str) -> None:
     later = [node for node in segment.arithmetic if softmaxes and node.order > softmaxes[-1].order]
     if sums_to(-1, None) and later:
         seen = f"The attention weights of a query sum to {total:.4g}: they are scaled after the softmax."
-        mend, location = "Scale the logits, before the softmax.", later[0].location
+        hint, location = "Scale the logits, before the softmax.", later[0].location
     elif sums_to(0):
-        seen, mend = "The softmax runs over the heads, or over an axis of length 1.", "Take it over the keys: dim=-1."
+        seen, hint = "The softmax runs over the heads, or over an axis of length 1.", "Take it over the keys: dim=-1."
     elif sums_to(1):
-        seen, mend = "The softmax runs over the queries.", "Take it over the keys: dim=-1."
+        seen, hint = "The softmax runs over the queries.", "Take it over the keys: dim=-1."
     elif later:
         seen = f"The attention weights are changed after the softmax; those of one query sum to {total:.4g}."
-        mend, location = "Add a bias or a mask to the logits, before the softmax.", later[0].location
+        hint, location = "Add a bias or a mask to the logits, before the softmax.", later[0].location
     else:
         seen = f"The attention weights are no softmax over the keys; those of one query sum to {total:.4g}."
-        mend = "They must be positive and sum to 1: softmax(logits, dim=-1)."
-    raise Fault(clause, seen, mend, location)
+        hint = "They must be positive and sum to 1: softmax(logits, dim=-1)."
+    raise Violation(clause, seen, hint, location)
 
 
 def _softmax_line(segment: Segment) -> Location | None:
@@ -101,7 +101,7 @@ def _softmax_line(segment: Segment) -> Location | None:
 
 
 def _bias(
-    book: Notebook, segment: Segment, at_rest: Tensor, allowed: Tensor, factor: float
+    reading: Reading, segment: Segment, at_rest: Tensor, allowed: Tensor, factor: float
 ) -> tuple[Source | None, bool]:
     """The added table that explains the weights at equal scores, and whether it is more than a mask."""
     added = [constant for constant in segment.constants("add") if constant.value.stored]
@@ -110,15 +110,15 @@ def _bias(
             return None, False
         return Source.constant(torch.where(allowed, at_rest.log(), 0)), True
     table = sum((constant.source for constant in added[1:]), added[0].source)
-    logits = table.read(book.weights).masked_fill(~allowed, -math.inf)
+    logits = table.read(reading.weights).masked_fill(~allowed, -math.inf)
     for weight in (1.0, factor):  # it may be added before the scale
         if same((logits * weight).softmax(-1), at_rest):
-            book.assign("relative_bias", added[0].node.location)
+            reading.assign("relative_bias", added[0].node.location)
             return table * weight, True
-    raise Lost("a learned bias on the attention logits that is not simply added", added[0].node.location)
+    raise Unrecognised("a learned bias on the attention logits that is not simply added", added[0].node.location)
 
 
-def _judge_mask(book: Notebook, segment: Segment, allowed: Tensor) -> None:
+def _judge_mask(reading: Reading, segment: Segment, allowed: Tensor) -> None:
     masking = (node for node in segment.path if _applies_table(node))
     location = next(masking, segment.path[0]).location
     mask = allowed.all(0).double()
@@ -127,7 +127,7 @@ def _judge_mask(book: Notebook, segment: Segment, allowed: Tensor) -> None:
         raise Outside("attention inside windows, by a mask", location)
     causal = square and torch.equal(mask.sum(1).sort().values, torch.arange(1.0, len(mask) + 1, dtype=mask.dtype))
     seen = f"{'A causal mask' if causal else 'A mask'} hides {int((mask == 0).sum())} of {mask.numel()} token pairs."
-    book.find("permutation.reach", seen, "In a ViT every token attends to every other. Remove the mask.", location)
+    reading.find("permutation.reach", seen, "In a ViT every token attends to every other. Remove the mask.", location)
 
 
 def _applies_table(node: Node) -> bool:

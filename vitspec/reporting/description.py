@@ -25,7 +25,7 @@ class Description:
     @property
     def architecture(self) -> Facts:
         """The recovered architecture as flat facts; empty if it was not recovered."""
-        return self.result.portrait.architecture
+        return self.result.summary.architecture
 
     def __rich__(self) -> RenderableType:
         return Group(*self._parts())
@@ -39,16 +39,16 @@ class Description:
         return console.export_html(inline_styles=True, code_format='<pre style="line-height:1.3">{code}</pre>')
 
     def _parts(self) -> Iterator[RenderableType]:
-        portrait = self.result.portrait
+        summary = self.result.summary
         yield plain(self.result.impl, "bold")
         yield from captioned(overview(self.result))
         yield Text()
-        yield from _table(("Part", "Architecture"), by_part(portrait.architecture).items())
+        yield from _table(("Part", "Architecture"), by_part(summary.architecture).items())
         yield from _table(
             ("Stage", "Shape", "Error", "Line"),
-            ((s.name, shape_text(s.shape), error_text(s.error), _line(s.location)) for s in portrait.stages),
+            ((s.name, shape_text(s.shape), error_text(s.error), _line(s.location)) for s in summary.stages),
         )
-        yield from _table(("Parameter", "Role"), fold_roles(portrait.roles).items())
+        yield from _table(("Parameter", "Role"), fold_roles(summary.roles).items())
         yield from list(told(self.result, flags=None)) or [Text("No findings at this size.")]
 
 

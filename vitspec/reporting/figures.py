@@ -10,9 +10,8 @@ from matplotlib.colors import Normalize, hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from vitspec.results import AttentionMaps, StageReport
+from vitspec.results import TOLERANCE, AttentionMaps, StageReport
 
-TOLERANCE = 1e-9  # that of equivalence.forward
 _FLOOR = 1e-17  # below float64's rounding; an exact match is drawn here, since a log scale has no zero
 _MOST_LABELS = 24  # stage names along an axis
 _MOST_NUMBERS = 64  # token numbers on an image

@@ -11,7 +11,7 @@ from vitspec.catalogue import CLAUSES
 from vitspec.reporting import figures
 from vitspec.reporting.facts import by_part, fold_roles
 from vitspec.reporting.narrative import error_text, narrate, overview, reason, shape_text, totals
-from vitspec.results import Portrait, Result, StageReport
+from vitspec.results import TOLERANCE, ModelSummary, Result, StageReport
 
 MOST_ILLUSTRATED = 20  # models; plots for each of a sweep's hundreds would take minutes and tens of megabytes
 _MARKS = {"passed": "✓", "failed": "✗", "warned": "!", "unverified": "?", "waived": "w", "not-applicable": "–"}
@@ -35,23 +35,23 @@ def html_report(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
     helpers = (by_part, error_text, fold_roles, overview, reason, shape_text, totals)
     environment.filters |= {helper.__name__: helper for helper in helpers} | {"by_block": _by_block}
     illustrated = sorted(results, key=lambda result: (result.verdict != "fail", result.verdict == "pass"))
-    plots = {result.impl: _plots(result.portrait) for result in illustrated[:MOST_ILLUSTRATED]}
+    plots = {result.impl: _plots(result.summary) for result in illustrated[:MOST_ILLUSTRATED]}
     return environment.get_template("report.html").render(
         results=results,
         stories={result.impl: narrate(result, flags) for result in results},
         plots=plots,
         clauses=CLAUSES,
         marks=_MARKS,
-        tolerance=figures.TOLERANCE,
+        tolerance=TOLERANCE,
     )
 
 
-def _plots(portrait: Portrait) -> Plots:
-    measured = any(stage.error is not None for stage in portrait.stages)
+def _plots(summary: ModelSummary) -> Plots:
+    measured = any(stage.error is not None for stage in summary.stages)
     return Plots(
-        figures.error_by_stage(portrait.stages, portrait.diverges) if measured else None,
-        figures.pixels_by_token(portrait.pixel_tokens) if portrait.pixel_tokens else None,
-        figures.attention_side_by_side(portrait.attention) if portrait.attention else None,
+        figures.error_by_stage(summary.stages, summary.diverges) if measured else None,
+        figures.pixels_by_token(summary.pixel_tokens) if summary.pixel_tokens else None,
+        figures.attention_side_by_side(summary.attention) if summary.attention else None,
     )
 
 

@@ -17,7 +17,7 @@ def json_report(results: Sequence[Result]) -> str:
 
 
 def _result(result: Result) -> dict[str, Any]:
-    portrait = result.portrait
+    summary = result.summary
     return {
         "impl": result.impl,
         "verdict": result.verdict,
@@ -25,15 +25,15 @@ def _result(result: Result) -> dict[str, Any]:
         "error": result.error,
         "max_error": result.max_error,
         "seed": result.seed,
-        "case": portrait.case,
-        "headline": portrait.headline,
-        "architecture": portrait.architecture,
-        "variants": portrait.variants,
+        "case": summary.case,
+        "headline": summary.headline,
+        "architecture": summary.architecture,
+        "variants": summary.variants,
         "stages": [
             {"name": stage.name, "shape": stage.shape, "error": stage.error, "location": _place(stage.location)}
-            for stage in portrait.stages
+            for stage in summary.stages
         ],
-        "diverges": portrait.diverges,
+        "diverges": summary.diverges,
         "notes": result.notes,
         "checks": [_check(check) for check in result.checks],
     }

@@ -65,8 +65,8 @@ def is_selected(check: Check) -> bool:
 
 def is_blocking(check: Check) -> bool:
     """Whether this check stands in the way of exit code 0."""
-    unseen = check.status == "unverified" and CLAUSES[check.id].must and is_selected(check)
-    return check.status == "failed" or unseen
+    unverified = check.status == "unverified" and CLAUSES[check.id].must and is_selected(check)
+    return check.status == "failed" or unverified
 
 
 def is_partial(result: Result) -> bool:
@@ -76,12 +76,12 @@ def is_partial(result: Result) -> bool:
 
 def overview(result: Result) -> dict[str, str]:
     """Captioned lines about the model. The call comes first, since the architecture has its sizes."""
-    portrait = result.portrait
+    summary = result.summary
     sizes = max((check.sizes for check in result.checks), default=0)
     rows = {
-        "Built as": portrait.case + (f", one of {sizes} cases" if portrait.case and sizes > 1 else ""),
-        "Architecture": portrait.headline,
-        "Variants": "; ".join(portrait.variants) or ("none" if portrait.architecture else ""),
+        "Built as": summary.case + (f", one of {sizes} cases" if summary.case and sizes > 1 else ""),
+        "Architecture": summary.headline,
+        "Variants": "; ".join(summary.variants) or ("none" if summary.architecture else ""),
         "Worst error": error_text(result.max_error),
         "Clauses": tally(result) if result.error is None else "",
     }
@@ -99,7 +99,7 @@ def reason(result: Result) -> str:
     if blocking := next(filter(is_blocking, result.checks), None):
         return " ".join(blocking.message.split())
     excused = (f"{check.status} {check.id}" for check in result.checks if check.status in ("warned", "waived"))
-    return "; ".join([*excused, *result.portrait.variants]) or "the plain ViT"
+    return "; ".join([*excused, *result.summary.variants]) or "the plain ViT"
 
 
 def tally(result: Result) -> str:

@@ -7,11 +7,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from vitspec.porting.comparison import Comparison
-from vitspec.porting.conversion import Conversion, Refusal
-from vitspec.porting.differences import Difference, Effect
-from vitspec.porting.mismatches import Mismatch
-from vitspec.recovery.facts import role_in_words
+from vitspec.port_results import Comparison, Conversion, Difference, Effect, Mismatch, Refusal
 from vitspec.reporting.terminal import plain
 
 _MOST_MISMATCHES = 12  # two unrelated checkpoints differ in every tensor
@@ -94,7 +90,7 @@ def _mismatches(found: Sequence[Mismatch]) -> Iterator[Text]:
     # A rounding is the least of faults, and usually touches every tensor.
     ordered = sorted(found, key=lambda mismatch: mismatch.problem.startswith("is rounded"))
     for mismatch in ordered[:_MOST_MISMATCHES]:
-        title = f"{', '.join(mismatch.in_b)} ({role_in_words(mismatch.role)}) {mismatch.problem}"
+        title = f"{', '.join(mismatch.in_b)} ({mismatch.role}) {mismatch.problem}"
         yield Text.assemble(Text("TENSOR", "bold red"), " ", plain(title))
         yield plain(f"  It should come from {', '.join(mismatch.in_a)}." if mismatch.in_a else "  A has none.")
     if len(found) > _MOST_MISMATCHES:

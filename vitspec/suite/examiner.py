@@ -8,8 +8,8 @@ from functools import cache
 
 from vitspec.catalogue import CLAUSES
 from vitspec.compat import warnings_ignored
+from vitspec.config.plan import Job
 from vitspec.errors import VitspecError, one_line
-from vitspec.plan import Job
 from vitspec.results import Check, Result
 from vitspec.suite import ClauseTest
 
@@ -21,13 +21,13 @@ class _Examiner:
 
     def run(self) -> Result:
         """All the clauses run before any is reported, since only then is it known which failure explains which."""
-        from vitspec.clauses.examination import Examination
+        from vitspec.judging.run import SuiteRun
 
         _share_the_cores()
-        examination = Examination(self.job.impl, self.job.settings)
+        suite_run = SuiteRun(self.job.impl, self.job.settings)
         for clause in self.tests:
-            examination.check(clause.id, clause.test)
-        return examination.result()
+            suite_run.check(clause.id, clause.test)
+        return suite_run.result()
 
 
 def examine(job: Job, tests: Sequence[ClauseTest], full_trace: bool) -> Result:
@@ -36,7 +36,7 @@ def examine(job: Job, tests: Sequence[ClauseTest], full_trace: bool) -> Result:
     try:
         with warnings_ignored():
             # Here, so that xdist's controller never loads torch; and before the fork, so that no worker has to.
-            import vitspec.clauses.examination  # noqa: F401
+            import vitspec.judging.run  # noqa: F401
             from vitspec.workers.hosting import hosted
 
             with hosted(_Examiner(job, tests), job.impl, job.settings) as worker:

@@ -8,11 +8,11 @@ from typing import Any
 import pytest
 
 from vitspec.catalogue import CLAUSES
-from vitspec.config import load_project
+from vitspec.config.lock import read_lock
+from vitspec.config.options import from_command_line
+from vitspec.config.plan import Plan
+from vitspec.config.project import load_project
 from vitspec.errors import VitspecError
-from vitspec.lock import read_lock
-from vitspec.options import from_command_line
-from vitspec.plan import Plan
 from vitspec.plugin import SUITE
 from vitspec.suite.nodes import RUN, ClauseItem, Family, Run
 from vitspec.suite.reporter import OWED, Reporter, attach

@@ -9,8 +9,8 @@ import pytest
 
 from vitspec.catalogue import CLAUSES
 from vitspec.compat import warnings_ignored
+from vitspec.config.plan import Job, Plan
 from vitspec.errors import VitspecError
-from vitspec.plan import Job, Plan
 from vitspec.reporting.narrative import fault, is_blocking, root_cause
 from vitspec.reporting.terminal import item_text, render
 from vitspec.results import Check, Result
@@ -30,7 +30,9 @@ class Run:
 
     @cached_property
     def jobs(self) -> list[Job]:
-        return self.plan.jobs()
+        from vitspec.implementations.finding.registries import expand
+
+        return self.plan.jobs(expand)
 
 
 RUN = pytest.StashKey[Run]()
@@ -75,7 +77,7 @@ class Family(pytest.File):
 
 
 def _raising(error: Exception) -> Test:
-    def test(specimen: object) -> None:
+    def test(model: object) -> None:
         raise error
 
     return test

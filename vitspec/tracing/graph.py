@@ -13,7 +13,7 @@ from torch import Tensor
 from vitspec import locations
 from vitspec.results import Location
 
-CALMED = "calmed"  # the name of a node that gives the mean of a dropout mask in place of the mask
+MEAN_DROPOUT = "calmed"  # the name of a node that gives the mean of a dropout mask in place of the mask
 Stack = tuple[tuple[CodeType, int], ...]  # the user's running lines, outermost first
 
 
@@ -78,9 +78,9 @@ class Trace:
     named: dict[str, Value]
     nodes: list[Node]  # all of them, whether or not they reach an output
     outputs: dict[str, Value]
-    strays: list[Node]  # first uses of trainable tensors that the model does not hold
+    unregistered: list[Node]  # first uses of trainable tensors that the model does not hold
     detached: list[str]  # the outputs that carry no gradient
-    narrowed_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
+    downcast_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
 
     def discard(self) -> None:
         """Nodes and values refer to each other, so their gigabytes would otherwise wait for the garbage collector."""

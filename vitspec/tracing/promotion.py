@@ -26,16 +26,16 @@ def _widen(item: Any) -> Any:
 class Float64(Mode):
     """With `calm`, a dropout mask is replaced by its mean, so that one left on in eval hides no other fault."""
 
-    def __init__(self, calm: bool = True) -> None:
+    def __init__(self, mean_dropout: bool = True) -> None:
         super().__init__()
-        self.calm = calm
+        self.mean_dropout = mean_dropout
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, args, kwargs = self.rewrite(op, args, kwargs or {})
         return op(*self.widened(op, args), **kwargs)
 
     def rewrite(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Operator, Any, dict[str, Any]]:
-        if self.calm and op is aten.bernoulli_.float:
+        if self.mean_dropout and op is aten.bernoulli_.float:
             return aten.fill_.Scalar, (args[0], args[1] if len(args) > 1 else 0.5), {}
         return op, args, {key: _widen(value) for key, value in kwargs.items()} if kwargs else kwargs
 

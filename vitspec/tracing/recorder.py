@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from vitspec.errors import VitspecError
+from vitspec.implementations.running.outputs import tensors
 from vitspec.locations import at, is_users
-from vitspec.subjects.outputs import tensors
 from vitspec.tracing import operators, private
-from vitspec.tracing.graph import CALMED, Kind, Node, Stack, Trace, Value
+from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Stack, Trace, Value
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.private import Operator
 from vitspec.tracing.promotion import Float64
@@ -34,27 +34,27 @@ class _Storage:
 
 
 class _Recorder(Float64):
-    def __init__(self, paths: Mapping[int, str], calm: bool, split: bool, most_gb: float) -> None:
-        super().__init__(calm)
+    def __init__(self, paths: Mapping[int, str], mean_dropout: bool, split: bool, most_gb: float) -> None:
+        super().__init__(mean_dropout)
         self.paths, self.split = paths, split
         self.most_gb, self.held_gb = most_gb, 0.0
         self.nodes: list[Node] = []
-        self.strays: list[Node] = []
+        self.unregistered: list[Node] = []
         self.storages: dict[int, _Storage] = {}
         self.outermost = sys._getframe(1)
         self.caller: tuple[Stack, str] = (), ""
         self.nested = False
-        self.narrowing: Stack = ()
+        self.downcast: Stack = ()
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         asked = op
-        if kwargs and kwargs.get("dtype") in (torch.float16, torch.bfloat16) and not self.narrowing:
-            self.narrowing = self._caller()[0]
+        if kwargs and kwargs.get("dtype") in (torch.float16, torch.bfloat16) and not self.downcast:
+            self.downcast = self._caller()[0]
         op, args, kwargs = self.rewrite(op, args, kwargs or {})
         if op is not asked:
             result = self.__torch_dispatch__(op, types, args, kwargs)
             if 0 < args[1] < 1:
-                self.nodes[-1].name = CALMED
+                self.nodes[-1].name = MEAN_DROPOUT
             return result
         if self.nested:
             return self._apply(op, args, kwargs)
@@ -66,7 +66,7 @@ class _Recorder(Float64):
             node = self.nodes[-1]
             node.detached = any((value.varying or value.learned) and not t.requires_grad for t, value in given)
             if any(t.requires_grad and t.is_leaf and not (v.stored or v.varying) for t, v in given):
-                self.strays.append(node)
+                self.unregistered.append(node)
         return result
 
     def _apply(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -226,12 +226,14 @@ def record(
     trainable: Collection[str],
     modules: Mapping[str, nn.Module],
     *,
-    calm: bool,
+    mean_dropout: bool,
     split: bool,
     most_gb: float,
 ) -> Trace:
     """Run `model` in float64. With `split`, biases and gains get operators of their own."""
-    recorder = _Recorder({id(module): path for path, module in reversed(list(modules.items()))}, calm, split, most_gb)
+    recorder = _Recorder(
+        {id(module): path for path, module in reversed(list(modules.items()))}, mean_dropout, split, most_gb
+    )
     leaves = {
         name: recorder.register(tensor, Value(tensor.detach(), name=name, stored=True, learned=name in trainable))
         for name, tensor in named.items()
@@ -247,6 +249,6 @@ def record(
         torch.backends.mha.set_fastpath_enabled(fast_path)
         del recorder.outermost
     outputs = {name: recorder.value(tensor) for name, tensor in tensors(returned).items()}
-    narrowed_at = at(*recorder.narrowing[-1]) if recorder.narrowing else None
+    downcast_at = at(*recorder.downcast[-1]) if recorder.downcast else None
     detached = [name for name, tensor in tensors(returned).items() if not tensor.requires_grad]
-    return Trace(image, leaves, recorder.nodes, outputs, recorder.strays, detached, narrowed_at)
+    return Trace(image, leaves, recorder.nodes, outputs, recorder.unregistered, detached, downcast_at)

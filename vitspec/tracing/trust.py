@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from vitspec.errors import one_line, untraceable
-from vitspec.tracing.borrowing import Holdings
-from vitspec.tracing.graph import CALMED, Kind
+from vitspec.tracing.graph import MEAN_DROPOUT, Kind
 from vitspec.tracing.private import aten
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.replay import replay
+from vitspec.tracing.weights import ModelContents
 
 _ROUNDING = 1e-12  # of a few operators in float64; one cast to float32 shows at 1e-8
 _WIDTH, _TOKENS = 4, 3
@@ -54,21 +54,21 @@ def check_tracing() -> None:
 
 
 def _problems() -> Iterator[str]:
-    holdings = Holdings(_Known())
+    contents = ModelContents(_Known())
     generator = torch.Generator().manual_seed(0)
     seen, fresh = torch.randn(2, 1, 1, 1, _TOKENS, dtype=torch.float64, generator=generator)
-    with holdings.lent(holdings.draw(0)):
-        trace = holdings.trace(seen.requires_grad_(), calm=True, split=True, most_gb=1)
-        expected = holdings.model(fresh, plainly=True).detach()
+    with contents.lent(contents.draw(0)):
+        trace = contents.trace(seen.requires_grad_(), mean_dropout=True, split=True, most_gb=1)
+        expected = contents.model(fresh, plainly=True).detach()
         with Float64().running():
-            promoted = holdings.model(fresh).detach()
+            promoted = contents.model(fresh).detach()
     output, names = trace.outputs["output"], [node.name for node in trace.nodes]
     products = [node for node in trace.nodes if node.kind is Kind.PRODUCT]
     if not output.varying:
         yield "the operators of a known model were not seen"
     if len(products) != _PRODUCTS or not any("softmax" in name for name in names):
         yield "fused attention was not written out as two products and a softmax"
-    if CALMED not in names:
+    if MEAN_DROPOUT not in names:
         yield "a dropout mask was not seen"
     if any(node.detached for node in trace.nodes) or trace.detached:
         yield "gradients were taken to be cut where they are not"

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from vitspec import scratch
+from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.locations import where
-from vitspec.settings import Settings
 from vitspec.workers import coverage_relay
 from vitspec.workers.memory import leaving_no_waste, resident
 from vitspec.workers.messages import Reply, Status, send

@@ -13,8 +13,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from vitspec.compat import warnings_ignored
+from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.settings import Settings
 from vitspec.workers import coverage_relay, launching
 from vitspec.workers.child import Brief, in_worker
 from vitspec.workers.messages import Reply, receive_from_worker, send

@@ -3,10 +3,10 @@
 import re
 import signal
 
+from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.locations import in_words, is_users, locate
 from vitspec.results import Location
-from vitspec.settings import Settings
 
 GUARD_SCRIPTS = 'Put script code, such as argument parsing, under `if __name__ == "__main__":`.'
 SMALLER_MODEL = "Name a class or factory that takes its sizes as arguments, and leave them to be drawn."

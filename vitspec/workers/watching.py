@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
+from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.locations import is_reference
 from vitspec.results import Location
-from vitspec.settings import Settings
 from vitspec.workers import stops
 from vitspec.workers.child import SHOW_STACK
 from vitspec.workers.launching import Child

@@ -1,0 +1,76 @@
+"""The lock file: the architecture of each implementation, as it was when its checkpoints were released."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import tomli_w
+
+from vitspec.config.options import is_table
+from vitspec.config.project import dotted
+from vitspec.errors import VitspecError
+from vitspec.files import read_toml, write_whole
+from vitspec.folding import fold_blocks, unfold_blocks
+from vitspec.results import Facts
+
+FORMAT = 1
+_HEADER = (
+    "# Written by `vitspec lock`. Commit it: the clause structure.locked compares each model with its entry.\n"
+    "# A model that takes sizes is built at one small, fixed size; `defaults.*` are its constructor's own.\n"
+)
+_HINT = "Restore it from version control, or delete it and run `vitspec lock`."
+
+Lock = Mapping[str, Facts]  # by the implementation's name
+
+
+def read_lock(path: Path) -> Lock:
+    """The entries, or none if there is no lock file."""
+    if not path.exists():
+        return {}
+    try:
+        content = read_toml(path)
+    except VitspecError as error:
+        raise VitspecError(f"{error} {_HINT}") from error
+
+    version, entries = content.get("format"), content.get("architecture")
+    if type(version) is int and version > FORMAT:
+        raise VitspecError(f"{path} has format {version}, and this vitspec reads format {FORMAT}. Upgrade vitspec.")
+    if version != FORMAT:
+        raise VitspecError(f"{path} does not begin with the line `format = {FORMAT}`. {_HINT}")
+    if not (isinstance(entries, dict) and entries):
+        raise VitspecError(f'{path} has no [architecture."NAME"] table. {_HINT}')
+    for name, facts in entries.items():
+        if not (is_table(facts) and facts):
+            raise VitspecError(f"{path}: the entry for {name} holds no facts. {_HINT}")
+        for key, value in facts.items():
+            if not isinstance(value, str | int | float):
+                raise VitspecError(f"{path}: {key} of {name} must be a text, a number, true or false. {_HINT}")
+    return {name: unfold_blocks(facts) for name, facts in entries.items()}
+
+
+def update_lock(path: Path, fresh: Lock) -> None:
+    """Write these entries in place of theirs under any spelling, and keep the others."""
+    replaced = set(map(dotted, fresh))
+    kept = {name: facts for name, facts in read_lock(path).items() if dotted(name) not in replaced}
+    entries = {name: dict(sorted(fold_blocks(facts).items())) for name, facts in sorted({**kept, **fresh}.items())}
+    write_whole(path, _HEADER + tomli_w.dumps({"format": FORMAT, "architecture": entries}))
+
+
+def entry_for(name: str, lock: Lock) -> str | None:
+    """The entry that governs an implementation: its own, else the only one for its module or for a class in it."""
+    wanted = dotted(name)
+    same = [entry for entry in lock if dotted(entry) == wanted]
+    related = [entry for entry in lock if _is_member(wanted, dotted(entry)) or _is_member(dotted(entry), wanted)]
+    return same[0] if same else related[0] if len(related) == 1 else None
+
+
+def changes(before: Facts, after: Facts) -> list[str]:
+    moves = {
+        key: f"{before.get(key, 'absent')} -> {after.get(key, 'absent')}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+    }
+    return [f"{key}: {move}" for key, move in fold_blocks(moves).items()]
+
+
+def _is_member(name: str, module: str) -> bool:
+    return name.rpartition(".")[0] == module

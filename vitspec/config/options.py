@@ -1,0 +1,120 @@
+"""Check the options of a run, whether they come from pyproject.toml, a command line or a call."""
+
+import ast
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from vitspec.catalogue import CLAUSES
+from vitspec.config.settings import Settings
+from vitspec.errors import VitspecError, suggestion
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 3 and all(map(_is_count, value))
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def is_table(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
+# For each key: what it accepts, and how to say so.
+Rules = Mapping[str, tuple[Callable[[Any], bool], str]]
+OPTIONS: Rules = {
+    "arguments": (is_table, "a table of constructor arguments"),
+    "waive": (is_table, "a table from clause ids to reasons"),
+    "examples": (_is_count, "a whole number above 0"),
+    "seed": (lambda value: type(value) is int and 0 <= value < 2**32, "a whole number from 0 to 4294967295"),
+    "device": (is_text, 'the name of a device, such as "cuda"'),
+    "strict": (_is_flag, "true or false"),
+    "input": (_is_shape, "three sizes above 0: channels, height, width"),
+    "time-limit": (_is_amount, "a number of seconds above 0"),
+    "memory-limit": (_is_amount, "a number of GB above 0"),
+    "in-process": (_is_flag, "true or false"),
+}
+
+
+def validate(table: Mapping[str, Any], where: str, rules: Rules = OPTIONS) -> None:
+    for key, value in table.items():
+        if key not in rules:
+            hint = suggestion(key, rules) or f" The keys are {', '.join(rules)}."
+            raise VitspecError(f"{where}: unknown key {key!r}.{hint}")
+        accepts, expected = rules[key]
+        if not accepts(value):
+            raise VitspecError(f"{where}: {key} must be {expected}, not {value!r}.")
+    for clause, reason in _waivers(table).items():
+        if clause not in CLAUSES:
+            hint = suggestion(clause, CLAUSES) or f" The clauses are {', '.join(CLAUSES)}."
+            raise VitspecError(f"{where}: cannot waive {clause!r}, which is not a clause.{hint}")
+        if not is_text(reason):
+            raise VitspecError(f'{where}: a waiver needs a reason, as in "{clause}" = "the weights were trained so".')
+
+
+def apply(settings: Settings, table: Mapping[str, Any]) -> Settings:
+    """Lay validated options over settings. Arguments and waivers add to those already there."""
+    return replace(
+        settings,
+        arguments={**settings.arguments, **table.get("arguments", {})},
+        waivers={**settings.waivers, **_waivers(table)},
+        examples=table.get("examples", settings.examples),
+        seed=table.get("seed", settings.seed),
+        device=table.get("device", settings.device),
+        strict=table.get("strict", settings.strict),
+        input_shape=tuple(table["input"]) if "input" in table else settings.input_shape,
+        time_limit=table.get("time-limit", settings.time_limit),
+        memory_limit=table.get("memory-limit", settings.memory_limit),
+        in_process=table.get("in-process", settings.in_process),
+    )
+
+
+def from_command_line(assignments: Iterable[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Validated options from the texts of `--vit-arg` and the other flags, of which None means not given."""
+    table = {key: value for key, value in given.items() if value is not None}
+    if "input" in table:
+        table["input"] = _literal(table["input"])
+    table["arguments"] = dict(map(_assignment, assignments or ()))
+    validate(table, "The command line")
+    return table
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key.strip() and equals):
+        raise VitspecError(f"The command line: an argument is written KEY=VALUE, as in depth=2, not {text!r}.")
+    return key.strip(), _literal(value)
+
+
+def _literal(text: str) -> Any:
+    # As the text "false", a flag written the way pyproject.toml spells it would be true.
+    if text in ("true", "false"):
+        return text == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError):
+        return text
+
+
+def _waivers(table: Mapping[str, Any]) -> dict[str, Any]:
+    waivers: dict[str, Any] = {}
+    for key, value in table.get("waive", {}).items():
+        # TOML reads an unquoted `scaling.attention = ...` as a table within a table.
+        nested = is_table(value) and value
+        waivers |= {f"{key}.{name}": reason for name, reason in value.items()} if nested else {key: value}
+    return waivers

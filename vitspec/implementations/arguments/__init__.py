@@ -1,0 +1,1 @@
+"""Work out what a constructor's arguments mean, and spell a drawn size in them."""

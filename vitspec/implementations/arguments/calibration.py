@@ -1,0 +1,269 @@
+"""Choose among the readings of a constructor's arguments by building the model and watching it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from vitspec.config.settings import Settings
+from vitspec.errors import OverLimit
+from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
+from vitspec.implementations.arguments.plan import Held, Plan
+from vitspec.implementations.arguments.readings import readings
+from vitspec.implementations.arguments.trials import Trial, attempt, climb
+from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, WIDTHS, Role, settled
+from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, construct, parameter_count
+from vitspec.implementations.running.inputs import OneBatchOnly, no_input
+from vitspec.implementations.running.observation import commonest_axis, fingerprint, has_stem, run, shapes, tilings
+
+_GEOMETRY = IMAGE | PATCH | GRID | {Role.PIXELS}
+# What to leave at its default, in turn, when a constructor refuses every size.
+_RETREATS: tuple[set[Role], ...] = (
+    set(),
+    {Role.DROPOUT},
+    PATCH,
+    IMAGE,
+    _GEOMETRY,
+    WIDTHS | {Role.HIDDEN},
+    {Role.DEPTH},
+    set(Role),
+)
+_STEM_STRIDES = (2, 4, 16, 32)
+_USUAL_PATCH = (16, 16)
+_WIDEST_PATCH = (32, 32)  # supposed until the model's own is seen
+
+
+@dataclass(frozen=True)
+class Calibration:
+    trial: Trial
+    trusted: frozenset[Path]  # the arguments whose meaning is settled
+    notes: tuple[str, ...]
+
+
+def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibration:
+    """Raises Refusal if no reading builds."""
+    trial = _best_reading(blueprint, given, settings)
+    members = dict(blueprint.walk())
+    notes = [
+        f"{dotted(path)} is not a named argument, so it was passed unchecked." for path in given if path not in members
+    ]
+    if swallowed := _swallowed(trial, settings):
+        notes.append(f"Guessed through **kwargs to no effect, so dropped: {', '.join(map(dotted, swallowed))}.")
+        blueprint = trial.plan.blueprint
+        for path in swallowed:
+            blueprint = blueprint.having(path, None)
+        trial = _best_reading(blueprint, given, settings)
+    if not trial.runs and (obscure := trial.plan.obscure()) and (other := _nearer_defaults(trial, settings)):
+        kept = ", ".join(map(dotted, sorted(other.plan.kept - trial.plan.kept)))
+        notes.append(f"{kept} kept the default, which {', '.join(map(dotted, obscure))} may depend on.")
+        trial = other
+    plan = trial.plan
+    shape_is_known = plan.knows_image or settings.input_shape or isinstance(trial.outcome, OneBatchOnly)
+    if isinstance(trial.outcome, Exception) and not shape_is_known:
+        raise no_input(plan.blueprint.spell(plan.values(trial.size)), plan.input_shape(trial.size), trial.outcome)
+    trusted = set(_trusted(trial))
+    if parameter_count(trial.made.model) > LARGE_MODEL:
+        plan = _set_aside(plan, Role.CHANNELS, trial)  # so few cases will be built that more probes would not pay
+    elif plan.varies(STRUCTURE):
+        for role, idle in ((Role.CHANNELS, _channels_idle), (Role.CLASSES, _classes_idle)):
+            if plan.varies({role}) and idle(trial, settings):
+                names = ", ".join(dotted(path) for path, each in plan.varied.items() if each is role)
+                notes.append(f"{names} does not change the {'input' if role is Role.CHANNELS else 'output'}'s size.")
+                plan = _set_aside(plan, role, trial)
+            elif role is Role.CLASSES and trial.runs:
+                trusted |= {path for path, each in plan.varied.items() if each is role and settled(path)}
+        plan = replace(plan, oblong=_takes_pairs(trial, settings), free_width=_width_is_free(trial, settings))
+    return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes))
+
+
+def _best_reading(blueprint: Blueprint, given: Values, settings: Settings) -> Trial:
+    # Only refusals lead to a retreat. A crash at a size that the constructor accepted is the model's fault, and
+    # retreating to the defaults would hide it.
+    refusals = []
+    for retreat in _RETREATS:
+        best: Trial | None = None
+        for reading in readings(blueprint, given):
+            if retreat and reading.keeping(retreat) == reading:
+                continue
+            try:
+                trial = _try(reading.keeping(retreat), settings)
+            except Refusal as refusal:
+                refusals.append(refusal)
+                continue
+            except OverLimit:
+                if best is None:
+                    raise
+                continue  # a likelier reading gave a small model, so this one is wrong
+            if trial.runs and not trial.doubts:
+                return trial
+            if best is None or _merit(trial) > _merit(best):
+                best = trial
+        if best:
+            return best
+    raise refusals[0]
+
+
+def _nearer_defaults(trial: Trial, settings: Settings) -> Trial | None:
+    """A crash is not the model's fault if a drawn size contradicts a default that was not understood."""
+    for retreat in (_GEOMETRY, WIDTHS | {Role.HIDDEN}, {Role.DEPTH}):
+        if (plan := replace(trial.plan.keeping(retreat), observed=Held())).kept != trial.plan.kept:
+            with suppress(Refusal):
+                if (other := _try(plan, settings)).runs:
+                    return other
+    return None
+
+
+def _merit(trial: Trial) -> tuple[bool, int]:
+    return trial.runs, -len(trial.doubts) if trial.runs else 0
+
+
+def _try(plan: Plan, settings: Settings) -> Trial:
+    plan = _anchored(plan, settings)
+    trial = _first_build(plan, settings)
+    if trial.plan.roles != plan.roles:  # some guesses were rejected, which may leave others without support
+        return _try(replace(trial.plan, observed=replace(plan.observed, patch=None)), settings)
+    return _with_stem(_with_own_width(_with_own_patch(trial, settings), settings), settings)
+
+
+def _first_build(plan: Plan, settings: Settings) -> Trial:
+    if plan.observed.patch is None:
+        return climb(plan, settings)
+    with suppress(Refusal):
+        return climb(plan, settings)
+    # The supposed patch may be all that was refused, so look at the model at its own image size.
+    trial = climb(plan.keeping(IMAGE) if plan.has(IMAGE) else plan.observing(patch=(4, 4)), settings)
+    if plan.varies(IMAGE) and (tiles := tilings(trial.made.model)):
+        with suppress(Refusal):
+            return climb(plan.observing(patch=tiles[0][1:]), settings)
+    return replace(trial, plan=trial.plan.observing(patch=None)) if plan.has(IMAGE) else trial
+
+
+def _anchored(plan: Plan, settings: Settings) -> Plan:
+    """Hold the sizes that cannot be varied safely, because one that they must agree with is out of reach."""
+    if settings.input_shape:
+        plan = plan.observing(channels=settings.input_shape[0], image=settings.input_shape[1:])
+    if not plan.has({Role.HEADS, Role.HEAD_SIZE}):
+        plan = plan.keeping({Role.WIDTH, Role.INNER})
+    if not plan.has(IMAGE | GRID):
+        plan = plan.keeping(PATCH)
+        if plan.varies(PATCH) and not plan.held.image:
+            plan = plan.observing(patch=_USUAL_PATCH)
+    elif plan.has(IMAGE) and not plan.has(PATCH | GRID) and not plan.held.image:
+        plan = plan.observing(patch=_WIDEST_PATCH)
+    return plan if plan.varies(STRUCTURE) else plan.keeping(set(Role))
+
+
+def _with_own_patch(trial: Trial, settings: Settings) -> Trial:
+    """Where no argument sets the patch, size the images by the one that the model has."""
+    plan = trial.plan
+    if plan.has(PATCH | GRID) or not plan.varies(IMAGE) or plan.held.image:
+        return trial
+    for _, *patch in tilings(trial.made.model)[:2]:
+        if tuple(patch) == plan.held.patch and trial.runs:
+            break
+        with suppress(Refusal):
+            if (other := climb(plan.observing(patch=tuple(patch)), settings)).runs:
+                return other
+    return trial
+
+
+def _with_own_width(trial: Trial, settings: Settings) -> Trial:
+    """Where no argument sets the width, draw only head counts that divide the model's own."""
+    plan = trial.plan
+    if not plan.varies({Role.HEADS}) or plan.has({Role.WIDTH, Role.HEAD_SIZE}):
+        return trial
+    return climb(plan.observing(width=commonest_axis(trial.made.model)), settings)
+
+
+def _with_stem(trial: Trial, settings: Settings) -> Trial:
+    """A convolutional stem may leave nothing of a small image."""
+    if trial.runs or trial.plan.held.image or not trial.plan.varies(IMAGE) or not has_stem(trial.made.model):
+        return trial
+    for stride in _STEM_STRIDES:
+        with suppress(Refusal):
+            if (other := attempt(replace(trial.plan, stride=stride), trial.size, settings)).runs:
+                return other
+    return trial
+
+
+def _swallowed(trial: Trial, settings: Settings) -> list[Path]:
+    plan, slots = trial.plan, trial.plan.blueprint.slots()
+    values = plan.values(trial.size)
+    hoped = [path for path, role in plan.varied.items() if not slots[path].named and role is not Role.DROPOUT]
+    if not hoped:
+        return []
+    before = fingerprint(construct(plan.blueprint, values, settings.seed, settings).model)
+
+    def matter(paths: list[Path]) -> bool:
+        doubled = {p: tuple(2 * n for n in v) if isinstance(v := values[p], tuple) else 2 * v for p in paths}
+        try:
+            return fingerprint(construct(plan.blueprint, values | doubled, settings.seed, settings).model) != before
+        except Refusal:
+            return True  # it was looked at
+
+    # All at once first, since a model that swallows everything is built at its full size each time.
+    return [path for path in hoped if not matter([path])] if matter(hoped) else hoped
+
+
+def _channels_idle(trial: Trial, settings: Settings) -> bool:
+    if trial.plan.held.channels:
+        return not settings.input_shape and not trial.plan.has({Role.CHW, Role.HWC})
+    size = replace(trial.size, channels=1)
+    try:
+        model = construct(trial.plan.blueprint, trial.plan.values(size), settings.seed, settings).model
+    except Refusal:
+        return False
+    same = shapes(model) == shapes(trial.made.model)
+    return same and isinstance(run(model, trial.plan.input_shape(size), settings), Exception)
+
+
+def _classes_idle(trial: Trial, settings: Settings) -> bool:
+    if not trial.runs or trial.shows(Role.CLASSES):
+        return False
+    # An output of another size that still follows the argument is the model's mistake, not a wrong guess.
+    with suppress(Refusal):
+        return (
+            attempt(trial.plan, replace(trial.size, classes=trial.size.classes + 2), settings).outcome == trial.outcome
+        )
+    return True
+
+
+def _set_aside(plan: Plan, role: Role, trial: Trial) -> Plan:
+    if role is Role.CHANNELS:
+        plan = plan.observing(channels=plan.input_shape(trial.size)[0])
+    return plan.keeping({role})
+
+
+def _takes_pairs(trial: Trial, settings: Settings) -> bool:
+    plan = trial.plan
+    # One number for the patches along a side means a square grid, whatever the image argument could say.
+    if plan.held.image or plan.has({Role.GRID}) or not plan.varies(IMAGE):
+        return False
+    if not plan.has(PATCH) and plan.has(GRID):
+        return False
+    if not plan.varies({Role.IMAGE}):
+        return plan.has({Role.IMAGE_HEIGHT}) == plan.has({Role.IMAGE_WIDTH})
+    roles = {path: Role.IMAGE_PAIR if role is Role.IMAGE else role for path, role in plan.roles.items()}
+    with suppress(Refusal):
+        paired = attempt(replace(plan, roles=roles), trial.size, settings)
+        return paired.runs and shapes(paired.made.model) == shapes(trial.made.model)
+    return False
+
+
+def _width_is_free(trial: Trial, settings: Settings) -> bool:
+    plan = trial.plan
+    if not all(plan.varies({role}) for role in (Role.WIDTH, Role.HEADS, Role.HEAD_SIZE)):
+        return False
+    with suppress(Refusal):
+        return attempt(replace(plan, free_width=True), trial.size, settings).runs
+    return False
+
+
+def _trusted(trial: Trial) -> Iterator[Path]:
+    plan, slots = trial.plan, trial.plan.blueprint.slots()
+    values = plan.values(trial.size)
+    for path, role in plan.roles.items():
+        if values.get(path) is None:
+            continue
+        by_name = settled(path) and role is not Role.CLASSES and (slots[path].named or path not in plan.given)
+        if by_name or trial.shows(role):
+            yield path

@@ -1,0 +1,207 @@
+"""Turn a drawn size into constructor arguments, given what each argument means."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Values
+from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, Role, evident, is_whole
+from vitspec.implementations.sizes import Size, squared
+
+Pair = tuple[int, int]
+
+DROPOUT_RATE = 0.1
+_ANY_HEADS_WIDTH = 96  # divides into every usual number of heads
+_LONGEST_GRID = 16
+
+
+@dataclass(frozen=True)
+class Held:
+    """The sizes that do not follow the draw, because the user or the model fixes them."""
+
+    image: Pair | None = None
+    patch: Pair | None = None
+    grid: Pair | None = None
+    channels: int | None = None
+    width: int | None = None
+    heads: int | None = None
+    head_size: int | None = None
+
+    def with_argument(self, role: Role, value: Any) -> "Held":
+        match role:
+            case Role.IMAGE | Role.IMAGE_PAIR:
+                return replace(self, image=_pair(value))
+            case Role.IMAGE_HEIGHT:
+                return replace(self, image=(value, self.image[1] if self.image else value))
+            case Role.IMAGE_WIDTH:
+                return replace(self, image=(self.image[0] if self.image else value, value))
+            case Role.CHW:
+                return replace(self, channels=value[0], image=_pair(value[1:]))
+            case Role.HWC:
+                return replace(self, channels=value[2], image=_pair(value[:2]))
+            case Role.PATCH | Role.PATCH_PAIR:
+                return replace(self, patch=_pair(value))
+            case Role.PATCH_HEIGHT:
+                return replace(self, patch=(value, self.patch[1] if self.patch else value))
+            case Role.PATCH_WIDTH:
+                return replace(self, patch=(self.patch[0] if self.patch else value, value))
+            case Role.GRID | Role.GRID_PAIR:
+                return replace(self, grid=_pair(value))
+            case Role.PATCH_COUNT | Role.TOKEN_COUNT:
+                return replace(self, grid=_pair(math.isqrt(value)))
+            case Role.CHANNELS | Role.WIDTH | Role.HEADS | Role.HEAD_SIZE:
+                return replace(self, **{role.name.lower(): value})
+        return self
+
+
+def _pair(value: Any) -> Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[1])
+
+
+@dataclass(frozen=True)
+class Plan:
+    blueprint: Blueprint
+    given: Values  # by the user
+    roles: Mapping[Path, Role]
+    kept: frozenset[Path] = frozenset()  # understood, but left at their defaults
+    observed: Held = field(default_factory=Held)
+    stride: int = 1  # how much a convolutional stem shrinks the image before it is cut into patches
+    oblong: bool = False  # whether non-square images can be asked for
+    free_width: bool = False  # whether the width may differ from heads x head size
+
+    @property
+    def varied(self) -> dict[Path, Role]:
+        return {path: role for path, role in self.roles.items() if path not in self.given and path not in self.kept}
+
+    def has(self, roles: set[Role]) -> bool:
+        return not roles.isdisjoint(self.roles.values())
+
+    def varies(self, roles: set[Role]) -> bool:
+        return not roles.isdisjoint(self.varied.values())
+
+    def keeping(self, roles: set[Role]) -> "Plan":
+        """Leave the arguments with these roles at their defaults, where they have one."""
+        slots = self.blueprint.slots()
+        more = {path for path, role in self.varied.items() if role in roles and slots[path].default is not REQUIRED}
+        return replace(self, kept=self.kept | more)
+
+    def observing(self, **sizes: Any) -> "Plan":
+        return replace(self, observed=replace(self.observed, **sizes))
+
+    def without(self, path: Path) -> "Plan":
+        roles = {other: role for other, role in self.roles.items() if other != path}
+        return replace(self, blueprint=self.blueprint.having(path, None), roles=roles)
+
+    @property
+    def held(self) -> Held:
+        held, slots = Held(), self.blueprint.slots()
+        # A default behind **kwargs may be overridden on the way, so it is not believed.
+        known = {path: slots[path].default for path in self.roles if path in self.kept and slots[path].named}
+        for path, value in {**known, **self.given}.items():
+            if path in self.roles and value is not None:
+                held = held.with_argument(self.roles[path], value)
+        return replace(held, **{name: value for name, value in vars(self.observed).items() if value})
+
+    def geometry(self, size: Size) -> tuple[Pair, Pair, Pair]:
+        """The image, the patch and the grid."""
+        held = self.held
+        if held.image is None:
+            grid = held.grid or (size if self.oblong else squared(size)).grid
+            patch = held.patch or (size.patch, size.patch)
+            return (grid[0] * patch[0] * self.stride, grid[1] * patch[1] * self.stride), patch, grid
+        height, width = held.image
+        if held.patch or not held.grid:
+            patch = held.patch or _pair(_dividing_patch(held.image, size))
+            return held.image, patch, (height // patch[0], width // patch[1])
+        return held.image, (height // held.grid[0], width // held.grid[1]), held.grid
+
+    def input_shape(self, size: Size) -> tuple[int, int, int]:
+        channels = self.held.channels or (size.channels if self.varies({Role.CHANNELS, Role.CHW, Role.HWC}) else 3)
+        return (channels, *self.geometry(size)[0])
+
+    def widths(self, size: Size) -> tuple[int, int, int]:
+        """The width, the number of heads and the size of one."""
+        held = self.held
+        width = held.width or (None if self.has({Role.HEADS, Role.HEAD_SIZE}) else _ANY_HEADS_WIDTH)
+        if width is None:
+            heads, head_size = held.heads or size.heads, held.head_size or size.head_size
+            apart = self.free_width and size.patch % 2  # about half of the sizes, and not the smallest
+            return heads * (head_size + 4 * apart), heads, head_size
+        fitting = [count for count in range(2, 17) if width % (4 * count) == 0 and width >= 8 * count]
+        fitting = fitting or [count for count in range(2, 17) if width % count == 0][:1] or [1]
+        heads = held.heads or fitting[(size.heads - 2) % len(fitting)]
+        return width, heads, held.head_size or width // heads
+
+    def sizes(self, size: Size) -> dict[Role, Any]:
+        """The value for an argument of each role."""
+        (image, patch, grid), channels = self.geometry(size), self.input_shape(size)[0]
+        width, heads, head_size = self.widths(size)
+        return {
+            Role.IMAGE: image[0] if image[0] == image[1] else image,
+            Role.IMAGE_PAIR: image,
+            Role.IMAGE_HEIGHT: image[0],
+            Role.IMAGE_WIDTH: image[1],
+            Role.CHW: (channels, *image),
+            Role.HWC: (*image, channels),
+            Role.PATCH: patch[0],
+            Role.PATCH_PAIR: patch,
+            Role.PATCH_HEIGHT: patch[0],
+            Role.PATCH_WIDTH: patch[1],
+            Role.GRID: grid[0],
+            Role.GRID_PAIR: grid,
+            Role.PATCH_COUNT: grid[0] * grid[1],
+            Role.TOKEN_COUNT: grid[0] * grid[1] + 1,
+            Role.PIXELS: channels * patch[0] * patch[1],
+            Role.CHANNELS: channels,
+            Role.WIDTH: width,
+            Role.DEPTH: size.depth,
+            Role.HEADS: heads,
+            Role.HEAD_SIZE: head_size,
+            Role.INNER: heads * head_size,
+            Role.HIDDEN: size.hidden + 4 * (size.hidden == width),
+            Role.RATIO: 2,
+            Role.CLASSES: size.classes,
+            Role.BATCH: size.batch,
+            Role.DROPOUT: DROPOUT_RATE if size.dropout else 0.0,
+        }
+
+    def values(self, size: Size) -> dict[Path, Any]:
+        sizes, slots = self.sizes(size), self.blueprint.slots()
+        drawn = {
+            path: sizes[role]
+            for path, role in self.varied.items()
+            if role is not Role.DROPOUT or size.dropout or slots[path].default is REQUIRED
+        }
+        return {**self.evident_values(), **drawn, **self.given}
+
+    def evident_values(self) -> dict[Path, Any]:
+        """For required arguments that are not sizes, and for a device that defaults to a GPU."""
+        return {
+            path: value
+            for path, slot in self.blueprint.slots().items()
+            if slot.default is REQUIRED or (path[-1] == "device" and str(slot.default).startswith(("cuda", "mps")))
+            if self.roles.get(path, Role.DROPOUT) is Role.DROPOUT and (value := evident(path, slot)) is not REQUIRED
+        }
+
+    @property
+    def knows_image(self) -> bool:
+        """Whether the arguments say how large the images are. A number of tokens could as well be a text's."""
+        return self.has(IMAGE) or (self.has(GRID - {Role.TOKEN_COUNT}) and self.has(PATCH))
+
+    def obscure(self) -> list[Path]:
+        """Arguments that were not understood, but whose defaults look like sizes: a window, a list of blocks."""
+        return [
+            path
+            for path, slot in self.blueprint.slots().items()
+            if path not in self.roles and path not in self.given
+            for number in (slot.default[-1:] if isinstance(slot.default, tuple | list) else [slot.default])
+            if is_whole(number) and number > 1
+        ]
+
+
+def _dividing_patch(image: Pair, size: Size) -> int:
+    common = math.gcd(*image)
+    sides = [side for side in range(2, min(image) // 2 + 1) if common % side == 0]
+    sides = [side for side in sides if max(image) <= side * _LONGEST_GRID][:3] or sides[-1:] or [common]
+    return sides[size.patch % len(sides)]

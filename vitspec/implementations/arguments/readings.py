@@ -1,0 +1,87 @@
+"""The ways to read a constructor's arguments, likeliest first."""
+
+from collections.abc import Iterator
+from itertools import islice, product
+
+from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values
+from vitspec.implementations.arguments.plan import Plan
+from vitspec.implementations.arguments.vocabulary import (
+    GRID,
+    IMAGE,
+    PATCH,
+    Role,
+    evident,
+    is_usual,
+    is_whole,
+    meanings,
+    roles_for,
+    settled,
+)
+
+_MOST_READINGS = 32
+_MOST_COMBINATIONS = 4096
+# An ambiguous name takes a vacant meaning if it can, else keeps its default, and only then doubles another argument.
+_LEAVING, _DOUBLING, _NO_WIDTH = 2.5, 3, 5
+
+
+def readings(blueprint: Blueprint, given: Values) -> Iterator[Plan]:
+    slots = blueprint.slots()
+    options = {path: each for path in slots if (each := _options(path, slots, given)) != [None]}
+    combinations = islice(product(*options.values()), _MOST_COMBINATIONS)
+    for choice in sorted(combinations, key=lambda choice: _cost(choice, options))[:_MOST_READINGS]:
+        roles = {path: role for path, role in zip(options, choice, strict=True) if role}
+        # A stride that differs from the patch by default was chosen for that patch.
+        strides = (path for path in slots.keys() - roles.keys() if meanings(path) == (Role.PATCH, Role.OTHER))
+        overlaps = any(path[-1].endswith("stride") and is_whole(slots[path].default) for path in strides)
+        yield Plan(blueprint, given, roles).keeping({Role.RATIO, Role.BATCH, *(PATCH if overlaps else ())})
+
+
+def unguessable(blueprint: Blueprint, given: Values) -> list[Path]:
+    return [
+        path
+        for path, slot in blueprint.slots().items()
+        if slot.default is REQUIRED and slot.named and not any(path[: len(other)] == other for other in given)
+        if not meanings(path) and evident(path, slot) is REQUIRED
+    ]
+
+
+def _options(path: Path, slots: dict[Path, Slot], given: Values) -> list[Role | None]:
+    slot = slots[path]
+    if any(path[:length] in given for length in range(1, len(path))):
+        return [None]
+    example = given.get(path, slot.default)
+    if slot.annotation in (bool, str) and example is REQUIRED:
+        return [None]
+    roles = roles_for(path, example)
+    siblings = {other[-1].lower(): each for other, each in slots.items() if other[:-1] == path[:-1] and other != path}
+    if path[-1].lower() == "width" and "height" in siblings:
+        return [Role.IMAGE_WIDTH]
+    if example is None and any(meanings((name,)) == meanings(path) for name in siblings):
+        return [None]  # an alias, or an override of the argument beside it
+    if roles and Role.OTHER in meanings(path):
+        # A stride follows the patch, and key heads follow query heads, only where they do so by default.
+        leaders = [each.default for name, each in siblings.items() if meanings((name,)) == meanings(path)[:1]]
+        if leaders:
+            return [roles[0] if example is REQUIRED or example == leaders[0] else None]
+    if roles and (settled(path) or example is REQUIRED):
+        return [*roles]
+    usual = [role for role in roles if is_usual(role, example)]
+    return [*usual, None, *(role for role in roles if role not in usual)]
+
+
+def _cost(choice: tuple[Role | None, ...], options: dict[Path, list[Role | None]]) -> float:
+    ranks = sum(_rank(role, each) for role, each in zip(choice, options.values(), strict=True))
+    families = [_family(role) for role in choice if role and role is not Role.DROPOUT]
+    return ranks + _DOUBLING * (len(families) - len(set(families))) + _NO_WIDTH * (Role.WIDTH not in choice)
+
+
+def _rank(role: Role | None, options: list[Role | None]) -> float:
+    left = None in options[: options.index(role) + 1]
+    return options.index(role) * (role is not None) + _LEAVING * left
+
+
+def _family(role: Role) -> Role:
+    if role in (Role.IMAGE_WIDTH, Role.PATCH_WIDTH):
+        return role
+    families = ((IMAGE, Role.IMAGE), (PATCH, Role.PATCH), (GRID, Role.GRID))
+    return next((head for members, head in families if role in members), role)

@@ -1,0 +1,1 @@
+"""Work on a copy of a model that the caller has built."""

@@ -1,0 +1,1 @@
+"""Find the class, factory or built model that `--impl` names."""

@@ -1,0 +1,212 @@
+"""One implementation, ready to be built at any size that it allows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+from torch import nn
+
+from vitspec.config.settings import Settings
+from vitspec.errors import VitspecError, one_line
+from vitspec.implementations.arguments.blueprint import REQUIRED, Values, dotted
+from vitspec.implementations.arguments.calibration import Calibration
+from vitspec.implementations.arguments.plan import Held, Plan
+from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, Role
+from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
+from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes, no_input
+from vitspec.implementations.running.observation import InputShape, is_unfinished, run
+from vitspec.implementations.sizes import Size, ladder, simpler, stream
+from vitspec.locations import where
+from vitspec.results import Location
+from vitspec.workers.child import unhurried
+
+_FEWEST_CASES = 3
+_DRAWS_PER_CASE = 4
+_BATCHES = (2, 3, 6)  # of a model of one size
+_BUDGET = 24_000_000  # parameters over all cases
+_CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
+_DECLARABLE = {
+    "patch": PATCH,
+    "width": {Role.WIDTH},
+    "depth": {Role.DEPTH},
+    "heads": {Role.HEADS},
+    "head_size": {Role.HEAD_SIZE},
+    "classes": {Role.CLASSES},
+}
+
+
+@dataclass(frozen=True)
+class Draw:
+    seed: int
+    batch: int
+    size: Size  # as drawn; the model follows it only in the sizes that its arguments reach
+
+
+@dataclass(frozen=True)
+class Declared:
+    argument: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Built:
+    model: nn.Module
+    input_shape: InputShape
+    call: str
+    declared: dict[str, Declared] = field(default_factory=dict)
+    borrowed: bool = False  # the user's own instance, which must be left as it is
+    pretrained: bool = False
+
+
+class Implementation:
+    def __init__(
+        self,
+        impl: str,
+        calibration: Calibration,
+        settings: Settings,
+        location: Location | None,
+        fetch: Callable[[nn.Module], nn.Module] | None = None,  # gives a model like this one, with published weights
+    ) -> None:
+        trial = calibration.trial
+        self.impl, self.location, self.notes = impl, location, list(calibration.notes)
+        self.resizable = trial.plan.varies(STRUCTURE)
+        self.enough = True  # False once refusals have left too few cases
+        self._plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
+        self._settings, self._fetch, self._lazy = settings, fetch, trial.lazy
+        self._cases: list[Draw] | None = None
+        self._ready: dict[Draw, Made] = {}  # built to see that it could be, and not yet handed out
+        self._probe_parameters = parameter_count(trial.made.model)
+        self._large = self._probe_parameters > LARGE_MODEL
+        self._probe_case = Draw(settings.seed, 2, trial.size)
+        if self._large or not self.resizable:
+            self._ready[self._probe_case] = trial.made
+
+    def cases(self) -> list[Draw]:
+        """Distinct sizes that the constructor accepts, smallest first."""
+        if self._cases is None:
+            self._cases = sorted(self._draw(), key=lambda case: case.size.cost) if self.resizable else self._reseeded()
+        return list(self._cases)
+
+    def build(self, case: Draw) -> Built:
+        values, shape = self._plan.values(case.size), self._plan.input_shape(case.size)
+        made = self._ready.pop(case, None) or self._construct(values, case.seed)
+        if self._lazy or is_unfinished(made.model):
+            run(made.model, shape, self._settings, case.seed)  # a crash will recur under the clause that reports it
+        declared = self._declared(self._plan, case.size, values)
+        return Built(made.model, shape, self._plan.blueprint.spell(values), declared, made.borrowed)
+
+    def smaller(self, case: Draw) -> Iterator[Draw]:
+        """Accepted cases that are one step simpler."""
+        seen = {self._identity(case.size)}
+        for size in simpler(case.size) if self.resizable else ():
+            if (identity := self._identity(size)) not in seen:
+                seen.add(identity)
+                if self._accepts(other := Draw(case.seed, size.batch, size)):
+                    try:
+                        yield other
+                    finally:
+                        self._ready.pop(other, None)
+
+    def canonical(self) -> Draw:
+        """A case that depends on no seed."""
+        sizes = ladder(_CANONICAL) if self.resizable else ()
+        options = (Draw(0, size.batch, size) for size in sizes)
+        return next(filter(self._accepts, options), Draw(0, 2, replace(self._probe, seed=0)))
+
+    def defaults(self) -> dict[str, int | float | str | bool]:
+        """The defaults of the arguments that are overridden by drawn sizes."""
+        slots = self._plan.blueprint.slots()
+        values = {dotted(path): slots[path].default for path in self._plan.varied if slots[path].named}
+        return {
+            name: value if isinstance(value, int | float) else "x".join(map(str, value))
+            for name, value in values.items()
+            if value is not REQUIRED and value is not None
+        }
+
+    def arguments(self) -> dict[str, Any]:
+        """The default of every constructor or config argument."""
+        return {dotted(path): slot.default for path, slot in self._plan.blueprint.slots().items()}
+
+    def own(self, pretrained: bool = False) -> Built:
+        """The model at its own size, with no argument but the user's."""
+        plan = replace(self._plan, observed=Held(), stride=1).keeping(set(Role))
+        if lacking := [path for path, role in plan.varied.items() if role is not Role.DROPOUT]:
+            options = " ".join(f"--vit-arg {path[-1]}=N" for path in lacking)
+            raise VitspecError(f"{self.impl} has no size of its own, because some sizes lack defaults. Add {options}.")
+        values = plan.values(replace(self._probe, dropout=False))
+        made, call = self._construct(values, self._settings.seed), plan.blueprint.spell(values)
+        fetch = self._fetch if pretrained else None
+        with unhurried(f"fetching the weights of {self.impl}"):
+            model = fetch(made.model) if fetch else made.model
+        shape = self._own_input(plan, model, call)
+        return Built(model, shape, call, self._declared(plan, self._probe, values), made.borrowed, fetch is not None)
+
+    def _own_input(self, plan: Plan, model: nn.Module, call: str) -> InputShape:
+        held = plan.held
+        if self._settings.input_shape:
+            shapes = [self._settings.input_shape]
+        elif held.image or (held.grid and held.patch):
+            image = plan.geometry(self._probe)[0]
+            shapes = [(count, *image) for count in ([held.channels] if held.channels else likely_channels(model))]
+        else:
+            shapes = list(likely_shapes(model))
+        if len(shapes) == 1 and not self._lazy:
+            return shapes[0]
+        shape, outcome = first_running(model, shapes, self._settings)
+        if isinstance(outcome, Exception) and not (held.image or isinstance(outcome, OneBatchOnly)):
+            raise no_input(call, shape, outcome)
+        return shape
+
+    def _reseeded(self) -> list[Draw]:
+        batches = _BATCHES[: 1 if self._large else self._settings.examples]
+        return [Draw(self._settings.seed + place, batch, self._probe) for place, batch in enumerate(batches)]
+
+    def _draw(self) -> list[Draw]:
+        wanted = self._settings.examples
+        # A large model gets few cases, so the one that is already built and known to run is among them.
+        cases = [self._probe_case] if self._large else []
+        verdicts = {self._identity(case.size): True for case in cases}
+        spent = self._probe_parameters * len(cases)
+        for drawn in islice(stream(self._settings.seed), _DRAWS_PER_CASE * wanted):
+            if len(cases) >= wanted or (cases and spent + spent // len(cases) > _BUDGET):
+                return cases
+            for size in ladder(drawn):
+                identity = self._identity(size)
+                if identity not in verdicts:
+                    verdicts[identity] = self._accepts(case := Draw(size.seed, size.batch, size))
+                    if verdicts[identity]:
+                        cases.append(case)
+                        spent += parameter_count(self._ready[case].model)
+                if verdicts[identity]:
+                    break
+        self.enough = len(cases) >= min(_FEWEST_CASES, wanted) or all(verdicts.values())
+        return cases or [self._probe_case]
+
+    def _identity(self, size: Size) -> tuple[str, InputShape]:
+        return self._plan.blueprint.spell(self._plan.values(size)), self._plan.input_shape(size)
+
+    def _accepts(self, case: Draw) -> bool:
+        try:
+            self._ready[case] = construct(self._plan.blueprint, self._plan.values(case.size), case.seed, self._settings)
+        except Refusal:
+            return False
+        return True
+
+    def _construct(self, values: Values, seed: int) -> Made:
+        try:
+            return construct(self._plan.blueprint, values, seed, self._settings)
+        except Refusal as refusal:
+            raise VitspecError(
+                f"{refusal.call} raised {one_line(refusal.error)}{where(refusal.error)}. Set the arguments that it "
+                "needs with --vit-arg KEY=VALUE."
+            ) from None
+
+    def _declared(self, plan: Plan, size: Size, values: Values) -> dict[str, Declared]:
+        passed = {path: role for path, role in plan.roles.items() if path in values and path in self._trusted}
+        counts_patches = plan.has(IMAGE) and not plan.has(PATCH)
+        declared = {}
+        for key, roles in (_DECLARABLE | ({"patch": GRID} if counts_patches else {})).items():
+            for path in [path for path, role in passed.items() if role in roles][:1]:
+                declared[key] = Declared(path[-1], plan.geometry(size)[1] if key == "patch" else values[path])
+        return declared

@@ -1,0 +1,1 @@
+"""Build and call the user's model within the limits."""

@@ -1,0 +1,125 @@
+"""Call a constructor: seeded, guarded, and stopped before it outgrows the memory limit."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from vitspec.config.settings import Settings
+from vitspec.errors import OverLimit, VitspecError
+from vitspec.implementations.arguments.blueprint import Blueprint, Values
+from vitspec.implementations.copies.copying import Copier
+from vitspec.implementations.running.guard import guarded
+
+# Float64 weights and gradients in the model and in the reference, the originals, and traces; measured on ViT-B/16.
+BYTES_PER_PARAMETER = 56
+LARGE_MODEL = 5_000_000  # parameters, above which each further build is worth avoiding
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
+
+
+class Refusal(Exception):
+    """The constructor raised `error`. That may be about the size, so it is not yet a failure."""
+
+    def __init__(self, call: str, error: Exception) -> None:
+        super().__init__(call)
+        self.call, self.error = call, error
+
+
+class _TooLarge(BaseException):
+    """Not an Exception, so that the constructor's own handlers let it through."""
+
+
+@dataclass(frozen=True)
+class Made:
+    model: nn.Module
+    borrowed: bool  # it existed before the call
+
+
+class _Meter(TorchFunctionMode):
+    """Counts parameters as they are registered, which is before they are filled.
+
+    The meta device would allocate nothing, but it takes seconds to load and breaks constructors that call `.item()`.
+    """
+
+    def __init__(self, most: float) -> None:
+        super().__init__()
+        self.most, self.count = most, 0
+        self.seen: set[int] = set()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FACTORIES and args:
+            shape = args[0] if isinstance(args[0], tuple | list) else args
+            if all(isinstance(length, int) for length in shape):
+                self.check(math.prod(shape))
+        return func(*args, **(kwargs or {}))
+
+    def register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and id(parameter) not in self.seen:
+            self.seen.add(id(parameter))
+            self.count += 0 if is_lazy(parameter) else parameter.numel()
+            self.check(self.count)
+
+    def check(self, count: int) -> None:
+        if count > self.most:
+            raise _TooLarge(count)
+
+
+def parameter_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if not is_lazy(parameter))
+
+
+def construct(blueprint: Blueprint, values: Values, seed: int, settings: Settings) -> Made:
+    call = blueprint.spell(values)
+    meter = _Meter(_most_parameters(settings))
+    try:
+        with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
+            seed_generators(seed)
+            model = blueprint.assemble(values)
+    except _TooLarge as stop:
+        raise _too_big(call, stop.args[0], settings) from None
+    except VitspecError:
+        raise
+    except Exception as error:
+        raise Refusal(call, error) from None
+    if not isinstance(model, nn.Module):
+        raise VitspecError(f"{call} returned {type(model).__name__}, not a torch.nn.Module. Return the model alone.")
+    if next(model.parameters(), None) is None:
+        raise VitspecError(
+            f"{call} has no parameters, so it is not a ViT and was not run. Name the model itself, and keep its "
+            "layers in attributes or an nn.ModuleList."
+        )
+    check_size(model, call, settings)
+    if any(not is_lazy(tensor) and tensor.is_inference() for tensor in (*model.parameters(), *model.buffers())):
+        model = Copier().copy(model)  # tensors that were made under inference_mode can take part in no backward pass
+    return Made(model, borrowed=not meter.seen)
+
+
+def check_size(model: nn.Module, call: str, settings: Settings) -> None:
+    if (count := parameter_count(model)) > _most_parameters(settings):
+        raise _too_big(call, count, settings)
+
+
+def _most_parameters(settings: Settings) -> float:
+    return settings.memory_limit * 1e9 / BYTES_PER_PARAMETER
+
+
+def _too_big(call: str, count: int, settings: Settings) -> OverLimit:
+    return OverLimit(
+        f"{call} is too big for the memory limit of {settings.memory_limit:g} GB: it has at least {count:,} "
+        f"parameters, and checking takes about {BYTES_PER_PARAMETER} bytes for each. Raise the limit with "
+        "--vit-memory-limit GB, or name a class or factory that takes its sizes as arguments."
+    )
+
+
+def seed_generators(seed: int) -> None:
+    torch.default_generator.manual_seed(seed % 2**63)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)

@@ -1,0 +1,124 @@
+"""Find the images that a model takes when its arguments do not say."""
+
+import inspect
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, product
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from vitspec.config.settings import Settings
+from vitspec.errors import VitspecError, one_line
+from vitspec.implementations.arguments.vocabulary import Role, roles_for
+from vitspec.implementations.running.observation import InputShape, Outcome, commonest_axis, run, tilings
+from vitspec.implementations.running.observation import shapes as parameter_shapes
+from vitspec.locations import where
+
+_USUAL_SIDES = (224, 32, 28, 64, 256, 384, 96, 128, 16, 8, 48, 112, 144, 512)
+_PREFIXES = (1, 0, 2, 5, 4, 3, 8, 9)  # class, distillation and register tokens, commonest first
+_LARGEST_SIDE = 1100
+_MOST_TOKENS = 4096  # a wrong guess must not fill the memory with attention weights
+_MOST_TRIES = 150
+
+
+class OneBatchOnly(Exception):
+    """The image's shape is right, but the model crashes on other batches."""
+
+
+def first_running(model: nn.Module, shapes: Iterable[InputShape], settings: Settings) -> tuple[InputShape, Outcome]:
+    """The first shape that the model takes; failing that, the first of all, with its crash."""
+    tried = list(islice(dict.fromkeys(shapes), _MOST_TRIES))
+    failures: list[Outcome] = []
+    for shape in tried:
+        outcome = run(model, shape, settings, settings.seed)
+        if not isinstance(outcome, Exception):
+            return shape, outcome
+        failures = failures or [outcome]
+    # A model that holds a token for each slot runs at that one batch, and one that drops the batch axis at 1.
+    slots = {shape[0] for shape in parameter_shapes(model) if len(shape) == 3 and shape[1] == 1}
+    for batch, shape in product(sorted({1, *slots} - {2}), tried if len(tried) > 1 else ()):
+        if not isinstance(run(model, shape, settings, settings.seed, batch), Exception):
+            return shape, OneBatchOnly()
+    return tried[0], failures[0]
+
+
+def likely_channels(model: nn.Module) -> list[int]:
+    convolutions = [each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d) and each.in_channels]
+    return list(dict.fromkeys([*sorted(convolutions)[:1], *(tile[0] for tile in tilings(model)[:1]), 3, 1]))
+
+
+def likely_shapes(model: nn.Module, patch: tuple[int, int] | None = None) -> Iterator[InputShape]:
+    """Guesses, those first that the model was probably built for: it may take others by resampling or cropping."""
+    channels, tiles = likely_channels(model), tilings(model)[:4]
+    counts = list(_patch_counts(model))
+    squares = [(side, side) for count in counts if (side := math.isqrt(count)) ** 2 == count]
+    oblongs = [(rows, n // rows) for n in counts[:6] for rows in range(2, n // 2 + 1) if n % rows == 0]
+    oblongs.sort(key=lambda grid: max(grid) / min(grid))
+    guesses = chain(
+        ((count, *image) for image in _remembered_images(model) for count in channels),
+        ((count, rows * height, columns * width) for count, height, width in tiles for rows, columns in squares),
+        ((count, rows * height, columns * width) for count, height, width in tiles for rows, columns in oblongs[:8]),
+        ((count, 4 * patch[0], 4 * patch[1]) for count in channels if patch),
+        ((count, 4 * height, 4 * width) for count, height, width in tiles[:1]),
+        ((count, side, side) for side in _USUAL_SIDES for count in channels),
+        ((count, side * height, side * width) for count, height, width in tiles[:2] for side in range(2, 17)),
+    )
+    area = tiles[0][1] * tiles[0][2] if tiles else _LARGEST_SIDE
+    return (shape for shape in guesses if max(shape) <= _LARGEST_SIDE and shape[1] * shape[2] <= _MOST_TOKENS * area)
+
+
+def _remembered_images(model: nn.Module) -> Iterator[tuple[int, int]]:
+    for module in model.modules():
+        for holder in (module, getattr(module, "config", None)):
+            sides: dict[Role, Any] = {
+                role: value
+                for name, value in getattr(holder, "__dict__", {}).items()
+                if isinstance(value, int | tuple | list)
+                for role in roles_for((name,), value)[:1]
+            }
+            if Role.IMAGE_PAIR in sides or Role.CHW in sides:
+                height, width = sides.get(Role.IMAGE_PAIR) or sides[Role.CHW][1:]
+                yield height, width
+            elif height := sides.get(Role.IMAGE, sides.get(Role.IMAGE_HEIGHT, 0)):
+                yield height, sides.get(Role.IMAGE_WIDTH, height)
+
+
+def _patch_counts(model: nn.Module) -> Iterator[int]:
+    """The numbers of patches that would suit the tensors shaped like a table of positions."""
+    stream = commonest_axis(model)
+    layers = nn.Linear | nn.MultiheadAttention | nn.Conv1d | nn.Conv2d
+    lengths = [
+        each.numel() // stream
+        for module in model.modules()
+        if not isinstance(module, layers)
+        for each in chain(module.parameters(recurse=False), module.buffers(recurse=False), vars(module).values())
+        if isinstance(each, Tensor) and not is_lazy(each) and stream in each.shape
+    ]
+    once = sorted(dict.fromkeys(lengths), key=lengths.count)
+    return (length - prefix for length in once for prefix in _PREFIXES if length - prefix >= 4)
+
+
+def check_takes_images_alone(model: nn.Module) -> None:
+    if getattr(model.forward, "__func__", None) is nn.Module.forward:
+        raise VitspecError(f"{type(model).__name__} has no forward method. Name the model that takes the images.")
+    if not inspect.ismethod(model.forward):  # scripted or compiled
+        return
+    parameters = list(inspect.signature(model.forward).parameters.values())
+    others = [
+        p.name for p in parameters[1:] if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    if others:
+        raise VitspecError(
+            f"{type(model).__name__}.forward needs {', '.join(others)} besides the images. Give "
+            "the other arguments defaults, or name a subclass whose forward supplies them."
+        )
+
+
+def no_input(call: str, shape: InputShape, crash: Exception) -> VitspecError:
+    return VitspecError(
+        f"{call} took none of the image shapes that were tried. On {'x'.join(map(str, shape))} images it raised "
+        f"{one_line(crash)}{where(crash)}. If it is a ViT that takes [B, C, H, W], give the shape with "
+        "--vit-input C,H,W."
+    )

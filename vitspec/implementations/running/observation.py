@@ -1,0 +1,135 @@
+"""What can be seen of a built model without tracing it: whether it runs, and the shapes of its parameters."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from vitspec.compat import eager
+from vitspec.config.settings import Settings
+from vitspec.errors import VitspecError
+from vitspec.implementations.running.construction import seed_generators
+from vitspec.implementations.running.guard import guarded
+from vitspec.implementations.running.outputs import tensors
+
+Shape = tuple[int, ...]
+InputShape = tuple[int, int, int]
+Outcome = list[Shape] | Exception  # the shapes of the outputs, or the crash
+
+_WIDEST_STEM = 32  # beyond this, strides that run side by side are being counted twice
+
+
+def run(model: nn.Module, shape: InputShape, settings: Settings, seed: int = 0, batch: int = 2) -> Outcome:
+    """One forward pass that leaves the model as it was, but for lazy layers.
+
+    It is of two images by default, because a stray squeeze() breaks a batch of one at every size.
+    """
+    like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
+    try:
+        with _left_as_found(model), guarded(settings, f"the forward pass of {type(model).__name__}"), torch.no_grad():
+            seed_generators(seed)
+            images = torch.rand(batch, *shape, dtype=like.dtype, device=like.device)
+            with eager():
+                output = model(images)
+    except VitspecError:
+        raise
+    except Exception as error:
+        return error
+    return [tuple(tensor.shape) for tensor in tensors(output).values()]
+
+
+@contextmanager
+def _left_as_found(model: nn.Module) -> Iterator[None]:
+    modules = list(model.modules())
+    # A layer that makes its parameters on first use must keep the attributes that go with them.
+    settled = not is_unfinished(model)
+    count = len(list(model.parameters()))
+    attributes = [(module.training, dict(vars(module))) for module in modules]  # torch.compile's mode is a property
+    buffers = [(module, name, each) for module in modules for name, each in module.named_buffers(recurse=False)]
+    contents = [None if is_lazy(each) else each.clone() for _, _, each in buffers]
+    for module in modules:
+        module.training = False  # not eval(), which a model may override
+    try:
+        yield
+    finally:
+        settled = settled and count == len(list(model.parameters()))
+        for module, (training, before) in zip(modules, attributes, strict=True):
+            module.training = training
+            if settled:
+                vars(module).clear()
+                vars(module).update(before)
+        for (module, name, buffer), content in zip(buffers, contents, strict=True):
+            if content is not None:
+                if not torch.equal(buffer, content):
+                    buffer.detach().copy_(content)
+                module.__dict__["_buffers"][name] = buffer
+
+
+def is_unfinished(model: nn.Module) -> bool:
+    return any(map(is_lazy, model.parameters()))
+
+
+def shapes(model: nn.Module) -> list[Shape]:
+    return [tuple(each.shape) for each in model.parameters() if not is_lazy(each)]
+
+
+def fingerprint(model: nn.Module) -> tuple[Any, ...]:
+    """Differs between two builds if an argument had any effect on the model."""
+    numbers = [value for module in model.modules() for value in vars(module).values() if isinstance(value, int | float)]
+    return shapes(model), numbers
+
+
+def axis_counts(model: nn.Module) -> Counter[int]:
+    return Counter(length for shape in shapes(model) for length in shape if length > 1)
+
+
+def commonest_axis(model: nn.Module) -> int:
+    """The model's width, nearly always: every branch reads from the stream and writes to it."""
+    return max(axis_counts(model).items(), key=lambda pair: (pair[1], pair[0]), default=(1, 0))[0]
+
+
+def projects(model: nn.Module, pixels: int) -> bool:
+    """Whether some parameter could map a patch of this many numbers to a token."""
+    return any(pixels in map(math.prod, combinations(shape, len(shape) - 1)) for shape in shapes(model) if shape[1:])
+
+
+def _strides(model: nn.Module) -> list[int]:
+    strides = [each.stride for each in model.modules() if isinstance(each, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d)]
+    return [step for stride in strides if (step := stride if isinstance(stride, int) else stride[0]) > 1]
+
+
+def has_stem(model: nn.Module) -> bool:
+    """Whether the image is shrunk in several steps."""
+    return len(_strides(model)) > 1
+
+
+def tilings(model: nn.Module) -> list[InputShape]:
+    """The channels, height and width of the patches that the parameters could be reading, likeliest first."""
+    convolutions = [each for each in model.modules() if isinstance(each, nn.Conv2d) and not is_lazy(each.weight)]
+    if convolutions and (first := min(convolutions, key=lambda each: each.in_channels)).in_channels < commonest_axis(
+        model
+    ):
+        if has_stem(model):
+            side = min(math.prod(_strides(model)), _WIDEST_STEM)
+            return [(first.in_channels, side, side)]
+        if first.stride == first.kernel_size != (1, 1):
+            return [(first.in_channels, first.stride[0], first.stride[1])]
+    stream = commonest_axis(model)
+    linears = [each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == stream]
+    fan_ins = [each.in_features for each in linears]
+    fan_ins += [math.prod(shape) // stream for shape in shapes(model) if shape[1:] and shape[0] > 1 and stream in shape]
+    # The patch projection tends to come first; otherwise it is among the shapes that the blocks do not repeat.
+    rarest = sorted(dict.fromkeys(fan_ins), key=lambda fan_in: fan_ins.count(fan_in) * (fan_in != fan_ins[0]))
+    return [
+        (channels, side, side)
+        for group in ((3, 1), (2, 4))
+        for fan_in in rarest
+        for channels in group
+        if (side := math.isqrt(fan_in // channels)) > 1 and channels * side**2 == fan_in
+    ]

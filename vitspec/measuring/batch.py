@@ -1,0 +1,109 @@
+"""One trace of a batch, and what it shows: whether images mix, and what the products cost."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.outcome import Crash, Unverified
+from vitspec.results import TOLERANCE, Location
+from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
+from vitspec.tracing.products import flops
+from vitspec.tracing.replay import replay
+
+
+@dataclass(frozen=True)
+class Batch:
+    outputs: Outputs  # by image, with attention written out
+    mixes: bool
+    mixed_at: Location | None
+    flops: int
+    wasteful_at: Location | None  # a product that is thrown away, or that grows faster than the batch
+    route: list[tuple[Stack, bool]]
+
+
+def batch(model: ModelCase) -> Batch:
+    single, count = model.trace, model.batch
+    images = model.images(count)
+    try:
+        trace = model.record(images.clone().requires_grad_(), f"on a batch of {count}")
+    except Crash as crash:
+        raise Unverified("The model does not run on a batch.", crash.location, "shape.output") from None
+    outputs = model.by_image({name: value.tensor for name, value in trace.outputs.items()}, count)
+    mixer = _first_mixer(trace, [trace.outputs[name] for name in outputs], images, model.images(2, salt=1))
+    cost = sum(flops(node) for node in trace.nodes if node.output.varying)
+    study = Batch(
+        outputs,
+        mixer is not None,
+        mixer.location if mixer else None,
+        cost,
+        _wasteful(trace, single, count),
+        route(trace),
+    )
+    trace.discard()
+    return study
+
+
+def last_alone(model: ModelCase) -> Outputs:
+    """The last image of the batch by itself, on the model's own kernels."""
+    return model.run(model.images(model.batch)[-1:], "on a batch of 1")
+
+
+def route(trace: Trace) -> list[tuple[Stack, bool]]:
+    """The lines that lead to each product, and those at which the gradient is cut."""
+    return [(node.stack, node.detached) for node in trace.nodes if node.kind is Kind.PRODUCT or node.detached]
+
+
+def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Tensor) -> Node | None:
+    """An element that changes with the first image and also with the last holds something of both."""
+    variations = [images.clone(), images.clone()]
+    variations[0][0], variations[1][-1] = others
+
+    def owners(values: list[Value]) -> Iterator[tuple[Value, Tensor, Tensor]]:
+        first, last = (replay(values, {trace.image: variation}) for variation in variations)
+        for value, ours, theirs in zip(values, first, last, strict=True):
+            noticed = TOLERANCE * value.tensor.abs().nan_to_num(posinf=0, neginf=0).max()
+            yield value, (ours - value.tensor).abs() > noticed, (theirs - value.tensor).abs() > noticed
+
+    def first_mixed(values: list[Value]) -> Value | None:
+        return next((value for value, first, last in owners(values) if (first & last).any()), None)
+
+    # Only what reaches the stream counts: a product over all pairs of images may keep just its diagonal.
+    cuts = [cut for output in outputs[:1] for cut in Scope([output]).cuts([trace.image], lambda _: True)]
+    watched = [value for value in dict.fromkeys([*cuts, *outputs]) if value.tensor.is_floating_point()]
+    if not watched or (mixed := first_mixed(watched)) is None:
+        return None
+    clean = [value for value in cuts if value.order < mixed.order][-1:] or [trace.image]
+    inside = [node.output for node in between(clean, [mixed]) if node.output.tensor.is_floating_point()]
+    culprit = first_mixed(inside) or mixed
+    # If the stream had lost its batch axis already, the operator that mixes is not to blame.
+    for value, first, last in reversed(list(owners([value for value in watched if value.order < mixed.order]))):
+        if _has_batch_axis(first, last, len(images)):
+            break
+        culprit = value
+    return culprit.node
+
+
+def _has_batch_axis(first: Tensor, last: Tensor, count: int) -> bool:
+    """`first` and `last` mark the elements that come from those two of `count` images."""
+    for axis, length in enumerate(first.shape):
+        ours, theirs = (marks.movedim(axis, 0).reshape(length, -1).any(dim=1) for marks in (first, last))
+        if length % count == 0 and ours.sum() * count <= length and not (ours & theirs).any():
+            return True
+    return False
+
+
+def _wasteful(trace: Trace, single: Trace, count: int) -> Location | None:
+    def by_line(nodes: list[Node]) -> Counter[object]:
+        costs: Counter[object] = Counter()
+        for node in nodes:
+            costs[node.stack] += flops(node) * node.output.varying
+        return costs
+
+    alone, together = by_line(single.nodes), by_line(trace.nodes)
+    live = set(Scope(list(trace.outputs.values())).nodes)
+    products = (node for node in trace.nodes if node.kind is Kind.PRODUCT and node.output.varying)
+    wasteful = (node for node in products if node not in live or together[node.stack] > count * alone[node.stack])
+    return next((node.location for node in wasteful), None)

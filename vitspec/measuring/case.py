@@ -1,0 +1,227 @@
+"""One model at one size. Each run and each trace is made once, and shared by all the clauses."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from vitspec.compat import eager
+from vitspec.config.settings import Settings
+from vitspec.errors import VitspecError
+from vitspec.implementations.implementation import Built
+from vitspec.implementations.running.guard import guarded
+from vitspec.implementations.running.outputs import tensors
+from vitspec.outcome import Crash, Outcome, Unverified, broken, held
+from vitspec.recovery.outputs import main_output
+from vitspec.recovery.rebuilding import build_empty, load_weights, without_deviations
+from vitspec.recovery.views import noise
+from vitspec.recovery.walk import Recovery, recover
+from vitspec.reference.architecture import Architecture
+from vitspec.reference.assembly import AssembledViT
+from vitspec.results import Facts, Location
+from vitspec.tracing.graph import Node, Scope, Trace
+from vitspec.tracing.promotion import Float64
+from vitspec.tracing.weights import ModelContents, Weights
+
+Outputs = dict[str, Tensor]
+Study = TypeVar("Study")
+
+SMALL_MODEL = 2_000_000  # parameters, below which a second thread costs more than it gives
+
+
+class ModelCase:
+    def __init__(self, built: Built, settings: Settings, seed: int = 0, batch: int = 2) -> None:
+        self.built, self.settings, self.seed, self.batch = built, settings, seed, batch
+        self.contents = ModelContents(built.model)
+        self.outcomes: dict[str, Outcome] = {}
+        self.notes: list[str] = []
+        self.defaults: Facts = {}  # of the size arguments, for the lock
+        self.location: Location | None = None  # of the constructor
+        self.variants: list[str] = []  # those that show only in training
+        self._studies: dict[Callable[..., Any], Any] = {}
+        self.is_small = sum(tensor.numel() for tensor in self.contents.tensors.values()) < SMALL_MODEL
+
+    def study(self, function: Callable[["ModelCase"], Study]) -> Study:
+        """`function(self)`, computed once. If the model crashed in it, the crash is raised again."""
+        if function not in self._studies:
+            try:
+                self._studies[function] = function(self)
+            except (Crash, Unverified) as problem:
+                self._studies[function] = problem.with_traceback(None)
+        if isinstance(self._studies[function], Exception):
+            raise self._studies[function]
+        return self._studies[function]
+
+    def studied(self, function: Callable[["ModelCase"], Study]) -> Study | None:
+        """The result of a study, if it has been made."""
+        result = self._studies.get(function)
+        return None if isinstance(result, Exception) else result
+
+    @cached_property
+    def weights(self) -> Weights:
+        return self.contents.draw(self.seed)
+
+    def images(self, count: int, salt: int = 0, size: tuple[int, int] | None = None) -> Tensor:
+        """The first image is the same for any count."""
+        channels, *own = self.built.input_shape
+        return torch.stack([noise((channels, *(size or own)), self.seed + 1000 * salt + n) for n in range(count)])
+
+    def threads(self) -> AbstractContextManager[None]:
+        return suitable_threads(self.is_small)
+
+    @contextmanager
+    def running(
+        self, weights: Mapping[str, Tensor] | None, when: str, eval_modules: Collection[str] | None = None
+    ) -> Iterator[None]:
+        """Lend the model `weights`. Whatever it raises inside becomes a Crash that says `when`.
+
+        It is in eval mode; or, if `resting` is given, in train mode but for the modules at those paths.
+        """
+        try:
+            with guarded(self.settings, "the forward pass"), self.contents.lent(weights, eval_modules is not None):
+                for path in eval_modules or ():
+                    self.contents.modules[path].training = False
+                torch.default_generator.manual_seed(self.seed)
+                with torch.enable_grad():
+                    yield
+        except VitspecError:
+            raise
+        except Exception as error:
+            raise Crash(error, when) from None
+
+    def call(self, images: Tensor) -> Outputs:
+        with eager():
+            return tensors(self.built.model(images.clone()))
+
+    def run(self, images: Tensor, when: str, weights: Weights | None = None, grad: bool = True) -> Outputs:
+        """The outputs in float64, in eval mode. Without `grad`, a model may take another path."""
+        with self.running(weights or self.weights, when), Float64().running(), torch.set_grad_enabled(grad):
+            return {name: output.detach() for name, output in self.call(images).items()}
+
+    def record(
+        self,
+        images: Tensor,
+        when: str,
+        *,
+        split: bool = False,
+        grad: bool = True,
+        eval_modules: Collection[str] | None = None,
+    ) -> Trace:
+        with self.running(self.weights, when, eval_modules), torch.set_grad_enabled(grad):
+            return self.contents.trace(
+                images, mean_dropout=eval_modules is None, split=split, most_gb=self.settings.memory_limit
+            )
+
+    @property
+    def trace(self) -> Trace:
+        """Of one image. If there is none, `shape.output` says why."""
+        try:
+            trace = self.study(first_trace)
+        except Crash as crash:
+            raise Unverified("The model could not be traced at this size.", crash.location, "shape.output") from None
+        if node := self.study(first_not_finite):
+            raise Unverified("The model's output is not finite.", node.location, "shape.output")
+        return trace
+
+    @cached_property
+    def main(self) -> str | None:
+        return main_output(self.trace)
+
+    @cached_property
+    def scope(self) -> Scope:
+        return Scope(list(self.trace.outputs.values()))
+
+    @property
+    def recovery(self) -> Recovery:
+        """Unless the model is outside the specification."""
+        recovery = self.study(recovered)
+        if recovery.is_outside:
+            gap = recovery.gaps[0]
+            reason = gap.reason if gap.reason.startswith("no attention") else f"outside the specification: {gap.reason}"
+            raise Unverified(f"Not a ViT that vitspec knows; {reason}.", gap.location)
+        return recovery
+
+    @property
+    def architecture(self) -> Architecture:
+        """As measured, deviations included."""
+        if self.recovery.architecture is None:
+            gap = next((gap for gap in self.recovery.gaps if gap.clause is None), self.recovery.gaps[0])
+            reason = (
+                f"The reference cannot express the fault under {gap.clause}"
+                if gap.clause
+                else f"Not recognised: {gap.reason}"
+            )
+            raise Unverified(f"{reason}.", gap.location, gap.clause)
+        return self.recovery.architecture
+
+    def require_vit(self) -> None:
+        """Leave the clause unverified if the model is outside the specification."""
+        _ = self.recovery
+
+    def require_reference(self) -> None:
+        """Leave the clause unverified unless the reference can express the whole model."""
+        _ = self.architecture
+
+    def reference(self, weights: Mapping[str, Tensor]) -> AssembledViT:
+        """With the model's variants and its waived deviations, and no others."""
+        failing = {finding.clause for finding in self.recovery.findings} - set(self.settings.waivers)
+        return load_weights(build_empty(without_deviations(self.architecture, failing)), self.recovery.weights, weights)
+
+    def by_recovery(self, clause: str, message: Callable[[Architecture], str]) -> Outcome:
+        """A clause that holds if the walk got through the whole model with no finding under it."""
+        findings = [finding for finding in self.recovery.findings if finding.clause == clause]
+        return broken(*findings) if findings else held(message(self.architecture))
+
+    def by_image(self, outputs: Outputs, count: int) -> Outputs:
+        """The outputs that depend on the image, each as [count, *its shape for one image]."""
+        split = {}
+        for name, value in self.trace.outputs.items():
+            if value.varying and value.tensor.is_floating_point():
+                one = split_batch(outputs[name], value.tensor.shape, count) if name in outputs else None
+                if one is None:
+                    raise Unverified(f"The output `{name}` has no batch axis.", value.location, "shape.output")
+                split[name] = one
+        return split
+
+
+@contextmanager
+def suitable_threads(is_small: bool) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if is_small else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def split_batch(output: Tensor, single: torch.Size, count: int) -> Tensor | None:
+    if count == 1:
+        return output[None] if output.shape == single else None
+    grown = [axis for axis, sizes in enumerate(zip(single, output.shape, strict=False)) if sizes[0] != sizes[1]]
+    if output.ndim != len(single) or len(grown) != 1 or output.shape[grown[0]] != count * single[grown[0]]:
+        return None
+    return output.unflatten(grown[0], (count, -1)).movedim(grown[0], 0)
+
+
+def first_trace(model: ModelCase) -> Trace:
+    return model.record(model.images(1).requires_grad_(), "on a batch of 1", split=True)
+
+
+def first_not_finite(model: ModelCase) -> Node | None:
+    """Where a NaN or an infinity in an output comes from."""
+    bad = [value for value in model.study(first_trace).outputs.values() if not value.tensor.isfinite().all()]
+    if not bad:
+        return None
+    value = bad[0]
+    while value.node and (
+        earlier := [one for one in value.node.inputs if one.node and not one.tensor.isfinite().all()]
+    ):
+        value = earlier[0]
+    return value.node
+
+
+def recovered(model: ModelCase) -> Recovery:
+    return recover(model.trace)

@@ -1,0 +1,102 @@
+"""What a lock holds: all that could change under a checkpoint without making it fail to load."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+
+import torch
+
+from vitspec.measuring.case import ModelCase
+from vitspec.recovery.facts import default_facts, flatten, site_of
+from vitspec.results import Facts, Finding, Location
+
+SUMMARY = ("norm_eps", "activation")
+TABLE_AGREEMENT = 1e-3  # a fixed table's signature moves less than this between float32 and float64 arithmetic
+HINT = "Released checkpoints would load, and compute something else. If that is meant, run `vitspec lock` again."
+
+
+def fingerprint(model: ModelCase) -> Facts:
+    defaults = {f"defaults.{name}": value for name, value in model.defaults.items()}
+    return {**flatten(model.architecture), **defaults, **dict(_tables(model)), **_layouts(model)}
+
+
+def changes(model: ModelCase, locked: Facts) -> list[Finding]:
+    now = fingerprint(model)
+    if _readout(locked) != _readout(now):
+        # Steps are numbered, so one that comes or moves would show as a change in all that follow.
+        seen = f"The readout was ({_readout(locked)}), and is now ({_readout(now)})."
+        moved = next((key for key in now if key.endswith((".step", ".is")) and now[key] != locked.get(key)), "")
+        finding = Finding("structure.locked", seen, HINT, site_of(moved, model.recovery.sites))
+        kept = {key: fact for key, fact in locked.items() if not key.startswith(("readouts.", "layout."))}
+        return [finding, *changes(model, kept | {key: now[key] for key in now if key.startswith("readouts.")})]
+    groups: dict[tuple[str, object, object], list[str]] = {}
+    defaults = default_facts(model.architecture)
+    for key in {**locked, **now}:
+        before, after = locked.get(key), now.get(key)
+        if {before, after} == {None, defaults.get(key)}:
+            continue  # an absent key reads as its default
+        # A tensor that is renamed or gone fails to load, loudly, and an argument that is gone fails the call.
+        optional = key.startswith(("layout.", "defaults.", "tables.")) and (before is None or after is None)
+        if before != after and not optional and not _near(key, before, after):
+            groups.setdefault((re.sub(r"^blocks\.\d+", "blocks.*", key), before, after), []).append(key)
+    # The summary repeats facts of the first block, so it is named only if it alone differs.
+    groups = {group: keys for group, keys in groups.items() if group[0] not in SUMMARY} or groups
+    # A part that came or went is one change, not one for each of its fields; and it moves every layout with it.
+    changed = [group for group in groups if None not in group[1:] and not group[0].startswith("layout.")]
+    parts = [group for group in groups if "none" in group[1:] or group[0].endswith(".step")]
+    shown = [*changed, *(group for group in parts if group not in changed)] or list(groups)
+    return [_finding(model, groups[group], *group) for group in shown]
+
+
+def _readout(facts: Facts) -> str:
+    steps = [key.removesuffix("step") for key in facts if re.fullmatch(r"readouts\.0\.\d+\.step", key)]
+    return ", ".join(str(facts.get(f"{step}is", facts[f"{step}step"])) for step in sorted(steps))
+
+
+def _finding(model: ModelCase, keys: list[str], pattern: str, before: object, after: object) -> Finding:
+    name = pattern if len(keys) > 1 else keys[0]
+    seen = f"{name} was {'absent' if before is None else before}, and is now {'absent' if after is None else after}."
+    location = site_of(keys[0].removeprefix("tables."), model.recovery.sites)
+    if name.startswith("layout."):
+        seen = (
+            f"The elements of `{name.removeprefix('layout.')}` play other roles than before ({before} is now {after})."
+        )
+        location = _reader(model, name)
+    return Finding("structure.locked", seen, HINT, location)
+
+
+def _near(key: str, before: object, after: object) -> bool:
+    tables = key.startswith("tables.") and isinstance(before, float) and isinstance(after, float)
+    return tables and abs(before - after) <= TABLE_AGREEMENT  # type: ignore[operator]
+
+
+def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
+    """A signature of each table that no checkpoint carries, such as sin-cos positions or rotary angles."""
+    saved = model.built.model.state_dict().keys()
+    for role, source in model.recovery.weights.items():
+        if source.names.isdisjoint(saved) and (source.pieces or source.fixed is not None):
+            table = source.read(model.weights).nan_to_num(neginf=-1).flatten()
+            signs = (torch.arange(len(table), dtype=torch.float64) ** 2).sin()
+            yield f"tables.{role}", round(float(table @ signs / signs.norm()), 4)
+
+
+def _pattern(name: str) -> str:
+    return "layout." + re.sub(r"\d+(?=\.)", "N", name)
+
+
+def _layouts(model: ModelCase) -> dict[str, str]:
+    """For each of the model's tensors, a digest of the role of each element: it shows a change of packing."""
+    digests: dict[str, hashlib._Hash] = {}
+    for role, source in sorted(model.recovery.weights.items()):
+        for piece in source.pieces:
+            if isinstance(piece.origin, str) and piece.origin in model.contents.trainable:
+                digest = digests.setdefault(_pattern(piece.origin), hashlib.sha256())
+                offset = source.fixed is not None and len(source.shape) == 1
+                digest.update(f"{role} {piece.origin} {offset}".encode())
+                digest.update(piece.index.clamp(min=-1).numpy().astype("<i8").tobytes())
+    return {name: digest.hexdigest()[:8] for name, digest in digests.items()}
+
+
+def _reader(model: ModelCase, pattern: str) -> Location | None:
+    roles = (role for role, source in model.recovery.weights.items() if pattern in map(_pattern, source.names))
+    return site_of(next(roles, ""), model.recovery.sites)

@@ -1,0 +1,171 @@
+"""The inverse of a weight map: put one model's weights, role by role, into another model's tensors."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from vitspec.porting.checkpoints import usual_dtype
+from vitspec.porting.differences import key_bias_is_idle, part_at
+from vitspec.porting.sides import POSITIONS, PREFIX, Side
+from vitspec.recovery.views import NEARLY, relative_error
+from vitspec.tracing.weights import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    weights: Weights  # all of the receiver's tensors; those that were written are in float64
+    sources: dict[str, set[str]]  # for each that was written, the giver's tensors that it comes from
+    filled: tuple[str, ...]  # roles that the giver lacks, set so that they do nothing
+    dropped: tuple[str, ...]  # roles that the receiver lacks, and that do nothing in the giver
+    folded: bool  # the prefix tokens and their positions are divided otherwise than in the giver
+
+
+def transfer(giver: Side, receiver: Side, writable: Collection[str]) -> Transfer:
+    """As much as fits. `unmatched` says what did not."""
+    writer = _Writer(giver, receiver, writable)
+    for role in (role for role in receiver.roles if role in giver.roles):
+        writer.copy_inputs(role)
+    filled = []
+    for role, source in receiver.roles.items():
+        if role not in giver.roles and (idle := idle_value(role, source.shape)) is not None:
+            writer.write(role, idle)
+            filled.append(role)
+        elif role in giver.roles and giver.roles[role].shape == source.shape:
+            writer.write(role, giver.read(role))
+    folded = _fold(giver, receiver, writer)
+    dropped = tuple(role for role in giver.roles if role not in receiver.roles and is_idle(giver, role))
+    return Transfer(writer.weights, writer.sources, tuple(filled), dropped, folded)
+
+
+def downcast(moved: Transfer, giver: Side) -> Weights:
+    """In the giver's precision, so that a copy keeps its bits. What half precision cannot hold gets float32."""
+    usual, weights = usual_dtype(giver.weights.values()), dict(moved.weights)
+    for name, origins in moved.sources.items():
+        dtype = reduce(torch.promote_types, [giver.weights[origin].dtype for origin in origins] or [usual])
+        if dtype.itemsize < 4 and not torch.equal(weights[name].to(dtype).double(), weights[name]):
+            dtype = torch.float32
+        weights[name] = weights[name].to(dtype)
+    return weights
+
+
+def errors_by_role(a: Side, b: Side) -> dict[str, float]:
+    """How far B's weights are from A's, in each role where they are not equal and that can matter."""
+    errors = {}
+    for role in dict.fromkeys([*a.roles, *b.roles]):
+        if _is_idle_key_bias(a, role) and _is_idle_key_bias(b, role):
+            continue
+        ours, theirs = effective(a, role, b), effective(b, role, a)
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            errors[role] = float("inf")
+        elif not torch.equal(ours, theirs):
+            errors[role] = _distance(theirs, ours, role)
+    return errors
+
+
+def unmatched(errors: dict[str, float]) -> list[str]:
+    """The roles that differ by more than a rounding to float32."""
+    return [role for role, error in errors.items() if error > NEARLY]
+
+
+def effective(side: Side, role: str, other: Side) -> Tensor | None:
+    """A role's value as the forward pass meets it. Only the sum of a prefix token and its position counts."""
+    if role not in side.roles:
+        return idle_value(role, other.roles[role].shape)
+    count = side.architecture.prefix_tokens
+    if role == PREFIX:
+        return side.read(PREFIX) + side.read(POSITIONS)[:count]
+    return side.read(role)[count:] if role == POSITIONS else side.read(role)
+
+
+def idle_value(role: str, shape: tuple[int, ...]) -> Tensor | None:
+    """The bias, gain or LayerScale that is as good as none."""
+    if is_gain(role, shape):
+        return torch.ones(shape, dtype=torch.float64)
+    return torch.zeros(shape, dtype=torch.float64) if role.endswith("bias") else None
+
+
+def is_gain(role: str, shape: tuple[int, ...]) -> bool:
+    return role.endswith(".weight") and (len(shape) == 1 or ".heads.norm." in role)
+
+
+def is_idle(side: Side, role: str) -> bool:
+    idle = idle_value(role, side.roles[role].shape)
+    return _is_idle_key_bias(side, role) or (idle is not None and torch.equal(side.read(role), idle))
+
+
+def computed_from(side: Side, role: str) -> set[str]:
+    """The tensors that reach a role through more than copies, sums and plain factors."""
+    return {name for piece in side.roles[role].pieces if not isinstance(piece.origin, str) for name in piece.names}
+
+
+class _Writer:
+    def __init__(self, giver: Side, receiver: Side, writable: Collection[str]) -> None:
+        self.giver, self.receiver, self.writable = giver, receiver, set(writable)
+        self.weights = dict(receiver.weights)
+        self.sources: dict[str, set[str]] = {}
+
+    def write(self, role: str, wanted: Tensor) -> None:
+        """Where several tensors add up to one element, the first takes it all."""
+        source = self.receiver.roles[role]
+        origins = self.giver.roles[role].names if role in self.giver.roles else set()
+        free = [piece for piece in source.pieces if isinstance(piece.origin, str) and piece.origin in self.writable]
+        for piece in (piece for piece in source.pieces if piece not in free):
+            wanted = wanted - piece.read({name: self.weights[name].double() for name in piece.names})
+        if source.fixed is not None:
+            wanted = (wanted - source.fixed).nan_to_num(0.0)  # a mask is -inf on both sides
+        for piece in free:
+            index, flat = piece.index.expand(source.shape), self._own(str(piece.origin), origins).view(-1)
+            share = wanted if piece.factor == 1 else wanted / piece.factor
+            if index.min() >= 0:
+                flat.put_(index, share.contiguous())
+            else:
+                flat[index[index >= 0]] = share[index >= 0]
+            if piece is not free[-1]:
+                wanted = wanted.masked_fill(index >= 0, 0)
+
+    def read(self, role: str) -> Tensor:
+        return self.receiver.read(role, self.weights)
+
+    def copy_inputs(self, role: str) -> None:
+        """A computation, such as the resampling of positions, has no inverse. The giver may make the same one."""
+        origins = self.giver.roles[role].names
+        for name in sorted(computed_from(self.receiver, role) & self.writable & self.receiver.trainable):
+            alike = [one for one in origins if self.giver.weights[one].numel() == self.weights[name].numel()]
+            if len(alike) == 1:
+                self._own(name, origins).view(-1).copy_(self.giver.weights[alike[0]].flatten())
+                self.writable.remove(name)
+
+    def _own(self, name: str, origins: set[str]) -> Tensor:
+        if name not in self.sources:
+            self.weights[name] = self.weights[name].to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        self.sources.setdefault(name, set()).update(origins)
+        return self.weights[name]
+
+
+def _fold(giver: Side, receiver: Side, writer: _Writer) -> bool:
+    """Give the prefix tokens what the position table could not take, and the table what they could not."""
+    count = giver.architecture.prefix_tokens
+    if not count or any(giver.roles[role].shape != receiver.roles[role].shape for role in (PREFIX, POSITIONS)):
+        return False
+    tokens, table = giver.read(PREFIX), giver.read(POSITIONS)
+    if torch.equal(writer.read(PREFIX), tokens) and torch.equal(writer.read(POSITIONS)[:count], table[:count]):
+        return False
+    total = tokens + table[:count]
+    writer.write(PREFIX, total - writer.read(POSITIONS)[:count])
+    writer.write(POSITIONS, torch.cat([total - writer.read(PREFIX), table[count:]]))
+    return True
+
+
+def _is_idle_key_bias(side: Side, role: str) -> bool:
+    if not role.endswith(".key.bias") or role.replace(".bias", ".weight") not in side.roles:
+        return False
+    return key_bias_is_idle(part_at(side.architecture, role.removesuffix(".key.bias")))
+
+
+def _distance(actual: Tensor, expected: Tensor, role: str) -> float:
+    if role.endswith("logit_bias"):  # only differences between keys count, and a mask is infinite
+        return relative_error(actual.softmax(-1), expected.softmax(-1))
+    return relative_error(actual, expected)

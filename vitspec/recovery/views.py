@@ -1,0 +1,215 @@
+"""Tensors of the specification, found in the trace in whatever layout, and the functions between them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.provenance import element_numbers, expand, scalar
+from vitspec.recovery.sources import ABSENT, Source
+from vitspec.results import Location
+from vitspec.tracing.graph import Kind, Node, Value, between
+from vitspec.tracing.replay import carries_numbers, follow, numbered, replay
+
+EXACT = 1e-10  # float64 rounding over a few operators stays far below this
+NEARLY = 1e-6  # many constants are made in float32
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    if not expected.numel():
+        return 0.0
+    error = ((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-300)).item()
+    return error if error == error else float("inf")
+
+
+def same(actual: Tensor, expected: Tensor, tolerance: float = EXACT) -> bool:
+    return actual.shape == expected.shape and relative_error(actual, expected) <= tolerance
+
+
+def noise(shape: Sequence[int], seed: int = 0) -> Tensor:
+    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed), dtype=torch.float32).double()
+
+
+@dataclass(frozen=True, eq=False)
+class TensorView:
+    """A matrix such as [tokens, features], as places in some values of the trace, laid end to end."""
+
+    values: tuple[Value, ...]
+    index: Tensor
+
+    @classmethod
+    def whole(cls, value: Value) -> "TensorView":
+        return cls((value,), element_numbers(value))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.index.shape)
+
+    @property
+    def location(self) -> Location | None:
+        return self.values[-1].location
+
+    def __getitem__(self, key: object) -> "TensorView":
+        return TensorView(self.values, self.index[key])  # type: ignore[index]
+
+    def read(self, tensors: Sequence[Tensor] | None = None) -> Tensor:
+        tensors = [value.tensor for value in self.values] if tensors is None else tensors
+        return (tensors[0] if len(tensors) == 1 else torch.cat([one.reshape(-1) for one in tensors])).take(self.index)
+
+    def fill(self, matrix: Tensor, blank: bool = False) -> dict[Value, Tensor]:
+        """The values with `matrix` in place of this view, and elsewhere as recorded, or `blank`."""
+        sizes = [value.tensor.numel() for value in self.values]
+        if blank or self.index.numel() == sum(sizes):
+            flat = matrix.new_zeros(sum(sizes))
+        else:
+            flat = torch.cat([value.tensor.reshape(-1) for value in self.values])
+        flat.put_(self.index, matrix.expand(self.shape).contiguous())
+        return {
+            value: part.view(value.tensor.shape) for value, part in zip(self.values, flat.split(sizes), strict=True)
+        }
+
+    def labels(self, path: Sequence[Node], lowest: bool = False) -> dict[Value, Tensor]:
+        """Number this view's elements from 1, row by row, and follow them. Where two meet, keep the highest."""
+        if not lowest:
+            return follow(self.fill(numbered(self.shape), blank=True), path)
+        top = self.index.numel() + 1
+        backwards = follow(self.fill(top - numbered(self.shape), blank=True), path)
+        return {value: torch.where(label > 0, top - label, 0) for value, label in backwards.items()}
+
+    def at(self, *values: Value) -> "TensorView":
+        """The same elements further on. Those that do not arrive have a negative index."""
+        return self.located(values, self.labels(between(self.values, values)))
+
+    def located(self, values: Sequence[Value], labels: Mapping[Value, Tensor]) -> "TensorView":
+        found = torch.cat([labels_of(value, labels).reshape(-1) for value in values])
+        index = torch.full((self.index.numel() + 1,), ABSENT)
+        index[found] = torch.arange(len(found))
+        return TensorView(tuple(values), index[1:].view(self.shape))
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.index.min() >= 0)
+
+
+def labels_of(value: Value, labels: Mapping[Value, Tensor]) -> Tensor:
+    return labels[value].long() if value in labels else torch.zeros(value.tensor.shape, dtype=torch.long)
+
+
+def places(values: Sequence[Value]) -> dict[Value, Tensor]:
+    """Each element's index in a view over `values`."""
+    numbers, start = {}, 0
+    for value in values:
+        numbers[value] = element_numbers(value) + start
+        start += value.tensor.numel()
+    return numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A constant operand, laid out like the view that it acts on."""
+
+    node: Node
+    value: Value
+    index: Tensor  # into `value`; negative where it does not act
+
+    @property
+    def source(self) -> Source:
+        return expand(self.value, self.index)
+
+    @property
+    def is_per_column(self) -> bool:
+        return bool((self.index == self.index[:1]).all())
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """What the model does between two views, as a function that can be probed."""
+
+    start: TensorView
+    end: TensorView
+
+    @cached_property
+    def path(self) -> list[Node]:
+        return between(self.start.values, self.end.values)
+
+    def __call__(self, matrix: Tensor) -> Tensor:
+        return self.end.read(replay(self.end.values, self.start.fill(matrix), path=self.path))
+
+    @property
+    def arithmetic(self) -> list[Node]:
+        return [node for node in self.path if node.kind is not Kind.MOVE]
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(node.kind is Kind.POINTWISE or node.name.startswith("view_as") for node in self.arithmetic)
+
+    @property
+    def location(self) -> Location | None:
+        """Its most telling line: the first that reduces, else the first that computes, else its end."""
+        telling = [node for node in self.arithmetic if node.kind is not Kind.POINTWISE] or self.arithmetic
+        return telling[0].location if telling else self.end.location
+
+    def constants(self, *names: str) -> list[Constant]:
+        return list(constants(self.start, self.path, names))
+
+    def per_column(self, *names: str) -> list[Source]:
+        """Constant operands that are the same for every row, joined where each acts on some of the columns."""
+        layers: list[tuple[Source, Tensor]] = []
+        for constant in self.constants(*names):
+            if constant.is_per_column:
+                source, acts = expand(constant.value, constant.index[0]), constant.index[0] >= 0
+                for position, (other, covered) in enumerate(layers):
+                    if not (covered & acts).any():
+                        layers[position] = other + source, covered | acts
+                        break
+                else:
+                    layers.append((source, acts))
+        return [source for source, _ in layers]
+
+
+def constants(view: TensorView, path: Sequence[Node], names: Sequence[str]) -> Iterator[Constant]:
+    """The tensors that the operators called `names` apply to `view` along `path`."""
+    found = [
+        (node, value)
+        for node in path
+        if node.name in names
+        for value in node.inputs
+        if not value.varying and carries_numbers(value) and (scalar(value) is None or value.tensor.numel() > 1)
+    ]
+    labels = view.labels(path) if found else {}
+    for node, value in found:
+        meeting, entries = node.output, element_numbers(value).expand(node.output.tensor.shape)
+        if meeting not in labels:  # it goes into a statistic first, as in (x - mean) * (gain / deviation)
+            carried = follow({meeting: entries.double() + 1}, path)
+            meeting = next((one for one in carried if one in labels), meeting)
+            entries = carried[meeting].long() - 1
+        index = torch.full((view.index.numel() + 1,), ABSENT)
+        index[labels_of(meeting, labels)] = entries
+        if index[1:].max() >= 0:
+            yield Constant(node, value, index[1:].view(view.shape))
+
+
+def scrambled_at(view: TensorView, target: Value) -> Location | None:
+    """The line from which, all the way to `target`, some axis runs over both tokens and features."""
+    path = between(view.values, [target])
+    labels, culprit = view.labels(path), None
+    for node in path:
+        label = labels_of(node.output, labels)
+        if label.max() > 0 and not is_scrambled(label, view.shape[-1]):
+            culprit = None
+        elif culprit is None:
+            culprit = node
+    return culprit.location if culprit else None
+
+
+def is_scrambled(label: Tensor, width: int) -> bool:
+    return any(_mixes(label, axis, width) for axis in range(label.ndim))
+
+
+def _mixes(label: Tensor, axis: int, width: int) -> bool:
+    length = label.shape[axis] - 1
+    before, after = label.narrow(axis, 0, length) - 1, label.narrow(axis, 1, length) - 1
+    both = (before >= 0) & (after >= 0)
+    return bool((both & (before // width != after // width)).any() and (both & (before % width != after % width)).any())

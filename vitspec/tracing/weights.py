@@ -1,0 +1,151 @@
+"""Lend a model other weights for a while, and give it back as it was."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from vitspec.tracing.graph import Trace
+from vitspec.tracing.recorder import record
+
+Weights = dict[str, Tensor]
+
+MATRIX_GAIN = 0.5  # times 1/sqrt(fan in): keeps the stream and the attention logits near 1 at any depth
+GAIN_SPREAD = 0.1
+VECTOR_RANGE = (0.1, 0.3)  # away from zero, so that every LayerScale and bias leaves a mark
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+class ModelContents:
+    """Every module and tensor that a model holds, registered or not."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules: dict[str, nn.Module] = dict(model.named_modules())
+        self.tensors: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
+        self.registered = set(self.tensors)
+        self._find_unregistered()
+        # A lazy layer that is never called has no values to lend.
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if not is_lazy(tensor)}
+        parameters = {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
+        self.trainable = {name for name, tensor in self.tensors.items() if tensor.requires_grad}
+        # In a model frozen for inference, being frozen says nothing about a tensor.
+        frozen = sum(tensor.numel() for tensor in parameters.values() if not tensor.requires_grad)
+        if 2 * frozen > sum(tensor.numel() for tensor in parameters.values()):
+            self.trainable |= {name for name, tensor in parameters.items() if tensor.is_floating_point()}
+
+    def own(self, dtype: torch.dtype = torch.float64) -> Weights:
+        return cast({name: tensor.detach() for name, tensor in self.tensors.items()}, dtype)
+
+    def draw(self, seed: int) -> Weights:
+        """Fresh values for all that trains. As constructed, zeros would hide whole branches."""
+        generator = torch.Generator().manual_seed(seed)
+        return {
+            name: _draw(tensor.detach(), generator) if name in self.trainable else _cast(tensor.detach()).clone()
+            for name, tensor in self.tensors.items()
+        }
+
+    @contextmanager
+    def lent(self, weights: Mapping[str, Tensor] | None, training: bool = False) -> Iterator[None]:
+        """The model with `weights` (None for its own), in eval or train mode. All is undone afterwards."""
+        states = [(module, _state(module)) for module in self.modules.values()]
+        leaves = [(name, tensor) for name, tensor in self.tensors.items() if tensor.is_leaf]
+        saved = [(tensor, tensor.data, tensor.grad, tensor.requires_grad) for _, tensor in leaves]
+        try:
+            for name, tensor in leaves:
+                tensor.grad = None
+                data = tensor.data if weights is None else weights[name]
+                tensor.data = data if isinstance(tensor, nn.Parameter) else data.clone()  # buffers get written to
+                tensor.requires_grad_(name in self.trainable)
+            for name, tensor in self.tensors.items():
+                if not tensor.is_leaf and weights is not None:
+                    saved.append((tensor, tensor.data, None, True))
+                    tensor.data = weights[name]
+            self.model.train(training)
+            for path, module in self.modules.items():
+                if "[" in path:
+                    module.train(training)
+            yield
+        finally:
+            for tensor, data, grad, requires_grad in saved:
+                if tensor.is_leaf:
+                    tensor.grad = None
+                tensor.data = data
+                if tensor.is_leaf:
+                    tensor.requires_grad_(requires_grad).grad = grad
+            for module, state in states:
+                _restore(module, state)
+
+    def trace(self, images: Tensor, *, mean_dropout: bool, split: bool, most_gb: float) -> Trace:
+        """Record the model as it stands: call this inside `lent`."""
+        return record(
+            self.model,
+            images,
+            self.tensors,
+            self.trainable,
+            self.modules,
+            mean_dropout=mean_dropout,
+            split=split,
+            most_gb=most_gb,
+        )
+
+    def _find_unregistered(self) -> None:
+        seen = {id(item) for item in (*self.modules.values(), *self.tensors.values())}
+        pending = deque(item for path, module in self.modules.items() for item in _held(path, module))
+        while pending:
+            path, item = pending.popleft()
+            if id(item) in seen or not isinstance(item, Tensor | nn.Module | list | tuple | dict):
+                continue
+            seen.add(id(item))
+            if isinstance(item, Tensor):
+                self.tensors[path] = item
+            elif isinstance(item, nn.Module):
+                self.modules[path] = item
+                children = (*item.named_parameters(recurse=False), *item.named_buffers(recurse=False))
+                pending += [(f"{path}.{name}", child) for name, child in (*children, *item.named_children())]
+                pending += _held(path, item)
+            else:
+                entries = item.items() if isinstance(item, dict) else enumerate(item)
+                pending += [(f"{path}[{key!r}]", entry) for key, entry in entries]
+
+
+def cast(weights: Mapping[str, Tensor], dtype: torch.dtype, device: str = "cpu") -> Weights:
+    return {name: _cast(tensor, dtype).to(device) for name, tensor in weights.items()}
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    return tensor.to("cpu", dtype) if tensor.is_floating_point() else tensor.cpu()
+
+
+def _held(path: str, module: nn.Module) -> list[tuple[str, Any]]:
+    return [(f"{path}.{name}".lstrip("."), item) for name, item in vars(module).items() if name not in _BOOKKEEPING]
+
+
+def _state(module: nn.Module) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    return dict(vars(module)), [dict(getattr(module, registry)) for registry in _REGISTRIES]
+
+
+def _restore(module: nn.Module, state: tuple[dict[str, Any], list[dict[str, Any]]]) -> None:
+    """Forget what a forward pass cached, which would be in the wrong dtype and from the wrong weights."""
+    for held, before in zip(
+        [vars(module), *(state[0][name] for name in _REGISTRIES)], [state[0], *state[1]], strict=True
+    ):
+        held.clear()
+        held.update(before)
+
+
+def _draw(like: Tensor, generator: torch.Generator) -> Tensor:
+    # Drawn in float32, which is several times faster and makes a cast to float32 exact.
+    uniform = torch.empty(like.shape, dtype=torch.float32).uniform_(-1, 1, generator=generator)
+    sides = [side for side in like.shape if side > 1]
+    if like.numel() and like.min() > 0.25:
+        return (1 + GAIN_SPREAD * uniform).double()
+    if len(sides) < 2:
+        low, high = VECTOR_RANGE
+        return (uniform.sign() * low + (high - low) * uniform).double()
+    return uniform.mul_(MATRIX_GAIN * (3 * sides[0] / like.numel()) ** 0.5).double()

@@ -1,12 +1,18 @@
-"""The specification of the Vision Transformer: a module for each family of clauses, and a test for each clause.
+"""The specification of the Vision Transformer: a module for each family of clauses, and in it the rules of each.
 
     pytest conformance --impl mypkg.vit
 
-Each test is a Hypothesis test. Its `specimen` is the model under test, built at a drawn size and given drawn weights
-and images; a size that fails is shrunk to a small constructor call. Clauses are *must* unless they say *should*.
+Every verdict comes from these rules, in pytest, in `vitspec check` and in `assert_conforms` alike. Each rule runs at
+each of the drawn sizes. It yields a finding for every counterexample, and may return what it saw. It takes:
 
-B is the batch, P the side of a patch, N the number of patches, T = N + prefix tokens, D the width, d the size of a
-head and K the number of classes.
+    parts   what was measured of the model's parts. `parts.of(Logits)` gives each such measurement, and then leaves the
+            clause unverified if a part that was not read may hold another. `parts.violations(clause)` gives the
+            faults that leave nothing to measure, such as heads that are split across tokens.
+    model   the model itself, to be run in float64 on drawn weights.
+    data    Hypothesis's `st.data()`. A draw that fails is shrunk.
+
+Clauses are *must* unless they say *should*. B is the batch, P the side of a patch, N the number of patches, T = N +
+prefix tokens, D the width, d the size of a head and K the number of classes.
 """
 
 import pytest

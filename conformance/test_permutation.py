@@ -1,7 +1,21 @@
 """Permutations: what may depend on order, and what may not."""
 
-from vitspec.clauses import permutation
-from vitspec.suite import clause
+import torch
+from hypothesis import strategies as st
+
+from vitspec.measuring import shuffling
+from vitspec.measuring.batch import batch, last_alone, slot_enters_at
+from vitspec.outcome import Unverified
+from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
+from vitspec.recovery.fitting.softmax import is_causal
+from vitspec.recovery.measurements import Positions, Reach, Rotations, Tiles
+from vitspec.recovery.views import relative_error
+from vitspec.results import TOLERANCE
+from vitspec.rules import clause, finding
+from vitspec.tracing.graph import Kind
+
+NOTICED = 1e-12  # rounding moves an output by 1e-15; the faintest real swap, in a deep mean-pooled model, by 1e-7
+BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
 
 
 @clause("permutation.batch")
@@ -10,31 +24,149 @@ def test_batch(model):
 
     Attention along the wrong axis mixes images instead of patches, so a prediction changes with its neighbours.
     """
-    assert permutation.batch(model)
+    together = model.study(batch)
+    if together.mixes:
+        hint = "Each image must be computed alone: check the axis of each softmax, mean and reshape on this line."
+        alike = (one for one in model.recovery.violations("permutation.reach") if one.location == together.mixed_at)
+        hint = next((f"{one.seen} {one.expected}" for one in alike), hint)
+        yield finding("The images of a batch are mixed with each other.", hint, together.mixed_at)
+        return
+    require_no_random_choice(model)
+    first = {name: model.trace.outputs[name].tensor for name in together.outputs}
+    for slot, alone in ((0, first), (model.batch - 1, model.study(last_alone))):
+        error = max((relative_error(rows[slot], alone[name]) for name, rows in together.outputs.items()), default=0)
+        if error > TOLERANCE:
+            seen = f"An image's output in slot {slot} of {model.batch} differs by {error:.2g} from its output alone."
+            yield finding(seen, BY_SLOT, slot_enters_at(model))
+            return
+    return "An image gives the same tokens and output in any slot, among any others."
+
+
+@clause("permutation.batch")
+def test_any_batch(model, data):
+    """The same images in another order, or with some of them repeated, give the same results."""
+    require_no_random_choice(model)
+    if not model.is_small:
+        return  # the rule above has compared its first and last slot
+    slots = st.sampled_from(range(model.batch))
+    chosen = data.draw(st.lists(slots, min_size=model.batch, max_size=model.batch))
+    outputs = model.by_image(model.run(model.images(model.batch)[chosen], "on a batch"), model.batch)
+    expected = model.study(batch).outputs
+    error = max((relative_error(outputs[name], rows[chosen]) for name, rows in expected.items()), default=0)
+    if error > TOLERANCE:
+        seen = f"In a batch of the images {chosen}, their outputs differ by {error:.2g} from those in the first order."
+        yield finding(seen, BY_SLOT, slot_enters_at(model))
 
 
 @clause("permutation.reach")
-def test_reach(model):
+def test_reach(parts):
     """The output depends on every patch, and every token can attend to every other.
 
     A mask left over from a language model, or a class token written over a patch, hides part of the image.
     """
-    assert permutation.reach(model)
+    yield from parts.violations("permutation.reach")
+    for reach in parts.of(Reach):
+        if hidden := int((~reach.visible).sum()):
+            mask = "A causal mask" if is_causal(reach.visible) else "A mask"
+            seen = f"{mask} hides {hidden} of {reach.visible.numel()} token pairs."
+            yield reach.finding(seen, "In a ViT every token attends to every other. Remove the mask.")
+
+
+@clause("permutation.reach")
+def test_every_patch_counts(model, parts):
+    """Where the gradient is zero, which may only be a `detach`, another patch in that place changes the output."""
+    parts.require_read()
+    model.require_vit()
+    tiles = parts.one(Tiles)
+    for row, column in shuffling.without_gradient(model, tiles):
+        if shuffling.with_another_patch(model, tiles, row, column) <= NOTICED:
+            seen = f"The output does not depend on the patch at {(row, column)}."
+            yield finding(seen, "Every patch must count.", tiles.location)
+            return
+    return f"All {tiles.grid[0] * tiles.grid[1]} patches reach the output."
 
 
 @clause("permutation.sensitive")
-def test_sensitive(model):
-    """Swapping two patches changes the result, and no two patch positions are equal.
+def test_positions_differ(parts):
+    """No two patches have the same position, counting the table and any rotation together.
 
     Attention treats its tokens as a set. Without positions, a ViT cannot tell an image from its shuffled tiles.
     """
-    assert permutation.sensitive(model)
+    positions = parts.one(Positions)
+    count = positions.grid[0] * positions.grid[1]
+    if not len(positions.twins):
+        return "No two positions are equal."
+    if positions.table == "absent":
+        seen, hint = "No positions are added to the tokens", "Add the table and keep the result: x = x + positions."
+    elif positions.table == "zeros":
+        seen, hint = "The position table is frozen at zero", "Make it trainable, or fill it."
+    elif len(positions.twins) == count * (count - 1) // 2:
+        seen, hint = "Every patch gets the same position", "Give the table one row for each token, and add them all."
+    else:
+        first, second = (divmod(patch, positions.grid[1]) for patch in positions.twins[0].tolist())
+        seen, hint = f"The patches at {first} and {second} get the same position", "Check how the table is indexed."
+    yield positions.finding(f"{seen}, so the model cannot see where a patch lies.", hint)
+
+
+@clause("permutation.sensitive", examples=3)
+def test_swaps_show(model, parts, data):
+    """Swapping any two patches changes the result."""
+    positions, count = parts.one(Positions), shuffling.patch_count(model)
+    if count < 2:
+        return None
+    first = data.draw(st.sampled_from(range(count - 1)))
+    second = data.draw(st.sampled_from(range(first + 1, count)))
+    order = torch.arange(count)
+    order[first], order[second] = second, first
+    if shuffling.leaving_positions(model, order) <= NOTICED:
+        parts.require_whole()  # an unread part may drop both by design
+        places = " and ".join(str(divmod(patch, positions.grid[1])) for patch in (first, second))
+        location = parts.sites.get("relative_bias") or positions.location
+        yield finding(
+            f"Swapping the patches at {places} changes nothing.", "Positions must tell all patches apart.", location
+        )
+    return "Swaps show."
 
 
 @clause("permutation.invariant")
-def test_invariant(model):
+def test_rotations_are_relative(parts):
+    """Rotary positions turn q and k alike, leave the prefix alone, and grow evenly along rows and columns."""
+    yield from parts.violations("permutation.invariant")
+    for turn in parts.of(Rotations):
+        if (turn.query - turn.key).abs().max() > ANGLE:
+            still = [
+                name for name, one in (("queries", turn.query), ("keys", turn.key)) if (one - 1).abs().max() < ANGLE
+            ]
+            seen = f"The {still[0]} are not rotated." if still else "Queries and keys are rotated by different angles."
+            yield turn.finding(seen, f"Rotate both by the same angles. {RELATIVE}")
+        if turn.prefix and (turn.query[: turn.prefix] - 1).abs().max() > ANGLE:
+            seen = "A class or register token is rotated, as if it lay somewhere in the image."
+            yield turn.finding(seen, "Rotate the patch tokens only.")
+        plane = turn.query[turn.prefix :].unflatten(0, turn.grid) if turn.grid else None
+        steps = () if plane is None else (plane[1:] / plane[:-1], plane[:, 1:] / plane[:, :-1])
+        if any(step.numel() and (step - step[:1, :1]).abs().max() > ANGLE for step in steps):
+            rows, columns = turn.grid
+            seen = f"The rotary angles do not grow evenly along the rows and columns of the {rows}x{columns} grid."
+            yield turn.finding(seen, f"The table may be built for rows and columns swapped. {RELATIVE}")
+
+
+@clause("permutation.invariant")
+def test_invariant(model, parts, data):
     """With positions removed, or moved with the patches, shuffling patches changes nothing but token order.
 
     Positions are the only source of order. Any other is an accident of indexing that ties weights to a layout.
     """
-    assert permutation.invariant(model)
+    parts.require_known_order()
+    # Each patch takes the place of the next in a drawn cycle, so that all of them move.
+    cycle = torch.tensor(data.draw(st.permutations(range(shuffling.patch_count(model)))))
+    order = torch.empty_like(cycle).index_put((cycle,), cycle.roll(1))
+    if (error := shuffling.without_positions(model, order)) > TOLERANCE:
+        seen = f"With positions taken out of play, shuffling the patches still changes the output, by {error:.2g}."
+        earlier = next((one.location for one in model.deviations), None)
+        yield finding(seen, "Only positions may tell tokens apart.", earlier)
+    return "Order enters through the positions alone."
+
+
+def require_no_random_choice(model):
+    if drawn := next((node for node in model.scope.nodes if node.kind is Kind.RANDOM), None):
+        raise Unverified("No images are mixed, but random choices hide any dependence on the slot.", drawn.location)

@@ -1,51 +1,199 @@
 """Scaling: how logits, parameters and work grow with the sizes."""
 
-from vitspec.clauses import scaling
-from vitspec.suite import clause
+import math
+
+from hypothesis import strategies as st
+
+from vitspec.measuring import resolution
+from vitspec.measuring.batch import batch
+from vitspec.measuring.parameters import flops_formula, parameter_counts
+from vitspec.outcome import NotApplicable, Unverified
+from vitspec.recovery.fitting.softmax import overflows_at
+from vitspec.recovery.measurements import Block, Logits, Softmax, Tiles
+from vitspec.recovery.views import NEARLY, same
+from vitspec.rules import clause, deviations, finding
+
+LOGIT_RANGES = (30, 300, 3000)  # exp overflows float64 at 710
+FLOPS_SLACK = 1.02  # for a small extra head, which no formula could know of
+RIPPLE = 0.2  # of one step of the grid: bicubic interpolation overshoots a ramp by less
+LEVEL = 1e-3  # likewise, how far a row of the ramp may be from level
+RESAMPLE = "Split off the prefix rows, reshape the rest to the old (rows, columns), and interpolate to the new ones."
 
 
 @clause("scaling.attention")
-def test_attention(model):
+def test_attention(parts):
     """The measured factor on q·k is d^-0.5 in every block, at every drawn d.
 
     A sum of d products has variance d. Unscaled, the softmax saturates and its gradient vanishes; scaled by the
     width instead of the head size, it is too flat, and weights from any other ViT give other results.
     """
-    assert scaling.attention(model)
+    yield from parts.violations("scaling.attention")
+    for logits in parts.of(Logits):
+        size = logits.head_size
+        if not math.isclose(logits.scale, size**-0.5, rel_tol=NEARLY):
+            seen = f"Attention logits are scaled by {logits.scale:.4g}{likely_slip(logits)}."
+            expected = f"Expected {size**-0.5:.4g} = 1/sqrt({size}), the size of one head. Use head_size ** -0.5, once."
+            yield logits.finding(seen, expected, constant=logits.scale)
+    first = parts.one(Logits)
+    return f"The factor is {first.scale:.4g} = 1/sqrt({first.head_size})."
 
 
 @clause("scaling.softmax")
-def test_softmax(model):
-    """The attention weights are a softmax over keys, and stay finite for logits in the thousands.
+def test_softmax(parts):
+    """The attention weights are a softmax over the keys.
 
-    Over queries, a token's weights no longer sum to 1. A bare `exp` overflows once training has sharpened the
-    logits.
+    Over queries, a token's weights no longer sum to 1.
     """
-    assert scaling.softmax(model)
+    yield from parts.violations("scaling.softmax")
+    return f"The weights of {len(list(parts.of(Softmax)))} attentions are a softmax over keys."
+
+
+@clause("scaling.softmax", examples=len(LOGIT_RANGES))
+def test_large_logits(model, parts, data):
+    """They stay finite for logits in the thousands.
+
+    A bare `exp` overflows once training has sharpened the logits.
+    """
+    spread = data.draw(st.sampled_from(LOGIT_RANGES if model.is_small else LOGIT_RANGES[-1:]))
+    for softmax in parts.measured(Softmax):
+        if node := overflows_at(softmax, spread):
+            seen = f"The attention weights are not finite for logits of about {spread}: exp overflows."
+            yield softmax.finding(seen, "Subtract each row's maximum first, or use torch.softmax.", node.location)
+    return "They do not overflow."
 
 
 @clause("scaling.parameters")
-def test_parameters(model):
-    """Each patch, width, depth and heads argument takes effect, and the parameters in use fit the closed formula.
+def test_arguments(model, parts):
+    """Each patch, width, depth and heads argument takes effect.
 
     An argument that is accepted and ignored builds another model than the one in the experiment's config.
     """
-    assert scaling.parameters(model)
+    observed = {"patch": ({tiles.size for tiles in parts.measured(Tiles)}, "patch_size")}
+    branches = [part for part in parts.parts if part.kind == "attention"]
+    # In a pyramid an argument may stand for one stage, so only a stack of like blocks is held to it.
+    if all(part.spec for part in branches) and len({part.start.stream for part in branches}) == 1:
+        observed |= {
+            "width": ({branches[0].start.stream.width}, "width"),
+            "depth": (
+                {len(branches)} if all(one.after_attention == "mlp" for one in parts.measured(Block)) else set(),
+                None,
+            ),
+            "heads": ({attention.heads for attention in parts.attentions}, "blocks.0.attn"),
+            "head_size": ({attention.head_size for attention in parts.attentions}, "blocks.0.attn"),
+        }
+    for size, (values, site) in observed.items():
+        declared = model.built.declared.get(size)
+        if declared and values and values != {declared.value}:
+            asked, found = f"{size.replace('_', ' ')} {declared.value}", " and ".join(map(str, sorted(values)))
+            seen = f"The argument `{declared.argument}` asks for {asked}, but the model has {found}."
+            yield finding(seen, "Pass the argument on to where it is needed.", parts.sites.get(site, model.location))
+
+
+@clause("scaling.parameters")
+def test_parameter_count(model, parts):
+    """The parameters in use are those that the parts call for."""
+    parts.require_read()
+    in_use, formula, odd = parameter_counts(model)
+    if in_use != formula:
+        seen = f"{in_use:,} parameters are in use, where the formula gives {formula:,}; see `{odd}`."
+        yield finding(seen, "Each part needs parameters of its own, and no more.", model.location)
+    return f"{in_use:,} parameters are in use, as the formula gives."
 
 
 @clause("scaling.compute")
-def test_compute(model):
+def test_compute(model, parts):
     """The FLOPs counted from the trace *should* stay within the closed formula as B, N, D and depth grow.
 
     Work that is repeated or thrown away changes no output, so nothing else reveals it.
     """
-    assert scaling.compute(model)
+    parts.require_read()
+    formula, counted = model.batch * flops_formula(model), model.study(batch)
+    seen = f"A batch of {model.batch} takes {counted.flops:,} FLOPs; the formula gives {formula:,}."
+    if counted.flops > FLOPS_SLACK * formula:
+        hint = "Something is computed twice, thrown away, or computed for all pairs of images."
+        yield finding(seen, hint, counted.wasteful_at)
+    return seen
 
 
 @clause("scaling.resolution")
-def test_resolution(model):
+def test_resolution(model, data):
     """A model that accepts another image size *should* resample its positions in 2-D, rows to rows.
 
     A table that is sliced, or stretched in one dimension, has the right shape and puts patches in the wrong places.
     """
-    assert scaling.resolution(model)
+    grid = data.draw(st.tuples(st.integers(2, 8), st.integers(2, 8)))
+    yield from resamples_in_two_dimensions(model, [grid])
+
+
+@clause("scaling.resolution")
+def test_telling_resolutions(model):
+    """So it should on a larger, a smaller, a square and the transposed grid: some models take only one of them."""
+    rows, columns = model.architecture.grid
+    smaller, square = (max(rows - 2, 2), max(columns - 1, 2)), (min(rows, columns) + 2,) * 2
+    grids = [(rows + 1, columns + 3), smaller, square, (columns, rows)] if model.is_small else [smaller]
+    return (yield from resamples_in_two_dimensions(model, grids))
+
+
+def resamples_in_two_dimensions(model, grids):
+    whole, accepted = model.architecture, []
+    for grid in dict.fromkeys(grid for grid in grids if grid != whole.grid):
+        height, width = grid[0] * whole.patch_size[0], grid[1] * whole.patch_size[1]
+        if (other := resolution.read_at(model, (height, width))) is None:
+            continue
+        if resolution.is_resized(other):
+            return f"A {height}x{width} image is resized or padded to the model's own size."
+        # Coarser or finer positions may repeat without being wrong, so they are left to the ramps below.
+        known = {"permutation.sensitive", *(one.clause for one in model.deviations)}
+        if new := next((one for one in deviations(model.rules, other) if one.clause not in known), None):
+            yield finding(f"At {height}x{width}: {new.seen}", new.expected, new.location)
+            return None
+        if other.opaque:
+            unknown = other.opaque[0].unknown
+            raise Unverified(f"Not recognised at {height}x{width}: {unknown.reason}.", unknown.location)
+        if (count := len(resolution.table(model, other))) != whole.prefix_tokens + grid[0] * grid[1]:
+            raise Unverified(f"At {height}x{width} the model has {count} tokens.", other.sites.get("positions"))
+        if problem := next(misplacements(model, other, grid), None):
+            seen = f"Going from a {whole.grid[0]}x{whole.grid[1]} grid to {grid[0]}x{grid[1]}, {problem}."
+            yield finding(seen, RESAMPLE, resolution.resampled_at(other))
+            return None
+        accepted.append(f"{grid[0]}x{grid[1]}")
+    if not accepted:
+        raise NotApplicable("It takes one image size.")
+    return f"Positions go rows to rows on grids of {', '.join(accepted)}."
+
+
+def misplacements(model, other, grid):
+    whole = model.architecture
+    if not same(resolution.prefix_tokens(model, other), resolution.prefix_tokens(model, model.recovery)):
+        yield "the positions of the prefix tokens change"
+    if whole.positions == "none":
+        return
+    before, after = (resolution.table(model, one)[whole.prefix_tokens :] for one in (model.recovery, other))
+    count = min(len(before), len(after))
+    if grid[1] != whole.grid[1] and count > min(grid[1], whole.grid[1]) and same(after[:count], before[:count]):
+        yield "the table is sliced as one long row, so patches get the positions of others"
+    for ramp, axis, length in zip(resolution.ramps(model, other, grid), ("rows", "columns"), whole.grid, strict=False):
+        line = ramp[:, 0, 0]
+        if ramp.min() < -1 - RIPPLE:
+            yield "prefix rows of the table leak into the patches' positions"
+        if (ramp - ramp[:, :1, :1]).abs().max() > LEVEL:
+            yield f"the table's {axis} do not stay {axis}: it is resampled in 1-D, or with the two sides swapped"
+        if length > 1 and (line.diff().min() < -RIPPLE or line[-1] - line[0] < RIPPLE):
+            yield f"the table's {axis} lose their order"
+
+
+def likely_slip(logits):
+    size, heads, tokens, width = logits.head_size, logits.heads, logits.tokens, logits.width
+    slips = {
+        ": there is no scale": 1.0,
+        f" = 1/sqrt({width}), the model's width": width**-0.5,
+        f" = sqrt({size}): the scale is inverted": size**0.5,
+        f" = 1/{size}: the scale is applied twice, or lacks its square root": 1 / size,
+        f" = 1/sqrt({width}/{heads}), which is not the size of these heads": (width / heads) ** -0.5,
+        f" = 1/sqrt({heads}), the number of heads": heads**-0.5,
+        f" = 1/sqrt({heads * size}), the size of all heads together": (heads * size) ** -0.5,
+        f" = 1/sqrt({tokens}), the number of tokens": tokens**-0.5,
+        f" = 1/{width}, the model's width": 1 / width,
+        f" = sqrt({width}), the model's width, inverted": width**0.5,
+    }
+    return next((text for text, value in slips.items() if math.isclose(logits.scale, value, rel_tol=NEARLY)), "")

@@ -1,7 +1,15 @@
 """Shapes: what goes in, what comes out, and how an image becomes tokens."""
 
-from vitspec.clauses import shape
-from vitspec.suite import clause
+from hypothesis import strategies as st
+
+from vitspec.measuring.case import first_not_finite, first_trace, split_batch
+from vitspec.outcome import Crash, Unverified
+from vitspec.recovery.measurements import Tiles
+from vitspec.recovery.views import same
+from vitspec.results import TOLERANCE
+from vitspec.rules import clause, finding
+
+RUNS = "Every size that the constructor accepts must run, at any batch. Refuse others in the constructor."
 
 
 @clause("shape.output")
@@ -11,31 +19,113 @@ def test_output(model):
     A `squeeze()` or a grid taken to be square works at the one size that was tried, and breaks on the last batch of
     an epoch or on the first wide image.
     """
-    assert shape.output(model)
+    count = model.batch
+    try:
+        many, one = model.as_built(count), model.as_built(1)
+    except Crash as crash:
+        yield crash.finding(RUNS, origin=model.squeezed_before(crash))
+        return
+    trace = traced(model)
+    if node := model.study(first_not_finite):
+        seen = f"The output has NaN or infinite values; the first come from `{node.name}`."
+        yield finding(seen, "Look for 0/0, or a root or log of a negative.", node.location)
+        return
+    floats = [name for name, tensor in many.items() if tensor.is_floating_point()]
+    if not floats:
+        location = trace.nodes[-1].location if trace.nodes else None
+        yield finding("The model returns no floating-point tensor.", "Return logits or features.", location)
+        return
+    name, classes = model.main or floats[0], model.built.declared.get("classes")
+    many, one, location = many[name], one[name], trace.outputs[name].location
+    seen = f"A batch of {count} gives {list(many.shape)}, and a batch of 1 gives {list(one.shape)}."
+    if not many.isfinite().all() and (tensor := not_finite_by_design(model)):
+        seen = f"With its own weights the output has NaN or infinite values, as has `{tensor}`."
+        yield finding(seen, "Initialise or load finite weights.", location)
+    elif one.ndim < many.ndim:
+        yield finding(seen, "The batch axis must stay at size 1 too. Give `squeeze` its axis.", location)
+    elif split_batch(many, one.shape, count) is None or (many.ndim < 3 and len(many) != count):
+        yield finding(seen, "Expected one result for each image: [B, K], or a backbone's features.", location)
+    elif classes and many.shape != (count, classes.value):
+        yield finding(seen, f"Expected [{count}, {classes.value}], since {classes.argument}={classes.value}.", location)
+    return seen
+
+
+@clause("shape.output")
+def test_other_batches(model, data):
+    """So does a batch of any other size."""
+    count = data.draw(st.integers(2, 8))
+    try:
+        if model.is_small and count != model.batch:
+            model.as_built(count)
+    except Crash as crash:
+        yield crash.finding(RUNS)
 
 
 @clause("shape.stages")
-def test_stages(model):
+def test_stages(parts):
     """Images [B,C,H,W] become [B,N,D], then [B,T,D]; each block has weights [B,heads,T,T] and returns [B,T,D].
 
     The memory layout is free. A token that is lost or doubled on the way leaves the output's shape as it was.
     """
-    assert shape.stages(model)
+    yield from parts.violations("shape.stages")
+    parts.require_read()
+    shapes = (list(view.shape) for name, view in parts.stages.items() if not name.startswith("blocks."))
+    maps = next(list(view.shape) for name, view in parts.stages.items() if name.endswith(".maps"))
+    return f"For each image: {' -> '.join(map(str, ['its pixels', *shapes]))}, with attention weights {maps}."
 
 
 @clause("shape.patches")
-def test_patches(model):
+def test_patches(parts):
     """Each patch token is one shared projection of one P×P tile, and the tiles cover the image.
 
     A plain `reshape` gives tokens of the right size, made from strips of rows. The model still trains, only worse.
     """
-    assert shape.patches(model)
+    yield from parts.violations("shape.patches")
+    tiles = parts.one(Tiles)
+    return f"{tiles.grid[0] * tiles.grid[1]} tiles of {tiles.size[0]}x{tiles.size[1]} cover the image."
 
 
 @clause("shape.refusal")
-def test_refusal(model):
+def test_refusal(model, parts):
     """An image that does not divide into patches *should* be refused or padded.
 
     A strided convolution drops the last rows and columns without a word.
     """
-    assert shape.refusal(model)
+    tiles = parts.one(Tiles)
+    height, width = (count * side + (side > 1) for count, side in zip(tiles.grid, tiles.size, strict=True))
+    image = model.images(1, size=(height, width))
+    try:
+        plain = model.run(image, "on a ragged image")
+    except Crash:
+        return f"A {height}x{width} image is refused."
+    for edge, name in ((-1, "last"), (0, "first")):
+        changed = image.clone()
+        changed[..., edge, :] += 1
+        outputs = model.run(changed, "on a ragged image")
+        if same(outputs[model.main], plain[model.main], TOLERANCE):
+            seen = f"A {height}x{width} image is accepted, and its {name} row of pixels is ignored."
+            yield finding(seen, "Raise an error if the image does not divide into patches, or pad it.", tiles.location)
+            return
+    return f"A {height}x{width} image is padded or resized: its edges are read."
+
+
+def traced(model):
+    try:
+        trace = model.study(first_trace)
+        if not model.crash_alone:
+            return trace
+        crash = model.crash_alone
+    except Crash as error:
+        crash = error
+    model.as_built(1, grad=True)  # a crash here is the model's own, and breaks the clause
+    raise Unverified(f"The model runs, but cannot be traced in float64. {crash}", crash.location)
+
+
+def not_finite_by_design(model):
+    """Memory from torch.empty holds anything, so a verdict on some of a new tensor's elements would not repeat."""
+    for name, tensor in model.contents.tensors.items():
+        bad = ~tensor.isfinite()
+        if name in model.contents.trainable and (bad.any() if model.built.borrowed else bad.all()):
+            return name
+    model.notes.append("As constructed the model returns NaN or infinity: is a tensor left uninitialised?")
+    return None

@@ -7,8 +7,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
-    errors compat catalogue results port_results folding locations outcome scratch files config destinations
-    reporting reference workers implementations strategies tracing recovery measuring clauses judging porting plugin suite
+    errors compat catalogue results port_results folding locations outcome rules scratch files config destinations
+    reporting reference workers implementations strategies tracing recovery measuring judging porting plugin suite
     api cli __main__ __init__
 """
 

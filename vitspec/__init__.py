@@ -1,6 +1,7 @@
 """An executable specification of the Vision Transformer."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ __all__ = [
     "to_reference",
 ]
 
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds the suite inside the package; a checkout, beside it.
+SUITE = _PACKAGE / "conformance" if (_PACKAGE / "conformance").is_dir() else _PACKAGE.parent / "conformance"
 _HOMES = ("errors", "reference.checking", "reference.layers", "reference.model", "api")
 
 

@@ -18,7 +18,7 @@ from vitspec.implementations.copies.safekeeping import Kept, safely
 from vitspec.judging.run import SuiteRun
 from vitspec.porting.comparison import compare
 from vitspec.porting.host import Request, Unrecovered
-from vitspec.porting.to_reference import build_reference
+from vitspec.porting.to_reference import verified_reference
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reporting.description import Description
 from vitspec.reporting.ports import comparison_text
@@ -32,12 +32,13 @@ def describe(
     *,
     input_shape: tuple[int, int, int] | None = None,
     arguments: Mapping[str, Any] | None = None,
+    accept: Mapping[str, str] | None = None,
     seed: int | None = None,
     time_limit: float | None = None,
     memory_limit: float | None = None,
     in_process: bool = False,
 ) -> Description:
-    """A model's architecture, the shape at each stage, the role of each parameter, and any findings.
+    """A model's parts and architecture, the shape at each stage, the role of each parameter, and any findings.
 
     `model` is a built module, which is examined as a copy, or anything that `--impl` takes, which gets a process of
     its own unless `in_process` is set. Print the description, or make it the last line of a notebook cell. Raises
@@ -46,6 +47,7 @@ def describe(
     settings = _settings(
         input=input_shape,
         arguments=arguments,
+        accept=accept,
         seed=seed,
         time_limit=time_limit,
         memory_limit=memory_limit,
@@ -58,6 +60,7 @@ def assert_conforms(
     model: nn.Module | str,
     *,
     waive: Mapping[str, str] | None = None,
+    accept: Mapping[str, str] | None = None,
     strict: bool = False,
     input_shape: tuple[int, int, int] | None = None,
     arguments: Mapping[str, Any] | None = None,
@@ -71,11 +74,13 @@ def assert_conforms(
     """Check every clause, and raise `AssertionError` with the findings unless the verdict is `pass`.
 
     `model` is a built module, which is left as it was, or anything that `--impl` takes. `waive` maps clause ids to
-    reasons. pyproject.toml and the lock file are not read. Raises `VitspecError` if the model cannot be run.
+    reasons, and `accept` does so for the opaque parts that you vouch for. pyproject.toml and the lock file are not
+    read. Raises `VitspecError` if the model cannot be run.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     settings = _settings(
         waive=waive,
+        accept=accept,
         strict=strict,
         input=input_shape,
         arguments=arguments,
@@ -149,7 +154,7 @@ def to_reference(
         in_process=in_process,
     )
     with _working_on([model], settings) as (kept,):
-        return build_reference(Request(kept.model, settings, None if weights is None else Path(weights)), dtype)
+        return verified_reference(Request(kept.model, settings, None if weights is None else Path(weights)), dtype)
 
 
 def _settings(**options: Any) -> Settings:

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from types import CodeType
@@ -103,6 +103,13 @@ def hypothesis_home() -> Path:
 
     storage: Any = storage_directory(intent_to_write=False)
     return storage if isinstance(storage, Path) else storage.home_directory
+
+
+def outside_any_property() -> AbstractContextManager[None]:
+    """Later releases of Hypothesis refuse to run inside a property test of the user's, and have no public way out."""
+    from hypothesis.control import _current_build_context
+
+    return _current_build_context.with_value(None)
 
 
 def config_base(transformers: Any) -> Any:

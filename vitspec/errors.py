@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
+from traceback import extract_tb
 
 
 class VitspecError(Exception):
@@ -27,3 +29,9 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
+
+
+def internal_error(error: BaseException) -> str:
+    """An error of vitspec's own, with the last of its lines that ran."""
+    ours = [frame for frame in extract_tb(error.__traceback__) if Path(__file__).parent in Path(frame.filename).parents]
+    return f"internal error at {Path(ours[-1].filename).name}:{ours[-1].lineno}: {one_line(error)}"

@@ -4,7 +4,8 @@ import inspect
 import linecache
 import os
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ from traceback import walk_tb
 from types import CodeType, FrameType
 from typing import Any
 
+from vitspec import SUITE
 from vitspec.compat import qualified_name
 from vitspec.results import Location
 
@@ -33,8 +35,8 @@ def is_users(filename: str) -> bool:
     if filename.startswith("<") or filename.startswith(_plumbing_folders()):
         return False
     path = Path(filename)
-    if path.is_relative_to(_PACKAGE):
-        return path.parent.name == "reference" and path.name != "checking.py"
+    if path.is_relative_to(_PACKAGE) or path.is_relative_to(SUITE):
+        return path.is_relative_to(_PACKAGE / "reference") and path.name != "checking.py"
     return not path.is_relative_to(_LIBRARY) or "site-packages" in path.parts
 
 
@@ -48,6 +50,11 @@ def is_reference(filename: str) -> bool:
 
 def at(code: CodeType, line: int, module: str = "") -> Location:
     return locate(code.co_filename, line, qualified_name(code), module)
+
+
+def running(stack: Sequence[tuple[CodeType, int]], module: str = "") -> Location:
+    """The innermost of some running lines, which remembers the others."""
+    return replace(at(*stack[-1], module), stack=tuple((code.co_filename, line) for code, line in stack))
 
 
 def raised_at(error: BaseException) -> Location | None:

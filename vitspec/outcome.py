@@ -1,11 +1,14 @@
 """How one clause ends at one size."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from vitspec.errors import one_line
 from vitspec.locations import raised_at
 from vitspec.results import Finding, Location
+
+_BY_GRAVITY = ("broken", "unverified", "held", "absent")
 
 
 @dataclass(frozen=True)
@@ -22,19 +25,13 @@ class Outcome:
         return self.state != "broken"
 
 
-def held(message: str) -> Outcome:
-    return Outcome("held", message)
-
-
-def absent(message: str) -> Outcome:
-    """The clause's subject does not exist."""
-    return Outcome("absent", message)
+def worst(outcomes: Iterable[Outcome]) -> Outcome:
+    """The first in the gravest state."""
+    return min(outcomes, key=lambda outcome: _BY_GRAVITY.index(outcome.state))
 
 
 def broken(*findings: Finding) -> Outcome:
-    distinct = {(finding.seen, str(finding.location)): finding for finding in reversed(findings)}
-    kept = tuple(finding for finding in findings if distinct[finding.seen, str(finding.location)] is finding)
-    return Outcome("broken", f"{kept[0].seen} {kept[0].expected}".strip(), kept, kept[0].location)
+    return Outcome("broken", f"{findings[0].seen} {findings[0].expected}".strip(), findings, findings[0].location)
 
 
 class Unverified(Exception):
@@ -45,6 +42,14 @@ class Unverified(Exception):
         self.outcome = Outcome("unverified", reason, (), location, because)
 
 
+class NotApplicable(Unverified):
+    """The clause's subject does not exist, or lies only in a part that the user has vouched for."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.outcome = Outcome("absent", reason)
+
+
 class Crash(Exception):
     """The model raised."""
 
@@ -52,5 +57,5 @@ class Crash(Exception):
         super().__init__(f"The model crashes {when}: {one_line(error)}")
         self.location = raised_at(error)
 
-    def finding(self, clause: str, expected: str = "") -> Finding:
-        return Finding(clause, str(self), expected, self.location)
+    def finding(self, expected: str = "", origin: Location | None = None) -> Finding:
+        return Finding("", str(self), expected, self.location, origin=origin)

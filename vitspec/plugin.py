@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-_PACKAGE = Path(__file__).resolve().parent
-# A wheel holds the suite inside the package; a checkout, beside it.
-SUITE = _PACKAGE / "conformance" if (_PACKAGE / "conformance").is_dir() else _PACKAGE.parent / "conformance"
+from vitspec import SUITE
+
 HOOKS = "vitspec.suite.hooks"
 
 
@@ -15,6 +14,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("vitspec", "vitspec: pytest conformance --impl mypkg.vit").addoption
     add("--vit-impl", action="append", metavar="IMPL", help="A model to check (repeatable); also spelled --impl.")
     add("--vit-arg", action="append", metavar="KEY=VALUE", help="A fixed constructor or config argument (repeatable).")
+    add("--vit-accept", action="append", metavar="PATH=REASON", help="Vouch for an opaque part (repeatable).")
     add("--vit-json", metavar="FILE", help="Write the results as JSON.")
     add("--vit-html", metavar="FILE", help="Write the results as one self-contained page.")
     add("--vit-examples", type=int, metavar="N", help="How many distinct sizes to draw.")

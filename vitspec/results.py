@@ -7,6 +7,7 @@ from typing import Literal
 from vitspec.catalogue import CLAUSES
 
 Status = Literal["passed", "failed", "warned", "unverified", "waived", "not-applicable"]
+PartStatus = Literal["verified", "failed", "opaque", "accepted"]
 Verdict = Literal["pass", "fail", "unverified", "error"]
 Facts = Mapping[str, str | int | float | bool]  # an architecture, flattened: {"blocks.0.attn.heads": 3, ...}
 
@@ -22,6 +23,7 @@ class Location:
     function: str = ""  # as in "Attention.forward"
     module: str = ""  # the path of the innermost running nn.Module, as in "blocks.0.attn"
     source: str = ""
+    stack: tuple[tuple[str, int], ...] = field(default=(), compare=False, repr=False)  # the running lines, this last
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -36,6 +38,9 @@ class Finding:
     expected: str = ""  # and what to do
     location: Location | None = None
     stage: float | None = None  # how far into the forward pass it lies; None if it belongs to no stage
+    origin: Location | None = None  # the line to change, where that is not the line that ran
+    follows: tuple[str, ...] = ()  # clauses whose failure would explain it
+    constant: float | None = None  # the wrong number, if it is one, by which its origin is found
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,17 @@ class Check:
     case: str | None = None  # the smallest failing constructor call
     sizes: int = 0  # how many distinct sizes it was judged on
     waiver: str | None = None  # the reason given; on a check that is not "waived", the waiver was not needed
+
+
+@dataclass(frozen=True)
+class PartReport:
+    name: str  # as in the reference; for one that is not recognised, its module's path or its place
+    kind: str
+    status: PartStatus
+    module: str = ""
+    location: Location | None = None
+    reason: str = ""  # why it is not recognised
+    accepted: str = ""  # the user's reason for vouching for it
 
 
 @dataclass(frozen=True)
@@ -72,12 +88,13 @@ class AttentionMaps:
 
 @dataclass(frozen=True)
 class ModelSummary:
-    """What was seen of a model at one size: the failing one if there is one."""
+    """What was seen of a model at one size: the failing one, if there is one and it runs."""
 
     case: str = ""  # the constructor call
     headline: str = ""  # the architecture in one line
     architecture: Facts = field(default_factory=dict)  # empty if it was not recovered
     variants: tuple[str, ...] = ()
+    parts: tuple[PartReport, ...] = ()  # in the order of the forward pass
     stages: tuple[StageReport, ...] = ()  # from "images" to "outputs.N"
     diverges: str | None = None  # the first stage that leaves the reference
     roles: Mapping[str, str] = field(default_factory=dict)  # the model's tensor name -> its role, in words
@@ -95,6 +112,7 @@ class Result:
     summary: ModelSummary = field(default_factory=ModelSummary)
     notes: tuple[str, ...] = ()  # facts that change no verdict: a spare parameter, an argument left alone
     seed: int = 0
+    unused_accepts: Mapping[str, str] = field(default_factory=dict)  # the entries that match no opaque part
 
     @property
     def verdict(self) -> Verdict:

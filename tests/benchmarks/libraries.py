@@ -61,7 +61,7 @@ def print_timm(results: list[dict]) -> None:
     for result in results:
         status = {"fail": "failed"}.get(result["verdict"], result["verdict"])
         why = next((check["message"] for check in result["checks"] if check["status"] == status), "")
-        groups[result["verdict"], re.sub(r"^.*specification: \d*", "", why).strip()].append(result["impl"])
+        groups[result["verdict"], re.sub(r"^Not recognised: `.*?`: \d*", "", why).strip()].append(result["impl"])
     print("\n| verdict | models | for example | reason |\n| --- | --- | --- | --- |")
     for (verdict, why), names in sorted(groups.items()):
         print(f"| {verdict} | {len(names)} | `{names[0]}` | {why} |")

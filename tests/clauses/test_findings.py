@@ -44,7 +44,7 @@ SLIPS = {
         *(NORMS, "nn.BatchNorm1d(dim), nn.LayerNorm(dim)", "self.first(x)", "self.first(x.mT).mT"),
     ),
     "norm after the branch": (
-        *("structure.norm", "No norm comes before", "self.first"),
+        *("structure.norm", "res-post-norm", "self.first"),
         *("self.mixer(self.first(x))", "self.first(self.mixer(x))"),
     ),
     "branch subtracted": ("structure.residual", "weight -1", "x - ", "x + self.down", "x - self.down"),

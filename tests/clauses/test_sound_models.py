@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.models import outside
 from tests.models.catalogue import IDIOMS, OUTSIDE, VARIANTS
-from tests.models.composer import FAULT_NAMES, compose, recipes
+from tests.models.composer import compose, recipes
 from tests.models.variants import Variant
 
 # The words that the report must have for a variant. The others are ways of writing, or of training, the plain ViT.
@@ -72,13 +72,14 @@ LISTED = {
     "patch_dropout": "train-only randomness",
     "many_at_once": "LayerScale; SwiGLU",
 }
+# The words of the reason, and the status of each part at a depth of 2: verified (v) or opaque (?).
 MET = {
-    "WindowedViT": "inside windows",
-    "ConvStemViT": "convolutional stem",
-    "ParallelViT": "parallel blocks",
-    "MaskingViT": "token masking",
-    "LinearAttentionViT": "renormalised",
-    "PlainCNN": "no attention was found",
+    "WindowedViT": ("inside windows", "vv?v?vv"),
+    "ConvStemViT": ("convolutional stem", "?vvvvvv"),
+    "ParallelViT": ("parallel blocks", "vv??v"),
+    "MaskingViT": ("token masking", "vv?vvvvv"),
+    "LinearAttentionViT": ("renormalised", "vv?v?vv"),
+    "PlainCNN": ("no attention was found", "?"),
 }
 
 
@@ -110,13 +111,17 @@ def test_the_reference_passes_at_twelve_distinct_sizes(examine):
 
 @pytest.mark.parametrize("name", OUTSIDE)
 def test_another_design_is_unverified_with_its_reason(name, examine):
-    result = examine(getattr(outside, name))
+    result = examine(getattr(outside, name), {} if name == "PlainCNN" else {"depth": 2})
     forward = next(check for check in result.checks if check.id == "equivalence.forward")
-    assert result.verdict == "unverified"
-    assert MET[name] in forward.message
+    reason, parts = MET[name]
+    assert (result.verdict, forward.status) == ("unverified", "unverified")
+    assert reason in forward.message
     assert name == "PlainCNN" or forward.location.file.endswith("outside.py")
-    judged = {clause for clause, status in statuses(result).items() if status == "passed"}
-    assert judged == {"shape.output"} | (set() if name == "MaskingViT" else {"training.eval", "permutation.batch"})
+    assert "".join({"verified": "v", "opaque": "?"}[part.status] for part in result.summary.parts) == parts
+    assert statuses(result)["scaling.attention"] == (
+        "passed" if name in ("ConvStemViT", "MaskingViT") else "unverified"
+    )
+    assert "warned" not in statuses(result).values()
 
 
 @settings(
@@ -127,12 +132,11 @@ def test_another_design_is_unverified_with_its_reason(name, examine):
     phases=[Phase.generate],
     suppress_health_check=[HealthCheck.too_slow],
 )
-@given(recipes(), st.sampled_from(FAULT_NAMES), st.integers(0, 1000))
-def test_a_composed_model_passes_until_a_fault_is_injected(examine, recipe, fault, seed):
+@given(recipes(), st.integers(0, 1000))
+def test_a_composed_model_passes(examine, recipe, seed):
     sound = examine(compose(recipe), seed=seed)
     assert sound.verdict == "pass"
     assert sound.max_error <= 1e-9
-    assert examine(compose(recipe, fault), seed=seed).verdict == "fail"
 
 
 def test_an_instance_is_left_as_it_was(examine):

@@ -18,7 +18,7 @@ from vitspec.reporting.facts import fold_roles
 from vitspec.reporting.html import html_report
 from vitspec.reporting.json_report import json_report
 from vitspec.reporting.terminal import render, summary
-from vitspec.results import Check, Finding, Location
+from vitspec.results import Check, Finding, Location, PartReport
 
 AWKWARD = "<b id=x>[bold]a|b[/bold] `c` ``` *d* $e$ 100%,f: [g](h)"
 
@@ -27,6 +27,8 @@ def awkward():
     line = Location(f"{AWKWARD}.py", 1, AWKWARD, AWKWARD, AWKWARD)
     result = failing(AWKWARD, f"{AWKWARD}\n::error::second line\n```\n<b id=x>", line)
     texts = {"case": AWKWARD, "headline": AWKWARD, "variants": (AWKWARD,), "roles": {AWKWARD: AWKWARD}}
+    texts["parts"] = (PartReport(AWKWARD, "unknown", "accepted", AWKWARD, line, AWKWARD, AWKWARD),)
+    result = replace(result, unused_accepts={AWKWARD: AWKWARD})
     checks = (Check("shape.output", "waived", AWKWARD, waiver=AWKWARD), *result.checks[1:])
     return replace(result, checks=checks, notes=(AWKWARD,), summary=replace(result.summary, **texts))
 
@@ -112,6 +114,7 @@ def test_the_json_has_exactly_the_documented_fields():
     (result,) = report["results"]
     check = next(check for check in result["checks"] if check["id"] == result["cause"])
     written = {"result": result, "check": check, "finding": check["findings"][0], "stage": result["stages"][0]}
+    written["part"] = json.loads(json_report([awkward()]))["results"][0]["parts"][0]
     assert {name: list(fields) for name, fields in written.items()} == documented
     assert (report["format"], result["verdict"], result["architecture"]) == (1, "fail", FACTS)
     assert (check["status"], check["location"], result["checks"][0]["location"]) == ("failed", "mypkg/vit.py:31", None)

@@ -20,7 +20,7 @@ from vitspec.config.settings import Settings
 from vitspec.destinations import is_report
 from vitspec.judging.run import SuiteRun
 from vitspec.recovery.facts import default_facts, flatten
-from vitspec.reference.architecture import MlpSpec
+from vitspec.reference.parts import MlpSpec
 from vitspec.reporting.json_report import json_report
 
 STORED = Path(__file__).parent / "stored"

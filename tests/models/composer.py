@@ -1,4 +1,4 @@
-"""Random correct ViTs, composed from idioms that are chosen independently, with at most one planted fault."""
+"""Random correct ViTs, composed from idioms that are chosen independently, with planted faults and an unknown part."""
 
 import math
 from dataclasses import dataclass
@@ -30,19 +30,29 @@ CHOICES = {
 }
 
 # Each breaks a "must" clause under every recipe, given at least two heads and a grid of at least 2x2.
-FAULT_NAMES = (
-    "patches_by_reshape",
-    "positions_unused",
-    "split_without_transpose",
-    "keys_as_values",
-    "scale_by_width",
-    "softmax_over_queries",
-    "residual_missing",
-    "branch_halved",
-    "activation_missing",
-    "batch_centred",
-    "softmax_on_logits",
-)
+# With the clause, and words of its finding.
+FAULTS = {
+    "patches_by_reshape": ("shape.patches", "not one tile"),
+    "positions_unused": ("permutation.sensitive", "No positions"),
+    "split_without_transpose": ("structure.heads", "across tokens"),
+    "keys_as_values": ("structure.heads", "same weights"),
+    "scale_by_width": ("scaling.attention", "the model's width"),
+    "softmax_over_queries": ("scaling.softmax", "over the queries"),
+    "residual_missing": ("structure.residual", "no skip"),
+    "branch_halved": ("structure.residual", "weight 0.5"),
+    "activation_missing": ("structure.mlp", "no non-linearity"),
+    "batch_centred": ("permutation.batch", "mixed"),
+    "softmax_on_logits": ("structure.readout", "probabilities"),
+}
+# Steps that are no fault and no known part, each with the faults that cannot be told beside it.
+UNKNOWN_PARTS = {
+    "convolutional_stem": {"patches_by_reshape", "positions_unused"},  # it is the patches, and its padding places them
+    "spectrum_between_blocks": set(),
+    "running_sum_between_blocks": {"positions_unused"},  # it tells tokens apart by their order
+    "sine_for_activation": {"activation_missing"},
+    "running_sum_of_logits": {"softmax_on_logits"},  # the model would not return probabilities
+}
+_SAME_TENSORS = {"split_without_transpose", "keys_as_values"}  # scrambled heads have no keys and values to compare
 
 ACTIVATIONS = {
     "gelu": F.gelu,
@@ -81,6 +91,16 @@ def recipes() -> st.SearchStrategy[Recipe]:
     return st.builds(Recipe, **{name: st.sampled_from(values) for name, values in CHOICES.items()})
 
 
+@st.composite
+def plantings(draw):
+    """Up to three independent faults, and up to one unknown part."""
+    unknown = draw(st.sampled_from([None, *UNKNOWN_PARTS]))
+    possible = [name for name in FAULTS if name not in UNKNOWN_PARTS.get(unknown, ())]
+    count = draw(st.sampled_from([3, 2, 1, 0]))
+    faults = st.lists(st.sampled_from(possible), min_size=count, max_size=count, unique=True)
+    return draw(faults.filter(lambda names: not _SAME_TENSORS.issubset(names))), unknown
+
+
 class _Linear(nn.Linear):
     def __init__(self, recipe, inputs, outputs, bias=True):
         super().__init__(inputs, outputs, bias)
@@ -108,9 +128,9 @@ class _Norm(nn.LayerNorm):
 
 
 class _Attention(nn.Module):
-    def __init__(self, recipe, fault, width, heads):
+    def __init__(self, recipe, faults, width, heads):
         super().__init__()
-        self.recipe, self.fault, self.heads = recipe, fault, heads
+        self.recipe, self.faults, self.heads = recipe, faults, heads
         self.axes = "t b" if recipe.token_first else "b t"
         sizes = [width] * 3 if recipe.packing == "separate" else [3 * width]
         self.inward = nn.ModuleList(_Linear(recipe, width, size, recipe.qkv_bias) for size in sizes)
@@ -124,7 +144,7 @@ class _Attention(nn.Module):
         return rearrange(self.inward[0](x), pattern, r=3, h=self.heads).unbind()
 
     def split(self, x):
-        if self.fault == "split_without_transpose":
+        if "split_without_transpose" in self.faults:
             return x.reshape(len(x), self.heads, -1, x.shape[-1])  # fault: split_without_transpose
         return x.transpose(1, 2)
 
@@ -132,7 +152,7 @@ class _Attention(nn.Module):
         style = self.recipe.attention
         keys, queries = (-2, -1) if style == "transposed" else (-1, -2)
         # The fused kernel cannot take its softmax over queries, so that fault always goes the explicit way.
-        if style == "sdpa" and self.fault != "softmax_over_queries":
+        if style == "sdpa" and "softmax_over_queries" not in self.faults:
             return F.scaled_dot_product_attention(q, k, v, scale=scale)
 
         if style == "einsum":
@@ -144,7 +164,7 @@ class _Attention(nn.Module):
         if scale != 1:
             scores = scores.mul_(scale) if self.recipe.in_place else scores * scale
 
-        if self.fault == "softmax_over_queries":
+        if "softmax_over_queries" in self.faults:
             weights = scores.softmax(queries)  # fault: softmax_over_queries
         elif style == "own_softmax":
             powers = (scores - scores.amax(keys, keepdim=True)).exp()
@@ -160,10 +180,10 @@ class _Attention(nn.Module):
 
     def forward(self, x):
         q, k, v = map(self.split, self.project(x))
-        if self.fault == "keys_as_values":
+        if "keys_as_values" in self.faults:
             v = k  # fault: keys_as_values
         scale = q.shape[-1] ** -0.5
-        if self.fault == "scale_by_width":
+        if "scale_by_width" in self.faults:
             scale = x.shape[-1] ** -0.5  # fault: scale_by_width
         if self.recipe.scale_on == "queries":
             q, scale = q * scale, 1.0
@@ -175,11 +195,11 @@ class _Attention(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, recipe, fault, width, heads):
+    def __init__(self, recipe, faults, width, heads):
         super().__init__()
-        self.recipe, self.fault = recipe, fault
+        self.recipe, self.faults = recipe, faults
         self.norm1, self.norm2 = _Norm(recipe, width), _Norm(recipe, width)
-        self.attention = _Attention(recipe, fault, width, heads)
+        self.attention = _Attention(recipe, faults, width, heads)
         self.up = _Linear(recipe, width, recipe.mlp_ratio * width)
         self.down = _Linear(recipe, recipe.mlp_ratio * width, width)
 
@@ -189,32 +209,36 @@ class _Block(nn.Module):
 
     def forward(self, x):
         branch = self.attention(self.norm1(x))
-        if self.fault == "branch_halved":
+        if "branch_halved" in self.faults:
             branch = 0.5 * branch  # fault: branch_halved
         x = self.join(x, branch)
 
         hidden = self.up(self.norm2(x))
-        if self.fault == "activation_missing":
+        if "activation_missing" in self.faults:
             branch = self.down(hidden)  # fault: activation_missing
+        elif "sine_for_activation" in self.faults:
+            branch = self.down(hidden.sin())
         else:
             branch = self.down(ACTIVATIONS[self.recipe.activation](hidden))
-        if self.fault == "residual_missing":
+        if "residual_missing" in self.faults:
             return branch  # fault: residual_missing
         return self.join(x, branch)
 
 
 class _Embedding(nn.Module):
-    def __init__(self, recipe, fault, image_size, patch_size, channels, width):
+    def __init__(self, recipe, faults, image_size, patch_size, channels, width):
         super().__init__()
-        self.recipe, self.fault, self.patch = recipe, fault, patch_size
+        self.recipe, self.faults, self.patch = recipe, faults, patch_size
         self.image = (image_size, image_size) if isinstance(image_size, int) else tuple(image_size)
         if self.image[0] % patch_size or self.image[1] % patch_size:
             raise ValueError("patch_size must divide image_size")
-        if recipe.patches == "conv" and fault != "patches_by_reshape":
+        if recipe.patches == "conv" and "patches_by_reshape" not in faults:
             self.project = nn.Conv2d(channels, width, patch_size, patch_size)
         else:
             self.project = _Linear(recipe, channels * patch_size**2, width)
 
+        padded = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), nn.Tanh())
+        self.stem = padded if "convolutional_stem" in faults else nn.Identity()
         self.token = None if recipe.class_token == "none" else nn.Parameter(0.1 * torch.randn(1, 1, width))
         self.covers_token = self.token is not None and recipe.positions in ("with_class_token", "embedding")
         count = math.prod(self.image) // patch_size**2 + self.covers_token
@@ -228,7 +252,7 @@ class _Embedding(nn.Module):
 
     def cut(self, images):
         (batch, channels, height, width), p = images.shape, self.patch
-        if self.fault == "patches_by_reshape":
+        if "patches_by_reshape" in self.faults:
             return self.project(images.reshape(batch, -1, channels * p * p))  # fault: patches_by_reshape
         if self.recipe.patches == "conv":
             return self.project(images).flatten(2).mT
@@ -241,7 +265,7 @@ class _Embedding(nn.Module):
         return self.project(tiles.reshape(batch, -1, channels * p * p))
 
     def place(self, x):
-        if self.fault == "positions_unused":
+        if "positions_unused" in self.faults:
             return x  # fault: positions_unused
         if self.recipe.positions == "embedding":
             return x + self.lookup(torch.arange(x.shape[1], device=x.device))
@@ -250,7 +274,7 @@ class _Embedding(nn.Module):
     def forward(self, images):
         if tuple(images.shape[-2:]) != self.image:
             raise ValueError(f"expected images of size {self.image}")
-        x = self.cut(images)
+        x = self.cut(self.stem(images))
         if not self.covers_token:
             x = self.place(x)
         if self.token is not None:
@@ -259,10 +283,10 @@ class _Embedding(nn.Module):
         return self.place(x) if self.covers_token else x
 
 
-def compose(recipe: Recipe, fault: str | None = None) -> type[nn.Module]:
-    """A model class written as `recipe` says. Its `image_size` is an int or a pair."""
-    if fault is not None and fault not in FAULT_NAMES:
-        raise ValueError(f"unknown fault {fault!r}")
+def compose(recipe: Recipe, *faults: str) -> type[nn.Module]:
+    """A model class written as `recipe` says. Its `image_size` is an int or a pair. A fault may be an unknown part."""
+    if not {*FAULTS, *UNKNOWN_PARTS}.issuperset(faults):
+        raise ValueError(f"unknown fault among {faults}")
 
     class Composed(nn.Module):
         def __init__(
@@ -271,8 +295,8 @@ def compose(recipe: Recipe, fault: str | None = None) -> type[nn.Module]:
             super().__init__()
             if embed_dim % num_heads:
                 raise ValueError("num_heads must divide embed_dim")
-            self.embedding = _Embedding(recipe, fault, image_size, patch_size, in_channels, embed_dim)
-            self.blocks = nn.Sequential(*(_Block(recipe, fault, embed_dim, num_heads) for _ in range(depth)))
+            self.embedding = _Embedding(recipe, faults, image_size, patch_size, in_channels, embed_dim)
+            self.blocks = nn.Sequential(*(_Block(recipe, faults, embed_dim, num_heads) for _ in range(depth)))
             self.norm = _Norm(recipe, embed_dim)
             self.head = _Linear(recipe, embed_dim, num_classes)
 
@@ -284,12 +308,19 @@ def compose(recipe: Recipe, fault: str | None = None) -> type[nn.Module]:
 
         def forward(self, images):
             x = self.embedding(images)
-            if fault == "batch_centred":
+            if "batch_centred" in faults:
                 x = x - x.mean((0, 1))  # fault: batch_centred
-            x = self.blocks(x.transpose(0, 1) if recipe.token_first else x)
+            x = self.blocks[0](x.transpose(0, 1) if recipe.token_first else x)
+            if "spectrum_between_blocks" in faults:
+                x = x + torch.fft.rfft(x).abs().mean(-1, keepdim=True).sqrt()
+            if "running_sum_between_blocks" in faults:
+                x = x + 0.1 * x.cumsum(0 if recipe.token_first else 1)
+            x = self.blocks[1:](x)
             logits = self.head(self.norm(self.pool(x)) if recipe.norm_after_pooling else self.pool(self.norm(x)))
-            if fault == "softmax_on_logits":
+            if "softmax_on_logits" in faults:
                 logits = logits.softmax(-1)  # fault: softmax_on_logits
+            if "running_sum_of_logits" in faults:
+                logits = logits.cumsum(-1)
             return {"tensor": logits, "tuple": (logits,), "dict": {"logits": logits}}[recipe.output]
 
     return Composed

@@ -18,6 +18,9 @@ IMPL_HELP = "mypkg.vit, mypkg.vit:ViT, path/to/vit.py, timm:NAME, torchvision:NA
 Arguments = Annotated[
     list[str] | None, Option("--arg", "--vit-arg", metavar="KEY=VALUE", help="A fixed constructor or config argument.")
 ]
+Accept = Annotated[
+    list[str] | None, Option("--accept", "--vit-accept", metavar="PATH=REASON", help="Vouch for an opaque part.")
+]
 Input = Annotated[
     str | None, Option("--input", "--vit-input", metavar="C,H,W", help="One image's shape, if it cannot be worked out.")
 ]

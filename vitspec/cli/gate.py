@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 from typer import Argument, Option
 
+from vitspec import SUITE
 from vitspec.cli.common import (
     BAD_SETUP,
     FAILED,
     IMPL_HELP,
+    Accept,
     Arguments,
     InProcess,
     Input,
@@ -44,6 +46,7 @@ Impls = Annotated[list[str] | None, Argument(metavar="IMPL", help=f"{IMPL_HELP} 
 def check(
     impls: Impls = None,
     arg: Arguments = None,
+    accept: Accept = None,
     json: Annotated[str | None, Option("--json", "--vit-json", metavar="FILE", help="Write JSON.")] = None,
     html: Annotated[str | None, Option("--html", "--vit-html", metavar="FILE", help="Write one HTML page.")] = None,
     junit: Annotated[str | None, Option("--junit-xml", metavar="FILE", help="Write JUnit XML.")] = None,
@@ -79,6 +82,7 @@ def check(
     options = [
         *(f"--vit-impl={impl}" for impl in impls or ()),
         *(f"--vit-arg={assignment}" for assignment in arg or ()),
+        *(f"--vit-accept={entry}" for entry in accept or ()),
         *(f"{flag}={value}" for flag, value in values.items() if value is not None),
         *(["--vit-strict"] if strict else []),
         *(["--vit-in-process"] if in_process else []),
@@ -93,6 +97,7 @@ def check(
 def describe(
     impl: Annotated[str, Argument(metavar="IMPL", help=IMPL_HELP)],
     arg: Arguments = None,
+    accept: Accept = None,
     seed: Seed = None,
     input: Input = None,
     time_limit: TimeLimit = None,
@@ -103,7 +108,7 @@ def describe(
 
     This is a look at one size, not a verdict: it exits 0 unless the model cannot be loaded.
     """
-    given = common_options(seed, input, time_limit, memory_limit, in_process)
+    given = common_options(seed, input, time_limit, memory_limit, in_process) | {"accept": accept or None}
     with plain_errors(BAD_SETUP):
         plan = Plan(load_project(), [impl], from_command_line(arg, given), lock={})
     with plain_errors(FAILED):
@@ -117,6 +122,7 @@ def describe(
 def lock(
     impls: Impls = None,
     arg: Arguments = None,
+    accept: Accept = None,
     input: Input = None,
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
@@ -126,7 +132,7 @@ def lock(
 
     Other entries are kept. If a model cannot be recovered, nothing is written.
     """
-    given = common_options(None, input, time_limit, memory_limit, in_process)
+    given = common_options(None, input, time_limit, memory_limit, in_process) | {"accept": accept or None}
     with plain_errors(BAD_SETUP):
         project = load_project()
         before = read_lock(project.lock_path)
@@ -167,8 +173,6 @@ def _lock_news(before: Mapping[str, Facts], fresh: Mapping[str, Facts]) -> Itera
 def _run_suite(options: list[str], plugins: list[str]) -> int:
     """Run pytest without the repo's addopts, conftests or plugins."""
     import pytest
-
-    from vitspec.plugin import SUITE
 
     for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(variable, None)

@@ -40,6 +40,7 @@ Rules = Mapping[str, tuple[Callable[[Any], bool], str]]
 OPTIONS: Rules = {
     "arguments": (is_table, "a table of constructor arguments"),
     "waive": (is_table, "a table from clause ids to reasons"),
+    "accept": (is_table, "a table from the names of opaque parts to reasons"),
     "examples": (_is_count, "a whole number above 0"),
     "seed": (lambda value: type(value) is int and 0 <= value < 2**32, "a whole number from 0 to 4294967295"),
     "device": (is_text, 'the name of a device, such as "cuda"'),
@@ -59,20 +60,26 @@ def validate(table: Mapping[str, Any], where: str, rules: Rules = OPTIONS) -> No
         accepts, expected = rules[key]
         if not accepts(value):
             raise VitspecError(f"{where}: {key} must be {expected}, not {value!r}.")
-    for clause, reason in _waivers(table).items():
+    for clause, reason in _reasons(table.get("waive", {})).items():
         if clause not in CLAUSES:
             hint = suggestion(clause, CLAUSES) or f" The clauses are {', '.join(CLAUSES)}."
             raise VitspecError(f"{where}: cannot waive {clause!r}, which is not a clause.{hint}")
         if not is_text(reason):
             raise VitspecError(f'{where}: a waiver needs a reason, as in "{clause}" = "the weights were trained so".')
+    for path, reason in _reasons(table.get("accept", {})).items():
+        if not (is_text(path) and is_text(reason)):
+            raise VitspecError(
+                f'{where}: accepting a part needs its name and a reason, as in "stem" = "tested elsewhere".'
+            )
 
 
 def apply(settings: Settings, table: Mapping[str, Any]) -> Settings:
-    """Lay validated options over settings. Arguments and waivers add to those already there."""
+    """Lay validated options over settings. Arguments, waivers and accepted parts add to those already there."""
     return replace(
         settings,
         arguments={**settings.arguments, **table.get("arguments", {})},
-        waivers={**settings.waivers, **_waivers(table)},
+        waivers={**settings.waivers, **_reasons(table.get("waive", {}))},
+        accept={**settings.accept, **_reasons(table.get("accept", {}))},
         examples=table.get("examples", settings.examples),
         seed=table.get("seed", settings.seed),
         device=table.get("device", settings.device),
@@ -89,6 +96,8 @@ def from_command_line(assignments: Iterable[str] | None, given: Mapping[str, Any
     table = {key: value for key, value in given.items() if value is not None}
     if "input" in table:
         table["input"] = _literal(table["input"])
+    if "accept" in table:
+        table["accept"] = dict(map(_acceptance, table["accept"]))
     table["arguments"] = dict(map(_assignment, assignments or ()))
     validate(table, "The command line")
     return table
@@ -101,6 +110,15 @@ def _assignment(text: str) -> tuple[str, Any]:
     return key.strip(), _literal(value)
 
 
+def _acceptance(text: str) -> tuple[str, str]:
+    path, _, reason = text.partition("=")
+    if not (path.strip() and reason.strip()):
+        raise VitspecError(
+            f'The command line: a part is accepted with PATH=REASON, as in "stem=tested elsewhere", not {text!r}.'
+        )
+    return path.strip(), reason.strip()
+
+
 def _literal(text: str) -> Any:
     # As the text "false", a flag written the way pyproject.toml spells it would be true.
     if text in ("true", "false"):
@@ -111,10 +129,10 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _waivers(table: Mapping[str, Any]) -> dict[str, Any]:
-    waivers: dict[str, Any] = {}
-    for key, value in table.get("waive", {}).items():
-        # TOML reads an unquoted `scaling.attention = ...` as a table within a table.
+def _reasons(table: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML reads an unquoted `scaling.attention = ...` as a table within a table."""
+    reasons: dict[str, Any] = {}
+    for key, value in table.items():
         nested = is_table(value) and value
-        waivers |= {f"{key}.{name}": reason for name, reason in value.items()} if nested else {key: value}
-    return waivers
+        reasons |= {f"{key}.{name}": reason for name, reason in _reasons(value).items()} if nested else {key: value}
+    return reasons

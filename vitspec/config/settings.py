@@ -18,5 +18,6 @@ class Settings:
     time_limit: float = 120.0  # seconds for one import, construction or forward pass
     memory_limit: float = 8.0  # GB that examining one model may take
     waivers: Mapping[str, str] = field(default_factory=dict)  # clause id -> reason
+    accept: Mapping[str, str] = field(default_factory=dict)  # an opaque part's name or module path -> reason
     locked: Facts | None = None  # this implementation's entry in the lock file
     in_process: bool = False  # with no worker, as a debugger needs

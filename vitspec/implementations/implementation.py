@@ -24,6 +24,7 @@ from vitspec.workers.child import unhurried
 _FEWEST_CASES = 3
 _DRAWS_PER_CASE = 4
 _BATCHES = (2, 3, 6)  # of a model of one size
+_MOST_PATCHES = 600  # of an enlarged case
 _BUDGET = 24_000_000  # parameters over all cases
 _CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
 _DECLARABLE = {
@@ -107,6 +108,13 @@ class Implementation:
                         yield other
                     finally:
                         self._ready.pop(other, None)
+
+    def enlarged(self, case: Draw, factor: int) -> Draw | None:
+        """The case with each side of its grid so many times as long, if that can be asked for and is not too large."""
+        size = replace(case.size, grid=(case.size.grid[0] * factor, case.size.grid[1] * factor))
+        is_larger = self._plan.input_shape(size) != self._plan.input_shape(case.size)
+        fits = is_larger and size.grid[0] * size.grid[1] <= _MOST_PATCHES
+        return other if fits and self._accepts(other := replace(case, size=size)) else None
 
     def canonical(self) -> Draw:
         """A case that depends on no seed."""

@@ -18,8 +18,6 @@ DOWNSTREAM = {
     "permutation.invariant",
     "permutation.reach",
 }
-MISWIRED = ("structure.heads", "structure.mlp")
-DISPLACED = ("plays two roles", "never reaches the output")
 
 
 def stage_of(check: Check) -> float | None:
@@ -34,7 +32,7 @@ def precedence(check: Check) -> tuple[float, float]:
     if (stage := stage_of(check)) is not None:
         return 1, stage
     rank = next((rank for rank, start in enumerate(LAST) if check.id.startswith(start)), None)
-    return (3, 0) if rank is None else (2, rank + (0.5 if check.because else 0))
+    return (3, 0) if rank is None else (2, rank + (0.5 if check.findings[0].follows else 0))
 
 
 def explained(checks: Sequence[Check]) -> tuple[str | None, list[Check]]:
@@ -58,8 +56,8 @@ def explained(checks: Sequence[Check]) -> tuple[str | None, list[Check]]:
 
 
 def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str | None:
-    if check.because in failed:
-        return check.because
+    if follows := next((one for one in check.findings[0].follows if one in failed), None) if check.findings else None:
+        return follows
     for root in roots if check.findings else ():
         same_line = check.location is not None and check.location == root.location
         # One image alone shows a fault of the batch as something else, on the same line.
@@ -72,8 +70,5 @@ def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str 
         ):
             return root.id
         if check.id == "equivalence.paths" and root.id in FIRST:
-            return root.id
-        # A layer that is called in place of another plays two roles, and leaves the other idle.
-        if check.id == "training.parameters" and root.id in MISWIRED and any(map(check.message.count, DISPLACED)):
             return root.id
     return None

@@ -1,38 +1,39 @@
-"""Judge one implementation: each clause as a Hypothesis test over the drawn sizes, then one result."""
+"""Judge one implementation: each clause at each of the drawn sizes, then one result."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-import hypothesis
 import torch
-from hypothesis import HealthCheck, Phase, Verbosity, given
-from hypothesis import strategies as st
 from torch import nn
 
+from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
-from vitspec.clauses import equivalence, permutation, scaling, shape, structure, training  # noqa: F401
-from vitspec.clauses.judging import JUDGES
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.causes import explained
+from vitspec.judging.clauses import judge
+from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
-from vitspec.measuring.case import ModelCase
+from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.fingerprint import fingerprint
 from vitspec.measuring.verification import verification
-from vitspec.outcome import Outcome, Unverified
+from vitspec.outcome import Outcome, Unverified, worst
+from vitspec.recovery.parts.attention import SingleToken
 from vitspec.results import Check, Facts, Result, Status
+from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
 from vitspec.tracing.trust import check_tracing
 
 SHRINK_STEPS = 8  # builds that may be spent on a smaller failing case
-# Over several sizes, the first of these that occurs decides.
+PYRAMID_CASES = 3
 STATUSES: dict[str, Status] = {
     "broken": "failed",
     "unverified": "unverified",
@@ -45,19 +46,18 @@ LOCKED = "structure.locked"
 class SuiteRun:
     """Bad input is never raised: it ends in `error`, and in a result that says so."""
 
-    def __init__(self, target: str | nn.Module | Callable[..., Any], settings: Settings) -> None:
-        self.target, self.settings = target, settings
+    def __init__(self, target: str | nn.Module | Callable[..., Any], settings: Settings, suite: Path = SUITE) -> None:
+        self.target, self.settings, self.suite = target, settings, suite
         self.error: str | None = None
-        self._specimens: dict[Draw, ModelCase] = {}
+        self._models: dict[Draw, ModelCase] = {}
         self._checks: dict[str, Check] = {}
         self._failing: dict[str, Draw] = {}
 
-    def check(self, clause: str, test: Callable[[ModelCase], None] | None = None) -> Check:
-        """`test` asserts the clause's function on one specimen."""
+    def check(self, clause: str) -> Check:
         if clause not in self._checks:
             try:
                 if self.error is None:
-                    self._checks[clause] = self._judge(clause, test)
+                    self._checks[clause] = self._judge(clause)
             except VitspecError as error:
                 self.error = str(error)
         return self._checks.get(clause) or Check(clause, "unverified", "The model could not be examined.")
@@ -74,26 +74,36 @@ class SuiteRun:
 
     def fingerprint(self) -> Facts:
         try:
-            return fingerprint(self._specimen(self._canonical))
+            return fingerprint(self._model(self._canonical))
         except Unverified as unverified:
             location = f" ({unverified.outcome.location})" if unverified.outcome.location else ""
             raise VitspecError(f"The architecture of {self._name} was not recovered. {unverified}{location}") from None
 
     def result(self) -> Result:
         missing = "not selected" if self.error is None else "The model could not be examined."
-        cause, checks = explained([self._checks.get(one) or Check(one, "unverified", missing) for one in CLAUSES])
-        if self.error is not None or not self._specimens:
+        judged = [self._checks.get(one) or Check(one, "unverified", missing) for one in CLAUSES]
+        unused = self._unused_accepts()
+        cause, checks = explained(list(map(_failing_for_unused, judged)) if unused and self.settings.strict else judged)
+        if self.error is not None or not self._models:
             return Result(self._name, tuple(checks), self.error, cause, seed=self.settings.seed)
-        drawn = list(self._specimens.values())
-        checks = [self._shrunk(check) if check.status == "failed" and not check.because else check for check in checks]
-        shown = self._specimens[self._failing[cause]] if cause in self._failing else self._representative(drawn)
-        studies = [model.studied(verification) for model in drawn if "equivalence.forward" in model.outcomes]
-        errors = [stage.error or 0.0 for study in studies if study for stage in study.stages]
+        drawn = list(self._models.values())
+        checks = list(map(self._reported, checks))
+        failing = self._models[self._failing[cause]] if cause in self._failing else None
+        was_read = failing and (failing.studied(recovered) or not any(model.studied(recovered) for model in drawn))
+        shown = failing if failing and was_read else _representative(drawn)
+        errors = [model.error for model in drawn if model.error is not None]
         variants = tuple(dict.fromkeys(variant for model in drawn for variant in model.variants))
         notes = (*self._implementation.notes, *dict.fromkeys(note for model in drawn for note in model.notes))
-        picture = summary(shown, variants)
         return Result(
-            self._name, tuple(checks), None, cause, max(errors, default=None), picture, notes, self.settings.seed
+            self._name,
+            tuple(checks),
+            None,
+            cause,
+            max(errors, default=None),
+            summary(shown, variants),
+            notes,
+            self.settings.seed,
+            unused,
         )
 
     @property
@@ -109,43 +119,62 @@ class SuiteRun:
 
     @cached_property
     def _canonical(self) -> Draw:
-        return self._implementation.canonical() if self._implementation.resizable else self._implementation.cases()[0]
+        implementation = self._implementation
+        return self._large_enough(implementation.canonical()) if implementation.resizable else self._cases[0]
 
-    def _specimen(self, case: Draw) -> ModelCase:
-        if case not in self._specimens:
-            model = ModelCase(self._implementation.build(case), self.settings, case.seed, case.batch)
-            model.defaults, model.location = self._implementation.defaults(), self._implementation.location
-            self._specimens[case] = model
-        return self._specimens[case]
-
-    def _judge(self, clause: str, test: Callable[[ModelCase], None] | None) -> Check:
+    @cached_property
+    def _cases(self) -> list[Draw]:
+        """Smallest first. Those of a pyramid cost more, so it gets fewer."""
         cases = self._implementation.cases()
+        first = self._large_enough(cases[0])
+        return cases if first == cases[0] else [first, *map(self._large_enough, cases[1:PYRAMID_CASES])]
+
+    def _large_enough(self, case: Draw) -> Draw:
+        """A pyramid leaves a small image one token, which shows nothing of its attention. So enlarge the image."""
+        options = {case: self._single_token_attentions(case)}
+        for factor in (2, 4, 8):
+            if not min(options.values()) or (larger := self._implementation.enlarged(case, factor)) is None:
+                break
+            options[larger] = self._single_token_attentions(larger, if_unread=options[case])
+        best = min(options, key=options.__getitem__)
+        self._models = {one: model for one, model in self._models.items() if one == best or one not in options}
+        return best
+
+    def _single_token_attentions(self, case: Draw, if_unread: int = 0) -> int:
+        try:
+            with (model := self._model(case)).threads():
+                return sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
+        except VitspecError:
+            raise
+        except Exception:  # the clauses meet the same, and report it
+            return if_unread
+
+    def _model(self, case: Draw) -> ModelCase:
+        if case not in self._models:
+            model = ModelCase(
+                self._implementation.build(case), self.settings, case.seed, case.batch, load_rules(self.suite)
+            )
+            model.defaults, model.location = self._implementation.defaults(), self._implementation.location
+            self._models[case] = model
+        return self._models[case]
+
+    def _judge(self, clause: str) -> Check:
+        """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""
+        cases, outcomes = self._cases, []
         if clause == LOCKED:
             cases = cases[:1] if self.settings.locked is None else [self._canonical]
-        outcomes: dict[Draw, Outcome] = {}
-
-        def holds(case: Draw) -> None:
-            model = self._specimen(case)
-            outcomes[case] = JUDGES[clause](model)
-            if test:
-                test(model)
-            elif not outcomes[case]:
-                raise AssertionError(clause)
-
-        try:
-            _for_all(cases, holds, self.settings.seed)
-        except AssertionError:
-            if all(outcomes.values()):
-                raise
-        judged = {case: outcomes[case] for case in cases if case in outcomes}
-        if failing := next((case for case, outcome in judged.items() if not outcome), None):
-            self._failing[clause] = failing
-        return self._summary(clause, list(judged.values()))
+        with scratch_storage():
+            for case in cases:
+                outcomes.append(judge(clause, self._model(case)))
+                if not outcomes[-1]:
+                    self._failing[clause] = case
+                    break
+        return self._summary(clause, outcomes)
 
     def _summary(self, clause: str, outcomes: list[Outcome]) -> Check:
         # A crash at some sizes is the failure of `shape.output`; the other clauses are judged on the sizes that run.
         outcomes = [outcome for outcome in outcomes if outcome.because != "shape.output"] or outcomes
-        outcome = min(outcomes, key=lambda outcome: list(STATUSES).index(outcome.state))
+        outcome = worst(outcomes)
         waiver, strict = self.settings.waivers.get(clause), self.settings.strict
         status, message = STATUSES[outcome.state], outcome.message
         if status == "failed":
@@ -154,42 +183,66 @@ class SuiteRun:
             status, message = "unverified", f"The constructor accepted only {len(outcomes)} of the drawn sizes."
         elif status != "unverified" and waiver and strict:
             status, message = "failed", "The clause holds, so its waiver is no longer needed. Remove the waiver."
-        call = self._specimens[self._failing[clause]].built.call if clause in self._failing else None
         waiver = None if status == "unverified" else waiver
         return Check(
-            clause, status, message, outcome.findings, outcome.location, outcome.because, call, len(outcomes), waiver
+            clause, status, message, outcome.findings, outcome.location, outcome.because, None, len(outcomes), waiver
         )
 
-    def _shrunk(self, check: Check) -> Check:
-        """Hypothesis has found the smallest drawn size that fails; go on from there, one size at a time."""
-        if (
-            check.id not in self._failing
-            or check.id == LOCKED
-            or self._failing[check.id] == self._implementation.cases()[0]
-        ):
+    def _reported(self, check: Check) -> Check:
+        """With the smallest case that was found to fail, and the origin of each finding."""
+        if check.id not in self._failing:
             return check
-        case, budget = self._failing[check.id], SHRINK_STEPS
-        with suppress(VitspecError):  # a limit met while shrinking takes nothing from the failure already found
+        case = self._failing[check.id]
+        if check.status == "failed" and not check.because and check.id != LOCKED:
+            case = self._failing[check.id] = self._shrunk(check.id, case)
+        model = self._models[case]
+        outcome, origins = model.outcomes[check.id], Origins(model, lambda: self._implementation.build(case).model)
+        findings = origins.added_to(outcome.findings)
+        return replace(
+            check, message=outcome.message, findings=findings, location=outcome.location, case=model.built.call
+        )
+
+    def _shrunk(self, clause: str, case: Draw) -> Draw:
+        """Go on from the smallest drawn size that fails, one size at a time."""
+        budget = 0 if case == self._cases[0] else SHRINK_STEPS
+        # A limit that is met while shrinking takes nothing from the failure already found.
+        with suppress(VitspecError), scratch_storage():
             while budget > 0:
                 for smaller in islice(self._implementation.smaller(case), budget):
                     budget -= 1
-                    if not JUDGES[check.id](self._specimen(smaller)):
+                    if not judge(clause, self._model(smaller)):
                         case = smaller
                         break
                 else:
                     break
-        self._failing[check.id], model = case, self._specimens[case]
-        outcome = model.outcomes[check.id]
-        return replace(
-            check,
-            message=outcome.message,
-            findings=outcome.findings,
-            location=outcome.location,
-            case=model.built.call,
+        return case
+
+    def _unused_accepts(self) -> dict[str, str]:
+        """The entries that match no opaque part at any size."""
+        read = [recovery for model in self._models.values() if (recovery := model.studied(recovered))]
+        entries = self.settings.accept.items() if read else ()
+        return {path: reason for path, reason in entries if not any(one.opaque_at(path) for one in read)}
+
+
+def _representative(models: list[ModelCase]) -> ModelCase:
+    """The first with an opaque part, if any has one; but rather one in which some attention was read."""
+
+    def merit(model: ModelCase) -> tuple[bool, bool, bool]:
+        recovery = model.studied(recovered)
+        return (
+            bool(recovery and recovery.attentions),
+            bool(recovery and recovery.opaque),
+            bool(model.studied(verification)),
         )
 
-    def _representative(self, specimens: list[ModelCase]) -> ModelCase:
-        return next((one for one in specimens if one.studied(verification)), specimens[0])
+    return max(models, key=merit)
+
+
+def _failing_for_unused(check: Check) -> Check:
+    """Like a waiver that is not needed, such an entry fails a strict run."""
+    message = "An entry of `accept` matches no opaque part, so it is no longer needed. Remove it."
+    is_due = (check.id, check.status) == ("equivalence.forward", "passed")
+    return replace(check, status="failed", message=message) if is_due else check
 
 
 def check_device(device: str) -> None:
@@ -200,28 +253,3 @@ def check_device(device: str) -> None:
             f"The device {device!r} is not available here ({shorten(one_line(error), 120)}). "
             "Leave out --vit-device to use the CPU."
         ) from None
-
-
-def _for_all(cases: list[Draw], holds: Callable[[Draw], None], seed: int) -> None:
-    """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""
-    if not hypothesis.currently_in_test_context():  # it refuses to run inside a property test of the user's
-        with scratch_storage():
-            hypothesis.seed(seed)(_own_settings(len(cases))(given(st.sampled_from(cases))(holds)))()
-    for case in cases:  # any that Hypothesis has judged cost nothing more
-        holds(case)
-
-
-def _own_settings(count: int) -> hypothesis.settings:
-    """All of them, so that no profile of the user's changes a verdict."""
-    return hypothesis.settings(
-        max_examples=count,
-        phases=(Phase.generate, Phase.shrink),
-        database=None,
-        deadline=None,
-        derandomize=False,
-        backend="hypothesis",
-        print_blob=False,
-        report_multiple_bugs=False,
-        verbosity=Verbosity.quiet,
-        suppress_health_check=list(HealthCheck),
-    )

@@ -1,35 +1,67 @@
-"""What was seen of one specimen, as plain values for the reports."""
+"""What was seen of a model at one size, as plain values for the reports."""
+
+from collections.abc import Iterator
 
 import torch
 
+from vitspec.catalogue import CLAUSES
+from vitspec.errors import internal_error
+from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.verification import verification
 from vitspec.recovery import facts
-from vitspec.recovery.walk import Recovery
-from vitspec.results import TOLERANCE, ModelSummary, StageReport
+from vitspec.recovery.part import PATCHES
+from vitspec.recovery.parts.patches import pixels_read
+from vitspec.recovery.recovered import Recovery
+from vitspec.results import TOLERANCE, ModelSummary, PartReport, PartStatus, StageReport
 
 
 def summary(model: ModelCase, training_variants: tuple[str, ...] = ()) -> ModelSummary:
-    """From the studies made so far: it starts none."""
+    """From the studies made so far. It starts only the one without which no part could be called verified."""
     recovery, verified = model.studied(recovered), model.studied(verification)
     images = StageReport("images", (1, *model.built.input_shape))
     if recovery is None:
         return ModelSummary(model.built.call, stages=(images,))
+    parts, compared = tuple(_parts(model, recovery)), model.studied(compare_parts)
     seen = tuple(StageReport(name, (1, *view.shape), None, view.location) for name, view in recovery.stages.items())
-    stages = verified.stages if verified and verified.stages else seen
+    stages = (verified.stages if verified else ()) or (compared.stages if compared else ()) or seen
     whole = recovery.architecture
     variants = facts.variants(whole, recovery.weights, _class_token_is_last(recovery)) if whole else ()
     return ModelSummary(
         case=model.built.call,
         headline=facts.headline(whole) if whole else "",
         architecture=facts.flatten(whole) if whole else {},
-        variants=(*variants, *training_variants),
+        variants=(*(variants if whole else facts.part_variants(recovery.parts)), *training_variants),
+        parts=parts,
         stages=(images, *stages),
         diverges=next((stage.name for stage in stages if (stage.error or 0) > TOLERANCE), None),
         roles=_roles(model, recovery),
         pixel_tokens=_pixel_tokens(model, recovery),
-        attention=verified.maps if verified else None,
+        attention=(verified.maps if verified else None) or (compared.maps if compared else None),
     )
+
+
+def _parts(model: ModelCase, recovery: Recovery) -> Iterator[PartReport]:
+    verified, errors, trouble = model.studied(verification), {}, ""
+    if verified and verified.stages and all((stage.error or 0) <= TOLERANCE for stage in verified.stages):
+        errors = dict.fromkeys(recovery.parts, 0.0)  # so each part of the reference had the model's own input
+    else:
+        try:
+            with model.threads():
+                errors = dict(model.study(compare_parts).errors)
+        except Exception as error:  # the clauses have told of it already
+            trouble = f"it could not be compared with the reference ({internal_error(error)})"
+    found = [*model.deviations, *(one for outcome in model.outcomes.values() for one in outcome.findings)]
+    faulty = {one.stage for one in found if CLAUSES[one.clause].must and one.clause not in model.settings.waivers}
+    for part in recovery.parts:
+        status: PartStatus = "verified"
+        if part.reading.violations or part.reading.stage in faulty or errors.get(part, 0) > TOLERANCE:
+            status = "failed"
+        elif part.unknown or part not in errors:
+            status = "accepted" if part in recovery.accepted else "opaque"
+        reason, location = (part.unknown.reason, part.unknown.location) if part.unknown else (trouble, None)
+        accepted = recovery.accepted.get(part, "")
+        yield PartReport(part.name, part.kind, status, part.module, location or part.location, reason, accepted)
 
 
 def _class_token_is_last(recovery: Recovery) -> bool:
@@ -47,11 +79,12 @@ def _roles(model: ModelCase, recovery: Recovery) -> dict[str, str]:
 
 
 def _pixel_tokens(model: ModelCase, recovery: Recovery) -> list[list[int]] | None:
-    """For the first channel."""
-    if recovery.pixels is None:
+    """The row of the first linear layer that reads each pixel of the first channel."""
+    if recovery.parts[0].kind != PATCHES:
         return None
+    pixels = pixels_read(recovery.parts[0].reading.spine)
     _, height, width = model.built.input_shape
-    tokens = torch.arange(len(recovery.pixels))[:, None].expand_as(recovery.pixels)
-    first_channel = (recovery.pixels >= 0) & (recovery.pixels < height * width)
-    plane = torch.full((height * width,), -1).index_put((recovery.pixels[first_channel],), tokens[first_channel])
+    tokens = torch.arange(len(pixels))[:, None].expand_as(pixels)
+    first_channel = (pixels >= 0) & (pixels < height * width)
+    plane = torch.full((height * width,), -1).index_put((pixels[first_channel],), tokens[first_channel])
     return plane.view(height, width).tolist()

@@ -9,6 +9,7 @@ from torch import Tensor
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.outcome import Crash, Unverified
 from vitspec.results import TOLERANCE, Location
+from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
 from vitspec.tracing.products import flops
 from vitspec.tracing.replay import replay
@@ -49,6 +50,12 @@ def batch(model: ModelCase) -> Batch:
 def last_alone(model: ModelCase) -> Outputs:
     """The last image of the batch by itself, on the model's own kernels."""
     return model.run(model.images(model.batch)[-1:], "on a batch of 1")
+
+
+def slot_enters_at(model: ModelCase) -> Location | None:
+    copies = model.record(model.images(1).expand(model.batch, -1, -1, -1), "on a batch")
+    parted = departures(copies.outputs.values(), model.trace)
+    return parted[0].location if parted else None
 
 
 def route(trace: Trace) -> list[tuple[Stack, bool]]:

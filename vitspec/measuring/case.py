@@ -1,7 +1,7 @@
 """One model at one size. Each run and each trace is made once, and shared by all the clauses."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,15 +14,19 @@ from vitspec.errors import VitspecError
 from vitspec.implementations.implementation import Built
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
-from vitspec.outcome import Crash, Outcome, Unverified, broken, held
+from vitspec.outcome import Crash, Outcome, Unverified
 from vitspec.recovery.outputs import main_output
-from vitspec.recovery.rebuilding import build_empty, load_weights, without_deviations
+from vitspec.recovery.part import ATTENTION
+from vitspec.recovery.rebuilding import build_reference
+from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.views import noise
-from vitspec.recovery.walk import Recovery, recover
+from vitspec.recovery.walk import recover
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.assembly import AssembledViT
-from vitspec.results import Facts, Location
-from vitspec.tracing.graph import Node, Scope, Trace
+from vitspec.results import Facts, Finding, Location
+from vitspec.rules import Rules, deviations
+from vitspec.tracing.first_image import first_image
+from vitspec.tracing.graph import Kind, Node, Scope, Trace
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.weights import ModelContents, Weights
 
@@ -33,9 +37,12 @@ SMALL_MODEL = 2_000_000  # parameters, below which a second thread costs more th
 
 
 class ModelCase:
-    def __init__(self, built: Built, settings: Settings, seed: int = 0, batch: int = 2) -> None:
+    def __init__(self, built: Built, settings: Settings, seed: int = 0, batch: int = 2, rules: Rules = ()) -> None:
         self.built, self.settings, self.seed, self.batch = built, settings, seed, batch
-        self.contents = ModelContents(built.model)
+        self.contents, self.rules = ModelContents(built.model), rules
+        self.crash_alone: Crash | None = None  # on a single image, once that has been traced
+        self.squeezed_at: Location | None = None  # the last `squeeze()` before that crash
+        self.error: float | None = None  # the worst against the reference, once all of the model is compared
         self.outcomes: dict[str, Outcome] = {}
         self.notes: list[str] = []
         self.defaults: Facts = {}  # of the size arguments, for the lock
@@ -78,7 +85,7 @@ class ModelCase:
     ) -> Iterator[None]:
         """Lend the model `weights`. Whatever it raises inside becomes a Crash that says `when`.
 
-        It is in eval mode; or, if `resting` is given, in train mode but for the modules at those paths.
+        It is in eval mode; or, if `eval_modules` is given, in train mode but for the modules at those paths.
         """
         try:
             with guarded(self.settings, "the forward pass"), self.contents.lent(weights, eval_modules is not None):
@@ -98,6 +105,7 @@ class ModelCase:
 
     def run(self, images: Tensor, when: str, weights: Weights | None = None, grad: bool = True) -> Outputs:
         """The outputs in float64, in eval mode. Without `grad`, a model may take another path."""
+        self._require_batch(len(images))
         with self.running(weights or self.weights, when), Float64().running(), torch.set_grad_enabled(grad):
             return {name: output.detach() for name, output in self.call(images).items()}
 
@@ -109,11 +117,21 @@ class ModelCase:
         split: bool = False,
         grad: bool = True,
         eval_modules: Collection[str] | None = None,
+        nodes: list[Node] | None = None,
     ) -> Trace:
+        self._require_batch(len(images))
         with self.running(self.weights, when, eval_modules), torch.set_grad_enabled(grad):
             return self.contents.trace(
-                images, mean_dropout=eval_modules is None, split=split, most_gb=self.settings.memory_limit
+                images, mean_dropout=eval_modules is None, split=split, most_gb=self.settings.memory_limit, nodes=nodes
             )
+
+    def as_built(self, count: int, grad: bool = False) -> Outputs:
+        """With the model's own weights and dtype, as its user would run it."""
+        like = next((one for one in self.contents.tensors.values() if one.is_floating_point()), torch.empty(0))
+        height, width = self.built.input_shape[1:]
+        when = f"on a batch of {count} {height}x{width} image{'s' * (count > 1)}"
+        with self.running(None, when), torch.set_grad_enabled(grad):
+            return self.call(self.images(count).to(like.device, like.dtype))
 
     @property
     def trace(self) -> Trace:
@@ -136,44 +154,44 @@ class ModelCase:
 
     @property
     def recovery(self) -> Recovery:
-        """Unless the model is outside the specification."""
-        recovery = self.study(recovered)
-        if recovery.is_outside:
-            gap = recovery.gaps[0]
-            reason = gap.reason if gap.reason.startswith("no attention") else f"outside the specification: {gap.reason}"
-            raise Unverified(f"Not a ViT that vitspec knows; {reason}.", gap.location)
-        return recovery
+        return self.study(recovered)
+
+    @cached_property
+    def deviations(self) -> list[Finding]:
+        return deviations(self.rules, self.recovery)
 
     @property
     def architecture(self) -> Architecture:
-        """As measured, deviations included."""
+        """As measured, deviations included. Raises Unverified unless the reference can express the whole model."""
+        self.recovery.require_whole()
         if self.recovery.architecture is None:
-            gap = next((gap for gap in self.recovery.gaps if gap.clause is None), self.recovery.gaps[0])
-            reason = (
-                f"The reference cannot express the fault under {gap.clause}"
-                if gap.clause
-                else f"Not recognised: {gap.reason}"
-            )
-            raise Unverified(f"{reason}.", gap.location, gap.clause)
+            raise Unverified("The parts do not make whole blocks.", None, "structure.mlp")
         return self.recovery.architecture
 
     def require_vit(self) -> None:
-        """Leave the clause unverified if the model is outside the specification."""
-        _ = self.recovery
+        """For the clauses that would take the ways of another kind of model for faults."""
+        if not any(part.kind == ATTENTION and part.start for part in self.recovery.parts):
+            self.recovery.require_whole()
+        if drawn := next((node for node in self.scope.nodes if node.kind is Kind.RANDOM), None):
+            raise Unverified("The model makes random choices in eval mode.", drawn.location, "training.eval")
 
-    def require_reference(self) -> None:
-        """Leave the clause unverified unless the reference can express the whole model."""
-        _ = self.architecture
+    def unwaived(self, findings: Iterable[Finding]) -> set[str]:
+        return {finding.clause for finding in findings} - set(self.settings.waivers)
 
     def reference(self, weights: Mapping[str, Tensor]) -> AssembledViT:
         """With the model's variants and its waived deviations, and no others."""
-        failing = {finding.clause for finding in self.recovery.findings} - set(self.settings.waivers)
-        return load_weights(build_empty(without_deviations(self.architecture, failing)), self.recovery.weights, weights)
+        architecture = self.architecture.without_deviations(self.unwaived(self.deviations))
+        return build_reference(architecture, self.recovery.weights, weights)
 
-    def by_recovery(self, clause: str, message: Callable[[Architecture], str]) -> Outcome:
-        """A clause that holds if the walk got through the whole model with no finding under it."""
-        findings = [finding for finding in self.recovery.findings if finding.clause == clause]
-        return broken(*findings) if findings else held(message(self.architecture))
+    def squeezed_before(self, crash: Crash) -> Location | None:
+        """The last `squeeze()` with no axis before a crash on a single image: it takes the batch axis too."""
+        with suppress(Crash):
+            self.study(first_trace)
+        return self.squeezed_at if self.crash_alone and str(self.crash_alone.location) == str(crash.location) else None
+
+    def _require_batch(self, count: int) -> None:
+        if count == 1 and self.crash_alone:
+            raise Unverified("The model does not run on a single image.", self.crash_alone.location, "shape.output")
 
     def by_image(self, outputs: Outputs, count: int) -> Outputs:
         """The outputs that depend on the image, each as [count, *its shape for one image]."""
@@ -207,7 +225,20 @@ def split_batch(output: Tensor, single: torch.Size, count: int) -> Tensor | None
 
 
 def first_trace(model: ModelCase) -> Trace:
-    return model.record(model.images(1).requires_grad_(), "on a batch of 1", split=True)
+    """A model that crashes on a single image is read on the first image of a batch."""
+    ran: list[Node] = []
+    try:
+        return model.record(model.images(1).requires_grad_(), "on a batch of 1", split=True, nodes=ran)
+    except Crash as crash:
+        model.crash_alone = crash
+    squeezes = [node for node in ran if node.name == "squeeze" and len(node.args) == 1 and node.output.varying]
+    model.squeezed_at = squeezes[-1].location if squeezes else None
+    for count in dict.fromkeys((2, model.batch)):
+        with suppress(Crash):
+            batch = model.record(model.images(count).requires_grad_(), "on a batch", split=True)
+            if trace := first_image(batch, model.images(count - 1, salt=1)):
+                return trace
+    raise model.crash_alone
 
 
 def first_not_finite(model: ModelCase) -> Node | None:
@@ -224,4 +255,4 @@ def first_not_finite(model: ModelCase) -> Node | None:
 
 
 def recovered(model: ModelCase) -> Recovery:
-    return recover(model.trace)
+    return recover(model.trace).accepting(model.settings.accept)

@@ -13,28 +13,28 @@ from vitspec.measuring.verification import gradient_pass, random_directions
 from vitspec.outcome import Unverified
 from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.views import relative_error
-from vitspec.results import TOLERANCE, Finding, Location
+from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
 from vitspec.tracing.masks import Mask, random_draws
+from vitspec.tracing.promotion import Float64
 from vitspec.tracing.replay import replay
-
-CLAUSE = "training.dropout"
 
 
 @dataclass(frozen=True)
 class Training:
     masks: int
-    findings: tuple[Finding, ...]  # about the masks
+    shared_at: tuple[Location | None, ...]  # where one mask is drawn for the whole batch
     error: float  # against eval mode
     departs_at: Location | None
-    by_a_mask: bool  # whether a mask's mean explains the error
+    mask_mean: float = 1.0  # of the mask, if one explains the error
+    mask_at: Location | None = None
     gradient_error: float = 0.0  # against eval mode, where train mode takes another route, as through checkpoints
 
 
 def training(model: ModelCase) -> Training:
     expected, images = model.study(batch).outputs, model.images(model.batch)
-    eval_modules: set[str] = set()
+    eval_modules = _only_unread(model)
     while True:
         trace = model.record(images.clone().requires_grad_(), "in train mode", eval_modules=eval_modules)
         scope = Scope([value for value in trace.outputs.values() if value.varying])
@@ -43,7 +43,7 @@ def training(model: ModelCase) -> Training:
             break
         if "" in eval_modules:
             raise Unverified("The model makes random choices whatever its mode.", others[0].location, "training.eval")
-        # Patch dropout and the like have no mean to stand in for them, so their modules are put to rest.
+        # Patch dropout and the like have no mean to stand in for them, so their modules stay in eval mode.
         for node in others:
             module = node.module
             while module in eval_modules and module:
@@ -61,25 +61,32 @@ def training(model: ModelCase) -> Training:
         raise Unverified("In train mode the model returns other outputs than in eval mode.")
     actual = model.by_image(dict(zip(names, means, strict=True)), len(images))
     error = max((relative_error(actual[name], expected[name]) for name in names), default=0.0)
-    findings = _shared_by_the_batch(model, masks, eval_modules)
+    shared = _shared_by_the_batch(model, masks, eval_modules)
     if error <= TOLERANCE:
         detour = _detour(trace, set(model.study(batch).route))
         trace.discard()
         off = _gradient_error(model, images, eval_modules) if detour else 0.0
-        return Training(len(masks), tuple(findings), error, detour, False, off)
+        return Training(len(masks), shared, error, detour, gradient_error=off)
 
     values = [node.output for node in path]
     mean_of = dict(zip(values, replay(values, {trace.image: images}, path=path), strict=True)) | {trace.image: images}
     parted = departures(outputs, model.record(images, "on a batch"), lambda value: mean_of.get(value, value.tensor))
     found = _mask_at(parted, masks, scope)
-    if found:
-        before, after = found[1:]
-        ratio = float(mean_of[after].abs().sum() / mean_of[before].abs().sum())
-        seen = f"In training, a random mask has mean {ratio:.4g} where it is applied, so eval sees another scale."
-        findings.insert(
-            0, Finding(CLAUSE, seen, "Divide by the probability of keeping, once.", found[0].applied.location)
-        )
-    return Training(len(masks), tuple(findings), error, parted[0].location if parted else None, found is not None)
+    departure = parted[0].location if parted else None
+    unread = {(node.stack, node.module) for part in model.recovery.opaque for node in part.nodes}
+    if found is None and parted and (parted[0].stack, parted[0].module) in unread:
+        raise Unverified("A part that is not recognised computes something else in train mode.", departure)
+    if found is None:
+        return Training(len(masks), shared, error, departure)
+    mask, before, after = found
+    mean = float(mean_of[after].abs().sum() / mean_of[before].abs().sum())
+    return Training(len(masks), shared, error, departure, mean, mask.applied.location)
+
+
+def _only_unread(model: ModelCase) -> set[str]:
+    """The modules that run nothing but opaque parts. They stay in eval mode, since they may hold a batch norm."""
+    read = {node.module for part in model.recovery.parts if not part.unknown for node in part.nodes}
+    return {node.module for part in model.recovery.opaque for node in part.nodes} - read - {""}
 
 
 def _detour(trace: Trace, in_eval: Collection[tuple[Stack, bool]]) -> Location | None:
@@ -118,17 +125,15 @@ def _mask_at(parted: list[Node], masks: list[Mask], scope: Scope) -> tuple[Mask,
     return (mask, before, last[0].output) if mask else None
 
 
-def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[str]) -> list[Finding]:
+def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[str]) -> tuple[Location | None, ...]:
     """A mask that differs between samples draws more numbers for more samples."""
     if not masks:
-        return []
+        return ()
     alone = _draws(model.record(model.images(1), "in train mode, on a batch of 1", eval_modules=eval_modules))
     together: Counter[object] = Counter()
     for node in {mask.drawn for mask in masks}:
         together[node.stack] += node.output.tensor.numel()
-    seen, hint = "One random mask is drawn for the whole batch.", "Draw one for each sample: give it a batch axis."
-    shared = (mask for mask in masks if together[mask.drawn.stack] <= alone[mask.drawn.stack])
-    return [Finding(CLAUSE, seen, hint, mask.drawn.location) for mask in shared]
+    return tuple(mask.drawn.location for mask in masks if together[mask.drawn.stack] <= alone[mask.drawn.stack])
 
 
 def _draws(trace: Trace) -> Counter[object]:
@@ -136,3 +141,17 @@ def _draws(trace: Trace) -> Counter[object]:
     for node in Scope(list(trace.outputs.values())).nodes:
         counts[node.stack] += node.output.tensor.numel() * (node.kind is Kind.RANDOM)
     return counts
+
+
+def change_when_repeated(model: ModelCase, repeats: int, enough: float) -> float:
+    """How far further calls in eval mode get from the first, with dropout left as it is."""
+    images, error = model.images(model.batch if model.crash_alone else 1), 0.0
+    with model.running(model.weights, "when it is called again"), Float64(mean_dropout=False).running():
+        first = {name: output.detach().double() for name, output in model.call(images).items()}
+        for _ in range(repeats):
+            for name, output in model.call(images).items():
+                is_alike = name in first and output.shape == first[name].shape
+                error = max(error, relative_error(output.detach().double(), first[name]) if is_alike else float("inf"))
+            if error > enough:
+                break
+    return error

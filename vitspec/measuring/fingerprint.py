@@ -1,36 +1,51 @@
 """What a lock holds: all that could change under a checkpoint without making it fail to load."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
-from vitspec.recovery.facts import default_facts, flatten, site_of
-from vitspec.results import Facts, Finding, Location
+from vitspec.recovery.facts import default_facts, flatten, part_facts, site_of
+from vitspec.recovery.part import Part
+from vitspec.recovery.views import noise
+from vitspec.results import Facts, Location
+from vitspec.tracing.graph import ancestors
+from vitspec.tracing.replay import replay
+from vitspec.tracing.weights import MATRIX_GAIN, draw_like
 
 SUMMARY = ("norm_eps", "activation")
-TABLE_AGREEMENT = 1e-3  # a fixed table's signature moves less than this between float32 and float64 arithmetic
-HINT = "Released checkpoints would load, and compute something else. If that is meant, run `vitspec lock` again."
+# A signature moves less than this between machines, where a table or a constant is made in float32.
+AGREEMENT = {"tables": 1e-3, "accepted": 1e-5}
 
 
 def fingerprint(model: ModelCase) -> Facts:
     defaults = {f"defaults.{name}": value for name, value in model.defaults.items()}
-    return {**flatten(model.architecture), **defaults, **dict(_tables(model)), **_layouts(model)}
+    recovery = model.recovery
+    recovery.require_read()
+    facts = flatten(recovery.architecture) if recovery.architecture else part_facts(recovery.parts)
+    accepted = {f"accepted.{part.name}": _behaviour(part) for part in recovery.accepted}
+    return {**facts, **accepted, **defaults, **dict(_tables(model)), **_layouts(model)}
 
 
-def changes(model: ModelCase, locked: Facts) -> list[Finding]:
+def changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
+    """Each change in words, with its line."""
     now = fingerprint(model)
     if _readout(locked) != _readout(now):
         # Steps are numbered, so one that comes or moves would show as a change in all that follow.
         seen = f"The readout was ({_readout(locked)}), and is now ({_readout(now)})."
         moved = next((key for key in now if key.endswith((".step", ".is")) and now[key] != locked.get(key)), "")
-        finding = Finding("structure.locked", seen, HINT, site_of(moved, model.recovery.sites))
         kept = {key: fact for key, fact in locked.items() if not key.startswith(("readouts.", "layout."))}
-        return [finding, *changes(model, kept | {key: now[key] for key in now if key.startswith("readouts.")})]
+        return [
+            (seen, site_of(moved, model.recovery.sites)),
+            *changes(model, kept | {key: now[key] for key in now if key.startswith("readouts.")}),
+        ]
     groups: dict[tuple[str, object, object], list[str]] = {}
-    defaults = default_facts(model.architecture)
+    whole = model.recovery.architecture
+    defaults = default_facts(whole) if whole else part_facts(model.recovery.parts, defaults=True)
     for key in {**locked, **now}:
         before, after = locked.get(key), now.get(key)
         if {before, after} == {None, defaults.get(key)}:
@@ -45,7 +60,7 @@ def changes(model: ModelCase, locked: Facts) -> list[Finding]:
     changed = [group for group in groups if None not in group[1:] and not group[0].startswith("layout.")]
     parts = [group for group in groups if "none" in group[1:] or group[0].endswith(".step")]
     shown = [*changed, *(group for group in parts if group not in changed)] or list(groups)
-    return [_finding(model, groups[group], *group) for group in shown]
+    return [_in_words(model, groups[group], *group) for group in shown]
 
 
 def _readout(facts: Facts) -> str:
@@ -53,7 +68,9 @@ def _readout(facts: Facts) -> str:
     return ", ".join(str(facts.get(f"{step}is", facts[f"{step}step"])) for step in sorted(steps))
 
 
-def _finding(model: ModelCase, keys: list[str], pattern: str, before: object, after: object) -> Finding:
+def _in_words(
+    model: ModelCase, keys: list[str], pattern: str, before: object, after: object
+) -> tuple[str, Location | None]:
     name = pattern if len(keys) > 1 else keys[0]
     seen = f"{name} was {'absent' if before is None else before}, and is now {'absent' if after is None else after}."
     location = site_of(keys[0].removeprefix("tables."), model.recovery.sites)
@@ -62,12 +79,41 @@ def _finding(model: ModelCase, keys: list[str], pattern: str, before: object, af
             f"The elements of `{name.removeprefix('layout.')}` play other roles than before ({before} is now {after})."
         )
         location = _reader(model, name)
-    return Finding("structure.locked", seen, HINT, location)
+    for part in (part for part in model.recovery.accepted if name == f"accepted.{part.name}" and before is not None):
+        return f"The accepted part `{part.name}` computes something else than before.", part.location
+    return seen, location
 
 
 def _near(key: str, before: object, after: object) -> bool:
-    tables = key.startswith("tables.") and isinstance(before, float) and isinstance(after, float)
-    return tables and abs(before - after) <= TABLE_AGREEMENT  # type: ignore[operator]
+    most = AGREEMENT.get(key.partition(".")[0], 0)
+    return isinstance(before, float) and isinstance(after, float) and abs(before - after) <= most
+
+
+def _behaviour(part: Part) -> float:
+    """One number for what a part computes, on noise and on weights that depend on nothing outside it."""
+    generator, made = torch.Generator().manual_seed(0), {value for node in part.nodes for value in node.outputs}
+    used = [value for node in part.nodes for value in node.inputs if value not in made]
+    constants = [value for value in used if not value.varying]
+    leaves = [*constants, *(value for node in ancestors(constants) for value in node.inputs)]
+    given = {
+        value: _stand_in(value.tensor, generator) for value in dict.fromkeys(leaves) if value.name and value.learned
+    }
+    given |= {value: noise(value.tensor.shape) for value in used if value.varying and value.tensor.is_floating_point()}
+    result = replay([part.nodes[-1].output], given)[0].double().nan_to_num(0, 0, 0).flatten()
+    size = float(result.square().mean().sqrt()) or 1
+    return round(_signature(result) / size + math.log(size), 7)
+
+
+def _stand_in(weight: Tensor, generator: torch.Generator) -> Tensor:
+    """Gains near 1 and matrices that keep their input's size, so that the first layer of many still shows."""
+    if weight.squeeze().ndim > 1:
+        return draw_like(torch.zeros(weight.shape), generator) / MATRIX_GAIN
+    return draw_like((weight > 0.5).double(), generator)
+
+
+def _signature(numbers: Tensor) -> float:
+    signs = (torch.arange(len(numbers), dtype=torch.float64) ** 2).sin()
+    return float(numbers @ signs / signs.norm())
 
 
 def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
@@ -76,8 +122,7 @@ def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
     for role, source in model.recovery.weights.items():
         if source.names.isdisjoint(saved) and (source.pieces or source.fixed is not None):
             table = source.read(model.weights).nan_to_num(neginf=-1).flatten()
-            signs = (torch.arange(len(table), dtype=torch.float64) ** 2).sin()
-            yield f"tables.{role}", round(float(table @ signs / signs.norm()), 4)
+            yield f"tables.{role}", round(_signature(table), 4)
 
 
 def _pattern(name: str) -> str:

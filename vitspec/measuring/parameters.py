@@ -1,30 +1,37 @@
 """The closed formulas for parameters and FLOPs, and the model's own count of the first."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import combinations
+
+import torch
+from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
 from vitspec.recovery.sources import Source
-from vitspec.reference import architecture as specs
-from vitspec.reference.assembly import width_after
+from vitspec.tracing.graph import Node, ancestors
+from vitspec.tracing.products import flops
 
 # A table may be larger or smaller than the tokens that read it: it can be resampled, shared or indexed by offset.
 TABLES = ("token_embed.positions", "logit_bias")
 
 
-def flops_formula(whole: specs.Architecture) -> int:
-    """For one image: two FLOPs for each multiplication in a matrix product."""
-    pixels = whole.channels * whole.patch_size[0] * whole.patch_size[1]
-    tokens, width = whole.tokens, whole.width
-    blocks = sum(_attention(b.attn, tokens, tokens, width) + tokens * _mlp(b.mlp, width) for b in whole.blocks)
-    readouts = sum(_chain(steps, tokens, width) for steps in whole.readouts)
-    return 2 * (whole.patches * pixels * width + blocks + readouts)
+def flops_formula(model: ModelCase) -> int:
+    """For one image. An opaque part has no formula, and counts as it was traced."""
+    parts = model.recovery.parts
+    known = sum(part.spec.flops(part.start.stream) for part in parts if part.spec and part.start)
+    return known + sum(flops(node) for part in parts if not part.spec for node in part.nodes)
 
 
 def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
     """The elements of the parameters in use, what the architecture calls for, and a tensor where the two differ."""
     contents, roles = model.contents, model.recovery.weights
     tables = {name for role, source in roles.items() if role.endswith(TABLES) for name in source.names}
-    counted = contents.trainable - tables
+    unread = [
+        value for part in model.recovery.opaque for node in part.nodes for value in node.inputs if not value.varying
+    ]
+    excused = {value.name for value in (*unread, *(one for node in ancestors(unread) for one in node.inputs))}
+    counted = contents.trainable - tables - excused
     used = {value.name for node in model.scope.nodes for value in node.inputs if value.name in counted}
     called_for: Counter[str] = Counter()
     for source in distinct_roles(model).values():
@@ -50,31 +57,21 @@ def distinct_roles(model: ModelCase) -> dict[str, Source]:
     return roles
 
 
-def _attention(spec: specs.AttentionSpec, queries: int, keys: int, width: int) -> int:
-    inner, values = spec.heads * spec.head_size, spec.heads * spec.value_size
-    projections = width * (queries * inner + keys * (inner + values) + queries * values * spec.projection)
-    return projections + queries * keys * (inner + values)
+def first_uses(nodes: list[Node]) -> dict[str, Node]:
+    """The first of `nodes` that takes each of the model's tensors."""
+    return {value.name: node for node in reversed(nodes) for value in node.inputs if value.name}
 
 
-def _mlp(spec: specs.MlpSpec, width: int) -> int:
-    return width * spec.hidden * (2 + spec.gated)
-
-
-def _chain(steps: tuple[specs.StepSpec, ...], rows: int, width: int) -> int:
-    total = 0
-    for step in steps:
-        match step:
-            case specs.DenseSpec():
-                total += rows * width * step.outputs
-            case specs.AttentionPoolSpec():
-                total, rows = total + _attention(step.attn, 1, rows, width), 1
-            case specs.ScorePoolSpec():
-                total, rows = total + 2 * rows * width, 1
-            case specs.ResidualMlpSpec():
-                total += rows * _mlp(step.mlp, width)
-            case specs.AverageSpec():
-                total, rows = total + sum(_chain(head, rows, width) for head in step.heads), 1
-            case specs.PoolSpec():
-                rows = 1
-        width = width_after(step, width)
-    return total
+def playing_two_roles(model: ModelCase) -> Iterator[tuple[str, str, str]]:
+    """Each trainable tensor of which some elements play two roles, with two of those roles."""
+    uses: defaultdict[str, list[tuple[str, Tensor]]] = defaultdict(list)
+    for role, source in distinct_roles(model).items():
+        for piece in source.pieces:
+            if isinstance(piece.origin, str) and piece.origin in model.contents.trainable:
+                # A matrix is taken by whole rows, so its first column stands for it.
+                index = piece.parts[0] if len(piece.parts) == 2 else piece.index
+                uses[piece.origin].append((role, index[index >= 0]))
+    for name, roles in uses.items():
+        for (first, ours), (second, theirs) in combinations(roles, 2):
+            if first != second and torch.isin(ours, theirs).any():
+                yield name, first, second

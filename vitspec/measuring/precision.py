@@ -1,101 +1,56 @@
-"""The model's rounding error in low precision, against the reference's own on the same inputs."""
+"""The rounding error of a model, and of its reference, in low precision."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vitspec.measuring.batch import batch
 from vitspec.measuring.case import ModelCase, Outputs
-from vitspec.measuring.verification import bound_outputs, verification
-from vitspec.outcome import Crash, Outcome, Unverified, broken, held
-from vitspec.results import TOLERANCE, Finding
-from vitspec.tracing.graph import MEAN_DROPOUT
+from vitspec.measuring.verification import bound_outputs
+from vitspec.outcome import Crash
 from vitspec.tracing.weights import cast
 
-CLAUSE = "equivalence.precision"
-MULTIPLE = 10.0  # correct models that order their sums differently stay within 3 times the reference's error
 KERNELS = (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
-NO_KERNEL = ("No available kernel", "No viable backend")
+_NO_KERNEL = ("No available kernel", "No viable backend")  # torch raises a plain RuntimeError for these
 
 
-@dataclass(frozen=True)
-class Rounding:
-    dtype: str
-    model: float
-    reference: float  # at least half of the dtype's eps, lest a lucky reference set the bar
-
-    def __str__(self) -> str:
-        ratio = f", {self.model / self.reference:.0f} times the reference's" if self.is_excessive else ""
-        return f"{self.model:.1e} in {self.dtype}{ratio}"
-
-    @property
-    def is_excessive(self) -> bool:
-        return not self.model <= MULTIPLE * self.reference
+def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
+    on_cpu = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+    return on_cpu if model.settings.device == "cpu" else on_cpu | {"float16": torch.float16}
 
 
-def judge(model: ModelCase) -> Outcome:
-    model.require_reference()
-    if any((stage.error or 0) > TOLERANCE for stage in model.study(verification).stages):
-        raise Unverified("The model differs from the reference in float64 already.", None, "equivalence.forward")
-    if noisy := next((node for node in model.scope.nodes if node.name == MEAN_DROPOUT), None):
-        raise Unverified("Dropout in eval mode hides the rounding error.", noisy.location, "training.eval")
-    errors = []
-    for dtype in _dtypes(model.settings.device):
-        try:
-            errors.append(measure(model, dtype))
-        except Crash as crash:
-            return broken(crash.finding(CLAUSE, "Give new tensors the dtype and device of the input."))
-        if errors[-1].is_excessive:
-            hint = f"At most {MULTIPLE:g} times is expected. Look for a narrowing cast, or large numbers that cancel."
-            return broken(Finding(CLAUSE, f"The error is {errors[-1]}.", hint, model.trace.downcast_at))
-    return held(f"The error is {' and '.join(map(str, errors))}, within {MULTIPLE:g} times the reference's.")
-
-
-def on_each_kernel(model: ModelCase) -> Finding | None:
-    """The fused kernels of an accelerator do not take float64, so they are held to the reference's rounding."""
-    for dtype in _dtypes(model.settings.device):
-        for kernel in KERNELS:
-            try:
-                error = measure(model, dtype, kernel)
-            except Crash as crash:
-                # Not every kernel takes every dtype and size; a crash on all of them is for the precision clause.
-                if kernel is SDPBackend.MATH or any(text in str(crash) for text in NO_KERNEL):
-                    continue
-                return crash.finding("equivalence.paths")
-            if error.is_excessive:
-                return Finding(
-                    "equivalence.paths", f"With the {kernel.name} kernel the error is {error}.", "Kernels must agree."
-                )
-    return None
-
-
-def measure(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | None = None) -> Rounding:
-    device, name = model.settings.device, str(dtype).removeprefix("torch.")
-    images = model.images(model.batch if model.is_small else 1).to(device, dtype)
-    exact = {output: tensor[: len(images)] for output, tensor in model.study(batch).outputs.items()}
+def own_error(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | None = None) -> float:
+    device, name, images = model.settings.device, str(dtype).removeprefix("torch."), _images(model, dtype)
     chosen = sdpa_kernel(kernel) if kernel else nullcontext()
     with model.running(cast(model.weights, dtype, device), f"in {name} on {device}"), torch.no_grad(), chosen:
         actual = model.call(images)
-    least = Rounding(name, _error(model.by_image(actual, len(images)), exact), torch.finfo(dtype).eps / 2)
-    if not least.is_excessive:
-        return least  # whatever the reference's error, so it need not run
-    with torch.no_grad():
-        expected = bound_outputs(
-            model.recovery.outputs, model.reference(model.weights).to(device, dtype).stages(images)
-        )
-    return Rounding(name, least.model, max(_error(expected, exact), least.reference))
+    return _error(model, model.by_image(actual, len(images)))
 
 
-def _dtypes(device: str) -> Iterator[torch.dtype]:
-    yield from (torch.float32, torch.bfloat16)
-    if device != "cpu":
-        yield torch.float16
+def error_on_kernel(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend) -> float | None:
+    """None if the kernel does not take this dtype and size, or if no kernel does."""
+    try:
+        return own_error(model, dtype, kernel)
+    except Crash as crash:
+        if kernel is SDPBackend.MATH or any(text in str(crash) for text in _NO_KERNEL):
+            return None
+        raise
 
 
-def _error(outputs: Outputs, exact: Outputs) -> float:
-    """Root mean square, which luck moves less than a maximum."""
+@torch.no_grad()
+def reference_error(model: ModelCase, dtype: torch.dtype) -> float:
+    stages = model.reference(model.weights).to(model.settings.device, dtype).stages(_images(model, dtype))
+    return _error(model, bound_outputs(model.recovery.outputs, stages))
+
+
+def _images(model: ModelCase, dtype: torch.dtype) -> Tensor:
+    return model.images(model.batch if model.is_small or model.crash_alone else 1).to(model.settings.device, dtype)
+
+
+def _error(model: ModelCase, outputs: Outputs) -> float:
+    """Against float64, as a root mean square, which luck moves less than a maximum."""
+    exact = {name: tensor[: len(outputs[name])] for name, tensor in model.study(batch).outputs.items()}
     errors = torch.stack([(outputs[name].cpu().double() - exact[name]).norm() / exact[name].norm() for name in exact])
     return float(errors.max())

@@ -6,24 +6,22 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from vitspec.measuring.by_part import FRESH, diverging_maps, replayed
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.outcome import Crash, Unverified
-from vitspec.recovery.outputs import Binding, with_head_means
-from vitspec.recovery.views import noise, relative_error
+from vitspec.recovery.outputs import with_head_means
+from vitspec.recovery.reading import Binding
+from vitspec.recovery.views import TensorView, noise, relative_error
 from vitspec.reference.assembly import AssembledViT
-from vitspec.results import TOLERANCE, AttentionMaps, StageReport
-from vitspec.tracing.graph import Trace
+from vitspec.results import TOLERANCE, AttentionMaps, Location, StageReport
 from vitspec.tracing.promotion import Float64
-from vitspec.tracing.replay import replay
 from vitspec.tracing.weights import Weights
-
-FRESH = 7919  # added to the seed
 
 
 @dataclass(frozen=True)
 class Verification:
     connected: frozenset[str]  # the tensors that get a gradient
-    pull: Tensor | None  # [H, W]: the size of the gradient at each pixel
+    input_gradient: Tensor | None  # [H, W]: the size of the gradient at each pixel
     crash: Crash | None  # in the backward pass
     stages: tuple[StageReport, ...] = ()  # empty if there is no reference to compare with
     gradients: Mapping[str, float] = field(default_factory=dict)  # the error for "the input" and for each tensor
@@ -36,20 +34,25 @@ def verification(model: ModelCase) -> Verification:
     images = model.images(model.batch, salt=2)
     directions = random_directions(model, len(images))
     outputs, gradients, crash = gradient_pass(model, weights, images, directions)
-    pulled = gradients.pop("the input", None)
-    seen = Verification(frozenset(gradients), None if pulled is None else pulled.abs().sum((0, 1)), crash)
+    of_input = gradients.pop("the input", None)
+    seen = Verification(frozenset(gradients), None if of_input is None else of_input.abs().sum((0, 1)), crash)
     if recovery.architecture is None:
-        return seen
+        return replace(seen, gradients=_against_replay(model, weights, images, directions, outputs, gradients))
     reference = model.reference(weights)
     expected, bound = _reference_pass(model, reference, images.requires_grad_(), directions)
-    stages, maps = compare_stages(model, model_stages(model, weights, images[:1].detach()), expected)
+    actual, stages, maps = replayed(model, recovery.stages.values(), weights, images[:1].detach()), [], None
+    for name, view in ((name, recovery.stages[name]) for name in expected if name in recovery.stages):
+        stages.append(
+            StageReport(name, (1, *view.shape), relative_error(actual[view], expected[name][0]), view.location)
+        )
+        maps = maps or diverging_maps(name, actual[view], expected[name][0])
     for name, binding in recovery.outputs.items():
         error = relative_error(outputs[name], bound[name])
         label = binding.stage if binding.is_readout else f"output `{name}`"
         shape = tuple(model.trace.outputs[name].tensor.shape)
         stages.append(StageReport(label, shape, error, model.trace.outputs[name].location))
     assert images.grad is not None
-    errors = {"the input": relative_error(images.grad * 0 if pulled is None else pulled, images.grad)}
+    errors = {"the input": relative_error(images.grad * 0 if of_input is None else of_input, images.grad)}
     errors |= _parameter_errors(model, reference, weights, gradients)
     return replace(seen, stages=tuple(stages), gradients=errors, maps=maps)
 
@@ -60,27 +63,43 @@ def bound_outputs(bindings: Mapping[str, Binding], stages: Mapping[str, Tensor])
     return {name: stages[binding.stage].flatten(1)[:, binding.index] for name, binding in bindings.items()}
 
 
-def model_stages(model: ModelCase, weights: Mapping[str, Tensor], image: Tensor) -> Outputs:
-    """The model's own operators, run again on other weights and one other image."""
-    trace: Trace = model.trace
-    views = model.recovery.stages
-    values = list(dict.fromkeys(value for view in views.values() for value in view.values))
-    given = {trace.image: image} | {value: weights[name] for name, value in trace.named.items()}
-    tensors = dict(zip(values, replay(values, given), strict=True))
-    return {name: view.read([tensors[value] for value in view.values]) for name, view in views.items()}
+def _against_replay(
+    model: ModelCase, weights: Weights, images: Tensor, directions: Outputs, outputs: Outputs, gradients: Outputs
+) -> dict[str, float]:
+    """Without a whole reference, the trace stands in for it: it has the verified parts, and no cut in its gradient."""
+    names = sorted(beyond_unread_cuts(model))
+    leaves = {name: weights[name].detach().requires_grad_() for name in names}
+    views = {name: TensorView.whole(model.trace.outputs[name]) for name in outputs}
+    for slot, image in enumerate(images):
+        with torch.enable_grad():
+            results = replayed(model, views.values(), weights | leaves, image[None])
+            own = {name: results[view] for name, view in views.items()}
+            if any(relative_error(own[name].detach(), outputs[name][slot]) > TOLERANCE for name in own):
+                return {}
+            if (total := _projection(own, {name: one[slot] for name, one in directions.items()})).requires_grad:
+                total.backward()
+    expected = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+    largest = max((float(one.abs().max()) for one in expected.values()), default=0) or 1
+    return {name: float((one - gradients.get(name, 0)).abs().max()) / largest for name, one in expected.items()}
 
 
-def compare_stages(
-    model: ModelCase, actual: Outputs, expected: Outputs
-) -> tuple[list[StageReport], AttentionMaps | None]:
-    reports, maps = [], None
-    for name in (name for name in expected if name in actual):
-        error = relative_error(actual[name], expected[name][0])
-        reports.append(StageReport(name, (1, *actual[name].shape), error, model.recovery.stages[name].location))
-        if maps is None and name.endswith(".maps") and error > TOLERANCE:
-            head = int((actual[name] - expected[name][0]).abs().amax((1, 2)).argmax())
-            maps = AttentionMaps(name, actual[name][head].tolist(), expected[name][0, head].tolist())
-    return reports, maps
+def beyond_unread_cuts(model: ModelCase) -> set[str]:
+    """The trainable tensors whose gradient passes through no opaque part that cuts it, as one may by design."""
+    cuts = [node.order for part in model.recovery.opaque for node in part.nodes if node.detached]
+    later = (part for part in model.recovery.parts if part.nodes and part.nodes[0].order > max(cuts, default=-1))
+    names = {name for part in later for source in part.reading.sources.values() for name in source.names}
+    return model.contents.trainable & names if cuts else model.contents.trainable
+
+
+def detached_at(model: ModelCase) -> Location | None:
+    """The line at which the gradient is cut. A row's maximum, taken off before a softmax, needs none."""
+    cut = [node for node in model.scope.nodes if node.detached and node.output.tensor.is_floating_point()]
+    harmless = {"amax", "max"}
+    cut = [
+        node for node in cut if harmless.isdisjoint({node.name, *(v.node.name for v in node.inputs if v.node)})
+    ] or cut
+    loose = (value.location for name, value in model.trace.outputs.items() if name in model.trace.detached)
+    return cut[0].location if cut else next(loose, None)
 
 
 def _reference_pass(

@@ -14,8 +14,8 @@ from vitspec.port_results import Difference
 from vitspec.porting.differences import GELUS, part_at
 from vitspec.porting.host import Host, Request
 from vitspec.porting.sides import Side
-from vitspec.recovery.facts import walk
-from vitspec.reference.architecture import ActivationSpec, Architecture, NormSpec
+from vitspec.reference.architecture import Architecture
+from vitspec.reference.parts import ActivationSpec, NormSpec, walk
 
 _MOST_TRIALS = 4  # each builds and recovers a model
 _SPELLINGS = {

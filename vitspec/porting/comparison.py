@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
-from vitspec.measuring.verification import FRESH
+from vitspec.measuring.by_part import FRESH
 from vitspec.port_results import Comparison, StageError
 from vitspec.porting.accounts import reasons
 from vitspec.porting.differences import differences, has_rounded_constants
@@ -139,6 +139,6 @@ def _coverage(ours: Run, theirs: Run) -> list[str]:
 
 
 def _deviations(a: Side, b: Side) -> tuple[str, ...]:
-    """They tell which side to mend."""
+    """They tell which side to correct."""
     first = {(side.label, finding.clause): finding for side in (a, b) for finding in reversed(side.findings)}
     return tuple(f"{label} deviates under {clause}. {finding.seen}" for (label, clause), finding in first.items())

@@ -12,7 +12,8 @@ from vitspec.porting.pairing import Pair, tail
 from vitspec.porting.sides import POSITIONS, Side
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.views import NEARLY, same
-from vitspec.reference import architecture as specs
+from vitspec.reference import parts as specs
+from vitspec.reference.architecture import Architecture
 from vitspec.results import Location
 
 
@@ -28,6 +29,7 @@ GELUS = ("gelu", "gelu_tanh", "quick_gelu")
 _SHIFTS = ("eps", "eps_outside", "unbiased")
 _TENSORS = ("gain", "layer_scale", "positions")  # and every bias
 _WORDS = {
+    "attn": "kind of attention",
     "eps": "norm eps",
     "kind": "kind of norm",
     "gain": "norm gain",
@@ -77,7 +79,7 @@ def differences(pair: Pair) -> list[Difference]:
     return [*found, *_fixed_tables(a, b), *_readouts(pair)]
 
 
-def with_shifts_undone(architecture: specs.Architecture, found: Iterable[Difference]) -> specs.Architecture:
+def with_shifts_undone(architecture: Architecture, found: Iterable[Difference]) -> Architecture:
     """B's architecture, had it A's eps and A's flavour of GELU."""
     for difference in (one for one in found if one.effect is Effect.SHIFT):
         for path in difference.paths:
@@ -95,7 +97,7 @@ def key_bias_is_idle(spec: specs.AttentionSpec) -> bool:
     return spec.key_norm is None and spec.rotary is None
 
 
-def part_at(architecture: specs.Architecture, path: str) -> Any:
+def part_at(architecture: Architecture, path: str) -> Any:
     spec: Any = architecture
     for name in path.split("."):
         spec = spec[int(name)] if name.isdigit() else getattr(spec, name)
@@ -166,25 +168,14 @@ def _in_words(value: Any) -> str:
             return "present"
         case float():
             return f"{value:.7g}"
-        case specs.ActivationSpec():
-            return value.name
         case specs.NormSpec():
             return "LayerNorm" if value.kind == "layer" else "RMSNorm"
         case specs.HeadNormSpec():
             return _in_words(value.norm)
-        case specs.PoolSpec():
-            return " joined with ".join(map(_in_words, value.parts))
-        case specs.Pooling():
-            tokens = " and ".join([*(f"token {token}" for token in value.tokens), *["patches"] * value.patches])
-            return tokens if value.how == "token" else f"{value.how} of {tokens}"
-        case specs.DenseSpec():
-            return f"linear to {value.outputs}"
-        case specs.AttentionPoolSpec():
-            return "attention pooling"
-        case specs.ResidualMlpSpec():
-            return "residual MLP"
         case specs.AverageSpec():
             return f"the average of {len(value.heads)} heads"
+        case specs.PartSpec():
+            return value.words()
         case (int(), *_):
             return "x".join(map(str, value))
         case tuple():

@@ -16,10 +16,11 @@ from vitspec.measuring.case import ModelCase, Outputs, first_trace
 from vitspec.outcome import Crash, Unverified
 from vitspec.porting import checkpoints
 from vitspec.porting.checkpoints import State
-from vitspec.recovery.outputs import Binding
+from vitspec.recovery.reading import Binding
 from vitspec.recovery.sources import WeightMap
 from vitspec.reference.architecture import Architecture
 from vitspec.results import Finding, Location
+from vitspec.rules import load_rules
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.trust import check_tracing
 from vitspec.tracing.weights import Weights, cast
@@ -123,7 +124,7 @@ class Host:
         return self.case.images(count, salt)
 
     def run(self, weights: Weights, images: Tensor) -> Outputs:
-        """In float64. Not calmed: a dropout that is left on in eval mode must show."""
+        """In float64. A dropout that is left on in eval mode must show."""
         case = self.case
         try:
             running = case.running(cast(weights, torch.float64), f"on a batch of {len(images)}")
@@ -135,7 +136,7 @@ class Host:
             ) from None
 
     def _recovered(self) -> Recovered:
-        traced = ModelCase(self.case.built, self.case.settings, self.case.seed)
+        traced = ModelCase(self.case.built, self.case.settings, self.case.seed, rules=load_rules())
         opening = f"The architecture of {self.label} ({self.request.name}) was not recovered."
         try:
             with traced.threads():
@@ -144,12 +145,16 @@ class Host:
         except Crash as crash:
             raise Unrecovered(f"{opening} {crash}{line_of(crash.location)}") from None
         except Unverified as unverified:
-            faults = traced.recovery.findings if unverified.outcome.because not in (None, "shape.output") else ()
-            told = [f"{one.clause}: {one.seen} {one.expected}{line_of(one.location)}" for one in faults[:1]]
+            faults = traced.deviations if unverified.outcome.because not in (None, "shape.output") else ()
+            told = [
+                f"{one.clause}: {one.seen} {one.expected}{line_of(one.location)}"
+                for one in faults
+                if one.clause == unverified.outcome.because
+            ][:1]
             raise Unrecovered(
                 " ".join([opening, *(told or [f"{unverified}{line_of(unverified.outcome.location)}"])])
             ) from None
-        return Recovered(architecture, recovery.weights, recovery.sites, recovery.outputs, recovery.findings)
+        return Recovered(architecture, recovery.weights, recovery.sites, recovery.outputs, tuple(traced.deviations))
 
 
 def line_of(location: Location | None) -> str:

@@ -12,10 +12,8 @@ from vitspec.port_results import StageError
 from vitspec.porting.host import Host, Unrecovered
 from vitspec.porting.sides import Side
 from vitspec.recovery.outputs import with_head_means
-from vitspec.recovery.rebuilding import build_empty, load_weights
+from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.views import relative_error
-from vitspec.reference.architecture import ActivationSpec, PoolSpec
-from vitspec.reference.variants import Activation, Pool
 from vitspec.tracing.weights import cast
 from vitspec.workers.memory import leaving_no_waste
 
@@ -75,7 +73,7 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 def _reference_stages(side: Side, images: Tensor) -> Stages:
     weights = cast(side.weights, torch.float64)
     with torch.no_grad(), suitable_threads(side.is_small):
-        stages = load_weights(build_empty(side.architecture), side.roles, weights).stages(images[:1])
+        stages = build_reference(side.architecture, side.roles, weights).stages(images[:1])
     return with_head_means(stages, side.outputs)
 
 
@@ -95,7 +93,5 @@ def _finished(side: Side, stages: Stages) -> Stages:
     finished, whole = dict(stages), side.architecture
     for stage, steps in side.tails.items():
         for step in steps:
-            assert isinstance(step, PoolSpec | ActivationSpec)
-            layer = Pool(step, whole.prefix_tokens, whole.tokens) if isinstance(step, PoolSpec) else Activation(step)
-            finished[stage] = layer(finished[stage])
+            finished[stage] = step.build(whole.stream)(finished[stage])
     return finished

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from vitspec.porting.sides import Side
-from vitspec.reference.architecture import ActivationSpec, PoolSpec, StepSpec
+from vitspec.reference.parts import ActivationSpec, PoolSpec, Steps
 
 Entry = TypeVar("Entry")
-Steps = tuple[StepSpec, ...]
 
 _NUMBERED = re.compile(r"(readouts|outputs)\.(\d+)(.*)")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitspec.porting.host import Contents, Host, Recovered, Request
 from vitspec.recovery.sources import Piece
-from vitspec.reference.architecture import StepSpec
+from vitspec.reference.parts import Steps
 from vitspec.tracing.weights import Weights
 from vitspec.workers.hosting import Worker, hosted
 
@@ -31,7 +31,7 @@ class Opened(Contents):
 
 @dataclass(frozen=True, eq=False)
 class Side(Opened, Recovered):
-    tails: Mapping[str, tuple[StepSpec, ...]]  # by stage: the last steps that only the other side takes
+    tails: Mapping[str, Steps]  # by stage: the last steps that only the other side takes
 
     def read(self, role: str, weights: Weights | None = None) -> Tensor:
         """One tensor of the reference, in float64. It may be a view of the weights."""

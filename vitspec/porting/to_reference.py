@@ -9,17 +9,17 @@ from vitspec.porting.checkpoints import usual_dtype
 from vitspec.porting.host import Request, line_of
 from vitspec.porting.measuring import images_for, run
 from vitspec.porting.sides import Side, open_model, quiet, recovered
-from vitspec.recovery.rebuilding import build_empty, load_weights
+from vitspec.recovery.rebuilding import build_reference
 from vitspec.reference.assembly import AssembledViT
 from vitspec.results import TOLERANCE
 from vitspec.tracing.weights import cast
 
 
-def build_reference(request: Request, dtype: torch.dtype | None = None) -> AssembledViT:
+def verified_reference(request: Request, dtype: torch.dtype | None = None) -> AssembledViT:
     with open_model(request, "the model", quiet) as opened:
         side = recovered(opened, quiet)
         _check_verified(side)
-    reference = load_weights(build_empty(side.architecture), side.roles, cast(side.weights, torch.float64))
+    reference = build_reference(side.architecture, side.roles, cast(side.weights, torch.float64))
     dtype = dtype or usual_dtype(side.weights.values())
     for role, tensor in reference.state_dict(keep_vars=True).items():
         # Always a copy, since a role may be a view of the model's own tensor.
@@ -34,7 +34,7 @@ def _check_verified(side: Side) -> None:
     for finding in side.findings:
         if CLAUSES[finding.clause].must and finding.clause not in waivers:
             raise VitspecError(
-                f"{name} deviates under {finding.clause}. {finding.seen} Mend it, or take the deviation into the "
+                f"{name} deviates under {finding.clause}. {finding.seen} Correct it, or take the deviation into the "
                 f'reference with waive={{"{finding.clause}": "the reason"}}.{line_of(finding.location)}'
             )
     if (error := run(side, images_for(side)).reference_error) > TOLERANCE:

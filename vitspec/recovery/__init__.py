@@ -1,1 +1,1 @@
-"""From a trace to an architecture, a weight map and findings."""
+"""From a trace to a sequence of parts, each with what was measured of it and where its weights lie."""

@@ -1,26 +1,16 @@
 """An architecture in words: as flat facts, as a list of variants, and as one line."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
+from vitspec.recovery.part import Part
 from vitspec.recovery.sources import WeightMap
-from vitspec.reference import architecture as specs
+from vitspec.reference import parts as specs
+from vitspec.reference.architecture import Architecture
+from vitspec.reference.parts.base import chosen
 from vitspec.results import Facts, Location
 
-_STEPS = {
-    specs.NormSpec: "norm",
-    specs.ActivationSpec: "activation",
-    specs.PoolSpec: "pooling",
-    specs.DenseSpec: "linear",
-    specs.AttentionPoolSpec: "attention pooling",
-    specs.ScorePoolSpec: "pooling by a learned score",
-    specs.ResidualMlpSpec: "residual MLP",
-    specs.AverageSpec: "average",
-}
-_ACTIVATIONS = {"gelu_tanh": "tanh GELU", "quick_gelu": "quick GELU", "relu": "ReLU", "silu": "SiLU", "gelu": "GELU"}
-_GATES = {"silu": "SwiGLU", "gelu": "GEGLU"}
-_USUAL_EPS = 1e-6
 # Format 1 writes these fields at their defaults too. Any other is left out there, so that it changes no model's facts.
 _ALWAYS_WRITTEN = """
     gain bias unbiased eps_outside pixel_affine norm_before norm_after query_bias key_bias value_bias query_norm
@@ -30,18 +20,35 @@ _ALWAYS_WRITTEN = """
 _DIGITS = 6  # finer differences come from constants made in float32
 
 
-def flatten(architecture: specs.Architecture) -> Facts:
+def flatten(architecture: Architecture) -> Facts:
     """`norm_eps` and `activation` repeat the first block's, for a quick look."""
     first = architecture.blocks[0]
-    norms = [spec for spec in walk(architecture.blocks) if isinstance(spec, specs.NormSpec)]
+    norms = [spec for spec in specs.walk(architecture.blocks) if isinstance(spec, specs.NormSpec)]
     norm = first.attn_residual.norm or next(iter(norms), None)
     summary: Facts = {"depth": len(architecture.blocks), "activation": first.mlp.activation.name}
     return {**summary, **({"norm_eps": norm.eps} if norm else {}), **dict(_flat("", architecture))}
 
 
-def default_facts(architecture: specs.Architecture) -> Facts:
+def default_facts(architecture: Architecture) -> Facts:
     """What each key of this architecture stands for in a lock that lacks it."""
     return dict(_flat("", architecture, defaults=True))
+
+
+def part_facts(parts: Iterable[Part], defaults: bool = False) -> Facts:
+    """For a model that is not read whole: the facts of its parts, under the keys that they have in one that is."""
+    facts: dict[str, Any] = {}
+    for part in parts:
+        match part.spec:
+            case specs.BranchSpec(name, body, residual):
+                entries: Mapping[str, object] = {part.name: body, f"{part.role}.{name}_residual": residual}
+            case specs.ChainSpec(steps):
+                entries = {part.role: steps}
+            case specs.PatchEmbedSpec() | specs.TokenSpec():
+                entries = {"": part.spec}
+            case _:
+                entries = {part.role: part.spec} if part.spec else {}
+        facts |= {key: fact for path, item in entries.items() for key, fact in _flat(path, item, defaults)}
+    return facts
 
 
 def site_of(key: str, sites: Mapping[str, Location]) -> Location | None:
@@ -58,34 +65,39 @@ def site_of(key: str, sites: Mapping[str, Location]) -> Location | None:
     return next((sites[name] for n in range(len(parts), 0, -1) if (name := ".".join(parts[:n])) in sites), None)
 
 
-def walk(spec: Any) -> Iterator[Any]:
-    if is_dataclass(spec):
-        yield spec
-    for inner in spec if isinstance(spec, tuple) else vars(spec).values() if is_dataclass(spec) else ():
-        yield from walk(inner)
-
-
-def headline(architecture: specs.Architecture) -> str:
-    block = architecture.blocks[0]
+def headline(architecture: Architecture) -> str:
+    block, readout = architecture.blocks[0], specs.ChainSpec(architecture.readouts[0]).words()
     image, patch = ("x".join(map(str, size)) for size in (architecture.image_size, architecture.patch_size))
     return (
         f"{architecture.channels}x{image} images, {patch} patches, {architecture.tokens} tokens of width "
         f"{architecture.width}, {len(architecture.blocks)} blocks of {block.attn.heads}x{block.attn.head_size} "
-        f"attention and MLP {block.mlp.hidden}, then {_chain(architecture.readouts[0]) or 'the tokens as they are'}"
+        f"attention and MLP {block.mlp.hidden}, then {readout or 'the tokens as they are'}"
     )
 
 
-def variants(architecture: specs.Architecture, roles: WeightMap, class_token_last: bool) -> tuple[str, ...]:
+def variants(architecture: Architecture, roles: WeightMap, class_token_last: bool) -> tuple[str, ...]:
     """Each choice in which the model differs from the plain reference."""
     names = [*_embedding_variants(architecture, roles, class_token_last)]
-    for spec in walk(architecture):
-        names += _part_variants(spec, architecture)
+    for spec in specs.walk(architecture):
+        names += spec.variants(architecture.stream)
     if len(set(architecture.blocks)) > 1:
         names.append("options that differ from block to block")
     gains = (source for role, source in roles.items() if "norm" in role or "readouts" in role)
     if any(source.pieces and source.fixed is not None and (source.fixed == 1).all() for source in gains):
         names.append("gain stored as 1+g")
     return tuple(dict.fromkeys([*names, *_readout_variants(architecture)]))
+
+
+def part_variants(parts: Iterable[Part]) -> tuple[str, ...]:
+    """The same for a model that is not read whole, as far as the parts show them one by one."""
+    names = (
+        name
+        for part in parts
+        if part.start
+        for spec in specs.walk(part.spec)
+        for name in spec.variants(part.start.stream)
+    )
+    return tuple(dict.fromkeys(names))
 
 
 def role_in_words(role: str) -> str:
@@ -120,10 +132,8 @@ def _flat(path: str, item: Any, defaults: bool = False) -> Iterator[tuple[str, A
     elif defaults:
         for number, inner in enumerate(item) if isinstance(item, tuple) else ():
             yield from _flat(under(number), inner, defaults)
-    elif isinstance(item, specs.ActivationSpec):
-        yield path, item.name
-    elif isinstance(item, specs.PoolSpec):
-        yield path, _pooling(item)
+    elif isinstance(item, specs.ActivationSpec | specs.PoolSpec):
+        yield path, item.words()
     elif is_dataclass(item):
         for one in fields(item):
             key, value = one.metadata.get("key", one.name), getattr(item, one.name)
@@ -133,8 +143,8 @@ def _flat(path: str, item: Any, defaults: bool = False) -> Iterator[tuple[str, A
         yield path, "x".join(map(str, item))
     elif isinstance(item, tuple):
         for number, inner in enumerate(item):
-            if type(inner) in _STEPS:
-                yield f"{under(number)}.step", _STEPS[type(inner)]
+            if isinstance(inner, specs.PartSpec) and inner.step:
+                yield f"{under(number)}.step", inner.step
             yield from _flat(
                 f"{under(number)}.is" if isinstance(inner, specs.ActivationSpec | specs.PoolSpec) else under(number),
                 inner,
@@ -143,42 +153,14 @@ def _flat(path: str, item: Any, defaults: bool = False) -> Iterator[tuple[str, A
         yield path, "none" if item is None else float(f"{item:.{_DIGITS}g}") if isinstance(item, float) else item
 
 
-def _pooling(spec: specs.PoolSpec) -> str:
-    def words(part: specs.Pooling) -> str:
-        tokens = [f"token {token}" for token in part.tokens]
-        return (
-            tokens[0]
-            if part.how == "token"
-            else f"{part.how} of {' and '.join([*tokens, *['patches'] * part.patches])}"
-        )
-
-    return " joined with ".join(map(words, spec.parts))
-
-
-def _chain(steps: tuple[specs.StepSpec, ...]) -> str:
-    def words(step: specs.StepSpec) -> str:
-        if isinstance(step, specs.AverageSpec):
-            return f"the average of {' and '.join(f'({_chain(head)})' for head in step.heads)}"
-        if isinstance(step, specs.DenseSpec):
-            return f"linear to {step.outputs}"
-        if isinstance(step, specs.PoolSpec):
-            return _pooling(step)
-        return step.name if isinstance(step, specs.ActivationSpec) else _STEPS[type(step)]
-
-    return ", ".join(map(words, steps))
-
-
-def _chosen(options: Mapping[str, object]) -> list[str]:
-    return [name for name, holds in options.items() if holds]
-
-
-def _embedding_variants(whole: specs.Architecture, roles: WeightMap, class_token_last: bool) -> list[str]:
+def _embedding_variants(whole: Architecture, roles: WeightMap, class_token_last: bool) -> list[str]:
     patches, prefix = whole.patch_embed, whole.prefix_tokens
     table = roles["token_embed.positions"][:prefix]
-    steps = [spec for spec in walk(whole.readouts) if isinstance(spec, specs.Pooling) and spec.how == "token"]
+    pools = (spec for spec in specs.walk(whole.readouts) if isinstance(spec, specs.PoolSpec))
+    steps = [part for pool in pools for part in pool.parts if part.how == "token"]
     distilled = {0, 1} <= {token for spec in steps for token in spec.tokens}
     extra = prefix - 1 - distilled
-    return _chosen(
+    return chosen(
         {
             "no patch bias": not patches.bias,
             "pixel scaling on entry": patches.pixel_affine,
@@ -200,61 +182,16 @@ def _embedding_variants(whole: specs.Architecture, roles: WeightMap, class_token
     )
 
 
-def _part_variants(spec: object, whole: specs.Architecture) -> list[str]:
-    match spec:
-        case specs.NormSpec():
-            return _chosen(
-                {
-                    f"eps {spec.eps:.3g}": spec.eps != _USUAL_EPS,
-                    "RMSNorm": spec.kind == "rms",
-                    "eps added to the root mean square": spec.kind == "rms" and spec.eps_outside,
-                    "norm without an affine part": not spec.gain and not spec.bias,
-                    "norm without a bias": spec.gain and not spec.bias and spec.kind == "layer",
-                }
-            )
-        case specs.AttentionSpec():
-            biased = [
-                name for name, has in zip("qkv", (spec.query_bias, spec.key_bias, spec.value_bias), strict=True) if has
-            ]
-            normed = [name for name, has in zip("qk", (spec.query_norm, spec.key_norm), strict=True) if has]
-            return _chosen(
-                {
-                    f"bias on {' and '.join(biased)} only" if biased else "no qkv bias": len(biased) < 3,
-                    f"{''.join(normed)}-norm": normed,
-                    f"2-D rotary positions ({spec.rotary})": spec.rotary,
-                    "relative position bias": spec.relative_bias,
-                    "norm inside attention": spec.inner_norm,
-                    "heads x d differs from the width": spec.heads * spec.head_size != whole.width,
-                    "no output projection": not spec.projection,
-                    "no bias on the attention output": spec.projection and not spec.projection_bias,
-                    "one head": spec.heads == 1,
-                }
-            )
-        case specs.MlpSpec():
-            name = _ACTIVATIONS.get(spec.activation.name, spec.activation.name)
-            return _chosen(
-                {
-                    name: not spec.gated and spec.activation.name not in ("gelu", "identity"),
-                    _GATES.get(spec.activation.name, f"MLP gated by {name}"): spec.gated,
-                    "norm inside the MLP": spec.inner_norm,
-                    "MLP without biases": not (spec.first_bias and spec.second_bias),
-                }
-            )
-        case specs.ResidualSpec():
-            return _chosen({"LayerScale": spec.layer_scale, "post-norm": spec.placement == "post"})
-    return []
-
-
-def _readout_variants(whole: specs.Architecture) -> list[str]:
+def _readout_variants(whole: Architecture) -> list[str]:
     main = whole.readouts[0]
     steps = main[0].heads[0] if main and isinstance(main[0], specs.AverageSpec) else main
     kinds = [type(step) for step in steps]
     pools = [number for number, kind in enumerate(kinds) if issubclass(kind, specs.AnyPoolSpec)]
     dense = [step for step in steps if isinstance(step, specs.DenseSpec)]
     poolings = [step for step in steps if isinstance(step, specs.PoolSpec)]
-    return _chosen(
+    return chosen(
         {
-            **{f"pooling: {_pooling(step)}": step.parts != (specs.Pooling("token", (0,)),) for step in poolings},
+            **{f"pooling: {step.words()}": step.parts != (specs.Pooling("token", (0,)),) for step in poolings},
             "attention pooling": specs.AttentionPoolSpec in kinds,
             "pooling by a learned score": specs.ScorePoolSpec in kinds,
             "norm after pooling": pools and specs.NormSpec in kinds[pools[0] :],

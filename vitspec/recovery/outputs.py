@@ -1,31 +1,21 @@
-"""Bind each of a model's outputs to a stage of the reference, and judge the main one."""
+"""Tell a model's main output from the others, and bind each of those to a stage of the reference."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from vitspec.recovery.blocks import BlockWalk
-from vitspec.recovery.norms import is_identity
-from vitspec.recovery.reading import Reading, Unrecognised
-from vitspec.recovery.readout import Readout, bind, read_readout
+from vitspec.recovery.fitting.chain import bind
+from vitspec.recovery.fitting.norms import is_identity
+from vitspec.recovery.measurements import Softmax
+from vitspec.recovery.opaque import Skip
+from vitspec.recovery.part import READOUT, UNKNOWN, Part
+from vitspec.recovery.parts.readout import read_output
+from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
+from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import Segment, TensorView, noise, same
-from vitspec.reference import architecture as specs
-from vitspec.tracing.graph import Kind, Trace, Value, between
+from vitspec.tracing.graph import Kind, Trace, Value, ancestors, between
 
 HEAD_MEAN = ".mean"  # after the name of a stage of attention maps: their mean over the heads
-
-
-@dataclass(frozen=True, eq=False)
-class Binding:
-    """One of the model's outputs, as elements of a stage of the reference."""
-
-    stage: str
-    index: Tensor  # shaped like the output for one image
-
-    @property
-    def is_readout(self) -> bool:
-        return self.stage.startswith("outputs.")
 
 
 def with_head_means(stages: Mapping[str, Tensor], bindings: Mapping[str, Binding]) -> dict[str, Tensor]:
@@ -42,28 +32,44 @@ def main_output(trace: Trace) -> str | None:
     return min(outputs, key=lambda name: (-outputs[name].level, outputs[name].tensor.numel()), default=None)
 
 
-def read_outputs(
-    reading: Reading, main: str, stream: TensorView, prefix: int
-) -> tuple[list[Readout], dict[str, Binding]]:
-    readouts: list[Readout] = []
-    outputs: dict[str, Binding] = {}
-    for name, value in sorted(reading.trace.outputs.items(), key=lambda item: item[0] != main):
-        if not value.varying or not value.tensor.is_floating_point():
+def read_other_outputs(spine: Spine, main: str, parts: Sequence[Part], skips: list[Skip]) -> list[Part]:
+    """The further readouts. What else an output needs, and that is not known, is added to `skips`."""
+    last = next((part.start for part in parts if part.kind == READOUT), None)
+    unread = {node for skip in skips for node in skip.nodes}
+    read = {node for part in parts for node in part.nodes}
+    readouts: list[Part] = []
+    for name, value in sorted(spine.trace.outputs.items(), key=lambda item: item[0] != main):
+        if not (value.varying and value.tensor.is_floating_point()) or any(name in p.reading.outputs for p in parts):
             continue
-        if name != main and (binding := _as_stage(reading, value)):
-            outputs[name] = binding
-        elif value in stream.values or between(stream.values, [value]):
-            readouts.append(read_readout(reading, f"readouts.{len(readouts)}", stream, prefix, value))
-            outputs[name] = Binding(f"outputs.{len(readouts) - 1}", readouts[-1].index)
-        else:
-            raise Unrecognised(
-                f"an output, `{name}`, that is neither a known stage nor read from the last block", value.location
-            )
-    return readouts, outputs
+        reading, kind = Reading(spine, len(parts) + len(skips)), UNKNOWN
+        problem = Unrecognised(f"an output, `{name}`, that is no known stage or readout", value.location)
+        try:
+            if name != main and (found := _as_stage(parts, value)):
+                found[0].reading.outputs[name] = found[1]
+                continue
+            if name != main and last and (value in last.view.values or between(last.view.values, [value])):
+                readouts.append(read_output(reading, len(readouts) + 1, last, name))
+                continue
+        except Violation as violation:
+            problem, kind = (violation, READOUT) if last and last.has_prefix else (violation.as_unknown(), UNKNOWN)
+        except Unrecognised as unknown:
+            problem = unknown
+        own = [node for node in ancestors([value]) if node.output.varying and node not in read and node not in unread]
+        if own or (value.node and value.node not in unread):
+            nodes = own or [node for node in [value.node] if node]
+            reading = reading if kind == READOUT else Reading(spine, reading.stage)
+            skips.append(Skip(nodes, len(parts) + len(readouts), reading, kind, problem))
+            unread.update(nodes)
+    return readouts
 
 
-def _as_stage(reading: Reading, output: Value) -> Binding | None:
+def _as_stage(parts: Sequence[Part], output: Value) -> tuple[Part, Binding] | None:
     """Hidden states and attention maps."""
+    found = ((part, _as_own_stage(part.reading, output)) for part in reversed(parts))
+    return next(((part, binding) for part, binding in found if binding), None)
+
+
+def _as_own_stage(reading: Reading, output: Value) -> Binding | None:
     for name, view in reversed(reading.stages.items()):
         if view.index.numel() != output.tensor.numel() or view.values[0].level != output.level:
             continue
@@ -80,44 +86,12 @@ def _as_stage(reading: Reading, output: Value) -> Binding | None:
 
 def _as_mean_of_heads(reading: Reading, output: Value) -> Binding | None:
     """Attention maps as nn.MultiheadAttention returns them by default."""
-    for part, (scores, weights, _) in reading.softmaxes.items():
-        if f"{part}.maps" in reading.stages and scores.values[0].level == output.level:
-            probe = noise(scores.shape)
-            expected, order = Segment(scores, weights)(probe).mean(dim=0).flatten().sort()
-            actual, places = Segment(scores, TensorView.whole(output))(probe).flatten().sort()
+    softmaxes = (one.segment for one in reading.measurements if isinstance(one, Softmax))
+    for name, segment in zip((name for name in reading.stages if name.endswith(".maps")), softmaxes, strict=False):
+        if segment.start.values[0].level == output.level:
+            probe = noise(segment.start.shape)
+            expected, order = segment(probe).mean(dim=0).flatten().sort()
+            actual, places = Segment(segment.start, TensorView.whole(output))(probe).flatten().sort()
             if same(actual, expected):
-                return Binding(f"{part}.maps{HEAD_MEAN}", order[places.argsort()].view(output.tensor.shape))
+                return Binding(f"{name}{HEAD_MEAN}", order[places.argsort()].view(output.tensor.shape))
     return None
-
-
-def judge_main(reading: Reading, readout: Readout, outputs: int, blocks: BlockWalk) -> None:
-    steps, part = readout.steps, "readouts.0"
-    if steps and isinstance(steps[0], specs.AverageSpec):
-        steps, part = steps[0].heads[0], "readouts.0.0.heads.0"
-    dense = [number for number, step in enumerate(steps) if isinstance(step, specs.DenseSpec)]
-    end = reading.sites.get(f"{part}.{len(steps) - 1}") or blocks.stream.location
-    last = blocks.blocks[-1]
-    post_norm = last is not None and last.mlp_residual.placement == "post"
-    if not post_norm and not any(isinstance(step, specs.NormSpec) for step in steps[: dense[0] if dense else None]):
-        location = reading.sites.get(f"{part}.{dense[0]}") if dense else end
-        seen = "No norm stands between the last block and the head."
-        reading.find("structure.final-norm", seen, "Nothing else bounds a pre-norm stream. Add a LayerNorm.", location)
-    tail = steps[dense[-1] + 1 :] if dense else steps
-    for step in tail:
-        if isinstance(step, specs.NormSpec) and dense:
-            raise Unrecognised("a norm after the last linear layer", end)
-        if not isinstance(step, specs.ActivationSpec) or (
-            step.name == "log_softmax" and step is tail[-1] and len(tail) == 1
-        ):
-            continue
-        # A linear layer and tanh at the model's width is BERT's pooler, which gives features.
-        if step.name == "tanh" and dense and (outputs > 1 or readout.index.numel() == blocks.stream.shape[1]):
-            continue
-        what = "probabilities" if step.name == "softmax" else f"logits that have gone through {step.name}"
-        hint = "Return the logits: cross-entropy applies its own softmax."
-        reading.find(
-            "structure.readout",
-            f"The model returns {what}.",
-            hint,
-            reading.sites.get(f"{part}.{steps.index(step, dense[-1] if dense else 0)}"),
-        )

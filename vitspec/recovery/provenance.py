@@ -1,6 +1,6 @@
 """Trace elements of a value back to the model's own tensors."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -96,6 +96,16 @@ def linear_terms(node: Node) -> list[tuple[Value | float, float]]:
     if node.name == "div" and not node.kwargs.get("rounding_mode") and (divisor := scalar(args[1])):
         return [(args[0], 1 / divisor)]
     return []
+
+
+def has_table(nodes: Sequence[Node]) -> bool:
+    """Whether something other than a product uses a constant that could differ from token to token."""
+    constants = (value for node in nodes if node.kind is not Kind.PRODUCT for value in node.inputs if not value.varying)
+    return any(sum(side > 1 for side in value.tensor.shape) > 1 for value in constants)
+
+
+def is_additive(node: Node) -> bool:
+    return node.kind is Kind.MOVE or bool(linear_terms(node))
 
 
 def _moved_from(node: Node, value: Value, at: Tensor) -> tuple[list[tuple[Value, Tensor]], Tensor | None]:

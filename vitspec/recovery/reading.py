@@ -1,72 +1,91 @@
-"""What the walk through a trace has learnt so far, and the ways in which it can stop."""
+"""What one attempt at one part has learnt, and the two ways in which it can stop."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from vitspec.recovery.measurements import Measurement
 from vitspec.recovery.sources import Source
+from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView
 from vitspec.results import Finding, Location
-from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
-from vitspec.tracing.replay import widest
+from vitspec.tracing.graph import Value
 
 
 class Unrecognised(Exception):
-    """This stage is not recognised. Findings made elsewhere stand."""
+    """A stretch of the model is nothing that the specification knows. That is no fault."""
 
     def __init__(self, reason: str, location: Location | None) -> None:
         super().__init__(reason)
         self.reason, self.location = reason, location
 
 
-class Outside(Unrecognised):
-    """The model follows a design that the specification does not describe, so no finding about it is safe."""
-
-
 class Violation(Unrecognised):
-    """A counterexample that the reference cannot express."""
+    """A measured counterexample that no spec can express."""
 
     def __init__(self, clause: str, seen: str, expected: str, location: Location | None) -> None:
         super().__init__(seen, location)
         self.clause, self.expected = clause, expected
 
+    def as_unknown(self) -> Unrecognised:
+        """For where it is not sure that the stretch was meant to be this part."""
+        return Unrecognised(f"a design in which {self.reason[0].lower()}{self.reason[1:].rstrip('.')}", self.location)
 
-@dataclass(frozen=True)
-class Gap:
-    """Where the thread was lost."""
 
-    reason: str
-    location: Location | None
-    clause: str | None = None  # the clause whose finding explains it
-    outside: bool = False
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """One of the model's outputs, as elements of a stage of the reference."""
+
+    stage: str
+    index: Tensor  # shaped like the output for one image
+
+    @property
+    def is_readout(self) -> bool:
+        return self.stage.startswith("outputs.")
 
 
 class Reading:
-    def __init__(self, trace: Trace, main: Value) -> None:
-        self.trace = trace
-        self.weights = {name: widest(value.tensor) for name, value in trace.named.items()}
-        self.scope = Scope([main])
-        self.levels: dict[int, list[Node]] = {}
-        for node in self.scope.nodes:
-            if node.kind is Kind.PRODUCT and node.output.varying:
-                self.levels.setdefault(node.output.level, []).append(node)
-        self.stage = 0.0
-        self.findings: list[Finding] = []
-        self.gaps: list[Gap] = []
-        self.sources: dict[str, Source] = {}
-        self.sites: dict[str, Location] = {}
-        self.stages: dict[str, TensorView] = {}
-        self.softmaxes: dict[str, tuple[TensorView, TensorView, float]] = {}  # scores, weights and the factor between
-        self.remove_positions: dict[
-            Value, Callable[[Tensor], Tensor]
-        ] = {}  # edits that take positions out of attention
-        self._indices: list[Tensor] = []
+    """Each attempt has its own, so one that fails leaves nothing behind."""
 
-    def find(self, clause: str, seen: str, expected: str, location: Location | None) -> None:
-        self.findings.append(Finding(clause, seen, expected, location, self.stage))
+    def __init__(self, spine: Spine, stage: float) -> None:
+        self.spine, self.trace, self.weights, self.stage = spine, spine.trace, spine.weights, stage
+        self.measurements: list[Measurement] = []
+        self.problems: list[Unrecognised] = []
+        self.unread: dict[type[Measurement], Unrecognised] = {}  # what the part may hold, and why it was not measured
+        self.sources: dict[str, Source] = {}  # by the name of the reference's tensor
+        self.sites: dict[str, Location] = {}  # by the name of the reference's module
+        self.stages: dict[str, TensorView] = {}
+        self.outputs: dict[str, Binding] = {}
+        self.remove_positions: dict[Value, Callable[[Tensor], Tensor]] = {}  # edits that take them out of attention
+
+    @property
+    def violations(self) -> list[Finding]:
+        found = (one for one in self.problems if isinstance(one, Violation))
+        return [Finding(one.clause, one.reason, one.expected, one.location, self.stage) for one in found]
+
+    def measure(self, measurement: Measurement) -> None:
+        self.measurements.append(replace(measurement, stage=self.stage))
+
+    def has(self, kind: type[Measurement]) -> bool:
+        return any(isinstance(one, kind) for one in self.measurements)
+
+    def give_up(self, problem: Unrecognised, *kinds: type[Measurement]) -> None:
+        self.problems.append(problem.with_traceback(None))
+        self.unread |= {kind: problem for kind in kinds}
+
+    @contextmanager
+    def attempt(self, *kinds: type[Measurement]) -> Iterator[None]:
+        """Go on after a step that cannot be read. It would have measured `kinds`."""
+        before = len(self.measurements)
+        try:
+            yield
+        except Unrecognised as problem:
+            if not isinstance(problem, Violation):
+                del self.measurements[before:]
+            self.give_up(problem, *kinds)
 
     def assign(self, part: str, location: Location | None, **sources: Source | None) -> None:
         """Record the line of one part of the reference, and the sources of its tensors."""
@@ -76,9 +95,9 @@ class Reading:
 
     def interned(self, view: TensorView) -> TensorView:
         """Blocks lay out their attention alike, and with many tokens each such index takes as much as the maps."""
-        index = next((other for other in self._indices if torch.equal(other, view.index)), None)
+        index = next((other for other in self.spine.indices if torch.equal(other, view.index)), None)
         if index is None:
-            self._indices.append(index := view.index)
+            self.spine.indices.append(index := view.index)
         return TensorView(view.values, index)
 
     def is_learned(self, source: Source) -> bool:
@@ -87,15 +106,3 @@ class Reading:
     def is_nothing(self, source: Source) -> bool:
         """Zeros that stand in for an absent bias or table."""
         return not self.is_learned(source) and not source.read(self.weights).any()
-
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Note a stage that cannot be read, and go on to the next."""
-        try:
-            yield
-        except Outside:
-            raise
-        except Unrecognised as lost:
-            if isinstance(lost, Violation):
-                self.find(lost.clause, lost.reason, lost.expected, lost.location)
-            self.gaps.append(Gap(lost.reason, lost.location, lost.clause if isinstance(lost, Violation) else None))

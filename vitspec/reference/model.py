@@ -1,7 +1,7 @@
 """The plain Vision Transformer."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -96,18 +96,9 @@ class ViT(nn.Module):
             self(images)
         return seen
 
-    @contextmanager
-    def watch(self) -> Iterator[dict[str, Tensor]]:
+    def watch(self) -> AbstractContextManager[dict[str, Tensor]]:
         """Collect the stages of any forward pass made inside. Attention takes the explicit path meanwhile."""
-        seen: dict[str, Tensor] = {}
-        with ExitStack() as undo:
-            for name, module in self.named_modules():
-                if isinstance(module, Stage):
-                    undo.enter_context(module.register_forward_hook(partial(_keep, seen, name)))
-                if isinstance(module, Attention):
-                    undo.callback(setattr, module, "fused", module.fused)
-                    module.fused = False
-            yield seen
+        return watching(self)
 
     def _initialise(self) -> None:
         for parameter in self.token_embed.parameters():
@@ -117,6 +108,20 @@ class ViT(nn.Module):
                 nn.init.normal_(module.weight, std=INITIAL_STD)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
+
+
+@contextmanager
+def watching(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """`ViT.watch`, for any module that is made of the reference's layers."""
+    seen: dict[str, Tensor] = {}
+    with ExitStack() as undo:
+        for name, module in model.named_modules():
+            if isinstance(module, Stage):
+                undo.enter_context(module.register_forward_hook(partial(_keep, seen, name)))
+            if isinstance(module, Attention):
+                undo.callback(setattr, module, "fused", module.fused)
+                module.fused = False
+        yield seen
 
 
 def _keep(seen: dict[str, Tensor], name: str, _stage: nn.Module, _inputs: object, tensor: Tensor) -> None:

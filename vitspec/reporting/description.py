@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -11,9 +10,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vitspec.reporting.facts import by_part, fold_roles
-from vitspec.reporting.narrative import error_text, overview, shape_text
+from vitspec.reporting.narrative import error_text, file_line, overview, shape_text
 from vitspec.reporting.terminal import captioned, plain, render, told
-from vitspec.results import Facts, Location, Result
+from vitspec.results import Facts, PartReport, Result
 
 _NOTEBOOK_WIDTH = 110
 
@@ -27,8 +26,13 @@ class Description:
         """The recovered architecture as flat facts; empty if it was not recovered."""
         return self.result.summary.architecture
 
+    @property
+    def parts(self) -> tuple[PartReport, ...]:
+        """Each has a `name`, `kind`, `status`, `module` and `location`."""
+        return self.result.summary.parts
+
     def __rich__(self) -> RenderableType:
-        return Group(*self._parts())
+        return Group(*self._sections())
 
     def __repr__(self) -> str:
         return render(self)
@@ -38,23 +42,22 @@ class Description:
         console.print(self)
         return console.export_html(inline_styles=True, code_format='<pre style="line-height:1.3">{code}</pre>')
 
-    def _parts(self) -> Iterator[RenderableType]:
+    def _sections(self) -> Iterator[RenderableType]:
         summary = self.result.summary
         yield plain(self.result.impl, "bold")
         yield from captioned(overview(self.result))
         yield Text()
-        yield from _table(("Part", "Architecture"), by_part(summary.architecture).items())
+        yield from _table(
+            ("Part", "Kind", "Status", "Module", "Line", "Why"),
+            ((p.name, p.kind, p.status, p.module, file_line(p.location), p.reason) for p in summary.parts),
+        )
+        yield from _table(("Of", "Architecture"), by_part(summary.architecture).items())
         yield from _table(
             ("Stage", "Shape", "Error", "Line"),
-            ((s.name, shape_text(s.shape), error_text(s.error), _line(s.location)) for s in summary.stages),
+            ((s.name, shape_text(s.shape), error_text(s.error), file_line(s.location)) for s in summary.stages),
         )
         yield from _table(("Parameter", "Role"), fold_roles(summary.roles).items())
         yield from list(told(self.result, flags=None)) or [Text("No findings at this size.")]
-
-
-def _line(location: Location | None) -> str:
-    """Without the folders, which for a library would fill the table."""
-    return "" if location is None else f"{PurePath(location.file).name}:{location.line}"
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[RenderableType]:

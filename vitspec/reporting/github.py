@@ -9,7 +9,7 @@ from vitspec.reporting.narrative import error_text, narrate, reason, totals
 from vitspec.reporting.terminal import render, told
 from vitspec.results import Location, Result
 
-_LEVELS = {"ERROR": "error", "FAIL": "error", "WAIVED": "notice"}
+_LEVELS = {"ERROR": "error", "FAIL": "error", "WAIVED": "notice", "ACCEPTED": "notice"}
 _MARKS = {"pass": "✅", "fail": "❌", "unverified": "❔", "error": "💥"}
 
 
@@ -23,7 +23,8 @@ def annotations(results: Sequence[Result], workspace: Path, flags: Sequence[str]
                 title = f"{item.label} {item.title}" + (f" ({result.impl})" if result.error is None else "")
                 properties = {**_position(finding.location, workspace), "title": title}
                 written = ",".join(f"{key}={_escape_property(value)}" for key, value in properties.items())
-                message = "\n".join(filter(None, [finding.seen, finding.expected, *details]))
+                origin = f"Comes from {finding.origin}: {finding.origin.source}" if finding.origin else ""
+                message = "\n".join(filter(None, [finding.seen, finding.expected, origin, *details]))
                 yield f"::{level} {written}::{_escape_data(message)}"
 
 

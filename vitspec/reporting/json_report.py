@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vitspec.catalogue import CLAUSES
-from vitspec.results import Check, Finding, Location, Result
+from vitspec.results import Check, Finding, Location, PartReport, Result
 
 FORMAT = 1
 
@@ -29,13 +29,27 @@ def _result(result: Result) -> dict[str, Any]:
         "headline": summary.headline,
         "architecture": summary.architecture,
         "variants": summary.variants,
+        "parts": [_part(part) for part in summary.parts],
         "stages": [
             {"name": stage.name, "shape": stage.shape, "error": stage.error, "location": _place(stage.location)}
             for stage in summary.stages
         ],
         "diverges": summary.diverges,
         "notes": result.notes,
+        "unused_accept": list(result.unused_accepts),
         "checks": [_check(check) for check in result.checks],
+    }
+
+
+def _part(part: PartReport) -> dict[str, Any]:
+    return {
+        "name": part.name,
+        "kind": part.kind,
+        "module": part.module,
+        "location": _place(part.location),
+        "status": part.status,
+        "reason": part.reason or None,
+        "accepted": part.accepted or None,
     }
 
 
@@ -63,6 +77,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "function": location.function,
         "module": location.module,
         "source": location.source,
+        "origin": _place(finding.origin),
     }
 
 

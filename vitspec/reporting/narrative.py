@@ -4,20 +4,26 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from vitspec.catalogue import CLAUSES
-from vitspec.results import Check, Finding, Result
+from vitspec.results import Check, Finding, Location, PartReport, Result
 
 NOT_SELECTED = "not selected"  # the message of a clause that `-k` left out
 SELECTED_HOLD = "the selected clauses hold; the others were not run"
-_NAMED_CLAUSES = 3  # in a title; more are only counted
+_NAMED = 3  # clauses in a title, or parts in a line; more are only counted
+_STATUS_WORDS = {
+    "failed": ("fails", "fail"),
+    "opaque": ("is not recognised", "are not recognised"),
+    "accepted": ("is accepted, not verified", "are accepted, not verified"),
+}
 
 
 @dataclass(frozen=True)
 class Item:
-    """One thing to tell: a fault with what follows from it, a lost thread, a waiver."""
+    """One thing to tell: a fault with what follows from it, a part that was not read, a waiver."""
 
-    label: str  # ERROR, FAIL, UNVERIFIED, WARN, WAIVED or UNUSED WAIVER
+    label: str  # ERROR, FAIL, UNVERIFIED, WARN, WAIVED, ACCEPTED, UNUSED WAIVER or UNUSED ACCEPT
     title: str
     findings: tuple[Finding, ...]
     details: tuple[tuple[str, str], ...] = ()  # caption and text
@@ -32,9 +38,10 @@ def narrate(result: Result, flags: Sequence[str] | None = ()) -> list[Item]:
     failed = sorted((check for check in leaders if check.status == "failed"), key=lambda c: c.id != result.cause)
     return [
         *(fault(result, check, flags) for check in failed),
-        *_lost_threads([check for check in leaders if check.status == "unverified"]),
+        *_unverified(result, [check for check in leaders if check.status == "unverified"]),
         *(fault(result, check, flags) for check in leaders if check.status == "warned"),
         *_waivers(checks),
+        *_accepted(result),
     ]
 
 
@@ -81,6 +88,7 @@ def overview(result: Result) -> dict[str, str]:
     rows = {
         "Built as": summary.case + (f", one of {sizes} cases" if summary.case and sizes > 1 else ""),
         "Architecture": summary.headline,
+        "Parts": parts_in_words(summary.parts),
         "Variants": "; ".join(summary.variants) or ("none" if summary.architecture else ""),
         "Worst error": error_text(result.max_error),
         "Clauses": tally(result) if result.error is None else "",
@@ -96,10 +104,28 @@ def reason(result: Result) -> str:
         return f"{cause.id} at {cause.location}" if cause.location else cause.id
     if is_partial(result):
         return SELECTED_HOLD
+    if any(part.status == "opaque" for part in result.summary.parts) and len(result.summary.parts) > 1:
+        return parts_in_words(result.summary.parts)
     if blocking := next(filter(is_blocking, result.checks), None):
         return " ".join(blocking.message.split())
     excused = (f"{check.status} {check.id}" for check in result.checks if check.status in ("warned", "waived"))
-    return "; ".join([*excused, *result.summary.variants]) or "the plain ViT"
+    accepted = (f"accepted {part.name}" for part in result.summary.parts if part.status == "accepted")
+    return "; ".join([*excused, *accepted, *result.summary.variants]) or "the plain ViT"
+
+
+def parts_in_words(parts: Sequence[PartReport]) -> str:
+    """As in "11 of 12 parts verified; `stem` (model.py:31) is not recognised"."""
+    told = [f"{sum(part.status == 'verified' for part in parts)} of {len(parts)} parts verified"] if parts else []
+    for status, (one, several) in _STATUS_WORDS.items():
+        if alike := [part for part in parts if part.status == status]:
+            names = [f"`{part.name}`" + (f" ({file_line(part.location)})" if part.location else "") for part in alike]
+            told.append(f"{_first_few(names)} {one if len(alike) == 1 else several}")
+    return "; ".join(told)
+
+
+def file_line(location: Location | None) -> str:
+    """Without the folders, which for a library would fill the line."""
+    return "" if location is None else f"{PurePath(location.file).name}:{location.line}"
 
 
 def tally(result: Result) -> str:
@@ -125,17 +151,36 @@ def _findings(check: Check) -> tuple[Finding, ...]:
 
 
 def _names(checks: Sequence[Check]) -> str:
-    named = ", ".join(check.id for check in checks[:_NAMED_CLAUSES])
-    return f"{named} and {len(checks) - _NAMED_CLAUSES} more" if len(checks) > _NAMED_CLAUSES else named
+    return _first_few([check.id for check in checks])
 
 
-def _lost_threads(checks: Sequence[Check]) -> Iterator[Item]:
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+
+
+def _unverified(result: Result, checks: Sequence[Check]) -> Iterator[Item]:
     """Clauses that are unverified for one reason are told once."""
     groups: dict[str, list[Check]] = {}
     for check in checks:
         groups.setdefault(check.message, []).append(check)
+    parts = result.summary.parts
+    can_accept = any((part.kind, part.status) == ("attention", "verified") for part in parts)
     for message, group in groups.items():
-        yield Item("UNVERIFIED", _names(group), (Finding(group[0].id, message, location=group[0].location),))
+        names = [
+            one.name for one in parts if can_accept and one.status == "opaque" and one.location == group[0].location
+        ]
+        details = [("If you vouch for it", f"--vit-accept {shlex.quote(f'{name}=REASON')}") for name in names[:1]]
+        finding = Finding(group[0].id, message, location=group[0].location)
+        yield Item("UNVERIFIED", _names(group), (finding,), tuple(details))
+
+
+def _accepted(result: Result) -> Iterator[Item]:
+    for part in (part for part in result.summary.parts if part.accepted):
+        finding = Finding("", f"Not verified: {part.reason}.", location=part.location)
+        yield Item("ACCEPTED", part.name, (finding,), (("Reason", part.accepted),))
+    for path, why in result.unused_accepts.items():
+        finding = Finding("", "This entry of `accept` matches no opaque part.", "Remove it.")
+        yield Item("UNUSED ACCEPT", path, (finding,), (("Reason", why),))
 
 
 def _waivers(checks: Sequence[Check]) -> Iterator[Item]:

@@ -13,7 +13,13 @@ from rich.text import Text
 from vitspec.reporting.narrative import SELECTED_HOLD, Item, error_text, is_partial, narrate, overview, reason, totals
 from vitspec.results import Location, Result
 
-_STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold red", "waived": "bold cyan"}
+_STYLES = {
+    "pass": "bold green",
+    "fail": "bold red",
+    "error": "bold red",
+    "waived": "bold cyan",
+    "accepted": "bold cyan",
+}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CAPTION = 14  # columns
 _PROGRESS_REASON = 100  # characters; the summary has the whole of it
@@ -56,6 +62,8 @@ def item_text(item: Item) -> Text:
         lines.append(Text.assemble(label(item.label), " ", plain(item.title, "bold"), plain(_place(location))))
         if location and location.source:
             lines.append(plain(f"    {location.source}", "cyan"))
+        if origin := finding.origin:
+            lines += [plain(f"  Comes from{_place(origin)}"), plain(f"    {origin.source}", "cyan")]
         advice = "" if following and following.expected == finding.expected else finding.expected
         lines += [plain(f"  {line}") for line in f"{finding.seen}\n{advice}".splitlines() if line]
     lines += [plain(f"  {caption}: {text}") for caption, text in item.details]

@@ -11,13 +11,13 @@ from vitspec.compat import warnings_ignored
 from vitspec.config.plan import Job
 from vitspec.errors import VitspecError, one_line
 from vitspec.results import Check, Result
-from vitspec.suite import ClauseTest
+from vitspec.rules import load_rules
 
 
 @dataclass(frozen=True)
 class _Examiner:
     job: Job
-    tests: Sequence[ClauseTest]
+    clauses: Sequence[str]
 
     def run(self) -> Result:
         """All the clauses run before any is reported, since only then is it known which failure explains which."""
@@ -25,12 +25,12 @@ class _Examiner:
 
         _share_the_cores()
         suite_run = SuiteRun(self.job.impl, self.job.settings)
-        for clause in self.tests:
-            suite_run.check(clause.id, clause.test)
+        for clause in self.clauses:
+            suite_run.check(clause)
         return suite_run.result()
 
 
-def examine(job: Job, tests: Sequence[ClauseTest], full_trace: bool) -> Result:
+def examine(job: Job, clauses: Sequence[str], full_trace: bool) -> Result:
     if job.error is not None:
         return not_examined(job.impl, job.error)
     try:
@@ -39,7 +39,8 @@ def examine(job: Job, tests: Sequence[ClauseTest], full_trace: bool) -> Result:
             import vitspec.judging.run  # noqa: F401
             from vitspec.workers.hosting import hosted
 
-            with hosted(_Examiner(job, tests), job.impl, job.settings) as worker:
+            load_rules()
+            with hosted(_Examiner(job, clauses), job.impl, job.settings) as worker:
                 result = worker.call(_Examiner.run)
     except VitspecError as error:
         return replace(not_examined(job.impl, str(error)), seed=job.settings.seed)

@@ -7,13 +7,13 @@ from typing import Any
 
 import pytest
 
+from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.lock import read_lock
 from vitspec.config.options import from_command_line
 from vitspec.config.plan import Plan
 from vitspec.config.project import load_project
 from vitspec.errors import VitspecError
-from vitspec.plugin import SUITE
 from vitspec.suite.nodes import RUN, ClauseItem, Family, Run
 from vitspec.suite.reporter import OWED, Reporter, attach
 from vitspec.suite.selection import owed_clauses
@@ -53,7 +53,7 @@ def _judges(config: pytest.Config) -> bool:
 
 def _plan(config: pytest.Config) -> Plan:
     project = load_project()
-    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, "seed", "strict", "in-process")}
+    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, "seed", "strict", "in-process", "accept")}
     if getattr(config.option, "usepdb", False) or getattr(config.option, "trace", False):
         given["in-process"] = True  # a debugger needs the terminal
     own_repo = ["vitspec"] if project.root.resolve() == SUITE.parent else []
@@ -65,6 +65,7 @@ def _replay_flags(config: pytest.Config) -> list[str]:
     given = {key: config.getoption(f"--vit-{key}") for key in _VALUED}
     return [
         *(f"--vit-arg={assignment}" for assignment in config.option.vit_arg or ()),
+        *(f"--vit-accept={entry}" for entry in config.option.vit_accept or ()),
         *(f"--vit-{key}={value}" for key, value in given.items() if value is not None),
         *(["--vit-strict"] if config.option.vit_strict else []),
         *(["--vit-in-process"] if config.option.vit_in_process else []),
@@ -95,7 +96,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     models = {job.impl: index for index, job in enumerate(config.stash[RUN].jobs)}
     clauses = {id: index for index, id in enumerate(CLAUSES)}
     items.sort(
-        key=lambda item: (models[item.job.impl], clauses[item.clause.id]) if isinstance(item, ClauseItem) else (-1, 0)
+        key=lambda item: (models[item.job.impl], clauses[item.clause]) if isinstance(item, ClauseItem) else (-1, 0)
     )
 
 

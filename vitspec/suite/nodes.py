@@ -1,6 +1,7 @@
 """The suite as pytest sees it: a file for each family, and in it a test for each clause and implementation."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from vitspec.errors import VitspecError
 from vitspec.reporting.narrative import fault, is_blocking, root_cause
 from vitspec.reporting.terminal import item_text, render
 from vitspec.results import Check, Result
-from vitspec.suite import ClauseTest, Test
+from vitspec.rules import rules_in
 from vitspec.suite.examiner import examine
 from vitspec.workers.memory import release_memory
 
@@ -57,50 +58,41 @@ class Family(pytest.File):
         run = self.config.stash[RUN]
         with warnings_ignored():
             clauses, jobs = self._clauses(), run.jobs
-        for clause in clauses:
+        for clause, line in clauses.items():
             for job in jobs:
-                name = f"{clause.id}[{job.impl}]"
+                name = f"{clause}[{job.impl}]"
                 # The same id wherever the suite is installed, so that JUnit histories line up.
                 nodeid = f"conformance/{self.path.name}::{name}"
-                item = ClauseItem.from_parent(self, name=name, nodeid=nodeid, clause=clause, job=job)
-                run.collected[job.impl, clause.id] = item
+                item = ClauseItem.from_parent(self, name=name, nodeid=nodeid, clause=clause, line=line, job=job)
+                run.collected[job.impl, clause] = item
                 yield item
 
-    def _clauses(self) -> list[ClauseTest]:
-        # Not imported, so that it cannot clash with a user's own test_shape.py, and keeps its asserts under -O.
-        module: dict[str, Any] = {"__name__": f"conformance.{self.path.stem}"}
-        try:
-            exec(compile(self.path.read_bytes(), self.path, "exec", optimize=0), module)
-        except VitspecError as error:  # this torch cannot be traced, which is then told as each model's error
-            return [ClauseTest(id, _raising(error)) for id in CLAUSES if file_of(id) == self.path.name]
-        return [value for value in module.values() if isinstance(value, ClauseTest)]
-
-
-def _raising(error: Exception) -> Test:
-    def test(model: object) -> None:
-        raise error
-
-    return test
+    def _clauses(self) -> dict[str, int]:
+        """Each with the line of its first rule. One that has no rule is still owed, and ends unverified."""
+        lines = {id: 1 for id in CLAUSES if file_of(id) == self.path.name}
+        with suppress(VitspecError):  # this torch cannot be traced, which is then told as each model's error
+            lines |= {rule.clause: rule.test.__code__.co_firstlineno for rule in reversed(rules_in(self.path))}
+        return lines
 
 
 class ClauseItem(pytest.Item):
-    def __init__(self, *, clause: ClauseTest, job: Job, **node: Any) -> None:
+    def __init__(self, *, clause: str, line: int, job: Job, **node: Any) -> None:
         super().__init__(**node)
-        self.clause = clause
+        self.clause, self.line = clause, line
         self.job = job
         self.examined: Result | None = None  # on the one test of each model that did the work
         self.status = ""
         self.add_marker(pytest.mark.filterwarnings("ignore"))
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, self.clause.test.__code__.co_firstlineno - 1, f"{self.clause.id} of {self.job.impl}"
+        return self.path, self.line - 1, f"{self.clause} of {self.job.impl}"
 
     def runtest(self) -> None:
         result = self._result()
         if result.error is not None and self.examined:
             self.status = "failed"
             pytest.fail(result.error, pytrace=False)
-        check = next(check for check in result.checks if check.id == self.clause.id)
+        check = next(check for check in result.checks if check.id == self.clause)
         self.status = check.status if result.error is None else "unverified"
         if result.error is not None:
             pytest.skip("unverified: the model could not be examined.")

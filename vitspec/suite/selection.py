@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.compat import matches_keywords, matches_markers
-from vitspec.plugin import SUITE
 from vitspec.suite.nodes import RUN, ClauseItem, file_of
 
 # By model and clause: what dropped its test, or "" if it is to run. Plain values, which xdist can carry.

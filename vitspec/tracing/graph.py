@@ -13,7 +13,7 @@ from torch import Tensor
 from vitspec import locations
 from vitspec.results import Location
 
-MEAN_DROPOUT = "calmed"  # the name of a node that gives the mean of a dropout mask in place of the mask
+MEAN_DROPOUT = "mean_dropout"  # the name of a node that gives the mean of a dropout mask in place of the mask
 Stack = tuple[tuple[CodeType, int], ...]  # the user's running lines, outermost first
 
 
@@ -65,7 +65,7 @@ class Node:
 
     @property
     def location(self) -> Location | None:
-        return locations.at(*self.stack[-1], self.module) if self.stack else None
+        return locations.running(self.stack, self.module) if self.stack else None
 
     def run(self, lookup: Callable[[Value], Tensor]) -> list[Tensor]:
         result = self.op(*substitute(self.args, lookup), **{k: substitute(v, lookup) for k, v in self.kwargs.items()})
@@ -181,8 +181,16 @@ def common_caller(first: Node, last: Node) -> Location | None:
         shared = theirs if ours[0] is theirs[0] else shared
         if ours != theirs:
             break
-    module = ".".join(commonprefix([first.module.split("."), last.module.split(".")]))
-    return locations.at(*shared, module) if shared else last.location
+    return locations.at(*shared, common_module([first, last])) if shared else last.location
+
+
+def common_module(nodes: Iterable[Node]) -> str:
+    """The path of the innermost module that runs all of `nodes`."""
+    return ".".join(commonprefix([node.module.split(".") for node in nodes]))
+
+
+def computing(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.kind is not Kind.MOVE]
 
 
 def no_product(node: Node) -> bool:

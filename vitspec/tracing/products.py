@@ -30,6 +30,11 @@ def is_plain(node: Node) -> bool:
     return groups == 1 and not transposed and set(dilation) == {1}
 
 
+def is_spatial(node: Node) -> bool:
+    """Whether it is a convolution that reads several places at once."""
+    return node.name == "convolution" and node.args[1].tensor.shape[2:].numel() > 1
+
+
 def rows(node: Node, side: int, tensor: Tensor) -> Tensor:
     """A tensor shaped like operand `side`, as [G, rows, K] with the summed axis last."""
     if node.name == "convolution":

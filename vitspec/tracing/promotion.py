@@ -24,7 +24,7 @@ def _widen(item: Any) -> Any:
 
 
 class Float64(Mode):
-    """With `calm`, a dropout mask is replaced by its mean, so that one left on in eval hides no other fault."""
+    """With `mean_dropout`, a dropout mask is replaced by its mean, so that one left on in eval hides no other fault."""
 
     def __init__(self, mean_dropout: bool = True) -> None:
         super().__init__()

@@ -229,11 +229,16 @@ def record(
     mean_dropout: bool,
     split: bool,
     most_gb: float,
+    nodes: list[Node],
 ) -> Trace:
-    """Run `model` in float64. With `split`, biases and gains get operators of their own."""
+    """Run `model` in float64. With `split`, biases and gains get operators of their own.
+
+    The operators are added to `nodes` as they run, so that the caller has those before a crash too.
+    """
     recorder = _Recorder(
         {id(module): path for path, module in reversed(list(modules.items()))}, mean_dropout, split, most_gb
     )
+    recorder.nodes = nodes
     leaves = {
         name: recorder.register(tensor, Value(tensor.detach(), name=name, stored=True, learned=name in trainable))
         for name, tensor in named.items()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from vitspec.tracing.graph import Trace
+from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.recorder import record
 
 Weights = dict[str, Tensor]
@@ -46,7 +46,7 @@ class ModelContents:
         """Fresh values for all that trains. As constructed, zeros would hide whole branches."""
         generator = torch.Generator().manual_seed(seed)
         return {
-            name: _draw(tensor.detach(), generator) if name in self.trainable else _cast(tensor.detach()).clone()
+            name: draw_like(tensor.detach(), generator) if name in self.trainable else _cast(tensor.detach()).clone()
             for name, tensor in self.tensors.items()
         }
 
@@ -81,7 +81,9 @@ class ModelContents:
             for module, state in states:
                 _restore(module, state)
 
-    def trace(self, images: Tensor, *, mean_dropout: bool, split: bool, most_gb: float) -> Trace:
+    def trace(
+        self, images: Tensor, *, mean_dropout: bool, split: bool, most_gb: float, nodes: list[Node] | None = None
+    ) -> Trace:
         """Record the model as it stands: call this inside `lent`."""
         return record(
             self.model,
@@ -92,6 +94,7 @@ class ModelContents:
             mean_dropout=mean_dropout,
             split=split,
             most_gb=most_gb,
+            nodes=[] if nodes is None else nodes,
         )
 
     def _find_unregistered(self) -> None:
@@ -139,7 +142,7 @@ def _restore(module: nn.Module, state: tuple[dict[str, Any], list[dict[str, Any]
         held.update(before)
 
 
-def _draw(like: Tensor, generator: torch.Generator) -> Tensor:
+def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:
     # Drawn in float32, which is several times faster and makes a cast to float32 exact.
     uniform = torch.empty(like.shape, dtype=torch.float32).uniform_(-1, 1, generator=generator)
     sides = [side for side in like.shape if side > 1]

@@ -1,1 +1,0 @@
-"""Each clause as a plain function, usable without pytest."""

@@ -1,0 +1,37 @@
+"""Judge one clause on one model at one size, by its rules in conformance/."""
+
+from dataclasses import replace
+
+from vitspec.judging.drawing import for_drawn_examples
+from vitspec.measuring.case import ModelCase
+from vitspec.outcome import Outcome, broken, worst
+from vitspec.rules import Rule
+
+
+def judge(clause: str, model: ModelCase) -> Outcome:
+    """Every structural rule runs. After a counterexample the others are left out, since they would only repeat it."""
+    if clause not in model.outcomes:
+        outcomes: list[Outcome] = []
+        with model.threads():
+            for rule in (rule for rule in model.rules if rule.clause == clause):
+                if rule.is_structural or all(outcomes):
+                    outcomes.append(_run(rule, model))
+        model.outcomes[clause] = _combined(outcomes or [Outcome("unverified", "conformance/ has no rule for it.")])
+    return model.outcomes[clause]
+
+
+def _run(rule: Rule, model: ModelCase) -> Outcome:
+    def run(data: object = None) -> Outcome:
+        return rule.run(model=lambda: model, parts=lambda: model.recovery, data=lambda: data)
+
+    return (
+        for_drawn_examples(run, rule.examples if model.is_small else 1, model.seed) if "data" in rule.needs else run()
+    )
+
+
+def _combined(outcomes: list[Outcome]) -> Outcome:
+    if findings := [one for outcome in outcomes for one in outcome.findings]:
+        return broken(*sorted(findings, key=lambda one: one.stage or 0))
+    gravest = worst(outcomes)
+    seen = (outcome.message for outcome in outcomes if outcome.state == "held" and outcome.message)
+    return replace(gravest, message=" ".join(dict.fromkeys(seen))) if gravest.state == "held" else gravest

@@ -1,0 +1,147 @@
+"""Find the line to change, where that is not the line that ran the faulty operator."""
+
+import ast
+import linecache
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from traceback import walk_stack
+from types import FrameType
+
+from torch import nn
+
+from vitspec import locations
+from vitspec.measuring.case import ModelCase, first_trace
+from vitspec.recovery.views import NEARLY
+from vitspec.results import Finding, Location
+
+_POWERS = (1, -1, 2, -2, 0.5, -0.5)  # a scale may divide, go on both q and k, or have its root taken where it is used
+_CONFIGURED = ("scaling.softmax", "permutation.batch")  # broken by the `dim` that a layer of torch's was given
+
+
+@dataclass
+class _Construction:
+    """The user's line that made each module, and that last set each of its numbers."""
+
+    modules: dict[str, nn.Module] = field(default_factory=dict)
+    made: dict[nn.Module, Location | None] = field(default_factory=dict)
+    numbers: dict[tuple[nn.Module, str], Location | None] = field(default_factory=dict)
+
+    def notice(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code is nn.Module.__init__.__code__:
+            self.made[frame.f_locals["self"]] = locations.innermost(walk_stack(frame))
+        elif event == "call" and frame.f_code is nn.Module.__setattr__.__code__:
+            given = frame.f_locals
+            if isinstance(given["value"], float):
+                self.numbers[given["self"], given["name"]] = locations.innermost(walk_stack(frame))
+
+
+class Origins:
+    def __init__(self, model: ModelCase, rebuild: Callable[[], nn.Module]) -> None:
+        self.model, self.rebuild = model, rebuild
+
+    def added_to(self, findings: Sequence[Finding]) -> tuple[Finding, ...]:
+        """One finding for each thing seen at each line, with its origin."""
+        distinct = {(one.seen, str(one.location)): one for one in reversed(findings)}
+        kept = [one for one in findings if distinct[one.seen, str(one.location)] is one]
+        return tuple(replace(one, origin=self._origin(one, findings)) for one in kept)
+
+    def _origin(self, finding: Finding, all_found: Sequence[Finding]) -> Location | None:
+        location, origin = finding.location, finding.origin
+        if origin is None and location and location.stack:
+            origin = self._constant_set_at(finding, location) or self._layer_made_at(finding, location)
+            origin = origin or self._helper_called_at(finding, location, all_found)
+        return None if str(origin) == str(location) else origin
+
+    @cached_property
+    def _construction(self) -> _Construction:
+        """The model is built once more, and watched."""
+        seen, before = _Construction(), sys.getprofile()
+        if not self.model.built.borrowed and before is None:  # a profiler that is running could not be put back
+            sys.setprofile(seen.notice)
+            try:
+                seen.modules = dict(self.rebuild().named_modules())
+            finally:
+                sys.setprofile(None)
+        return seen
+
+    def _constant_set_at(self, finding: Finding, location: Location) -> Location | None:
+        filename, line = location.stack[-1]
+        statements = _statements_up_to(filename, line) if finding.constant else []
+        if not (statements and finding.constant):
+            return None
+        local = _assignment_of_factor(statements)
+        module = self._construction.modules.get(location.module)
+        for name in (node.attr for node in ast.walk(local or statements[-1]) if isinstance(node, ast.Attribute)):
+            value = vars(module).get(name) if module else None
+            options = [value**power for power in _POWERS] if isinstance(value, float) and value > 0 else []
+            if module and any(math.isclose(one, finding.constant, rel_tol=NEARLY) for one in options):
+                return self._construction.numbers.get((module, name))
+        return locations.locate(filename, local.lineno, location.function, location.module) if local else None
+
+    def _layer_made_at(self, finding: Finding, location: Location) -> Location | None:
+        """What happens inside one of torch's own layers is decided by the arguments that it was made with."""
+        names, modules = location.module.split("."), self.model.contents.modules
+        paths = (".".join(names[:length]) for length in range(len(names), 0, -1))
+        for path in (path for path in paths if type(modules.get(path)).__module__.startswith("torch.nn.")):
+            layer = modules[path]
+            is_setting = finding.clause in _CONFIGURED and hasattr(layer, "dim")
+            if is_setting or isinstance(layer, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+                made = self._construction.made
+                # nn.TransformerEncoder holds copies of the layer that it was given.
+                alike = {line for other, line in made.items() if type(other) is type(layer)}
+                return made.get(self._construction.modules.get(path, layer)) or (
+                    alike.pop() if len(alike) == 1 else None
+                )
+        return None
+
+    def _helper_called_at(self, finding: Finding, location: Location, all_found: Sequence[Finding]) -> Location | None:
+        """If the line also runs without fault, then the caller that leads to it only in the faulty runs."""
+        trace, depth = self.model.studied(first_trace), len(location.stack)
+        faulty = {one.location.stack for one in all_found if one.location}
+        for node in trace.nodes if trace and finding.stage is not None else ():
+            stack = tuple((code.co_filename, line) for code, line in node.stack)
+            if stack[-1:] == location.stack[-1:] and len(stack) == depth and stack not in faulty:
+                place = max(n for n in range(depth) if stack[n] != location.stack[n])
+                code, (filename, line) = node.stack[place][0], location.stack[place]
+                if code.co_filename == filename and line in (number for *_, number in code.co_lines()):
+                    return locations.at(code, line)
+        return None
+
+
+def _statements_up_to(filename: str, line: int) -> list[ast.stmt]:
+    """The simple statements of the function around a line, the last being the one that holds it."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(filename)))
+    except SyntaxError:  # the file has changed since it ran
+        return []
+    around = [
+        one
+        for one in ast.walk(tree)
+        if isinstance(one, ast.FunctionDef) and one.lineno <= line <= (one.end_lineno or 0)
+    ]
+    inside = ast.walk(around[-1]) if around else ()
+    simple = (one for one in inside if isinstance(one, ast.Assign | ast.AugAssign | ast.Return | ast.Expr))
+    return sorted((one for one in simple if one.lineno <= line), key=lambda one: one.lineno)
+
+
+def _assignment_of_factor(statements: Sequence[ast.stmt]) -> ast.Assign | None:
+    """The only assignment, by a power or a root, to a name that the last statement multiplies or divides by."""
+    for name in _factors(statements[-1]):
+        earlier = [one for one in statements[:-1] if isinstance(one, ast.Assign)]
+        assigning = [one for one in earlier if name in map(ast.unparse, one.targets)]
+        nodes = list(ast.walk(assigning[0].value)) if len(assigning) == 1 else []
+        is_root = any(isinstance(node, ast.Pow) or "sqrt" in getattr(node, "attr", "") for node in nodes)
+        if is_root and not any(isinstance(node, ast.MatMult) for node in nodes):
+            return assigning[0]
+    return None
+
+
+def _factors(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        operands: list[ast.expr] = [node.value] if isinstance(node, ast.keyword | ast.AugAssign) else []
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
+            operands = [node.right, node.left]
+        yield from (one.id for one in operands if isinstance(one, ast.Name))

@@ -1,0 +1,50 @@
+"""What can still be measured of an attention that has a fault, so that one fault does not hide the next."""
+
+from collections.abc import Sequence
+
+from vitspec.recovery.fitting.softmax import CLAUSE, read_softmax, scaling_line
+from vitspec.recovery.measurements import Logits, Softmax
+from vitspec.recovery.provenance import element_numbers, expand
+from vitspec.recovery.reading import Reading, Violation
+from vitspec.recovery.views import Segment, TensorView, labels_of
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Value, ancestors, between, no_product, reads
+
+
+def measure_logits(reading: Reading, scores: Sequence[Node], stream: Sequence[int]) -> None:
+    """From the plain factors on q, on k and on their product, as far as the softmax."""
+    node, scope = scores[0], reading.spine.scope
+    steps = scope.downstream(node.outputs, no_product)
+    entry = next((step for step in steps if "softmax" in step.name or step.name in ("exp", "amax")), None)
+    if reading.has(Logits) or entry is None:
+        return
+    ends = (*products.operands(node), entry.inputs[0])
+    factors = [_factor_since_product(end) for end in ends]
+    groups, queries, size = products.rows(node, 0, ends[0].tensor).shape
+    if all(factors) and min(queries, size) > 1:
+        since = reading.spine.products(node.output.level - 1)[0].order
+        line = scaling_line(ancestors(ends, since=since)) or node.location
+        heads = groups * len(scores) if queries == stream[0] else stream[1] // size
+        reading.measure(Logits(line, factors[0] * factors[1] * factors[2], size, heads or 1, *stream))
+
+
+def measure_softmax(reading: Reading, scores: Sequence[Node], mixes: Sequence[Node], known: Violation) -> None:
+    """The keys are taken to be whatever the product with the values sums over."""
+    mix, logits = mixes[0], TensorView.whole(scores[0].output)
+    sides = [side for side, operand in enumerate(products.operands(mix)) if reads(operand, logits.values)]
+    if reading.has(Softmax) or known.clause == CLAUSE or len(sides) != 1:
+        return
+    operand = products.operands(mix)[sides[0]]
+    index = products.rows(mix, sides[0], labels_of(operand, logits.labels(between(logits.values, [operand])))) - 1
+    if index.shape[-1] > 1 and index.min() >= 0 and len(index.unique()) == index.numel() == logits.index.numel():
+        weights = TensorView((operand,), products.rows(mix, sides[0], element_numbers(operand)))
+        with reading.attempt(Softmax):
+            read_softmax(reading, Segment(TensorView(logits.values, index), weights), has_grid=False)
+
+
+def _factor_since_product(value: Value) -> float:
+    """0 unless `value` is one multiple of the last product's result, apart from constants."""
+    pieces = expand(value, element_numbers(value)).pieces
+    varying = [(one.origin.node, one.factor) for one in pieces if isinstance(one.origin, Value) and one.origin.varying]
+    is_plain = all(node and node.kind is Kind.PRODUCT for node, _ in varying) and len({one for _, one in varying}) == 1
+    return varying[0][1] if is_plain else 0.0

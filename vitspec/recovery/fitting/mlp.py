@@ -1,0 +1,104 @@
+"""The MLP, from the outputs of its first layer to those of its second."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.fitting.activations import applied_twice, fit_activation
+from vitspec.recovery.fitting.linear import SCRAMBLED, Linear, Misaligned, linear_after, operand_values
+from vitspec.recovery.fitting.norms import fit_norm, not_a_norm
+from vitspec.recovery.measurements import Mlp
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same, scrambled_at
+from vitspec.reference.parts import ActivationSpec, MlpSpec
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Scope, between
+
+CLAUSE = "structure.mlp"
+
+
+def read_mlp(reading: Reading, part: str, first: Linear, nodes: Sequence[Node], scope: Scope) -> tuple[MlpSpec, Linear]:
+    low, high = _columns(first.gives, nodes)
+    gated = not torch.equal(low, high)
+    # Where two columns meet, the label of the higher goes on, so that one stands for the pair.
+    hidden = first.gives[:, high]
+    try:
+        second = linear_after(hidden, nodes, scope)
+    except Misaligned as misaligned:
+        if misaligned.how != SCRAMBLED or any(map(products.is_spatial, nodes)):
+            raise Unrecognised(f"an MLP whose second layer reads {misaligned.how}", misaligned.location) from None
+        seen = f"The MLP's second layer reads {misaligned.how}."
+        raise Violation(
+            CLAUSE,
+            seen,
+            "An MLP acts on each token alone.",
+            scrambled_at(hidden, misaligned.operand) or misaligned.location,
+        ) from misaligned
+    activated, inner = second.reads, None
+    both = first.gives[:, torch.cat([low, high]) if gated else low]
+    if not Segment(both, activated).is_pointwise:
+        local = Scope(activated.values, min(value.order for value in hidden.values))
+        cuts = list(local.cuts(hidden.values, lambda node: node.kind in (Kind.MOVE, Kind.POINTWISE)))
+        activated = hidden.at(cuts[-1]) if cuts else hidden
+        after = Segment(activated, second.reads)
+        if not (fit := fit_norm(reading, after)):
+            raise not_a_norm(reading, after, "inside the MLP")
+        inner = fit.assign(reading, f"{part}.inner_norm")
+    segment = Segment(both, activated)
+    activation, swapped = _gate(segment) if gated else (_activation(segment), False)
+    location = segment.location if segment.arithmetic else second.location
+    reading.measure(Mlp(location, activation, gated))
+    low, high = (high, low) if swapped else (low, high)
+    reading.assign(part, first.location)
+    reading.assign(f"{part}.activation", location)
+    biases = first.assign(reading, f"{part}.fc1", low), gated and first.assign(reading, f"{part}.gate", high)
+    return MlpSpec(len(low), activation, gated, *biases, second.assign(reading, f"{part}.fc2"), inner), second
+
+
+def _columns(gives: TensorView, nodes: Sequence[Node]) -> tuple[Tensor, Tensor]:
+    """For each hidden feature, the lowest and the highest column of the first layer that make it."""
+    operands = operand_values(nodes)
+    path, width = between(gives.values, operands), gives.shape[1]
+
+    def arriving(lowest: bool) -> Tensor:
+        labels = gives.labels(path, lowest)
+        return torch.cat([labels_of(operand, labels).flatten() for operand in operands]) - 1
+
+    high = arriving(lowest=False)
+    if high.min() < 0:
+        raise Unrecognised("an MLP whose hidden features are pooled, or come from elsewhere", nodes[0].location)
+    joins = any(sum(value.varying for value in set(node.inputs)) > 1 for node in path)
+    low = arriving(lowest=True) if joins else high
+    partner = torch.full((width,), -1)
+    partner[high % width] = low % width
+    used = (partner >= 0).nonzero().flatten()
+    return partner[used], used
+
+
+def _activation(segment: Segment) -> ActivationSpec:
+    if activation := fit_activation(segment, segment.start.shape):
+        return activation
+    if name := applied_twice(segment, segment.start.shape):
+        raise Violation(CLAUSE, f"The MLP applies {name} twice.", "Apply it once.", segment.arithmetic[-1].location)
+    raise Unrecognised(
+        "a non-linearity that is none of GELU (exact, tanh, quick), ReLU, SiLU and tanh", segment.location
+    )
+
+
+def _gate(segment: Segment) -> tuple[ActivationSpec, bool]:
+    """The activation, and whether it acts on the higher column of each pair."""
+    other = noise(segment.end.shape, seed=1).abs() + 1
+    for swapped in (False, True):
+
+        def gate(x: Tensor, other: Tensor = other, swapped: bool = swapped) -> Tensor:
+            return segment(torch.cat([other, x] if swapped else [x, other], dim=1)) / other
+
+        if activation := fit_activation(gate, other.shape):
+            return activation, swapped
+    x, zeros = noise(other.shape), torch.zeros_like(other)
+    parts = [segment(torch.cat(pair, dim=1)) for pair in ([x, other], [x, zeros], [zeros, other])]
+    if same(parts[0], parts[1] + parts[2]):
+        seen = "The two halves of the gated MLP are added."
+        raise Violation(CLAUSE, seen, "Multiply them: activation(a) * b.", segment.arithmetic[-1].location)
+    raise Unrecognised("a gate that is not a known activation of one half times the other half", segment.location)

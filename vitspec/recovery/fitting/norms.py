@@ -1,0 +1,181 @@
+"""Recognise a norm by probing it: its kind and eps from the numbers, its gain and bias from the operands."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.measurements import Norm
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.sources import Source
+from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same
+from vitspec.reference.parts import NormSpec
+from vitspec.results import Location
+from vitspec.tracing.graph import Scope, Value, no_product
+
+HUGE = 1e15  # an input so large that eps vanishes, even when added after the square root
+LARGE = 1e7  # one at which eps is below 1e-6, and a division by the variance still leaves a trace
+SMALL = 1e-4  # and one so small that an eps of 1e-16 still shows
+
+
+@dataclass(frozen=True, eq=False)
+class NormFit:
+    spec: NormSpec
+    gain: Source | None
+    bias: Source | None
+    gives: TensorView
+    location: Location | None
+    factor: float = 1.0
+
+    def assign(self, reading: Reading, part: str) -> NormSpec:
+        reading.assign(part, self.location, weight=self.gain, bias=self.bias)
+        reading.measure(Norm(self.location, self.spec))
+        return self.spec
+
+
+def fit_norm(reading: Reading, segment: Segment, groups: int = 1, scaled: bool = False) -> NormFit | None:
+    """`groups` norms side by side. With `scaled`, the result may carry any factor."""
+    if segment.is_pointwise or not segment.end.is_complete:
+        return None
+    x = noise(segment.start.shape)
+    high, low = segment(x * HUGE), segment(-x * HUGE)
+    bias, odd = (high + low) / 2, (high - low) / 2
+    for kind in ("layer", "rms"):
+        unit = _standardise(x, groups, kind == "layer")[0]
+        gain = (odd * unit).sum(0) / (unit * unit).sum(0)
+        # A single row fits any gain, so there the kinds are told apart by a shift.
+        shifts = len(x) > 1 or same(segment((x + 1) * HUGE), high) == (kind == "layer")
+        if shifts and same(unit * gain + bias[0], high) and gain.any():
+            break
+    else:
+        return None
+    factor, gain_source = _match(reading, segment.per_column("mul", "div"), gain, one_is_absent=True)
+    if factor is None:
+        return None
+    size = x.shape[1] // groups
+    unbiased = not scaled and abs(factor**2 * size / (size - 1) - 1) < NEARLY
+    if not (scaled or unbiased or abs(factor - 1) < NEARLY):
+        return None
+    outer = factor if scaled else 1.0
+    if not (scaled or unbiased or abs(factor - 1) < 1e-14):  # as from a float32 sqrt(D)
+        gain_source = (gain_source or Source.constant(torch.ones_like(gain))) * factor
+    biases = (one for one in segment.per_column("add") if same(one.read(reading.weights) * outer + 1, bias[0] + 1))
+    bias_source = next((one for one in biases if not reading.is_nothing(one)), None)
+    if bias_source is None and bias.abs().max() > 1e-12:
+        return None
+    shift = 0 if bias_source is None else bias_source.read(reading.weights) * outer
+    correction = (size / (size - 1)) ** 0.5 if unbiased else 1.0
+    found = _solve_eps(segment, x, groups, kind == "layer", gain * correction, shift, correction)
+    if found is None:
+        return None
+    spec = NormSpec(kind, found[0], gain_source is not None, bias_source is not None, unbiased, found[1])
+    return NormFit(spec, gain_source, bias_source, segment.end, segment.location, outer)
+
+
+def leading_norm(reading: Reading, view: TensorView, cuts: Iterable[Value]) -> NormFit | None:
+    """The longest stretch from `view` to one of `cuts` that is a norm."""
+    whole = [value for value in cuts if value.tensor.numel() >= view.index.numel()]
+    for value in reversed(whole):
+        if fit := fit_norm(reading, Segment(view, view.at(value))):
+            return fit
+    return None
+
+
+def is_identity(segment: Segment) -> bool:
+    if not segment.arithmetic:
+        return True
+    x = noise(segment.start.shape)
+    return same(segment(x), x)
+
+
+def not_a_norm(reading: Reading, segment: Segment, what: str, clause: str = "structure.norm") -> Unrecognised:
+    """Why a stretch that should be a norm, or nothing, is neither. It is a fault only if it is plainly meant as one."""
+    unknown = Unrecognised(f"a step {what} that is no known norm", segment.location)
+    if segment.is_pointwise:
+        return Unrecognised(f"an element-wise step {what}, where a norm or nothing was expected", segment.location)
+    if not segment.end.is_complete or _ends_in_a_norm(reading, segment):
+        return unknown
+    hint = "A norm takes its mean and variance over the features of one token."
+    if all("batch_norm" in node.name for node in segment.arithmetic):
+        seen = f"The norm {what} is a batch norm, whose statistics come from other images."
+        return Violation(clause, seen, f"{hint} Use LayerNorm.", segment.location)
+    x = noise(segment.start.shape)
+    # The difference of two signs leaves out the bias, which is all that remains if the input is divided by too much.
+    once, doubled = (segment(x * size) - segment(-x * size) for size in (LARGE, 2 * LARGE))
+    if not same(once, doubled, NEARLY):
+        seen = f"The norm {what} does not remove the scale of its input."
+        fault = Violation(clause, seen, "Divide by the square root of the variance.", segment.location)
+        return fault if _rescales_tokens(segment) else unknown
+    nudged = torch.cat([noise(x[:1].shape, 1) * 3, x[1:]])
+    if len(x) > 1 and not same(segment(nudged)[1:], segment(x)[1:]):
+        return Violation(clause, f"The norm {what} takes its statistics across tokens.", hint, segment.location)
+    return unknown
+
+
+def _ends_in_a_norm(reading: Reading, segment: Segment) -> bool:
+    """Whether it is some other step, and then a sound norm."""
+    cuts = Scope(segment.end.values, min(value.order for value in segment.start.values))
+    starts = (segment.start.at(cut) for cut in cuts.cuts(segment.start.values, no_product))
+    return any(start.is_complete and fit_norm(reading, Segment(start, segment.end)) for start in starts)
+
+
+def _rescales_tokens(segment: Segment) -> bool:
+    """Whether it centres each token or divides it by a number of its own, and otherwise has only a gain and a bias."""
+    probes = [noise(segment.start.shape, seed) for seed in (0, 1)]
+    x, odd = torch.cat(probes), torch.cat([segment(one) - segment(-one) for one in probes])
+    for base, must_vary in ((x, True), (x - x.mean(1, keepdim=True), False)):
+        ratio = odd / base
+        is_product = same(ratio, ratio[:, :1] * ratio[:1] / ratio[0, 0], NEARLY)
+        if is_product and not (must_vary and same(ratio, ratio[:1].expand_as(ratio), NEARLY)):
+            return True
+    return False
+
+
+def _standardise(x: Tensor, groups: int, centred: bool) -> tuple[Tensor, Tensor]:
+    """Each group at unit size, and the size that it had."""
+    x = x.unflatten(1, (groups, -1))
+    x = x - x.mean(-1, keepdim=True) if centred else x
+    size = x.square().mean(-1, keepdim=True).sqrt().expand_as(x)
+    return (x / size).flatten(1), size.flatten(1)
+
+
+def _match(
+    reading: Reading, options: list[Source], gain: Tensor, one_is_absent: bool
+) -> tuple[float | None, Source | None]:
+    """The operand that `gain` is a multiple of."""
+    ones = Source.constant(torch.ones_like(gain))
+    # The last is for `x + x * g`.
+    for option in [*options, ones, *(one + ones for one in options)]:
+        values = option.read(reading.weights)
+        factor = float(gain @ values / (values @ values))
+        if same(values * factor, gain):
+            absent = one_is_absent and not option.pieces and bool((values == values[0]).all())
+            return (factor * float(values[0]), None) if absent else (factor, option)
+    return None, None
+
+
+def _solve_eps(
+    segment: Segment, x: Tensor, groups: int, centred: bool, gain: Tensor, bias: Tensor | float, correction: float
+) -> tuple[float, bool] | None:
+    """eps, and whether it is added after the square root. It depends on no list: RMSNorm's default varies."""
+    unit, size = _standardise(x, groups, centred)
+    unit, size = unit * gain / correction, size * correction
+    small, plain = segment(x * SMALL) - bias, segment(x) - bias
+    width = x.shape[1] // groups
+    shrink = float(small[0, :width] @ unit[0, :width] / (unit[0, :width] @ unit[0, :width]))
+    if not 0 < shrink <= 1 + 1e-12:
+        return None
+    first = float(size[0, 0]) * SMALL
+    for outside, eps in ((False, first**2 * (shrink**-2 - 1)), (True, first * (1 / shrink - 1))):
+        doubt = 1e-8 * abs(eps) + 1e-14 * (first if outside else first**2)
+        eps = next(
+            (short for short in (0.0, *(float(f"{eps:.{n}g}") for n in (1, 3, 6))) if abs(short - eps) <= doubt), eps
+        )
+
+        def expected(size: Tensor, eps: float = eps, outside: bool = outside) -> Tensor:
+            return unit * size / (size + eps if outside else (size**2 + eps).sqrt())
+
+        if same(small, expected(size * SMALL), 1e-9) and same(plain, expected(size)):
+            return eps, outside
+    return None

@@ -1,0 +1,150 @@
+"""The wiring around a branch: the norm before it, and how its result rejoins the stream."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.fitting.activations import fit_activation
+from vitspec.recovery.fitting.linear import SCRAMBLED, Misaligned
+from vitspec.recovery.fitting.norms import leading_norm
+from vitspec.recovery.provenance import has_table, is_additive
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.sources import Source
+from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
+from vitspec.results import Location
+from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product
+from vitspec.tracing.replay import replay
+
+CLAUSE = "structure.residual"
+PLAIN = "Expected x = x + branch(norm(x))."
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    stream: TensorView  # after the sum
+    node: Node | None  # None if the branch replaces the stream
+    location: Location | None
+
+
+@dataclass(frozen=True, eq=False)
+class ResidualFit:
+    """stream' = skip_weight * skip + branch_weight * layer_scale * branch + late_bias"""
+
+    skip_weight: float
+    from_normed: bool
+    branch_weight: float
+    layer_scale: Source | None
+    late_bias: Source | None  # the branch's bias, where it is added after the sum
+
+
+def find_join(branch: TensorView, scope: Scope) -> Join:
+    """The first sum of the branch and something older, with any plain arithmetic that follows it."""
+    level = branch.values[0].level
+    steps = scope.downstream(branch.values, no_product)
+    joins = [node for node in steps if any(value.varying and value.level < level for value in node.inputs)]
+    node = next((node for node in joins if node.name in ("add", "sub")), None)
+    if node is None and joins and joins[0].name == "mul":
+        raise Violation(CLAUSE, "The branch and the stream are multiplied, not added.", PLAIN, joins[0].location)
+    start = (node.output,) if node else branch.values
+    ends = [start[-1]]
+    for value in scope.cuts(start, lambda step: is_additive(step) and not _adds_a_table(step)):
+        if value.tensor.numel() < branch.index.numel():
+            break
+        ends.append(value)
+    if node is None and len(start) > 1 and len(ends) == 1:
+        return Join(branch, None, branch.location)
+    for end in reversed(ends):
+        if end.tensor.numel() == branch.index.numel() and (stream := branch.at(end)).is_complete:
+            return Join(stream, node, node.location if node else None)
+    raise Unrecognised("a branch whose result does not have the shape of the stream", ends[-1].location)
+
+
+def _adds_a_table(node: Node) -> bool:
+    return node.name == "add" and has_table([node])
+
+
+def fit_residual(
+    reading: Reading, stream: TensorView, normed: TensorView, branch: TensorView, join: Join
+) -> ResidualFit:
+    """Probe the sum. `normed` is what the branch read."""
+    path = between([*stream.values, *branch.values], join.stream.values)
+    onward = Segment(branch, join.stream)
+
+    def blend(x: Tensor, y: Tensor) -> Tensor:
+        return join.stream.read(replay(join.stream.values, stream.fill(x) | branch.fill(y), path=path))
+
+    x, y = noise(stream.shape), noise(branch.shape, seed=1)
+    skip = blend(x, y * 0)
+    added = blend(x, y) - skip
+    weight = (added * y).sum(0) / (y * y).sum(0)
+    if not same(added, y * weight):
+        raise _not_linear(reading, onward, join)
+    layer_scale, branch_weight = _layer_scale(reading, onward, weight, join.location)
+    if join.node is None:
+        return ResidualFit(0.0, False, branch_weight, layer_scale, None)
+
+    late = next(
+        (one for one in onward.per_column("add") if same(one.read(reading.weights) + 1, blend(x * 0, y * 0)[0] + 1)),
+        None,
+    )
+    skip = skip if late is None else skip - late.read(reading.weights)
+    for from_normed, expected in ((False, x), (True, Segment(stream, normed)(x))):
+        factor = float((skip * expected).sum() / (expected * expected).sum())
+        if factor and same(skip, expected * factor):
+            return ResidualFit(factor, from_normed, branch_weight, layer_scale, late)
+    reached = {*stream.values, *branch.values, *(value for node in path for value in node.outputs)}
+    older = any(value.varying and value not in reached for node in path for value in node.inputs)
+    if not older and same(skip - blend(x * 0, y * 0), x):
+        raise Unrecognised("a table that is added to the stream between blocks", join.stream.location)
+    if same(blend(x * 2, y * 0), skip):
+        seen = "The branch is added to an older tensor than the stream that it read."
+    elif older:
+        seen = "An older tensor is added to the stream as well as the branch."
+    elif same(skip, x * ((skip * x).sum(0) / (x * x).sum(0))):
+        seen = "The stream is scaled, feature by feature, on its way to the sum. LayerScale belongs on the branch."
+    elif (skip.flatten().sort().values == x.flatten().sort().values).all():
+        seen = "The branch's result is added to other tokens or features than those that it was made from."
+    else:
+        seen = "The stream is changed on its way to the sum."
+    raise Violation(CLAUSE, seen, PLAIN, join.location)
+
+
+def check_alignment(stream: TensorView, branch: TensorView, join: Join) -> None:
+    """For a branch with no last linear layer, where nothing else would notice heads merged across tokens."""
+    if join.node is None:
+        return
+    end: Value = join.node.output
+    ours, theirs = (labels_of(end, view.labels(between(view.values, [end]))) for view in (stream, branch))
+    if ours.min() > 0 and not torch.equal(ours, theirs):
+        raise Misaligned(SCRAMBLED, join.node, end)
+
+
+def _layer_scale(
+    reading: Reading, onward: Segment, weight: Tensor, location: Location | None
+) -> tuple[Source | None, float]:
+    for source in onward.per_column("mul"):
+        values = source.read(reading.weights)
+        factor = float(weight @ values / (values @ values))
+        if source.pieces and same(values * factor, weight):
+            return source, _rounded(factor)
+    if not same(weight, weight[:1].expand_as(weight)):
+        raise Unrecognised("a branch that is scaled by something other than one vector", location)
+    return None, _rounded(float(weight.mean()))
+
+
+def _rounded(factor: float) -> float:
+    return round(factor, 12) if abs(factor - round(factor, 6)) < 1e-13 else factor
+
+
+def _not_linear(reading: Reading, onward: Segment, join: Join) -> Unrecognised:
+    steps = [node for node in onward.arithmetic if join.node is None or node.order < join.node.order]
+    cuts = [node.output for node in steps]
+    if leading_norm(reading, onward.start, cuts):
+        return Unrecognised("a second norm at the end of a branch, before the sum (sandwich norm)", onward.location)
+    if steps and all(node.kind is Kind.POINTWISE for node in steps):
+        segment = Segment(onward.start, onward.start.at(cuts[-1]))
+        if activation := fit_activation(segment, onward.start.shape):
+            seen = f"The branch's last linear layer is followed by {activation.name}, which skews what it can add."
+            return Violation("structure.mlp", seen, "A branch ends with its linear layer.", segment.location)
+    return Unrecognised("a branch that is changed in an unknown way before it joins the stream", onward.location)

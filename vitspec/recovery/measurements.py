@@ -1,0 +1,127 @@
+"""What recovery measures. It passes no judgement on these: the rules in conformance/ do."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from vitspec.recovery.views import Segment
+from vitspec.reference.parts import ActivationSpec, NormSpec, Placement, Steps
+from vitspec.results import Finding, Location
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    location: Location | None
+    stage: float = field(default=0, kw_only=True)  # how far into the forward pass it was taken
+
+    def finding(self, seen: str, expected: str, at: Location | None = None, **more: Any) -> Finding:
+        return Finding("", seen, expected, at or self.location, self.stage, **more)
+
+
+class Order(Measurement):
+    """Never measured. A part that was not read holds it if it may tell tokens apart by their place in the sequence."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles(Measurement):
+    """The patches are tiles of one size, which cover the image and share one projection."""
+
+    size: tuple[int, int]
+    grid: tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Positions(Measurement):
+    grid: tuple[int, int]
+    twins: Tensor  # [pairs, 2]: the patches that neither the table nor a rotation tells apart
+    table: Literal["absent", "zeros", "filled"]
+
+
+@dataclass(frozen=True, eq=False)
+class Projections(Measurement):
+    rows: dict[str, Tensor]  # for "queries", "keys" and "values": a number for each row of weights that makes them
+    reused_at: Location | None  # where one result is taken for two of them, if it is
+
+
+@dataclass(frozen=True, eq=False)
+class Logits(Measurement):
+    scale: float  # the factor on q·k, wherever it is applied
+    head_size: int
+    heads: int
+    tokens: int
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(Measurement):
+    """At moderate logits, the weights are a softmax over the keys."""
+
+    segment: Segment  # from scores to weights, both [heads, queries, keys]
+    factor: float  # from scores to logits
+
+
+@dataclass(frozen=True, eq=False)
+class Reach(Measurement):
+    visible: Tensor  # [queries, keys]: whether every head can give that key a weight
+
+
+@dataclass(frozen=True, eq=False)
+class Rotations(Measurement):
+    query: Tensor  # complex [tokens, pairs]: the turn of each pair of features
+    key: Tensor
+    prefix: int
+    grid: tuple[int, int] | None  # None behind a part that was not read
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Measurement):
+    spec: NormSpec
+
+
+@dataclass(frozen=True, eq=False)
+class BranchNorm(Measurement):
+    branch: str  # in words
+    placement: Placement | None  # None if the branch has no norm
+
+
+@dataclass(frozen=True, eq=False)
+class BranchSum(Measurement):
+    """stream' = skip_weight * stream + branch_weight * branch, apart from a LayerScale on the branch."""
+
+    branch: str
+    skip_weight: float
+    branch_weight: float
+    normalised_at: Location | None
+    adds_to_norm: bool  # the skip connection goes through the branch's norm, which is called at that line
+
+
+@dataclass(frozen=True, eq=False)
+class Mlp(Measurement):
+    activation: ActivationSpec
+    gated: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Measurement):
+    after_attention: str  # the kind of the part that comes next
+
+
+@dataclass(frozen=True, eq=False)
+class Pooled(Measurement):
+    tokens: tuple[int, ...]  # those that are picked out one by one
+    prefix: int
+
+
+@dataclass(frozen=True, eq=False)
+class FinalNorm(Measurement):
+    found: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Readout(Measurement):
+    """The chain that gives the main output."""
+
+    steps: Steps
+    lines: tuple[Location | None, ...]  # of each step
+    may_be_features: bool  # it is as wide as a token, or the model has other outputs

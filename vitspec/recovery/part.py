@@ -1,0 +1,53 @@
+"""One part of a model: what it is, where it lies in the trace, and what was measured of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.views import TensorView
+from vitspec.reference.parts import PartSpec, Stream
+from vitspec.results import Location
+from vitspec.tracing.graph import Kind, Node, common_module, computing
+
+PATCHES, TOKENS, NORM, ATTENTION, MLP, READOUT = "patches", "tokens", "norm", "attention", "mlp", "readout"
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, eq=False)
+class StreamView:
+    """The stream at one place. Behind a part that was not read, it may be unknown which token is which."""
+
+    view: TensorView
+    stream: Stream
+    has_prefix: bool = True  # otherwise all the tokens are counted as patches
+    has_grid: bool = True  # otherwise the patches are counted as one row
+
+    def at(self, view: TensorView) -> "StreamView":
+        return replace(self, view=view)
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    name: str
+    kind: str
+    nodes: Sequence[Node]
+    reading: Reading
+    location: Location | None
+    spec: PartSpec | None = None  # as measured; None unless all of the part was read, and the reference can express it
+    role: str = ""  # the path under which the spec's module lies in the reference
+    start: StreamView | None = None
+    end: StreamView | None = None
+    index: Tensor | None = None  # the place of each element of `end` in the spec's output, if they are not in order
+    rest: Unrecognised | None = None  # why a readout stops short of the output
+
+    @property
+    def module(self) -> str:
+        products = [node for node in self.nodes if node.kind is Kind.PRODUCT]
+        return common_module(products or computing(self.nodes) or self.nodes)
+
+    @property
+    def unknown(self) -> Unrecognised | None:
+        """Why it is opaque, if it is."""
+        return next((one for one in self.reading.problems if not isinstance(one, Violation)), None)

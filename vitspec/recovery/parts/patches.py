@@ -1,0 +1,152 @@
+"""From the image to the patch tokens."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.fitting.linear import Misaligned, operand_values, read_linear
+from vitspec.recovery.fitting.norms import fit_norm, is_identity, leading_norm, not_a_norm
+from vitspec.recovery.measurements import Tiles
+from vitspec.recovery.part import PATCHES, Part
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.region import Region
+from vitspec.recovery.sources import Source
+from vitspec.recovery.spine import Spine
+from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
+from vitspec.reference.parts import NormSpec, PatchEmbedSpec, PatchSpec
+from vitspec.results import Location
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Value, between, no_product
+
+KIND = PATCHES
+HINT = "Split each image axis into (grid, patch), and bring the two grid axes to the front before flattening."
+
+
+class Resampled(Unrecognised):
+    """The first layer reads something other than the image's own pixels."""
+
+
+def recognise(region: Region, reading: Reading) -> Part | None:
+    spine, image = region.spine, reading.trace.image
+    if region.start is not image:
+        return None
+    nodes, read = region.products(1), pixels_read(spine)
+    layers = spine.bilinear[0] - 2
+    if layers < 1:
+        raise Unrecognised("attention before the patches are projected", nodes[0].location)
+    if layers > 1 and len(read) > max(map(_rows_read, spine.products(layers + 1))):
+        reason = f"{layers} linear or convolutional layers before the first block, as in a convolutional stem"
+        raise Unrecognised(reason, nodes[0].location)
+    try:
+        size, tiles = _tiles(reading, read, nodes)
+    except Violation as violation:
+        raise violation if layers == 1 else violation.as_unknown() from None
+    pixels = TensorView((image,), tiles)
+    try:
+        projection = read_linear(
+            nodes, pixels.labels(between([image], operand_values(nodes))), pixels.shape, spine.scope
+        )
+    except Misaligned as misaligned:
+        seen = "The patches are not all projected in the same way."
+        raise Violation("shape.patches", seen, "Use one projection for all tiles.", misaligned.location) from misaligned
+    has_bias = projection.assign(reading, "patch_embed.proj")
+    before, affine = _before(reading, Segment(pixels, projection.reads))
+    tokens, after = projection.gives, None
+    if norm := leading_norm(reading, tokens, _own_size(reading, tokens)):
+        tokens, after = norm.gives, norm.assign(reading, "patch_embed.after")
+    for role in ("patch_embed", "patch_size", "width", "channels"):
+        reading.assign(role, projection.location)
+    spec = PatchEmbedSpec(size, tokens.shape[1], PatchSpec(has_bias, affine, before, after))
+    reading.stages["patches"] = tokens
+    reading.measure(Tiles(projection.location, size, spec.output(region.last_known.stream).grid))
+    return region.part(reading, "patch_embed", KIND, spec, tokens, projection.location)
+
+
+def _rows_read(node: Node) -> int:
+    operand = products.activation(node)
+    return products.rows(node, products.operands(node).index(operand), operand.tensor).shape[:2].numel()
+
+
+def pixels_read(spine: Spine) -> Tensor:
+    """[rows of the first product, K]: the pixel in each place, or -1."""
+    image, nodes = spine.trace.image, spine.products(1)
+    labels = TensorView.whole(image).labels(between([image], operand_values(nodes)))
+    found = []
+    for node in nodes:
+        if not products.is_linear(node) or not products.is_plain(node):
+            raise Unrecognised("a first layer that is no linear projection of pixels", node.location)
+        operand = products.activation(node)
+        side = products.operands(node).index(operand)
+        found.append(products.rows(node, side, labels_of(operand, labels)).flatten(0, 1) - 1)
+    if len({one.shape[1] for one in found}) > 1:
+        raise Unrecognised("patches of several sizes", nodes[0].location)
+    return torch.cat(found)
+
+
+def _own_size(reading: Reading, tokens: TensorView) -> list[Value]:
+    cuts = []
+    for value in reading.spine.scope.cuts(tokens.values, no_product):
+        if value.tensor.numel() > tokens.index.numel():
+            break
+        cuts.append(value)
+    return cuts
+
+
+def _tiles(reading: Reading, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[int, int], Tensor]:
+    """The patch size, and the pixels of each tile in the reference's order."""
+    image = reading.trace.image
+    channels, height, width = image.tensor.shape[1:]
+    path = between([image], operand_values(nodes))
+    location = _cutting_line(path, nodes)
+    if read.min() < 0:
+        unread = image.tensor.numel() - len(read[read >= 0].unique())
+        if unread and all(node.kind is Kind.MOVE for node in path):
+            seen = f"Padding shifts the tiles, which leave {unread // channels} of {height * width} pixels unread."
+            raise Violation("shape.patches", seen, "An image that divides into patches needs no padding.", location)
+        raise Resampled("an image that is resampled or padded before it is cut into patches", location)
+    ys, xs = read // width % height, read % width
+    spans = torch.stack([ys.amax(1) - ys.amin(1), xs.amax(1) - xs.amin(1)], dim=1) + 1
+    rows, columns = spans[0].tolist()
+    distinct = (read.sort(dim=1).values.diff(dim=1) > 0).all()
+    if not (distinct and (spans == spans[0]).all() and channels * rows * columns == read.shape[1]):
+        seen = (
+            f"A patch token is not one tile: the first reads {read.shape[1]} values spread over {rows}x{columns} "
+            f"pixels in {len((read[0] // (height * width)).unique())} of {channels} channels."
+        )
+        raise Violation(
+            "shape.patches", seen, f"This is what a plain reshape or a swapped pattern does. {HINT}", location
+        )
+    counts = torch.bincount(read.flatten(), minlength=image.tensor.numel())
+    covered = counts.view(channels, height, width)[:, : height - height % rows, : width - width % columns]
+    if covered.min() == 0:
+        seen = f"The {rows}x{columns} tiles leave {int((covered[0] == 0).sum())} of {height * width} pixels unread."
+        raise Violation("shape.patches", seen, "Step by the patch size, over the whole image.", location)
+    if counts.max() > 1:
+        raise Unrecognised("patches that overlap", location)
+    if height % rows or width % columns:
+        raise Unrecognised(f"a {height}x{width} image that does not divide into its {rows}x{columns} patches", location)
+    every = torch.arange(image.tensor.numel()).view(channels, height // rows, rows, width // columns, columns)
+    return (rows, columns), every.permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
+
+
+def _cutting_line(path: Sequence[Node], nodes: Sequence[Node]) -> Location | None:
+    cutting = (
+        node for node in path if node.kind is Kind.MOVE and node.output.tensor.shape != node.inputs[0].tensor.shape
+    )
+    return next(cutting, nodes[0]).location
+
+
+def _before(reading: Reading, segment: Segment) -> tuple[NormSpec | None, bool]:
+    if is_identity(segment):
+        return None, False
+    if norm := fit_norm(reading, segment):
+        return norm.assign(reading, "patch_embed.before"), False
+    x = noise(segment.start.shape)
+    shift = segment(x * 0)[0]
+    gain = segment(torch.ones_like(x))[0] - shift
+    learned = any(value.learned and not value.varying for node in segment.path for value in node.inputs)
+    if learned or not same(segment(x), x * gain + shift):
+        raise not_a_norm(reading, segment, "before the patch projection", "shape.patches")
+    reading.assign("patch_embed.before", segment.location, weight=Source.constant(gain), bias=Source.constant(shift))
+    return None, True

@@ -1,0 +1,77 @@
+"""From the last block's tokens to the main output, or as far towards it as the steps are known."""
+
+from dataclasses import replace
+
+from vitspec.recovery.fitting.chain import Chain, read_readout
+from vitspec.recovery.measurements import FinalNorm, Readout
+from vitspec.recovery.part import READOUT, Part, StreamView
+from vitspec.recovery.provenance import element_numbers
+from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
+from vitspec.recovery.region import Region
+from vitspec.recovery.views import TensorView
+from vitspec.reference import parts as specs
+from vitspec.tracing.graph import Value, ancestors, between
+
+KIND = READOUT
+
+
+def recognise(region: Region, reading: Reading) -> Part | None:
+    spine = region.spine
+    if spine.has_long_skips or not spine.attentions or region.start.level < spine.attentions[-1]:
+        return None
+    if (start := region.carried) is None or (region.fork and region.fork.tensor.numel() == start.view.index.numel()):
+        return None  # another branch comes first
+    name = next(name for name, value in reading.trace.outputs.items() if value is spine.main)
+    chain = Chain(reading, "readouts.0", start, [spine.main])
+    try:
+        part = read_output(reading, 0, start, name, chain)
+        _measure(region, reading, part, is_whole=True)
+        return part
+    except Violation as violation:
+        if start.has_prefix and region.follows_part:
+            raise
+        rest = violation.as_unknown()
+    except Unrecognised as problem:
+        rest = problem
+    if not chain.steps or _is_bypassed(start.view, chain.view, spine.main):
+        raise rest
+    reading.outputs.clear()
+    reading.sources = {role: one for role, one in reading.sources.items() if not role.startswith(f"{chain.role}.")}
+    part = region.part(reading, "readouts.0", KIND, specs.ChainSpec(tuple(chain.steps)), chain.view, chain.location)
+    part = replace(part, index=chain.index, rest=rest)
+    _measure(region, reading, part, is_whole=False)
+    return part
+
+
+def read_output(reading: Reading, number: int, start: StreamView, name: str, chain: Chain | None = None) -> Part:
+    role, output = f"readouts.{number}", reading.trace.outputs[name]
+    steps, index = read_readout(chain or Chain(reading, role, start, [output]))
+    reading.outputs[name], spec = Binding(f"outputs.{number}", index), specs.ChainSpec(steps)
+    end = StreamView(TensorView((output,), element_numbers(output)), spec.output(start.stream))
+    location = reading.sites.get(f"{role}.0") or output.location
+    return Part(role, KIND, between(start.view.values, [output]), reading, location, spec, role, start, end, index)
+
+
+def _is_bypassed(start: TensorView, end: TensorView, output: Value) -> bool:
+    later = ancestors([output], stop=end.values, since=min(value.order for value in start.values))
+    return any(value in start.values for node in later for value in node.inputs)
+
+
+def _measure(region: Region, reading: Reading, part: Part, is_whole: bool) -> None:
+    assert isinstance(part.spec, specs.ChainSpec) and part.start and part.index is not None
+    steps, role = part.spec.steps, part.role
+    if steps and isinstance(steps[0], specs.AverageSpec):
+        steps, role = steps[0].heads[0], f"{role}.0.heads.0"
+    lines = tuple(reading.sites.get(f"{role}.{number}") for number in range(len(steps)))
+    dense = [number for number, step in enumerate(steps) if isinstance(step, specs.DenseSpec)]
+    end = (lines[-1] if lines else None) or part.start.view.location
+    if is_whole and dense and any(isinstance(step, specs.NormSpec) for step in steps[dense[-1] :]):
+        raise Unrecognised("a norm after the last linear layer", end)
+    last = region.parts[-1].spec
+    is_post = region.follows_part and isinstance(last, specs.BranchSpec) and last.residual.placement == "post"
+    found = is_post or any(isinstance(step, specs.NormSpec) for step in steps[: dense[0] if dense else None])
+    if found or (is_whole and region.follows_part):
+        reading.measure(FinalNorm(lines[dense[0]] if dense else end, found))
+    if is_whole:
+        others = sum(value.varying and value.tensor.is_floating_point() for value in reading.trace.outputs.values()) > 1
+        reading.measure(Readout(end, steps, lines, others or part.index.numel() == part.start.stream.width))

@@ -1,0 +1,126 @@
+"""From the patch tokens to the stream that enters the first block: prefix tokens and positions."""
+
+from dataclasses import replace
+
+import torch
+
+from vitspec.recovery.fitting.norms import not_a_norm
+from vitspec.recovery.part import TOKENS, Part
+from vitspec.recovery.provenance import element_numbers, expand, has_table, is_additive
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.region import Region
+from vitspec.recovery.sources import Source
+from vitspec.recovery.views import Segment, TensorView, labels_of, scrambled_at
+from vitspec.reference.parts import TokenSpec
+from vitspec.results import Location
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Value, ancestors, between, no_product
+
+KIND = TOKENS
+
+
+def recognise(region: Region, reading: Reading) -> Part | None:
+    is_due = region.start.level == region.spine.bilinear[0] - 2 and region.is_linear(True)
+    if not is_due or any(part.kind == KIND for part in region.parts):
+        return None
+    if not (region.follows_part or region.start is region.fork or _begins_here(region)) or region.stream is None:
+        return None
+    patches, reader = region.stream.view, region.products(1)[0]
+    operand = products.activation(reader)
+    # Random choices, as in token masking, are no part of it.
+    cuts = reading.spine.scope.cuts(patches.values, lambda node: is_additive(node) and not node.output.random)
+    end = next(reversed(list(cuts)), patches.values[-1])
+    if end.tensor.numel() < operand.tensor.numel() and (wider := _first_of_size(reading, patches, operand)):
+        raise not_a_norm(reading, Segment(patches, patches.at(wider)), "after the patch projection", "shape.patches")
+    tokens = _as_tokens(patches, end, reader)
+    prefix = tokens.shape[0] - patches.shape[0]
+    whole = expand(end, tokens.index, stop=patches.values)
+    for piece in whole.pieces:
+        if isinstance(piece.origin, Value) and piece.origin.varying and piece.factor != 1:
+            raise Unrecognised(f"patch tokens that are scaled by {piece.factor:.4g}", end.location)
+    added = [piece for piece in whole.pieces if not (isinstance(piece.origin, Value) and piece.origin.varying)]
+    path = between(patches.values, [end])
+    adds = [node for node in path if node.name == "add"]
+    location = adds[-1].location if adds else _unused_table(reading, tokens) or end.location
+    twice = any(a.origin == b.origin and torch.equal(a.index, b.index) for i, a in enumerate(added) for b in added[:i])
+    if twice or any(piece.factor != 1 and reading.is_learned(Source((), (piece,))) for piece in added):
+        raise Unrecognised("a learned token or position table that enters with a factor other than 1", location)
+
+    table = replace(whole, pieces=tuple(piece for piece in added if piece.index[prefix:].max() >= 0))
+    learned = Source(whole.shape, tuple(piece for piece in added if piece.index[prefix:].max() < 0))
+    joins = [node for node in path if node.output.tensor.numel() == end.tensor.numel()]
+    reading.assign("token_embed", location, prefix=learned[:prefix], positions=table)
+    if location:
+        reading.sites["positions"] = location
+        reading.sites["prefix_tokens"] = (joins[0].location if joins else None) or location
+    kind = "learned" if reading.is_learned(table) else "none" if reading.is_nothing(table[prefix:]) else "fixed"
+    reading.stages["tokens"] = tokens
+    spec = TokenSpec(prefix, kind)  # type: ignore[arg-type]
+    part = region.part(reading, "token_embed", KIND, spec, tokens, location)
+    # An unread stem may have joined tokens of its own.
+    earlier = (node for node in ancestors([region.start]) if node.kind is Kind.MOVE and node.output.varying)
+    is_known = not any(value.learned and not value.varying for node in earlier for value in node.inputs)
+    return replace(part, end=part.end and replace(part.end, has_prefix=is_known))
+
+
+def _begins_here(region: Region) -> bool:
+    """Whether the next step joins a learned token to the patches, or adds a table."""
+    users = region.spine.scope.users.get(region.start, [])
+    joins = any(value.stored and not value.varying for node in users if node.kind is Kind.MOVE for value in node.inputs)
+    return joins or has_table([node for node in users if node.name == "add"])
+
+
+def _first_of_size(reading: Reading, patches: TensorView, operand: Value) -> Value | None:
+    """The end of a step that comes before the prefix tokens are joined, if there is such a step."""
+    cuts = list(reading.spine.scope.cuts(patches.values, no_product))
+    if not any(value.tensor.numel() == operand.tensor.numel() for value in cuts):
+        return None
+    own = [value for value in cuts if value.tensor.numel() == patches.index.numel()]
+    return own[-1] if own and operand.tensor.numel() > patches.index.numel() else None
+
+
+def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
+    """Group the elements of `end` into tokens as the first block reads them."""
+    count, width = patches.shape
+    operand = products.activation(reader)
+    side = products.operands(reader).index(operand)
+    own = labels_of(end, patches.labels(between(patches.values, [end]))).flatten() - 1
+    arrived = torch.bincount(own[own >= 0], minlength=count * width)
+    if arrived.min() != 1 or arrived.max() != 1:
+        missing = int((arrived.view(count, width).amin(1) == 0).sum())
+        if not missing:
+            raise Unrecognised("patch tokens that are copied", end.location)
+        seen = f"{missing} of the {count} patch tokens never reach the first block."
+        raise Violation("permutation.reach", seen, "Join prefix tokens to all of the patches.", _loses(patches, end))
+    read = (
+        products.rows(reader, side, labels_of(operand, TensorView.whole(end).labels(between([end], [operand]))))[0] - 1
+    )
+    is_whole = read.min() >= 0 and len(read.unique()) == read.numel() == end.tensor.numel()
+    if not is_whole or (read.shape[1] != width and end.tensor.shape[-1] == width):
+        # A reader of part of the stream is judged with its block; the stream's own last axis gives the tokens.
+        read = element_numbers(end).reshape(-1, end.tensor.shape[-1])
+    label = own[read]
+    is_patch = (label >= 0).any(dim=1)
+    rows, columns = label[is_patch] // width, label[is_patch] % width
+    if label.shape[1] != width or (rows != rows[:, :1]).any() or (columns != columns[:1]).any() or rows.min() < 0:
+        seen = "The patch features are regrouped, so that a token holds pieces of several patches."
+        hint = "A feature map [B, D, h, w] needs a transposition, not a reshape: x.flatten(2).transpose(1, 2)."
+        raise Violation("shape.patches", seen, hint, scrambled_at(patches, operand) or reader.location)
+    ordered = torch.cat([read[~is_patch], read[is_patch][rows[:, 0].argsort()]])
+    return TensorView((end,), ordered[:, columns[0].argsort()])
+
+
+def _loses(patches: TensorView, end: Value) -> Location | None:
+    path = between(patches.values, [end])
+    short = (node for node in path if node.output.tensor.numel() < patches.index.numel())
+    return next(short, path[-1]).location
+
+
+def _unused_table(reading: Reading, tokens: TensorView) -> Location | None:
+    """A sum of the tokens and a constant whose result is thrown away."""
+    live = set(reading.spine.scope.nodes)
+    for node in reading.trace.nodes:
+        constant = any(value.stored and not value.varying for value in node.inputs)
+        if node.name == "add" and node.output.level == 1 and constant and node not in live:
+            return node.location
+    return None

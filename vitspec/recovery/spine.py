@@ -1,0 +1,89 @@
+"""The places at which a trace can be cut into parts."""
+
+from torch import Tensor
+
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, reads
+from vitspec.tracing.replay import widest
+
+_MOST_BETWEEN = 3  # levels from the scores to the product with the values, which leaves room for two linear layers
+
+
+class Spine:
+    """A *level* counts the products between the image and a value. A *cut* is a value that every path goes through."""
+
+    def __init__(self, trace: Trace, main: Value) -> None:
+        self.trace, self.main = trace, main
+        self.weights = {name: widest(value.tensor) for name, value in trace.named.items()}
+        self.indices: list[Tensor] = []  # see Reading.interned
+        self._survey(main)
+        # A long skip leaves no cut behind the blocks, and puts its products among theirs. So follow the blocks alone.
+        last = self._last_sum()
+        self.has_long_skips = last is not None and not self.is_cut(last.level)
+        if last is not None and self.has_long_skips:
+            self._survey(last)
+
+    def products(self, level: int) -> list[Node]:
+        return self.levels.get(level, [])
+
+    def is_linear(self, level: int) -> bool:
+        return level in self.levels and level not in self.bilinear
+
+    def is_cut(self, level: int) -> bool:
+        return any(cut.level == level for cut in self.cuts)
+
+    def next_start(self, value: Value) -> Value | None:
+        return next((start for start in self._starts if start.order > value.order), None)
+
+    def _survey(self, end: Value) -> None:
+        self.scope = Scope([end])
+        self.levels: dict[int, list[Node]] = {}
+        for node in self.scope.nodes:
+            if node.kind is Kind.PRODUCT and node.output.varying:
+                self.levels.setdefault(node.output.level, []).append(node)
+        self.bilinear = sorted(level for level, nodes in self.levels.items() if any(map(is_bilinear, nodes)))
+        self.cuts = list(self.scope.cuts([self.trace.image], lambda _: True))
+        self.attentions = self._attentions()
+        self._sums = [(node, older) for node in self.scope.nodes if (older := _skipping(node))]
+        last_cuts = {cut.level: cut for cut in self.cuts}
+        # By level: the value at which a branch leaves the stream that it is later added to.
+        self.forks = {older.level: last_cuts.get(older.level) or self._fork_before(older) for _, older in self._sums}
+        forks = (fork for level, fork in self.forks.items() if self.is_linear(level + 1))
+        self._starts = sorted({*self.cuts, *forks}, key=lambda value: value.order)
+
+    def _attentions(self) -> list[int]:
+        """The level at which each attention's weights meet its values."""
+        found: list[int] = []
+        for scores, mixed in zip(self.bilinear, self.bilinear[1:], strict=False):
+            is_near = mixed - scores <= _MOST_BETWEEN and scores not in found
+            if is_near and not any(map(self.is_cut, range(scores, mixed))):
+                found.append(mixed)
+        return found
+
+    def _fork_before(self, older: Value) -> Value:
+        """Where a long skip leaves no cut: the last value on the way to `older` that the next layers read too."""
+        operands = [products.activation(node) for node in self.products(older.level + 1)]
+        while older.node and older.node.kind is not Kind.PRODUCT and not any(reads(one, [older]) for one in operands):
+            older = max((value for value in older.node.inputs if value.varying), key=lambda value: value.level)
+        return older
+
+    def _last_sum(self) -> Value | None:
+        """The sum that closes the last attention, or the MLP after it."""
+        if not self.attentions:
+            return None
+        mixed, spans = self.attentions[-1], [(older.level, node.output) for node, older in self._sums]
+        attended = next((end for start, end in spans if start < mixed <= end.level <= mixed + 1), None)
+        if attended is None:
+            return None
+        return next((end for start, end in spans if start == attended.level == end.level - 2), attended)
+
+
+def is_bilinear(node: Node) -> bool:
+    """Whether it is a product of which both sides depend on the image, as in attention."""
+    return node.kind is Kind.PRODUCT and node.output.varying and not products.is_linear(node)
+
+
+def _skipping(node: Node) -> Value | None:
+    """The operand of a sum that has come past some products."""
+    older = (value for value in node.inputs if value.varying and value.level < node.output.level)
+    return next(older, None) if node.name in ("add", "sub") else None

@@ -1,0 +1,12 @@
+"""The parts of a ViT. Each file has a frozen spec, its shape-checked module, its FLOPs and its words."""
+
+# ruff: noqa: F401
+from vitspec.reference.parts.activation import ActivationSpec
+from vitspec.reference.parts.attention import AttentionSpec, HeadNormSpec
+from vitspec.reference.parts.base import PartSpec, Stream, walk
+from vitspec.reference.parts.embedding import PatchEmbedSpec, PatchSpec, TokenSpec
+from vitspec.reference.parts.head import AverageSpec, ChainSpec, DenseSpec, ResidualMlpSpec, Steps
+from vitspec.reference.parts.mlp import MlpSpec
+from vitspec.reference.parts.norm import NormSpec
+from vitspec.reference.parts.pooling import AnyPoolSpec, AttentionPoolSpec, Pooling, PoolSpec, ScorePoolSpec
+from vitspec.reference.parts.residual import BlockSpec, BranchSpec, Placement, ResidualSpec

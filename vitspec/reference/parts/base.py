@@ -1,0 +1,80 @@
+"""What every part of the reference can do, and the stream that passes between parts."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, TypeVar
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+Features = Float[Tensor, "*batch width={self.dim}"]
+Spec = TypeVar("Spec", bound="PartSpec")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The tokens of one image: the prefix first, then the patches row by row. Pooling leaves a grid of one."""
+
+    prefix: int
+    grid: tuple[int, int]
+    width: int
+
+    @property
+    def patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def tokens(self) -> int:
+        return self.prefix + self.patches
+
+
+@dataclass(frozen=True)
+class PartSpec:
+    """What a part computes, but for its weights. A field's default is the plain ViT's choice.
+
+    A field is also a key in lock files, under its name or the `key` in its metadata.
+    """
+
+    step: ClassVar[str] = ""  # its name in a lock file, where it is a step of a readout
+
+    def build(self, stream: Stream) -> nn.Module:
+        raise NotImplementedError
+
+    def output(self, stream: Stream) -> Stream:
+        return stream
+
+    def flops(self, stream: Stream) -> int:
+        """For one image: two for each multiplication in a matrix product."""
+        return 0
+
+    def words(self) -> str:
+        return self.step
+
+    def variants(self, stream: Stream) -> list[str]:
+        """Each choice of its own in which it differs from the plain ViT."""
+        return []
+
+    def without_deviations(self: Spec, clauses: Collection[str]) -> Spec:
+        """The part as the specification has it, wherever it or a part inside it deviates under one of `clauses`."""
+
+        def inside(item: Any) -> Any:
+            if isinstance(item, tuple):
+                return tuple(map(inside, item))
+            return item.without_deviations(clauses) if isinstance(item, PartSpec) else item
+
+        return replace(self, **{one.name: inside(getattr(self, one.name)) for one in fields(self)})._corrected(clauses)
+
+    def _corrected(self: Spec, clauses: Collection[str]) -> Spec:
+        return self
+
+
+def walk(item: Any) -> Iterator[PartSpec]:
+    """Every part in a part or in a tuple of parts, each before those that it holds."""
+    if isinstance(item, PartSpec):
+        yield item
+    for inner in item if isinstance(item, tuple) else vars(item).values() if isinstance(item, PartSpec) else ():
+        yield from walk(inner)
+
+
+def chosen(options: Mapping[str, object]) -> list[str]:
+    return [name for name, holds in options.items() if holds]

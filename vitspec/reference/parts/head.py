@@ -1,0 +1,130 @@
+"""A readout as a chain of steps, and the steps that only a readout has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from einops import reduce
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from vitspec.reference.checking import shape_checked
+from vitspec.reference.parts.activation import ActivationSpec
+from vitspec.reference.parts.base import Features, PartSpec, Stream
+from vitspec.reference.parts.mlp import MlpSpec
+from vitspec.reference.parts.norm import NormSpec
+from vitspec.reference.parts.pooling import AnyPoolSpec, Pooling, PoolSpec
+
+Steps = tuple[PartSpec, ...]
+
+
+@dataclass(frozen=True)
+class ChainSpec(PartSpec):
+    steps: Steps
+
+    def build(self, stream: Stream) -> nn.Module:
+        return nn.Sequential(*(step.build(before) for step, before in self._with_inputs(stream)))
+
+    def output(self, stream: Stream) -> Stream:
+        for step in self.steps:
+            stream = step.output(stream)
+        return stream
+
+    def flops(self, stream: Stream) -> int:
+        return sum(step.flops(before) for step, before in self._with_inputs(stream))
+
+    def words(self) -> str:
+        return ", ".join(step.words() for step in self.steps)
+
+    def giving_logits(self, prefix: int) -> "ChainSpec":
+        """The chain without a last activation, and with the usual pooling in place of one that picks out a patch."""
+        usual = Pooling("token", (0,)) if prefix else Pooling("mean", (), patches=True)
+        steps = [
+            PoolSpec(tuple(usual if max(part.tokens, default=-1) >= prefix else part for part in step.parts))
+            if isinstance(step, PoolSpec)
+            else step
+            for step in self.steps
+        ]
+        while steps and isinstance(steps[-1], ActivationSpec):
+            steps.pop()
+        return ChainSpec(tuple(steps))
+
+    def _with_inputs(self, stream: Stream) -> Iterator[tuple[PartSpec, Stream]]:
+        for step in self.steps:
+            yield step, stream
+            stream = step.output(stream)
+
+
+@dataclass(frozen=True)
+class DenseSpec(PartSpec):
+    outputs: int
+    bias: bool = True
+
+    step = "linear"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return nn.Linear(stream.width, self.outputs, self.bias)
+
+    def output(self, stream: Stream) -> Stream:
+        return replace(stream, width=self.outputs)
+
+    def flops(self, stream: Stream) -> int:
+        return 2 * stream.tokens * stream.width * self.outputs
+
+    def words(self) -> str:
+        return f"linear to {self.outputs}"
+
+
+@dataclass(frozen=True)
+class ResidualMlpSpec(PartSpec):
+    norm: NormSpec
+    mlp: MlpSpec
+
+    step = "residual MLP"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return ResidualMlp(self, stream)
+
+    def flops(self, stream: Stream) -> int:
+        return self.mlp.flops(stream)
+
+
+@dataclass(frozen=True)
+class AverageSpec(AnyPoolSpec):
+    heads: tuple[Steps, ...]
+
+    step = "average"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return Average([ChainSpec(head).build(stream) for head in self.heads])
+
+    def output(self, stream: Stream) -> Stream:
+        return ChainSpec(self.heads[0]).output(stream)
+
+    def flops(self, stream: Stream) -> int:
+        return sum(ChainSpec(head).flops(stream) for head in self.heads)
+
+    def words(self) -> str:
+        return f"the average of {' and '.join(f'({ChainSpec(head).words()})' for head in self.heads)}"
+
+
+class ResidualMlp(nn.Module):
+    def __init__(self, spec: ResidualMlpSpec, stream: Stream) -> None:
+        super().__init__()
+        self.dim = stream.width
+        self.norm, self.mlp = spec.norm.build(stream), spec.mlp.build(stream)
+
+    @shape_checked
+    def forward(self, x: Features) -> Features:
+        return x + self.mlp(self.norm(x))
+
+
+class Average(nn.Module):
+    """The mean of several heads, as for a class token and a distillation token."""
+
+    def __init__(self, heads: list[nn.Module]) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(heads)
+
+    @shape_checked
+    def forward(self, x: Float[Tensor, "batch tokens width"]) -> Float[Tensor, "batch outputs"]:
+        return reduce([head(x) for head in self.heads], "heads b k -> b k", "mean")

@@ -1,0 +1,62 @@
+"""The MLP, with a gate or a norm inside."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from vitspec.reference.checking import shape_checked
+from vitspec.reference.parts.activation import Activation, ActivationSpec
+from vitspec.reference.parts.base import Features, PartSpec, Stream, chosen
+from vitspec.reference.parts.norm import NormSpec, optional_norm
+
+_NAMES = {"gelu_tanh": "tanh GELU", "quick_gelu": "quick GELU", "relu": "ReLU", "silu": "SiLU", "gelu": "GELU"}
+_GATES = {"silu": "SwiGLU", "gelu": "GEGLU"}
+
+
+@dataclass(frozen=True)
+class MlpSpec(PartSpec):
+    hidden: int
+    activation: ActivationSpec
+    gated: bool = False
+    first_bias: bool = True
+    gate_bias: bool = False
+    second_bias: bool = True
+    inner_norm: NormSpec | None = None
+
+    def build(self, stream: Stream) -> nn.Module:
+        return FlexibleMlp(self, stream.width)
+
+    def flops(self, stream: Stream) -> int:
+        return 2 * stream.tokens * stream.width * self.hidden * (2 + self.gated)
+
+    def variants(self, stream: Stream) -> list[str]:
+        name = _NAMES.get(self.activation.name, self.activation.name)
+        return chosen(
+            {
+                name: not self.gated and self.activation.name not in ("gelu", "identity"),
+                _GATES.get(self.activation.name, f"MLP gated by {name}"): self.gated,
+                "norm inside the MLP": self.inner_norm,
+                "MLP without biases": not (self.first_bias and self.second_bias),
+            }
+        )
+
+    def _corrected(self, clauses: Collection[str]) -> "MlpSpec":
+        is_linear = "structure.mlp" in clauses and self.activation.name == "identity"
+        return replace(self, activation=ActivationSpec("gelu")) if is_linear else self
+
+
+class FlexibleMlp(nn.Module):
+    def __init__(self, spec: MlpSpec, dim: int) -> None:
+        super().__init__()
+        self.dim = dim
+        self.fc1 = nn.Linear(dim, spec.hidden, spec.first_bias)
+        self.gate = nn.Linear(dim, spec.hidden, spec.gate_bias) if spec.gated else None
+        self.act = Activation(spec.activation)
+        self.inner_norm = optional_norm(spec.inner_norm, spec.hidden)
+        self.fc2 = nn.Linear(spec.hidden, dim, spec.second_bias)
+
+    @shape_checked
+    def forward(self, x: Features) -> Features:
+        hidden = self.act(self.fc1(x))
+        return self.fc2(self.inner_norm(hidden if self.gate is None else hidden * self.gate(x)))

@@ -1,0 +1,80 @@
+"""LayerNorm, RMSNorm and LayerScale."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import nn
+
+from vitspec.reference.checking import shape_checked
+from vitspec.reference.parts.base import Features, PartSpec, Stream, chosen
+
+USUAL_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class NormSpec(PartSpec):
+    kind: Literal["layer", "rms"]
+    eps: float
+    gain: bool = True
+    bias: bool = True
+    unbiased: bool = False  # the variance divides by D - 1
+    eps_outside: bool = False  # eps is added after the square root
+
+    step = "norm"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return Norm(self, stream.width)
+
+    def variants(self, stream: Stream) -> list[str]:
+        return chosen(
+            {
+                f"eps {self.eps:.3g}": self.eps != USUAL_EPS,
+                "RMSNorm": self.kind == "rms",
+                "eps added to the root mean square": self.kind == "rms" and self.eps_outside,
+                "norm without an affine part": not self.gain and not self.bias,
+                "norm without a bias": self.gain and not self.bias and self.kind == "layer",
+            }
+        )
+
+    def _corrected(self, clauses: Collection[str]) -> "NormSpec":
+        plain = replace(self, unbiased=False, eps_outside=self.eps_outside and self.kind == "rms")
+        return plain if "structure.norm" in clauses else self
+
+
+def optional_norm(spec: NormSpec | None, dim: int) -> nn.Module:
+    return Norm(spec, dim) if spec else nn.Identity()
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm over the last axis. `groups` gives leading axes their own gains."""
+
+    def __init__(self, spec: NormSpec, dim: int, groups: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.spec, self.dim = spec, dim
+        self.weight = nn.Parameter(torch.ones(*groups, dim)) if spec.gain else None
+        self.bias = nn.Parameter(torch.zeros(*groups, dim)) if spec.bias else None
+
+    @shape_checked
+    def forward(self, x: Features) -> Features:
+        if self.spec.kind == "layer":
+            x = x - x.mean(dim=-1, keepdim=True)
+        variance = (x * x).sum(dim=-1, keepdim=True) / (self.dim - self.spec.unbiased)
+        x = x / (variance.sqrt() + self.spec.eps if self.spec.eps_outside else (variance + self.spec.eps).sqrt())
+        x = x if self.weight is None else x * self.weight
+        return x if self.bias is None else x + self.bias
+
+
+class Scale(nn.Module):
+    """LayerScale; with a bias, the scaling of pixels that some models do on entry."""
+
+    def __init__(self, dim: int, bias: bool = False) -> None:
+        super().__init__()
+        self.dim = dim
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.bias = nn.Parameter(torch.zeros(dim)) if bias else None
+
+    @shape_checked
+    def forward(self, x: Features) -> Features:
+        return x * self.weight if self.bias is None else x * self.weight + self.bias

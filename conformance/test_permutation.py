@@ -132,22 +132,24 @@ def test_swaps_show(model, parts, data):
 def test_rotations_are_relative(parts):
     """Rotary positions turn q and k alike, leave the prefix alone, and grow evenly along rows and columns."""
     yield from parts.violations("permutation.invariant")
-    for turn in parts.of(Rotations):
-        if (turn.query - turn.key).abs().max() > ANGLE:
+    for rotation in parts.of(Rotations):
+        if (rotation.query - rotation.key).abs().max() > ANGLE:
             still = [
-                name for name, one in (("queries", turn.query), ("keys", turn.key)) if (one - 1).abs().max() < ANGLE
+                name
+                for name, one in (("queries", rotation.query), ("keys", rotation.key))
+                if (one - 1).abs().max() < ANGLE
             ]
             seen = f"The {still[0]} are not rotated." if still else "Queries and keys are rotated by different angles."
-            yield turn.finding(seen, f"Rotate both by the same angles. {RELATIVE}")
-        if turn.prefix and (turn.query[: turn.prefix] - 1).abs().max() > ANGLE:
+            yield rotation.finding(seen, f"Rotate both by the same angles. {RELATIVE}")
+        if rotation.prefix and (rotation.query[: rotation.prefix] - 1).abs().max() > ANGLE:
             seen = "A class or register token is rotated, as if it lay somewhere in the image."
-            yield turn.finding(seen, "Rotate the patch tokens only.")
-        plane = turn.query[turn.prefix :].unflatten(0, turn.grid) if turn.grid else None
+            yield rotation.finding(seen, "Rotate the patch tokens only.")
+        plane = rotation.query[rotation.prefix :].unflatten(0, rotation.grid) if rotation.grid else None
         steps = () if plane is None else (plane[1:] / plane[:-1], plane[:, 1:] / plane[:, :-1])
         if any(step.numel() and (step - step[:1, :1]).abs().max() > ANGLE for step in steps):
-            rows, columns = turn.grid
+            rows, columns = rotation.grid
             seen = f"The rotary angles do not grow evenly along the rows and columns of the {rows}x{columns} grid."
-            yield turn.finding(seen, f"The table may be built for rows and columns swapped. {RELATIVE}")
+            yield rotation.finding(seen, f"The table may be built for rows and columns swapped. {RELATIVE}")
 
 
 @clause("permutation.invariant")

@@ -51,7 +51,7 @@ class Check:
     status: Status
     message: str = ""
     findings: tuple[Finding, ...] = ()  # independent faults under this clause, earliest first
-    location: Location | None = None  # of the first finding, or where the thread was lost
+    location: Location | None = None  # of the first finding, or of the part that was not read
     because: str | None = None  # the failed clause that explains why this one failed or could not be judged
     case: str | None = None  # the smallest failing constructor call
     sizes: int = 0  # how many distinct sizes it was judged on

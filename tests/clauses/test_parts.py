@@ -107,6 +107,11 @@ def test_nothing_is_said_to_be_missing_beside_an_opaque_part(examine, edited):
     assert statuses(no_norm)["structure.final-norm"] == "unverified"
 
 
+def test_an_opaque_part_with_a_softmax_may_be_an_attention(examine, edited):
+    mixing = "x = x + (torch.cdist(x, x).softmax(-1)[..., None] * x[:, None]).mean(2)"
+    assert statuses(examine(edited(*between(mixing))))["scaling.attention"] == "unverified"
+
+
 def test_a_step_that_is_blind_to_order_cannot_hold_the_positions(examine, edited):
     assert (
         examine(edited(*UNKNOWN["a step on each token"][1:], "x = x + self.table", "pass")).cause

@@ -111,5 +111,5 @@ def _cannot_build(blueprint: Blueprint, refusal: Refusal, settings: Settings) ->
         return import_failure(refusal.call, refusal.error)
     return VitspecError(
         f"The constructor accepted no size. {refusal.call} raised {one_line(refusal.error)}{where(refusal.error)}. "
-        "Mend that, fix the arguments that it needs with --vit-arg KEY=VALUE, or name a factory that builds the model."
+        "Correct that, set the arguments it needs with --vit-arg KEY=VALUE, or name a factory that builds the model."
     )

@@ -1,23 +1,14 @@
 """Judge one implementation: each clause at each of the drawn sizes, then one result."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from textwrap import shorten
-from typing import Any
-
-import torch
-from torch import nn
 
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError, one_line
-from vitspec.implementations.implementation import Draw, Implementation
-from vitspec.implementations.loading import load
+from vitspec.errors import VitspecError
+from vitspec.implementations.implementation import Draw
+from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
 from vitspec.judging.clauses import judge
 from vitspec.judging.origins import Origins
@@ -26,14 +17,9 @@ from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.fingerprint import fingerprint
 from vitspec.measuring.verification import verification
 from vitspec.outcome import Outcome, Unverified, worst
-from vitspec.recovery.parts.attention import SingleToken
 from vitspec.results import Check, Facts, Result, Status
-from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
-from vitspec.tracing.trust import check_tracing
 
-SHRINK_STEPS = 8  # builds that may be spent on a smaller failing case
-PYRAMID_CASES = 3
 STATUSES: dict[str, Status] = {
     "broken": "failed",
     "unverified": "unverified",
@@ -46,10 +32,10 @@ LOCKED = "structure.locked"
 class SuiteRun:
     """Bad input is never raised: it ends in `error`, and in a result that says so."""
 
-    def __init__(self, target: str | nn.Module | Callable[..., Any], settings: Settings, suite: Path = SUITE) -> None:
-        self.target, self.settings, self.suite = target, settings, suite
+    def __init__(self, target: Target, settings: Settings, suite: Path = SUITE) -> None:
+        self.target, self.settings = target, settings
         self.error: str | None = None
-        self._models: dict[Draw, ModelCase] = {}
+        self._cases = Cases(target, settings, suite)
         self._checks: dict[str, Check] = {}
         self._failing: dict[str, Draw] = {}
 
@@ -69,12 +55,12 @@ class SuiteRun:
 
     def describe(self) -> Result:
         """Every clause, at one size."""
-        self.settings = replace(self.settings, examples=1)
+        self.settings = self._cases.settings = replace(self.settings, examples=1)
         return self.run()
 
     def fingerprint(self) -> Facts:
         try:
-            return fingerprint(self._model(self._canonical))
+            return fingerprint(self._cases.model(self._cases.canonical))
         except Unverified as unverified:
             location = f" ({unverified.outcome.location})" if unverified.outcome.location else ""
             raise VitspecError(f"The architecture of {self._name} was not recovered. {unverified}{location}") from None
@@ -84,16 +70,16 @@ class SuiteRun:
         judged = [self._checks.get(one) or Check(one, "unverified", missing) for one in CLAUSES]
         unused = self._unused_accepts()
         cause, checks = explained(list(map(_failing_for_unused, judged)) if unused and self.settings.strict else judged)
-        if self.error is not None or not self._models:
+        if self.error is not None or not self._cases.models:
             return Result(self._name, tuple(checks), self.error, cause, seed=self.settings.seed)
-        drawn = list(self._models.values())
+        drawn = list(self._cases.models.values())
         checks = list(map(self._reported, checks))
-        failing = self._models[self._failing[cause]] if cause in self._failing else None
+        failing = self._cases.models[self._failing[cause]] if cause in self._failing else None
         was_read = failing and (failing.studied(recovered) or not any(model.studied(recovered) for model in drawn))
         shown = failing if failing and was_read else _representative(drawn)
         errors = [model.error for model in drawn if model.error is not None]
         variants = tuple(dict.fromkeys(variant for model in drawn for variant in model.variants))
-        notes = (*self._implementation.notes, *dict.fromkeys(note for model in drawn for note in model.notes))
+        notes = (*self._cases.implementation.notes, *dict.fromkeys(note for model in drawn for note in model.notes))
         return Result(
             self._name,
             tuple(checks),
@@ -111,61 +97,14 @@ class SuiteRun:
         target = self.target
         return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
 
-    @cached_property
-    def _implementation(self) -> Implementation:
-        check_tracing()
-        check_device(self.settings.device)
-        return load(self.target, self.settings)
-
-    @cached_property
-    def _canonical(self) -> Draw:
-        implementation = self._implementation
-        return self._large_enough(implementation.canonical()) if implementation.resizable else self._cases[0]
-
-    @cached_property
-    def _cases(self) -> list[Draw]:
-        """Smallest first. Those of a pyramid cost more, so it gets fewer."""
-        cases = self._implementation.cases()
-        first = self._large_enough(cases[0])
-        return cases if first == cases[0] else [first, *map(self._large_enough, cases[1:PYRAMID_CASES])]
-
-    def _large_enough(self, case: Draw) -> Draw:
-        """A pyramid leaves a small image one token, which shows nothing of its attention. So enlarge the image."""
-        options = {case: self._single_token_attentions(case)}
-        for factor in (2, 4, 8):
-            if not min(options.values()) or (larger := self._implementation.enlarged(case, factor)) is None:
-                break
-            options[larger] = self._single_token_attentions(larger, if_unread=options[case])
-        best = min(options, key=options.__getitem__)
-        self._models = {one: model for one, model in self._models.items() if one == best or one not in options}
-        return best
-
-    def _single_token_attentions(self, case: Draw, if_unread: int = 0) -> int:
-        try:
-            with (model := self._model(case)).threads():
-                return sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
-        except VitspecError:
-            raise
-        except Exception:  # the clauses meet the same, and report it
-            return if_unread
-
-    def _model(self, case: Draw) -> ModelCase:
-        if case not in self._models:
-            model = ModelCase(
-                self._implementation.build(case), self.settings, case.seed, case.batch, load_rules(self.suite)
-            )
-            model.defaults, model.location = self._implementation.defaults(), self._implementation.location
-            self._models[case] = model
-        return self._models[case]
-
     def _judge(self, clause: str) -> Check:
         """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""
-        cases, outcomes = self._cases, []
+        cases, outcomes = self._cases.drawn, []
         if clause == LOCKED:
-            cases = cases[:1] if self.settings.locked is None else [self._canonical]
+            cases = cases[:1] if self.settings.locked is None else [self._cases.canonical]
         with scratch_storage():
             for case in cases:
-                outcomes.append(judge(clause, self._model(case)))
+                outcomes.append(judge(clause, self._cases.model(case)))
                 if not outcomes[-1]:
                     self._failing[clause] = case
                     break
@@ -179,7 +118,7 @@ class SuiteRun:
         status, message = STATUSES[outcome.state], outcome.message
         if status == "failed":
             status = "waived" if waiver else "failed" if CLAUSES[clause].must or strict else "warned"
-        elif status == "passed" and not self._implementation.enough:
+        elif status == "passed" and not self._cases.implementation.enough:
             status, message = "unverified", f"The constructor accepted only {len(outcomes)} of the drawn sizes."
         elif status != "unverified" and waiver and strict:
             status, message = "failed", "The clause holds, so its waiver is no longer needed. Remove the waiver."
@@ -194,32 +133,20 @@ class SuiteRun:
             return check
         case = self._failing[check.id]
         if check.status == "failed" and not check.because and check.id != LOCKED:
-            case = self._failing[check.id] = self._shrunk(check.id, case)
-        model = self._models[case]
-        outcome, origins = model.outcomes[check.id], Origins(model, lambda: self._implementation.build(case).model)
+            case = self._failing[check.id] = self._cases.shrunk(check.id, case)
+        model = self._cases.models[case]
+        outcome, origins = (
+            model.outcomes[check.id],
+            Origins(model, lambda: self._cases.implementation.build(case).model),
+        )
         findings = origins.added_to(outcome.findings)
         return replace(
             check, message=outcome.message, findings=findings, location=outcome.location, case=model.built.call
         )
 
-    def _shrunk(self, clause: str, case: Draw) -> Draw:
-        """Go on from the smallest drawn size that fails, one size at a time."""
-        budget = 0 if case == self._cases[0] else SHRINK_STEPS
-        # A limit that is met while shrinking takes nothing from the failure already found.
-        with suppress(VitspecError), scratch_storage():
-            while budget > 0:
-                for smaller in islice(self._implementation.smaller(case), budget):
-                    budget -= 1
-                    if not judge(clause, self._model(smaller)):
-                        case = smaller
-                        break
-                else:
-                    break
-        return case
-
     def _unused_accepts(self) -> dict[str, str]:
         """The entries that match no opaque part at any size."""
-        read = [recovery for model in self._models.values() if (recovery := model.studied(recovered))]
+        read = [recovery for model in self._cases.models.values() if (recovery := model.studied(recovered))]
         entries = self.settings.accept.items() if read else ()
         return {path: reason for path, reason in entries if not any(one.opaque_at(path) for one in read)}
 
@@ -243,13 +170,3 @@ def _failing_for_unused(check: Check) -> Check:
     message = "An entry of `accept` matches no opaque part, so it is no longer needed. Remove it."
     is_due = (check.id, check.status) == ("equivalence.forward", "passed")
     return replace(check, status="failed", message=message) if is_due else check
-
-
-def check_device(device: str) -> None:
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise VitspecError(
-            f"The device {device!r} is not available here ({shorten(one_line(error), 120)}). "
-            "Leave out --vit-device to use the CPU."
-        ) from None

@@ -125,7 +125,8 @@ def _may_hold(
     spine: Spine, group: Skip, place: str, before: Part | None, after: Part | None
 ) -> Iterator[type[Measurement]]:
     """The clauses on these subjects cannot pass. `Positions` and `Block` need all the parts, and come later."""
-    if group.attends:
+    # One that is written without a matrix product, or as one kernel, still shows in its operators.
+    if group.attends or any("softmax" in node.name or "attention" in node.name for node in group.nodes):
         yield from (kind for kind in OF_ATTENTION if not group.reading.has(kind))
         yield from (*OF_BRANCH, measured.Block)
     layers = [node.output.level for node in group.nodes if node.kind is Kind.PRODUCT]
@@ -136,11 +137,10 @@ def _may_hold(
         yield from () if before else (measured.Tiles,)
     if place == "between":
         yield measured.BranchSum  # the stream goes through it
-    if place == "tail":
+    if place == "tail" or after is None:
         yield from OF_READOUT
-        yield from (
-            () if any(one and one.reading.has(measured.FinalNorm) for one in (before, after)) else (measured.FinalNorm,)
-        )
+        if not any(one and one.reading.has(measured.FinalNorm) for one in (before, after)):
+            yield measured.FinalNorm
     if after and after.kind in (ATTENTION, MLP):
         yield from (kind for kind in (measured.BranchNorm, measured.BranchSum) if not after.reading.has(kind))
     is_before_positions = after and after.kind == TOKENS and after.end and after.end.has_prefix

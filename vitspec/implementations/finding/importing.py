@@ -43,7 +43,7 @@ def resolve(impl: str, settings: Settings) -> Any:
 def import_failure(source: str, error: Exception) -> VitspecError:
     if isinstance(error, SyntaxError):
         line = f"{shown_path(error.filename or source)}:{error.lineno}"
-        return VitspecError(f"{source} has a syntax error at {line}: {error.msg}. Mend that line first.")
+        return VitspecError(f"{source} has a syntax error at {line}: {error.msg}. Correct that line first.")
     if isinstance(error, ModuleNotFoundError):
         return VitspecError(
             f"{source} needs the module {error.name or error}{where(error)}, which is not installed. Install it in "

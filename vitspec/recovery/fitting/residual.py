@@ -71,12 +71,12 @@ def fit_residual(
     path = between([*stream.values, *branch.values], join.stream.values)
     onward = Segment(branch, join.stream)
 
-    def blend(x: Tensor, y: Tensor) -> Tensor:
+    def total(x: Tensor, y: Tensor) -> Tensor:
         return join.stream.read(replay(join.stream.values, stream.fill(x) | branch.fill(y), path=path))
 
     x, y = noise(stream.shape), noise(branch.shape, seed=1)
-    skip = blend(x, y * 0)
-    added = blend(x, y) - skip
+    skip = total(x, y * 0)
+    added = total(x, y) - skip
     weight = (added * y).sum(0) / (y * y).sum(0)
     if not same(added, y * weight):
         raise _not_linear(reading, onward, join)
@@ -85,7 +85,7 @@ def fit_residual(
         return ResidualFit(0.0, False, branch_weight, layer_scale, None)
 
     late = next(
-        (one for one in onward.per_column("add") if same(one.read(reading.weights) + 1, blend(x * 0, y * 0)[0] + 1)),
+        (one for one in onward.per_column("add") if same(one.read(reading.weights) + 1, total(x * 0, y * 0)[0] + 1)),
         None,
     )
     skip = skip if late is None else skip - late.read(reading.weights)
@@ -95,9 +95,9 @@ def fit_residual(
             return ResidualFit(factor, from_normed, branch_weight, layer_scale, late)
     reached = {*stream.values, *branch.values, *(value for node in path for value in node.outputs)}
     older = any(value.varying and value not in reached for node in path for value in node.inputs)
-    if not older and same(skip - blend(x * 0, y * 0), x):
+    if not older and same(skip - total(x * 0, y * 0), x):
         raise Unrecognised("a table that is added to the stream between blocks", join.stream.location)
-    if same(blend(x * 2, y * 0), skip):
+    if same(total(x * 2, y * 0), skip):
         seen = "The branch is added to an older tensor than the stream that it read."
     elif older:
         seen = "An older tensor is added to the stream as well as the branch."

@@ -9,12 +9,11 @@ from vitspec.outcome import Unverified
 from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
 from vitspec.recovery.fitting.softmax import is_causal
 from vitspec.recovery.measurements import Positions, Reach, Rotations, Tiles
-from vitspec.recovery.views import relative_error
+from vitspec.recovery.views import UNMOVED, relative_error
 from vitspec.results import TOLERANCE
 from vitspec.rules import clause, finding
 from vitspec.tracing.graph import Kind
 
-NOTICED = 1e-12  # rounding moves an output by 1e-15; the faintest real swap, in a deep mean-pooled model, by 1e-7
 BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
 
 
@@ -79,7 +78,7 @@ def test_every_patch_counts(model, parts):
     model.require_vit()
     tiles = parts.one(Tiles)
     for row, column in shuffling.without_gradient(model, tiles):
-        if shuffling.with_another_patch(model, tiles, row, column) <= NOTICED:
+        if shuffling.with_another_patch(model, tiles, row, column) <= UNMOVED:
             seen = f"The output does not depend on the patch at {(row, column)}."
             yield finding(seen, "Every patch must count.", tiles.location)
             return
@@ -118,7 +117,7 @@ def test_swaps_show(model, parts, data):
     second = data.draw(st.sampled_from(range(first + 1, count)))
     order = torch.arange(count)
     order[first], order[second] = second, first
-    if shuffling.leaving_positions(model, order) <= NOTICED:
+    if shuffling.leaving_positions(model, order) <= UNMOVED:
         parts.require_whole()  # an unread part may drop both by design
         places = " and ".join(str(divmod(patch, positions.grid[1])) for patch in (first, second))
         location = parts.sites.get("relative_bias") or positions.location

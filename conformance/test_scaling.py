@@ -86,7 +86,10 @@ def test_arguments(model, parts):
         if declared and values and values != {declared.value}:
             asked, found = f"{size.replace('_', ' ')} {declared.value}", " and ".join(map(str, sorted(values)))
             seen = f"The argument `{declared.argument}` asks for {asked}, but the model has {found}."
-            yield finding(seen, "Pass the argument on to where it is needed.", parts.sites.get(site, model.location))
+            # Blocks go missing with many a fault, but the other sizes only with these.
+            follows = () if size == "depth" else ("shape.patches", "structure.heads")
+            location = parts.sites.get(site, model.location)
+            yield finding(seen, "Pass the argument on to where it is needed.", location, follows=follows)
 
 
 @clause("scaling.parameters")

@@ -45,7 +45,7 @@ def test_output(model):
         yield finding(seen, "The batch axis must stay at size 1 too. Give `squeeze` its axis.", location)
     elif split_batch(many, one.shape, count) is None or (many.ndim < 3 and len(many) != count):
         yield finding(seen, "Expected one result for each image: [B, K], or a backbone's features.", location)
-    elif classes and many.shape != (count, classes.value):
+    elif classes and many.shape[: 2 if many.ndim > 3 else None] != (count, classes.value):  # or a map for each class
         yield finding(seen, f"Expected [{count}, {classes.value}], since {classes.argument}={classes.value}.", location)
     return seen
 

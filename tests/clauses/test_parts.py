@@ -45,6 +45,22 @@ UNKNOWN = {
         *(LAYERS, f"taps = [x := layer(x) for layer in self.layers]{LINE}x = sum(map(self.mix, taps)).tanh()"),
         *("self.last = nn.LayerNorm(dim)", "self.mix = nn.Linear(dim, dim)"),
     ),
+    "a head that adds an early block's tokens": (
+        "mix",
+        *(LAYERS, f"early = self.layers[0](x){LINE}x = self.layers[1:](early)[:, 1:] + self.mix(early[:, 1:])"),
+        *("self.last = nn.LayerNorm(dim)", "self.mix = nn.Linear(dim, dim)"),
+    ),
+    "prompts that are replaced": (
+        "between.0",
+        *between(
+            "x = torch.cat([x[:, :-1], self.prompt.expand(len(x), 1, -1)], 1)",
+            "self.prompt = nn.Parameter(torch.randn(dim))",
+        ),
+    ),
+    "a batch norm after the final norm": (
+        "tail",
+        *("self.head =", f"self.neck = nn.BatchNorm1d(dim){LINE}self.head =", "(pooled)", "(self.neck(pooled))"),
+    ),
     "a further output": ("tail", "return self.head(pooled)", "return self.head(pooled), x.cumsum(1)"),
 }
 
@@ -100,6 +116,64 @@ def test_other_faults_show_beside_an_accepted_part(cause, edits, examine, edited
     assert examine(edited(*STEM, *edits), accept={"*": "ours"}).cause == cause
 
 
+OTHER_MLPS = {
+    "experts": (
+        *("self.mixer = ", f"self.router = nn.Linear(dim, 1){LINE}self.mixer = "),
+        *(
+            "hidden = self.up(self.second(x))",
+            "hidden = self.up(self.second(x) * self.router(self.second(x)).sigmoid())",
+        ),
+    ),
+    "an adapter beside it": (
+        *(
+            "self.mixer = ",
+            f"self.adapter = nn.Sequential(nn.Linear(dim, 4), nn.ReLU(), nn.Linear(4, dim)){LINE}self.mixer = ",
+        ),
+        *("self.down(hidden)", "self.down(hidden) + 0.1 * self.adapter(x)"),
+    ),
+    "a depthwise convolution, and no skip": (
+        *(
+            "self.mixer = ",
+            f"self.local = nn.Conv1d(2 * dim, 2 * dim, 3, padding=1, groups=2 * dim){LINE}self.mixer = ",
+        ),
+        *("x + self.down(hidden)", "self.down(self.local(hidden.mT).mT)"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_MLPS)
+def test_an_unknown_mlp_is_no_fault(name, examine, edited):
+    result = examine(edited(*OTHER_MLPS[name]), {"depth": 2})
+    assert (result.verdict, statuses(result)["structure.mlp"]) == ("unverified", "unverified")
+    assert {"blocks.0.attn", "blocks.1.attn"} <= set(with_status(result, "verified"))
+
+
+POWER_MEAN = ("x[:, 0]", "x.clamp(min=1e-6).pow(3).mean(1).pow(1 / 3)")
+
+
+@pytest.mark.parametrize(
+    ("cause", "edits"),
+    [
+        ("permutation.sensitive", (*POWER_MEAN, "x = x + self.table", "pass")),
+        ("structure.readout", (*POWER_MEAN, "self.head(pooled)", "self.head(pooled).softmax(-1)")),
+        ("structure.readout", ("x[:, 0]", "x[:, 1]", "self.head(pooled)", "self.head(pooled.cumsum(-1))")),
+        ("shape.patches", (*STEM, ".flatten(2).mT", ".reshape(len(images), -1, self.token.shape[-1])")),
+    ],
+)
+def test_a_fault_at_the_edge_of_an_accepted_part_shows(cause, edits, examine, edited):
+    assert roots(examine(edited(*edits), accept={"*": "ours"})) == {cause}
+
+
+def test_an_ignored_argument_is_a_fault_of_its_own(examine, edited):
+    result = examine(edited("Mixer(dim, heads)\n", "Mixer(dim, 1)\n", "x + self.down", "x + 0.5 * self.down"))
+    assert roots(result) == {"scaling.parameters", "structure.residual"}
+
+
+def test_a_map_for_each_class_is_a_sound_output(examine, edited):
+    result = examine(edited("self.head(pooled)", "self.head(x[:, 1:]).mT[..., None]"))
+    assert result.verdict == "pass"
+
+
 def test_nothing_is_said_to_be_missing_beside_an_opaque_part(examine, edited):
     no_positions = examine(edited(*STEM, "x = x + self.table", "pass"))
     assert (no_positions.verdict, statuses(no_positions)["permutation.sensitive"]) == ("unverified", "unverified")
@@ -110,6 +184,12 @@ def test_nothing_is_said_to_be_missing_beside_an_opaque_part(examine, edited):
 def test_an_opaque_part_with_a_softmax_may_be_an_attention(examine, edited):
     mixing = "x = x + (torch.cdist(x, x).softmax(-1)[..., None] * x[:, None]).mean(2)"
     assert statuses(examine(edited(*between(mixing))))["scaling.attention"] == "unverified"
+
+
+def test_an_attention_with_a_fault_and_a_table_may_hold_the_positions(examine, edited):
+    table = "scores + torch.arange(x.shape[1] ** 2).view(x.shape[1], -1).sin()"
+    result = examine(edited("x = x + self.table", "pass", "scores.softmax(-1)", f"({table}).softmax(-2)"))
+    assert roots(result) == {"scaling.softmax"}
 
 
 def test_a_step_that_is_blind_to_order_cannot_hold_the_positions(examine, edited):
@@ -123,6 +203,7 @@ def test_nothing_is_accepted_unless_an_attention_is_verified(examine, edited):
     path = edited("weights @ v", "weights @ v.tanh()")
     result = examine(path, accept={"*": "ours"})
     assert (result.verdict, with_status(result, "accepted")) == ("unverified", [])
+    assert any("`accept` has no effect" in note for note in result.notes)
 
 
 def test_an_entry_that_matches_nothing_is_reported_and_fails_a_strict_run(examine, edited):

@@ -14,7 +14,7 @@ from vitspec.rules import load_rules
 
 # clause -> (a fault that breaks it, a piece of its rule, a weaker one)
 WEAKENED = {
-    "shape.output": ("one_class_too_many", "many.shape != (count, classes.value)", "many.shape[1] < classes.value"),
+    "shape.output": ("one_class_too_many", "!= (count, classes.value):", "< (count, classes.value):"),
     "permutation.sensitive": ("positions_off_by_one", "if not len(positions.twins):", "if len(positions.twins) < 2:"),
     "scaling.attention": ("scale_by_width", "size**-0.5, rel_tol=NEARLY", "size**-0.5, rel_tol=0.9"),
     "structure.residual": ("branch_halved", "abs(total.branch_weight - 1) > NEARLY", "total.branch_weight <= 0"),
@@ -36,7 +36,7 @@ def suite_with(tmp_path, clause, *edits):
 def test_a_weaker_rule_lets_a_faulty_model_through(clause, tmp_path):
     fault, *edits = WEAKENED[clause]
     if clause == "permutation.sensitive":
-        edits += ["leaving_positions(model, order) <= NOTICED", "leaving_positions(model, order) < 0"]
+        edits += ["leaving_positions(model, order) <= UNMOVED", "leaving_positions(model, order) < 0"]
     settings = Settings(FAULTS[fault][0], examples=2)
     assert SuiteRun(Variant, settings).run().cause == clause
     assert SuiteRun(Variant, settings, suite_with(tmp_path, clause, *edits)).run().verdict == "pass"

@@ -58,7 +58,8 @@ def explained(checks: Sequence[Check]) -> tuple[str | None, list[Check]]:
 def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str | None:
     if follows := next((one for one in check.findings[0].follows if one in failed), None) if check.findings else None:
         return follows
-    for root in roots if check.findings else ():
+    # A crash at some size explains the least of what was measured where the model runs.
+    for root in sorted(roots, key=lambda root: root.id == "shape.output") if check.findings else ():
         same_line = check.location is not None and check.location == root.location
         # One image alone shows a fault of the batch as something else, on the same line.
         if same_line and (root.id in FIRST or stage_of(check) is None):
@@ -66,6 +67,7 @@ def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str 
         if (
             check.id in DOWNSTREAM
             and stage_of(check) is None
+            and not check.findings[0].follows
             and root.id not in ("structure.locked", "training.dropout")
         ):
             return root.id

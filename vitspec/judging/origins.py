@@ -16,9 +16,11 @@ from vitspec import locations
 from vitspec.measuring.case import ModelCase, first_trace
 from vitspec.recovery.views import NEARLY
 from vitspec.results import Finding, Location
+from vitspec.tracing.weights import ModelContents
 
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)  # a scale may divide, go on both q and k, or have its root taken where it is used
-_CONFIGURED = ("scaling.softmax", "permutation.batch")  # broken by the `dim` that a layer of torch's was given
+_BY_DIM = ("scaling.softmax", "permutation.batch", "structure.readout")  # what an nn.Softmax can break
+_BY_FLAG = ("permutation.batch", "structure.norm")  # and batch_first or norm_first
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Origins:
         if not self.model.built.borrowed and before is None:  # a profiler that is running could not be put back
             sys.setprofile(seen.notice)
             try:
-                seen.modules = dict(self.rebuild().named_modules())
+                seen.modules = ModelContents(self.rebuild()).modules
             finally:
                 sys.setprofile(None)
         return seen
@@ -87,8 +89,8 @@ class Origins:
         paths = (".".join(names[:length]) for length in range(len(names), 0, -1))
         for path in (path for path in paths if type(modules.get(path)).__module__.startswith("torch.nn.")):
             layer = modules[path]
-            is_setting = finding.clause in _CONFIGURED and hasattr(layer, "dim")
-            if is_setting or isinstance(layer, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+            has_flags = isinstance(layer, nn.MultiheadAttention | nn.TransformerEncoderLayer)
+            if finding.clause in (_BY_FLAG if has_flags else _BY_DIM if hasattr(layer, "dim") else ()):
                 made = self._construction.made
                 # nn.TransformerEncoder holds copies of the layer that it was given.
                 alike = {line for other, line in made.items() if type(other) is type(layer)}

@@ -255,4 +255,7 @@ def first_not_finite(model: ModelCase) -> Node | None:
 
 
 def recovered(model: ModelCase) -> Recovery:
-    return recover(model.trace).accepting(model.settings.accept)
+    recovery = recover(model.trace).accepting(model.settings.accept)
+    if not recovery.accepted and any(map(recovery.opaque_at, model.settings.accept)):
+        model.notes.append("`accept` has no effect, since no attention of this model was verified in full.")
+    return recovery

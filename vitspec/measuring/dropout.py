@@ -10,7 +10,7 @@ from vitspec import locations
 from vitspec.measuring.batch import batch, route
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.verification import gradient_pass, random_directions
-from vitspec.outcome import Unverified
+from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
@@ -129,11 +129,14 @@ def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[
     """A mask that differs between samples draws more numbers for more samples."""
     if not masks:
         return ()
-    alone = _draws(model.record(model.images(1), "in train mode, on a batch of 1", eval_modules=eval_modules))
+    try:
+        other = _draws(model.record(model.images(1), "in train mode", eval_modules=eval_modules))
+    except (Crash, Unverified):  # a batch norm needs several images in train mode
+        other = _draws(model.record(model.images(model.batch + 1), "in train mode", eval_modules=eval_modules))
     together: Counter[object] = Counter()
     for node in {mask.drawn for mask in masks}:
         together[node.stack] += node.output.tensor.numel()
-    return tuple(mask.drawn.location for mask in masks if together[mask.drawn.stack] <= alone[mask.drawn.stack])
+    return tuple(mask.drawn.location for mask in masks if together[mask.drawn.stack] == other[mask.drawn.stack])
 
 
 def _draws(trace: Trace) -> Counter[object]:

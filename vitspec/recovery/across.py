@@ -1,15 +1,18 @@
-"""The measurements that need several parts: what follows each attention, and what tells the patches apart."""
+"""The measurements that need several parts: what follows each attention, the positions, and the last step."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 import torch
+from torch import Tensor
 
-from vitspec.recovery.measurements import Block, Mlp, Order, Pooled, Positions, Rotations
+from vitspec.recovery.fitting.activations import fit_activation
+from vitspec.recovery.measurements import Block, Mlp, Order, Pooled, Positions, Readout, Rotations
 from vitspec.recovery.part import ATTENTION, MLP, READOUT, TOKENS, Part
 from vitspec.recovery.provenance import has_table
-from vitspec.recovery.views import NEARLY
-from vitspec.tracing.graph import Kind, computing
+from vitspec.recovery.views import NEARLY, UNMOVED, Segment, TensorView, same
+from vitspec.tracing.graph import Kind, Scope, computing
+from vitspec.tracing.replay import replay
 
 
 def measure_across(parts: list[Part]) -> list[Part]:
@@ -18,13 +21,15 @@ def measure_across(parts: list[Part]) -> list[Part]:
     for part, following in zip(with_layers, with_layers[1:], strict=False):
         if part.kind != ATTENTION or part.start is None:
             lacked_mlp = False
-        elif following.kind != MLP and following.start is None:
-            following.reading.unread |= dict.fromkeys((Block, Mlp), following.reading.problems[0])
+        elif following.kind != MLP and (following.start is None or following.rest):
+            holder = next(one for one in parts[parts.index(following) :] if one.start is None)
+            holder.reading.unread |= dict.fromkeys((Block, Mlp), holder.reading.problems[0])
         elif following.kind == MLP or not lacked_mlp:  # attention called in place of the MLP is one slip, not two
             steps = computing(following.nodes) if following.kind == ATTENTION else []
             part.reading.measure(Block(steps[0].location if steps else part.location, following.kind))
             lacked_mlp = following.kind != MLP
     _measure_positions(parts)
+    _measure_last_softmax(parts)
     readouts = (part for part in parts if part.kind == READOUT and part.start and not part.start.has_prefix)
     if any(not part.reading.has(Pooled) for part in readouts):
         for part in (part for part in parts if part.start is None):  # one of them put the tokens where they are
@@ -36,17 +41,46 @@ def _measure_positions(parts: Sequence[Part]) -> None:
     """Patches that look alike are no finding while an unread part may tell them apart."""
     tokens = next((part for part in parts if part.kind == TOKENS and part.spec), None)
     earlier = parts[: parts.index(tokens)] if tokens else parts
-    unread = [part for part in parts if part.reading.problems and (part in earlier or Order in part.reading.unread)]
+    unread = [
+        part
+        for part in parts
+        if part.reading.problems and (part in earlier or part.start or Order in part.reading.unread)
+    ]
     doubts = [part for part in unread if tokens is None or part.unknown or has_table(part.nodes)]
     rotations = [one for part in parts for one in part.reading.measurements if isinstance(one, Rotations)]
     positions = _positions(tokens, rotations, any("relative_bias" in part.reading.sites for part in parts))
-    if tokens and positions and not (len(positions.twins) and doubts):
+    is_in_doubt = positions is None or (len(positions.twins) > 0 and bool(doubts))
+    if tokens and positions and is_in_doubt and not any(part in earlier for part in doubts):
+        is_in_doubt = _tells_apart(tokens, positions.twins)
+    if tokens and positions and not is_in_doubt:
         tokens.reading.measure(positions)
     else:
         for part in doubts:
             part.reading.unread[Positions] = part.unknown or part.reading.problems[0]
     if unread and any(one.grid is None for one in rotations):
         unread[0].reading.unread[Rotations] = unread[0].reading.problems[0]
+
+
+def _tells_apart(tokens: Part, twins: Tensor) -> bool:
+    """Whether the main output changes when the first twin and all that look like it change places."""
+    assert tokens.start is not None
+    patches, main = tokens.start.view, tokens.reading.spine.main
+    alike, x = twins[twins[:, 0] == twins[0, 0]].unique(), patches.read()
+    return not same(replay([main], patches.fill(x.index_copy(0, alike, x[alike.roll(1)])))[0], main.tensor, UNMOVED)
+
+
+def _measure_last_softmax(parts: Sequence[Part]) -> None:
+    """Whatever an unread head does before, its last step shows if it turns [B, K] into probabilities."""
+    main = parts[0].reading.spine.main
+    head = next((part for part in parts if part.start is None and main.node in part.nodes), None)
+    if head is None or main.tensor.ndim != 2 or main.tensor.shape[1] < 2 or head.reading.violations:
+        return
+    for cut in reversed(list(Scope([main]).cuts([head.reading.trace.image], lambda _: True))):
+        if cut.level == main.level and cut.tensor.shape == main.tensor.shape and cut.tensor.is_floating_point():
+            step = Segment(TensorView.whole(cut), TensorView.whole(main))
+            if softmax := fit_activation(step, step.start.shape, ["softmax"]):
+                head.reading.measure(Readout(step.location, (softmax,), (step.location,), may_be_features=False))
+                return
 
 
 def _positions(tokens: Part | None, rotations: Sequence[Rotations], has_bias: bool) -> Positions | None:

@@ -74,7 +74,8 @@ def _grouped(skips: Sequence[Skip], attending: Collection[str]) -> list[Skip]:
 
     def runs(skip: Skip) -> Iterator[Skip]:
         start = 0
-        for end, node in enumerate(() if skip.attends or skip.is_faulty else skip.nodes):
+        is_head = skip.reading.spine.main.node in skip.nodes[-1:]  # which may have no cut between its modules
+        for end, node in enumerate(skip.nodes if is_head and not (skip.attends or skip.is_faulty) else ()):
             if len({owner(skip.nodes[start:end]), owner([node])} - {None}) > 1:
                 yield replace(skip, nodes=skip.nodes[start:end])
                 skip, start = replace(skip, problem=None, reading=Reading(skip.reading.spine, skip.reading.stage)), end
@@ -118,7 +119,8 @@ def _place(spine: Spine, group: Skip, is_late: bool) -> str:
     levels = [node.output.level for node in group.nodes] or [0]
     if max(levels) < spine.bilinear[0]:
         return "stem"
-    return "tail" if is_late and min(levels) >= (spine.attentions or spine.bilinear)[-1] else "between"
+    is_behind = max(levels) >= (spine.attentions or spine.bilinear)[-1] and not group.attends
+    return "tail" if is_late and is_behind else "between"
 
 
 def _may_hold(

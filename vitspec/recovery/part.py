@@ -44,8 +44,9 @@ class Part:
 
     @property
     def module(self) -> str:
-        products = [node for node in self.nodes if node.kind is Kind.PRODUCT]
-        return common_module(products or computing(self.nodes) or self.nodes)
+        """That of its layers; for an unknown part, of whatever else combines elements too."""
+        kinds = (Kind.PRODUCT, Kind.OTHER) if self.kind == UNKNOWN else (Kind.PRODUCT,)
+        return common_module([node for node in self.nodes if node.kind in kinds] or computing(self.nodes) or self.nodes)
 
     @property
     def unknown(self) -> Unrecognised | None:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, reads
+from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, reads
 from vitspec.tracing.replay import widest
 
 _MOST_BETWEEN = 3  # levels from the scores to the product with the values, which leaves room for two linear layers
@@ -19,7 +19,7 @@ class Spine:
         self._survey(main)
         # A long skip leaves no cut behind the blocks, and puts its products among theirs. So follow the blocks alone.
         last = self._last_sum()
-        self.has_long_skips = last is not None and not self.is_cut(last.level)
+        self.has_long_skips = last is not None and not (self.is_cut(last.level) and self._takes_all_products(last))
         if last is not None and self.has_long_skips:
             self._survey(last)
 
@@ -59,6 +59,10 @@ class Spine:
             if is_near and not any(map(self.is_cut, range(scores, mixed))):
                 found.append(mixed)
         return found
+
+    def _takes_all_products(self, end: Value) -> bool:
+        on_the_way = set(ancestors([end]))
+        return all(on_the_way.issuperset(self.products(level)) for level in range(end.level + 1))
 
     def _fork_before(self, older: Value) -> Value:
         """Where a long skip leaves no cut: the last value on the way to `older` that the next layers read too."""

@@ -14,6 +14,7 @@ from vitspec.tracing.graph import Kind, Node, Value, between
 from vitspec.tracing.replay import carries_numbers, follow, numbered, replay
 
 EXACT = 1e-10  # float64 rounding over a few operators stays far below this
+UNMOVED = 1e-12  # rounding moves an output by 1e-15; the faintest real swap, in a deep mean-pooled model, by 1e-7
 NEARLY = 1e-6  # many constants are made in float32
 
 

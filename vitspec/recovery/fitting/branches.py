@@ -53,7 +53,7 @@ def open_branch(region: Region, reading: Reading, clause: str) -> Linear:
         inputs = [Segment(start.view, start.view.at(value)) for value in operands]
         whole = [one.end.read() for one in inputs if one.end.is_complete]
         if any(not (other == whole[0]).all() for other in whole[1:]):
-            raise _different_inputs(reading, inputs, first)
+            raise _different_inputs(reading, inputs, first, clause)
     return first
 
 
@@ -148,9 +148,13 @@ def _replaced_at(before: Segment, branch: Branch) -> Location | None:
     return common_caller((before.path or branch.first.nodes)[0], last) if last else None
 
 
-def _different_inputs(reading: Reading, inputs: Sequence[Segment], first: Linear) -> Unrecognised:
+def _different_inputs(reading: Reading, inputs: Sequence[Segment], first: Linear, clause: str) -> Unrecognised:
     bare = [is_identity(one) for one in inputs]
-    if any(bare) and all(plain or fit_norm(reading, one) for plain, one in zip(bare, inputs, strict=True)):
+    if (
+        clause == "structure.heads"
+        and any(bare)
+        and all(plain or fit_norm(reading, one) for plain, one in zip(bare, inputs, strict=True))
+    ):
         seen = "Some projections of this branch read the normalised stream, and others the raw one."
         return Violation("structure.norm", seen, "Give the same normalised tokens to q, k and v.", first.location)
     return Unrecognised("branches side by side, each with an input of its own", first.location)
@@ -167,7 +171,12 @@ def _misread(start: StreamView, misaligned: Misaligned, clause: str) -> Unrecogn
         seen = "Each head projects only its own slice of the token."
         return Violation(clause, seen, "q, k and v are projections of the whole token; split afterwards.", location)
     short = next((node for node in path if node.output.tensor.numel() < stream.index.numel()), None)
-    if start.has_prefix and start.stream.prefix < arrived < count and short:
+    if (
+        start.has_prefix
+        and start.stream.prefix < arrived < count
+        and short
+        and operand.tensor.numel() < stream.index.numel()
+    ):
         seen = f"Only {arrived} of the {count} tokens enter this branch."
         return Violation("shape.stages", seen, "Every block takes and gives [B, T, D].", short.location)
     if start.has_prefix and is_same_size and misaligned.how == SCRAMBLED:
@@ -176,5 +185,8 @@ def _misread(start: StreamView, misaligned: Misaligned, clause: str) -> Unrecogn
             "shape.stages", seen, "Keep tokens and features apart.", scrambled_at(stream, operand) or location
         )
     if arrived == count and operand.tensor.numel() > stream.index.numel():
-        return Unrecognised("tokens that are padded or joined by others inside a branch, as for windows", location)
+        growing = next(node for node in path if node.output.tensor.numel() > stream.index.numel())
+        return Unrecognised("tokens that are padded, as for windows, or joined by others", growing.location)
+    if short and arrived < count:
+        return Unrecognised("tokens that are picked out, or replaced by others", short.location)
     return Unrecognised(f"a layer between blocks that reads {misaligned.how}", location)

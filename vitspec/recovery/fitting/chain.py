@@ -71,7 +71,7 @@ class Chain:
                 self._advance(operand_values(self.levels[0]))
                 self._linear_step()
         self._advance(self.end)
-        self._settle()
+        self.settle()
 
     def _advance(self, targets: Sequence[Value]) -> None:
         """Take the steps without products, as far as `targets`."""
@@ -108,7 +108,7 @@ class Chain:
                 self.tokens = [token for token, keep in zip(self.tokens, kept.tolist(), strict=True) if keep]
                 self.view, self.chosen_at = there[kept], cut.location
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """A single token becomes a pooling step only now, so that a norm comes first however the model orders them."""
         if self.tokens and len(self.tokens) == 1 and self.count > 1:
             part = pooling("token", self.tokens, self.prefix, self.count - self.prefix, self.chosen_at)
@@ -138,7 +138,7 @@ class Chain:
                 continue
             if activation := fit_activation(segment, self.view.shape, AT_THE_END):
                 if activation.name != "identity":
-                    self._settle()
+                    self.settle()
                     self.reading.assign(self.role, segment.arithmetic[-1].location)
                     self.steps.append(activation)
                 self.view = segment.end
@@ -176,7 +176,7 @@ class Chain:
                 return Violation(CLAUSE, seen, "Return the logits.", segment.location)
             if segment.end.is_complete and not segment.is_pointwise and not softmax:
                 problem = not_a_norm(self.reading, Segment(self.view, self.view.at(whole[-1])), "after the last block")
-                is_in_head = any(isinstance(step, specs.DenseSpec) for step in self.steps)
+                is_in_head = any(isinstance(step, specs.DenseSpec | specs.NormSpec) for step in self.steps)
                 return problem.as_unknown() if is_in_head and isinstance(problem, Violation) else problem
         step = next(node for node in between(self.view.values, targets) if node.kind is not Kind.MOVE)
         return Unrecognised(
@@ -192,7 +192,7 @@ class Chain:
             ) from misaligned
 
     def _linear_step(self) -> None:
-        self._settle()
+        self.settle()
         layer = self._linear()
         scores = self.tokens and layer.gives.shape[1] == 1
         if scores and (end := fit_score_pool(self.reading, self.view, layer, self.scope)):

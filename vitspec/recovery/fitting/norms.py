@@ -95,7 +95,7 @@ def not_a_norm(reading: Reading, segment: Segment, what: str, clause: str = "str
     if segment.is_pointwise:
         return Unrecognised(f"an element-wise step {what}, where a norm or nothing was expected", segment.location)
     if not segment.end.is_complete or _ends_in_a_norm(reading, segment):
-        return unknown
+        return Unrecognised(unknown.reason, segment.arithmetic[0].location)
     hint = "A norm takes its mean and variance over the features of one token."
     if all("batch_norm" in node.name for node in segment.arithmetic):
         seen = f"The norm {what} is a batch norm, whose statistics come from other images."

@@ -3,9 +3,10 @@
 from vitspec.recovery.fitting.branches import Branch, close_branch, open_branch
 from vitspec.recovery.fitting.linear import linear_as_it_lies, operand_values
 from vitspec.recovery.fitting.mlp import CLAUSE, read_mlp
+from vitspec.recovery.fitting.residual import find_join
 from vitspec.recovery.measurements import Mlp
 from vitspec.recovery.part import MLP, Part
-from vitspec.recovery.reading import Reading, Violation
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.tracing import products
 from vitspec.tracing.graph import reads
@@ -36,6 +37,8 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
         return None  # a head, on pooled tokens
     first = open_branch(region, reading, CLAUSE)
     if any(reads(value, start.view.values) for value in operand_values(nodes)):
+        if first.gives.shape != start.view.shape or find_join(first.gives, scope).node is None:
+            raise Unrecognised("a layer that steers the MLP, as the router of experts does", first.location)
         raise Violation(
             CLAUSE, "The MLP has a single linear layer.", "Expected linear, non-linearity, linear.", first.location
         )

@@ -37,6 +37,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         raise rest
     reading.outputs.clear()
     reading.sources = {role: one for role, one in reading.sources.items() if not role.startswith(f"{chain.role}.")}
+    chain.settle()
     part = region.part(reading, "readouts.0", KIND, specs.ChainSpec(tuple(chain.steps)), chain.view, chain.location)
     part = replace(part, index=chain.index, rest=rest)
     _measure(region, reading, part, is_whole=False)

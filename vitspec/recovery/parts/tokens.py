@@ -17,6 +17,8 @@ from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, ancestors, between, no_product
 
 KIND = TOKENS
+REGROUPED = "The patch features are regrouped, so that a token holds pieces of several patches."
+TRANSPOSE = "A feature map [B, D, h, w] needs a transposition, not a reshape: x.flatten(2).transpose(1, 2)."
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:
@@ -27,6 +29,9 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         return None
     patches, reader = region.stream.view, region.products(1)[0]
     operand = products.activation(reader)
+    if not region.parts:
+        with reading.attempt():
+            _check_last_layer(region, patches)
     # Random choices, as in token masking, are no part of it.
     cuts = reading.spine.scope.cuts(patches.values, lambda node: is_additive(node) and not node.output.random)
     end = next(reversed(list(cuts)), patches.values[-1])
@@ -61,6 +66,20 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     earlier = (node for node in ancestors([region.start]) if node.kind is Kind.MOVE and node.output.varying)
     is_known = not any(value.learned and not value.varying for node in earlier for value in node.inputs)
     return replace(part, end=part.end and replace(part.end, has_prefix=is_known))
+
+
+def _check_last_layer(region: Region, patches: TensorView) -> None:
+    """Whatever an unread stem does, each row that its last layer gives must stay one token."""
+    layer, *others = region.products(0)
+    if others or not products.is_linear(layer) or not products.is_plain(layer):
+        return
+    side = products.operands(layer).index(products.activation(layer))
+    gives = TensorView((layer.output,), products.results(layer, side, element_numbers(layer.output)).flatten(0, 1))
+    if gives.shape == patches.shape:
+        label = patches.read([labels_of(region.start, gives.labels(between(gives.values, patches.values)))]) - 1
+        rows = label // gives.shape[1]
+        if len(label.unique()) == label.numel() and label.min() >= 0 and (rows != rows[:, :1]).any():
+            raise Violation("shape.patches", REGROUPED, TRANSPOSE, scrambled_at(gives, region.start) or layer.location)
 
 
 def _begins_here(region: Region) -> bool:
@@ -103,9 +122,7 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
     is_patch = (label >= 0).any(dim=1)
     rows, columns = label[is_patch] // width, label[is_patch] % width
     if label.shape[1] != width or (rows != rows[:, :1]).any() or (columns != columns[:1]).any() or rows.min() < 0:
-        seen = "The patch features are regrouped, so that a token holds pieces of several patches."
-        hint = "A feature map [B, D, h, w] needs a transposition, not a reshape: x.flatten(2).transpose(1, 2)."
-        raise Violation("shape.patches", seen, hint, scrambled_at(patches, operand) or reader.location)
+        raise Violation("shape.patches", REGROUPED, TRANSPOSE, scrambled_at(patches, operand) or reader.location)
     ordered = torch.cat([read[~is_patch], read[is_patch][rows[:, 0].argsort()]])
     return TensorView((end,), ordered[:, columns[0].argsort()])
 

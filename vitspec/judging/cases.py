@@ -1,0 +1,106 @@
+"""The sizes at which one implementation is judged, and the model that is built at each."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+import torch
+from torch import nn
+
+from vitspec.config.settings import Settings
+from vitspec.errors import VitspecError, one_line
+from vitspec.implementations.implementation import Draw, Implementation
+from vitspec.implementations.loading import load
+from vitspec.judging.clauses import judge
+from vitspec.measuring.case import ModelCase
+from vitspec.recovery.parts.attention import SingleToken
+from vitspec.rules import load_rules
+from vitspec.scratch import scratch_storage
+from vitspec.tracing.trust import check_tracing
+
+Target = str | nn.Module | Callable[..., Any]
+
+SHRINK_STEPS = 8  # builds that may be spent on a smaller failing case
+PYRAMID_CASES = 3
+
+
+class Cases:
+    def __init__(self, target: Target, settings: Settings, suite: Path) -> None:
+        self.target, self.settings, self.suite = target, settings, suite
+        self.models: dict[Draw, ModelCase] = {}
+
+    @cached_property
+    def implementation(self) -> Implementation:
+        check_tracing()
+        check_device(self.settings.device)
+        return load(self.target, self.settings)
+
+    @cached_property
+    def canonical(self) -> Draw:
+        implementation = self.implementation
+        return self._large_enough(implementation.canonical()) if implementation.resizable else self.drawn[0]
+
+    @cached_property
+    def drawn(self) -> list[Draw]:
+        """Smallest first. Those of a pyramid cost more, so it gets fewer."""
+        cases = self.implementation.cases()
+        first = self._large_enough(cases[0])
+        return cases if first == cases[0] else [first, *map(self._large_enough, cases[1:PYRAMID_CASES])]
+
+    def _large_enough(self, case: Draw) -> Draw:
+        """A pyramid leaves a small image one token, which shows nothing of its attention. So enlarge the image."""
+        options = {case: self._single_token_attentions(case)}
+        for factor in (2, 4, 8):
+            if not min(options.values()) or (larger := self.implementation.enlarged(case, factor)) is None:
+                break
+            options[larger] = self._single_token_attentions(larger, if_unread=options[case])
+        best = min(options, key=options.__getitem__)
+        self.models = {one: model for one, model in self.models.items() if one == best or one not in options}
+        return best
+
+    def _single_token_attentions(self, case: Draw, if_unread: int = 0) -> int:
+        try:
+            with (model := self.model(case)).threads():
+                return sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
+        except VitspecError:
+            raise
+        except Exception:  # the clauses meet the same, and report it
+            return if_unread
+
+    def model(self, case: Draw) -> ModelCase:
+        if case not in self.models:
+            model = ModelCase(
+                self.implementation.build(case), self.settings, case.seed, case.batch, load_rules(self.suite)
+            )
+            model.defaults, model.location = self.implementation.defaults(), self.implementation.location
+            self.models[case] = model
+        return self.models[case]
+
+    def shrunk(self, clause: str, case: Draw) -> Draw:
+        """Go on from the smallest drawn size that fails, one size at a time."""
+        budget = 0 if case == self.drawn[0] else SHRINK_STEPS
+        # A limit that is met while shrinking takes nothing from the failure already found.
+        with suppress(VitspecError), scratch_storage():
+            while budget > 0:
+                for smaller in islice(self.implementation.smaller(case), budget):
+                    budget -= 1
+                    if not judge(clause, self.model(smaller)):
+                        case = smaller
+                        break
+                else:
+                    break
+        return case
+
+
+def check_device(device: str) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise VitspecError(
+            f"The device {device!r} is not available here ({shorten(one_line(error), 120)}). "
+            "Leave out --vit-device to use the CPU."
+        ) from None

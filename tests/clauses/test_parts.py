@@ -192,6 +192,11 @@ def test_an_attention_with_a_fault_and_a_table_may_hold_the_positions(examine, e
     assert roots(result) == {"scaling.softmax"}
 
 
+@pytest.mark.parametrize("impl", ["timm:levit_128s", "transformers:MobileViTModel", "vit_pytorch.simple_vit_with_fft"])
+def test_a_hybrid_of_unknown_design_raises_no_alarm(impl, examine):
+    assert examine(impl, examples=1).verdict == "unverified"
+
+
 def test_a_step_that_is_blind_to_order_cannot_hold_the_positions(examine, edited):
     assert (
         examine(edited(*UNKNOWN["a step on each token"][1:], "x = x + self.table", "pass")).cause

@@ -17,7 +17,7 @@ from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.case import ModelCase
-from vitspec.recovery.parts.attention import SingleToken
+from vitspec.recovery.reading import SingleToken
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
 from vitspec.tracing.trust import check_tracing

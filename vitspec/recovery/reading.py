@@ -23,6 +23,10 @@ class Unrecognised(Exception):
         self.reason, self.location = reason, location
 
 
+class SingleToken(Unrecognised):
+    """An attention has one token to attend to, which shows nothing. A larger image may give it more."""
+
+
 class Violation(Unrecognised):
     """A measured counterexample that no spec can express."""
 

@@ -62,7 +62,7 @@ def read_attention(
     find_route: FindRoute,
 ) -> tuple[AttentionSpec, TensorView]:
     """The spec, as yet without what follows the heads, and the merged heads [tokens, heads * size]."""
-    scores = read_scores(qkv.gives, score_nodes, start.has_prefix)
+    scores = read_scores(qkv.gives, score_nodes, start.has_grid)
     route = find_route(reading, part, scores.view)
     mix = read_value_product(qkv.gives, route.last, mix_nodes)
     query, key = scores.sides[::-1] if mix.swapped else scores.sides

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.recovery.reading import Unrecognised, Violation
+from vitspec.recovery.reading import SingleToken, Unrecognised, Violation
 from vitspec.recovery.sources import ABSENT
 from vitspec.recovery.views import TensorView, labels_of, places, scrambled_at
 from vitspec.tracing import products
@@ -39,7 +39,7 @@ class ValueProduct:
     gives: TensorView  # [queries, heads * size]
 
 
-def read_scores(projected: TensorView, nodes: Sequence[Node], has_prefix: bool) -> Scores:
+def read_scores(projected: TensorView, nodes: Sequence[Node], has_grid: bool) -> Scores:
     count, width = projected.shape
     sides = [tuple(dict.fromkeys(products.operands(node)[side] for node in nodes)) for side in (0, 1)]
     path = between(projected.values, [*sides[0], *sides[1]])
@@ -80,7 +80,7 @@ def read_scores(projected: TensorView, nodes: Sequence[Node], has_prefix: bool) 
         for side in (0, 1)
     )
     view = TensorView(tuple(outputs), torch.stack([head[0] for head in found]))
-    _check_pairs(view.index >= 0, nodes[0], has_prefix)
+    _check_pairs(view.index >= 0, nodes[0], has_grid)
     return Scores((first, second), view)
 
 
@@ -167,13 +167,14 @@ def _rows(
     return tokens[..., 0], columns
 
 
-def _check_pairs(met: Tensor, node: Node, has_prefix: bool) -> None:
+def _check_pairs(met: Tensor, node: Node, has_grid: bool) -> None:
     """`met` [heads, tokens, tokens] tells which scores are computed at all."""
     if met.all():
         return
     count = met.shape[1]
-    # Deep in a pyramid, where the tokens are not known, a window may be a single token.
-    if has_prefix and (met == torch.eye(count, dtype=torch.bool)).all():
+    if (met == torch.eye(count, dtype=torch.bool)).all():
+        if not has_grid:  # behind a stem or a pooling, a small image may leave just that
+            raise SingleToken("attention inside windows of a single token", node.location)
         seen = "Each token attends only to itself: attention runs along the batch axis instead of the token axis."
         hint = "nn.MultiheadAttention and nn.TransformerEncoderLayer take [T, B, D] unless given batch_first=True."
         raise Violation("permutation.reach", seen, hint, node.location)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.measurements import Norm
+from vitspec.recovery.provenance import has_table, is_additive
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same
 from vitspec.reference.parts import NormSpec
 from vitspec.results import Location
-from vitspec.tracing.graph import Scope, Value, no_product
+from vitspec.tracing.graph import Kind, Scope, Value, no_product
 
 HUGE = 1e15  # an input so large that eps vanishes, even when added after the square root
 LARGE = 1e7  # one at which eps is below 1e-6, and a division by the variance still leaves a trace
@@ -98,6 +99,8 @@ def not_a_norm(reading: Reading, segment: Segment, what: str, clause: str = "str
         return Unrecognised(unknown.reason, segment.arithmetic[0].location)
     hint = "A norm takes its mean and variance over the features of one token."
     if all("batch_norm" in node.name for node in segment.arithmetic):
+        if _is_from_a_layer(segment.start.values[0]):
+            return Unrecognised(f"a batch norm {what}, which belongs to the linear layer before it", segment.location)
         seen = f"The norm {what} is a batch norm, whose statistics come from other images."
         return Violation(clause, seen, f"{hint} Use LayerNorm.", segment.location)
     x = noise(segment.start.shape)
@@ -118,6 +121,15 @@ def _ends_in_a_norm(reading: Reading, segment: Segment) -> bool:
     cuts = Scope(segment.end.values, min(value.order for value in segment.start.values))
     starts = (segment.start.at(cut) for cut in cuts.cuts(segment.start.values, no_product))
     return any(start.is_complete and fit_norm(reading, Segment(start, segment.end)) for start in starts)
+
+
+def _is_from_a_layer(value: Value) -> bool:
+    """Whether only moves and a bias lie between a product and it."""
+    while value.node and is_additive(value.node) and not has_table([value.node]):
+        if len(earlier := [one for one in value.node.inputs if one.varying]) != 1:
+            return False
+        value = earlier[0]
+    return value.node is not None and value.node.kind is Kind.PRODUCT
 
 
 def _rescales_tokens(segment: Segment) -> bool:

@@ -10,17 +10,13 @@ from vitspec.recovery.fitting.residual import check_alignment, find_join
 from vitspec.recovery.measurements import Projections
 from vitspec.recovery.opaque import OF_ATTENTION
 from vitspec.recovery.part import ATTENTION, Part
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Reading, SingleToken, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value, no_product, reads
 
 KIND = ATTENTION
-
-
-class SingleToken(Unrecognised):
-    """A larger image may give it more."""
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:

@@ -15,6 +15,7 @@ from vitspec.reference.parts import TokenSpec
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, ancestors, between, no_product
+from vitspec.tracing.replay import carries_numbers
 
 KIND = TOKENS
 REGROUPED = "The patch features are regrouped, so that a token holds pieces of several patches."
@@ -63,8 +64,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     spec = TokenSpec(prefix, kind)  # type: ignore[arg-type]
     part = region.part(reading, "token_embed", KIND, spec, tokens, location)
     # An unread stem may have joined tokens of its own.
-    earlier = (node for node in ancestors([region.start]) if node.kind is Kind.MOVE and node.output.varying)
-    is_known = not any(value.learned and not value.varying for node in earlier for value in node.inputs)
+    moves = (node.inputs for node in ancestors([region.start]) if node.kind is Kind.MOVE and node.output.varying)
+    is_known = region.follows_part or all(sum(map(carries_numbers, set(inputs))) == 1 for inputs in moves)
     return replace(part, end=part.end and replace(part.end, has_prefix=is_known))
 
 

@@ -169,6 +169,10 @@ SPELLINGS = {
         "F.gelu(hidden)",
         "squash(hidden)",
     ),
+    "a table that is cached in a dict": (
+        *("self.head =", f"self.cache = {{}}{LINE}self.head ="),
+        *("x + self.table", "x + self.cache.setdefault(x.shape[1], self.table * 1)"),
+    ),
     "checks on the values": ("pooled = ", f"assert x.isfinite().all() and x.abs().max().item() < 1e9{LINE}pooled = "),
     "stochastic depth by floor": (
         "x + self.down(hidden)",

@@ -17,6 +17,7 @@ from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.case import ModelCase
+from vitspec.outcome import Crash
 from vitspec.recovery.reading import SingleToken
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
@@ -48,7 +49,7 @@ class Cases:
     def drawn(self) -> list[Draw]:
         """Smallest first. Those of a pyramid cost more, so it gets fewer."""
         cases = self.implementation.cases()
-        first = self._large_enough(cases[0])
+        first = self._large_enough(cases[0]) if self.implementation.resizable else cases[0]
         return cases if first == cases[0] else [first, *map(self._large_enough, cases[1:PYRAMID_CASES])]
 
     def _large_enough(self, case: Draw) -> Draw:
@@ -65,6 +66,8 @@ class Cases:
     def _single_token_attentions(self, case: Draw, if_unread: int = 0) -> int:
         try:
             with (model := self.model(case)).threads():
+                with suppress(Crash):  # first as its user runs it, so that no global cache starts out in float64
+                    model.as_built(model.batch)
                 return sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
         except VitspecError:
             raise

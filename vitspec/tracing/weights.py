@@ -53,7 +53,7 @@ class ModelContents:
     @contextmanager
     def lent(self, weights: Mapping[str, Tensor] | None, training: bool = False) -> Iterator[None]:
         """The model with `weights` (None for its own), in eval or train mode. All is undone afterwards."""
-        states = [(module, _state(module)) for module in self.modules.values()]
+        states = [_state(module) for module in self.modules.values()]
         leaves = [(name, tensor) for name, tensor in self.tensors.items() if tensor.is_leaf]
         saved = [(tensor, tensor.data, tensor.grad, tensor.requires_grad) for _, tensor in leaves]
         try:
@@ -78,8 +78,8 @@ class ModelContents:
                 tensor.data = data
                 if tensor.is_leaf:
                     tensor.requires_grad_(requires_grad).grad = grad
-            for module, state in states:
-                _restore(module, state)
+            for state in states:
+                _restore(state)
 
     def trace(
         self, images: Tensor, *, mean_dropout: bool, split: bool, most_gb: float, nodes: list[Node] | None = None
@@ -129,17 +129,18 @@ def _held(path: str, module: nn.Module) -> list[tuple[str, Any]]:
     return [(f"{path}.{name}".lstrip("."), item) for name, item in vars(module).items() if name not in _BOOKKEEPING]
 
 
-def _state(module: nn.Module) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    return dict(vars(module)), [dict(getattr(module, registry)) for registry in _REGISTRIES]
+def _state(module: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each table in which a forward pass may cache something, with a copy of it."""
+    own = (item for _, item in _held("", module) if type(item) is dict)
+    tables = (vars(module), *(vars(module)[registry] for registry in _REGISTRIES), *own)
+    return [(table, dict(table)) for table in tables]
 
 
-def _restore(module: nn.Module, state: tuple[dict[str, Any], list[dict[str, Any]]]) -> None:
+def _restore(state: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
     """Forget what a forward pass cached, which would be in the wrong dtype and from the wrong weights."""
-    for held, before in zip(
-        [vars(module), *(state[0][name] for name in _REGISTRIES)], [state[0], *state[1]], strict=True
-    ):
-        held.clear()
-        held.update(before)
+    for table, before in state:
+        table.clear()
+        table.update(before)
 
 
 def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:

@@ -61,6 +61,8 @@ class Spine:
         return found
 
     def _takes_all_products(self, end: Value) -> bool:
+        if end.level <= self.attentions[-1] + 1:
+            return True  # no MLP has followed the last attention, so the products beside it may be that MLP
         on_the_way = set(ancestors([end]))
         return all(on_the_way.issuperset(self.products(level)) for level in range(end.level + 1))
 

@@ -112,6 +112,17 @@ def outside_any_property() -> AbstractContextManager[None]:
     return _current_build_context.with_value(None)
 
 
+@contextmanager
+def no_constants_from_source() -> Iterator[None]:
+    """Later releases of Hypothesis parse each module from outside site-packages, and draw the numbers in it."""
+    provider: Any = getattr(sys.modules.get("hypothesis.internal.conjecture.providers"), "HypothesisProvider", None)
+    with ExitStack() as stack:
+        if original := getattr(provider, "_maybe_draw_constant", None):
+            provider._maybe_draw_constant = lambda *arguments, **options: None
+            stack.callback(setattr, provider, "_maybe_draw_constant", original)
+        yield
+
+
 def config_base(transformers: Any) -> Any:
     """The base class of every config, which transformers 5 renamed."""
     return transformers.PreTrainedConfig if _is_fifth(transformers) else transformers.PretrainedConfig

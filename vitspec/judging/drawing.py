@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, given
 from hypothesis import strategies as st
 from hypothesis.errors import Flaky
 
-from vitspec.compat import outside_any_property
+from vitspec.compat import no_constants_from_source, outside_any_property
 from vitspec.errors import VitspecError
 from vitspec.outcome import Outcome, worst
 
@@ -33,7 +33,7 @@ def for_drawn_examples(run: Callable[[st.DataObject], Outcome], examples: int, s
         if not outcomes[-1]:
             raise AssertionError
 
-    with outside_any_property(), suppress(_Enough, AssertionError, Flaky):
+    with outside_any_property(), no_constants_from_source(), suppress(_Enough, AssertionError, Flaky):
         hypothesis.seed(seed)(_own_settings(examples)(given(st.data())(holds)))()
     if errors:
         raise errors[0]

@@ -100,7 +100,7 @@ def test_refusal(model, parts):
         return f"A {height}x{width} image is refused."
     for edge, name in ((-1, "last"), (0, "first")):
         changed = image.clone()
-        changed[..., edge, :] += 1
+        changed[..., edge, :] = model.images(1, salt=1, size=(height, width))[..., edge, :]
         outputs = model.run(changed, "on a ragged image")
         if same(outputs[model.main], plain[model.main], TOLERANCE):
             seen = f"A {height}x{width} image is accepted, and its {name} row of pixels is ignored."

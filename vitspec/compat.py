@@ -64,10 +64,11 @@ def _qualified_names(source: str) -> dict[tuple[int, str], str]:
 
 @contextmanager
 def eager() -> Iterator[None]:
-    """Run compiled models as they are written. torch 2.6 added `set_stance`."""
+    """Run compiled and scripted models as they are written. torch 2.6 added `set_stance`."""
     import torch
 
     with ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
         if "torch._dynamo" in sys.modules:  # or nothing is compiled, and asking would take seconds to import it
             stance = getattr(torch.compiler, "set_stance", None)
             try:
@@ -88,6 +89,25 @@ def _no_frame_hook() -> Iterator[None]:
         yield
     finally:
         vars(eval_frame)["_maybe_set_eval_frame"] = install
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Switch off TF32 and the like. torch 2.9 added `fp32_precision`, and refuses to mix it with the older flags."""
+    import torch
+
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        if hasattr(backends, "fp32_precision"):
+            for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        else:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            torch.set_float32_matmul_precision("highest")
+            backends.cudnn.allow_tf32 = False
+        yield
 
 
 def default_device() -> Any:

@@ -1,5 +1,6 @@
 """Find the user's own line among the frames of torch, einops and the harness."""
 
+import dis
 import inspect
 import linecache
 import os
@@ -19,6 +20,7 @@ from vitspec.results import Location
 
 _PACKAGE = Path(__file__).parent
 _MOST_LINES = 5
+_ASSERTING = ("_assert", "_check_with")  # torch's functions that raise on a model's behalf
 _LIBRARY = sysconfig.get_path("stdlib")
 _PLUMBING = ("torch", "einops", "jaxtyping", "beartype", "numpy", "hypothesis", "_pytest", "pluggy", "psutil")
 
@@ -60,6 +62,19 @@ def running(stack: Sequence[tuple[CodeType, int]], module: str = "") -> Location
 def raised_at(error: BaseException) -> Location | None:
     """The user's innermost line in a traceback."""
     return innermost(reversed(list(walk_tb(error.__traceback__))))
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether the model's own `raise` or `assert` made it, as opposed to an operator or a slip of Python."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None:
+        return False
+    code = last.tb_frame.f_code
+    is_own = is_users(code.co_filename) or is_reference(code.co_filename) or code.co_name in _ASSERTING
+    is_scripted = type(error).__module__ == "torch.jit"  # an operator's error comes out of a script as it is
+    return is_scripted or (is_own and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS")
 
 
 def innermost(frames: Iterable[tuple[FrameType, int]]) -> Location | None:

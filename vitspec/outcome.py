@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vitspec.errors import one_line
-from vitspec.locations import raised_at
+from vitspec.locations import is_deliberate, raised_at
 from vitspec.results import Finding, Location
 
 _BY_GRAVITY = ("broken", "unverified", "held", "absent")
@@ -50,12 +50,16 @@ class NotApplicable(Unverified):
         self.outcome = Outcome("absent", reason)
 
 
+class Unsupported(Unverified):
+    """torch lacks an operator for this device or dtype, which says nothing about the model."""
+
+
 class Crash(Exception):
     """The model raised."""
 
     def __init__(self, error: Exception, when: str) -> None:
         super().__init__(f"The model crashes {when}: {one_line(error)}")
-        self.location = raised_at(error)
+        self.location, self.is_refusal = raised_at(error), is_deliberate(error)
 
     def finding(self, expected: str = "", origin: Location | None = None) -> Finding:
         return Finding("", str(self), expected, self.location, origin=origin)

@@ -1,5 +1,6 @@
 """One model at one size. Each run and each trace is made once, and shared by all the clauses."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from vitspec.compat import eager
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError
+from vitspec.errors import VitspecError, one_line
 from vitspec.implementations.implementation import Built
+from vitspec.implementations.running.construction import seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
-from vitspec.outcome import Crash, Outcome, Unverified
+from vitspec.outcome import Crash, Outcome, Unsupported, Unverified
 from vitspec.recovery.outputs import main_output
 from vitspec.recovery.part import ATTENTION
 from vitspec.recovery.rebuilding import build_reference
@@ -34,6 +36,13 @@ Outputs = dict[str, Tensor]
 Study = TypeVar("Study")
 
 SMALL_MODEL = 2_000_000  # parameters, below which a second thread costs more than it gives
+PIXEL_RANGES: tuple[Callable[[Tensor], Tensor], ...] = (
+    lambda normal: normal,
+    lambda normal: normal.sigmoid().float().double(),  # like the noise itself, these are exact in float32
+    lambda normal: (255 * normal.sigmoid()).float().double(),
+)
+# torch tells of a missing kernel only in words.
+_NOT_IN_TORCH = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*on CPU|no rule registered for HOP")
 
 
 class ModelCase:
@@ -74,7 +83,28 @@ class ModelCase:
     def images(self, count: int, salt: int = 0, size: tuple[int, int] | None = None) -> Tensor:
         """The first image is the same for any count."""
         channels, *own = self.built.input_shape
-        return torch.stack([noise((channels, *(size or own)), self.seed + 1000 * salt + n) for n in range(count)])
+        shape, first = (channels, *(size or own)), self.seed + 1000 * salt
+        return self._as_pixels(torch.stack([noise(shape, first + n) for n in range(count)]))
+
+    @cached_property
+    def _as_pixels(self) -> Callable[[Tensor], Tensor]:
+        """Normal noise stays as it is, unless the model checks the range of its pixels."""
+        for convert in PIXEL_RANGES:
+            try:
+                with self.running(None, ""), torch.no_grad():
+                    self.call(convert(noise((1, *self.built.input_shape))).to(self.like))
+                return convert
+            except Crash as crash:
+                if not crash.is_refusal:
+                    break
+            except Unsupported:
+                break
+        return PIXEL_RANGES[0]
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the model's own dtype and device."""
+        return next((one for one in self.contents.tensors.values() if one.is_floating_point()), torch.empty(0))
 
     def threads(self) -> AbstractContextManager[None]:
         return suitable_threads(self.is_small)
@@ -91,13 +121,16 @@ class ModelCase:
             with guarded(self.settings, "the forward pass"), self.contents.lent(weights, eval_modules is not None):
                 for path in eval_modules or ():
                     self.contents.modules[path].training = False
-                torch.default_generator.manual_seed(self.seed)
+                seed_generators(self.seed)
                 with torch.enable_grad():
                     yield
-        except VitspecError:
+        except (VitspecError, Unverified):
             raise
         except Exception as error:
-            raise Crash(error, when) from None
+            crash = Crash(error, when)
+            if _NOT_IN_TORCH.search(str(error)) and not crash.is_refusal:
+                raise Unsupported(f"torch cannot run the model {when}: {one_line(error)}", crash.location) from None
+            raise crash from None
 
     def call(self, images: Tensor) -> Outputs:
         with eager():
@@ -125,13 +158,12 @@ class ModelCase:
                 images, mean_dropout=eval_modules is None, split=split, most_gb=self.settings.memory_limit, nodes=nodes
             )
 
-    def as_built(self, count: int, grad: bool = False) -> Outputs:
+    def as_built(self, count: int, grad: bool = False, size: tuple[int, int] | None = None) -> Outputs:
         """With the model's own weights and dtype, as its user would run it."""
-        like = next((one for one in self.contents.tensors.values() if one.is_floating_point()), torch.empty(0))
-        height, width = self.built.input_shape[1:]
-        when = f"on a batch of {count} {height}x{width} image{'s' * (count > 1)}"
+        images = self.images(count, size=size).to(self.like)
+        when = f"on a batch of {count} {images.shape[2]}x{images.shape[3]} image{'s' * (count > 1)}"
         with self.running(None, when), torch.set_grad_enabled(grad):
-            return self.call(self.images(count).to(like.device, like.dtype))
+            return self.call(images)
 
     @property
     def trace(self) -> Trace:

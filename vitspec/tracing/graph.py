@@ -80,6 +80,7 @@ class Trace:
     outputs: dict[str, Value]
     unregistered: list[Node]  # first uses of trainable tensors that the model does not hold
     detached: list[str]  # the outputs that carry no gradient
+    zeroed: list[Value]  # spare results that are multiplied by 0, to keep their weights in the autograd graph
     downcast_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
 
     def discard(self) -> None:

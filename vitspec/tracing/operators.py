@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vitspec.tracing.graph import Kind
-from vitspec.tracing.private import Operator, aten, base_name, writes_first_argument
+from vitspec.tracing.private import INNER_CONVOLUTION, Operator, aten, base_name, writes_first_argument
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride, offset
 
@@ -21,7 +21,7 @@ COPIES = RESHAPES | {
     *("constant_pad_nd", "reflection_pad2d", "replication_pad2d", "slice_scatter", "select_scatter", "index_copy"),
     *("index_put", "scatter", "lift_fresh_copy"),
 }
-UNTAGGED = {"gelu", "where", "masked_fill"}  # pointwise all the same
+UNTAGGED = {"gelu", "where", "masked_fill", "complex", "polar"}  # pointwise all the same
 # These look only at their argument's shape.
 FILLERS = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"}
 FILLERS |= {"new_empty_strided", "rand_like", "randn_like", "randint_like", "zero", "uniform", "normal"}
@@ -126,6 +126,8 @@ SPLITS: dict[Operator, Callable[..., Any]] = {
     aten.baddbmm.default: _addmm,
     aten.addmv.default: _addmm,
     aten.convolution.default: _convolution,
+    # A traced module calls this one, with cuDNN's flags at the end.
+    INNER_CONVOLUTION: lambda *arguments: _convolution(*arguments[:9]),
     aten.native_layer_norm.default: _layer_norm,
     aten.native_group_norm.default: _group_norm,
     aten.addcmul.default: lambda x, a, b, *, value=1: x + (a * b if value == 1 else a * b * value),

@@ -18,6 +18,7 @@ try:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+    INNER_CONVOLUTION = aten._convolution.default
 except (ImportError, AttributeError) as error:
     raise untraceable(torch.__version__, one_line(error)) from None
 

@@ -45,6 +45,8 @@ class _Recorder(Float64):
         self.caller: tuple[Stack, str] = (), ""
         self.nested = False
         self.downcast: Stack = ()
+        self.zeroed: list[Value] = []
+        self.zeros: set[Value] = set()
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         asked = op
@@ -115,7 +117,16 @@ class _Recorder(Float64):
             function, values, options = torch.broadcast_to, (values[1], tuple(result.shape)), {}
         elif name in operators.FILLERS or (name in ("fill", "bernoulli") and written is not None):
             values = (first, *values[1:])  # its contents are never read, so it is no input
+        elif name == "mul" and (spare := _times_zero(*values)):
+            self.zeroed.append(spare)
+            function, name, values = partial(torch.zeros, result.shape, dtype=result.dtype), "zeros", ()
+        elif name == "add" and (others := [one for one in values[:2] if one not in self.zeros])[1:] == []:
+            if others and isinstance(others[0], Value) and options.get("alpha", 1) == 1:
+                function, name, kind = torch.broadcast_to, "copy", Kind.MOVE
+                values, options = (others[0], tuple(result.shape)), {}
         node = self._add(function, name, kind, values, options, results)
+        if name == "zeros" and private.base_name(op) == "mul":
+            self.zeros.add(node.output)
         if isinstance(written, Tensor):
             storage = self._storage(written)
             storage.writes.append((node.output, geometry(written)))
@@ -205,6 +216,15 @@ class _Recorder(Float64):
         return tuple(reversed(lines)), path or ""
 
 
+def _times_zero(*factors: Any) -> Value | None:
+    """The other factor if one is the number 0, and that is a weight or a sum over all. A whole branch is no spare."""
+    for factor, other in (factors, factors[::-1]):
+        is_spare = isinstance(other, Value) and other.learned and (not other.varying or other.tensor.numel() == 1)
+        if is_spare and isinstance(factor, int | float) and factor == 0:
+            return other
+    return None
+
+
 def _all_of(kind: type[Item], items: Any) -> Iterator[Item]:
     for item in items:
         if isinstance(item, kind):
@@ -256,4 +276,4 @@ def record(
     outputs = {name: recorder.value(tensor) for name, tensor in tensors(returned).items()}
     downcast_at = at(*recorder.downcast[-1]) if recorder.downcast else None
     detached = [name for name, tensor in tensors(returned).items() if not tensor.requires_grad]
-    return Trace(image, leaves, recorder.nodes, outputs, recorder.unregistered, detached, downcast_at)
+    return Trace(image, leaves, recorder.nodes, outputs, recorder.unregistered, detached, recorder.zeroed, downcast_at)

@@ -54,6 +54,7 @@ class ModelContents:
     def lent(self, weights: Mapping[str, Tensor] | None, training: bool = False) -> Iterator[None]:
         """The model with `weights` (None for its own), in eval or train mode. All is undone afterwards."""
         states = [_state(module) for module in self.modules.values()]
+        modes = [(module, module.training) for module in self.modules.values()]
         leaves = [(name, tensor) for name, tensor in self.tensors.items() if tensor.is_leaf]
         saved = [(tensor, tensor.data, tensor.grad, tensor.requires_grad) for _, tensor in leaves]
         try:
@@ -80,6 +81,9 @@ class ModelContents:
                     tensor.requires_grad_(requires_grad).grad = grad
             for state in states:
                 _restore(state)
+            for module, mode in modes:
+                if module.training != mode:  # a scripted module keeps it in C++
+                    module.training = mode
 
     def trace(
         self, images: Tensor, *, mean_dropout: bool, split: bool, most_gb: float, nodes: list[Node] | None = None
@@ -132,8 +136,8 @@ def _held(path: str, module: nn.Module) -> list[tuple[str, Any]]:
 def _state(module: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """Each table in which a forward pass may cache something, with a copy of it."""
     own = (item for _, item in _held("", module) if type(item) is dict)
-    tables = (vars(module), *(vars(module)[registry] for registry in _REGISTRIES), *own)
-    return [(table, dict(table)) for table in tables]
+    tables = (vars(module), *(vars(module).get(registry) for registry in _REGISTRIES), *own)
+    return [(table, dict(table)) for table in tables if isinstance(table, dict)]  # a scripted module's are no dicts
 
 
 def _restore(state: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:

@@ -23,6 +23,7 @@ from vitspec.locations import where
 from vitspec.workers import coverage_relay
 from vitspec.workers.memory import leaving_no_waste, resident
 from vitspec.workers.messages import Reply, Status, send
+from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.preloading import imported_libraries, preload
 
 # On this signal a worker writes its stack, even from inside C code. No library or job scheduler is likely to want it.
@@ -104,7 +105,7 @@ def serve(brief: Brief, requests: IO[bytes], replies: IO[bytes]) -> NoReturn:
         _parent = _Parent(replies, brief.settings)
         while requests.peek(1):  # type: ignore[attr-defined]
             _parent.tell(_parent.status)
-            with leaving_no_waste():
+            with leaving_no_waste(), without_debug_modes():
                 _parent.tell(_answer(brief.host, *pickle.load(requests)))
     except BaseException:
         os.write(2, traceback.format_exc().encode(errors="backslashreplace"))

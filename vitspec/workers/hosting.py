@@ -18,6 +18,7 @@ from vitspec.errors import VitspecError
 from vitspec.workers import coverage_relay, launching
 from vitspec.workers.child import Brief, in_worker
 from vitspec.workers.messages import Reply, receive_from_worker, send
+from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.preloading import library_of, preload
 from vitspec.workers.watching import GRACE, INTERVAL, Watch
 
@@ -54,7 +55,8 @@ def exclusive() -> Iterator[None]:
     """One thread at a time, in torch's usual modes. The default dtype and `sys.stdout` belong to the whole process."""
     # The caller's `filterwarnings = error` would turn a library's deprecation into a crash of the model.
     with _lock, warnings_ignored(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        yield
+        with without_debug_modes():
+            yield
 
 
 class InProcess(Generic[Host]):

@@ -22,6 +22,7 @@ from vitspec.implementations.running.silence import silenced
 from vitspec.locations import innermost, where
 from vitspec.results import Location
 from vitspec.workers.child import announced
+from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.stops import GUARD_SCRIPTS, SMALLER_MODEL, capitalised, out_of_time
 
 _NO_CUDA = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA GPUs|CUDA driver|'CUDA' backend")
@@ -46,7 +47,13 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
     """
     subject, seconds = capitalised(doing), settings.time_limit
     try:
-        with announced(doing, seconds, importing), _state_restored(), silenced(), _time_limit(seconds):
+        with (
+            announced(doing, seconds, importing),
+            without_debug_modes(),
+            _state_restored(),
+            silenced(),
+            _time_limit(seconds),
+        ):
             yield
     except _OutOfTime as error:
         raise out_of_time(doing, settings, error.location) from None

@@ -181,13 +181,12 @@ def _solve_eps(
     first = float(size[0, 0]) * SMALL
     for outside, eps in ((False, first**2 * (shrink**-2 - 1)), (True, first * (1 / shrink - 1))):
         doubt = 1e-8 * abs(eps) + 1e-14 * (first if outside else first**2)
-        eps = next(
-            (short for short in (0.0, *(float(f"{eps:.{n}g}") for n in (1, 3, 6))) if abs(short - eps) <= doubt), eps
-        )
+        # The shortest number that fits. One that was rounded to float32 is near a short one, and fits only as it is.
+        for short in (0.0, *(float(f"{eps:.{n}g}") for n in (1, 3, 6)), eps):
 
-        def expected(size: Tensor, eps: float = eps, outside: bool = outside) -> Tensor:
-            return unit * size / (size + eps if outside else (size**2 + eps).sqrt())
+            def expected(size: Tensor, eps: float = short, outside: bool = outside) -> Tensor:
+                return unit * size / (size + eps if outside else (size**2 + eps).sqrt())
 
-        if same(small, expected(size * SMALL), 1e-9) and same(plain, expected(size)):
-            return eps, outside
+            if abs(short - eps) <= doubt and same(small, expected(size * SMALL), 1e-9) and same(plain, expected(size)):
+                return short, outside
     return None

@@ -9,6 +9,8 @@ each of the drawn sizes. It yields a finding for every counterexample, and may r
             clause unverified if a part that was not read may hold another. `parts.violations(clause)` gives the
             faults that leave nothing to measure, such as heads that are split across tokens.
     model   the model itself, to be run in float64 on drawn weights.
+    builds  further builds of it: with other arguments, on a large grid, at its defaults. A rule that takes this, or
+            that says `once`, runs at the smallest size alone.
     data    Hypothesis's `st.data()`. A draw that fails is shrunk.
 
 Clauses are *must* unless they say *should*. B is the batch, P the side of a patch, N the number of patches, T = N +

@@ -2,12 +2,18 @@
 
 import torch
 
-from vitspec.measuring import precision
+from vitspec.measuring import autocast, precision
+from vitspec.measuring.angles import angles_in_bfloat16
 from vitspec.measuring.batch import batch, last_alone
+from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.by_part import compare_parts
-from vitspec.measuring.dropout import training
+from vitspec.measuring.long_sequence import long_reading
+from vitspec.measuring.parameters import first_uses
+from vitspec.measuring.train_gradients import train_gradients
+from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import detached_at, verification
-from vitspec.outcome import Crash, Unverified
+from vitspec.outcome import Crash, Unsupported, Unverified
+from vitspec.recovery.measurements import Rotations, Softmax
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE
 from vitspec.rules import clause, finding
@@ -15,6 +21,10 @@ from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import MEAN_DROPOUT
 
 MULTIPLE = 10.0  # correct models that order their sums differently stay within 3 times the reference's error
+LARGE_GRID, USUAL_HEAD = (
+    32,
+    32,
+)  # 512 pixels at a patch of 16; a head of that size has the frequencies that real ones do
 SAME_FUNCTION = "Every path must compute the same function."
 
 
@@ -35,6 +45,27 @@ def test_forward(model, parts):
     if not model.study(verification).gradients:
         raise Unverified("On other weights and images, the model does not do what it did when it was traced.")
     return f"{len(stages)} stages and outputs match the reference to {worst:.1e}."
+
+
+@clause("equivalence.forward")
+def test_long_sequence(builds):
+    """So they do among hundreds of tokens, where a model may take another path."""
+    long = builds.study(long_reading)
+    for found in long.deviations:
+        seen = f"Among {long.tokens} tokens: {found.seen}"
+        yield finding(seen, found.expected, found.location, case=long.case, follows=(found.clause,))
+        return
+    for stray in long.strays:
+        if stray.error is None or stray.is_windowed:
+            raise Unverified(
+                f"Attention is not recognised among {long.tokens} tokens.", stray.location, "permutation.reach"
+            )
+        if stray.error > TOLERANCE:
+            seen = f"Among {long.tokens} tokens attention differs by {stray.error:.2g} from the reference, which it matches on a few."
+            yield finding(seen, SAME_FUNCTION, stray.location, case=long.case)
+            return
+    if long.unknown:
+        raise Unverified(f"Not recognised among {long.tokens} tokens: {long.unknown.reason}.", long.unknown.location)
 
 
 @clause("equivalence.gradients")
@@ -95,11 +126,73 @@ def test_train_mode(model, parts):
     if train.error > TOLERANCE:
         seen = f"In train mode, with each random mask at its mean, the output differs from eval's by {train.error:.2g}."
         yield finding(seen, SAME_FUNCTION, train.departs_at, follows=("training.dropout",) * (train.mask_mean != 1))
-    elif train.gradient_error > TOLERANCE:
-        seen = f"In train mode the outputs agree with eval's, but the gradients differ by {train.gradient_error:.2g}."
-        yield finding(seen, SAME_FUNCTION, train.departs_at)
+    elif train.detour or (not model.is_small and not all(node.has_graph for node in model.scope.nodes)):
+        yield from gradients_in_train_mode(model)
     parts.require_no_opaque()
     return "So do eval and train."
+
+
+@clause("equivalence.paths", once=True)
+def test_training_step(model):
+    """So do their gradients, on images that ask for none.
+
+    A re-entrant checkpoint builds no graph unless one of its inputs asks for one, as it does not behind a frozen stem.
+    """
+    model.require_vit()
+    if model.is_small:  # a large one has been asked above, if its train mode takes a route of its own
+        yield from gradients_in_train_mode(model)
+
+
+@clause("equivalence.paths", once=True)
+def test_channels_last(model):
+    """So does an image in the memory format channels_last, which is how a decoded picture arrives."""
+    model.require_vit()
+    images = model.images(model.batch if model.is_small or model.crash_alone else 1)
+    hint = "Do not rely on strides: use reshape, unfold or rearrange, or call contiguous() first."
+    try:
+        returned = model.run(images.contiguous(memory_format=torch.channels_last), "on a channels_last image")
+    except Crash as crash:
+        yield crash.finding(hint)
+        return None
+    outputs = model.by_image(returned, len(images))
+    error = max(relative_error(outputs[name], rows[: len(images)]) for name, rows in model.study(batch).outputs.items())
+    if error > TOLERANCE:
+        strided = (node.location for node in model.scope.nodes if node.name == "as_strided")
+        location = next(strided, None) or model.recovery.sites.get("patch_embed")
+        yield finding(f"On a channels_last image the output differs by {error:.2g}.", hint, location)
+    return "So does channels_last."
+
+
+@clause("equivalence.paths", once=True)
+def test_autocast(model):
+    """So does bfloat16 autocast with gradients on, to the bound on rounding below."""
+    model.require_vit()
+    if (in_eval := model.study(verification)).crash:
+        raise Unverified("The backward pass crashes.", in_eval.crash.location, "equivalence.gradients")
+    try:
+        mixed = autocast.under_autocast(model)
+        if model.is_small and not model.study(training).eval_modules:
+            autocast.under_autocast(model, trains=True)
+    except Unsupported as missing:
+        model.notes.append(f"Autocast was left out. {missing}")
+        return None
+    except Crash as crash:
+        if not crash.is_refusal:
+            yield crash.finding("Under autocast, products are in 16 bits and weights are not. Cast where they meet.")
+        return None
+    if mixed.connected is not None and (
+        lost := [name for name in model.contents.tensors if name in in_eval.moving - mixed.connected]
+    ):
+        location = first_uses(model.scope.nodes)[lost[0]].location
+        yield finding(f"Under autocast `{lost[0]}` gets no finite gradient.", SAME_FUNCTION, location)
+    elif model.recovery.architecture and not model.deviations:
+        error = precision.error_of(model, model.by_image(mixed.outputs, len(precision.images_in(model, torch.float32))))
+        # Rounding that is as bad without autocast only warns, below.
+        if (excess := excessive(model, torch.bfloat16, error)) and not is_coarse(model, torch.bfloat16):
+            yield finding(
+                f"Under bfloat16 autocast the error is {error:.1e}, {excess}.", SAME_FUNCTION, autocast.parts_at(model)
+            )
+    return "So does autocast."
 
 
 @clause("equivalence.paths")
@@ -139,6 +232,67 @@ def test_precision(model, parts):
             yield finding(f"The error is {errors[-1]}, {excess}.", hint, model.trace.downcast_at)
             return
     return f"The error is {' and '.join(errors)}, within {MULTIPLE:g} times the reference's."
+
+
+@clause("equivalence.precision", once=True)
+def test_large_logits(model):
+    """So it should under float16 autocast with logits of about 30, as training makes them. float16 ends at 65504."""
+    require_agreement_in_float64(model)
+    if not (model.is_small and model.recovery.architecture):
+        return
+    try:
+        error, usual = autocast.errors_with_large_logits(model)
+    except Crash as crash:
+        yield crash.finding("Use constants that float16 can hold, such as torch.finfo(x.dtype).min for a mask.")
+        return
+    if error > MULTIPLE * max(usual, torch.finfo(torch.float16).eps / 2):
+        seen = f"Under float16 autocast with large logits the error is {error:.1e}, and the reference's is {usual:.1e}."
+        softmax = next(iter(model.recovery.measured(Softmax)))
+        yield finding(
+            seen, "Take the softmax and the norms in float32.", autocast.overflows_at(model) or softmax.location
+        )
+
+
+@clause("equivalence.precision")
+def test_rotary_angles(model, builds):
+    """After `.to(torch.bfloat16)`, so should the angles of rotary positions on a large grid.
+
+    bfloat16 holds 20 radians to an eighth, and whole numbers only up to 256.
+    """
+    if not (rotations := model.recovery.measured(Rotations)):
+        return
+    try:
+        large = builds.changed(grid=(LARGE_GRID,) * 2, head_size=USUAL_HEAD) if model.is_small else model
+    except (Crash, LeftOut):
+        large = model
+    angles, hint = angles_in_bfloat16(large), "Keep the angles in float32, and cast only their cos and sin."
+    if angles.made_real:
+        seen = f"After .to(torch.bfloat16), the complex buffer `{angles.made_real[0]}` has lost its imaginary part."
+        yield finding(seen, hint, rotations[0].location)
+    elif angles.error > MULTIPLE * torch.finfo(torch.bfloat16).eps / 2:
+        height, width = large.built.input_shape[1:]
+        seen = f"After .to(torch.bfloat16), rotary angles on a {height}x{width} image are off by up to {angles.error:.2g} radians."
+        yield finding(seen, hint, angles.location, case=large.built.call)
+
+
+def gradients_in_train_mode(model):
+    if model.study(verification).crash:
+        return  # equivalence.gradients has failed for it
+    step = model.study(train_gradients)
+    if step.missing:
+        others = f" (and {len(step.missing) - 1} more)" * (len(step.missing) > 1)
+        seen = f"In train mode, on images that ask for no gradient, `{step.missing[0]}`{others} gets none."
+        yield finding(seen, "Look for a detach or no_grad, or pass use_reentrant=False to checkpoint.", step.cut_at)
+    elif step.error is not None and step.error > TOLERANCE:
+        seen = f"In train mode the outputs agree with eval's, but the gradients differ by {step.error:.2g}."
+        yield finding(seen, SAME_FUNCTION, step.cut_at)
+
+
+def is_coarse(model, dtype):
+    try:
+        return bool(excessive(model, dtype, precision.own_error(model, dtype)))
+    except (Crash, Unsupported):
+        return False
 
 
 def excessive(model, dtype, error):

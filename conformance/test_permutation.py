@@ -3,9 +3,11 @@
 import torch
 from hypothesis import strategies as st
 
-from vitspec.measuring import shuffling
+from vitspec.measuring import geometry, resolution, shuffling
 from vitspec.measuring.batch import batch, last_alone, slot_enters_at
-from vitspec.outcome import Unverified
+from vitspec.measuring.large_batch import large_batch, reordered_at
+from vitspec.measuring.long_sequence import long_reading
+from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
 from vitspec.recovery.fitting.softmax import is_causal
 from vitspec.recovery.measurements import Positions, Reach, Rotations, Tiles
@@ -57,6 +59,22 @@ def test_any_batch(model, data):
         yield finding(seen, BY_SLOT, slot_enters_at(model))
 
 
+@clause("permutation.batch", once=True)
+def test_large_batch(model):
+    """So do they in a batch of hundreds, which a model may cut into micro-batches and put together in another order."""
+    require_no_random_choice(model)
+    try:
+        large = model.study(large_batch)
+        outputs = model.by_image(large.outputs, len(large.slots))
+    except (Crash, Unverified):
+        return  # shape.output tells of a crash, of a wrong shape and of a batch that is left out
+    own = model.by_image(model.run(model.images(model.batch), "under no_grad", grad=False), model.batch)
+    error = max((relative_error(outputs[name], rows[large.slots]) for name, rows in own.items()), default=0)
+    if error > TOLERANCE:
+        seen = f"In a batch of {len(large.slots)}, outputs differ by {error:.2g} from those in one of {model.batch}."
+        yield finding(seen, "Each image must come out in the slot that it went into.", reordered_at(model))
+
+
 @clause("permutation.reach")
 def test_reach(parts):
     """The output depends on every patch, and every token can attend to every other.
@@ -83,6 +101,26 @@ def test_every_patch_counts(model, parts):
             yield finding(seen, "Every patch must count.", tiles.location)
             return
     return f"All {tiles.grid[0] * tiles.grid[1]} patches reach the output."
+
+
+@clause("permutation.reach")
+def test_long_reach(builds):
+    """So can it among hundreds of tokens. Attention in chunks may cut up the queries, but each needs all the keys."""
+    long = builds.study(long_reading)
+    for found in (one for one in long.deviations if one.clause == "permutation.reach"):
+        yield finding(f"Among {long.tokens} tokens: {found.seen}", found.expected, found.location, case=long.case)
+    for stray in long.strays:
+        if stray.is_windowed:
+            raise Unverified(f"Not recognised among {long.tokens} tokens: attention inside windows.", stray.location)
+        if not stray.is_global:
+            heard = min(int(group.sum()) for group in stray.groups)
+            seen = (
+                f"Among {long.tokens} tokens, a patch reaches only {heard} patches: attention is cut up by token count."
+            )
+            yield finding(
+                seen, "Chunk the queries alone, and give each chunk all the keys.", stray.location, case=long.case
+            )
+            return
 
 
 @clause("permutation.sensitive")
@@ -166,6 +204,61 @@ def test_invariant(model, parts, data):
         earlier = next((one.location for one in model.deviations), None)
         yield finding(seen, "Only positions may tell tokens apart.", earlier)
     return "Order enters through the positions alone."
+
+
+@clause("permutation.geometry")
+def test_geometry(model, parts):
+    """A table of positions and an index of offsets *should* fit the grid: rows to rows, and one entry for each offset.
+
+    With rows and columns mixed up, every patch still has a position of its own, and a square image shows nothing.
+    """
+    parts.one(Positions)
+    return (yield from misfits(model, parts))
+
+
+@clause("permutation.geometry", once=True)
+def test_geometry_of_other_grids(model, parts):
+    """So should those that the model makes for a wide or a tall image, where its constructor knows only squares."""
+    tiles = parts.one(Tiles)
+    for grid in ((3, 5), (5, 3)) if model.is_small and resolution.takes_other_counts(model) else ():
+        other = resolution.read_at(model, (grid[0] * tiles.size[0], grid[1] * tiles.size[1]))
+        if other and not other.opaque and other.measured(Tiles)[0].grid == grid:
+            yield from misfits(model, other)
+
+
+def misfits(model, parts):
+    (rows, columns), seen = parts.one(Tiles).grid, []
+    table = parts.weights[resolution.TABLE].read(model.weights)
+    prefix, own = len(table) - rows * columns, geometry.Layout(columns)
+    layout = geometry.table_layout(table[prefix:], (rows, columns), prefix)
+    if layout == own:
+        seen.append("The position table's rows are the image's.")
+    elif layout:
+        how = "is shifted by the prefix tokens" if layout.shift else f"is laid out for rows of {layout.columns} patches"
+        hint = "Build it row by row, as in meshgrid(rows, columns, indexing='ij'), and join the prefix where the tokens do."
+        yield finding(f"On a {rows}x{columns} grid, the position table {how}.", hint, parts.sites.get("positions"))
+    for part in (
+        part for part in parts.parts if part.kind == "attention" and part.spec and part.spec.body.relative_bias
+    ):
+        bias = parts.weights[f"{part.name}.logit_bias"].read(model.weights)[:, prefix:, prefix:].nan_to_num(neginf=0)
+        layout, location = (
+            geometry.index_layout(bias, (rows, columns)),
+            part.reading.sites.get("relative_bias", part.location),
+        )
+        hint = "The index of an offset is (down + rows - 1) * (2 * columns - 1) + right + columns - 1."
+        if layout and layout != own:
+            yield finding(
+                f"On a {rows}x{columns} grid, the relative index is laid out for {columns}x{rows}.", hint, location
+            )
+        elif layout and (pair := geometry.confused_offsets(bias, (rows, columns))):
+            yield finding(
+                f"On a {rows}x{columns} grid, the offsets {pair[0]} and {pair[1]} share an entry.", hint, location
+            )
+        elif layout:
+            seen.append("The relative bias goes by the offset.")
+    if not seen:
+        raise NotApplicable("No table or index shows a grid.")
+    return " ".join(dict.fromkeys(seen))
 
 
 def require_no_random_choice(model):

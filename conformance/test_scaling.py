@@ -14,6 +14,7 @@ from vitspec.recovery.views import NEARLY, same
 from vitspec.rules import clause, deviations, finding
 
 LOGIT_RANGES = (30, 300, 3000)  # exp overflows float64 at 710
+LONGEST_SIDE = 32  # patches: 512 pixels at a patch of 16
 FLOPS_SLACK = 1.02  # for a small extra head, which no formula could know of
 RIPPLE = 0.2  # of one step of the grid: bicubic interpolation overshoots a ramp by less
 LEVEL = 1e-3  # likewise, how far a row of the ramp may be from level
@@ -33,7 +34,12 @@ def test_attention(parts):
         if not math.isclose(logits.scale, size**-0.5, rel_tol=NEARLY):
             seen = f"Attention logits are scaled by {logits.scale:.4g}{likely_slip(logits)}."
             expected = f"Expected {size**-0.5:.4g} = 1/sqrt({size}), the size of one head. Use head_size ** -0.5, once."
-            yield logits.finding(seen, expected, constant=logits.scale)
+            if logits.heads == 1 and (heads := heads_that_fit(logits)):
+                seen = f"The attention has one head of {size}, and its logits are scaled as for {heads} heads."
+                expected = "Split the features into heads, or else scale by the size of this one."
+                yield logits.finding(seen, expected, follows=("scaling.parameters",))
+            else:
+                yield logits.finding(seen, expected, constant=logits.scale)
     first = parts.one(Logits)
     return f"The factor is {first.scale:.4g} = 1/sqrt({first.head_size})."
 
@@ -130,11 +136,40 @@ def test_resolution(model, data):
 
 @clause("scaling.resolution")
 def test_telling_resolutions(model):
-    """So it should on a larger, a smaller, a square and the transposed grid: some models take only one of them."""
+    """So it should on a larger, a smaller, a square and the transposed grid: some models take only one of them.
+
+    One that takes other numbers of patches should also tell its own grid from another of as many.
+    """
     rows, columns = model.architecture.grid
     smaller, square = (max(rows - 2, 2), max(columns - 1, 2)), (min(rows, columns) + 2,) * 2
     grids = [(rows + 1, columns + 3), smaller, square, (columns, rows)] if model.is_small else [smaller]
+    if model.is_small and resolution.takes_other_counts(model):
+        grids += [
+            (side, rows * columns // side) for side in range(2, rows * columns // 2 + 1) if rows * columns % side == 0
+        ][:2]
     return (yield from resamples_in_two_dimensions(model, grids))
+
+
+@clause("scaling.resolution")
+def test_every_side(builds):
+    """If it runs on some other number of patches, it should run on each side of up to 32, or refuse it in words.
+
+    This is on a table of the model's own size, since a factor such as 15 / 11 rounds down for some tables only.
+    """
+    if not resolution.takes_other_counts(builds.model):
+        return
+    patch, model = builds.model.architecture.patch_size, resolution.with_own_table(builds)
+    rows, columns = (length // side for length, side in zip(model.built.input_shape[1:], patch, strict=True))
+    sides = range(2, LONGEST_SIDE + 1) if model.is_small else (rows + 1,)
+    oblongs = [grid for side in sides for grid in ((side, 2), (2, side))]
+    takes_oblongs = not (crash := resolution.crash_at(model, patch, (2, 3))) or not crash.is_refusal
+    for grid in oblongs if takes_oblongs else [(side, side) for side in sides]:
+        if (crash := resolution.crash_at(model, patch, grid)) and not crash.is_refusal:
+            seen = (
+                f"A model of {rows}x{columns} patches runs on some other grids, but not on {grid[0]}x{grid[1]}. {crash}"
+            )
+            yield finding(seen, f"{RESAMPLE} Or refuse such an image.", crash.location, case=model.built.call)
+            return
 
 
 def resamples_in_two_dimensions(model, grids):
@@ -183,6 +218,13 @@ def misplacements(model, other, grid):
             yield f"the table's {axis} do not stay {axis}: it is resampled in 1-D, or with the two sides swapped"
         if length > 1 and (line.diff().min() < -RIPPLE or line[-1] - line[0] < RIPPLE):
             yield f"the table's {axis} lose their order"
+
+
+def heads_that_fit(logits):
+    """The number of heads for which the scale would be right."""
+    heads = logits.head_size * logits.scale**2
+    is_whole = math.isclose(heads, round(heads), rel_tol=2 * NEARLY) and 1 < round(heads) < logits.head_size
+    return round(heads) if is_whole and logits.head_size % round(heads) == 0 else None
 
 
 def likely_slip(logits):

@@ -2,10 +2,16 @@
 
 from hypothesis import strategies as st
 
+from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.case import first_not_finite, first_trace, split_batch
+from vitspec.measuring.defaults import default_run
+from vitspec.measuring.large_batch import large_batch, loses_images_at
+from vitspec.measuring.long_sequence import long_model
+from vitspec.measuring.options import acts_alike
 from vitspec.outcome import Crash, Unverified
-from vitspec.recovery.measurements import Tiles
+from vitspec.recovery.measurements import Readout, Tiles
 from vitspec.recovery.views import same
+from vitspec.reference.parts import DenseSpec
 from vitspec.results import TOLERANCE
 from vitspec.rules import clause, finding
 
@@ -61,6 +67,72 @@ def test_other_batches(model, data):
         yield crash.finding(RUNS)
 
 
+@clause("shape.output", once=True)
+def test_large_batch(model):
+    """So does a batch of hundreds, which a model may cut into micro-batches."""
+    try:
+        large = model.study(large_batch)
+    except Crash as crash:
+        if not crash.is_refusal:
+            yield crash.finding(RUNS)
+        return
+    count, single = len(large.slots), model.trace.outputs[model.main].tensor.shape
+    if split_batch(large.outputs[model.main], single, count) is None:
+        seen = (
+            f"A batch of {count} gives {list(large.outputs[model.main].shape)}, and a batch of 1 gives {list(single)}."
+        )
+        yield finding(
+            seen, "Expected one result for each image, those of a last, shorter chunk too.", loses_images_at(model)
+        )
+
+
+@clause("shape.output")
+def test_long_sequence(builds):
+    """So does an image of hundreds of patches."""
+    try:
+        builds.study(long_model)
+    except Crash as crash:
+        yield crash.finding(RUNS)
+
+
+@clause("shape.output")
+def test_defaults(model, builds):
+    """So does the model that the constructor builds when it is given nothing, which is the one that most people get."""
+    try:
+        run = builds.study(default_run)
+    except Crash as crash:
+        yield crash.finding("The constructor's own defaults must give a model that runs.")
+        return None
+    except LeftOut as why:
+        model.notes += filter(None, [str(why)])
+        raise
+    shape, usual = run.shapes.get(model.main), model.trace.outputs[model.main]
+    if shape and (
+        len(shape) != usual.tensor.ndim or (run.classes and len(shape) == 2 and shape[1] != run.classes.value)
+    ):
+        seen = f"With the default arguments one image gives {list(shape)}; at a small size, {list(usual.tensor.shape)}."
+        yield finding(seen, "Expected [B, K] at every size.", usual.location, case=run.case)
+    return "So do the default sizes."
+
+
+@clause("shape.output")
+def test_class_count(model, builds):
+    """A class count that the constructor itself names decides K, where the model ends in a linear head."""
+    output, readouts = model.trace.outputs[model.main], model.recovery.measured(Readout)
+    if "classes" in model.built.declared or output.tensor.ndim != 2:
+        return  # the first rule has held it to its word
+    if not any(isinstance(step, DenseSpec) for readout in readouts for step in readout.steps[-1:]):
+        return
+    asked = output.tensor.shape[1] + 2
+    for path in builds.class_counts:
+        other = builds.changed({path: asked})
+        if acts_alike(model, other):
+            seen = f"With {path[0]}={asked} one image gives {list(output.tensor.shape)}: the argument changes nothing."
+            yield finding(
+                seen, "Pass it on to the head.", output.location, case=other.built.call, argument=(path[0], repr(asked))
+            )
+
+
 @clause("shape.stages")
 def test_stages(parts):
     """Images [B,C,H,W] become [B,N,D], then [B,T,D]; each block has weights [B,heads,T,T] and returns [B,T,D].
@@ -91,22 +163,26 @@ def test_refusal(model, parts):
 
     A strided convolution drops the last rows and columns without a word.
     """
-    tiles = parts.one(Tiles)
-    height, width = (count * side + (side > 1) for count, side in zip(tiles.grid, tiles.size, strict=True))
-    image = model.images(1, size=(height, width))
-    try:
-        plain = model.run(image, "on a ragged image")
-    except Crash:
-        return f"A {height}x{width} image is refused."
-    for edge, name in ((-1, "last"), (0, "first")):
-        changed = image.clone()
-        changed[..., edge, :] = model.images(1, salt=1, size=(height, width))[..., edge, :]
-        outputs = model.run(changed, "on a ragged image")
-        if same(outputs[model.main], plain[model.main], TOLERANCE):
-            seen = f"A {height}x{width} image is accepted, and its {name} row of pixels is ignored."
-            yield finding(seen, "Raise an error if the image does not divide into patches, or pad it.", tiles.location)
-            return
-    return f"A {height}x{width} image is padded or resized: its edges are read."
+    tiles, fates = parts.one(Tiles), []
+    for axis, line in ((-2, "row"), (-1, "column")):
+        size = [count * side for count, side in zip(tiles.grid, tiles.size, strict=True)]
+        size[axis] += tiles.size[axis] > 1
+        image, other = (model.images(1, salt, size=size) for salt in (0, 1))
+        try:
+            plain = model.run(image, "on a ragged image")
+        except Crash:
+            fates.append(f"A {size[0]}x{size[1]} image is refused.")
+            continue
+        for edge, name in ((-1, "last"), (0, "first")):
+            outputs = model.run(image.select_scatter(other.select(axis, edge), axis, edge), "on a ragged image")
+            if same(outputs[model.main], plain[model.main], TOLERANCE):
+                seen = f"A {size[0]}x{size[1]} image is accepted, and its {name} {line} of pixels is ignored."
+                yield finding(
+                    seen, "Raise an error if the image does not divide into patches, or pad it.", tiles.location
+                )
+                return None
+        fates.append(f"A {size[0]}x{size[1]} image is padded or resized: its edges are read.")
+    return " ".join(fates)
 
 
 def traced(model):

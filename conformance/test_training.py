@@ -1,12 +1,20 @@
 """Training: randomness, and the tensors that an optimiser and a checkpoint see."""
 
 import re
+from contextlib import suppress
 
-from vitspec.measuring.dropout import change_when_repeated, training
-from vitspec.measuring.parameters import first_uses, playing_two_roles
+from vitspec.implementations.arguments.options import Sets
+from vitspec.measuring import history, patch_dropout, rates
+from vitspec.measuring.builds import LeftOut
+from vitspec.measuring.defaults import default_run
+from vitspec.measuring.parameters import first_uses, playing_two_roles, second_use
+from vitspec.measuring.reloading import reloaded
+from vitspec.measuring.spares import spare_tensors, vacancies
+from vitspec.measuring.start import not_finite_at, start
+from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import beyond_unread_cuts, verification
-from vitspec.outcome import NotApplicable, Unverified
-from vitspec.recovery.facts import role_in_words, site_of
+from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.recovery.facts import role_in_words
 from vitspec.results import TOLERANCE
 from vitspec.rules import clause, finding
 from vitspec.tracing.graph import MEAN_DROPOUT, Kind
@@ -27,7 +35,7 @@ def test_eval_mode(model):
         return
     # A draw that reaches no output may still steer Python's control flow.
     drawn = next((node for node in (*model.scope.nodes, *model.trace.nodes) if node.kind is Kind.RANDOM), None)
-    error = change_when_repeated(model, REPEATS if drawn else 1, enough=TOLERANCE)
+    error = history.change_when_repeated(model, REPEATS if drawn else 1, enough=TOLERANCE)
     if error <= TOLERANCE:
         return "Two calls in eval mode give the same output."
     if any(value.random and not value.varying for value in model.trace.outputs.values()):
@@ -60,7 +68,8 @@ def test_parameters(model, parts):
     saved = {id(tensor) for tensor in model.built.model.state_dict(keep_vars=True).values()}
     loose = [name for name in trainable if name in live and id(tensors[name]) not in registered]
     unsaved = [name for name in trainable if name in live and name not in loose and id(tensors[name]) not in saved]
-    idle = [name for name in trainable if name in touched and name not in live]
+    spare = spare_tensors(model)
+    idle = [name for name in trainable if name in touched and name not in live and name not in spare]
 
     hint = "Use nn.Parameter for a tensor, and nn.ModuleList for a list of modules."
     yield from about(model, loose, "is not registered, so no optimiser trains it and no checkpoint holds it.", hint)
@@ -71,10 +80,10 @@ def test_parameters(model, parts):
         name, first, second = shared
         seen = f"`{name}` plays two roles: {role_in_words(first)}, and {role_in_words(second)}."
         hint = "Give each part its own module. `[layer] * n` repeats one layer."
-        yield finding(seen, hint, site_of(second, parts.sites), follows=MISWIRED)
-    if spare := [name for name in trainable if name not in touched and name in model.contents.registered]:
+        yield finding(seen, hint, second_use(model, first, second), follows=MISWIRED)
+    if spare:
         patterns = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in spare)
-        model.notes.append(f"Spare parameters, which the forward pass never reads: {', '.join(patterns)}.")
+        model.notes.append(f"Spare parameters, which no result depends on: {', '.join(patterns)}.")
     parts.require_read()
     return f"{len(live.keys() & trainable)} tensors are registered, saved and used once."
 
@@ -91,15 +100,55 @@ def test_connected(model):
     yield from about(model, cut_off, "gets no gradient.", "Look for a detach, .data or no_grad.")
 
 
+@clause("training.parameters")
+def test_layers_are_called(model, builds):
+    """A layer that is built and never called is spare, unless it fits a place that nothing else fills."""
+    model.require_vit()
+    classes = next(iter(builds.class_counts.values()), None)
+    for vacancy in vacancies(model, spare_tensors(model), classes):
+        seen = f"`{vacancy.name}` is built and never called, and nothing else stands in the place of {vacancy.place}."
+        yield finding(seen, "Call it here, or remove it.", vacancy.location)
+        return
+    with suppress(Crash):  # shape.output has failed for it
+        run = builds.study(default_run)
+        if run.skipped and not builds.implementation.plan.obscure():  # which may pick the block to stop at
+            seen = f"At the default sizes, `{run.skipped[0]}` is built and never called."
+            yield finding(seen, "Run every block that is built.", model.location, case=run.case)
+
+
+@clause("training.parameters")
+def test_reloaded(model, builds):
+    """A fresh model that is given this one's state dict gives the same results.
+
+    A random table in a plain attribute is drawn anew with every model, so a checkpoint means nothing to the next.
+    """
+    model.require_vit()
+    again = reloaded(builds)
+    if again.error > TOLERANCE:
+        why = f": `{again.unsaved[0]}` is not in it, and differs from one build to the next" if again.unsaved else ""
+        seen = f"A fresh model that has loaded the state dict gives another output, by {again.error:.2g}{why}."
+        hint = "Make it an nn.Parameter, or a buffer that is persistent."
+        yield finding(seen, hint, again.location, follows=("training.eval",))
+    return "A fresh model gives the same from the state dict."
+
+
 @clause("training.dropout")
 def test_dropout(model, parts):
-    """Each dropout or stochastic-depth mask has mean 1 where it is applied, and differs between samples.
+    """Each dropout or stochastic-depth mask is in its place, has mean 1 there, and differs between samples.
 
     An unscaled mask shifts activations between training and eval, and a shared one drops a branch for a whole
-    batch.
+    batch. One on the stream drops all that the earlier blocks have made.
     """
     model.require_vit()
     train = model.study(training)
+    for location in train.on_logits:
+        seen = "Dropout acts on the logits, before the softmax, so a dropped key keeps a weight."
+        yield finding(seen, "Drop the attention weights, after the softmax.", location)
+        return None
+    for location in train.on_stream:
+        seen = "A random mask acts on the stream that skips the branches."
+        yield finding(seen, "Put it on the branch alone: x = x + drop(branch(norm(x))).", location)
+        return None
     if train.mask_mean != 1:
         seen = f"In training, a mask has mean {train.mask_mean:.4g} where it is applied, so eval sees another scale."
         yield finding(seen, "Divide by the probability of keeping, once.", train.mask_at)
@@ -115,10 +164,133 @@ def test_dropout(model, parts):
     return f"{train.masks} random masks have mean 1, and differ between samples."
 
 
+@clause("training.dropout")
+def test_rates(model, parts, builds):
+    """It drops as often as its argument says. A rate may also rise from block to block, up to that."""
+    model.require_vit()
+    for option, drops in builds.study(rates.drops_by_rate).items():
+        asked = [mask for mask in drops.masks if any(abs(one - rates.RATE) <= rates.ROUNDING for one in mask.rates)]
+        wrong = [mask for mask in drops.masks if mask not in asked]
+        if drops.rises or not wrong:
+            continue
+        # Dropout may be weaker at some sites. In a model that was not read whole, the blocks may lie in stages.
+        is_lenient = (asked and option.sets is Sets.DROPOUT) or not parts.architecture
+        if culprit := next(
+            (one for one in wrong if not is_lenient or one.rates[0] >= 1 - rates.RATE - rates.ROUNDING), None
+        ):
+            found = ", ".join(f"{some[0]:.3g}" for some in drops.by_block)
+            seen = f"With `{option.name}={rates.RATE}`, a mask drops {culprit.rates[0]:.3g} of the time"
+            seen += f"; block by block, {found}." if culprit.block is not None else "."
+            yield finding(
+                seen,
+                "Expected that rate, or one that rises to it. Keep with 1 - rate.",
+                culprit.location,
+                case=drops.case,
+            )
+
+
+@clause("training.dropout")
+def test_patch_dropout(model, builds):
+    """Patch dropout keeps the prefix tokens, and each patch that it keeps has its own position and angles."""
+    model.require_vit()
+    on = {one.path: patch_dropout.RATE for one in builds.options if one.sets is Sets.PATCH_DROPOUT and not one.is_fixed}
+    if (
+        not (on or model.study(training).random_modules)
+        or not model.is_small
+        or model.deviations
+        or not model.recovery.architecture
+    ):
+        return None
+    try:
+        model = builds.changed(on, grid=(3, 3))
+    except Crash:
+        return None  # it has refused that rate, or that grid
+    for kept in patch_dropout.selections(model):
+        if any(kept.tokens < model.architecture.prefix_tokens + count for count in kept.patches):
+            seen, hint = "Patch dropout can drop a class or register token.", "Draw among the patches alone."
+        elif (
+            not kept.keeps_places
+            and len(set(kept.patches)) == 1
+            and kept.tokens == model.architecture.prefix_tokens + kept.patches[0]
+        ):
+            seen = "After patch dropout, the tokens are not what the kept patches give at their own places."
+            hint = "Add the positions before dropping, and pick the rotary angles and biases with the same indices."
+        else:
+            continue
+        yield finding(seen, hint, kept.location, case=model.built.call)
+    return None
+
+
+@clause("training.state", once=True)
+def test_callers_tensors(model):
+    """A call leaves the caller's image as it was. Otherwise a second view, a teacher or the next epoch gets another."""
+    model.require_vit()
+    for trains in (False, True):
+        for location in history.writes_to_image(model, trains)[:1]:
+            seen = f"A call{' in train mode' * trains} changes the caller's image in place."
+            yield finding(seen, "Make a new tensor: x = (x - mean) / std.", location)
+            return None
+    return "The caller's image is left as it was."
+
+
+@clause("training.state", once=True)
+def test_history(model):
+    """No result depends on earlier calls, running statistics aside, even if other weights were loaded in between.
+
+    A cache that outlives its batch, its image size or its weights gives plausible numbers, and wrong ones.
+    """
+    model.require_vit()
+    hint = "Compute it in each call, or key the cache by all that it depends on, the weights too."
+    for earlier in history.histories(model):
+        try:
+            after = history.aftermath(model, earlier)
+        except Crash as crash:
+            yield crash.finding(hint)
+            return None
+        kept = f" That call has set `{after.kept[0]}`." if after.kept else ""
+        if after.error > TOLERANCE:
+            seen = f"After {earlier.words}, the output differs by {after.error:.2g} from a fresh model's."
+        elif after.lost:
+            seen = f"After {earlier.words}, `{after.lost[0]}` gets no gradient."
+        elif after.overwritten:
+            seen, hint = "A call overwrites the tensor that the call before it has returned.", "Return a new tensor."
+        else:
+            continue
+        yield finding(seen + kept, hint, after.location or model.trace.outputs[model.main].location)
+        return None
+    return "No result depends on earlier calls."
+
+
+@clause("training.start")
+def test_start(model, builds):
+    """As constructed, in float32, the output *should* be finite, and a few steps should move every tensor in use.
+
+    A zero head or a zero LayerScale only delays the others. Two zero layers in a row wait for each other for ever.
+    """
+    model.require_vit()
+    if crash := model.study(verification).crash:
+        raise Unverified("The backward pass crashes.", crash.location, "equivalence.gradients")
+    run = start(model)
+    if not run.is_finite:
+        seen = f"From the constructor's weights, the output has NaN or infinite values in step {run.steps}."
+        yield finding(
+            seen, "Look for a tensor that is left uninitialised, or a division by zero.", not_finite_at(model)
+        )
+    hint = "Is the root or the norm of a zero token taken? Add an eps under the root."
+    yield from about(model, run.not_finite, f"has a gradient that is not finite in step {run.steps}.", hint)
+    hint = "Start at most one layer of each product at zero, and let the gradient reach it in train mode."
+    yield from about(
+        model, run.still, f"has not moved after {run.steps} steps of training.", hint, ("equivalence.paths",)
+    )
+    with suppress(Crash, LeftOut):
+        if run.is_finite and not (own := builds.study(default_run)).is_finite:
+            seen = "As constructed with the default arguments, the output has NaN or infinite values."
+            yield finding(seen, "Scale the initial weights to the width and the depth.", model.location, case=own.case)
+    return f"Every tensor in use has moved after {run.steps} step{'s' * (run.steps > 1)}."
+
+
 def about(model, names, seen, hint, follows=()):
     """One finding for all the tensors `names`, at the line that uses the first."""
     if names:
-        others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-        yield finding(
-            f"`{names[0]}`{others} {seen}", hint, first_uses(model.trace.nodes)[names[0]].location, follows=follows
-        )
+        others, use = f" (and {len(names) - 1} more)" * (len(names) > 1), first_uses(model.trace.nodes).get(names[0])
+        yield finding(f"`{names[0]}`{others} {seen}", hint, use.location if use else model.location, follows=follows)

@@ -8,6 +8,7 @@ class Clause:
     id: str
     rule: str
     must: bool = True  # a "should" only warns
+    is_brief: bool = False  # a breach changes no result at the model's own size, so its warning takes one line
 
 
 CLAUSES = {
@@ -18,16 +19,19 @@ CLAUSES = {
         Clause(
             "shape.patches", "Each patch token is one shared projection of one tile, and the tiles cover the image."
         ),
-        Clause("shape.refusal", "An image that does not divide into patches is refused or padded.", must=False),
+        Clause(
+            "shape.refusal", "An image that does not divide into patches is refused or padded.", False, is_brief=True
+        ),
         Clause("permutation.batch", "An image's result depends neither on its slot nor on the other images."),
         Clause("permutation.reach", "The output depends on every patch, and every token can attend to every other."),
         Clause("permutation.sensitive", "Swapping patches changes the result, and no two positions are equal."),
         Clause("permutation.invariant", "Without positions, shuffling patches changes nothing but token order."),
+        Clause("permutation.geometry", "Position tables and relative indices fit the grid.", must=False),
         Clause("scaling.attention", "The factor on q·k is d^-0.5 in every block."),
         Clause("scaling.softmax", "The weights are a softmax over keys, finite for logits in the thousands."),
         Clause("scaling.parameters", "Each size argument takes effect, and the parameter count fits the formula."),
-        Clause("scaling.compute", "The counted FLOPs stay within the closed formula.", must=False),
-        Clause("scaling.resolution", "At another image size, positions are resampled in 2-D.", must=False),
+        Clause("scaling.compute", "The counted FLOPs stay within the closed formula.", False, is_brief=True),
+        Clause("scaling.resolution", "At another image size, positions are resampled in 2-D.", False, is_brief=True),
         Clause("structure.heads", "q, k and v are separate projections; heads split and merge within a token."),
         Clause(
             "structure.residual", "Each branch is added once, at weight 1 or a learned one, to the untouched stream."
@@ -36,13 +40,16 @@ CLAUSES = {
         Clause("structure.mlp", "The MLP is linear, one known non-linearity or gate, linear."),
         Clause("structure.readout", "The head reads the class token or a known pooling, and returns logits."),
         Clause("structure.final-norm", "A norm stands between the last block and the head.", must=False),
+        Clause("structure.options", "Each argument whose meaning is plain changes every block as it says."),
         Clause("structure.locked", "The architecture is the one in the lock file."),
         Clause("equivalence.forward", "Outputs and every stage match the reference to 1e-9 in float64."),
         Clause("equivalence.gradients", "The gradients for the input and each parameter match the reference."),
-        Clause("equivalence.paths", "Fused and explicit kernels, grad and no-grad, eval and train all agree."),
+        Clause("equivalence.paths", "Kernels, layouts, grad and no-grad, autocast, eval and train all agree."),
         Clause("equivalence.precision", "In low precision the error stays near the reference's own.", must=False),
         Clause("training.eval", "Eval mode is deterministic."),
         Clause("training.parameters", "Each trainable tensor is registered, saved, connected and used in one role."),
-        Clause("training.dropout", "Each random mask has mean 1 and differs between samples."),
+        Clause("training.dropout", "Each mask is in its place, at its rate, of mean 1, and differs between samples."),
+        Clause("training.state", "A call leaves the caller's tensors alone, and no result depends on earlier calls."),
+        Clause("training.start", "As constructed, the output is finite and every tensor in use trains.", must=False),
     )
 }

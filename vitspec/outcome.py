@@ -57,9 +57,10 @@ class Unsupported(Unverified):
 class Crash(Exception):
     """The model raised."""
 
-    def __init__(self, error: Exception, when: str) -> None:
+    def __init__(self, error: Exception, when: str, case: str | None = None) -> None:
         super().__init__(f"The model crashes {when}: {one_line(error)}")
+        self.case = case
         self.location, self.is_refusal = raised_at(error), is_deliberate(error)
 
     def finding(self, expected: str = "", origin: Location | None = None) -> Finding:
-        return Finding("", str(self), expected, self.location, origin=origin)
+        return Finding("", str(self), expected, self.location, origin=origin, case=self.case)

@@ -41,6 +41,9 @@ class Finding:
     origin: Location | None = None  # the line to change, where that is not the line that ran
     follows: tuple[str, ...] = ()  # clauses whose failure would explain it
     constant: float | None = None  # the wrong number, if it is one, by which its origin is found
+    argument: tuple[str, str] | None = None  # likewise, the name and the repr of an argument that does not arrive
+    case: str | None = None  # the constructor call, if it is not that of the drawn size
+    only_warns: bool = False  # though its clause is a must
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,16 @@ class ModelSummary:
 
 
 @dataclass(frozen=True)
+class OptionCase:
+    """How the model fared with one argument changed."""
+
+    argument: str
+    value: str  # as it would be typed
+    verdict: Verdict | Literal["refused"]
+    reason: str = ""  # the cause, or else what the constructor or the report said
+
+
+@dataclass(frozen=True)
 class Result:
     impl: str  # exactly as given
     checks: tuple[Check, ...] = ()  # all clauses, in the catalogue's order; those not run are "unverified"
@@ -113,6 +126,7 @@ class Result:
     notes: tuple[str, ...] = ()  # facts that change no verdict: a spare parameter, an argument left alone
     seed: int = 0
     unused_accepts: Mapping[str, str] = field(default_factory=dict)  # the entries that match no opaque part
+    options: tuple[OptionCase, ...] = ()  # under --vit-options
 
     @property
     def verdict(self) -> Verdict:

@@ -23,7 +23,8 @@ class Rule:
     clause: str
     test: Test
     examples: int  # that Hypothesis draws at each size, if the test takes `data`
-    needs: tuple[str, ...]  # its arguments: some of `parts`, `model` and `data`
+    needs: tuple[str, ...]  # its arguments: some of `parts`, `model`, `builds` and `data`
+    once: bool = False  # it runs at the smallest size alone, as one that takes `builds` always does
 
     @property
     def is_structural(self) -> bool:
@@ -50,9 +51,14 @@ class Rule:
 Rules = tuple[Rule, ...]
 
 
-def clause(id: str, examples: int = 2) -> Callable[[Test], Rule]:
+def clause(id: str, examples: int = 2, once: bool = False) -> Callable[[Test], Rule]:
     """Declare a rule of a clause. It yields a finding for each counterexample, and may return what it saw."""
-    return lambda test: Rule(CLAUSES[id].id, test, examples, tuple(inspect.signature(test).parameters))
+
+    def declare(test: Test) -> Rule:
+        needs = tuple(inspect.signature(test).parameters)
+        return Rule(CLAUSES[id].id, test, examples, needs, once or "builds" in needs)
+
+    return declare
 
 
 def finding(seen: str, expected: str, location: Location | None = None, **more: Any) -> Finding:

@@ -62,6 +62,12 @@ def check(
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
     in_process: InProcess = False,
+    each_option: Annotated[
+        bool, Option("--options", "--vit-options", help="Also check each flag or choice, changed in turn.")
+    ] = False,
+    verbose: Annotated[
+        bool, Option("-v", "--verbose", help="List each clause, and give every warning in full.")
+    ] = False,
 ) -> None:
     """Run the conformance suite, apart from the repo's own pytest setup.
 
@@ -86,6 +92,8 @@ def check(
         *(f"{flag}={value}" for flag, value in values.items() if value is not None),
         *(["--vit-strict"] if strict else []),
         *(["--vit-in-process"] if in_process else []),
+        *(["--vit-options"] if each_option else []),
+        *(["--verbosity=1"] if verbose else []),
         *(["-k", select] if select else []),
     ]
     with plain_errors(BAD_SETUP):

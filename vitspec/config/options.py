@@ -49,6 +49,7 @@ OPTIONS: Rules = {
     "time-limit": (_is_amount, "a number of seconds above 0"),
     "memory-limit": (_is_amount, "a number of GB above 0"),
     "in-process": (_is_flag, "true or false"),
+    "options": (_is_flag, "true or false"),
 }
 
 
@@ -88,6 +89,7 @@ def apply(settings: Settings, table: Mapping[str, Any]) -> Settings:
         time_limit=table.get("time-limit", settings.time_limit),
         memory_limit=table.get("memory-limit", settings.memory_limit),
         in_process=table.get("in-process", settings.in_process),
+        options=table.get("options", settings.options),
     )
 
 

@@ -1,15 +1,18 @@
 """One implementation, ready to be built at any size that it allows."""
 
+import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
-from vitspec.implementations.arguments.blueprint import REQUIRED, Values, dotted
+from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.plan import Held, Plan
 from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, Role
@@ -42,6 +45,7 @@ class Draw:
     seed: int
     batch: int
     size: Size  # as drawn; the model follows it only in the sizes that its arguments reach
+    changes: tuple[tuple[Path, Any], ...] = ()  # arguments that are set on top of those
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Built:
     borrowed: bool = False  # the user's own instance, which must be left as it is
     pretrained: bool = False
 
+    @property
+    def home(self) -> ModuleType | None:
+        return inspect.getmodule(type(self.model))
+
 
 class Implementation:
     def __init__(
@@ -73,7 +81,7 @@ class Implementation:
         self.impl, self.location, self.notes = impl, location, list(calibration.notes)
         self.resizable = trial.plan.varies(STRUCTURE)
         self.enough = True  # False once refusals have left too few cases
-        self._plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
+        self.plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
         self._settings, self._fetch, self._lazy = settings, fetch, trial.lazy
         self._cases: list[Draw] | None = None
         self._ready: dict[Draw, Made] = {}  # built to see that it could be, and not yet handed out
@@ -90,12 +98,17 @@ class Implementation:
         return list(self._cases)
 
     def build(self, case: Draw) -> Built:
-        values, shape = self._plan.values(case.size), self._plan.input_shape(case.size)
-        made = self._ready.pop(case, None) or self._construct(values, case.seed)
+        with _refusal_explained():
+            return self.attempt(case)
+
+    def attempt(self, case: Draw) -> Built:
+        """Raises Refusal if the constructor raises."""
+        values, shape = self.plan.values(case.size) | dict(case.changes), self.plan.input_shape(case.size)
+        made = self._ready.pop(case, None) or construct(self.plan.blueprint, values, case.seed, self._settings)
         if self._lazy or is_unfinished(made.model):
             run(made.model, shape, self._settings, case.seed)  # a crash will recur under the clause that reports it
-        declared = self._declared(self._plan, case.size, values)
-        return Built(made.model, shape, self._plan.blueprint.spell(values), declared, made.borrowed)
+        declared = self._declared(self.plan, case.size, values)
+        return Built(made.model, shape, self.plan.blueprint.spell(values), declared, made.borrowed)
 
     def smaller(self, case: Draw) -> Iterator[Draw]:
         """Accepted cases that are one step simpler."""
@@ -112,7 +125,7 @@ class Implementation:
     def enlarged(self, case: Draw, factor: int) -> Draw | None:
         """The case with each side of its grid so many times as long, if that can be asked for and is not too large."""
         size = replace(case.size, grid=(case.size.grid[0] * factor, case.size.grid[1] * factor))
-        is_larger = self._plan.input_shape(size) != self._plan.input_shape(case.size)
+        is_larger = self.plan.input_shape(size) != self.plan.input_shape(case.size)
         fits = is_larger and size.grid[0] * size.grid[1] <= _MOST_PATCHES
         return other if fits and self._accepts(other := replace(case, size=size)) else None
 
@@ -124,8 +137,8 @@ class Implementation:
 
     def defaults(self) -> dict[str, int | float | str | bool]:
         """The defaults of the arguments that are overridden by drawn sizes."""
-        slots = self._plan.blueprint.slots()
-        values = {dotted(path): slots[path].default for path in self._plan.varied if slots[path].named}
+        slots = self.plan.blueprint.slots()
+        values = {dotted(path): slots[path].default for path in self.plan.varied if slots[path].named}
         return {
             name: value if isinstance(value, int | float) else "x".join(map(str, value))
             for name, value in values.items()
@@ -134,16 +147,38 @@ class Implementation:
 
     def arguments(self) -> dict[str, Any]:
         """The default of every constructor or config argument."""
-        return {dotted(path): slot.default for path, slot in self._plan.blueprint.slots().items()}
+        return {dotted(path): slot.default for path, slot in self.plan.blueprint.slots().items()}
+
+    @property
+    def own_plan(self) -> Plan:
+        """With every argument at its default, where it has one."""
+        return replace(self.plan, observed=Held(), stride=1).keeping(set(Role))
+
+    @property
+    def own_grid(self) -> tuple[int, int] | None:
+        """Of the patches at the default sizes, if the arguments tell."""
+        held = self.own_plan.held
+        patch = held.patch or self.plan.held.patch
+        return (held.image[0] // patch[0], held.image[1] // patch[1]) if held.image and patch else held.grid
+
+    def at_defaults(self, settings: Settings, quick: bool) -> Built:
+        """Like `own`, for one run within `settings`. Raises Refusal if the constructor raises."""
+        plan = self.own_plan
+        values = plan.values(replace(self._probe, dropout=False))
+        made, call = construct(plan.blueprint, values, settings.seed, settings, quick), plan.blueprint.spell(values)
+        shape = self._own_input(plan, made.model, call)
+        return Built(made.model, shape, call, self._declared(plan, self._probe, values), made.borrowed)
 
     def own(self, pretrained: bool = False) -> Built:
         """The model at its own size, with no argument but the user's."""
-        plan = replace(self._plan, observed=Held(), stride=1).keeping(set(Role))
+        plan = self.own_plan
         if lacking := [path for path, role in plan.varied.items() if role is not Role.DROPOUT]:
             options = " ".join(f"--vit-arg {path[-1]}=N" for path in lacking)
             raise VitspecError(f"{self.impl} has no size of its own, because some sizes lack defaults. Add {options}.")
         values = plan.values(replace(self._probe, dropout=False))
-        made, call = self._construct(values, self._settings.seed), plan.blueprint.spell(values)
+        with _refusal_explained():
+            made = construct(plan.blueprint, values, self._settings.seed, self._settings)
+        call = plan.blueprint.spell(values)
         fetch = self._fetch if pretrained else None
         with unhurried(f"fetching the weights of {self.impl}"):
             model = fetch(made.model) if fetch else made.model
@@ -192,23 +227,14 @@ class Implementation:
         return cases or [self._probe_case]
 
     def _identity(self, size: Size) -> tuple[str, InputShape]:
-        return self._plan.blueprint.spell(self._plan.values(size)), self._plan.input_shape(size)
+        return self.plan.blueprint.spell(self.plan.values(size)), self.plan.input_shape(size)
 
     def _accepts(self, case: Draw) -> bool:
         try:
-            self._ready[case] = construct(self._plan.blueprint, self._plan.values(case.size), case.seed, self._settings)
+            self._ready[case] = construct(self.plan.blueprint, self.plan.values(case.size), case.seed, self._settings)
         except Refusal:
             return False
         return True
-
-    def _construct(self, values: Values, seed: int) -> Made:
-        try:
-            return construct(self._plan.blueprint, values, seed, self._settings)
-        except Refusal as refusal:
-            raise VitspecError(
-                f"{refusal.call} raised {one_line(refusal.error)}{where(refusal.error)}. Set the arguments that it "
-                "needs with --vit-arg KEY=VALUE."
-            ) from None
 
     def _declared(self, plan: Plan, size: Size, values: Values) -> dict[str, Declared]:
         passed = {path: role for path, role in plan.roles.items() if path in values and path in self._trusted}
@@ -218,3 +244,14 @@ class Implementation:
             for path in [path for path, role in passed.items() if role in roles][:1]:
                 declared[key] = Declared(path[-1], plan.geometry(size)[1] if key == "patch" else values[path])
         return declared
+
+
+@contextmanager
+def _refusal_explained() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise VitspecError(
+            f"{refusal.call} raised {one_line(refusal.error)}{where(refusal.error)}. Set the arguments that it "
+            "needs with --vit-arg KEY=VALUE."
+        ) from None

@@ -1,6 +1,6 @@
 """From `--impl`, or a Python object, to an implementation that can be built."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -28,8 +28,13 @@ from vitspec.implementations.running.guard import guarded
 from vitspec.locations import defined_at, where
 
 
-def load(target: str | nn.Module | Callable[..., Any], settings: Settings) -> Implementation:
-    """Raises VitspecError, with the cause and the next step, if no model can be built."""
+def load(
+    target: str | nn.Module | Callable[..., Any], settings: Settings, whole: Collection[str] = ()
+) -> Implementation:
+    """Raises VitspecError, with the cause and the next step, if no model can be built.
+
+    The configs that are named in `whole` keep their defaults.
+    """
     settings = replace(settings, arguments=with_layers(settings.arguments))
     if isinstance(target, str) and (entry := look_up(target, settings)):
         return Implementation(
@@ -39,7 +44,10 @@ def load(target: str | nn.Module | Callable[..., Any], settings: Settings) -> Im
     impl = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
 
     def examine(candidate: Any) -> Calibration:
-        return _calibrated(_blueprint(candidate, impl, settings), settings)
+        blueprint = _blueprint(candidate, impl, settings)
+        for name in whole:
+            blueprint = blueprint.having((name,), None)
+        return _calibrated(blueprint, settings)
 
     if isinstance(found, ModuleType):
         found, calibration = outermost(found, impl, examine, settings)

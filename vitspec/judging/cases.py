@@ -16,6 +16,7 @@ from vitspec.errors import VitspecError, one_line
 from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
+from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Crash
 from vitspec.recovery.reading import SingleToken
@@ -39,6 +40,21 @@ class Cases:
         check_tracing()
         check_device(self.settings.device)
         return load(self.target, self.settings)
+
+    @cached_property
+    def builds(self) -> Builds:
+        return Builds(self.implementation, self.drawn[0], self.model(self.drawn[0]))
+
+    def as_locked(self) -> "Cases":
+        """Format 1 has locked a model at its own size where a config's default is a class, and that lock must hold."""
+        members, locked = self.implementation.plan.blueprint.members, self.settings.locked or {}
+        configs = (name for name, member in members.items() if getattr(member, "is_class_default", False))
+        whole = [name for name in configs if not any(key.startswith(f"defaults.{name}.") for key in locked)]
+        if not whole:
+            return self
+        earlier = Cases(self.target, self.settings, self.suite)
+        earlier.implementation = load(self.target, self.settings, whole)
+        return earlier
 
     @cached_property
     def canonical(self) -> Draw:

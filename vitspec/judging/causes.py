@@ -6,7 +6,7 @@ from dataclasses import replace
 from vitspec.results import Check
 
 FIRST = ("shape.output", "training.eval", "permutation.batch")
-LAST = ("training.", "scaling.parameters", "permutation.", "structure.locked", "equivalence.")
+LAST = ("training.", "scaling.parameters", "structure.options", "permutation.", "structure.locked", "equivalence.")
 # Any earlier fault breaks these as well, unless they have a finding at a stage of their own.
 DOWNSTREAM = {
     "equivalence.forward",
@@ -18,6 +18,8 @@ DOWNSTREAM = {
     "permutation.invariant",
     "permutation.reach",
 }
+# These leave one call in eval mode as it should be, so they explain none of those.
+APART = ("structure.locked", "structure.options", "training.dropout", "training.state", "training.start")
 
 
 def stage_of(check: Check) -> float | None:
@@ -52,6 +54,8 @@ def explained(checks: Sequence[Check]) -> tuple[str | None, list[Check]]:
             because[check.id] = because.get(reason or "") or reason
         elif check.status == "warned" and check.id in DOWNSTREAM:
             because[check.id] = cause
+        elif check.status == "warned" and check.findings:
+            because[check.id] = next((one for one in check.findings[0].follows if one in because), None)
     return cause, [replace(check, because=because.get(check.id, check.because)) for check in checks]
 
 
@@ -68,7 +72,7 @@ def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str 
             check.id in DOWNSTREAM
             and stage_of(check) is None
             and not check.findings[0].follows
-            and root.id not in ("structure.locked", "training.dropout")
+            and root.id not in APART
         ):
             return root.id
         if check.id == "equivalence.paths" and root.id in FIRST:

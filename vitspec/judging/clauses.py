@@ -3,26 +3,30 @@
 from dataclasses import replace
 
 from vitspec.judging.drawing import for_drawn_examples
+from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Outcome, broken, worst
 from vitspec.rules import Rule
 
 
-def judge(clause: str, model: ModelCase) -> Outcome:
-    """Every structural rule runs. After a counterexample the others are left out, since they would only repeat it."""
+def judge(clause: str, model: ModelCase, builds: Builds | None = None) -> Outcome:
+    """Every structural rule runs. After a counterexample the others are left out, since they would only repeat it.
+
+    `builds` is given at one size, which is where the rules that run once do.
+    """
     if clause not in model.outcomes:
         outcomes: list[Outcome] = []
         with model.threads():
-            for rule in (rule for rule in model.rules if rule.clause == clause):
+            for rule in (rule for rule in model.rules if rule.clause == clause and (builds or not rule.once)):
                 if rule.is_structural or all(outcomes):
-                    outcomes.append(_run(rule, model))
+                    outcomes.append(_run(rule, model, builds))
         model.outcomes[clause] = _combined(outcomes or [Outcome("unverified", "conformance/ has no rule for it.")])
     return model.outcomes[clause]
 
 
-def _run(rule: Rule, model: ModelCase) -> Outcome:
+def _run(rule: Rule, model: ModelCase, builds: Builds | None) -> Outcome:
     def run(data: object = None) -> Outcome:
-        return rule.run(model=lambda: model, parts=lambda: model.recovery, data=lambda: data)
+        return rule.run(model=lambda: model, parts=lambda: model.recovery, builds=lambda: builds, data=lambda: data)
 
     return (
         for_drawn_examples(run, rule.examples if model.is_small else 1, model.seed) if "data" in rule.needs else run()

@@ -4,11 +4,11 @@ import ast
 import linecache
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from traceback import walk_stack
 from types import FrameType
+from typing import Any
 
 from torch import nn
 
@@ -30,10 +30,15 @@ class _Construction:
     modules: dict[str, nn.Module] = field(default_factory=dict)
     made: dict[nn.Module, Location | None] = field(default_factory=dict)
     numbers: dict[tuple[nn.Module, str], Location | None] = field(default_factory=dict)
+    callers: dict[nn.Module, list[tuple[Location, Mapping[str, Any]]]] = field(default_factory=dict)  # innermost first
 
     def notice(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code is nn.Module.__init__.__code__:
             self.made[frame.f_locals["self"]] = locations.innermost(walk_stack(frame))
+            users = ((one, line) for one, line in walk_stack(frame) if locations.is_users(one.f_code.co_filename))
+            self.callers[frame.f_locals["self"]] = [
+                (locations.at(one.f_code, line), _arguments(one)) for one, line in users
+            ]
         elif event == "call" and frame.f_code is nn.Module.__setattr__.__code__:
             given = frame.f_locals
             if isinstance(given["value"], float):
@@ -41,8 +46,10 @@ class _Construction:
 
 
 class Origins:
-    def __init__(self, model: ModelCase, rebuild: Callable[[], nn.Module]) -> None:
+    def __init__(self, model: ModelCase, rebuild: Callable[[str | None], nn.Module]) -> None:
+        """`rebuild` takes a finding's `case`."""
         self.model, self.rebuild = model, rebuild
+        self._watched: dict[str | None, _Construction] = {}
 
     def added_to(self, findings: Sequence[Finding]) -> tuple[Finding, ...]:
         """One finding for each thing seen at each line, with its origin."""
@@ -52,22 +59,55 @@ class Origins:
 
     def _origin(self, finding: Finding, all_found: Sequence[Finding]) -> Location | None:
         location, origin = finding.location, finding.origin
-        if origin is None and location and location.stack:
+        if origin is None and location and finding.argument:
+            origin = self._argument_lost_at(finding, location)
+        elif origin is None and location and location.stack:
             origin = self._constant_set_at(finding, location) or self._layer_made_at(finding, location)
             origin = origin or self._helper_called_at(finding, location, all_found)
         return None if str(origin) == str(location) else origin
 
-    @cached_property
+    @property
     def _construction(self) -> _Construction:
+        return self._construction_of(None)
+
+    def _construction_of(self, case: str | None) -> _Construction:
         """The model is built once more, and watched."""
-        seen, before = _Construction(), sys.getprofile()
-        if not self.model.built.borrowed and before is None:  # a profiler that is running could not be put back
-            sys.setprofile(seen.notice)
-            try:
-                seen.modules = ModelContents(self.rebuild()).modules
-            finally:
-                sys.setprofile(None)
-        return seen
+        if case not in self._watched:
+            seen = self._watched[case] = _Construction()
+            # A profiler that is running could not be put back.
+            if not self.model.built.borrowed and sys.getprofile() is None:
+                sys.setprofile(seen.notice)
+                try:
+                    seen.modules = ModelContents(self.rebuild(case)).modules
+                finally:
+                    sys.setprofile(None)
+        return self._watched[case]
+
+    def _argument_lost_at(self, finding: Finding, location: Location) -> Location | None:
+        """On the way to the layer that lacks it, the line in the last constructor that still had the argument."""
+        assert finding.argument is not None
+        seen, (name, text), path = self._construction_of(finding.case), finding.argument, location.module
+        while (module := seen.modules.get(path)) is not None and module not in seen.callers and path:
+            # nn.TransformerEncoder holds copies of the layer that it was given.
+            if alike := next((one for one in seen.callers if type(one) is type(module) and any(one.children())), None):
+                module = alike
+                break
+            path = path.rpartition(".")[0]
+
+        def holds(key: str, value: Any) -> bool:
+            if isinstance(value, Mapping):
+                return repr(dict(value).get(name)) == text
+            if isinstance(value, bool):  # any flag has one of these two values
+                return repr(value) == text and key.split("_")[-1] == name.split("_")[-1]
+            is_config = not isinstance(value, nn.Module) and name in getattr(value, "__dict__", ())
+            return (
+                repr(vars(value)[name]) == text
+                if is_config
+                else not isinstance(value, nn.Module) and repr(value) == text
+            )
+
+        callers = seen.callers.get(module, []) if module is not None else []
+        return next((line for line, given in callers if any(holds(*pair) for pair in given.items())), None)
 
     def _constant_set_at(self, finding: Finding, location: Location) -> Location | None:
         filename, line = location.stack[-1]
@@ -111,6 +151,13 @@ class Origins:
                 if code.co_filename == filename and line in (number for *_, number in code.co_lines()):
                     return locations.at(code, line)
         return None
+
+
+def _arguments(frame: FrameType) -> dict[str, Any]:
+    """Of a comprehension, which has none, the names that it takes from the function around it."""
+    code = frame.f_code
+    names = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars)
+    return {name: frame.f_locals[name] for name in names if name in frame.f_locals}
 
 
 def _statements_up_to(filename: str, line: int) -> list[ast.stmt]:

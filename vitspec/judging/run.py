@@ -11,6 +11,7 @@ from vitspec.implementations.implementation import Draw
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
 from vitspec.judging.clauses import judge
+from vitspec.judging.option_cases import Change, as_case, changes, merged
 from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
 from vitspec.measuring.case import ModelCase, recovered
@@ -18,6 +19,7 @@ from vitspec.measuring.fingerprint import fingerprint
 from vitspec.measuring.verification import verification
 from vitspec.outcome import Outcome, Unverified, worst
 from vitspec.results import Check, Facts, Result, Status
+from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
 
 STATUSES: dict[str, Status] = {
@@ -38,6 +40,7 @@ class SuiteRun:
         self._cases = Cases(target, settings, suite)
         self._checks: dict[str, Check] = {}
         self._failing: dict[str, Draw] = {}
+        self._option_runs: list[tuple[Change, Result | None]] | None = None
 
     def check(self, clause: str) -> Check:
         if clause not in self._checks:
@@ -68,13 +71,26 @@ class SuiteRun:
     def result(self) -> Result:
         missing = "not selected" if self.error is None else "The model could not be examined."
         judged = [self._checks.get(one) or Check(one, "unverified", missing) for one in CLAUSES]
-        unused = self._unused_accepts()
-        cause, checks = explained(list(map(_failing_for_unused, judged)) if unused and self.settings.strict else judged)
+        options = self._with_options() if self.settings.options and self.error is None and self._cases.models else []
+        judged_too = [(change, result) for change, result in options if result]
+        unused = {
+            path: reason
+            for path, reason in self._unused_accepts().items()
+            if all(path in result.unused_accepts for _, result in judged_too if result.error is None)
+        }
+        is_strict = self.settings.strict and not self.settings.is_option_case
+        cause, checks = explained(list(map(_failing_for_unused, judged)) if unused and is_strict else judged)
         if self.error is not None or not self._cases.models:
             return Result(self._name, tuple(checks), self.error, cause, seed=self.settings.seed)
         drawn = list(self._cases.models.values())
         checks = list(map(self._reported, checks))
-        failing = self._cases.models[self._failing[cause]] if cause in self._failing else None
+        own_cause = cause
+        if options:
+            checks = [merged(check, judged_too) if check.id in self._checks else check for check in checks]
+            failed = {check.id for check in checks if check.status == "failed"}
+            causes = (cause, *(result.cause or "shape.output" for _, result in judged_too if result.verdict != "pass"))
+            cause = next((one for one in (*causes, *sorted(failed)) if one in failed), None)
+        failing = self._cases.models[self._failing[own_cause]] if own_cause in self._failing else None
         was_read = failing and (failing.studied(recovered) or not any(model.studied(recovered) for model in drawn))
         shown = failing if failing and was_read else _representative(drawn)
         errors = [model.error for model in drawn if model.error is not None]
@@ -90,7 +106,20 @@ class SuiteRun:
             notes,
             self.settings.seed,
             unused,
+            tuple(as_case(change, result) for change, result in options),
         )
+
+    def _with_options(self) -> list[tuple[Change, Result | None]]:
+        """The same clauses, for each change that the constructor does not refuse."""
+        if self._option_runs is None:
+            self._option_runs = []
+            for change in changes(self._cases.builds, self.settings):
+                other = SuiteRun(self.target, change.settings, self._cases.suite)
+                is_refused = change.crash is not None and change.crash.is_refusal
+                for clause in () if is_refused else self._checks:
+                    other.check(clause)
+                self._option_runs.append((change, None if is_refused else other.result()))
+        return self._option_runs
 
     @property
     def _name(self) -> str:
@@ -100,11 +129,16 @@ class SuiteRun:
     def _judge(self, clause: str) -> Check:
         """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""
         cases, outcomes = self._cases.drawn, []
-        if clause == LOCKED:
-            cases = cases[:1] if self.settings.locked is None else [self._cases.canonical]
+        if clause == LOCKED and self.settings.locked is not None:
+            locked = self._cases.as_locked()
+            cases = [locked.canonical if locked is self._cases else replace(locked.canonical, seed=-1)]
+            self._cases.models[cases[0]] = locked.model(locked.canonical)
+        elif clause == LOCKED or all(rule.once for rule in load_rules(self._cases.suite) if rule.clause == clause):
+            cases = cases[:1]
         with scratch_storage():
             for case in cases:
-                outcomes.append(judge(clause, self._cases.model(case)))
+                builds = self._cases.builds if case == self._cases.drawn[0] else None
+                outcomes.append(judge(clause, self._cases.model(case), builds))
                 if not outcomes[-1]:
                     self._failing[clause] = case
                     break
@@ -117,10 +151,11 @@ class SuiteRun:
         waiver, strict = self.settings.waivers.get(clause), self.settings.strict
         status, message = STATUSES[outcome.state], outcome.message
         if status == "failed":
-            status = "waived" if waiver else "failed" if CLAUSES[clause].must or strict else "warned"
+            is_must = CLAUSES[clause].must and not all(one.only_warns for one in outcome.findings)
+            status = "waived" if waiver else "failed" if is_must or strict else "warned"
         elif status == "passed" and not self._cases.implementation.enough:
             status, message = "unverified", f"The constructor accepted only {len(outcomes)} of the drawn sizes."
-        elif status != "unverified" and waiver and strict:
+        elif status != "unverified" and waiver and strict and not self.settings.is_option_case:
             status, message = "failed", "The clause holds, so its waiver is no longer needed. Remove the waiver."
         waiver = None if status == "unverified" else waiver
         return Check(
@@ -135,14 +170,11 @@ class SuiteRun:
         if check.status == "failed" and not check.because and check.id != LOCKED:
             case = self._failing[check.id] = self._cases.shrunk(check.id, case)
         model = self._cases.models[case]
-        outcome, origins = (
-            model.outcomes[check.id],
-            Origins(model, lambda: self._cases.implementation.build(case).model),
-        )
+        outcome, draws = model.outcomes[check.id], self._cases.builds.draws
+        origins = Origins(model, lambda call: self._cases.implementation.build(draws.get(call or "", case)).model)
         findings = origins.added_to(outcome.findings)
-        return replace(
-            check, message=outcome.message, findings=findings, location=outcome.location, case=model.built.call
-        )
+        call = findings[0].case or model.built.call
+        return replace(check, message=outcome.message, findings=findings, location=outcome.location, case=call)
 
     def _unused_accepts(self) -> dict[str, str]:
         """The entries that match no opaque part at any size."""

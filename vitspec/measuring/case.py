@@ -45,6 +45,20 @@ PIXEL_RANGES: tuple[Callable[[Tensor], Tensor], ...] = (
 _NOT_IN_TORCH = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*on CPU|no rule registered for HOP")
 
 
+class Studies(dict[Callable[..., Any], Any]):
+    """The result of each function that has been asked for, or what stopped it."""
+
+    def of(self, function: Callable[[Any], Study], subject: object) -> Study:
+        if function not in self:
+            try:
+                self[function] = function(subject)
+            except (Crash, Unverified) as problem:
+                self[function] = problem.with_traceback(None)
+        if isinstance(self[function], Exception):
+            raise self[function]
+        return self[function]
+
+
 class ModelCase:
     def __init__(self, built: Built, settings: Settings, seed: int = 0, batch: int = 2, rules: Rules = ()) -> None:
         self.built, self.settings, self.seed, self.batch = built, settings, seed, batch
@@ -57,24 +71,23 @@ class ModelCase:
         self.defaults: Facts = {}  # of the size arguments, for the lock
         self.location: Location | None = None  # of the constructor
         self.variants: list[str] = []  # those that show only in training
-        self._studies: dict[Callable[..., Any], Any] = {}
+        self._studies = Studies()
         self.is_small = sum(tensor.numel() for tensor in self.contents.tensors.values()) < SMALL_MODEL
 
     def study(self, function: Callable[["ModelCase"], Study]) -> Study:
         """`function(self)`, computed once. If the model crashed in it, the crash is raised again."""
-        if function not in self._studies:
-            try:
-                self._studies[function] = function(self)
-            except (Crash, Unverified) as problem:
-                self._studies[function] = problem.with_traceback(None)
-        if isinstance(self._studies[function], Exception):
-            raise self._studies[function]
-        return self._studies[function]
+        return self._studies.of(function, self)
 
     def studied(self, function: Callable[["ModelCase"], Study]) -> Study | None:
         """The result of a study, if it has been made."""
         result = self._studies.get(function)
         return None if isinstance(result, Exception) else result
+
+    def forget(self) -> None:
+        """Let go of the trace and of all that was read from it."""
+        if trace := self.studied(first_trace):
+            trace.discard()
+        self._studies.clear()
 
     @cached_property
     def weights(self) -> Weights:
@@ -84,10 +97,10 @@ class ModelCase:
         """The first image is the same for any count."""
         channels, *own = self.built.input_shape
         shape, first = (channels, *(size or own)), self.seed + 1000 * salt
-        return self._as_pixels(torch.stack([noise(shape, first + n) for n in range(count)]))
+        return self.as_pixels(torch.stack([noise(shape, first + n) for n in range(count)]))
 
     @cached_property
-    def _as_pixels(self) -> Callable[[Tensor], Tensor]:
+    def as_pixels(self) -> Callable[[Tensor], Tensor]:
         """Normal noise stays as it is, unless the model checks the range of its pixels."""
         for convert in PIXEL_RANGES:
             try:
@@ -127,14 +140,14 @@ class ModelCase:
         except (VitspecError, Unverified):
             raise
         except Exception as error:
-            crash = Crash(error, when)
+            crash = Crash(error, when, self.built.call)
             if _NOT_IN_TORCH.search(str(error)) and not crash.is_refusal:
                 raise Unsupported(f"torch cannot run the model {when}: {one_line(error)}", crash.location) from None
             raise crash from None
 
-    def call(self, images: Tensor) -> Outputs:
+    def call(self, images: Tensor, copy: bool = True) -> Outputs:
         with eager():
-            return tensors(self.built.model(images.clone()))
+            return tensors(self.built.model(images.clone() if copy else images))
 
     def run(self, images: Tensor, when: str, weights: Weights | None = None, grad: bool = True) -> Outputs:
         """The outputs in float64, in eval mode. Without `grad`, a model may take another path."""

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
+from vitspec.recovery.facts import site_of
 from vitspec.recovery.sources import Source
-from vitspec.tracing.graph import Node, ancestors
+from vitspec.results import Location
+from vitspec.tracing.graph import Node, ancestors, parting_line
 from vitspec.tracing.products import flops
 
 # A table may be larger or smaller than the tokens that read it: it can be resampled, shared or indexed by offset.
@@ -60,6 +62,17 @@ def distinct_roles(model: ModelCase) -> dict[str, Source]:
 def first_uses(nodes: list[Node]) -> dict[str, Node]:
     """The first of `nodes` that takes each of the model's tensors."""
     return {value.name: node for node in reversed(nodes) for value in node.inputs if value.name}
+
+
+def second_use(model: ModelCase, first: str, second: str) -> Location | None:
+    """The line that leads to the role `second`, where the way to it leaves the way to `first`."""
+    sites = [site_of(role, model.recovery.sites) for role in (first, second)]
+    nodes = [next((node for node in model.scope.nodes if site and _lines(node) == site.stack), None) for site in sites]
+    return parting_line(nodes[0], nodes[1]) if nodes[0] and nodes[1] and nodes[0] is not nodes[1] else sites[1]
+
+
+def _lines(node: Node) -> tuple[tuple[str, int], ...]:
+    return tuple((code.co_filename, line) for code, line in node.stack)
 
 
 def playing_two_roles(model: ModelCase) -> Iterator[tuple[str, str, str]]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vitspec.compat import full_float32
 from vitspec.measuring.batch import batch
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.verification import bound_outputs
@@ -22,11 +23,12 @@ def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
 
 
 def own_error(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | None = None) -> float:
-    device, name, images = model.settings.device, str(dtype).removeprefix("torch."), _images(model, dtype)
+    device, name, images = model.settings.device, str(dtype).removeprefix("torch."), images_in(model, dtype)
     chosen = sdpa_kernel(kernel) if kernel else nullcontext()
     with model.running(cast(model.weights, dtype, device), f"in {name} on {device}"), torch.no_grad(), chosen:
-        actual = model.call(images)
-    return _error(model, model.by_image(actual, len(images)))
+        with full_float32():
+            actual = model.call(images)
+    return error_of(model, model.by_image(actual, len(images)))
 
 
 def error_on_kernel(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend) -> float | None:
@@ -41,16 +43,21 @@ def error_on_kernel(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend) ->
 
 @torch.no_grad()
 def reference_error(model: ModelCase, dtype: torch.dtype) -> float:
-    stages = model.reference(model.weights).to(model.settings.device, dtype).stages(_images(model, dtype))
-    return _error(model, bound_outputs(model.recovery.outputs, stages))
+    with full_float32():
+        stages = model.reference(model.weights).to(model.settings.device, dtype).stages(images_in(model, dtype))
+    return error_of(model, bound_outputs(model.recovery.outputs, stages))
 
 
-def _images(model: ModelCase, dtype: torch.dtype) -> Tensor:
+def images_in(model: ModelCase, dtype: torch.dtype) -> Tensor:
     return model.images(model.batch if model.is_small or model.crash_alone else 1).to(model.settings.device, dtype)
 
 
-def _error(model: ModelCase, outputs: Outputs) -> float:
-    """Against float64, as a root mean square, which luck moves less than a maximum."""
-    exact = {name: tensor[: len(outputs[name])] for name, tensor in model.study(batch).outputs.items()}
+def error_of(model: ModelCase, outputs: Outputs) -> float:
+    """Of the outputs for the first images of the batch, against float64."""
+    return rms_error(outputs, {name: one[: len(outputs[name])] for name, one in model.study(batch).outputs.items()})
+
+
+def rms_error(outputs: Outputs, exact: Outputs) -> float:
+    """Luck moves a root mean square less than a maximum."""
     errors = torch.stack([(outputs[name].cpu().double() - exact[name]).norm() / exact[name].norm() for name in exact])
-    return float(errors.max())
+    return float(errors.max().nan_to_num(float("inf")))

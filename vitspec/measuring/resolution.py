@@ -1,17 +1,22 @@
 """What becomes of the positions when a model is given an image of another size."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from vitspec.measuring.builds import Builds, LeftOut
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Crash
+from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.parts.patches import Resampled
 from vitspec.recovery.recovered import Recovery
+from vitspec.recovery.views import NEARLY, same
 from vitspec.recovery.walk import recover
 from vitspec.results import Location
 from vitspec.tracing.graph import Value
+from vitspec.tracing.replay import numbered
 
 TABLE = "token_embed.positions"
 FAR_OFF = -100.0  # what the prefix rows of a ramp hold
@@ -24,6 +29,35 @@ def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     except Crash:
         return None
     return recover(trace, embedding_only=not any(one.rotary or one.relative_bias for one in model.recovery.attentions))
+
+
+def crash_at(model: ModelCase, patch: tuple[int, int], grid: tuple[int, int]) -> Crash | None:
+    try:
+        model.as_built(1 + bool(model.crash_alone), size=(grid[0] * patch[0], grid[1] * patch[1]))
+    except Crash as crash:
+        return crash
+    return None
+
+
+def takes_other_counts(model: ModelCase) -> bool:
+    """Whether it runs on some other number of patches than its own."""
+    return model.study(_takes_other_counts)
+
+
+def with_own_table(builds: Builds) -> ModelCase:
+    """The small model, with as many patches as the constructor gives by default."""
+    with suppress(Crash, LeftOut):
+        if grid := builds.implementation.own_grid:
+            return builds.changed(grid=grid)
+    return builds.model
+
+
+def _takes_other_counts(model: ModelCase) -> bool:
+    tiles = model.recovery.one(Tiles)
+    rows, columns = tiles.grid
+    grids = [(rows + 1, columns + 1), (2 * rows, 2 * columns), (min(rows, columns) + 2,) * 2, (max(rows - 1, 1),) * 2]
+    others = [grid for grid in grids if grid[0] * grid[1] not in (1, rows * columns)]
+    return any(crash_at(model, tiles.size, grid) is None for grid in others[:: 1 if model.is_small else 3])
 
 
 def is_resized(other: Recovery) -> bool:
@@ -46,13 +80,17 @@ def ramps(model: ModelCase, other: Recovery, grid: tuple[int, int]) -> Iterator[
     Each is [that axis, the other axis, width]. There are none if the table is computed anew for each grid.
     """
     whole, own, resized = model.architecture, model.recovery.weights[TABLE], other.weights[TABLE]
-    if len(own.pieces) != 1 or not own.is_plain or resized.names != own.names:
+    if len(own.names) != 1 or resized.names != own.names:
         return
     (name,), prefix = own.names, whole.prefix_tokens
+    # At its own size a table may be resampled too, which must then leave each element as it is.
+    entries = own.read(model.weights | {name: numbered(model.weights[name].shape, first=0)})[prefix:]
+    if own.fixed is not None or not same(entries, entries.round(), NEARLY) or len(entries.unique()) < entries.numel():
+        return
     rows, columns = torch.meshgrid(*(torch.arange(side, dtype=torch.float64) for side in whole.grid), indexing="ij")
     for axis, ramp in enumerate((rows, columns)):
         probe = torch.full_like(model.weights[name], FAR_OFF)
-        probe.put_(own.pieces[0].index[prefix:], ramp.reshape(-1, 1).expand(-1, whole.width).contiguous())
+        probe.put_(entries.round().long(), ramp.reshape(-1, 1).expand(-1, whole.width).contiguous())
         yield resized.read(model.weights | {name: probe})[prefix:].unflatten(0, grid).movedim(axis, 0)
 
 

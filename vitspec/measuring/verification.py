@@ -11,7 +11,7 @@ from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.outputs import with_head_means
 from vitspec.recovery.reading import Binding
-from vitspec.recovery.views import TensorView, noise, relative_error
+from vitspec.recovery.views import UNMOVED, TensorView, noise, relative_error
 from vitspec.reference.assembly import AssembledViT
 from vitspec.results import TOLERANCE, AttentionMaps, Location, StageReport
 from vitspec.tracing.promotion import Float64
@@ -21,6 +21,7 @@ from vitspec.tracing.weights import Weights
 @dataclass(frozen=True)
 class Verification:
     connected: frozenset[str]  # the tensors that get a gradient
+    moving: frozenset[str]  # those whose gradient is more than rounding, as that of a key's bias is not
     input_gradient: Tensor | None  # [H, W]: the size of the gradient at each pixel
     crash: Crash | None  # in the backward pass
     stages: tuple[StageReport, ...] = ()  # empty if there is no reference to compare with
@@ -35,7 +36,9 @@ def verification(model: ModelCase) -> Verification:
     directions = random_directions(model, len(images))
     outputs, gradients, crash = gradient_pass(model, weights, images, directions)
     of_input = gradients.pop("the input", None)
-    seen = Verification(frozenset(gradients), None if of_input is None else of_input.abs().sum((0, 1)), crash)
+    sizes = {name: float(one.abs().max()) for name, one in gradients.items() if one.numel()}
+    moving = frozenset(name for name, size in sizes.items() if size > UNMOVED * max(sizes.values()))
+    seen = Verification(frozenset(gradients), moving, None if of_input is None else of_input.abs().sum((0, 1)), crash)
     if recovery.architecture is None:
         return replace(seen, gradients=_against_replay(model, weights, images, directions, outputs, gradients))
     reference = model.reference(weights)

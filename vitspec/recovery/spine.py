@@ -18,7 +18,7 @@ class Spine:
         self.indices: list[Tensor] = []  # see Reading.interned
         self._survey(main)
         # A long skip leaves no cut behind the blocks, and puts its products among theirs. So follow the blocks alone.
-        last = self._last_sum()
+        last = self.last_sum = self._last_sum()
         self.has_long_skips = last is not None and not (self.is_cut(last.level) and self._takes_all_products(last))
         if last is not None and self.has_long_skips:
             self._survey(last)
@@ -28,6 +28,10 @@ class Spine:
 
     def is_linear(self, level: int) -> bool:
         return level in self.levels and level not in self.bilinear
+
+    def scores_of(self, mixed: int) -> int:
+        """The level of the scores of the attention that meets its values at level `mixed`."""
+        return self.bilinear[self.bilinear.index(mixed) - 1]
 
     def is_cut(self, level: int) -> bool:
         return any(cut.level == level for cut in self.cuts)
@@ -44,7 +48,7 @@ class Spine:
         self.bilinear = sorted(level for level, nodes in self.levels.items() if any(map(is_bilinear, nodes)))
         self.cuts = list(self.scope.cuts([self.trace.image], lambda _: True))
         self.attentions = self._attentions()
-        self._sums = [(node, older) for node in self.scope.nodes if (older := _skipping(node))]
+        self._sums = [(node, older) for node in self.scope.nodes if (older := skipping(node))]
         last_cuts = {cut.level: cut for cut in self.cuts}
         # By level: the value at which a branch leaves the stream that it is later added to.
         self.forks = {older.level: last_cuts.get(older.level) or self._fork_before(older) for _, older in self._sums}
@@ -89,7 +93,7 @@ def is_bilinear(node: Node) -> bool:
     return node.kind is Kind.PRODUCT and node.output.varying and not products.is_linear(node)
 
 
-def _skipping(node: Node) -> Value | None:
+def skipping(node: Node) -> Value | None:
     """The operand of a sum that has come past some products."""
     older = (value for value in node.inputs if value.varying and value.level < node.output.level)
     return next(older, None) if node.name in ("add", "sub") else None

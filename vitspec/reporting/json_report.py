@@ -37,6 +37,10 @@ def _result(result: Result) -> dict[str, Any]:
         "diverges": summary.diverges,
         "notes": result.notes,
         "unused_accept": list(result.unused_accepts),
+        "options": [
+            {"argument": one.argument, "value": one.value, "verdict": one.verdict, "reason": one.reason or None}
+            for one in result.options
+        ],
         "checks": [_check(check) for check in result.checks],
     }
 

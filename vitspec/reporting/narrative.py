@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
+from textwrap import shorten
 
 from vitspec.catalogue import CLAUSES
-from vitspec.results import Check, Finding, Location, PartReport, Result
+from vitspec.results import Check, Finding, Location, OptionCase, PartReport, Result
 
 NOT_SELECTED = "not selected"  # the message of a clause that `-k` left out
 SELECTED_HOLD = "the selected clauses hold; the others were not run"
 _NAMED = 3  # clauses in a title, or parts in a line; more are only counted
+_REASON = 100  # characters, in a line of the summary
 _STATUS_WORDS = {
     "failed": ("fails", "fail"),
     "opaque": ("is not recognised", "are not recognised"),
@@ -27,6 +29,11 @@ class Item:
     title: str
     findings: tuple[Finding, ...]
     details: tuple[tuple[str, str], ...] = ()  # caption and text
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it is a warning that changes no result at the model's own size."""
+        return self.label == "WARN" and CLAUSES[self.title].is_brief
 
 
 def narrate(result: Result, flags: Sequence[str] | None = ()) -> list[Item]:
@@ -93,6 +100,7 @@ def overview(result: Result) -> dict[str, str]:
         "Worst error": error_text(result.max_error),
         "Clauses": tally(result) if result.error is None else "",
     }
+    rows |= {f"Option {n}": _option_words(one) for n, one in enumerate(result.options, 1)}
     return {caption: text for caption, text in rows.items() if text}
 
 
@@ -144,6 +152,11 @@ def error_text(error: float | None) -> str:
 
 def shape_text(shape: Sequence[int]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def _option_words(option: OptionCase) -> str:
+    why = f" ({shorten(option.reason, _REASON, placeholder=' ...')})" if option.reason else ""
+    return f"{option.argument}={option.value}: {option.verdict}{why}"
 
 
 def _findings(check: Check) -> tuple[Finding, ...]:

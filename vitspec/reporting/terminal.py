@@ -38,19 +38,24 @@ def plain(text: str, style: str = "") -> Text:
     return Text(_CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style)
 
 
-def summary(results: Sequence[Result], flags: Sequence[str] | None = ()) -> RenderableType:
+def summary(results: Sequence[Result], flags: Sequence[str] | None = (), verbose: bool = False) -> RenderableType:
     if len(results) == 1:
-        return Group(*told(results[0], flags), *_closing(results[0]))
-    parts: list[RenderableType] = []
+        (result,) = results
+        rows = captioned({"Model": result.impl, **overview(result)})
+        return Group(_verdict(result), Text(), *told(result, flags, verbose), *rows)
+    parts: list[RenderableType] = [plain(totals(results), "bold"), Text()]
     for result in results:
-        if story := list(told(result, flags)):
+        if story := list(told(result, flags, verbose)):
             parts += [plain(f"--- {result.impl} ---", "bold"), *story]
-    return Group(*parts, _sweep_table(results), plain(totals(results), "bold"))
+    return Group(*parts, _sweep_table(results))
 
 
-def told(result: Result, flags: Sequence[str] | None) -> Iterator[Text]:
-    for item in narrate(result, flags):
-        yield item_text(item)
+def told(result: Result, flags: Sequence[str] | None, verbose: bool = True) -> Iterator[Text]:
+    items = narrate(result, flags)
+    brief = [] if verbose else [item for item in items if item.is_brief]
+    yield from (item_text(item) for item in items if item not in brief)
+    if brief:
+        yield Text("\n").join([*map(_in_a_line, brief), Text()])
     if result.notes:
         yield plain("".join(f"Note: {note}\n" for note in result.notes))
 
@@ -94,10 +99,17 @@ def _place(location: Location | None) -> str:
     return f"   {location}{function}{module}"
 
 
-def _closing(result: Result) -> Iterator[Text]:
-    yield from captioned({"Model": result.impl, **overview(result)})
+def _in_a_line(item: Item) -> Text:
+    first = item.findings[0]
+    place = f"   {first.location}" if first.location else ""
+    return Text.assemble(
+        label(item.label), " ", plain(item.title, "bold"), plain(f"{place}   {' '.join(first.seen.split())}")
+    )
+
+
+def _verdict(result: Result) -> Text:
     why = SELECTED_HOLD if is_partial(result) else result.cause or ""
-    yield Text.assemble(f"{'Verdict':<{_CAPTION}}", label(result.verdict.upper()), f"  {why}")
+    return Text.assemble(f"{'Verdict':<{_CAPTION}}", label(result.verdict.upper()), f"  {why}")
 
 
 def _sweep_table(results: Sequence[Result]) -> Table:

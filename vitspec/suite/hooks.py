@@ -20,6 +20,7 @@ from vitspec.suite.selection import owed_clauses
 
 REPORTER = pytest.StashKey[Reporter]()
 _VALUED = ("examples", "device", "input", "time-limit", "memory-limit")  # a replay names the seed itself
+_FLAGS = ("strict", "options", "in-process")
 _LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
@@ -53,7 +54,7 @@ def _judges(config: pytest.Config) -> bool:
 
 def _plan(config: pytest.Config) -> Plan:
     project = load_project()
-    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, "seed", "strict", "in-process", "accept")}
+    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, *_FLAGS, "seed", "accept")}
     if getattr(config.option, "usepdb", False) or getattr(config.option, "trace", False):
         given["in-process"] = True  # a debugger needs the terminal
     own_repo = ["vitspec"] if project.root.resolve() == SUITE.parent else []
@@ -67,8 +68,7 @@ def _replay_flags(config: pytest.Config) -> list[str]:
         *(f"--vit-arg={assignment}" for assignment in config.option.vit_arg or ()),
         *(f"--vit-accept={entry}" for entry in config.option.vit_accept or ()),
         *(f"--vit-{key}={value}" for key, value in given.items() if value is not None),
-        *(["--vit-strict"] if config.option.vit_strict else []),
-        *(["--vit-in-process"] if config.option.vit_in_process else []),
+        *(f"--vit-{key}" for key in _FLAGS if config.getoption(f"--vit-{key}")),
     ]
 
 

@@ -124,7 +124,7 @@ class Reporter:
         # Models that an interrupted sweep never reached are only counted, so that they do not bury the others.
         if results := [result for result in self.ledger.results if result.impl in self.ledger.received]:
             terminalreporter.write_sep("=", "vitspec")
-            text = self._render(terminal.summary(results, self.run.flags))
+            text = self._render(terminal.summary(results, self.run.flags, self.config.get_verbosity() > 0))
             # Line by line, since pytest escapes all of a text, its line ends too, if one character cannot be encoded.
             for line in (self._for_github(text, results) if _on_github() else text).split("\n"):
                 terminalreporter.write_line(line)

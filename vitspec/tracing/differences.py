@@ -16,6 +16,13 @@ def _moments(tensor: Tensor) -> Tensor:
     return torch.stack([finite.abs().mean(), finite.square().mean().sqrt(), finite.clamp(min=0).mean()])
 
 
+def occurs(tensor: Tensor, among: Iterable[Tensor]) -> bool:
+    """Whether one of `among` holds the same numbers, in any order."""
+    moments = _moments(tensor)
+    alike = (one for one in among if one.is_floating_point() and one.numel() == tensor.numel())
+    return any((_moments(one) - moments).abs().max() <= AGREEMENT * moments.max() for one in alike)
+
+
 def _is_activation(value: Value) -> bool:
     return value.varying and value.tensor.is_floating_point() and value.tensor.numel() > 0
 

@@ -57,6 +57,7 @@ class Node:
     stack: Stack
     module: str  # the path of the innermost running module
     detached: bool = False  # an input that should carry a gradient does not
+    has_graph: bool = True  # gradients were on
     outputs: list[Value] = field(default_factory=list)
 
     @property
@@ -183,6 +184,13 @@ def common_caller(first: Node, last: Node) -> Location | None:
         if ours != theirs:
             break
     return locations.at(*shared, common_module([first, last])) if shared else last.location
+
+
+def parting_line(first: Node, second: Node) -> Location | None:
+    """The outermost line on the way to `second` that is not on the way to `first`."""
+    own = (theirs for ours, theirs in zip(first.stack, second.stack, strict=False) if ours != theirs)
+    line = next(own, None)
+    return locations.at(*line) if line and line != second.stack[-1] else second.location
 
 
 def common_module(nodes: Iterable[Node]) -> str:

@@ -10,8 +10,10 @@ from vitspec.tracing.graph import Kind, Node, Scope, Value
 from vitspec.tracing.replay import replay
 
 UNIFORM, NORMAL = ("rand", "rand_like", "uniform"), ("randn", "randn_like", "normal")
+WHOLE = ("randint", "randint_like", "random")
 APPLYING = ("mul", "masked_fill", "where")
 BISECTIONS = 54  # down to the last bit of a float64
+SHUT = -1e3  # a logit this low takes its key out of the softmax. That is no dropout, and has no mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +22,18 @@ class Mask:
     applied: Node
     operand: Value
     outcomes: tuple[Tensor, Tensor]
-    chance: Tensor | float  # of the first outcome
+    chance: float  # of the first outcome
+    draws: tuple[Tensor, Tensor]  # what is drawn for each outcome
+
+    def results(self) -> list[Tensor]:
+        """Of the applying node on its recorded inputs, for each outcome."""
+        node = self.applied
+        return [node.run(lambda value: one if value is self.operand else value.tensor)[0] for one in self.outcomes]  # noqa: B023
+
+    def rates(self) -> list[float]:
+        """The chance of the outcome that gives zeros. If neither does, either may be the drop."""
+        chances = [self.chance, 1 - self.chance]
+        return [chance for chance, result in zip(chances, self.results(), strict=True) if not result.any()] or chances
 
     def averaged(self) -> Node:
         """The applying node, giving its expected value."""
@@ -60,17 +73,32 @@ def _as_masks(drawn: Node, scope: Scope) -> list[Mask]:
     for applied in (node for node in steps if node.output.varying):
         operands = [value for value in applied.inputs if value.random and not value.varying]
         mask = _two_valued(drawn, applied, operands[0]) if applied.name in APPLYING and len(operands) == 1 else None
-        if mask is None:
+        if mask is None or any(result.min() < SHUT for result in mask.results()):
             return []
         masks.append(mask)
     return masks
 
 
+def _quantile(drawn: Node, share: float) -> Tensor:
+    """The operator's result, filled with the number that this share of its draws lie below."""
+    shares = torch.full(drawn.output.tensor.shape, share, dtype=torch.float64)
+    numbers = [arg for arg in drawn.args if isinstance(arg, int | float)]
+    if drawn.name in NORMAL:
+        mean, deviation = (*numbers, *(0, 1)[len(numbers) :])
+        draws = mean + deviation * torch.special.ndtri(shares)
+    elif drawn.name in WHOLE:
+        low, high = (0, *numbers)[-2:]
+        draws = (low + (high - low) * shares).floor().clamp(max=high - 1)
+    else:
+        low, high = (*numbers, *(0, 1)[len(numbers) :]) if drawn.name == "uniform" else (0, 1)
+        draws = low + (high - low) * shares
+    return draws.to(drawn.output.tensor.dtype)
+
+
 def _two_valued(drawn: Node, applied: Node, operand: Value) -> Mask | None:
-    def given(number: float) -> Tensor:
+    def given(share: float) -> Tensor:
         """The operand, were every draw at this quantile."""
-        draws = torch.full_like(drawn.output.tensor, number)
-        return replay([operand], {drawn.output: torch.special.ndtri(draws) if drawn.name in NORMAL else draws})[0]
+        return replay([operand], {drawn.output: _quantile(drawn, share)})[0]
 
     if drawn.name == "bernoulli":
         chances = [arg for arg in (*drawn.args, *drawn.kwargs.values()) if isinstance(arg, float | Value)]
@@ -79,11 +107,12 @@ def _two_valued(drawn: Node, applied: Node, operand: Value) -> Mask | None:
             if chance.tensor.min() != chance.tensor.max():
                 return None
             chance = float(chance.tensor.max())
-        return Mask(drawn, applied, operand, (given(1), given(0)), chance)
-    if drawn.name not in UNIFORM + NORMAL or any(isinstance(arg, float) and arg not in (0, 1) for arg in drawn.args):
+        return Mask(drawn, applied, operand, (given(1), given(0)), chance, (_quantile(drawn, 1), _quantile(drawn, 0)))
+    bounds = [arg for arg in drawn.args if isinstance(arg, int | float)]
+    if drawn.name not in UNIFORM + NORMAL + WHOLE or (drawn.name in WHOLE and not bounds):
         return None
     low, high = 2.0**-BISECTIONS, 1 - 2.0**-52
-    outcomes = given(low), given(high)
+    outcomes, draws = (given(low), given(high)), (_quantile(drawn, low), _quantile(drawn, high))
     for _ in range(BISECTIONS):
         middle = given((low + high) / 2)
         if torch.equal(middle, outcomes[0]):
@@ -92,4 +121,4 @@ def _two_valued(drawn: Node, applied: Node, operand: Value) -> Mask | None:
             high = (low + high) / 2
         else:
             return None
-    return Mask(drawn, applied, operand, outcomes, high)
+    return Mask(drawn, applied, operand, outcomes, high, draws)

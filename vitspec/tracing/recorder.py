@@ -115,7 +115,7 @@ class _Recorder(Float64):
         function = op.overloadpacket if "out" in kwargs else operators.repeatable(op, first, result)
         if name == "copy":
             function, values, options = torch.broadcast_to, (values[1], tuple(result.shape)), {}
-        elif name in operators.FILLERS or (name in ("fill", "bernoulli") and written is not None):
+        elif name in operators.FILLERS or (name in ("fill", "bernoulli", "random") and written is not None):
             values = (first, *values[1:])  # its contents are never read, so it is no input
         elif name == "mul" and (spare := _times_zero(*values)):
             self.zeroed.append(spare)
@@ -138,6 +138,7 @@ class _Recorder(Float64):
     ) -> Node:
         inputs = list(_all_of(Value, [args, list(kwargs.values())]))
         node = Node(len(self.nodes), op, name, kind, tuple(args), kwargs, inputs, *self.caller)
+        node.has_graph = torch.is_grad_enabled()
         varying = any(value.varying for value in inputs)
         stored, learned = any(value.stored for value in inputs), any(value.learned for value in inputs)
         random = kind is Kind.RANDOM or any(value.random for value in inputs)

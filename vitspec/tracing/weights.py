@@ -67,10 +67,7 @@ class ModelContents:
                 if not tensor.is_leaf and weights is not None:
                     saved.append((tensor, tensor.data, None, True))
                     tensor.data = weights[name]
-            self.model.train(training)
-            for path, module in self.modules.items():
-                if "[" in path:
-                    module.train(training)
+            self.set_mode(training)
             yield
         finally:
             for tensor, data, grad, requires_grad in saved:
@@ -84,6 +81,13 @@ class ModelContents:
             for module, mode in modes:
                 if module.training != mode:  # a scripted module keeps it in C++
                     module.training = mode
+
+    def set_mode(self, training: bool) -> None:
+        """By the model's own `train`, and on the modules in plain lists too, which that does not reach."""
+        self.model.train(training)
+        for path, module in self.modules.items():
+            if "[" in path:
+                module.train(training)
 
     def trace(
         self, images: Tensor, *, mean_dropout: bool, split: bool, most_gb: float, nodes: list[Node] | None = None

@@ -17,6 +17,7 @@ class Slot:
     annotation: Any = None
     named: bool = True  # False if it is only hoped to get through **kwargs
     supplied: bool = False  # the default is not the constructor's own, so it has to be passed
+    stray: bool = False  # a saved config holds it, but its class does not declare it
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Blueprint:
     members: Mapping[str, Union[Slot, "Blueprint"]]
     required: bool = True  # otherwise it is left out while none of its members is set
     open: bool = False  # whether it takes names beyond its members
+    is_class_default: bool = False  # the argument's default is this config's class, and not an instance
 
     def walk(self, prefix: Path = ()) -> Iterator[tuple[Path, Union[Slot, "Blueprint"]]]:
         for name, member in self.members.items():
@@ -52,7 +54,7 @@ class Blueprint:
 
     def spell(self, values: Values) -> str:
         """The call as a user would type it."""
-        arguments = self._arguments(values, Blueprint.spell, _literal)
+        arguments = self._arguments(values, Blueprint.spell, literal)
         return (self.opening + ", ".join(f"{name}={text}" for name, text in arguments.items())).removesuffix(", ") + ")"
 
     def _arguments(
@@ -71,7 +73,7 @@ class Blueprint:
         return arguments
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     return getattr(value, "__name__", None) or repr(value)
 
 

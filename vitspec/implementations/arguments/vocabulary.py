@@ -129,12 +129,15 @@ def _plain(name: str) -> str:
     return re.sub("[^a-z0-9]", "", name.lower())
 
 
+def spellings(path: Path) -> tuple[str, str, str]:
+    """In lower case and without underscores: with the name of its group, alone, and without a prefix such as `vit_`."""
+    return _plain("".join(path[-2:])), _plain(path[-1]), _SCOPE.sub("", _plain(path[-1]))
+
+
 @cache
 def meanings(path: Path) -> tuple[Role, ...]:
     """What a name may mean, likeliest first. The key `size` of a group `patch` is read as `patch_size`."""
-    names = [_plain(path[-1]), _SCOPE.sub("", _plain(path[-1]))]
-    names.insert(0, _plain("".join(path[-2:])))
-    return next((roles for name in names for pattern, roles in _TABLE if re.fullmatch(pattern, name)), ())
+    return next((roles for name in spellings(path) for pattern, roles in _TABLE if re.fullmatch(pattern, name)), ())
 
 
 def settled(path: Path) -> bool:

@@ -77,7 +77,7 @@ def _timm(name: str, settings: Settings) -> Entry:
     model, arguments = _sketch(create, f"timm:{name}", settings)
     held = _STEM_SIZES if hasattr(getattr(model, "patch_embed", None), "backbone") else ()
     members = {
-        key: Slot(arguments.get(key, slot.default))
+        key: Slot(arguments.get(key, slot.default), slot.annotation)
         for key, slot in of_callable(type(model)).members.items()
         if isinstance(slot, Slot) and key not in held
     }
@@ -164,7 +164,8 @@ def _hub(name: str, settings: Settings) -> Entry:
         stale += ["id2label", "label2id"] if "num_labels" in changes else []
         return kind.config_class(**{key: value for key, value in saved.items() if key not in stale} | changes)
 
-    members = {key: Slot(getattr(own, key, None)) for key in (*config.members, *saved, "attn_implementation")}
+    keys = (*config.members, *saved, "attn_implementation")
+    members = {key: Slot(getattr(own, key, None), stray=key not in config.members) for key in keys}
     opening = f"AutoConfig.from_pretrained({name!r}, "
     config = replace(config, opening=opening, make=configure, members=members)
     return Entry(blueprint.having(("config",), config), kind, partial(_pretrained, name))

@@ -23,6 +23,8 @@ from vitspec.implementations.running.guard import guarded
 BYTES_PER_PARAMETER = 56
 LARGE_MODEL = 5_000_000  # parameters, above which each further build is worth avoiding
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
+_FILLS = {torch.Tensor.uniform_, torch.Tensor.normal_, torch.Tensor.erfinv_, nn.init.kaiming_uniform_, nn.init.normal_}
+_FEW_ROWS = 32
 
 
 class Refusal(Exception):
@@ -49,9 +51,9 @@ class _Meter(TorchFunctionMode):
     The meta device would allocate nothing, but it takes seconds to load and breaks constructors that call `.item()`.
     """
 
-    def __init__(self, most: float) -> None:
+    def __init__(self, most: float, quick: bool) -> None:
         super().__init__()
-        self.most, self.count = most, 0
+        self.most, self.quick, self.count = most, quick, 0
         self.seen: set[int] = set()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,6 +61,13 @@ class _Meter(TorchFunctionMode):
             shape = args[0] if isinstance(args[0], tuple | list) else args
             if all(isinstance(length, int) for length in shape):
                 self.check(math.prod(shape))
+        if self.quick and func in _FILLS:
+            options = dict(kwargs or {})
+            tensor = args[0] if args else options.pop("tensor")
+            if tensor.ndim > 1 and tensor.numel() > _FEW_ROWS**2 * 16 and len(tensor) % _FEW_ROWS == 0:
+                copies = tensor.detach().unflatten(0, (-1, _FEW_ROWS))
+                copies[1:] = func(copies[0], *args[1:], **options)
+                return tensor
         return func(*args, **(kwargs or {}))
 
     def register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
@@ -76,9 +85,10 @@ def parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if not is_lazy(parameter))
 
 
-def construct(blueprint: Blueprint, values: Values, seed: int, settings: Settings) -> Made:
+def construct(blueprint: Blueprint, values: Values, seed: int, settings: Settings, quick: bool = False) -> Made:
+    """With `quick`, a large matrix repeats its first rows, since drawing all of them takes most of the time."""
     call = blueprint.spell(values)
-    meter = _Meter(_most_parameters(settings))
+    meter = _Meter(_most_parameters(settings), quick)
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)

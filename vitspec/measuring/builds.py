@@ -1,0 +1,89 @@
+"""Further builds of one model: with other arguments, at other sizes, from another seed, and at its own defaults."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from vitspec.errors import OverLimit
+from vitspec.implementations.arguments.blueprint import Path
+from vitspec.implementations.arguments.options import Option, options_of
+from vitspec.implementations.arguments.switches import Switch, switches_of
+from vitspec.implementations.arguments.vocabulary import Role, settled, spellings
+from vitspec.implementations.implementation import Built, Draw, Implementation
+from vitspec.implementations.running.construction import Refusal
+from vitspec.measuring.case import ModelCase, Studies, Study
+from vitspec.outcome import Crash, NotApplicable
+
+Changes = Mapping[Path, Any]
+
+
+class LeftOut(NotApplicable):
+    """A further build or run that would not keep to the limits, or that the model gives no way to ask for."""
+
+
+class Builds:
+    """This is the `builds` that a rule is given. `model` is the one at the smallest drawn size."""
+
+    def __init__(self, implementation: Implementation, draw: Draw, model: ModelCase) -> None:
+        self.implementation, self.draw, self.model = implementation, draw, model
+        self.draws: dict[str, Draw] = {}  # by the constructor call, which a finding names
+        self._made: dict[Draw, ModelCase | Crash] = {draw: model}
+        self._studies = Studies()
+
+    @cached_property
+    def options(self) -> list[Option]:
+        plan = self.implementation.plan
+        return [] if self.model.built.borrowed else list(options_of(plan, plan.values(self.draw.size)))
+
+    @cached_property
+    def switches(self) -> list[Switch]:
+        plan = self.implementation.plan
+        return list(switches_of(plan, plan.values(self.draw.size), self.model.built.home))
+
+    @property
+    def class_counts(self) -> dict[Path, int]:
+        """The constructor's own parameters that can only mean the number of classes, with their values."""
+        plan = self.implementation.plan
+        slots, values = plan.blueprint.slots(), plan.values(self.draw.size)
+        paths = (path for path, role in plan.roles.items() if role is Role.CLASSES and settled(path))
+        return {path: values.get(path, slots[path].default) for path in paths if len(path) == 1 and slots[path].named}
+
+    @property
+    def takes_its_mlp(self) -> bool:
+        """Whether an argument gives the MLP or the block as a class, which then decides what it makes of the others."""
+        slots = self.implementation.plan.blueprint.slots()
+        return any(re.fullmatch("(mlp|ffn?|block)(layer|fn|cls|class|type)", spellings(path)[-1]) for path in slots)
+
+    def study(self, function: Callable[["Builds"], Study]) -> Study:
+        """`function(self)`, computed once."""
+        return self._studies.of(function, self)
+
+    def changed(self, changes: Changes | None = None, seed: int | None = None, **sizes: Any) -> ModelCase:
+        """With other arguments, or other fields of its `Size`. Raises Crash if the constructor raises."""
+        draw = replace(self.draw, size=replace(self.draw.size, **sizes), changes=tuple((changes or {}).items()))
+        draw = draw if seed is None else replace(draw, seed=seed)
+        found = self._made.get(draw) or self._build(draw)
+        if isinstance(found, Crash):
+            raise found
+        return found
+
+    def case_of(self, built: Built, seed: int | None = None) -> ModelCase:
+        model = self.model
+        case = ModelCase(built, model.settings, model.seed if seed is None else seed, model.batch, model.rules)
+        case.location, case.as_pixels = model.location, model.as_pixels
+        return case
+
+    def _build(self, draw: Draw) -> ModelCase | Crash:
+        try:
+            case = self.case_of(self.implementation.attempt(draw), draw.seed)
+        except Refusal as refusal:
+            self._made[draw] = crash = Crash(refusal.error, "in its constructor", refusal.call)
+            return crash
+        except OverLimit as error:
+            raise LeftOut(str(error)) from None
+        self.draws[case.built.call] = draw
+        if case.is_small:  # a large one must not outlast its use
+            self._made[draw] = case
+        return case

@@ -1,0 +1,113 @@
+"""One run of the model as its constructor builds it when it is given nothing."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from vitspec.errors import OverLimit, VitspecError
+from vitspec.implementations.arguments.blueprint import REQUIRED
+from vitspec.implementations.arguments.vocabulary import STRUCTURE, Role
+from vitspec.implementations.implementation import Declared
+from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Refusal
+from vitspec.measuring.builds import Builds, LeftOut
+from vitspec.measuring.case import suitable_threads
+from vitspec.outcome import Crash
+from vitspec.recovery.measurements import Tiles
+
+BYTES_AT_REST = 16  # for each parameter: float32, a constructor's temporary copies, and room for the activations
+BYTES_PER_PAIR = 256  # of tokens: 16 heads, and four float32 tensors from the scores to the weights
+MOST_FLOPS = 3e11  # a few seconds on two cores. ViT-L/16 at 224 pixels takes 1.2e11
+_FINEST_PATCH, _USUAL_IMAGE = (4, 4), (224, 224)  # supposed where they are not known
+
+
+@dataclass(frozen=True)
+class DefaultRun:
+    case: str
+    shapes: dict[str, tuple[int, ...]]  # of the outputs, for one image
+    classes: Declared | None
+    is_finite: bool
+    skipped: tuple[str, ...]  # the blocks of which no operator takes any parameter, though others of their kind run
+
+
+class _Takings(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.taken: set[int] = set()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in (*args, *(kwargs or {}).values()):
+            self.taken.update(map(id, argument if isinstance(argument, list | tuple) else [argument]))
+        return func(*args, **(kwargs or {}))
+
+
+def default_run(builds: Builds) -> DefaultRun:
+    """Raises Crash, or LeftOut with the reason. What a quick build shows to be wrong, a true one must show too."""
+    implementation = builds.implementation
+    plan, slots = implementation.plan, implementation.plan.blueprint.slots()
+    if not implementation.resizable or builds.model.settings.is_option_case:
+        raise LeftOut("")
+    sizes = [slots[path] for path, role in plan.varied.items() if role is not Role.DROPOUT]
+    if any(slot.default is REQUIRED or slot.supplied for slot in sizes):
+        raise LeftOut("")  # it has no size of its own
+    # A size that is None may have to be given, and one that the user gives need not suit the other defaults.
+    is_doubtful = any(slot.default is None and slot.named for slot in sizes) or any(
+        role in STRUCTURE for path, role in plan.roles.items() if path in plan.given
+    )
+    with suitable_threads(is_small=False):
+        try:
+            if (run := _run(builds, quick=True)).is_finite:
+                return run
+        except Crash as crash:
+            if is_doubtful:
+                raise LeftOut(_left_out(f"they may not suit each other without further arguments. {crash}")) from None
+        return _run(builds, quick=False)
+
+
+def _left_out(why: str) -> str:
+    return f"The run at the constructor's default sizes was left out: {why}"
+
+
+def _run(builds: Builds, quick: bool) -> DefaultRun:
+    settings = builds.model.settings
+    tokens = _tokens(builds, builds.implementation.own_plan.held.image or _USUAL_IMAGE)
+    by_memory, by_work = settings.memory_limit * 1e9 / BYTES_AT_REST, MOST_FLOPS / (2 * tokens)
+    too_big = _left_out(f"it would not keep to the memory limit of {settings.memory_limit:g} GB.")
+    too_slow = _left_out(f"it would take more than {MOST_FLOPS / 1e9:g} GFLOPs.")
+    try:
+        within = replace(settings, memory_limit=min(by_memory, by_work) * BYTES_PER_PARAMETER / 1e9)
+        model = builds.case_of(builds.implementation.at_defaults(within, quick))
+        if 2 * BYTES_PER_PAIR * _tokens(builds, model.built.input_shape[1:]) ** 2 > settings.memory_limit * 1e9:
+            raise LeftOut(too_big)
+        with _Takings() as takings:
+            outputs = model.as_built(1)
+    except Refusal as refusal:
+        raise Crash(refusal.error, "when it is built with its default arguments", refusal.call) from None
+    except OverLimit:
+        raise LeftOut(too_big if by_memory < by_work else too_slow) from None
+    except VitspecError as error:
+        raise LeftOut(_left_out(str(error))) from None
+    parameters = dict(model.built.model.named_parameters())
+    blocks = {name: found[0] for name in parameters if (found := re.match(r".*?\.\d+(?=\.)", name))}
+    taken = [name for name in blocks if id(parameters[name]) in takings.taken]
+    run, kinds = {blocks[name] for name in taken}, set(map(_kind, taken))
+    skipped = dict.fromkeys(block for name, block in blocks.items() if block not in run and _kind(name) in kinds)
+    return DefaultRun(
+        model.built.call,
+        {name: tuple(one.shape) for name, one in outputs.items()},
+        model.built.declared.get("classes"),
+        all(bool(one.isfinite().all()) for one in outputs.values()),
+        tuple(skipped),
+    )
+
+
+def _tokens(builds: Builds, image: tuple[int, ...]) -> int:
+    tiles = next(iter(builds.model.recovery.measured(Tiles)), None)
+    patch = builds.implementation.own_plan.held.patch or (tiles.size if tiles else _FINEST_PATCH)
+    return max(image[0] // patch[0] * (image[1] // patch[1]), 1)
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\d+(?=\.)", "N", name, count=1)

@@ -1,0 +1,78 @@
+"""Patch dropout in train mode, against the reference with the dropped tokens hidden from attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vitspec.measuring.case import ModelCase
+from vitspec.measuring.train_mode import training
+from vitspec.recovery.spine import is_bilinear
+from vitspec.recovery.views import noise
+from vitspec.results import Location
+from vitspec.tracing.differences import occurs
+from vitspec.tracing.graph import Node, Scope, Trace, between
+from vitspec.tracing.masks import random_draws
+from vitspec.tracing.replay import replay
+
+RATE = 0.4
+BATCH = 6  # so that a class token that can be dropped is dropped in some image
+
+
+@dataclass(frozen=True)
+class Selection:
+    tokens: int  # that enter the first block
+    patches: list[int]  # that reach the output, for each image
+    keeps_places: bool
+    location: Location | None
+
+
+def selections(model: ModelCase) -> Iterator[Selection]:
+    """One for each module that, in train mode, passes on only some of the patches."""
+    train, whole = model.study(training), model.architecture
+    images = model.images(BATCH)
+    for module in sorted(train.random_modules):
+        trace = model.record(images, "in train mode", eval_modules=train.eval_modules - {module})
+        scope = Scope([value for value in trace.outputs.values() if value.varying and value.tensor.is_floating_point()])
+        masks, others = random_draws(scope)
+        picks = [node for node in scope.downstream([one.output for one in others], _is_constant) if node.output.varying]
+        scores = next(filter(is_bilinear, scope.nodes), None)
+        # Noise or a jitter of the positions goes into the numbers, and not just into an index.
+        is_by_index = not any(
+            one.random and not one.varying and one.tensor.is_floating_point() for node in picks for one in node.inputs
+        )
+        if not (picks and scores and is_by_index) or (tokens := scores.output.tensor.shape[-1]) >= whole.tokens:
+            continue
+        averaged = {mask.applied: mask.averaged() for mask in masks}
+        path = [averaged.get(node, node) for node in between([trace.image], scope.targets)]
+        kept = _reaching_the_output(model, trace, path, images)
+        values = replay([node.output for node in path], {trace.image: images}, path=path)
+        expected = torch.cat([_last_stream(model, image, one) for image, one in zip(images, kept, strict=True)])
+        yield Selection(tokens, kept.sum(1).tolist(), occurs(expected, values), picks[0].location)
+
+
+def _is_constant(node: Node) -> bool:
+    return not node.output.varying
+
+
+def _reaching_the_output(model: ModelCase, trace: Trace, path: list[Node], images: Tensor) -> Tensor:
+    """[images, patches]."""
+    (rows, columns), (height, width) = model.architecture.grid, model.architecture.patch_size
+    with torch.enable_grad():
+        leaf = images.clone().requires_grad_()
+        (result,) = replay([path[-1].output], {trace.image: leaf}, path=path)
+        (gradient,) = torch.autograd.grad(result, leaf, noise(result.shape))
+    return gradient.abs().view(len(images), -1, rows, height, columns, width).sum((1, 3, 5)).flatten(1) > 0
+
+
+@torch.no_grad()
+def _last_stream(model: ModelCase, image: Tensor, kept: Tensor) -> Tensor:
+    """The prefix and the kept patches after the reference's last block."""
+    reference, whole = model.reference(model.weights), model.architecture
+    visible = torch.cat([kept.new_ones(whole.prefix_tokens), kept])
+    hidden = torch.where(visible, 0, -torch.inf).double().expand(whole.tokens, -1)
+    for attention in (block.get_submodule("attn") for block in reference.blocks):
+        own = getattr(attention, "logit_bias", None)
+        attention.logit_bias = torch.nn.Parameter(hidden if own is None else own + hidden)
+    return reference.stages(image[None])[f"blocks.{len(whole.blocks) - 1}.output"][0, visible]

@@ -1,0 +1,114 @@
+"""The masks that each rate among the arguments brings about: where they lie, and how often they drop."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vitspec.implementations.arguments.options import Option, Sets
+from vitspec.measuring.builds import Builds, Changes
+from vitspec.measuring.case import ModelCase
+from vitspec.outcome import Crash
+from vitspec.recovery.outputs import main_output
+from vitspec.recovery.spine import Spine
+from vitspec.results import Location
+from vitspec.tracing.graph import Kind, Node, Scope, ancestors
+from vitspec.tracing.masks import Mask, random_draws
+
+RATE = 0.23  # far from its own complement, and from any default
+ROUNDING = 0.01  # a mask that is drawn from whole numbers has its rate in steps
+DEPTH = 3  # the fewest blocks that tell a rising rate from one in the last block alone
+
+Site = Literal["attention weights", "attention", "MLP", "outside"]
+
+
+@dataclass(frozen=True)
+class Drop:
+    """One random draw that masks something."""
+
+    rates: tuple[float, ...]  # how often it drops; two numbers if the operators leave open which outcome is the drop
+    block: int | None
+    site: Site
+    by_sample: bool
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Drops:
+    masks: tuple[Drop, ...]
+    blocks: int
+    has_other_randomness: bool  # which may be the rate's doing, and has no rate to measure
+    case: str
+
+    @property
+    def by_block(self) -> list[tuple[float, ...]]:
+        """For each block, the rates that its masks may have; 0 if it has none."""
+        found = (
+            {rate for mask in self.masks if mask.block == block for rate in mask.rates} for block in range(self.blocks)
+        )
+        return [tuple(sorted(rates)) or (0.0,) for rates in found]
+
+    @property
+    def rises(self) -> bool:
+        """Whether the rate grows from block to block, up to RATE or to one step below it."""
+        rates = [some[0] for some in self.by_block]
+        grows = all(before < after for before, after in zip(rates, rates[1:], strict=False))
+        return len(rates) > 1 and grows and RATE * (1 - 1 / len(rates)) - ROUNDING <= rates[-1] <= RATE + ROUNDING
+
+
+def drops_by_rate(builds: Builds) -> Mapping[Option, Drops]:
+    """Each rate in turn is RATE, and the others are 0. One that the constructor or train mode refuses is left out."""
+    found = ((one, drops_of(one, builds)) for one in builds.options if one.sets in (Sets.DROPOUT, Sets.DROP_PATH))
+    return {option: drops for option, drops in found if drops}
+
+
+def drops_of(option: Option, builds: Builds, beside: Changes | None = None) -> Drops | None:
+    """The masks that are there with this rate, and not without."""
+    rates = (one for one in builds.options if one.sets in (Sets.DROPOUT, Sets.DROP_PATH, Sets.PATCH_DROPOUT))
+    none = {one.path: 0.0 for one in rates} | dict(beside or {})
+    try:
+        without, with_it = (
+            builds.changed(changes, depth=DEPTH).study(_drops) for changes in (none, none | {option.path: RATE})
+        )
+    except Crash:
+        return None
+    fresh = tuple(drop for drop in with_it.masks if drop not in without.masks)
+    return Drops(fresh, with_it.blocks, with_it.has_other_randomness, with_it.case)
+
+
+def _drops(model: ModelCase) -> Drops:
+    images = model.images(model.batch)
+    with model.running(model.weights, "in train mode", eval_modules=()):
+        before = _other_generators()
+        trace = model.contents.trace(images, mean_dropout=False, split=False, most_gb=model.settings.memory_limit)
+        is_steered = _other_generators() != before
+    scope, main = Scope(list(trace.outputs.values())), main_output(trace)
+    masks, others = random_draws(scope)
+    # A draw that meets no activation may steer Python's control flow. One that meets one and is lost does nothing.
+    meeting = set(ancestors(node.output for node in trace.nodes if node.output.varying))
+    is_steered |= any(node.kind is Kind.RANDOM and node not in meeting for node in trace.nodes)
+    spine = Spine(trace, trace.outputs[main] if main else trace.image)
+    by_draw: dict[Node, list[Mask]] = {}
+    for mask in masks:
+        by_draw.setdefault(mask.drawn, []).append(mask)
+    found = tuple(_drop(some, spine, len(images)) for some in by_draw.values())
+    trace.discard()
+    return Drops(found, len(spine.attentions), bool(others) or is_steered, model.built.call)
+
+
+def _other_generators() -> tuple[object, ...]:
+    _, keys, *position = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+def _drop(masks: list[Mask], spine: Spine, batch: int) -> Drop:
+    applied, last = masks[0].applied, spine.last_sum
+    level, rates = applied.output.level, tuple(sorted({round(rate, 9) for mask in masks for rate in mask.rates()}))
+    begun = [mixed for mixed in spine.attentions if spine.scores_of(mixed) <= level]
+    by_sample = masks[0].drawn.output.tensor.numel() <= batch
+    if not begun or (last is not None and applied.order > last.order and not by_sample):
+        return Drop(rates, None, "outside", by_sample, applied.location)
+    site: Site = "attention weights" if level < begun[-1] else "attention" if level <= begun[-1] + 1 else "MLP"
+    return Drop(rates, len(begun) - 1, site, by_sample, applied.location)

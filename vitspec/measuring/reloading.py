@@ -1,0 +1,54 @@
+"""A model that is built anew and given another's state dict."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+
+from vitspec.measuring.builds import Builds, LeftOut
+from vitspec.measuring.parameters import first_uses
+from vitspec.recovery.views import relative_error
+from vitspec.results import TOLERANCE, Location
+from vitspec.tracing.differences import departures
+from vitspec.tracing.promotion import Float64
+
+OTHER_SEED = 15485863  # added to the seed
+
+
+@dataclass(frozen=True)
+class Reloaded:
+    error: float  # against the model that was saved
+    unsaved: tuple[str, ...] = ()  # the tensors in use that differ between the two
+    location: Location | None = None
+
+
+def reloaded(builds: Builds) -> Reloaded:
+    model = builds.model
+    saved, live = model.built.model.state_dict(keep_vars=True).values(), first_uses(model.scope.nodes)
+    saved_ids = set(map(id, saved))
+    outside = [name for name, one in model.contents.tensors.items() if name in live and id(one) not in saved_ids]
+    if model.built.borrowed or not (model.is_small or outside):
+        raise LeftOut("The model was not built a second time.")
+    twin = builds.changed(seed=model.seed + OTHER_SEED)
+    images = model.images(model.batch if model.crash_alone else 1)
+    with model.running(model.weights, "when it is saved"):
+        state = copy.deepcopy(model.built.model.state_dict())
+    with twin.running(twin.contents.own() | _copies(twin.weights, twin.contents.trainable), "after load_state_dict"):
+        twin.built.model.load_state_dict(state)
+        with Float64().running():
+            actual = twin.call(images)
+        expected = model.run(images, "on a batch") if twin.built.model is not model.built.model else actual
+        error = max(relative_error(actual[name].detach().double(), one.double()) for name, one in expected.items())
+        if error <= TOLERANCE:
+            return Reloaded(error)
+        trace = twin.contents.trace(images, mean_dropout=True, split=True, most_gb=model.settings.memory_limit)
+    theirs = twin.contents.tensors
+    unsaved = tuple(
+        name for name in outside if name in theirs and not torch.equal(theirs[name], model.contents.tensors[name])
+    )
+    parted = [live[name] for name in unsaved] or departures(trace.outputs.values(), model.trace)
+    return Reloaded(error, unsaved, parted[0].location if parted else None)
+
+
+def _copies(weights: dict[str, torch.Tensor], names: set[str]) -> dict[str, torch.Tensor]:
+    return {name: weights[name].clone() for name in names}

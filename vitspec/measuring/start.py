@@ -1,0 +1,66 @@
+"""The first steps of training, from the weights that the constructor gives."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vitspec.measuring.case import ModelCase
+from vitspec.measuring.verification import verification
+from vitspec.recovery.views import noise
+from vitspec.results import Location
+from vitspec.tracing.watcher import not_finite, noticing
+from vitspec.tracing.weights import Weights, cast
+
+MOST_STEPS = 8  # each zero on the way back costs one: a head, LayerScale, a projection. Dropped branches cost more
+STEP = 1e-3  # Adam's first step moves each weight by its learning rate, whatever the size of the gradient
+BATCH = 4
+
+
+@dataclass(frozen=True)
+class Start:
+    steps: int
+    still: tuple[str, ...] = ()  # the tensors that have had no gradient but zero
+    is_finite: bool = True  # the output
+    not_finite: tuple[str, ...] = ()  # the tensors whose gradient is not
+
+
+def start(model: ModelCase) -> Start:
+    """It stops once every tensor has moved that has a gradient on drawn weights."""
+    still, held = set(model.study(verification).moving), model.contents.tensors
+    count = BATCH if model.is_small else 2
+    batches = [model.images(count, salt=step).float() for step in range(MOST_STEPS if model.is_small else 1)]
+    with model.running(_constructed(model), "in a first training step", eval_modules=()):
+        for step in range(1, MOST_STEPS + 1):
+            outputs = [one for one in model.call(batches[step % len(batches)]).values() if one.is_floating_point()]
+            if not all(one.isfinite().all() for one in outputs):
+                return Start(step, is_finite=False)
+            if sums := [(one * noise(one.shape, step).to(one)).sum() for one in outputs if one.requires_grad]:
+                torch.stack(sums).sum().backward()
+            gradients = {name: one.grad for name, one in held.items() if one.is_leaf and one.grad is not None}
+            if bad := tuple(name for name, gradient in gradients.items() if not gradient.isfinite().all()):
+                return Start(step, not_finite=bad)
+            still -= {name for name, gradient in gradients.items() if gradient.any()}
+            if not still:
+                break
+            with torch.no_grad():
+                for name, gradient in gradients.items():
+                    held[name].sub_(gradient.sign(), alpha=STEP).grad = None
+    return Start(step, tuple(name for name in held if name in still))
+
+
+def not_finite_at(model: ModelCase) -> Location | None:
+    """The first line of a first call that gives NaN or infinity."""
+    images = model.images(BATCH if model.is_small else 2, salt=1).float()
+    with (
+        model.running(_constructed(model), "in train mode", eval_modules=()),
+        torch.no_grad(),
+        noticing(not_finite) as seen,
+    ):
+        model.call(images)
+    return seen[0][1] if seen else None
+
+
+def _constructed(model: ModelCase) -> Weights:
+    """Copies, which the steps may change."""
+    own = cast({name: one.detach() for name, one in model.contents.tensors.items()}, torch.float32)
+    return {name: one.clone() for name, one in own.items()}

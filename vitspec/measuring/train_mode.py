@@ -1,0 +1,179 @@
+"""One trace in train mode, compared with eval once each random mask is replaced by its mean."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from vitspec import locations
+from vitspec.measuring import dropout
+from vitspec.measuring.batch import batch, route
+from vitspec.measuring.case import ModelCase, Outputs, split_batch
+from vitspec.outcome import Crash, Unverified
+from vitspec.recovery.provenance import linear_terms
+from vitspec.recovery.spine import Spine
+from vitspec.recovery.views import relative_error
+from vitspec.results import TOLERANCE, Location
+from vitspec.tracing.differences import departures
+from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
+from vitspec.tracing.masks import Mask, random_draws
+from vitspec.tracing.replay import replay
+
+
+@dataclass(frozen=True)
+class Training:
+    masks: int
+    shared_at: tuple[Location | None, ...]  # where one mask is drawn for the whole batch
+    on_stream: tuple[Location | None, ...]
+    on_logits: tuple[Location | None, ...]
+    eval_modules: frozenset[str]  # which stayed in eval mode
+    random_modules: frozenset[str]  # those of them whose randomness is no mask
+    compared: tuple[str, ...]  # the outputs of train mode that stand for those of eval
+    touched: frozenset[str]  # the model's tensors that some operator takes
+    error: float  # against eval mode
+    departs_at: Location | None = None
+    detour: Location | None = None  # where train mode takes another route, as through checkpoints
+    mask_mean: float = 1.0  # of the mask, if one explains the error
+    mask_at: Location | None = None
+
+
+def training(model: ModelCase) -> Training:
+    images, unread = model.images(model.batch), _only_unread(model)
+    trace, scope, masks, eval_modules = _with_masks_alone(model, images, unread)
+    returned = {name: one for name, one in trace.outputs.items() if one.varying and one.tensor.is_floating_point()}
+    averaged = {mask.applied: mask.averaged() for mask in masks}
+    path = [averaged.get(node, node) for node in between([trace.image], returned.values())]
+    outputs = list(returned.values())
+    means = replay(outputs, {trace.image: images}, path=path) if masks else [value.tensor for value in outputs]
+    error, compared = _against_eval(model, dict(zip(returned, means, strict=True)))
+    spine = Spine(trace, returned[compared[0]]) if masks else None
+    train = Training(
+        len(masks),
+        _shared_by_the_batch(model, masks, eval_modules),
+        tuple(dropout.on_stream(masks, spine)) if spine else (),
+        tuple(dropout.on_logits(masks, spine)) if spine else (),
+        frozenset(eval_modules),
+        frozenset(eval_modules - unread),
+        compared,
+        frozenset(value.name for node in trace.nodes for value in node.inputs if value.name),
+        error,
+    )
+    if error <= TOLERANCE:
+        train = replace(train, detour=_detour(trace, set(model.study(batch).route)))
+        trace.discard()
+        return train
+
+    values = [node.output for node in path]
+    mean_of = dict(zip(values, replay(values, {trace.image: images}, path=path), strict=True)) | {trace.image: images}
+    in_eval = model.record(images, "on a batch")
+    parted = departures([returned[name] for name in compared], in_eval, lambda one: mean_of.get(one, one.tensor))
+    if not parted and list(returned) != list(model.study(batch).outputs):
+        return replace(train, error=0.0)  # it returns what eval mode goes on to combine
+    found = _mask_at(parted, masks, scope)
+    train = replace(train, departs_at=parted[0].location if parted else None)
+    unknown = {(node.stack, node.module) for part in model.recovery.opaque for node in part.nodes}
+    if found is None and parted and (parted[0].stack, parted[0].module) in unknown:
+        raise Unverified("A part that is not recognised computes something else in train mode.", train.departs_at)
+    if found is None:
+        return train
+    mask, before, after = found
+    mean = float(mean_of[after].abs().sum() / mean_of[before].abs().sum())
+    return replace(train, mask_mean=mean, mask_at=mask.applied.location)
+
+
+def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tuple[Trace, Scope, list[Mask], set[str]]:
+    """Patch dropout and the like have no mean to stand in for them, so their modules stay in eval mode."""
+    eval_modules = set(unread)
+    while True:
+        trace = model.record(images.clone().requires_grad_(), "in train mode", eval_modules=eval_modules)
+        scope = Scope([value for value in trace.outputs.values() if value.varying])
+        masks, others = random_draws(scope)
+        if not others:
+            return trace, scope, masks, eval_modules
+        if "" in eval_modules:
+            raise Unverified("The model makes random choices whatever its mode.", others[0].location, "training.eval")
+        for node in others:
+            module = node.module
+            while module in eval_modules and module:
+                module = module.rpartition(".")[0]
+            eval_modules.add(module if module in model.contents.modules else "")
+            model.variants.append(f"train-only randomness in {node.location.function if node.location else module}")
+
+
+def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, ...]]:
+    """The error, and the outputs that it is of.
+
+    A model may return more in train mode, such as each of two heads. Then one of them, or a mean, is eval's output.
+    """
+    expected = model.study(batch).outputs
+    is_alike = list(means) == list(expected)
+    errors, compared = [], []
+    for name, rows in expected.items():
+        single = model.trace.outputs[name].tensor.shape
+        split = {key: one for key, mean in means.items() if (one := split_batch(mean, single, len(rows))) is not None}
+        keys = [key for key in split if key == name or not is_alike]
+        choices = dict.fromkeys([*combinations(keys, 1), *combinations(keys, 2), *[tuple(keys)] * bool(keys)])
+        found = [(relative_error(torch.stack([split[key] for key in one]).mean(0), rows), one) for one in choices]
+        if not found and (is_alike or name == model.main):
+            raise Unverified("In train mode the model returns other outputs than in eval mode.")
+        # A further output of eval's, such as its features, need not be among them.
+        if found and (min(found)[0] <= TOLERANCE or name in means or name == model.main):
+            errors.append(min(found)[0])
+            compared += min(found)[1]
+    if not is_alike:
+        model.variants.append("other outputs in train mode")
+    return max(errors), tuple(dict.fromkeys(compared))
+
+
+def _only_unread(model: ModelCase) -> set[str]:
+    """The modules that run nothing but opaque parts. They stay in eval mode, since they may hold a batch norm."""
+    read = {node.module for part in model.recovery.parts if not part.unknown for node in part.nodes}
+    return {node.module for part in model.recovery.opaque for node in part.nodes} - read - {""}
+
+
+def _detour(trace: Trace, in_eval: Collection[tuple[Stack, bool]]) -> Location | None:
+    """The first line that only train mode takes on its way to a product, or to a cut in the gradient."""
+    lines = {line for stack, _ in in_eval for line in stack}
+    for stack, _ in (step for step in route(trace) if step not in in_eval and step[0]):
+        return locations.at(*next((line for line in stack if line not in lines), stack[-1]))
+    return None
+
+
+def _mask_at(parted: list[Node], masks: list[Mask], scope: Scope) -> tuple[Mask, Value, Value] | None:
+    """The mask, if any, in the first run of scalings that departs from eval; and the values around that run."""
+    applying = {mask.applied: mask for mask in masks}
+
+    def scales(node: Node) -> bool:
+        return node in applying or node.kind is Kind.MOVE or len(linear_terms(node)) == 1
+
+    if not parted or not scales(parted[0]):
+        return None
+    run = [parted[0], *(node for node in scope.downstream(parted[0].outputs, scales) if scales(node))]
+    mask = next((applying[node] for node in run if node in applying), None)
+    before = next(value for value in parted[0].inputs if value.varying)
+    last = [node for node in run if node.kind is not Kind.MOVE][-1:]
+    return (mask, before, last[0].output) if mask else None
+
+
+def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[str]) -> tuple[Location | None, ...]:
+    """A mask that differs between samples draws more numbers for more samples."""
+    if not masks:
+        return ()
+    try:
+        other = _draws(model.record(model.images(1), "in train mode", eval_modules=eval_modules))
+    except (Crash, Unverified):  # a batch norm needs several images in train mode
+        other = _draws(model.record(model.images(model.batch + 1), "in train mode", eval_modules=eval_modules))
+    together: Counter[object] = Counter()
+    for node in {mask.drawn for mask in masks}:
+        together[node.stack] += node.output.tensor.numel()
+    return tuple(mask.drawn.location for mask in masks if together[mask.drawn.stack] == other[mask.drawn.stack])
+
+
+def _draws(trace: Trace) -> Counter[object]:
+    counts: Counter[object] = Counter()
+    for node in Scope(list(trace.outputs.values())).nodes:
+        counts[node.stack] += node.output.tensor.numel() * (node.kind is Kind.RANDOM)
+    return counts

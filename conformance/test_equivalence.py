@@ -12,7 +12,7 @@ from vitspec.measuring.parameters import first_uses
 from vitspec.measuring.train_gradients import train_gradients
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import detached_at, verification
-from vitspec.outcome import Crash, Unsupported, Unverified
+from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.measurements import Rotations, Softmax
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE
@@ -25,6 +25,7 @@ LARGE_GRID, USUAL_HEAD = (
     32,
     32,
 )  # 512 pixels at a patch of 16; a head of that size has the frequencies that real ones do
+SHARP_ROUNDING = 2**-7  # half of float16's step at a logit of 30, which any attention weight may be off by
 SAME_FUNCTION = "Every path must compute the same function."
 
 
@@ -61,7 +62,7 @@ def test_long_sequence(builds):
                 f"Attention is not recognised among {long.tokens} tokens.", stray.location, "permutation.reach"
             )
         if stray.error > TOLERANCE:
-            seen = f"Among {long.tokens} tokens attention differs by {stray.error:.2g} from the reference, which it matches on a few."
+            seen = f"Among {long.tokens} tokens, and not among a few, attention is off by {stray.error:.2g}."
             yield finding(seen, SAME_FUNCTION, stray.location, case=long.case)
             return
     if long.unknown:
@@ -239,13 +240,13 @@ def test_large_logits(model):
     """So it should under float16 autocast with logits of about 30, as training makes them. float16 ends at 65504."""
     require_agreement_in_float64(model)
     if not (model.is_small and model.recovery.architecture):
-        return
+        raise NotApplicable("That is run on small models that were read whole.")
     try:
         error, usual = autocast.errors_with_large_logits(model)
     except Crash as crash:
         yield crash.finding("Use constants that float16 can hold, such as torch.finfo(x.dtype).min for a mask.")
         return
-    if error > MULTIPLE * max(usual, torch.finfo(torch.float16).eps / 2):
+    if error > MULTIPLE * max(usual, SHARP_ROUNDING):
         seen = f"Under float16 autocast with large logits the error is {error:.1e}, and the reference's is {usual:.1e}."
         softmax = next(iter(model.recovery.measured(Softmax)))
         yield finding(
@@ -260,7 +261,7 @@ def test_rotary_angles(model, builds):
     bfloat16 holds 20 radians to an eighth, and whole numbers only up to 256.
     """
     if not (rotations := model.recovery.measured(Rotations)):
-        return
+        raise NotApplicable("There are no rotary positions.")
     try:
         large = builds.changed(grid=(LARGE_GRID,) * 2, head_size=USUAL_HEAD) if model.is_small else model
     except (Crash, LeftOut):
@@ -271,7 +272,7 @@ def test_rotary_angles(model, builds):
         yield finding(seen, hint, rotations[0].location)
     elif angles.error > MULTIPLE * torch.finfo(torch.bfloat16).eps / 2:
         height, width = large.built.input_shape[1:]
-        seen = f"After .to(torch.bfloat16), rotary angles on a {height}x{width} image are off by up to {angles.error:.2g} radians."
+        seen = f"In bfloat16, rotary angles on a {height}x{width} image are off by up to {angles.error:.2g} radians."
         yield finding(seen, hint, angles.location, case=large.built.call)
 
 

@@ -16,6 +16,7 @@ from vitspec.results import TOLERANCE
 from vitspec.rules import clause, finding
 from vitspec.tracing.graph import Kind
 
+NO_GRID = "No table or index shows a grid."
 BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
 
 
@@ -219,11 +220,14 @@ def test_geometry(model, parts):
 @clause("permutation.geometry", once=True)
 def test_geometry_of_other_grids(model, parts):
     """So should those that the model makes for a wide or a tall image, where its constructor knows only squares."""
-    tiles = parts.one(Tiles)
+    tiles, seen = parts.one(Tiles), None
     for grid in ((3, 5), (5, 3)) if model.is_small and resolution.takes_other_counts(model) else ():
         other = resolution.read_at(model, (grid[0] * tiles.size[0], grid[1] * tiles.size[1]))
         if other and not other.opaque and other.measured(Tiles)[0].grid == grid:
-            yield from misfits(model, other)
+            seen = yield from misfits(model, other)
+    if seen is None:
+        raise NotApplicable(NO_GRID)
+    return seen
 
 
 def misfits(model, parts):
@@ -235,7 +239,7 @@ def misfits(model, parts):
         seen.append("The position table's rows are the image's.")
     elif layout:
         how = "is shifted by the prefix tokens" if layout.shift else f"is laid out for rows of {layout.columns} patches"
-        hint = "Build it row by row, as in meshgrid(rows, columns, indexing='ij'), and join the prefix where the tokens do."
+        hint = "Build it row by row, as meshgrid(rows, columns, indexing='ij') does, with the prefix in its place."
         yield finding(f"On a {rows}x{columns} grid, the position table {how}.", hint, parts.sites.get("positions"))
     for part in (
         part for part in parts.parts if part.kind == "attention" and part.spec and part.spec.body.relative_bias
@@ -257,7 +261,7 @@ def misfits(model, parts):
         elif layout:
             seen.append("The relative bias goes by the offset.")
     if not seen:
-        raise NotApplicable("No table or index shows a grid.")
+        raise NotApplicable(NO_GRID)
     return " ".join(dict.fromkeys(seen))
 
 

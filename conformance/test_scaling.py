@@ -157,7 +157,7 @@ def test_every_side(builds):
     This is on a table of the model's own size, since a factor such as 15 / 11 rounds down for some tables only.
     """
     if not resolution.takes_other_counts(builds.model):
-        return
+        raise NotApplicable("It takes one image size.")
     patch, model = builds.model.architecture.patch_size, resolution.with_own_table(builds)
     rows, columns = (length // side for length, side in zip(model.built.input_shape[1:], patch, strict=True))
     sides = range(2, LONGEST_SIDE + 1) if model.is_small else (rows + 1,)

@@ -1,18 +1,16 @@
 """Structure: the parts of a block and of the head, and how they are joined."""
 
 import math
-import re
-from contextlib import suppress
 from itertools import combinations
 
 import torch
 
 from vitspec.implementations.arguments.blueprint import literal
-from vitspec.implementations.arguments.options import RATES, Sets
-from vitspec.measuring import rates
+from vitspec.implementations.arguments.options import RATES, WIDTHS, Sets
+from vitspec.implementations.arguments.vocabulary import settled
+from vitspec.measuring import options, rates
 from vitspec.measuring.fingerprint import changes
-from vitspec.measuring.options import acts_alike, circumstances, shown
-from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.outcome import NotApplicable
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.measurements import (
     Block,
@@ -26,16 +24,16 @@ from vitspec.recovery.measurements import (
     Readout,
 )
 from vitspec.recovery.views import NEARLY
-from vitspec.reference.parts import ActivationSpec, DenseSpec, PoolSpec, walk
+from vitspec.reference.parts import ActivationSpec, DenseSpec
 from vitspec.rules import clause, finding
 
 SUM = "Expected x = x + branch(norm(x))."
 PRE_NORM = "A ViT is pre-norm: x = x + branch(norm(x))."
 BLOCK = "A block is attention, then an MLP."
 PASS_ON = "Pass the argument on to every block, or remove it."
-WIDE_MLP = 3870  # several of any multiple that a width is rounded to
 COARSEST_ROUNDING = 512
-GATED_SHARE = 0.3  # of the asked width. A gated MLP takes 2/3 or a half of it, or both
+GATED = 3.1  # how far a gated MLP may rescale the width that is asked for: by 2/3, by a half, or by both
+ROUNDED = 1e-2  # a model in bfloat16 holds the start of LayerScale to 0.4%
 
 
 @clause("structure.heads")
@@ -157,15 +155,6 @@ def test_pooling(parts):
             yield pooled.finding(f"The head reads patch {patch} as if it were a class token.", hint)
 
 
-@clause("structure.readout", once=True)
-def test_registers_in_the_mean(model, parts):
-    """A mean may take in the prefix tokens. With several, some are likely registers, so the report says so."""
-    for spec in (spec for part in parts.parts for spec in walk(part.spec) if isinstance(spec, PoolSpec)):
-        for pooling in (one for one in spec.parts if one.how == "mean" and one.patches and len(one.tokens) > 1):
-            count = len(pooling.tokens)
-            model.notes.append(f"The mean takes in {count} tokens that are no patches. Registers are usually left out.")
-
-
 @clause("structure.readout")
 def test_logits(parts):
     """The model returns logits, log-probabilities or features.
@@ -199,31 +188,25 @@ def test_final_norm(parts):
 
 @clause("structure.options")
 def test_options(model, parts, builds):
-    """An MLP width or ratio, a bias flag, eps, an activation, a norm or LayerScale's start changes every block as it says.
+    """An MLP width or ratio, a bias flag, eps, an activation, a norm or LayerScale's start changes every block so.
 
     An argument that is accepted and ignored makes an ablation train the same model twice. All are changed at once,
     and any that then falls short is tried again alone.
     """
     model.require_vit()
-    options = [one for one in builds.options if one.sets not in RATES]
-    free = [one for one in options if one.others and not one.is_fixed]
-    try:
-        # A ratio gives way to a width, and eps to a norm of the caller's.
-        together = builds.changed({one.path: one.others[0] for one in free if one.sets is not Sets.NORM})
-        if parts.architecture:
-            together.recovery.require_read()
-    except (Crash, Unverified):
-        together = None
-    for option in options:
-        is_together = together and option.sets is not Sets.NORM
-        if misses(option, option.value, model) or (
-            option in free and not (is_together and follows(option, option.others[0], together, model))
-        ):
+    found, together = [one for one in builds.options if one.sets not in RATES], options.all_changed(builds)
+    for option in found:
+        holds = not misses(option, option.value, model)
+        if holds and option.others and not option.is_fixed:
+            holds = (
+                together and options.moves(option, model, together) and not misses(option, option.others[0], together)
+            )
+        if not holds:
             yield from judged_alone(option, builds)
     parts.require_read()
-    if not options:
+    if not found:
         raise NotApplicable("No argument has a plain meaning.")
-    return f"{', '.join(one.name for one in options)} change every block as they say."
+    return f"Every block follows {', '.join(one.name for one in found)}."
 
 
 @clause("structure.options")
@@ -234,50 +217,22 @@ def test_rates(model, parts, builds):
     """
     model.require_vit()
     found = builds.study(rates.drops_by_rate)
+    on_weights = any(mask.site == rates.WEIGHTS for drops in found.values() for mask in drops.masks)
     for option, drops in found.items():
-        masks, name = drops.masks, option.name.lower()
-        is_path, is_attentions = option.sets is Sets.DROP_PATH, bool(re.search("att(n|ention|_)", name))
-        site = "blocks.0.attn" if is_attentions else "blocks.0.mlp_residual" if is_path else "blocks.0.mlp"
-        sites, blocks = {mask.site for mask in masks}, {mask.block for mask in masks} - {None}
-        others_sites = {mask.site for other, theirs in found.items() if other is not option for mask in theirs.masks}
-        seen = None
-        if not masks:
-            if not (
-                drops.has_other_randomness
-                or option.may_be_unused
-                or needs_a_head(name, parts)
-                or is_switched_off(option, builds)
-            ):
-                seen = "changes nothing in train mode"
-        elif is_path and not any(mask.by_sample for mask in masks):
-            seen = "drops single elements, and not the whole branch of a sample"
-        elif not is_path and all(mask.by_sample for mask in masks) and parts.architecture:
-            seen = "drops whole branches, as stochastic depth does, and not single elements"
-        elif (
-            is_attentions
-            and "attention weights" not in sites
-            and ("attention" not in sites or "attention weights" in others_sites)
-            and not re.search("out|proj", name)
-        ):
-            seen = "does not reach the attention weights"
-        elif sites == {"attention weights"} and re.search("proj|mlp|ff|hidden|resid|emb|pos", name):
-            seen = "reaches the attention weights alone"
-        elif (
-            blocks
-            and parts.architecture
-            and (lacking := set(range(drops.blocks)) - blocks - ({0} if drops.rises else set()))
-        ):
-            seen = f"reaches some blocks, but not block {min(lacking)}"
+        if drops.masks:
+            seen, location = misplaced(option, drops, on_weights, parts), drops.masks[0].location
+        else:
+            is_idle = drops.has_other_randomness or option.may_be_unused or is_for_an_absent_head(option, parts)
+            seen = None if is_idle or rates.is_switched_off(option, builds) else "changes nothing in train mode"
+            site = "attn" if option.is_of_attention else "mlp_residual" if option.sets is Sets.DROP_PATH else "mlp"
+            location = site_of(f"blocks.0.{site}", parts.sites) or model.location
         if seen:
-            location = masks[0].location if masks else site_of(site, parts.sites) or model.location
-            argument = (option.name, repr(rates.RATE))
-            yield finding(
-                f"`{option.name}={rates.RATE}` {seen}.", PASS_ON, location, case=drops.case, argument=argument
-            )
+            seen, argument = f"`{option.name}={rates.RATE}` {seen}.", (option.name, repr(rates.RATE))
+            yield finding(seen, PASS_ON, location, case=drops.case, argument=argument)
     parts.require_read()
     if not found:
         raise NotApplicable("No argument is a rate.")
-    return f"{', '.join(one.name for one in found)} bring about masks."
+    return f"Masks come of {', '.join(one.name for one in found)}."
 
 
 @clause("structure.locked")
@@ -297,142 +252,72 @@ def test_locked(model):
 def misses(option, value, model):
     """What the model shows that is not what `value` asks for."""
     asked = option.asks_for(value)
-    found = [] if asked is None else shown(option.sets, model)
-    if option.sets is Sets.LAYER_SCALE and any(all(one.value is not None for one in found[n::2]) for n in (0, 1)):
-        found = [one for one in found if one.value is not None]  # it may be on one kind of branch alone
+    found = [] if asked is None else options.shown(option.sets, model)
+    if option.sets in (Sets.LAYER_SCALE, Sets.HAS_LAYER_SCALE) and asked:
+        # It may be on the attentions alone, or on the MLPs.
+        found = [one for kind in (found[::2], found[1::2]) if any(each.value for each in kind) for one in kind] or found
     return [one for one in found if not is_as_asked(option, asked, one)]
 
 
 def is_as_asked(option, asked, one):
-    if option.sets in (Sets.HIDDEN, Sets.RATIO):
+    if option.sets in WIDTHS:
         width = asked * (one.width if option.sets is Sets.RATIO else 1)
         # Only on a wide MLP can rounding be told from a slip. It is to a multiple of a power of two.
-        rounding = min(one.value & -one.value, COARSEST_ROUNDING) if width > WIDE_MLP / 2 else 1
-        return abs(one.value - width) < rounding or (
-            one.is_gated and GATED_SHARE * width <= one.value <= width + rounding
-        )
+        rounding = min(one.value & -one.value, COARSEST_ROUNDING) if width > options.WIDE_MLP / 2 else 1
+        return abs(one.value - width) < rounding or (one.is_gated and 1 / GATED <= one.value / width <= GATED)
     if isinstance(asked, float):
-        return one.value is not None and math.isclose(one.value, asked, rel_tol=1e-2)
+        return one.value is not None and math.isclose(one.value, asked, rel_tol=ROUNDED)
     return one.value == asked
 
 
-def follows(option, value, changed, model):
-    """Whether `changed` shows `value` everywhere. A gated MLP may rescale its width, but that must then move."""
-    before, after = ([one.value for one in shown(option.sets, each) if one.is_gated] for each in (model, changed))
-    is_stuck = option.sets in (Sets.HIDDEN, Sets.RATIO) and any(a == b for a, b in zip(before, after, strict=False))
-    return not is_stuck and not misses(option, value, changed)
-
-
 def judged_alone(option, builds):
-    model, values = builds.model, option.others
-    if option.sets in (Sets.HIDDEN, Sets.RATIO):
-        values = (wide_mlp(option, builds),)
-    trials = []
-    for value in values:
-        try:
-            trial = builds.changed({option.path: value})
-            trial.as_built(model.batch)
-            trials.append((value, trial, misses(option, value, trial)))
-        except Crash as crash:
-            # Any other value is a guess at what the argument takes.
-            if isinstance(value, bool) and not crash.is_refusal:
-                yield finding(
-                    f"With `{option.name}={value}`: {crash}",
-                    "Both values of a flag must work.",
-                    crash.location,
-                    case=crash.case,
-                )
-    if not trials:
-        model.notes.append(f"`{option.name}` takes none of the values that were tried, so it was not checked.")
+    alone = options.tried_alone(option, builds)
+    if alone.crash:
+        seen = f"With `{option.name}={not option.value}`: {alone.crash}"
+        yield finding(seen, "Both values of a flag must work.", alone.crash.location, case=alone.crash.case)
+    elif not alone.trials:
+        builds.model.notes.append(f"`{option.name}` takes none of the values that were tried, so it was not checked.")
+    missed = [(value, trial, one) for value, trial in alone.trials for one in misses(option, value, trial)]
+    if not missed or (any(one.is_main for *_, one in missed) and is_excused(option, alone, missed)):
         return
-    if option.sets not in (Sets.HIDDEN, Sets.RATIO):  # a narrow MLP may be rounded to anything
-        trials.insert(0, (option.value, model, misses(option, option.value, model)))
-    missed = [(value, trial, found) for value, trial, found in trials if found]
-    if not missed or is_excused(option, trials, builds):
-        return
-    if option.sets in (Sets.HIDDEN, Sets.RATIO):  # a usual value says it more plainly, if it shows the same
-        with suppress(Crash, Unverified):
-            usual = builds.changed({option.path: option.others[0]})
-            missed = (
-                [(option.others[0], usual, found)] if (found := misses(option, option.others[0], usual)) else missed
-            )
-    value, trial, found = min(missed, key=lambda each: not any(one.is_main for one in each[2]))
-    first, *_ = [one for one in found if one.is_main] or found
-    has = f"{first.value:.4g}" if isinstance(first.value, float) else first.value or "absent"
-    seen = f"With `{option.name}={literal(value)}`, the {option.sets.value} of {first.where} is {has}."
-    if isinstance(value, bool):
-        seen = f"With `{option.name}={value}`, {first.where} has {'a' if first.value else 'no'} {option.sets.value}."
-    elif option.sets is Sets.RATIO:
-        seen = f"With `{option.name}={value}`, {first.where} is {first.value} wide, {first.value / first.width:.4g} times the stream."
-    hint = PASS_ON if first.is_main else "Pass it on to this norm too, unless that is meant to differ."
-    yield finding(
-        seen,
-        hint,
-        first.location,
-        case=trial.built.call,
-        argument=(option.name, repr(value)),
-        only_warns=not first.is_main,
-    )
+    value, trial, one = min(missed, key=lambda miss: not miss[2].is_main)
+    if alone.usual and (plainer := misses(option, *alone.usual)):
+        (value, trial), one = alone.usual, plainer[0]
+    hint = PASS_ON if one.is_main else "Pass it on to this norm too, unless that is meant to differ."
+    seen, argument = f"With `{option.name}={literal(value)}`, {one.words(option.sets)}.", (option.name, repr(value))
+    yield finding(seen, hint, one.location, case=trial.built.call, argument=argument, only_warns=not one.is_main)
 
 
-def wide_mlp(option, builds):
-    if option.sets is Sets.HIDDEN:
-        return WIDE_MLP + 10
-    width = next((one.width for one in shown(option.sets, builds.model)), WIDE_MLP)
-    whole = WIDE_MLP // width | 1
-    return whole if isinstance(option.others[0], int) else whole + 0.9
+def is_excused(option, alone, missed):
+    """An option may mean another part of the model, have names of its own, or give way to another argument."""
+    is_whole = not alone.builds.model.recovery.opaque
+    if alone.moves_the_blocks:
+        # A name that the model does not know may fall back on some other activation.
+        is_fallback = isinstance(option.value, str) and all(value != option.value for value, *_ in missed)
+        knows_some = len({value for value, *_ in missed}) < len(option.others) if is_fallback else False
+        return not is_whole or knows_some or (option.sets is Sets.HIDDEN and not settled(option.path))
+    is_elsewhere = not (is_whole and option.is_sure) and alone.changes_anything
+    return is_elsewhere or option.may_be_unused or alone.takes_other_names or alone.acts_beside_another
 
 
-def is_excused(option, trials, builds):
-    """An option may mean another part of the model, give way to another argument, or take a list of its own names."""
-    model = builds.model
-    others = [trial for _, trial, _ in trials if trial is not model]
-    own = [one.value for one in shown(option.sets, model) if one.is_main]
-    if any([one.value for one in shown(option.sets, trial) if one.is_main] != own for trial in others):
-        is_named = isinstance(option.value, str) and not misses(option, option.value, model)
-        return bool(model.recovery.opaque) or (
-            is_named and any(not found for _, trial, found in trials if trial is not model)
-        )
-    if not any(one.is_main for _, _, found in trials for one in found):
-        return False
-    if (model.recovery.opaque or not option.is_sure) and not all(acts_alike(model, trial) for trial in others):
-        return True
-    if option.may_be_unused or (isinstance(option.value, str) and takes_other_names(option, builds)):
-        return True
-    value = trials[-1][0]
-    for beside in circumstances(option, builds):
-        with suppress(Crash, Unverified):
-            before, after = (builds.changed(beside | {option.path: one}) for one in (option.value, value))
-            if [one.value for one in shown(option.sets, before)] != [one.value for one in shown(option.sets, after)]:
-                return True
-    return (
-        option.sets is Sets.ACTIVATION
-        and builds.takes_its_mlp
-        and any(one.is_gated for one in shown(option.sets, model))
-    )
+def misplaced(option, drops, on_weights, parts):
+    """`on_weights` tells whether any rate reaches the attention weights."""
+    sites, blocks = {mask.site for mask in drops.masks}, {mask.block for mask in drops.masks} - {None}
+    by_sample = [mask.by_sample for mask in drops.masks]
+    if option.sets is Sets.DROP_PATH and not any(by_sample):
+        return "drops single elements, and not the whole branch of a sample"
+    if option.sets is Sets.DROPOUT and all(by_sample) and parts.architecture:
+        return "drops whole branches, as stochastic depth does, and not single elements"
+    # Some models have it on the attention's output instead.
+    if option.is_of_attention and rates.WEIGHTS not in sites and (on_weights or "attention" not in sites):
+        return "does not reach the attention weights"
+    if option.is_beside_attention and sites == {rates.WEIGHTS}:
+        return "reaches the attention weights alone"
+    lacking = set(range(drops.rises, drops.blocks)) - blocks
+    return f"reaches some blocks, but not block {min(lacking)}" if blocks and lacking and parts.architecture else None
 
 
-def takes_other_names(option, builds):
-    for path, value in builds.switches:
-        with suppress(Crash, Unverified):
-            if path == option.path and not acts_alike(builds.model, builds.changed({path: value})):
-                return True
-    return False
-
-
-def needs_a_head(name, parts):
+def is_for_an_absent_head(option, parts):
     """A backbone may share its config with a classifier."""
     has_head = any(isinstance(step, DenseSpec) for readout in parts.measured(Readout) for step in readout.steps[-1:])
-    return re.search("head|classifier|fc|final", name) and not has_head
-
-
-def is_switched_off(option, builds):
-    """Whether the rate acts beside a flag that speaks of dropout, or that adds layers. A choice of kernel is neither."""
-    for path, value in builds.switches:
-        with suppress(Crash):
-            adds = builds.changed({path: value}).contents.tensors.keys() - builds.model.contents.tensors.keys()
-            if adds or re.search("drop|stochastic", path[-1].lower()):
-                drops = rates.drops_of(option, builds, {path: value})
-                if drops and drops.masks:
-                    return True
-    return False
+    return option.is_of_head and not has_head

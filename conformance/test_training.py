@@ -7,6 +7,7 @@ from vitspec.implementations.arguments.options import Sets
 from vitspec.measuring import history, patch_dropout, rates
 from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.defaults import default_run
+from vitspec.measuring.dropout import foreign_masks
 from vitspec.measuring.parameters import first_uses, playing_two_roles, second_use
 from vitspec.measuring.reloading import reloaded
 from vitspec.measuring.spares import spare_tensors, vacancies
@@ -21,6 +22,8 @@ from vitspec.tracing.graph import MEAN_DROPOUT, Kind
 
 REPEATS = 24  # where random numbers are drawn: a drop rate of 0.1 on one sample then shows in 9 of 10 sizes
 MISWIRED = ("structure.heads", "structure.mlp")  # a layer called in place of another has two roles, and the other none
+CERTAIN = 5  # standard errors, which chance exceeds once in two million times
+NO_MASKS = "There is no dropout or stochastic depth."
 BY_MODE = "Tie it to the mode: `training=self.training`, or `dropout_p=p if self.training else 0.0`."
 
 
@@ -141,14 +144,17 @@ def test_dropout(model, parts):
     """
     model.require_vit()
     train = model.study(training)
-    for location in train.on_logits:
-        seen = "Dropout acts on the logits, before the softmax, so a dropped key keeps a weight."
-        yield finding(seen, "Drop the attention weights, after the softmax.", location)
+    if found := misplaced(train):
+        yield found
         return None
-    for location in train.on_stream:
-        seen = "A random mask acts on the stream that skips the branches."
-        yield finding(seen, "Put it on the branch alone: x = x + drop(branch(norm(x))).", location)
-        return None
+    if train.draws_elsewhere and model.is_small:
+        for mask in foreign_masks(model, train.eval_modules - train.random_modules):
+            if abs(mask.mean - 1) > CERTAIN * mask.standard_error:
+                seen = (
+                    f"In training, a mask from NumPy or Python has a mean of about {mask.mean:.2g} where it is applied."
+                )
+                yield finding(seen, "Divide by the probability of keeping, once.", mask.location)
+                return None
     if train.mask_mean != 1:
         seen = f"In training, a mask has mean {train.mask_mean:.4g} where it is applied, so eval sees another scale."
         yield finding(seen, "Divide by the probability of keeping, once.", train.mask_at)
@@ -158,7 +164,7 @@ def test_dropout(model, parts):
         )
     parts.require_no_opaque()
     if not train.masks:
-        raise NotApplicable("There is no dropout or stochastic depth.")
+        raise NotApplicable(NO_MASKS)
     if train.error > TOLERANCE:
         raise Unverified("Train and eval mode differ for another reason.", train.departs_at, "equivalence.paths")
     return f"{train.masks} random masks have mean 1, and differ between samples."
@@ -168,57 +174,40 @@ def test_dropout(model, parts):
 def test_rates(model, parts, builds):
     """It drops as often as its argument says. A rate may also rise from block to block, up to that."""
     model.require_vit()
-    for option, drops in builds.study(rates.drops_by_rate).items():
+    found = builds.study(rates.drops_by_rate)
+    for option, drops in found.items():
         asked = [mask for mask in drops.masks if any(abs(one - rates.RATE) <= rates.ROUNDING for one in mask.rates)]
-        wrong = [mask for mask in drops.masks if mask not in asked]
-        if drops.rises or not wrong:
-            continue
+        wrong = [] if drops.rises else [mask for mask in drops.masks if mask not in asked]
         # Dropout may be weaker at some sites. In a model that was not read whole, the blocks may lie in stages.
-        is_lenient = (asked and option.sets is Sets.DROPOUT) or not parts.architecture
-        if culprit := next(
-            (one for one in wrong if not is_lenient or one.rates[0] >= 1 - rates.RATE - rates.ROUNDING), None
-        ):
-            found = ", ".join(f"{some[0]:.3g}" for some in drops.by_block)
-            seen = f"With `{option.name}={rates.RATE}`, a mask drops {culprit.rates[0]:.3g} of the time"
-            seen += f"; block by block, {found}." if culprit.block is not None else "."
-            yield finding(
-                seen,
-                "Expected that rate, or one that rises to it. Keep with 1 - rate.",
-                culprit.location,
-                case=drops.case,
-            )
+        if (asked and option.sets is Sets.DROPOUT) or not parts.architecture:
+            wrong = [mask for mask in wrong if mask.rates[0] >= 1 - rates.RATE - rates.ROUNDING]
+        if out_of_place := misplaced(drops, drops.case):
+            yield out_of_place
+        elif wrong:
+            by_block = f"; block by block, {', '.join(f'{some[0]:.3g}' for some in drops.by_block)}"
+            seen = f"With `{option.name}={rates.RATE}`, a mask drops {wrong[0].rates[0]:.3g} of the time"
+            hint = "Expected that rate, or one that rises to it. Keep with 1 - rate."
+            yield finding(f"{seen}{by_block * (wrong[0].block is not None)}.", hint, wrong[0].location, case=drops.case)
+    if not any(drops.masks for drops in found.values()):
+        raise NotApplicable(NO_MASKS)
+    return "Each has the rate that is asked for."
 
 
 @clause("training.dropout")
-def test_patch_dropout(model, builds):
+def test_patch_dropout(builds):
     """Patch dropout keeps the prefix tokens, and each patch that it keeps has its own position and angles."""
-    model.require_vit()
-    on = {one.path: patch_dropout.RATE for one in builds.options if one.sets is Sets.PATCH_DROPOUT and not one.is_fixed}
-    if (
-        not (on or model.study(training).random_modules)
-        or not model.is_small
-        or model.deviations
-        or not model.recovery.architecture
-    ):
-        return None
-    try:
-        model = builds.changed(on, grid=(3, 3))
-    except Crash:
-        return None  # it has refused that rate, or that grid
-    for kept in patch_dropout.selections(model):
-        if any(kept.tokens < model.architecture.prefix_tokens + count for count in kept.patches):
-            seen, hint = "Patch dropout can drop a class or register token.", "Draw among the patches alone."
-        elif (
-            not kept.keeps_places
-            and len(set(kept.patches)) == 1
-            and kept.tokens == model.architecture.prefix_tokens + kept.patches[0]
-        ):
+    found = list(patch_dropout.selections(builds))
+    for kept in found:
+        if kept.tokens < kept.prefix + max(kept.patches):
+            seen = "Patch dropout can drop a class or register token."
+            yield finding(seen, "Draw among the patches alone.", kept.location, case=kept.case)
+        elif not kept.keeps_places and kept.tokens == kept.prefix + min(kept.patches):  # or some patch is drawn twice
             seen = "After patch dropout, the tokens are not what the kept patches give at their own places."
             hint = "Add the positions before dropping, and pick the rotary angles and biases with the same indices."
-        else:
-            continue
-        yield finding(seen, hint, kept.location, case=model.built.call)
-    return None
+            yield finding(seen, hint, kept.location, case=kept.case)
+    if not found:
+        raise NotApplicable(NO_MASKS)
+    return "Patch dropout keeps each patch at its place."
 
 
 @clause("training.state", once=True)
@@ -287,6 +276,16 @@ def test_start(model, builds):
             seen = "As constructed with the default arguments, the output has NaN or infinite values."
             yield finding(seen, "Scale the initial weights to the width and the depth.", model.location, case=own.case)
     return f"Every tensor in use has moved after {run.steps} step{'s' * (run.steps > 1)}."
+
+
+def misplaced(masks, case=None):
+    for location in masks.on_logits:
+        seen = "Dropout acts on the logits, before the softmax, so a dropped key keeps a weight."
+        return finding(seen, "Drop the attention weights, after the softmax.", location, case=case)
+    for location in masks.on_stream:
+        seen = "A random mask acts on the stream that skips the branches."
+        return finding(seen, "Put it on the branch alone: x = x + drop(branch(norm(x))).", location, case=case)
+    return None
 
 
 def about(model, names, seen, hint, follows=()):

@@ -5,7 +5,7 @@ import pytest
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 
-EDITABLE = Path(__file__).parents[1] / "models" / "editable.py"
+MODELS = Path(__file__).parents[1] / "models"
 
 
 @pytest.fixture(scope="session")
@@ -16,12 +16,23 @@ def examine():
     return run
 
 
+@pytest.fixture(scope="session")
+def judge():
+    def run(target, clause, arguments=None, examples=1, **settings):
+        """One clause alone, which is quicker than all."""
+        suite_run = SuiteRun(target, Settings(arguments or {}, examples, **settings))
+        suite_run.check(clause)
+        return next(check for check in suite_run.result().checks if check.id == clause)
+
+    return run
+
+
 @pytest.fixture
 def edited(tmp_path):
-    """The editable model as a file, with each old text replaced by the new one that follows it."""
+    """An editable model as a file, with each old text replaced by the new one that follows it."""
 
-    def write(*texts):
-        source = EDITABLE.read_text()
+    def write(*texts, model="editable"):
+        source = (MODELS / f"{model}.py").read_text()
         for old, new in zip(texts[::2], texts[1::2], strict=True):
             assert source.count(old) == 1, old
             source = source.replace(old, new)

@@ -105,7 +105,8 @@ def test_an_idiom_passes(name, examine):
 
 def test_the_reference_passes_at_twelve_distinct_sizes(examine):
     result = examine("vitspec", examples=12)
-    assert {check.sizes for check in result.checks if check.status == "passed"} == {12}
+    once = {"structure.options", "training.state", "training.start"}
+    assert all(check.sizes == (1 if check.id in once else 12) for check in result.checks if check.status == "passed")
     assert (result.verdict, result.summary.variants) == ("pass", ())
 
 

@@ -107,7 +107,10 @@ class Origins:
             )
 
         callers = seen.callers.get(module, []) if module is not None else []
-        return next((line for line, given in callers if any(holds(*pair) for pair in given.items())), None)
+        holding = ((line, given) for line, given in callers if any(holds(*pair) for pair in given.items()))
+        line, given = next(holding, (None, {}))
+        # If the running module's own constructor had it, the line that ran is the one to change.
+        return None if any(value is module for value in given.values()) else line
 
     def _constant_set_at(self, finding: Finding, location: Location) -> Location | None:
         filename, line = location.stack[-1]

@@ -28,7 +28,7 @@ STATUSES: dict[str, Status] = {
     "held": "passed",
     "absent": "not-applicable",
 }
-LOCKED = "structure.locked"
+LOCKED, MANY_SIZES = "structure.locked", "scaling.resolution"
 
 
 class SuiteRun:
@@ -142,6 +142,9 @@ class SuiteRun:
                 if not outcomes[-1]:
                     self._failing[clause] = case
                     break
+        if clause == MANY_SIZES:  # which may have pushed the drawn ones out of a model's global cache
+            for model in self._cases.models.values():
+                model.prime()
         return self._summary(clause, outcomes)
 
     def _summary(self, clause: str, outcomes: list[Outcome]) -> Check:

@@ -69,6 +69,14 @@ class Builds:
             raise found
         return found
 
+    def resized(self, **sizes: Any) -> "Builds":
+        """The same, around the model with other fields of its `Size`. Raises Crash if that does not run."""
+        model = self.changed(**sizes)
+        model.as_built(model.batch)
+        other = Builds(self.implementation, replace(self.draw, size=replace(self.draw.size, **sizes)), model)
+        other.draws = self.draws
+        return other
+
     def case_of(self, built: Built, seed: int | None = None) -> ModelCase:
         model = self.model
         case = ModelCase(built, model.settings, model.seed if seed is None else seed, model.batch, model.rules)

@@ -25,6 +25,7 @@ from vitspec.recovery.views import noise
 from vitspec.recovery.walk import recover
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.assembly import AssembledViT
+from vitspec.reference.parts import PoolSpec, walk
 from vitspec.results import Facts, Finding, Location
 from vitspec.rules import Rules, deviations
 from vitspec.tracing.first_image import first_image
@@ -178,6 +179,12 @@ class ModelCase:
         with self.running(None, when), torch.set_grad_enabled(grad):
             return self.call(images)
 
+    def prime(self, size: tuple[int, int] | None = None) -> None:
+        """Run it as its user does. A global cache that began in float64 would give other digits than one that did not."""
+        if self.is_small:
+            with suppress(Crash, Unsupported):
+                self.as_built(self.batch, size=size)
+
     @property
     def trace(self) -> Trace:
         """Of one image. If there is none, `shape.output` says why."""
@@ -303,4 +310,8 @@ def recovered(model: ModelCase) -> Recovery:
     recovery = recover(model.trace).accepting(model.settings.accept)
     if not recovery.accepted and any(map(recovery.opaque_at, model.settings.accept)):
         model.notes.append("`accept` has no effect, since no attention of this model was verified in full.")
+    pools = (spec for part in recovery.parts for spec in walk(part.spec) if isinstance(spec, PoolSpec))
+    for count in (len(one.tokens) for spec in pools for one in spec.parts if one.how == "mean" and one.patches):
+        if count > 1:  # a single one is the class token, which many models take in
+            model.notes.append(f"The mean takes in {count} tokens that are no patches. Registers are usually left out.")
     return recovery

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.arguments.blueprint import REQUIRED
+from vitspec.implementations.arguments.plan import Held
 from vitspec.implementations.arguments.vocabulary import STRUCTURE, Role
 from vitspec.implementations.implementation import Declared
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Refusal
@@ -72,7 +73,7 @@ def _left_out(why: str) -> str:
 
 def _run(builds: Builds, quick: bool) -> DefaultRun:
     settings = builds.model.settings
-    tokens = _tokens(builds, builds.implementation.own_plan.held.image or _USUAL_IMAGE)
+    tokens = _tokens(builds, _supposed(builds).image or _USUAL_IMAGE)
     by_memory, by_work = settings.memory_limit * 1e9 / BYTES_AT_REST, MOST_FLOPS / (2 * tokens)
     too_big = _left_out(f"it would not keep to the memory limit of {settings.memory_limit:g} GB.")
     too_slow = _left_out(f"it would take more than {MOST_FLOPS / 1e9:g} GFLOPs.")
@@ -81,8 +82,9 @@ def _run(builds: Builds, quick: bool) -> DefaultRun:
         model = builds.case_of(builds.implementation.at_defaults(within, quick))
         if 2 * BYTES_PER_PAIR * _tokens(builds, model.built.input_shape[1:]) ** 2 > settings.memory_limit * 1e9:
             raise LeftOut(too_big)
-        with _Takings() as takings:
-            outputs = model.as_built(1)
+        images = model.images(1).to(model.like)
+        with model.running(None, "with its default arguments"), torch.no_grad(), _Takings() as takings:
+            outputs = model.call(images)
     except Refusal as refusal:
         raise Crash(refusal.error, "when it is built with its default arguments", refusal.call) from None
     except OverLimit:
@@ -103,9 +105,19 @@ def _run(builds: Builds, quick: bool) -> DefaultRun:
     )
 
 
+def _supposed(builds: Builds) -> Held:
+    """The default sizes, even those behind **kwargs, which are good enough for an estimate."""
+    plan, held = builds.implementation.plan, Held()
+    slots = plan.blueprint.slots()
+    for path, role in plan.roles.items():
+        if (value := plan.given.get(path, slots[path].default)) is not None and value is not REQUIRED:
+            held = held.with_argument(role, value)
+    return held
+
+
 def _tokens(builds: Builds, image: tuple[int, ...]) -> int:
     tiles = next(iter(builds.model.recovery.measured(Tiles)), None)
-    patch = builds.implementation.own_plan.held.patch or (tiles.size if tiles else _FINEST_PATCH)
+    patch = _supposed(builds).patch or (tiles.size if tiles else _FINEST_PATCH)
     return max(image[0] // patch[0] * (image[1] // patch[1]), 1)
 
 

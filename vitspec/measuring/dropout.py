@@ -1,13 +1,25 @@
-"""Where the random masks of train mode lie."""
+"""Where the random masks of train mode lie, and the mean of those that torch does not draw."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
+from vitspec.measuring.case import ModelCase
+from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.spine import Spine, skipping
 from vitspec.recovery.views import noise, same
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node, Value, between, common_caller, no_product, reads
-from vitspec.tracing.masks import Mask
+from vitspec.tracing.graph import Kind, Node, Scope, Value, between, common_caller, no_product, reads
+from vitspec.tracing.masks import APPLYING, Mask
 from vitspec.tracing.replay import replay
+
+SAMPLES = 1024  # images. A mask that keeps 9 samples of 10 then has its mean to about 0.01
+
+
+@dataclass(frozen=True)
+class Sampled:
+    mean: float
+    standard_error: float
+    location: Location | None
 
 
 def on_logits(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | None]:
@@ -25,7 +37,7 @@ def on_stream(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | None]:
     Being on that path is not enough: `x + mask * (block(x) - x)` lets x through whatever is drawn.
     """
     sums = [(node, older) for node in spine.scope.nodes if (older := skipping(node))]
-    for mask in masks:
+    for mask in masks if spine.attentions else ():
         applied = mask.applied
         start = next((cut for cut in reversed(spine.cuts) if cut.order < applied.order), None)
         end = next((cut for cut in spine.cuts if cut.order >= applied.order), None)
@@ -33,8 +45,15 @@ def on_stream(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | None]:
             continue
         follows_block = end.node is not applied or any(reads(start, node.outputs) for node, _ in sums)
         is_skipped = any(node.output is end or reads(older, [end]) for node, older in sums)
-        if follows_block and is_skipped and _changes_the_skip(mask, start, end):
-            yield common_caller(start.node, applied) if start.node else applied.location
+        # After the last block it is the head's dropout, unless it takes all of a sample.
+        is_by_sample = mask.drawn.output.tensor.numel() <= len(spine.trace.image.tensor)
+        if (
+            follows_block
+            and (is_skipped or (is_by_sample and applied.output.level >= spine.attentions[0]))
+            and _changes_the_skip(mask, start, end)
+        ):
+            beside = start.node if end.node is applied else end.node
+            yield common_caller(beside, applied) if beside else applied.location
 
 
 def _changes_the_skip(mask: Mask, start: Value, end: Value) -> bool:
@@ -52,3 +71,30 @@ def _changes_the_skip(mask: Mask, start: Value, end: Value) -> bool:
         for draws in mask.draws
     ]
     return not same(gains[0] + 1, gains[1] + 1)
+
+
+def foreign_masks(model: ModelCase, eval_modules: Collection[str]) -> Iterator[Sampled]:
+    """The masks that NumPy or Python draws. Their chances cannot be read from a trace, so they are counted."""
+    usual = {(node.stack, node.name) for node in model.trace.nodes}
+    images = model.images(model.batch).repeat(SAMPLES // model.batch, 1, 1, 1)
+    trace = model.record(images, "in train mode", eval_modules=eval_modules)
+    scope = Scope(list(trace.outputs.values()))
+    for node in scope.nodes if trace.after_draws else ():
+        operands = [one for one in node.inputs if not (one.varying or one.random or one.stored)]
+        if node.name in APPLYING and node.output.varying and (node.stack, node.name) not in usual and operands:
+            numbers = operands[0].tensor.double()
+            before, after = _scalings_around(node, scope)
+            kept = float((after.tensor != 0).sum() / (before.tensor != 0).sum().clamp(min=1))
+            if len(numbers.unique()) == 2 and 0 < kept < 1 and before.tensor.numel() == after.tensor.numel():
+                mean = float(after.tensor.abs().sum() / before.tensor.abs().sum())
+                yield Sampled(mean, mean * ((1 - kept) / (kept * numbers.numel())) ** 0.5, node.location)
+
+
+def _scalings_around(node: Node, scope: Scope) -> tuple[Value, Value]:
+    """The values before and after the run of plain factors that `node` lies in."""
+    before, after = next(one for one in node.inputs if one.varying), node.output
+    while before.node and len(linear_terms(before.node)) == 1:
+        before = next(one for one in before.node.inputs if one.varying)
+    while len(users := scope.users.get(after, [])) == 1 and len(linear_terms(users[0])) == 1:
+        after = users[0].output
+    return before, after

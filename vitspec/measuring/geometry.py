@@ -83,7 +83,7 @@ def _is_alike(actual: Tensor, expected: Tensor) -> bool:
 
 
 def _is_by_axis(table: Tensor, layout: Layout) -> bool:
-    """Whether each feature depends on the row alone or on the column alone. Entries that are shifted out do not count."""
+    """Whether each feature depends on the row alone or on the column alone. Entries shifted out do not count."""
     places = layout.places(len(table))
     inside = slice(max(-layout.shift, 0), len(table) - max(layout.shift, 0))
     table, most = table[inside], 10 * NEARLY * table.abs().max()

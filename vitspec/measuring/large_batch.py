@@ -1,12 +1,11 @@
 """One batch that is larger than any micro-batch, made of copies of the images whose outputs are known."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.results import Location
-from vitspec.tracing.graph import Scope, parting_line
+from vitspec.tracing.graph import Scope
 from vitspec.tracing.products import flops
 
 COUNTS = (263, 67, 37)  # primes, just past the usual sizes of a chunk
@@ -41,12 +40,9 @@ def loses_images_at(model: ModelCase) -> Location | None:
 
 
 def reordered_at(model: ModelCase) -> Location | None:
-    """The first line that runs more often than on a small batch."""
+    """The first line that joins more pieces than on a small batch, or else that does not run on one."""
     slots, usual = model.study(large_batch).slots, model.record(model.images(model.batch), "on a batch", grad=False)
     trace = model.record(model.images(model.batch)[slots], "on a large batch", grad=False)
-    counts = Counter(node.stack for node in usual.nodes)
-    for node in trace.nodes:
-        counts[node.stack] -= 1
-        if counts[node.stack] < 0 and node.stack:
-            return parting_line(trace.nodes[node.order - 1], node)
-    return None
+    known = {(node.stack, node.name, len(node.inputs)) for node in usual.nodes}
+    fresh = [node for node in trace.nodes if (node.stack, node.name, len(node.inputs)) not in known]
+    return next((node.location for node in sorted(fresh, key=lambda node: node.name != "cat")), None)

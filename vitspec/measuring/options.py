@@ -1,14 +1,17 @@
-"""What each block shows of the thing that an option sets."""
+"""What each block shows of the thing that an option sets, as it is and when the option is changed."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from vitspec.implementations.arguments.options import Option, Sets
-from vitspec.measuring.builds import Builds, Changes
+from vitspec.implementations.arguments.options import WIDTHS, Option, Sets
+from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
+from vitspec.measuring.parameters import first_uses
+from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.measurements import Norm
 from vitspec.recovery.part import READOUT, Part
@@ -16,6 +19,8 @@ from vitspec.recovery.views import same
 from vitspec.reference.parts import AttentionSpec, BranchSpec, MlpSpec
 from vitspec.results import TOLERANCE, Location
 
+WIDE_MLP = 3870  # several of any multiple that a width is rounded to
+_UNEVEN_HEAD = 12  # the width is then no power of two, so that its multiples do not pass for rounding
 _RIVALS = {Sets.RATIO: Sets.HIDDEN, Sets.HIDDEN: Sets.RATIO, Sets.EPS: Sets.NORM}
 
 
@@ -26,7 +31,15 @@ class Shown:
     location: Location | None
     is_main: bool = True  # otherwise a norm other than the two of a block
     is_gated: bool = False
-    width: int = 0
+    width: int = 0  # of the stream
+
+    def words(self, sets: Sets) -> str:
+        if isinstance(self.value, bool):
+            return f"{self.where} has {'a' if self.value else 'no'} {sets.value}"
+        if sets is Sets.RATIO:
+            return f"{self.where} is {self.value} wide, {self.value / self.width:.4g} times the stream"
+        value = f"{self.value:.4g}" if isinstance(self.value, float) else self.value or "absent"
+        return f"the {sets.value} of {self.where} is {value}"
 
 
 def shown(sets: Sets, model: ModelCase) -> list[Shown]:
@@ -45,10 +58,95 @@ def acts_alike(first: ModelCase, second: ModelCase) -> bool:
     )
 
 
-def circumstances(option: Option, builds: Builds) -> Iterator[Changes]:
-    """Changes of one other argument, beside which an option may come into force."""
-    yield from ({one.path: None} for one in builds.options if one.sets is _RIVALS.get(option.sets))
-    yield from ({path: value} for path, value in builds.switches if path != option.path)
+def moves(option: Option, before: ModelCase, after: ModelCase) -> bool:
+    """Whether the blocks show something else."""
+    first, second = ([one.value for one in shown(option.sets, each) if one.is_main] for each in (before, after))
+    return first != second
+
+
+def all_changed(builds: Builds) -> ModelCase | None:
+    """None if the model does not take that, or is then not recognised."""
+    # A norm of the caller's brings its own eps.
+    has_eps = any(one.sets is Sets.EPS for one in builds.options)
+    free = (one for one in builds.options if one.others and not one.is_fixed)
+    try:
+        together = builds.changed({one.path: one.others[0] for one in free if not (has_eps and one.sets is Sets.NORM)})
+        return together if len(together.recovery.opaque) <= len(builds.model.recovery.opaque) else None
+    except (Crash, Unverified):
+        return None
+
+
+@dataclass(frozen=True)
+class Alone:
+    """One option at several values. The costlier questions about it are answered when they are asked."""
+
+    option: Option
+    builds: Builds
+    trials: tuple[tuple[Any, ModelCase], ...]
+    crash: Crash | None  # at the other value of a flag. Any other value is only a guess at what the argument takes
+
+    @property
+    def moves_the_blocks(self) -> bool:
+        return any(moves(self.option, self.builds.model, trial) for _, trial in self.trials)
+
+    @property
+    def changes_anything(self) -> bool:
+        return not all(acts_alike(self.builds.model, trial) for _, trial in self.trials)
+
+    @property
+    def takes_other_names(self) -> bool:
+        """Whether one of the texts that the model's code compares it with has an effect."""
+        for path, value in self.builds.switches if isinstance(self.option.value, str) else ():
+            with suppress(Crash, Unverified):
+                if path == self.option.path and not acts_alike(self.builds.model, self.builds.changed({path: value})):
+                    return True
+        return False
+
+    @property
+    def acts_beside_another(self) -> bool:
+        """Whether it moves the blocks once some other argument is changed."""
+        option, builds = self.option, self.builds
+        rivals = [(one.path, None) for one in builds.options if one.sets is _RIVALS.get(option.sets)]
+        for path, value in (*rivals, *(switch for switch in builds.switches if switch[0] != option.path)):
+            with suppress(Crash, Unverified):
+                pair = (builds.changed({path: value, option.path: one}) for one in (option.value, self.trials[-1][0]))
+                if moves(option, *pair):
+                    return True
+        is_gated = any(one.is_gated for one in shown(option.sets, builds.model))
+        return option.sets is Sets.ACTIVATION and is_gated and builds.takes_its_mlp
+
+    @property
+    def usual(self) -> tuple[Any, ModelCase] | None:
+        """For an MLP's width, a value such as people give."""
+        with suppress(Crash):
+            if self.option.sets in WIDTHS:
+                return self.option.others[0], self.builds.changed({self.option.path: self.option.others[0]})
+        return None
+
+
+def tried_alone(option: Option, builds: Builds) -> Alone:
+    values, trials, crash = option.others, [], None
+    if option.sets in WIDTHS:  # a narrow MLP may be rounded to anything
+        with suppress(Crash):
+            builds = builds.resized(head_size=_UNEVEN_HEAD)
+        values = (_wide(option, builds.model),)
+    for value in values:
+        try:
+            trial = builds.changed({option.path: value})
+            trial.as_built(trial.batch)
+            trials.append((value, trial))
+        except Crash as error:
+            crash = error if isinstance(value, bool) and not error.is_refusal else None
+    own = [(option.value, builds.model)] if trials and option.sets not in WIDTHS else []
+    return Alone(option, builds, (*own, *trials), crash)
+
+
+def _wide(option: Option, model: ModelCase) -> float:
+    """A width, or a ratio, that is no round number."""
+    if option.sets is Sets.HIDDEN:
+        return WIDE_MLP + 10
+    whole = WIDE_MLP // next((one.width for one in shown(option.sets, model)), WIDE_MLP) | 1
+    return whole if isinstance(option.others[0], int) else whole + 0.9
 
 
 def _of_part(sets: Sets, part: Part, model: ModelCase) -> Iterator[Shown]:
@@ -87,4 +185,5 @@ def _of_part(sets: Sets, part: Part, model: ModelCase) -> Iterator[Shown]:
             source = model.recovery.weights.get(f"{residual}.scale.weight")
             own_values = {name: model.contents.tensors[name].detach().cpu() for name in source.names} if source else {}
             start = float(source.read(own_values).double().mean()) if source else None
-            yield of(start, f"{residual}.scale")
+            uses = [node.location for name, node in first_uses(list(part.nodes)).items() if name in own_values]
+            yield Shown(f"`{part.name}`", start, uses[0] if uses else site_of(residual, sites))

@@ -1,22 +1,26 @@
 """Patch dropout in train mode, against the reference with the dropped tokens hidden from attention."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from vitspec.implementations.arguments.options import Sets
+from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.train_mode import training
+from vitspec.outcome import Crash
 from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import noise
 from vitspec.results import Location
 from vitspec.tracing.differences import occurs
 from vitspec.tracing.graph import Node, Scope, Trace, between
 from vitspec.tracing.masks import random_draws
-from vitspec.tracing.replay import replay
+from vitspec.tracing.replay import carries_numbers, replay
 
-RATE = 0.4
+RATE, GRID = 0.4, (3, 3)
 BATCH = 6  # so that a class token that can be dropped is dropped in some image
 
 
@@ -26,10 +30,22 @@ class Selection:
     patches: list[int]  # that reach the output, for each image
     keeps_places: bool
     location: Location | None
+    prefix: int
+    case: str
 
 
-def selections(model: ModelCase) -> Iterator[Selection]:
-    """One for each module that, in train mode, passes on only some of the patches."""
+def selections(builds: Builds) -> Iterator[Selection]:
+    """One for each module that, in train mode, passes on only some of the patches. A rate for that is switched on."""
+    model = builds.model
+    on = {one.path: RATE for one in builds.options if one.sets is Sets.PATCH_DROPOUT and not one.is_fixed}
+    if model.is_small and model.recovery.architecture and not model.deviations:
+        if on or model.study(training).random_modules:
+            with suppress(Crash):  # it refuses that rate, or that grid
+                model = builds.changed(on, grid=GRID)
+        yield from _selections(model)
+
+
+def _selections(model: ModelCase) -> Iterator[Selection]:
     train, whole = model.study(training), model.architecture
     images = model.images(BATCH)
     for module in sorted(train.random_modules):
@@ -38,18 +54,32 @@ def selections(model: ModelCase) -> Iterator[Selection]:
         masks, others = random_draws(scope)
         picks = [node for node in scope.downstream([one.output for one in others], _is_constant) if node.output.varying]
         scores = next(filter(is_bilinear, scope.nodes), None)
-        # Noise or a jitter of the positions goes into the numbers, and not just into an index.
-        is_by_index = not any(
-            one.random and not one.varying and one.tensor.is_floating_point() for node in picks for one in node.inputs
-        )
-        if not (picks and scores and is_by_index) or (tokens := scores.output.tensor.shape[-1]) >= whole.tokens:
+        if (
+            not (picks and scores and _only_chooses(others, scope))
+            or (tokens := scores.output.tensor.shape[-1]) >= whole.tokens
+        ):
             continue
         averaged = {mask.applied: mask.averaged() for mask in masks}
         path = [averaged.get(node, node) for node in between([trace.image], scope.targets)]
         kept = _reaching_the_output(model, trace, path, images)
         values = replay([node.output for node in path], {trace.image: images}, path=path)
         expected = torch.cat([_last_stream(model, image, one) for image, one in zip(images, kept, strict=True)])
-        yield Selection(tokens, kept.sum(1).tolist(), occurs(expected, values), picks[0].location)
+        yield Selection(
+            tokens,
+            kept.sum(1).tolist(),
+            occurs(expected, values),
+            picks[0].location,
+            whole.prefix_tokens,
+            model.built.call,
+        )
+
+
+def _only_chooses(draws: list[Node], scope: Scope) -> bool:
+    """Whether the draws reach the tokens through indices alone. Noise, or a jitter of the positions, does not."""
+    drawn = {value for node in draws for value in node.outputs if carries_numbers(value)}
+    for node in (node for node in scope.nodes if not drawn.isdisjoint(node.inputs)):
+        drawn.update(filter(carries_numbers, node.outputs))
+    return not any(value.varying for value in drawn)
 
 
 def _is_constant(node: Node) -> bool:

@@ -25,9 +25,9 @@ def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
 def own_error(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | None = None) -> float:
     device, name, images = model.settings.device, str(dtype).removeprefix("torch."), images_in(model, dtype)
     chosen = sdpa_kernel(kernel) if kernel else nullcontext()
-    with model.running(cast(model.weights, dtype, device), f"in {name} on {device}"), torch.no_grad(), chosen:
-        with full_float32():
-            actual = model.call(images)
+    running = model.running(cast(model.weights, dtype, device), f"in {name} on {device}")
+    with running, torch.no_grad(), chosen, full_float32():
+        actual = model.call(images)
     return error_of(model, model.by_image(actual, len(images)))
 
 

@@ -1,13 +1,13 @@
 """The masks that each rate among the arguments brings about: where they lie, and how often they drop."""
 
-import random
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
 from vitspec.implementations.arguments.options import Option, Sets
+from vitspec.measuring import dropout
 from vitspec.measuring.builds import Builds, Changes
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Crash
@@ -22,6 +22,7 @@ ROUNDING = 0.01  # a mask that is drawn from whole numbers has its rate in steps
 DEPTH = 3  # the fewest blocks that tell a rising rate from one in the last block alone
 
 Site = Literal["attention weights", "attention", "MLP", "outside"]
+WEIGHTS: Site = "attention weights"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Drops:
     blocks: int
     has_other_randomness: bool  # which may be the rate's doing, and has no rate to measure
     case: str
+    on_stream: tuple[Location | None, ...]
+    on_logits: tuple[Location | None, ...]
 
     @property
     def by_block(self) -> list[tuple[float, ...]]:
@@ -75,32 +78,38 @@ def drops_of(option: Option, builds: Builds, beside: Changes | None = None) -> D
     except Crash:
         return None
     fresh = tuple(drop for drop in with_it.masks if drop not in without.masks)
-    return Drops(fresh, with_it.blocks, with_it.has_other_randomness, with_it.case)
+    return replace(with_it, masks=fresh)
+
+
+def is_switched_off(option: Option, builds: Builds) -> bool:
+    """Whether the rate acts beside a flag that speaks of dropout, or that adds layers. A kernel's flag does neither."""
+    for path, value in builds.switches:
+        with suppress(Crash):
+            adds = builds.changed({path: value}).contents.tensors.keys() - builds.model.contents.tensors.keys()
+            if adds or re.search("drop|stochastic", path[-1].lower()):
+                drops = drops_of(option, builds, {path: value})
+                if drops and drops.masks:
+                    return True
+    return False
 
 
 def _drops(model: ModelCase) -> Drops:
-    images = model.images(model.batch)
-    with model.running(model.weights, "in train mode", eval_modules=()):
-        before = _other_generators()
-        trace = model.contents.trace(images, mean_dropout=False, split=False, most_gb=model.settings.memory_limit)
-        is_steered = _other_generators() != before
+    trace = model.record(images := model.images(model.batch), "in train mode", eval_modules=())
     scope, main = Scope(list(trace.outputs.values())), main_output(trace)
     masks, others = random_draws(scope)
     # A draw that meets no activation may steer Python's control flow. One that meets one and is lost does nothing.
     meeting = set(ancestors(node.output for node in trace.nodes if node.output.varying))
-    is_steered |= any(node.kind is Kind.RANDOM and node not in meeting for node in trace.nodes)
+    is_steered = bool(trace.after_draws) or any(
+        node.kind is Kind.RANDOM and node not in meeting for node in trace.nodes
+    )
     spine = Spine(trace, trace.outputs[main] if main else trace.image)
     by_draw: dict[Node, list[Mask]] = {}
     for mask in masks:
         by_draw.setdefault(mask.drawn, []).append(mask)
     found = tuple(_drop(some, spine, len(images)) for some in by_draw.values())
+    places = tuple(dropout.on_stream(masks, spine)), tuple(dropout.on_logits(masks, spine))
     trace.discard()
-    return Drops(found, len(spine.attentions), bool(others) or is_steered, model.built.call)
-
-
-def _other_generators() -> tuple[object, ...]:
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), position
+    return Drops(found, len(spine.attentions), bool(others) or is_steered, model.built.call, *places)
 
 
 def _drop(masks: list[Mask], spine: Spine, batch: int) -> Drop:
@@ -110,5 +119,5 @@ def _drop(masks: list[Mask], spine: Spine, batch: int) -> Drop:
     by_sample = masks[0].drawn.output.tensor.numel() <= batch
     if not begun or (last is not None and applied.order > last.order and not by_sample):
         return Drop(rates, None, "outside", by_sample, applied.location)
-    site: Site = "attention weights" if level < begun[-1] else "attention" if level <= begun[-1] + 1 else "MLP"
+    site: Site = WEIGHTS if level < begun[-1] else "attention" if level <= begun[-1] + 1 else "MLP"
     return Drop(rates, len(begun) - 1, site, by_sample, applied.location)

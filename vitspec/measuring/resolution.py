@@ -25,6 +25,7 @@ FAR_OFF = -100.0  # what the prefix rows of a ramp hold
 def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     """None if the model refuses that size. The blocks are read only if they hold positions."""
     try:
+        model.prime(size)
         trace = model.record(model.images(1, size=size), "at another size", split=True)
     except Crash:
         return None

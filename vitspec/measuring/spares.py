@@ -16,9 +16,9 @@ from vitspec.measuring.parameters import first_uses
 from vitspec.measuring.train_mode import training
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.measurements import FinalNorm, Readout
-from vitspec.recovery.part import ATTENTION, MLP
+from vitspec.recovery.part import Part
 from vitspec.recovery.views import noise, same
-from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec
+from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, walk
 from vitspec.results import Location
 from vitspec.tracing.graph import ancestors, common_module
 
@@ -46,48 +46,67 @@ def spare_tensors(model: ModelCase) -> list[str]:
 
 
 def vacancies(model: ModelCase, spare: Sequence[str], classes: int | None) -> Iterator[Vacancy]:
-    """`spare` are the tensors that no operator takes, and `classes` is the count that the constructor names."""
-    recovery, tensors = model.recovery, model.contents.tensors
-    owners = {name: name.rpartition(".")[0] for name in spare}
-    idle = [path for path in dict.fromkeys(owners.values()) if all(n in spare for n in tensors if _lies_in(n, path))]
-    branches = [part for part in recovery.parts if part.kind in (ATTENTION, MLP) and part.start]
-    homes = {
+    """`spare` are the tensors that no result depends on, and `classes` is the count that the constructor names."""
+    owners = dict.fromkeys(map(_owner, spare))
+    idle = [path for path in owners if all(name in spare for name in model.contents.tensors if _lies_in(name, path))]
+    branches = [part for part in model.recovery.parts if isinstance(part.spec, BranchSpec)]
+    blocks = {
         part: common_module(node for one in branches if one.role == part.role for node in one.nodes)
         for part in branches
     }
     for part in branches:
-        if not (isinstance(spec := part.spec, BranchSpec) and part.start):
-            continue
-        width, site = part.start.stream.width, recovery.sites.get(f"{part.role}.{spec.name}_residual")
-        if isinstance(attention := spec.body, AttentionSpec):
-            matrix = sorted((width, attention.heads * attention.value_size))
-            for name in (name for name in spare if _lies_in(name, part.module) and not attention.projection):
-                if sorted(tensors[name].squeeze().shape) == matrix:
-                    last = [node for node in part.nodes if _lies_in(node.module + ".", part.module)][-1]
-                    yield Vacancy(
-                        owners[name] if owners[name] in idle else name, "the output projection", last.location
-                    )
-            if not (attention.query_norm and attention.key_norm):
-                for path in (path for path in idle if _lies_in(path, part.module) and attention.heads > 1):
-                    if _does(model, path, attention.head_size) == "norm" and not _is_optional(model, path):
-                        yield Vacancy(path, "the norm on queries or keys", part.location)
-        if not spec.residual.layer_scale and homes[part]:
-            scales = [path for path in idle if _lies_in(path, homes[part]) and _does(model, path, width) == "scale"]
-            for name in (name for name in spare if owners[name] == homes[part] and tensors[name].numel() == width):
-                scales += [name] * bool(tensors[name].min() == tensors[name].max() != 0)
-            yield from (Vacancy(name, "LayerScale", site) for name in scales if not _is_optional(model, name))
-    outside = [path for path in idle if not any(home and _lies_in(path, home) for home in homes.values())]
-    outside = [path for path in outside if not _is_optional(model, path)]
-    width = next((part.start.stream.width for part in reversed(branches) if part.start), 0)
+        yield from _in_attention(model, part, spare, idle)
+        yield from _layer_scales(model, part, blocks[part], spare, idle)
+    outside = [path for path in idle if not any(block and _lies_in(path, block) for block in blocks.values())]
+    if branches and branches[-1].start:
+        width = branches[-1].start.stream.width
+        yield from _in_readout(model, [path for path in outside if not _is_optional(model, path)], width, classes)
+
+
+def _in_attention(model: ModelCase, part: Part, spare: Sequence[str], idle: Sequence[str]) -> Iterator[Vacancy]:
+    attention = getattr(part.spec, "body", None)
+    if not (isinstance(attention, AttentionSpec) and part.start):
+        return
+    matrix = sorted((part.start.stream.width, attention.heads * attention.value_size))
+    for name in (name for name in spare if _lies_in(name, part.module) and not attention.projection):
+        if sorted(model.contents.tensors[name].squeeze().shape) == matrix:
+            last = [node for node in part.nodes if _lies_in(f"{node.module}.", part.module)][-1]
+            yield Vacancy(_owner(name) if _owner(name) in idle else name, "the output projection", last.location)
+    if attention.heads > 1 and not (attention.query_norm and attention.key_norm):
+        for path in (path for path in idle if _lies_in(path, part.module) and not _is_optional(model, path)):
+            if _does(model, path, attention.head_size) == "norm":
+                yield Vacancy(path, "the norm on queries or keys", part.location)
+
+
+def _layer_scales(
+    model: ModelCase, part: Part, block: str, spare: Sequence[str], idle: Sequence[str]
+) -> Iterator[Vacancy]:
+    """It is a module that scales, or a vector of the block's own that is filled with one number."""
+    if not (isinstance(part.spec, BranchSpec) and part.start and block) or part.spec.residual.layer_scale:
+        return
+    width, site = part.start.stream.width, model.recovery.sites.get(f"{part.role}.{part.spec.name}_residual")
+    vectors = ((name, model.contents.tensors[name]) for name in spare if _owner(name) == block)
+    scales = [
+        *(path for path in idle if _lies_in(path, block) and _does(model, path, width) == "scale"),
+        *(name for name, vector in vectors if vector.numel() == width and vector.min() == vector.max() != 0),
+    ]
+    yield from (Vacancy(name, "LayerScale", site) for name in scales if not _is_optional(model, name))
+
+
+def _in_readout(model: ModelCase, idle: Sequence[str], width: int, classes: int | None) -> Iterator[Vacancy]:
+    recovery = model.recovery
     for final in (one for one in recovery.measured(FinalNorm) if not one.found):
         yield from (
-            Vacancy(path, "the final norm", final.location) for path in outside if _does(model, path, width) == "norm"
+            Vacancy(one, "the final norm", final.location) for one in idle if _does(model, one, width) == "norm"
         )
-    for readout in recovery.measured(Readout) if classes and recovery.architecture else ():
-        has_head = any(isinstance(step, DenseSpec) for steps in recovery.architecture.readouts for step in steps)
-        for name in (name for name in spare if owners[name] in outside and not has_head):
-            if tensors[name].shape == (classes, width):
-                yield Vacancy(owners[name], "the head", readout.location)
+    if recovery.architecture and not any(isinstance(spec, DenseSpec) for spec in walk(recovery.architecture.readouts)):
+        for name, tensor in model.contents.tensors.items():
+            if _owner(name) in idle and tensor.shape == (classes, width):
+                yield Vacancy(_owner(name), "the head", recovery.one(Readout).location)
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _lies_in(name: str, module: str) -> bool:

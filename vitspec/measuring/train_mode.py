@@ -34,6 +34,7 @@ class Training:
     compared: tuple[str, ...]  # the outputs of train mode that stand for those of eval
     touched: frozenset[str]  # the model's tensors that some operator takes
     error: float  # against eval mode
+    draws_elsewhere: bool  # from Python's generator or NumPy's
     departs_at: Location | None = None
     detour: Location | None = None  # where train mode takes another route, as through checkpoints
     mask_mean: float = 1.0  # of the mask, if one explains the error
@@ -42,7 +43,9 @@ class Training:
 
 def training(model: ModelCase) -> Training:
     images, unread = model.images(model.batch), _only_unread(model)
-    trace, scope, masks, eval_modules = _with_masks_alone(model, images, unread)
+    trace, eval_modules, draws_elsewhere = _with_masks_alone(model, images, unread)
+    scope = Scope([value for value in trace.outputs.values() if value.varying])
+    masks = random_draws(scope)[0]
     returned = {name: one for name, one in trace.outputs.items() if one.varying and one.tensor.is_floating_point()}
     averaged = {mask.applied: mask.averaged() for mask in masks}
     path = [averaged.get(node, node) for node in between([trace.image], returned.values())]
@@ -60,6 +63,7 @@ def training(model: ModelCase) -> Training:
         compared,
         frozenset(value.name for node in trace.nodes for value in node.inputs if value.name),
         error,
+        draws_elsewhere,
     )
     if error <= TOLERANCE:
         train = replace(train, detour=_detour(trace, set(model.study(batch).route)))
@@ -84,20 +88,23 @@ def training(model: ModelCase) -> Training:
     return replace(train, mask_mean=mean, mask_at=mask.applied.location)
 
 
-def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tuple[Trace, Scope, list[Mask], set[str]]:
+def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tuple[Trace, set[str], bool]:
     """Patch dropout and the like have no mean to stand in for them, so their modules stay in eval mode."""
-    eval_modules = set(unread)
+    eval_modules, draws_elsewhere = set(unread), False
     while True:
         trace = model.record(images.clone().requires_grad_(), "in train mode", eval_modules=eval_modules)
-        scope = Scope([value for value in trace.outputs.values() if value.varying])
-        masks, others = random_draws(scope)
+        others = random_draws(Scope([value for value in trace.outputs.values() if value.varying]))[1]
+        draws_elsewhere |= bool(trace.after_draws)
+        # What is drawn whatever the mode, and changes no result, as an id for a log may be, is no concern here.
+        others += trace.after_draws if "" not in eval_modules else ()
         if not others:
-            return trace, scope, masks, eval_modules
+            return trace, eval_modules, draws_elsewhere
         if "" in eval_modules:
             raise Unverified("The model makes random choices whatever its mode.", others[0].location, "training.eval")
+        tried = set(eval_modules)
         for node in others:
             module = node.module
-            while module in eval_modules and module:
+            while module in tried and module:
                 module = module.rpartition(".")[0]
             eval_modules.add(module if module in model.contents.modules else "")
             model.variants.append(f"train-only randomness in {node.location.function if node.location else module}")
@@ -110,7 +117,8 @@ def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, .
     """
     expected = model.study(batch).outputs
     is_alike = list(means) == list(expected)
-    errors, compared = [], []
+    errors: list[float] = []
+    compared: list[str] = []
     for name, rows in expected.items():
         single = model.trace.outputs[name].tensor.shape
         split = {key: one for key, mean in means.items() if (one := split_batch(mean, single, len(rows))) is not None}

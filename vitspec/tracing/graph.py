@@ -83,6 +83,8 @@ class Trace:
     detached: list[str]  # the outputs that carry no gradient
     zeroed: list[Value]  # spare results that are multiplied by 0, to keep their weights in the autograd graph
     downcast_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
+    # In train mode: each operator before which Python or NumPy has drawn. The trace takes such numbers for constants.
+    after_draws: list[Node] = field(default_factory=list)
 
     def discard(self) -> None:
         """Nodes and values refer to each other, so their gigabytes would otherwise wait for the garbage collector."""

@@ -1,5 +1,6 @@
 """Record the operators of one forward pass, each with the user's line that ran it."""
 
+import random
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -47,6 +49,8 @@ class _Recorder(Float64):
         self.downcast: Stack = ()
         self.zeroed: list[Value] = []
         self.zeros: set[Value] = set()
+        self.after_draws: list[Node] = []
+        self.generators = None if mean_dropout else _other_generators()
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         asked = op
@@ -120,10 +124,8 @@ class _Recorder(Float64):
         elif name == "mul" and (spare := _times_zero(*values)):
             self.zeroed.append(spare)
             function, name, values = partial(torch.zeros, result.shape, dtype=result.dtype), "zeros", ()
-        elif name == "add" and (others := [one for one in values[:2] if one not in self.zeros])[1:] == []:
-            if others and isinstance(others[0], Value) and options.get("alpha", 1) == 1:
-                function, name, kind = torch.broadcast_to, "copy", Kind.MOVE
-                values, options = (others[0], tuple(result.shape)), {}
+        elif name == "add" and not options and (other := self._added_to_zeros(values)):
+            function, name, kind, values = torch.broadcast_to, "copy", Kind.MOVE, (other, tuple(result.shape))
         node = self._add(function, name, kind, values, options, results)
         if name == "zeros" and private.base_name(op) == "mul":
             self.zeros.add(node.output)
@@ -133,6 +135,10 @@ class _Recorder(Float64):
             self._bind(written, node.output)
         return result
 
+    def _added_to_zeros(self, terms: Any) -> Value | None:
+        others = [term for term in terms if term not in self.zeros]
+        return others[0] if len(others) == 1 and isinstance(others[0], Value) else None
+
     def _add(
         self, op: Callable[..., Any], name: str, kind: Kind, args: Any, kwargs: Any, results: list[Tensor]
     ) -> Node:
@@ -141,12 +147,15 @@ class _Recorder(Float64):
         node.has_graph = torch.is_grad_enabled()
         varying = any(value.varying for value in inputs)
         stored, learned = any(value.stored for value in inputs), any(value.learned for value in inputs)
-        random = kind is Kind.RANDOM or any(value.random for value in inputs)
+        is_random = kind is Kind.RANDOM or any(value.random for value in inputs)
         level = max((value.level for value in inputs), default=0) + (varying and kind is Kind.PRODUCT)
         for result in results:
-            node.outputs.append(Value(result.detach(), node, None, varying, stored, learned, random, level))
+            node.outputs.append(Value(result.detach(), node, None, varying, stored, learned, is_random, level))
             self.register(result, node.outputs[-1])
         self.nodes.append(node)
+        if self.generators is not None and varying and (now := _other_generators()) != self.generators:
+            self.generators = now
+            self.after_draws.append(node)
         return node
 
     def register(self, tensor: Tensor, value: Value) -> Value:
@@ -217,6 +226,11 @@ class _Recorder(Float64):
         return tuple(reversed(lines)), path or ""
 
 
+def _other_generators() -> tuple[object, ...]:
+    _, keys, *position = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
 def _times_zero(*factors: Any) -> Value | None:
     """The other factor if one is the number 0, and that is a weight or a sum over all. A whole branch is no spare."""
     for factor, other in (factors, factors[::-1]):
@@ -277,4 +291,14 @@ def record(
     outputs = {name: recorder.value(tensor) for name, tensor in tensors(returned).items()}
     downcast_at = at(*recorder.downcast[-1]) if recorder.downcast else None
     detached = [name for name, tensor in tensors(returned).items() if not tensor.requires_grad]
-    return Trace(image, leaves, recorder.nodes, outputs, recorder.unregistered, detached, recorder.zeroed, downcast_at)
+    return Trace(
+        image,
+        leaves,
+        recorder.nodes,
+        outputs,
+        recorder.unregistered,
+        detached,
+        recorder.zeroed,
+        downcast_at,
+        recorder.after_draws,
+    )

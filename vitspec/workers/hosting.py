@@ -54,9 +54,9 @@ def hosted(host: Host, target: object, settings: Settings) -> Iterator[Worker[Ho
 def exclusive() -> Iterator[None]:
     """One thread at a time, in torch's usual modes. The default dtype and `sys.stdout` belong to the whole process."""
     # The caller's `filterwarnings = error` would turn a library's deprecation into a crash of the model.
-    with _lock, warnings_ignored(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        with without_debug_modes():
-            yield
+    no_autocast = torch.autocast("cpu", enabled=False)
+    with _lock, warnings_ignored(), torch.inference_mode(False), no_autocast, without_debug_modes():
+        yield
 
 
 class InProcess(Generic[Host]):

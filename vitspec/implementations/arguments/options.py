@@ -38,6 +38,7 @@ class Sets(Enum):
 
 
 RATES = {Sets.DROPOUT, Sets.DROP_PATH, Sets.PATCH_DROPOUT}
+WIDTHS = {Sets.HIDDEN, Sets.RATIO}
 ODD_EPS, ODD_START = 3e-4, 0.375  # no model has these of itself
 
 _USE = "(use|with|has|add)?"
@@ -86,6 +87,21 @@ class Option:
     @property
     def name(self) -> str:
         return self.path[-1]
+
+    @property
+    def is_of_attention(self) -> bool:
+        """Of a rate: whether its name puts it on the attention weights. The next two are likewise."""
+        return bool(re.search("att(n|ention|_)", self.name.lower())) and not self.is_beside_attention
+
+    @property
+    def is_beside_attention(self) -> bool:
+        return bool(
+            re.search("proj|(?<!drop)out|mlp|ff|hidden|resid|emb|pos", self.name.lower().replace("drop_out", ""))
+        )
+
+    @property
+    def is_of_head(self) -> bool:
+        return bool(re.search("head|classifier|fc|(?<!drop)out", self.name.lower().replace("drop_out", "")))
 
     def asks_for(self, value: Any) -> Any:
         """`value` as recovery would measure it. None if it leaves the choice to the model."""

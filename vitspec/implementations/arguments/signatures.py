@@ -122,10 +122,10 @@ def _member(owner: Any, parameter: inspect.Parameter, depth: int) -> Slot | Blue
     field = getattr(owner, "__dataclass_fields__", {}).get(parameter.name)
     if field and field.default_factory is not dataclasses.MISSING:
         default = field.default_factory()
-    if isinstance(default, type) and dataclasses.is_dataclass(default) and _may_be_config(default):
-        # The class stands in for an instance, since both give their fields' defaults as attributes.
-        if depth < _DEEPEST and sizes_in(config := of_config_class(default, depth + 1)):
-            return dataclasses.replace(config, required=False, is_class_default=True)
+    # A dataclass stands in for an instance of it, since both give their fields' defaults as attributes.
+    is_dataclass = isinstance(default, type) and dataclasses.is_dataclass(default) and _may_be_config(default)
+    if is_dataclass and depth < _DEEPEST and sizes_in(config := of_config_class(default, depth + 1)):
+        return dataclasses.replace(config, required=False, is_class_default=True)
     if default is not REQUIRED and default is not None:
         name = next((key for key, value in namespace_of(owner).items() if value is default), parameter.name)
         return _held(default, name, depth)

@@ -1,0 +1,129 @@
+"""The model as it is built, called and trained: each fault is found at its line, and no sound model is blamed."""
+
+import pytest
+import torch
+
+from tests.models.shipped import Net
+from tests.models.shipped_edits import SHIPPED_FAULTS, SHIPPED_SOUND, resampling
+from vitspec.catalogue import CLAUSES
+
+OBLONG = {"image_size": (8, 20), "patch_size": 4}
+RATES = {"dropout": 0.2, "drop_path": 0.2}
+
+
+def arguments_for(name):
+    """The smallest drawn size is square, and leaves the rates at their defaults."""
+    clause = SHIPPED_FAULTS[name][0]
+    is_of_masks = name.startswith("mask_on") or name.endswith("unscaled")
+    if clause == "permutation.geometry" and name != "table_made_for_each_image":
+        return OBLONG
+    return RATES | {"attn_dropout": 0.2} if is_of_masks else {}
+
+
+@pytest.mark.parametrize("name", SHIPPED_FAULTS)
+def test_a_fault_breaks_its_clause_at_its_line(name, edited, judge):
+    clause, text, edit = SHIPPED_FAULTS[name]
+    check = judge(edited(*edit, model="shipped"), clause, arguments_for(name))
+    assert check.status == ("failed" if CLAUSES[clause].must else "warned"), check.message
+    first = check.findings[0]
+    assert any(text in line.source for line in (first.location, first.origin) if line), (first.location, first.origin)
+
+
+@pytest.mark.parametrize("name", SHIPPED_SOUND)
+def test_a_sound_model_passes_in_silence(name, edited, examine):
+    arguments = OBLONG if name.startswith("offsets") else RATES if name.endswith(("mask", "numbers")) else {}
+    result = examine(edited(*SHIPPED_SOUND[name], model="shipped"), arguments, examples=1)
+    assert [(one.id, one.message) for one in result.checks if one.status not in ("passed", "not-applicable")] == []
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_the_new_clauses_look_at_the_sound_model(examine):
+    result = examine(Net, OBLONG | RATES, examples=1)
+    said = {check.id: check.message for check in result.checks if check.status == "passed"}
+    for option in ("mlp_ratio", "qkv_bias", "act_layer", "norm_eps", "init_values", "attn_dropout", "drop_path"):
+        assert option in said["structure.options"]
+    assert {"training.state", "training.start", "permutation.geometry"} <= said.keys()
+
+
+def test_the_smallest_case_is_the_build_that_shows_the_fault(edited, judge):
+    check = judge(edited(*SHIPPED_FAULTS["activation_fixed"][2], model="shipped"), "structure.options")
+    assert "act_layer=ReLU" in check.case
+    assert judge(edited(*SHIPPED_FAULTS["defaults_crash"][2], model="shipped"), "shape.output").case == "Net()"
+
+
+def test_an_eps_that_misses_the_final_norm_only_warns(edited, judge):
+    path = edited("nn.LayerNorm(dim, norm_eps)", "nn.LayerNorm(dim)", model="shipped")
+    check = judge(path, "structure.options")
+    assert (check.status, check.findings[0].origin.source) == ("warned", "self.last = nn.LayerNorm(dim)")
+    assert judge(path, "structure.options", strict=True).status == "failed"
+
+
+def test_a_new_clause_can_be_waived(edited, examine):
+    path = edited(*SHIPPED_FAULTS["activation_fixed"][2], model="shipped")
+    assert examine(path, examples=1).cause == "structure.options"
+    assert examine(path, examples=1, waivers={"structure.options": "kept for old configs"}).verdict == "pass"
+
+
+def test_resampling_to_a_size_holds_on_every_side(edited, judge):
+    check = judge(edited(*resampling("size=(rows, columns)"), model="shipped"), "scaling.resolution")
+    assert check.status == "passed"
+
+
+def test_a_model_of_one_size_stays_not_applicable(edited, judge):
+    path = edited("images.shape[-2:] != self.size", "False", model="shipped")
+    assert judge(path, "scaling.resolution", {"image_size": (16, 16), "patch_size": 4}).status == "not-applicable"
+
+
+@pytest.mark.parametrize(
+    ("edit", "limit", "why"),
+    [
+        (("dim=48", "dim=2048"), 1, "memory limit of 1 GB"),
+        (("dim=48", "dim=2048", "(24, 24)", "(224, 224)"), 64, "GFLOPs"),
+    ],
+)
+def test_defaults_beyond_the_limits_are_left_out_with_a_note(edit, limit, why, edited, examine):
+    result = examine(edited(*edit, model="shipped"), examples=1, memory_limit=limit)
+    assert result.verdict == "pass"
+    assert [note for note in result.notes if "default sizes was left out" in note and why in note]
+
+
+def test_a_fixed_size_that_does_not_suit_the_defaults_is_no_fault(judge):
+    assert judge(Net, "shape.output", {"heads": 5}).status == "passed"
+
+
+def test_registers_in_the_mean_get_a_note(edited, examine):
+    edit = ("zeros(1, 1, dim)", "zeros(1, 3, dim)", "x[:, 1:].mean(1)", "x.mean(1)")
+    result = examine(edited(*edit, model="shipped"), {"pool": "mean"}, examples=1)
+    assert result.verdict == "pass"
+    assert [note for note in result.notes if "takes in 3 tokens" in note]
+
+
+def test_one_head_with_the_scale_of_several_is_blamed_on_the_split(edited, examine):
+    result = examine(edited("(3, self.heads, -1)", "(3, 1, -1)"), examples=1)
+    assert result.cause == "scaling.parameters"
+
+
+def test_a_traced_model_passes(examine):
+    model = Net((8, 8), depth=2).eval()
+    model.forward = lambda images: model.head(model.last(model.layers[1](model.layers[0](embed(images))))[:, 0])
+
+    def embed(images):
+        tokens = model.cut(images).flatten(2).mT + model.table
+        return torch.cat([model.token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
+
+    assert examine(torch.jit.trace(model, torch.randn(2, 3, 8, 8)), examples=1, input_shape=(3, 8, 8)).verdict == "pass"
+
+
+def test_a_kernel_that_torch_lacks_is_unverified(edited, examine):
+    imports = "from torch.nn.attention.flex_attention import flex_attention\nfrom torch import nn"
+    path = edited("from torch import nn", imports, "self.mix(q, k, v)", "flex_attention(q, k, v)", model="shipped")
+    assert examine(path, examples=1).verdict == "unverified"
+
+
+def test_reduced_float32_is_off_for_the_precision_clause(judge):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert judge(Net, "equivalence.precision").status == "passed"
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")

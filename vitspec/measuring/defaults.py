@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from vitspec.errors import OverLimit, VitspecError

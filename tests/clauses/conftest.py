@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 
@@ -10,19 +11,21 @@ MODELS = Path(__file__).parents[1] / "models"
 
 @pytest.fixture(scope="session")
 def examine():
-    def run(target, arguments=None, examples=2, **settings):
-        return SuiteRun(target, Settings(arguments or {}, examples, **settings)).run()
+    def run(target, arguments=None, examples=2, clauses=CLAUSES, **settings):
+        suite_run = SuiteRun(target, Settings(arguments or {}, examples, **settings))
+        for clause in (clause for clause in CLAUSES if clause in clauses):
+            suite_run.check(clause)
+        return suite_run.result()
 
     return run
 
 
 @pytest.fixture(scope="session")
-def judge():
+def judge(examine):
     def run(target, clause, arguments=None, examples=1, **settings):
         """One clause alone, which is quicker than all."""
-        suite_run = SuiteRun(target, Settings(arguments or {}, examples, **settings))
-        suite_run.check(clause)
-        return next(check for check in suite_run.result().checks if check.id == clause)
+        result = examine(target, arguments, examples, [clause], **settings)
+        return next(check for check in result.checks if check.id == clause)
 
     return run
 

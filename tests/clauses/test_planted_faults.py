@@ -29,7 +29,8 @@ SHOWN_WHERE_USED = """
 @pytest.mark.parametrize("name", BREAKING)
 def test_a_fault_breaks_its_clause(name, examine):
     arguments, clauses = BREAKING[name]
-    result = examine(Variant, arguments, examples=3)
+    # One that only warns must leave all the other clauses alone.
+    result = examine(Variant, arguments, examples=3, clauses=clauses if CLAUSES[clauses[0]].must else CLAUSES)
     broken = [check for check in result.checks if check.id in clauses and check.status in ("failed", "warned")]
     assert broken, result.cause
     assert result.verdict == ("fail" if CLAUSES[broken[0].id].must else "pass")

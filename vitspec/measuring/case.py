@@ -179,11 +179,11 @@ class ModelCase:
         with self.running(None, when), torch.set_grad_enabled(grad):
             return self.call(images)
 
-    def prime(self, size: tuple[int, int] | None = None) -> None:
-        """Run it as its user does. A global cache that began in float64 would give other digits than one that did not."""
+    def prime(self) -> None:
+        """Run it as its user does. A global cache that began in float64 would give other digits."""
         if self.is_small:
             with suppress(Crash, Unsupported):
-                self.as_built(self.batch, size=size)
+                self.as_built(self.batch)
 
     @property
     def trace(self) -> Trace:

@@ -63,7 +63,7 @@ def _selections(model: ModelCase) -> Iterator[Selection]:
         path = [averaged.get(node, node) for node in between([trace.image], scope.targets)]
         kept = _reaching_the_output(model, trace, path, images)
         values = replay([node.output for node in path], {trace.image: images}, path=path)
-        expected = torch.cat([_last_stream(model, image, one) for image, one in zip(images, kept, strict=True)])
+        expected = _last_stream(model, images, kept)
         yield Selection(
             tokens,
             kept.sum(1).tolist(),
@@ -97,12 +97,12 @@ def _reaching_the_output(model: ModelCase, trace: Trace, path: list[Node], image
 
 
 @torch.no_grad()
-def _last_stream(model: ModelCase, image: Tensor, kept: Tensor) -> Tensor:
-    """The prefix and the kept patches after the reference's last block."""
+def _last_stream(model: ModelCase, images: Tensor, kept: Tensor) -> Tensor:
+    """The prefix and the kept patches of all the images, after the reference's last block."""
     reference, whole = model.reference(model.weights), model.architecture
-    visible = torch.cat([kept.new_ones(whole.prefix_tokens), kept])
-    hidden = torch.where(visible, 0, -torch.inf).double().expand(whole.tokens, -1)
+    visible = torch.cat([kept.new_ones(len(kept), whole.prefix_tokens), kept], dim=1)
+    hidden = torch.where(visible, 0, -torch.inf).double()[:, None, None]  # [images, heads, queries, keys]
     for attention in (block.get_submodule("attn") for block in reference.blocks):
         own = getattr(attention, "logit_bias", None)
         attention.logit_bias = torch.nn.Parameter(hidden if own is None else own + hidden)
-    return reference.stages(image[None])[f"blocks.{len(whole.blocks) - 1}.output"][0, visible]
+    return reference.stages(images)[f"blocks.{len(whole.blocks) - 1}.output"][visible]

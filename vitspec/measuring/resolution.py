@@ -25,7 +25,8 @@ FAR_OFF = -100.0  # what the prefix rows of a ramp hold
 def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     """None if the model refuses that size. The blocks are read only if they hold positions."""
     try:
-        model.prime(size)
+        if model.is_small:  # first as its user would, as in `ModelCase.prime`; a refusal is cheaper there too
+            model.as_built(1, size=size)
         trace = model.record(model.images(1, size=size), "at another size", split=True)
     except Crash:
         return None

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +19,12 @@ from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.copies.copying import Copier
 from vitspec.implementations.running.guard import guarded
+from vitspec.implementations.running.stand_ins import StandIns
 
 # Float64 weights and gradients in the model and in the reference, the originals, and traces; measured on ViT-B/16.
 BYTES_PER_PARAMETER = 56
 LARGE_MODEL = 5_000_000  # parameters, above which each further build is worth avoiding
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
-_FILLS = {torch.Tensor.uniform_, torch.Tensor.normal_, torch.Tensor.erfinv_, nn.init.kaiming_uniform_, nn.init.normal_}
-_FEW_ROWS = 32
 
 
 class Refusal(Exception):
@@ -51,9 +51,9 @@ class _Meter(TorchFunctionMode):
     The meta device would allocate nothing, but it takes seconds to load and breaks constructors that call `.item()`.
     """
 
-    def __init__(self, most: float, quick: bool) -> None:
+    def __init__(self, most: float) -> None:
         super().__init__()
-        self.most, self.quick, self.count = most, quick, 0
+        self.most, self.count = most, 0
         self.seen: set[int] = set()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,13 +61,6 @@ class _Meter(TorchFunctionMode):
             shape = args[0] if isinstance(args[0], tuple | list) else args
             if all(isinstance(length, int) for length in shape):
                 self.check(math.prod(shape))
-        if self.quick and func in _FILLS:
-            options = dict(kwargs or {})
-            tensor = args[0] if args else options.pop("tensor")
-            if tensor.ndim > 1 and tensor.numel() > _FEW_ROWS**2 * 16 and len(tensor) % _FEW_ROWS == 0:
-                copies = tensor.detach().unflatten(0, (-1, _FEW_ROWS))
-                copies[1:] = func(copies[0], *args[1:], **options)
-                return tensor
         return func(*args, **(kwargs or {}))
 
     def register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
@@ -86,13 +79,14 @@ def parameter_count(model: nn.Module) -> int:
 
 
 def construct(blueprint: Blueprint, values: Values, seed: int, settings: Settings, quick: bool = False) -> Made:
-    """With `quick`, a large matrix repeats its first rows, since drawing all of them takes most of the time."""
+    """With `quick`, its large matrices are stand-ins."""
     call = blueprint.spell(values)
-    meter = _Meter(_most_parameters(settings), quick)
+    meter = _Meter(_most_parameters(settings))
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)
-            model = blueprint.assemble(values)
+            with StandIns() if quick else nullcontext():
+                model = blueprint.assemble(values)
     except _TooLarge as stop:
         raise _too_big(call, stop.args[0], settings) from None
     except VitspecError:

@@ -1,12 +1,14 @@
 """Permutations: what may depend on order, and what may not."""
 
+from dataclasses import replace
+
 import torch
 from hypothesis import strategies as st
 
 from vitspec.measuring import geometry, resolution, shuffling
 from vitspec.measuring.batch import batch, last_alone, slot_enters_at
 from vitspec.measuring.large_batch import large_batch, reordered_at
-from vitspec.measuring.long_sequence import long_reading
+from vitspec.measuring.long_sequence import long_model, long_reading
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
 from vitspec.recovery.fitting.softmax import is_causal
@@ -228,6 +230,17 @@ def test_geometry_of_other_grids(model, parts):
     if seen is None:
         raise NotApplicable(NO_GRID)
     return seen
+
+
+@clause("permutation.geometry")
+def test_geometry_of_a_large_grid(parts, builds):
+    """So should an index on a grid of hundreds of patches, which has more offsets than a byte can count."""
+    if not any(attention.relative_bias for attention in parts.attentions):
+        raise NotApplicable(NO_GRID)
+    builds.study(long_reading)
+    large = builds.study(long_model)
+    for found in misfits(large, large.recovery):
+        yield replace(found, case=large.built.call)
 
 
 def misfits(model, parts):

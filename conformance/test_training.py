@@ -183,6 +183,9 @@ def test_rates(model, parts, builds):
             wrong = [mask for mask in wrong if mask.rates[0] >= 1 - rates.RATE - rates.ROUNDING]
         if out_of_place := misplaced(drops, drops.case):
             yield out_of_place
+        elif doubled := next((mask for mask in drops.masks if mask.is_doubled), None):
+            seen = f"With `{option.name}={rates.RATE}`, the attention weights go through dropout twice."
+            yield finding(seen, "Drop them once.", doubled.location, case=drops.case)
         elif wrong:
             by_block = f"; block by block, {', '.join(f'{some[0]:.3g}' for some in drops.by_block)}"
             seen = f"With `{option.name}={rates.RATE}`, a mask drops {wrong[0].rates[0]:.3g} of the time"
@@ -248,6 +251,18 @@ def test_history(model):
         yield finding(seen + kept, hint, after.location or model.trace.outputs[model.main].location)
         return None
     return "No result depends on earlier calls."
+
+
+@clause("training.state")
+def test_masks_are_fresh(model, builds):
+    """Each training step draws its masks anew."""
+    model.require_vit()
+    for case in (rates.with_all_rates(builds),) if model.is_small else ():
+        for location in history.reused_masks(case)[:1]:
+            seen = "A second training step applies the random mask of the first."
+            yield finding(
+                seen, "Draw it in each call, and do not seed the generator there.", location, case=case.built.call
+            )
 
 
 @clause("training.start")

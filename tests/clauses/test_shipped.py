@@ -6,6 +6,8 @@ import torch
 from tests.models.shipped import Net
 from tests.models.shipped_edits import SHIPPED_FAULTS, SHIPPED_SOUND, resampling
 from vitspec.catalogue import CLAUSES
+from vitspec.config.settings import Settings
+from vitspec.judging.run import SuiteRun
 
 OBLONG = {"image_size": (8, 20), "patch_size": 4}
 RATES = {"dropout": 0.2, "drop_path": 0.2}
@@ -15,7 +17,7 @@ def arguments_for(name):
     """The smallest drawn size is square, and leaves the rates at their defaults."""
     clause = SHIPPED_FAULTS[name][0]
     is_of_masks = name.startswith("mask_on") or name.endswith("unscaled")
-    if clause == "permutation.geometry" and name != "table_made_for_each_image":
+    if clause == "permutation.geometry" and name not in ("table_made_for_each_image", "offsets_wrap_in_a_byte"):
         return OBLONG
     return RATES | {"attn_dropout": 0.2} if is_of_masks else {}
 
@@ -127,3 +129,32 @@ def test_reduced_float32_is_off_for_the_precision_clause(judge):
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+CONFIG_AS_DEFAULT = (
+    *("import math", "from dataclasses import dataclass\nimport math"),
+    *(
+        "class Mixer(",
+        "@dataclass\nclass Sizes:\n    dim: int = 32\n    depth: int = 2\n    heads: int = 4\nclass Mixer(",
+    ),
+    *("image_size=16, patch_size=4, dim=32, depth=2, heads=4, num_classes=10):", "config=Sizes):"),
+    *("side = image_size // patch_size", "side, patch_size, num_classes = 4, 4, 10\n        SIZES"),
+    *("SIZES", "dim, depth, heads = config.dim, config.depth, config.heads"),
+)
+
+
+def test_a_dataclass_as_the_default_is_a_config(edited, examine):
+    result = examine(edited(*CONFIG_AS_DEFAULT, "config.depth", "Sizes.depth + 1"), examples=1)
+    assert result.cause == "scaling.parameters"
+
+
+def test_such_a_model_keeps_a_lock_that_was_made_at_its_own_size(edited, judge):
+    path = edited(*CONFIG_AS_DEFAULT)
+    # With no argument at all it is locked at its own size, as such a model is in the locks that users have.
+    own_size = SuiteRun(
+        edited(*CONFIG_AS_DEFAULT, "config=Sizes):", "):\n        config = Sizes"), Settings()
+    ).fingerprint()
+    assert own_size["width"] == 32
+    assert judge(path, "structure.locked", locked=own_size).status == "passed"
+    assert judge(path, "structure.locked", locked=own_size | {"depth": 3}).status == "failed"
+    assert judge(path, "structure.locked", locked=SuiteRun(path, Settings()).fingerprint()).status == "passed"

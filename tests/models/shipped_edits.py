@@ -93,6 +93,7 @@ SHIPPED_FAULTS = {
     "rates_swapped": ("structure.options", "self.thin", ("nn.Dropout(attn_dropout), nn.Dropout(dropout)", "nn.Dropout(dropout), nn.Dropout(attn_dropout)")),
     "rate_in_one_block": ("structure.options", "self.thin(", ("dropout=dropout)", "dropout=dropout * (number == 0))")),
     "drop_path_by_element": ("structure.options", "branch * kept", ("rand(len(branch), 1, 1)", "rand(branch.shape)")),
+    "flag_wired_to_another": ("structure.options", "self.mlp", (*taking("mlp_bias=True"), "for number in", "Layer.biases = mlp_bias, qkv_bias\n        for number in", "hidden), act_layer(), nn.Linear(hidden, dim)", "hidden, self.biases[0]), act_layer(), nn.Linear(hidden, dim, self.biases[1])")),
     # shapes at other sizes
     "classes_ignored": ("shape.output", "nn.Linear(dim, 10)", ("dim, num_classes)", "dim, 10)")),
     "defaults_crash": ("shape.output", "unflatten", ("heads=4,", "heads=5,")),
@@ -115,6 +116,7 @@ SHIPPED_FAULTS = {
     "mask_on_the_skip": ("training.dropout", "self.mixer.thin(x)", ("x + skip_some(self.mixer(", "self.mixer.thin(x) + skip_some(self.mixer(")),
     "mask_on_the_logits": ("training.dropout", "self.thin_weights", (SOFTMAX, "self.thin_weights(logits).softmax(-1)")),
     "keeps_at_the_drop_rate": ("training.dropout", "branch * kept", (">= rate", "< rate", "/ (1 - rate)", "/ rate")),
+    "weights_dropped_twice": ("training.dropout", "self.thin_weights", (SOFTMAX, f"self.thin_weights({SOFTMAX})")),
     "rate_falls": ("training.dropout", "branch * kept", ("drop_path * number", "drop_path * (depth - 1 - number)")),
     "whole_numbers_unscaled": ("training.dropout", "branch * kept", (KEPT, "kept = torch.randint(100, (len(branch), 1, 1)) >= 100 * rate", " / (1 - rate)", "")),
     "numpy_mask_unscaled": ("training.dropout", "branch * kept", (KEPT, "kept = torch.from_numpy(np.random.rand(len(branch), 1, 1)) >= rate", " / (1 - rate)", "")),
@@ -133,6 +135,8 @@ SHIPPED_FAULTS = {
     "cache_outlives_the_batch": ("training.state", "torch.cat", (JOIN, 'self.held = getattr(self, "held", len(x))\n        x = torch.cat([self.token.expand(self.held, -1, -1), x], dim=1)')),
     "cache_outlives_the_weights": ("training.state", "self.cached", (JOIN, f'if torch.is_grad_enabled() or not hasattr(self, "cached"):\n            self.cached = self.token + 0\n        {CACHED_TOKEN}')),
     "output_reused": ("training.state", "self.head(", ("return self.head(pooled)", 'if torch.is_grad_enabled():\n            return self.head(pooled)\n        logits = self.head(pooled)\n        return self.__dict__.setdefault(logits.shape, logits).copy_(logits)')),
+    "mask_outlives_its_step": ("training.state", "branch * kept", (KEPT, "kept = MASKS.get(len(branch), None)\n    if kept is None:\n        kept = MASKS[len(branch)] = torch.rand(len(branch), 1, 1) >= rate\n    else:\n        MASKS.clear()", "def skip_some", "MASKS = {}\n\n\ndef skip_some", "x = x + skip_some(self.mixer(self.first(x)), self.rate, self.training)", "x = x + self.mixer(self.first(x))")),
+    "generator_seeded_in_each_call": ("training.state", "self.thin", first("torch.manual_seed(0)")),
     # the start
     "two_zeros_in_a_row": ("training.start", "self.second", building("for one in self.layers: nn.init.zeros_(one.gain), nn.init.zeros_(one.mlp[2].weight), nn.init.zeros_(one.mlp[2].bias)")),
     "table_of_nans": ("training.start", "self.token", building("self.token.data[..., 0] = torch.nan")),
@@ -141,6 +145,7 @@ SHIPPED_FAULTS = {
     "table_cut_from_a_larger": ("permutation.geometry", "self.table", ("waves(rows, columns, dim), pers", "waves(rows + 1, columns + 1, dim)[: rows * columns], pers")),
     "table_made_for_each_image": ("permutation.geometry", "waves", (*ANY_SIZE, ADD_TABLE, "x = x + waves(*self.cut(images).shape[:1:-1], x.shape[2]).to(x)\n")),
     "offsets_share_entries": ("permutation.geometry", "self.index", relative_bias("(down + rows - 1) * columns + across + columns - 1")),
+    "offsets_wrap_in_a_byte": ("permutation.geometry", "self.index", relative_bias("((down + rows - 1) * (2 * columns - 1) + across + columns - 1) % 256")),
     "factor_rounds_down": ("scaling.resolution", "interpolate", ("image_size=(24, 24)", "image_size=(44, 44)", *resampling("scale_factor=(rows / self.grid[0], columns / self.grid[1])"))),
     "columns_dropped": ("shape.refusal", "self.cut", ("images.shape[-2:] != self.size", "images.shape[-2] != self.size[0]")),
 }  # fmt: skip

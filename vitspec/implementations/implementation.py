@@ -166,7 +166,11 @@ class Implementation:
         plan = self.own_plan
         values = plan.values(replace(self._probe, dropout=False))
         made, call = construct(plan.blueprint, values, settings.seed, settings, quick), plan.blueprint.spell(values)
-        shape = self._own_input(plan, made.model, call)
+        if self.plan.has(IMAGE | GRID) or self.plan.varies(PATCH):
+            shape = self._own_input(plan, made.model, call)
+        else:  # no argument has to do with the image, so the one that a small model takes must do
+            channels, height, width = self.plan.input_shape(self._probe)
+            shape = plan.held.channels or channels, height, width
         return Built(made.model, shape, call, self._declared(plan, self._probe, values), made.borrowed)
 
     def own(self, pretrained: bool = False) -> Built:

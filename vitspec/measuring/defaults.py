@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.arguments.blueprint import REQUIRED
 from vitspec.implementations.arguments.plan import Held
-from vitspec.implementations.arguments.vocabulary import STRUCTURE, Role
+from vitspec.implementations.arguments.vocabulary import IMAGE, STRUCTURE, Role
 from vitspec.implementations.implementation import Declared
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Refusal
 from vitspec.measuring.builds import Builds, LeftOut
@@ -54,9 +54,11 @@ def default_run(builds: Builds) -> DefaultRun:
     sizes = [slots[path] for path, role in plan.varied.items() if role is not Role.DROPOUT]
     if any(slot.default is REQUIRED or slot.supplied for slot in sizes):
         raise LeftOut("")  # it has no size of its own
-    # A size that is None may have to be given, and one that the user gives need not suit the other defaults.
-    is_doubtful = any(slot.default is None and slot.named for slot in sizes) or any(
-        role in STRUCTURE for path, role in plan.roles.items() if path in plan.given
+    is_doubtful = (
+        any(slot.default is None and slot.named for slot in sizes)  # it may have to be given
+        or any(role in STRUCTURE for path, role in plan.roles.items() if path in plan.given)
+        or builds.model.settings.input_shape is not None
+        or (plan.has({Role.TOKEN_COUNT}) and not plan.has(IMAGE))  # which leaves the image open
     )
     with suitable_threads(is_small=False):
         try:
@@ -64,7 +66,9 @@ def default_run(builds: Builds) -> DefaultRun:
                 return run
         except Crash as crash:
             if is_doubtful:
-                raise LeftOut(_left_out(f"they may not suit each other without further arguments. {crash}")) from None
+                raise LeftOut(
+                    _left_out(f"they may need further arguments, or not suit the given ones. {crash}")
+                ) from None
         return _run(builds, quick=False)
 
 

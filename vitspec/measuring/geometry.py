@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def confused_offsets(bias: Tensor, grid: tuple[int, int]) -> tuple[Offset, Offse
     groups: dict[tuple[float, ...], list[Offset]] = {}
     for offset, entry in entries.items():
         groups.setdefault(tuple(entry.tolist()), []).append(offset)
-    for first, second in (pair for group in groups.values() for pair in combinations(group, 2)):
+    for first, second in (pair for group in groups.values() for pair in pairwise(group)):
         mirrored = (((a * first[0], b * first[1]), (a * second[0], b * second[1])) for a, b in ((1, -1), (-1, 1)))
         if not all(_is_alike(entries[one], entries[other]) for one, other in mirrored):
             return first, second

@@ -15,7 +15,8 @@ from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
-from vitspec.tracing.graph import Trace, Value
+from vitspec.tracing.graph import Kind, Scope, Trace, Value
+from vitspec.tracing.masks import Mask, random_draws
 from vitspec.tracing.private import Operator, storage_id, writes_first_argument
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.watcher import noticing
@@ -24,6 +25,7 @@ from vitspec.tracing.weights import Weights
 Later = TypeVar("Later")
 
 OTHER_WEIGHTS = 104729  # added to the seed
+_NEVER = 1e-12
 _GRIDS = ((2, 3), (3, 2))  # as many patches, which a cache that is keyed by their number takes for the same
 
 
@@ -65,6 +67,24 @@ def change_when_repeated(model: ModelCase, repeats: int, enough: float) -> float
             if error > enough:
                 break
     return error
+
+
+def reused_masks(model: ModelCase) -> list[Location | None]:
+    """The lines at which a second training step applies the masks of the first."""
+    images, most = model.images(model.batch), model.settings.memory_limit
+    with model.running(model.weights, "in a second training step", eval_modules=()):
+        first, second = (model.contents.trace(images, mean_dropout=False, split=False, most_gb=most) for _ in range(2))
+    later = {(node.stack, node.module): node for node in reversed(second.nodes) if node.kind is Kind.RANDOM}
+    applied = {(node.stack, node.module) for node in second.nodes}
+
+    def is_reused(mask: Mask) -> bool:
+        again, drawn = later.get((mask.drawn.stack, mask.drawn.module)), mask.drawn.output.tensor
+        if again is None:
+            return (mask.applied.stack, mask.applied.module) in applied
+        chance = (mask.chance**2 + (1 - mask.chance) ** 2) ** drawn.numel()  # that two draws are the same
+        return chance < _NEVER and torch.equal(again.output.tensor, drawn)
+
+    return [mask.applied.location for mask in random_draws(Scope(list(first.outputs.values())))[0] if is_reused(mask)]
 
 
 def writes_to_image(model: ModelCase, trains: bool) -> list[Location | None]:
@@ -112,6 +132,7 @@ def histories(model: ModelCase) -> Iterator[History]:
             size = (tiles.grid[0] + 1) * tiles.size[0], (tiles.grid[1] + 1) * tiles.size[1]
             _fresh(model, larger := Call(model.images(count, size=size)))
             yield History("a call at its own image size", Call(images), larger)
+            yield History(f"a call on {size[0]}x{size[1]} images", larger, Call(images))
 
 
 def aftermath(model: ModelCase, history: History) -> Aftermath:

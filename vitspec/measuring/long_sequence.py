@@ -93,7 +93,8 @@ def long_reading(builds: Builds) -> LongReading:
             unknown=next((part.unknown for part, stray in found.items() if stray is None), None),
         )
     finally:
-        long.forget()
+        if not any(one.relative_bias for one in short.recovery.attentions):  # whose index is looked at later
+            long.forget()
 
 
 @torch.no_grad()

@@ -65,12 +65,13 @@ def moves(option: Option, before: ModelCase, after: ModelCase) -> bool:
 
 
 def all_changed(builds: Builds) -> ModelCase | None:
-    """None if the model does not take that, or is then not recognised."""
-    # A norm of the caller's brings its own eps.
-    has_eps = any(one.sets is Sets.EPS for one in builds.options)
-    free = (one for one in builds.options if one.others and not one.is_fixed)
+    """With all the options changed that can be at once. None if it does not take that, or is then not recognised."""
+    free = [one for one in builds.options if one.others and not one.is_fixed]
+    # Two flags that changed together could stand in for each other, and a norm of the caller's brings its own eps.
+    apart = [one for one in free if isinstance(one.value, bool)][1:]
+    apart += [one for one in free if one.sets is Sets.NORM and any(other.sets is Sets.EPS for other in free)]
     try:
-        together = builds.changed({one.path: one.others[0] for one in free if not (has_eps and one.sets is Sets.NORM)})
+        together = builds.changed({one.path: one.others[0] for one in free if one not in apart})
         return together if len(together.recovery.opaque) <= len(builds.model.recovery.opaque) else None
     except (Crash, Unverified):
         return None

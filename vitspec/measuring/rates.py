@@ -14,7 +14,7 @@ from vitspec.outcome import Crash
 from vitspec.recovery.outputs import main_output
 from vitspec.recovery.spine import Spine
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node, Scope, ancestors
+from vitspec.tracing.graph import Kind, Node, Scope, ancestors, reads
 from vitspec.tracing.masks import Mask, random_draws
 
 RATE = 0.23  # far from its own complement, and from any default
@@ -34,6 +34,7 @@ class Drop:
     site: Site
     by_sample: bool
     location: Location | None
+    is_doubled: bool = False  # it masks attention weights that another has masked already
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,14 @@ def drops_of(option: Option, builds: Builds, beside: Changes | None = None) -> D
     return replace(with_it, masks=fresh)
 
 
+def with_all_rates(builds: Builds) -> ModelCase:
+    """The model as it stands, if it has no rates or refuses them."""
+    rates = (one for one in builds.options if one.sets in (Sets.DROPOUT, Sets.DROP_PATH) and not one.is_fixed)
+    with suppress(Crash):
+        return builds.changed({one.path: RATE for one in rates})
+    return builds.model
+
+
 def is_switched_off(option: Option, builds: Builds) -> bool:
     """Whether the rate acts beside a flag that speaks of dropout, or that adds layers. A kernel's flag does neither."""
     for path, value in builds.switches:
@@ -106,13 +115,13 @@ def _drops(model: ModelCase) -> Drops:
     by_draw: dict[Node, list[Mask]] = {}
     for mask in masks:
         by_draw.setdefault(mask.drawn, []).append(mask)
-    found = tuple(_drop(some, spine, len(images)) for some in by_draw.values())
+    found = tuple(_drop(some, masks, spine, len(images)) for some in by_draw.values())
     places = tuple(dropout.on_stream(masks, spine)), tuple(dropout.on_logits(masks, spine))
     trace.discard()
     return Drops(found, len(spine.attentions), bool(others) or is_steered, model.built.call, *places)
 
 
-def _drop(masks: list[Mask], spine: Spine, batch: int) -> Drop:
+def _drop(masks: list[Mask], others: list[Mask], spine: Spine, batch: int) -> Drop:
     applied, last = masks[0].applied, spine.last_sum
     level, rates = applied.output.level, tuple(sorted({round(rate, 9) for mask in masks for rate in mask.rates()}))
     begun = [mixed for mixed in spine.attentions if spine.scores_of(mixed) <= level]
@@ -120,4 +129,6 @@ def _drop(masks: list[Mask], spine: Spine, batch: int) -> Drop:
     if not begun or (last is not None and applied.order > last.order and not by_sample):
         return Drop(rates, None, "outside", by_sample, applied.location)
     site: Site = WEIGHTS if level < begun[-1] else "attention" if level <= begun[-1] + 1 else "MLP"
-    return Drop(rates, len(begun) - 1, site, by_sample, applied.location)
+    earlier = [one.applied.output for one in others if one not in masks and one.applied.output.level == level]
+    is_doubled = site == WEIGHTS and bool(earlier) and reads(applied.output, earlier)
+    return Drop(rates, len(begun) - 1, site, by_sample, applied.location, is_doubled)

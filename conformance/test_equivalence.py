@@ -244,7 +244,7 @@ def test_large_logits(model):
     try:
         error, usual = autocast.errors_with_large_logits(model)
     except Crash as crash:
-        yield crash.finding("Use constants that float16 can hold, such as torch.finfo(x.dtype).min for a mask.")
+        yield crash.finding("Is a constant too large for float16? For a mask, take torch.finfo(x.dtype).min.")
         return
     if error > MULTIPLE * max(usual, SHARP_ROUNDING):
         seen = f"Under float16 autocast with large logits the error is {error:.1e}, and the reference's is {usual:.1e}."

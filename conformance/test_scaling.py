@@ -1,13 +1,15 @@
 """Scaling: how logits, parameters and work grow with the sizes."""
 
 import math
+from contextlib import suppress
+from dataclasses import replace
 
 from hypothesis import strategies as st
 
 from vitspec.measuring import resolution
 from vitspec.measuring.batch import batch
 from vitspec.measuring.parameters import flops_formula, parameter_counts
-from vitspec.outcome import NotApplicable, Unverified
+from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.fitting.softmax import overflows_at
 from vitspec.recovery.measurements import Block, Logits, Softmax, Tiles
 from vitspec.recovery.views import NEARLY, same
@@ -136,18 +138,25 @@ def test_resolution(model, data):
 
 @clause("scaling.resolution")
 def test_telling_resolutions(model):
-    """So it should on a larger, a smaller, a square and the transposed grid: some models take only one of them.
-
-    One that takes other numbers of patches should also tell its own grid from another of as many.
-    """
+    """So it should on a larger, a smaller, a square and the transposed grid: some models take only one of them."""
     rows, columns = model.architecture.grid
     smaller, square = (max(rows - 2, 2), max(columns - 1, 2)), (min(rows, columns) + 2,) * 2
     grids = [(rows + 1, columns + 3), smaller, square, (columns, rows)] if model.is_small else [smaller]
-    if model.is_small and resolution.takes_other_counts(model):
-        grids += [
-            (side, rows * columns // side) for side in range(2, rows * columns // 2 + 1) if rows * columns % side == 0
-        ][:2]
     return (yield from resamples_in_two_dimensions(model, grids))
+
+
+@clause("scaling.resolution")
+def test_as_many_patches(builds):
+    """If it runs on some other number of patches, it should tell its own grid from a wide or a tall one of as many."""
+    model = builds.model
+    if not (model.is_small and resolution.takes_other_counts(model)):
+        raise NotApplicable("It takes one image size.")
+    with suppress(Crash):
+        model = builds.changed(grid=(4, 4))
+    count = model.architecture.patches
+    columns = next((count // side for side in range(2, count) if count % side == 0), 1)
+    for found in resamples_in_two_dimensions(model, [(count // columns, columns), (columns, count // columns)]):
+        yield replace(found, case=model.built.call)
 
 
 @clause("scaling.resolution")

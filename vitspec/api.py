@@ -75,8 +75,9 @@ def assert_conforms(
     """Check every clause, and raise `AssertionError` with the findings unless the verdict is `pass`.
 
     `model` is a built module, which is left as it was, or anything that `--impl` takes. `waive` maps clause ids to
-    reasons, and `accept` does so for the opaque parts that you vouch for. pyproject.toml and the lock file are not
-    read. Raises `VitspecError` if the model cannot be run.
+    reasons, and `accept` does so for the opaque parts that you vouch for. `options` also checks each flag and
+    choice of the constructor. pyproject.toml and the lock file are not read. Raises `VitspecError` if the model cannot
+    be run.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     settings = _settings(

@@ -147,6 +147,7 @@ SHIPPED_FAULTS = {
     "offsets_share_entries": ("permutation.geometry", "self.index", relative_bias("(down + rows - 1) * columns + across + columns - 1")),
     "offsets_wrap_in_a_byte": ("permutation.geometry", "self.index", relative_bias("((down + rows - 1) * (2 * columns - 1) + across + columns - 1) % 256")),
     "factor_rounds_down": ("scaling.resolution", "interpolate", ("image_size=(24, 24)", "image_size=(44, 44)", *resampling("scale_factor=(rows / self.grid[0], columns / self.grid[1])"))),
+    "as_many_patches_taken_for_its_own": ("scaling.resolution", "self.table", (*resampling("size=(rows, columns)"), "x = x + F.interpolate", "x = x + self.table if x.shape[1] == len(self.table) else x + F.interpolate")),
     "columns_dropped": ("shape.refusal", "self.cut", ("images.shape[-2:] != self.size", "images.shape[-2] != self.size[0]")),
 }  # fmt: skip
 

@@ -70,6 +70,7 @@ class ModelContents:
             self.set_mode(training)
             yield
         finally:
+            torch.clear_autocast_cache()  # inside an outer autocast, even a disabled one, it would outlast the weights
             for tensor, data, grad, requires_grad in saved:
                 if tensor.is_leaf:
                     tensor.grad = None

@@ -1,6 +1,7 @@
 """Structure: the parts of a block and of the head, and how they are joined."""
 
 import math
+from contextlib import suppress
 from itertools import combinations
 
 import torch
@@ -10,7 +11,7 @@ from vitspec.implementations.arguments.options import RATES, WIDTHS, Sets
 from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.measuring import options, rates
 from vitspec.measuring.fingerprint import changes
-from vitspec.outcome import NotApplicable
+from vitspec.outcome import NotApplicable, Unverified
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.measurements import (
     Block,
@@ -291,6 +292,10 @@ def judged_alone(option, builds):
 def is_excused(option, alone, missed):
     """An option may mean another part of the model, have names of its own, or give way to another argument."""
     is_whole = not alone.builds.model.recovery.opaque
+    for trials in alone.without_given_switches():
+        with suppress(Unverified):
+            if all(options.shown(option.sets, trial) and not misses(option, value, trial) for value, trial in trials):
+                return True
     if alone.moves_the_blocks:
         # A name that the model does not know may fall back on some other activation.
         is_fallback = isinstance(option.value, str) and all(value != option.value for value, *_ in missed)

@@ -91,7 +91,7 @@ SLIPS = {
         *("F.gelu(hidden)", "F.gelu(hidden) * ((torch.randn_like(hidden) > 0.1) / 0.9 if self.training else 1)"),
     ),
     "gradient cut in training only": (
-        *("equivalence.paths", "gradients differ", ""),
+        *("equivalence.paths", "gets none", ""),
         *(LAYERS, "self.last(self.layers(x.detach() if self.training else x))"),
     ),
 }

@@ -212,7 +212,9 @@ def test_nothing_is_accepted_unless_an_attention_is_verified(examine, edited):
 
 
 def test_an_entry_that_matches_nothing_is_reported_and_fails_a_strict_run(examine, edited):
-    path = edited("x = self.cut(", "assert images.shape[-1] % self.cut.stride[0] == 0\n        x = self.cut(")
+    path = edited(
+        "x = self.cut(", "assert not any(n % self.cut.stride[0] for n in images.shape[2:])\n        x = self.cut("
+    )
     assert examine(path, strict=True).verdict == "pass"
     lenient, strict = (examine(path, accept={"cut": "ours"}, strict=strict) for strict in (False, True))
     assert (lenient.verdict, lenient.unused_accepts) == ("pass", {"cut": "ours"})

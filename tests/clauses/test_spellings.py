@@ -39,7 +39,7 @@ SPELLINGS = {
         "scores.softmax(-1)",
         "F.normalize(((scores - scores.amax(-1, True)) / math.log(2)).exp2(), p=1, dim=-1)",
     ),
-    "a mask that hides nothing": (SCALE, f"({SCALE}).masked_fill(torch.zeros(scores.shape[-1], dtype=bool), -1e9)"),
+    "a mask that hides nothing": (SCALE, f"({SCALE}).masked_fill(torch.zeros(scores.shape[-1], dtype=bool), -1e4)"),
     "heads summed after their own projections": (
         MERGE,
         "(mixed @ self.out.weight.T.unflatten(0, (self.heads, -1))).sum(1) + self.out.bias",
@@ -171,7 +171,7 @@ SPELLINGS = {
     ),
     "a table that is cached in a dict": (
         *("self.head =", f"self.cache = {{}}{LINE}self.head ="),
-        *("x + self.table", "x + self.cache.setdefault(x.shape[1], self.table * 1)"),
+        *("x + self.table", "x + self.table + self.cache.setdefault(x.shape[1], x.new_ones(x.shape[1:]))"),
     ),
     "checks on the values": ("pooled = ", f"assert x.isfinite().all() and x.abs().max().item() < 1e9{LINE}pooled = "),
     "stochastic depth by floor": (

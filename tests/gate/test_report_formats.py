@@ -18,7 +18,7 @@ from vitspec.reporting.facts import fold_roles
 from vitspec.reporting.html import html_report
 from vitspec.reporting.json_report import json_report
 from vitspec.reporting.terminal import render, summary
-from vitspec.results import Check, Finding, Location, PartReport
+from vitspec.results import Check, Finding, Location, OptionCase, PartReport
 
 AWKWARD = "<b id=x>[bold]a|b[/bold] `c` ``` *d* $e$ 100%,f: [g](h)"
 
@@ -51,7 +51,7 @@ class Page(HTMLParser):
 
 def test_the_cause_leads_and_its_consequences_are_folded_under_it():
     text = render(summary([failing()], ["--vit-arg=pool=a b"]), width=40)
-    assert text.split("\n\n")[0].splitlines() == [
+    assert text.split("\n\n")[1].splitlines() == [
         "FAIL scaling.attention   mypkg/vit.py:31 in Attention.forward (blocks.0.attn)",
         "    scores = (q @ k.mT) * self.scale",
         "  Attention logits are scaled by 0.2041.",
@@ -62,7 +62,7 @@ def test_the_cause_leads_and_its_consequences_are_folded_under_it():
         "  Not judged because of this: equivalence.paths",
     ]
     assert re.findall(r"^(?:FAIL|WARN) (\S+)", text, re.MULTILINE)[1:] == ["permutation.invariant", "shape.refusal"]
-    assert text.endswith("Verdict       FAIL  scaling.attention")
+    assert text.startswith("Verdict       FAIL  scaling.attention\n")
 
 
 def test_each_independent_finding_of_a_clause_is_shown():
@@ -76,7 +76,7 @@ def test_a_failure_is_shown_when_its_cause_was_not_selected():
         Check("scaling.attention", "unverified", "not selected"),
         Check("equivalence.forward", "failed", "Outputs differ.", because="scaling.attention"),
     )
-    assert render(summary([result])).startswith("FAIL equivalence.forward\n  Outputs differ.")
+    assert "\n\nFAIL equivalence.forward\n  Outputs differ." in render(summary([result]))
 
 
 def test_a_lost_thread_is_told_once():
@@ -96,7 +96,7 @@ def test_a_sweep_ends_in_a_table_that_keeps_long_names():
     text = render(summary(results), width=160)
     assert re.search(r" pass +3.0e-16 +no qkv bias$", text, re.MULTILINE)
     assert re.search(r"^mypkg.vit +fail +3.1e-02 +scaling.attention at mypkg/vit.py:31$", text, re.MULTILINE)
-    assert text.endswith("4 models: 1 pass, 1 fail, 1 unverified, 1 error")
+    assert text.startswith("4 models: 1 pass, 1 fail, 1 unverified, 1 error")
 
 
 def test_users_text_stays_text_in_the_terminal():
@@ -107,7 +107,7 @@ def test_users_text_stays_text_in_the_terminal():
 
 def test_the_json_has_exactly_the_documented_fields():
     page = (Path(__file__).parents[2] / "docs/reports.md").read_text(encoding="utf-8")
-    sections = re.findall(r"^### A (\w+)\n\n(.*?)\n\n", page, re.MULTILINE | re.DOTALL)
+    sections = re.findall(r"^### An? (\w+)\n\n(.*?)\n\n", page, re.MULTILINE | re.DOTALL)
     documented = {name: re.findall(r"^\| `(\w+)`", table, re.MULTILINE) for name, table in sections}
 
     report = json.loads(json_report([failing()]))
@@ -115,6 +115,8 @@ def test_the_json_has_exactly_the_documented_fields():
     check = next(check for check in result["checks"] if check["id"] == result["cause"])
     written = {"result": result, "check": check, "finding": check["findings"][0], "stage": result["stages"][0]}
     written["part"] = json.loads(json_report([awkward()]))["results"][0]["parts"][0]
+    tried = replace(failing(), options=(OptionCase("pool", "'mean'", "pass"),))
+    written["option"] = json.loads(json_report([tried]))["results"][0]["options"][0]
     assert {name: list(fields) for name, fields in written.items()} == documented
     assert (report["format"], result["verdict"], result["architecture"]) == (1, "fail", FACTS)
     assert (check["status"], check["location"], result["checks"][0]["location"]) == ("failed", "mypkg/vit.py:31", None)

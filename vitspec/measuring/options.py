@@ -116,6 +116,13 @@ class Alone:
         is_gated = any(one.is_gated for one in shown(option.sets, builds.model))
         return option.sets is Sets.ACTIVATION and is_gated and builds.takes_its_mlp
 
+    def without_given_switches(self) -> Iterator[list[tuple[Any, ModelCase]]]:
+        """The same trials, with each flag or choice of the user's changed in turn: it may override some blocks."""
+        for path, value in self.builds.switches:
+            if path != self.option.path and path in self.builds.implementation.plan.given:
+                with suppress(Crash):
+                    yield [(one, self.builds.changed({path: value, self.option.path: one})) for one, _ in self.trials]
+
     @property
     def usual(self) -> tuple[Any, ModelCase] | None:
         """For an MLP's width, a value such as people give."""

@@ -31,6 +31,8 @@ def train_gradients(model: ModelCase) -> TrainGradients:
     with model.running(model.weights, "in a training step", train.eval_modules), Float64(mean_dropout=False).running():
         returned = model.call(images)
         outputs = {name: returned[name] for name in train.compared if name in returned}
+        # An attention map may be returned detached, for plotting.
+        outputs = {name: one for name, one in outputs.items() if one.requires_grad} or outputs
         if (total := _projection(outputs, directions)).requires_grad:
             total.backward()
         actual = {
@@ -64,7 +66,7 @@ def _by_replay(trace: Trace, outputs: Outputs, directions: Outputs, names: list[
         results = replay([trace.outputs[name] for name in outputs], given)
         if (total := _projection(dict(zip(outputs, results, strict=True)), directions)).requires_grad:
             total.backward()
-    return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+    return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None and leaf.numel()}
 
 
 def _cut_at(trace: Trace, usual: Collection[Stack]) -> Location | None:

@@ -83,14 +83,15 @@ def _quantile(drawn: Node, share: float) -> Tensor:
     """The operator's result, filled with the number that this share of its draws lie below."""
     shares = torch.full(drawn.output.tensor.shape, share, dtype=torch.float64)
     numbers: list[float] = [arg for arg in drawn.args if isinstance(arg, int | float)]
+    given = numbers + [0.0, 1.0][len(numbers) :]  # an argument at its default is not recorded
     if drawn.name in NORMAL:
-        mean, deviation = [*numbers, *[0, 1][len(numbers) :]]
+        mean, deviation = given
         draws = mean + deviation * torch.special.ndtri(shares)
     elif drawn.name in WHOLE:
-        low, high = [0, *numbers][-2:]
+        low, high = ([0.0] + numbers)[-2:]
         draws = (low + (high - low) * shares).floor().clamp(max=high - 1)
     else:
-        low, high = [*numbers, *[0, 1][len(numbers) :]] if drawn.name == "uniform" else [0, 1]
+        low, high = given if drawn.name == "uniform" else [0, 1]
         draws = low + (high - low) * shares
     return draws.to(drawn.output.tensor.dtype)
 

@@ -11,7 +11,7 @@ from vitspec.measuring.long_sequence import long_reading
 from vitspec.measuring.parameters import first_uses
 from vitspec.measuring.train_gradients import train_gradients
 from vitspec.measuring.train_mode import training
-from vitspec.measuring.verification import detached_at, verification
+from vitspec.measuring.verification import detached_at, matches_the_reference, verification
 from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.measurements import Rotations, Softmax
 from vitspec.recovery.views import relative_error
@@ -56,17 +56,10 @@ def test_long_sequence(builds):
         seen = f"Among {long.tokens} tokens: {found.seen}"
         yield finding(seen, found.expected, found.location, case=long.case, follows=(found.clause,))
         return
-    for stray in long.strays:
-        if stray.error is None or stray.is_windowed:
-            raise Unverified(
-                f"Attention is not recognised among {long.tokens} tokens.", stray.location, "permutation.reach"
-            )
-        if stray.error > TOLERANCE:
-            seen = f"Among {long.tokens} tokens, and not among a few, attention is off by {stray.error:.2g}."
-            yield finding(seen, SAME_FUNCTION, stray.location, case=long.case)
-            return
-    if long.unknown:
-        raise Unverified(f"Not recognised among {long.tokens} tokens: {long.unknown.reason}.", long.unknown.location)
+    if long.stray and not long.stray.is_windowed and (long.stray.error or 0) > TOLERANCE:
+        seen = f"Among {long.tokens} tokens, and not among a few, attention is off by {long.stray.error:.2g}."
+        yield finding(seen, SAME_FUNCTION, long.stray.location, case=long.case)
+    long.require_read()
 
 
 @clause("equivalence.gradients")
@@ -153,7 +146,8 @@ def test_channels_last(model):
     try:
         returned = model.run(images.contiguous(memory_format=torch.channels_last), "on a channels_last image")
     except Crash as crash:
-        yield crash.finding(hint)
+        if not crash.is_refusal:
+            yield crash.finding(hint)
         return None
     outputs = model.by_image(returned, len(images))
     error = max(relative_error(outputs[name], rows[: len(images)]) for name, rows in model.study(batch).outputs.items())
@@ -186,7 +180,7 @@ def test_autocast(model):
     ):
         location = first_uses(model.scope.nodes)[lost[0]].location
         yield finding(f"Under autocast `{lost[0]}` gets no finite gradient.", SAME_FUNCTION, location)
-    elif model.recovery.architecture and not model.deviations:
+    elif matches_the_reference(model):
         error = precision.error_of(model, model.by_image(mixed.outputs, len(precision.images_in(model, torch.float32))))
         # Rounding that is as bad without autocast only warns, below.
         if (excess := excessive(model, torch.bfloat16, error)) and not is_coarse(model, torch.bfloat16):

@@ -112,18 +112,12 @@ def test_long_reach(builds):
     long = builds.study(long_reading)
     for found in (one for one in long.deviations if one.clause == "permutation.reach"):
         yield finding(f"Among {long.tokens} tokens: {found.seen}", found.expected, found.location, case=long.case)
-    for stray in long.strays:
-        if stray.is_windowed:
-            raise Unverified(f"Not recognised among {long.tokens} tokens: attention inside windows.", stray.location)
-        if not stray.is_global:
-            heard = min(int(group.sum()) for group in stray.groups)
-            seen = (
-                f"Among {long.tokens} tokens, a patch reaches only {heard} patches: attention is cut up by token count."
-            )
-            yield finding(
-                seen, "Chunk the queries alone, and give each chunk all the keys.", stray.location, case=long.case
-            )
-            return
+    if long.stray and not (long.stray.is_global or long.stray.is_windowed):
+        heard = min(int(group.sum()) for group in long.stray.groups)
+        seen = f"Among {long.tokens} tokens, a patch reaches only {heard} patches: attention is cut up by token count."
+        hint = "Chunk the queries alone, and give each chunk all the keys."
+        yield finding(seen, hint, long.stray.location, case=long.case)
+    long.require_read()
 
 
 @clause("permutation.sensitive")

@@ -125,7 +125,10 @@ def test_class_count(model, builds):
         return
     asked = output.tensor.shape[1] + 2
     for path in builds.class_counts:
-        other = builds.changed({path: asked})
+        try:
+            other = builds.changed({path: asked})
+        except Crash:
+            continue  # so the constructor looks at it
         if acts_alike(model, other):
             seen = f"With {path[0]}={asked} one image gives {list(output.tensor.shape)}: the argument changes nothing."
             yield finding(

@@ -7,7 +7,7 @@ from vitspec.implementations.arguments.options import Sets
 from vitspec.measuring import history, patch_dropout, rates
 from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.defaults import default_run
-from vitspec.measuring.dropout import foreign_masks
+from vitspec.measuring.dropout import foreign_masks, skipped_for_the_batch
 from vitspec.measuring.parameters import first_uses, playing_two_roles, second_use
 from vitspec.measuring.reloading import reloaded
 from vitspec.measuring.spares import spare_tensors, vacancies
@@ -22,6 +22,7 @@ from vitspec.tracing.graph import MEAN_DROPOUT, Kind
 
 REPEATS = 24  # where random numbers are drawn: a drop rate of 0.1 on one sample then shows in 9 of 10 sizes
 MISWIRED = ("structure.heads", "structure.mlp")  # a layer called in place of another has two roles, and the other none
+FOR_EACH = "Draw a mask for each sample: give it a batch axis."
 CERTAIN = 5  # standard errors, which chance exceeds once in two million times
 NO_MASKS = "There is no dropout or stochastic depth."
 BY_MODE = "Tie it to the mode: `training=self.training`, or `dropout_p=p if self.training else 0.0`."
@@ -148,6 +149,9 @@ def test_dropout(model, parts):
         yield found
         return None
     if train.draws_elsewhere and model.is_small:
+        for location in skipped_for_the_batch(model, train.eval_modules - train.random_modules):
+            yield finding("One random draw skips a layer for the whole batch.", FOR_EACH, location)
+            return None
         for mask in foreign_masks(model, train.eval_modules - train.random_modules):
             if abs(mask.mean - 1) > CERTAIN * mask.standard_error:
                 seen = (
@@ -159,9 +163,7 @@ def test_dropout(model, parts):
         seen = f"In training, a mask has mean {train.mask_mean:.4g} where it is applied, so eval sees another scale."
         yield finding(seen, "Divide by the probability of keeping, once.", train.mask_at)
     for location in train.shared_at:
-        yield finding(
-            "One random mask is drawn for the whole batch.", "Draw one for each sample: give it a batch axis.", location
-        )
+        yield finding("One random mask is drawn for the whole batch.", FOR_EACH, location)
     parts.require_no_opaque()
     if not train.masks:
         raise NotApplicable(NO_MASKS)

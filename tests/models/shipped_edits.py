@@ -76,6 +76,21 @@ def rotating(angles, keep):
 FROZEN_STEM = building("self.cut.requires_grad_(False)", "self.token.requires_grad_(False)")
 CACHED_TOKEN = "x = torch.cat([self.cached.expand(len(x), -1, -1), x], dim=1)"
 CHUNKS = "torch.cat([self.mix(*some) for some in zip(*(one.split(256, 2) for one in (q, k, v)))], 2)"
+ONLINE = (
+    MIX,
+    "mixed = self.mix(q, k, v) if x.shape[1] <= 128 else self.in_tiles(q, k, v)",
+    "    def mix(",
+    """    def in_tiles(self, q, k, v):
+        top, total, mixed = torch.full_like(q[..., :1], -1e30), 0, 0
+        for keys, values in zip(k.split(128, 2), v.split(128, 2)):
+            logits = q @ keys.mT * q.shape[-1] ** -0.5
+            before, top = top, torch.maximum(top, logits.amax(-1, keepdim=True))
+            weights, fade = (logits - top).exp(), (before - top).exp()
+            total, mixed = total * fade + weights.sum(-1, keepdim=True), mixed * fade + weights @ values
+        return mixed / total
+
+    def mix(""",
+)
 
 # name -> (the clause that fails or warns, a text on its line or on its origin's, the edit)
 SHIPPED_FAULTS = {
@@ -104,6 +119,7 @@ SHIPPED_FAULTS = {
     "keys_chunked_too": ("permutation.reach", "logits =", (MIX, f"mixed = {CHUNKS}")),
     "keys_cut_short": ("permutation.reach", "logits =", (MIX, "mixed = self.mix(q, k[:, :, :300], v[:, :, :300])")),
     "long_path_scales_again": ("equivalence.forward", "q / 2", (MIX, "mixed = self.mix(q / 2 if x.shape[1] > 200 else q, k, v)")),
+    "tiles_not_rescaled": ("equivalence.forward", "", (*ONLINE, "total * fade +", "total +")),
     # parameters
     "projection_never_called": ("training.parameters", "self.thin(", ("self.out(mixed.transpose(1, 2).flatten(2))", "mixed.transpose(1, 2).flatten(2)")),
     "final_norm_never_called": ("training.parameters", "self.head(", ("x = self.last(x)", "pass")),
@@ -120,6 +136,8 @@ SHIPPED_FAULTS = {
     "rate_falls": ("training.dropout", "branch * kept", ("drop_path * number", "drop_path * (depth - 1 - number)")),
     "whole_numbers_unscaled": ("training.dropout", "branch * kept", (KEPT, "kept = torch.randint(100, (len(branch), 1, 1)) >= 100 * rate", " / (1 - rate)", "")),
     "numpy_mask_unscaled": ("training.dropout", "branch * kept", (KEPT, "kept = torch.from_numpy(np.random.rand(len(branch), 1, 1)) >= rate", " / (1 - rate)", "")),
+    "layers_dropped_by_python": ("training.dropout", "layer(x)", (RUN, "x = x if self.training and random.random() < 0.2 else layer(x)")),
+    "layers_dropped_by_one_draw": ("training.dropout", "layer(x)", (RUN, "x = x if self.training and torch.rand(()) < 0.2 else layer(x)")),
     "positions_after_patch_dropout": ("training.dropout", "gather", dropping_patches("DROP", "x = x + self.table[: x.shape[1]]", JOIN)),
     "class_token_dropped": ("training.dropout", "gather", dropping_patches(ADD_TABLE.strip(), JOIN, "DROP")),
     # paths
@@ -166,6 +184,8 @@ SHIPPED_SOUND = {
     "keys_dropped_before_the_softmax": (SOFTMAX, "self.thin_weights(logits.masked_fill((torch.rand(logits.shape) < 0.05) & self.training, -1e4).softmax(-1) if self.training else logits.softmax(-1))"),
     "patch_dropout": dropping_patches(ADD_TABLE.strip(), "DROP", JOIN),
     "queries_chunked": (MIX, "mixed = torch.cat([self.mix(some, k, v) for some in q.split(128, 2)], 2)"),
+    "softmax_in_tiles": ONLINE,
+    "mask_token_blended_in_at_zero": (*building("self.blank = nn.Parameter(torch.zeros(dim))"), ADD_TABLE, "hidden = x.new_zeros(x.shape[1], 1)\n        x = x * (1 - hidden) + self.blank * hidden + self.table\n"),
     "micro_batches": (RUN, "x = torch.cat([layer(some) for some in x.split(32)])"),
     "large_batch_refused": first("assert len(images) <= 64, 'too many'"),
     "checkpoint_behind_a_frozen_stem": (*FROZEN_STEM, RUN, "x = checkpoint(layer, x, use_reentrant=False)"),

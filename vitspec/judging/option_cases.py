@@ -7,6 +7,7 @@ from vitspec.config.settings import Settings
 from vitspec.implementations.arguments.blueprint import dotted, literal
 from vitspec.measuring.builds import Builds, LeftOut
 from vitspec.outcome import Crash
+from vitspec.reporting.narrative import is_blocking, is_selected
 from vitspec.results import Check, OptionCase, Result
 
 MOST_SIZES = 3  # for each option
@@ -50,14 +51,23 @@ def as_case(change: Change, result: Result | None) -> OptionCase:
     """`result` is None if the constructor has refused the change."""
     if result is None:
         return OptionCase(change.argument, change.value, "refused", str(change.crash))
-    why = result.error or result.cause or ""
-    if result.verdict == "unverified":
-        why = next((check.message for check in result.checks if check.status == "unverified" and check.sizes), "")
-    verdict = "pass" if result.verdict == "unverified" and not any(map(_is_open, result.checks)) else result.verdict
-    return OptionCase(change.argument, change.value, verdict, "" if verdict == "pass" else why)
+    if change.crash:
+        return OptionCase(change.argument, change.value, "fail", str(change.crash))
+    why = result.error or result.cause or next((check.message for check in result.checks if is_blocking(check)), "")
+    return OptionCase(change.argument, change.value, result.verdict if why else "pass", why)
 
 
-def merged(own: Check, others: Sequence[tuple[Change, Result]]) -> Check:
+def with_options(
+    cause: str | None, checks: Sequence[Check], others: Sequence[tuple[Change, Result]]
+) -> tuple[str | None, list[Check]]:
+    """The model's own cause comes first, then that of the first option that fails."""
+    checks = [_merged(check, others) if is_selected(check) else check for check in checks]
+    failed = [check.id for check in checks if check.status == "failed"]
+    causes = (cause, *(result.cause for _, result in others), *failed)
+    return next((one for one in causes if one in failed), None), checks
+
+
+def _merged(own: Check, others: Sequence[tuple[Change, Result]]) -> Check:
     """The gravest of a clause's outcomes. What fails in the model as it stands is told of it alone."""
     found = [(change, _check_of(own.id, change, result)) for change, result in others]
     worst = max((_GRAVITY.get(check.status, 0) for _, check in found), default=0)
@@ -74,10 +84,6 @@ def merged(own: Check, others: Sequence[tuple[Change, Result]]) -> Check:
         for one in check.findings
     )
     return replace(first, message=f"With {change}: {first.message}", findings=findings)
-
-
-def _is_open(check: Check) -> bool:
-    return check.status == "unverified" and check.sizes > 0
 
 
 def _check_of(clause: str, change: Change, result: Result) -> Check:

@@ -11,7 +11,7 @@ from vitspec.implementations.implementation import Draw
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
 from vitspec.judging.clauses import judge
-from vitspec.judging.option_cases import Change, as_case, changes, merged
+from vitspec.judging.option_cases import Change, as_case, changes, with_options
 from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
 from vitspec.measuring.case import ModelCase, recovered
@@ -71,7 +71,7 @@ class SuiteRun:
     def result(self) -> Result:
         missing = "not selected" if self.error is None else "The model could not be examined."
         judged = [self._checks.get(one) or Check(one, "unverified", missing) for one in CLAUSES]
-        options = self._with_options() if self.settings.options and self.error is None and self._cases.models else []
+        options = self._judge_options() if self.settings.options and self.error is None and self._cases.models else []
         judged_too = [(change, result) for change, result in options if result]
         unused = {
             path: reason
@@ -85,11 +85,8 @@ class SuiteRun:
         drawn = list(self._cases.models.values())
         checks = list(map(self._reported, checks))
         own_cause = cause
-        if options:
-            checks = [merged(check, judged_too) if check.id in self._checks else check for check in checks]
-            failed = {check.id for check in checks if check.status == "failed"}
-            causes = (cause, *(result.cause or "shape.output" for _, result in judged_too if result.verdict != "pass"))
-            cause = next((one for one in (*causes, *sorted(failed)) if one in failed), None)
+        if judged_too:
+            cause, checks = with_options(cause, checks, judged_too)
         failing = self._cases.models[self._failing[own_cause]] if own_cause in self._failing else None
         was_read = failing and (failing.studied(recovered) or not any(model.studied(recovered) for model in drawn))
         shown = failing if failing and was_read else _representative(drawn)
@@ -109,7 +106,7 @@ class SuiteRun:
             tuple(as_case(change, result) for change, result in options),
         )
 
-    def _with_options(self) -> list[tuple[Change, Result | None]]:
+    def _judge_options(self) -> list[tuple[Change, Result | None]]:
         """The same clauses, for each change that the constructor does not refuse."""
         if self._option_runs is None:
             self._option_runs = []

@@ -1,8 +1,12 @@
 """Where the random masks of train mode lie, and the mean of those that torch does not draw."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from os.path import commonprefix
 
+from torch import Tensor
+
+from vitspec import locations
 from vitspec.measuring.case import ModelCase
 from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.spine import Spine, skipping
@@ -12,6 +16,8 @@ from vitspec.tracing.graph import Kind, Node, Scope, Value, between, common_call
 from vitspec.tracing.masks import APPLYING, Mask
 from vitspec.tracing.replay import replay
 
+STEPS, MANY = 24, 24  # a layer that is skipped one time in ten then shows in 9 of 10 sizes; and the images in each
+_SHARE = 1 / 16  # of the memory limit
 SAMPLES = 1024  # images. A mask that keeps 9 samples of 10 then has its mean to about 0.01
 
 
@@ -76,7 +82,7 @@ def _changes_the_skip(mask: Mask, start: Value, end: Value) -> bool:
 def foreign_masks(model: ModelCase, eval_modules: Collection[str]) -> Iterator[Sampled]:
     """The masks that NumPy or Python draws. Their chances cannot be read from a trace, so they are counted."""
     usual = {(node.stack, node.name) for node in model.trace.nodes}
-    images = model.images(model.batch).repeat(SAMPLES // model.batch, 1, 1, 1)
+    images = _many_images(model, SAMPLES)
     trace = model.record(images, "in train mode", eval_modules=eval_modules)
     scope = Scope(list(trace.outputs.values()))
     for node in scope.nodes if trace.after_draws else ():
@@ -98,3 +104,34 @@ def _scalings_around(node: Node, scope: Scope) -> tuple[Value, Value]:
     while len(users := scope.users.get(after, [])) == 1 and len(linear_terms(users[0])) == 1:
         after = users[0].output
     return before, after
+
+
+def skipped_for_the_batch(model: ModelCase, eval_modules: Collection[str]) -> list[Location | None]:
+    """The line that calls a layer in some training steps, and in others for no image at all."""
+    images, most = _many_images(model, MANY), model.settings.memory_limit
+    steps: list[list[Node]] = []
+    with model.running(model.weights, "in train mode", eval_modules):
+        for _ in range(STEPS):
+            trace = model.contents.trace(images, mean_dropout=True, split=False, most_gb=most)
+            # Only their lines are kept, and not their tensors.
+            layers = (node for node in trace.nodes if node.kind is Kind.PRODUCT)
+            steps.append([replace(node, args=(), inputs=[], outputs=[]) for node in layers])
+            trace.discard()
+    for step in steps if len(images) >= MANY // 2 else ():  # among fewer, each may be dropped by a draw of its own
+        ran = {node.module for node in step}
+        if lost := [node for node in max(steps, key=len) if node.module not in ran]:
+            return [_line_of_all(lost)]
+    return []
+
+
+def _many_images(model: ModelCase, count: int) -> Tensor:
+    """Or as many as a trace can hold in a small share of the memory limit."""
+    size = sum(node.output.tensor.nbytes for node in model.trace.nodes if node.output.varying)
+    count = min(count, int(model.settings.memory_limit * 1e9 * _SHARE / size))
+    return model.images(model.batch).repeat(max(count // model.batch, 1), 1, 1, 1)
+
+
+def _line_of_all(nodes: Sequence[Node]) -> Location | None:
+    """The innermost line that leads to all of `nodes`."""
+    shared = commonprefix([node.stack for node in nodes])  # type: ignore[type-var]
+    return locations.at(*shared[-1]) if shared else nodes[0].location

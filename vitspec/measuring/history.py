@@ -138,12 +138,12 @@ def histories(model: ModelCase) -> Iterator[History]:
 def aftermath(model: ModelCase, history: History) -> Aftermath:
     """Raises Crash if the model crashes only after the earlier call, and Unverified if it does so without."""
     try:
-        fresh, connected = _fresh(model, history.later)
+        fresh, connected = _fresh(model, history.later, history.loads_weights)
     except Crash as crash:
         raise Unverified("The model crashes on a first call.", crash.location, "equivalence.paths") from None
     (outputs, now_connected), overwritten, kept = _after(model, history, lambda: _make(model, history.later))
     error = _distance(outputs, fresh)
-    if error > TOLERANCE and _distance(_fresh(model, history.later)[0], fresh) > TOLERANCE:
+    if error > TOLERANCE and _distance(_fresh(model, history.later, history.loads_weights)[0], fresh) > TOLERANCE:
         if not history.later.trains:
             raise Unverified("Two first calls differ as well.", None, "training.eval")
         error = 0.0  # it draws its masks from a generator of its own
@@ -158,8 +158,11 @@ def _lending(model: ModelCase, weights: Weights, call: Call, when: str) -> Abstr
     return model.running(lent, when, () if call.trains else None)
 
 
-def _fresh(model: ModelCase, call: Call) -> tuple[Outputs, set[str]]:
+def _fresh(model: ModelCase, call: Call, loads_weights: bool = False) -> tuple[Outputs, set[str]]:
+    """Loading may rebuild a cache, so it does that too where the other model does, if only with its own weights."""
     with _lending(model, model.weights, call, "on a batch"):
+        if loads_weights:
+            model.built.model.load_state_dict(model.built.model.state_dict())
         return _make(model, call)
 
 

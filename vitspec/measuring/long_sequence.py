@@ -11,12 +11,13 @@ from vitspec.measuring.case import ModelCase
 from vitspec.measuring.resolution import is_resized
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.measurements import Tiles
-from vitspec.recovery.part import ATTENTION, Part
+from vitspec.recovery.part import ATTENTION, MLP, NORM, TOKENS, Part
 from vitspec.recovery.reading import Unrecognised
 from vitspec.recovery.rebuilding import build_part
 from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import UNMOVED, Segment, noise, relative_error
 from vitspec.results import Finding, Location
+from vitspec.tracing.differences import occurs
 from vitspec.tracing.graph import Trace
 
 SIDE = 23  # 529 patches. It is odd, so that no chunk of a power of two is a set of whole rows
@@ -54,8 +55,13 @@ class LongReading:
     case: str
     tokens: int
     deviations: tuple[Finding, ...] = ()  # of other clauses than those on a few tokens
-    strays: tuple[Stray, ...] = ()
-    unknown: Unrecognised | None = None  # any other part that is not recognised
+    unknown: Unrecognised | None = None  # the first part that is not recognised, unless the result is right anyway
+    stray: Stray | None = None  # that part, if it is an attention
+
+    def require_read(self) -> None:
+        if self.unknown:
+            reason = f"Not recognised among {self.tokens} tokens: {self.unknown.reason}."
+            raise Unverified(reason, self.unknown.location)
 
 
 def long_model(builds: Builds) -> ModelCase:
@@ -85,34 +91,55 @@ def long_reading(builds: Builds) -> LongReading:
             raise LeftOut("A long sequence runs, but is resized or has too many operators to be read.")
         # Positions may repeat on a grid that is far larger than the model's own.
         known = {"permutation.sensitive", *(one.clause for one in short.deviations)}
-        found = {part: _stray(part, long, short) for part in long.recovery.opaque}
-        return replace(
-            seen,
-            deviations=tuple(one for one in long.deviations if one.clause not in known),
-            strays=tuple(filter(None, found.values())),
-            unknown=next((part.unknown for part, stray in found.items() if stray is None), None),
-        )
+        seen = replace(seen, deviations=tuple(one for one in long.deviations if one.clause not in known))
+        if not long.recovery.opaque or _ends_like_the_reference(long, short):
+            return seen
+        first = long.recovery.opaque[0]
+        return replace(seen, stray=_stray(first, long, short), unknown=first.unknown)
     finally:
         if not any(one.relative_bias for one in short.recovery.attentions):  # whose index is looked at later
             long.forget()
 
 
+def _can_be_compared(short: ModelCase) -> bool:
+    """Whether the reference's blocks take any number of tokens."""
+    return not any(one.rotary or one.relative_bias for one in short.recovery.attentions)
+
+
+@torch.no_grad()
+def _ends_like_the_reference(long: ModelCase, short: ModelCase) -> bool:
+    """Whether the tokens become what the blocks that were read on a few would make of them, in whatever way."""
+    tokens = next((part.end for part in long.recovery.parts if part.kind == TOKENS), None)
+    if tokens is None or not _can_be_compared(short):
+        return False
+    x = tokens.view.read()[None]
+    for part in (part for part in short.recovery.parts if part.kind in (NORM, ATTENTION, MLP) and part.spec):
+        assert part.spec is not None
+        x = build_part(part.spec, tokens.stream, part.role, part.reading.sources, long.weights)(x)
+    return occurs(x, (node.output.tensor for node in long.scope.nodes))
+
+
 @torch.no_grad()
 def _stray(part: Part, long: ModelCase, short: ModelCase) -> Stray | None:
-    parts = long.recovery.parts
-    attentions, known = ([one for one in model.recovery.parts if one.kind == ATTENTION] for model in (long, short))
-    if part not in attentions or len(attentions) != len(known):
+    """None unless the part begins with an attention that is added to the stream."""
+    earlier = long.recovery.parts[: long.recovery.parts.index(part)]
+    if part.kind != ATTENTION or not earlier or (before := earlier[-1].end) is None:
         return None
-    before, after = parts[parts.index(part) - 1].end, next(iter(parts[parts.index(part) + 1 :]), part).start
-    if not (before and after and after.has_grid):
+    start = before.view.values[-1]
+    cuts = (cut for cut in part.reading.spine.cuts if cut.level > start.level)
+    after = next((before.view.at(cut) for cut in cuts if cut.tensor.numel() == before.view.index.numel()), None)
+    known = [one for one in short.recovery.parts if one.kind == ATTENTION][
+        sum(one.kind == ATTENTION for one in earlier) :
+    ]
+    if after is None or not after.is_complete or not known:
         return None
-    step, stream, x = Segment(before.view, after.view), before.stream, noise(before.view.shape)
+    step, stream, x = Segment(before.view, after), before.stream, noise(before.view.shape)
     result, groups = step(x), []
     for token in (stream.prefix, stream.tokens - 1):
         moved = (step(x.index_copy(0, torch.tensor([token]), noise(x[:1].shape, 1))) - result).abs().amax(1)
         groups.append((moved[stream.prefix :] > UNMOVED).view(stream.grid))
-    like, error = known[attentions.index(part)], None
-    if like.spec and not any(one.rotary or one.relative_bias for one in short.recovery.attentions):
+    like, error = known[0], None
+    if like.spec and _can_be_compared(short):
         reference = build_part(like.spec, stream, like.role, like.reading.sources, long.weights)
         error = relative_error(result, reference(x[None])[0])
     return Stray(part.location, tuple(groups), error)

@@ -11,6 +11,7 @@ from vitspec.implementations.arguments.options import Sets
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.train_mode import training
+from vitspec.measuring.verification import matches_the_reference
 from vitspec.outcome import Crash
 from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import noise
@@ -38,7 +39,7 @@ def selections(builds: Builds) -> Iterator[Selection]:
     """One for each module that, in train mode, passes on only some of the patches. A rate for that is switched on."""
     model = builds.model
     on = {one.path: RATE for one in builds.options if one.sets is Sets.PATCH_DROPOUT and not one.is_fixed}
-    if model.is_small and model.recovery.architecture and not model.deviations:
+    if model.is_small and model.recovery.architecture and matches_the_reference(model):
         if on or model.study(training).random_modules:
             with suppress(Crash):  # it refuses that rate, or that grid
                 model = builds.changed(on, grid=GRID)

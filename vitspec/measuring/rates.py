@@ -14,8 +14,8 @@ from vitspec.outcome import Crash
 from vitspec.recovery.outputs import main_output
 from vitspec.recovery.spine import Spine
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node, Scope, ancestors, reads
-from vitspec.tracing.masks import Mask, random_draws
+from vitspec.tracing.graph import Node, Scope, reads
+from vitspec.tracing.masks import Mask, random_draws, steering
 
 RATE = 0.23  # far from its own complement, and from any default
 ROUNDING = 0.01  # a mask that is drawn from whole numbers has its rate in steps
@@ -63,8 +63,9 @@ class Drops:
 
 
 def drops_by_rate(builds: Builds) -> Mapping[Option, Drops]:
-    """Each rate in turn is RATE, and the others are 0. One that the constructor or train mode refuses is left out."""
-    found = ((one, drops_of(one, builds)) for one in builds.options if one.sets in (Sets.DROPOUT, Sets.DROP_PATH))
+    """Each rate in turn is RATE, and the others are 0. One that is refused, or fixed at 0, is left out."""
+    rates = (one for one in builds.options if one.sets in (Sets.DROPOUT, Sets.DROP_PATH))
+    found = ((one, drops_of(one, builds)) for one in rates if one.value or not one.is_fixed)
     return {option: drops for option, drops in found if drops}
 
 
@@ -106,19 +107,15 @@ def _drops(model: ModelCase) -> Drops:
     trace = model.record(images := model.images(model.batch), "in train mode", eval_modules=())
     scope, main = Scope(list(trace.outputs.values())), main_output(trace)
     masks, others = random_draws(scope)
-    # A draw that meets no activation may steer Python's control flow. One that meets one and is lost does nothing.
-    meeting = set(ancestors(node.output for node in trace.nodes if node.output.varying))
-    is_steered = bool(trace.after_draws) or any(
-        node.kind is Kind.RANDOM and node not in meeting for node in trace.nodes
-    )
     spine = Spine(trace, trace.outputs[main] if main else trace.image)
     by_draw: dict[Node, list[Mask]] = {}
     for mask in masks:
         by_draw.setdefault(mask.drawn, []).append(mask)
     found = tuple(_drop(some, masks, spine, len(images)) for some in by_draw.values())
     places = tuple(dropout.on_stream(masks, spine)), tuple(dropout.on_logits(masks, spine))
+    has_others = bool(others or steering(trace))
     trace.discard()
-    return Drops(found, len(spine.attentions), bool(others) or is_steered, model.built.call, *places)
+    return Drops(found, len(spine.attentions), has_others, model.built.call, *places)
 
 
 def _drop(masks: list[Mask], others: list[Mask], spine: Spine, batch: int) -> Drop:

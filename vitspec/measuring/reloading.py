@@ -1,11 +1,15 @@
 """A model that is built anew and given another's state dict."""
 
-import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from vitspec.measuring.builds import Builds, LeftOut
+from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.parameters import first_uses
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
@@ -32,13 +36,12 @@ def reloaded(builds: Builds) -> Reloaded:
     twin = builds.changed(seed=model.seed + OTHER_SEED)
     images = model.images(model.batch if model.crash_alone else 1)
     with model.running(model.weights, "when it is saved"):
-        state = copy.deepcopy(model.built.model.state_dict())
-    with twin.running(twin.contents.own() | _copies(twin.weights, twin.contents.trainable), "after load_state_dict"):
-        twin.built.model.load_state_dict(state)
-        with Float64().running():
-            actual = twin.call(images)
-        expected = model.run(images, "on a batch") if twin.built.model is not model.built.model else actual
-        error = max(relative_error(actual[name].detach().double(), one.double()) for name, one in expected.items())
+        state = model.built.model.state_dict()
+    with _loaded(model, state):  # since loading may also rebuild a cache
+        expected = _outputs(model, images)
+    with _loaded(twin, state):
+        actual = _outputs(twin, images)
+        error = max(relative_error(actual[name], one) for name, one in expected.items())
         if error <= TOLERANCE:
             return Reloaded(error)
         trace = twin.contents.trace(images, mean_dropout=True, split=True, most_gb=model.settings.memory_limit)
@@ -50,5 +53,13 @@ def reloaded(builds: Builds) -> Reloaded:
     return Reloaded(error, unsaved, parted[0].location if parted else None)
 
 
-def _copies(weights: dict[str, torch.Tensor], names: set[str]) -> dict[str, torch.Tensor]:
-    return {name: weights[name].clone() for name in names}
+@contextmanager
+def _loaded(model: ModelCase, state: Mapping[str, Any]) -> Iterator[None]:
+    with model.running({name: one.clone() for name, one in model.weights.items()}, "after load_state_dict"):
+        model.built.model.load_state_dict(state)
+        yield
+
+
+def _outputs(model: ModelCase, images: Tensor) -> Outputs:
+    with Float64().running():
+        return {name: one.detach().double() for name, one in model.call(images).items()}

@@ -19,7 +19,7 @@ from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
-from vitspec.tracing.masks import Mask, random_draws
+from vitspec.tracing.masks import Mask, random_draws, steering
 from vitspec.tracing.replay import replay
 
 
@@ -34,7 +34,7 @@ class Training:
     compared: tuple[str, ...]  # the outputs of train mode that stand for those of eval
     touched: frozenset[str]  # the model's tensors that some operator takes
     error: float  # against eval mode
-    draws_elsewhere: bool  # from Python's generator or NumPy's
+    draws_elsewhere: bool  # from Python's generator or NumPy's, or for Python's control flow
     departs_at: Location | None = None
     detour: Location | None = None  # where train mode takes another route, as through checkpoints
     mask_mean: float = 1.0  # of the mask, if one explains the error
@@ -91,12 +91,13 @@ def training(model: ModelCase) -> Training:
 def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tuple[Trace, set[str], bool]:
     """Patch dropout and the like have no mean to stand in for them, so their modules stay in eval mode."""
     eval_modules, draws_elsewhere = set(unread), False
+    in_eval = {node.stack for node in model.trace.nodes if node.kind is Kind.RANDOM}
     while True:
         trace = model.record(images.clone().requires_grad_(), "in train mode", eval_modules=eval_modules)
         others = random_draws(Scope([value for value in trace.outputs.values() if value.varying]))[1]
-        draws_elsewhere |= bool(trace.after_draws)
         # What is drawn whatever the mode, and changes no result, as an id for a log may be, is no concern here.
-        others += trace.after_draws if "" not in eval_modules else ()
+        steers = [node for node in steering(trace) if node.stack not in in_eval and "" not in eval_modules]
+        others, draws_elsewhere = others + steers, draws_elsewhere or bool(steers)
         if not others:
             return trace, eval_modules, draws_elsewhere
         if "" in eval_modules:

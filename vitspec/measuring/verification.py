@@ -60,6 +60,12 @@ def verification(model: ModelCase) -> Verification:
     return replace(seen, stages=tuple(stages), gradients=errors, maps=maps)
 
 
+def matches_the_reference(model: ModelCase) -> bool:
+    """Whether there is a whole reference, and the model agrees with it in float64."""
+    stages = model.study(verification).stages
+    return bool(stages) and all((stage.error or 0) <= TOLERANCE for stage in stages)
+
+
 def bound_outputs(bindings: Mapping[str, Binding], stages: Mapping[str, Tensor]) -> Outputs:
     """The reference's stages, laid out as the model's outputs, by image."""
     stages = with_head_means(stages, bindings)

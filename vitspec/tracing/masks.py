@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitspec.tracing.graph import Kind, Node, Scope, Value
+from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors
 from vitspec.tracing.replay import replay
 
 UNIFORM, NORMAL = ("rand", "rand_like", "uniform"), ("randn", "randn_like", "normal")
@@ -123,3 +123,10 @@ def _two_valued(drawn: Node, applied: Node, operand: Value) -> Mask | None:
         else:
             return None
     return Mask(drawn, applied, operand, outcomes, high, draws)
+
+
+def steering(trace: Trace) -> list[Node]:
+    """The draws that may steer Python's control flow. One that meets an activation and is then lost does nothing."""
+    draws = [node for node in trace.nodes if node.kind is Kind.RANDOM]
+    meeting = set(ancestors(node.output for node in trace.nodes if node.output.varying)) if draws else set()
+    return [*(node for node in draws if node not in meeting), *trace.after_draws]

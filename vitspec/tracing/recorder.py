@@ -232,12 +232,18 @@ def _other_generators() -> tuple[object, ...]:
 
 
 def _times_zero(*factors: Any) -> Value | None:
-    """The other factor if one is the number 0, and that is a weight or a sum over all. A whole branch is no spare."""
+    """The other factor if one is a plain 0, and that is a weight or a sum over all. A whole branch is no spare."""
     for factor, other in (factors, factors[::-1]):
         is_spare = isinstance(other, Value) and other.learned and (not other.varying or other.tensor.numel() == 1)
-        if is_spare and isinstance(factor, int | float) and factor == 0:
+        if is_spare and _is_zero(factor):
             return other
     return None
+
+
+def _is_zero(factor: Any) -> bool:
+    if isinstance(factor, Value):
+        return not (factor.varying or factor.stored or factor.random or factor.tensor.any())
+    return factor == 0
 
 
 def _all_of(kind: type[Item], items: Any) -> Iterator[Item]:

@@ -85,7 +85,10 @@ class ModelContents:
 
     def set_mode(self, training: bool) -> None:
         """By the model's own `train`, and on the modules in plain lists too, which that does not reach."""
-        self.model.train(training)
+        try:
+            self.model.train(training)
+        except NotImplementedError:  # an exported program has one mode
+            return
         for path, module in self.modules.items():
             if "[" in path:
                 module.train(training)

@@ -133,5 +133,5 @@ def _many_images(model: ModelCase, count: int) -> Tensor:
 
 def _line_of_all(nodes: Sequence[Node]) -> Location | None:
     """The innermost line that leads to all of `nodes`."""
-    shared = commonprefix([node.stack for node in nodes])  # type: ignore[type-var]
+    shared = commonprefix([node.stack for node in nodes])
     return locations.at(*shared[-1]) if shared else nodes[0].location

@@ -176,6 +176,7 @@ SHIPPED_SOUND = {
     "width_overrides_ratio": (*taking("mlp_dim=None"), "heads, mlp_ratio, act", "heads, (mlp_dim + 0.1) / dim if mlp_dim else mlp_ratio, act"),
     "flag_beside_another": (*taking("lean=True"), "qkv_bias=qkv_bias, ", "qkv_bias=qkv_bias and not lean, "),
     "rate_beside_a_flag": (*taking("use_dropout=False"), "dropout=dropout)", "dropout=dropout * use_dropout)"),
+    "start_in_a_norms_gain": ("self.gain = nn.Parameter(torch.full((dim,), start))", "nn.init.constant_(self.second.weight, start)", "self.gain * self.mlp", "self.mlp"),
     "one_drop_path_rate": ("drop_path * number / max(depth - 1, 1)", "drop_path"),
     "drop_path_on_a_whole_block": (RUN, "x = x + skip_some(layer(x) - x, 0.2, True) if self.training else layer(x)"),
     "whole_numbers": (KEPT, "kept = torch.randint(1000, (len(branch), 1, 1)) >= round(1000 * rate)", "(1 - rate)", "(1 - round(rate, 3))"),

@@ -87,7 +87,9 @@ def ramps(model: ModelCase, other: Recovery, grid: tuple[int, int]) -> Iterator[
     (name,), prefix = own.names, whole.prefix_tokens
     # At its own size a table may be resampled too, which must then leave each element as it is.
     entries = own.read(model.weights | {name: numbered(model.weights[name].shape, first=0)})[prefix:]
-    if own.fixed is not None or not same(entries, entries.round(), NEARLY) or len(entries.unique()) < entries.numel():
+    is_whole = own.is_plain or model.weights[name].numel() <= entries.numel() + prefix * whole.width
+    is_rearranged = same(entries, entries.round(), NEARLY) and len(entries.unique()) == entries.numel()
+    if own.fixed is not None or not (is_whole and is_rearranged):
         return
     rows, columns = torch.meshgrid(*(torch.arange(side, dtype=torch.float64) for side in whole.grid), indexing="ij")
     for axis, ramp in enumerate((rows, columns)):

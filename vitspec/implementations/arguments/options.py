@@ -62,10 +62,8 @@ _LAYERS = {
     "norm(layer|fn|class|cls)?": Sets.NORM,
 }
 _DROP_PATH = re.compile("droppath|pathdrop|stochasticdepth|dpr")
-# Any other name may as well mean the head, the stem or the optimiser.
-_ONLY_BLOCKS = re.compile(
-    ".*(qkv|qk|ff|feedforward|intermediate|hidden(act|ratio)|mlp(ratio|act|bias)|norm|ln|scale).*"
-)
+# Any other name may as well mean the head, the stem or the optimiser. LayerScale's start may go into a norm's gain.
+_ONLY_BLOCKS = re.compile(".*(qkv|qk|ff|feedforward|intermediate|hidden(act|ratio)|mlp(ratio|act|bias)|norm|ln).*")
 _OF_TRAINING = re.compile("lr|learningrate|betas?|weightdecay|labelsmoothing")
 _ACTIVATIONS: dict[str, tuple[type, Any, str]] = {
     "relu": (nn.ReLU, F.relu, "ReLU"),
@@ -122,7 +120,7 @@ def options_of(plan: Plan, values: Values) -> Iterator[Option]:
         value, name = values.get(path, slot.default), spellings(path)[-1]
         is_inside_given = any(path[:length] in plan.given for length in range(1, len(path)))
         if slot.named and not slot.stray and not is_inside_given and (sets := _sets(plan, path, value)):
-            is_sure = bool(_ONLY_BLOCKS.fullmatch(name)) or name in ("actlayer", "initvalues")
+            is_sure = bool(_ONLY_BLOCKS.fullmatch(name)) or name == "actlayer"
             is_vague = name == "p" or (name in ("eps", "epsilon") and (trains or len(path) > 1))
             is_vague |= sets is Sets.HIDDEN and not settled(path) and len(path) > 1
             others = _others(sets, name, value, slot.annotation)

@@ -39,7 +39,9 @@ def selections(builds: Builds) -> Iterator[Selection]:
     """One for each module that, in train mode, passes on only some of the patches. A rate for that is switched on."""
     model = builds.model
     on = {one.path: RATE for one in builds.options if one.sets is Sets.PATCH_DROPOUT and not one.is_fixed}
-    if model.is_small and model.recovery.architecture and matches_the_reference(model):
+    # A mask that was waived goes by the order of the tokens, which dropping some of them changes.
+    is_masked = any(attention.masked for attention in model.recovery.attentions)
+    if model.is_small and model.recovery.architecture and not is_masked and matches_the_reference(model):
         if on or model.study(training).random_modules:
             with suppress(Crash):  # it refuses that rate, or that grid
                 model = builds.changed(on, grid=GRID)

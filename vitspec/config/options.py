@@ -24,7 +24,7 @@ def _is_flag(value: Any) -> bool:
 
 
 def _is_shape(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 3 and all(map(_is_count, value))
+    return isinstance(value, list | tuple) and 2 <= len(value) <= 4 and all(map(_is_count, value))
 
 
 def is_text(value: Any) -> bool:
@@ -45,7 +45,7 @@ OPTIONS: Rules = {
     "seed": (lambda value: type(value) is int and 0 <= value < 2**32, "a whole number from 0 to 4294967295"),
     "device": (is_text, 'the name of a device, such as "cuda"'),
     "strict": (_is_flag, "true or false"),
-    "input": (_is_shape, "three sizes above 0: channels, height, width"),
+    "input": (_is_shape, "two to four sizes above 0, such as channels, height, width"),
     "time-limit": (_is_amount, "a number of seconds above 0"),
     "memory-limit": (_is_amount, "a number of GB above 0"),
     "in-process": (_is_flag, "true or false"),

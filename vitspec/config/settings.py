@@ -14,7 +14,7 @@ class Settings:
     seed: int = 0
     device: str = "cpu"
     strict: bool = False
-    input_shape: tuple[int, int, int] | None = None  # C, H, W, for a model whose input cannot be worked out
+    input_shape: tuple[int, ...] | None = None  # of one sample, for a model whose input cannot be worked out
     time_limit: float = 120.0  # seconds for one import, construction or forward pass
     memory_limit: float = 8.0  # GB that examining one model may take
     waivers: Mapping[str, str] = field(default_factory=dict)  # clause id -> reason

@@ -16,10 +16,12 @@ from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Values, 
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.plan import Held, Plan
 from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, Role
+from vitspec.implementations.family_sizes import CANONICAL_DEAL, case_count, must_run, simpler_for, suited
+from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
 from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes, no_input
-from vitspec.implementations.running.observation import InputShape, is_unfinished, run
-from vitspec.implementations.sizes import Size, ladder, simpler, stream
+from vitspec.implementations.running.observation import is_unfinished, run
+from vitspec.implementations.sizes import Size, stream
 from vitspec.locations import where
 from vitspec.results import Location
 from vitspec.workers.child import unhurried
@@ -28,6 +30,7 @@ _FEWEST_CASES = 3
 _DRAWS_PER_CASE = 4
 _BATCHES = (2, 3, 6)  # of a model of one size
 _MOST_PATCHES = 600  # of an enlarged case
+_USUAL_IMAGE = (224, 224)  # of a model that takes any
 _BUDGET = 24_000_000  # parameters over all cases
 _CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
 _DECLARABLE = {
@@ -113,7 +116,7 @@ class Implementation:
     def smaller(self, case: Draw) -> Iterator[Draw]:
         """Accepted cases that are one step simpler."""
         seen = {self._identity(case.size)}
-        for size in simpler(case.size) if self.resizable else ():
+        for size in simpler_for(self.plan, case.size) if self.resizable else ():
             if (identity := self._identity(size)) not in seen:
                 seen.add(identity)
                 if self._accepts(other := Draw(case.seed, size.batch, size)):
@@ -131,7 +134,7 @@ class Implementation:
 
     def canonical(self) -> Draw:
         """A case that depends on no seed."""
-        sizes = ladder(_CANONICAL) if self.resizable else ()
+        sizes = suited(self.plan, _CANONICAL, CANONICAL_DEAL, self._probe) if self.resizable else ()
         options = (Draw(0, size.batch, size) for size in sizes)
         return next(filter(self._accepts, options), Draw(0, 2, replace(self._probe, seed=0)))
 
@@ -159,18 +162,20 @@ class Implementation:
         """Of the patches at the default sizes, if the arguments tell."""
         held = self.own_plan.held
         patch = held.patch or self.plan.held.patch
-        return (held.image[0] // patch[0], held.image[1] // patch[1]) if held.image and patch else held.grid
+        if not (held.image and patch):
+            return held.grid
+        return max(held.image[0] // patch[0], 1), held.image[1] // patch[1]
 
     def at_defaults(self, settings: Settings, quick: bool) -> Built:
         """Like `own`, for one run within `settings`. Raises Refusal if the constructor raises."""
         plan = self.own_plan
         values = plan.values(replace(self._probe, dropout=False))
         made, call = construct(plan.blueprint, values, settings.seed, settings, quick), plan.blueprint.spell(values)
-        if self.plan.has(IMAGE | GRID) or self.plan.varies(PATCH):
+        if self.plan.has(IMAGE | GRID) or self.plan.varies(PATCH) or self.plan.family.free_image:
             shape = self._own_input(plan, made.model, call)
         else:  # no argument has to do with the image, so the one that a small model takes must do
-            channels, height, width = self.plan.input_shape(self._probe)
-            shape = plan.held.channels or channels, height, width
+            channels = plan.held.channels or self.plan.channels(self._probe)
+            shape = self._shape(plan, channels, self.plan.geometry(self._probe)[0])
         return Built(made.model, shape, call, self._declared(plan, self._probe, values), made.borrowed)
 
     def own(self, pretrained: bool = False) -> Built:
@@ -191,13 +196,15 @@ class Implementation:
 
     def _own_input(self, plan: Plan, model: nn.Module, call: str) -> InputShape:
         held = plan.held
+        channels = [held.channels] if held.channels else likely_channels(model)
         if self._settings.input_shape:
             shapes = [self._settings.input_shape]
         elif held.image or (held.grid and held.patch):
             image = plan.geometry(self._probe)[0]
-            shapes = [(count, *image) for count in ([held.channels] if held.channels else likely_channels(model))]
+            shapes = [self._shape(plan, count, image) for count in channels]
         else:
-            shapes = list(likely_shapes(model))
+            usual = [self._shape(plan, channels[0], _USUAL_IMAGE)] if plan.family.free_image else []
+            shapes = [*usual, *likely_shapes(model)]
         if len(shapes) == 1 and not self._lazy:
             return shapes[0]
         shape, outcome = first_running(model, shapes, self._settings)
@@ -205,20 +212,25 @@ class Implementation:
             raise no_input(call, shape, outcome)
         return shape
 
+    def _shape(self, plan: Plan, channels: int, image: tuple[int, int]) -> InputShape:
+        """With the frames of `plan`, where it holds any, and else with those that are known to run."""
+        frames = plan.held.frames or self.plan.held.frames
+        return plan.family.layout.shape(channels, frames or plan.timing(self._probe)[0], image)
+
     def _reseeded(self) -> list[Draw]:
         batches = _BATCHES[: 1 if self._large else self._settings.examples]
         return [Draw(self._settings.seed + place, batch, self._probe) for place, batch in enumerate(batches)]
 
     def _draw(self) -> list[Draw]:
-        wanted = self._settings.examples
+        wanted = case_count(self.plan, self._settings.examples)
         # A large model gets few cases, so the one that is already built and known to run is among them.
         cases = [self._probe_case] if self._large else []
         verdicts = {self._identity(case.size): True for case in cases}
         spent = self._probe_parameters * len(cases)
-        for drawn in islice(stream(self._settings.seed), _DRAWS_PER_CASE * wanted):
+        for place, drawn in enumerate(islice(stream(self._settings.seed), _DRAWS_PER_CASE * wanted)):
             if len(cases) >= wanted or (cases and spent + spent // len(cases) > _BUDGET):
                 return cases
-            for size in ladder(drawn):
+            for size in suited(self.plan, drawn, place, self._probe):
                 identity = self._identity(size)
                 if identity not in verdicts:
                     verdicts[identity] = self._accepts(case := Draw(size.seed, size.batch, size))
@@ -235,18 +247,24 @@ class Implementation:
 
     def _accepts(self, case: Draw) -> bool:
         try:
-            self._ready[case] = construct(self.plan.blueprint, self.plan.values(case.size), case.seed, self._settings)
+            made = construct(self.plan.blueprint, self.plan.values(case.size), case.seed, self._settings)
         except Refusal:
             return False
+        if not must_run(self.plan, case.size, self._probe):
+            outcome = run(made.model, self.plan.input_shape(case.size), self._settings, case.seed)
+            if isinstance(outcome, Exception):
+                return False
+        self._ready[case] = made
         return True
 
     def _declared(self, plan: Plan, size: Size, values: Values) -> dict[str, Declared]:
         passed = {path: role for path, role in plan.roles.items() if path in values and path in self._trusted}
+        passed = {path: role for path, role in passed.items() if path not in plan.family.staged}
         counts_patches = plan.has(IMAGE) and not plan.has(PATCH)
         declared = {}
         for key, roles in (_DECLARABLE | ({"patch": GRID} if counts_patches else {})).items():
             for path in [path for path, role in passed.items() if role in roles][:1]:
-                declared[key] = Declared(path[-1], plan.geometry(size)[1] if key == "patch" else values[path])
+                declared[key] = Declared(path[-1], plan.patch(size) if key == "patch" else values[path])
         return declared
 
 

@@ -14,6 +14,7 @@ from vitspec.implementations.arguments.blueprint import Blueprint, Path, dotted
 from vitspec.implementations.arguments.calibration import Calibration, calibrate
 from vitspec.implementations.arguments.discovery import completions
 from vitspec.implementations.arguments.examples import with_examples
+from vitspec.implementations.arguments.family_names import named_family, signal
 from vitspec.implementations.arguments.given import place, unknown
 from vitspec.implementations.arguments.layers import with_layers
 from vitspec.implementations.arguments.readings import unguessable
@@ -89,7 +90,8 @@ def _calibrated(blueprint: Blueprint, settings: Settings) -> Calibration:
             continue
         if unguessable(completed, given):
             completed = with_examples(completed)
-        if lacking := unguessable(completed, given):
+        lacking = unguessable(completed, given, named_family(completed, given))
+        if lacking and unguessable(completed, given, signal(completed, given)):
             errors.append(_cannot_guess(completed, lacking))
             continue
         try:

@@ -65,6 +65,20 @@ class Size:
         return len({self.batch, patches, patches + 1, self.heads, self.head_size, self.width}) == 6
 
 
+@dataclass(frozen=True)
+class FamilySize(Size):
+    """With the sizes that only some families have. The grid, heads and head size are those of the first stage."""
+
+    window: tuple[int, int] = (2, 2)
+    stages: int = 2  # at most
+    steps: int = 2  # tubelets in a clip
+    tubelet: int = 2  # frames in each
+
+
+def extended(size: Size) -> FamilySize:
+    return size if isinstance(size, FamilySize) else FamilySize(**vars(size))
+
+
 MINIMAL = Size((2, 2), patch=2, channels=3, heads=2, head_size=8, depth=2, hidden=28, classes=7, batch=3)
 
 

@@ -3,17 +3,24 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
 from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
+from vitspec.implementations.arguments.family import PLAIN, Family
+from vitspec.implementations.arguments.family_names import families, is_mask_ratio, signal
 from vitspec.implementations.arguments.plan import Held, Plan
-from vitspec.implementations.arguments.readings import readings
+from vitspec.implementations.arguments.readings import readings, unguessable
 from vitspec.implementations.arguments.trials import Trial, attempt, climb
-from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, WIDTHS, Role, settled
+from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, INDICES, PATCH, STRUCTURE, WIDTHS, Role, settled
+from vitspec.implementations.layouts import Layout
+from vitspec.implementations.running.clips import reader
 from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, construct, parameter_count
-from vitspec.implementations.running.inputs import OneBatchOnly, no_input
+from vitspec.implementations.running.inputs import OneBatchOnly, no_input, tells_its_image
 from vitspec.implementations.running.observation import commonest_axis, fingerprint, has_stem, run, shapes, tilings
+from vitspec.implementations.running.stages import first_stride, own_window, steps_of, windowed_image
 
 _GEOMETRY = IMAGE | PATCH | GRID | {Role.PIXELS}
 # What to leave at its default, in turn, when a constructor refuses every size.
@@ -27,6 +34,9 @@ _RETREATS: tuple[set[Role], ...] = (
     {Role.DEPTH},
     set(Role),
 )
+_FAMILY_RETREATS = 3  # after those, the reading as a plain ViT is the better retreat
+_FAMILY_READINGS = 4
+_STAGE_PATCH = (4, 4)  # supposed of a model with windows or stages, until its own is seen
 _STEM_STRIDES = (2, 4, 16, 32)
 _USUAL_PATCH = (16, 16)
 _WIDEST_PATCH = (32, 32)  # supposed until the model's own is seen
@@ -41,7 +51,7 @@ class Calibration:
 
 def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibration:
     """Raises Refusal if no reading builds."""
-    trial = _best_reading(blueprint, given, settings)
+    trial = _best_family(blueprint, given, settings)
     members = dict(blueprint.walk())
     notes = [
         f"{dotted(path)} is not a named argument, so it was passed unchecked." for path in given if path not in members
@@ -51,11 +61,12 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
         blueprint = trial.plan.blueprint
         for path in swallowed:
             blueprint = blueprint.having(path, None)
-        trial = _best_reading(blueprint, given, settings)
+        trial = _best_family(blueprint, given, settings)
     if not trial.runs and (obscure := trial.plan.obscure()) and (other := _nearer_defaults(trial, settings)):
         kept = ", ".join(map(dotted, sorted(other.plan.kept - trial.plan.kept)))
         notes.append(f"{kept} kept the default, which {', '.join(map(dotted, obscure))} may depend on.")
         trial = other
+    trial = _with_room_for_windows(trial, settings)
     plan = trial.plan
     shape_is_known = plan.knows_image or settings.input_shape or isinstance(trial.outcome, OneBatchOnly)
     if isinstance(trial.outcome, Exception) and not shape_is_known:
@@ -75,13 +86,103 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
     return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes))
 
 
-def _best_reading(blueprint: Blueprint, given: Values, settings: Settings) -> Trial:
+def _best_family(blueprint: Blueprint, given: Values, settings: Settings) -> Trial:
+    """A family's reading counts only if the model runs under it, and its arguments make a difference."""
+    failures: list[Trial | Refusal] = []
+    for family in families(blueprint, given, settings.input_shape):
+        try:
+            trial = _best_reading(blueprint, given, settings, family)
+        except Refusal as refusal:
+            failures.append(refusal)
+        except OverLimit:
+            if _needs_family(blueprint, given, settings):
+                raise
+        else:
+            if trial.runs and (_needs_family(blueprint, given, settings) or _family_matters(trial, settings)):
+                return trial
+            failures.append(trial)
+            if trial.runs:
+                break
+    if not (failures and _needs_family(blueprint, given, settings)):
+        try:
+            plain = _best_reading(blueprint, given, settings) if not unguessable(blueprint, given) else None
+        except Refusal as refusal:
+            failures.insert(0, refusal)
+        else:
+            if plain and plain.runs:
+                return plain
+            failures[:0] = [plain] if plain else []
+    if not settings.input_shape and (family := signal(blueprint, given)).roles:
+        try:
+            trial = _best_reading(blueprint, given, settings, family)
+        except Refusal as refusal:
+            failures.append(refusal)
+        except OverLimit:
+            if not failures:
+                raise
+        else:
+            # Without patches it may as well be a model of text.
+            if not failures or (trial.runs and (trial.plan.has(PATCH) or reader(trial.made.model))):
+                return trial
+    first = next((one for one in failures if isinstance(one, Trial)), failures[0])
+    if isinstance(first, Refusal):
+        raise first
+    return first
+
+
+def _needs_family(blueprint: Blueprint, given: Values, settings: Settings) -> bool:
+    is_image = not settings.input_shape or len(settings.input_shape) == len(Layout.IMAGE.value)
+    return not is_image or bool(unguessable(blueprint, given))
+
+
+def _family_matters(trial: Trial, settings: Settings) -> bool:
+    """A config that several models share may hold a window or a decoder's sizes that this one never reads."""
+    plan, family = trial.plan, trial.plan.family
+    if family.stages > 1 or family.layout is not Layout.IMAGE:
+        return True
+    values, slots = plan.values(trial.size), plan.blueprint.slots()
+    changes = {path: _doubled(values[path]) for path in family.roles if path in values}
+    ratios = {path: values.get(path, slot.default) for path, slot in slots.items()}
+    halved = {path: value / 2 for path, value in ratios.items() if is_mask_ratio(path, value)}
+    if family.mask_ratio and not halved:  # it is an argument of the forward pass
+        return True
+    try:
+        other = construct(plan.blueprint, values | changes | halved, settings.seed, settings).model
+    except (Refusal, OverLimit):
+        return True
+    shape = plan.input_shape(trial.size)
+    if shapes(other) != shapes(trial.made.model):
+        return True
+    return steps_of(other, shape, settings) != steps_of(trial.made.model, shape, settings)
+
+
+def _doubled(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)(map(_doubled, value))
+    return 2 * value if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _with_room_for_windows(trial: Trial, settings: Settings) -> Trial:
+    """The first image that runs may lie within one window of a model that no argument sizes."""
+    plan, model = trial.plan, trial.made.model
+    if not trial.runs or plan.knows_image or settings.input_shape or plan.family.layout is not Layout.IMAGE:
+        return trial
+    if not (window := own_window(model)) or plan.has(GRID) or tells_its_image(model):
+        return trial
+    if (shape := windowed_image(model, plan.input_shape(trial.size), window, settings)) is None:
+        return trial
+    plan = replace(plan, family=replace(plan.family, free_image=True)).taking(shape)
+    return replace(trial, plan=plan)
+
+
+def _best_reading(blueprint: Blueprint, given: Values, settings: Settings, family: Family = PLAIN) -> Trial:
     # Only refusals lead to a retreat. A crash at a size that the constructor accepted is the model's fault, and
     # retreating to the defaults would hide it.
     refusals = []
-    for retreat in _RETREATS:
+    is_hasty = family != PLAIN and not _needs_family(blueprint, given, settings)
+    for retreat in _RETREATS[: _FAMILY_RETREATS if is_hasty else None]:
         best: Trial | None = None
-        for reading in readings(blueprint, given):
+        for reading in islice(readings(blueprint, given, family), _FAMILY_READINGS if is_hasty else None):
             if retreat and reading.keeping(retreat) == reading:
                 continue
             try:
@@ -121,11 +222,13 @@ def _try(plan: Plan, settings: Settings) -> Trial:
     trial = _first_build(plan, settings)
     if trial.plan.roles != plan.roles:  # some guesses were rejected, which may leave others without support
         return _try(replace(trial.plan, observed=replace(plan.observed, patch=None)), settings)
+    if trial.plan.has_windows_or_stages:
+        return _with_own_stride(_with_own_width(trial, settings), settings)
     return _with_stem(_with_own_width(_with_own_patch(trial, settings), settings), settings)
 
 
 def _first_build(plan: Plan, settings: Settings) -> Trial:
-    if plan.observed.patch is None:
+    if plan.observed.patch is None or plan.has_windows_or_stages:
         return climb(plan, settings)
     with suppress(Refusal):
         return climb(plan, settings)
@@ -140,10 +243,17 @@ def _first_build(plan: Plan, settings: Settings) -> Trial:
 def _anchored(plan: Plan, settings: Settings) -> Plan:
     """Hold the sizes that cannot be varied safely, because one that they must agree with is out of reach."""
     if settings.input_shape:
-        plan = plan.observing(channels=settings.input_shape[0], image=settings.input_shape[1:])
+        plan = plan.taking(settings.input_shape)
     if not plan.has({Role.HEADS, Role.HEAD_SIZE}):
         plan = plan.keeping({Role.WIDTH, Role.INNER})
-    if not plan.has(IMAGE | GRID):
+    if plan.family.stages > 1 and not plan.has({Role.WIDTH, Role.HEAD_SIZE}):
+        plan = plan.keeping({Role.HEADS})
+    if not plan.has({Role.DEPTH}) and plan.family.stages == 1:
+        plan = plan.keeping(INDICES)
+    if plan.has_windows_or_stages and plan.knows_image:
+        if not plan.has(PATCH | GRID) and not plan.held.image:
+            plan = plan.observing(patch=_STAGE_PATCH)
+    elif not plan.has(IMAGE | GRID):
         plan = plan.keeping(PATCH)
         if plan.varies(PATCH) and not plan.held.image:
             plan = plan.observing(patch=_USUAL_PATCH)
@@ -162,6 +272,21 @@ def _with_own_patch(trial: Trial, settings: Settings) -> Trial:
             break
         with suppress(Refusal):
             if (other := climb(plan.observing(patch=tuple(patch)), settings)).runs:
+                return other
+    return trial
+
+
+def _with_own_stride(trial: Trial, settings: Settings) -> Trial:
+    """Windows and mergers count tokens, so where no drawn patch sets their distance in pixels, measure it."""
+    plan = trial.plan
+    if not trial.runs or plan.varies(PATCH) or plan.has(GRID) or plan.held.image or plan.family.layout.has_time:
+        return trial
+    patch = plan.geometry(trial.size)[1][0]
+    stride = first_stride(trial.made.model, plan.input_shape(trial.size), settings)
+    is_passed = any(role in PATCH and path in plan.given for path, role in plan.roles.items())
+    if stride and not is_passed and not patch / 1.5 < stride < patch * 1.5:
+        with suppress(Refusal):
+            if (other := climb(plan.observing(patch=(stride, stride)), settings)).runs:
                 return other
     return trial
 
@@ -194,7 +319,7 @@ def _swallowed(trial: Trial, settings: Settings) -> list[Path]:
     before = fingerprint(construct(plan.blueprint, values, settings.seed, settings).model)
 
     def matter(paths: list[Path]) -> bool:
-        doubled = {p: tuple(2 * n for n in v) if isinstance(v := values[p], tuple) else 2 * v for p in paths}
+        doubled = {path: _doubled(values[path]) for path in paths}
         try:
             return fingerprint(construct(plan.blueprint, values | doubled, settings.seed, settings).model) != before
         except Refusal:
@@ -229,12 +354,14 @@ def _classes_idle(trial: Trial, settings: Settings) -> bool:
 
 def _set_aside(plan: Plan, role: Role, trial: Trial) -> Plan:
     if role is Role.CHANNELS:
-        plan = plan.observing(channels=plan.input_shape(trial.size)[0])
+        plan = plan.observing(channels=plan.channels(trial.size))
     return plan.keeping({role})
 
 
 def _takes_pairs(trial: Trial, settings: Settings) -> bool:
     plan = trial.plan
+    if plan.family.layout is Layout.SIGNAL or (plan.family.free_image and not plan.held.image):
+        return True
     # One number for the patches along a side means a square grid, whatever the image argument could say.
     if plan.held.image or plan.has({Role.GRID}) or not plan.varies(IMAGE):
         return False

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Values
-from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, Role, evident, is_whole
-from vitspec.implementations.sizes import Size, squared
+from vitspec.implementations.arguments.family import PLAIN, Family
+from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, INDICES, PATCH, Role, evident, is_whole
+from vitspec.implementations.layouts import InputShape, Layout
+from vitspec.implementations.sizes import Size, extended, squared
 
 Pair = tuple[int, int]
 
@@ -27,6 +29,12 @@ class Held:
     width: int | None = None
     heads: int | None = None
     head_size: int | None = None
+    depth: int | None = None
+    frames: int | None = None
+    tubelet: int | None = None
+    window: int | None = None
+    side_heads: int | None = None
+    side_width: int | None = None
 
     def with_argument(self, role: Role, value: Any) -> "Held":
         match role:
@@ -50,13 +58,27 @@ class Held:
                 return replace(self, grid=_pair(value))
             case Role.PATCH_COUNT | Role.TOKEN_COUNT:
                 return replace(self, grid=_pair(math.isqrt(value)))
-            case Role.CHANNELS | Role.WIDTH | Role.HEADS | Role.HEAD_SIZE:
-                return replace(self, **{role.name.lower(): value})
+            case Role.VOLUME:
+                return replace(self, frames=value[0], image=_pair(value[1:]))
+            case Role.TUBE:
+                return replace(self, tubelet=value[0], patch=_pair(value[1:]))
+            case Role.LENGTH:
+                return replace(self, image=(1, value))
+            case Role.WINDOW:
+                return replace(self, window=_longest(value))
+            case Role.WIDTH | Role.HEADS | Role.HEAD_SIZE:
+                return replace(self, **{role.name.lower(): value[0] if isinstance(value, tuple | list) else value})
+            case Role.CHANNELS | Role.FRAMES | Role.TUBELET | Role.DEPTH | Role.SIDE_HEADS | Role.SIDE_WIDTH:
+                return replace(self, **{role.name.lower(): value}) if is_whole(value) else self
         return self
 
 
 def _pair(value: Any) -> Pair:
     return (value, value) if isinstance(value, int) else (value[0], value[1])
+
+
+def _longest(value: Any) -> int:
+    return max(map(_longest, value), default=0) if isinstance(value, tuple | list) else value or 0
 
 
 @dataclass(frozen=True)
@@ -69,6 +91,7 @@ class Plan:
     stride: int = 1  # how much a convolutional stem shrinks the image before it is cut into patches
     oblong: bool = False  # whether non-square images can be asked for
     free_width: bool = False  # whether the width may differ from heads x head size
+    family: Family = PLAIN
 
     @property
     def varied(self) -> dict[Path, Role]:
@@ -84,10 +107,16 @@ class Plan:
         """Leave the arguments with these roles at their defaults, where they have one."""
         slots = self.blueprint.slots()
         more = {path for path, role in self.varied.items() if role in roles and slots[path].default is not REQUIRED}
-        return replace(self, kept=self.kept | more)
+        # A list that keeps its default has an entry for every stage, and so must the others.
+        family = replace(self.family, fewer_stages=False) if more & self.family.staged else self.family
+        return replace(self, kept=self.kept | more, family=family)
 
     def observing(self, **sizes: Any) -> "Plan":
         return replace(self, observed=replace(self.observed, **sizes))
+
+    def taking(self, shape: InputShape) -> "Plan":
+        channels, frames, image = self.family.layout.split(shape)
+        return self.observing(channels=channels, frames=frames, image=image)
 
     def without(self, path: Path) -> "Plan":
         roles = {other: role for other, role in self.roles.items() if other != path}
@@ -104,8 +133,13 @@ class Plan:
         return replace(held, **{name: value for name, value in vars(self.observed).items() if value})
 
     def geometry(self, size: Size) -> tuple[Pair, Pair, Pair]:
-        """The image, the patch and the grid."""
+        """The image, the patch and the grid: of one frame of a clip, and with one row for a signal."""
         held = self.held
+        if self.family.layout is Layout.SIGNAL:
+            length = held.image[1] if held.image else None
+            side = held.patch[1] if held.patch else _dividing_patch(_pair(length), size) if length else size.patch
+            length = length or side * math.prod(size.grid)
+            return (1, length), (1, side), (1, length // side)
         if held.image is None:
             grid = held.grid or (size if self.oblong else squared(size)).grid
             patch = held.patch or (size.patch, size.patch)
@@ -116,9 +150,29 @@ class Plan:
             return held.image, patch, (height // patch[0], width // patch[1])
         return held.image, (height // held.grid[0], width // held.grid[1]), held.grid
 
-    def input_shape(self, size: Size) -> tuple[int, int, int]:
-        channels = self.held.channels or (size.channels if self.varies({Role.CHANNELS, Role.CHW, Role.HWC}) else 3)
-        return (channels, *self.geometry(size)[0])
+    def timing(self, size: Size) -> Pair:
+        """The frames of a clip, and those of one tubelet."""
+        if not self.family.layout.has_time:
+            return 1, 1
+        held, size = self.held, extended(size)
+        if held.frames and not held.tubelet:
+            fitting = (count for count in (size.tubelet, 2, 3) if held.frames % count == 0 and held.frames > count)
+            return held.frames, next(fitting, 1)
+        tubelet = held.tubelet or size.tubelet
+        return held.frames or size.steps * tubelet, tubelet
+
+    def patch(self, size: Size) -> tuple[int, ...]:
+        """With a length for each axis that an argument cuts."""
+        patch = self.geometry(size)[1]
+        if self.family.layout is Layout.SIGNAL:
+            return patch[1:]
+        return (self.timing(size)[1], *patch) if self.has({Role.TUBELET, Role.TUBE}) else patch
+
+    def channels(self, size: Size) -> int:
+        return self.held.channels or (size.channels if self.varies({Role.CHANNELS, Role.CHW, Role.HWC}) else 3)
+
+    def input_shape(self, size: Size) -> InputShape:
+        return self.family.layout.shape(self.channels(size), self.timing(size)[0], self.geometry(size)[0])
 
     def widths(self, size: Size) -> tuple[int, int, int]:
         """The width, the number of heads and the size of one."""
@@ -135,8 +189,15 @@ class Plan:
 
     def sizes(self, size: Size) -> dict[Role, Any]:
         """The value for an argument of each role."""
-        (image, patch, grid), channels = self.geometry(size), self.input_shape(size)[0]
+        (image, patch, grid), channels = self.geometry(size), self.channels(size)
         width, heads, head_size = self.widths(size)
+        (frames, tubelet), held = self.timing(size), self.held
+        window = held.window or extended(size).window[0]
+        # Without heads of its own, a decoder may use the encoder's.
+        side_heads = held.side_heads or (2 + (heads == 2) if self.has({Role.SIDE_HEADS}) else heads)
+        if held.side_width and not held.side_heads:
+            side_heads = math.gcd(held.side_width, 4)
+        side_width = side_heads * (8 if side_heads * 8 != width else 12)
         return {
             Role.IMAGE: image[0] if image[0] == image[1] else image,
             Role.IMAGE_PAIR: image,
@@ -144,7 +205,7 @@ class Plan:
             Role.IMAGE_WIDTH: image[1],
             Role.CHW: (channels, *image),
             Role.HWC: (*image, channels),
-            Role.PATCH: patch[0],
+            Role.PATCH: patch[self.family.layout is Layout.SIGNAL],
             Role.PATCH_PAIR: patch,
             Role.PATCH_HEIGHT: patch[0],
             Role.PATCH_WIDTH: patch[1],
@@ -152,10 +213,10 @@ class Plan:
             Role.GRID_PAIR: grid,
             Role.PATCH_COUNT: grid[0] * grid[1],
             Role.TOKEN_COUNT: grid[0] * grid[1] + 1,
-            Role.PIXELS: channels * patch[0] * patch[1],
+            Role.PIXELS: channels * math.prod(self.patch(size)),
             Role.CHANNELS: channels,
             Role.WIDTH: width,
-            Role.DEPTH: size.depth,
+            Role.DEPTH: held.depth or max(size.depth, self.family.least_depth(self.given)),
             Role.HEADS: heads,
             Role.HEAD_SIZE: head_size,
             Role.INNER: heads * head_size,
@@ -164,12 +225,23 @@ class Plan:
             Role.CLASSES: size.classes,
             Role.BATCH: size.batch,
             Role.DROPOUT: DROPOUT_RATE if size.dropout else 0.0,
+            Role.FRAMES: frames,
+            Role.TUBELET: tubelet,
+            Role.VOLUME: (frames, *image),
+            Role.TUBE: (tubelet, *patch),
+            Role.LENGTH: image[1],
+            Role.WINDOW: window,
+            Role.SHIFT: window // 2,
+            Role.SIDE_WIDTH: side_width,
+            Role.SIDE_HIDDEN: 2 * side_width + 4,
+            Role.SIDE_HEADS: side_heads,
+            Role.SIDE_DEPTH: min(size.depth - 1, 2) or 1,
         }
 
     def values(self, size: Size) -> dict[Path, Any]:
         sizes, slots = self.sizes(size), self.blueprint.slots()
         drawn = {
-            path: sizes[role]
+            path: self.family.value(path, role, extended(size), sizes) if path in self.family.roles else sizes[role]
             for path, role in self.varied.items()
             if role is not Role.DROPOUT or size.dropout or slots[path].default is REQUIRED
         }
@@ -187,11 +259,23 @@ class Plan:
     @property
     def knows_image(self) -> bool:
         """Whether the arguments say how large the images are. A number of tokens could as well be a text's."""
-        return self.has(IMAGE) or (self.has(GRID - {Role.TOKEN_COUNT}) and self.has(PATCH))
+        return self.has(IMAGE) or (self.has(GRID - {Role.TOKEN_COUNT}) and self.has(PATCH)) or self.family.free_image
+
+    @property
+    def has_windows_or_stages(self) -> bool:
+        return self.family.stages > 1 or self.has({Role.WINDOW})
+
+    @property
+    def names_both_sides(self) -> bool:
+        """Whether the arguments invite an oblong image, as opposed to letting a pair through."""
+        return self.oblong and self.has({Role.IMAGE_PAIR, Role.IMAGE_HEIGHT, Role.CHW, Role.HWC, Role.VOLUME})
 
     def obscure(self) -> list[Path]:
-        """Arguments that were not understood, but whose defaults look like sizes: a window, a list of blocks."""
-        return [
+        """Arguments that may rule a size out: windows, stages, block indices, unknown ones that look like sizes."""
+        ruling = [
+            path for path, role in self.roles.items() if role in {Role.WINDOW, *INDICES} or path in self.family.staged
+        ]
+        return ruling + [
             path
             for path, slot in self.blueprint.slots().items()
             if path not in self.roles and path not in self.given

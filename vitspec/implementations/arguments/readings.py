@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice, product
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values
+from vitspec.implementations.arguments.family import PLAIN, Family
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.vocabulary import (
     GRID,
@@ -24,24 +25,26 @@ _MOST_COMBINATIONS = 4096
 _LEAVING, _DOUBLING, _NO_WIDTH = 2.5, 3, 5
 
 
-def readings(blueprint: Blueprint, given: Values) -> Iterator[Plan]:
+def readings(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> Iterator[Plan]:
     slots = blueprint.slots()
     options = {path: each for path in slots if (each := _options(path, slots, given)) != [None]}
+    options |= {path: [role] for path, role in family.roles.items() if path in slots}
     combinations = islice(product(*options.values()), _MOST_COMBINATIONS)
     for choice in sorted(combinations, key=lambda choice: _cost(choice, options))[:_MOST_READINGS]:
         roles = {path: role for path, role in zip(options, choice, strict=True) if role}
         # A stride that differs from the patch by default was chosen for that patch.
         strides = (path for path in slots.keys() - roles.keys() if meanings(path) == (Role.PATCH, Role.OTHER))
         overlaps = any(path[-1].endswith("stride") and is_whole(slots[path].default) for path in strides)
-        yield Plan(blueprint, given, roles).keeping({Role.RATIO, Role.BATCH, *(PATCH if overlaps else ())})
+        plan = Plan(blueprint, given, roles, family=family)
+        yield plan.keeping({Role.RATIO, Role.BATCH, *(PATCH if overlaps else ())})
 
 
-def unguessable(blueprint: Blueprint, given: Values) -> list[Path]:
+def unguessable(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> list[Path]:
     return [
         path
         for path, slot in blueprint.slots().items()
         if slot.default is REQUIRED and slot.named and not any(path[: len(other)] == other for other in given)
-        if not meanings(path) and evident(path, slot) is REQUIRED
+        if not meanings(path) and path not in family.roles and evident(path, slot) is REQUIRED
     ]
 
 
@@ -71,8 +74,8 @@ def _options(path: Path, slots: dict[Path, Slot], given: Values) -> list[Role | 
 
 def _cost(choice: tuple[Role | None, ...], options: dict[Path, list[Role | None]]) -> float:
     ranks = sum(_rank(role, each) for role, each in zip(choice, options.values(), strict=True))
-    families = [_family(role) for role in choice if role and role is not Role.DROPOUT]
-    return ranks + _DOUBLING * (len(families) - len(set(families))) + _NO_WIDTH * (Role.WIDTH not in choice)
+    kinds = [_kind(role) for role in choice if role and role is not Role.DROPOUT]
+    return ranks + _DOUBLING * (len(kinds) - len(set(kinds))) + _NO_WIDTH * (Role.WIDTH not in choice)
 
 
 def _rank(role: Role | None, options: list[Role | None]) -> float:
@@ -80,8 +83,8 @@ def _rank(role: Role | None, options: list[Role | None]) -> float:
     return options.index(role) * (role is not None) + _LEAVING * left
 
 
-def _family(role: Role) -> Role:
+def _kind(role: Role) -> Role:
     if role in (Role.IMAGE_WIDTH, Role.PATCH_WIDTH):
         return role
-    families = ((IMAGE, Role.IMAGE), (PATCH, Role.PATCH), (GRID, Role.GRID))
-    return next((head for members, head in families if role in members), role)
+    kinds = ((IMAGE, Role.IMAGE), (PATCH, Role.PATCH), (GRID, Role.GRID))
+    return next((head for members, head in kinds if role in members), role)

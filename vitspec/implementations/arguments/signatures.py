@@ -12,6 +12,7 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Slot
+from vitspec.implementations.arguments.family_names import is_of_a_family
 from vitspec.implementations.arguments.vocabulary import STRUCTURE, Role, evident, meanings
 
 _DEEPEST = 4  # of nested configs, and of calls that pass **kwargs on
@@ -135,9 +136,15 @@ def _member(owner: Any, parameter: inspect.Parameter, depth: int) -> Slot | Blue
     for kind in kinds:
         if depth < _DEEPEST and _may_be_config(kind):
             config = of_config_class(kind, depth + 1)
-            if any(meanings((parameter.name, *path)) for path in config.slots()):
+            # An optional config of any kind, such as a backbone's, shows only the properties that all of them have.
+            own = [path for path in config.slots() if default is REQUIRED or not _is_property(kind, path[0])]
+            if any(meanings((parameter.name, *path)) for path in own):
                 return dataclasses.replace(config, required=default is REQUIRED)
     return Slot(default, annotation)
+
+
+def _is_property(kind: type, name: str) -> bool:
+    return isinstance(getattr(kind, name, None), property)
 
 
 def _may_be_config(kind: Any) -> bool:
@@ -189,9 +196,13 @@ def _passed_on(target: Any, depth: int) -> dict[str, Slot | Blueprint]:
     return {
         name: dataclasses.replace(slot, named=False)
         for name, slot in {**keys, **(found.members if found else {})}.items()
-        if isinstance(slot, Slot)
-        and (meanings((name,)) or (slot.default is REQUIRED and evident((name,), slot) is not REQUIRED))
+        if isinstance(slot, Slot) and _may_be_hoped_for(name, slot)
     }
+
+
+def _may_be_hoped_for(name: str, slot: Slot) -> bool:
+    is_size = bool(meanings((name,))) or is_of_a_family(name, slot.default)
+    return is_size or (slot.default is REQUIRED and evident((name,), slot) is not REQUIRED)
 
 
 def _builds_models(callee: Any) -> bool:

@@ -5,21 +5,26 @@ from dataclasses import dataclass, replace
 
 from vitspec.config.settings import Settings
 from vitspec.implementations.arguments.blueprint import Path
+from vitspec.implementations.arguments.family import PLAIN
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.vocabulary import GRID, PATCH, Role, settled
+from vitspec.implementations.family_sizes import is_guesswork, suited
+from vitspec.implementations.layouts import Layout, layouts_of
 from vitspec.implementations.running.construction import Made, Refusal, construct, parameter_count
 from vitspec.implementations.running.inputs import (
     check_takes_images_alone,
     first_running,
     likely_channels,
     likely_shapes,
+    likely_shapes_around,
 )
 from vitspec.implementations.running.observation import Outcome, axis_counts, has_stem, projects
-from vitspec.implementations.sizes import Size, ladder
+from vitspec.implementations.sizes import Size
 
 # No number here is a small multiple of another, so each can be recognised in the shapes of the parameters.
 PROBE = Size((3, 3), patch=4, channels=3, heads=2, head_size=20, depth=2, hidden=56, classes=7, batch=3, dropout=True)
 
+_MOST_CRASHES = 4
 _REJECTED_KEYWORD = re.compile(r"(?:unexpected|multiple values for) (?:keyword )?argument[s():]* \[?'(\w+)'")
 
 
@@ -56,7 +61,7 @@ class Trial:
         """The ambiguous arguments whose reading the model does not bear out."""
         checkable = {*PATCH, *GRID, Role.PIXELS, Role.WIDTH}
         ambiguous = {path: role for path, role in self.plan.roles.items() if role in checkable and not settled(path)}
-        return [path for path, role in ambiguous.items() if not self.shows(role)]
+        return [path for path, role in ambiguous.items() if path not in self.plan.family.roles and not self.shows(role)]
 
 
 def rejected_keyword(refusal: Refusal) -> str | None:
@@ -81,31 +86,52 @@ def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
     """Build at exactly this size and run. Raises Refusal."""
     plan, made = _shedding_guesses(plan, size, settings)
     check_takes_images_alone(made.model)
-    channels, height, width = expected = plan.input_shape(size)
+    layout, expected = plan.family.layout, plan.input_shape(size)
+    channels, frames, image = layout.split(expected)
     if settings.input_shape:
         shapes = [settings.input_shape]
     elif plan.knows_image:
         told = [channels] if plan.has({Role.CHANNELS, Role.CHW, Role.HWC}) else []
-        shapes = [(count, height, width) for count in (*told, *likely_channels(made.model))]
+        shapes = [layout.shape(count, frames or 1, image) for count in (*told, *likely_channels(made.model))]
+        if layout is Layout.IMAGE and not plan.has({Role.CHW, Role.HWC}):
+            shapes += likely_shapes_around(made.model, shapes[0][0], image)
     else:
         patch = plan.geometry(size)[1] if plan.has(PATCH) else None
         shapes = [*([expected] if plan.has(GRID) else []), *likely_shapes(made.model, patch)]
+        if layout.has_time:  # the arguments tell the frames, and only the image is open
+            shapes = [layout.shape(layouts_of(one)[0].split(one)[0], frames or 1, (one[-2], one[-1])) for one in shapes]
     before = parameter_count(made.model)
     shape, outcome = first_running(made.model, shapes, settings)
-    if shape[0] != channels:
-        plan = plan.observing(channels=shape[0])
-    if not plan.knows_image and (shape[1:] != expected[1:] or not plan.has(GRID)):
-        plan = plan.observing(image=shape[1:])
+    if len(shape) != len(expected):
+        layout = layouts_of(shape)[0]
+        plan = replace(plan, family=replace(plan.family, layout=layout)).observing(frames=layout.split(shape)[1])
+    taken_channels, _, taken_image = layout.split(shape)
+    if taken_channels != channels:
+        plan = plan.observing(channels=taken_channels)
+    if not plan.knows_image and (taken_image != image or not plan.has(GRID) or len(shape) != len(expected)):
+        plan = plan.observing(image=taken_image)
     return Trial(plan, size, made, outcome, parameter_count(made.model) != before)
 
 
 def climb(plan: Plan, settings: Settings) -> Trial:
-    """Try the probe size, then others until the constructor accepts one. Raises the first Refusal."""
+    """Try the probe size, then others until the constructor accepts one. Raises the first Refusal.
+
+    Where a crash may follow from a guess about the model's family, go on until it runs, too.
+    """
+    crashes: dict[str, Trial] = {}
     refusals: dict[str, Refusal] = {}
-    for size in ladder(replace(PROBE, seed=settings.seed)):
-        if (call := plan.blueprint.spell(plan.values(size))) not in refusals:
+    for size in suited(plan, replace(PROBE, seed=settings.seed)):
+        call = plan.blueprint.spell(plan.values(size))
+        key = f"{call} on {plan.input_shape(size)}"
+        if call not in refusals and key not in crashes and len(crashes) < _MOST_CRASHES:
             try:
-                return attempt(plan, size, settings)
+                trial = attempt(plan, size, settings)
             except Refusal as refusal:
                 refusals[call] = refusal
+                continue
+            if trial.runs or plan.family == PLAIN or not is_guesswork(plan):
+                return trial
+            crashes[key] = trial
+    if crashes:
+        return next(iter(crashes.values()))
     raise next(iter(refusals.values()))

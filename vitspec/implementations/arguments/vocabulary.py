@@ -38,13 +38,33 @@ class Role(Enum):
     BATCH = auto()
     DROPOUT = auto()
     OTHER = auto()  # the name is also used for something that is no size of a ViT
+    # The rest are named in family_names.py.
+    FRAMES = auto()
+    TUBELET = auto()  # frames in one patch
+    VOLUME = auto()  # frames, height and width
+    TUBE = auto()  # the same of one patch
+    LENGTH = auto()  # of a signal
+    WINDOW = auto()  # one side, in tokens
+    SHIFT = auto()
+    KEY_POOLING = auto()
+    STAGE_COUNT = auto()
+    PER_STAGE = auto()  # any other list with an entry for each stage
+    CHOSEN_BLOCKS = auto()  # the indices of those that differ, as global ones do
+    TAPS = auto()  # the indices of the blocks that a head reads
+    SIDE_WIDTH = auto()  # of a decoder or a neck
+    SIDE_HIDDEN = auto()
+    SIDE_HEADS = auto()
+    SIDE_DEPTH = auto()
 
 
-IMAGE = {Role.IMAGE, Role.IMAGE_PAIR, Role.IMAGE_HEIGHT, Role.IMAGE_WIDTH, Role.CHW, Role.HWC}
-PATCH = {Role.PATCH, Role.PATCH_PAIR, Role.PATCH_HEIGHT, Role.PATCH_WIDTH}
+IMAGE = {Role.IMAGE, Role.IMAGE_PAIR, Role.IMAGE_HEIGHT, Role.IMAGE_WIDTH, Role.CHW, Role.HWC, Role.VOLUME, Role.LENGTH}
+PATCH = {Role.PATCH, Role.PATCH_PAIR, Role.PATCH_HEIGHT, Role.PATCH_WIDTH, Role.TUBE}
 GRID = {Role.GRID, Role.GRID_PAIR, Role.PATCH_COUNT, Role.TOKEN_COUNT}
 WIDTHS = {Role.WIDTH, Role.HEADS, Role.HEAD_SIZE, Role.INNER}
-STRUCTURE = IMAGE | PATCH | GRID | WIDTHS | {Role.DEPTH}
+CLIP = {Role.FRAMES, Role.TUBELET, Role.VOLUME, Role.TUBE}
+INDICES = {Role.CHOSEN_BLOCKS, Role.TAPS}
+SIDES = {Role.SIDE_WIDTH, Role.SIDE_HIDDEN, Role.SIDE_HEADS, Role.SIDE_DEPTH}
+STRUCTURE = IMAGE | PATCH | GRID | WIDTHS | CLIP | {Role.DEPTH, Role.WINDOW}
 
 _IMG = "(image|img|im|input|in|pic|picture|frame)"
 _DIM = "(dim|dims|dimension|dimensions|size|sz|d|width|features|channels|units|len|length)"

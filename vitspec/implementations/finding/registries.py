@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _DEPTH_ENTRIES = ("out_features", "out_indices", "stage_names")  # of a hub's config; they name the last block
-_STEM_SIZES = ("patch_size", "embed_dim", "num_heads")  # timm's convolutional stems are made for their own
+_WIDTHS = ("embed_dim", "num_heads")
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,22 @@ def _timm(name: str, settings: Settings) -> Entry:
         raise VitspecError(f"timm has no model named {name!r}.{advice}")
     create: Callable[..., Any] = partial(timm.create_model, name)
     model, arguments = _sketch(create, f"timm:{name}", settings)
-    held = _STEM_SIZES if hasattr(getattr(model, "patch_embed", None), "backbone") else ()
+    held = _held_by_stem(getattr(model, "patch_embed", None))
+    if isinstance(arguments.get("embed_dim"), list) and isinstance(getattr(model, "embed_dim", None), int):
+        arguments["embed_dim"] = model.embed_dim  # the constructor had already made a list of it, one for each stage
     members = {
         key: Slot(arguments.get(key, slot.default), slot.annotation)
         for key, slot in of_callable(type(model)).members.items()
         if isinstance(slot, Slot) and key not in held
     }
     return Entry(Blueprint(f"timm.create_model({name!r}, ", create, members, open=True), type(model))
+
+
+def _held_by_stem(embedding: Any) -> tuple[str, ...]:
+    """timm's convolutional stems are made for one patch and, unless a projection follows them, for one width."""
+    if not hasattr(embedding, "backbone"):
+        return ()
+    return ("patch_size",) if hasattr(getattr(embedding, "proj", None), "weight") else ("patch_size", *_WIDTHS)
 
 
 def _torchvision(name: str, settings: Settings) -> Entry:

@@ -12,7 +12,9 @@ from torch.nn.parameter import is_lazy
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.implementations.arguments.vocabulary import Role, roles_for
-from vitspec.implementations.running.observation import InputShape, Outcome, commonest_axis, run, tilings
+from vitspec.implementations.layouts import InputShape
+from vitspec.implementations.running.clips import likely_clips, likely_signals, reader
+from vitspec.implementations.running.observation import Outcome, commonest_axis, run, tilings
 from vitspec.implementations.running.observation import shapes as parameter_shapes
 from vitspec.locations import where
 
@@ -20,7 +22,8 @@ _USUAL_SIDES = (224, 32, 28, 64, 256, 384, 96, 128, 16, 8, 48, 112, 144, 512)
 _PREFIXES = (1, 0, 2, 5, 4, 3, 8, 9)  # class, distillation and register tokens, commonest first
 _LARGEST_SIDE = 1100
 _MOST_TOKENS = 4096  # a wrong guess must not fill the memory with attention weights
-_MOST_TRIES = 150
+_MOST_IMAGES = 150
+_MOST_TRIES = 230
 
 
 class OneBatchOnly(Exception):
@@ -46,11 +49,40 @@ def first_running(model: nn.Module, shapes: Iterable[InputShape], settings: Sett
 
 def likely_channels(model: nn.Module) -> list[int]:
     convolutions = [each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d) and each.in_channels]
+    convolutions += [first.in_channels] if isinstance(first := reader(model), nn.Conv3d) else []
+    if not convolutions and first is not None and first.in_channels < commonest_axis(model):
+        convolutions = [first.in_channels]
     return list(dict.fromkeys([*sorted(convolutions)[:1], *(tile[0] for tile in tilings(model)[:1]), 3, 1]))
 
 
 def likely_shapes(model: nn.Module, patch: tuple[int, int] | None = None) -> Iterator[InputShape]:
     """Guesses, those first that the model was probably built for: it may take others by resampling or cropping."""
+    first, counts = reader(model), list(_patch_counts(model))
+    images = _likely_images(model, patch)
+    if isinstance(first, nn.Conv3d):
+        yield from likely_clips(model, first.in_channels, _remembered_images(model), counts)
+    # Images come first, but must leave some tries for the rest.
+    yield from (tried := list(islice(dict.fromkeys(images), _MOST_IMAGES)))
+    sides = dict.fromkeys((shape[1], shape[2]) for shape in tried)
+    yield from likely_clips(model, likely_channels(model)[0], sides, counts)
+    fan_in = next((each.in_features for each in model.modules() if isinstance(each, nn.Linear)), None)
+    yield from likely_signals(model, counts, fan_in)
+
+
+def likely_shapes_around(model: nn.Module, channels: int, image: tuple[int, int]) -> list[InputShape]:
+    """Clips of a known image, for a model that reads with a 3-D convolution and has no argument for the frames."""
+    if not isinstance(reader(model), nn.Conv3d):
+        return []
+    clips = likely_clips(model, channels, [image], list(_patch_counts(model)))
+    return [shape for shape in clips if shape[-2:] == image]
+
+
+def tells_its_image(model: nn.Module) -> bool:
+    """Whether the model remembers an image size, or has a table of positions."""
+    return any(_remembered_images(model)) or any(_patch_counts(model))
+
+
+def _likely_images(model: nn.Module, patch: tuple[int, int] | None) -> Iterator[InputShape]:
     channels, tiles = likely_channels(model), tilings(model)[:4]
     counts = list(_patch_counts(model))
     squares = [(side, side) for count in counts if (side := math.isqrt(count)) ** 2 == count]
@@ -119,6 +151,6 @@ def check_takes_images_alone(model: nn.Module) -> None:
 def no_input(call: str, shape: InputShape, crash: Exception) -> VitspecError:
     return VitspecError(
         f"{call} took none of the image shapes that were tried. On {'x'.join(map(str, shape))} images it raised "
-        f"{one_line(crash)}{where(crash)}. If it is a ViT that takes [B, C, H, W], give the shape with "
-        "--vit-input C,H,W."
+        f"{one_line(crash)}{where(crash)}. If it is a ViT, give the shape of one sample with "
+        "--vit-input C,H,W. A clip is C,T,H,W or T,C,H,W, and a signal is C,L."
     )

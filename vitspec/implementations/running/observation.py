@@ -14,12 +14,12 @@ from torch.nn.parameter import is_lazy
 from vitspec.compat import eager
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.implementations.layouts import InputShape as InputShape
 from vitspec.implementations.running.construction import seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
 
 Shape = tuple[int, ...]
-InputShape = tuple[int, int, int]
 Outcome = list[Shape] | Exception  # the shapes of the outputs, or the crash
 
 _WIDEST_STEM = 32  # beyond this, strides that run side by side are being counted twice
@@ -109,7 +109,7 @@ def has_stem(model: nn.Module) -> bool:
     return len(_strides(model)) > 1
 
 
-def tilings(model: nn.Module) -> list[InputShape]:
+def tilings(model: nn.Module) -> list[tuple[int, int, int]]:
     """The channels, height and width of the patches that the parameters could be reading, likeliest first."""
     convolutions = [each for each in model.modules() if isinstance(each, nn.Conv2d) and not is_lazy(each.weight)]
     if convolutions and (first := min(convolutions, key=lambda each: each.in_channels)).in_channels < commonest_axis(

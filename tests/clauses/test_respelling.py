@@ -1,19 +1,27 @@
 """Rewrites of a trace: each leaves the function as it is, and gives recovery the plain ViT."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
 
 from tests.models import respelled as models
 from tests.models.editable import Net
+from vitspec.recovery.measurements import Logits, Reach
 from vitspec.recovery.spellings import respell
 from vitspec.recovery.views import noise, same
 from vitspec.recovery.walk import recover
-from vitspec.tracing.graph import Kind, Scope
+from vitspec.tracing.graph import Kind, Node, Scope
 from vitspec.tracing.replay import replay
 from vitspec.tracing.weights import ModelContents
 from vitspec.workers.messages import Reply, receive_from_worker, send
+
+
+@pytest.fixture(autouse=True)
+def short_reprs(monkeypatch):
+    """A node's own repr spells out every path to it, so a failed assertion would never finish printing."""
+    monkeypatch.setattr(Node, "__repr__", lambda node: f"<{node.name} {node.order}>")
 
 
 def traced(net, side=16):
@@ -98,3 +106,77 @@ def test_an_mlp_without_its_activation_is_no_lora():
     layer.up.bias = layer.down.bias = layer.mixer.out.bias = None
     layer.forward = lambda x: (x := x + layer.mixer(x)) + layer.down(layer.up(x))
     assert not untouched(net).variants
+
+
+def is_faultless(result):
+    return not (result.overflows or result.miscomputed or result.leaks)
+
+
+@pytest.mark.parametrize("name", models.SOFTMAXES)
+def test_a_softmax_in_steps_is_the_plain_one(name, plain):
+    result = rewritten(models.attending(models.SOFTMAXES[name]))
+    recovery = recover(result.trace)
+    assert is_faultless(result) and product_shapes(result.trace) == product_shapes(plain)
+    assert [one.scale for one in recovery.attentions] == pytest.approx([8**-0.5] * 2, rel=1e-12)
+    assert recovery.architecture and not any(one.masked or one.relative_bias for one in recovery.attentions)
+
+
+@pytest.mark.parametrize("attend", [models.late, models.flash])
+@pytest.mark.parametrize("bias", ["learned", "causal"])
+def test_a_bias_or_a_mask_is_kept(attend, bias):
+    (attention,) = recover(rewritten(models.attending(attend, bias, depth=1)).trace).attentions
+    assert (attention.relative_bias, attention.masked) == (bias == "learned", bias == "causal")
+
+
+def test_a_wrong_scale_keeps_its_line():
+    (logits,) = recover(rewritten(models.attending(partial(models.online, power=-1), depth=1)).trace).measured(Logits)
+    assert logits.scale == pytest.approx(1 / 8) and "** power" in logits.location.source
+
+
+def test_a_bare_exp_overflows():
+    (location,) = rewritten(models.attending(partial(models.late, shifted=False), depth=1)).overflows
+    assert ".exp()" in location.source
+
+
+@pytest.mark.parametrize("name", models.MISCOMPUTED)
+def test_tiles_that_are_merged_wrongly_are_reported(name):
+    (fault,) = untouched(models.attending(models.MISCOMPUTED[name], depth=1)).miscomputed
+    assert "17 keys, taken 4 at a time" in fault.seen and "return" in fault.location.source
+
+
+@pytest.mark.parametrize("name", models.OTHER_ATTENTIONS)
+def test_another_attention_is_left_alone(name):
+    assert is_faultless(untouched(models.attending(models.OTHER_ATTENTIONS[name], depth=1)))
+
+
+@pytest.mark.parametrize("how", ["fill", "add", "fused", "online"])
+@pytest.mark.parametrize("pool", [None, "token", "cut", "masked mean"])
+def test_masked_padding_vanishes(how, pool, plain):
+    net = models.Padded(how, pool) if pool else models.attending(partial(models.padded_inside, how=how))
+    result = rewritten(net)
+    recovery = recover(result.trace)
+    assert is_faultless(result) and result.further_flops > 0
+    assert product_shapes(result.trace) == product_shapes(plain)
+    assert recovery.architecture and not any(one.masked for one in recovery.attentions)
+
+
+@pytest.mark.parametrize(
+    ("build", "line"),
+    [
+        (lambda: models.Padded(slip=1), "softmax"),
+        (lambda: models.Padded(pool="mean of all"), "x.mean(1)"),
+        (lambda: models.attending(partial(models.padded_inside, slip=models.MULTIPLE)), "softmax"),
+    ],
+)
+def test_padding_that_is_let_in_is_reported(build, line):
+    (leak,) = untouched(build()).leaks
+    assert line in leak.location.source
+
+
+def test_a_mask_that_keeps_a_patch_out_stays():
+    (reach,) = recover(rewritten(models.Padded(slip=-1, depth=1)).trace).measured(Reach)
+    assert reach.visible.all(0).tolist() == [True] * 16 + [False]
+
+
+def test_a_zero_key_is_no_padding():
+    assert is_faultless(untouched(models.attending(models.with_a_zero_key)))

@@ -49,7 +49,7 @@ def take_over(value: Value, successor: Value) -> None:
 
 
 def settle(trace: Trace, made: Iterable[Node]) -> None:
-    """Put each new node where the one that it is like stands, or as late as its inputs need, and number all again."""
+    """Put each new node where the one that it is like stands, behind all its inputs, and number all nodes again."""
     placed: dict[Node, None] = {}
     for node in sorted([*made, *trace.nodes], key=lambda node: node.order):
         pending = [node]

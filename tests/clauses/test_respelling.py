@@ -178,5 +178,6 @@ def test_a_mask_that_keeps_a_patch_out_stays():
     assert reach.visible.all(0).tolist() == [True] * 16 + [False]
 
 
-def test_a_zero_key_is_no_padding():
-    assert is_faultless(untouched(models.attending(models.with_a_zero_key)))
+@pytest.mark.parametrize("attend", [models.with_a_zero_key, models.with_padded_features, models.for_chosen_queries])
+def test_other_constants_are_no_padding_tokens(attend):
+    assert is_faultless(untouched(models.attending(attend)))

@@ -242,6 +242,16 @@ def with_a_zero_key(q, k, v, bias):
     return logits_of(q, k).softmax(-1) @ v
 
 
+def with_padded_features(q, k, v, bias):
+    q, k, v = (F.pad(one, (0, 3), value=1.0) for one in (q, k, v))
+    return (logits_of(q, k).softmax(-1) @ v)[..., :-3]
+
+
+def for_chosen_queries(q, k, v, bias):
+    chosen = q.norm(dim=-1).topk(8).indices[..., None].expand(-1, -1, -1, q.shape[-1])
+    return torch.zeros_like(q).scatter(2, chosen, logits_of(q.gather(2, chosen), k).softmax(-1) @ v)
+
+
 class Padded(Net):
     """Pads once, before the blocks. The mask lets in `slip` tokens too many."""
 

@@ -43,7 +43,7 @@ def respell(trace: Trace) -> Respelled:
     return Respelled(
         trace,
         ("LoRA",) if has_lora else (),
-        before - spent(),
+        max(before - spent(), 0),  # einsum takes a tile of one key with no product
         tuple(fault.location for fault in faults if isinstance(fault, Overflow)),
         tuple(fault for fault in faults if isinstance(fault, Miscomputed)),
         tuple(leaks),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vitspec.tracing.graph import Kind, Node, Trace, Value
-from vitspec.tracing.replay import widest
+from vitspec.tracing.replay import carries_numbers, widest
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +27,11 @@ def recorded(value: Value) -> Tensor:
 
 def varying_inputs(node: Node) -> list[Value]:
     return [value for value in dict.fromkeys(node.inputs) if value.varying]
+
+
+def is_fixed_move(node: Node) -> bool:
+    """Whether it moves numbers, to places that do not depend on the image."""
+    return node.kind is Kind.MOVE and all(map(carries_numbers, (*varying_inputs(node), *node.outputs)))
 
 
 def make_node(like: Node, op: Callable[..., Any], name: str, kind: Kind, *args: Any, **kwargs: Any) -> Node:

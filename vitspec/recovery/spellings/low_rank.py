@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.provenance import element_numbers, linear_terms
-from vitspec.recovery.spellings.editing import make_node, recorded, refresh, settle, take_over, varying_inputs
+from vitspec.recovery.spellings.editing import (
+    is_fixed_move,
+    make_node,
+    recorded,
+    refresh,
+    settle,
+    take_over,
+    varying_inputs,
+)
 from vitspec.recovery.views import noise, same
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, between, substitute
@@ -133,7 +141,7 @@ def _carriers(base: Node, to_join: set[Node], scope: Scope) -> list[Node]:
     """The nodes that carry the layer's result on: moves, biases, and the way to the join."""
 
     def carries(node: Node) -> bool:
-        return node.kind is Kind.MOVE or node in to_join or (node.name == "add" and len(varying_inputs(node)) == 1)
+        return is_fixed_move(node) or node in to_join or (node.name == "add" and len(varying_inputs(node)) == 1)
 
     return [node for node in scope.downstream(base.outputs, carries) if carries(node)]
 
@@ -238,7 +246,7 @@ def _is_join(node: Node) -> bool:
 
 def _is_linear_step(node: Node) -> bool:
     if node.kind is Kind.MOVE:
-        return all(map(carries_numbers, varying_inputs(node)))
+        return is_fixed_move(node)
     return bool(linear_terms(node)) or (node.name == "mul" and sum(value.varying for value in node.inputs) == 1)
 
 
@@ -255,7 +263,7 @@ def _may_end_branch(layer: Node) -> bool:
 
 
 def _before_moves(value: Value) -> Value:
-    while value.node and value.node.kind is Kind.MOVE and len(value.node.inputs) == 1:
+    while value.node and is_fixed_move(value.node) and len(value.node.inputs) == 1:
         value = value.node.inputs[0]
     return value
 

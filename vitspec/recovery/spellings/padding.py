@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitspec.recovery.spellings.editing import make_node, recorded, settle, take_over, varying_inputs
+from vitspec.recovery.spellings.editing import is_fixed_move, make_node, recorded, settle, take_over, varying_inputs
 from vitspec.recovery.views import noise, relative_error, same
 from vitspec.results import Location
 from vitspec.tracing import products
@@ -101,12 +101,12 @@ def remove_padding(trace: Trace, scope: Scope) -> list[Leak]:
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:
-    return same(actual.double(), expected.double())
+    return torch.equal(actual, expected) or same(actual.double(), expected.double())
 
 
 def _pads(node: Node) -> Tensor | None:
     """The marks of a move that makes a tensor longer along one axis, with a constant."""
-    if node.kind is not Kind.MOVE or not node.output.varying or not node.output.tensor.is_floating_point():
+    if not (node.output.varying and is_fixed_move(node) and node.output.tensor.numel()):
         return None
     if node.name != "constant_pad_nd" and not any(map(_is_filler, node.inputs)):
         return None
@@ -123,7 +123,7 @@ def _is_filler(value: Value) -> bool:
 
 
 def _moved(node: Node, marks: Marks) -> list[Tensor]:
-    tensors = [value for value in node.inputs if value in marks or value.varying or carries_numbers(value)]
+    tensors = filter(carries_numbers, node.inputs)
     labels = {one: marks.get(one, torch.full(one.tensor.shape, not _is_filler(one))).double() for one in tensors}
     return [one > 0 for one in move(node, labels)]
 
@@ -171,8 +171,7 @@ def _rows(node: Node, side: int, marks: Marks) -> Tensor:
 def _carried(node: Node, marks: Marks) -> list[Tensor] | None:
     shapes = [value.tensor.shape for value in node.outputs]
     if node.kind is Kind.MOVE:
-        has_varying_index = len(node.inputs) > 1 and not all(map(carries_numbers, varying_inputs(node)))
-        return None if has_varying_index or not carries_numbers(node.output) else _moved(node, marks)
+        return _moved(node, marks) if is_fixed_move(node) else None
     reals = [marks[value] for value in node.inputs if value in marks]
     if node.kind is Kind.POINTWISE:
         real = torch.stack([one.expand(shapes[0]) for one in reals]).all(0)
@@ -244,11 +243,16 @@ def _fit(node: Node, constant: Value, kept: dict[Value, _Kept]) -> _Kept | None:
 def _leaks(
     pads: dict[Node, Tensor], touched: Sequence[Node], kept: dict[Value, _Kept], twins: dict[Value, Value], scope: Scope
 ) -> list[Leak]:
-    """Other numbers in the padding must change an output. Some designs add a constant token for just that."""
+    """Other numbers in the padding must change an output. Some designs add a constant token for just that, and pass."""
     count = max(_run(real)[0] for real in pads.values())
     scores = next(node for node in touched if node.kind is Kind.PRODUCT and not products.is_linear(node))
-    is_zero_key = count == 1 and not all(value in kept for value in products.operands(scores))
-    if is_zero_key or any(_adds_learned_rows(node, kept) for node in touched):
+    if scores.output not in kept:  # the features of a head are padded, and not the tokens
+        return []
+    is_key_alone = not all(value in kept for value in products.operands(scores))
+    is_in_front = not any(real.flatten()[0] for real in pads.values())
+    if count == 1 and (is_key_alone or is_in_front):  # a zero key, or a class token of zeros
+        return []
+    if any(_adds_learned_rows(node, kept) for node in touched if node.order < scores.order):
         return []
     outputs = [value for value in scope.targets if value.varying and carries_numbers(value)]
     edits = {node.output: partial(_with_other_padding, real) for node, real in pads.items()}
@@ -273,7 +277,7 @@ def _with_other_padding(real: Tensor, padded: Tensor) -> Tensor:
 
 def _adds_learned_rows(node: Node, kept: dict[Value, _Kept]) -> bool:
     """Whether a table gives the padding learned values of its own, which makes it registers."""
-    if node.kind is not Kind.POINTWISE or node.output not in kept or node.output.level > 1:
+    if node.kind is not Kind.POINTWISE or node.output not in kept:
         return False
     tables = (value.tensor for value in node.inputs if value.learned and not value.varying)
     return any(kept[node.output].narrow(table).shape != table.shape for table in tables)

@@ -38,7 +38,7 @@ def join_softmaxes(trace: Trace, scope: Scope) -> list[Miscomputed | Overflow]:
     """Rewrite each such attention that is exact, and return what is wrong with any."""
     levels: dict[int, list[Node]] = {}
     for node in scope.nodes:
-        if node.kind is Kind.PRODUCT and node.name != "convolution" and all(one.varying for one in node.inputs):
+        if node.name in ("mm", "bmm", "mv") and all(map(_is_activation, node.inputs)):
             levels.setdefault(node.output.level, []).append(node)
     faults: list[Miscomputed | Overflow] = []
     for level, scores in sorted(levels.items()):
@@ -46,6 +46,10 @@ def join_softmaxes(trace: Trace, scope: Scope) -> list[Miscomputed | Overflow]:
             faults += _join(trace, wiring)
             scope = Scope(scope.targets)
     return faults
+
+
+def _is_activation(value: Value) -> bool:
+    return value.varying and value.tensor.is_floating_point() and value.tensor.numel() > 0
 
 
 def _goes_on_after_values(scores: Sequence[Node], mixes: Sequence[Node], scope: Scope) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.provenance import element_numbers, linear_terms
-from vitspec.recovery.spellings.editing import varying_inputs
+from vitspec.recovery.spellings.editing import is_fixed_move, varying_inputs
 from vitspec.recovery.views import TensorView, labels_of, places
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
@@ -148,7 +148,7 @@ def _to_weights(seeds: Labels, later: Sequence[Node]) -> tuple[Labels, list[Mix]
     for node in later:
         ours = [value for value in varying_inputs(node) if value in labels]
         values = [value for value in varying_inputs(node) if value.level < level]
-        if len(ours) == len(values) == 1 and (node.kind is Kind.PRODUCT or node.name == "mul"):
+        if len(ours) == len(values) == 1 and node.name in ("mm", "bmm", "mv", "mul"):
             mixes.append(Mix(node, ours[0], values[0]))
         elif node.kind is not Kind.OTHER or "softmax" in node.name:
             labels |= follow({value: labels[value] for value in ours}, [node])
@@ -241,7 +241,7 @@ def _only_moves(node: Node) -> bool:
     fills = node.name == "constant_pad_nd" or any(
         not one.varying and one.tensor.is_floating_point() for one in node.inputs
     )
-    return node.kind is Kind.MOVE and not fills
+    return is_fixed_move(node) and not fills
 
 
 def _is_tiled(value: Value) -> bool:

@@ -119,9 +119,9 @@ class Swallows(Named):
 
 
 class Windowed(Named):
-    def __init__(self, img_size=28, patch_size=4, embed_dim=64, depth=4, num_heads=4, window_size=7):
+    def __init__(self, img_size=28, patch_size=4, embed_dim=64, depth=4, num_heads=4, group_side=7):
         super().__init__(img_size, patch_size, embed_dim, depth, num_heads)
-        self.window = window_size
+        self.window = group_side
 
     def forward(self, images):
         self.positions.unflatten(1, (-1, self.window**2))

@@ -21,7 +21,7 @@ CLASSIFIER = BACKBONE | {"classes"}
         "timm.models.vision_transformer:vit_tiny_patch16_224": CLASSIFIER,
         "timm.models.deit:VisionTransformerDistilled": CLASSIFIER,
         "timm:vit_small_patch14_reg4_dinov2": BACKBONE,
-        "timm:vit_tiny_r_s16_p8_224": {"depth", "classes"},
+        "timm:vit_tiny_r_s16_p8_224": {"width", "depth", "heads", "classes"},
         "torchvision.models.vision_transformer:VisionTransformer": CLASSIFIER,
         "torchvision:vit_h_14": CLASSIFIER,
         "transformers:ViTForImageClassification": CLASSIFIER,

@@ -49,8 +49,8 @@ def suited(plan: Plan, size: Size, place: int = 0, probe: Size | None = None) ->
         yield from ladder(size)
         return
     dealt = _dealt(plan, size, deal := _DEALS[place % len(_DEALS)])
-    options: list[Size] = list(_on_grids(plan, dealt, deal)) if plan.has_windows_or_stages else []
-    if not options:
+    options: list[Size] = list(_on_grids(plan, dealt, deal, probe is None)) if plan.has_windows_or_stages else []
+    if not plan.has_windows_or_stages:
         options = [_roomy(plan, one) for one in ladder(dealt)]
     elif probe is None:  # nothing is known to run yet, so the widths may be what is refused
         options += [replace(one, grid=options[0].grid) for one in ladder(options[0])]
@@ -120,12 +120,14 @@ def _dealt(plan: Plan, size: Size, deal: _Deal) -> FamilySize:
     return dealt
 
 
-def _on_grids(plan: Plan, size: FamilySize, deal: _Deal) -> Iterator[FamilySize]:
+def _on_grids(plan: Plan, size: FamilySize, deal: _Deal, is_probe: bool) -> Iterator[FamilySize]:
     """From a grid that nothing divides to one that every window and merger does."""
     merged = 2 ** (plan.family.stage_count(size) - 1)
     own = plan.held.window
     window = own or (size.window[0] if plan.has({Role.WINDOW}) else 1)
     sides = [_for_window(side, deal.window[0], own) if own else side for side in deal.grid]
+    if own and max(sides) ** 2 > MOST_TOKENS:  # two windows a side, the second of them mostly padding
+        sides = [own + side // 2 for side in deal.grid]
     if not plan.has({Role.WINDOW, Role.KEY_POOLING}):
         sides = [side // 2 + 1 for side in sides]
     doubled = [max(side * min(merged, 2), 2 * merged) for side in sides]
@@ -146,7 +148,7 @@ def _on_grids(plan: Plan, size: FamilySize, deal: _Deal) -> Iterator[FamilySize]
                 yield replace(size, grid=grid)
     # Mergers or strides that no argument tells of need a larger grid still.
     for side in (smallest, 2 * smallest, 4 * smallest):
-        if side**2 <= MOST_TOKENS or (side == smallest and (own or window <= 2)):
+        if side**2 <= MOST_TOKENS or (side == smallest and is_probe):
             yield replace(even, grid=(side, side))
 
 
@@ -182,7 +184,7 @@ def _apart(plan: Plan, size: Size) -> Size:
     taken = set()
     if plan.family.layout.has_time:
         channels = plan.channels(size)
-        tubelet = plan.held.tubelet or size.tubelet
+        tubelet = plan.timing(size)[1]
         size = replace(size, steps=next(n for n in count(size.steps) if channels not in (n, n * tubelet)))
         taken |= {size.steps * size.grid[0] * size.grid[1] + prefix for prefix in (0, 1)}
     if plan.has({Role.WINDOW}):

@@ -31,6 +31,7 @@ _DRAWS_PER_CASE = 4
 _BATCHES = (2, 3, 6)  # of a model of one size
 _MOST_PATCHES = 600  # of an enlarged case
 _USUAL_IMAGE = (224, 224)  # of a model that takes any
+_LEFT_OUT = "Sizes that it accepts but cannot run were left out"
 _BUDGET = 24_000_000  # parameters over all cases
 _CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
 _DECLARABLE = {
@@ -214,7 +215,7 @@ class Implementation:
 
     def _shape(self, plan: Plan, channels: int, image: tuple[int, int]) -> InputShape:
         """With the frames of `plan`, where it holds any, and else with those that are known to run."""
-        frames = plan.held.frames or self.plan.held.frames
+        frames = image[0] if plan.family.cubic_image else plan.held.frames or self.plan.held.frames
         return plan.family.layout.shape(channels, frames or plan.timing(self._probe)[0], image)
 
     def _reseeded(self) -> list[Draw]:
@@ -253,9 +254,15 @@ class Implementation:
         if not must_run(self.plan, case.size, self._probe):
             outcome = run(made.model, self.plan.input_shape(case.size), self._settings, case.seed)
             if isinstance(outcome, Exception):
+                self._note_crash(case, outcome)
                 return False
         self._ready[case] = made
         return True
+
+    def _note_crash(self, case: Draw, crash: Exception) -> None:
+        if not any(note.startswith(_LEFT_OUT) for note in self.notes):
+            call, shape = self._identity(case.size)
+            self.notes.append(f"{_LEFT_OUT}, such as {call} on {'x'.join(map(str, shape))}: {one_line(crash)}")
 
     def _declared(self, plan: Plan, size: Size, values: Values) -> dict[str, Declared]:
         passed = {path: role for path, role in plan.roles.items() if path in values and path in self._trusted}

@@ -3,24 +3,28 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
-from typing import Any
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
 from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
-from vitspec.implementations.arguments.family import PLAIN, Family
-from vitspec.implementations.arguments.family_names import families, is_mask_ratio, signal
+from vitspec.implementations.arguments.family import Family
+from vitspec.implementations.arguments.family_calibration import (
+    best_family,
+    doubled,
+    with_own_stride,
+    with_own_tubelet,
+    with_room_for_windows,
+)
 from vitspec.implementations.arguments.plan import Held, Plan
-from vitspec.implementations.arguments.readings import readings, unguessable
+from vitspec.implementations.arguments.readings import readings
 from vitspec.implementations.arguments.trials import Trial, attempt, climb
 from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, INDICES, PATCH, STRUCTURE, WIDTHS, Role, settled
 from vitspec.implementations.layouts import Layout
-from vitspec.implementations.running.clips import reader
 from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, construct, parameter_count
-from vitspec.implementations.running.inputs import OneBatchOnly, no_input, tells_its_image
+from vitspec.implementations.running.inputs import OneBatchOnly, no_input
 from vitspec.implementations.running.observation import commonest_axis, fingerprint, has_stem, run, shapes, tilings
-from vitspec.implementations.running.stages import first_stride, own_window, steps_of, windowed_image
 
 _GEOMETRY = IMAGE | PATCH | GRID | {Role.PIXELS}
 # What to leave at its default, in turn, when a constructor refuses every size.
@@ -66,7 +70,7 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
         kept = ", ".join(map(dotted, sorted(other.plan.kept - trial.plan.kept)))
         notes.append(f"{kept} kept the default, which {', '.join(map(dotted, obscure))} may depend on.")
         trial = other
-    trial = _with_room_for_windows(trial, settings)
+    trial = with_room_for_windows(trial, settings)
     plan = trial.plan
     shape_is_known = plan.knows_image or settings.input_shape or isinstance(trial.outcome, OneBatchOnly)
     if isinstance(trial.outcome, Exception) and not shape_is_known:
@@ -87,99 +91,13 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
 
 
 def _best_family(blueprint: Blueprint, given: Values, settings: Settings) -> Trial:
-    """A family's reading counts only if the model runs under it, and its arguments make a difference."""
-    failures: list[Trial | Refusal] = []
-    for family in families(blueprint, given, settings.input_shape):
-        try:
-            trial = _best_reading(blueprint, given, settings, family)
-        except Refusal as refusal:
-            failures.append(refusal)
-        except OverLimit:
-            if _needs_family(blueprint, given, settings):
-                raise
-        else:
-            if trial.runs and (_needs_family(blueprint, given, settings) or _family_matters(trial, settings)):
-                return trial
-            failures.append(trial)
-            if trial.runs:
-                break
-    if not (failures and _needs_family(blueprint, given, settings)):
-        try:
-            plain = _best_reading(blueprint, given, settings) if not unguessable(blueprint, given) else None
-        except Refusal as refusal:
-            failures.insert(0, refusal)
-        else:
-            if plain and plain.runs:
-                return plain
-            failures[:0] = [plain] if plain else []
-    if not settings.input_shape and (family := signal(blueprint, given)).roles:
-        try:
-            trial = _best_reading(blueprint, given, settings, family)
-        except Refusal as refusal:
-            failures.append(refusal)
-        except OverLimit:
-            if not failures:
-                raise
-        else:
-            # Without patches it may as well be a model of text.
-            if not failures or (trial.runs and (trial.plan.has(PATCH) or reader(trial.made.model))):
-                return trial
-    first = next((one for one in failures if isinstance(one, Trial)), failures[0])
-    if isinstance(first, Refusal):
-        raise first
-    return first
+    return best_family(blueprint, given, settings, partial(_best_reading, blueprint, given, settings))
 
 
-def _needs_family(blueprint: Blueprint, given: Values, settings: Settings) -> bool:
-    is_image = not settings.input_shape or len(settings.input_shape) == len(Layout.IMAGE.value)
-    return not is_image or bool(unguessable(blueprint, given))
-
-
-def _family_matters(trial: Trial, settings: Settings) -> bool:
-    """A config that several models share may hold a window or a decoder's sizes that this one never reads."""
-    plan, family = trial.plan, trial.plan.family
-    if family.stages > 1 or family.layout is not Layout.IMAGE:
-        return True
-    values, slots = plan.values(trial.size), plan.blueprint.slots()
-    changes = {path: _doubled(values[path]) for path in family.roles if path in values}
-    ratios = {path: values.get(path, slot.default) for path, slot in slots.items()}
-    halved = {path: value / 2 for path, value in ratios.items() if is_mask_ratio(path, value)}
-    if family.mask_ratio and not halved:  # it is an argument of the forward pass
-        return True
-    try:
-        other = construct(plan.blueprint, values | changes | halved, settings.seed, settings).model
-    except (Refusal, OverLimit):
-        return True
-    shape = plan.input_shape(trial.size)
-    if shapes(other) != shapes(trial.made.model):
-        return True
-    return steps_of(other, shape, settings) != steps_of(trial.made.model, shape, settings)
-
-
-def _doubled(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return type(value)(map(_doubled, value))
-    return 2 * value if isinstance(value, int | float) and not isinstance(value, bool) else value
-
-
-def _with_room_for_windows(trial: Trial, settings: Settings) -> Trial:
-    """The first image that runs may lie within one window of a model that no argument sizes."""
-    plan, model = trial.plan, trial.made.model
-    if not trial.runs or plan.knows_image or settings.input_shape or plan.family.layout is not Layout.IMAGE:
-        return trial
-    if not (window := own_window(model)) or plan.has(GRID) or tells_its_image(model):
-        return trial
-    if (shape := windowed_image(model, plan.input_shape(trial.size), window, settings)) is None:
-        return trial
-    plan = replace(plan, family=replace(plan.family, free_image=True)).taking(shape)
-    return replace(trial, plan=plan)
-
-
-def _best_reading(blueprint: Blueprint, given: Values, settings: Settings, family: Family = PLAIN) -> Trial:
+def _best_reading(blueprint: Blueprint, given: Values, settings: Settings, family: Family, is_hasty: bool) -> Trial:
     # Only refusals lead to a retreat. A crash at a size that the constructor accepted is the model's fault, and
     # retreating to the defaults would hide it.
     refusals = []
-    is_hasty = family != PLAIN and not _needs_family(blueprint, given, settings)
     for retreat in _RETREATS[: _FAMILY_RETREATS if is_hasty else None]:
         best: Trial | None = None
         for reading in islice(readings(blueprint, given, family), _FAMILY_READINGS if is_hasty else None):
@@ -222,8 +140,9 @@ def _try(plan: Plan, settings: Settings) -> Trial:
     trial = _first_build(plan, settings)
     if trial.plan.roles != plan.roles:  # some guesses were rejected, which may leave others without support
         return _try(replace(trial.plan, observed=replace(plan.observed, patch=None)), settings)
+    trial = with_own_tubelet(trial, settings)
     if trial.plan.has_windows_or_stages:
-        return _with_own_stride(_with_own_width(trial, settings), settings)
+        return with_own_stride(_with_own_width(trial, settings), settings)
     return _with_stem(_with_own_width(_with_own_patch(trial, settings), settings), settings)
 
 
@@ -265,28 +184,13 @@ def _anchored(plan: Plan, settings: Settings) -> Plan:
 def _with_own_patch(trial: Trial, settings: Settings) -> Trial:
     """Where no argument sets the patch, size the images by the one that the model has."""
     plan = trial.plan
-    if plan.has(PATCH | GRID) or not plan.varies(IMAGE) or plan.held.image:
+    if plan.has(PATCH | GRID) or not plan.varies(IMAGE) or plan.held.image or plan.family.layout is Layout.SIGNAL:
         return trial
     for _, *patch in tilings(trial.made.model)[:2]:
         if tuple(patch) == plan.held.patch and trial.runs:
             break
         with suppress(Refusal):
             if (other := climb(plan.observing(patch=tuple(patch)), settings)).runs:
-                return other
-    return trial
-
-
-def _with_own_stride(trial: Trial, settings: Settings) -> Trial:
-    """Windows and mergers count tokens, so where no drawn patch sets their distance in pixels, measure it."""
-    plan = trial.plan
-    if not trial.runs or plan.varies(PATCH) or plan.has(GRID) or plan.held.image or plan.family.layout.has_time:
-        return trial
-    patch = plan.geometry(trial.size)[1][0]
-    stride = first_stride(trial.made.model, plan.input_shape(trial.size), settings)
-    is_passed = any(role in PATCH and path in plan.given for path, role in plan.roles.items())
-    if stride and not is_passed and not patch / 1.5 < stride < patch * 1.5:
-        with suppress(Refusal):
-            if (other := climb(plan.observing(patch=(stride, stride)), settings)).runs:
                 return other
     return trial
 
@@ -319,9 +223,9 @@ def _swallowed(trial: Trial, settings: Settings) -> list[Path]:
     before = fingerprint(construct(plan.blueprint, values, settings.seed, settings).model)
 
     def matter(paths: list[Path]) -> bool:
-        doubled = {path: _doubled(values[path]) for path in paths}
+        twice = {path: doubled(values[path]) for path in paths}
         try:
-            return fingerprint(construct(plan.blueprint, values | doubled, settings.seed, settings).model) != before
+            return fingerprint(construct(plan.blueprint, values | twice, settings.seed, settings).model) != before
         except Refusal:
             return True  # it was looked at
 

@@ -22,6 +22,8 @@ class Family:
     mask_ratio: float = 0.0
     layout: Layout = Layout.IMAGE
     free_image: bool = False  # no argument sets the image, and the model takes many
+    cubic_patch: bool = False  # the patch's side is its number of frames too
+    cubic_image: bool = False  # likewise
 
     def having(self, role: Role) -> list[Any]:
         return [self.examples[path] for path, each in self.roles.items() if each is role]

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -30,7 +30,7 @@ _INDICES = "(indexes|indices|index|idxs?|ids)"
 _TABLE = {
     "(attn|attention|local)?(window|win)(s|sizes?|sz|shape)?|wss?|partitionsize": Role.WINDOW,
     "(window)?shift(s|sizes?)?": Role.SHIFT,
-    "(sr|spatialreduction|kv|kvpool)(ratios?|strides?)|reductionratios?": Role.KEY_POOLING,
+    "(sr|(spatial|sequence)reduction|kv|kvpool)(ratios?|strides?)|reductionratios?": Role.KEY_POOLING,
     f"(global|full|window|windowed|local|residual)(attn|att|attention)?({_BLOCKS}{_INDICES}?|{_INDICES})": (
         Role.CHOSEN_BLOCKS
     ),
@@ -72,8 +72,27 @@ def families(blueprint: Blueprint, given: Values, shape: InputShape | None) -> I
     """The ways in which the arguments may be those of a family, boldest first. A plain ViT has none."""
     if shape and len(shape) == len(Layout.SIGNAL.value):
         yield signal(blueprint, given)
+    else:
+        yield from _variants(named_family(blueprint, given), blueprint, given, shape)
+
+
+def last_resorts(blueprint: Blueprint, given: Values, shape: InputShape | None) -> Iterator[Family]:
+    """For a model that runs in no other way: a length may be a signal's, and a required number may be a list."""
+    if shape and len(shape) == len(Layout.SIGNAL.value):
         return
-    family = named_family(blueprint, given)
+    if not shape and (family := signal(blueprint, given)).roles:
+        yield family
+    required = [path for path, value in _examples(blueprint, given).items() if value is REQUIRED]
+    depths = {path: (2,) * _USUAL_STAGES for path in required if meanings(path) == (Role.DEPTH,)}
+    tubes = {path: (2, 4, 4) for path in required if meanings(path) == (Role.PATCH,)}
+    windows = {path: (2, 3, 3) for path in required if is_window(path[-1], REQUIRED)}
+    if depths:
+        yield from _variants(named_family(blueprint, given, depths), blueprint, given, shape)
+    if tubes:
+        yield from _variants(named_family(blueprint, given, tubes | windows), blueprint, given, shape)
+
+
+def _variants(family: Family, blueprint: Blueprint, given: Values, shape: InputShape | None) -> Iterator[Family]:
     is_clip = not CLIP.isdisjoint(family.roles.values())
     layouts = layouts_of(shape) if shape else [Layout.CLIP, Layout.FRAMES] if is_clip else [Layout.IMAGE]
     if family == PLAIN and layouts == [Layout.IMAGE]:
@@ -102,8 +121,10 @@ def signal(blueprint: Blueprint, given: Values) -> Family:
     return Family(dict.fromkeys(lengths, Role.LENGTH), lengths, layout=Layout.SIGNAL)
 
 
-def named_family(blueprint: Blueprint, given: Values) -> Family:
+def named_family(blueprint: Blueprint, given: Values, supposed: Values | None = None) -> Family:
+    """`supposed` gives the form of arguments that have no default to show it."""
     slots, examples = blueprint.slots(), _examples(blueprint, given)
+    examples |= {path: _as_annotated(entries, slots[path]) for path, entries in (supposed or {}).items()}
     examples |= _required_forms({path: slots[path] for path, value in examples.items() if value is REQUIRED}, examples)
     roles = {path: role for path, value in examples.items() if (role := _role(path, value))}
     stage_roles = {
@@ -113,6 +134,8 @@ def named_family(blueprint: Blueprint, given: Values) -> Family:
     telling = [path for path, role in stage_roles.items() if role in (Role.DEPTH, Role.HEADS)]
     own = next((len(examples[path]) for path in sorted(telling, key=given.__contains__)), 1)
     stages = next((len(examples[path]) for path in telling if path in given), own)
+    if stages == 3:  # then strides that shrink are one for each stage, and not those of a tubelet
+        roles = {p: role for p, role in roles.items() if role is not Role.TUBE or examples[p][0] <= examples[p][1]}
     staged = set()
     for path, value in examples.items() if stages > 1 else ():
         if value == own and _STAGE_COUNT.fullmatch(spellings(path)[-1]):
@@ -170,7 +193,12 @@ def _required_forms(required: Mapping[Path, Slot], examples: Mapping[Path, Any])
     doubling = [2**stage for stage in range(count)]
     forms = {Role.DEPTH: [2] * count, Role.HEADS: doubling, Role.WIDTH: doubling, Role.HEAD_SIZE: [1] * count}
     windows = {path: [2] * (count if path[-1].endswith("s") else 2) for path in listed if is_window(path[-1], 2)}
-    return {path: forms[role] for path, role in roles.items() if role in forms} | windows
+    lists = {path: forms[role] for path, role in roles.items() if role in forms} | windows
+    return {path: _as_annotated(entries, required[path]) for path, entries in lists.items()}
+
+
+def _as_annotated(entries: Sequence[int], slot: Slot) -> Sequence[int]:
+    return list(entries) if "list" in str(slot.annotation).lower() else tuple(entries)
 
 
 def _is_list(value: Any) -> bool:
@@ -204,6 +232,8 @@ def _role(path: Path, value: Any) -> Role | None:
         case Role.CHOSEN_BLOCKS | Role.TAPS:
             are_indices = _is_list(value) and value and all(type(each) is int and each >= 0 for each in value)
             return role if are_indices and (role is not Role.TAPS or len(value) <= _MOST_TAPS) else None
+        case Role.PATCH if _are_whole(value) and len(value) == 2:
+            return Role.PATCH_PAIR
         case Role.FRAMES:
             return role if is_number and value != 1 else None
         case None:
@@ -233,7 +263,7 @@ def _may_be_staged(path: Path, value: Any, role: Role | None) -> bool:
     """Whether a list that is as long as there are stages has an entry for each, and not one for each axis."""
     is_plural = path[-1].endswith("s")
     if role is Role.WINDOW:
-        return is_plural or not _are_whole(value) or len(value) > 3 or len(value) == 3 and value[0] == value[1]
+        return is_plural or not _are_whole(value) or len(value) > 3 or (len(value) == 3 and value[0] == value[1])
     if role is not None:
         return role in (Role.SHIFT, Role.KEY_POOLING, Role.SIDE_WIDTH)
     return (is_plural or not roles_for(path, value)) and not _OF_PIXELS.fullmatch(spellings(path)[-1])
@@ -244,7 +274,7 @@ def _is_supported(role: Role, roles: set[Role], stages: int) -> bool:
     match role:
         case Role.SHIFT:
             return Role.WINDOW in roles
-        case Role.PATCH:
+        case Role.PATCH | Role.PATCH_PAIR:
             return not CLIP.isdisjoint(roles)
         case Role.KEY_POOLING:
             return stages > 1
@@ -269,9 +299,8 @@ def _likeliest(blueprint: Blueprint, given: Values, family: Family) -> Iterator[
 def _without(family: Family, roles: set[Role]) -> Family:
     """An entry for each stage must still be cut with the others."""
     left = {
-        path: Role.PER_STAGE if role in roles else role
+        path: Role.PER_STAGE if role in roles and family.examples[path] is not REQUIRED else role
         for path, role in family.roles.items()
         if role not in roles or path in family.staged or family.examples[path] is REQUIRED
     }
-    left |= {path: family.roles[path] for path in left if family.examples[path] is REQUIRED}
     return replace(family, roles=left, examples={path: family.examples[path] for path in left})

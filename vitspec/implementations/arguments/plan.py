@@ -155,6 +155,9 @@ class Plan:
         if not self.family.layout.has_time:
             return 1, 1
         held, size = self.held, extended(size)
+        image, patch, _ = self.geometry(size)
+        held = replace(held, tubelet=patch[0]) if self.family.cubic_patch else held
+        held = replace(held, frames=image[0]) if self.family.cubic_image else held
         if held.frames and not held.tubelet:
             fitting = (count for count in (size.tubelet, 2, 3) if held.frames % count == 0 and held.frames > count)
             return held.frames, next(fitting, 1)
@@ -162,11 +165,12 @@ class Plan:
         return held.frames or size.steps * tubelet, tubelet
 
     def patch(self, size: Size) -> tuple[int, ...]:
-        """With a length for each axis that an argument cuts."""
+        """With a length for each axis that is known to be cut."""
         patch = self.geometry(size)[1]
         if self.family.layout is Layout.SIGNAL:
             return patch[1:]
-        return (self.timing(size)[1], *patch) if self.has({Role.TUBELET, Role.TUBE}) else patch
+        is_cut = self.has({Role.TUBELET, Role.TUBE}) or self.held.tubelet or self.family.cubic_patch
+        return (self.timing(size)[1], *patch) if is_cut else patch
 
     def channels(self, size: Size) -> int:
         return self.held.channels or (size.channels if self.varies({Role.CHANNELS, Role.CHW, Role.HWC}) else 3)

@@ -34,6 +34,7 @@ def likely_clips(
         tabled = [(steps * tubelet, (rows * height, rows * width)) for rows, steps in reversed(grids)]
         guesses += [one for one in tabled if one[0] in remembered or one[1] in images]
         guesses += [(frames, image) for frames in remembered for image in images]
+        guesses += [(image[0], image) for image in images if image[0] % tubelet == 0]
         guesses += sorted(tabled, key=lambda one: one[0] == tubelet)
         spaces = images or [image for _, image in tabled] or [(4 * height, 4 * width)]
         guesses += [(steps * tubelet, image) for steps in _STEPS for image in spaces]

@@ -111,6 +111,9 @@ def has_stem(model: nn.Module) -> bool:
 
 def tilings(model: nn.Module) -> list[tuple[int, int, int]]:
     """The channels, height and width of the patches that the parameters could be reading, likeliest first."""
+    for each in model.modules():
+        if isinstance(each, nn.Conv3d) and each.stride == each.kernel_size and each.in_channels < each.out_channels:
+            return [(each.in_channels, each.stride[1], each.stride[2])]
     convolutions = [each for each in model.modules() if isinstance(each, nn.Conv2d) and not is_lazy(each.weight)]
     if convolutions and (first := min(convolutions, key=lambda each: each.in_channels)).in_channels < commonest_axis(
         model

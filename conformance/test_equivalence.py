@@ -15,7 +15,7 @@ from vitspec.measuring.verification import detached_at, matches_the_reference, v
 from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.measurements import Rotations, Softmax
 from vitspec.recovery.views import relative_error
-from vitspec.results import TOLERANCE
+from vitspec.results import TOLERANCE, in_words
 from vitspec.rules import clause, finding
 from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import MEAN_DROPOUT
@@ -142,6 +142,8 @@ def test_channels_last(model):
     """So does an image in the memory format channels_last, which is how a decoded picture arrives."""
     model.require_vit()
     images = model.images(model.batch if model.is_small or model.crash_alone else 1)
+    if images.ndim != 4:
+        raise NotApplicable("It takes no images.")
     hint = "Do not rely on strides: use reshape, unfold or rearrange, or call contiguous() first."
     try:
         returned = model.run(images.contiguous(memory_format=torch.channels_last), "on a channels_last image")
@@ -257,7 +259,11 @@ def test_rotary_angles(model, builds):
     if not (rotations := model.recovery.measured(Rotations)):
         raise NotApplicable("There are no rotary positions.")
     try:
-        large = builds.changed(grid=(LARGE_GRID,) * 2, head_size=USUAL_HEAD) if model.is_small else model
+        large = (
+            builds.changed(grid=(LARGE_GRID,) * 2, head_size=USUAL_HEAD)
+            if model.is_small and len(model.built.input_shape) == 3
+            else model
+        )
     except (Crash, LeftOut):
         large = model
     angles, hint = angles_in_bfloat16(large), "Keep the angles in float32, and cast only their cos and sin."
@@ -265,8 +271,7 @@ def test_rotary_angles(model, builds):
         seen = f"After .to(torch.bfloat16), the complex buffer `{angles.made_real[0]}` has lost its imaginary part."
         yield finding(seen, hint, rotations[0].location)
     elif angles.error > MULTIPLE * torch.finfo(torch.bfloat16).eps / 2:
-        height, width = large.built.input_shape[1:]
-        seen = f"In bfloat16, rotary angles on a {height}x{width} image are off by up to {angles.error:.2g} radians."
+        seen = f"In bfloat16, rotary angles on a {in_words(large.built.input_shape[1:])} image are off by up to {angles.error:.2g} radians."
         yield finding(seen, hint, angles.location, case=large.built.call)
 
 

@@ -1,5 +1,6 @@
 """Permutations: what may depend on order, and what may not."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -12,11 +13,10 @@ from vitspec.measuring.long_sequence import long_model, long_reading
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
 from vitspec.recovery.fitting.softmax import is_causal
-from vitspec.recovery.measurements import Positions, Reach, Rotations, Tiles
+from vitspec.recovery.measurements import Positions, Reach, Rotations, Selection, Tiles
 from vitspec.recovery.views import UNMOVED, relative_error
-from vitspec.results import TOLERANCE
+from vitspec.results import TOLERANCE, in_words
 from vitspec.rules import clause, finding
-from vitspec.tracing.graph import Kind
 
 NO_GRID = "No table or index shows a grid."
 BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
@@ -85,6 +85,13 @@ def test_reach(parts):
     A mask left over from a language model, or a class token written over a patch, hides part of the image.
     """
     yield from parts.violations("permutation.reach")
+    for leak in parts.respelled.leaks:
+        yield finding(
+            leak.seen,
+            "Mask the padding as keys, and leave it out of the pooling.",
+            leak.location,
+            stage=parts.stage_at(leak.location),
+        )
     for reach in parts.of(Reach):
         if hidden := int((~reach.visible).sum()):
             mask = "A causal mask" if is_causal(reach.visible) else "A mask"
@@ -98,12 +105,12 @@ def test_every_patch_counts(model, parts):
     parts.require_read()
     model.require_vit()
     tiles = parts.one(Tiles)
-    for row, column in shuffling.without_gradient(model, tiles):
-        if shuffling.with_another_patch(model, tiles, row, column) <= UNMOVED:
-            seen = f"The output does not depend on the patch at {(row, column)}."
+    for patch in shuffling.without_gradient(model, tiles):
+        if shuffling.with_another_patch(model, tiles, patch) <= UNMOVED:
+            seen = f"The output does not depend on the patch at {place(patch, tiles.grid)}."
             yield finding(seen, "Every patch must count.", tiles.location)
             return
-    return f"All {tiles.grid[0] * tiles.grid[1]} patches reach the output."
+    return f"All {shuffling.patch_count(model)} patches reach the output."
 
 
 @clause("permutation.reach")
@@ -127,7 +134,7 @@ def test_positions_differ(parts):
     Attention treats its tokens as a set. Without positions, a ViT cannot tell an image from its shuffled tiles.
     """
     positions = parts.one(Positions)
-    count = positions.grid[0] * positions.grid[1]
+    count = math.prod(positions.grid)
     if not len(positions.twins):
         return "No two positions are equal."
     if positions.table == "absent":
@@ -137,7 +144,7 @@ def test_positions_differ(parts):
     elif len(positions.twins) == count * (count - 1) // 2:
         seen, hint = "Every patch gets the same position", "Give the table one row for each token, and add them all."
     else:
-        first, second = (divmod(patch, positions.grid[1]) for patch in positions.twins[0].tolist())
+        first, second = (place(patch, positions.grid) for patch in positions.twins[0].tolist())
         seen, hint = f"The patches at {first} and {second} get the same position", "Check how the table is indexed."
     yield positions.finding(f"{seen}, so the model cannot see where a patch lies.", hint)
 
@@ -154,7 +161,8 @@ def test_swaps_show(model, parts, data):
     order[first], order[second] = second, first
     if shuffling.leaving_positions(model, order) <= UNMOVED:
         parts.require_whole()  # an unread part may drop both by design
-        places = " and ".join(str(divmod(patch, positions.grid[1])) for patch in (first, second))
+        kept = next((one.kept.sort().values for one in parts.measured(Selection)), range(count))
+        places = " and ".join(str(place(int(kept[patch]), positions.grid)) for patch in (first, second))
         location = parts.sites.get("relative_bias") or positions.location
         yield finding(
             f"Swapping the patches at {places} changes nothing.", "Positions must tell all patches apart.", location
@@ -179,10 +187,10 @@ def test_rotations_are_relative(parts):
             seen = "A class or register token is rotated, as if it lay somewhere in the image."
             yield rotation.finding(seen, "Rotate the patch tokens only.")
         plane = rotation.query[rotation.prefix :].unflatten(0, rotation.grid) if rotation.grid else None
-        steps = () if plane is None else (plane[1:] / plane[:-1], plane[:, 1:] / plane[:, :-1])
-        if any(step.numel() and (step - step[:1, :1]).abs().max() > ANGLE for step in steps):
-            rows, columns = rotation.grid
-            seen = f"The rotary angles do not grow evenly along the rows and columns of the {rows}x{columns} grid."
+        lines = [plane.movedim(axis, 0) for axis in range(len(rotation.grid or ()))]
+        steps = [(line[1:] / line[:-1]).flatten(0, -2) for line in lines]
+        if any(step.numel() and (step - step[:1]).abs().max() > ANGLE for step in steps):
+            seen = f"The rotary angles do not grow evenly along the rows and columns of the {in_words(rotation.grid)} grid."
             yield rotation.finding(seen, f"The table may be built for rows and columns swapped. {RELATIVE}")
 
 
@@ -196,6 +204,13 @@ def test_invariant(model, parts, data):
     # Each patch takes the place of the next in a drawn cycle, so that all of them move.
     cycle = torch.tensor(data.draw(st.permutations(range(shuffling.patch_count(model)))))
     order = torch.empty_like(cycle).index_put((cycle,), cycle.roll(1))
+    if parts.has_layout:  # which allows no shuffle from end to end, so each branch gets one within its windows
+        for part, error in shuffling.within_windows(model, cycle):
+            if error > TOLERANCE:
+                seen = f"Without positions, a shuffle of the tokens that attend to each other changes `{part.name}` by {error:.2g}."
+                yield finding(seen, "Only positions and windows may tell tokens apart.", part.location)
+                return None
+        return "Within each branch, order enters through the positions and the windows alone."
     if (error := shuffling.without_positions(model, order)) > TOLERANCE:
         seen = f"With positions taken out of play, shuffling the patches still changes the output, by {error:.2g}."
         earlier = next((one.location for one in model.deviations), None)
@@ -229,7 +244,7 @@ def test_geometry_of_other_grids(model, parts):
 @clause("permutation.geometry")
 def test_geometry_of_a_large_grid(parts, builds):
     """So should an index on a grid of hundreds of patches, which has more offsets than a byte can count."""
-    if not any(attention.relative_bias for attention in parts.attentions):
+    if not parts.is_plain or not any(attention.relative_bias for attention in parts.attentions):
         raise NotApplicable(NO_GRID)
     builds.study(long_reading)
     large = builds.study(long_model)
@@ -238,33 +253,25 @@ def test_geometry_of_a_large_grid(parts, builds):
 
 
 def misfits(model, parts):
-    (rows, columns), seen = parts.one(Tiles).grid, []
+    grid, seen = parts.one(Tiles).grid, []
     table = parts.weights[resolution.TABLE].read(model.weights)
-    prefix, own = len(table) - rows * columns, geometry.Layout(columns)
-    layout = geometry.table_layout(table[prefix:], (rows, columns), prefix)
-    if layout == own:
+    prefix = len(table) - math.prod(grid)
+    layout = geometry.table_layout(table[prefix:], grid, prefix) if len(grid) == 2 else None
+    if layout == geometry.Layout(grid[-1]):
         seen.append("The position table's rows are the image's.")
     elif layout:
         how = "is shifted by the prefix tokens" if layout.shift else f"is laid out for rows of {layout.columns} patches"
         hint = "Build it row by row, as meshgrid(rows, columns, indexing='ij') does, with the prefix in its place."
-        yield finding(f"On a {rows}x{columns} grid, the position table {how}.", hint, parts.sites.get("positions"))
-    for part in (
-        part for part in parts.parts if part.kind == "attention" and part.spec and part.spec.body.relative_bias
-    ):
-        bias = parts.weights[f"{part.name}.logit_bias"].read(model.weights)[:, prefix:, prefix:].nan_to_num(neginf=0)
-        layout, location = (
-            geometry.index_layout(bias, (rows, columns)),
-            part.reading.sites.get("relative_bias", part.location),
-        )
+        yield finding(f"On a {in_words(grid)} grid, the position table {how}.", hint, parts.sites.get("positions"))
+    for index in geometry.relative_indices(parts, model.weights):
+        layout, where = geometry.index_layout(index.bias, index.grid), f"On a {in_words(index.grid)} {index.of}"
         hint = "The index of an offset is (down + rows - 1) * (2 * columns - 1) + right + columns - 1."
-        if layout and layout != own:
+        if layout and layout != geometry.Layout(index.grid[1]):
             yield finding(
-                f"On a {rows}x{columns} grid, the relative index is laid out for {columns}x{rows}.", hint, location
+                f"{where}, the relative index is laid out for {in_words(index.grid[::-1])}.", hint, index.location
             )
-        elif layout and (pair := geometry.confused_offsets(bias, (rows, columns))):
-            yield finding(
-                f"On a {rows}x{columns} grid, the offsets {pair[0]} and {pair[1]} share an entry.", hint, location
-            )
+        elif layout and (pair := geometry.confused_offsets(index.bias, index.grid, index.is_met)):
+            yield finding(f"{where}, the offsets {pair[0]} and {pair[1]} share an entry.", hint, index.location)
         elif layout:
             seen.append("The relative bias goes by the offset.")
     if not seen:
@@ -272,6 +279,10 @@ def misfits(model, parts):
     return " ".join(dict.fromkeys(seen))
 
 
+def place(patch, grid):
+    return tuple(map(int, torch.unravel_index(torch.tensor(patch), grid)))
+
+
 def require_no_random_choice(model):
-    if drawn := next((node for node in model.scope.nodes if node.kind is Kind.RANDOM), None):
+    if drawn := model.stray_draw:
         raise Unverified("No images are mixed, but random choices hide any dependence on the slot.", drawn.location)

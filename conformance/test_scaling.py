@@ -13,6 +13,7 @@ from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.fitting.softmax import overflows_at
 from vitspec.recovery.measurements import Block, Logits, Softmax, Tiles
 from vitspec.recovery.views import NEARLY, same
+from vitspec.reference.parts import BranchSpec, ParallelSpec
 from vitspec.rules import clause, deviations, finding
 
 LOGIT_RANGES = (30, 300, 3000)  # exp overflows float64 at 710
@@ -20,6 +21,7 @@ LONGEST_SIDE = 32  # patches: 512 pixels at a patch of 16
 FLOPS_SLACK = 1.02  # for a small extra head, which no formula could know of
 RIPPLE = 0.2  # of one step of the grid: bicubic interpolation overshoots a ramp by less
 LEVEL = 1e-3  # likewise, how far a row of the ramp may be from level
+SUBTRACT = "Subtract each row's maximum first, or use torch.softmax."
 RESAMPLE = "Split off the prefix rows, reshape the rest to the old (rows, columns), and interpolate to the new ones."
 
 
@@ -33,7 +35,7 @@ def test_attention(parts):
     yield from parts.violations("scaling.attention")
     for logits in parts.of(Logits):
         size = logits.head_size
-        if not math.isclose(logits.scale, size**-0.5, rel_tol=NEARLY):
+        if not (logits.is_free or math.isclose(logits.scale, size**-0.5, rel_tol=NEARLY)):
             seen = f"Attention logits are scaled by {logits.scale:.4g}{likely_slip(logits)}."
             expected = f"Expected {size**-0.5:.4g} = 1/sqrt({size}), the size of one head. Use head_size ** -0.5, once."
             if logits.heads == 1 and (heads := heads_that_fit(logits)):
@@ -42,7 +44,8 @@ def test_attention(parts):
                 yield logits.finding(seen, expected, follows=("scaling.parameters",))
             else:
                 yield logits.finding(seen, expected, constant=logits.scale)
-    first = parts.one(Logits)
+    if (first := parts.one(Logits)).is_free:
+        return "The factor is a learned temperature, or that of cosine attention."
     return f"The factor is {first.scale:.4g} = 1/sqrt({first.head_size})."
 
 
@@ -53,6 +56,16 @@ def test_softmax(parts):
     Over queries, a token's weights no longer sum to 1.
     """
     yield from parts.violations("scaling.softmax")
+    for tiled in parts.respelled.miscomputed:
+        yield finding(
+            tiled.seen,
+            "Expected softmax(q·k / sqrt(d)) over all the keys.",
+            tiled.location,
+            stage=parts.stage_at(tiled.location),
+        )
+    for location in parts.respelled.overflows:
+        seen = f"The attention weights are not finite for logits of about {LOGIT_RANGES[-1]}: exp overflows."
+        yield finding(seen, SUBTRACT, location, stage=parts.stage_at(location))
     return f"The weights of {len(list(parts.of(Softmax)))} attentions are a softmax over keys."
 
 
@@ -66,7 +79,7 @@ def test_large_logits(model, parts, data):
     for softmax in parts.measured(Softmax):
         if node := overflows_at(softmax, spread):
             seen = f"The attention weights are not finite for logits of about {spread}: exp overflows."
-            yield softmax.finding(seen, "Subtract each row's maximum first, or use torch.softmax.", node.location)
+            yield softmax.finding(seen, SUBTRACT, node.location)
     return "They do not overflow."
 
 
@@ -76,10 +89,11 @@ def test_arguments(model, parts):
 
     An argument that is accepted and ignored builds another model than the one in the experiment's config.
     """
-    observed = {"patch": ({tiles.size for tiles in parts.measured(Tiles)}, "patch_size")}
+    observed = {"patch": ({tiles.size for tiles in parts.measured(Tiles) if not tiles.is_stem}, "patch_size")}
     branches = [part for part in parts.parts if part.kind == "attention"]
     # In a pyramid an argument may stand for one stage, so only a stack of like blocks is held to it.
-    if all(part.spec for part in branches) and len({part.start.stream for part in branches}) == 1:
+    is_stack = all(isinstance(part.spec, BranchSpec | ParallelSpec) for part in branches)
+    if is_stack and len({part.start.stream for part in branches}) == 1:
         observed |= {
             "width": ({branches[0].start.stream.width}, "width"),
             "depth": (
@@ -139,7 +153,7 @@ def test_resolution(model, data):
 @clause("scaling.resolution")
 def test_telling_resolutions(model):
     """So it should on a larger, a smaller, a square and the transposed grid: some models take only one of them."""
-    rows, columns = model.architecture.grid
+    rows, columns = flat_grid(model)
     smaller, square = (max(rows - 2, 2), max(columns - 1, 2)), (min(rows, columns) + 2,) * 2
     grids = [(rows + 1, columns + 3), smaller, square, (columns, rows)] if model.is_small else [smaller]
     return (yield from resamples_in_two_dimensions(model, grids))
@@ -181,19 +195,29 @@ def test_every_side(builds):
             return
 
 
+def flat_grid(model):
+    whole = model.architecture
+    if len(whole.grid) != 2 or whole.kept_patches or (whole.positions == "none" and not model.recovery.is_plain):
+        raise NotApplicable("It has no table of positions for one image.")
+    return whole.grid
+
+
 def resamples_in_two_dimensions(model, grids):
     whole, accepted = model.architecture, []
+    flat_grid(model)
     for grid in dict.fromkeys(grid for grid in grids if grid != whole.grid):
         height, width = grid[0] * whole.patch_size[0], grid[1] * whole.patch_size[1]
         if (other := resolution.read_at(model, (height, width))) is None:
             continue
-        if resolution.is_resized(other):
+        if resolution.is_resized(other) and not resolution.is_resized(model.recovery):
             return f"A {height}x{width} image is resized or padded to the model's own size."
         # Coarser or finer positions may repeat without being wrong, so they are left to the ramps below.
         known = {"permutation.sensitive", *(one.clause for one in model.deviations)}
         if new := next((one for one in deviations(model.rules, other) if one.clause not in known), None):
             yield finding(f"At {height}x{width}: {new.seen}", new.expected, new.location)
             return None
+        if other.measured(Tiles) and other.measured(Tiles)[0].grid != grid:
+            continue  # a stem has made another grid of it
         if other.opaque:
             unknown = other.opaque[0].unknown
             raise Unverified(f"Not recognised at {height}x{width}: {unknown.reason}.", unknown.location)

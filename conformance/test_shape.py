@@ -1,5 +1,8 @@
 """Shapes: what goes in, what comes out, and how an image becomes tokens."""
 
+import math
+
+import torch
 from hypothesis import strategies as st
 
 from vitspec.measuring.builds import LeftOut
@@ -7,12 +10,13 @@ from vitspec.measuring.case import first_not_finite, first_trace, split_batch
 from vitspec.measuring.defaults import default_run
 from vitspec.measuring.large_batch import large_batch, loses_images_at
 from vitspec.measuring.long_sequence import long_model
+from vitspec.measuring.masking import with_own_draws
 from vitspec.measuring.options import acts_alike
-from vitspec.outcome import Crash, Unverified
-from vitspec.recovery.measurements import Readout, Tiles
+from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.recovery.measurements import Placed, Readout, Selection, Tiles
 from vitspec.recovery.views import same
 from vitspec.reference.parts import DenseSpec
-from vitspec.results import TOLERANCE
+from vitspec.results import TOLERANCE, in_words
 from vitspec.rules import clause, finding
 
 RUNS = "Every size that the constructor accepts must run, at any batch. Refuse others in the constructor."
@@ -144,9 +148,14 @@ def test_stages(parts):
     """
     yield from parts.violations("shape.stages")
     parts.require_read()
-    shapes = (list(view.shape) for name, view in parts.stages.items() if not name.startswith("blocks."))
-    maps = next(list(view.shape) for name, view in parts.stages.items() if name.endswith(".maps"))
-    return f"For each image: {' -> '.join(map(str, ['its pixels', *shapes]))}, with attention weights {maps}."
+    shapes = (
+        list(view.shape)
+        for name, view in parts.stages.items()
+        if not name.startswith("blocks.") or name.endswith(".input")
+    )
+    maps = (list(view.shape) for name, view in parts.stages.items() if name.endswith(".maps"))
+    weights = next((f", with attention weights {shape}" for shape in maps), "")
+    return f"For each image: {' -> '.join(map(str, ['its pixels', *shapes]))}{weights}."
 
 
 @clause("shape.patches")
@@ -157,7 +166,56 @@ def test_patches(parts):
     """
     yield from parts.violations("shape.patches")
     tiles = parts.one(Tiles)
-    return f"{tiles.grid[0] * tiles.grid[1]} tiles of {tiles.size[0]}x{tiles.size[1]} cover the image."
+    if tiles.unread:
+        seen = f"Padding shifts the tiles, which leave {tiles.unread} of {math.prod(tiles.image)} pixels unread."
+        yield tiles.finding(seen, "An image that divides into patches needs no padding.")
+    if tiles.is_stem:
+        return f"A stem of known steps gives a grid of {in_words(tiles.grid)} tokens."
+    return f"{math.prod(tiles.grid)} tiles of {in_words(tiles.size)} cover the image."
+
+
+@clause("shape.grid")
+def test_grid(parts):
+    """Wherever tokens become a map, a map becomes tokens, or tokens are merged or restored, each keeps its place.
+
+    A reshape without its transpose, a merger of four tokens in a row and a restore order that is not the inverse all
+    keep the shape, and still train.
+    """
+    yield from parts.violations("shape.grid")
+    if not (placed := dict.fromkeys(one.what for one in parts.of(Placed))):
+        raise NotApplicable("The tokens are never laid out, merged or restored.")
+    return f"Each token keeps its place through {', '.join(placed)}."
+
+
+@clause("shape.grid")
+def test_selection(parts):
+    """A model that keeps some patches at random returns masks and indices that say which, by their places."""
+    if not (found := parts.measured(Selection)):
+        raise NotApplicable("No patches are drawn.")
+    for drawn in found:
+        is_kept = torch.isin(torch.arange(drawn.patches), drawn.kept)
+        for name, output in drawn.returned.items():
+            told = output.tensor.flatten()
+            if len(told.unique()) == 2 and len(told) == drawn.patches:
+                if len(told[is_kept].unique()) > 1 or len(told[~is_kept].unique()) > 1:
+                    seen = f"The mask `{name}` does not mark the patches that were removed."
+                    yield drawn.finding(seen, "Put it back in the order of the grid.", output.location)
+            elif not output.tensor.is_floating_point() and not tells_of(told, drawn.kept, is_kept):
+                seen = f"The indices `{name}` neither list the kept patches nor put them back in their places."
+                yield drawn.finding(
+                    seen, "The order that restores is the inverse of the shuffle: its argsort.", output.location
+                )
+    return "What is returned of the draw fits the patches that were kept."
+
+
+@clause("shape.grid", once=True)
+def test_draws_of_a_batch(model):
+    """In a batch, each image is masked and restored by its own draw."""
+    if not model.recovery.measured(Selection):
+        raise NotApplicable("No patches are drawn.")
+    if (parted := with_own_draws(model)).error > TOLERANCE:
+        seen = f"In a batch, an image's output differs by {parted.error:.2g} from what its own draw gives it alone."
+        yield finding(seen, "Index each image with its own row of the indices.", parted.location)
 
 
 @clause("shape.refusal")
@@ -167,8 +225,10 @@ def test_refusal(model, parts):
     A strided convolution drops the last rows and columns without a word.
     """
     tiles, fates = parts.one(Tiles), []
+    if tiles.is_stem or len(tiles.size) < 2 or parts.measured(Selection):
+        raise NotApplicable("Which edges the model should read is not plain from its tiles.")
     for axis, line in ((-2, "row"), (-1, "column")):
-        size = [count * side for count, side in zip(tiles.grid, tiles.size, strict=True)]
+        size = list(tiles.image[-2:])
         size[axis] += tiles.size[axis] > 1
         image, other = (model.images(1, salt, size=size) for salt in (0, 1))
         try:
@@ -186,6 +246,14 @@ def test_refusal(model, parts):
                 return None
         fates.append(f"A {size[0]}x{size[1]} image is padded or resized: its edges are read.")
     return " ".join(fates)
+
+
+def tells_of(indices, kept, is_kept):
+    """They may restore the order, be the order of the shuffle, or list only the kept places or only the others."""
+    if len(indices) != len(is_kept):
+        is_list = len(indices) in (len(kept), len(is_kept) - len(kept)) and indices.max() < len(is_kept)
+        return not is_list or is_kept[indices].all() or not is_kept[indices].any()
+    return torch.equal(indices[kept], torch.arange(len(kept))) or torch.equal(indices[: len(kept)], kept)
 
 
 def traced(model):

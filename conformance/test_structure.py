@@ -23,6 +23,7 @@ from vitspec.recovery.measurements import (
     Pooled,
     Projections,
     Readout,
+    Windowed,
 )
 from vitspec.recovery.views import NEARLY
 from vitspec.reference.parts import ActivationSpec, DenseSpec
@@ -52,6 +53,19 @@ def test_heads(parts):
         if any(len(rows.unique()) < len(rows) for rows in made.rows.values()):
             yield made.finding("Several heads have the same weights.", "Give each head its own projection.")
     return "q, k and v are separate, and heads stay within a token."
+
+
+@clause("structure.windows")
+def test_windows(parts):
+    """The tokens that attend to each other form rectangles, or regular strides, that tile the grid.
+
+    Each goes back where it came from, and after a cyclic shift opposite edges stay apart. A window that is cut or put
+    back by a plain reshape, and a shift that is never undone, keep every shape.
+    """
+    yield from parts.violations("structure.windows")
+    if not (kinds := dict.fromkeys(one.windows.words() for one in parts.of(Windowed) if one.windows)):
+        raise NotApplicable("Every attention takes all the tokens at once.")
+    return f"The grid is tiled by {' and by '.join(kinds)}, and each goes back to its place."
 
 
 @clause("structure.residual")
@@ -97,6 +111,11 @@ def test_norm(parts):
                 f"The norm comes at the end of the branch (res-post-norm), so the {norm.branch} reads the raw stream."
             )
             yield norm.finding(seen, PRE_NORM)
+        elif norm.second_at:
+            seen = f"Two norms in a row come before the {norm.branch}."
+            yield norm.finding(
+                seen, "One is enough, unless released weights have both.", norm.second_at, only_warns=True
+            )
     return "Each branch starts with a norm over one token."
 
 
@@ -168,7 +187,7 @@ def test_logits(parts):
         for step, line in ((step, line) for step, line in last if isinstance(step, ActivationSpec)):
             is_log_probability = step.name == "log_softmax" and len(last) == 1
             is_pooler = step.name == "tanh" and dense and readout.may_be_features  # BERT's: a linear layer and tanh
-            if not (is_log_probability or is_pooler):
+            if not (is_log_probability or is_pooler or step.name == "unit length"):
                 what = "probabilities" if step.name == "softmax" else f"logits that have gone through {step.name}"
                 hint = "Return the logits: cross-entropy applies its own softmax."
                 yield readout.finding(f"The model returns {what}.", hint, line)
@@ -291,7 +310,8 @@ def judged_alone(option, builds):
 
 def is_excused(option, alone, missed):
     """An option may mean another part of the model, have names of its own, or give way to another argument."""
-    is_whole = not alone.builds.model.recovery.opaque
+    recovery = alone.builds.model.recovery
+    is_whole = not recovery.opaque and (recovery.is_one_stack or not recovery.architecture)
     for trials in alone.without_given_switches():
         with suppress(Unverified):
             if all(options.shown(option.sets, trial) and not misses(option, value, trial) for value, trial in trials):
@@ -319,7 +339,7 @@ def misplaced(option, drops, on_weights, parts):
     if option.is_beside_attention and sites == {rates.WEIGHTS}:
         return "reaches the attention weights alone"
     lacking = set(range(drops.rises, drops.blocks)) - blocks
-    return f"reaches some blocks, but not block {min(lacking)}" if blocks and lacking and parts.architecture else None
+    return f"reaches some blocks, but not block {min(lacking)}" if blocks and lacking and parts.is_one_stack else None
 
 
 def is_for_an_absent_head(option, parts):

@@ -39,9 +39,9 @@ def test_eval_mode(model):
         return
     # A draw that reaches no output may still steer Python's control flow.
     drawn = next((node for node in (*model.scope.nodes, *model.trace.nodes) if node.kind is Kind.RANDOM), None)
-    error = history.change_when_repeated(model, REPEATS if drawn else 1, enough=TOLERANCE)
+    error = history.change_when_repeated(model, REPEATS if drawn and not model.draws else 1, enough=TOLERANCE)
     if error <= TOLERANCE:
-        return "Two calls in eval mode give the same output."
+        return f"Two calls in eval mode give the same output{', given the draw that it returns' * bool(model.draws)}."
     if any(value.random and not value.varying for value in model.trace.outputs.values()):
         raise Unverified("The model masks tokens at random by design: it returns its choice.", drawn.location)
     hint = BY_MODE if drawn else "It keeps state between calls, or draws from Python's or NumPy's generator."
@@ -180,8 +180,8 @@ def test_rates(model, parts, builds):
     for option, drops in found.items():
         asked = [mask for mask in drops.masks if any(abs(one - rates.RATE) <= rates.ROUNDING for one in mask.rates)]
         wrong = [] if drops.rises else [mask for mask in drops.masks if mask not in asked]
-        # Dropout may be weaker at some sites. In a model that was not read whole, the blocks may lie in stages.
-        if (asked and option.sets is Sets.DROPOUT) or not parts.architecture:
+        # Dropout may be weaker at some sites. Where the blocks lie in stages, each may have its own.
+        if (asked and option.sets is Sets.DROPOUT) or not parts.is_one_stack:
             wrong = [mask for mask in wrong if mask.rates[0] >= 1 - rates.RATE - rates.ROUNDING]
         if out_of_place := misplaced(drops, drops.case):
             yield out_of_place

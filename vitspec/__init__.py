@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from vitspec.reference.checking import ShapeError, shape_checks
     from vitspec.reference.layers import Attention, Block, DropPath, Mlp, PatchEmbed
     from vitspec.reference.model import ViT
+    from vitspec.reference.pyramid import PatchMerging, WindowAttention
 
 __all__ = [
     "Attention",
@@ -17,9 +18,11 @@ __all__ = [
     "DropPath",
     "Mlp",
     "PatchEmbed",
+    "PatchMerging",
     "ShapeError",
     "ViT",
     "VitspecError",
+    "WindowAttention",
     "assert_conforms",
     "assert_equivalent",
     "describe",
@@ -30,7 +33,7 @@ __all__ = [
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the suite inside the package; a checkout, beside it.
 SUITE = _PACKAGE / "conformance" if (_PACKAGE / "conformance").is_dir() else _PACKAGE.parent / "conformance"
-_HOMES = ("errors", "reference.checking", "reference.layers", "reference.model", "api")
+_HOMES = ("errors", "reference.checking", "reference.layers", "reference.model", "reference.pyramid", "api")
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ CLAUSES = {
         Clause(
             "shape.patches", "Each patch token is one shared projection of one tile, and the tiles cover the image."
         ),
+        Clause("shape.grid", "Tokens that are laid out, merged, selected or restored each keep their own place."),
         Clause(
             "shape.refusal", "An image that does not divide into patches is refused or padded.", False, is_brief=True
         ),
@@ -33,6 +34,7 @@ CLAUSES = {
         Clause("scaling.compute", "The counted FLOPs stay within the closed formula.", False, is_brief=True),
         Clause("scaling.resolution", "At another image size, positions are resampled in 2-D.", False, is_brief=True),
         Clause("structure.heads", "q, k and v are separate projections; heads split and merge within a token."),
+        Clause("structure.windows", "Windows tile the grid, go back where they came from, and keep its edges apart."),
         Clause(
             "structure.residual", "Each branch is added once, at weight 1 or a learned one, to the untouched stream."
         ),

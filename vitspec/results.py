@@ -1,6 +1,6 @@
 """The one result that every report is made from. Plain values only: nothing here imports torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +12,11 @@ Verdict = Literal["pass", "fail", "unverified", "error"]
 Facts = Mapping[str, str | int | float | bool]  # an architecture, flattened: {"blocks.0.attn.heads": 3, ...}
 
 TOLERANCE = 1e-9  # float64 rounding through a deep ViT stays near 1e-14; a float32 constant shows at 1e-8
+
+
+def in_words(sides: Iterable[int]) -> str:
+    """A size, as in "14x14"."""
+    return "x".join(map(str, sides))
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,16 @@ class AttentionMaps:
 
 
 @dataclass(frozen=True)
+class WindowView:
+    """The patches, [rows][columns], that one patch can attend to in an attention that keeps to windows."""
+
+    name: str
+    query: tuple[int, int]
+    model: list[list[bool]]
+    expected: list[list[bool]]
+
+
+@dataclass(frozen=True)
 class ModelSummary:
     """What was seen of a model at one size: the failing one, if there is one and it runs."""
 
@@ -103,6 +118,7 @@ class ModelSummary:
     roles: Mapping[str, str] = field(default_factory=dict)  # the model's tensor name -> its role, in words
     pixel_tokens: list[list[int]] | None = None  # [H][W]: the patch token that reads each pixel, -1 for none
     attention: AttentionMaps | None = None
+    windows: tuple[WindowView, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def rules_in(path: Path) -> Rules:
 def deviations(rules: Rules, parts: object) -> list[Finding]:
     """All that the structural rules find in a model's parts, in the order of the forward pass."""
     found = (one for rule in rules if rule.is_structural for one in rule.run(parts=lambda: parts).findings)
-    return sorted(found, key=lambda one: one.stage or 0)
+    return sorted((one for one in found if not one.only_warns), key=lambda one: one.stage or 0)
 
 
 def _drain(steps: Generator[Finding, None, str | None] | str | None, findings: list[Finding]) -> str | None:

@@ -10,10 +10,13 @@ from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.verification import verification
 from vitspec.recovery import facts
+from vitspec.recovery.measurements import Windowed
 from vitspec.recovery.part import PATCHES
 from vitspec.recovery.parts.patches import pixels_read
 from vitspec.recovery.recovered import Recovery
-from vitspec.results import TOLERANCE, ModelSummary, PartReport, PartStatus, StageReport
+from vitspec.reference.parts import StemSpec
+from vitspec.results import TOLERANCE, ModelSummary, PartReport, PartStatus, StageReport, WindowView
+from vitspec.tracing import products
 
 
 def summary(model: ModelCase, training_variants: tuple[str, ...] = ()) -> ModelSummary:
@@ -31,13 +34,18 @@ def summary(model: ModelCase, training_variants: tuple[str, ...] = ()) -> ModelS
         case=model.built.call,
         headline=facts.headline(whole) if whole else "",
         architecture=facts.flatten(whole) if whole else {},
-        variants=(*(variants if whole else facts.part_variants(recovery.parts)), *training_variants),
+        variants=(
+            *(variants if whole else facts.part_variants(recovery.parts)),
+            *recovery.respelled.variants,
+            *training_variants,
+        ),
         parts=parts,
         stages=(images, *stages),
         diverges=next((stage.name for stage in stages if (stage.error or 0) > TOLERANCE), None),
         roles=_roles(model, recovery),
         pixel_tokens=_pixel_tokens(model, recovery),
         attention=(verified.maps if verified else None) or (compared.maps if compared else None),
+        windows=tuple(map(_window_view, recovery.measured(Windowed))),
     )
 
 
@@ -64,6 +72,12 @@ def _parts(model: ModelCase, recovery: Recovery) -> Iterator[PartReport]:
         yield PartReport(part.name, part.kind, status, part.module, location or part.location, reason, accepted)
 
 
+def _window_view(one: Windowed) -> WindowView:
+    """The frames of a clip lie below each other."""
+    seen, expected = (marks.view(-1, one.grid[-1]).tolist() for marks in (one.visible, one.expected))
+    return WindowView(one.name, divmod(one.query, one.grid[-1]), seen, expected)
+
+
 def _class_token_is_last(recovery: Recovery) -> bool:
     starts = recovery.stages["tokens"].index[:, 0]
     return bool(starts[0] > starts[-1])
@@ -80,7 +94,10 @@ def _roles(model: ModelCase, recovery: Recovery) -> dict[str, str]:
 
 def _pixel_tokens(model: ModelCase, recovery: Recovery) -> list[list[int]] | None:
     """The row of the first linear layer that reads each pixel of the first channel."""
-    if recovery.parts[0].kind != PATCHES:
+    first = recovery.parts[0]
+    if first.kind != PATCHES or isinstance(first.spec, StemSpec) or len(model.built.input_shape) != 3:
+        return None
+    if not all(map(products.is_plain, first.reading.spine.products(1))):
         return None
     pixels = pixels_read(recovery.parts[0].reading.spine)
     _, height, width = model.built.input_shape

@@ -53,7 +53,7 @@ def last_alone(model: ModelCase) -> Outputs:
 
 
 def slot_enters_at(model: ModelCase) -> Location | None:
-    copies = model.record(model.images(1).expand(model.batch, -1, -1, -1), "on a batch")
+    copies = model.record(model.images(1)[[0] * model.batch], "on a batch")
     parted = departures(copies.outputs.values(), model.trace)
     return parted[0].location if parted else None
 

@@ -80,7 +80,7 @@ class Builds:
     def case_of(self, built: Built, seed: int | None = None) -> ModelCase:
         model = self.model
         case = ModelCase(built, model.settings, model.seed if seed is None else seed, model.batch, model.rules)
-        case.location, case.as_pixels = model.location, model.as_pixels
+        case.location, case.as_pixels, case.draws = model.location, model.as_pixels, model.draws
         return case
 
     def _build(self, draw: Draw) -> ModelCase | Crash:

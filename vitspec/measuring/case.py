@@ -1,8 +1,8 @@
 """One model at one size. Each run and each trace is made once, and shared by all the clauses."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -17,17 +17,19 @@ from vitspec.implementations.running.construction import seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
 from vitspec.outcome import Crash, Outcome, Unsupported, Unverified
-from vitspec.recovery.outputs import main_output
+from vitspec.recovery.outputs import is_loss, main_output
 from vitspec.recovery.part import ATTENTION
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.recovered import Recovery
+from vitspec.recovery.spellings import Respelled, respell
 from vitspec.recovery.views import noise
 from vitspec.recovery.walk import recover
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.parts import PoolSpec, walk
-from vitspec.results import Facts, Finding, Location
+from vitspec.results import Facts, Finding, Location, in_words
 from vitspec.rules import Rules, deviations
+from vitspec.tracing.draws import Draw, SameDraw, returned_draws
 from vitspec.tracing.first_image import first_image
 from vitspec.tracing.graph import Kind, Node, Scope, Trace
 from vitspec.tracing.promotion import Float64
@@ -72,6 +74,8 @@ class ModelCase:
         self.defaults: Facts = {}  # of the size arguments, for the lock
         self.location: Location | None = None  # of the constructor
         self.variants: list[str] = []  # those that show only in training
+        self.draws: list[Draw] = []  # of a model that masks by design: once it is traced, every image gets these
+        self.respelled: Respelled | None = None  # its trace, once there is one
         self._studies = Studies()
         self.is_small = sum(tensor.numel() for tensor in self.contents.tensors.values()) < SMALL_MODEL
 
@@ -89,15 +93,16 @@ class ModelCase:
         if trace := self.studied(first_trace):
             trace.discard()
         self._studies.clear()
+        self.respelled = None
 
     @cached_property
     def weights(self) -> Weights:
         return self.contents.draw(self.seed)
 
-    def images(self, count: int, salt: int = 0, size: tuple[int, int] | None = None) -> Tensor:
-        """The first image is the same for any count."""
-        channels, *own = self.built.input_shape
-        shape, first = (channels, *(size or own)), self.seed + 1000 * salt
+    def images(self, count: int, salt: int = 0, size: Sequence[int] = ()) -> Tensor:
+        """The first image is the same for any count. `size` replaces its last sides."""
+        own = self.built.input_shape
+        shape, first = (*own[: len(own) - len(size)], *size), self.seed + 1000 * salt
         return self.as_pixels(torch.stack([noise(shape, first + n) for n in range(count)]))
 
     @cached_property
@@ -136,7 +141,7 @@ class ModelCase:
                 for path in eval_modules or ():
                     self.contents.modules[path].training = False
                 seed_generators(self.seed)
-                with torch.enable_grad():
+                with torch.enable_grad(), SameDraw(self.draws) if self.draws else nullcontext():
                     yield
         except (VitspecError, Unverified):
             raise
@@ -172,10 +177,10 @@ class ModelCase:
                 images, mean_dropout=eval_modules is None, split=split, most_gb=self.settings.memory_limit, nodes=nodes
             )
 
-    def as_built(self, count: int, grad: bool = False, size: tuple[int, int] | None = None) -> Outputs:
+    def as_built(self, count: int, grad: bool = False, size: Sequence[int] = ()) -> Outputs:
         """With the model's own weights and dtype, as its user would run it."""
         images = self.images(count, size=size).to(self.like)
-        when = f"on a batch of {count} {images.shape[2]}x{images.shape[3]} image{'s' * (count > 1)}"
+        when = f"on a batch of {count} {in_words(images.shape[2:])} image{'s' * (count > 1)}"
         with self.running(None, when), torch.set_grad_enabled(grad):
             return self.call(images)
 
@@ -220,11 +225,16 @@ class ModelCase:
             raise Unverified("The parts do not make whole blocks.", None, "structure.mlp")
         return self.recovery.architecture
 
+    @property
+    def stray_draw(self) -> Node | None:
+        """A random operator that reaches an output in eval mode, unless it is a choice that the model returns."""
+        return next((node for node in self.scope.nodes if node.kind is Kind.RANDOM and not self.draws), None)
+
     def require_vit(self) -> None:
         """For the clauses that would take the ways of another kind of model for faults."""
         if not any(part.kind == ATTENTION and part.start for part in self.recovery.parts):
             self.recovery.require_whole()
-        if drawn := next((node for node in self.scope.nodes if node.kind is Kind.RANDOM), None):
+        if drawn := self.stray_draw:
             raise Unverified("The model makes random choices in eval mode.", drawn.location, "training.eval")
 
     def unwaived(self, findings: Iterable[Finding]) -> set[str]:
@@ -246,10 +256,10 @@ class ModelCase:
             raise Unverified("The model does not run on a single image.", self.crash_alone.location, "shape.output")
 
     def by_image(self, outputs: Outputs, count: int) -> Outputs:
-        """The outputs that depend on the image, each as [count, *its shape for one image]."""
+        """The outputs that depend on the image, but for a loss, each as [count, *its shape for one image]."""
         split = {}
         for name, value in self.trace.outputs.items():
-            if value.varying and value.tensor.is_floating_point():
+            if value.varying and value.tensor.is_floating_point() and not is_loss(value):
                 one = split_batch(outputs[name], value.tensor.shape, count) if name in outputs else None
                 if one is None:
                     raise Unverified(f"The output `{name}` has no batch axis.", value.location, "shape.output")
@@ -277,6 +287,13 @@ def split_batch(output: Tensor, single: torch.Size, count: int) -> Tensor | None
 
 
 def first_trace(model: ModelCase) -> Trace:
+    model.respelled = respell(_of_one_image(model))
+    trace = model.respelled.trace
+    model.draws = [(node.name, node.output.tensor) for node in returned_draws(trace)]
+    return trace
+
+
+def _of_one_image(model: ModelCase) -> Trace:
     """A model that crashes on a single image is read on the first image of a batch."""
     ran: list[Node] = []
     try:
@@ -307,7 +324,8 @@ def first_not_finite(model: ModelCase) -> Node | None:
 
 
 def recovered(model: ModelCase) -> Recovery:
-    recovery = recover(model.trace).accepting(model.settings.accept)
+    assert model.trace and model.respelled
+    recovery = recover(model.respelled).accepting(model.settings.accept)
     if not recovery.accepted and any(map(recovery.opaque_at, model.settings.accept)):
         model.notes.append("`accept` has no effect, since no attention of this model was verified in full.")
     pools = (spec for part in recovery.parts for spec in walk(part.spec) if isinstance(spec, PoolSpec))

@@ -123,6 +123,7 @@ def _supposed(builds: Builds) -> Held:
 def _tokens(builds: Builds, image: tuple[int, ...]) -> int:
     tiles = next(iter(builds.model.recovery.measured(Tiles)), None)
     patch = _supposed(builds).patch or (tiles.size if tiles else _FINEST_PATCH)
+    image, patch = (1, *image)[-2:], (1, *patch)[-2:]  # of one frame
     return max(image[0] // patch[0] * (image[1] // patch[1]), 1)
 
 

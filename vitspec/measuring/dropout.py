@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
+import torch
 from torch import Tensor
 
 from vitspec import locations
@@ -128,7 +129,7 @@ def _many_images(model: ModelCase, count: int) -> Tensor:
     """Or as many as a trace can hold in a small share of the memory limit."""
     size = sum(node.output.tensor.nbytes for node in model.trace.nodes if node.output.varying)
     count = min(count, int(model.settings.memory_limit * 1e9 * _SHARE / size))
-    return model.images(model.batch).repeat(max(count // model.batch, 1), 1, 1, 1)
+    return torch.cat([model.images(model.batch)] * max(count // model.batch, 1))
 
 
 def _line_of_all(nodes: Sequence[Node]) -> Location | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
-from vitspec.recovery.facts import default_facts, flatten, part_facts, site_of
+from vitspec.recovery.facts import default_facts, flatten, is_computed, part_facts, site_of
 from vitspec.recovery.part import Part
 from vitspec.recovery.views import noise
 from vitspec.results import Facts, Location
@@ -19,7 +19,7 @@ from vitspec.tracing.weights import MATRIX_GAIN, draw_like
 
 SUMMARY = ("norm_eps", "activation")
 # A signature moves less than this between machines, where a table or a constant is made in float32.
-AGREEMENT = {"tables": 1e-3, "accepted": 1e-5}
+AGREEMENT = {"tables": 1e-3, "accepted": 1e-5, "computed": 1e-5}
 
 
 def fingerprint(model: ModelCase) -> Facts:
@@ -28,7 +28,7 @@ def fingerprint(model: ModelCase) -> Facts:
     recovery.require_read()
     facts = flatten(recovery.architecture) if recovery.architecture else part_facts(recovery.parts)
     accepted = {f"accepted.{part.name}": _behaviour(part) for part in recovery.accepted}
-    return {**facts, **accepted, **defaults, **dict(_tables(model)), **_layouts(model)}
+    return {**facts, **accepted, **defaults, **dict(_tables(model)), **dict(_computations(model)), **_layouts(model)}
 
 
 def changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
@@ -73,7 +73,7 @@ def _in_words(
 ) -> tuple[str, Location | None]:
     name = pattern if len(keys) > 1 else keys[0]
     seen = f"{name} was {'absent' if before is None else before}, and is now {'absent' if after is None else after}."
-    location = site_of(keys[0].removeprefix("tables."), model.recovery.sites)
+    location = site_of(keys[0].removeprefix("tables.").removeprefix("computed."), model.recovery.sites)
     if name.startswith("layout."):
         seen = (
             f"The elements of `{name.removeprefix('layout.')}` play other roles than before ({before} is now {after})."
@@ -120,9 +120,25 @@ def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
     """A signature of each table that no checkpoint carries, such as sin-cos positions or rotary angles."""
     saved = model.built.model.state_dict().keys()
     for role, source in model.recovery.weights.items():
-        if source.names.isdisjoint(saved) and (source.pieces or source.fixed is not None):
+        if (
+            source.names.isdisjoint(saved)
+            and (source.pieces or source.fixed is not None)
+            and not role.endswith(".kept")
+        ):
             table = source.read(model.weights).nan_to_num(neginf=-1).flatten()
             yield f"tables.{role}", round(_signature(table), 4)
+
+
+def _computations(model: ModelCase) -> Iterator[tuple[str, float]]:
+    """A signature of how each computed weight is made, as by a weight norm or with the factor of a LoRA."""
+    for role, source in model.recovery.weights.items():
+        if is_computed(role, source):
+            generator = torch.Generator().manual_seed(0)
+            given = {
+                name: _stand_in(model.weights[name], generator)
+                for name in sorted(source.names & model.contents.trainable)
+            }
+            yield f"computed.{role}", round(_signature(source.read(model.weights | given).flatten()), 7)
 
 
 def _pattern(name: str) -> str:

@@ -1,13 +1,16 @@
 """Which grid a table of positions, or an index of offsets, was laid out for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.views import NEARLY
+from vitspec.reference.parts import AttentionSpec
+from vitspec.results import Location
 
 Offset = tuple[int, int]
 
@@ -25,6 +28,36 @@ class Layout:
     def places(self, count: int) -> tuple[Tensor, Tensor]:
         numbers = torch.arange(count) + self.shift
         return numbers // self.columns, numbers % self.columns
+
+
+@dataclass(frozen=True, eq=False)
+class RelativeIndex:
+    bias: Tensor  # [heads, patches, patches]
+    grid: tuple[int, int]
+    of: str  # what has that grid
+    location: Location | None
+    is_met: bool  # every offset occurs; a window that is larger than the grid leaves some out
+
+
+def relative_indices(parts: Recovery, weights: Mapping[str, Tensor]) -> Iterator[RelativeIndex]:
+    """Of each attention with a relative bias on a grid or in a window of two axes."""
+    for part in (part for part in parts.parts if part.start and part.start.has_grid):
+        assert part.start is not None
+        location, stream = part.reading.sites.get("relative_bias", part.location), part.start.stream
+        for name, spec in ((name, branch.body) for name, branch in part.branches):
+            if not isinstance(spec, AttentionSpec) or len(stream.grid) != 2 or spec.pooling:
+                continue
+            rows, columns = spec.windows.size if spec.windows else stream.grid
+            if spec.offset_bias and spec.windows:
+                table = parts.weights[f"{name}.offset_bias"].read(weights)
+                yield RelativeIndex(
+                    table[:, spec.windows.offsets()], (rows, columns), "window", location, bool(table.all())
+                )
+            elif spec.relative_bias:
+                bias = parts.weights[f"{name}.logit_bias"].read(weights)[:, stream.prefix :, stream.prefix :]
+                yield RelativeIndex(
+                    bias.nan_to_num(neginf=0), (rows, columns), "window" if spec.windows else "grid", location, True
+                )
 
 
 def table_layout(table: Tensor, grid: tuple[int, int], prefix: int) -> Layout | None:
@@ -50,7 +83,7 @@ def index_layout(bias: Tensor, grid: tuple[int, int]) -> Layout | None:
     return next((one for one in layouts if _is_relative(bias.movedim(0, -1), one)), None)
 
 
-def confused_offsets(bias: Tensor, grid: tuple[int, int]) -> tuple[Offset, Offset] | None:
+def confused_offsets(bias: Tensor, grid: tuple[int, int], is_met: bool = True) -> tuple[Offset, Offset] | None:
     """Two offsets that share an entry by accident.
 
     Entries are also shared by design: by distance, by buckets, or beyond a clip. All of those treat left as right and
@@ -64,7 +97,8 @@ def confused_offsets(bias: Tensor, grid: tuple[int, int]) -> tuple[Offset, Offse
     }
     groups: dict[tuple[float, ...], list[Offset]] = {}
     for offset, entry in entries.items():
-        groups.setdefault(tuple(entry.tolist()), []).append(offset)
+        if is_met or entry.any():
+            groups.setdefault(tuple(entry.tolist()), []).append(offset)
     for first, second in (pair for group in groups.values() for pair in pairwise(group)):
         mirrored = (((a * first[0], b * first[1]), (a * second[0], b * second[1])) for a, b in ((1, -1), (-1, 1)))
         if not all(_is_alike(entries[one], entries[other]) for one, other in mirrored):

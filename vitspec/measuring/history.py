@@ -119,7 +119,7 @@ def histories(model: ModelCase) -> Iterator[History]:
     yield History("a call in eval mode", Call(others), step)
     yield History("a training step", other_step, Call(images))
     yield History("a training step and then load_state_dict", other_step, step, loads_weights=True)
-    for tiles in model.recovery.measured(Tiles):
+    for tiles in (tiles for tiles in model.recovery.measured(Tiles) if len(tiles.grid) == 2):
         sizes = [(rows * tiles.size[0], columns * tiles.size[1]) for rows, columns in _GRIDS]
         wide, tall = (Call(model.images(count, size=size)) for size in sizes)
         with suppress(Crash):  # it takes no such size

@@ -24,7 +24,7 @@ SIDE = 23  # 529 patches. It is odd, so that no chunk of a power of two is a set
 SHORT_SIDE = 17  # 289 patches, for a model that is always read again, or that has little memory
 LONGEST_SIDE = 37  # DINOv2's own
 MOST_FLOPS = 2e10  # about a second in float64
-BYTES_PER_PAIR = 1000  # of tokens, in each head of each block: float64 tensors and indices, as measured on a reading
+BYTES_PER_PAIR = 1000  # of tokens, in each head of each block: float64 tensors and indices, by estimate
 _MOST_OPERATORS = 20_000  # more come from a Python loop over the tokens, and take minutes to read
 
 
@@ -76,8 +76,8 @@ def long_model(builds: Builds) -> ModelCase:
 def long_reading(builds: Builds) -> LongReading:
     """A model that takes the same steps on many tokens as on a few is not read again. Raises LeftOut."""
     short = builds.model
-    if short.recovery.architecture is None:
-        raise LeftOut("A long sequence is read only where a short one was read whole.")
+    if not short.recovery.is_plain:
+        raise LeftOut("A long sequence is read only in a plain ViT, where a short one was read whole.")
     try:
         long = builds.study(long_model)
     except Crash as crash:
@@ -155,7 +155,9 @@ def _sides(builds: Builds) -> list[int]:
     side = min(max((SIDE, *(own or ()))), LONGEST_SIDE)
     if any(one.relative_bias for one in model.recovery.attentions):
         side = SHORT_SIDE
-    if model.recovery.opaque:  # windows and pyramids may need a multiple of the grid that is known to suit them
+    if len(model.built.input_shape) != 3:
+        return []
+    if not model.recovery.is_plain:  # windows and pyramids may need a multiple of the grid that is known to suit them
         return [-(-SHORT_SIDE // small[0]) * small[0]]
     pairs = sum(one.heads for one in model.recovery.attentions) * BYTES_PER_PAIR
     parameters = sum(one.numel() for one in model.contents.tensors.values())
@@ -184,7 +186,7 @@ def _at(builds: Builds, side: int) -> ModelCase:
         long.as_built(1 + bool(model.crash_alone))
     except Crash as crash:
         # A default that was not understood, such as a window or a greatest length, may rule that size out.
-        if crash.is_refusal or not is_asked or plan.obscure() or model.recovery.opaque:
+        if crash.is_refusal or not is_asked or plan.obscure() or not model.recovery.is_plain:
             raise _Refused from None
         raise
     return long

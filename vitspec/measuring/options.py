@@ -158,40 +158,44 @@ def _wide(option: Option, model: ModelCase) -> float:
 
 
 def _of_part(sets: Sets, part: Part, model: ModelCase) -> Iterator[Shown]:
-    spec, sites = part.spec, model.recovery.sites
-    own = spec.residual.norm if isinstance(spec, BranchSpec) else None
+    own = [branch.residual.norm for _, branch in part.branches]
     if sets in (Sets.EPS, Sets.NORM):
         for norm in (one for one in part.reading.measurements if isinstance(one, Norm)):
-            if norm.spec is own or sets is Sets.EPS or part.kind == READOUT:
+            is_main = any(norm.spec is one for one in own)
+            if is_main or sets is Sets.EPS or part.kind == READOUT:
                 value = norm.spec.eps if sets is Sets.EPS else norm.spec.kind
-                yield Shown(f"a norm of `{part.name}`", value, norm.location, is_main=norm.spec is own)
-    if not isinstance(spec, BranchSpec) or part.start is None:
-        return
-    width, residual = part.start.stream.width, f"{part.role}.{spec.name}_residual"
+                yield Shown(f"a norm of `{part.name}`", value, norm.location, is_main)
+    for name, branch in part.branches:
+        yield from _of_branch(sets, part, name, branch, model)
+
+
+def _of_branch(sets: Sets, part: Part, name: str, spec: BranchSpec, model: ModelCase) -> Iterator[Shown]:
+    assert part.start is not None
+    width, residual, sites = part.start.stream.width, f"{name}_residual", model.recovery.sites
 
     def of(value: Any, site: str, is_gated: bool = False) -> Shown:
-        return Shown(f"`{part.name}`", value, site_of(site, sites), is_gated=is_gated, width=width)
+        return Shown(f"`{name}`", value, site_of(site, sites), is_gated=is_gated, width=width)
 
     match sets, spec.body:
         case Sets.HIDDEN | Sets.RATIO, MlpSpec() as mlp:
-            yield of(mlp.hidden, f"{part.name}.fc1", mlp.gated)
+            yield of(mlp.hidden, f"{name}.fc1", mlp.gated)
         case Sets.ACTIVATION, MlpSpec() as mlp if mlp.activation.name != "identity":
             name = "gelu" if "gelu" in mlp.activation.name else mlp.activation.name
-            yield of(name, f"{part.name}.activation", mlp.gated)
+            yield of(name, f"{name}.activation", mlp.gated)
         case Sets.MLP_BIAS, MlpSpec() as mlp:
-            yield from (of(mlp.first_bias, f"{part.name}.fc1"), of(mlp.second_bias, f"{part.name}.fc2"))
+            yield from (of(mlp.first_bias, f"{name}.fc1"), of(mlp.second_bias, f"{name}.fc2"))
         case Sets.QKV_BIAS | Sets.QUERY_BIAS | Sets.VALUE_BIAS | Sets.ANY_BIAS, AttentionSpec() as attention:
-            yield from [of(attention.query_bias, f"{part.name}.query")] * (sets is not Sets.VALUE_BIAS)
-            yield from [of(attention.value_bias, f"{part.name}.value")] * (sets is not Sets.QUERY_BIAS)
+            yield from [of(attention.query_bias, f"{name}.query")] * (sets is not Sets.VALUE_BIAS)
+            yield from [of(attention.value_bias, f"{name}.value")] * (sets is not Sets.QUERY_BIAS)
         case Sets.PROJECTION_BIAS, AttentionSpec() as attention if attention.projection:
-            yield of(attention.projection_bias, f"{part.name}.proj")
+            yield of(attention.projection_bias, f"{name}.proj")
         case Sets.QK_NORM, AttentionSpec() as attention:
-            yield from (of(norm is not None, part.name) for norm in (attention.query_norm, attention.key_norm))
+            yield from (of(norm is not None, name) for norm in (attention.query_norm, attention.key_norm))
         case Sets.HAS_LAYER_SCALE, _:
             yield of(spec.residual.layer_scale, residual)
         case Sets.LAYER_SCALE, _:
             source = model.recovery.weights.get(f"{residual}.scale.weight")
-            own_values = {name: model.contents.tensors[name].detach().cpu() for name in source.names} if source else {}
+            own_values = {one: model.contents.tensors[one].detach().cpu() for one in source.names} if source else {}
             start = float(source.read(own_values).double().mean()) if source else None
-            uses = [node.location for name, node in first_uses(list(part.nodes)).items() if name in own_values]
-            yield Shown(f"`{part.name}`", start, uses[0] if uses else site_of(residual, sites))
+            uses = [node.location for one, node in first_uses(list(part.nodes)).items() if one in own_values]
+            yield Shown(f"`{name}`", start, uses[0] if uses else site_of(residual, sites))

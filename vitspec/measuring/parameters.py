@@ -10,25 +10,29 @@ from torch import Tensor
 from vitspec.measuring.case import ModelCase
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.sources import Source
+from vitspec.reference.parts import ParallelSpec
 from vitspec.results import Location
 from vitspec.tracing.graph import Node, ancestors, parting_line
 from vitspec.tracing.products import flops
 
 # A table may be larger or smaller than the tokens that read it: it can be resampled, shared or indexed by offset.
-TABLES = ("token_embed.positions", "logit_bias")
+TABLES = ("logit_bias", "offset_bias", ".offset_keys.", ".positions")
 
 
 def flops_formula(model: ModelCase) -> int:
     """For one image. An opaque part has no formula, and counts as it was traced."""
     parts = model.recovery.parts
-    known = sum(part.spec.flops(part.start.stream) for part in parts if part.spec and part.start)
+    known = sum(
+        part.spec.flops(part.start.stream) + part.reading.further_flops for part in parts if part.spec and part.start
+    )
+    known += model.recovery.respelled.further_flops
     return known + sum(flops(node) for part in parts if not part.spec for node in part.nodes)
 
 
 def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
     """The elements of the parameters in use, what the architecture calls for, and a tensor where the two differ."""
     contents, roles = model.contents, model.recovery.weights
-    tables = {name for role, source in roles.items() if role.endswith(TABLES) for name in source.names}
+    tables = {name for role, source in roles.items() if any(table in role for table in TABLES) for name in source.names}
     unread = [
         value for part in model.recovery.opaque for node in part.nodes for value in node.inputs if not value.varying
     ]
@@ -39,9 +43,8 @@ def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
     for source in distinct_roles(model).values():
         for piece in source.pieces:
             for name in piece.names & counted:
-                size = contents.tensors[name].numel()
-                plain = isinstance(piece.origin, str)
-                called_for[name] += size if not plain else piece.count
+                is_plain = isinstance(piece.origin, str)
+                called_for[name] = called_for[name] + piece.count if is_plain else contents.tensors[name].numel()
     sizes = {name: contents.tensors[name].numel() for name in used if name}
     odd = next((name for name in sorted(sizes) if sizes[name] != called_for[name]), "")
     in_tables = sum(contents.tensors[name].numel() for name in tables & contents.trainable)
@@ -49,13 +52,24 @@ def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
 
 
 def distinct_roles(model: ModelCase) -> dict[str, Source]:
-    """The weight map without repeats: outputs share the final norm, and blocks may share a relative bias."""
+    """The weight map without the repeats that are by design.
+
+    Outputs share the steps that they all take, blocks may share a relative bias, and parallel branches a norm.
+    """
+    parallel = {part.role for part in model.recovery.parts if isinstance(part.spec, ParallelSpec)}
+    families: defaultdict[str, list[Source]] = defaultdict(list)
     roles: dict[str, Source] = {}
     for role, source in model.recovery.weights.items():
-        family = "readouts" if role.startswith("readouts") else "logit_bias" if role.endswith("logit_bias") else None
-        others = (other for name, other in roles.items() if family and family in name)
-        if not any(source.is_like(other) for other in others):
+        block = ".".join(role.split(".")[:2])
+        if role.startswith("readouts") or ".before." in role:
+            family = "outputs"
+        elif role.endswith(("logit_bias", "offset_bias")):
+            family = "biases"
+        else:
+            family = block if block in parallel and "_residual." in role else role
+        if ".before." in role or not any(source.is_like(other) for other in families[family]):
             roles[role] = source
+            families[family].append(source)
     return roles
 
 

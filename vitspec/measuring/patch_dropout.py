@@ -17,9 +17,10 @@ from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import noise
 from vitspec.results import Location
 from vitspec.tracing.differences import occurs
+from vitspec.tracing.draws import only_chooses
 from vitspec.tracing.graph import Node, Scope, Trace, between
 from vitspec.tracing.masks import random_draws
-from vitspec.tracing.replay import carries_numbers, replay
+from vitspec.tracing.replay import replay
 
 RATE, GRID = 0.4, (3, 3)
 BATCH = 6  # so that a class token that can be dropped is dropped in some image
@@ -41,7 +42,7 @@ def selections(builds: Builds) -> Iterator[Selection]:
     on = {one.path: RATE for one in builds.options if one.sets is Sets.PATCH_DROPOUT and not one.is_fixed}
     # A mask that was waived goes by the order of the tokens, which dropping some of them changes.
     is_masked = any(attention.masked for attention in model.recovery.attentions)
-    if model.is_small and model.recovery.architecture and not is_masked and matches_the_reference(model):
+    if model.is_small and model.recovery.is_plain and not is_masked and matches_the_reference(model):
         if on or model.study(training).random_modules:
             with suppress(Crash):  # it refuses that rate, or that grid
                 model = builds.changed(on, grid=GRID)
@@ -58,7 +59,7 @@ def _selections(model: ModelCase) -> Iterator[Selection]:
         picks = [node for node in scope.downstream([one.output for one in others], _is_constant) if node.output.varying]
         scores = next(filter(is_bilinear, scope.nodes), None)
         if (
-            not (picks and scores and _only_chooses(others, scope))
+            not (picks and scores and only_chooses(others, scope))
             or (tokens := scores.output.tensor.shape[-1]) >= whole.tokens
         ):
             continue
@@ -75,14 +76,6 @@ def _selections(model: ModelCase) -> Iterator[Selection]:
             whole.prefix_tokens,
             model.built.call,
         )
-
-
-def _only_chooses(draws: list[Node], scope: Scope) -> bool:
-    """Whether the draws reach the tokens through indices alone. Noise, or a jitter of the positions, does not."""
-    drawn = {value for node in draws for value in node.outputs if carries_numbers(value)}
-    for node in (node for node in scope.nodes if not drawn.isdisjoint(node.inputs)):
-        drawn.update(filter(carries_numbers, node.outputs))
-    return not any(value.varying for value in drawn)
 
 
 def _is_constant(node: Node) -> bool:

@@ -12,8 +12,10 @@ from vitspec.outcome import Crash
 from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.parts.patches import Resampled
 from vitspec.recovery.recovered import Recovery
+from vitspec.recovery.spellings import respell
 from vitspec.recovery.views import NEARLY, same
 from vitspec.recovery.walk import recover
+from vitspec.reference.parts import PadSpec, ResampleSpec, StemSpec
 from vitspec.results import Location
 from vitspec.tracing.graph import Value
 from vitspec.tracing.replay import numbered
@@ -30,7 +32,9 @@ def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
         trace = model.record(model.images(1, size=size), "at another size", split=True)
     except Crash:
         return None
-    return recover(trace, embedding_only=not any(one.rotary or one.relative_bias for one in model.recovery.attentions))
+    return recover(
+        respell(trace), embedding_only=not any(one.rotary or one.relative_bias for one in model.recovery.attentions)
+    )
 
 
 def crash_at(model: ModelCase, patch: tuple[int, int], grid: tuple[int, int]) -> Crash | None:
@@ -56,6 +60,8 @@ def with_own_table(builds: Builds) -> ModelCase:
 
 def _takes_other_counts(model: ModelCase) -> bool:
     tiles = model.recovery.one(Tiles)
+    if len(tiles.grid) != 2 or tiles.is_stem or model.recovery.has_layout:
+        return False  # which sizes suit such a model is not plain
     rows, columns = tiles.grid
     grids = [(rows + 1, columns + 1), (2 * rows, 2 * columns), (min(rows, columns) + 2,) * 2, (max(rows - 1, 1),) * 2]
     others = [grid for grid in grids if grid[0] * grid[1] not in (1, rows * columns)]
@@ -63,7 +69,11 @@ def _takes_other_counts(model: ModelCase) -> bool:
 
 
 def is_resized(other: Recovery) -> bool:
-    return isinstance(other.parts[0].unknown, Resampled)
+    first = other.parts[0]
+    resizes = isinstance(first.spec, StemSpec) and any(
+        isinstance(one, ResampleSpec | PadSpec) for one in first.spec.graph.steps
+    )
+    return resizes or isinstance(first.unknown, Resampled)
 
 
 def table(model: ModelCase, recovery: Recovery) -> Tensor:

@@ -1,13 +1,18 @@
 """What becomes of a model's outputs when patches are moved or replaced."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.verification import verification
-from vitspec.recovery.measurements import Tiles
-from vitspec.recovery.part import READOUT, TOKENS, StreamView
+from vitspec.recovery.measurements import Selection, Tiles
+from vitspec.recovery.part import READOUT, TOKENS, Part, StreamView
 from vitspec.recovery.views import TensorView, relative_error
+from vitspec.reference.parts import AttentionSpec, ConvSpec, GraphSpec, Stream, walk
+from vitspec.reference.windows import PADDING, Windows
 from vitspec.tracing.replay import Edits, replay
 
 
@@ -25,26 +30,71 @@ def patch_count(model: ModelCase) -> int:
     return _patches(model).stream.patches
 
 
-def without_gradient(model: ModelCase, tiles: Tiles) -> list[tuple[int, int]]:
-    """The row and column of each patch on whose pixels the gradient is zero."""
-    gradient = model.study(verification).input_gradient
-    (rows, columns), (height, width) = tiles.grid, tiles.size
-    sizes = torch.zeros(tiles.grid) if gradient is None else gradient.view(rows, height, columns, width).sum((1, 3))
-    return [(row, column) for row, column in (sizes == 0).nonzero().tolist()]
+def without_gradient(model: ModelCase, tiles: Tiles) -> list[int]:
+    """The patches on whose pixels the gradient is zero, of those that a model which masks has kept."""
+    gradient, patch = model.study(verification).input_gradient, _patch_of_pixels(model, tiles)
+    sizes = torch.zeros(math.prod(tiles.grid), dtype=torch.float64)
+    sizes = sizes if gradient is None else sizes.index_add(0, patch.flatten(), gradient.flatten())
+    kept = next((one.kept.tolist() for one in model.recovery.measured(Selection)), range(len(sizes)))
+    return [number for number in sorted(kept) if sizes[number] == 0]
 
 
-def with_another_patch(model: ModelCase, tiles: Tiles, row: int, column: int) -> float:
+def with_another_patch(model: ModelCase, tiles: Tiles, patch: int) -> float:
     """The change when one patch comes from another image."""
-    image, (height, width) = model.images(1), tiles.size
-    tile = ..., slice(row * height, (row + 1) * height), slice(column * width, (column + 1) * width)
-    image[tile] = model.images(1, salt=1)[tile]
+    image = torch.where(_patch_of_pixels(model, tiles) == patch, model.images(1, salt=1), model.images(1))
     outputs = model.run(image, "on a batch of 1")
     return max(relative_error(outputs[name], model.trace.outputs[name].tensor) for name in _compared(model))
 
 
+def within_windows(model: ModelCase, rank: Tensor) -> Iterator[tuple[Part, float]]:
+    """For each branch alone, without positions: how far a shuffle within its windows is from shuffling its result.
+
+    `rank` orders the patches, and each takes the place of the next in its window.
+    """
+    for part in model.recovery.parts:
+        inside = list(walk(part.spec))
+        if not (part.branches and part.start and part.end) or any(
+            isinstance(one, GraphSpec | ConvSpec) for one in inside
+        ):
+            continue
+        start, end, stream = part.start.view, part.end.view, part.start.stream
+        windows = {one.windows for one in inside if isinstance(one, AttentionSpec)} or {None}
+        if len(windows) > 1 or start.shape != end.shape or start.shape[0] != stream.tokens:
+            continue
+        order = torch.arange(stream.tokens)
+        for members in _groups(windows.pop(), stream):
+            cycle = members[rank[members % len(rank)].argsort(stable=True)]
+            order[cycle] = cycle.roll(1)
+        x, edits = start.read(), model.recovery.remove_positions
+        plain, shuffled = (end.read(replay(end.values, start.fill(one), edits)) for one in (x, x[order]))
+        yield part, relative_error(shuffled, plain[order])
+
+
+def _groups(windows: Windows | None, stream: Stream) -> list[Tensor]:
+    """The patches that attend to each other."""
+    if windows is None:
+        return [torch.arange(stream.prefix, stream.tokens)]
+    slots = windows.slots(stream.grid)
+    seen = windows.allowed(stream.grid) & (slots != PADDING)[:, None]
+    return [tokens[row] for tokens, rows in zip(slots, seen, strict=True) for row in rows.unique(dim=0) if row.any()]
+
+
+def _patch_of_pixels(model: ModelCase, tiles: Tiles) -> Tensor:
+    """Laid out like one image."""
+    image, patch = model.recovery.parts[0].start, torch.zeros(tiles.image, dtype=torch.long)
+    assert image is not None
+    places = torch.meshgrid(*map(torch.arange, tiles.image), indexing="ij")
+    for place, side, count in zip(places, tiles.image, tiles.grid, strict=True):
+        patch = patch * count + place * count // side
+    return image.view.fill(patch.expand(image.view.shape))[model.trace.image][0]
+
+
 def _patches(model: ModelCase) -> StreamView:
-    """The patches, as they are just before the prefix and the positions join them."""
-    return next(part.start for part in model.recovery.parts if part.kind == TOKENS and part.start)
+    """The patches that are kept, as they are just before the prefix and the positions join them."""
+    start = next(part.start for part in model.recovery.parts if part.kind == TOKENS and part.start)
+    for kept in (one.kept.sort().values for one in model.recovery.measured(Selection)):
+        return StreamView(start.view[kept], Stream(0, (1, len(kept)), start.stream.width))
+    return start
 
 
 def _compared(model: ModelCase) -> list[str]:
@@ -68,9 +118,12 @@ def _change(model: ModelCase, view: TensorView, order: Tensor, edits: Edits) -> 
         zip(names, replay(values, view.fill(x), edits) if edits else [one.tensor for one in values], strict=True)
     )
     for part in (part for part in model.recovery.parts if part.kind == READOUT):
-        stream = part.end.stream if part.end else None
+        stream, is_dense = (
+            part.end.stream if part.end else None,
+            any(isinstance(one, GraphSpec) for one in walk(part.spec)),
+        )
         for name, binding in part.reading.outputs.items():
-            if stream and stream.patches == len(order):
+            if stream and stream.patches == len(order) and not is_dense:
                 laid = before[name].new_zeros(stream.tokens, stream.width).put(binding.index, before[name])
                 before[name] = laid[rows(stream.tokens)].take(binding.index)
     return max(relative_error(after[name], before[name]) for name in names)

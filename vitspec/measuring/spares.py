@@ -18,7 +18,7 @@ from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.measurements import FinalNorm, Readout
 from vitspec.recovery.part import Part
 from vitspec.recovery.views import noise, same
-from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, walk
+from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, GraphSpec, walk
 from vitspec.results import Location
 from vitspec.tracing.graph import ancestors, common_module
 
@@ -49,7 +49,7 @@ def vacancies(model: ModelCase, spare: Sequence[str], classes: int | None) -> It
     """`spare` are the tensors that no result depends on, and `classes` is the count that the constructor names."""
     owners = dict.fromkeys(map(_owner, spare))
     idle = [path for path in owners if all(name in spare for name in model.contents.tensors if _lies_in(name, path))]
-    branches = [part for part in model.recovery.parts if isinstance(part.spec, BranchSpec)]
+    branches = [part for part in model.recovery.parts if part.branches]
     blocks = {
         part: common_module(node for one in branches if one.role == part.role for node in one.nodes)
         for part in branches
@@ -58,13 +58,17 @@ def vacancies(model: ModelCase, spare: Sequence[str], classes: int | None) -> It
         yield from _in_attention(model, part, spare, idle)
         yield from _layer_scales(model, part, blocks[part], spare, idle)
     outside = [path for path in idle if not any(block and _lies_in(path, block) for block in blocks.values())]
-    if branches and branches[-1].start:
+    if (
+        branches
+        and branches[-1].start
+        and not any(isinstance(one, GraphSpec) for one in walk(model.recovery.parts[-1].spec))
+    ):
         width = branches[-1].start.stream.width
         yield from _in_readout(model, [path for path in outside if not _is_optional(model, path)], width, classes)
 
 
 def _in_attention(model: ModelCase, part: Part, spare: Sequence[str], idle: Sequence[str]) -> Iterator[Vacancy]:
-    attention = getattr(part.spec, "body", None)
+    attention = part.branches[0][1].body
     if not (isinstance(attention, AttentionSpec) and part.start):
         return
     matrix = sorted((part.start.stream.width, attention.heads * attention.value_size))

@@ -13,6 +13,7 @@ from vitspec.measuring import dropout
 from vitspec.measuring.batch import batch, route
 from vitspec.measuring.case import ModelCase, Outputs, split_batch
 from vitspec.outcome import Crash, Unverified
+from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import relative_error
@@ -42,11 +43,15 @@ class Training:
 
 
 def training(model: ModelCase) -> Training:
-    images, unread = model.images(model.batch), _only_unread(model)
+    images, unread = model.images(model.batch), _kept_in_eval(model)
     trace, eval_modules, draws_elsewhere = _with_masks_alone(model, images, unread)
     scope = Scope([value for value in trace.outputs.values() if value.varying])
     masks = random_draws(scope)[0]
-    returned = {name: one for name, one in trace.outputs.items() if one.varying and one.tensor.is_floating_point()}
+    returned = {
+        name: one
+        for name, one in trace.outputs.items()
+        if one.varying and one.tensor.is_floating_point() and not is_loss(one)
+    }
     averaged = {mask.applied: mask.averaged() for mask in masks}
     path = [averaged.get(node, node) for node in between([trace.image], returned.values())]
     outputs = list(returned.values())
@@ -95,6 +100,7 @@ def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tup
     while True:
         trace = model.record(images.clone().requires_grad_(), "in train mode", eval_modules=eval_modules)
         others = random_draws(Scope([value for value in trace.outputs.values() if value.varying]))[1]
+        others = [node for node in others if not (model.draws and node.stack in in_eval)]
         # What is drawn whatever the mode, and changes no result, as an id for a log may be, is no concern here.
         steers = [node for node in steering(trace) if node.stack not in in_eval and "" not in eval_modules]
         others, draws_elsewhere = others + steers, draws_elsewhere or bool(steers)
@@ -137,10 +143,11 @@ def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, .
     return max(errors), tuple(dict.fromkeys(compared))
 
 
-def _only_unread(model: ModelCase) -> set[str]:
-    """The modules that run nothing but opaque parts. They stay in eval mode, since they may hold a batch norm."""
+def _kept_in_eval(model: ModelCase) -> set[str]:
+    """The modules that stay in eval mode: batch norms, and those that run only opaque parts, which may hold one."""
+    norms = {node.module for node in model.scope.nodes if "batch_norm" in node.name}
     read = {node.module for part in model.recovery.parts if not part.unknown for node in part.nodes}
-    return {node.module for part in model.recovery.opaque for node in part.nodes} - read - {""}
+    return ({node.module for part in model.recovery.opaque for node in part.nodes} - read - {""}) | norms
 
 
 def _detour(trace: Trace, in_eval: Collection[tuple[Stack, bool]]) -> Location | None:

@@ -1,15 +1,15 @@
 """Run the model and the reference, forwards and backwards, on weights and images that recovery never saw."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from vitspec.measuring.by_part import FRESH, diverging_maps, replayed
+from vitspec.measuring.by_part import FRESH, diverging_maps, leading, replayed
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.outcome import Crash, Unverified
-from vitspec.recovery.outputs import with_head_means
+from vitspec.recovery.outputs import is_loss, with_head_means
 from vitspec.recovery.reading import Binding
 from vitspec.recovery.views import UNMOVED, TensorView, noise, relative_error
 from vitspec.reference.assembly import AssembledViT
@@ -22,7 +22,7 @@ from vitspec.tracing.weights import Weights
 class Verification:
     connected: frozenset[str]  # the tensors that get a gradient
     moving: frozenset[str]  # those whose gradient is more than rounding, as that of a key's bias is not
-    input_gradient: Tensor | None  # [H, W]: the size of the gradient at each pixel
+    input_gradient: Tensor | None  # its size at each element of an image
     crash: Crash | None  # in the backward pass
     stages: tuple[StageReport, ...] = ()  # empty if there is no reference to compare with
     gradients: Mapping[str, float] = field(default_factory=dict)  # the error for "the input" and for each tensor
@@ -38,19 +38,19 @@ def verification(model: ModelCase) -> Verification:
     of_input = gradients.pop("the input", None)
     sizes = {name: float(one.abs().max()) for name, one in gradients.items() if one.numel()}
     moving = frozenset(name for name, size in sizes.items() if size > UNMOVED * max(sizes.values()))
-    seen = Verification(frozenset(gradients), moving, None if of_input is None else of_input.abs().sum((0, 1)), crash)
+    seen = Verification(frozenset(gradients), moving, None if of_input is None else of_input.abs().sum(0), crash)
     if recovery.architecture is None:
         return replace(seen, gradients=_against_replay(model, weights, images, directions, outputs, gradients))
     reference = model.reference(weights)
     expected, bound = _reference_pass(model, reference, images.requires_grad_(), directions)
     actual, stages, maps = replayed(model, recovery.stages.values(), weights, images[:1].detach()), [], None
     for name, view in ((name, recovery.stages[name]) for name in expected if name in recovery.stages):
-        stages.append(
-            StageReport(name, (1, *view.shape), relative_error(actual[view], expected[name][0]), view.location)
-        )
-        maps = maps or diverging_maps(name, actual[view], expected[name][0])
+        own = leading(expected[name][0], view)
+        stages.append(StageReport(name, (1, *view.shape), relative_error(actual[view], own), view.location))
+        maps = maps or diverging_maps(name, actual[view], own)
     for name, binding in recovery.outputs.items():
-        error = relative_error(outputs[name], bound[name])
+        is_mean = is_loss(model.trace.outputs[name])
+        error = relative_error(outputs[name], bound[name].mean(0, keepdim=True) if is_mean else bound[name])
         label = binding.stage if binding.is_readout else f"output `{name}`"
         shape = tuple(model.trace.outputs[name].tensor.shape)
         stages.append(StageReport(label, shape, error, model.trace.outputs[name].location))
@@ -135,21 +135,28 @@ def random_directions(model: ModelCase, count: int) -> Outputs:
     """Zero for a hidden state or an attention map that is returned detached, as it may be for plotting."""
     trace, bindings = model.trace, model.recovery.outputs
     for_show = {name for name in trace.detached if name in bindings and not bindings[name].is_readout}
-    singles = enumerate(trace.outputs.items())
-    return {name: noise((count, *one.tensor.shape), number) * (name not in for_show) for number, (name, one) in singles}
+    return {
+        name: torch.ones(count).double()
+        if is_loss(one)
+        else noise((count, *one.tensor.shape), number) * (name not in for_show)
+        for number, (name, one) in enumerate(trace.outputs.items())
+    }
 
 
 def gradient_pass(
-    model: ModelCase, weights: Weights, images: Tensor, directions: Outputs, eval_modules: Collection[str] | None = None
+    model: ModelCase, weights: Weights, images: Tensor, directions: Outputs
 ) -> tuple[Outputs, Outputs, Crash | None]:
     """The model's outputs, the gradients of their projection on `directions`, and any crash on the way back."""
     given, outputs, gradients = images.clone().requires_grad_(), None, {}
     try:
         # The backward pass runs inside the mode too, since a checkpointed block runs forwards again there.
-        with model.running(weights, "in the backward pass", eval_modules), Float64().running():
+        with model.running(weights, "in the backward pass"), Float64().running():
             returned = model.call(given)
             try:
                 outputs = model.by_image(returned, len(images))
+                if model.recovery.architecture:  # whose loss is each image's, and counts as often
+                    losses = (name for name, value in model.trace.outputs.items() if is_loss(value))
+                    outputs |= {name: returned[name].expand(len(images)) for name in losses}
             except Unverified as unverified:
                 problem = unverified
             else:

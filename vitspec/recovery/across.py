@@ -1,6 +1,7 @@
 """The measurements that need several parts: what follows each attention, the positions, and the last step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.measurements import Block, Mlp, Order, Pooled, Positions, Readout, Rotations
-from vitspec.recovery.part import ATTENTION, MLP, READOUT, TOKENS, Part
+from vitspec.recovery.part import ATTENTION, MLP, NECK, READOUT, TOKENS, Part
 from vitspec.recovery.provenance import has_table
 from vitspec.recovery.views import NEARLY, UNMOVED, Segment, TensorView, same
+from vitspec.reference.parts import AttentionSpec, ConvSpec, TableSpec, walk
 from vitspec.tracing.graph import Kind, Scope, computing
 from vitspec.tracing.replay import replay
 
@@ -19,7 +21,7 @@ def measure_across(parts: list[Part]) -> list[Part]:
     with_layers = [part for part in parts if part.kind == READOUT or any(n.kind is Kind.PRODUCT for n in part.nodes)]
     lacked_mlp = False
     for part, following in zip(with_layers, with_layers[1:], strict=False):
-        if part.kind != ATTENTION or part.start is None:
+        if part.kind != ATTENTION or part.start is None or part.has_mlp or _divides_the_work(part, following):
             lacked_mlp = False
         elif following.kind != MLP and (following.start is None or following.rest):
             holder = next(one for one in parts[parts.index(following) :] if one.start is None)
@@ -37,6 +39,12 @@ def measure_across(parts: list[Part]) -> list[Part]:
     return parts
 
 
+def _divides_the_work(part: Part, following: Part) -> bool:
+    """Whether two attentions in a row keep to different windows, as over time and over space."""
+    found = [[getattr(branch.body, "windows", None) for _, branch in one.branches] for one in (part, following)]
+    return all(len(some) == 1 and some[0] for some in found) and found[0] != found[1]
+
+
 def _measure_positions(parts: Sequence[Part]) -> None:
     """Patches that look alike are no finding while an unread part may tell them apart."""
     tokens = next((part for part in parts if part.kind == TOKENS and part.spec), None)
@@ -48,7 +56,7 @@ def _measure_positions(parts: Sequence[Part]) -> None:
     ]
     doubts = [part for part in unread if tokens is None or part.unknown or has_table(part.nodes)]
     rotations = [one for part in parts for one in part.reading.measurements if isinstance(one, Rotations)]
-    positions = _positions(tokens, rotations, any("relative_bias" in part.reading.sites for part in parts))
+    positions = _positions(tokens, rotations, any(map(_has_own_positions, parts)))
     is_in_doubt = positions is None or (len(positions.twins) > 0 and bool(doubts))
     if tokens and positions and is_in_doubt and not any(part in earlier for part in doubts):
         is_in_doubt = _tells_apart(tokens, positions.twins)
@@ -59,6 +67,17 @@ def _measure_positions(parts: Sequence[Part]) -> None:
             part.reading.unread[Positions] = part.unknown or part.reading.problems[0]
     if unread and any(one.grid is None for one in rotations):
         unread[0].reading.unread[Rotations] = unread[0].reading.problems[0]
+
+
+def _has_own_positions(part: Part) -> bool:
+    """Whether a block, or what lies between two, tells patches apart: by a relative bias, a table or a convolution."""
+    inside = walk(part.spec) if part.kind in (ATTENTION, MLP, NECK) else ()
+    windows = (spec.windows and spec.rotary for spec in walk(part.spec) if isinstance(spec, AttentionSpec))
+    return (
+        "relative_bias" in part.reading.sites
+        or any(isinstance(one, ConvSpec | TableSpec) for one in inside)
+        or any(windows)
+    )
 
 
 def _tells_apart(tokens: Part, twins: Tensor) -> bool:
@@ -86,7 +105,10 @@ def _measure_last_softmax(parts: Sequence[Part]) -> None:
 def _positions(tokens: Part | None, rotations: Sequence[Rotations], has_bias: bool) -> Positions | None:
     if tokens is None or tokens.start is None or tokens.end is None:
         return None
-    source, stream = tokens.reading.sources["token_embed.positions"], tokens.end.stream
+    source, stream = (
+        tokens.reading.sources["token_embed.positions"],
+        replace(tokens.start.stream, prefix=tokens.end.stream.prefix),
+    )
     turns = [torch.view_as_real(one.query).flatten(1) for one in rotations[:2] if len(one.query) == stream.tokens]
     signature = torch.cat([source.read(tokens.reading.weights), *turns], dim=1)[stream.prefix :]
     distances = torch.cdist(signature, signature, compute_mode="donot_use_mm_for_euclid_dist")

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
+from itertools import groupby
 from typing import Any
 
 from vitspec.recovery.part import Part
-from vitspec.recovery.sources import WeightMap
+from vitspec.recovery.sources import Source, WeightMap
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.parts.base import chosen
-from vitspec.results import Facts, Location
+from vitspec.results import Facts, Location, in_words
 
 # Format 1 writes these fields at their defaults too. Any other is left out there, so that it changes no model's facts.
 _ALWAYS_WRITTEN = """
@@ -25,7 +26,8 @@ def flatten(architecture: Architecture) -> Facts:
     first = architecture.blocks[0]
     norms = [spec for spec in specs.walk(architecture.blocks) if isinstance(spec, specs.NormSpec)]
     norm = first.attn_residual.norm or next(iter(norms), None)
-    summary: Facts = {"depth": len(architecture.blocks), "activation": first.mlp.activation.name}
+    mlp = next(block.mlp for block in architecture.blocks if block.mlp)
+    summary: Facts = {"depth": len(architecture.blocks), "activation": mlp.activation.name}
     return {**summary, **({"norm_eps": norm.eps} if norm else {}), **dict(_flat("", architecture))}
 
 
@@ -39,8 +41,9 @@ def part_facts(parts: Iterable[Part], defaults: bool = False) -> Facts:
     facts: dict[str, Any] = {}
     for part in parts:
         match part.spec:
-            case specs.BranchSpec(name, body, residual):
-                entries: Mapping[str, object] = {part.name: body, f"{part.role}.{name}_residual": residual}
+            case specs.BranchSpec() | specs.ParallelSpec():
+                entries: Mapping[str, object] = {name: branch.body for name, branch in part.branches}
+                entries = {**entries, **{f"{name}_residual": branch.residual for name, branch in part.branches}}
             case specs.ChainSpec(steps):
                 entries = {part.role: steps}
             case specs.PatchEmbedSpec() | specs.TokenSpec():
@@ -65,27 +68,51 @@ def site_of(key: str, sites: Mapping[str, Location]) -> Location | None:
     return next((sites[name] for n in range(len(parts), 0, -1) if (name := ".".join(parts[:n])) in sites), None)
 
 
-def headline(architecture: Architecture) -> str:
-    block, readout = architecture.blocks[0], specs.ChainSpec(architecture.readouts[0]).words()
-    image, patch = ("x".join(map(str, size)) for size in (architecture.image_size, architecture.patch_size))
-    return (
-        f"{architecture.channels}x{image} images, {patch} patches, {architecture.tokens} tokens of width "
-        f"{architecture.width}, {len(architecture.blocks)} blocks of {block.attn.heads}x{block.attn.head_size} "
-        f"attention and MLP {block.mlp.hidden}, then {readout or 'the tokens as they are'}"
+def headline(whole: Architecture) -> str:
+    readout = specs.ChainSpec(whole.readouts[0]).words() or "the tokens as they are"
+    patches = whole.patch_embed.words() or f"{in_words(whole.patch_size)} patches"
+    stages = groupby(
+        ((block, block.output(stream)) for block, stream in whole.with_inputs()), lambda pair: (type(pair[0]), pair[1])
     )
+    words = [_stage_in_words(stream, [block for block, _ in some]) for (_, stream), some in stages]
+    return f"{in_words((whole.channels, *whole.image_size))} images, {patches}, {', '.join(words)}, then {readout}"
+
+
+def _stage_in_words(stream: specs.Stream, blocks: list[specs.BlockSpec | specs.ClassBlocksSpec]) -> str:
+    first = blocks[0]
+    if isinstance(first, specs.ClassBlocksSpec):
+        return first.words()
+    mlp = f" and MLP {first.mlp.hidden}" if first.mlp else ""
+    attention = f"{first.attn.heads}x{first.attn.head_size} attention"
+    return f"{stream.tokens} tokens of width {stream.width}, {len(blocks)} blocks of {attention}{mlp}"
 
 
 def variants(architecture: Architecture, roles: WeightMap, class_token_last: bool) -> tuple[str, ...]:
     """Each choice in which the model differs from the plain reference."""
     names = [*_embedding_variants(architecture, roles, class_token_last)]
-    for spec in specs.walk(architecture):
-        names += spec.variants(architecture.stream)
-    if len(set(architecture.blocks)) > 1:
+    names += [
+        *architecture.embedding.variants(architecture.image),
+        *architecture.token_embed.variants(architecture.stream),
+    ]
+    front = [((architecture.patch_embed, architecture.input_norm), architecture.stream)]
+    blocks = [(block, block.output(stream)) for block, stream in architecture.with_inputs()]
+    for item, stream in (*front, *blocks, (architecture.readouts, architecture.last_stream)):
+        names += [name for spec in specs.walk(item) for name in spec.variants(stream)]
+    if len({(stream.grid, stream.width) for _, stream in blocks}) > 1:
+        names.append("stages that change the grid or the width")
+    elif len(set(architecture.blocks)) > 1:
         names.append("options that differ from block to block")
+    if any(is_computed(role, source) for role, source in roles.items()):
+        names.append("computed weights")
     gains = (source for role, source in roles.items() if "norm" in role or "readouts" in role)
     if any(source.pieces and source.fixed is not None and (source.fixed == 1).all() for source in gains):
         names.append("gain stored as 1+g")
     return tuple(dict.fromkeys([*names, *_readout_variants(architecture)]))
+
+
+def is_computed(role: str, source: Source) -> bool:
+    """Whether it is the weight of a linear layer or a convolution, and more than a rearranged tensor."""
+    return role.endswith(".weight") and len(source.shape) > 1 and ".norm." not in role and not source.is_plain
 
 
 def part_variants(parts: Iterable[Part]) -> tuple[str, ...]:
@@ -110,6 +137,12 @@ def role_in_words(role: str) -> str:
         ("_residual.scale", " LayerScale"),
         ("attn.proj", "attention output"),
         ("attn.logit_bias", "relative position bias"),
+        ("attn.offset_bias", "relative position bias"),
+        ("attn.offset_keys", "relative position table"),
+        ("patch_embed.graph.steps", "stem step"),
+        ("before.0.steps", "neck step"),
+        ("readouts.0.0.steps", "head step"),
+        ("attn.after_value.heads", "value"),
         ("attn.after_query.heads", "query"),
         ("attn.after_key.heads", "key"),
         ("attn.", ""),
@@ -140,7 +173,7 @@ def _flat(path: str, item: Any, defaults: bool = False) -> Iterator[tuple[str, A
             if key in _ALWAYS_WRITTEN or value != one.default:
                 yield from _flat(under(key), value)
     elif isinstance(item, tuple) and item and isinstance(item[0], int):
-        yield path, "x".join(map(str, item))
+        yield path, in_words(item)
     elif isinstance(item, tuple):
         for number, inner in enumerate(item):
             if isinstance(inner, specs.PartSpec) and inner.step:
@@ -154,7 +187,10 @@ def _flat(path: str, item: Any, defaults: bool = False) -> Iterator[tuple[str, A
 
 
 def _embedding_variants(whole: Architecture, roles: WeightMap, class_token_last: bool) -> list[str]:
-    patches, prefix = whole.patch_embed, whole.prefix_tokens
+    patches, prefix = (
+        whole.patch_embed if isinstance(whole.patch_embed, specs.PatchSpec) else specs.PatchSpec(),
+        whole.prefix_tokens,
+    )
     table = roles["token_embed.positions"][:prefix]
     pools = (spec for spec in specs.walk(whole.readouts) if isinstance(spec, specs.PoolSpec))
     steps = [part for pool in pools for part in pool.parts if part.how == "token"]
@@ -166,8 +202,10 @@ def _embedding_variants(whole: Architecture, roles: WeightMap, class_token_last:
             "pixel scaling on entry": patches.pixel_affine,
             "norm before the patch projection": patches.norm_before,
             "norm after the patch projection": patches.norm_after,
-            "non-square patches": len(set(whole.patch_size)) > 1,
-            "no class token": not prefix,
+            "non-square patches": len(set(whole.patch_size[-2:])) > 1,
+            "patches over time": len(whole.patch_size) == 3,
+            "patches of one axis": len(whole.patch_size) == 1,
+            "no class token": not prefix and not whole.class_blocks,
             "class token last": prefix and class_token_last,
             "distillation token": distilled,
             f"{prefix} prefix tokens (registers)": extra > 0,
@@ -199,7 +237,10 @@ def _readout_variants(whole: Architecture) -> list[str]:
             "two averaged heads": steps is not main,
             "bare projection": dense and not dense[-1].bias,
             "log-probabilities": specs.ActivationSpec("log_softmax") in steps,
-            "returns tokens": not pools,
+            "unit-length output": specs.ActivationSpec("unit length") in steps,
+            "dense head": specs.GraphSpec in kinds,
+            "returns its loss": any(isinstance(step, specs.PixelLossSpec) for step in specs.walk(whole.readouts)),
+            "returns tokens": not pools and specs.GraphSpec not in kinds,
             "returns pooled features": pools and not dense,
             f"{len(whole.readouts)} outputs": len(whole.readouts) > 1,
         }

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from vitspec.recovery.views import Segment
 from vitspec.reference.parts import ActivationSpec, NormSpec, Placement, Steps
+from vitspec.reference.windows import Windows
 from vitspec.results import Finding, Location
+from vitspec.tracing.graph import Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +29,44 @@ class Order(Measurement):
 class Tiles(Measurement):
     """The patches are tiles of one size, which cover the image and share one projection."""
 
-    size: tuple[int, int]
-    grid: tuple[int, int]
+    size: tuple[int, ...]
+    grid: tuple[int, ...]
+    image: tuple[int, ...]
+    is_stem: bool = False  # then they come of several steps, and `size` is how far apart they lie
+    unread: int = 0  # pixels
+
+
+@dataclass(frozen=True, eq=False)
+class Placed(Measurement):
+    """Through this part, each token has been followed to its own place."""
+
+    what: str
+
+
+@dataclass(frozen=True, eq=False)
+class Selection(Measurement):
+    """Patches are drawn at random, and the model returns its choice."""
+
+    kept: Tensor  # the place of each patch that is kept, in the order in which the model has them
+    patches: int
+    returned: dict[str, Value]  # the outputs that depend on the draw alone
+
+
+@dataclass(frozen=True, eq=False)
+class Windowed(Measurement):
+    """An attention that keeps to windows."""
+
+    name: str  # of the attention
+    grid: tuple[int, ...]
+    query: int  # one patch: the first with a fault, or else the middle one
+    visible: Tensor  # [patches]: what it attends to
+    expected: Tensor
+    windows: Windows | None = None  # None if there is a fault
 
 
 @dataclass(frozen=True, eq=False)
 class Positions(Measurement):
-    grid: tuple[int, int]
+    grid: tuple[int, ...]
     twins: Tensor  # [pairs, 2]: the patches that neither the table nor a rotation tells apart
     table: Literal["absent", "zeros", "filled"]
 
@@ -51,6 +84,7 @@ class Logits(Measurement):
     heads: int
     tokens: int
     width: int
+    is_free: bool = False  # the factor is learned, or is that of cosine attention
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +105,7 @@ class Rotations(Measurement):
     query: Tensor  # complex [tokens, pairs]: the turn of each pair of features
     key: Tensor
     prefix: int
-    grid: tuple[int, int] | None  # None behind a part that was not read
+    grid: tuple[int, ...] | None  # None behind a part that was not read
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +117,7 @@ class Norm(Measurement):
 class BranchNorm(Measurement):
     branch: str  # in words
     placement: Placement | None  # None if the branch has no norm
+    second_at: Location | None = None  # of a second norm right after the first
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,14 @@ from vitspec.recovery.spine import Spine, is_bilinear
 from vitspec.recovery.views import Segment, noise, same
 from vitspec.tracing.graph import Kind, Node, computing
 
-OF_ATTENTION = (measured.Projections, measured.Logits, measured.Softmax, measured.Reach, measured.Rotations)
+OF_ATTENTION = (
+    measured.Projections,
+    measured.Logits,
+    measured.Softmax,
+    measured.Reach,
+    measured.Rotations,
+    measured.Windowed,
+)
 OF_BRANCH = (measured.BranchNorm, measured.BranchSum, measured.Norm)
 OF_READOUT = (measured.Pooled, measured.Readout)
 
@@ -135,6 +142,8 @@ def _may_hold(
     if any(0 < level - mixed <= 3 for level in layers for mixed in spine.attentions) and len(set(layers)) > 1:
         is_mlp = not (before and before.kind in (MLP, READOUT) and before.end and _ends_at(before, min(layers) - 1))
         yield from (*OF_BRANCH, measured.Mlp) if is_mlp else ()
+    if not group.attends or before is None or after is None:
+        yield measured.Placed
     if place == "stem":
         yield from () if before else (measured.Tiles,)
     if place == "between":

@@ -9,8 +9,11 @@ from vitspec.recovery.fitting.norms import is_identity
 from vitspec.recovery.measurements import Softmax
 from vitspec.recovery.opaque import Skip
 from vitspec.recovery.part import READOUT, UNKNOWN, Part
+from vitspec.recovery.parts.dense import read_dense_output
+from vitspec.recovery.parts.loss import read_loss
 from vitspec.recovery.parts.readout import read_output
 from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
+from vitspec.recovery.region import Region
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import Segment, TensorView, noise, same
 from vitspec.tracing.graph import Kind, Trace, Value, ancestors, between
@@ -29,7 +32,13 @@ def main_output(trace: Trace) -> str | None:
     outputs = {
         name: value for name, value in trace.outputs.items() if value.varying and value.tensor.is_floating_point()
     }
-    return min(outputs, key=lambda name: (-outputs[name].level, outputs[name].tensor.numel()), default=None)
+    ranks = {name: (is_loss(value), -value.level, value.tensor.numel()) for name, value in outputs.items()}
+    return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def is_loss(output: Value) -> bool:
+    """Whether it is one number for the whole batch, in a model that draws at random."""
+    return output.varying and output.random and output.tensor.ndim == 0
 
 
 def read_other_outputs(spine: Spine, main: str, parts: Sequence[Part], skips: list[Skip]) -> list[Part]:
@@ -47,8 +56,8 @@ def read_other_outputs(spine: Spine, main: str, parts: Sequence[Part], skips: li
             if name != main and (found := _as_stage(parts, value)):
                 found[0].reading.outputs[name] = found[1]
                 continue
-            if name != main and last and (value in last.view.values or between(last.view.values, [value])):
-                readouts.append(read_output(reading, len(readouts) + 1, last, name))
+            if name != main and (readout := _as_readout(reading, parts, len(readouts) + 1, name)):
+                readouts.append(readout)
                 continue
         except Violation as violation:
             problem, kind = (violation, READOUT) if last and last.has_prefix else (violation.as_unknown(), UNKNOWN)
@@ -61,6 +70,33 @@ def read_other_outputs(spine: Spine, main: str, parts: Sequence[Part], skips: li
             skips.append(Skip(nodes, len(parts) + len(readouts), reading, kind, problem))
             unread.update(nodes)
     return readouts
+
+
+def _as_readout(reading: Reading, parts: Sequence[Part], number: int, name: str) -> Part | None:
+    """A loss, a chain from the last block, or else steps on the maps of any blocks."""
+    value, main = reading.trace.outputs[name], next((part for part in parts if part.kind == READOUT), None)
+    if main is None or main.start is None:
+        return None
+    if is_loss(value):
+        return read_loss(reading, parts, main, number, name)
+    problem = None
+    if value in main.start.view.values or between(main.start.view.values, [value]):
+        try:
+            return read_output(reading, number, main.start, name)
+        except Violation:
+            raise
+        except Unrecognised as unknown:
+            problem = unknown
+    before = tuple(parts[: parts.index(main)])
+    region = Region(reading.spine, main.start.view.values[-1], main.start, before)
+    try:
+        return read_dense_output(region, Reading(reading.spine, reading.stage), number, name)
+    except Violation:
+        raise
+    except Unrecognised:
+        if problem:
+            raise problem from None
+        return None
 
 
 def _as_stage(parts: Sequence[Part], output: Value) -> tuple[Part, Binding] | None:

@@ -1,18 +1,18 @@
 """One part of a model: what it is, where it lies in the trace, and what was measured of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.views import TensorView
-from vitspec.reference.parts import PartSpec, Stream
+from vitspec.reference.parts import BranchSpec, ClassBlocksSpec, ParallelSpec, PartSpec, Stream
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, common_module, computing
 
 PATCHES, TOKENS, NORM, ATTENTION, MLP, READOUT = "patches", "tokens", "norm", "attention", "mlp", "readout"
-UNKNOWN = "unknown"
+NECK, LOSS, UNKNOWN = "neck", "loss", "unknown"
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,8 @@ class StreamView:
     stream: Stream
     has_prefix: bool = True  # otherwise all the tokens are counted as patches
     has_grid: bool = True  # otherwise the patches are counted as one row
+    kept: Tensor | None = None  # if patches were drawn at random: which of the whole grid the stream holds
+    is_first_grid: bool = True  # no stem, merger or unread part has come before, which may leave very few tokens
 
     def at(self, view: TensorView) -> "StreamView":
         return replace(self, view=view)
@@ -41,6 +43,28 @@ class Part:
     end: StreamView | None = None
     index: Tensor | None = None  # the place of each element of `end` in the spec's output, if they are not in order
     rest: Unrecognised | None = None  # why a readout stops short of the output
+    taps: Mapping[str, TensorView] = field(default_factory=dict)  # the earlier stages that it reads too
+    has_mlp: bool = False  # beside its attention, or after it
+
+    @property
+    def branches(self) -> list[tuple[str, BranchSpec]]:
+        """Each attention and MLP that it holds, with the path of its module in the reference."""
+        match self.spec:
+            case BranchSpec(name) as branch:
+                return [(f"{self.role}.{name}", branch)]
+            case ParallelSpec(branches, paths):
+                return [(f"{self.role}.{path}{one.name}", one) for one, path in zip(branches, paths, strict=True)]
+            case ClassBlocksSpec(blocks):
+                return [
+                    (f"{self.role}.blocks.{number}.{branch.name}", branch)
+                    for number, block in enumerate(blocks)
+                    for branch in block.branches
+                ]
+        return []
+
+    @property
+    def ends_block(self) -> bool:
+        return self.kind == MLP or self.has_mlp
 
     @property
     def module(self) -> str:

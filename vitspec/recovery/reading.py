@@ -64,6 +64,7 @@ class Reading:
         self.stages: dict[str, TensorView] = {}
         self.outputs: dict[str, Binding] = {}
         self.remove_positions: dict[Value, Callable[[Tensor], Tensor]] = {}  # edits that take them out of attention
+        self.further_flops = 0  # that the model's way of computing the part takes beyond the reference's
 
     @property
     def violations(self) -> list[Finding]:

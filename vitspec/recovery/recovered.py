@@ -8,10 +8,11 @@ from itertools import groupby
 from typing import TypeVar
 
 from vitspec.outcome import NotApplicable, Unverified
-from vitspec.recovery.measurements import Measurement, Order
-from vitspec.recovery.part import Part
+from vitspec.recovery.measurements import Block, Measurement, Order, Tiles
+from vitspec.recovery.part import MLP, NECK, PATCHES, Part
 from vitspec.recovery.reading import Binding, Unrecognised, Violation
 from vitspec.recovery.sources import WeightMap
+from vitspec.recovery.spellings import Respelled
 from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
@@ -25,6 +26,7 @@ Spec = TypeVar("Spec", bound=specs.PartSpec)
 @dataclass(frozen=True, eq=False)
 class Recovery:
     parts: Sequence[Part]
+    respelled: Respelled  # what was rewritten before they were read, and what was wrong in it
     accepted: Mapping[Part, str] = field(default_factory=dict)  # the opaque parts that the user vouches for, and why
 
     def of(self, kind: type[Measured]) -> Iterator[Measured]:
@@ -48,6 +50,11 @@ class Recovery:
     def violations(self, clause: str) -> list[Finding]:
         """The counterexamples that no spec can express, such as scrambled heads."""
         return [one for part in self.parts for one in part.reading.violations if one.clause == clause]
+
+    def stage_at(self, location: Location | None) -> float:
+        """That of the first part which runs that line."""
+        at_line = (part for part in self.parts if any(str(node.location) == str(location) for node in part.nodes))
+        return next((part.reading.stage for part in at_line), 0)
 
     def require_read(self) -> None:
         """Raises Unverified unless every part was read or is accepted."""
@@ -88,8 +95,30 @@ class Recovery:
     @property
     def attentions(self) -> list[specs.AttentionSpec]:
         """Those of the blocks that were read in full."""
-        bodies = (branch.body for branch in self.specs_of(specs.BranchSpec))
+        bodies = (branch.body for part in self.parts for _, branch in part.branches)
         return [body for body in bodies if isinstance(body, specs.AttentionSpec)]
+
+    @cached_property
+    def has_layout(self) -> bool:
+        """Whether some part after the tokens treats them by where they lie: windows, mergers, masking or a dense head."""
+        later = [part.spec for part in self.parts if part.kind != PATCHES]
+        inside = list(specs.walk(tuple(later)))
+        keeps_some = any(isinstance(spec, specs.TokenSpec) and spec.kept_patches for spec in inside)
+        on_maps = any(isinstance(spec, specs.GraphSpec | specs.ConvSpec) for spec in inside)
+        return keeps_some or on_maps or any(one.windows or one.offset_keys for one in self.attentions)
+
+    @property
+    def is_one_stack(self) -> bool:
+        """Whether it was read whole, and all its blocks take one stream. In any other, an argument may mean one stage."""
+        streams = {part.start.stream for part in self.parts if part.branches and part.start}
+        return self.architecture is not None and len(streams) == 1 and not self.specs_of(specs.ClassBlocksSpec)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it was read whole, and is tiles of an image and a stack of blocks in which all tokens attend."""
+        whole = self.architecture
+        is_tiled = whole is not None and isinstance(whole.patch_embed, specs.PatchSpec) and len(whole.image_size) == 2
+        return is_tiled and not self.has_layout and not self.specs_of(specs.ClassBlocksSpec)
 
     @cached_property
     def weights(self) -> WeightMap:
@@ -119,18 +148,28 @@ class Recovery:
         """As measured, deviations included. None unless the parts are all read, and make whole blocks."""
         if self._problems or not self.specs_of(specs.ChainSpec):
             return None
-        branches = (part for part in self.parts if isinstance(part.spec, specs.BranchSpec))
-        halves = [[part.spec for part in block] for _, block in groupby(branches, lambda part: part.role)]
-        blocks = [block for pair in halves if (block := _block(pair))]
-        if not blocks or len(blocks) < len(halves) or not self.parts[0].start:
+        inside = (part for part in self.parts if part.role.startswith("blocks."))
+        groups = [list(group) for _, group in groupby(inside, lambda part: part.role.split(".")[1])]
+        blocks = [block for group in groups if (block := _block(group))]
+        first, tiles = self.parts[0], self.measured(Tiles)
+        lacks_mlp = any(one.after_attention != MLP for one in self.measured(Block))
+        if not blocks or len(blocks) < len(groups) or lacks_mlp or not first.start:
             return None
-        (patches,), (tokens,) = self.specs_of(specs.PatchEmbedSpec), self.specs_of(specs.TokenSpec)
-        image, input_norm = self.parts[0].start.stream, next(iter(self.specs_of(specs.NormSpec)), None)
+        (tokens,), image, input_norm = (
+            self.specs_of(specs.TokenSpec),
+            first.start,
+            next(iter(self.specs_of(specs.NormSpec)), None),
+        )
+        assert isinstance(first.spec, specs.PatchEmbedSpec | specs.StemSpec) and first.end is not None
+        embedding = first.spec.patch_embed if isinstance(first.spec, specs.PatchEmbedSpec) else first.spec
         return Architecture(
-            *(image.grid, patches.patch_size, image.width, patches.width, patches.patch_embed),
+            *(image.stream.grid, tiles[0].size, image.stream.width, first.end.stream.width, embedding),
             *(tokens.prefix_tokens, tokens.positions, input_norm),
             tuple(blocks),
             tuple(chain.steps for chain in self.specs_of(specs.ChainSpec)),
+            tokens.kept_patches,
+            next(iter(self.specs_of(specs.ClassBlocksSpec)), None),
+            channel_axis=int(not image.view.index.is_contiguous()),
         )
 
     @property
@@ -148,11 +187,18 @@ class Recovery:
             raise NotApplicable(f"It depends on `{holders[0][0].name}`, which is accepted and not verified.")
 
 
-def _block(pair: Sequence[object]) -> specs.BlockSpec | None:
-    match pair:
+def _block(parts: Sequence[Part]) -> specs.BlockSpec | None:
+    """From a neck, if there is one, and the branches."""
+    before = tuple(part.spec for part in parts if part.kind == NECK and part.spec)
+    branches = [(".beside." in name, branch) for part in parts for name, branch in part.branches]
+    beside = tuple(branch for is_beside, branch in branches if is_beside)
+    parallel = any(part.has_mlp for part in parts)
+    match [branch for is_beside, branch in branches if not is_beside]:
+        case [specs.BranchSpec(body=specs.AttentionSpec() as attn) as first]:
+            return specs.BlockSpec(attn, first.residual, None, None, before, parallel, beside)
         case [
             specs.BranchSpec(body=specs.AttentionSpec() as attn) as first,
             specs.BranchSpec(body=specs.MlpSpec() as mlp) as second,
         ]:
-            return specs.BlockSpec(attn, first.residual, mlp, second.residual)
+            return specs.BlockSpec(attn, first.residual, mlp, second.residual, before, parallel, beside)
     return None

@@ -6,11 +6,12 @@ from functools import cached_property
 
 import torch
 
-from vitspec.recovery.part import Part, StreamView
+from vitspec.recovery.part import PATCHES, TOKENS, Part, StreamView
 from vitspec.recovery.reading import Reading
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView, labels_of
 from vitspec.reference.parts import PartSpec, Stream
+from vitspec.reference.parts.base import IMAGES
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Node, Value, between
@@ -34,8 +35,26 @@ class Region:
         return self.spine.forks.get(self.start.level)
 
     @property
+    def next_fork(self) -> Value | None:
+        """Where the next attention leaves the stream."""
+        return self.spine.fork_after(self.start.level)
+
+    @property
     def blocks_before(self) -> int:
         return sum(level <= self.start.level for level in self.spine.attentions)
+
+    @property
+    def taps(self) -> dict[str, StreamView]:
+        """The stages before this place that a long skip may read."""
+        found = {
+            f"{part.role}.output": part.end
+            for part in self.parts
+            if part.ends_block and part.end and part.role.startswith("blocks.")
+        }
+        found |= {"tokens": part.end for part in self.parts if part.kind == TOKENS and part.end}
+        if self.parts and self.parts[0].kind == PATCHES and (image := self.parts[0].start):
+            found[IMAGES] = image.at(TensorView(image.view.values, image.view.index.flatten(1).T))
+        return {name: one for name, one in found.items() if one.view.shape[0] == one.stream.tokens}
 
     @property
     def ends_attention(self) -> bool:
@@ -60,7 +79,7 @@ class Region:
         if not self.parts or self.start.tensor.numel() != known.view.index.numel():
             return None
         view = known.view.at(self.start)
-        return known.at(view) if view.is_complete else None
+        return replace(known, view=view, is_first_grid=False) if view.is_complete else None
 
     @cached_property
     def stream(self) -> StreamView | None:
@@ -91,7 +110,9 @@ class Region:
         index = rows[rows.amin(1) >= 0].unique(dim=0)
         if not len(index) or not index.numel() == len(index.unique()) == self.start.tensor.numel():
             return None
-        return StreamView(TensorView((self.start,), index), Stream(0, (1, len(index)), index.shape[1]), False, False)
+        return StreamView(
+            TensorView((self.start,), index), Stream(0, (1, len(index)), index.shape[1]), False, False, None, False
+        )
 
 
 def latest(values: Sequence[Value]) -> Value:

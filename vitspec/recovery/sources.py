@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vitspec.tracing.graph import Value, ancestors
-from vitspec.tracing.replay import replay
+from vitspec.tracing.graph import Kind, Node, Value, ancestors
+from vitspec.tracing.replay import replay, widest
 
 ABSENT = -(2**40)  # stays negative whatever index is added to it
 
@@ -34,13 +34,13 @@ class Piece:
     def names(self) -> set[str]:
         if isinstance(self.origin, str):
             return {self.origin}
-        return {value.name for value in _leaves(self.origin) if value.name}
+        return {value.name for value in leaves_of(self.origin) if value.name}
 
     def read(self, weights: Mapping[str, Tensor]) -> Tensor:
         if isinstance(self.origin, str):
             whole = weights[self.origin]
         else:
-            whole = replay([self.origin], {leaf: weights[leaf.name] for leaf in _leaves(self.origin) if leaf.name})[0]
+            whole = replay([self.origin], {leaf: weights[leaf.name] for leaf in leaves_of(self.origin) if leaf.name})[0]
         if steps := self._steps():
             flat = whole.reshape(-1)
             taken = flat.as_strided(
@@ -114,7 +114,7 @@ class Source:
         if self.shape != other.shape or self.names != other.names or len(self.pieces) != len(other.pieces):
             return False
         return all(
-            torch.equal(a.index.clamp(min=-1), b.index.clamp(min=-1))
+            a.factor == b.factor and torch.equal(a.index.clamp(min=-1), b.index.clamp(min=-1))
             for a, b in zip(self.pieces, other.pieces, strict=True)
         )
 
@@ -147,11 +147,26 @@ class Source:
         pieces = tuple(replace(piece, factor=piece.factor * factor) for piece in self.pieces)
         return Source(self.shape, pieces, None if self.fixed is None else self.fixed * factor)
 
+    def through(self, function: Callable[[Tensor], Tensor], named: Mapping[str, Value]) -> "Source":
+        """`function` of this tensor. `named` has the model's own tensors."""
+        names = sorted(self.names)
+        return computed(lambda *own: function(self.read(dict(zip(names, own, strict=True)))), [named[n] for n in names])
+
     def compressed(self) -> "Source":
         return replace(self, pieces=tuple(piece.compressed() for piece in self.pieces))
 
 
 WeightMap = Mapping[str, Source]  # by the name of the reference's tensor
+
+
+def computed(function: Callable[..., Tensor], leaves: Sequence[Value]) -> Source:
+    """What `function` makes of some of the model's own tensors, where the trace has no such value."""
+    tensor = function(*(widest(leaf.tensor) for leaf in leaves))
+    if not leaves:
+        return Source.constant(tensor)
+    node = Node(0, function, "computed", Kind.OTHER, tuple(leaves), {}, list(leaves), (), "")
+    node.outputs.append(Value(tensor, node, stored=True, learned=any(leaf.learned for leaf in leaves)))
+    return Source(tuple(tensor.shape), (Piece(node.output, (torch.arange(tensor.numel()).view(tensor.shape),)),))
 
 
 def stack_rows(sources: Sequence[Source]) -> Source:
@@ -186,5 +201,5 @@ def tidy(shape: tuple[int, ...], pieces: Sequence[Piece], fixed: Tensor | None) 
     return Source(shape, tuple(kept), fixed if fixed is not None and fixed.any() else None)
 
 
-def _leaves(value: Value) -> Iterator[Value]:
+def leaves_of(value: Value) -> Iterator[Value]:
     return (one for node in ancestors([value]) for one in node.inputs if one.node is None)

@@ -7,6 +7,7 @@ from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, re
 from vitspec.tracing.replay import widest
 
 _MOST_BETWEEN = 3  # levels from the scores to the product with the values, which leaves room for two linear layers
+_MOST_BEFORE = 3  # levels from the fork to the scores, which leaves room for a convolution that pools the keys
 
 
 class Spine:
@@ -32,6 +33,16 @@ class Spine:
     def scores_of(self, mixed: int) -> int:
         """The level of the scores of the attention that meets its values at level `mixed`."""
         return self.bilinear[self.bilinear.index(mixed) - 1]
+
+    def fork_after(self, level: int) -> Value | None:
+        """Where the first attention after `level` leaves the stream."""
+        mixed = next((one for one in self.attentions if one > level), None)
+        if mixed is None:
+            return None
+        scores = self.scores_of(mixed)
+        spans = (older.level for node, older in self._sums if older.level < scores and node.output.level >= mixed)
+        start = max((one for one in spans if one >= max(level, scores - _MOST_BEFORE)), default=scores - 2)
+        return self.forks.get(start) or next((cut for cut in reversed(self.cuts) if cut.level == start), None)
 
     def is_cut(self, level: int) -> bool:
         return any(cut.level == level for cut in self.cuts)
@@ -85,7 +96,7 @@ class Spine:
         attended = next((end for start, end in spans if start < mixed <= end.level <= mixed + 1), None)
         if attended is None:
             return None
-        return next((end for start, end in spans if start == attended.level == end.level - 2), attended)
+        return next((end for start, end in spans if start == attended.level and 2 <= end.level - start <= 3), attended)
 
 
 def is_bilinear(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Tensors of the specification, found in the trace in whatever layout, and the functions between them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -98,6 +98,11 @@ def labels_of(value: Value, labels: Mapping[Value, Tensor]) -> Tensor:
     return labels[value].long() if value in labels else torch.zeros(value.tensor.shape, dtype=torch.long)
 
 
+def numbered_places(view: TensorView, value: Value) -> Tensor:
+    """For each element of `value`, all of which `view` holds, its place in that view."""
+    return view.fill(numbered(view.shape, first=0))[value].long()
+
+
 def places(values: Sequence[Value]) -> dict[Value, Tensor]:
     """Each element's index in a view over `values`."""
     numbers, start = {}, 0
@@ -130,13 +135,14 @@ class Segment:
 
     start: TensorView
     end: TensorView
+    held: Mapping[Value, Tensor] = field(default_factory=dict)  # other inputs, in place of what was recorded
 
     @cached_property
     def path(self) -> list[Node]:
-        return between(self.start.values, self.end.values)
+        return between([*self.start.values, *self.held], self.end.values)
 
     def __call__(self, matrix: Tensor) -> Tensor:
-        return self.end.read(replay(self.end.values, self.start.fill(matrix), path=self.path))
+        return self.end.read(replay(self.end.values, {**self.held, **self.start.fill(matrix)}, path=self.path))
 
     @property
     def arithmetic(self) -> list[Node]:

@@ -10,12 +10,13 @@ from vitspec.recovery.across import measure_across
 from vitspec.recovery.opaque import Skip, with_unread_parts
 from vitspec.recovery.outputs import main_output, read_other_outputs
 from vitspec.recovery.part import READOUT, TOKENS, UNKNOWN, Part, StreamView
-from vitspec.recovery.parts import RECOGNISERS
+from vitspec.recovery.parts import RECOGNISERS, stem
+from vitspec.recovery.parts.patches import Resampled, as_pixels
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.region import Region, latest
+from vitspec.recovery.spellings import Respelled
 from vitspec.recovery.spine import Spine, is_bilinear
-from vitspec.recovery.views import TensorView
 from vitspec.reference.parts import Stream
 from vitspec.tracing.graph import Node, Trace, Value, ancestors
 
@@ -23,24 +24,28 @@ LOST_RESULT = "Is a result overwritten or not assigned?"
 
 
 @torch.no_grad()
-def recover(trace: Trace, embedding_only: bool = False) -> Recovery:
-    """`trace` is of a single image, with biases split off, on weights that are all distinct."""
+def recover(respelled: Respelled, embedding_only: bool = False) -> Recovery:
+    """Its trace is of a single image, with biases split off, on weights that are all distinct."""
+    return Recovery(_parts(respelled.trace, embedding_only), respelled)
+
+
+def _parts(trace: Trace, embedding_only: bool) -> list[Part]:
     main = main_output(trace)
     spine = Spine(trace, trace.outputs[main] if main else trace.image)
     if main is None or not spine.bilinear:
         whole = Skip(spine.scope.nodes, 0, Reading(spine, 0), UNKNOWN, _without_attention(trace, main))
-        return Recovery(with_unread_parts(spine, [], [whole]))
+        return with_unread_parts(spine, [], [whole])
     parts, skips = _walk(spine, TOKENS if embedding_only else READOUT)
     if embedding_only and parts and parts[-1].kind == TOKENS:
-        return Recovery(with_unread_parts(spine, parts, skips))
+        return with_unread_parts(spine, parts, skips)
     parts += read_other_outputs(spine, main, parts, skips)
-    return Recovery(measure_across(with_unread_parts(spine, parts, skips)))
+    return measure_across(with_unread_parts(spine, parts, skips))
 
 
 def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
     image = spine.trace.image
-    channels, *size = image.tensor.shape[1:]
-    region = Region(spine, image, StreamView(TensorView.whole(image), Stream(0, (size[0], size[1]), channels)))
+    pixels = as_pixels(spine)
+    region = Region(spine, image, StreamView(pixels, Stream(0, pixels.shape[1:], pixels.shape[0])))
     skips: list[Skip] = []
     passed = {image}
 
@@ -78,7 +83,8 @@ def _recognise(region: Region, stage: float) -> Part | Skip:
         except Violation as violation:
             return Skip([], len(region.parts), reading, recogniser.KIND, violation)
         except Unrecognised as problem:
-            nearest = nearest or problem
+            # A stem's reason is the more telling, unless the patches were to be cut from another image.
+            nearest = problem if recogniser is stem and not isinstance(nearest, Resampled) else nearest or problem
         except (VitspecError, MemoryError):
             raise
         except Exception as error:  # a part that defeats a recogniser must not blind the others
@@ -88,7 +94,8 @@ def _recognise(region: Region, stage: float) -> Part | Skip:
 
 def _self_contained(part: Part) -> Part:
     """The probes hold any other input still, so they would take it for a constant."""
-    known = {*(part.start.view.values if part.start else ()), *(one for node in part.nodes for one in node.outputs)}
+    views = [*part.taps.values(), *([part.start.view] if part.start else [])]
+    known = {*(one for view in views for one in view.values), *(one for node in part.nodes for one in node.outputs)}
     outside = (node for node in part.nodes if any(value.varying and value not in known for value in node.inputs))
     if part.spec and (node := next(outside, None)):
         raise Unrecognised("a part that reads an earlier tensor as well as the stream", node.location)

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Stage
-from vitspec.reference.model import Images, ViT
-from vitspec.reference.parts import ChainSpec, PatchEmbedSpec, Stream, TokenSpec
+from vitspec.reference.model import ViT
+from vitspec.reference.parts import BlockSpec, ChainSpec
+from vitspec.reference.parts.base import IMAGES
 from vitspec.reference.parts.norm import optional_norm
 
 
@@ -17,17 +18,22 @@ class AssembledViT(ViT):
     def __init__(self, architecture: Architecture) -> None:
         nn.Module.__init__(self)
         self.architecture = whole = architecture
-        image = Stream(0, whole.image_size, whole.channels)
-        self.patch_embed = PatchEmbedSpec(whole.patch_size, whole.width, whole.patch_embed).build(image)
-        self.token_embed = TokenSpec(whole.prefix_tokens, whole.positions).build(whole.stream)
+        self.patch_embed = whole.embedding.build(whole.image)  # type: ignore[assignment]
+        self.token_embed = whole.token_embed.build(whole.embedding.output(whole.image))
         self.input_norm = optional_norm(whole.input_norm, whole.width)
-        self.blocks = nn.Sequential(*(block.build(whole.stream) for block in whole.blocks))
-        self.readouts = nn.ModuleList(ChainSpec(steps).build(whole.stream) for steps in whole.readouts)
+        built = [(spec, spec.build(stream)) for spec, stream in whole.with_inputs()]
+        self.blocks = nn.Sequential(*(module for spec, module in built if isinstance(spec, BlockSpec)))
+        self.class_blocks = built[-1][1] if whole.class_blocks else nn.Identity()
+        self.readouts = nn.ModuleList(ChainSpec(steps).build(whole.last_stream) for steps in whole.readouts)
         self.patches, self.tokens = Stage(), Stage()
         self.outputs = nn.ModuleList(Stage() for _ in architecture.readouts)
 
     @shape_checked
-    def forward(self, images: Images) -> Float[Tensor, "batch *features"]:  # noqa: F821
-        x = self.patches(self.patch_embed(images))
-        x = self.blocks(self.input_norm(self.tokens(self.token_embed(x))))
-        return [stage(readout(x)) for stage, readout in zip(self.outputs, self.readouts, strict=True)][0]
+    def forward(self, images: Float[Tensor, "batch *sample"]) -> Float[Tensor, "batch *features"]:  # noqa: F821
+        earlier = {IMAGES: images.movedim(1 + self.architecture.channel_axis, 1)}
+        earlier["tokens"] = self.tokens(self.token_embed(self.patches(self.patch_embed(earlier[IMAGES]))))
+        x = self.input_norm(earlier["tokens"])
+        for number, block in enumerate(self.blocks):
+            x = earlier[f"blocks.{number}.output"] = block(x, earlier)
+        x = self.class_blocks(x)
+        return [stage(readout(x, earlier)) for stage, readout in zip(self.outputs, self.readouts, strict=True)][0]

@@ -95,12 +95,17 @@ class Attention(nn.Module):
         self.value = nn.Linear(dim, num_heads * head_size, bias=qkv_bias)
         self.after_query: nn.Module = nn.Identity()
         self.after_key: nn.Module = nn.Identity()
+        self.after_value: nn.Module = nn.Identity()
         self.logit_bias: Tensor | None = None
         self.maps = Stage()
         self.attn_drop = nn.Dropout(attn_drop)
         self.inner_norm: nn.Module = nn.Identity()
         self.proj: nn.Module = nn.Linear(num_heads * head_size, dim)
         self.proj_drop = nn.Dropout(proj_drop)
+
+    def bias(self, query: Tensor) -> Tensor | None:
+        """What is added to the logits."""
+        return self.logit_bias
 
     @shape_checked
     def weights(
@@ -109,8 +114,8 @@ class Attention(nn.Module):
         key: Float[Tensor, "batch heads keys size"],
     ) -> Float[Tensor, "batch heads queries keys"]:
         logits = einsum(query, key, "b h q d, b h k d -> b h q k") * self.scale
-        if self.logit_bias is not None:
-            logits = logits + self.logit_bias
+        if (bias := self.bias(query)) is not None:
+            logits = logits + bias
         return self.maps(logits.softmax(dim=-1))
 
     @shape_checked
@@ -118,11 +123,15 @@ class Attention(nn.Module):
         context = x if context is None else context
         query, key, value = (
             rearrange(projected, "b t (h d) -> b h t d", h=self.num_heads)
-            for projected in (self.after_query(self.query(x)), self.after_key(self.key(context)), self.value(context))
+            for projected in (
+                self.after_query(self.query(x)),
+                self.after_key(self.key(context)),
+                self.after_value(self.value(context)),
+            )
         )
         if self.fused:
             drop = self.attn_drop.p if self.training else 0.0
-            mixed = F.scaled_dot_product_attention(query, key, value, self.logit_bias, drop, scale=self.scale)
+            mixed = F.scaled_dot_product_attention(query, key, value, self.bias(query), drop, scale=self.scale)
         else:
             mixed = einsum(self.attn_drop(self.weights(query, key)), value, "b h q k, b h k d -> b h q d")
         return self.proj_drop(self.proj(self.inner_norm(rearrange(mixed, "b h t d -> b t (h d)"))))

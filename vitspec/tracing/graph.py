@@ -25,7 +25,8 @@ class Kind(Enum):
     OTHER = "norms, softmax, reductions and the rest"
 
 
-@dataclass(eq=False, slots=True)
+# A repr would spell out the whole graph behind each.
+@dataclass(eq=False, slots=True, repr=False)
 class Value:
     tensor: Tensor
     node: "Node | None" = None
@@ -45,7 +46,7 @@ class Value:
         return self.node.location if self.node else None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Node:
     order: int
     op: Callable[..., Any]  # never writes to its arguments
@@ -134,6 +135,18 @@ def reads(target: Value, sources: Collection[Value]) -> bool:
             seen.update(fresh)
             pending += fresh
     return False
+
+
+def feeding(target: Value) -> list[Node]:
+    """The products, in order, whose results reach `target` with no other product between."""
+    found: set[Node] = set()
+    pending = [target]
+    while pending:
+        node = pending.pop().node
+        if node and node not in found and node.output.varying:
+            found.add(node)
+            pending += node.inputs if no_product(node) else ()
+    return sorted((node for node in found if not no_product(node)), key=lambda node: node.order)
 
 
 class Scope:

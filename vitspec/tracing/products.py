@@ -44,6 +44,12 @@ def rows(node: Node, side: int, tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 3 else tensor[None]
 
 
+def row_width(node: Node) -> int:
+    """How many numbers a linear layer reads for each result."""
+    side = operands(node).index(activation(node))
+    return rows(node, 1 - side, operands(node)[1 - side].tensor).shape[-1]
+
+
 def results(node: Node, side: int, tensor: Tensor) -> Tensor:
     """A tensor shaped like the output, as [G, rows of operand `side`, rows of the other]."""
     if node.name == "convolution":
@@ -57,7 +63,10 @@ def flops(node: Node) -> int:
     if node.kind is not Kind.PRODUCT:
         return 0
     left, right = (value.tensor.shape for value in operands(node))
-    return 2 * node.output.tensor.numel() * (math.prod(right[1:]) if node.name == "convolution" else left[-1])
+    if node.name != "convolution":
+        return 2 * node.output.tensor.numel() * left[-1]
+    is_transposed = node.args[6]
+    return 2 * (left.numel() if is_transposed else node.output.tensor.numel()) * math.prod(right[1:])
 
 
 def _windows(node: Node, images: Tensor) -> Tensor:

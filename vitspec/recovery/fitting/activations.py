@@ -9,6 +9,11 @@ from vitspec.reference.parts import ActivationSpec
 from vitspec.reference.parts.activation import ACTIVATIONS
 
 IN_MLP = ("identity", "gelu", "gelu_tanh", "quick_gelu", "relu", "silu", "tanh")
+ON_MAPS = (
+    *IN_MLP,
+    *("sigmoid", "relu6", "leaky_relu", "leaky_relu_0.1", "leaky_relu_0.2", "elu", "mish", "softplus"),
+    *("hardswish", "hardsigmoid", "unit length", "softmax", "log_softmax"),
+)
 ROUNDING = 1e-13  # a constant that is off by more than this has its stretch measured
 SPREAD = 3.0  # wide enough to tell ReLU from ReLU6
 STEP = 1e-6

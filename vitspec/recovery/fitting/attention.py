@@ -1,32 +1,36 @@
 """One attention layer, from its projected q, k and v to the merged heads and their projection."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 import torch
 from torch import Tensor
 
-from vitspec.recovery.fitting import rotary
-from vitspec.recovery.fitting.heads import Side, ValueProduct, read_scores, read_value_product
+from vitspec.recovery.fitting import logits, rotary
+from vitspec.recovery.fitting.features import Prepared, plain_factor, prepare, prepare_values
+from vitspec.recovery.fitting.heads import Scores, Side, ValueProduct, read_scores, read_value_product, shared_heads
 from vitspec.recovery.fitting.linear import POOLED, Linear, Misaligned, linear_after
-from vitspec.recovery.fitting.norms import NormFit, fit_norm, is_identity, not_a_norm
+from vitspec.recovery.fitting.norms import fit_norm, is_identity, not_a_norm
+from vitspec.recovery.fitting.offsets import Queries
 from vitspec.recovery.fitting.softmax import read_softmax, scaling_line
-from vitspec.recovery.measurements import Logits, Projections, Rotations
+from vitspec.recovery.fitting.windows import last_reordering
+from vitspec.recovery.measurements import Logits, Projections
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
-from vitspec.recovery.sources import Source
-from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same, scrambled_at
-from vitspec.reference.parts import AttentionSpec, HeadNormSpec, NormSpec
+from vitspec.recovery.views import NEARLY, Segment, TensorView, scrambled_at
+from vitspec.reference.parts import AttentionSpec, NormSpec
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node, Scope, between, no_product
+from vitspec.tracing.graph import Kind, Node, Scope, Value, between
 
 HEADS = "structure.heads"
+_UNIT_EPS = 1e-9  # below this, a norm's eps only guards a division, as that of F.normalize does
 
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """The way from the scores to the weights that meet the values. Each view is [heads, one side, the other]."""
+    """The way from the scores to the weights that meet the values. Each view is [heads, windows, one side, the other]."""
 
     logits: TensorView  # where the stretch that holds the softmax begins
     maps: TensorView | None  # where it ends, if that is not at the values
@@ -43,84 +47,105 @@ def direct(reading: Reading, part: str, scores: TensorView) -> Route:
 
 
 @dataclass(frozen=True, eq=False)
-class Prepared:
-    """What happens to queries or keys between their projection and their product."""
+class Layers:
+    """The products of one attention."""
 
-    factor: float
-    norm: HeadNormSpec | None
-    rotation: rotary.Rotation | None
-    segment: Segment
+    first: Sequence[Node]
+    scores: Sequence[Node]
+    mixes: Sequence[Node]  # of the weights and the values
+    after: Sequence[Node]  # the next linear layers, which may be its projection
+    beside: Sequence[Node] = ()  # of the queries and a table, to be added to the scores
+    find_route: FindRoute = direct
 
 
-def read_attention(
-    reading: Reading,
-    part: str,
-    qkv: Linear,
-    score_nodes: Sequence[Node],
-    mix_nodes: Sequence[Node],
-    start: StreamView,
-    find_route: FindRoute,
-) -> tuple[AttentionSpec, TensorView]:
-    """The spec, as yet without what follows the heads, and the merged heads [tokens, heads * size]."""
-    scores = read_scores(qkv.gives, score_nodes, start.has_grid)
-    route = find_route(reading, part, scores.view)
-    mix = read_value_product(qkv.gives, route.last, mix_nodes)
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """The layer that makes the queries, and the one that makes the keys and values. Mostly they are one."""
+
+    queries: Linear
+    context: Linear
+    start: StreamView
+    count: int  # of the queries that are tokens; any further rows are padding
+
+
+def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) -> tuple[AttentionSpec, TensorView]:
+    """The spec, as yet without what follows the heads, and the merged heads [queries, heads * size]."""
+    where = layers.scores[0].location
+    scores, route, mix = _wiring(reading, part, inputs, layers)
     query, key = scores.sides[::-1] if mix.swapped else scores.sides
-    logits, maps, last = (
-        one and TensorView(one.values, one.index.mT if mix.swapped else one.index)
-        for one in (route.logits, route.maps, route.last)
-    )
-    assert logits and last
-    if maps and not is_identity(late := Segment(last, mix.weights)):
-        raise Unrecognised("attention weights that are changed just before they meet the values", late.location)
     heads, size = query.low.shape
-    where = score_nodes[0].location
+    key_step, value_step = shared_heads(key, mix, where)
+    key_side, values = key.every(key_step), mix.every(value_step)
     rotated = rotary.is_rotated(query) or rotary.is_rotated(key)
     if rotated and size % 2:
         raise Unrecognised("queries or keys whose features are mixed", where)
-    in_place = torch.arange(size).expand(heads, size)
-    order, *columns = rotary.pair_up(query, key, where) if rotated else (in_place, query.low, key.low)
-    measure_projections(
-        reading, qkv, {"queries": columns[0], "keys": columns[1], "values": mix.columns}, mix_nodes[0].location
+    order, *paired = rotary.pair_up(query, key, where) if rotated else (torch.arange(size)[None], query.low, key.low)
+    made = {
+        "query": (inputs.queries, paired[0]),
+        "key": (inputs.context, paired[1][::key_step]),
+        "value": (inputs.context, values.columns),
+    }
+    named = dict(zip(("queries", "keys", "values"), made.values(), strict=True))
+    measure_projections(reading, named, layers.mixes[0].location)
+    after_query, after_key = (
+        prepare(reading, f"{part}.after_{name}", layer.gives[:, at.flatten()], operand, len(at), rotated)
+        for (name, (layer, at)), operand in zip(
+            made.items(), (_in_order(query, order), _in_order(key_side, order[::key_step])), strict=False
+        )
     )
 
-    prepared = [
-        prepare(reading, f"{part}.after_{name}", qkv.gives[:, at.flatten()], _in_order(side, order), heads, rotated)
-        for name, side, at in (("query", query, columns[0]), ("key", key, columns[1]))
-    ]
-    to_weights = Segment(reading.interned(logits), reading.interned(maps or mix.weights))
-    softmax = read_softmax(reading, to_weights, start.has_grid)
-    scale = prepared[0].factor * prepared[1].factor * route.factor * softmax.factor
-    to_logits = between(scores.view.values, logits.values)
-    line = scaling_line([*prepared[0].segment.path, *prepared[1].segment.path, *to_logits, *to_weights.path]) or where
-    reading.measure(Logits(line, scale, size, heads, *qkv.reads.shape))
-    check_values(qkv, mix)
+    def by_query(view: TensorView, swapped: bool = mix.swapped) -> TensorView:
+        index = (view.index.mT if swapped else view.index).flatten(1, 2)[:, query.members.flatten().argsort()]
+        return reading.interned(TensorView(view.values, index[:, : inputs.count]))
 
-    reading.assign(part, where, logit_bias=softmax.bias)
+    if route.maps and not is_identity(late := Segment(by_query(route.last), by_query(mix.weights, False))):
+        raise Unrecognised("attention weights that are changed just before they meet the values", late.location)
+    terms = {node.output: torch.zeros_like(node.output.tensor) for node in layers.beside}
+    to_weights = Segment(
+        by_query(route.logits), by_query(route.maps) if route.maps else by_query(mix.weights, False), terms
+    )
+    keys = key.members.repeat_interleave(query.members.shape[1], 0)[query.members.flatten().argsort()][: inputs.count]
+    softmax = read_softmax(reading, to_weights, keys)
+    scale = after_query.factor * after_key.factor * route.factor * softmax.factor
+    to_logits = between(scores.view.values, route.logits.values)
+    line = scaling_line([*after_query.segment.path, *after_key.segment.path, *to_logits, *to_weights.path]) or where
+    temperature, *others = [
+        one for one in (softmax.temperature, after_query.temperature, after_key.temperature) if one
+    ] or [None]
+    if others or (temperature and (temperature.shape != (heads,) or (route.maps and softmax.temperature))):
+        raise Unrecognised("learned factors on the logits that are not one temperature", line)
+    cosine = _is_cosine(after_query, after_key, scale, size, temperature is not None)
+    reading.measure(
+        Logits(line, scale, size, heads, inputs.count, inputs.start.stream.width, cosine or bool(temperature))
+    )
+    operand = TensorView(values.values.values, values.values.index.flatten(1))
+    to_values = Segment(inputs.context.gives[:, values.columns.flatten()], operand)
+    value_norm = prepare_values(reading, f"{part}.after_value", to_values, len(values.columns))
+
+    reading.assign(part, where)
     reading.assign(f"{part}.scale", line)
-    reading.stages[f"{part}.maps"] = to_weights.end
-    if softmax.relative and softmax.bias:
-        _undo_bias(reading, logits, softmax.bias.read(reading.weights).nan_to_num(neginf=0) / softmax.factor)
-    axes = None
-    if prepared[0].rotation and prepared[1].rotation:
-        rotations = [one.rotation for one in prepared if one.rotation]
-        prefix, grid = start.stream.prefix, start.stream.grid if start.has_grid else None
-        location = rotations[0].location or rotations[1].location
-        reading.measure(Rotations(location, rotations[0].phase, rotations[1].phase, prefix, grid))
-        axes = rotary.turning_axes(rotations[0].phase[prefix:].unflatten(0, grid)) if grid else "on an unknown grid"
-        for name, one, rotation in zip(("query", "key"), prepared, rotations, strict=True):
-            cos, sin = Source.constant(rotation.phase.real), Source.constant(rotation.phase.imag)
-            reading.assign(f"{part}.after_{name}.rotary", rotation.location, cos=cos, sin=sin)
-            rotary.undo(reading, one.segment.end, rotation)
-        for site in ("rotary", f"{part}.rotary"):
-            reading.assign(site, rotations[0].location)
-    biases = [
-        qkv.assign(reading, f"{part}.{name}", at.flatten())
-        for name, at in zip(("query", "key", "value"), (*columns, mix.columns), strict=True)
-    ]
-    spec = AttentionSpec(heads, size, mix.columns.shape[1], scale, biases[0], biases[1], biases[2])
-    spec = replace(spec, query_norm=prepared[0].norm, key_norm=prepared[1].norm, rotary=axes)
-    return route.vary(replace(spec, relative_bias=softmax.relative, masked=softmax.masked)), mix.gives
+    reading.assign(f"{part}.after_query.temperature", line, factors=temperature)
+    biases = [layer.assign(reading, f"{part}.{name}", at.flatten()) for name, (layer, at) in made.items()]
+    spec = replace(
+        AttentionSpec(heads, size, mix.columns.shape[1], scale, biases[0], biases[1], biases[2]),
+        query_norm=after_query.norm,
+        key_norm=after_key.norm,
+        value_norm=value_norm,
+        key_heads=heads // key_step if key_step > 1 else None,
+        value_heads=heads // value_step if value_step > 1 else None,
+        temperature=temperature is not None,
+        cosine=cosine,
+    )
+    as_projected = after_query.segment.end.read()[: inputs.count].unflatten(1, (heads, size)) / after_query.factor
+    pairs = logits.Pairs(to_weights, softmax, keys, scores.is_cut, _cutting_line(inputs, query) or where)
+    queries = Queries(as_projected, inputs.queries.gives, paired[0])
+    spec, layout = logits.read_terms(reading, part, spec, inputs.start, pairs, layers.beside, queries)
+    if after_query.rotation and after_key.rotation:
+        turned = [(after_query.rotation, _in_order(query, order)), (after_key.rotation, _in_order(key, order))]
+        spec = rotary.assign_rotations(reading, part, spec, inputs.start, turned, layout)
+    if route.maps and (layout or layers.beside or inputs.queries is not inputs.context):
+        raise Unrecognised("heads that are mixed, in an attention that is not of all tokens to all", where)
+    return route.vary(spec), mix.gives
 
 
 def read_projection(
@@ -155,76 +180,39 @@ def merge_fault(merged: TensorView, misaligned: Misaligned) -> Unrecognised:
     return Violation(HEADS, seen, hint, scrambled_at(merged, misaligned.operand) or misaligned.location)
 
 
-def measure_projections(reading: Reading, qkv: Linear, columns: dict[str, Tensor], location: Location | None) -> None:
-    """Number the rows of the model's own weights that make q, k and v."""
-    pieces = qkv.weight.pieces
-    origins = {piece.origin: n for n, piece in reversed(list(enumerate(pieces)))}
-    identity = torch.zeros(qkv.weight.shape[0], dtype=torch.long)
-    for piece in pieces:
-        first_entries = piece.parts[0][:, 0]
-        identity = torch.where(first_entries >= 0, first_entries * len(pieces) + origins[piece.origin], identity)
-    rows = {name: identity[at.flatten()] for name, at in columns.items()}
+def measure_projections(reading: Reading, made: Mapping[str, tuple[Linear, Tensor]], location: Location | None) -> None:
+    """Number the rows of the model's own weights that make q, k and v. `made` has the layer and the columns of each."""
+    origins: list[str | Value] = [piece.origin for layer, _ in made.values() for piece in layer.weight.pieces]
+    rows = {}
+    for name, (layer, columns) in made.items():
+        identity = torch.zeros(layer.weight.shape[0], dtype=torch.long)
+        for piece in layer.weight.pieces:
+            firsts = piece.parts[0][:, 0]
+            identity = torch.where(firsts >= 0, firsts * len(origins) + origins.index(piece.origin), identity)
+        rows[name] = identity[columns.flatten()]
+    last = list(made.values())[-1][0]
     repeated = [name for name, own in rows.items() if len(own.unique()) < len(own)]
     if repeated and "queries" not in repeated:
-        raise Unrecognised(f"heads that share their {' and '.join(repeated)}", qkv.location)
-    is_reused = any(torch.isin(ours, theirs).any() for ours, theirs in combinations(columns.values(), 2))
-    reading.measure(Projections(qkv.nodes[-1].location, rows, location if is_reused else None))
+        raise Unrecognised(f"heads that share the weights of their {' and '.join(repeated)}", last.location)
+    pairs = combinations(made.values(), 2)
+    is_reused = any(first is second and torch.isin(ours, theirs).any() for (first, ours), (second, theirs) in pairs)
+    reading.measure(Projections(last.nodes[-1].location, rows, location if is_reused else None))
 
 
-def check_values(projection: Linear, mix: ValueProduct) -> None:
-    segment = Segment(
-        projection.gives[:, mix.columns.flatten()], TensorView(mix.values.values, mix.values.index.flatten(1))
-    )
-    if is_identity(segment):
-        return
-    if (factor := plain_factor(segment)) is not None:
-        seen = f"The values are scaled by {factor:.4g}."
-        raise Violation(
-            "scaling.attention", seen, "The scale belongs on the logits, or on the queries.", segment.location
-        )
-    raise Unrecognised("values that are changed between their projection and the weighted sum", segment.location)
+def _wiring(reading: Reading, part: str, inputs: Inputs, layers: Layers) -> tuple[Scores, Route, ValueProduct]:
+    """With the heads that share their keys side by side."""
+    start, is_padded = inputs.start, len(inputs.queries.gives.index) > inputs.count
+    scores = read_scores(inputs.queries.gives, inputs.context.gives, layers.scores, start.is_first_grid, is_padded)
 
+    def onwards(scores: Scores) -> tuple[Scores, Route, ValueProduct]:
+        route = layers.find_route(reading, part, scores.view)
+        members = scores.sides[0].members, scores.sides[1].members
+        return scores, route, read_value_product(inputs.context.gives, route.last, members, layers.mixes)
 
-def prepare(reading: Reading, part: str, start: TensorView, operand: TensorView, heads: int, rotated: bool) -> Prepared:
-    whole = segment = Segment(start, operand)
-    norm, factor, rotation = None, 1.0, None
-    if not whole.is_pointwise:
-        # With a rotation, the norm ends at one of the cuts before it.
-        scope = Scope(operand.values, min(value.order for value in start.values))
-        ends = [start.at(cut) for cut in scope.cuts(start.values, no_product)][::-1] if rotated else [operand]
-        tries = (
-            (fit_norm(reading, Segment(start, end), groups, scaled=True), groups)
-            for end in ends
-            for groups in (heads, 1)
-        )
-        fit, groups = next(((fit, groups) for fit, groups in tries if fit), (None, 0))
-        if fit is None:
-            raise _bad_head_norm(reading, whole, heads)
-        norm, factor = _head_norm(reading, part, fit, heads, groups), fit.factor
-        segment = Segment(fit.gives, operand)
-    if any(value.learned and not value.varying for node in segment.path for value in node.inputs) and (
-        rotated or not norm
-    ):
-        raise Unrecognised("a learned factor or angle on the queries or keys", segment.location)
-    if rotated:
-        rotation = rotary.measure_rotation(segment)
-        factor *= rotation.factor
-    elif not norm:
-        if (measured := plain_factor(segment)) is None:
-            raise Unrecognised(
-                "queries or keys that are changed in an unknown way before their product", segment.location
-            )
-        factor = measured
-    return Prepared(factor, norm, rotation, whole)
-
-
-def plain_factor(segment: Segment) -> float | None:
-    if not segment.arithmetic:
-        return 1.0
-    x = noise(segment.start.shape)
-    y = segment(x)
-    factor = float(y[0, 0] / x[0, 0])
-    return factor if same(y, x * factor) else None
+    found = onwards(scores)
+    keys = scores.sides[not found[2].swapped].low[:, 0]
+    order = (keys[:, None] == keys).long().argmax(1).argsort(stable=True)
+    return found if (order.diff() == 1).all() else onwards(scores.with_heads(order))
 
 
 def _in_order(side: Side, order: Tensor) -> TensorView:
@@ -232,29 +220,21 @@ def _in_order(side: Side, order: Tensor) -> TensorView:
     return TensorView(side.operand.values, index.gather(2, order.expand_as(index)).flatten(1))
 
 
-def _head_norm(reading: Reading, part: str, fit: NormFit, heads: int, groups: int) -> HeadNormSpec:
-    if groups != heads:
-        return HeadNormSpec(fit.assign(reading, f"{part}.heads.norm"), "all heads")
-    gain, bias = (one and one.map(lambda vector: vector.view(heads, -1)) for one in (fit.gain, fit.bias))
-    tables = [one.read(reading.weights) for one in (gain, bias) if one]
-    if all((table == table[:1]).all() for table in tables):
-        shared = replace(fit, gain=gain and gain.map(lambda x: x[0]), bias=bias and bias.map(lambda x: x[0]))
-        return HeadNormSpec(shared.assign(reading, f"{part}.heads.norm"), "head")
-    return HeadNormSpec(replace(fit, gain=gain, bias=bias).assign(reading, f"{part}.heads.norm"), "head, own gains")
+def _is_cosine(query: Prepared, key: Prepared, scale: float, size: int, is_learned: bool) -> bool:
+    """Both have unit length, and a factor sharpens their product. With no factor, or too small a one, it is a slip."""
+    norms = [one.norm.norm for one in (query, key) if one.norm and (not one.norm.norm.gain or one.gain_is_by_head)]
+    if sum(norm.kind == "rms" and not norm.bias and (norm.eps < _UNIT_EPS or norm.eps_outside) for norm in norms) < 2:
+        return False
+    is_usual = any(math.isclose(scale, usual, rel_tol=NEARLY) for usual in (size**-0.5, 1))
+    return is_learned or query.gain_is_by_head or key.gain_is_by_head or (scale * size > 1 + NEARLY and not is_usual)
 
 
-def _bad_head_norm(reading: Reading, segment: Segment, heads: int) -> Unrecognised:
-    x = noise(segment.start.shape)
-    size = x.shape[1] // heads
-    nudged = x.clone()
-    nudged[:, 0] += 1
-    changed = (segment(nudged) - segment(x)).abs().amax(0) > NEARLY
-    if heads > 1 and changed[size:].any() and not changed.all():
-        seen = "The norm on queries or keys takes its statistics across heads."
-        return Violation("structure.norm", seen, "Normalise the features of one head.", segment.location)
-    return not_a_norm(reading, segment, "on queries or keys")
-
-
-def _undo_bias(reading: Reading, logits: TensorView, table: Tensor) -> None:
-    for value, part in logits.fill(table, blank=True).items():
-        reading.remove_positions[value] = part.neg().add
+def _cutting_line(inputs: Inputs, query: Side) -> Location | None:
+    """The line that deals the tokens out to their windows, before their projection or else after it."""
+    if len(query.members) == 1:
+        return None
+    for start, end in ((inputs.start.view, inputs.queries.reads), (inputs.queries.gives, query.operand)):
+        path = between(start.values, end.values)
+        if any(node.kind is Kind.MOVE and node.output.tensor.ndim > 4 for node in path) or end is query.operand:
+            return last_reordering(path, start.labels(path))
+    return None

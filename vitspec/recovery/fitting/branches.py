@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
+
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.linear import PARTIAL, SCRAMBLED, Linear, Misaligned, linear_after, operand_values
 from vitspec.recovery.fitting.norms import NormFit, fit_norm, is_identity, leading_norm, not_a_norm
@@ -13,11 +15,11 @@ from vitspec.recovery.part import ATTENTION, MLP, Part, StreamView
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import Segment, TensorView, noise, same, scrambled_at
+from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same, scrambled_at
 from vitspec.reference.parts import AttentionSpec, BranchSpec, MlpSpec, Placement, ResidualSpec
 from vitspec.results import Location
 from vitspec.tracing import products
-from vitspec.tracing.graph import between, common_caller, computing, no_product
+from vitspec.tracing.graph import Node, Scope, between, common_caller, computing, no_product
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,25 +30,32 @@ class Branch:
     gives: TensorView
     last: str | None  # the name of its last linear layer
     location: Location | None
+    residual: ResidualSpec | None = None  # as far as it has been read
 
     @property
     def words(self) -> str:
         return "attention" if self.name == "attn" else "MLP"
 
+    @property
+    def spec(self) -> BranchSpec | None:
+        return BranchSpec(self.name, self.body, self.residual) if self.body and self.residual else None
 
-def open_branch(region: Region, reading: Reading, clause: str) -> Linear:
-    """The branch's first linear layer. One that misreads the tokens breaks `clause`."""
-    start, nodes = region.stream, region.products(1)
+
+def open_branch(region: Region, reading: Reading, clause: str, nodes: Sequence[Node]) -> Linear:
+    """The branch's first linear layer, with any rows of padding last. One that misreads the tokens breaks `clause`."""
+    start = region.stream
     assert start is not None
     operands = operand_values(nodes)
     if any(value.random for value in operands) and not region.start.random:
         chosen = next(node for node in between(start.view.values, operands) if node.output.random)
-        raise Unrecognised("random choices in eval mode, as in token masking", chosen.location)
+        raise Unrecognised("tokens that are drawn at random between blocks", chosen.location)
     _check_no_step_before(region, reading, start.view)
     if spatial := next(filter(products.is_spatial, nodes), None):
         raise Unrecognised("a branch that begins with a convolution over several tokens", spatial.location)
     try:
-        first = linear_after(start.view, nodes, region.spine.scope)
+        first = linear_after(
+            (clause == "structure.heads" and _with_padding(start, nodes)) or start.view, nodes, region.spine.scope
+        )
     except Misaligned as misaligned:
         raise _misread(start, misaligned, clause) from misaligned
     if len(operands) > 1:
@@ -60,25 +69,58 @@ def open_branch(region: Region, reading: Reading, clause: str) -> Linear:
 def close_branch(region: Region, reading: Reading, block: str, branch: Branch) -> Part:
     """Read the norm and the sum around a branch. Beside an unread part, nothing is said to be missing."""
     assert region.stream is not None
-    stream, scope, role = region.stream.view, region.spine.scope, f"{block}.{branch.name}_residual"
-    if branch.gives.shape != stream.shape:
+    stream = region.stream.view
+    skip = stream[: branch.gives.shape[0]]  # a last block may go on with the leading tokens alone
+    if branch.gives.shape != skip.shape:
         raise Unrecognised(f"an {branch.words} that changes the width of the stream", branch.gives.location)
-    join = find_join(branch.gives, scope)
+    join = find_join(branch.gives, region.spine.scope)
     if join.node is None and not region.spine.is_cut(branch.gives.values[0].level):
         raise Unrecognised(f"further layers between the {branch.words} and the stream", branch.gives.location)
-    before, end, residual = Segment(stream, branch.first.reads), join.stream, None
+    branch, end = with_norms(reading, f"{block}.", stream, branch, join, region.follows_part)
+    branch = with_sum(reading, f"{block}.", skip, branch, join, region.follows_part)
+    is_attention = branch.name == "attn"
+    reading.stages[f"{block}.attended" if is_attention else f"{block}.output"] = end
+    name, kind = f"{block}.{branch.name}", ATTENTION if is_attention else MLP
+    return replace(region.part(reading, name, kind, branch.spec, end, branch.location), role=block)
+
+
+def with_norms(
+    reading: Reading, path: str, stream: TensorView, branch: Branch, join: Join, is_sure: bool
+) -> tuple[Branch, TensorView]:
+    """The branch with its norms, and the stream after it. `path` begins the names of its modules."""
+    role, end = f"{path}{branch.name}_residual", join.stream
     with reading.attempt(BranchNorm, Norm):
-        placement, fit = _find_norm(reading, before, branch, join)
-        if fit or region.follows_part:
+        placement, fits = _find_norms(reading, Segment(stream, branch.first.reads[: stream.shape[0]]), branch, join)
+        fit, second = fits.get("norm"), fits.get("second_norm")
+        if fit or is_sure:
             location = fit.location if fit else join.location or branch.location
-            reading.measure(BranchNorm(location, branch.words, placement if fit else None))
-        residual = ResidualSpec(fit.assign(reading, f"{role}.norm") if fit else None, placement)
+            reading.measure(BranchNorm(location, branch.words, placement if fit else None, second and second.location))
+        norms = {name: one.assign(reading, f"{role}.{name}") for name, one in fits.items()}
+        residual = ResidualSpec(
+            norms.get("norm"), placement, second_norm=norms.get("second_norm"), closing_norm=norms.get("closing_norm")
+        )
+        last = fit if placement == "res-post" else fits.get("closing_norm")
+        branch = replace(branch, residual=residual, gives=last.gives if last else branch.gives)
         end = fit.gives if fit and placement == "post" else end
-        branch = replace(branch, gives=fit.gives) if fit and placement == "res-post" else branch
+    return branch, end
+
+
+def with_sum(
+    reading: Reading,
+    path: str,
+    stream: TensorView,
+    branch: Branch,
+    join: Join,
+    is_sure: bool,
+    others: Sequence[TensorView] = (),
+) -> Branch:
+    """The branch with the weights of its sum. `others` are the results of the branches beside it."""
+    role, residual = f"{path}{branch.name}_residual", branch.residual
+    before = Segment(stream, branch.first.reads[: stream.shape[0]])
     with reading.attempt(BranchSum):
-        total = fit_residual(reading, stream, before.end, branch.gives, join)
+        total = fit_residual(reading, stream, before.end, branch.gives, join, others)
         location = join.location or _replaced_at(before, branch)
-        if join.node or region.follows_part:
+        if join.node or is_sure:
             norm_line = common_caller(join.node, before.arithmetic[0]) if join.node and total.from_normed else None
             reading.measure(
                 BranchSum(location, branch.words, total.skip_weight, total.branch_weight, norm_line, total.from_normed)
@@ -86,17 +128,34 @@ def close_branch(region: Region, reading: Reading, block: str, branch: Branch) -
         reading.assign(role, location)
         reading.assign(f"{role}.scale", location, weight=total.layer_scale)
         if total.late_bias:
-            is_plain = residual is not None and residual.placement != "res-post" and not total.layer_scale
-            branch = _with_late_bias(reading, block, branch, total.late_bias * (1 / total.branch_weight), is_plain)
+            is_normed = residual is None or residual.placement == "res-post" or residual.closing_norm
+            is_plain = not (is_normed or total.layer_scale or others)
+            branch = _with_late_bias(reading, path, branch, total.late_bias * (1 / total.branch_weight), is_plain)
         if residual:
+            residual = replace(residual, skip_weight=total.skip_weight, branch_weight=total.branch_weight)
             placement = "shared" if total.from_normed else residual.placement
-            weights = total.skip_weight, total.branch_weight
-            residual = ResidualSpec(residual.norm, placement, total.layer_scale is not None, *weights)
-    is_attention = branch.name == "attn"
-    reading.stages[f"{block}.attended" if is_attention else f"{block}.output"] = end
-    spec = BranchSpec(branch.name, branch.body, residual) if branch.body and residual else None
-    name, kind = f"{block}.{branch.name}", ATTENTION if is_attention else MLP
-    return replace(region.part(reading, name, kind, spec, end, branch.location), role=block)
+            residual = replace(residual, placement=placement, layer_scale=total.layer_scale is not None)
+    return replace(branch, residual=residual)
+
+
+def _with_padding(start: StreamView, nodes: Sequence[Node]) -> TensorView | None:
+    """The tokens and then the rows of padding, if the layer reads some, as they are just before it."""
+    operand, stream = products.activation(nodes[0]), start.view
+    if operand.tensor.numel() <= stream.index.numel() or start.stream.prefix or not start.has_grid:
+        return None
+    scope = Scope(operand_values(nodes), min(value.order for value in stream.values))
+    cuts = [cut for cut in scope.cuts(stream.values, no_product) if cut.tensor.numel() == operand.tensor.numel()]
+    if not cuts or not (tokens := stream.at(cuts[-1])).is_complete:
+        return None
+    labels = TensorView.whole(cuts[-1]).labels(between(cuts[-1:], [operand]))
+    rows = (
+        products.rows(nodes[0], products.operands(nodes[0]).index(operand), labels_of(operand, labels)).flatten(0, 1)
+        - 1
+    )
+    padding = rows[~torch.isin(rows, tokens.index).any(1)]
+    if len(padding) + stream.shape[0] != len(rows) or rows.shape[1] != stream.shape[1]:
+        return None
+    return TensorView(tokens.values, torch.cat([tokens.index, padding]))
 
 
 def _check_no_step_before(region: Region, reading: Reading, stream: TensorView) -> None:
@@ -116,26 +175,37 @@ def _check_no_step_before(region: Region, reading: Reading, stream: TensorView) 
     raise Unrecognised("a step that the whole stream takes, and that is no known part", step.location)
 
 
-def _find_norm(reading: Reading, before: Segment, branch: Branch, join: Join) -> tuple[Placement, NormFit | None]:
-    if not is_identity(before):
-        if fit := fit_norm(reading, before):
-            return "pre", fit
-        raise not_a_norm(reading, before, f"before the {branch.words}")
+def _find_norms(reading: Reading, before: Segment, branch: Branch, join: Join) -> tuple[Placement, dict[str, NormFit]]:
+    """By the names of their modules."""
     scope = reading.spine.scope
-    inside = (cut for cut in scope.cuts(branch.gives.values, no_product) if join.node and cut.order < join.node.order)
-    if fit := leading_norm(reading, branch.gives, inside):
-        return "res-post", fit
+    inside = [cut for cut in scope.cuts(branch.gives.values, no_product) if join.node and cut.order < join.node.order]
+    closing = leading_norm(reading, branch.gives, inside)
+    if not is_identity(before):
+        fits = {"norm": fit} if (fit := fit_norm(reading, before)) else _two_norms(reading, before)
+        if not fits:
+            raise not_a_norm(reading, before, f"before the {branch.words}")
+        return "pre", fits | ({"closing_norm": closing} if closing else {})
+    if closing:
+        return "res-post", {"norm": closing}
     fit = leading_norm(reading, join.stream, scope.cuts(join.stream.values, no_product))
-    return "post" if fit else "pre", fit
+    return ("post", {"norm": fit}) if fit else ("pre", {})
 
 
-def _with_late_bias(reading: Reading, block: str, branch: Branch, bias: Source, is_plain: bool) -> Branch:
+def _two_norms(reading: Reading, before: Segment) -> dict[str, NormFit]:
+    scope = Scope(before.end.values, min(value.order for value in before.start.values))
+    for cut in scope.cuts(before.start.values, no_product):
+        middle = before.start.at(cut)
+        first = fit_norm(reading, Segment(before.start, middle)) if middle.is_complete else None
+        if first and (second := fit_norm(reading, Segment(middle, before.end))):
+            return {"norm": first, "second_norm": second}
+    return {}
+
+
+def _with_late_bias(reading: Reading, path: str, branch: Branch, bias: Source, is_plain: bool) -> Branch:
     """The bias of the branch's last layer may be added after the sum."""
-    layer = f"{block}.{branch.name}.{branch.last}"
+    layer = f"{path}{branch.name}.{branch.last}"
     if not (is_plain and branch.last) or f"{layer}.bias" in reading.sources:
-        raise Unrecognised(
-            "a constant that is added to the stream", reading.sites.get(f"{block}.{branch.name}_residual")
-        )
+        raise Unrecognised("a constant that is added to the stream", reading.sites.get(f"{path}{branch.name}_residual"))
     reading.assign(layer, None, bias=bias)
     if isinstance(branch.body, AttentionSpec):
         return replace(branch, body=replace(branch.body, projection_bias=True))
@@ -186,7 +256,7 @@ def _misread(start: StreamView, misaligned: Misaligned, clause: str) -> Unrecogn
         )
     if arrived == count and operand.tensor.numel() > stream.index.numel():
         growing = next(node for node in path if node.output.tensor.numel() > stream.index.numel())
-        return Unrecognised("tokens that are padded, as for windows, or joined by others", growing.location)
+        return Unrecognised("tokens that are padded or joined by others", growing.location)
     if short and arrived < count:
         return Unrecognised("tokens that are picked out, or replaced by others", short.location)
     return Unrecognised(f"a layer between blocks that reads {misaligned.how}", location)

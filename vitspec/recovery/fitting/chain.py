@@ -21,7 +21,7 @@ from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product, reads
 
-AT_THE_END = (*IN_MLP, "sigmoid", "log_softmax", "softmax")
+AT_THE_END = (*IN_MLP, "sigmoid", "unit length", "log_softmax", "softmax")
 
 
 class Chain:
@@ -30,8 +30,8 @@ class Chain:
     def __init__(self, reading: Reading, part: str, start: StreamView, end: Sequence[Value]) -> None:
         self.reading, self.part, self.start, self.end = reading, part, start, tuple(end)
         stream = start.view
-        self.view, self.count = stream, stream.shape[0]
-        self.tokens: list[int] | None = list(range(self.count))
+        self.view, self.count = stream, start.stream.tokens
+        self.tokens: list[int] | None = list(range(stream.shape[0]))
         self.steps: list[specs.PartSpec] = []
         self.scope = Scope(end, min(value.order for value in stream.values))
         self.chosen_at: Location | None = None

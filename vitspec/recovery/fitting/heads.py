@@ -1,7 +1,7 @@
 """The wiring of attention: which projected columns meet in which head, and which tokens meet in it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from vitspec.recovery.reading import SingleToken, Unrecognised, Violation
 from vitspec.recovery.sources import ABSENT
 from vitspec.recovery.views import TensorView, labels_of, places, scrambled_at
+from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Node, Value, between, reads
 
@@ -22,71 +23,91 @@ class Side:
     operand: TensorView  # [tokens, heads, size]
     low: Tensor  # [heads, size]: the projected column in each place; where two are mixed, the lower
     high: Tensor
+    members: Tensor  # [windows, slots]: the tokens of each. Attention to all tokens has one window, in their order
+
+    def every(self, step: int) -> "Side":
+        return self.with_heads(torch.arange(0, len(self.low), step))
+
+    def with_heads(self, heads: Tensor) -> "Side":
+        return Side(self.operand[:, heads], self.low[heads], self.high[heads], self.members)
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
     sides: tuple[Side, Side]
-    view: TensorView  # [heads, tokens of the first side, tokens of the second]
+    view: TensorView  # [heads, windows, slots of the first side, slots of the second]
+    is_cut: bool  # into windows, or padded to one
+
+    def with_heads(self, heads: Tensor) -> "Scores":
+        return Scores((self.sides[0].with_heads(heads), self.sides[1].with_heads(heads)), self.view[heads], self.is_cut)
 
 
 @dataclass(frozen=True, eq=False)
 class ValueProduct:
     swapped: bool  # the sum runs over the scores' first side, so that side holds the keys
-    weights: TensorView  # [heads, queries, keys]
+    weights: TensorView  # [heads, windows, queries, keys]
     columns: Tensor  # [heads, size] of the projection
     values: TensorView  # [keys, heads, size]
     gives: TensorView  # [queries, heads * size]
 
+    def every(self, step: int) -> "ValueProduct":
+        return replace(self, columns=self.columns[::step], values=self.values[:, ::step])
 
-def read_scores(projected: TensorView, nodes: Sequence[Node], has_grid: bool) -> Scores:
-    count, width = projected.shape
+
+@dataclass(frozen=True, eq=False)
+class _Slab:
+    """One matrix product of a batch of them. Each pair is by side."""
+
+    tokens: tuple[Tensor, ...]
+    lows: tuple[Tensor, ...]
+    highs: tuple[Tensor, ...]
+    wheres: tuple[Tensor, ...]
+    results: Tensor
+
+
+def read_scores(
+    queries: TensorView, keys: TensorView, nodes: Sequence[Node], is_first_grid: bool, is_padded: bool
+) -> Scores:
+    """`queries` and `keys` are the results of the layers that make them, which are mostly one and the same."""
     sides = [tuple(dict.fromkeys(products.operands(node)[side] for node in nodes)) for side in (0, 1)]
-    path = between(projected.values, [*sides[0], *sides[1]])
-    highest = projected.labels(path)
-    mixes = any(sum(value in highest for value in set(node.inputs)) > 1 for node in path)
-    lowest = projected.labels(path, lowest=True) if mixes or any("complex" in node.name for node in path) else highest
-    inputs, outputs = [places(values) for values in sides], places([node.output for node in nodes])
-    heads: dict[tuple[int, ...], int] = {}
-    found: list[tuple[Tensor, list[Tensor], list[Tensor], list[Tensor]]] = []
-    for node in nodes:
-        tokens, lows, highs, wheres = [], [], [], []
-        for side, operand in enumerate(products.operands(node)):
-            rows, high = _rows(projected, node, side, highest)
-            low = (products.rows(node, side, labels_of(operand, lowest)) - 1) % width
-            tokens.append(rows)
-            lows.append(low.amin(1))
-            highs.append(high.amax(1))
-            wheres.append(products.rows(node, side, inputs[side][operand]))
-        results = products.results(node, 0, outputs[node.output])
-        for slab in range(len(results)):
-            head = heads.setdefault((*highs[0][slab].tolist(), *highs[1][slab].tolist()), len(heads))
-            if head == len(found):
-                operands = [torch.full((count, wheres[0].shape[-1]), ABSENT) for _ in (0, 1)]
-                found.append(
-                    (torch.full((count, count), ABSENT), operands, [x[slab] for x in lows], [x[slab] for x in highs])
-                )
-            found[head][0][tokens[0][slab][:, None], tokens[1][slab]] = results[slab]
-            for side in (0, 1):
-                found[head][1][side][tokens[side][slab]] = wheres[side][slab]
-    if len({len(key) for key in heads}) > 1:
+    is_reversed = queries is not keys and products.rows(nodes[0], 0, sides[0][0].tensor).shape[1] != queries.shape[0]
+    projected = (keys, queries) if is_reversed else (queries, keys)
+    slabs = _slabs(projected, sides, nodes)
+    windows = _windows(slabs, queries.shape[0], is_padded) if queries is keys else None
+    members = [torch.arange(view.shape[0])[None] if windows is None else windows for view in projected]
+    orders = [one.flatten().argsort() for one in members]
+    heads: dict[tuple[int, ...], tuple[_Slab, Tensor, list[Tensor]]] = {}
+    for slab in slabs:
+        columns = (*slab.highs[0].tolist(), *slab.highs[1].tolist())
+        if columns not in heads:
+            operands = [torch.full((view.shape[0], slab.wheres[0].shape[-1]), ABSENT) for view in projected]
+            heads[columns] = slab, torch.full((members[0].numel(), members[1].shape[1]), ABSENT), operands
+        _, results, operands = heads[columns]
+        results[orders[0][slab.tokens[0]][:, None], orders[1][slab.tokens[1]] % members[1].shape[1]] = slab.results
+        for side in (0, 1):
+            operands[side][slab.tokens[side]] = slab.wheres[side]
+    if len({len(columns) for columns in heads}) > 1:
         raise Unrecognised("heads of different sizes", nodes[0].location)
     first, second = (
         Side(
-            TensorView(sides[side], torch.stack([head[1][side] for head in found], dim=1)),
-            torch.stack([head[2][side] for head in found]),
-            torch.stack([head[3][side] for head in found]),
+            TensorView(sides[side], torch.stack([operands[side] for *_, operands in heads.values()], dim=1)),
+            torch.stack([slab.lows[side] for slab, *_ in heads.values()]),
+            torch.stack([slab.highs[side] for slab, *_ in heads.values()]),
+            members[side],
         )
         for side in (0, 1)
     )
-    view = TensorView(tuple(outputs), torch.stack([head[0] for head in found]))
-    _check_pairs(view.index >= 0, nodes[0], has_grid)
-    return Scores((first, second), view)
+    index = torch.stack([results for _, results, _ in heads.values()])
+    _check_pairs(index >= 0, nodes[0], is_first_grid)
+    view = TensorView(tuple(node.output for node in nodes), index.unflatten(1, members[0].shape))
+    return Scores((first, second), view, windows is not None)
 
 
-def read_value_product(projected: TensorView, scores: TensorView, nodes: Sequence[Node]) -> ValueProduct:
-    """`scores` is [heads, one side, the other]; `projected` has a row for each key."""
-    heads, firsts, seconds = scores.shape
+def read_value_product(
+    projected: TensorView, scores: TensorView, members: tuple[Tensor, Tensor], nodes: Sequence[Node]
+) -> ValueProduct:
+    """`scores` is [heads, windows, one side, the other], with those `members`. `projected` has a row for each key."""
+    heads, windows, firsts, seconds = scores.shape
     weight_sides = [int(not reads(products.operands(node)[0], scores.values)) for node in nodes]
     pairs = list(zip(nodes, weight_sides, strict=True))
     weights = places(list(dict.fromkeys(products.operands(node)[side] for node, side in pairs)))
@@ -103,23 +124,30 @@ def read_value_product(projected: TensorView, scores: TensorView, nodes: Sequenc
             raise Unrecognised(
                 "attention weights that are pooled or rebuilt before they meet the values", node.location
             )
-        head, first, second = label // (firsts * seconds), label // seconds % firsts, label % seconds
-        swapped = bool((first != first[..., :1]).any())
+        square, first, second = label // (firsts * seconds), label // seconds % firsts, label % seconds
+        swapped = bool((first != first[..., :1]).any()) or firsts > seconds == 1
         query, key = (second, first) if swapped else (first, second)
-        tokens, columns = _rows(projected, node, 1 - side, value_labels, summed_over_tokens=True)
-        if (head != head[:, :1, :1]).any() or (query != query[..., :1]).any() or (key != tokens[:, None]).any():
+        head, window = square[..., 0] // windows, square[..., 0] % windows
+        tokens, columns = _rows(
+            projected, node, 1 - side, products.rows(node, 1 - side, labels_of(value, value_labels)).mT
+        )
+        is_one_query = (square == square[..., :1]).all() and (query == query[..., :1]).all()
+        if not is_one_query or (members[not swapped][window[..., None], key] != tokens[:, None]).any():
             seen = "The attention weights meet the values of other tokens than the keys that they were made from."
             raise Violation("structure.heads", seen, SPLIT_HINT, node.location)
-        size, queries = columns.shape[-1], seconds if swapped else firsts
+        size, (queries, keys) = columns.shape[-1], (members[swapped], members[not swapped])
+        shapes = [(windows, queries.shape[1], keys.shape[1]), (projected.shape[0], size), (queries.numel(), size)]
         parts = products.rows(node, side, weights[weight]), products.rows(node, 1 - side, values[value]).mT
         for slab, results in enumerate(products.results(node, side, outputs[node.output])):
-            shapes = [(queries, projected.shape[0]), (projected.shape[0], size), (queries, size)]
-            home = found.setdefault(int(head[slab, 0, 0]), [*(torch.full(s, ABSENT) for s in shapes), columns[slab, 0]])
-            if not torch.equal(home[3], columns[slab, 0]):
-                raise Unrecognised("one attention map that weighs several sets of values", node.location)
-            home[0][query[slab], key[slab]] = parts[0][slab]
-            home[1][tokens[slab]] = parts[1][slab]
-            home[2][query[slab, :, 0]] = results
+            for number in head[slab].unique().tolist():  # heads that share their values may be rows of one product
+                if number not in found:
+                    found[number] = [*(torch.full(shape, ABSENT) for shape in shapes), columns[slab, 0]]
+                home, own = found[number], head[slab] == number
+                if not torch.equal(home[3], columns[slab, 0]):
+                    raise Unrecognised("one attention map that weighs several sets of values", node.location)
+                home[0][window[slab, own, None], query[slab, own], key[slab, own]] = parts[0][slab, own]
+                home[1][tokens[slab]] = parts[1][slab]
+                home[2][queries[window[slab, own], query[slab, own, 0]]] = results[own]
     if len(found) != heads or any(part.min() < 0 for home in found.values() for part in home):
         raise Unrecognised("attention maps that are combined before they meet the values", nodes[0].location)
     maps, read, gives, columns = (torch.stack([found[head][part] for head in range(heads)]) for part in range(4))
@@ -132,20 +160,96 @@ def read_value_product(projected: TensorView, scores: TensorView, nodes: Sequenc
     )
 
 
+def shared_heads(key: Side, mix: ValueProduct, location: Location | None) -> tuple[int, int]:
+    """How many heads in a row share their keys, and how many their values."""
+    heads, columns = len(key.low), (key.low[:, 0], mix.columns[:, 0])
+    steps = [heads // len(one.unique()) for one in columns]
+    if steps[0] < steps[1]:
+        raise Unrecognised("heads that share their values", location)
+    for step, one, operand in zip(steps, columns, (key.operand, mix.values), strict=True):
+        if torch.equal(one, one[::step].repeat_interleave(step)):
+            if step > 1 and not torch.equal(read := operand.read(), read[:, ::step].repeat_interleave(step, 1)):
+                raise Unrecognised("shared keys or values that are changed for each head", location)
+        elif operand is mix.values and steps[0] == steps[1] > 1:
+            seen = "Heads that share their keys have other values, so keys and values of different heads are paired."
+            raise Violation("structure.heads", seen, "Repeat the keys and the values in the same way.", location)
+        else:
+            raise Unrecognised("keys or values that are shared unevenly among the heads", location)
+    return steps[0], steps[1]
+
+
 def operand_rows(projected: TensorView, node: Node, side: int) -> tuple[Tensor, Tensor]:
     operand = products.operands(node)[side]
-    return _rows(projected, node, side, projected.labels(between(projected.values, [operand])))
+    label = labels_of(operand, projected.labels(between(projected.values, [operand])))
+    return _rows(projected, node, side, products.rows(node, side, label))
 
 
-def _rows(
-    projected: TensorView, node: Node, side: int, labels: Mapping[Value, Tensor], summed_over_tokens: bool = False
-) -> tuple[Tensor, Tensor]:
+def _slabs(projected: Sequence[TensorView], sides: Sequence[Sequence[Value]], nodes: Sequence[Node]) -> list[_Slab]:
+    carried = {}
+    for view in dict.fromkeys(projected):
+        path = between(view.values, [*sides[0], *sides[1]])
+        highest = view.labels(path)
+        mixes = any(sum(value in highest for value in set(node.inputs)) > 1 or "complex" in node.name for node in path)
+        carried[view] = view.labels(path, lowest=True) if mixes else highest, highest
+    inputs, outputs, slabs = [places(values) for values in sides], places([node.output for node in nodes]), []
+    for node in nodes:
+        operands = products.operands(node)
+        laid = [products.rows(node, n, labels_of(operands[n], carried[projected[n]][1])) for n in (0, 1)]
+        apart = _heads_apart(laid, [view.shape[1] for view in projected])
+        found = []
+        for side, (view, operand) in enumerate(zip(projected, operands, strict=True)):
+            tokens, high = _rows(view, node, side, apart(side, laid[side]))
+            low = (apart(side, products.rows(node, side, labels_of(operand, carried[view][0]))) - 1) % view.shape[1]
+            where = apart(side, products.rows(node, side, inputs[side][operand]))
+            found.append((tokens, low.amin(1), high.amax(1), where))
+        results = apart(None, products.results(node, 0, outputs[node.output]))
+        by_field = list(zip(*found, strict=True))
+        for slab, result in enumerate(results):
+            tokens, lows, highs, wheres = ((first[slab], second[slab]) for first, second in by_field)
+            slabs.append(_Slab(tokens, lows, highs, wheres, result))
+    return slabs
+
+
+def _heads_apart(labels: Sequence[Tensor], widths: Sequence[int]) -> Callable[[int | None, Tensor], Tensor]:
+    """Heads that share their keys may be rows of one product. This gives each its own, in an operand or the result."""
+    tokens = [(label[0, :, 0] - 1) // width for label, width in zip(labels, widths, strict=True)]
+    for folded in (0, 1):
+        ours, theirs = tokens[folded], tokens[1 - folded]
+        repeats = len(ours) // len(theirs)
+        if repeats > 1 and torch.equal(ours.sort().values, theirs.unique().repeat_interleave(repeats)):
+            rows = ours.argsort(stable=True).view(-1, repeats).T  # [heads, tokens]
+
+            def apart(side: int | None, tensor: Tensor, rows: Tensor = rows, folded: int = folded) -> Tensor:
+                if side is None and folded:
+                    return tensor.mT[:, rows].flatten(0, 1).mT
+                return (
+                    tensor[:, rows].flatten(0, 1) if side in (None, folded) else tensor.repeat_interleave(len(rows), 0)
+                )
+
+            return apart
+    return lambda _, tensor: tensor
+
+
+def _windows(slabs: Sequence[_Slab], count: int, is_padded: bool) -> Tensor | None:
+    """[windows, slots], if each product is of some tokens with themselves, and those sets divide all of them."""
+    found: dict[int, Tensor] = {}
+    size = len(slabs[0].tokens[0])
+    if size == 1 or (size == count and not is_padded):
+        return None
+    for slab in slabs:
+        first, second = (tokens.sort().values for tokens in slab.tokens)
+        known = found.setdefault(int(first[0]), slab.tokens[0])
+        if len(first) != size or not torch.equal(first, second) or not torch.equal(first, known.sort().values):
+            return None
+    members = torch.stack(list(found.values()))
+    return members if members.numel() == count == len(members.unique()) else None
+
+
+def _rows(projected: TensorView, node: Node, side: int, label: Tensor) -> tuple[Tensor, Tensor]:
     """An operand's tokens [G, tokens] and columns [G, tokens, size], once it is sure that heads stay within a token."""
-    operand, width = products.operands(node)[side], projected.shape[1]
-    label = products.rows(node, side, labels_of(operand, labels)) - 1
+    operand, width, label = products.operands(node)[side], projected.shape[1], label - 1
     if label.min() < 0:
         raise Unrecognised("attention over something other than projected tokens", node.location)
-    label = label.mT if summed_over_tokens else label
     tokens, columns = label // width, label % width
     if (tokens == tokens[:, :1]).all() and (columns == columns[..., :1]).all() and label.shape[-1] > 1:
         raise Unrecognised(
@@ -154,7 +258,7 @@ def _rows(
     # A rotated column carries its partner's number too, so rows may differ by that one step.
     spread = torch.stack([columns.amin(1), columns.amax(1)])
     steady = ((columns == spread[0][:, None]) | (columns == spread[1][:, None])).all()
-    shared = all(
+    shared = torch.equal(*spread) or all(
         set(low.tolist()) >= set(high.tolist()) or torch.equal(low, high) for low, high in zip(*spread, strict=True)
     )
     if (
@@ -167,13 +271,13 @@ def _rows(
     return tokens[..., 0], columns
 
 
-def _check_pairs(met: Tensor, node: Node, has_grid: bool) -> None:
+def _check_pairs(met: Tensor, node: Node, is_first_grid: bool) -> None:
     """`met` [heads, tokens, tokens] tells which scores are computed at all."""
     if met.all():
         return
     count = met.shape[1]
-    if (met == torch.eye(count, dtype=torch.bool)).all():
-        if not has_grid:  # behind a stem or a pooling, a small image may leave just that
+    if met.shape[2] == count and (met == torch.eye(count, dtype=torch.bool)).all():
+        if not is_first_grid:  # behind a stem or a pooling, a small image may leave just that
             raise SingleToken("attention inside windows of a single token", node.location)
         seen = "Each token attends only to itself: attention runs along the batch axis instead of the token axis."
         hint = "nn.MultiheadAttention and nn.TransformerEncoderLayer take [T, B, D] unless given batch_first=True."
@@ -183,4 +287,4 @@ def _check_pairs(met: Tensor, node: Node, has_grid: bool) -> None:
         raise Unrecognised(
             f"attention that leaves {left_out} of {count} tokens out of its queries or keys", node.location
         )
-    raise Unrecognised("attention inside windows", node.location)
+    raise Unrecognised("attention inside windows that overlap, or differ in size or from head to head", node.location)

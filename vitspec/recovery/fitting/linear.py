@@ -93,10 +93,8 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
             columns, in_order = columns.sort()
             reads[rows[:, None], columns] = where[:, in_order]
             weight = expand_matrix(matrix, entries, in_order)
-            if not weight.is_plain:
-                raise Unrecognised(
-                    "a weight matrix that is scaled or computed, not one of the model's tensors", node.location
-                )
+            if not weight.pieces or matrix.random:
+                raise Unrecognised("a weight matrix that is not made of the model's tensors", node.location)
             vacant = (one for one in layers if one.gives[rows].max() < 0 and torch.equal(one.columns, columns))
             home = next((one for one in vacant if weight.is_like(one.weight)), None)
             if home is None:

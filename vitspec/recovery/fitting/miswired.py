@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from vitspec.recovery.fitting.logits import measure_reach
 from vitspec.recovery.fitting.softmax import CLAUSE, read_softmax, scaling_line
 from vitspec.recovery.measurements import Logits, Softmax
 from vitspec.recovery.provenance import element_numbers, expand
@@ -39,7 +40,8 @@ def measure_softmax(reading: Reading, scores: Sequence[Node], mixes: Sequence[No
     if index.shape[-1] > 1 and index.min() >= 0 and len(index.unique()) == index.numel() == logits.index.numel():
         weights = TensorView((operand,), products.rows(mix, sides[0], element_numbers(operand)))
         with reading.attempt(Softmax):
-            read_softmax(reading, Segment(TensorView(logits.values, index), weights), has_grid=False)
+            segment = Segment(TensorView(logits.values, index), weights)
+            measure_reach(reading, segment, read_softmax(reading, segment).allowed.all(0), has_grid=False)
 
 
 def _factor_since_product(value: Value) -> float:

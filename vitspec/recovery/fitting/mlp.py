@@ -18,13 +18,16 @@ from vitspec.tracing.graph import Kind, Node, Scope, between
 CLAUSE = "structure.mlp"
 
 
-def read_mlp(reading: Reading, part: str, first: Linear, nodes: Sequence[Node], scope: Scope) -> tuple[MlpSpec, Linear]:
-    low, high = _columns(first.gives, nodes)
+def read_mlp(
+    reading: Reading, part: str, first: Linear, nodes: Sequence[Node], scope: Scope, second: Linear | None = None
+) -> tuple[MlpSpec, Linear]:
+    """`second` is given where `nodes` read more than the MLP's features."""
+    low, high = _columns(first.gives, nodes, is_alone=second is None)
     gated = not torch.equal(low, high)
     # Where two columns meet, the label of the higher goes on, so that one stands for the pair.
     hidden = first.gives[:, high]
     try:
-        second = linear_after(hidden, nodes, scope)
+        second = second or linear_after(hidden, nodes, scope)
     except Misaligned as misaligned:
         if misaligned.how != SCRAMBLED or any(map(products.is_spatial, nodes)):
             raise Unrecognised(f"an MLP whose second layer reads {misaligned.how}", misaligned.location) from None
@@ -56,7 +59,12 @@ def read_mlp(reading: Reading, part: str, first: Linear, nodes: Sequence[Node], 
     return MlpSpec(len(low), activation, gated, *biases, second.assign(reading, f"{part}.fc2"), inner), second
 
 
-def _columns(gives: TensorView, nodes: Sequence[Node]) -> tuple[Tensor, Tensor]:
+def hidden_features(gives: TensorView, nodes: Sequence[Node]) -> TensorView:
+    """The columns of a first layer that reach `nodes`, which read other features too."""
+    return gives[:, _columns(gives, nodes, is_alone=False)[1]]
+
+
+def _columns(gives: TensorView, nodes: Sequence[Node], is_alone: bool) -> tuple[Tensor, Tensor]:
     """For each hidden feature, the lowest and the highest column of the first layer that make it."""
     operands = operand_values(nodes)
     path, width = between(gives.values, operands), gives.shape[1]
@@ -66,12 +74,12 @@ def _columns(gives: TensorView, nodes: Sequence[Node]) -> tuple[Tensor, Tensor]:
         return torch.cat([labels_of(operand, labels).flatten() for operand in operands]) - 1
 
     high = arriving(lowest=False)
-    if high.min() < 0:
+    if high.min() < 0 and is_alone:
         raise Unrecognised("an MLP whose hidden features are pooled, or come from elsewhere", nodes[0].location)
     joins = any(sum(value.varying for value in set(node.inputs)) > 1 for node in path)
     low = arriving(lowest=True) if joins else high
     partner = torch.full((width,), -1)
-    partner[high % width] = low % width
+    partner[high[high >= 0] % width] = low[high >= 0] % width
     used = (partner >= 0).nonzero().flatten()
     return partner[used], used
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.fitting import attention
+from vitspec.recovery.fitting.features import prepare, prepare_values
 from vitspec.recovery.fitting.heads import operand_rows, read_value_product
 from vitspec.recovery.fitting.linear import Linear
+from vitspec.recovery.fitting.logits import measure_reach
 from vitspec.recovery.fitting.softmax import read_softmax, scaling_line
 from vitspec.recovery.measurements import Logits
 from vitspec.recovery.provenance import element_numbers, expand
@@ -99,16 +101,20 @@ def read_attention_pool(
     scores, mixes, after = levels
     logits, columns, keys, queries = _pool_scores(projected, scores)
     heads, size = columns.shape
-    mix = read_value_product(projected.gives, logits, mixes)
-    attention.measure_projections(reading, projected, {"keys": columns, "values": mix.columns}, mixes[0].location)
-    key = attention.prepare(
-        reading, f"{part}.attn.after_key", projected.gives[:, columns.flatten()], keys, heads, False
-    )
-    to_weights = Segment(logits, mix.weights)
+    members = torch.zeros(1, 1, dtype=torch.long), torch.arange(logits.shape[2])[None]
+    mix = read_value_product(projected.gives, logits[:, None], members, mixes)
+    made = {"keys": (projected, columns), "values": (projected, mix.columns)}
+    attention.measure_projections(reading, made, mixes[0].location)
+    key = prepare(reading, f"{part}.attn.after_key", projected.gives[:, columns.flatten()], keys, heads, False)
+    to_weights = Segment(logits, mix.weights[:, 0])
     softmax = read_softmax(reading, to_weights)
-    if softmax.bias:
-        raise Unrecognised("attention pooling with a bias or a mask", to_weights.location)
-    attention.check_values(projected, mix)
+    measure_reach(reading, to_weights, softmax.allowed.all(0), has_grid=True)
+    if softmax.bias or softmax.temperature or key.temperature or not softmax.allowed.all():
+        raise Unrecognised("attention pooling with a bias, a mask or a learned temperature", to_weights.location)
+    values = Segment(
+        projected.gives[:, mix.columns.flatten()], TensorView(mix.values.values, mix.values.index.flatten(1))
+    )
+    value_norm = prepare_values(reading, f"{part}.attn.after_value", values, heads)
     factor, projects, query_bias = _read_query(reading, part, queries, projected.reads.shape[1], scores[0].location)
     scale, line = factor * key.factor * softmax.factor, scaling_line([*key.segment.path, *to_weights.path])
     reading.measure(Logits(line or scores[0].location, scale, size, heads, *projected.reads.shape))
@@ -117,6 +123,7 @@ def read_attention_pool(
         for name, at in (("key", columns), ("value", mix.columns))
     ]
     spec = AttentionSpec(heads, size, mix.columns.shape[1], scale, query_bias, biases[0], biases[1], key_norm=key.norm)
+    spec = replace(spec, value_norm=value_norm)
     if not after or mix.gives.shape[1] != projected.reads.shape[1] != after[0].output.tensor.numel():
         raise Unrecognised("attention pooling with no projection back to the width", mixes[0].location)
     spec, projection = attention.read_projection(reading, f"{part}.attn", spec, mix.gives, after, scope)

@@ -1,5 +1,6 @@
 """The wiring around a branch: the norm before it, and how its result rejoins the stream."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,6 @@ from torch import Tensor
 
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.linear import SCRAMBLED, Misaligned
-from vitspec.recovery.fitting.norms import leading_norm
 from vitspec.recovery.provenance import has_table, is_additive
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
@@ -38,14 +38,20 @@ class ResidualFit:
     late_bias: Source | None  # the branch's bias, where it is added after the sum
 
 
-def find_join(branch: TensorView, scope: Scope) -> Join:
-    """The first sum of the branch and something older, with any plain arithmetic that follows it."""
+def joining_node(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) -> Node | None:
+    """The first sum of the branch and something older, or one of `skip`."""
     level = branch.values[0].level
     steps = scope.downstream(branch.values, no_product)
-    joins = [node for node in steps if any(value.varying and value.level < level for value in node.inputs)]
+    joins = [node for node in steps if any((one.varying and one.level < level) or one in skip for one in node.inputs)]
     node = next((node for node in joins if node.name in ("add", "sub")), None)
     if node is None and joins and joins[0].name == "mul":
         raise Violation(CLAUSE, "The branch and the stream are multiplied, not added.", PLAIN, joins[0].location)
+    return node
+
+
+def find_join(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) -> Join:
+    """That sum, with any plain arithmetic that follows it."""
+    node = joining_node(branch, scope, skip)
     start = (node.output,) if node else branch.values
     ends = [start[-1]]
     for value in scope.cuts(start, lambda step: is_additive(step) and not _adds_a_table(step)):
@@ -65,21 +71,27 @@ def _adds_a_table(node: Node) -> bool:
 
 
 def fit_residual(
-    reading: Reading, stream: TensorView, normed: TensorView, branch: TensorView, join: Join
+    reading: Reading,
+    stream: TensorView,
+    normed: TensorView,
+    branch: TensorView,
+    join: Join,
+    others: Sequence[TensorView] = (),
 ) -> ResidualFit:
-    """Probe the sum. `normed` is what the branch read."""
-    path = between([*stream.values, *branch.values], join.stream.values)
+    """Probe the sum. `normed` is what the branch read, and `others` are the branches beside it, which are left out."""
+    silent = {value: torch.zeros_like(value.tensor) for view in others for value in view.values}
+    path = between([*stream.values, *branch.values, *silent], join.stream.values)
     onward = Segment(branch, join.stream)
 
     def total(x: Tensor, y: Tensor) -> Tensor:
-        return join.stream.read(replay(join.stream.values, stream.fill(x) | branch.fill(y), path=path))
+        return join.stream.read(replay(join.stream.values, silent | stream.fill(x) | branch.fill(y), path=path))
 
     x, y = noise(stream.shape), noise(branch.shape, seed=1)
     skip = total(x, y * 0)
     added = total(x, y) - skip
     weight = (added * y).sum(0) / (y * y).sum(0)
     if not same(added, y * weight):
-        raise _not_linear(reading, onward, join)
+        raise _not_linear(onward, join)
     layer_scale, branch_weight = _layer_scale(reading, onward, weight, join.location)
     if join.node is None:
         return ResidualFit(0.0, False, branch_weight, layer_scale, None)
@@ -93,7 +105,7 @@ def fit_residual(
         factor = float((skip * expected).sum() / (expected * expected).sum())
         if factor and same(skip, expected * factor):
             return ResidualFit(factor, from_normed, branch_weight, layer_scale, late)
-    reached = {*stream.values, *branch.values, *(value for node in path for value in node.outputs)}
+    reached = {*silent, *stream.values, *branch.values, *(value for node in path for value in node.outputs)}
     older = any(value.varying and value not in reached for node in path for value in node.inputs)
     if not older and same(skip - total(x * 0, y * 0), x):
         raise Unrecognised("a table that is added to the stream between blocks", join.stream.location)
@@ -137,11 +149,9 @@ def _rounded(factor: float) -> float:
     return round(factor, 12) if abs(factor - round(factor, 6)) < 1e-13 else factor
 
 
-def _not_linear(reading: Reading, onward: Segment, join: Join) -> Unrecognised:
+def _not_linear(onward: Segment, join: Join) -> Unrecognised:
     steps = [node for node in onward.arithmetic if join.node is None or node.order < join.node.order]
     cuts = [node.output for node in steps]
-    if leading_norm(reading, onward.start, cuts):
-        return Unrecognised("a second norm at the end of a branch, before the sum (sandwich norm)", onward.location)
     if steps and all(node.kind is Kind.POINTWISE for node in steps):
         segment = Segment(onward.start, onward.start.at(cuts[-1]))
         if activation := fit_activation(segment, onward.start.shape):

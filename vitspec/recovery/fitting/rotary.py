@@ -1,14 +1,21 @@
 """Recognise rotary positions: neighbouring features of q and k turned as pairs, by an angle for each token."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from vitspec.recovery.fitting.heads import Side
+from vitspec.recovery.fitting.windows import Layout
+from vitspec.recovery.measurements import Rotations
+from vitspec.recovery.part import StreamView
+from vitspec.recovery.provenance import expand
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.sources import Source, computed
 from vitspec.recovery.views import Segment, TensorView, noise, places, same
+from vitspec.reference.parts import AttentionSpec
+from vitspec.reference.windows import PADDING
 from vitspec.results import Location
 
 ANGLE = 1e-4  # tables are made in float32, from angles of up to a few hundred radians
@@ -21,6 +28,8 @@ class Rotation:
     phase: Tensor  # complex [tokens, pairs]
     factor: float
     location: Location | None
+    cos: Source
+    sin: Source
 
 
 def is_rotated(side: Side) -> bool:
@@ -44,22 +53,85 @@ def pair_up(query: Side, key: Side, location: Location | None) -> tuple[Tensor, 
     return order, columns[0], columns[1]
 
 
-def measure_rotation(segment: Segment) -> Rotation:
+def measure_rotation(reading: Reading, segment: Segment, is_learned: bool) -> Rotation:
     """`segment` goes from [tokens, pairs * 2] to the same, rotated."""
     x = noise(segment.start.shape)
     phase = _complex(segment(torch.tensor([1.0, 0.0], dtype=torch.float64).repeat(x.shape[0], x.shape[1] // 2)))
     factor = float(phase.abs().median())
     location = segment.location
     if not same(segment(x), _real(_complex(x) * phase)) or (phase.abs() / factor - 1).abs().max() > ANGLE:
+        if is_learned:
+            raise Unrecognised("a learned factor on rotated queries or keys", location)
         seen = "Pairs of q or k features are mixed by something that is not a rotation."
         hint = (
             "A pair (a, b) becomes (a cos - b sin, a sin + b cos). Check the signs, and that the table's layout fits."
         )
         raise Violation(CLAUSE, seen, hint, location)
-    return Rotation(phase / factor, factor, location)
+    phase = phase / factor
+    if not is_learned:
+        return Rotation(phase, factor, location, Source.constant(phase.real), Source.constant(phase.imag))
+    return Rotation(phase, factor, location, *(_learned(reading, segment, one) for one in (phase.real, phase.imag)))
 
 
-def undo(reading: Reading, operand: TensorView, rotation: Rotation) -> None:
+def assign_rotations(
+    reading: Reading,
+    part: str,
+    spec: AttentionSpec,
+    start: StreamView,
+    turned: Sequence[tuple[Rotation, TensorView]],
+    layout: Layout | None,
+) -> AttentionSpec:
+    """`turned` has the rotation of the queries and that of the keys, each with its operand for all heads."""
+    (query, _), (key, _) = turned
+    phases = [one.phase.unflatten(1, (-1, spec.head_size // 2)) for one in (query, key)]
+    phases = [one.repeat_interleave(spec.heads // one.shape[1], 1).flatten(1) for one in phases]
+    location, prefix = query.location or key.location, start.stream.prefix
+    if len(query.phase) != len(key.phase) or (layout and spec.windows and _sees_unknown(layout)):
+        raise Unrecognised("rotary positions on keys whose places are not known", location)
+    rows, shown, grid = slice(None), slice(None), start.stream.grid if start.has_grid else None
+    if layout:  # angles may count from a window's corner, so one whole window shows how they grow
+        rows, count = layout.rows.flatten().clamp(min=0), start.stream.tokens
+        is_whole = ((layout.rows != PADDING) & (layout.rows < count)).all(1) & layout.windows.allowed(
+            start.stream.grid
+        ).all((1, 2))
+        shown, grid = (
+            layout.rows[is_whole.long().argmax()].clamp(min=0),
+            layout.windows.size if is_whole.any() else None,
+        )
+    reading.measure(Rotations(location, phases[0][shown], phases[1][shown], prefix, grid))
+    for name, (rotation, operand), phase in zip(("query", "key"), turned, phases, strict=True):
+        reading.assign(f"{part}.after_{name}.rotary", rotation.location, cos=rotation.cos[rows], sin=rotation.sin[rows])
+        _undo(reading, operand, phase)
+    for site in ("rotary", f"{part}.rotary"):
+        reading.assign(site, query.location)
+    axes = _turning_axes(phases[0][shown][prefix:].unflatten(0, grid)) if grid else "on an unknown grid"
+    return replace(spec, rotary=axes, learned_angles=reading.is_learned(query.cos) or reading.is_learned(key.cos))
+
+
+def _sees_unknown(layout: Layout) -> bool:
+    return layout.windows.sees_padding and bool((layout.rows == PADDING).any())
+
+
+def _learned(reading: Reading, segment: Segment, wanted: Tensor) -> Source:
+    """The cosines or the sines, among the tables that the features are multiplied by."""
+
+    def tables() -> Iterator[Source]:
+        for constant in segment.constants("mul"):
+            is_complex = constant.value.tensor.is_complex()
+            parts = [computed(part, [constant.value]) for part in (torch.real, torch.imag)] if is_complex else []
+            for index in (constant.index[:, 0::2], constant.index[:, 1::2]):
+                for value in [part.pieces[0].origin for part in parts] or [constant.value]:
+                    assert not isinstance(value, str)
+                    still = Source.constant(torch.where(index < 0, wanted, 0))  # of the tokens that are not turned
+                    yield from (expand(value, index) * sign + still for sign in (1, -1) if index.max() >= 0)
+
+    found = next((one for one in tables() if same(one.read(reading.weights) + 2, wanted + 2)), None)
+    if found is None or (found.fixed is not None and not same(found.fixed + 2, found.fixed.round() + 2)):
+        raise Unrecognised("learned angles that turn the queries or keys in an unknown way", segment.location)
+    return found
+
+
+def _undo(reading: Reading, operand: TensorView, phase: Tensor) -> None:
     """Leave edits with which a replay has no rotation."""
     index = operand.index.unflatten(1, (-1, 2))
     for value, numbers in places(operand.values).items():
@@ -67,7 +139,7 @@ def undo(reading: Reading, operand: TensorView, rotation: Rotation) -> None:
         inside = (index[..., 0] >= start) & (index[..., 0] < start + numbers.numel())
         if not torch.equal(inside, (index[..., 1] >= start) & (index[..., 1] < start + numbers.numel())):
             raise Unrecognised("a rotated pair of features that is split between two products", operand.location)
-        reading.remove_positions[value] = _unturn(index[inside] - start, rotation.phase[inside])
+        reading.remove_positions[value] = _unturn(index[inside] - start, phase[inside])
 
 
 def _unturn(pairs: Tensor, phase: Tensor) -> Callable[[Tensor], Tensor]:
@@ -78,12 +150,13 @@ def _unturn(pairs: Tensor, phase: Tensor) -> Callable[[Tensor], Tensor]:
     return edit
 
 
-def turning_axes(plane: Tensor) -> str:
+def _turning_axes(plane: Tensor) -> str:
     """The axes that turn the pairs, in the order of their first use."""
-    down, across = ((plane.diff(dim=axis).abs().flatten(0, 1) > 1e-9).any(0) for axis in (0, 1))
-    names = {(True, False): "rows", (False, True): "columns", (True, True): "both axes", (False, False): "none"}
-    used = dict.fromkeys(names[pair] for pair in zip(down.tolist(), across.tolist(), strict=True))
-    return " then ".join(name for name in used if name != "none") or "none"
+    names = ("frames", "rows", "columns")[1 - plane.ndim :]
+    turns = torch.stack([(plane.diff(dim=axis).abs().flatten(0, -2) > 1e-9).any(0) for axis in range(len(names))])
+    used = ([name for name, does in zip(names, pair, strict=True) if does] for pair in turns.T.tolist())
+    words = ("both axes" if len(some) == len(names) == 2 else " and ".join(some) for some in used if some)
+    return " then ".join(dict.fromkeys(words)) or "none"
 
 
 def _complex(x: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.recovery.measurements import Reach, Softmax
-from vitspec.recovery.provenance import scalar
+from vitspec.recovery.measurements import Softmax
+from vitspec.recovery.provenance import expand, scalar
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import NEARLY, Segment, noise, same
@@ -23,39 +23,43 @@ MASKED = 1e-30  # a weight this small at equal scores comes from a mask, not fro
 @dataclass(frozen=True, eq=False)
 class SoftmaxFit:
     factor: float
-    bias: Source | None  # [heads, queries, keys], added after the factor
-    relative: bool
-    masked: bool
+    temperature: Source | None  # [heads]: a learned factor beside it
+    bias: Source | None  # [heads, queries, keys], added after both
+    allowed: Tensor  # [heads, queries, keys]: what no mask hides
 
 
-def read_softmax(reading: Reading, segment: Segment, has_grid: bool = True) -> SoftmaxFit:
-    """`segment` goes from scores to weights, both [heads, queries, keys]."""
-    if any(
-        value.learned and not value.varying
-        for node in segment.path
-        if node.name in ("mul", "div")
-        for value in node.inputs
-    ):
-        raise Unrecognised("a learned factor on the attention logits or weights", segment.location)
+def read_softmax(reading: Reading, segment: Segment, keys: Tensor | None = None) -> SoftmaxFit:
+    """`segment` goes from scores to weights, both [heads, queries, keys]. In windows, `keys` says which key is where."""
+    temperature = _temperature(reading, segment)
+    own = temperature.read(reading.weights)[:, None, None] if temperature else 1.0
     scores = noise(segment.start.shape)
-    at_rest, weights = segment(scores * 0), segment(scores)
-    _check_normalised(segment, weights)
+    at_rest, weights = segment(scores * 0), segment(scores / own)
+    _check_normalised(segment, weights, keys)
     allowed = at_rest > MASKED
     factor = _slope(scores, weights, at_rest, allowed)
     if abs(factor) > 8:  # the weights may have underflowed
         scores /= abs(factor)
-        weights = segment(scores)
+        weights = segment(scores / own)
         factor = _slope(scores, weights, at_rest, allowed)
     if not math.isfinite(factor) or not same(weights, (factor * scores + at_rest.log()).softmax(-1)):
         twice = sum("softmax" in node.name for node in segment.path) > 1
         seen = "The softmax is applied twice." if twice else "The attention weights are not a softmax of the logits."
         raise Violation(CLAUSE, seen, "Expected softmax(q·k / sqrt(d)) over the keys, once.", _softmax_line(segment))
-    bias, relative = _bias(reading, segment, at_rest, allowed, factor)
+    bias = _bias(reading, segment, at_rest, allowed, factor)
     reading.measure(Softmax(_softmax_line(segment), segment, factor))
-    reading.measure(_reach(segment, allowed.all(0), has_grid))
-    if not allowed.all():
-        bias = (bias or Source(tuple(allowed.shape))) + Source.constant(torch.where(allowed, 0.0, -math.inf).double())
-    return SoftmaxFit(factor, bias, relative, not allowed.all())
+    return SoftmaxFit(factor, temperature, bias, allowed)
+
+
+def _temperature(reading: Reading, segment: Segment) -> Source | None:
+    scalings = [node for node in segment.path if node.name in ("mul", "div")]
+    if not any(value.learned and not value.varying for node in scalings for value in node.inputs):
+        return None
+    found, *others = [constant for constant in segment.constants("mul", "div") if constant.value.learned]
+    is_late = any(node.order < found.node.order and node.kind is Kind.OTHER for node in segment.path)
+    if others or is_late or (found.index != found.index[:, :1, :1]).any() or found.index.min() < 0:
+        raise Unrecognised("a learned factor on the attention logits or weights", found.node.location)
+    source = expand(found.value, found.index[:, 0, 0])
+    return source if found.node.name == "mul" else source.through(torch.reciprocal, reading.trace.named)
 
 
 def overflows_at(softmax: Softmax, spread: float) -> Node | None:
@@ -65,7 +69,8 @@ def overflows_at(softmax: Softmax, spread: float) -> Node | None:
     scores *= spread / (softmax.factor or 1)
     if segment(scores).isfinite().all():
         return None
-    results = zip(segment.path, replay([node.output for node in segment.path], segment.start.fill(scores)), strict=True)
+    given = {**segment.held, **segment.start.fill(scores)}
+    results = zip(segment.path, replay([node.output for node in segment.path], given), strict=True)
     return next(node for node, result in results if (result.isnan() | result.isposinf()).any())
 
 
@@ -84,9 +89,11 @@ def _slope(scores: Tensor, weights: Tensor, at_rest: Tensor, allowed: Tensor) ->
     return float((x * y).sum() / (x * x).sum())
 
 
-def _check_normalised(segment: Segment, weights: Tensor) -> None:
-    def sums_to(axis: int | tuple[int, ...], total: float | None = 1.0) -> bool:
+def _check_normalised(segment: Segment, weights: Tensor, keys: Tensor | None) -> None:
+    def sums_to(axis: int, total: float | None = 1.0) -> bool:
         sums = weights.sum(axis)
+        if axis == 1 and keys is not None:
+            sums = weights.new_zeros(len(weights), int(keys.max()) + 1).index_add(1, keys.flatten(), weights.flatten(1))
         return same(sums, torch.full_like(sums, float(sums.mean()) if total is None else total), NEARLY)
 
     if sums_to(-1) and weights.min() >= 0:
@@ -115,41 +122,23 @@ def _softmax_line(segment: Segment) -> Location | None:
     return telling[-1].location if telling else segment.location
 
 
-def _bias(
-    reading: Reading, segment: Segment, at_rest: Tensor, allowed: Tensor, factor: float
-) -> tuple[Source | None, bool]:
-    """The added table that explains the weights at equal scores, and whether it is more than a mask."""
+def _bias(reading: Reading, segment: Segment, at_rest: Tensor, allowed: Tensor, factor: float) -> Source | None:
+    """The added table that explains the weights at equal scores, if it is more than a mask."""
     added = [constant for constant in segment.constants("add") if constant.value.stored]
     if not any(constant.value.learned for constant in added):
         if same(at_rest, allowed / allowed.sum(-1, keepdim=True, dtype=torch.float64)):
-            return None, False
-        return Source.constant(torch.where(allowed, at_rest.log(), 0)), True
+            return None
+        return Source.constant(torch.where(allowed, at_rest.log(), 0))
     table = sum((constant.source for constant in added[1:]), added[0].source)
     logits = table.read(reading.weights).masked_fill(~allowed, -math.inf)
     for weight in (1.0, factor):  # it may be added before the scale
         if same((logits * weight).softmax(-1), at_rest):
             reading.assign("relative_bias", added[0].node.location)
-            return table * weight, True
+            return table * weight
     raise Unrecognised("a learned bias on the attention logits that is not simply added", added[0].node.location)
-
-
-def _reach(segment: Segment, visible: Tensor, has_grid: bool) -> Reach:
-    if visible.all():
-        return Reach(None, visible)
-    location, mask = next(filter(_applies_table, segment.path), segment.path[0]).location, visible.double()
-    square = mask.shape[0] == mask.shape[1]
-    if square and torch.equal(mask, mask.T) and torch.equal(mask @ mask > 0, mask > 0) and mask.sum(1).median() > 1:
-        raise Unrecognised("attention inside windows, by a mask", location)
-    if not has_grid and not is_causal(visible):
-        raise Unrecognised("a mask on tokens whose places are not known", location)
-    return Reach(location, visible)
 
 
 def is_causal(visible: Tensor) -> bool:
     return visible.shape[0] == visible.shape[1] and visible.sum(1).sort().values.tolist() == [
         *range(1, len(visible) + 1)
     ]
-
-
-def _applies_table(node: Node) -> bool:
-    return any(not value.varying and value.tensor.numel() > 1 for value in node.inputs)

@@ -4,6 +4,23 @@ Each has a `KIND` and `recognise(region, reading)`. That returns the part, or No
 else. If it nearly fits, it raises Unrecognised with what does not, or Violation with a counterexample.
 """
 
-from vitspec.recovery.parts import attention, input_norm, mlp, patches, readout, talking_heads, tokens
+from vitspec.recovery.parts import (
+    attention,
+    class_blocks,
+    input_norm,
+    mlp,
+    neck,
+    parallel,
+    patches,
+    pooled_keys,
+    readout,
+    stem,
+    talking_heads,
+    tokens,
+)
 
-RECOGNISERS = (patches, tokens, input_norm, attention, talking_heads, mlp, readout)
+RECOGNISERS = (
+    *(patches, stem, tokens, input_norm, neck),
+    *(class_blocks, pooled_keys, attention, talking_heads, mlp, parallel),
+    readout,
+)

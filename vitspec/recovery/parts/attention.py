@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vitspec.recovery.fitting import attention, miswired
+from vitspec.recovery.fitting import attention, miswired, windows
+from vitspec.recovery.fitting.attention import Inputs, Layers
 from vitspec.recovery.fitting.branches import Branch, close_branch, open_branch
-from vitspec.recovery.fitting.linear import POOLED, Misaligned, linear_as_it_lies, operand_values
-from vitspec.recovery.fitting.residual import check_alignment, find_join
+from vitspec.recovery.fitting.linear import POOLED, SCRAMBLED, Linear, Misaligned, linear_as_it_lies, operand_values
+from vitspec.recovery.fitting.residual import check_alignment, find_join, joining_node
 from vitspec.recovery.measurements import Projections
 from vitspec.recovery.opaque import OF_ATTENTION
 from vitspec.recovery.part import ATTENTION, Part
 from vitspec.recovery.reading import Reading, SingleToken, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView
+from vitspec.reference.parts import AttentionSpec
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value, no_product, reads
 
@@ -21,55 +23,98 @@ KIND = ATTENTION
 
 def recognise(region: Region, reading: Reading) -> Part | None:
     if region.is_linear(True, False, False):
-        return read_branch(region, reading)
+        return read_branch(region, reading, by_level(region))
     if region.is_linear(True, False) and region.start.level + 2 not in region.spine.attentions:
         _check_weights_are_used(region.products(2)[0], region.spine.scope)
     return None
 
 
-def read_branch(
-    region: Region, reading: Reading, layers_between: int = 0, find_route: attention.FindRoute = attention.direct
-) -> Part | None:
+def by_level(region: Region, layers_between: int = 0, find_route: attention.FindRoute = attention.direct) -> Layers:
     """A variant with linear layers between its scores and its values passes their number, and the way through them."""
-    scores, mixes, after = (region.products(ahead) for ahead in (2, 3 + layers_between, 4 + layers_between))
-    if not (region.follows_part or region.start is region.fork) or (start := region.stream) is None:
+    first, scores, mixes, after = (region.products(n) for n in (1, 2, 3 + layers_between, 4 + layers_between))
+    operands = [operand for node in mixes for operand in products.operands(node)]
+    beside = [node for node in scores if products.is_linear(node) and any(reads(one, node.outputs) for one in operands)]
+    return Layers(first, [node for node in scores if node not in beside], mixes, after, beside, find_route)
+
+
+def read_branch(region: Region, reading: Reading, layers: Layers) -> Part | None:
+    if not (region.follows_part or region.start is region.fork) or region.stream is None:
         return None
-    if beside := next(filter(products.is_linear, (*scores, *mixes)), None):
-        raise Unrecognised("a branch that runs beside attention, as in parallel blocks", beside.location)
-    if start.stream.tokens < 2:
-        raise SingleToken("attention over a single token, which shows nothing of how it is wired", scores[0].location)
-    role, scope = f"blocks.{region.blocks_before}.attn", region.spine.scope
-    try:
-        qkv = open_branch(region, reading, attention.HEADS)
-    except Violation as violation:
-        if violation.clause == attention.HEADS:
-            miswired.measure_logits(reading, scores, start.view.shape)
-        raise
-    for node in after:
-        if reads(products.activation(node), [one.output for one in (*qkv.nodes, *scores)]):
+    if other := next(filter(products.is_linear, (*layers.scores, *layers.mixes)), None):
+        raise Unrecognised("a branch that runs beside attention", other.location)
+    inputs, block = open_attention(region, reading, layers), f"blocks.{region.blocks_before}"
+    for node in layers.after:
+        if reads(products.activation(node), [one.output for one in (*layers.first, *layers.scores)]):
             raise Unrecognised(
                 "attention whose result is gated, renormalised or joined by another branch", node.location
             )
-    projects = bool(after) and not any(reads(value, start.view.values) for value in operand_values(after))
-    spec, gives = None, None
+    return close_branch(region, reading, block, read_body(reading, f"{block}.attn", inputs, layers))
+
+
+def open_attention(region: Region, reading: Reading, layers: Layers) -> Inputs:
+    start = region.stream
+    assert start is not None
+    if start.stream.tokens < 2:
+        reason = "attention over a single token, which shows nothing of how it is wired"
+        raise SingleToken(reason, layers.scores[0].location)
     try:
-        heads, merged = attention.read_attention(reading, role, qkv, scores, mixes, start, find_route)
-        if projects:
-            spec, projection = attention.read_projection(reading, role, heads, merged, after, scope)
-            gives = projection.gives
-        else:
-            gives = _unprojected(start.view, merged, scope)
-            spec = replace(heads, projection=False, projection_bias=False)
+        qkv = open_branch(region, reading, attention.HEADS, layers.first)
     except Violation as violation:
-        miswired.measure_logits(reading, scores, start.view.shape)
-        miswired.measure_softmax(reading, scores, mixes, violation)
-        if not projects:
+        if violation.clause == attention.HEADS:
+            miswired.measure_logits(reading, layers.scores, start.view.shape)
+        raise
+    return Inputs(qkv, qkv, start, start.stream.tokens)
+
+
+def read_body(reading: Reading, role: str, inputs: Inputs, layers: Layers) -> Branch:
+    """From the projections to the branch's result. Past a fault of the heads, it goes on to the last layer."""
+    scope, stream, after = reading.spine.scope, inputs.start.view, layers.after
+    projects = bool(after) and not any(reads(value, stream.values) for value in operand_values(after))
+    spec: AttentionSpec | None = None
+    try:
+        heads, merged = attention.read_attention(reading, role, inputs, layers)
+        check_padding(heads, inputs.queries, inputs.count)
+        if projects:
+            spec, gives = _projected(reading, role, heads, merged, inputs.count, after)
+        else:
+            gives = merged[: inputs.count] if heads.windows else _unprojected(stream[: inputs.count], merged, scope)
+            spec = replace(heads, projection=False, projection_bias=False)
+        if spec.windows and (join := joining_node(gives, scope)):
+            windows.check_return(reading, stream, gives, join)
+    except Violation as violation:
+        miswired.measure_logits(reading, layers.scores, stream.shape)
+        miswired.measure_softmax(reading, layers.scores, layers.mixes, violation)
+        rows = layers.scores[0].output.tensor.shape[-1]
+        if not projects or violation.clause == windows.CLAUSE or not rows == inputs.count == len(inputs.queries.order):
             raise
         unread = [kind for kind in OF_ATTENTION if not reading.has(kind)]
         reading.give_up(violation, *unread, *[Projections] * (violation.clause == attention.HEADS))
-    gives = gives or linear_as_it_lies(after, qkv.order, scope).gives
-    branch = Branch("attn", spec, qkv, gives, "proj" if projects else None, scores[0].location)
-    return close_branch(region, reading, f"blocks.{region.blocks_before}", branch)
+        spec, gives = None, linear_as_it_lies(after, inputs.queries.order, scope).gives
+    return Branch("attn", spec, inputs.queries, gives, "proj" if projects else None, layers.scores[0].location)
+
+
+def check_padding(spec: AttentionSpec, first: Linear, count: int) -> None:
+    if len(first.order) > count and (
+        not spec.windows or (spec.windows.sees_padding and first.reads[count:].read().any())
+    ):
+        raise Unrecognised("attention to padding that is not zeros, or that fills no window", first.location)
+
+
+def _projected(
+    reading: Reading, role: str, heads: AttentionSpec, merged: TensorView, count: int, after: Sequence[Node]
+) -> tuple[AttentionSpec, TensorView]:
+    """The padding may be cut off before the projection or after it."""
+    takes_padding = products.activation(after[0]).tensor.numel() >= merged.index.numel()
+    rows = merged if takes_padding else merged[:count]
+    try:
+        spec, projection = attention.read_projection(reading, role, heads, rows, after, reading.spine.scope)
+    except Violation as violation:
+        misaligned = violation.__cause__
+        if not (rows.shape != merged.shape and isinstance(misaligned, Misaligned) and misaligned.how != SCRAMBLED):
+            raise
+        seen = "The windows do not go back where they came from: padding is kept, and patches are cut off."
+        raise Violation(windows.CLAUSE, seen, windows.UNDO, misaligned.operand.location) from None
+    return spec, projection.gives[:count]
 
 
 def _unprojected(stream: TensorView, merged: TensorView, scope: Scope) -> TensorView:

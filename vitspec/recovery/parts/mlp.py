@@ -1,21 +1,27 @@
 """The MLP after an attention, with its norm and its skip connection."""
 
+from dataclasses import replace
+
 from vitspec.recovery.fitting.branches import Branch, close_branch, open_branch
+from vitspec.recovery.fitting.chain import linear_end
 from vitspec.recovery.fitting.linear import linear_as_it_lies, operand_values
 from vitspec.recovery.fitting.mlp import CLAUSE, read_mlp
 from vitspec.recovery.fitting.residual import find_join
-from vitspec.recovery.measurements import Mlp
-from vitspec.recovery.part import MLP, Part
+from vitspec.recovery.maps.reader import read_maps
+from vitspec.recovery.measurements import Mlp, Placed
+from vitspec.recovery.part import MLP, Part, StreamView
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
+from vitspec.recovery.views import TensorView
+from vitspec.reference.parts import ConvSpec
 from vitspec.tracing import products
-from vitspec.tracing.graph import reads
+from vitspec.tracing.graph import Node, between, computing, reads
 
 KIND = MLP
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:
-    if not (region.ends_attention and region.is_linear(True, True)):
+    if not (region.ends_attention and region.is_linear(True, True)) or (region.parts and region.parts[-1].has_mlp):
         return None
     block = f"blocks.{region.blocks_before - 1}"
     if any(part.name == f"{block}.attn" for part in region.parts):
@@ -31,11 +37,18 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 
 
 def _read(region: Region, reading: Reading, block: str) -> Part | None:
-    start, nodes, scope = region.stream, region.products(2), region.spine.scope
+    start, scope = region.stream, region.spine.scope
     read = sum(products.activation(node).tensor.numel() for node in region.products(1))
+    if start and start.stream.prefix and read == start.stream.width < start.view.index.numel() and _ends_blocks(region):
+        region = replace(
+            region, last_known=(start := start.at(start.view[:1]))
+        )  # it computes only the token that is read
     if start is None or read < start.view.index.numel() / 2:
         return None  # a head, on pooled tokens
-    first = open_branch(region, reading, CLAUSE)
+    first, nodes, convolution = open_branch(region, reading, CLAUSE, region.products(1)), region.products(2), None
+    if len(nodes) == 1 and products.is_spatial(nodes[0]) and region.is_linear(True, True, True):
+        convolution, gives = _convolution(reading, f"{block}.mlp.convolution", start, first.gives, nodes[0])
+        first, nodes = replace(first, gives=gives), region.products(3)
     if any(reads(value, start.view.values) for value in operand_values(nodes)):
         if first.gives.shape != start.view.shape or find_join(first.gives, scope).node is None:
             raise Unrecognised("a layer that steers the MLP, as the router of experts does", first.location)
@@ -44,6 +57,31 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
         )
     spec, second = None, None
     with reading.attempt(Mlp):
-        spec, second = read_mlp(reading, f"{block}.mlp", first, nodes, scope)
+        found, second = read_mlp(reading, f"{block}.mlp", first, nodes, scope)
+        if convolution and (found.gated or found.hidden != first.gives.shape[1]):
+            raise Unrecognised("a gated MLP with a convolution inside", first.location)
+        spec = replace(found, convolution=convolution)
     second = second or linear_as_it_lies(nodes, first.order, scope)
     return close_branch(region, reading, block, Branch("mlp", spec, first, second.gives, "fc2", second.location))
+
+
+def _ends_blocks(region: Region) -> bool:
+    """Whether the last attention lies behind, and the next layer takes the first token and is skipped."""
+    operand, stream, fork = products.activation(region.products(1)[0]), region.last_known.view, region.fork
+    if fork is None or region.next_fork or not region.follows_part:
+        return False
+    return stream[:1].at(operand).is_complete and not computing(between(stream.values, [fork]))
+
+
+def _convolution(
+    reading: Reading, role: str, start: StreamView, hidden: TensorView, node: Node
+) -> tuple[ConvSpec, TensorView]:
+    """One that keeps the grid and the width, right after the first layer."""
+    end, stream = linear_end(node, reading.spine.scope), replace(start.stream, width=hidden.shape[1])
+    ledger = read_maps(reading, replace(start, view=hidden, stream=stream), [end])
+    last = ledger.maps[-1]
+    if not isinstance(last.step, ConvSpec) or last.reads != (0,) or last.stream != stream:
+        raise Unrecognised("an MLP with steps on the grid inside", node.location)
+    reading.assign(role, node.location, **last.sources)
+    reading.measure(Placed(node.location, "a convolution inside the MLP"))
+    return last.step, ledger.homes[len(ledger.maps) - 1]

@@ -1,5 +1,6 @@
 """From the image to the patch tokens."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +16,7 @@ from vitspec.recovery.sources import Source
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
 from vitspec.reference.parts import NormSpec, PatchEmbedSpec, PatchSpec
-from vitspec.results import Location
+from vitspec.results import Location, in_words
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, between, no_product
 
@@ -32,14 +33,14 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if region.start is not image:
         return None
     nodes, read = region.products(1), pixels_read(spine)
-    layers = spine.bilinear[0] - 2
+    layers = region.next_fork.level if region.next_fork else spine.bilinear[0] - 2
     if layers < 1:
         raise Unrecognised("attention before the patches are projected", nodes[0].location)
-    if layers > 1 and len(read) > max(map(_rows_read, spine.products(layers + 1))):
+    if layers > 1 and (len(read) > max(map(_rows_read, spine.products(layers + 1))) or _is_stem(spine, layers)):
         reason = f"{layers} linear or convolutional layers before the first block, as in a convolutional stem"
         raise Unrecognised(reason, nodes[0].location)
     try:
-        size, tiles = _tiles(reading, read, nodes)
+        size, tiles = _tiles(reading, region.last_known.view, read, nodes)
     except Violation as violation:
         raise violation if layers == 1 else violation.as_unknown() from None
     pixels = TensorView((image,), tiles)
@@ -59,8 +60,15 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         reading.assign(role, projection.location)
     spec = PatchEmbedSpec(size, tokens.shape[1], PatchSpec(has_bias, affine, before, after))
     reading.stages["patches"] = tokens
-    reading.measure(Tiles(projection.location, size, spec.output(region.last_known.stream).grid))
+    reading.measure(
+        Tiles(projection.location, size, spec.output(region.last_known.stream).grid, region.last_known.stream.grid)
+    )
     return region.part(reading, "patch_embed", KIND, spec, tokens, projection.location)
+
+
+def _is_stem(spine: Spine, layers: int) -> bool:
+    """Whether a later layer before the first block is a convolution too."""
+    return any(node.name == "convolution" for level in range(2, layers + 1) for node in spine.products(level))
 
 
 def _rows_read(node: Node) -> int:
@@ -93,41 +101,62 @@ def _own_size(reading: Reading, tokens: TensorView) -> list[Value]:
     return cuts
 
 
-def _tiles(reading: Reading, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[int, int], Tensor]:
-    """The patch size, and the pixels of each tile in the reference's order."""
-    image = reading.trace.image
-    channels, height, width = image.tensor.shape[1:]
-    path = between([image], operand_values(nodes))
+def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[int, ...], Tensor]:
+    """The patch size, and the pixels of each tile in the reference's order. `pixels` is [channels, *sides]."""
+    image, (channels, *sides) = reading.trace.image, pixels.shape
+    path, count = between([image], operand_values(nodes)), math.prod(sides)
     location = _cutting_line(path, nodes)
     if read.min() < 0:
         unread = image.tensor.numel() - len(read[read >= 0].unique())
-        if unread and all(node.kind is Kind.MOVE for node in path):
-            seen = f"Padding shifts the tiles, which leave {unread // channels} of {height * width} pixels unread."
+        if unread and all(node.kind is Kind.MOVE for node in path) and nodes[0].name != "convolution":
+            seen = f"Padding shifts the tiles, which leave {unread // channels} of {count} pixels unread."
             raise Violation("shape.patches", seen, "An image that divides into patches needs no padding.", location)
         raise Resampled("an image that is resampled or padded before it is cut into patches", location)
-    ys, xs = read // width % height, read % width
-    spans = torch.stack([ys.amax(1) - ys.amin(1), xs.amax(1) - xs.amin(1)], dim=1) + 1
-    rows, columns = spans[0].tolist()
+    read = pixels.index.flatten().argsort()[read]
+    channel, *along = torch.unravel_index(read, pixels.shape)
+    spans = torch.stack([one.amax(1) - one.amin(1) for one in along], dim=1) + 1
+    size = tuple(spans[0].tolist())
     distinct = (read.sort(dim=1).values.diff(dim=1) > 0).all()
-    if not (distinct and (spans == spans[0]).all() and channels * rows * columns == read.shape[1]):
+    if not (distinct and (spans == spans[0]).all() and channels * math.prod(size) == read.shape[1]):
         seen = (
-            f"A patch token is not one tile: the first reads {read.shape[1]} values spread over {rows}x{columns} "
-            f"pixels in {len((read[0] // (height * width)).unique())} of {channels} channels."
+            f"A patch token is not one tile: the first reads {read.shape[1]} values spread over {in_words(size)} "
+            f"pixels in {len(channel[0].unique())} of {channels} channels."
         )
         raise Violation(
             "shape.patches", seen, f"This is what a plain reshape or a swapped pattern does. {HINT}", location
         )
     counts = torch.bincount(read.flatten(), minlength=image.tensor.numel())
-    covered = counts.view(channels, height, width)[:, : height - height % rows, : width - width % columns]
+    whole_tiles = (slice(side - side % length) for side, length in zip(sides, size, strict=True))
+    covered = counts.view(pixels.shape)[(slice(None), *whole_tiles)]
     if covered.min() == 0:
-        seen = f"The {rows}x{columns} tiles leave {int((covered[0] == 0).sum())} of {height * width} pixels unread."
+        seen = f"The {in_words(size)} tiles leave {int((covered[0] == 0).sum())} of {count} pixels unread."
         raise Violation("shape.patches", seen, "Step by the patch size, over the whole image.", location)
     if counts.max() > 1:
         raise Unrecognised("patches that overlap", location)
-    if height % rows or width % columns:
-        raise Unrecognised(f"a {height}x{width} image that does not divide into its {rows}x{columns} patches", location)
-    every = torch.arange(image.tensor.numel()).view(channels, height // rows, rows, width // columns, columns)
-    return (rows, columns), every.permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
+    if covered.shape != pixels.shape:
+        reason = f"a {in_words(sides)} image that does not divide into its {in_words(size)} patches"
+        raise Unrecognised(reason, location)
+    tiles = pixels.index
+    for axis, length in enumerate(size, 1):
+        tiles = tiles.unfold(axis, length, length)
+    return size, tiles.movedim(0, len(size)).flatten(len(size)).flatten(0, -2)
+
+
+def as_pixels(spine: Spine) -> TensorView:
+    """The image as [channels, *sides]. In a clip, the channels may come after the frames."""
+    image = spine.trace.image
+    index = TensorView.whole(image).index[0]
+    if index.ndim == 4 and (nodes := spine.products(1)) and products.is_linear(nodes[0]):
+        operand = products.activation(nodes[0])
+        labels = labels_of(operand, TensorView.whole(image).labels(between([image], [operand])))
+        if nodes[0].name == "convolution":
+            first = labels[0].flatten(1).amax(1)  # a pixel of each of the convolution's channels
+        else:
+            first = products.rows(nodes[0], products.operands(nodes[0]).index(operand), labels)[0, 0]
+        met = [len(place.unique()) for place in torch.unravel_index(first[first > 0] - 1, index.shape)]
+        if met[1] == index.shape[1] and (met[0] < index.shape[0] or index.shape[1] < index.shape[0]):
+            index = index.transpose(0, 1)
+    return TensorView((image,), index)
 
 
 def _cutting_line(path: Sequence[Node], nodes: Sequence[Node]) -> Location | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from vitspec.recovery.fitting.chain import Chain, read_readout
 from vitspec.recovery.measurements import FinalNorm, Readout
 from vitspec.recovery.part import READOUT, Part, StreamView
+from vitspec.recovery.parts import dense
 from vitspec.recovery.provenance import element_numbers
 from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
@@ -16,6 +17,28 @@ KIND = READOUT
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:
+    """A chain of steps if it is one; else a dense head; else as much of a chain as there is."""
+    found, problem = None, None
+    try:
+        found = _as_chain(region, reading)
+    except Violation:
+        raise
+    except Unrecognised as unknown:
+        problem = unknown
+    if found and not found.rest:
+        return found
+    try:
+        dense_head = dense.recognise(region, Reading(region.spine, reading.stage))
+    except Violation:
+        raise
+    except Unrecognised as unknown:
+        dense_head, problem = None, problem or unknown
+    if problem and not (dense_head or found):
+        raise problem
+    return dense_head or found
+
+
+def _as_chain(region: Region, reading: Reading) -> Part | None:
     spine = region.spine
     if spine.has_long_skips or not spine.attentions or region.start.level < spine.attentions[-1]:
         return None
@@ -50,6 +73,8 @@ def read_output(reading: Reading, number: int, start: StreamView, name: str, cha
     reading.outputs[name], spec = Binding(f"outputs.{number}", index), specs.ChainSpec(steps)
     end = StreamView(TensorView((output,), element_numbers(output)), spec.output(start.stream))
     location = reading.sites.get(f"{role}.0") or output.location
+    if start.has_grid and end.stream.patches > 1:
+        dense.check_layout(reading, index // end.stream.width - end.stream.prefix, end.stream.grid, output)
     return Part(role, KIND, between(start.view.values, [output]), reading, location, spec, role, start, end, index)
 
 
@@ -64,15 +89,15 @@ def _measure(region: Region, reading: Reading, part: Part, is_whole: bool) -> No
     if steps and isinstance(steps[0], specs.AverageSpec):
         steps, role = steps[0].heads[0], f"{role}.0.heads.0"
     lines = tuple(reading.sites.get(f"{role}.{number}") for number in range(len(steps)))
-    dense = [number for number, step in enumerate(steps) if isinstance(step, specs.DenseSpec)]
+    linear = [number for number, step in enumerate(steps) if isinstance(step, specs.DenseSpec)]
     end = (lines[-1] if lines else None) or part.start.view.location
-    if is_whole and dense and any(isinstance(step, specs.NormSpec) for step in steps[dense[-1] :]):
+    if is_whole and linear and any(isinstance(step, specs.NormSpec) for step in steps[linear[-1] :]):
         raise Unrecognised("a norm after the last linear layer", end)
-    last = region.parts[-1].spec
-    is_post = region.follows_part and isinstance(last, specs.BranchSpec) and last.residual.placement == "post"
-    found = is_post or any(isinstance(step, specs.NormSpec) for step in steps[: dense[0] if dense else None])
+    last = region.parts[-1].branches[-1:]
+    is_post = region.follows_part and any(branch.residual.placement == "post" for _, branch in last)
+    found = is_post or any(isinstance(step, specs.NormSpec) for step in steps[: linear[0] if linear else None])
     if found or (is_whole and region.follows_part):
-        reading.measure(FinalNorm(lines[dense[0]] if dense else end, found))
+        reading.measure(FinalNorm(lines[linear[0]] if linear else end, found))
     if is_whole:
         others = sum(value.varying and value.tensor.is_floating_point() for value in reading.trace.outputs.values()) > 1
         reading.measure(Readout(end, steps, lines, others or part.index.numel() == part.start.stream.width))

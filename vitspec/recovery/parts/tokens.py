@@ -1,19 +1,24 @@
 """From the patch tokens to the stream that enters the first block: prefix tokens and positions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from vitspec.recovery.fitting.norms import not_a_norm
+from vitspec.recovery.fitting.selection import whole_table
+from vitspec.recovery.measurements import Selection
 from vitspec.recovery.part import TOKENS, Part
 from vitspec.recovery.provenance import element_numbers, expand, has_table, is_additive
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
-from vitspec.recovery.sources import Source
+from vitspec.recovery.sources import Source, stack_rows
 from vitspec.recovery.views import Segment, TensorView, labels_of, scrambled_at
 from vitspec.reference.parts import TokenSpec
 from vitspec.results import Location
 from vitspec.tracing import products
+from vitspec.tracing.draws import returned_draws
 from vitspec.tracing.graph import Kind, Node, Value, ancestors, between, no_product
 from vitspec.tracing.replay import carries_numbers
 
@@ -23,50 +28,84 @@ TRANSPOSE = "A feature map [B, D, h, w] needs a transposition, not a reshape: x.
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:
-    is_due = region.start.level == region.spine.bilinear[0] - 2 and region.is_linear(True)
+    spine, fork = region.spine, region.spine.fork_after(0)
+    is_due = region.start.level == (fork.level if fork else spine.bilinear[0] - 2) and region.is_linear(True)
     if not is_due or any(part.kind == KIND for part in region.parts):
         return None
     if not (region.follows_part or region.start is region.fork or _begins_here(region)) or region.stream is None:
         return None
-    patches, reader = region.stream.view, region.products(1)[0]
+    patches, reader = region.stream.view, min(region.products(1), key=products.is_spatial)
     operand = products.activation(reader)
     if not region.parts:
         with reading.attempt():
             _check_last_layer(region, patches)
-    # Random choices, as in token masking, are no part of it.
-    cuts = reading.spine.scope.cuts(patches.values, lambda node: is_additive(node) and not node.output.random)
+    # A random choice is part of it only where the model returns that choice.
+    draws = returned_draws(reading.trace) if region.follows_part else []
+    cuts = spine.scope.cuts(patches.values, lambda node: is_additive(node) and bool(draws or not node.output.random))
     end = next(reversed(list(cuts)), patches.values[-1])
     if end.tensor.numel() < operand.tensor.numel() and (wider := _first_of_size(reading, patches, operand)):
         raise not_a_norm(reading, Segment(patches, patches.at(wider)), "after the patch projection", "shape.patches")
-    tokens = _as_tokens(patches, end, reader)
-    prefix = tokens.shape[0] - patches.shape[0]
-    whole = expand(end, tokens.index, stop=patches.values)
-    for piece in whole.pieces:
-        if isinstance(piece.origin, Value) and piece.origin.varying and piece.factor != 1:
-            raise Unrecognised(f"patch tokens that are scaled by {piece.factor:.4g}", end.location)
-    added = [piece for piece in whole.pieces if not (isinstance(piece.origin, Value) and piece.origin.varying)]
     path = between(patches.values, [end])
     adds = [node for node in path if node.name == "add"]
-    location = adds[-1].location if adds else _unused_table(reading, tokens) or end.location
-    twice = any(a.origin == b.origin and torch.equal(a.index, b.index) for i, a in enumerate(added) for b in added[:i])
-    if twice or any(piece.factor != 1 and reading.is_learned(Source((), (piece,))) for piece in added):
-        raise Unrecognised("a learned token or position table that enters with a factor other than 1", location)
+    location = adds[-1].location if adds else _unused_table(reading) or end.location
 
-    table = replace(whole, pieces=tuple(piece for piece in added if piece.index[prefix:].max() >= 0))
-    learned = Source(whole.shape, tuple(piece for piece in added if piece.index[prefix:].max() < 0))
+    def read() -> tuple[TensorView, Tensor, Source, Source]:
+        """The tokens, the places of the patches among them, the prefix and the table."""
+        kept = _kept(patches, end) if end.random else torch.arange(patches.shape[0])
+        tokens = _as_tokens(patches[kept], end, reader)
+        return tokens, kept, *_added(reading, patches, tokens, tokens.shape[0] - len(kept), location)
+
+    tokens, kept, learned, table = read()
+    prefix, count = learned.shape[0], patches.shape[0]
+    if end.random:
+        _measure_selection(reading, path, tokens.index[prefix:, 0], kept, count)
+        whole = whole_table(reading, draws, count, lambda: ((found := read())[1], found[3][prefix:]), location)
+        table = stack_rows([table[:prefix], whole]) if prefix else whole
+        reading.assign("token_embed", None, kept=Source.constant(torch.isin(torch.arange(count), kept).double()))
     joins = [node for node in path if node.output.tensor.numel() == end.tensor.numel()]
-    reading.assign("token_embed", location, prefix=learned[:prefix], positions=table)
+    reading.assign("token_embed", location, prefix=learned, positions=table)
     if location:
         reading.sites["positions"] = location
         reading.sites["prefix_tokens"] = (joins[0].location if joins else None) or location
     kind = "learned" if reading.is_learned(table) else "none" if reading.is_nothing(table[prefix:]) else "fixed"
     reading.stages["tokens"] = tokens
-    spec = TokenSpec(prefix, kind)  # type: ignore[arg-type]
+    spec = TokenSpec(prefix, kind, len(kept) if end.random else None)  # type: ignore[arg-type]
     part = region.part(reading, "token_embed", KIND, spec, tokens, location)
+    assert part.end is not None
+    if end.random:
+        mask = torch.isin(torch.arange(count), kept).view(region.stream.stream.grid)
+        return replace(part, end=replace(part.end, has_grid=False, kept=mask, is_first_grid=False))
     # An unread stem may have joined tokens of its own.
     moves = (node.inputs for node in ancestors([region.start]) if node.kind is Kind.MOVE and node.output.varying)
     is_known = region.follows_part or all(sum(map(carries_numbers, set(inputs))) == 1 for inputs in moves)
-    return replace(part, end=part.end and replace(part.end, has_prefix=is_known))
+    return replace(part, end=replace(part.end, has_prefix=is_known))
+
+
+def _added(
+    reading: Reading, patches: TensorView, tokens: TensorView, prefix: int, location: Location | None
+) -> tuple[Source, Source]:
+    """The prefix tokens, and the table that has a row for each of `tokens`."""
+    whole = expand(tokens.values[0], tokens.index, stop=patches.values)
+    for piece in whole.pieces:
+        if isinstance(piece.origin, Value) and piece.origin.varying and piece.factor != 1:
+            raise Unrecognised(f"patch tokens that are scaled by {piece.factor:.4g}", tokens.location)
+    added = [piece for piece in whole.pieces if not (isinstance(piece.origin, Value) and piece.origin.varying)]
+    twice = any(a.origin == b.origin and torch.equal(a.index, b.index) for i, a in enumerate(added) for b in added[:i])
+    if twice or any(piece.factor != 1 and reading.is_learned(Source((), (piece,))) for piece in added):
+        raise Unrecognised("a learned token or position table that enters with a factor other than 1", location)
+    table = replace(whole, pieces=tuple(piece for piece in added if piece.index[prefix:].max() >= 0))
+    return Source(whole.shape, tuple(piece for piece in added if piece.index[prefix:].max() < 0))[:prefix], table
+
+
+def _kept(patches: TensorView, end: Value) -> Tensor:
+    return (patches.at(end).index >= 0).any(1).nonzero().flatten()
+
+
+def _measure_selection(reading: Reading, path: Sequence[Node], starts: Tensor, kept: Tensor, count: int) -> None:
+    """`starts` is where each kept patch lies in the model's own tensor."""
+    returned = {name: value for name, value in reading.trace.outputs.items() if value.random and not value.varying}
+    location = next(node.location for node in path if node.output.random)
+    reading.measure(Selection(location, kept[starts.argsort()], count, returned))
 
 
 def _check_last_layer(region: Region, patches: TensorView) -> None:
@@ -115,7 +154,8 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
     read = (
         products.rows(reader, side, labels_of(operand, TensorView.whole(end).labels(between([end], [operand]))))[0] - 1
     )
-    is_whole = read.min() >= 0 and len(read.unique()) == read.numel() == end.tensor.numel()
+    read = read[read.amax(1) >= 0]  # without the padding of windows
+    is_whole = len(read) and read.min() >= 0 and len(read.unique()) == read.numel() == end.tensor.numel()
     if not is_whole or (read.shape[1] != width and end.tensor.shape[-1] == width):
         # A reader of part of the stream is judged with its block; the stream's own last axis gives the tokens.
         read = element_numbers(end).reshape(-1, end.tensor.shape[-1])
@@ -134,7 +174,7 @@ def _loses(patches: TensorView, end: Value) -> Location | None:
     return next(short, path[-1]).location
 
 
-def _unused_table(reading: Reading, tokens: TensorView) -> Location | None:
+def _unused_table(reading: Reading) -> Location | None:
     """A sum of the tokens and a constant whose result is thrown away."""
     live = set(reading.spine.scope.nodes)
     for node in reading.trace.nodes:

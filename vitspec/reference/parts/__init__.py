@@ -4,9 +4,23 @@
 from vitspec.reference.parts.activation import ActivationSpec
 from vitspec.reference.parts.attention import AttentionSpec, HeadNormSpec
 from vitspec.reference.parts.base import PartSpec, Stream, walk
-from vitspec.reference.parts.embedding import PatchEmbedSpec, PatchSpec, TokenSpec
+from vitspec.reference.parts.class_attention import ClassBlocksSpec
+from vitspec.reference.parts.embedding import PatchEmbedSpec, PatchSpec, StemSpec, TokenSpec
+from vitspec.reference.parts.graph import GraphSpec, JoinSpec, Tap
 from vitspec.reference.parts.head import AverageSpec, ChainSpec, DenseSpec, ResidualMlpSpec, Steps
+from vitspec.reference.parts.maps import (
+    ConvSpec,
+    GroupNormSpec,
+    MapPoolSpec,
+    MapSpec,
+    MergeSpec,
+    PadSpec,
+    ResampleSpec,
+    SpreadSpec,
+)
+from vitspec.reference.parts.masking import PixelLossSpec, RestoreSpec
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec
 from vitspec.reference.parts.pooling import AnyPoolSpec, AttentionPoolSpec, Pooling, PoolSpec, ScorePoolSpec
-from vitspec.reference.parts.residual import BlockSpec, BranchSpec, Placement, ResidualSpec
+from vitspec.reference.parts.residual import BlockSpec, BranchSpec, ParallelSpec, Placement, ResidualSpec
+from vitspec.reference.parts.steps import AffineSpec, BatchNormSpec, ChannelsSpec, TableSpec, TakeSpec

@@ -1,4 +1,4 @@
-"""Attention, with qk-norm, rotary positions and a relative bias."""
+"""Attention, with all that may happen to its queries, keys, values and logits."""
 
 import math
 from collections import OrderedDict
@@ -7,13 +7,17 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
-from einops import rearrange
-from torch import nn
+from einops import rearrange, repeat
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Attention, Tokens
 from vitspec.reference.parts.base import PartSpec, Stream, chosen
+from vitspec.reference.parts.graph import GraphSpec
+from vitspec.reference.parts.grid_attention import GridAttention, PooledAttention
 from vitspec.reference.parts.norm import Norm, NormSpec, optional_norm
+from vitspec.reference.windows import Windows
 
 
 @dataclass(frozen=True)
@@ -39,27 +43,58 @@ class AttentionSpec(PartSpec):
     inner_norm: NormSpec | None = None
     projection: bool = True
     projection_bias: bool = True
+    key_heads: int | None = None  # if there are fewer than of the queries, each for a run of those
+    value_heads: int | None = None
+    value_norm: HeadNormSpec | None = None
+    temperature: bool = False  # a learned factor on each head's logits, beside `scale`
+    cosine: bool = False  # the two norms are meant to give unit length, so the scale is free
+    learned_angles: bool = False
+    windows: Windows | None = None
+    offset_bias: bool = False  # one number for each head and each offset within a window
+    offset_keys: tuple[
+        tuple[int, ...], ...
+    ] = ()  # the axes of each table of offsets that the queries are multiplied by
+    pooling: GraphSpec | None = None  # from the tokens to what the keys and values are made of
 
     layer: ClassVar[type[Attention]] = Attention
 
     def build(self, stream: Stream) -> Attention:
-        dim, inner, values = stream.width, self.heads * self.head_size, self.heads * self.value_size
-        layer = self.layer(dim, self.heads, qk_scale=self.scale, head_size=self.head_size)
-        layer.query = nn.Linear(dim, inner, self.query_bias)
-        layer.key = nn.Linear(dim, inner, self.key_bias)
-        layer.value = nn.Linear(dim, values, self.value_bias)
-        layer.after_query, layer.after_key = self._after(self.query_norm, stream), self._after(self.key_norm, stream)
+        dim, values, context = stream.width, self.heads * self.value_size, self._context(stream)
+        kind = GridAttention if self.windows or self.offset_keys else PooledAttention if self.pooling else self.layer
+        layer = kind(dim, self.heads, qk_scale=self.scale, head_size=self.head_size)
+        key_heads, value_heads = self.key_heads or self.heads, self.value_heads or self.heads
+        layer.query = nn.Linear(dim, self.heads * self.head_size, self.query_bias)
+        layer.key = nn.Linear(dim, key_heads * self.head_size, self.key_bias)
+        layer.value = nn.Linear(dim, value_heads * self.value_size, self.value_bias)
+        slots = self._slots(stream)
+        layer.after_query = self._after(self.query_norm, self.heads, self.head_size, slots.numel(), self.temperature)
+        layer.after_key = self._after(self.key_norm, key_heads, self.head_size, slots.numel())
+        layer.after_value = self._after(self.value_norm, value_heads, self.value_size)
         if self.relative_bias or self.masked:
-            layer.logit_bias = nn.Parameter(torch.zeros(self.heads, stream.tokens, stream.tokens))
+            keys = context.tokens if self.pooling else slots[1]
+            layer.logit_bias = nn.Parameter(torch.zeros(self.heads, slots[1], keys))
         layer.inner_norm = optional_norm(self.inner_norm, values)
         layer.proj = nn.Linear(values, dim, self.projection_bias) if self.projection else nn.Identity()
+        if isinstance(layer, GridAttention):
+            self._put_on_grid(layer, stream)
+        elif self.pooling:
+            layer.add_module("pooling", self.pooling.build(stream))
         return layer
 
     def flops(self, stream: Stream, queries: int | None = None) -> int:
-        queries, keys = queries or stream.tokens, stream.tokens
+        slots, pooled = self._slots(stream), self._context(stream).tokens
+        queries, (keys, met) = queries or slots.numel(), (pooled, pooled) if self.pooling else (slots.numel(), slots[1])
         inner, values = self.heads * self.head_size, self.heads * self.value_size
-        projections = stream.width * (queries * inner + keys * (inner + values) + queries * values * self.projection)
-        return 2 * (projections + queries * keys * (inner + values))
+        made = (self.key_heads or self.heads) * self.head_size + (self.value_heads or self.heads) * self.value_size
+        projections = stream.width * (queries * inner + keys * made + queries * values * self.projection)
+        sides = self.windows.size if self.windows else stream.grid
+        offsets = sum(math.prod(sides[axis] for axis in axes) for axes in self.offset_keys)
+        products = queries * (met * (inner + values) + offsets * inner)
+        return 2 * (projections + products) + (self.pooling.flops(stream) if self.pooling else 0)
+
+    @property
+    def has_free_scale(self) -> bool:
+        return self.temperature or self.cosine
 
     def words(self) -> str:
         return "attention"
@@ -72,8 +107,17 @@ class AttentionSpec(PartSpec):
             {
                 f"bias on {' and '.join(biased)} only" if biased else "no qkv bias": len(biased) < 3,
                 f"{''.join(normed)}-norm": normed,
-                f"2-D rotary positions ({self.rotary})": self.rotary,
-                "relative position bias": self.relative_bias,
+                "norm on the values": self.value_norm,
+                "cosine attention": self.cosine,
+                "learned temperature": self.temperature,
+                "shared key or value heads": self.key_heads or self.value_heads,
+                f"{len(stream.grid)}-D rotary positions ({self.rotary})": self.rotary,
+                "learned rotary angles": self.learned_angles,
+                "relative position bias": self.relative_bias or self.offset_bias,
+                "relative bias from the queries": self.offset_keys,
+                self.windows.words() if self.windows else "": self.windows,
+                "windows that see their padding": self.windows and self.windows.sees_padding,
+                "pooled keys": self.pooling,
                 "norm inside attention": self.inner_norm,
                 "heads x d differs from the width": self.heads * self.head_size != stream.width,
                 "no output projection": not self.projection,
@@ -84,16 +128,65 @@ class AttentionSpec(PartSpec):
 
     def _corrected(self, clauses: Collection[str]) -> "AttentionSpec":
         is_off = not math.isclose(self.scale, self.head_size**-0.5, rel_tol=1e-6)  # one made in float32 stays
-        scale = self.head_size**-0.5 if is_off and "scaling.attention" in clauses else self.scale
+        scale = (
+            self.head_size**-0.5
+            if is_off and not self.has_free_scale and "scaling.attention" in clauses
+            else self.scale
+        )
         return replace(self, scale=scale, masked=self.masked and "permutation.reach" not in clauses)
 
-    def _after(self, norm: HeadNormSpec | None, stream: Stream) -> nn.Sequential:
+    def _slots(self, stream: Stream) -> torch.Size:
+        """How many windows there are, and how many tokens in each."""
+        return self.windows.slots(stream.grid).shape if self.windows else torch.Size([1, stream.tokens])
+
+    def _context(self, stream: Stream) -> Stream:
+        return self.pooling.output(stream) if self.pooling else stream
+
+    def _after(
+        self, norm: HeadNormSpec | None, heads: int, size: int, turned: int = 0, temperature: bool = False
+    ) -> nn.Sequential:
+        """`turned` is the number of tokens that rotary positions would turn."""
         steps: OrderedDict[str, nn.Module] = OrderedDict()
         if norm:
-            steps["heads"] = HeadNorm(norm, self.heads, self.head_size)
-        if self.rotary:
-            steps["rotary"] = Rotary(stream.tokens, self.heads * self.head_size)
+            steps["heads"] = HeadNorm(norm, heads, size)
+        if self.rotary and turned:
+            steps["rotary"] = Rotary(turned, heads * size, self.learned_angles)
+        if temperature:
+            steps["temperature"] = Temperature(heads)
+        if heads < self.heads:
+            steps["shared"] = SharedHeads(heads, self.heads // heads)
         return nn.Sequential(steps)
+
+    def _put_on_grid(self, layer: GridAttention, stream: Stream) -> None:
+        layer.grid, layer.key_axes = stream.grid, self.offset_keys
+        layer.windows = windows = self.windows or Windows.plain(stream.grid)
+        layer.offset_bias = nn.Parameter(torch.zeros(self.heads, windows.offset_count())) if self.offset_bias else None
+        tables = (torch.zeros(windows.offset_count(axes), self.head_size) for axes in self.offset_keys)
+        layer.offset_keys = nn.ParameterList(tables)
+
+
+class Temperature(nn.Module):
+    """A factor on one head's queries is that factor on its logits."""
+
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.factors = nn.Parameter(torch.ones(heads))
+
+    @shape_checked
+    def forward(self, x: Float[Tensor, "batch tokens width"]) -> Float[Tensor, "batch tokens width"]:
+        return x * repeat(self.factors, "h -> (h d)", d=x.shape[-1] // len(self.factors))
+
+
+class SharedHeads(nn.Module):
+    """Give each head of keys or values to a run of `repeats` heads of queries."""
+
+    def __init__(self, heads: int, repeats: int) -> None:
+        super().__init__()
+        self.heads, self.repeats = heads, repeats
+
+    @shape_checked
+    def forward(self, x: Float[Tensor, "batch tokens shared"]) -> Float[Tensor, "batch tokens width"]:
+        return repeat(x, "b t (h d) -> b t (h repeats d)", h=self.heads, repeats=self.repeats)
 
 
 class HeadNorm(nn.Module):
@@ -116,14 +209,15 @@ class Rotary(nn.Module):
     Models that pair the two halves of a head have their q and k rows reordered to fit, which leaves q·k as it is.
     """
 
-    def __init__(self, tokens: int, dim: int) -> None:
+    def __init__(self, tokens: int, dim: int, learned: bool = False) -> None:
         super().__init__()
         self.dim = dim
-        self.cos = nn.Buffer(torch.ones(tokens, dim // 2))
-        self.sin = nn.Buffer(torch.zeros(tokens, dim // 2))
+        kind = nn.Parameter if learned else nn.Buffer
+        self.cos, self.sin = kind(torch.ones(tokens, dim // 2)), kind(torch.zeros(tokens, dim // 2))
 
     @shape_checked
     def forward(self, x: Tokens) -> Tokens:
-        first, second = rearrange(x, "b t (pairs two) -> two b t pairs", two=2)
+        windows = len(self.cos) // x.shape[1]
+        first, second = rearrange(x, "(b w) t (pairs two) -> two b (w t) pairs", two=2, w=windows)
         turned = [first * self.cos - second * self.sin, first * self.sin + second * self.cos]
-        return rearrange(turned, "two b t pairs -> b t (pairs two)")
+        return rearrange(turned, "two b (w t) pairs -> (b w) t (pairs two)", w=windows)

@@ -1,5 +1,6 @@
 """What every part of the reference can do, and the stream that passes between parts."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 
 Features = Float[Tensor, "*batch width={self.dim}"]
 Spec = TypeVar("Spec", bound="PartSpec")
+Earlier = Mapping[str, Tensor] | None  # the stages so far, by name
+
+IMAGES = "images"  # the name of the first of them
 
 
 @dataclass(frozen=True)
@@ -16,12 +20,12 @@ class Stream:
     """The tokens of one image: the prefix first, then the patches row by row. Pooling leaves a grid of one."""
 
     prefix: int
-    grid: tuple[int, int]
+    grid: tuple[int, ...]  # two axes for an image, three for a clip, one for a signal
     width: int
 
     @property
     def patches(self) -> int:
-        return self.grid[0] * self.grid[1]
+        return math.prod(self.grid)
 
     @property
     def tokens(self) -> int:
@@ -66,6 +70,21 @@ class PartSpec:
 
     def _corrected(self: Spec, clauses: Collection[str]) -> Spec:
         return self
+
+
+class ReadsEarlier(nn.Module):
+    """A module that is called with the stream and with the stages before it, as a long skip needs."""
+
+
+class Sequence(nn.Sequential, ReadsEarlier):
+    def forward(self, x: Tensor, earlier: Earlier = None) -> Tensor:
+        for module in self:
+            x = called(module, x, earlier)
+        return x
+
+
+def called(module: nn.Module, x: Tensor, earlier: Earlier) -> Tensor:
+    return module(x, earlier) if isinstance(module, ReadsEarlier) else module(x)
 
 
 def walk(item: Any) -> Iterator[PartSpec]:

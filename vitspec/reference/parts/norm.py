@@ -61,20 +61,23 @@ class Norm(nn.Module):
         if self.spec.kind == "layer":
             x = x - x.mean(dim=-1, keepdim=True)
         variance = (x * x).sum(dim=-1, keepdim=True) / (self.dim - self.spec.unbiased)
+        if not self.spec.eps:  # a token of padding may be all zeros
+            variance = variance.clamp(min=torch.finfo(variance.dtype).tiny)
         x = x / (variance.sqrt() + self.spec.eps if self.spec.eps_outside else (variance + self.spec.eps).sqrt())
         x = x if self.weight is None else x * self.weight
         return x if self.bias is None else x + self.bias
 
 
 class Scale(nn.Module):
-    """LayerScale; with a bias, the scaling of pixels that some models do on entry."""
+    """LayerScale; with a bias, any scaling of channels, such as that of the pixels on entry."""
 
-    def __init__(self, dim: int, bias: bool = False) -> None:
+    def __init__(self, dim: int, bias: bool = False, gain: bool = True) -> None:
         super().__init__()
         self.dim = dim
-        self.weight = nn.Parameter(torch.ones(dim))
+        self.weight = nn.Parameter(torch.ones(dim)) if gain else None
         self.bias = nn.Parameter(torch.zeros(dim)) if bias else None
 
     @shape_checked
     def forward(self, x: Features) -> Features:
-        return x * self.weight if self.bias is None else x * self.weight + self.bias
+        x = x if self.weight is None else x * self.weight
+        return x if self.bias is None else x + self.bias

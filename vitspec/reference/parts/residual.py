@@ -1,15 +1,17 @@
 """The wiring around a branch, and the block of two branches."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Stage, Tokens
 from vitspec.reference.parts.attention import AttentionSpec
-from vitspec.reference.parts.base import Features, PartSpec, Stream, chosen
+from vitspec.reference.parts.base import Earlier, Features, PartSpec, ReadsEarlier, Stream, chosen
+from vitspec.reference.parts.head import ChainSpec, Steps
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import USUAL_EPS, NormSpec, Scale, optional_norm
 
@@ -24,12 +26,21 @@ class ResidualSpec(PartSpec):
     layer_scale: bool = False
     skip_weight: float = 1.0
     branch_weight: float = 1.0
+    second_norm: NormSpec | None = None  # right after the first
+    closing_norm: NormSpec | None = None  # at the end of a branch that also begins with one
 
     def build(self, stream: Stream) -> nn.Module:
         return Residual(self, stream.width)
 
     def variants(self, stream: Stream) -> list[str]:
-        return chosen({"LayerScale": self.layer_scale, f"{self.placement}-norm": self.placement.endswith("post")})
+        return chosen(
+            {
+                "LayerScale": self.layer_scale,
+                f"{self.placement}-norm": self.placement.endswith("post"),
+                "two norms in a row": self.second_norm,
+                "sandwich norm": self.closing_norm,
+            }
+        )
 
     def _corrected(self, clauses: Collection[str]) -> "ResidualSpec":
         spec, is_shared = self, self.placement == "shared"
@@ -57,38 +68,71 @@ class BranchSpec(PartSpec):
 
 
 @dataclass(frozen=True)
+class ParallelSpec(PartSpec):
+    """Branches that read one stream, and are all added to it. The first of each kind is the block's own."""
+
+    branches: tuple[BranchSpec, ...]
+    paths: tuple[str, ...]  # of each within the block: "" for its own, else "beside.N."
+
+    def build(self, stream: Stream) -> nn.Module:
+        return Parallel(self, stream)
+
+    def flops(self, stream: Stream) -> int:
+        return sum(branch.flops(stream) for branch in self.branches)
+
+    def variants(self, stream: Stream) -> list[str]:
+        return ["parallel branches"]
+
+
+@dataclass(frozen=True)
 class BlockSpec(PartSpec):
     attn: AttentionSpec
     attn_residual: ResidualSpec
-    mlp: MlpSpec
-    mlp_residual: ResidualSpec
+    mlp: MlpSpec | None  # None between two attentions that divide the work, as over time and over space
+    mlp_residual: ResidualSpec | None
+    before: Steps = ()  # what the whole stream goes through first: a merger, a convolution, a table
+    parallel: bool = False  # the MLP reads the stream that the attention reads
+    beside: tuple[BranchSpec, ...] = ()  # each reads what the block's own branch of its kind reads
 
     def build(self, stream: Stream) -> nn.Module:
         return FlexibleBlock(self, stream)
 
+    def output(self, stream: Stream) -> Stream:
+        return ChainSpec(self.before).output(stream)
+
+    @property
+    def branches(self) -> list[BranchSpec]:
+        """Its own."""
+        mlp = [BranchSpec("mlp", self.mlp, self.mlp_residual)] if self.mlp and self.mlp_residual else []
+        return [BranchSpec("attn", self.attn, self.attn_residual), *mlp]
+
+    def variants(self, stream: Stream) -> list[str]:
+        return chosen({"parallel branches": self.parallel or self.beside})
+
 
 class Residual(nn.Module):
-    """The wiring around one branch: its norm, its LayerScale and the skip connection."""
+    """The wiring around one branch: its norms, its LayerScale and the skip connection."""
 
     def __init__(self, spec: ResidualSpec, dim: int) -> None:
         super().__init__()
         self.spec, self.dim = spec, dim
-        self.norm = optional_norm(spec.norm, dim)
+        self.norm, self.second_norm = optional_norm(spec.norm, dim), optional_norm(spec.second_norm, dim)
+        self.closing_norm = optional_norm(spec.closing_norm, dim)
         self.scale = Scale(dim) if spec.layer_scale else nn.Identity()
 
     @shape_checked
-    def forward(self, x: Features, branch: nn.Module) -> Features:
+    def forward(self, x: Features, branch: Callable[[Tensor], Tensor]) -> Features:
         spec = self.spec
-        read = x if spec.placement.endswith("post") else self.norm(x)
+        read = x if spec.placement.endswith("post") else self.second_norm(self.norm(x))
         skip = read if spec.placement == "shared" else x
-        added = self.norm(branch(read)) if spec.placement == "res-post" else branch(read)
+        added = self.norm(branch(read)) if spec.placement == "res-post" else self.closing_norm(branch(read))
         total = spec.skip_weight * skip + spec.branch_weight * self.scale(added)
         return self.norm(total) if spec.placement == "post" else total
 
 
 class Branch(nn.ModuleDict):
     def __init__(self, spec: BranchSpec, stream: Stream) -> None:
-        super().__init__({spec.name: spec.body.build(stream), f"{spec.name}_residual": spec.residual.build(stream)})
+        super().__init__(_modules(spec, stream))
         self.dim = stream.width
 
     @shape_checked
@@ -97,15 +141,52 @@ class Branch(nn.ModuleDict):
         return residual(x, body)
 
 
-class FlexibleBlock(nn.Module):
-    def __init__(self, spec: BlockSpec, stream: Stream) -> None:
+class Parallel(nn.Module):
+    def __init__(self, spec: ParallelSpec, stream: Stream) -> None:
         super().__init__()
-        self.dim = stream.width
-        self.attn, self.attn_residual = spec.attn.build(stream), spec.attn_residual.build(stream)
-        self.mlp, self.mlp_residual = spec.mlp.build(stream), spec.mlp_residual.build(stream)
-        self.attended, self.output = Stage(), Stage()
+        self.spec, self.dim, self.beside = spec, stream.width, nn.ModuleDict()
+        for branch, path in zip(spec.branches, spec.paths, strict=True):
+            for name, module in (
+                {path.split(".")[1]: branch.build(stream)} if path else _modules(branch, stream)
+            ).items():
+                (self.beside if path else self).add_module(name, module)
 
     @shape_checked
     def forward(self, x: Tokens) -> Tokens:
-        x = self.attended(self.attn_residual(x, self.attn))
-        return self.output(self.mlp_residual(x, self.mlp))
+        names = (f"{path}{branch.name}" for branch, path in zip(self.spec.branches, self.spec.paths, strict=True))
+        return _added(x, [self.get_submodule(f"{name}_residual")(x, self.get_submodule(name)) for name in names])
+
+
+class FlexibleBlock(ReadsEarlier):
+    def __init__(self, spec: BlockSpec, stream: Stream) -> None:
+        super().__init__()
+        self.before, stream = ChainSpec(spec.before).build(stream), spec.output(stream)
+        self.spec, self.dim = spec, stream.width
+        self.input = Stage() if spec.before else nn.Identity()
+        self.attn, self.attn_residual = spec.attn.build(stream), spec.attn_residual.build(stream)
+        if spec.mlp and spec.mlp_residual:
+            self.mlp, self.mlp_residual = spec.mlp.build(stream), spec.mlp_residual.build(stream)
+        self.beside = nn.ModuleList(branch.build(stream) for branch in spec.beside)
+        self.attended, self.output = Stage(), Stage()
+
+    @shape_checked
+    def forward(self, given: Float[Tensor, "batch given given_width"], earlier: Earlier = None) -> Tokens:
+        x = self.input(self.before(given, earlier))
+        attended = [self.attn_residual(x, self.attn), *self._beside("attn", x)]
+        if not self.spec.parallel:
+            x, attended = self.attended(_added(x, attended)), []
+        if self.spec.mlp is None:
+            return x
+        return self.output(_added(x, [*attended, self.mlp_residual(x, self.mlp), *self._beside("mlp", x)]))
+
+    def _beside(self, name: str, x: Tensor) -> list[Tensor]:
+        return [branch(x) for branch, spec in zip(self.beside, self.spec.beside, strict=True) if spec.name == name]
+
+
+def _modules(spec: BranchSpec, stream: Stream) -> dict[str, nn.Module]:
+    return {spec.name: spec.body.build(stream), f"{spec.name}_residual": spec.residual.build(stream)}
+
+
+def _added(x: Tensor, results: list[Tensor]) -> Tensor:
+    """Each result holds the stream `x`, which is to count once."""
+    return sum((result - x for result in results[1:]), results[0])

@@ -1,0 +1,261 @@
+"""From who attends to whom, to the windows that the reference would build from the grid."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.measurements import Windowed
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.views import TensorView, labels_of
+from vitspec.reference.windows import PADDING, Windows
+from vitspec.results import Location, in_words
+from vitspec.tracing.graph import Kind, Node, Value, between
+
+CLAUSE = "structure.windows"
+CUT = "Split each axis into (windows, size), and bring the window axes to the front before flattening."
+SEAM = "Pad first and shift then, and mask the pairs that the shift has brought together."
+UNDO = "Undo each step in reverse: the partition with its permute, the shift with the opposite one, then the padding."
+UNKNOWN_SLOT = -1
+_MOST_CANDIDATES = 256  # ways to pad and shift that give the same groups of tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The model's pairs of a query and a key, [tokens, keys], in the terms of the reference's windows."""
+
+    windows: Windows
+    query_slots: Tensor  # [tokens]
+    key_slots: Tensor  # [tokens, keys]; UNKNOWN_SLOT outside the query's window, and for padding whose place is open
+    rows: Tensor  # [windows, slots]: the model's row, a token or padding, in each slot; PADDING if it has none
+
+    @classmethod
+    def whole(cls, grid: tuple[int, ...]) -> "Layout":
+        tokens = torch.arange(math.prod(grid))
+        return cls(Windows.plain(grid), tokens, tokens.expand(len(tokens), -1), tokens[None])
+
+
+def is_window_mask(visible: Tensor) -> bool:
+    """Whether it divides the tokens into groups that keep to themselves."""
+    if visible.shape[0] != visible.shape[1] or visible.all() or visible.sum(1).median() < 2:
+        return False
+    return _groups(torch.arange(len(visible)).expand_as(visible), visible) is not None
+
+
+def read_windows(
+    reading: Reading, name: str, grid: tuple[int, ...], keys: Tensor, allowed: Tensor, lines: Sequence[Location | None]
+) -> Layout:
+    """`keys` [tokens, n] has the rows that each query meets, of which those past the tokens are padding.
+
+    `allowed` tells which of them the mask leaves, and `lines` are those of the partition and of the mask.
+    """
+    count = len(keys)
+    is_token, is_cut = keys < count, keys.shape[1] < count or len(keys[:, 0].unique()) > 1
+    visible, (cut_at, masked_at) = allowed & is_token, lines
+
+    def fault(query: int, seen: str, hint: str, location: Location | None, expected: Tensor) -> Unrecognised:
+        if not is_cut and not is_token.all():
+            return Unrecognised("tokens that are padded, with a mask that makes no windows", location)
+        reading.measure(Windowed(location, name, grid, query, _marked(keys[query][visible[query]], count), expected))
+        return Violation(CLAUSE, seen, hint, location)
+
+    if is_cut and (query := _first_not_a_box(_groups(keys, is_token), grid)) is not None:
+        seen = f"The window of the patch at {_place(query, grid)} is no rectangle of the {in_words(grid)} grid."
+        raise fault(query, seen, CUT, cut_at, _usual_window(grid, keys.shape[1], query))
+    if (groups := _groups(keys, visible)) is None:
+        if not is_cut:
+            raise Unrecognised("a mask that makes no windows", masked_at)
+        query = int((visible != is_token).any(1).long().argmax())
+        seen = f"The mask does not fit the windows: it hides patches from the one at {_place(query, grid)}."
+        hint = "Cut the mask into windows just as the tokens are, and in the same order."
+        raise fault(query, seen, hint, masked_at, _near(_marked(keys[query][is_token[query]], count), query, grid))
+    if (query := _first_not_a_box(groups, grid)) is not None:
+        seen = f"The patches that the one at {_place(query, grid)} attends to are no rectangle."
+        raise fault(query, seen, CUT, masked_at or cut_at, _usual_window(grid, int(visible[query].sum()), query))
+    if (query := _first_across_an_edge(groups, grid)) is not None:
+        own = _near(groups == groups[query], query, grid)
+        far = int(((groups == groups[query]) & ~own).long().argmax())
+        seen = f"The patch at {_place(query, grid)} attends to the one at {_place(far, grid)}, across a gap or an edge."
+        raise fault(query, seen, SEAM, masked_at or cut_at, own)
+    layout = _fitted(grid, groups, keys, allowed)
+    if layout is None and is_cut and (query := _first_parted(groups, _groups(keys, is_token), grid)) is not None:
+        seen = f"The mask parts the patch at {_place(query, grid)} from its neighbours, where no edge runs."
+        hint = "Mask only where the shift has brought opposite edges together."
+        raise fault(query, seen, hint, masked_at, _near(_marked(keys[query][is_token[query]], count), query, grid))
+    if layout is None:
+        raise Unrecognised("windows of uneven sizes, or whose padding is masked in part", masked_at or cut_at)
+    query = int(torch.tensor(grid).div(2, rounding_mode="floor") @ torch.tensor(torch.empty(grid).stride()))
+    own = groups == groups[query]
+    reading.measure(Windowed(cut_at, name, grid, query, own, own, layout.windows))
+    return layout
+
+
+def check_return(reading: Reading, stream: TensorView, gives: TensorView, join: Node) -> None:
+    """The result of each window must be added to the tokens that it was made of."""
+    width, paths = stream.shape[1], [between(view.values, [join.output]) for view in (stream, gives)]
+    carried = [view.labels(path) for view, path in zip((stream, gives), paths, strict=True)]
+    ours, theirs = ((labels_of(join.output, labels) - 1).flatten() // width for labels in carried)
+    if ours.min() < 0 or torch.equal(ours, theirs):
+        return
+    wrong = ours != theirs
+    query, other = int(ours[wrong][0]), int(theirs[wrong][0])
+    known = next(one for one in reversed(reading.measurements) if isinstance(one, Windowed))
+    assert known.windows is not None
+    slots = known.windows.slots(known.grid)
+    given, own = (_marked(slots[(slots == one).any(1)].flatten(), stream.shape[0]) for one in (other, query))
+    reading.measurements.remove(known)
+    location = last_reordering(paths[1], carried[1])
+    reading.measure(Windowed(location, known.name, known.grid, query, given & (other >= 0), own))
+    what = f"the result of the one at {_place(other, known.grid)}" if other >= 0 else "a result of the padding"
+    seen = f"The windows do not go back where they came from: the patch at {_place(query, known.grid)} gets {what}."
+    raise Violation(CLAUSE, seen, UNDO, location)
+
+
+def last_reordering(path: Sequence[Node], labels: dict[Value, Tensor]) -> Location | None:
+    """The last line that moves labelled elements, and does not keep them all in their order."""
+    moves = [node for node in path if node.kind is Kind.MOVE and node.output in labels]
+    reordering = (
+        node
+        for node in reversed(moves)
+        if not any(
+            one in labels and torch.equal(labels[one].flatten(), labels[node.output].flatten()) for one in node.inputs
+        )
+    )
+    return next((node.location for node in (*reordering, *reversed(moves))), None)
+
+
+def _places(grid: Sequence[int]) -> tuple[Tensor, ...]:
+    return torch.unravel_index(torch.arange(math.prod(grid)), tuple(grid))
+
+
+def _place(token: int, grid: Sequence[int]) -> tuple[int, ...]:
+    return tuple(int(along[token]) for along in _places(grid))
+
+
+def _marked(tokens: Tensor, count: int) -> Tensor:
+    return torch.zeros(count, dtype=torch.bool).index_fill(0, tokens[tokens != PADDING], True)
+
+
+def _groups(keys: Tensor, visible: Tensor) -> Tensor | None:
+    """A number for each token's group. None unless each token sees all of its group, and nothing else."""
+    count = len(keys)
+    lowest = keys.masked_fill(~visible, count).amin(1)
+    sees_own = (lowest[keys.clamp(max=count - 1)] == lowest[:, None]) | ~visible
+    if lowest.max() == count or not sees_own.all() or (torch.bincount(lowest)[lowest] != visible.sum(1)).any():
+        return None
+    return lowest.unique(return_inverse=True)[1]
+
+
+def _spans(groups: Tensor, grid: Sequence[int]) -> list[Tensor]:
+    """For each axis, [groups, side]: the rows or columns that each group has a token in."""
+    blank = [torch.zeros(int(groups.max()) + 1, side, dtype=torch.bool) for side in grid]
+    return [one.index_put((groups, along), torch.tensor(True)) for one, along in zip(blank, _places(grid), strict=True)]
+
+
+def _first(marks: Tensor) -> int | None:
+    return int(marks.long().argmax()) if marks.any() else None
+
+
+def _first_not_a_box(groups: Tensor | None, grid: Sequence[int]) -> int | None:
+    """A token whose group is not some rows by some columns."""
+    if groups is None:
+        return None
+    return _first(
+        (torch.stack([span.sum(1) for span in _spans(groups, grid)]).prod(0) != torch.bincount(groups))[groups]
+    )
+
+
+def _first_across_an_edge(groups: Tensor, grid: Sequence[int]) -> int | None:
+    """A token whose group has a gap, along an axis on which the groups do not take turns."""
+    for span in _spans(groups, grid):
+        has_gap = (span[:, 1:] & ~span[:, :-1]).sum(1) + span[:, 0] > 1
+        turns = torch.arange(span.shape[1]) % len(span.unique(dim=0))
+        if has_gap.any() and not torch.equal(span, turns == turns[span.long().argmax(1), None]):
+            return _first(has_gap[groups])
+    return None
+
+
+def _first_parted(groups: Tensor, windows: Tensor | None, grid: Sequence[int]) -> int | None:
+    """A token that has its next neighbour in its window, and not in its group."""
+    for axis in range(len(grid)) if windows is not None else ():
+        assert windows is not None
+        ours, theirs = (one.view(tuple(grid)) for one in (groups, windows))
+        parted = (ours != ours.roll(-1, axis)) & (theirs == theirs.roll(-1, axis))
+        parted.select(axis, -1).fill_(False)
+        if parted.any():
+            return _first(parted.flatten())
+    return None
+
+
+def _near(members: Tensor, query: int, grid: Sequence[int]) -> Tensor:
+    """Those of `members` that no gap parts from `query`."""
+    for along, side in zip(_places(grid), grid, strict=True):
+        run = (~_marked(along[members], side)).cumsum(0)[along]
+        members = members & (run == run[query])
+    return members
+
+
+def _sizes(rank: int, slots: int) -> list[tuple[int, ...]]:
+    """The squarest first."""
+    sides = [side for side in range(1, slots + 1) if slots % side == 0]
+    return sorted((size for size in product(sides, repeat=rank) if math.prod(size) == slots), key=max)
+
+
+def _usual_window(grid: tuple[int, ...], slots: int, query: int) -> Tensor:
+    members = Windows.plain(_sizes(len(grid), slots)[0]).slots(grid)
+    return _marked(members[(members == query).any(1)].flatten(), math.prod(grid))
+
+
+def _along(span: Tensor, size: int) -> Iterator[tuple[int, int, bool]]:
+    """Each shift, padding in front and choice of striding that divides one axis as `span` does."""
+    side, wanted = span.shape[1], {tuple(row.nonzero().flatten().tolist()) for row in span.unique(dim=0)}
+    for strided, before, shift in product((False, True), range(size), range(size)):
+        padded, found = before + side + -(before + side) % size, dict[tuple[int, bool], tuple[int, ...]]()
+        for place in range(side) if not (strided and shift) else ():
+            rolled = (place + before - shift) % padded
+            group = rolled % (padded // size) if strided else rolled // size, place + before < shift
+            found[group] = (*found.get(group, ()), place)
+        if set(found.values()) == wanted:
+            yield shift, before, strided
+
+
+def _fitted(grid: tuple[int, ...], groups: Tensor, keys: Tensor, allowed: Tensor) -> Layout | None:
+    """Of the windows that give these groups and show each as much padding, rather one that the model's slots fit."""
+    spans, found = _spans(groups, grid), []
+    padding_seen, longest = (allowed & (keys >= len(keys))).sum(1), tuple(int(span.sum(1).max()) for span in spans)
+    sizes = [size for size in _sizes(len(grid), keys.shape[1]) if all(map(int.__ge__, size, longest))]
+    for size in dict.fromkeys([*sizes, longest] if keys.shape[1] != len(keys) else [longest, *sizes]):
+        ways = product(*(list(_along(span, side)) for span, side in zip(spans, size, strict=True)))
+        for way in islice(ways, _MOST_CANDIDATES):
+            shift, before, strided = zip(*way, strict=True)
+            windows = Windows(size, shift, before, strided, bool(padding_seen.any()))
+            slots = windows.slots(grid)
+            order = slots.flatten().argsort()[-len(keys) :]
+            if not torch.equal(
+                (windows.allowed(grid) & (slots == PADDING)[:, None]).sum(2).flatten()[order], padding_seen
+            ):
+                continue
+            layout, fits = _layout(windows, slots, order, keys)
+            if fits or keys.shape[1] == len(keys):
+                return layout
+            found.append(layout)
+    return next(iter(found), None)
+
+
+def _layout(windows: Windows, slots: Tensor, order: Tensor, keys: Tensor) -> tuple[Layout, bool]:
+    """And whether each of the model's slots is one and the same of the reference's, in every window."""
+    count, size = len(keys), slots.shape[1]
+    window, slot, is_token = order // size, order % size, keys < count
+    own = keys.clamp(max=count - 1)
+    key_slots = torch.where(is_token & (window[own] == window[:, None]), slot[own], UNKNOWN_SLOT)
+    usual, is_known = key_slots.amax(0), key_slots != UNKNOWN_SLOT
+    if ((usual == torch.arange(len(usual))) | (usual == UNKNOWN_SLOT)).all():
+        usual = torch.arange(len(usual))
+    fits = keys.shape[1] == size and torch.equal(is_known, is_token) and bool(((key_slots == usual) | ~is_known).all())
+    if not fits or usual.min() == UNKNOWN_SLOT:
+        return Layout(windows, slot, key_slots, slots), False
+    rows = slots.index_put((window[:, None], usual), keys)
+    return Layout(windows, slot, usual.expand_as(keys), rows), True

@@ -1,0 +1,36 @@
+"""Where a stem or a neck ends, and which tokens it gives to the block after it."""
+
+from vitspec.recovery.maps.ledger import Ledger
+from vitspec.recovery.maps.places import Held, readings
+from vitspec.recovery.provenance import has_table
+from vitspec.recovery.region import Region
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Value, between, computing
+
+
+def last_before_tokens(region: Region, fork: Value) -> Value:
+    """The stem's last value: prefix tokens, positions and random choices are the next part's."""
+    nodes = between([region.start], [fork])
+    late = (node for node in nodes if node.output.level == fork.level and _makes_tokens(node))
+    limit = next((node.order for node in late), fork.order + 1)
+    cuts = [cut for cut in region.spine.cuts if cut.order < limit] or [fork]
+    steps = computing(between([region.start], cuts[-1:]))
+    return next(cut for cut in cuts if not steps or cut.order >= steps[-1].order)
+
+
+def as_next_tokens(ledger: Ledger, region: Region, end: Value, fork: Value) -> Held:
+    """Of the ways to read `end`, the one with tokens as wide as the next layer takes them."""
+    layers = [node for node in region.spine.products(fork.level + 1) if products.is_linear(node)]
+    widths = {products.row_width(node) for node in layers if not products.is_spatial(node)}
+    first = None
+    for held in readings(ledger, end):
+        if held.view.shape[1] in widths:
+            return held
+        first = first or held
+    assert first is not None
+    return first
+
+
+def _makes_tokens(node: Node) -> bool:
+    joins = node.kind is Kind.MOVE and any(value.learned and not value.varying for value in node.inputs)
+    return joins or node.output.random or (node.name == "add" and has_table([node]))

@@ -1,0 +1,220 @@
+"""The steps that are one operator: convolutions, linear layers, norms on maps, poolings, resamplings and sums."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.fitting.linear import linear_after
+from vitspec.recovery.maps.ledger import NONE, Ledger
+from vitspec.recovery.maps.places import Held, as_map, as_rows, in_order, laid, readings
+from vitspec.recovery.provenance import element_numbers, expand, scalar
+from vitspec.recovery.reading import Unrecognised
+from vitspec.recovery.sources import Source
+from vitspec.recovery.views import TensorView, same
+from vitspec.reference import parts as specs
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Scope, Value
+
+_PADDINGS = {"reflection_pad2d": "reflect", "replication_pad2d": "replicate"}
+_MODES = {"nearest_exact": "nearest-exact"}
+
+
+def reader_of(node: Node) -> Callable[[Ledger, Node], Held] | None:
+    """For the operators that are a step by themselves, whatever stands around them."""
+    name = node.name
+    if name == "convolution":
+        return _convolution
+    if node.kind is Kind.PRODUCT:
+        return _linear
+    if "batch_norm" in name:
+        return _batch_norm
+    if "group_norm" in name or "_pool" in name or name.startswith("upsample") or name in _PADDINGS:
+        return _on_map
+    return None
+
+
+def arithmetic(ledger: Ledger, node: Node) -> Held:
+    """A sum or a gate of two maps, a gain, a bias or a table, or a pooling of the whole map."""
+    maps = [arg for arg in node.args[:2] if isinstance(arg, Value) and arg.varying]
+    is_plain = len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1 and not node.kwargs.get("rounding_mode")
+    if is_plain and len(maps) == 2 and node.name in ("add", "mul"):
+        return _joined(ledger, node, maps)
+    if is_plain and len(maps) == 1 and node.name in ("add", "mul", "sub", "div"):
+        if node.name in ("add", "mul") or node.args[0] is maps[0]:
+            return _with_constant(ledger, node, maps[0])
+    if node.name in ("mean", "amax") and len(node.args) > 1:
+        return _whole_pooling(ledger, node)
+    raise Unrecognised(f"a step on a map (`{node.name}`) that is no known norm, activation or pooling", node.location)
+
+
+def absorbs(ledger: Ledger, node: Node) -> bool:
+    """Whether it adds the bias, or applies the gain, of the step before it."""
+    maps = [value for value in node.inputs if value.varying]
+    if len(maps) != 1 or len(node.inputs) != 2 or node.name not in ("add", "mul"):
+        return False
+    first = TensorView((maps[0],), torch.zeros(1, dtype=torch.long))
+    number = int(ledger.decode(first)[0])
+    return number != NONE and _lacks(ledger.maps[number].step, "bias" if node.name == "add" else "gain")
+
+
+def _lacks(step: specs.PartSpec | None, what: str) -> bool:
+    takes_it = isinstance(step, specs.ConvSpec | specs.DenseSpec | specs.GroupNormSpec | specs.AffineSpec)
+    return takes_it and not getattr(step, what, True) and not getattr(step, "bias", True)
+
+
+def _result(number: int, node: Node) -> Held:
+    return Held(number, TensorView((node.output,), laid(node.output).index.flatten(1).T))
+
+
+def _whole(value: Value | None) -> Source | None:
+    return value and expand(value, element_numbers(value))
+
+
+def _by_axis(option: Any, rank: int) -> tuple[int, ...]:
+    return (option,) * rank if isinstance(option, int) else tuple(option) * (rank // len(option))
+
+
+def _convolution(ledger: Ledger, node: Node) -> Held:
+    images, weight, _, stride, padding, dilation, transposed, extra, groups = node.args[:9]
+    if weight.varying:
+        raise Unrecognised("a convolution whose weights depend on the image", node.location)
+    kernel = tuple(weight.tensor.shape[2:])
+    if len(kernel) != len(ledger.start.stream.grid) or not ledger.start.has_grid:
+        if set(kernel) != {1}:
+            raise Unrecognised("a convolution that does not run over a known grid", node.location)
+        return _linear(ledger, node)
+    layout = [_by_axis(option, len(kernel)) for option in (stride, padding, dilation)]
+    added = _by_axis(extra, len(kernel)) if transposed else None
+    spec = specs.ConvSpec(node.output.tensor.shape[1], kernel, *layout, groups, False, added)  # type: ignore[arg-type]
+    return _result(ledger.add(spec, as_map(ledger, laid(images)), location=node.location, weight=_whole(weight)), node)
+
+
+def _linear(ledger: Ledger, node: Node) -> Held:
+    if not products.is_linear(node):
+        raise Unrecognised("a product of two maps", node.location)
+    operand = products.activation(node)
+    index = products.rows(node, products.operands(node).index(operand), element_numbers(operand)).flatten(0, 1)
+    held = as_rows(ledger, TensorView((operand,), index))
+    layer = linear_after(held.view, [node], Scope([node.output], node.order - 1))
+    spec = specs.DenseSpec(layer.gives.shape[1], bias=False)
+    return Held(ledger.add(spec, held.number, location=node.location, weight=layer.weight), layer.gives)
+
+
+def _batch_norm(ledger: Ledger, node: Node) -> Held:
+    x, gain, bias, *rest = node.args
+    tensors = {"weight": _whole(gain), "bias": _whole(bias)}
+    affine = gain is not None, bias is not None
+    if any(arg is True for arg in rest):  # on one image's own statistics, as an instance norm is
+        spec = specs.GroupNormSpec(x.tensor.shape[1], rest[-1], *affine)
+        return _result(ledger.add(spec, as_map(ledger, laid(x)), location=node.location, **tensors), node)
+    index = element_numbers(x).movedim(1, -1).flatten(0, -2)
+    held = as_rows(ledger, TensorView((x,), index), x.tensor.shape[2:])
+    order = held.view.index[0].argsort().argsort()  # the model's channel for each of the reference's
+    tensors |= {"mean": _whole(rest[0]), "variance": _whole(rest[1])}
+    ordered = {name: source and source[order] for name, source in tensors.items()}
+    number = ledger.add(specs.BatchNormSpec(rest[-1], *affine), held.number, location=node.location, **ordered)
+    return Held(number, TensorView((node.output,), held.view.index))
+
+
+def _on_map(ledger: Ledger, node: Node) -> Held:
+    """The step is made from the operator's arguments, and must give what the operator gave."""
+    number = as_map(ledger, laid(node.args[0]))
+    for spec in _map_steps(node):
+        if same(spec.apply(node.args[0].tensor.contiguous()).nan_to_num(), node.output.tensor.nan_to_num()):
+            return _result(ledger.add(spec, number, location=node.location), node)
+    raise Unrecognised(f"`{node.name}` with options that are not known", node.location)
+
+
+def _map_steps(node: Node) -> list[specs.MapSpec]:
+    name, options, grid = node.name, node.args[1:], tuple(node.output.tensor.shape[2:])
+    rank = len(grid)
+    if "group_norm" in name:
+        return [specs.GroupNormSpec(options[-2], options[-1], gain=False, bias=False)]
+    if name in _PADDINGS:
+        return [specs.PadSpec(tuple(options[0][-2::-2]), tuple(options[0][::-2]), _PADDINGS[name])]  # type: ignore[arg-type]
+    if name.startswith("upsample"):
+        mode = name.removeprefix("upsample_").partition(f"{rank}d")[0]
+        corners = None if "nearest" in mode else options[1]
+        return [specs.ResampleSpec(_MODES.get(mode, mode), grid, corners, name.endswith("_aa"))]
+    how = "max" if "max" in name else "avg"
+    if "adaptive" in name:
+        return [specs.MapPoolSpec(how, grid)]  # type: ignore[arg-type]
+    kernel, stride, padding = (*options, None, None)[:3]
+    layout = _by_axis(kernel, rank), _by_axis(stride or kernel, rank), _by_axis(padding or 0, rank)
+    flags = [(up, counts) for counts in (True, False) for up in (False, True)]
+    return [specs.MapPoolSpec(how, grid, *layout, *some) for some in flags]  # type: ignore[arg-type]
+
+
+def _at_output(node: Node, value: Value, index: Tensor) -> Tensor:
+    """The element of an operand that meets in each of these places of the result."""
+    return element_numbers(value).expand(node.output.tensor.shape).take(index)
+
+
+def _joined(ledger: Ledger, node: Node, operands: list[Value]) -> Held:
+    whole = [one for one in operands if one.tensor.shape == node.output.tensor.shape]
+    if not whole:
+        raise Unrecognised("two maps that are broadcast against each other", node.location)
+    first = next(readings(ledger, whole[0]))
+    other = operands[1] if operands[0] is whole[0] else operands[0]
+    index = _at_output(node, other, first.view.index)
+    index = index[:1] if (index == index[:1]).all() else index
+    second = in_order(ledger, TensorView((other,), index[:, :1] if (index == index[:, :1]).all() else index))
+    if ledger[second].tokens > 1 and ledger[second].grid != ledger[first.number].grid:
+        raise Unrecognised("two maps on different grids that are combined", node.location)
+    spec = specs.JoinSpec("sum" if node.name == "add" else "product")
+    number = ledger.add(spec, *sorted((first.number, second)), location=node.location)
+    return Held(number, TensorView((node.output,), first.view.index))
+
+
+def _with_constant(ledger: Ledger, node: Node, operand: Value) -> Held:
+    constant = next(arg for arg in node.args if arg is not operand)
+    if operand.tensor.shape != node.output.tensor.shape:
+        raise Unrecognised("a map that is broadcast against a constant", node.location)
+    is_sum, table = node.name in ("add", "sub"), None
+    for held in readings(ledger, operand):
+        gives = TensorView((node.output,), held.view.index)
+        index = _at_output(node, constant, held.view.index) if isinstance(constant, Value) else None
+        if index is not None and not (index == index[:1]).all():
+            table = table or (held.number, expand(constant, index), gives)
+            continue
+        vector = _per_channel(node, constant, index, held.view.shape[1], ledger.reading.trace.named)
+        what, tensors = ("bias", {"bias": vector}) if is_sum else ("gain", {"weight": vector})
+        if _lacks(ledger.maps[held.number].step, what):
+            return Held(ledger.amended(held.number, what, **tensors), gives)
+        spec = specs.AffineSpec(gain=not is_sum, bias=is_sum)
+        return Held(ledger.add(spec, held.number, location=node.location, **tensors), gives)
+    if table is None or node.name != "add":
+        raise Unrecognised("a map that is scaled place by place", node.location)
+    return Held(ledger.add(specs.TableSpec(), table[0], location=node.location, positions=table[1]), table[2])
+
+
+def _per_channel(node: Node, constant: Any, index: Tensor | None, width: int, named: Mapping[str, Value]) -> Source:
+    """As a term or a factor."""
+    if index is None or (scalar(constant) is not None and constant.tensor.numel() == 1):
+        vector = Source.constant(torch.full((width,), scalar(constant) or 0.0, dtype=torch.float64))
+    else:
+        vector = expand(constant, index[0])
+    if node.name != "div":
+        return vector * -1 if node.name == "sub" else vector
+    return vector.through(torch.reciprocal, named)
+
+
+def _whole_pooling(ledger: Ledger, node: Node) -> Held:
+    operand, axes = node.args[0], [axis % node.args[0].tensor.ndim for axis in node.args[1] or ()]
+    index = element_numbers(operand).movedim(axes, list(range(len(axes)))).reshape(-1, node.output.tensor.numel())
+    if not (ledger.decode(TensorView((operand,), index))[2].diff(dim=0) == 0).all():
+        raise Unrecognised(f"a step on a map (`{node.name}`) that is no known norm or pooling", node.location)
+    held = as_rows(ledger, TensorView((operand,), index))
+    stream, ones = ledger[held.number], (1,) * len(ledger[held.number].grid)
+    if (
+        stream.prefix
+        or held.view.shape[1] != index.shape[1]
+        or isinstance(ledger.maps[held.number].step, specs.MergeSpec)
+    ):
+        raise Unrecognised("a pooling of something other than the patches of one map", node.location)
+    number = ledger.add(
+        specs.MapPoolSpec("avg" if node.name == "mean" else "max", ones), held.number, location=node.location
+    )
+    return Held(number, TensorView((node.output,), held.view.index[:1].argsort().argsort()))

@@ -1,0 +1,149 @@
+"""Blocks in which the class token alone attends: CaiT's, and a last block that computes only the token that is read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from vitspec.recovery.fitting.attention import Inputs, Layers
+from vitspec.recovery.fitting.branches import Branch, close_branch, with_norms, with_sum
+from vitspec.recovery.fitting.linear import Linear, linear_after
+from vitspec.recovery.fitting.mlp import read_mlp
+from vitspec.recovery.fitting.residual import find_join
+from vitspec.recovery.part import ATTENTION, Part, StreamView
+from vitspec.recovery.parts.attention import read_body
+from vitspec.recovery.provenance import element_numbers, expand
+from vitspec.recovery.reading import Reading, Unrecognised
+from vitspec.recovery.region import Region
+from vitspec.recovery.spine import Spine, is_bilinear
+from vitspec.recovery.views import TensorView
+from vitspec.reference.parts import AttentionSpec, BlockSpec, ClassBlocksSpec, MlpSpec
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Value, between
+
+KIND = ATTENTION
+ROLE = "class_blocks"
+_LEVELS = 6  # of a block: the projections, two products and a projection, and the two layers of the MLP
+
+
+def recognise(region: Region, reading: Reading) -> Part | None:
+    spine, start, level = region.spine, region.stream, region.start.level
+    if start is None or not region.follows_part or not _is_class_block(spine, level):
+        return None
+    joined = _joined_token(region, start)
+    if (joined is None) != (start.stream.prefix == 1) or (joined and start.stream.prefix):
+        return None
+    if joined is None and not _is_class_block(spine, level + _LEVELS) and not _is_read_later(spine, start, level):
+        block = f"blocks.{region.blocks_before}"
+        return close_branch(region, reading, block, _attention(reading, f"{block}.", start, start.view[:1], level))
+    token, patches, blocks = joined or start.view[:1], start.view[start.stream.prefix :], []
+    stream = replace(start, stream=replace(start.stream, prefix=1))
+    if joined:
+        reading.assign(ROLE, joined.location, token=expand(joined.values[0], joined.index[0]))
+    while _is_class_block(spine, level):
+        token, block_spec = _block(
+            reading, f"{ROLE}.blocks.{len(blocks)}", stream.at(_with(token, patches)), token, level
+        )
+        blocks, level = [*blocks, block_spec], level + _LEVELS
+    cut = next((cut for cut in spine.cuts if cut.order >= token.values[0].order), None)
+    end = _with(token, patches).at(cut) if cut else token
+    end = end if end.is_complete else end[:1]
+    if not end.is_complete or level < spine.attentions[-1]:
+        raise Unrecognised("class-attention blocks that other blocks follow", token.location)
+    found = [block for block in blocks if block]
+    spec = ClassBlocksSpec(tuple(found), joined is not None) if len(found) == len(blocks) else None
+    part = region.part(reading, ROLE, KIND, spec, end, spine.products(region.start.level + 2)[0].location)
+    reading.stages.clear()  # the part is compared as a whole
+    return replace(part, end=stream.at(end), has_mlp=True)
+
+
+def _is_class_block(spine: Spine, level: int) -> bool:
+    """Whether a block begins there whose scores have one query, and whose MLP has one token."""
+    nodes = [spine.products(level + ahead) for ahead in range(1, _LEVELS + 1)]
+    if level + 3 not in spine.attentions or not all(nodes) or not all(map(is_bilinear, (*nodes[1], *nodes[2]))):
+        return False
+    rows = [
+        products.rows(nodes[1][0], side, one.tensor).shape[1] for side, one in enumerate(products.operands(nodes[1][0]))
+    ]
+    later = [node for some in nodes[3:] for node in some]
+    is_one = all(
+        products.is_linear(node) and products.activation(node).tensor.numel() == products.row_width(node)
+        for node in later
+    )
+    return min(rows) == 1 < max(rows) and is_one
+
+
+def _joined_token(region: Region, start: StreamView) -> TensorView | None:
+    moves = region.spine.scope.downstream(start.view.values, lambda node: node.kind is Kind.MOVE)
+    tokens = (
+        value
+        for node in moves
+        if node.kind is Kind.MOVE
+        for value in node.inputs
+        if value.learned and not value.varying
+    )
+    token = next((value for value in tokens if value.tensor.numel() == start.stream.width), None)
+    return token and TensorView((token,), element_numbers(token).view(1, -1))
+
+
+def _is_read_later(spine: Spine, start: StreamView, level: int) -> bool:
+    """Whether the patches go past the block."""
+    cut = next((cut for cut in spine.cuts if cut.level > level), spine.main)
+    return cut.tensor.numel() > start.stream.width
+
+
+def _with(token: TensorView, patches: TensorView) -> TensorView:
+    if token.values == patches.values:
+        return TensorView(token.values, torch.cat([token.index, patches.index]))
+    shift = sum(value.tensor.numel() for value in token.values)
+    return TensorView((*token.values, *patches.values), torch.cat([token.index, patches.index + shift]))
+
+
+def _attention(reading: Reading, path: str, start: StreamView, token: TensorView, level: int) -> Branch:
+    """Its `first` is the layer of the keys, whose norm is that of all the tokens."""
+    spine = reading.spine
+    first, scores, mixes, after = (spine.products(level + ahead) for ahead in (1, 2, 3, 4))
+    single = [node for node in first if products.activation(node).tensor.numel() == start.stream.width]
+    context = linear_after(start.view, [node for node in first if node not in single], spine.scope)
+    queries = linear_after(token, single, spine.scope) if single else _first_row(context)
+    if not torch.equal(queries.reads.read(), context.reads[:1].read()):
+        raise Unrecognised("a class token whose query has a norm of its own", queries.location)
+    branch = read_body(reading, f"{path}attn", Inputs(queries, context, start, 1), Layers(first, scores, mixes, after))
+    body = branch.body
+    if isinstance(body, AttentionSpec) and (body.relative_bias or body.masked):
+        raise Unrecognised("a bias or a mask on the logits of the class token alone", scores[0].location)
+    return replace(branch, first=context)
+
+
+def _first_row(layer: Linear) -> Linear:
+    return replace(layer, reads=layer.reads[:1], gives=layer.gives[:1], order=torch.zeros(1, dtype=torch.long))
+
+
+def _block(
+    reading: Reading, role: str, start: StreamView, token: TensorView, level: int
+) -> tuple[TensorView, BlockSpec | None]:
+    """The class token after it."""
+    spine = reading.spine
+    attention, token = _closed(reading, role, _attention(reading, f"{role}.", start, token, level), start.view, token)
+    first = linear_after(token, spine.products(level + 5), spine.scope)
+    body, second = read_mlp(reading, f"{role}.mlp", first, spine.products(level + 6), spine.scope)
+    mlp, token = _closed(reading, role, Branch("mlp", body, first, second.gives, "fc2", second.location), token, token)
+    if isinstance(attention.body, AttentionSpec) and isinstance(mlp.body, MlpSpec) and attention.residual:
+        return token, BlockSpec(attention.body, attention.residual, mlp.body, mlp.residual)
+    return token, None
+
+
+def _closed(
+    reading: Reading, role: str, branch: Branch, read: TensorView, token: TensorView
+) -> tuple[Branch, TensorView]:
+    join = find_join(branch.gives, reading.spine.scope, token.values)
+    if branch.gives.shape != token.shape or (join.node is None and not _has_other_sum(reading, token.values)):
+        raise Unrecognised("attention from one token, which is not added to that token", branch.location)
+    branch, end = with_norms(reading, f"{role}.", read, branch, join, is_sure=True)
+    return with_sum(reading, f"{role}.", token, branch, join, is_sure=True), end
+
+
+def _has_other_sum(reading: Reading, values: Sequence[Value]) -> bool:
+    """Whether the token takes some skip connection, so that these are meant as blocks and not as a pooling."""
+    later = between(values, [reading.spine.main])
+    return any(node.name == "add" and len({one.level for one in node.inputs if one.varying}) > 1 for node in later)

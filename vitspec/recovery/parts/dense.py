@@ -1,0 +1,102 @@
+"""A head that lays tokens out on the grid, and that may read several blocks."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from vitspec.recovery.maps.ledger import Ledger
+from vitspec.recovery.maps.places import CLAUSE, as_map, cell_numbers, laid, readings
+from vitspec.recovery.maps.reader import earliest, read_maps
+from vitspec.recovery.measurements import FinalNorm, Placed, Readout
+from vitspec.recovery.part import READOUT, Part, StreamView
+from vitspec.recovery.provenance import element_numbers
+from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
+from vitspec.recovery.region import Region
+from vitspec.recovery.views import TensorView, numbered_places
+from vitspec.reference import parts as specs
+from vitspec.results import in_words
+from vitspec.tracing.graph import Value, ancestors
+
+KIND = READOUT
+_NORMS = specs.NormSpec | specs.GroupNormSpec | specs.BatchNormSpec
+
+
+def recognise(region: Region, reading: Reading) -> Part | None:
+    spine = region.spine
+    if not (spine.attentions and region.follows_part and region.parts and region.parts[-1].ends_block):
+        return None
+    if region.start.level < spine.attentions[-1]:
+        return None
+    name = next(name for name, value in reading.trace.outputs.items() if value is spine.main)
+    part = read_dense_output(region, reading, 0, name)
+    assert isinstance(part.spec, specs.ChainSpec)
+    steps, lines = part.spec.steps, tuple(reading.sites.get(f"readouts.0.{n}") for n in range(len(part.spec.steps)))
+    reading.measure(FinalNorm(part.location, any(isinstance(step, _NORMS) for step in specs.walk(steps))))
+    reading.measure(Readout(spine.main.location, steps, lines, may_be_features=True))
+    return part
+
+
+def read_dense_output(region: Region, reading: Reading, number: int, name: str) -> Part:
+    """`region` is where the last block ends."""
+    role, output = f"readouts.{number}", reading.trace.outputs[name]
+    start = region.last_known.at(earliest(region.last_known.view))
+    taps = {stage: tap.at(earliest(tap.view)) for stage, tap in region.taps.items()}
+    ledger = read_maps(reading, start, [output], taps)
+    last, view = _as_output(ledger, output)
+    made, ending = ledger.maps[last], ()
+    if made.step == specs.ActivationSpec("softmax"):  # a step of the chain, where the rule on logits finds it
+        last, ending = made.reads[0], (made.step,)
+        reading.assign(f"{role}.1", made.location)
+    graph = ledger.graph(f"{role}.0", last)
+    if not graph.steps or not (graph.taps or any(isinstance(step, specs.MapSpec) for step in graph.steps)):
+        raise Unrecognised("a head that is no known readout", output.location)
+    location = reading.sites.get(f"{role}.0.steps.0")
+    reading.assign(f"{role}.0", location)
+    reading.measure(Placed(location, "a dense head"))
+    spec, index = specs.ChainSpec((graph, *ending)), numbered_places(view, output)
+    reading.outputs[name] = Binding(f"outputs.{number}", index)
+    used = {tap.stage: taps[tap.stage].view for tap in graph.taps}
+    stops = {value for one in (start.view, *used.values()) for value in one.values}
+    nodes = [node for node in ancestors([output], stops) if node.output.varying]
+    end = StreamView(TensorView.whole(output), spec.output(start.stream))
+    return replace(Part(role, KIND, nodes, reading, location, spec, role, start, end, index), taps=used)
+
+
+def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], output: Value) -> None:
+    """For an output that a chain gives. `patches` has the one that each element comes from, counted from 0."""
+    rank, shape = len(grid), patches.shape[1:]
+    if len(shape) != rank + 1 or rank < 2 or len(patches) > 1:
+        return
+    if any(
+        patches.movedim(axis, 0).flatten(1).diff().abs().max() == 0
+        for axis in range(1, rank + 2)
+        if patches.shape[axis] < patches.numel()
+    ):
+        return  # one axis lists the tokens
+    is_map = False
+    for plane in (patches[0], patches[0].movedim(-1, 0)):
+        for sides in dict.fromkeys((grid, grid[::-1])):
+            cell = [side // count for side, count in zip(plane.shape[1:], sides, strict=True)]
+            if plane.shape[1:] == tuple(count * size for count, size in zip(sides, cell, strict=True)):
+                is_map = True
+                if sides == grid and (plane.flatten(1) == cell_numbers(plane.shape[1:], cell)).all():
+                    reading.measure(Placed(output.location, "the map that is returned"))
+                    return
+    if is_map:
+        what = "A class or register token is put on" if patches.min() < 0 else "Tokens are put in the wrong places of"
+        seen = f"{what} the {in_words(grid)} grid of the map that is returned."
+        raise Violation(CLAUSE, seen, "Lay the patches out row by row, each in its own cell.", output.location)
+
+
+def _as_output(ledger: Ledger, output: Value) -> tuple[int, TensorView]:
+    """A map that is returned must have each token in its place too, with its channels first, last or left out."""
+    held, rank = next(readings(ledger, output)), len(ledger.start.stream.grid)
+    stream, shape = ledger[held.number], tuple(output.tensor.shape[1:])
+    if stream.tokens == 1 or stream.prefix or not (len(shape) == rank + 1 or (stream.width, len(shape)) == (1, rank)):
+        return held.number, held.view
+    index = laid(output).index if len(shape) > rank else element_numbers(output)
+    is_last = (
+        shape == (*stream.grid, stream.width) and (ledger.decode(TensorView((output,), index[..., 0]))[2] == 0).all()
+    )
+    index = index.movedim(-1, 0) if is_last else index
+    return as_map(ledger, TensorView((output,), index)), TensorView((output,), index.flatten(1).T)

@@ -1,0 +1,154 @@
+"""Attentions and MLPs that read one stream side by side, and are all added to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import torch
+
+from vitspec.recovery.fitting.attention import Layers, direct, read_attention
+from vitspec.recovery.fitting.branches import Branch, open_branch, with_norms, with_sum
+from vitspec.recovery.fitting.linear import Linear, linear_after
+from vitspec.recovery.fitting.mlp import CLAUSE, hidden_features, read_mlp
+from vitspec.recovery.fitting.norms import is_identity
+from vitspec.recovery.fitting.residual import PLAIN, Join
+from vitspec.recovery.part import ATTENTION, MLP, Part
+from vitspec.recovery.parts import talking_heads
+from vitspec.recovery.parts.attention import open_attention, read_body
+from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.region import Region
+from vitspec.recovery.spine import is_bilinear
+from vitspec.recovery.views import Segment, TensorView
+from vitspec.reference.parts import ParallelSpec
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Value, between, feeding
+
+KIND = ATTENTION
+_SLOT = "beside.{}."
+
+
+@dataclass(frozen=True, eq=False)
+class _Strand:
+    """The products of one branch: an attention's, or else an MLP's first layer."""
+
+    last: Node
+    attention: Layers | None
+    first: Sequence[Node]
+
+
+def recognise(region: Region, reading: Reading) -> Part | None:
+    start, spine = region.stream, region.spine
+    if start is None or region.fork is None or not (region.follows_part or region.start is region.fork):
+        return None
+    end = next((cut for cut in spine.cuts if cut.level > region.start.level), None)
+    strands = _strands(region, end) if end else []
+    attends = any(strand.attention for strand in strands)
+    if end is None or end.node is None or len(strands) < 2 or not (attends or region.ends_attention):
+        return None
+    block = f"blocks.{region.blocks_before - (not attends)}"
+    paths = _paths(region, block, strands)
+    branches = _bodies(region, reading, [f"{block}.{path}" for path in paths], strands)
+    _check_distinct(reading, [f"{block}.{path}{one.name}" for path, one in zip(paths, branches, strict=True)], end)
+    total = start.view.at(end)
+    if not total.is_complete:
+        raise Unrecognised("branches side by side that are not added to the stream", end.location)
+    joins = [Join(branch.gives.at(end), end.node, end.location) for branch in branches]
+    if not all(join.stream.is_complete for join in joins):
+        raise Unrecognised("branches side by side whose results are cut or pooled", end.location)
+    branches = [
+        with_norms(reading, f"{block}.{path}", start.view, branch, join, region.follows_part)[0]
+        for path, branch, join in zip(paths, branches, joins, strict=True)
+    ]
+    for number, (path, branch, join) in enumerate(zip(paths, branches, joins, strict=True)):
+        others = [other.gives for other in branches if other.gives.values != branch.gives.values]
+        branches[number] = with_sum(reading, f"{block}.{path}", start.view, branch, join, True, others)
+    found = [branch.spec for branch in branches if branch.spec]
+    if any(one.residual.placement in ("post", "shared") or one.residual.skip_weight != 1 for one in found):
+        reading.give_up(
+            Unrecognised("branches side by side, whose sum does not keep the stream as it is", end.location)
+        )
+    has_mlp = any(branch.name == "mlp" for branch in branches)
+    reading.stages[f"{block}.output" if has_mlp else f"{block}.attended"] = total
+    name, kind = (f"{block}.attn", ATTENTION) if attends else (f"{block}.mlp", MLP)
+    spec = ParallelSpec(tuple(found), paths) if len(found) == len(branches) else None
+    return replace(region.part(reading, name, kind, spec, total, branches[0].location), role=block, has_mlp=has_mlp)
+
+
+def _strands(region: Region, end: Value) -> list[_Strand]:
+    """Attentions first. Empty unless each of the last layers ends an attention, an MLP, or one of each."""
+    level, found = region.start.level, []
+    for last in (node for node in feeding(end) if node.output.level > level):
+        inputs = feeding(products.activation(last)) if products.is_linear(last) else []
+        mixes = [node for node in inputs if is_bilinear(node)]
+        first = [node for node in inputs if node.output.level == level + 1 and products.is_linear(node)]
+        if not inputs or len(mixes) + len(first) < len(inputs):
+            return []
+        if mixes:
+            inner = [
+                node for node in between([region.start], [one.output for one in mixes]) if node.kind is Kind.PRODUCT
+            ]
+            by_level = [[node for node in inner if node.output.level == level + ahead] for ahead in range(1, 5)]
+            span = mixes[0].output.level - level
+            if span not in (3, 5) or not all(map(is_bilinear, by_level[1])):
+                return []
+            route = talking_heads.route_through(*by_level[2:]) if span == 5 else direct
+            found.append(_Strand(last, Layers(by_level[0], by_level[1], mixes, [last], (), route), by_level[0]))
+        found += [_Strand(last, None, first)] * bool(first)
+    return sorted(found, key=lambda strand: strand.attention is None)
+
+
+def _paths(region: Region, block: str, strands: Sequence[_Strand]) -> tuple[str, ...]:
+    """The first of each kind is the block's own, and the others are numbered through the block."""
+    taken = sum(".beside." in name for part in region.parts if part.role == block for name, _ in part.branches)
+    kinds = [strand.attention is None for strand in strands]
+    further = [number for number, kind in enumerate(kinds) if kind in kinds[:number]]
+    return tuple(_SLOT.format(taken + further.index(n)) if n in further else "" for n in range(len(kinds)))
+
+
+def _bodies(region: Region, reading: Reading, paths: Sequence[str], strands: Sequence[_Strand]) -> list[Branch]:
+    if len(strands) == 2 and strands[0].last is strands[1].last:
+        return _with_one_projection(region, reading, paths[0], *strands)
+    if len({strand.last for strand in strands}) < len(strands):
+        raise Unrecognised("several branches that end in one linear layer", strands[0].last.location)
+    branches = []
+    for path, strand in zip(paths, strands, strict=True):
+        if strand.attention:
+            inputs = open_attention(region, reading, strand.attention)
+            branches.append(read_body(reading, f"{path}attn", inputs, strand.attention))
+        else:
+            first = open_branch(region, reading, CLAUSE, strand.first)
+            spec, second = read_mlp(reading, f"{path}mlp", first, [strand.last], region.spine.scope)
+            branches.append(Branch("mlp", spec, first, second.gives, "fc2", second.location))
+    return branches
+
+
+def _with_one_projection(region: Region, reading: Reading, path: str, attends: _Strand, mlp: _Strand) -> list[Branch]:
+    """The heads and the MLP's hidden features are joined, and one layer ends both. Its bias is the attention's."""
+    assert attends.attention is not None
+    scope, inputs = region.spine.scope, open_attention(region, reading, attends.attention)
+    heads, merged = read_attention(reading, f"{path}attn", inputs, attends.attention)
+    first = open_branch(region, reading, CLAUSE, mlp.first)
+    operand = products.activation(mlp.last)
+    hidden, attended = hidden_features(first.gives, [mlp.last]).at(operand), merged.at(operand)
+    if heads.windows or not attended.is_complete or not is_identity(Segment(merged, attended)):
+        raise Unrecognised("heads that are changed before they are joined to the MLP's features", mlp.last.location)
+    both = linear_after(TensorView((operand,), torch.cat([attended.index, hidden.index], 1)), [mlp.last], scope)
+
+    def share(columns: slice) -> Linear:
+        return replace(both, reads=both.reads[:, columns], weight=both.weight.map(lambda index: index[:, columns]))
+
+    heads = replace(heads, projection_bias=share(slice(merged.shape[1])).assign(reading, f"{path}attn.proj"))
+    second = replace(share(slice(merged.shape[1], None)), bias=replace(both.bias, pieces=(), fixed=None))
+    spec, _ = read_mlp(reading, f"{path}mlp", first, [mlp.last], scope, second)
+    return [
+        Branch("attn", heads, inputs.queries, both.gives, None, attends.attention.scores[0].location),
+        Branch("mlp", spec, first, both.gives, None, both.location),
+    ]
+
+
+def _check_distinct(reading: Reading, names: Sequence[str], end: Value) -> None:
+    firsts = [
+        reading.sources.get(f"{name}.query.weight") or reading.sources.get(f"{name}.fc1.weight") for name in names
+    ]
+    if any(ours.is_like(theirs) for ours, theirs in combinations(filter(None, firsts), 2)):
+        raise Violation("structure.residual", "One branch is computed twice, and added twice.", PLAIN, end.location)

@@ -1,0 +1,211 @@
+"""The steps that see where a patch lies. Each takes and gives tokens, and lays them out on the grid in between."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from vitspec.reference.checking import shape_checked
+from vitspec.reference.parts.base import PartSpec, Stream
+
+Sides = tuple[int, ...]  # a number for each axis of the grid
+
+
+class MapSpec(PartSpec):
+    """A step on a map [B, D, *grid]."""
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def tensors(self, stream: Stream) -> dict[str, tuple[int, ...]]:
+        """The shape of each that it holds."""
+        return {}
+
+    def build(self, stream: Stream) -> nn.Module:
+        return OnMap(self, stream)
+
+
+class OnMap(nn.Module):
+    def __init__(self, spec: MapSpec, stream: Stream) -> None:
+        super().__init__()
+        self.spec, self.takes, self.gives = spec, stream, spec.output(stream)
+        for name, shape in spec.tensors(stream).items():
+            self.register_parameter(name, nn.Parameter(torch.empty(shape)))
+
+    @shape_checked
+    def forward(
+        self, x: Float[Tensor, "batch patches={self.takes.patches} width={self.takes.width}"]
+    ) -> Float[Tensor, "batch patches={self.gives.patches} width={self.gives.width}"]:
+        laid = rearrange(x, "b t d -> b d t").unflatten(2, self.takes.grid)
+        return rearrange(self.spec.apply(laid, **dict(self.named_parameters())), "b d ... -> b (...) d")
+
+
+@dataclass(frozen=True)
+class ConvSpec(MapSpec):
+    outputs: int
+    kernel: Sides
+    stride: Sides
+    padding: Sides
+    dilation: Sides
+    groups: int = 1
+    bias: bool = True
+    extra: Sides | None = None  # if it is transposed: the rows and columns that are added behind its result
+
+    step = "convolution"
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        convolve: Callable[..., Tensor] = getattr(F, f"conv{'_transpose' * bool(self.extra)}{len(self.kernel)}d")
+        options = {"output_padding": self.extra} if self.extra else {}
+        weights = tensors["weight"], tensors.get("bias")
+        return convolve(x, *weights, self.stride, self.padding, groups=self.groups, dilation=self.dilation, **options)
+
+    def tensors(self, stream: Stream) -> dict[str, tuple[int, ...]]:
+        first, second = (stream.width, self.outputs) if self.extra else (self.outputs, stream.width)
+        return {"weight": (first, second // self.groups, *self.kernel)} | (
+            {"bias": (self.outputs,)} if self.bias else {}
+        )
+
+    def output(self, stream: Stream) -> Stream:
+        kernel = zip(self.kernel, self.dilation, self.padding, strict=True)
+        reach = [gap * (size - 1) + 1 - 2 * padding for size, gap, padding in kernel]
+        axes = list(zip(stream.grid, reach, self.stride, self.extra or reach, strict=True))
+        if self.extra:
+            return Stream(0, tuple((side - 1) * step + span + more for side, span, step, more in axes), self.outputs)
+        return Stream(0, tuple((side - span) // step + 1 for side, span, step, _ in axes), self.outputs)
+
+    def flops(self, stream: Stream) -> int:
+        places = stream.patches if self.extra else self.output(stream).patches
+        return 2 * places * math.prod(self.tensors(stream)["weight"])
+
+
+@dataclass(frozen=True)
+class GroupNormSpec(MapSpec):
+    """Over all places and a group of channels. With a group for each channel it is an instance norm."""
+
+    groups: int
+    eps: float
+    gain: bool = True
+    bias: bool = True
+
+    step = "group norm"
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        return torch.group_norm(x, self.groups, tensors.get("weight"), tensors.get("bias"), self.eps)
+
+    def tensors(self, stream: Stream) -> dict[str, tuple[int, ...]]:
+        return {name: (stream.width,) for name, has in (("weight", self.gain), ("bias", self.bias)) if has}
+
+
+@dataclass(frozen=True)
+class MapPoolSpec(MapSpec):
+    how: Literal["max", "avg"]
+    grid: Sides  # of the result
+    kernel: Sides | None = None  # None for cells that divide the map evenly, one of them included
+    stride: Sides | None = None
+    padding: Sides | None = None
+    rounds_up: bool = False
+    counts_padding: bool = True
+
+    step = "map pooling"
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        name = f"{self.how}_pool{len(self.grid)}d"
+        if self.kernel is None:
+            return getattr(F, f"adaptive_{name}")(x, self.grid)
+        options = {"count_include_pad": self.counts_padding} if self.how == "avg" else {}
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))  # a CPU lacks some of these in 16 bits
+        return getattr(F, name)(wide, self.kernel, self.stride, self.padding, ceil_mode=self.rounds_up, **options).to(x)
+
+    def output(self, stream: Stream) -> Stream:
+        return replace(stream, grid=self.grid)
+
+
+@dataclass(frozen=True)
+class ResampleSpec(MapSpec):
+    mode: str  # as F.interpolate names it
+    grid: Sides
+    align_corners: bool | None = None
+    antialias: bool = False
+
+    step = "resampling"
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return F.interpolate(wide, self.grid, None, self.mode, self.align_corners, antialias=self.antialias).to(x)
+
+    def output(self, stream: Stream) -> Stream:
+        return replace(stream, grid=self.grid)
+
+
+@dataclass(frozen=True)
+class PadSpec(MapSpec):
+    """A negative amount crops."""
+
+    before: Sides
+    after: Sides
+    fill: Literal["zeros", "lowest", "reflect", "replicate"] = "zeros"
+
+    step = "padding"
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        amounts = [amount for pair in zip(self.before[::-1], self.after[::-1], strict=True) for amount in pair]
+        if self.fill in ("zeros", "lowest"):
+            return F.pad(x, amounts, value=0 if self.fill == "zeros" else -math.inf)
+        return F.pad(x, amounts, self.fill)
+
+    def output(self, stream: Stream) -> Stream:
+        return replace(stream, grid=tuple(map(sum, zip(stream.grid, self.before, self.after, strict=True))))
+
+
+@dataclass(frozen=True)
+class MergeSpec(MapSpec):
+    """Join the tokens of each cell side by side, row by row. Cells that stick out of the grid are filled with zeros."""
+
+    cell: Sides
+
+    step = "merging"
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        missing = tuple(-side % size for side, size in zip(x.shape[2:], self.cell, strict=True))
+        fine, coarse, within, sizes = _cells(self.cell)
+        x = PadSpec((0,) * len(missing), missing).apply(x)
+        return rearrange(x, f"b d {fine} -> b ({within} d) {coarse}", **sizes)
+
+    def output(self, stream: Stream) -> Stream:
+        grid = tuple(-(-side // size) for side, size in zip(stream.grid, self.cell, strict=True))
+        return Stream(0, grid, stream.width * math.prod(self.cell))
+
+    def variants(self, stream: Stream) -> list[str]:
+        return [f"merging of {'x'.join(map(str, self.cell))} tokens"]
+
+
+@dataclass(frozen=True)
+class SpreadSpec(MapSpec):
+    """Deal each token's features out over a cell of a finer grid, as a pixel shuffle does."""
+
+    cell: Sides
+    by_channel: bool = True  # the features of one new channel lie together; otherwise those of one new place do
+
+    step = "spreading"
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        fine, coarse, within, sizes = _cells(self.cell)
+        features = f"(d {within})" if self.by_channel else f"({within} d)"
+        return rearrange(x, f"b {features} {coarse} -> b d {fine}", **sizes)
+
+    def output(self, stream: Stream) -> Stream:
+        grid = tuple(side * size for side, size in zip(stream.grid, self.cell, strict=True))
+        return Stream(0, grid, stream.width // math.prod(self.cell))
+
+
+def _cells(cell: Sides) -> tuple[str, str, str, dict[str, int]]:
+    """The axes of a fine grid, of the coarse one and of a cell as einops patterns, and the sizes of the last."""
+    sizes = {f"p{axis}": size for axis, size in enumerate(cell)}
+    fine = " ".join(f"(g{axis} p{axis})" for axis in range(len(cell)))
+    return fine, " ".join(f"g{axis}" for axis in range(len(cell))), " ".join(sizes), sizes

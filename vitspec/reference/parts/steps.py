@@ -1,0 +1,117 @@
+"""The steps of a stem, neck or dense head that need no grid: on each token alone, or on tokens as a list."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from vitspec.reference.checking import shape_checked
+from vitspec.reference.parts.base import Features, PartSpec, Stream
+from vitspec.reference.parts.norm import Scale
+
+AnyTokens = Float[Tensor, "batch tokens width"]
+
+
+@dataclass(frozen=True)
+class AffineSpec(PartSpec):
+    """A factor or a bias for each channel, or both."""
+
+    gain: bool = True
+    bias: bool = True
+
+    step = "scaling"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return Scale(stream.width, self.bias, self.gain)
+
+
+@dataclass(frozen=True)
+class BatchNormSpec(PartSpec):
+    """As in eval mode, on its running statistics."""
+
+    eps: float
+    gain: bool = True
+    bias: bool = True
+
+    step = "batch norm"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return BatchNorm(self, stream.width)
+
+
+@dataclass(frozen=True)
+class TableSpec(PartSpec):
+    """Add a row of its own to each token."""
+
+    step = "table"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return Table(stream)
+
+
+@dataclass(frozen=True)
+class TakeSpec(PartSpec):
+    """Some tokens of the prefix, or else all the patches."""
+
+    tokens: tuple[int, ...] | None = None
+
+    step = "choice of tokens"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return Pick(self.tokens or range(stream.prefix, stream.tokens), axis=1)
+
+    def output(self, stream: Stream) -> Stream:
+        return (
+            Stream(len(self.tokens), (0,) * len(stream.grid), stream.width)
+            if self.tokens
+            else replace(stream, prefix=0)
+        )
+
+
+@dataclass(frozen=True)
+class ChannelsSpec(PartSpec):
+    """Runs of channels, each from `starts[n]` and `lengths[n]` long, side by side."""
+
+    starts: tuple[int, ...]
+    lengths: tuple[int, ...]
+
+    step = "choice of channels"
+
+    def build(self, stream: Stream) -> nn.Module:
+        runs = zip(self.starts, self.lengths, strict=True)
+        return Pick([channel for start, length in runs for channel in range(start, start + length)], axis=2)
+
+    def output(self, stream: Stream) -> Stream:
+        return replace(stream, width=sum(self.lengths))
+
+
+class BatchNorm(Scale):
+    def __init__(self, spec: BatchNormSpec, dim: int) -> None:
+        super().__init__(dim, spec.bias, spec.gain)
+        self.eps = spec.eps
+        self.mean, self.variance = nn.Buffer(torch.zeros(dim)), nn.Buffer(torch.ones(dim))
+
+    @shape_checked
+    def forward(self, x: Features) -> Features:
+        return super().forward((x - self.mean) / (self.variance + self.eps).sqrt())
+
+
+class Table(nn.Module):
+    def __init__(self, stream: Stream) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(torch.zeros(stream.tokens, stream.width))
+
+    @shape_checked
+    def forward(self, x: AnyTokens) -> AnyTokens:
+        return x + self.positions
+
+
+class Pick(nn.Module):
+    def __init__(self, chosen: range | list[int] | tuple[int, ...], axis: int) -> None:
+        super().__init__()
+        self.chosen, self.axis = list(chosen), axis
+
+    @shape_checked
+    def forward(self, x: AnyTokens) -> Float[Tensor, "batch chosen_tokens chosen_width"]:
+        return x.index_select(self.axis, torch.tensor(self.chosen, device=x.device))

@@ -17,7 +17,7 @@ from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.builds import Builds
-from vitspec.measuring.case import ModelCase
+from vitspec.measuring.case import ModelCase, recovered
 from vitspec.outcome import Crash
 from vitspec.recovery.reading import SingleToken
 from vitspec.rules import load_rules
@@ -65,8 +65,20 @@ class Cases:
     def drawn(self) -> list[Draw]:
         """Smallest first. Those of a pyramid cost more, so it gets fewer."""
         cases = self.implementation.cases()
-        first = self._large_enough(cases[0]) if self.implementation.resizable else cases[0]
-        return cases if first == cases[0] else [first, *map(self._large_enough, cases[1:PYRAMID_CASES])]
+        if not self.implementation.resizable:
+            return cases
+        if (first := self._large_enough(cases[0])) != cases[0]:
+            oblong = [case for case in cases if len(set(self.implementation.plan.input_shape(case.size)[-2:])) > 1]
+            cases = [first, *map(self._large_enough, dict.fromkeys([*cases[1:PYRAMID_CASES], *oblong[:1]]))]
+            cases = list(dict.fromkeys(cases))
+        if not self._has_layout(first):
+            return cases
+        # At some sizes a late stage or a shifted window may have a single token all the same.
+        return [case for case in cases if not self._single_token_attentions(case)] or cases
+
+    def _has_layout(self, case: Draw) -> bool:
+        recovery = self.model(case).studied(recovered)
+        return recovery is not None and recovery.has_layout
 
     def _large_enough(self, case: Draw) -> Draw:
         """A pyramid leaves a small image one token, which shows nothing of its attention. So enlarge the image."""
@@ -84,7 +96,10 @@ class Cases:
             with (model := self.model(case)).threads():
                 with suppress(Crash):  # first as its user runs it, so that no global cache starts out in float64
                     model.as_built(model.batch)
-                return sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
+                # Over one key, torch may take the weighted sum with no product, and only the softmax shows it.
+                unread = (node for part in model.recovery.opaque for node in part.nodes if "softmax" in node.name)
+                lone = any(node.output.tensor.shape[node.args[1]] == 1 for node in unread)
+                return lone + sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
         except VitspecError:
             raise
         except Exception:  # the clauses meet the same, and report it

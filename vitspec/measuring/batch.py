@@ -10,7 +10,7 @@ from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.outcome import Crash, Unverified
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
-from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
+from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, ancestors, between
 from vitspec.tracing.products import flops
 from vitspec.tracing.replay import replay
 
@@ -55,7 +55,13 @@ def last_alone(model: ModelCase) -> Outputs:
 def slot_enters_at(model: ModelCase) -> Location | None:
     copies = model.record(model.images(1)[[0] * model.batch], "on a batch")
     parted = departures(copies.outputs.values(), model.trace)
-    return parted[0].location if parted else None
+    if not parted:
+        return None
+    # A mask or an index that is built for the batch is at fault where it gets its batch axis.
+    alone = {(node.stack, node.name, node.output.tensor.shape) for node in model.trace.nodes}
+    built = ancestors(value for value in parted[0].inputs if not (value.varying or value.learned))
+    grown = (node for node in built if (node.stack, node.name, node.output.tensor.shape) not in alone)
+    return next(grown, parted[0]).location
 
 
 def route(trace: Trace) -> list[tuple[Stack, bool]]:

@@ -33,12 +33,12 @@ def compare_parts(model: ModelCase) -> PartComparison:
     views = [
         view
         for part, start, end in parts
-        for view in (start.view, end.view, *part.reading.stages.values(), *part.taps.values())
+        for view in (start.view, end.view, *part.reading.stages.values(), *part.reading.taps.values())
     ]
     actual = replayed(model, views, weights, image)
     errors, stages, maps = {}, [], None
     for part, start, end in parts:
-        earlier = {stage: _as_stage(model, stage, actual[view]) for stage, view in part.taps.items()}
+        earlier = {stage: _as_stage(model, stage, actual[view]) for stage, view in part.reading.taps.items()}
         expected, attention = _reference(model, part, weights, actual[start.view], earlier)
         found = {
             name: (view, attention if name.endswith(".maps") else expected)

@@ -103,7 +103,7 @@ def long_reading(builds: Builds) -> LongReading:
 
 def _can_be_compared(short: ModelCase) -> bool:
     """Whether the reference's blocks take any number of tokens."""
-    return not any(one.rotary or one.relative_bias for one in short.recovery.attentions)
+    return not any(one.rotary or one.relative_bias or one.value_residual for one in short.recovery.attentions)
 
 
 @torch.no_grad()

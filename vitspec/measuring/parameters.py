@@ -39,12 +39,13 @@ def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
     excused = {value.name for value in (*unread, *(one for node in ancestors(unread) for one in node.inputs))}
     counted = contents.trainable - tables - excused
     used = {value.name for node in model.scope.nodes for value in node.inputs if value.name in counted}
+    pieces = (piece for source in roles.values() for piece in source.pieces)
+    computed = {name for piece in pieces if not isinstance(piece.origin, str) for name in piece.names}  # and so used whole
     called_for: Counter[str] = Counter()
     for source in distinct_roles(model).values():
         for piece in source.pieces:
             for name in piece.names & counted:
-                is_plain = isinstance(piece.origin, str)
-                called_for[name] = called_for[name] + piece.count if is_plain else contents.tensors[name].numel()
+                called_for[name] = contents.tensors[name].numel() if name in computed else called_for[name] + piece.count
     sizes = {name: contents.tensors[name].numel() for name in used if name}
     odd = next((name for name in sorted(sizes) if sizes[name] != called_for[name]), "")
     in_tables = sum(contents.tensors[name].numel() for name in tables & contents.trainable)
@@ -54,17 +55,19 @@ def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
 def distinct_roles(model: ModelCase) -> dict[str, Source]:
     """The weight map without the repeats that are by design.
 
-    Outputs share the steps that they all take, blocks may share a relative bias, and parallel branches a norm.
+    Outputs share the steps that they all take, blocks may share a table, and parallel branches a norm.
     """
     parallel = {part.role for part in model.recovery.parts if isinstance(part.spec, ParallelSpec)}
     families: defaultdict[str, list[Source]] = defaultdict(list)
     roles: dict[str, Source] = {}
     for role, source in model.recovery.weights.items():
         block = ".".join(role.split(".")[:2])
+        if role.endswith(("logit_bias", "offset_bias", ".positions")):
+            roles |= {} if source.names & set().union(*(one.names for one in families["tables"])) else {role: source}
+            families["tables"].append(source)
+            continue
         if role.startswith("readouts") or ".before." in role:
             family = "outputs"
-        elif role.endswith(("logit_bias", "offset_bias")):
-            family = "biases"
         else:
             family = block if block in parallel and "_residual." in role else role
         if ".before." in role or not any(source.is_like(other) for other in families[family]):

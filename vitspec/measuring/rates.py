@@ -121,11 +121,12 @@ def _drops(model: ModelCase) -> Drops:
 def _drop(masks: list[Mask], others: list[Mask], spine: Spine, batch: int) -> Drop:
     applied, last = masks[0].applied, spine.last_sum
     level, rates = applied.output.level, tuple(sorted({round(rate, 9) for mask in masks for rate in mask.rates()}))
-    begun = [mixed for mixed in spine.attentions if spine.scores_of(mixed) <= level]
+    begun = [mixed for mixed in spine.attentions if spine.scores_of(mixed) - 1 <= level]
     by_sample = masks[0].drawn.output.tensor.numel() <= batch
     if not begun or (last is not None and applied.order > last.order and not by_sample):
         return Drop(rates, None, "outside", by_sample, applied.location)
-    site: Site = WEIGHTS if level < begun[-1] else "attention" if level <= begun[-1] + 1 else "MLP"
+    is_attention = spine.scores_of(begun[-1]) <= level <= begun[-1] + 1  # a parallel MLP lies before the scores
+    site: Site = "MLP" if not is_attention else WEIGHTS if level < begun[-1] else "attention"
     earlier = [one.applied.output for one in others if one not in masks and one.applied.output.level == level]
     is_doubled = site == WEIGHTS and bool(earlier) and reads(applied.output, earlier)
     return Drop(rates, len(begun) - 1, site, by_sample, applied.location, is_doubled)

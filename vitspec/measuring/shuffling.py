@@ -59,7 +59,7 @@ def within_windows(model: ModelCase, rank: Tensor) -> Iterator[tuple[Part, float
             continue
         start, end, stream = part.start.view, part.end.view, part.start.stream
         windows = {one.windows for one in inside if isinstance(one, AttentionSpec)} or {None}
-        if len(windows) > 1 or start.shape != end.shape or start.shape[0] != stream.tokens:
+        if len(windows) > 1 or part.reading.taps or start.shape != end.shape or start.shape[0] != stream.tokens:
             continue
         order = torch.arange(stream.tokens)
         for members in _groups(windows.pop(), stream):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.fitting.activations import fit_activation
+from vitspec.recovery.fitting.windows import check_stream
 from vitspec.recovery.measurements import Block, Mlp, Order, Pooled, Positions, Readout, Rotations
 from vitspec.recovery.part import ATTENTION, MLP, NECK, READOUT, TOKENS, Part
 from vitspec.recovery.provenance import has_table
@@ -30,6 +31,7 @@ def measure_across(parts: list[Part]) -> list[Part]:
             steps = computing(following.nodes) if following.kind == ATTENTION else []
             part.reading.measure(Block(steps[0].location if steps else part.location, following.kind))
             lacked_mlp = following.kind != MLP
+    _check_maps_between(parts)
     _measure_positions(parts)
     _measure_last_softmax(parts)
     readouts = (part for part in parts if part.kind == READOUT and part.start and not part.start.has_prefix)
@@ -43,6 +45,17 @@ def _divides_the_work(part: Part, following: Part) -> bool:
     """Whether two attentions in a row keep to different windows, as over time and over space."""
     found = [[getattr(branch.body, "windows", None) for _, branch in one.branches] for one in (part, following)]
     return all(len(some) == 1 and some[0] for some in found) and found[0] != found[1]
+
+
+def _check_maps_between(parts: Sequence[Part]) -> None:
+    """A block may cut up the stream itself, and so add its skip inside the windows. It must put them back after."""
+    for part, following in zip(parts, parts[2:], strict=False):
+        windows = next((getattr(branch.body, "windows", None) for _, branch in part.branches), None)
+        if windows and part.start and part.end and following.start and following.nodes:
+            ends = (part.end.view.values[0].order, following.start.view.values[0].order)
+            cuts = [cut for cut in part.reading.spine.cuts if ends[0] <= cut.order <= ends[1]]
+            with part.reading.attempt():
+                check_stream(part.end.view, part.end.stream.grid, windows, cuts)
 
 
 def _measure_positions(parts: Sequence[Part]) -> None:

@@ -49,7 +49,7 @@ class Selection(Measurement):
 
     kept: Tensor  # the place of each patch that is kept, in the order in which the model has them
     patches: int
-    returned: dict[str, Value]  # the outputs that depend on the draw alone
+    returned: dict[str, Value]  # the outputs that depend on neither the image nor the weights
 
 
 @dataclass(frozen=True, eq=False)

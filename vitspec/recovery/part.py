@@ -1,7 +1,7 @@
 """One part of a model: what it is, where it lies in the trace, and what was measured of it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -43,7 +43,6 @@ class Part:
     end: StreamView | None = None
     index: Tensor | None = None  # the place of each element of `end` in the spec's output, if they are not in order
     rest: Unrecognised | None = None  # why a readout stops short of the output
-    taps: Mapping[str, TensorView] = field(default_factory=dict)  # the earlier stages that it reads too
     has_mlp: bool = False  # beside its attention, or after it
 
     @property

@@ -12,7 +12,7 @@ from vitspec.recovery.sources import Source
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView
 from vitspec.results import Finding, Location
-from vitspec.tracing.graph import Value
+from vitspec.tracing.graph import Node, Value, ancestors, between
 
 
 class Unrecognised(Exception):
@@ -64,6 +64,7 @@ class Reading:
         self.stages: dict[str, TensorView] = {}
         self.outputs: dict[str, Binding] = {}
         self.remove_positions: dict[Value, Callable[[Tensor], Tensor]] = {}  # edits that take them out of attention
+        self.taps: dict[str, TensorView] = {}  # the earlier stages that the part reads, beside the stream
         self.further_flops = 0  # that the model's way of computing the part takes beyond the reference's
 
     @property
@@ -104,6 +105,13 @@ class Reading:
         if index is None:
             self.spine.indices.append(index := view.index)
         return TensorView(view.values, index)
+
+    def nodes_between(self, start: TensorView, end: TensorView) -> list[Node]:
+        """From the stream and the taps to `end`."""
+        if not self.taps:
+            return between(start.values, end.values)
+        sources = {value for view in (start, *self.taps.values()) for value in view.values}
+        return [node for node in ancestors(end.values, sources) if node.output.varying]
 
     def is_learned(self, source: Source) -> bool:
         return any(self.trace.named[name].learned for name in source.names)

@@ -169,7 +169,7 @@ class Recovery:
             tuple(chain.steps for chain in self.specs_of(specs.ChainSpec)),
             tokens.kept_patches,
             next(iter(self.specs_of(specs.ClassBlocksSpec)), None),
-            channel_axis=int(not image.view.index.is_contiguous()),
+            channel_axis=int(image.view.index.stride() != TensorView.whole(image.view.values[0]).index[0].stride()),
         )
 
     @property

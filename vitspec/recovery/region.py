@@ -92,7 +92,7 @@ class Region:
         start = self.stream
         assert start is not None
         after = replace(start, view=end, stream=spec.output(start.stream) if spec else start.stream)
-        nodes = between(start.view.values, end.values)
+        nodes = reading.nodes_between(start.view, end)
         return Part(name, kind, nodes, reading, location, None if reading.problems else spec, name, start, after)
 
     def _as_next_read(self) -> StreamView | None:

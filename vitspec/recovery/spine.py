@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from vitspec.recovery.views import TensorView
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, reads
 from vitspec.tracing.replay import widest
@@ -17,6 +18,7 @@ class Spine:
         self.trace, self.main = trace, main
         self.weights = {name: widest(value.tensor) for name, value in trace.named.items()}
         self.indices: list[Tensor] = []  # see Reading.interned
+        self.first_values: TensorView | None = None  # of the first attention, once that has been read
         self._survey(main)
         # A long skip leaves no cut behind the blocks, and puts its products among theirs. So follow the blocks alone.
         last = self.last_sum = self._last_sum()
@@ -52,6 +54,9 @@ class Spine:
 
     def _survey(self, end: Value) -> None:
         self.scope = Scope([end])
+        self.blends = _value_blends(self.scope)
+        if self.blends:  # they would leave no cut between the first block and the last
+            self.scope = Scope([end], without={(older, node) for node, older in self.blends.items()})
         self.levels: dict[int, list[Node]] = {}
         for node in self.scope.nodes:
             if node.kind is Kind.PRODUCT and node.output.varying:
@@ -59,7 +64,7 @@ class Spine:
         self.bilinear = sorted(level for level, nodes in self.levels.items() if any(map(is_bilinear, nodes)))
         self.cuts = list(self.scope.cuts([self.trace.image], lambda _: True))
         self.attentions = self._attentions()
-        self._sums = [(node, older) for node in self.scope.nodes if (older := skipping(node))]
+        self._sums = [(node, older) for node in self.scope.nodes if (older := skipping(node)) and node not in self.blends]
         last_cuts = {cut.level: cut for cut in self.cuts}
         # By level: the value at which a branch leaves the stream that it is later added to.
         self.forks = {older.level: last_cuts.get(older.level) or self._fork_before(older) for _, older in self._sums}
@@ -97,6 +102,19 @@ class Spine:
         if attended is None:
             return None
         return next((end for start, end in spans if start == attended.level and 2 <= end.level - start <= 3), attended)
+
+
+def _value_blends(scope: Scope) -> dict[Node, Value]:
+    """The operators that mix an earlier attention's values into a later one's, each with that earlier operand."""
+    found, bilinear = {}, [node for node in scope.nodes if is_bilinear(node)]
+    projections = {node.output.level - 1 for node in bilinear}
+    pending = [value for node in bilinear for value in node.inputs if value.level < node.output.level - 1]
+    while pending:
+        if (node := pending.pop().node) and node.kind in (Kind.MOVE, Kind.POINTWISE):
+            inputs = [value for value in node.inputs if value.varying]
+            found |= {node: one for one in inputs if one.level in projections and one.level < node.output.level - 2}
+            pending += [value for value in inputs if value.level == node.output.level]
+    return found
 
 
 def is_bilinear(node: Node) -> bool:

@@ -11,7 +11,7 @@ from vitspec.recovery.provenance import element_numbers, expand, scalar
 from vitspec.recovery.sources import ABSENT, Source
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Value, between
-from vitspec.tracing.replay import carries_numbers, follow, numbered, replay
+from vitspec.tracing.replay import carries_numbers, follow, move, numbered, replay
 
 EXACT = 1e-10  # float64 rounding over a few operators stays far below this
 UNMOVED = 1e-12  # rounding moves an output by 1e-15; the faintest real swap, in a deep mean-pooled model, by 1e-7
@@ -96,6 +96,17 @@ class TensorView:
 
 def labels_of(value: Value, labels: Mapping[Value, Tensor]) -> Tensor:
     return labels[value].long() if value in labels else torch.zeros(value.tensor.shape, dtype=torch.long)
+
+
+def earliest(view: TensorView) -> TensorView:
+    """The same elements where they were computed, before all that has only moved them."""
+    while len(view.values) == 1 and (node := view.values[0].node) and node.kind is Kind.MOVE:
+        source, *others = (value for value in dict.fromkeys(node.inputs) if carries_numbers(value))
+        if others or not source.varying or source.tensor.numel() != view.values[0].tensor.numel():
+            break
+        places = move(node, {source: TensorView.whole(source).index.double()})[node.outputs.index(view.values[0])]
+        view = TensorView((source,), view.read([places]).long())
+    return view
 
 
 def numbered_places(view: TensorView, value: Value) -> Tensor:

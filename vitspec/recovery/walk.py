@@ -94,7 +94,7 @@ def _recognise(region: Region, stage: float) -> Part | Skip:
 
 def _self_contained(part: Part) -> Part:
     """The probes hold any other input still, so they would take it for a constant."""
-    views = [*part.taps.values(), *([part.start.view] if part.start else [])]
+    views = [*part.reading.taps.values(), *([part.start.view] if part.start else [])]
     known = {*(one for view in views for one in view.values), *(one for node in part.nodes for one in node.outputs)}
     outside = (node for node in part.nodes if any(value.varying and value not in known for value in node.inputs))
     if part.spec and (node := next(outside, None)):

@@ -8,6 +8,7 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Stage
 from vitspec.reference.model import ViT
 from vitspec.reference.parts import BlockSpec, ChainSpec
+from vitspec.reference.parts.attention import FIRST_VALUES
 from vitspec.reference.parts.base import IMAGES
 from vitspec.reference.parts.norm import optional_norm
 
@@ -33,6 +34,8 @@ class AssembledViT(ViT):
         earlier = {IMAGES: images.movedim(1 + self.architecture.channel_axis, 1)}
         earlier["tokens"] = self.tokens(self.token_embed(self.patches(self.patch_embed(earlier[IMAGES]))))
         x = self.input_norm(earlier["tokens"])
+        if any(block.attn.value_residual for block in self.architecture.blocks):
+            earlier[FIRST_VALUES] = self.blocks[0].values(x)
         for number, block in enumerate(self.blocks):
             x = earlier[f"blocks.{number}.output"] = block(x, earlier)
         x = self.class_blocks(x)

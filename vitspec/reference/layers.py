@@ -121,13 +121,13 @@ class Attention(nn.Module):
     @shape_checked
     def forward(self, x: Tokens, context: Float[Tensor, "batch keys width={self.dim}"] | None = None) -> Tokens:
         context = x if context is None else context
+        return self.attend(self.query(x), self.key(context), self.after_value(self.value(context)))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Each is [B, T, heads * d]."""
         query, key, value = (
             rearrange(projected, "b t (h d) -> b h t d", h=self.num_heads)
-            for projected in (
-                self.after_query(self.query(x)),
-                self.after_key(self.key(context)),
-                self.after_value(self.value(context)),
-            )
+            for projected in (self.after_query(query), self.after_key(key), value)
         )
         if self.fused:
             drop = self.attn_drop.p if self.training else 0.0

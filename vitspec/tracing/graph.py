@@ -152,13 +152,17 @@ def feeding(target: Value) -> list[Node]:
 class Scope:
     """The part of a graph that reaches `targets`, to be walked forwards."""
 
-    def __init__(self, targets: Collection[Value], since: int = -1) -> None:
+    def __init__(self, targets: Collection[Value], since: int = -1, without: Collection[tuple[Value, Node]] = ()) -> None:
+        """`without` are the uses of values that do not count, with whatever leads to them alone."""
         self.targets = set(targets)
-        self.nodes = ancestors(targets, since=since)
+        self.nodes: list[Node] = []
         self.users: dict[Value, list[Node]] = {}
-        for node in self.nodes:
-            for value in dict.fromkeys(node.inputs):
-                self.users.setdefault(value, []).append(node)
+        for node in reversed(ancestors(targets, since=since)):
+            if not without or any(map(self._demand, node.outputs)):
+                self.nodes.append(node)
+                for value in (value for value in dict.fromkeys(node.inputs) if (value, node) not in without):
+                    self.users.setdefault(value, []).insert(0, node)
+        self.nodes.reverse()
 
     def downstream(self, sources: Iterable[Value], passes: Callable[[Node], bool]) -> Iterator[Node]:
         """The nodes that `sources` lead to, in order. The walk goes on only through those that `passes` accepts."""
@@ -179,7 +183,7 @@ class Scope:
         for node in self.downstream(sources, passes):
             if not passes(node):
                 return
-            for value in waiting.keys() & node.inputs:
+            for value in [value for value in waiting.keys() & node.inputs if node in self.users[value]]:
                 waiting[value] -= 1
                 if not waiting[value]:
                     del waiting[value]

@@ -15,12 +15,14 @@ from vitspec.recovery.fitting.linear import POOLED, Linear, Misaligned, linear_a
 from vitspec.recovery.fitting.norms import fit_norm, is_identity, not_a_norm
 from vitspec.recovery.fitting.offsets import Queries
 from vitspec.recovery.fitting.softmax import read_softmax, scaling_line
+from vitspec.recovery.fitting.value_residual import read_blend
 from vitspec.recovery.fitting.windows import last_reordering
 from vitspec.recovery.measurements import Logits, Projections
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
-from vitspec.recovery.views import NEARLY, Segment, TensorView, scrambled_at
+from vitspec.recovery.views import NEARLY, Segment, TensorView, earliest, scrambled_at
 from vitspec.reference.parts import AttentionSpec, NormSpec
+from vitspec.reference.parts.attention import FIRST_VALUES
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
 
@@ -105,7 +107,7 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
         by_query(route.logits), by_query(route.maps) if route.maps else by_query(mix.weights, False), terms
     )
     keys = key.members.repeat_interleave(query.members.shape[1], 0)[query.members.flatten().argsort()][: inputs.count]
-    softmax = read_softmax(reading, to_weights, keys)
+    softmax = read_softmax(reading, to_weights, keys, scores.is_cut or not inputs.start.is_first_grid)
     scale = after_query.factor * after_key.factor * route.factor * softmax.factor
     to_logits = between(scores.view.values, route.logits.values)
     line = scaling_line([*after_query.segment.path, *after_key.segment.path, *to_logits, *to_weights.path]) or where
@@ -120,7 +122,13 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
     )
     operand = TensorView(values.values.values, values.values.index.flatten(1))
     to_values = Segment(inputs.context.gives[:, values.columns.flatten()], operand)
-    value_norm = prepare_values(reading, f"{part}.after_value", to_values, len(values.columns))
+    blend = next((node for node in to_values.path if node in reading.spine.blends), None)
+    if blend:
+        value_norm = read_blend(reading, part, to_values, blend, len(values.columns))
+    else:
+        value_norm = prepare_values(reading, f"{part}.after_value", to_values, len(values.columns))
+    if part == FIRST_VALUES.removesuffix(".values") and value_step == 1 and not scores.is_cut:
+        reading.spine.first_values = operand
 
     reading.assign(part, where)
     reading.assign(f"{part}.scale", line)
@@ -135,9 +143,10 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
         value_heads=heads // value_step if value_step > 1 else None,
         temperature=temperature is not None,
         cosine=cosine,
+        value_residual=blend is not None,
     )
     as_projected = after_query.segment.end.read()[: inputs.count].unflatten(1, (heads, size)) / after_query.factor
-    pairs = logits.Pairs(to_weights, softmax, keys, scores.is_cut, _cutting_line(inputs, query) or where)
+    pairs = logits.Pairs(to_weights, softmax, keys, scores.is_cut, _cutting_line(inputs, query) or where, where)
     queries = Queries(as_projected, inputs.queries.gives, paired[0])
     spec, layout = logits.read_terms(reading, part, spec, inputs.start, pairs, layers.beside, queries)
     if after_query.rotation and after_key.rotation:
@@ -145,6 +154,8 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
         spec = rotary.assign_rotations(reading, part, spec, inputs.start, turned, layout)
     if route.maps and (layout or layers.beside or inputs.queries is not inputs.context):
         raise Unrecognised("heads that are mixed, in an attention that is not of all tokens to all", where)
+    if blend and (layout or layers.beside or route.maps or inputs.queries is not inputs.context):
+        raise Unrecognised("value residuals in an attention that is not a plain one", blend.location)
     return route.vary(spec), mix.gives
 
 
@@ -231,10 +242,9 @@ def _is_cosine(query: Prepared, key: Prepared, scale: float, size: int, is_learn
 
 def _cutting_line(inputs: Inputs, query: Side) -> Location | None:
     """The line that deals the tokens out to their windows, before their projection or else after it."""
-    if len(query.members) == 1:
-        return None
-    for start, end in ((inputs.start.view, inputs.queries.reads), (inputs.queries.gives, query.operand)):
-        path = between(start.values, end.values)
-        if any(node.kind is Kind.MOVE and node.output.tensor.ndim > 4 for node in path) or end is query.operand:
-            return last_reordering(path, start.labels(path))
+    for start, end in ((earliest(inputs.start.view), inputs.queries.reads), (inputs.queries.gives, query.operand)):
+        path = between(start.values, end.values) if len(query.members) > 1 else []
+        moves = (node for node in path if node.kind is Kind.MOVE and node.output.tensor.ndim > 2)
+        if cut := [node for node in moves if node.output.tensor.shape[-2] == query.members.shape[1]]:
+            return last_reordering([node for node in path if node.order <= cut[0].order], start.labels(path))
     return None

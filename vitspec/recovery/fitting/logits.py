@@ -29,6 +29,7 @@ class Pairs:
     keys: Tensor  # [queries, keys]: the row of each key
     is_cut: bool  # into windows
     location: Location | None  # of the cutting
+    scored_at: Location | None
 
 
 def read_terms(
@@ -88,7 +89,7 @@ def _in_windows(
     masked_at = None if allowed.all() else _masking_line(pairs.segment)
     if (softmax.allowed != allowed).any():
         raise Unrecognised("windows whose mask differs from head to head", masked_at)
-    layout = read_windows(reading, part, grid, pairs.keys, allowed, (pairs.location, masked_at))
+    layout = read_windows(reading, part, grid, pairs.keys, allowed, (pairs.location, masked_at or pairs.scored_at))
     if (allowed & (pairs.keys < len(pairs.keys))).sum(1).max() == 1:
         raise SingleToken("attention inside windows of a single token", pairs.location)
     reading.assign(f"{part}.windows", pairs.location)

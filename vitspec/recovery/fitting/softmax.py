@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitspec.recovery.measurements import Softmax
 from vitspec.recovery.provenance import expand, scalar
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Reading, SingleToken, Unrecognised, Violation
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import NEARLY, Segment, noise, same
 from vitspec.results import Location
@@ -28,7 +28,7 @@ class SoftmaxFit:
     allowed: Tensor  # [heads, queries, keys]: what no mask hides
 
 
-def read_softmax(reading: Reading, segment: Segment, keys: Tensor | None = None) -> SoftmaxFit:
+def read_softmax(reading: Reading, segment: Segment, keys: Tensor | None = None, may_be_single: bool = False) -> SoftmaxFit:
     """`segment` goes from scores to weights, both [heads, queries, keys]. In windows, `keys` says which key is where."""
     temperature = _temperature(reading, segment)
     own = temperature.read(reading.weights)[:, None, None] if temperature else 1.0
@@ -36,6 +36,8 @@ def read_softmax(reading: Reading, segment: Segment, keys: Tensor | None = None)
     at_rest, weights = segment(scores * 0), segment(scores / own)
     _check_normalised(segment, weights, keys)
     allowed = at_rest > MASKED
+    if may_be_single and allowed.sum(-1).max() == 1:
+        raise SingleToken("attention in which each token sees itself alone", _softmax_line(segment))
     factor = _slope(scores, weights, at_rest, allowed)
     if abs(factor) > 8:  # the weights may have underflowed
         scores /= abs(factor)

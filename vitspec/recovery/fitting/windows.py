@@ -50,7 +50,7 @@ def read_windows(
 ) -> Layout:
     """`keys` [tokens, n] has the rows that each query meets, of which those past the tokens are padding.
 
-    `allowed` tells which of them the mask leaves, and `lines` are those of the partition and of the mask.
+    `allowed` tells which of them the mask leaves, and `lines` are those of the partition and of the mask or its place.
     """
     count = len(keys)
     is_token, is_cut = keys < count, keys.shape[1] < count or len(keys[:, 0].unique()) > 1
@@ -74,19 +74,19 @@ def read_windows(
         raise fault(query, seen, hint, masked_at, _near(_marked(keys[query][is_token[query]], count), query, grid))
     if (query := _first_not_a_box(groups, grid)) is not None:
         seen = f"The patches that the one at {_place(query, grid)} attends to are no rectangle."
-        raise fault(query, seen, CUT, masked_at or cut_at, _usual_window(grid, int(visible[query].sum()), query))
+        raise fault(query, seen, CUT, masked_at, _usual_window(grid, int(visible[query].sum()), query))
     if (query := _first_across_an_edge(groups, grid)) is not None:
         own = _near(groups == groups[query], query, grid)
         far = int(((groups == groups[query]) & ~own).long().argmax())
         seen = f"The patch at {_place(query, grid)} attends to the one at {_place(far, grid)}, across a gap or an edge."
-        raise fault(query, seen, SEAM, masked_at or cut_at, own)
+        raise fault(query, seen, SEAM, masked_at, own)
     layout = _fitted(grid, groups, keys, allowed)
     if layout is None and is_cut and (query := _first_parted(groups, _groups(keys, is_token), grid)) is not None:
         seen = f"The mask parts the patch at {_place(query, grid)} from its neighbours, where no edge runs."
         hint = "Mask only where the shift has brought opposite edges together."
         raise fault(query, seen, hint, masked_at, _near(_marked(keys[query][is_token[query]], count), query, grid))
     if layout is None:
-        raise Unrecognised("windows of uneven sizes, or whose padding is masked in part", masked_at or cut_at)
+        raise Unrecognised("windows of uneven sizes, or whose padding is masked in part", masked_at)
     query = int(torch.tensor(grid).div(2, rounding_mode="floor") @ torch.tensor(torch.empty(grid).stride()))
     own = groups == groups[query]
     reading.measure(Windowed(cut_at, name, grid, query, own, own, layout.windows))
@@ -98,7 +98,7 @@ def check_return(reading: Reading, stream: TensorView, gives: TensorView, join: 
     width, paths = stream.shape[1], [between(view.values, [join.output]) for view in (stream, gives)]
     carried = [view.labels(path) for view, path in zip((stream, gives), paths, strict=True)]
     ours, theirs = ((labels_of(join.output, labels) - 1).flatten() // width for labels in carried)
-    if ours.min() < 0 or torch.equal(ours, theirs):
+    if ours.min() < 0 or theirs.max() < 0 or torch.equal(ours, theirs):
         return
     wrong = ours != theirs
     query, other = int(ours[wrong][0]), int(theirs[wrong][0])
@@ -112,6 +112,20 @@ def check_return(reading: Reading, stream: TensorView, gives: TensorView, join: 
     what = f"the result of the one at {_place(other, known.grid)}" if other >= 0 else "a result of the padding"
     seen = f"The windows do not go back where they came from: the patch at {_place(query, known.grid)} gets {what}."
     raise Violation(CLAUSE, seen, UNDO, location)
+
+
+def check_stream(stream: TensorView, grid: tuple[int, ...], windows: Windows, cuts: Sequence[Value]) -> None:
+    """Each of `cuts` that is plainly a map must have the tokens in their places, or all shifted alike."""
+    labels, rank = stream.labels(between(stream.values, cuts)), len(grid)
+    for cut in cuts if rank > 1 and tuple(windows.slots(grid).shape) != grid else ():
+        token = (labels_of(cut, labels)[0] - 1) // stream.shape[1]
+        planes = [token[0]] * (token.shape[1:] == grid) + [token[..., 0]] * (token.shape[:-1] == grid)
+        for plane in (one for one in planes if len(cut.tensor) == 1 and len(one.unique()) == one.numel() == stream.shape[0]):
+            corner = [-int(along) for along in torch.unravel_index(plane.argmin(), grid)]
+            plane = plane.roll(corner, list(range(rank)))
+            if not any((one.flatten().diff() == 1).all() for one in (plane, plane.permute(*reversed(range(rank))))):
+                seen = "The windows do not go back where they came from: the map after them has its patches in other places."
+                raise Violation(CLAUSE, seen, UNDO, cut.location)
 
 
 def last_reordering(path: Sequence[Node], labels: dict[Value, Tensor]) -> Location | None:

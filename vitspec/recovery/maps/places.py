@@ -107,15 +107,16 @@ def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
     source, column = number.amax(0), channel.amax(0)
     if source.min() == NONE or (number == NONE).all(1).any():
         raise Unrecognised("tokens or channels that are joined by constants", view.location)
-    if not ((channel == column) | (channel == NONE)).all():
-        return _spread(ledger, view, grid)
+    is_steady = ((channel == column) | (channel == NONE)).all(0)
     if not ((number == source) | (number == NONE)).all():
-        return _joined_tokens(ledger, view, number)
-    pieces = [
-        _from_one_map(ledger, view, one, token, columns, column)
-        for one in dict.fromkeys(source.tolist())
-        for columns in _apart(ledger[one], token, (source == one).nonzero().flatten())
-    ]
+        return _joined_tokens(ledger, view, number) if is_steady.all() else _spread(ledger, view, grid)
+    pieces = []
+    for one in dict.fromkeys(source.tolist()):
+        own = (source == one).nonzero().flatten()
+        if is_steady[own].all():
+            pieces += [_from_one_map(ledger, view, one, token, some, column, grid) for some in _apart(ledger[one], token, own)]
+        else:
+            pieces.append((_spread(ledger, view[:, own], grid).number, torch.arange(len(token)), own))
     numbers, orders, columns_of = zip(*pieces, strict=True)
     order = max(orders, key=len)
     if any(len(other) > 1 and not torch.equal(other, order) for other in orders):
@@ -145,21 +146,21 @@ def _apart(stream: Stream, token: Tensor, columns: Tensor) -> list[Tensor]:
 
 
 def _from_one_map(
-    ledger: Ledger, view: TensorView, number: int, token: Tensor, columns: Tensor, channel: Tensor
+    ledger: Ledger, view: TensorView, number: int, token: Tensor, columns: Tensor, channel: Tensor, grid: Sequence[int]
 ) -> tuple[int, Tensor, Tensor]:
     """The map that these columns hold, the row of each of its tokens, and the column of each of its channels."""
     token, channel = token[:, columns], channel[columns]
     if not (token == token[:, :1]).all():
         found, rows, order = _merged(ledger, view, number, token, channel)
         return found, rows, columns[order]
-    found, rows = _chosen_tokens(ledger, view, number, token[:, 0])
+    found, rows = _chosen_tokens(ledger, view, number, token[:, 0], grid)
     channels, order = channel.sort(stable=True)
     if not torch.equal(channels, torch.arange(ledger[found].width)):
         found = ledger.add(_channels(channels), found, location=view.location)
     return found, rows, columns[order]
 
 
-def _chosen_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor) -> tuple[int, Tensor]:
+def _chosen_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor, grid: Sequence[int]) -> tuple[int, Tensor]:
     stream, location = ledger[number], moved_at(view)
     tokens, rows = token.sort(stable=True)
     if tokens[0] == tokens[-1]:
@@ -180,16 +181,21 @@ def _chosen_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor)
         return number, rows
     if not ledger.start.has_grid:
         raise Unrecognised("tokens that are picked out, or copied", location)
-    return _repeated(ledger, number, token - stream.prefix, location) or (_box(ledger, number, tokens, location), rows)
+    return _repeated(ledger, number, token - stream.prefix, grid, location) or (_box(ledger, number, tokens, location), rows)
 
 
-def _repeated(ledger: Ledger, number: int, token: Tensor, location: Location | None) -> tuple[int, Tensor] | None:
+def _repeated(ledger: Ledger, number: int, token: Tensor, grid: Sequence[int], location: Location | None) -> tuple[int, Tensor] | None:
     """Upsampling by copies, row by row."""
     stream = ledger[number]
     factor = round((len(token) / stream.patches) ** (1 / len(stream.grid)))
     fine = tuple(side * factor for side in stream.grid)
-    if factor < 2 or not torch.equal(token, cell_numbers(fine, (factor,) * len(fine))):
+    if factor < 2 or len(token) != math.prod(fine):
         return None
+    if not torch.equal(token, cell_numbers(fine, (factor,) * len(fine))):
+        if tuple(grid) != fine:
+            return None
+        seen = f"A map of {in_words(stream.grid)} is enlarged by copies that do not stay at their own places."
+        raise Violation(CLAUSE, seen, "Repeat each row and column in place, with repeat_interleave.", location)
     return ledger.add(specs.ResampleSpec("nearest", fine), number, location=location), torch.arange(len(token))
 
 

@@ -6,8 +6,9 @@ from vitspec.recovery.fitting.activations import ON_MAPS, fit_activation
 from vitspec.recovery.fitting.norms import fit_norm
 from vitspec.recovery.maps import operators
 from vitspec.recovery.maps.ledger import Ledger
-from vitspec.recovery.maps.places import Held, readings
+from vitspec.recovery.maps.places import Held, as_rows, readings
 from vitspec.recovery.part import StreamView
+from vitspec.recovery.provenance import element_numbers
 from vitspec.recovery.reading import Reading, Unrecognised
 from vitspec.recovery.views import Segment, TensorView
 from vitspec.tracing.graph import Kind, Node, Scope, Value, ancestors, between
@@ -56,6 +57,8 @@ def _probed(ledger: Ledger, node: Node, scope: Scope, done: set[Node]) -> Held |
             return Held(number, segment.end)
         if all(step.kind in (Kind.MOVE, Kind.POINTWISE) for _, path in ends for step in path):
             break  # no other reading of the operand would give another answer
+    if node.name == "native_layer_norm" and len(node.args[1]) == 1:  # which says what it takes a token to be
+        as_rows(ledger, TensorView((first,), element_numbers(first).flatten(0, -2)))
     return None
 
 
@@ -79,14 +82,3 @@ def _ends(start: Value, first: Node, scope: Scope, done: Collection[Node]) -> It
                 users = (user for value in inner for user in scope.users.get(value, ()))
                 if first in path and set(path).issuperset(users):
                     yield node.output, path
-
-
-def earliest(view: TensorView) -> TensorView:
-    """The same elements where they were computed, before all that has only moved them."""
-    while len(view.values) == 1 and (node := view.values[0].node) and node.kind is Kind.MOVE:
-        source, *others = (value for value in dict.fromkeys(node.inputs) if carries_numbers(value))
-        if others or not source.varying or source.tensor.numel() != view.values[0].tensor.numel():
-            break
-        places = move(node, {source: TensorView.whole(source).index.double()})[node.outputs.index(view.values[0])]
-        view = TensorView((source,), view.read([places]).long())
-    return view

@@ -1,21 +1,21 @@
 """A head that lays tokens out on the grid, and that may read several blocks."""
 
-from dataclasses import replace
+import math
 
 from torch import Tensor
 
 from vitspec.recovery.maps.ledger import Ledger
-from vitspec.recovery.maps.places import CLAUSE, as_map, cell_numbers, laid, readings
-from vitspec.recovery.maps.reader import earliest, read_maps
+from vitspec.recovery.maps.places import CLAUSE, as_map, cell_numbers, laid, moved_at, readings
+from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import FinalNorm, Placed, Readout
 from vitspec.recovery.part import READOUT, Part, StreamView
 from vitspec.recovery.provenance import element_numbers
 from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
-from vitspec.recovery.views import TensorView, numbered_places
+from vitspec.recovery.views import TensorView, earliest, numbered_places
 from vitspec.reference import parts as specs
 from vitspec.results import in_words
-from vitspec.tracing.graph import Value, ancestors
+from vitspec.tracing.graph import Value
 
 KIND = READOUT
 _NORMS = specs.NormSpec | specs.GroupNormSpec | specs.BatchNormSpec
@@ -55,16 +55,17 @@ def read_dense_output(region: Region, reading: Reading, number: int, name: str) 
     reading.measure(Placed(location, "a dense head"))
     spec, index = specs.ChainSpec((graph, *ending)), numbered_places(view, output)
     reading.outputs[name] = Binding(f"outputs.{number}", index)
-    used = {tap.stage: taps[tap.stage].view for tap in graph.taps}
-    stops = {value for one in (start.view, *used.values()) for value in one.values}
-    nodes = [node for node in ancestors([output], stops) if node.output.varying]
+    reading.taps = {tap.stage: taps[tap.stage].view for tap in graph.taps}
     end = StreamView(TensorView.whole(output), spec.output(start.stream))
-    return replace(Part(role, KIND, nodes, reading, location, spec, role, start, end, index), taps=used)
+    return Part(role, KIND, reading.nodes_between(start.view, end.view), reading, location, spec, role, start, end, index)
 
 
 def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], output: Value) -> None:
     """For an output that a chain gives. `patches` has the one that each element comes from, counted from 0."""
-    rank, shape = len(grid), patches.shape[1:]
+    rank, shape, returned = len(grid), patches.shape[1:], patches.unique()
+    if len(returned) == math.prod(grid) and returned[0] < 0:
+        seen = "As many tokens are returned as there are patches, but a class or register token is in the place of one."
+        raise Violation(CLAUSE, seen, "Take the prefix tokens off where they were joined.", moved_at(TensorView.whole(output)))
     if len(shape) != rank + 1 or rank < 2 or len(patches) > 1:
         return
     if any(
@@ -83,8 +84,7 @@ def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], outpu
                     reading.measure(Placed(output.location, "the map that is returned"))
                     return
     if is_map:
-        what = "A class or register token is put on" if patches.min() < 0 else "Tokens are put in the wrong places of"
-        seen = f"{what} the {in_words(grid)} grid of the map that is returned."
+        seen = f"Tokens are put in the wrong places of the {in_words(grid)} grid of the map that is returned."
         raise Violation(CLAUSE, seen, "Lay the patches out row by row, each in its own cell.", output.location)
 
 

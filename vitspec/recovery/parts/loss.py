@@ -13,7 +13,6 @@ from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, noise, same
 from vitspec.reference.parts import ChainSpec, PixelLossSpec
 from vitspec.reference.parts.base import IMAGES
-from vitspec.tracing.graph import ancestors
 
 _EPS = (None, 1e-6, 1e-5)  # of a patch's standardised pixels
 
@@ -52,8 +51,7 @@ def read_loss(reading: Reading, parts: Sequence[Part], main: Part, number: int, 
     reading.assign(f"{role}.{len(steps)}", output.location, kept=Source.constant(kept))
     index, whole = torch.zeros((), dtype=torch.long), ChainSpec((*steps, spec))
     reading.outputs[name] = Binding(f"outputs.{number}", index)
-    taps = {**main.taps, IMAGES: TensorView(image.view.values, image.view.index.flatten(1).T)}
-    stops = {value for view in (main.start.view, *taps.values()) for value in view.values}
-    nodes = [node for node in ancestors([output], stops) if node.output.varying]
+    reading.taps = {**main.reading.taps, IMAGES: TensorView(image.view.values, image.view.index.flatten(1).T)}
     end = replace(main.end, view=TensorView.whole(output), stream=whole.output(main.start.stream))
-    return Part(role, LOSS, nodes, reading, output.location, whole, role, main.start, end, index, taps=taps)
+    nodes = reading.nodes_between(main.start.view, end.view)
+    return Part(role, LOSS, nodes, reading, output.location, whole, role, main.start, end, index)

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from vitspec.recovery.maps.ends import as_next_tokens
 from vitspec.recovery.maps.places import CLAUSE, TRANSPOSE
-from vitspec.recovery.maps.reader import earliest, read_maps
+from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import Placed
 from vitspec.recovery.part import NECK, TOKENS, Part
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
-from vitspec.recovery.views import TensorView, labels_of, scrambled_at
+from vitspec.recovery.views import TensorView, earliest, labels_of, scrambled_at
 from vitspec.reference import parts as specs
 from vitspec.results import in_words
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Value, ancestors, between, computing
+from vitspec.tracing.graph import Kind, Value, between, computing
 
 KIND = NECK
 
@@ -48,10 +48,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         reading.measure(Placed(location, "a merger or neck"))
     end = replace(start, view=held.view, stream=after, is_first_grid=False)
     end = replace(end, has_grid=True, kept=None) if _restores(spec) else end
-    used = {tap.stage: taps[tap.stage].view for tap in spec.taps}
-    stops = {value for view in (start.view, *used.values()) for value in view.values}
-    nodes = [node for node in ancestors([fork], stops) if node.output.varying]
-    return Part(role, KIND, nodes, reading, location, spec, role, start, end, taps=used)
+    reading.taps = {tap.stage: taps[tap.stage].view for tap in spec.taps}
+    return Part(role, KIND, reading.nodes_between(start.view, held.view), reading, location, spec, role, start, end)
 
 
 def _restores(spec: specs.GraphSpec) -> bool:

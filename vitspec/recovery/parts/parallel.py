@@ -52,16 +52,16 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     total = start.view.at(end)
     if not total.is_complete:
         raise Unrecognised("branches side by side that are not added to the stream", end.location)
-    joins = [Join(branch.gives.at(end), end.node, end.location) for branch in branches]
-    if not all(join.stream.is_complete for join in joins):
-        raise Unrecognised("branches side by side whose results are cut or pooled", end.location)
+    join = Join(total, end.node, end.location)
     branches = [
         with_norms(reading, f"{block}.{path}", start.view, branch, join, region.follows_part)[0]
-        for path, branch, join in zip(paths, branches, joins, strict=True)
+        for path, branch in zip(paths, branches, strict=True)
     ]
-    for number, (path, branch, join) in enumerate(zip(paths, branches, joins, strict=True)):
+    for number, (path, branch) in enumerate(zip(paths, branches, strict=True)):
         others = [other.gives for other in branches if other.gives.values != branch.gives.values]
         branches[number] = with_sum(reading, f"{block}.{path}", start.view, branch, join, True, others)
+    if reading.taps:
+        raise Unrecognised("value residuals in branches side by side", end.location)
     found = [branch.spec for branch in branches if branch.spec]
     if any(one.residual.placement in ("post", "shared") or one.residual.skip_weight != 1 for one in found):
         reading.give_up(

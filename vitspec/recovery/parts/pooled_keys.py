@@ -6,7 +6,7 @@ from vitspec.recovery.fitting.attention import HEADS, Inputs, Layers
 from vitspec.recovery.fitting.branches import close_branch, open_branch
 from vitspec.recovery.fitting.linear import linear_after, operand_values
 from vitspec.recovery.maps.places import as_rows
-from vitspec.recovery.maps.reader import earliest, read_maps
+from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import Placed
 from vitspec.recovery.part import ATTENTION, Part
 from vitspec.recovery.parts.attention import read_body
@@ -14,7 +14,7 @@ from vitspec.recovery.provenance import element_numbers
 from vitspec.recovery.reading import Reading, SingleToken, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.spine import is_bilinear
-from vitspec.recovery.views import TensorView
+from vitspec.recovery.views import TensorView, earliest
 from vitspec.reference.parts import AttentionSpec
 from vitspec.tracing import products
 from vitspec.tracing.graph import feeding

@@ -103,7 +103,7 @@ def _kept(patches: TensorView, end: Value) -> Tensor:
 
 def _measure_selection(reading: Reading, path: Sequence[Node], starts: Tensor, kept: Tensor, count: int) -> None:
     """`starts` is where each kept patch lies in the model's own tensor."""
-    returned = {name: value for name, value in reading.trace.outputs.items() if value.random and not value.varying}
+    returned = {name: value for name, value in reading.trace.outputs.items() if not value.varying and not value.stored}
     location = next(node.location for node in path if node.output.random)
     reading.measure(Selection(location, kept[starts.argsort()], count, returned))
 
@@ -163,7 +163,8 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
     is_patch = (label >= 0).any(dim=1)
     rows, columns = label[is_patch] // width, label[is_patch] % width
     if label.shape[1] != width or (rows != rows[:, :1]).any() or (columns != columns[:1]).any() or rows.min() < 0:
-        raise Violation("shape.patches", REGROUPED, TRANSPOSE, scrambled_at(patches, operand) or reader.location)
+        first = next((node.location for node in between(patches.values, [operand]) if node.kind is Kind.MOVE), None)
+        raise Violation("shape.patches", REGROUPED, TRANSPOSE, scrambled_at(patches, operand) or first)
     ordered = torch.cat([read[~is_patch], read[is_patch][rows[:, 0].argsort()]])
     return TensorView((end,), ordered[:, columns[0].argsort()])
 

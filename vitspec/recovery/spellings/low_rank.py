@@ -263,7 +263,8 @@ def _may_end_branch(layer: Node) -> bool:
 
 
 def _before_moves(value: Value) -> Value:
-    while value.node and is_fixed_move(value.node) and len(value.node.inputs) == 1:
+    """Back to any padding, whose rows the layer reads too."""
+    while value.node and is_fixed_move(value.node) and len(value.node.inputs) == 1 and "pad" not in value.node.name:
         value = value.node.inputs[0]
     return value
 

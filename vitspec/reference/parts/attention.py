@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Attention, Tokens
-from vitspec.reference.parts.base import PartSpec, Stream, chosen
+from vitspec.reference.parts.base import Earlier, PartSpec, ReadsEarlier, Stream, chosen
 from vitspec.reference.parts.graph import GraphSpec
 from vitspec.reference.parts.grid_attention import GridAttention, PooledAttention
 from vitspec.reference.parts.norm import Norm, NormSpec, optional_norm
 from vitspec.reference.windows import Windows
+
+FIRST_VALUES = "blocks.0.attn.values"  # among the earlier stages
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,15 @@ class AttentionSpec(PartSpec):
     offset_keys: tuple[
         tuple[int, ...], ...
     ] = ()  # the axes of each table of offsets that the queries are multiplied by
+    value_residual: bool = False  # the values are blended with the first block's
     pooling: GraphSpec | None = None  # from the tokens to what the keys and values are made of
 
     layer: ClassVar[type[Attention]] = Attention
 
     def build(self, stream: Stream) -> Attention:
         dim, values, context = stream.width, self.heads * self.value_size, self._context(stream)
-        kind = GridAttention if self.windows or self.offset_keys else PooledAttention if self.pooling else self.layer
-        layer = kind(dim, self.heads, qk_scale=self.scale, head_size=self.head_size)
+        kinds = {GridAttention: self.windows or self.offset_keys, PooledAttention: self.pooling, BlendingAttention: self.value_residual}
+        layer = next((kind for kind, is_needed in kinds.items() if is_needed), self.layer)(dim, self.heads, qk_scale=self.scale, head_size=self.head_size)
         key_heads, value_heads = self.key_heads or self.heads, self.value_heads or self.heads
         layer.query = nn.Linear(dim, self.heads * self.head_size, self.query_bias)
         layer.key = nn.Linear(dim, key_heads * self.head_size, self.key_bias)
@@ -77,6 +80,8 @@ class AttentionSpec(PartSpec):
         layer.proj = nn.Linear(values, dim, self.projection_bias) if self.projection else nn.Identity()
         if isinstance(layer, GridAttention):
             self._put_on_grid(layer, stream)
+        elif self.value_residual:
+            layer.own_share, layer.first_share = (nn.Parameter(torch.ones(self.heads)) for _ in range(2))
         elif self.pooling:
             layer.add_module("pooling", self.pooling.build(stream))
         return layer
@@ -117,6 +122,7 @@ class AttentionSpec(PartSpec):
                 "relative bias from the queries": self.offset_keys,
                 self.windows.words() if self.windows else "": self.windows,
                 "windows that see their padding": self.windows and self.windows.sees_padding,
+                "value residuals": self.value_residual,
                 "pooled keys": self.pooling,
                 "norm inside attention": self.inner_norm,
                 "heads x d differs from the width": self.heads * self.head_size != stream.width,
@@ -163,6 +169,16 @@ class AttentionSpec(PartSpec):
         layer.offset_bias = nn.Parameter(torch.zeros(self.heads, windows.offset_count())) if self.offset_bias else None
         tables = (torch.zeros(windows.offset_count(axes), self.head_size) for axes in self.offset_keys)
         layer.offset_keys = nn.ParameterList(tables)
+
+
+class BlendingAttention(Attention, ReadsEarlier):
+    """Each head weighs a blend of its own values and those of the first block."""
+
+    @shape_checked
+    def forward(self, x: Tokens, earlier: Earlier) -> Tokens:
+        own, first = self.after_value(self.value(x)), (earlier or {})[FIRST_VALUES]
+        shares = repeat([self.own_share, self.first_share], "two h -> two (h d)", d=own.shape[-1] // self.num_heads)
+        return self.attend(self.query(x), self.key(x), shares[0] * own + shares[1] * first)
 
 
 class Temperature(nn.Module):

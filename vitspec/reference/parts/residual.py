@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Stage, Tokens
 from vitspec.reference.parts.attention import AttentionSpec
-from vitspec.reference.parts.base import Earlier, Features, PartSpec, ReadsEarlier, Stream, chosen
+from vitspec.reference.parts.base import Earlier, Features, PartSpec, ReadsEarlier, Stream, called, chosen
 from vitspec.reference.parts.head import ChainSpec, Steps
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import USUAL_EPS, NormSpec, Scale, optional_norm
@@ -29,7 +29,7 @@ class ResidualSpec(PartSpec):
     second_norm: NormSpec | None = None  # right after the first
     closing_norm: NormSpec | None = None  # at the end of a branch that also begins with one
 
-    def build(self, stream: Stream) -> nn.Module:
+    def build(self, stream: Stream) -> "Residual":
         return Residual(self, stream.width)
 
     def variants(self, stream: Stream) -> list[str]:
@@ -120,25 +120,29 @@ class Residual(nn.Module):
         self.closing_norm = optional_norm(spec.closing_norm, dim)
         self.scale = Scale(dim) if spec.layer_scale else nn.Identity()
 
+    def read(self, x: Tensor) -> Tensor:
+        """What the branch is given."""
+        return x if self.spec.placement.endswith("post") else self.second_norm(self.norm(x))
+
     @shape_checked
     def forward(self, x: Features, branch: Callable[[Tensor], Tensor]) -> Features:
         spec = self.spec
-        read = x if spec.placement.endswith("post") else self.second_norm(self.norm(x))
+        read = self.read(x)
         skip = read if spec.placement == "shared" else x
         added = self.norm(branch(read)) if spec.placement == "res-post" else self.closing_norm(branch(read))
         total = spec.skip_weight * skip + spec.branch_weight * self.scale(added)
         return self.norm(total) if spec.placement == "post" else total
 
 
-class Branch(nn.ModuleDict):
+class Branch(nn.ModuleDict, ReadsEarlier):
     def __init__(self, spec: BranchSpec, stream: Stream) -> None:
         super().__init__(_modules(spec, stream))
         self.dim = stream.width
 
     @shape_checked
-    def forward(self, x: Tokens) -> Tokens:
+    def forward(self, x: Tokens, earlier: Earlier = None) -> Tokens:
         body, residual = self.values()
-        return residual(x, body)
+        return residual(x, lambda read: called(body, read, earlier))
 
 
 class Parallel(nn.Module):
@@ -172,12 +176,16 @@ class FlexibleBlock(ReadsEarlier):
     @shape_checked
     def forward(self, given: Float[Tensor, "batch given given_width"], earlier: Earlier = None) -> Tokens:
         x = self.input(self.before(given, earlier))
-        attended = [self.attn_residual(x, self.attn), *self._beside("attn", x)]
+        attended = [self.attn_residual(x, lambda read: called(self.attn, read, earlier)), *self._beside("attn", x)]
         if not self.spec.parallel:
             x, attended = self.attended(_added(x, attended)), []
         if self.spec.mlp is None:
             return x
         return self.output(_added(x, [*attended, self.mlp_residual(x, self.mlp), *self._beside("mlp", x)]))
+
+    def values(self, x: Tensor) -> Tensor:
+        """Those of its attention, for later blocks to blend with theirs."""
+        return self.attn.after_value(self.attn.value(self.attn_residual.read(self.before(x))))
 
     def _beside(self, name: str, x: Tensor) -> list[Tensor]:
         return [branch(x) for branch, spec in zip(self.beside, self.spec.beside, strict=True) if spec.name == name]

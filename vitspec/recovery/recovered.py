@@ -169,7 +169,7 @@ class Recovery:
             tuple(chain.steps for chain in self.specs_of(specs.ChainSpec)),
             tokens.kept_patches,
             next(iter(self.specs_of(specs.ClassBlocksSpec)), None),
-            channel_axis=int(image.view.index.stride() != TensorView.whole(image.view.values[0]).index[0].stride()),
+            channel_axis=_channel_axis(image.view),
         )
 
     @property
@@ -185,6 +185,11 @@ class Recovery:
                 raise Unverified(f"Not recognised: `{part.name}`: {problem.reason}.", problem.location or part.location)
         if holders and is_all:
             raise NotApplicable(f"It depends on `{holders[0][0].name}`, which is accepted and not verified.")
+
+
+def _channel_axis(pixels: TensorView) -> int:
+    own = TensorView.whole(pixels.values[0]).index[0]
+    return int(pixels.shape != own.shape or not pixels.index.equal(own))
 
 
 def _block(parts: Sequence[Part]) -> specs.BlockSpec | None:

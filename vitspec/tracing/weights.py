@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from vitspec.implementations.running.observation import hook_tables
 from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.recorder import record
 
@@ -144,7 +145,7 @@ def _held(path: str, module: nn.Module) -> list[tuple[str, Any]]:
 def _state(module: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """Each table in which a forward pass may cache something, with a copy of it."""
     own = (item for _, item in _held("", module) if type(item) is dict)
-    tables = (vars(module), *(vars(module).get(registry) for registry in _REGISTRIES), *own)
+    tables = (vars(module), *(vars(module).get(registry) for registry in _REGISTRIES), *hook_tables(module), *own)
     return [(table, dict(table)) for table in tables if isinstance(table, dict)]  # a scripted module's are no dicts
 
 

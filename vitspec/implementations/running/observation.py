@@ -51,6 +51,7 @@ def _left_as_found(model: nn.Module) -> Iterator[None]:
     settled = not is_unfinished(model)
     count = len(list(model.parameters()))
     attributes = [(module.training, dict(vars(module))) for module in modules]  # torch.compile's mode is a property
+    hooks = [(table, dict(table)) for module in modules for table in hook_tables(module)]
     buffers = [(module, name, each) for module in modules for name, each in module.named_buffers(recurse=False)]
     contents = [None if is_lazy(each) else each.clone() for _, _, each in buffers]
     for module in modules:
@@ -64,11 +65,19 @@ def _left_as_found(model: nn.Module) -> Iterator[None]:
             if settled:
                 vars(module).clear()
                 vars(module).update(before)
+        for table, before in hooks if settled else ():
+            table.clear()
+            table.update(before)
         for (module, name, buffer), content in zip(buffers, contents, strict=True):
             if content is not None:
                 if not torch.equal(buffer, content):
                     buffer.detach().copy_(content)
                 module.__dict__["_buffers"][name] = buffer
+
+
+def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """A model may hook itself in its first call, and note that in an attribute. The two must be undone together."""
+    return [table for name, table in vars(module).items() if name.startswith("_forward_") and isinstance(table, dict)]
 
 
 def is_unfinished(model: nn.Module) -> bool:

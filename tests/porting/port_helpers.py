@@ -50,5 +50,6 @@ def error(actual, expected):
 
 def bits(state):
     return {
-        key: (tensor.dtype, tensor.contiguous().view(torch.uint8).numpy().tobytes()) for key, tensor in state.items()
+        key: (tensor.dtype, tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes())
+        for key, tensor in state.items()
     }

@@ -40,12 +40,16 @@ def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
     counted = contents.trainable - tables - excused
     used = {value.name for node in model.scope.nodes for value in node.inputs if value.name in counted}
     pieces = (piece for source in roles.values() for piece in source.pieces)
-    computed = {name for piece in pieces if not isinstance(piece.origin, str) for name in piece.names}  # and so used whole
+    computed = {
+        name for piece in pieces if not isinstance(piece.origin, str) for name in piece.names
+    }  # and so used whole
     called_for: Counter[str] = Counter()
     for source in distinct_roles(model).values():
         for piece in source.pieces:
             for name in piece.names & counted:
-                called_for[name] = contents.tensors[name].numel() if name in computed else called_for[name] + piece.count
+                called_for[name] = (
+                    contents.tensors[name].numel() if name in computed else called_for[name] + piece.count
+                )
     sizes = {name: contents.tensors[name].numel() for name in used if name}
     odd = next((name for name in sorted(sizes) if sizes[name] != called_for[name]), "")
     in_tables = sum(contents.tensors[name].numel() for name in tables & contents.trainable)

@@ -14,7 +14,8 @@ from vitspec.recovery.facts import site_of
 from vitspec.recovery.views import NEARLY, same
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
-from vitspec.results import Location
+from vitspec.reference.windows import Windows
+from vitspec.results import Location, in_words
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ _WORDS = {
     "second_bias": "bias of the MLP's second layer",
     "projection": "attention output projection",
     "pixel_affine": "pixel scaling",
+    "size": "window size",
+    "shift": "window shift",
+    "sees_padding": "attention to padding",
+    "before": "steps or padding in front",
+    "offset_bias": "relative bias in windows",
+    "offset_keys": "number of tables for a bias from the queries",
 }
 # The parts whose lines show a fact best, where that is not the part that holds it.
 _SHOWN_BY = {
@@ -100,7 +107,8 @@ def key_bias_is_idle(spec: specs.AttentionSpec) -> bool:
 def part_at(architecture: Architecture, path: str) -> Any:
     spec: Any = architecture
     for name in path.split("."):
-        spec = spec[int(name)] if name.isdigit() else getattr(spec, name)
+        is_body = isinstance(spec, specs.BranchSpec) and name == spec.name
+        spec = spec[int(name)] if name.isdigit() else getattr(spec, "body" if is_body else name)
     return spec
 
 
@@ -122,9 +130,11 @@ def _walk(path: str, a: Any, b: Any, owners: tuple[Any, Any] = (None, None)) -> 
     if type(a) is type(b) and is_dataclass(a) and not isinstance(a, specs.ActivationSpec | specs.PoolSpec):
         for name in (one.name for one in fields(a)):
             yield from _walk(f"{path}.{name}".lstrip("."), getattr(a, name), getattr(b, name), (a, b))
-    elif isinstance(a, tuple) and not all(isinstance(item, int) for item in (*a, *b)):
+    elif isinstance(a, tuple) and isinstance(b, tuple) and not all(isinstance(item, int) for item in (*a, *b)):
         is_chain = not any(isinstance(item, tuple | specs.BlockSpec) for item in (*a, *b))
-        if not is_chain or list(map(type, a)) == list(map(type, b)) or tail(a, b) or tail(b, a):
+        if not is_chain and len(a) != len(b) and "." in path:  # the blocks and the outputs are counted elsewhere
+            yield _Change(path, len(a), len(b), owners)
+        elif not is_chain or list(map(type, a)) == list(map(type, b)) or tail(a, b) or tail(b, a):
             for number, items in enumerate(zip(a, b, strict=False)):
                 yield from _walk(f"{path}.{number}", *items)
         elif path.count(".") > 1:  # the outermost chains are told by `_readouts`
@@ -143,7 +153,8 @@ def _is_rounding(change: _Change) -> bool:
 def _what(change: _Change) -> str:
     name = change.path.rpartition(".")[2]
     if name == "bias":
-        return {specs.NormSpec: "norm bias", specs.PatchSpec: "patch bias"}.get(type(change.owners[0]), "head bias")
+        owners = {specs.NormSpec: "norm bias", specs.PatchSpec: "patch bias", specs.DenseSpec: "head bias"}
+        return owners.get(type(change.owners[0]), "bias")
     if name.isdigit():
         return {specs.PoolSpec: "pooling", specs.ActivationSpec: "activation"}.get(type(change.a), "readout")
     return _WORDS.get(name, name.replace("_", " "))
@@ -174,10 +185,10 @@ def _in_words(value: Any) -> str:
             return _in_words(value.norm)
         case specs.AverageSpec():
             return f"the average of {len(value.heads)} heads"
-        case specs.PartSpec():
-            return value.words()
+        case specs.PartSpec() | Windows():
+            return value.words() or "present"
         case (int(), *_):
-            return "x".join(map(str, value))
+            return in_words(value)
         case tuple():
             return f"({', '.join(map(_in_words, value)) or 'the tokens as they are'})"
     return str(value)

@@ -16,6 +16,7 @@ from vitspec.measuring.case import ModelCase, Outputs, first_trace
 from vitspec.outcome import Crash, Unverified
 from vitspec.porting import checkpoints
 from vitspec.porting.checkpoints import State
+from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.reading import Binding
 from vitspec.recovery.sources import WeightMap
 from vitspec.reference.architecture import Architecture
@@ -154,7 +155,10 @@ class Host:
             raise Unrecovered(
                 " ".join([opening, *(told or [f"{unverified}{line_of(unverified.outcome.location)}"])])
             ) from None
-        return Recovered(architecture, recovery.weights, recovery.sites, recovery.outputs, tuple(traced.deviations))
+        self.case.draws = traced.draws
+        # A loss is of the whole batch, and follows from the prediction.
+        outputs = {name: one for name, one in recovery.outputs.items() if not is_loss(traced.trace.outputs[name])}
+        return Recovered(architecture, recovery.weights, recovery.sites, outputs, tuple(traced.deviations))
 
 
 def line_of(location: Location | None) -> str:

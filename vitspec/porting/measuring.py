@@ -93,5 +93,5 @@ def _finished(side: Side, stages: Stages) -> Stages:
     finished, whole = dict(stages), side.architecture
     for stage, steps in side.tails.items():
         for step in steps:
-            finished[stage] = step.build(whole.stream)(finished[stage])
+            finished[stage] = step.build(whole.last_stream)(finished[stage])
     return finished

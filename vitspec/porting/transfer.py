@@ -10,6 +10,7 @@ from torch import Tensor
 from vitspec.porting.checkpoints import usual_dtype
 from vitspec.porting.differences import key_bias_is_idle, part_at
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
+from vitspec.recovery.sources import leaves_of
 from vitspec.recovery.views import NEARLY, relative_error
 from vitspec.tracing.weights import Weights
 
@@ -101,6 +102,12 @@ def computed_from(side: Side, role: str) -> set[str]:
     return {name for piece in side.roles[role].pieces if not isinstance(piece.origin, str) for name in piece.names}
 
 
+def _inputs(side: Side, role: str) -> list[str]:
+    """The trainable tensors that a role is computed from, in the order of their use."""
+    origins = (piece.origin for piece in side.roles[role].pieces if not isinstance(piece.origin, str))
+    return list(dict.fromkeys(leaf.name for one in origins for leaf in leaves_of(one) if leaf.name in side.trainable))
+
+
 class _Writer:
     def __init__(self, giver: Side, receiver: Side, writable: Collection[str]) -> None:
         self.giver, self.receiver, self.writable = giver, receiver, set(writable)
@@ -131,9 +138,11 @@ class _Writer:
 
     def copy_inputs(self, role: str) -> None:
         """A computation, such as the resampling of positions, has no inverse. The giver may make the same one."""
-        origins = self.giver.roles[role].names
+        origins, ours, theirs = self.giver.roles[role].names, _inputs(self.giver, role), _inputs(self.receiver, role)
+        is_alike = [self.giver.weights[one].shape for one in ours] == [self.weights[one].shape for one in theirs]
         for name in sorted(computed_from(self.receiver, role) & self.writable & self.receiver.trainable):
-            alike = [one for one in origins if self.giver.weights[one].numel() == self.weights[name].numel()]
+            sized = [one for one in origins if self.giver.weights[one].numel() == self.weights[name].numel()]
+            alike = [ours[theirs.index(name)]] if is_alike else sized
             if len(alike) == 1:
                 self._own(name, origins).view(-1).copy_(self.giver.weights[alike[0]].flatten())
                 self.writable.remove(name)

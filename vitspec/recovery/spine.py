@@ -64,7 +64,9 @@ class Spine:
         self.bilinear = sorted(level for level, nodes in self.levels.items() if any(map(is_bilinear, nodes)))
         self.cuts = list(self.scope.cuts([self.trace.image], lambda _: True))
         self.attentions = self._attentions()
-        self._sums = [(node, older) for node in self.scope.nodes if (older := skipping(node)) and node not in self.blends]
+        self._sums = [
+            (node, older) for node in self.scope.nodes if (older := skipping(node)) and node not in self.blends
+        ]
         last_cuts = {cut.level: cut for cut in self.cuts}
         # By level: the value at which a branch leaves the stream that it is later added to.
         self.forks = {older.level: last_cuts.get(older.level) or self._fork_before(older) for _, older in self._sums}
@@ -98,9 +100,12 @@ class Spine:
         if not self.attentions:
             return None
         mixed, spans = self.attentions[-1], [(older.level, node.output) for node, older in self._sums]
-        attended = next((end for start, end in spans if start < mixed <= end.level <= mixed + 1), None)
-        if attended is None:
+        closing = [(start, end) for start, end in spans if start < mixed <= end.level <= mixed + 1]
+        if not closing:
             return None
+        # Branches side by side may be added one after the other.
+        beside = (end for start, end in closing if start >= self.scores_of(mixed) - 2 and reads(end, [closing[0][1]]))
+        attended = max(beside, key=lambda end: end.order, default=closing[0][1])
         return next((end for start, end in spans if start == attended.level and 2 <= end.level - start <= 3), attended)
 
 

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib import style
-from matplotlib.colors import Normalize, hsv_to_rgb
+from matplotlib.colors import ListedColormap, Normalize, hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from vitspec.results import TOLERANCE, AttentionMaps, StageReport
+from vitspec.results import TOLERANCE, AttentionMaps, StageReport, WindowView
 
 _FLOOR = 1e-17  # below float64's rounding; an exact match is drawn here, since a log scale has no zero
 _MOST_LABELS = 24  # stage names along an axis
 _MOST_NUMBERS = 64  # token numbers on an image
+_MOST_WINDOWS, _PANELS_IN_A_ROW = 24, 6
 _GOOD, _BAD, _QUIET = "#1a7f37", "#cf222e", "#8c959f"
 
 # From "default", so that a user's matplotlibrc (LaTeX text, say) has no part in it.
@@ -84,6 +85,26 @@ def attention_side_by_side(maps: AttentionMaps) -> str:
         axes.set(title=title, xlabel="key", ylabel="query")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, integer=True))
+    return _data_uri(figure)
+
+
+@_styled
+def windows_by_block(views: Sequence[WindowView]) -> str:
+    panels = []
+    for view in views[:_MOST_WINDOWS]:
+        is_off = view.model != view.expected
+        panels += [(view.name, view.model, view.query, _BAD if is_off else _GOOD)]
+        panels += [("expected", view.expected, view.query, _QUIET)] * is_off
+    columns = min(len(panels), _PANELS_IN_A_ROW)
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(1.7 * columns, 1.8 * rows), layout="constrained")
+    for number, (title, seen, (row, column), colour) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        shades = ListedColormap(["#eaeef2", colour])
+        axes.pcolormesh(np.array(seen), cmap=shades, vmin=0, vmax=1, edgecolors="white", linewidth=0.4)
+        axes.plot(column + 0.5, row + 0.5, "o", color="black", markersize=4)
+        axes.set(title=title, aspect="equal", ylim=(len(seen), 0))
+        axes.set_axis_off()
     return _data_uri(figure)
 
 

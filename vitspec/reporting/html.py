@@ -22,6 +22,7 @@ class Plots:
     errors: str | None = None
     pixels: str | None = None
     attention: str | None = None
+    windows: str | None = None
 
 
 def html_report(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
@@ -52,6 +53,7 @@ def _plots(summary: ModelSummary) -> Plots:
         figures.error_by_stage(summary.stages, summary.diverges) if measured else None,
         figures.pixels_by_token(summary.pixel_tokens) if summary.pixel_tokens else None,
         figures.attention_side_by_side(summary.attention) if summary.attention else None,
+        figures.windows_by_block(summary.windows) if summary.windows else None,
     )
 
 

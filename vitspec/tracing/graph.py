@@ -152,7 +152,9 @@ def feeding(target: Value) -> list[Node]:
 class Scope:
     """The part of a graph that reaches `targets`, to be walked forwards."""
 
-    def __init__(self, targets: Collection[Value], since: int = -1, without: Collection[tuple[Value, Node]] = ()) -> None:
+    def __init__(
+        self, targets: Collection[Value], since: int = -1, without: Collection[tuple[Value, Node]] = ()
+    ) -> None:
         """`without` are the uses of values that do not count, with whatever leads to them alone."""
         self.targets = set(targets)
         self.nodes: list[Node] = []

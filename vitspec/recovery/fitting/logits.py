@@ -18,6 +18,7 @@ from vitspec.recovery.views import Segment
 from vitspec.reference.parts import AttentionSpec
 from vitspec.results import Location
 from vitspec.tracing.graph import Node
+from vitspec.tracing.products import flops
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,15 +61,16 @@ def read_terms(
         reading.stages[f"{part}.maps"] = segment.end
         spec = replace(spec, relative_bias=softmax.bias is not None, masked=not visible.all())
     if beside:
-        if pairs.keys.shape[1] < stream.tokens and not layout:
-            raise Unrecognised("a bias that is made from the queries, towards pooled keys", beside[0].location)
+        if softmax.temperature or (pairs.keys.shape[1] < stream.tokens and not layout):
+            raise Unrecognised("a bias from the queries, beside a temperature or pooled keys", beside[0].location)
         tables = offset_keys(reading, beside, queries, segment, softmax.factor, layout or Layout.whole(stream.grid))
         reading.assign(
             f"{part}.offset_keys", beside[0].location, **{str(n): one for n, one in enumerate(tables.values())}
         )
         reading.assign("relative_bias", beside[0].location)
         reading.remove_positions |= dict.fromkeys(segment.held, torch.zeros_like)
-        spec = replace(spec, offset_keys=tuple(tables))
+        plain, spec = spec.flops(stream), replace(spec, offset_keys=tuple(tables))
+        reading.further_flops += max(sum(map(flops, beside)) - (spec.flops(stream) - plain), 0)  # if it goes key by key
     return spec, layout
 
 

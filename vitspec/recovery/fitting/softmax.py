@@ -28,7 +28,9 @@ class SoftmaxFit:
     allowed: Tensor  # [heads, queries, keys]: what no mask hides
 
 
-def read_softmax(reading: Reading, segment: Segment, keys: Tensor | None = None, may_be_single: bool = False) -> SoftmaxFit:
+def read_softmax(
+    reading: Reading, segment: Segment, keys: Tensor | None = None, may_be_single: bool = False
+) -> SoftmaxFit:
     """`segment` goes from scores to weights, both [heads, queries, keys]. In windows, `keys` says which key is where."""
     temperature = _temperature(reading, segment)
     own = temperature.read(reading.weights)[:, None, None] if temperature else 1.0

@@ -55,7 +55,9 @@ def _share(reading: Reading, term: TensorView, other: TensorView, total: TensorV
     learned = list(_learned(segment, heads))
     options = [*learned, *(one.through(_rest, reading.trace.named) for one in learned)]
     found = next((one for one in options if same(one.read(reading.weights), weight)), None)
-    is_plain = not any(value.learned and not value.varying for node in between(term.values, total.values) for value in node.inputs)
+    is_plain = not any(
+        value.learned and not value.varying for node in between(term.values, total.values) for value in node.inputs
+    )
     return found or (Source.constant(weight) if is_plain else None)
 
 

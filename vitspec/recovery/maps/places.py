@@ -114,7 +114,9 @@ def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
     for one in dict.fromkeys(source.tolist()):
         own = (source == one).nonzero().flatten()
         if is_steady[own].all():
-            pieces += [_from_one_map(ledger, view, one, token, some, column, grid) for some in _apart(ledger[one], token, own)]
+            pieces += [
+                _from_one_map(ledger, view, one, token, some, column, grid) for some in _apart(ledger[one], token, own)
+            ]
         else:
             pieces.append((_spread(ledger, view[:, own], grid).number, torch.arange(len(token)), own))
     numbers, orders, columns_of = zip(*pieces, strict=True)
@@ -160,7 +162,9 @@ def _from_one_map(
     return found, rows, columns[order]
 
 
-def _chosen_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor, grid: Sequence[int]) -> tuple[int, Tensor]:
+def _chosen_tokens(
+    ledger: Ledger, view: TensorView, number: int, token: Tensor, grid: Sequence[int]
+) -> tuple[int, Tensor]:
     stream, location = ledger[number], moved_at(view)
     tokens, rows = token.sort(stable=True)
     if tokens[0] == tokens[-1]:
@@ -181,10 +185,15 @@ def _chosen_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor,
         return number, rows
     if not ledger.start.has_grid:
         raise Unrecognised("tokens that are picked out, or copied", location)
-    return _repeated(ledger, number, token - stream.prefix, grid, location) or (_box(ledger, number, tokens, location), rows)
+    return _repeated(ledger, number, token - stream.prefix, grid, location) or (
+        _box(ledger, number, tokens, location),
+        rows,
+    )
 
 
-def _repeated(ledger: Ledger, number: int, token: Tensor, grid: Sequence[int], location: Location | None) -> tuple[int, Tensor] | None:
+def _repeated(
+    ledger: Ledger, number: int, token: Tensor, grid: Sequence[int], location: Location | None
+) -> tuple[int, Tensor] | None:
     """Upsampling by copies, row by row."""
     stream = ledger[number]
     factor = round((len(token) / stream.patches) ** (1 / len(stream.grid)))

@@ -82,7 +82,9 @@ def _joined_token(region: Region, start: StreamView) -> TensorView | None:
         for value in node.inputs
         if value.learned and not value.varying
     )
-    sums = (node for node in region.spine.scope.nodes if node.name == "add" and node.output.level > region.start.level + 3)
+    sums = (
+        node for node in region.spine.scope.nodes if node.name == "add" and node.output.level > region.start.level + 3
+    )
     added = {value for node in sums for value in node.inputs}  # as opposed to what a norm has made of it
     token = next((value for value in tokens if value.tensor.numel() == start.stream.width and value in added), None)
     return token and TensorView((token,), element_numbers(token).view(1, -1))

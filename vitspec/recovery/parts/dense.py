@@ -57,7 +57,9 @@ def read_dense_output(region: Region, reading: Reading, number: int, name: str) 
     reading.outputs[name] = Binding(f"outputs.{number}", index)
     reading.taps = {tap.stage: taps[tap.stage].view for tap in graph.taps}
     end = StreamView(TensorView.whole(output), spec.output(start.stream))
-    return Part(role, KIND, reading.nodes_between(start.view, end.view), reading, location, spec, role, start, end, index)
+    return Part(
+        role, KIND, reading.nodes_between(start.view, end.view), reading, location, spec, role, start, end, index
+    )
 
 
 def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], output: Value) -> None:
@@ -65,7 +67,9 @@ def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], outpu
     rank, shape, returned = len(grid), patches.shape[1:], patches.unique()
     if len(returned) == math.prod(grid) and returned[0] < 0:
         seen = "As many tokens are returned as there are patches, but a class or register token is in the place of one."
-        raise Violation(CLAUSE, seen, "Take the prefix tokens off where they were joined.", moved_at(TensorView.whole(output)))
+        raise Violation(
+            CLAUSE, seen, "Take the prefix tokens off where they were joined.", moved_at(TensorView.whole(output))
+        )
     if len(shape) != rank + 1 or rank < 2 or len(patches) > 1:
         return
     if any(

@@ -71,7 +71,9 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     reading.stages[f"{block}.output" if has_mlp else f"{block}.attended"] = total
     name, kind = (f"{block}.attn", ATTENTION) if attends else (f"{block}.mlp", MLP)
     spec = ParallelSpec(tuple(found), paths) if len(found) == len(branches) else None
-    return replace(region.part(reading, name, kind, spec, total, branches[0].location), role=block, has_mlp=has_mlp and attends)
+    return replace(
+        region.part(reading, name, kind, spec, total, branches[0].location), role=block, has_mlp=has_mlp and attends
+    )
 
 
 def _strands(region: Region, end: Value) -> list[_Strand]:

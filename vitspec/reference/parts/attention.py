@@ -63,8 +63,14 @@ class AttentionSpec(PartSpec):
 
     def build(self, stream: Stream) -> Attention:
         dim, values, context = stream.width, self.heads * self.value_size, self._context(stream)
-        kinds = {GridAttention: self.windows or self.offset_keys, PooledAttention: self.pooling, BlendingAttention: self.value_residual}
-        layer = next((kind for kind, is_needed in kinds.items() if is_needed), self.layer)(dim, self.heads, qk_scale=self.scale, head_size=self.head_size)
+        kinds = {
+            GridAttention: self.windows or self.offset_keys,
+            PooledAttention: self.pooling,
+            BlendingAttention: self.value_residual,
+        }
+        layer = next((kind for kind, is_needed in kinds.items() if is_needed), self.layer)(
+            dim, self.heads, qk_scale=self.scale, head_size=self.head_size
+        )
         key_heads, value_heads = self.key_heads or self.heads, self.value_heads or self.heads
         layer.query = nn.Linear(dim, self.heads * self.head_size, self.query_bias)
         layer.key = nn.Linear(dim, key_heads * self.head_size, self.key_bias)

@@ -76,7 +76,7 @@ class ReadsEarlier(nn.Module):
     """A module that is called with the stream and with the stages before it, as a long skip needs."""
 
 
-class Sequence(nn.Sequential, ReadsEarlier):
+class StepSequence(nn.Sequential, ReadsEarlier):
     def forward(self, x: Tensor, earlier: Earlier = None) -> Tensor:
         for module in self:
             x = called(module, x, earlier)

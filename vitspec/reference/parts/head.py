@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.parts.activation import ActivationSpec
-from vitspec.reference.parts.base import Features, PartSpec, Sequence, Stream
+from vitspec.reference.parts.base import Features, PartSpec, StepSequence, Stream
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec
 from vitspec.reference.parts.pooling import AnyPoolSpec, Pooling, PoolSpec
@@ -22,7 +22,7 @@ class ChainSpec(PartSpec):
     steps: Steps
 
     def build(self, stream: Stream) -> nn.Module:
-        return Sequence(*(step.build(before) for step, before in self._with_inputs(stream)))
+        return StepSequence(*(step.build(before) for step, before in self._with_inputs(stream)))
 
     def output(self, stream: Stream) -> Stream:
         for step in self.steps:

@@ -271,7 +271,8 @@ def test_rotary_angles(model, builds):
         seen = f"After .to(torch.bfloat16), the complex buffer `{angles.made_real[0]}` has lost its imaginary part."
         yield finding(seen, hint, rotations[0].location)
     elif angles.error > MULTIPLE * torch.finfo(torch.bfloat16).eps / 2:
-        seen = f"In bfloat16, rotary angles on a {in_words(large.built.input_shape[1:])} image are off by up to {angles.error:.2g} radians."
+        size = in_words(large.built.input_shape[1:])
+        seen = f"In bfloat16, rotary angles on a {size} image are off by up to {angles.error:.2g} radians."
         yield finding(seen, hint, angles.location, case=large.built.call)
 
 

@@ -190,7 +190,7 @@ def test_rotations_are_relative(parts):
         lines = [plane.movedim(axis, 0) for axis in range(len(rotation.grid or ()))]
         steps = [(line[1:] / line[:-1]).flatten(0, -2) for line in lines]
         if any(step.numel() and (step - step[:1]).abs().max() > ANGLE for step in steps):
-            seen = f"The rotary angles do not grow evenly along the rows and columns of the {in_words(rotation.grid)} grid."
+            seen = f"The rotary angles do not grow evenly along each axis of the {in_words(rotation.grid)} grid."
             yield rotation.finding(seen, f"The table may be built for rows and columns swapped. {RELATIVE}")
 
 
@@ -207,7 +207,7 @@ def test_invariant(model, parts, data):
     if parts.has_layout:  # which allows no shuffle from end to end, so each branch gets one within its windows
         for part, error in shuffling.within_windows(model, cycle):
             if error > TOLERANCE:
-                seen = f"Without positions, a shuffle of the tokens that attend to each other changes `{part.name}` by {error:.2g}."
+                seen = f"Without positions, a shuffle within each window changes `{part.name}` by {error:.2g}."
                 yield finding(seen, "Only positions and windows may tell tokens apart.", part.location)
                 return None
         return "Within each branch, order enters through the positions and the windows alone."

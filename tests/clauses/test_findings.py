@@ -159,8 +159,8 @@ def test_a_failure_shrinks_to_the_smallest_size_that_shows_it(examine, edited):
         ("F.gelu(hidden)", "hidden.sin()"),
         ("x + self.down(hidden)", "x + self.down(hidden) + torch.arange(x.shape[1])[:, None]"),
         ("x + self.table", "x + self.table + self.table"),
-        ("self.up(self.second(x))", "F.linear(self.second(x), 2 * self.up.weight, self.up.bias)"),
-        ("self.mixer(self.first(x))", "F.layer_norm(self.mixer(self.first(x)), x.shape[-1:])"),
+        ("self.up(self.second(x))", "self.up(self.second(x).sin())"),
+        ("self.mixer(self.first(x))", "self.mixer(self.first(x)).cumsum(-1)"),
     ],
 )
 def test_an_unfamiliar_step_is_unverified_at_its_line(old, new, examine, edited):

@@ -25,12 +25,7 @@ PASSING = (
     "vit_pytorch.simple_vit_with_register_tokens",
     "vit_pytorch.vit_with_patch_dropout",
 )
-UNVERIFIED = {
-    "torchvision:resnet18": "no attention was found",
-    "timm:vit_tiny_r_s16_p8_224": "convolutional stem",
-    "timm:pit_ti_224": "patches that overlap",
-    "timm:vit_base_patch16_xp_224": "parallel blocks",
-}
+UNVERIFIED = {"timm:vit_dwee_patch16_reg1_gap_256": "share their values"}
 
 
 @pytest.mark.parametrize("impl", PASSING)

@@ -11,7 +11,7 @@ NO_SCALE = ("scores * self.size**-0.5", "scores * 1")
 LAYERS = "x = self.last(self.layers(x))"
 STEM = (
     "nn.Conv2d(3, dim, patch_size, patch_size)",
-    "nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), "
+    "nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Softsign(), "
     "nn.Conv2d(8, dim, patch_size, patch_size))",
 )
 
@@ -23,10 +23,10 @@ def between(step, *layers):
 
 # name -> (the opaque part's name, then the edits)
 UNKNOWN = {
-    "a stem with a batch norm": ("cut", *STEM),
+    "a stem with an unknown activation": ("cut", *STEM),
     "a step on each token": ("between.0", *between("x = x + x.sin().mean(-1, keepdim=True)")),
     "a step across tokens": ("between.0", *between("x = x + x.cumsum(1) / 8")),
-    "a table between blocks": ("between.0", *between("x = x + self.table")),
+    "a table that scales the stream": ("between.0", *between("x = x * (1 + self.table)")),
     "a convolution between blocks": (
         "peg",
         *between("x = x + self.peg(x.mT).mT", "self.peg = nn.Conv1d(dim, dim, 3, padding=1)"),
@@ -42,12 +42,12 @@ UNKNOWN = {
     "a step after the head": ("tail", "self.head(pooled)", "self.head(pooled).cumsum(-1)"),
     "a head that reads every block": (
         "mix",
-        *(LAYERS, f"taps = [x := layer(x) for layer in self.layers]{LINE}x = sum(map(self.mix, taps)).tanh()"),
+        *(LAYERS, f"taps = [x := layer(x) for layer in self.layers]{LINE}x = sum(map(self.mix, taps)).sin()"),
         *("self.last = nn.LayerNorm(dim)", "self.mix = nn.Linear(dim, dim)"),
     ),
     "a head that adds an early block's tokens": (
         "mix",
-        *(LAYERS, f"early = self.layers[0](x){LINE}x = self.layers[1:](early)[:, 1:] + self.mix(early[:, 1:])"),
+        *(LAYERS, f"early = self.layers[0](x){LINE}x = self.layers[1:](early)[:, 1:] + self.mix(early[:, 1:]).sin()"),
         *("self.last = nn.LayerNorm(dim)", "self.mix = nn.Linear(dim, dim)"),
     ),
     "prompts that are replaced": (

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.models.catalogue import FAULTS, UNRECOGNISED, VARIANTS
+from tests.models.families.edits import FAULTY
 from tests.models.shipped_edits import SHIPPED_FAULTS
 from tests.models.variants import Variant
 from vitspec.catalogue import CLAUSES
@@ -58,6 +59,7 @@ def test_a_slip_that_leaves_a_sound_vit_breaks_the_lock(name, examine):
 
 def test_each_clause_has_a_fault_that_only_it_may_catch():
     alone = {clauses[0] for _, clauses in BREAKING.values() if len(clauses) == 1}
+    alone |= {edit.clauses[0] for edit in FAULTY.values() if len(edit.clauses) == 1}
     assert alone | {clause for clause, *_ in SHIPPED_FAULTS.values()} == CLAUSES.keys() - {"structure.locked"}
 
 

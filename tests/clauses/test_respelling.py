@@ -71,7 +71,7 @@ def plain():
 
 
 def test_a_plain_vit_is_left_as_it_is():
-    assert recover(untouched(Net()).trace).architecture
+    assert recover(untouched(Net())).architecture
 
 
 @pytest.mark.parametrize("name", [*models.ON_ANY_LAYER, *models.ON_FUSED_QKV])
@@ -115,7 +115,7 @@ def is_faultless(result):
 @pytest.mark.parametrize("name", models.SOFTMAXES)
 def test_a_softmax_in_steps_is_the_plain_one(name, plain):
     result = rewritten(models.attending(models.SOFTMAXES[name]))
-    recovery = recover(result.trace)
+    recovery = recover(result)
     assert is_faultless(result) and product_shapes(result.trace) == product_shapes(plain)
     assert [one.scale for one in recovery.attentions] == pytest.approx([8**-0.5] * 2, rel=1e-12)
     assert recovery.architecture and not any(one.masked or one.relative_bias for one in recovery.attentions)
@@ -124,12 +124,12 @@ def test_a_softmax_in_steps_is_the_plain_one(name, plain):
 @pytest.mark.parametrize("attend", [models.late, models.flash])
 @pytest.mark.parametrize("bias", ["learned", "causal"])
 def test_a_bias_or_a_mask_is_kept(attend, bias):
-    (attention,) = recover(rewritten(models.attending(attend, bias, depth=1)).trace).attentions
+    (attention,) = recover(rewritten(models.attending(attend, bias, depth=1))).attentions
     assert (attention.relative_bias, attention.masked) == (bias == "learned", bias == "causal")
 
 
 def test_a_wrong_scale_keeps_its_line():
-    (logits,) = recover(rewritten(models.attending(partial(models.online, power=-1), depth=1)).trace).measured(Logits)
+    (logits,) = recover(rewritten(models.attending(partial(models.online, power=-1), depth=1))).measured(Logits)
     assert logits.scale == pytest.approx(1 / 8) and "** power" in logits.location.source
 
 
@@ -154,7 +154,7 @@ def test_another_attention_is_left_alone(name):
 def test_masked_padding_vanishes(how, pool, plain):
     net = models.Padded(how, pool) if pool else models.attending(partial(models.padded_inside, how=how))
     result = rewritten(net)
-    recovery = recover(result.trace)
+    recovery = recover(result)
     assert is_faultless(result) and result.further_flops > 0
     assert product_shapes(result.trace) == product_shapes(plain)
     assert recovery.architecture and not any(one.masked for one in recovery.attentions)
@@ -174,7 +174,7 @@ def test_padding_that_is_let_in_is_reported(build, line):
 
 
 def test_a_mask_that_keeps_a_patch_out_stays():
-    (reach,) = recover(rewritten(models.Padded(slip=-1, depth=1)).trace).measured(Reach)
+    (reach,) = recover(rewritten(models.Padded(slip=-1, depth=1))).measured(Reach)
     assert reach.visible.all(0).tolist() == [True] * 16 + [False]
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.models import outside
 from tests.models.catalogue import IDIOMS, OUTSIDE, VARIANTS
+from tests.models.composed_families import compose_family, families
 from tests.models.composer import compose, recipes
 from tests.models.variants import Variant
 
@@ -74,10 +75,6 @@ LISTED = {
 }
 # The words of the reason, and the status of each part at a depth of 2: verified (v) or opaque (?).
 MET = {
-    "WindowedViT": ("inside windows", "vv?v?vv"),
-    "ConvStemViT": ("convolutional stem", "?vvvvvv"),
-    "ParallelViT": ("parallel blocks", "vv??v"),
-    "MaskingViT": ("token masking", "vv?vvvvv"),
     "LinearAttentionViT": ("renormalised", "vv?v?vv"),
     "PlainCNN": ("no attention was found", "?"),
 }
@@ -119,9 +116,7 @@ def test_another_design_is_unverified_with_its_reason(name, examine):
     assert reason in forward.message
     assert name == "PlainCNN" or forward.location.file.endswith("outside.py")
     assert "".join({"verified": "v", "opaque": "?"}[part.status] for part in result.summary.parts) == parts
-    assert statuses(result)["scaling.attention"] == (
-        "passed" if name in ("ConvStemViT", "MaskingViT") else "unverified"
-    )
+    assert statuses(result)["scaling.attention"] == "unverified"
     assert "warned" not in statuses(result).values()
 
 
@@ -137,6 +132,22 @@ def test_another_design_is_unverified_with_its_reason(name, examine):
 def test_a_composed_model_passes(examine, recipe, seed):
     sound = examine(compose(recipe), seed=seed)
     assert sound.verdict == "pass"
+    assert sound.max_error <= 1e-9
+
+
+@settings(
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.too_slow],
+)
+@given(recipes(), families(), st.integers(0, 1000))
+def test_a_composed_model_of_the_wider_families_passes(examine, recipe, family, seed):
+    kind = compose_family(recipe, family)
+    sound = examine(kind, examples=1, seed=seed, input_shape=kind.input_shape)
+    assert set(statuses(sound).values()) <= {"passed", "not-applicable"}, statuses(sound)
     assert sound.max_error <= 1e-9
 
 

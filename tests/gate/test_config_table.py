@@ -83,7 +83,7 @@ def test_paths_start_at_the_project_from_a_subfolder_too(repo, monkeypatch):
         ("examples = true", "examples must be a whole number above 0, not True"),
         ("seed = -1", "seed must be a whole number"),
         ('strict = "false"', "strict must be true or false"),
-        ("input = [8, 8]", "input must be three sizes"),
+        ("input = [8]", "input must be two to four sizes"),
         ("time-limit = nan", "time-limit must be a number of seconds"),
         ('waive = ["scaling.attention"]', "waive must be a table"),
         ('waive = { "scaling.atention" = "why" }', "not a clause. Did you mean scaling.attention"),
@@ -112,7 +112,7 @@ def test_argument_values_are_literals_or_else_text():
     assert from_command_line(texts, {})["arguments"] == dict(zip("abcdefghi", values, strict=True))
     with pytest.raises(VitspecError, match="KEY=VALUE"):
         from_command_line(["depth"], {})
-    with pytest.raises(VitspecError, match="three sizes"):
+    with pytest.raises(VitspecError, match="two to four sizes"):
         from_command_line([], {"input": "3x8x8"})
 
 

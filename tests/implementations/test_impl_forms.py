@@ -10,7 +10,8 @@ from torch import nn
 
 import vitspec
 from tests.implementations import strangers
-from tests.models import catalogue, outside
+from tests.models import catalogue
+from tests.models.families import stem
 from vitspec.config.settings import Settings
 from vitspec.implementations.loading import load
 
@@ -108,7 +109,7 @@ def test_a_given_input_shape_overrides_the_search():
 
 
 def test_an_instance_is_left_as_it_was():
-    model = outside.ConvStemViT().to(torch.bfloat16)
+    model = stem.Net(16).to(torch.bfloat16)
     model.blocks.eval()
     model.head.bias.grad = torch.ones_like(model.head.bias)
     model.register_forward_hook(lambda module, *_: setattr(module, "seen", True))

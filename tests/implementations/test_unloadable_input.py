@@ -43,7 +43,7 @@ class Net(Named):
         ("", "names no module or file"),
         (
             "tests.models.outside",
-            "several models: WindowedViT, ConvStemViT, .* --impl tests.models.outside:WindowedViT",
+            "several models: LinearAttentionViT, PlainCNN.* --impl tests.models.outside:LinearAttentionViT",
         ),
         ("json", "defines no torch.nn.Module class. Name the module that does"),
         ("tests.models.variants:CHOICES", "is a dict. Name a model class"),

@@ -52,7 +52,7 @@ SAME_ARCHITECTURE = {
 }
 
 # Classes of `outside`.
-OUTSIDE = ("WindowedViT", "ConvStemViT", "ParallelViT", "MaskingViT", "LinearAttentionViT", "PlainCNN")
+OUTSIDE = ("LinearAttentionViT", "PlainCNN")
 
 # Arguments of `variants.Variant` under which it must pass. A few pin a size, because the size is the variant.
 VARIANTS = {

@@ -237,7 +237,7 @@ class _Embedding(nn.Module):
         else:
             self.project = _Linear(recipe, channels * patch_size**2, width)
 
-        padded = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), nn.Tanh())
+        padded = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), nn.Softsign())
         self.stem = padded if "convolutional_stem" in faults else nn.Identity()
         self.token = None if recipe.class_token == "none" else nn.Parameter(0.1 * torch.randn(1, 1, width))
         self.covers_token = self.token is not None and recipe.positions in ("with_class_token", "embedding")

@@ -33,14 +33,6 @@ class _KernelAttention(_Attention):
         return q @ (k.mT @ v) / (q @ k.sum(-2).unsqueeze(-1))
 
 
-class _WindowAttention(_Attention):
-    def forward(self, x):
-        across = round(x.shape[1] ** 0.5) // 2
-        sizes = {"r": across, "c": across, "y": 2, "x": 2}
-        windows = rearrange(x, "b (r y c x) d -> (b r c) (y x) d", **sizes)
-        return rearrange(super().forward(windows), "(b r c) (y x) d -> b (r y c x) d", **sizes)
-
-
 class _Block(nn.Module):
     def __init__(self, dim, heads, attention=_Attention):
         super().__init__()
@@ -52,11 +44,6 @@ class _Block(nn.Module):
         return x + self.mlp(x)
 
 
-class _ParallelBlock(_Block):
-    def forward(self, x):
-        return x + self.attend(x) + self.mlp(x)
-
-
 class _PooledViT(nn.Module):
     """A plain mean-pooled ViT, of which each model below replaces one part."""
 
@@ -65,14 +52,11 @@ class _PooledViT(nn.Module):
         if image_size % patch_size:
             raise ValueError("patch_size must divide image_size")
         self.image_size, self.side = image_size, image_size // patch_size
-        self.stem = self.make_stem(channels, dim, patch_size)
+        self.stem = nn.Conv2d(channels, dim, patch_size, patch_size)
         self.positions = nn.Parameter(0.1 * torch.randn(self.side**2, dim))
         self.blocks = nn.Sequential(*(self.make_block(dim, heads) for _ in range(depth)))
         self.norm = nn.LayerNorm(dim)
         self.head = nn.Linear(dim, num_classes)
-
-    def make_stem(self, channels, dim, patch_size):
-        return nn.Conv2d(channels, dim, patch_size, patch_size)
 
     def make_block(self, dim, heads):
         return _Block(dim, heads)
@@ -89,54 +73,11 @@ class _PooledViT(nn.Module):
         return self.classify(self.embed(images))
 
 
-class WindowedViT(_PooledViT):
-    """Attention inside disjoint windows of 2x2 patches."""
-
-    def make_block(self, dim, heads):
-        # A single window would be ordinary attention.
-        if self.side % 2 or self.side < 4:
-            raise ValueError("the grid of patches must have an even side of at least 4")
-        return _Block(dim, heads, _WindowAttention)
-
-
-class ConvStemViT(_PooledViT):
-    """Overlapping convolutions and a batch norm come before the tokens."""
-
-    def make_stem(self, channels, dim, patch_size):
-        return nn.Sequential(
-            nn.Conv2d(channels, 8, 3, padding=1, bias=False),
-            nn.BatchNorm2d(8),
-            nn.ReLU(),
-            nn.Conv2d(8, dim, patch_size, patch_size),
-        )
-
-
-class ParallelViT(_PooledViT):
-    """Attention and the MLP read the same stream."""
-
-    def make_block(self, dim, heads):
-        return _ParallelBlock(dim, heads)
-
-
 class LinearAttentionViT(_PooledViT):
     """Kernel attention, linear in the number of tokens."""
 
     def make_block(self, dim, heads):
         return _Block(dim, heads, _KernelAttention)
-
-
-class MaskingViT(_PooledViT):
-    """Encodes a random half of the patches, and returns (logits, mask) with 1 where a patch was hidden.
-
-    As in masked autoencoders, it masks in eval mode too, so it is random there by design.
-    """
-
-    def forward(self, images):
-        tokens = self.embed(images)
-        batch, count, dim = tokens.shape
-        kept = torch.rand(batch, count, device=tokens.device).argsort(1)[:, : max(1, count // 2)]
-        mask = tokens.new_ones(batch, count).scatter(1, kept, 0.0)
-        return self.classify(tokens.gather(1, kept[..., None].expand(-1, -1, dim))), mask
 
 
 class PlainCNN(nn.Module):

@@ -180,8 +180,8 @@ def _of_branch(sets: Sets, part: Part, name: str, spec: BranchSpec, model: Model
         case Sets.HIDDEN | Sets.RATIO, MlpSpec() as mlp:
             yield of(mlp.hidden, f"{name}.fc1", mlp.gated)
         case Sets.ACTIVATION, MlpSpec() as mlp if mlp.activation.name != "identity":
-            name = "gelu" if "gelu" in mlp.activation.name else mlp.activation.name
-            yield of(name, f"{name}.activation", mlp.gated)
+            kind = "gelu" if "gelu" in mlp.activation.name else mlp.activation.name
+            yield of(kind, f"{name}.activation", mlp.gated)
         case Sets.MLP_BIAS, MlpSpec() as mlp:
             yield from (of(mlp.first_bias, f"{name}.fc1"), of(mlp.second_bias, f"{name}.fc2"))
         case Sets.QKV_BIAS | Sets.QUERY_BIAS | Sets.VALUE_BIAS | Sets.ANY_BIAS, AttentionSpec() as attention:

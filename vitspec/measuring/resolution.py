@@ -37,7 +37,7 @@ def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     )
 
 
-def crash_at(model: ModelCase, patch: tuple[int, int], grid: tuple[int, int]) -> Crash | None:
+def crash_at(model: ModelCase, patch: tuple[int, ...], grid: tuple[int, ...]) -> Crash | None:
     try:
         model.as_built(1 + bool(model.crash_alone), size=(grid[0] * patch[0], grid[1] * patch[1]))
     except Crash as crash:

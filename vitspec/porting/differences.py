@@ -219,6 +219,7 @@ def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
             place = Place(POSITIONS, _line("positions", a), _line("positions", b))
             yield Difference("fixed position table", "one", "another", Effect.TENSOR, (place,))
     angles = [role for role in a.roles if role in b.roles and role.endswith((".rotary.cos", ".rotary.sin"))]
+    angles = [role for role in angles if a.roles[role].names.isdisjoint(a.trainable)]  # learned ones are weights
     turned = [role for role in angles if not same(b.read(role), a.read(role), NEARLY)]
     if turned and first.tokens == second.tokens:
         changes = dict.fromkeys(_Change(f"{role.partition('.after_')[0]}.rotary", None, None) for role in turned)

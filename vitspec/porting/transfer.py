@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
+from itertools import permutations
 
 import torch
 from torch import Tensor
@@ -11,8 +12,10 @@ from vitspec.porting.checkpoints import usual_dtype
 from vitspec.porting.differences import key_bias_is_idle, part_at
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
 from vitspec.recovery.sources import leaves_of
-from vitspec.recovery.views import NEARLY, relative_error
+from vitspec.recovery.views import NEARLY, relative_error, same
 from vitspec.tracing.weights import Weights
+
+_MOST_TERMS = 4  # for frames, rows, columns and the prefix
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +37,7 @@ def transfer(giver: Side, receiver: Side, writable: Collection[str]) -> Transfer
         if role not in giver.roles and (idle := idle_value(role, source.shape)) is not None:
             writer.write(role, idle)
             filled.append(role)
-        elif role in giver.roles and giver.roles[role].shape == source.shape:
+        elif role in giver.roles and giver.roles[role].shape == source.shape and not writer.write_terms(role):
             writer.write(role, giver.read(role))
     folded = _fold(giver, receiver, writer)
     dropped = tuple(role for role in giver.roles if role not in receiver.roles and is_idle(giver, role))
@@ -132,6 +135,21 @@ class _Writer:
                 flat[index[index >= 0]] = share[index >= 0]
             if piece is not free[-1]:
                 wanted = wanted.masked_fill(index >= 0, 0)
+
+    def write_terms(self, role: str) -> bool:
+        """A table that is a sum of smaller ones, as for space and for time, can only be copied term by term."""
+        source, given = self.receiver.roles[role], self.giver.roles[role]
+        is_free = all(isinstance(piece.origin, str) and piece.origin in self.writable for piece in source.pieces)
+        if not (role.endswith(".positions") and is_free and 1 < len(source.pieces) == len(given.pieces) <= _MOST_TERMS):
+            return False
+        for terms in permutations(given.pieces):
+            for piece, term in zip(source.pieces, terms, strict=True):
+                values = term.read({name: self.giver.weights[name].double() for name in term.names}) / piece.factor
+                index = piece.index.expand(source.shape)
+                self._own(str(piece.origin), term.names).view(-1)[index[index >= 0]] = values[index >= 0]
+            if same(self.read(role), self.giver.read(role)):
+                return True
+        return False
 
     def read(self, role: str) -> Tensor:
         return self.receiver.read(role, self.weights)

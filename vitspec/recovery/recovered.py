@@ -100,7 +100,7 @@ class Recovery:
 
     @cached_property
     def has_layout(self) -> bool:
-        """Whether some part after the tokens treats them by where they lie: windows, mergers, masking or a dense head."""
+        """Whether a part after the tokens treats them by their place: windows, mergers, masking or a dense head."""
         later = [part.spec for part in self.parts if part.kind != PATCHES]
         inside = list(specs.walk(tuple(later)))
         keeps_some = any(isinstance(spec, specs.TokenSpec) and spec.kept_patches for spec in inside)
@@ -109,7 +109,7 @@ class Recovery:
 
     @property
     def is_one_stack(self) -> bool:
-        """Whether it was read whole, and all its blocks take one stream. In any other, an argument may mean one stage."""
+        """Whether it was read whole, and its blocks take one stream. Else an argument may mean one stage."""
         streams = {part.start.stream for part in self.parts if part.branches and part.start}
         return self.architecture is not None and len(streams) == 1 and not self.specs_of(specs.ClassBlocksSpec)
 

@@ -51,7 +51,7 @@ class Region:
             for part in self.parts
             if part.ends_block and part.end and part.role.startswith("blocks.")
         }
-        found |= {"tokens": part.end for part in self.parts if part.kind == TOKENS and part.end}
+        found |= {part.kind: part.end for part in self.parts if part.kind == TOKENS and part.end}
         if self.parts and self.parts[0].kind == PATCHES and (image := self.parts[0].start):
             found[IMAGES] = image.at(TensorView(image.view.values, image.view.index.flatten(1).T))
         return {name: one for name, one in found.items() if one.view.shape[0] == one.stream.tokens}

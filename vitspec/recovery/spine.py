@@ -111,13 +111,16 @@ class Spine:
 
 def _value_blends(scope: Scope) -> dict[Node, Value]:
     """The operators that mix an earlier attention's values into a later one's, each with that earlier operand."""
-    found, bilinear = {}, [node for node in scope.nodes if is_bilinear(node)]
+    found: dict[Node, Value] = {}
+    bilinear = [node for node in scope.nodes if is_bilinear(node)]
     projections = {node.output.level - 1 for node in bilinear}
     pending = [value for node in bilinear for value in node.inputs if value.level < node.output.level - 1]
     while pending:
         if (node := pending.pop().node) and node.kind in (Kind.MOVE, Kind.POINTWISE):
             inputs = [value for value in node.inputs if value.varying]
-            found |= {node: one for one in inputs if one.level in projections and one.level < node.output.level - 2}
+            for one in inputs:
+                if one.level in projections and one.level < node.output.level - 2:
+                    found[node] = one
             pending += [value for value in inputs if value.level == node.output.level]
     return found
 

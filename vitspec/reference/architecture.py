@@ -76,9 +76,11 @@ class Architecture(PartSpec):
 
     def with_inputs(self) -> Iterator[tuple[BlockSpec | ClassBlocksSpec, Stream]]:
         stream = self.stream
-        for block in (*self.blocks, *filter(None, [self.class_blocks])):
+        for block in self.blocks:
             yield block, stream
             stream = block.output(stream)
+        if self.class_blocks:
+            yield self.class_blocks, stream
 
     def _corrected(self, clauses: Collection[str]) -> "Architecture":
         main = ChainSpec(self.readouts[0]).giving_logits(self.last_stream.prefix).steps

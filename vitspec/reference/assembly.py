@@ -35,7 +35,7 @@ class AssembledViT(ViT):
         earlier["tokens"] = self.tokens(self.token_embed(self.patches(self.patch_embed(earlier[IMAGES]))))
         x = self.input_norm(earlier["tokens"])
         if any(block.attn.value_residual for block in self.architecture.blocks):
-            earlier[FIRST_VALUES] = self.blocks[0].values(x)
+            earlier[FIRST_VALUES] = self.blocks[0].values(x)  # type: ignore[operator]
         for number, block in enumerate(self.blocks):
             x = earlier[f"blocks.{number}.output"] = block(x, earlier)
         x = self.class_blocks(x)

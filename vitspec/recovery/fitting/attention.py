@@ -32,7 +32,7 @@ _UNIT_EPS = 1e-9  # below this, a norm's eps only guards a division, as that of 
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """The way from the scores to the weights that meet the values. Each view is [heads, windows, one side, the other]."""
+    """The way from the scores to the weights on the values. Each view is [heads, windows, one side, the other]."""
 
     logits: TensorView  # where the stretch that holds the softmax begins
     maps: TensorView | None  # where it ends, if that is not at the values
@@ -111,10 +111,9 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
     scale = after_query.factor * after_key.factor * route.factor * softmax.factor
     to_logits = between(scores.view.values, route.logits.values)
     line = scaling_line([*after_query.segment.path, *after_key.segment.path, *to_logits, *to_weights.path]) or where
-    temperature, *others = [
-        one for one in (softmax.temperature, after_query.temperature, after_key.temperature) if one
-    ] or [None]
-    if others or (temperature and (temperature.shape != (heads,) or (route.maps and softmax.temperature))):
+    learned = [one for one in (softmax.temperature, after_query.temperature, after_key.temperature) if one]
+    temperature = learned[0] if learned else None
+    if len(learned) > 1 or (temperature and (temperature.shape != (heads,) or (route.maps and softmax.temperature))):
         raise Unrecognised("learned factors on the logits that are not one temperature", line)
     cosine = _is_cosine(after_query, after_key, scale, size, temperature is not None)
     reading.measure(

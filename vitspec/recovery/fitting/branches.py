@@ -94,7 +94,8 @@ def with_norms(
         fit, second = fits.get("norm"), fits.get("second_norm")
         if fit or is_sure:
             location = fit.location if fit else join.location or branch.location
-            reading.measure(BranchNorm(location, branch.words, placement if fit else None, second and second.location))
+            second_line = second.location if second else None
+            reading.measure(BranchNorm(location, branch.words, placement if fit else None, second_line))
         norms = {name: one.assign(reading, f"{role}.{name}") for name, one in fits.items()}
         residual = ResidualSpec(
             norms.get("norm"), placement, second_norm=norms.get("second_norm"), closing_norm=norms.get("closing_norm")

@@ -205,8 +205,8 @@ def _slabs(projected: Sequence[TensorView], sides: Sequence[Sequence[Value]], no
         results = apart(None, products.results(node, 0, outputs[node.output]))
         by_field = list(zip(*found, strict=True))
         for slab, result in enumerate(results):
-            tokens, lows, highs, wheres = ((first[slab], second[slab]) for first, second in by_field)
-            slabs.append(_Slab(tokens, lows, highs, wheres, result))
+            rows, lows, highs, wheres = ((first[slab], second[slab]) for first, second in by_field)
+            slabs.append(_Slab(rows, lows, highs, wheres, result))
     return slabs
 
 

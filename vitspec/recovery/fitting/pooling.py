@@ -117,7 +117,8 @@ def read_attention_pool(
     value_norm = prepare_values(reading, f"{part}.attn.after_value", values, heads)
     factor, projects, query_bias = _read_query(reading, part, queries, projected.reads.shape[1], scores[0].location)
     scale, line = factor * key.factor * softmax.factor, scaling_line([*key.segment.path, *to_weights.path])
-    reading.measure(Logits(line or scores[0].location, scale, size, heads, *projected.reads.shape))
+    tokens, width = projected.reads.shape
+    reading.measure(Logits(line or scores[0].location, scale, size, heads, tokens, width))
     biases = [
         projected.assign(reading, f"{part}.attn.{name}", at.flatten())
         for name, at in (("key", columns), ("value", mix.columns))

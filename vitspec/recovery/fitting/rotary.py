@@ -88,16 +88,14 @@ def assign_rotations(
     location, prefix = query.location or key.location, start.stream.prefix
     if len(query.phase) != len(key.phase) or (layout and spec.windows and _sees_unknown(layout)):
         raise Unrecognised("rotary positions on keys whose places are not known", location)
-    rows, shown, grid = slice(None), slice(None), start.stream.grid if start.has_grid else None
+    rows = shown = torch.arange(len(query.phase))
+    grid = start.stream.grid if start.has_grid else None
     if layout:  # angles may count from a window's corner, so one whole window shows how they grow
         rows, count = layout.rows.flatten().clamp(min=0), start.stream.tokens
-        is_whole = ((layout.rows != PADDING) & (layout.rows < count)).all(1) & layout.windows.allowed(
-            start.stream.grid
-        ).all((1, 2))
-        shown, grid = (
-            layout.rows[is_whole.long().argmax()].clamp(min=0),
-            layout.windows.size if is_whole.any() else None,
-        )
+        is_filled = ((layout.rows != PADDING) & (layout.rows < count)).all(1)
+        is_whole = is_filled & layout.windows.allowed(start.stream.grid).all((1, 2))
+        shown = layout.rows[is_whole.long().argmax()].clamp(min=0)
+        grid = layout.windows.size if is_whole.any() else None
     reading.measure(Rotations(location, phases[0][shown], phases[1][shown], prefix, grid))
     for name, (rotation, operand), phase in zip(("query", "key"), turned, phases, strict=True):
         reading.assign(f"{part}.after_{name}.rotary", rotation.location, cos=rotation.cos[rows], sin=rotation.sin[rows])

@@ -31,7 +31,7 @@ class SoftmaxFit:
 def read_softmax(
     reading: Reading, segment: Segment, keys: Tensor | None = None, may_be_single: bool = False
 ) -> SoftmaxFit:
-    """`segment` goes from scores to weights, both [heads, queries, keys]. In windows, `keys` says which key is where."""
+    """`segment` goes from scores to weights, both [heads, queries, keys]. In windows, `keys` gives their places."""
     temperature = _temperature(reading, segment)
     own = temperature.read(reading.weights)[:, None, None] if temperature else 1.0
     scores = noise(segment.start.shape)

@@ -126,7 +126,7 @@ def check_stream(stream: TensorView, grid: tuple[int, ...], windows: Windows, cu
             corner = [-int(along) for along in torch.unravel_index(plane.argmin(), grid)]
             plane = plane.roll(corner, list(range(rank)))
             if not any((one.flatten().diff() == 1).all() for one in (plane, plane.permute(*reversed(range(rank))))):
-                seen = "The windows do not go back where they came from: the map after them has its patches in other places."
+                seen = "The windows do not go back where they came from: after them, patches lie in other places."
                 raise Violation(CLAUSE, seen, UNDO, cut.location)
 
 

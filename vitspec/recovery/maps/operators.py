@@ -41,9 +41,9 @@ def arithmetic(ledger: Ledger, node: Node) -> Held:
     is_plain = len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1 and not node.kwargs.get("rounding_mode")
     if is_plain and len(maps) == 2 and node.name in ("add", "mul"):
         return _joined(ledger, node, maps)
-    if is_plain and len(maps) == 1 and node.name in ("add", "mul", "sub", "div"):
-        if node.name in ("add", "mul") or node.args[0] is maps[0]:
-            return _with_constant(ledger, node, maps[0])
+    with_constant = is_plain and len(maps) == 1
+    if with_constant and (node.name in ("add", "mul") or (node.name in ("sub", "div") and node.args[0] is maps[0])):
+        return _with_constant(ledger, node, maps[0])
     if node.name in ("mean", "amax") and len(node.args) > 1:
         return _whole_pooling(ledger, node)
     raise Unrecognised(f"a step on a map (`{node.name}`) that is no known norm, activation or pooling", node.location)
@@ -69,7 +69,7 @@ def _result(number: int, node: Node) -> Held:
 
 
 def _whole(value: Value | None) -> Source | None:
-    return value and expand(value, element_numbers(value))
+    return expand(value, element_numbers(value)) if value else None
 
 
 def _by_axis(option: Any, rank: int) -> tuple[int, ...]:
@@ -85,9 +85,9 @@ def _convolution(ledger: Ledger, node: Node) -> Held:
         if set(kernel) != {1}:
             raise Unrecognised("a convolution that does not run over a known grid", node.location)
         return _linear(ledger, node)
-    layout = [_by_axis(option, len(kernel)) for option in (stride, padding, dilation)]
+    stride, padding, dilation = (_by_axis(option, len(kernel)) for option in (stride, padding, dilation))
     added = _by_axis(extra, len(kernel)) if transposed else None
-    spec = specs.ConvSpec(node.output.tensor.shape[1], kernel, *layout, groups, False, added)  # type: ignore[arg-type]
+    spec = specs.ConvSpec(node.output.tensor.shape[1], kernel, stride, padding, dilation, groups, False, added)
     return _result(ledger.add(spec, as_map(ledger, laid(images)), location=node.location, weight=_whole(weight)), node)
 
 

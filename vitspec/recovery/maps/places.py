@@ -67,6 +67,11 @@ def as_map(ledger: Ledger, view: TensorView) -> int:
     grid, number = view.shape[1:], ledger.decode(view[0])[0]
     if not ledger.start.has_grid or number.max() == NONE or len(grid) != len(ledger[int(number.max())].grid):
         raise Unrecognised("a step on a map, where the tokens' places are not known", view.location)
+    if (
+        any(side == 1 < own for side, own in zip(grid, ledger[int(number.max())].grid, strict=True))
+        and math.prod(grid) > 1
+    ):
+        raise Unrecognised("a step along the sequence of tokens, and not on their grid", view.location)
     inside = (number != NONE).nonzero()
     before, after = inside.amin(0).tolist(), (torch.tensor(grid) - 1 - inside.amax(0)).tolist()
     box = tuple(slice(first, side - last) for first, side, last in zip(before, grid, after, strict=True))
@@ -100,7 +105,7 @@ def in_order(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> int:
 
 
 def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
-    """For a step that takes each row of `view` for a token. `grid` is how the model has the rows laid out, if at all."""
+    """For a step that takes each row of `view` for a token. `grid` is how the model lays the rows out, if it does."""
     number, token, channel = ledger.decode(view)
     if ledger.start.kept is not None and (number == NONE).all(1).any() and number.max() != NONE:
         return _restored(ledger, view, int(number.max()), token, channel)

@@ -36,7 +36,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if joined is None and not _is_class_block(spine, level + _LEVELS) and not _is_read_later(spine, start, level):
         block = f"blocks.{region.blocks_before}"
         return close_branch(region, reading, block, _attention(reading, f"{block}.", start, start.view[:1], level))
-    token, patches, blocks = joined or start.view[:1], start.view[start.stream.prefix :], []
+    token, patches = joined or start.view[:1], start.view[start.stream.prefix :]
+    blocks: list[BlockSpec] = []
     stream = replace(start, stream=replace(start.stream, prefix=1))
     if joined:
         reading.assign(ROLE, joined.location, token=expand(joined.values[0], joined.index[0]))
@@ -87,7 +88,7 @@ def _joined_token(region: Region, start: StreamView) -> TensorView | None:
     )
     added = {value for node in sums for value in node.inputs}  # as opposed to what a norm has made of it
     token = next((value for value in tokens if value.tensor.numel() == start.stream.width and value in added), None)
-    return token and TensorView((token,), element_numbers(token).view(1, -1))
+    return TensorView((token,), element_numbers(token).view(1, -1)) if token else None
 
 
 def _is_read_later(spine: Spine, start: StreamView, level: int) -> bool:

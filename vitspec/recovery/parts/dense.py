@@ -43,7 +43,8 @@ def read_dense_output(region: Region, reading: Reading, number: int, name: str) 
     taps = {stage: tap.at(earliest(tap.view)) for stage, tap in region.taps.items()}
     ledger = read_maps(reading, start, [output], taps)
     last, view = _as_output(ledger, output)
-    made, ending = ledger.maps[last], ()
+    made = ledger.maps[last]
+    ending: tuple[specs.ActivationSpec, ...] = ()
     if made.step == specs.ActivationSpec("softmax"):  # a step of the chain, where the rule on logits finds it
         last, ending = made.reads[0], (made.step,)
         reading.assign(f"{role}.1", made.location)

@@ -19,7 +19,7 @@ from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import Segment, TensorView
-from vitspec.reference.parts import ParallelSpec
+from vitspec.reference.parts import BranchSpec, ParallelSpec
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, between, feeding
 
@@ -67,6 +67,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         reading.give_up(
             Unrecognised("branches side by side, whose sum does not keep the stream as it is", end.location)
         )
+    if _has_adapter(region, end, found):
+        raise Unrecognised("a further branch beside a block's own, as an adapter is", end.location)
     has_mlp = any(branch.name == "mlp" for branch in branches)
     reading.stages[f"{block}.output" if has_mlp else f"{block}.attended"] = total
     name, kind = (f"{block}.attn", ATTENTION) if attends else (f"{block}.mlp", MLP)
@@ -74,6 +76,19 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     return replace(
         region.part(reading, name, kind, spec, total, branches[0].location), role=block, has_mlp=has_mlp and attends
     )
+
+
+def _has_adapter(region: Region, end: Value, branches: Sequence[BranchSpec]) -> bool:
+    """A second MLP is held to no rule of a block's, unless it keeps them all."""
+    mlps, spine = [one.residual for one in branches if one.name == "mlp"], region.spine
+    if len(mlps) < len(branches):
+        return (
+            bool(mlps)
+            and end.level in spine.forks
+            and spine.is_linear(end.level + 1)
+            and spine.is_linear(end.level + 2)
+        )
+    return any(one.norm is None or one.branch_weight != 1 for one in mlps)
 
 
 def _strands(region: Region, end: Value) -> list[_Strand]:

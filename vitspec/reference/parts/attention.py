@@ -180,10 +180,14 @@ class AttentionSpec(PartSpec):
 class BlendingAttention(Attention, ReadsEarlier):
     """Each head weighs a blend of its own values and those of the first block."""
 
+    own_share: Tensor  # [heads]
+    first_share: Tensor
+
     @shape_checked
-    def forward(self, x: Tokens, earlier: Earlier) -> Tokens:
+    def forward(self, x: Tokens, earlier: Earlier) -> Tokens:  # type: ignore[override]  # it takes no context
         own, first = self.after_value(self.value(x)), (earlier or {})[FIRST_VALUES]
-        shares = repeat([self.own_share, self.first_share], "two h -> two (h d)", d=own.shape[-1] // self.num_heads)
+        shares = torch.stack([self.own_share, self.first_share])
+        shares = repeat(shares, "two h -> two (h d)", d=own.shape[-1] // self.num_heads)
         return self.attend(self.query(x), self.key(x), shares[0] * own + shares[1] * first)
 
 

@@ -32,7 +32,7 @@ class GridAttention(Attention):
         return torch.where(allowed, bias, -torch.inf)
 
     @shape_checked
-    def forward(self, x: Tokens) -> Tokens:
+    def forward(self, x: Tokens) -> Tokens:  # type: ignore[override]  # windows take no context
         return self.windows.merge(super().forward(self.windows.split(x, self.grid)), self.grid)
 
 
@@ -42,5 +42,5 @@ class PooledAttention(Attention):
     pooling: nn.Module
 
     @shape_checked
-    def forward(self, x: Tokens) -> Tokens:
+    def forward(self, x: Tokens) -> Tokens:  # type: ignore[override]  # it makes its own context
         return super().forward(x, self.pooling(x))

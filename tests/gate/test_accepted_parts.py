@@ -10,7 +10,7 @@ from vitspec.config.options import from_command_line
 from vitspec.config.project import load_project
 
 EDITABLE = Path(__file__).parents[1] / "models" / "editable.py"
-STEM = "nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, dim, patch_size, patch_size))"
+STEM = "nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Softsign(), nn.Conv2d(8, dim, patch_size, patch_size))"
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_from_unverified_to_a_locked_pass(hybrid, repo, run):
     (repo / "pyproject.toml").write_text('[tool.vitspec.overrides."hybrid.py".accept]\ncut = "ours"\n')
     assert run("vitspec", "lock", "hybrid.py", "--arg=depth=2").returncode == 0
     assert run(*check).returncode == 0
-    hybrid.write_text(hybrid.read_text().replace("nn.ReLU()", "nn.SiLU()"))
+    hybrid.write_text(hybrid.read_text().replace("nn.Softsign()", "nn.Tanhshrink()"))
     changed = run(*check)
     assert changed.returncode == 1 and "The accepted part `cut` computes something else" in changed.stdout
 

@@ -59,7 +59,8 @@ def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
 def distinct_roles(model: ModelCase) -> dict[str, Source]:
     """The weight map without the repeats that are by design.
 
-    Outputs share the steps that they all take, blocks may share a table, and parallel branches a norm.
+    Outputs share the steps that they all take, blocks may share a table, parallel branches a norm, and the two
+    weights of a blend one number.
     """
     parallel = {part.role for part in model.recovery.parts if isinstance(part.spec, ParallelSpec)}
     families: defaultdict[str, list[Source]] = defaultdict(list)
@@ -69,6 +70,9 @@ def distinct_roles(model: ModelCase) -> dict[str, Source]:
         if role.endswith(("logit_bias", "offset_bias", ".positions")):
             roles |= {} if source.names & set().union(*(one.names for one in families["tables"])) else {role: source}
             families["tables"].append(source)
+            continue
+        own = roles.get(role.replace("first_share", "own_share"))
+        if own and source.names <= own.names:
             continue
         if role.startswith("readouts") or ".before." in role:
             family = "outputs"

@@ -45,6 +45,11 @@ def defining(text, before):
     return f"class {before}(", f"{text}\n\nclass {before}("
 
 
+MODELS = {
+    path.stem: Edit(path.stem)
+    for path in sorted(Path(__file__).parent.glob("*.py"))
+    if path.stem not in ("__init__", "edits")
+}
 LORA = """class Adapted(nn.Linear):
     def __init__(self, inputs, outputs, rank=2):
         super().__init__(inputs, outputs)

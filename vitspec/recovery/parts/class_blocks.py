@@ -37,7 +37,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         block = f"blocks.{region.blocks_before}"
         return close_branch(region, reading, block, _attention(reading, f"{block}.", start, start.view[:1], level))
     token, patches = joined or start.view[:1], start.view[start.stream.prefix :]
-    blocks: list[BlockSpec] = []
+    blocks: list[BlockSpec | None] = []
     stream = replace(start, stream=replace(start.stream, prefix=1))
     if joined:
         reading.assign(ROLE, joined.location, token=expand(joined.values[0], joined.index[0]))

@@ -1,0 +1,59 @@
+"""Windows, pyramids, stems, dense heads, recent blocks, masking and clips, in models written without vitspec in mind."""
+
+import pytest
+
+from tests.models.families.edits import FAULTY, LEGITIMATE, MODELS, source
+from vitspec.reporting.html import html_report
+
+SOUND = MODELS | LEGITIMATE
+# Class attention that is spelled in a way that vitspec does not read. It must be neither passed nor failed.
+OPAQUE = [
+    "class_attention-keys-of-patches-only",
+    "class_attention-norm-before-joining",
+    "class_attention-talking-throughout",
+    "class_attention-patches-not-normed",
+    "recent-second-norm-on-the-sum",
+]
+# The wrong argument is made in one function, and used by a helper, whose line is the one that is shown.
+IN_A_HELPER = {"autoencoder-shuffled-again": "pick", "pooled-keys-from-swapped-sides": "as_map"}
+
+
+@pytest.fixture
+def written(tmp_path):
+    def write(name):
+        (path := tmp_path / "net.py").write_text(source((SOUND | FAULTY)[name]))
+        return str(path)
+
+    return write
+
+
+@pytest.mark.parametrize("name", [name for name in SOUND if name not in OPAQUE])
+def test_a_sound_model_passes(name, written, examine):
+    result = examine(written(name), examples=1)
+    assert result.verdict == "pass", [(one.id, one.message) for one in result.checks if one.status != "passed"]
+    assert result.max_error <= 1e-9
+    warned = [check.id for check in result.checks if check.status == "warned"]
+    is_doubled, has_rotary = name == "stem-two-norms-in-a-row", name.startswith("recent")
+    assert set(warned) <= {"equivalence.precision"} if has_rotary else warned == ["structure.norm"] * is_doubled
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTY if name not in OPAQUE])
+def test_a_fault_is_the_cause_at_its_line(name, written, examine):
+    result, fault = examine(written(name), examples=2), FAULTY[name]
+    assert result.verdict == "fail" and result.cause in fault.clauses
+    cause = next(check for check in result.checks if check.id == result.cause)
+    assert IN_A_HELPER.get(name, fault.inside) in cause.location.function
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+def test_what_is_not_read_is_unverified(name, written, examine):
+    assert examine(written(name), examples=1).verdict == "unverified"
+
+
+def test_the_page_shows_a_window_beside_the_one_expected(written, examine):
+    sound = examine(written("shifted"), examples=1, clauses=["structure.windows"])
+    assert sound.summary.windows and all(view.model == view.expected for view in sound.summary.windows)
+    assert all(view.model[view.query[0]][view.query[1]] for view in sound.summary.windows)
+    faulty = examine(written("shifted-without-its-mask"), examples=1, clauses=["structure.windows"])
+    assert any(view.model != view.expected for view in faulty.summary.windows)
+    assert "What one patch can attend to" in html_report([faulty])

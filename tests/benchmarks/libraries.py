@@ -22,12 +22,14 @@ MODELS = {
     "timm": (
         ".models.vision_transformer:VisionTransformer .models.deit:VisionTransformerDistilled "
         ":deit3_small_patch16_224 :beit_base_patch16_224 :eva02_tiny_patch14_224 :vit_small_patch14_reg4_dinov2 "
-        ":vit_base_patch16_clip_quickgelu_224 :vit_base_patch16_siglip_224"
+        ":vit_base_patch16_clip_quickgelu_224 :vit_base_patch16_siglip_224 "
+        ":swin_tiny_patch4_window7_224 :cait_xxs24_224 :pit_ti_224 :pvt_v2_b0"
     ),
-    "torchvision": ".models.vision_transformer:VisionTransformer :vit_b_16",
+    "torchvision": ".models.vision_transformer:VisionTransformer :vit_b_16 :swin_t",
     "transformers": (
         ":ViTForImageClassification :ViTModel :DeiTForImageClassificationWithTeacher :Dinov2ForImageClassification "
-        ":Dinov2WithRegistersModel :DINOv3ViTModel :CLIPVisionModel :SiglipVisionModel :IJepaForImageClassification"
+        ":Dinov2WithRegistersModel :DINOv3ViTModel :CLIPVisionModel :SiglipVisionModel :IJepaForImageClassification "
+        ":SwinModel :SamVisionModel :VitDetModel :ViTMAEForPreTraining :VideoMAEModel :DPTForDepthEstimation"
     ),
     "vit_pytorch": ".vit .simple_vit .simple_vit_with_register_tokens .simple_flash_attn_vit .vit_with_patch_dropout",
 }

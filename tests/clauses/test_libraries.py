@@ -25,6 +25,15 @@ PASSING = (
     "vit_pytorch.simple_vit_with_register_tokens",
     "vit_pytorch.vit_with_patch_dropout",
 )
+FAMILIES = (
+    "torchvision:swin_t",
+    "timm:cait_xxs24_224",
+    "timm:pit_ti_224",
+    "timm:vit_base_patch16_xp_224",
+    "timm:vit_tiny_r_s16_p8_224",
+    "transformers:VitDetModel",
+    "transformers:VideoMAEModel",
+)
 UNVERIFIED = {"timm:vit_dwee_patch16_reg1_gap_256": "share their values"}
 
 
@@ -33,6 +42,13 @@ def test_passes(impl, examine):
     if "DINOv3" in impl:
         pytest.importorskip("transformers", "4.56")
     result = examine(impl, examples=3)
+    assert result.verdict == "pass"
+    assert result.max_error <= 1e-9
+
+
+@pytest.mark.parametrize("impl", FAMILIES)
+def test_a_family_passes(impl, examine):
+    result = examine(impl, examples=1)
     assert result.verdict == "pass"
     assert result.max_error <= 1e-9
 

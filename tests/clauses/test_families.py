@@ -6,16 +6,23 @@ from tests.models.families.edits import FAULTY, LEGITIMATE, MODELS, source
 from vitspec.reporting.html import html_report
 
 SOUND = MODELS | LEGITIMATE
-# Class attention that is spelled in a way that vitspec does not read. It must be neither passed nor failed.
+# These leave a part that vitspec does not read, so they must be neither passed nor failed.
 OPAQUE = [
     "class_attention-keys-of-patches-only",
     "class_attention-norm-before-joining",
     "class_attention-talking-throughout",
     "class_attention-patches-not-normed",
+    "class_attention-skip-from-the-normed-token",
     "recent-second-norm-on-the-sum",
 ]
 # The wrong argument is made in one function, and used by a helper, whose line is the one that is shown.
-IN_A_HELPER = {"autoencoder-shuffled-again": "pick", "pooled-keys-from-swapped-sides": "as_map"}
+IN_A_HELPER = {
+    "autoencoder-shuffled-again": "pick",
+    "pooled-keys-from-swapped-sides": "as_map",
+    "recent-keys-not-turned": "turn",
+    "recent-angles-from-the-row-alone": "turn",
+    "signal-positions-by-batch-slot": "sinusoids",
+}
 
 
 @pytest.fixture
@@ -39,7 +46,8 @@ def test_a_sound_model_passes(name, written, examine):
 
 @pytest.mark.parametrize("name", [name for name in FAULTY if name not in OPAQUE])
 def test_a_fault_is_the_cause_at_its_line(name, written, examine):
-    result, fault = examine(written(name), examples=2), FAULTY[name]
+    # On the smallest grids, a run of tokens is a rectangle too.
+    result, fault = examine(written(name), examples=4 if name.endswith("by-token-count") else 2), FAULTY[name]
     assert result.verdict == "fail" and result.cause in fault.clauses
     cause = next(check for check in result.checks if check.id == result.cause)
     assert IN_A_HELPER.get(name, fault.inside) in cause.location.function

@@ -36,7 +36,7 @@ def test_the_reference_computes_what_the_model_does(name):
     kind, shape = family(name)
     model = trained(kind()).double()
     reference = vitspec.to_reference(model, input_shape=shape)
-    assert error(tensors(reference(images(shape)))[0], tensors(model(images(shape)))[0]) < 1e-6
+    assert error(reference(images(shape)), next(iter(tensors(model(images(shape))).values()))) < 1e-6
 
 
 @pytest.mark.parametrize("name", ["shifted", "dense", "autoencoder"])

@@ -1,7 +1,7 @@
 """`to_reference`: a model as the shape-checked reference, with its weights."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import VitspecError
@@ -11,6 +11,7 @@ from vitspec.porting.measuring import images_for, run
 from vitspec.porting.sides import Side, open_model, quiet, recovered
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.reference.assembly import AssembledViT
+from vitspec.reference.parts import GraphSpec
 from vitspec.results import TOLERANCE
 from vitspec.tracing.weights import cast
 
@@ -26,7 +27,18 @@ def verified_reference(request: Request, dtype: torch.dtype | None = None) -> As
         tensor.data = tensor.data.to(side.device, dtype, copy=True, memory_format=torch.contiguous_format)
         if isinstance(tensor, nn.Parameter):
             tensor.requires_grad_(not side.roles[role].names.isdisjoint(side.trainable))
+    reference.map_places = _map_places(side)
     return reference
+
+
+def _map_places(side: Side) -> Tensor | None:
+    """A dense head's or a backbone's map is returned as the model lays it out. A plain ViT's tokens stay tokens."""
+    places = next((one.index for one in side.outputs.values() if one.stage == "outputs.0"), None)
+    whole = side.architecture
+    has_head = any(isinstance(step, GraphSpec) for step in whole.readouts[0])
+    has_layout = any(block.before or block.attn.windows for block in whole.blocks)
+    is_map = places is not None and places.ndim > 2 and len(places) == 1  # the batch comes first
+    return places[0].to(side.device) if places is not None and is_map and (has_head or has_layout) else None
 
 
 def _check_verified(side: Side) -> None:

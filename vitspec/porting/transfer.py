@@ -38,6 +38,7 @@ def transfer(giver: Side, receiver: Side, writable: Collection[str]) -> Transfer
             writer.write(role, idle)
             filled.append(role)
         elif role in giver.roles and giver.roles[role].shape == source.shape and not writer.write_terms(role):
+            writer.copy_whole_table(role)
             writer.write(role, giver.read(role))
     folded = _fold(giver, receiver, writer)
     dropped = tuple(role for role in giver.roles if role not in receiver.roles and is_idle(giver, role))
@@ -150,6 +151,21 @@ class _Writer:
             if same(self.read(role), self.giver.read(role)):
                 return True
         return False
+
+    def copy_whole_table(self, role: str) -> None:
+        """Offsets that a small grid never meets matter on a larger one. They follow those that are met, if they can."""
+        pieces = [*self.giver.roles[role].pieces, *self.receiver.roles[role].pieces]
+        if ".offset_" not in role or len(pieces) != 2 or self.receiver.roles[role].pieces != (pieces[1],):
+            return
+        (given, taken), name = pieces, pieces[1].origin
+        if not (isinstance(given.origin, str) and isinstance(name, str) and name in self.writable):
+            return
+        table, met = self.giver.weights[given.origin], taken.index >= 0
+        numbers = torch.arange(table.numel()).view(table.shape)
+        for order in (numbers.permute(axes).flatten() for axes in permutations(range(table.ndim))):
+            if len(order) == self.weights[name].numel() and torch.equal(order[taken.index[met]], given.index[met]):
+                self._own(name, given.names).view(-1).copy_(table.flatten()[order] * (given.factor / taken.factor))
+                return
 
     def read(self, role: str) -> Tensor:
         return self.receiver.read(role, self.weights)

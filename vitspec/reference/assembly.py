@@ -16,6 +16,8 @@ from vitspec.reference.parts.norm import optional_norm
 class AssembledViT(ViT):
     """The reference for any architecture. It returns the main output; `stages` has the rest as `outputs.N`."""
 
+    map_places: Tensor | None  # to return a map: for each of its elements, the place among the main output's tokens
+
     def __init__(self, architecture: Architecture) -> None:
         nn.Module.__init__(self)
         self.architecture = whole = architecture
@@ -28,6 +30,7 @@ class AssembledViT(ViT):
         self.readouts = nn.ModuleList(ChainSpec(steps).build(whole.last_stream) for steps in whole.readouts)
         self.patches, self.tokens = Stage(), Stage()
         self.outputs = nn.ModuleList(Stage() for _ in architecture.readouts)
+        self.register_buffer("map_places", None, persistent=False)
 
     @shape_checked
     def forward(self, images: Float[Tensor, "batch *sample"]) -> Float[Tensor, "batch *features"]:  # noqa: F821
@@ -39,4 +42,5 @@ class AssembledViT(ViT):
         for number, block in enumerate(self.blocks):
             x = earlier[f"blocks.{number}.output"] = block(x, earlier)
         x = self.class_blocks(x)
-        return [stage(readout(x, earlier)) for stage, readout in zip(self.outputs, self.readouts, strict=True)][0]
+        main, *_ = [stage(readout(x, earlier)) for stage, readout in zip(self.outputs, self.readouts, strict=True)]
+        return main if self.map_places is None else main.flatten(1)[:, self.map_places]

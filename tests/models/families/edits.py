@@ -371,7 +371,7 @@ FAULTY: dict[str, Edit] = {
     "stem-tokens-by-a-bare-reshape": fault(
         "stem",
         "Net",
-        "shape.grid",
+        "shape.grid shape.patches",
         ("features.flatten(2).permute(0, 2, 1)", "features.reshape(len(features), -1, features.shape[1])"),
     ),
     "stem-attention-across-the-batch": fault("stem", "Block", "permutation.batch", (", batch_first=True", "")),

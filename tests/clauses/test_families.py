@@ -1,4 +1,4 @@
-"""Windows, pyramids, stems, dense heads, recent blocks, masking and clips, in models written without vitspec in mind."""
+"""Windows, pyramids, stems, dense heads, recent blocks, masking and clips, each in the spellings that people use."""
 
 import pytest
 

@@ -30,6 +30,7 @@ FAMILIES = (
     "timm:cait_xxs24_224",
     "timm:pit_ti_224",
     "timm:vit_base_patch16_xp_224",
+    "timm:vit_base_patch16_18x2_224",
     "timm:vit_tiny_r_s16_p8_224",
     "transformers:VitDetModel",
     "transformers:VideoMAEModel",

@@ -59,7 +59,10 @@ def slot_enters_at(model: ModelCase) -> Location | None:
         return None
     # A mask or an index that is built for the batch is at fault where it gets its batch axis.
     alone = {(node.stack, node.name, node.output.tensor.shape) for node in model.trace.nodes}
-    built = ancestors(value for value in parted[0].inputs if not (value.varying or value.learned))
+    # Beside a mask's huge numbers, a wrong logit shows only after the softmax.
+    near = (node for node in ancestors([parted[0].output]) if node.output.level == parted[0].output.level)
+    constants = (value for node in near if node.output.varying for value in node.inputs if not value.varying)
+    built = ancestors(value for value in constants if not value.learned)
     grown = (node for node in built if (node.stack, node.name, node.output.tensor.shape) not in alone)
     return next(grown, parted[0]).location
 

@@ -65,3 +65,12 @@ def test_the_page_shows_a_window_beside_the_one_expected(written, examine):
     faulty = examine(written("shifted-without-its-mask"), examples=1, clauses=["structure.windows"])
     assert any(view.model != view.expected for view in faulty.summary.windows)
     assert "What one patch can attend to" in html_report([faulty])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_last_relu_that_a_draw_switches_off_is_no_fault(seed, edited, judge):
+    """With the features this small, the last bias alone decides whether the ReLU is on."""
+    head = "self.decoder(images, *(self.reassemble(states[tap]) for tap in self.taps))"
+    ending = ("        self.norm = nn", "        self.last = nn.Conv2d(num_classes, 1, 1)\n        self.norm = nn")
+    model = edited(head, f"self.last(0.01 * {head}).relu()", *ending, model="families/dense")
+    assert judge(model, "permutation.reach", seed=seed).status == "passed"

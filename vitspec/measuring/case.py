@@ -39,6 +39,7 @@ Outputs = dict[str, Tensor]
 Study = TypeVar("Study")
 
 SMALL_MODEL = 2_000_000  # parameters, below which a second thread costs more than it gives
+_REDRAWS = 12  # about half of all draws switch a last ReLU of one channel off
 PIXEL_RANGES: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda normal: normal,
     lambda normal: normal.sigmoid().float().double(),  # like the noise itself, these are exact in float32
@@ -77,6 +78,7 @@ class ModelCase:
         self.draws: list[Draw] = []  # of a model that masks by design: once it is traced, every image gets these
         self.respelled: Respelled | None = None  # its trace, once there is one
         self._studies = Studies()
+        self._is_never_negative = False  # some map that it returns, as built; `as_pixels` finds out
         self.is_small = sum(tensor.numel() for tensor in self.contents.tensors.values()) < SMALL_MODEL
 
     def study(self, function: Callable[["ModelCase"], Study]) -> Study:
@@ -97,7 +99,14 @@ class ModelCase:
 
     @cached_property
     def weights(self) -> Weights:
-        return self.contents.draw(self.seed)
+        """A ReLU at the end, as in a depth head, may be off everywhere. Such a draw shows nothing, so it is redrawn."""
+        images, weights = self.images(1), self.contents.draw(self.seed)
+        with suppress(Crash, Unverified):  # the trace meets the same, and reports it
+            for attempt in range(1, _REDRAWS * self._is_never_negative):
+                if all(output.any() for output in self.run(images, "on a batch of 1", weights).values()):
+                    break
+                weights = self.contents.draw(self.seed + 10_000 * attempt)
+        return weights
 
     def images(self, count: int, salt: int = 0, size: Sequence[int] = ()) -> Tensor:
         """The first image is the same for any count. `size` replaces its last sides."""
@@ -111,7 +120,9 @@ class ModelCase:
         for convert in PIXEL_RANGES:
             try:
                 with self.running(None, ""), torch.no_grad():
-                    self.call(convert(noise((1, *self.built.input_shape))).to(self.like))
+                    outputs = self.call(convert(noise((1, *self.built.input_shape))).to(self.like)).values()
+                maps = [one for one in outputs if one.is_floating_point() and one.ndim > 2]
+                self._is_never_negative = any((one >= 0).all() for one in maps)
                 return convert
             except Crash as crash:
                 if not crash.is_refusal:

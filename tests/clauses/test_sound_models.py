@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.models import outside
 from tests.models.catalogue import IDIOMS, OUTSIDE, VARIANTS
-from tests.models.composed_families import compose_family, families
-from tests.models.composer import compose, recipes
+from tests.models.composed_families import Family, compose_family, families
+from tests.models.composer import Recipe, compose, recipes
 from tests.models.variants import Variant
 
 # The words that the report must have for a variant. The others are ways of writing, or of training, the plain ViT.
@@ -144,6 +144,11 @@ def test_a_composed_model_passes(examine, recipe, seed):
     suppress_health_check=[HealthCheck.too_slow],
 )
 @given(recipes(), families(), st.integers(0, 1000))
+# In each, something else lies where the MLP of a parallel block is looked for.
+@example(Recipe(), Family(block="parallel", windows="plain", bias="from_queries"), 0)
+@example(Recipe(), Family(block="parallel", between="convolution"), 0)
+@example(Recipe(), Family(block="parallel", head="dense"), 0)
+@example(Recipe(), Family(block="parallel", between="merger", head="dense"), 0)
 def test_a_composed_model_of_the_wider_families_passes(examine, recipe, family, seed):
     kind = compose_family(recipe, family)
     sound = examine(kind, examples=1, seed=seed, input_shape=kind.input_shape)

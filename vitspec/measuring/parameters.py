@@ -40,9 +40,8 @@ def parameter_counts(model: ModelCase) -> tuple[int, int, str]:
     counted = contents.trainable - tables - excused
     used = {value.name for node in model.scope.nodes for value in node.inputs if value.name in counted}
     pieces = (piece for source in roles.values() for piece in source.pieces)
-    computed = {
-        name for piece in pieces if not isinstance(piece.origin, str) for name in piece.names
-    }  # and so used whole
+    # A tensor that a weight is computed from is used whole.
+    computed = {name for piece in pieces if not isinstance(piece.origin, str) for name in piece.names}
     called_for: Counter[str] = Counter()
     for source in distinct_roles(model).values():
         for piece in source.pieces:

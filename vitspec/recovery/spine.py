@@ -4,7 +4,7 @@ from torch import Tensor
 
 from vitspec.recovery.views import TensorView
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, reads
+from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, between, feeding, reads
 from vitspec.tracing.replay import widest
 
 _MOST_BETWEEN = 3  # levels from the scores to the product with the values, which leaves room for two linear layers
@@ -83,8 +83,9 @@ class Spine:
         return found
 
     def _takes_all_products(self, end: Value) -> bool:
-        if end.level <= self.attentions[-1] + 1:
-            return True  # no MLP has followed the last attention, so the products beside it may be that MLP
+        mixed = self.attentions[-1]
+        if end.level <= mixed + 1 and all(node.output.level != self.scores_of(mixed) for node in feeding(end)):
+            return True  # no MLP has been added since the last attention, so the products beside it may be that MLP
         on_the_way = set(ancestors([end]))
         return all(on_the_way.issuperset(self.products(level)) for level in range(end.level + 1))
 
@@ -104,9 +105,15 @@ class Spine:
         if not closing:
             return None
         # Branches side by side may be added one after the other.
-        beside = (end for start, end in closing if start >= self.scores_of(mixed) - 2 and reads(end, [closing[0][1]]))
+        beside = (end for start, end in closing if start >= self.scores_of(mixed) - 2 and _adds_to(end, closing[0][1]))
         attended = max(beside, key=lambda end: end.order, default=closing[0][1])
         return next((end for start, end in spans if start == attended.level and 2 <= end.level - start <= 3), attended)
+
+
+def _adds_to(total: Value, earlier: Value) -> bool:
+    """Whether one sum goes on from another. A norm or a resampling between them belongs to a head."""
+    steps = between([earlier], [total])
+    return reads(total, [earlier]) and all(node.kind in (Kind.MOVE, Kind.POINTWISE) for node in steps)
 
 
 def _value_blends(scope: Scope) -> dict[Node, Value]:

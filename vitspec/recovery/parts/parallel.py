@@ -82,12 +82,9 @@ def _has_adapter(region: Region, end: Value, branches: Sequence[BranchSpec]) -> 
     """A second MLP is held to no rule of a block's, unless it keeps them all."""
     mlps, spine = [one.residual for one in branches if one.name == "mlp"], region.spine
     if len(mlps) < len(branches):
-        return (
-            bool(mlps)
-            and end.level in spine.forks
-            and spine.is_linear(end.level + 1)
-            and spine.is_linear(end.level + 2)
-        )
+        two_layers = spine.is_linear(end.level + 1) and spine.is_linear(end.level + 2)
+        own_mlp_follows = end.level in spine.forks and two_layers and not spine.is_cut(end.level + 1)
+        return bool(mlps) and own_mlp_follows
     return any(one.norm is None or one.branch_weight != 1 for one in mlps)
 
 
@@ -106,10 +103,12 @@ def _strands(region: Region, end: Value) -> list[_Strand]:
             ]
             by_level = [[node for node in inner if node.output.level == level + ahead] for ahead in range(1, 5)]
             span = mixes[0].output.level - level
-            if span not in (3, 5) or not all(map(is_bilinear, by_level[1])):
+            scores = [node for node in by_level[1] if is_bilinear(node)]
+            if span not in (3, 5) or not scores:
                 return []
             route = talking_heads.route_through(*by_level[2:]) if span == 5 else direct
-            found.append(_Strand(last, Layers(by_level[0], by_level[1], mixes, [last], (), route), by_level[0]))
+            terms = [node for node in by_level[1] if node not in scores]
+            found.append(_Strand(last, Layers(by_level[0], scores, mixes, [last], terms, route), by_level[0]))
         found += [_Strand(last, None, first)] * bool(first)
     return sorted(found, key=lambda strand: strand.attention is None)
 

@@ -41,10 +41,6 @@ class Net(Named):
         ("tests.models.variants.Varient", "no attribute 'Varient'. Did you mean Variant"),
         ("tests/models/varaints.py", "no Python file tests/models/varaints.py. Did you mean variants.py"),
         ("", "names no module or file"),
-        (
-            "tests.models.outside",
-            "several models: LinearAttentionViT, PlainCNN.* --impl tests.models.outside:LinearAttentionViT",
-        ),
         ("json", "defines no torch.nn.Module class. Name the module that does"),
         ("tests.models.variants:CHOICES", "is a dict. Name a model class"),
         ("torch.nn:Identity", "has no parameters, so it is not a ViT and was not run"),
@@ -71,6 +67,7 @@ def test_bad_names(impl, expected):
         ),
         (model("args.img_size, args.mystery + 1", parameters="args, "), "--vit-arg args.mystery=VALUE"),
         (model("raise OSError('no weights')"), r"accepted no size.*OSError: no weights at \S*bad.py:8"),
+        (model() + model().replace("Net", "Other"), r"several models: Net, Other\..* --impl \S*bad.py:Net"),
         (model().replace("self, x", "self, x, mask"), "forward needs mask besides the images"),
         (
             "class Net(nn.Sequential):\n    def __init__(self): super().__init__(nn.Embedding(9, 9))",

@@ -1,7 +1,8 @@
 """Where a stem or a neck ends, and which tokens it gives to the block after it."""
 
+from vitspec.recovery.maps.held import Held
 from vitspec.recovery.maps.ledger import Ledger
-from vitspec.recovery.maps.places import Held, readings
+from vitspec.recovery.maps.places import readings
 from vitspec.recovery.provenance import has_table
 from vitspec.recovery.region import Region
 from vitspec.tracing import products

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.fitting.linear import linear_after
+from vitspec.recovery.maps.held import Held
 from vitspec.recovery.maps.ledger import NONE, Ledger
-from vitspec.recovery.maps.places import Held, as_map, as_rows, in_order, laid, readings
+from vitspec.recovery.maps.places import as_map, as_rows, in_order, laid, readings
 from vitspec.recovery.provenance import element_numbers, expand, scalar
 from vitspec.recovery.reading import Unrecognised
 from vitspec.recovery.sources import Source

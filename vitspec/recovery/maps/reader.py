@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from vitspec.recovery.fitting.activations import ON_MAPS, fit_activation
 from vitspec.recovery.fitting.norms import fit_norm
 from vitspec.recovery.maps import operators
+from vitspec.recovery.maps.held import Held
 from vitspec.recovery.maps.ledger import Ledger
-from vitspec.recovery.maps.places import Held, as_rows, readings
+from vitspec.recovery.maps.places import as_rows, readings
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.provenance import element_numbers
 from vitspec.recovery.reading import Reading, Unrecognised

@@ -4,8 +4,10 @@ import math
 
 from torch import Tensor
 
+from vitspec.recovery.maps.cells import cell_numbers
+from vitspec.recovery.maps.held import CLAUSE, moved_at
 from vitspec.recovery.maps.ledger import Ledger
-from vitspec.recovery.maps.places import CLAUSE, as_map, cell_numbers, laid, moved_at, readings
+from vitspec.recovery.maps.places import as_map, laid, readings
 from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import FinalNorm, Placed, Readout
 from vitspec.recovery.part import READOUT, Part, StreamView

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vitspec.recovery.maps.ends import as_next_tokens
-from vitspec.recovery.maps.places import CLAUSE, TRANSPOSE
+from vitspec.recovery.maps.held import CLAUSE, TRANSPOSE
 from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import Placed
 from vitspec.recovery.part import NECK, TOKENS, Part

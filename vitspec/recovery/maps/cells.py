@@ -1,0 +1,107 @@
+"""Steps that trade places for channels: a cell's tokens joined into one, or one token dealt out over a cell."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.maps.held import CLAUSE, TRANSPOSE, Held, Scrambled, moved_at
+from vitspec.recovery.maps.ledger import NONE, Ledger
+from vitspec.recovery.reading import Unrecognised, Violation
+from vitspec.recovery.views import TensorView, scrambled_at
+from vitspec.reference import parts as specs
+from vitspec.results import in_words
+
+MERGE = "Split each axis into (cells, size), bring the cells to the front, and join all the tokens of a cell."
+
+
+def merged_cells(
+    ledger: Ledger, view: TensorView, number: int, token: Tensor, channel: Tensor
+) -> tuple[int, Tensor, Tensor]:
+    """Each row holds several tokens side by side."""
+    stream, location = ledger[number], moved_at(view)
+    count, met = token.shape[1] // stream.width, token[token != NONE].unique()
+    is_whole = token.shape[1] % stream.width == 0 and (torch.bincount(channel) == count).all()
+    if not (is_whole and ledger.start.has_grid and len(token) > 0 and met[0] >= stream.prefix):
+        raise Unrecognised("a layer that reads pieces of several tokens at once", location)
+    if len(token) == 1 and count > 2 ** len(stream.grid):
+        raise Unrecognised("a layer that reads all the tokens side by side", location)
+    copies = int((token != NONE).sum()) // stream.width - len(met)
+    if copies and len(met) < stream.patches:
+        seen = f"The merger reads {copies} tokens twice, and never reads {stream.patches - len(met)} others."
+        raise Violation(CLAUSE, seen, "Take each corner of a cell once.", location)
+    if copies:
+        raise Unrecognised("a merger whose cells overlap", location)
+    if len(met) < stream.patches:
+        seen = f"The merger never reads {stream.patches - len(met)} of the {in_words(stream.grid)} tokens."
+        raise Violation(CLAUSE, seen, "Pad a grid that does not divide into cells, or refuse it.", location)
+    patch = torch.where(token == NONE, NONE, token - stream.prefix)
+    for cell in _cell_shapes(stream.grid, count):
+        cells = torch.where(patch == NONE, NONE, cell_numbers(stream.grid, cell)[patch])
+        slots = torch.where(patch == NONE, NONE, _slot_numbers(stream.grid, cell)[patch])
+        is_by_cell = ((cells == cells.amax(1, keepdim=True)) & (slots == slots.amax(0)) | (patch == NONE)).all()
+        if is_by_cell and len(token) == int(cells.max()) + 1:
+            if (view.read()[(ledger.decode(view)[0] == NONE)] != 0).any():
+                raise Unrecognised("a grid that is padded with something other than zeros", location)
+            number = ledger.add(specs.TakeSpec(), number, location=location) if stream.prefix else number
+            merged = ledger.add(specs.MergeSpec(cell), number, location=location)
+            return merged, cells.amax(1).argsort(), (slots.amax(0) * stream.width + channel).argsort()
+    places = (torch.unravel_index(one, stream.grid) for one in patch[0][patch[0] != NONE].unique()[:4])
+    named = ", ".join(str(tuple(map(int, place))) for place in places)
+    seen = (
+        f"The merger does not join the tokens of one cell of the {in_words(stream.grid)} grid: the first has {named}."
+    )
+    raise Violation(CLAUSE, seen, MERGE, location)
+
+
+def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
+    """A column holds different channels in different rows: a token is dealt out over several, or they are scrambled."""
+    number, token, channel = ledger.decode(view)
+    source, (count, width) = int(number.max()), view.shape
+    stream, location = ledger[source], moved_at(view)
+    if number.min() != source or not ledger.start.has_grid or (token == token[:1]).all():
+        raise Unrecognised("a layer that reads across tokens", location)
+    if not (token == token[:, :1]).all():
+        home = ledger.homes.get(source)
+        if width != stream.width and len(grid) != len(stream.grid):
+            raise Unrecognised("a layer that reads pieces of several tokens at once", location)
+        seen = "Tokens and features are scrambled: one place of the map holds pieces of several tokens."
+        raise Scrambled(CLAUSE, seen, TRANSPOSE, (home and scrambled_at(home, view.values[-1])) or location)
+    if len(grid) != len(stream.grid):
+        grid = [side * round((count / stream.patches) ** (1 / len(stream.grid))) for side in stream.grid]
+    cell = tuple(fine // coarse for fine, coarse in zip(grid, stream.grid, strict=True))
+    if math.prod(cell) * width != stream.width or math.prod(grid) != count or token.min() < stream.prefix:
+        raise Unrecognised("a layer that reads only part of a token", location)
+    if not torch.equal(token[:, 0] - stream.prefix, cell_numbers(grid, cell)):
+        seen = f"The features of a token are dealt out to other places than its own {in_words(cell)} cell."
+        raise Violation(CLAUSE, seen, "Bring each axis of the cell next to its axis of the grid first.", location)
+    slots, new = _slot_numbers(grid, cell)[:, None], torch.arange(width)
+    for by_channel, expected in ((True, new * math.prod(cell) + slots), (False, slots * width + new)):
+        if torch.equal(channel, expected):
+            source = ledger.add(specs.TakeSpec(), source, location=location) if stream.prefix else source
+            return Held(ledger.add(specs.SpreadSpec(cell, by_channel), source, location=location), view)
+    raise Unrecognised("features that are dealt out over a cell in an unusual order", location)
+
+
+def cell_numbers(grid: Sequence[int], cell: Sequence[int]) -> Tensor:
+    """For each patch, row by row, the cell that it lies in."""
+    number = torch.zeros(math.prod(grid), dtype=torch.long)
+    for place, side, size in zip(torch.unravel_index(torch.arange(len(number)), tuple(grid)), grid, cell, strict=True):
+        number = number * -(-side // size) + place // size
+    return number
+
+
+def _slot_numbers(grid: Sequence[int], cell: Sequence[int]) -> Tensor:
+    """For each patch, its place within its cell."""
+    number = torch.zeros(math.prod(grid), dtype=torch.long)
+    for place, size in zip(torch.unravel_index(torch.arange(len(number)), tuple(grid)), cell, strict=True):
+        number = number * size + place % size
+    return number
+
+
+def _cell_shapes(grid: Sequence[int], count: int) -> list[tuple[int, ...]]:
+    """Only the squarest: a plain reshape joins a run along one row, which is a cell of a kind too."""
+    cells = [cell for cell in product(range(1, count + 1), repeat=len(grid)) if math.prod(cell) == count]
+    return [cell for cell in cells if max(cell) == min(map(max, cells))]

@@ -1,0 +1,33 @@
+"""A map as an operand holds it, and the words for one that is held out of place."""
+
+from dataclasses import dataclass
+
+from vitspec.recovery.reading import Violation
+from vitspec.recovery.views import TensorView
+from vitspec.results import Location
+from vitspec.tracing.graph import Kind
+
+CLAUSE = "shape.grid"
+TRANSPOSE = "Tokens [B, N, D] and a map [B, D, h, w] are a transposition apart: x.transpose(1, 2).reshape(B, D, h, w)."
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    number: int  # of the map
+    view: TensorView  # [tokens, channels], in the reference's order
+
+
+class Scrambled(Violation):
+    """An axis runs over both places and channels."""
+
+
+def moved_at(view: TensorView) -> Location | None:
+    """Of the lines that have only moved elements since they were computed: the one that drops some, or the last."""
+    value = view.values[-1]
+    while (
+        value.node and value.node.kind is Kind.MOVE and (earlier := [one for one in value.node.inputs if one.varying])
+    ):
+        if earlier[0].tensor.numel() > value.tensor.numel():
+            return value.location
+        value = earlier[0]
+    return view.location

@@ -1,0 +1,117 @@
+"""Steps that pick whole tokens: the prefix, a crop, a stride, copies, or the kept patches put back."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vitspec.recovery.maps.cells import cell_numbers
+from vitspec.recovery.maps.held import CLAUSE, Held, moved_at
+from vitspec.recovery.maps.ledger import NONE, Ledger
+from vitspec.recovery.provenance import expand
+from vitspec.recovery.reading import Unrecognised, Violation
+from vitspec.recovery.sources import Source
+from vitspec.recovery.views import TensorView
+from vitspec.reference import parts as specs
+from vitspec.results import Location, in_words
+from vitspec.tracing.graph import Kind
+
+
+def chosen_tokens(
+    ledger: Ledger, view: TensorView, number: int, token: Tensor, grid: Sequence[int]
+) -> tuple[int, Tensor]:
+    stream, location = ledger[number], moved_at(view)
+    tokens, rows = token.sort(stable=True)
+    if tokens[0] == tokens[-1]:
+        tokens, rows = tokens[:1], rows[:1]
+    if torch.equal(tokens, torch.arange(stream.tokens)):
+        return number, rows
+    if tokens[-1] < stream.prefix and tokens.diff().all():
+        return ledger.add(specs.TakeSpec(tuple(tokens.tolist())), number, location=location), rows
+    if tokens[0] < stream.prefix:
+        if len(tokens) != stream.patches:
+            raise Unrecognised("tokens that are picked out, or copied", location)
+        lost = stream.patches - int((tokens >= stream.prefix).sum())
+        seen = f"A class or register token is put on the grid, and {lost} of the patches left off it."
+        raise Violation(CLAUSE, seen, "Take the prefix tokens off where they were joined.", location)
+    number = ledger.add(specs.TakeSpec(), number, location=location) if stream.prefix else number
+    tokens = tokens - stream.prefix
+    if torch.equal(tokens, torch.arange(stream.patches)):
+        return number, rows
+    if not ledger.start.has_grid:
+        raise Unrecognised("tokens that are picked out, or copied", location)
+    return _repeated(ledger, number, token - stream.prefix, grid, location) or (
+        _box(ledger, number, tokens, location),
+        rows,
+    )
+
+
+def restored_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor, channel: Tensor) -> Held:
+    """The kept patches among copies of a mask token."""
+    kept, stream, location = ledger.start.kept, ledger[number], moved_at(view)
+    assert kept is not None
+    rows, is_blank = token[:, 0], token[:, 0] == NONE
+    is_prefix = ~is_blank & (rows < stream.prefix)
+    filler = expand(view.values[0], view.index[is_blank])
+    is_whole = (token == token[:, :1]).all() and (channel[~is_blank] == torch.arange(stream.width)).all()
+    is_one_token = all((piece.index == piece.index[:1]).all() for piece in filler.pieces) and filler.fixed is None
+    if not (is_whole and is_one_token and int((~is_prefix).sum()) == kept.numel() and len(view.values) == 1):
+        raise Unrecognised("tokens that are joined by others", location)
+    expected = torch.where(kept.flatten(), kept.flatten().cumsum(0) - 1 + stream.prefix, NONE)
+    if not torch.equal(rows[~is_prefix], expected):
+        seen = f"{int((rows[~is_prefix] != expected).sum())} of the {kept.numel()} places get another token back."
+        raise Violation(
+            CLAUSE, seen, "Restore with the inverse of the shuffle: ids_shuffle.argsort(1).", _drawn_at(view)
+        )
+    if int(is_prefix.sum()) != stream.prefix:
+        number = ledger.add(specs.TakeSpec(), number, location=location)
+    sources = {"token": filler.map(lambda index: index[0]), "kept": Source.constant(kept.flatten().double())}
+    restored = ledger.add(specs.RestoreSpec(tuple(kept.shape)), number, location=location, **sources)
+    order = torch.cat([is_prefix.nonzero().flatten()[rows[is_prefix].argsort()], (~is_prefix).nonzero().flatten()])
+    return Held(restored, view[order])
+
+
+def _repeated(
+    ledger: Ledger, number: int, token: Tensor, grid: Sequence[int], location: Location | None
+) -> tuple[int, Tensor] | None:
+    """Upsampling by copies, row by row."""
+    stream = ledger[number]
+    factor = round((len(token) / stream.patches) ** (1 / len(stream.grid)))
+    fine = tuple(side * factor for side in stream.grid)
+    if factor < 2 or len(token) != math.prod(fine):
+        return None
+    if not torch.equal(token, cell_numbers(fine, (factor,) * len(fine))):
+        if tuple(grid) != fine:
+            return None
+        seen = f"A map of {in_words(stream.grid)} is enlarged by copies that do not stay at their own places."
+        raise Violation(CLAUSE, seen, "Repeat each row and column in place, with repeat_interleave.", location)
+    return ledger.add(specs.ResampleSpec("nearest", fine), number, location=location), torch.arange(len(token))
+
+
+def _box(ledger: Ledger, number: int, tokens: Tensor, location: Location | None) -> int:
+    """A crop, or every n-th row and column."""
+    grid = ledger[number].grid
+    lines = [place.unique() for place in torch.unravel_index(tokens, grid)]
+    steps = [line.diff().unique().tolist() or [1] for line in lines]
+    if math.prod(map(len, lines)) != len(tokens) or not tokens.diff().all() or max(map(len, steps)) > 1:
+        raise Unrecognised("tokens that are picked out, or copied", location)
+    before = tuple(-int(line[0]) for line in lines)
+    after = tuple(int(line[-1]) + 1 - side for line, side in zip(lines, grid, strict=True))
+    if any(before + after):
+        number = ledger.add(specs.PadSpec(before, after), number, location=location)
+    if (stride := tuple(step[0] for step in steps)) == (ones := (1,) * len(grid)):
+        return number
+    spec = specs.MapPoolSpec("avg", tuple(map(len, lines)), ones, stride, (0,) * len(grid))
+    return ledger.add(spec, number, location=location)
+
+
+def _drawn_at(view: TensorView) -> Location | None:
+    """The line that moves the tokens by a random index."""
+    pending = list(view.values)
+    while pending:
+        if (node := pending.pop().node) and node.kind is Kind.MOVE:
+            if any(one.random and not one.varying for one in node.inputs):
+                return node.location
+            pending += [one for one in node.inputs if one.varying]
+    return view.location

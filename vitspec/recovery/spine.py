@@ -112,8 +112,9 @@ class Spine:
 
 def _adds_to(total: Value, earlier: Value) -> bool:
     """Whether one sum goes on from another. A norm or a resampling between them belongs to a head."""
-    steps = between([earlier], [total])
-    return reads(total, [earlier]) and all(node.kind in (Kind.MOVE, Kind.POINTWISE) for node in steps)
+    if not reads(total, [earlier]):
+        return False
+    return all(node.kind in (Kind.MOVE, Kind.POINTWISE) for node in between([earlier], [total]))
 
 
 def _value_blends(scope: Scope) -> dict[Node, Value]:

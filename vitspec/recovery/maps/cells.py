@@ -14,7 +14,7 @@ from vitspec.recovery.views import TensorView, scrambled_at
 from vitspec.reference import parts as specs
 from vitspec.results import in_words
 
-MERGE = "Split each axis into (cells, size), bring the cells to the front, and join all the tokens of a cell."
+_MERGE = "Split each axis into (cells, size), bring the cells to the front, and join all the tokens of a cell."
 
 
 def merged_cells(
@@ -45,7 +45,7 @@ def merged_cells(
         if is_by_cell and len(token) == int(cells.max()) + 1:
             if (view.read()[(ledger.decode(view)[0] == NONE)] != 0).any():
                 raise Unrecognised("a grid that is padded with something other than zeros", location)
-            number = ledger.add(specs.TakeSpec(), number, location=location) if stream.prefix else number
+            number = ledger.patches_of(number, location)
             merged = ledger.add(specs.MergeSpec(cell), number, location=location)
             return merged, cells.amax(1).argsort(), (slots.amax(0) * stream.width + channel).argsort()
     places = (torch.unravel_index(one, stream.grid) for one in patch[0][patch[0] != NONE].unique()[:4])
@@ -53,7 +53,7 @@ def merged_cells(
     seen = (
         f"The merger does not join the tokens of one cell of the {in_words(stream.grid)} grid: the first has {named}."
     )
-    raise Violation(CLAUSE, seen, MERGE, location)
+    raise Violation(CLAUSE, seen, _MERGE, location)
 
 
 def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
@@ -80,7 +80,7 @@ def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
     slots, new = _slot_numbers(grid, cell)[:, None], torch.arange(width)
     for by_channel, expected in ((True, new * math.prod(cell) + slots), (False, slots * width + new)):
         if torch.equal(channel, expected):
-            source = ledger.add(specs.TakeSpec(), source, location=location) if stream.prefix else source
+            source = ledger.patches_of(source, location)
             return Held(ledger.add(specs.SpreadSpec(cell, by_channel), source, location=location), view)
     raise Unrecognised("features that are dealt out over a cell in an unusual order", location)
 

@@ -11,7 +11,7 @@ from vitspec.recovery.part import StreamView
 from vitspec.recovery.reading import Reading
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import TensorView
-from vitspec.reference.parts import GraphSpec, NormSpec, PartSpec, Stream, Tap
+from vitspec.reference.parts import GraphSpec, NormSpec, PartSpec, Stream, TakeSpec, Tap
 from vitspec.reference.parts.graph import result_of
 from vitspec.results import Location
 from vitspec.tracing.graph import Value
@@ -54,6 +54,10 @@ class Ledger:
         stream = result_of(step, [self[number] for number in reads])
         self.maps.append(Map(stream, self._next_label, step, reads, location, given))
         return len(self.maps) - 1
+
+    def patches_of(self, number: int, location: Location | None) -> int:
+        """A map without its prefix tokens."""
+        return self.add(TakeSpec(), number, location=location) if self[number].prefix else number
 
     def amended(self, number: int, field_name: str, **sources: Source) -> int:
         """The step that made a map, with a gain or a bias that followed it."""

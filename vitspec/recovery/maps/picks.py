@@ -35,7 +35,7 @@ def chosen_tokens(
         lost = stream.patches - int((tokens >= stream.prefix).sum())
         seen = f"A class or register token is put on the grid, and {lost} of the patches left off it."
         raise Violation(CLAUSE, seen, "Take the prefix tokens off where they were joined.", location)
-    number = ledger.add(specs.TakeSpec(), number, location=location) if stream.prefix else number
+    number = ledger.patches_of(number, location)
     tokens = tokens - stream.prefix
     if torch.equal(tokens, torch.arange(stream.patches)):
         return number, rows
@@ -65,7 +65,7 @@ def restored_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor
             CLAUSE, seen, "Restore with the inverse of the shuffle: ids_shuffle.argsort(1).", _drawn_at(view)
         )
     if int(is_prefix.sum()) != stream.prefix:
-        number = ledger.add(specs.TakeSpec(), number, location=location)
+        number = ledger.patches_of(number, location)
     sources = {"token": filler.map(lambda index: index[0]), "kept": Source.constant(kept.flatten().double())}
     restored = ledger.add(specs.RestoreSpec(tuple(kept.shape)), number, location=location, **sources)
     order = torch.cat([is_prefix.nonzero().flatten()[rows[is_prefix].argsort()], (~is_prefix).nonzero().flatten()])

@@ -1,8 +1,10 @@
 """The real libraries, with no option but the name. docs/libraries.md has the full table."""
 
 import pytest
+import timm
 import torch
 import transformers
+from timm.models.vision_transformer import ParallelScalingBlock
 
 PASSING = (
     "timm.models.vision_transformer:VisionTransformer",
@@ -29,7 +31,6 @@ FAMILIES = (
     "torchvision:swin_t",
     "timm:cait_xxs24_224",
     "timm:pit_ti_224",
-    "timm:vit_base_patch16_xp_224",
     "timm:vit_base_patch16_18x2_224",
     "timm:vit_tiny_r_s16_p8_224",
     "transformers:VitDetModel",
@@ -56,6 +57,8 @@ def test_a_family_passes(impl, examine):
 
 @pytest.mark.parametrize("impl", UNVERIFIED)
 def test_is_outside_the_specification(impl, examine):
+    if not timm.is_model(impl.removeprefix("timm:")):
+        pytest.skip("this timm does not have the model")
     result = examine(impl, examples=1)
     assert result.verdict == "unverified"
     assert UNVERIFIED[impl] in result.checks[1].message
@@ -69,6 +72,16 @@ def test_resampled_positions_go_rows_to_rows(examine):
 def test_a_layer_can_be_given_as_text(examine):
     result = examine("torchvision:vit_b_16", {"norm_layer": "partial(nn.LayerNorm, eps=1e-12)"}, examples=1)
     assert (result.verdict, result.summary.variants) == ("pass", ("eps 1e-12",))
+
+
+def test_parallel_blocks_fail_exactly_when_the_mlps_bias_reaches_the_queries(examine):
+    block, queries = ParallelScalingBlock(8, 2, qkv_bias=False), []
+    torch.nn.init.ones_(block.mlp_bias)
+    block.q_norm.register_forward_hook(lambda module, inputs, output: queries.append(output))
+    block(torch.zeros(1, 3, 8))
+    result = examine("timm:vit_base_patch16_xp_224", examples=1)
+    assert (result.verdict, result.cause) == (("fail", "structure.options") if queries[0].any() else ("pass", None))
+    assert result.max_error <= 1e-9
 
 
 def test_dinov2_fails_exactly_when_it_crashes_on_an_oblong_image(examine):

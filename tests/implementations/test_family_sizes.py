@@ -90,6 +90,7 @@ def test_a_pyramid_without_windows_is_small(impl):
     assert len(sizes) == 4 and all(sum(each.numel() for each in one.model.parameters()) < 2e6 for *_, one in sizes)
 
 
+@pytest.mark.skipif(not hasattr(transformers, "SamVisionModel"), reason="this transformers does not have the model")
 def test_windows_leave_each_remainder_and_one_block_global():
     sizes = drawn("transformers:SamVisionModel")
     assert {grid[0] % 4 for arguments, grid, _ in sizes if arguments["window_size"] == 4} == {0, 1, 2, 3}

@@ -85,7 +85,7 @@ def test_parameters(model, parts):
         seen = f"`{name}` plays two roles: {role_in_words(first)}, and {role_in_words(second)}."
         hint = "Give each part its own module. `[layer] * n` repeats one layer."
         yield finding(seen, hint, second_use(model, first, second), follows=MISWIRED)
-    if spare:
+    if spare and not model.built.access.is_of_a_part:  # whose other parts are not spare
         patterns = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in spare)
         model.notes.append(f"Spare parameters, which no result depends on: {', '.join(patterns)}.")
     parts.require_read()

@@ -14,6 +14,7 @@ from torch import nn
 from vitspec.config.options import apply, validate
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.implementations.access import Call
 from vitspec.implementations.copies.safekeeping import Kept, safely
 from vitspec.judging.run import SuiteRun
 from vitspec.porting.comparison import compare
@@ -37,6 +38,8 @@ def describe(
     time_limit: float | None = None,
     memory_limit: float | None = None,
     in_process: bool = False,
+    call_arguments: Mapping[str, Any] | None = None,
+    call: Call | str | None = None,
 ) -> Description:
     """A model's parts and architecture, the shape at each stage, the role of each parameter, and any findings.
 
@@ -52,6 +55,8 @@ def describe(
         time_limit=time_limit,
         memory_limit=memory_limit,
         in_process=in_process,
+        call_arguments=call_arguments,
+        call=call,
     )
     return Description(_examined(model, settings, SuiteRun.describe))
 
@@ -71,6 +76,8 @@ def assert_conforms(
     time_limit: float | None = None,
     memory_limit: float | None = None,
     in_process: bool = False,
+    call_arguments: Mapping[str, Any] | None = None,
+    call: Call | str | None = None,
 ) -> None:
     """Check every clause, and raise `AssertionError` with the findings unless the verdict is `pass`.
 
@@ -93,6 +100,8 @@ def assert_conforms(
         time_limit=time_limit,
         memory_limit=memory_limit,
         in_process=in_process,
+        call_arguments=call_arguments,
+        call=call,
     )
     result = _examined(model, settings, SuiteRun.run)
     if result.verdict != "pass":
@@ -109,6 +118,8 @@ def assert_equivalent(
     time_limit: float | None = None,
     memory_limit: float | None = None,
     in_process: bool = False,
+    call_arguments: Mapping[str, Any] | None = None,
+    call: Call | str | None = None,
 ) -> None:
     """Raise `AssertionError`, with the text of `vitspec diff`, unless the two compute the same in eval mode.
 
@@ -118,7 +129,13 @@ def assert_equivalent(
     """
     __tracebackhide__ = True
     settings = _settings(
-        input=input_shape, seed=seed, time_limit=time_limit, memory_limit=memory_limit, in_process=in_process
+        input=input_shape,
+        seed=seed,
+        time_limit=time_limit,
+        memory_limit=memory_limit,
+        in_process=in_process,
+        call_arguments=call_arguments,
+        call=call,
     )
     try:
         with _working_on([model_a, model_b], settings) as (a, b):
@@ -141,6 +158,8 @@ def to_reference(
     time_limit: float | None = None,
     memory_limit: float | None = None,
     in_process: bool = False,
+    call_arguments: Mapping[str, Any] | None = None,
+    call: Call | str | None = None,
 ) -> AssembledViT:
     """The shape-checked reference, in eval mode, with a copy of the model's weights or of the checkpoint `weights`.
 
@@ -155,6 +174,8 @@ def to_reference(
         time_limit=time_limit,
         memory_limit=memory_limit,
         in_process=in_process,
+        call_arguments=call_arguments,
+        call=call,
     )
     with _working_on([model], settings) as (kept,):
         return verified_reference(Request(kept.model, settings, None if weights is None else Path(weights)), dtype)

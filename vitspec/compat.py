@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -146,6 +147,12 @@ def no_constants_from_source() -> Iterator[None]:
 def config_base(transformers: Any) -> Any:
     """The base class of every config, which transformers 5 renamed."""
     return transformers.PreTrainedConfig if _is_fifth(transformers) else transformers.PretrainedConfig
+
+
+def image_processor_names(transformers: Any) -> dict[str, str | None]:
+    """By model type, those that work on tensors. transformers 4 has a pair for each, and 5 a table by backend."""
+    table = import_module(f"{transformers.__name__}.models.auto.image_processing_auto").IMAGE_PROCESSOR_MAPPING_NAMES
+    return {kind: one.get("torchvision") if isinstance(one, dict) else one[-1] for kind, one in table.items()}
 
 
 def dtype_keyword(transformers: Any) -> str:

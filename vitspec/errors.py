@@ -14,6 +14,10 @@ class OverLimit(VitspecError):
     """The model would need more memory than it is allowed."""
 
 
+class Several(VitspecError):
+    """More than one model fits what was named."""
+
+
 def untraceable(version: str, problem: str) -> VitspecError:
     return VitspecError(
         f"Tracing cannot be trusted on torch {version}, so no model is judged: {problem}. Upgrade vitspec, or install "

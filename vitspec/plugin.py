@@ -14,6 +14,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("vitspec", "vitspec: pytest conformance --impl mypkg.vit").addoption
     add("--vit-impl", action="append", metavar="IMPL", help="A model to check (repeatable); also spelled --impl.")
     add("--vit-arg", action="append", metavar="KEY=VALUE", help="A fixed constructor or config argument (repeatable).")
+    add("--vit-call-arg", action="append", metavar="KEY=VALUE", help="A further argument of forward (repeatable).")
+    add("--vit-call", metavar="FILE.py:FUNCTION", help="A function(model, images) that makes the call.")
     add("--vit-accept", action="append", metavar="PATH=REASON", help="Vouch for an opaque part (repeatable).")
     add("--vit-json", metavar="FILE", help="Write the results as JSON.")
     add("--vit-html", metavar="FILE", help="Write the results as one self-contained page.")

@@ -14,9 +14,17 @@ from vitspec.reporting.terminal import plain, render
 
 FAILED, BAD_SETUP = 1, 4  # pytest's exit codes for the same
 
-IMPL_HELP = "mypkg.vit, mypkg.vit:ViT, path/to/vit.py, timm:NAME, torchvision:NAME or hf:REPO."
+IMPL_HELP = "mypkg.vit, vit.py, vit.ipynb, vit.py:ViT, clip.py:Clip.visual, timm:NAME, torchvision:NAME or hf:REPO."
 Arguments = Annotated[
     list[str] | None, Option("--arg", "--vit-arg", metavar="KEY=VALUE", help="A fixed constructor or config argument.")
+]
+CallArguments = Annotated[
+    list[str] | None,
+    Option("--call-arg", "--vit-call-arg", metavar="KEY=VALUE", help="A further argument of forward."),
+]
+CallFunction = Annotated[
+    str | None,
+    Option("--call", "--vit-call", metavar="FILE.py:FUNCTION", help="A function(model, images) that makes the call."),
 ]
 Accept = Annotated[
     list[str] | None, Option("--accept", "--vit-accept", metavar="PATH=REASON", help="Vouch for an opaque part.")
@@ -43,6 +51,10 @@ def common_options(
     """By their keys in `[tool.vitspec]`. None stands for an option that was not given."""
     limits = {"time-limit": time_limit, "memory-limit": memory_limit}
     return {"seed": seed, "input": input, **limits, "in-process": in_process or None}
+
+
+def call_options(call: str | None, call_arg: list[str] | None) -> dict[str, Any]:
+    return {"call": call, "call-arg": call_arg or None}
 
 
 @contextmanager

@@ -17,11 +17,14 @@ from vitspec.cli.common import (
     IMPL_HELP,
     Accept,
     Arguments,
+    CallArguments,
+    CallFunction,
     InProcess,
     Input,
     MemoryLimit,
     Seed,
     TimeLimit,
+    call_options,
     common_options,
     plain_errors,
     show,
@@ -68,6 +71,8 @@ def check(
     verbose: Annotated[
         bool, Option("-v", "--verbose", help="List each clause, and give every warning in full.")
     ] = False,
+    call_arg: CallArguments = None,
+    call: CallFunction = None,
 ) -> None:
     """Run the conformance suite, apart from the repo's own pytest setup.
 
@@ -80,6 +85,7 @@ def check(
         "--vit-device": device,
         "--vit-seed": seed,
         "--vit-input": input,
+        "--vit-call": call,
         "--vit-time-limit": time_limit,
         "--vit-memory-limit": memory_limit,
         "--junit-xml": junit,
@@ -88,6 +94,7 @@ def check(
     options = [
         *(f"--vit-impl={impl}" for impl in impls or ()),
         *(f"--vit-arg={assignment}" for assignment in arg or ()),
+        *(f"--vit-call-arg={assignment}" for assignment in call_arg or ()),
         *(f"--vit-accept={entry}" for entry in accept or ()),
         *(f"{flag}={value}" for flag, value in values.items() if value is not None),
         *(["--vit-strict"] if strict else []),
@@ -111,12 +118,15 @@ def describe(
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
     in_process: InProcess = False,
+    call_arg: CallArguments = None,
+    call: CallFunction = None,
 ) -> None:
     """Show a model's architecture, stages, parameter roles and findings.
 
     This is a look at one size, not a verdict: it exits 0 unless the model cannot be loaded.
     """
     given = common_options(seed, input, time_limit, memory_limit, in_process) | {"accept": accept or None}
+    given |= call_options(call, call_arg)
     with plain_errors(BAD_SETUP):
         plan = Plan(load_project(), [impl], from_command_line(arg, given), lock={})
     with plain_errors(FAILED):
@@ -135,12 +145,15 @@ def lock(
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
     in_process: InProcess = False,
+    call_arg: CallArguments = None,
+    call: CallFunction = None,
 ) -> None:
     """Record architectures in vitspec.lock, so that `check` fails when one changes.
 
     Other entries are kept. If a model cannot be recovered, nothing is written.
     """
     given = common_options(None, input, time_limit, memory_limit, in_process) | {"accept": accept or None}
+    given |= call_options(call, call_arg)
     with plain_errors(BAD_SETUP):
         project = load_project()
         before = read_lock(project.lock_path)

@@ -14,11 +14,14 @@ from vitspec.cli.common import (
     BAD_SETUP,
     FAILED,
     IMPL_HELP,
+    CallArguments,
+    CallFunction,
     InProcess,
     Input,
     MemoryLimit,
     Seed,
     TimeLimit,
+    call_options,
     common_options,
     plain_errors,
     show,
@@ -68,6 +71,8 @@ def diff(
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
     in_process: InProcess = False,
+    call_arg: CallArguments = None,
+    call: CallFunction = None,
 ) -> None:
     """Compare two implementations on the same weights, or check a finished conversion.
 
@@ -75,7 +80,7 @@ def diff(
     each, the tensors that differ are named. Exits 0 if the two are equivalent, 1 if they are not or cannot be
     compared, and 4 if an option is wrong.
     """
-    given = common_options(seed, input, time_limit, memory_limit, in_process)
+    given = common_options(seed, input, time_limit, memory_limit, in_process) | call_options(call, call_arg)
     with plain_errors(FAILED):
         from vitspec.porting.comparison import compare
         from vitspec.reporting.ports import comparison_text
@@ -111,12 +116,14 @@ def convert(
     time_limit: TimeLimit = None,
     memory_limit: MemoryLimit = None,
     in_process: InProcess = False,
+    call_arg: CallArguments = None,
+    call: CallFunction = None,
 ) -> None:
     """Write A's weights under B's names and layouts, and verify the result.
 
     Exits 0 if the file was written, warnings or not, 1 if it was not, and 4 if an option is wrong.
     """
-    given = common_options(seed, input, time_limit, memory_limit, in_process)
+    given = common_options(seed, input, time_limit, memory_limit, in_process) | call_options(call, call_arg)
     with plain_errors(FAILED):
         from vitspec.porting import conversion
         from vitspec.reporting.ports import conversion_text, refusal_text

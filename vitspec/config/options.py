@@ -39,6 +39,8 @@ def is_table(value: Any) -> bool:
 Rules = Mapping[str, tuple[Callable[[Any], bool], str]]
 OPTIONS: Rules = {
     "arguments": (is_table, "a table of constructor arguments"),
+    "call-arguments": (is_table, "a table of further arguments of forward"),
+    "call": (lambda value: is_text(value) or callable(value), 'a function, such as "checks.py:call"'),
     "waive": (is_table, "a table from clause ids to reasons"),
     "accept": (is_table, "a table from the names of opaque parts to reasons"),
     "examples": (_is_count, "a whole number above 0"),
@@ -79,6 +81,8 @@ def apply(settings: Settings, table: Mapping[str, Any]) -> Settings:
     return replace(
         settings,
         arguments={**settings.arguments, **table.get("arguments", {})},
+        call_arguments={**settings.call_arguments, **table.get("call-arguments", {})},
+        call=table.get("call", settings.call),
         waivers={**settings.waivers, **_reasons(table.get("waive", {}))},
         accept={**settings.accept, **_reasons(table.get("accept", {}))},
         examples=table.get("examples", settings.examples),
@@ -100,6 +104,8 @@ def from_command_line(assignments: Iterable[str] | None, given: Mapping[str, Any
         table["input"] = _literal(table["input"])
     if "accept" in table:
         table["accept"] = dict(map(_acceptance, table["accept"]))
+    if "call-arg" in table:
+        table["call-arguments"] = dict(map(_assignment, table.pop("call-arg")))
     table["arguments"] = dict(map(_assignment, assignments or ()))
     validate(table, "The command line")
     return table

@@ -1,9 +1,10 @@
 """A repo's `[tool.vitspec]` table, and the settings that it gives each implementation."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,8 @@ class Project:
         for pattern, overrides in self.table.get("overrides", {}).items():
             if _matches(self.name(impl), pattern):
                 settings = apply(settings, overrides)
+        if isinstance(settings.call, str):
+            settings = replace(settings, call=_rebase(settings.call, self.root, Path.cwd()))
         return apply(settings, command_line)
 
     def name(self, impl: str) -> str:
@@ -95,7 +98,7 @@ def dotted(name: str) -> str:
     """One spelling for `pkg.vit:ViT`, `pkg.vit.ViT` and `src/pkg/vit.py:ViT`, found without importing anything."""
     file, attribute = _split_file(name)
     if file is not None:
-        module = Path(file).with_suffix("").as_posix().removeprefix("src/").removesuffix("/__init__")
+        module = Path(file).as_posix().removesuffix(".py").removeprefix("src/").removesuffix("/__init__")
         name = module.replace("/", ".") + attribute
     return name.replace(":", ".")
 
@@ -105,8 +108,8 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _split_file(impl: str) -> tuple[str | None, str]:
-    stem, suffix, attribute = impl.rpartition(".py")
-    return (stem + suffix, attribute) if stem and attribute[:1] in ("", ":") else (None, "")
+    found = re.fullmatch(r"(.+\.(?:py|ipynb))(:.*)?", impl, re.DOTALL)
+    return (found[1], found[2] or "") if found else (None, "")
 
 
 def _rebase(impl: str, old: Path, new: Path) -> str:

@@ -1,6 +1,6 @@
 """The options for examining one implementation. Nothing here imports torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,8 @@ from vitspec.results import Facts
 @dataclass(frozen=True)
 class Settings:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # fixed constructor or config arguments
+    call_arguments: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `forward`
+    call: str | Callable[..., Any] | None = None  # a function of the model and the images, or its name
     examples: int = 12  # distinct sizes to draw
     seed: int = 0
     device: str = "cpu"

@@ -85,6 +85,8 @@ def is_guesswork(plan: Plan) -> bool:
 
 def must_run(plan: Plan, size: Size, probe: Size) -> bool:
     """Whether a crash at this size would be the model's fault, and could not follow from a guess about its family."""
+    if plan.has_learned_geometry:
+        return size == _like(probe, size)
     if plan.family == PLAIN:
         return True
     if is_guesswork(plan):

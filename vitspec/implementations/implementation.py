@@ -12,14 +12,16 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
+from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.plan import Held, Plan
 from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, STRUCTURE, Role
 from vitspec.implementations.family_sizes import CANONICAL_DEAL, case_count, must_run, simpler_for, suited
 from vitspec.implementations.layouts import InputShape
-from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
-from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes, no_input
+from vitspec.implementations.reaching.advice import no_input
+from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, made_of, parameter_count
+from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes
 from vitspec.implementations.running.observation import is_unfinished, run
 from vitspec.implementations.sizes import Size, stream
 from vitspec.locations import where
@@ -66,10 +68,12 @@ class Built:
     declared: dict[str, Declared] = field(default_factory=dict)
     borrowed: bool = False  # the user's own instance, which must be left as it is
     pretrained: bool = False
+    forward: Call = plain_call
+    access: Access = field(default_factory=Access)
 
     @property
     def home(self) -> ModuleType | None:
-        return inspect.getmodule(type(self.model))
+        return inspect.getmodule(type(self.model.layer if self.access.harness else self.model))
 
 
 class Implementation:
@@ -77,7 +81,6 @@ class Implementation:
         self,
         impl: str,
         calibration: Calibration,
-        settings: Settings,
         location: Location | None,
         fetch: Callable[[nn.Module], nn.Module] | None = None,  # gives a model like this one, with published weights
     ) -> None:
@@ -86,12 +89,12 @@ class Implementation:
         self.resizable = trial.plan.varies(STRUCTURE)
         self.enough = True  # False once refusals have left too few cases
         self.plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
-        self._settings, self._fetch, self._lazy = settings, fetch, trial.lazy
+        self._settings, self._fetch, self._lazy = calibration.settings, fetch, trial.lazy
         self._cases: list[Draw] | None = None
         self._ready: dict[Draw, Made] = {}  # built to see that it could be, and not yet handed out
-        self._probe_parameters = parameter_count(trial.made.model)
+        self._probe_parameters = parameter_count(trial.made.whole)
         self._large = self._probe_parameters > LARGE_MODEL
-        self._probe_case = Draw(settings.seed, 2, trial.size)
+        self._probe_case = Draw(self._settings.seed, 2, trial.size)
         if self._large or not self.resizable:
             self._ready[self._probe_case] = trial.made
 
@@ -110,9 +113,8 @@ class Implementation:
         values, shape = self.plan.values(case.size) | dict(case.changes), self.plan.input_shape(case.size)
         made = self._ready.pop(case, None) or construct(self.plan.blueprint, values, case.seed, self._settings)
         if self._lazy or is_unfinished(made.model):
-            run(made.model, shape, self._settings, case.seed)  # a crash will recur under the clause that reports it
-        declared = self._declared(self.plan, case.size, values)
-        return Built(made.model, shape, self.plan.blueprint.spell(values), declared, made.borrowed)
+            run(made, shape, self._settings, case.seed)  # a crash will recur under the clause that reports it
+        return self._built(self.plan, case.size, values, made, shape)
 
     def smaller(self, case: Draw) -> Iterator[Draw]:
         """Accepted cases that are one step simpler."""
@@ -173,11 +175,11 @@ class Implementation:
         values = plan.values(replace(self._probe, dropout=False))
         made, call = construct(plan.blueprint, values, settings.seed, settings, quick), plan.blueprint.spell(values)
         if self.plan.has(IMAGE | GRID) or self.plan.varies(PATCH) or self.plan.family.free_image:
-            shape = self._own_input(plan, made.model, call)
+            shape = self._own_input(plan, made, call)
         else:  # no argument has to do with the image, so the one that a small model takes must do
             channels = plan.held.channels or self.plan.channels(self._probe)
             shape = self._shape(plan, channels, self.plan.geometry(self._probe)[0])
-        return Built(made.model, shape, call, self._declared(plan, self._probe, values), made.borrowed)
+        return self._built(plan, self._probe, values, made, shape)
 
     def own(self, pretrained: bool = False) -> Built:
         """The model at its own size, with no argument but the user's."""
@@ -185,30 +187,39 @@ class Implementation:
         if lacking := [path for path, role in plan.varied.items() if role is not Role.DROPOUT]:
             options = " ".join(f"--vit-arg {path[-1]}=N" for path in lacking)
             raise VitspecError(f"{self.impl} has no size of its own, because some sizes lack defaults. Add {options}.")
-        values = plan.values(replace(self._probe, dropout=False))
+        slots, values = plan.blueprint.slots(), plan.values(replace(self._probe, dropout=False))
+        small = {path for path, slot in slots.items() if REQUIRED not in (slot.stand_in, slot.default)}
+        values = {path: value for path, value in values.items() if path not in small or path in plan.given}
         with _refusal_explained():
             made = construct(plan.blueprint, values, self._settings.seed, self._settings)
         call = plan.blueprint.spell(values)
         fetch = self._fetch if pretrained else None
         with unhurried(f"fetching the weights of {self.impl}"):
-            model = fetch(made.model) if fetch else made.model
-        shape = self._own_input(plan, model, call)
-        return Built(model, shape, call, self._declared(plan, self._probe, values), made.borrowed, fetch is not None)
+            made = made_of(fetch(made.whole), plan.blueprint.access, made.borrowed) if fetch else made
+        built = self._built(plan, self._probe, values, made, self._own_input(plan, made, call))
+        return replace(built, pretrained=fetch is not None)
 
-    def _own_input(self, plan: Plan, model: nn.Module, call: str) -> InputShape:
-        held = plan.held
+    def _built(self, plan: Plan, size: Size, values: Values, made: Made, shape: InputShape) -> Built:
+        call, declared = plan.blueprint.spell(values), self._declared(plan, size, values)
+        return Built(made.model, shape, call, declared, made.borrowed, False, made.forward, plan.blueprint.access)
+
+    def _own_input(self, plan: Plan, made: Made, call: str) -> InputShape:
+        held, model, access = plan.held, made.model, plan.blueprint.access
+        if access.harness:
+            plan = plan.observing(patch=(1, 1), image=None if plan.has(IMAGE | GRID) else self.plan.held.image)
+            return plan.input_shape(self._probe)
         channels = [held.channels] if held.channels else likely_channels(model)
         if self._settings.input_shape:
             shapes = [self._settings.input_shape]
-        elif held.image or (held.grid and held.patch):
-            image = plan.geometry(self._probe)[0]
+        elif held.image or (held.grid and held.patch) or (access.cell and held.patch):
+            image = replace(plan, stride=access.cell or 1).geometry(self._probe)[0]
             shapes = [self._shape(plan, count, image) for count in channels]
         else:
             usual = [self._shape(plan, channels[0], _USUAL_IMAGE)] if plan.family.free_image else []
             shapes = [*usual, *likely_shapes(model)]
         if len(shapes) == 1 and not self._lazy:
             return shapes[0]
-        shape, outcome = first_running(model, shapes, self._settings)
+        shape, outcome = first_running(made, shapes, self._settings)
         if isinstance(outcome, Exception) and not (held.image or isinstance(outcome, OneBatchOnly)):
             raise no_input(call, shape, outcome)
         return shape
@@ -237,7 +248,7 @@ class Implementation:
                     verdicts[identity] = self._accepts(case := Draw(size.seed, size.batch, size))
                     if verdicts[identity]:
                         cases.append(case)
-                        spent += parameter_count(self._ready[case].model)
+                        spent += parameter_count(self._ready[case].whole)
                 if verdicts[identity]:
                     break
         self.enough = len(cases) >= min(_FEWEST_CASES, wanted) or all(verdicts.values())
@@ -252,7 +263,7 @@ class Implementation:
         except Refusal:
             return False
         if not must_run(self.plan, case.size, self._probe):
-            outcome = run(made.model, self.plan.input_shape(case.size), self._settings, case.seed)
+            outcome = run(made, self.plan.input_shape(case.size), self._settings, case.seed)
             if isinstance(outcome, Exception):
                 self._note_crash(case, outcome)
                 return False

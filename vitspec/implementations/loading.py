@@ -1,6 +1,7 @@
 """From `--impl`, or a Python object, to an implementation that can be built."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -10,20 +11,24 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
-from vitspec.implementations.arguments.blueprint import Blueprint, Path, dotted
-from vitspec.implementations.arguments.calibration import Calibration, calibrate
+from vitspec.implementations.access import Access, Call
+from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
+from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.discovery import completions
 from vitspec.implementations.arguments.examples import with_examples
 from vitspec.implementations.arguments.family_names import named_family, signal
 from vitspec.implementations.arguments.given import place, unknown
 from vitspec.implementations.arguments.layers import with_layers
-from vitspec.implementations.arguments.readings import unguessable
+from vitspec.implementations.arguments.learning import with_unknown_learned, without_effect
+from vitspec.implementations.arguments.readings import required_numbers, unguessable
 from vitspec.implementations.arguments.signatures import of_callable
 from vitspec.implementations.arguments.trials import rejected_keyword
 from vitspec.implementations.finding.importing import import_failure, resolve
 from vitspec.implementations.finding.outermost import outermost
 from vitspec.implementations.finding.registries import look_up
 from vitspec.implementations.implementation import Implementation
+from vitspec.implementations.reaching.advice import NoCall
+from vitspec.implementations.reaching.search import reach
 from vitspec.implementations.running.construction import Refusal
 from vitspec.implementations.running.guard import guarded
 from vitspec.locations import defined_at, where
@@ -38,17 +43,18 @@ def load(
     """
     settings = replace(settings, arguments=with_layers(settings.arguments))
     if isinstance(target, str) and (entry := look_up(target, settings)):
-        return Implementation(
-            target, _calibrated(entry.blueprint, settings), settings, defined_at(entry.kind), entry.fetch
-        )
-    found = resolve(target, settings) if isinstance(target, str) else target
+        blueprint = replace(entry.blueprint, access=_access((), settings))
+        return Implementation(target, _calibrated(blueprint, settings, target), defined_at(entry.kind), entry.fetch)
+    found, names, taken = resolve(target, settings) if isinstance(target, str) else (target, (), ())
+    settings = replace(settings, arguments={key: one for key, one in settings.arguments.items() if key not in taken})
     impl = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+    access = _access(names, settings)
 
-    def examine(candidate: Any) -> Calibration:
-        blueprint = _blueprint(candidate, impl, settings)
-        for name in whole:
-            blueprint = blueprint.having((name,), None)
-        return _calibrated(blueprint, settings)
+    def examine(candidate: Any, name: str = "") -> Calibration:
+        blueprint = replace(_blueprint(candidate, impl, settings), access=access)
+        for config in whole:
+            blueprint = blueprint.having((config,), None)
+        return _calibrated(blueprint, settings, f"{impl}:{name}" if name else impl)
 
     if isinstance(found, ModuleType):
         found, calibration = outermost(found, impl, examine, settings)
@@ -56,9 +62,24 @@ def load(
         calibration = examine(found)
     while isinstance(found, partial):
         found = found.func
-    return Implementation(
-        impl, calibration, settings, defined_at(type(found) if isinstance(found, nn.Module) else found)
-    )
+    reached = calibration.trial.plan.blueprint.access
+    if reached.names or isinstance(found, nn.Module):
+        found = type(reached.find(calibration.trial.made.whole)[0])
+    return Implementation(impl, calibration, defined_at(found))
+
+
+def _access(names: tuple[str, ...], settings: Settings) -> Access:
+    function = _function(settings.call, settings) if isinstance(settings.call, str) else settings.call
+    return Access(names, settings.call_arguments, function)
+
+
+def _function(name: str, settings: Settings) -> Call:
+    found, names, _ = resolve(name, replace(settings, arguments={}))
+    if names or isinstance(found, type) or not callable(found):
+        raise VitspecError(
+            f"--vit-call {name} names no function. Write it as call.py:call, for `def call(model, images):` in call.py."
+        )
+    return found
 
 
 def _blueprint(found: Any, impl: str, settings: Settings) -> Blueprint:
@@ -80,32 +101,59 @@ def _blueprint(found: Any, impl: str, settings: Settings) -> Blueprint:
         ) from None
 
 
-def _calibrated(blueprint: Blueprint, settings: Settings) -> Calibration:
+def _calibrated(blueprint: Blueprint, settings: Settings, impl: str) -> Calibration:
     errors = []
     for completed in completions(blueprint, settings):
         try:
-            given = place(completed, settings.arguments)
-        except VitspecError as error:
+            return _of_one_completion(completed, settings, impl)
+        except _Unbuilt as error:
             errors.append(error)
-            continue
-        if unguessable(completed, given):
-            completed = with_examples(completed)
-        lacking = unguessable(completed, given, named_family(completed, given))
-        if lacking and unguessable(completed, given, signal(completed, given)):
-            errors.append(_cannot_guess(completed, lacking))
-            continue
+    raise VitspecError(str(errors[0]))
+
+
+class _Unbuilt(VitspecError):
+    """Another description of the constructor's config may still work."""
+
+
+def _of_one_completion(blueprint: Blueprint, settings: Settings, impl: str) -> Calibration:
+    try:
+        given = place(blueprint, settings.arguments)
+    except VitspecError as error:
+        raise _Unbuilt(str(error)) from None
+    if unguessable(blueprint, given):
+        blueprint = with_examples(blueprint)
+    lacking = unguessable(blueprint, given, named_family(blueprint, given))
+    try:
+        if lacking and unguessable(blueprint, given, signal(blueprint, given)):
+            return _by_learning(blueprint, given, lacking, settings, impl)
         try:
-            return calibrate(completed, given, settings)
+            return reach(blueprint, given, settings, impl)
         except Refusal as refusal:
-            errors.append(_cannot_build(completed, refusal, settings))
-    raise errors[0]
+            raise _Unbuilt(str(_cannot_build(blueprint, refusal, settings))) from None
+    except (_Unbuilt, NoCall):
+        # A name may have misled, so go by none.
+        if (required := required_numbers(blueprint, given)) and required != lacking:
+            with suppress(_Unbuilt, NoCall):
+                return _by_learning(blueprint, given, required, settings, impl)
+        raise
+
+
+def _by_learning(
+    blueprint: Blueprint, given: Values, lacking: list[Path], settings: Settings, impl: str
+) -> Calibration:
+    if learned := with_unknown_learned(blueprint, given, lacking, settings):
+        with suppress(Refusal):
+            calibration = reach(learned, given, settings, impl)
+            if not (lacking := without_effect(calibration.trial, lacking, settings)):
+                return calibration
+    raise _cannot_guess(blueprint, lacking)
 
 
 def _cannot_guess(blueprint: Blueprint, lacking: list[Path]) -> VitspecError:
     name = blueprint.opening.partition("(")[0]
     options = " ".join(f"--vit-arg {dotted(path)}=VALUE" for path in lacking)
     arguments = ", ".join(dict.fromkeys(f"{path[0]}=..." for path in lacking))
-    return VitspecError(
+    return _Unbuilt(
         f"{name} requires {', '.join(map(dotted, lacking))}, which cannot be guessed. Add {options}, or write a "
         f"factory and name it as --impl FILE.py:build:\n"
         f"    def build(**sizes):\n"

@@ -8,19 +8,26 @@ from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Outcome, broken, worst
 from vitspec.rules import Rule
 
+_NOT_OF_A_LAYER = Outcome("absent", "Its subject lies outside this layer.")
+
 
 def judge(clause: str, model: ModelCase, builds: Builds | None = None) -> Outcome:
     """Every structural rule runs. After a counterexample the others are left out, since they would only repeat it.
 
     `builds` is given at one size, which is where the rules that run once do.
     """
+    harness = model.built.access.harness
+    if harness and clause in harness.unasked:
+        model.outcomes[clause] = _NOT_OF_A_LAYER
     if clause not in model.outcomes:
         outcomes: list[Outcome] = []
         with model.threads():
             for rule in (rule for rule in model.rules if rule.clause == clause and (builds or not rule.once)):
                 if rule.is_structural or all(outcomes):
                     outcomes.append(_run(rule, model, builds))
-        model.outcomes[clause] = _combined(outcomes or [Outcome("unverified", "conformance/ has no rule for it.")])
+        outcome = _combined(outcomes or [Outcome("unverified", "conformance/ has no rule for it.")])
+        is_scaffolds = harness and clause in harness.supplied and outcome.state == "held"
+        model.outcomes[clause] = _NOT_OF_A_LAYER if is_scaffolds else outcome
     return model.outcomes[clause]
 
 

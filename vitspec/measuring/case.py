@@ -66,7 +66,7 @@ class Studies(dict[Callable[..., Any], Any]):
 class ModelCase:
     def __init__(self, built: Built, settings: Settings, seed: int = 0, batch: int = 2, rules: Rules = ()) -> None:
         self.built, self.settings, self.seed, self.batch = built, settings, seed, batch
-        self.contents, self.rules = ModelContents(built.model), rules
+        self.contents, self.rules = ModelContents(built.model, built.forward), rules
         self.crash_alone: Crash | None = None  # on a single image, once that has been traced
         self.squeezed_at: Location | None = None  # the last `squeeze()` before that crash
         self.error: float | None = None  # the worst against the reference, once all of the model is compared
@@ -164,7 +164,7 @@ class ModelCase:
 
     def call(self, images: Tensor, copy: bool = True) -> Outputs:
         with eager():
-            return tensors(self.built.model(images.clone() if copy else images))
+            return tensors(self.built.forward(self.built.model, images.clone() if copy else images))
 
     def run(self, images: Tensor, when: str, weights: Weights | None = None, grad: bool = True) -> Outputs:
         """The outputs in float64, in eval mode. Without `grad`, a model may take another path."""

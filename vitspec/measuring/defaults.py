@@ -1,12 +1,9 @@
 """One run of the model as its constructor builds it when it is given nothing."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.arguments.blueprint import REQUIRED
@@ -14,6 +11,7 @@ from vitspec.implementations.arguments.plan import Held
 from vitspec.implementations.arguments.vocabulary import IMAGE, STRUCTURE, Role
 from vitspec.implementations.implementation import Declared
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Refusal
+from vitspec.implementations.running.observation import Takings
 from vitspec.measuring.builds import Builds, LeftOut
 from vitspec.measuring.case import suitable_threads
 from vitspec.outcome import Crash
@@ -32,17 +30,6 @@ class DefaultRun:
     classes: Declared | None
     is_finite: bool
     skipped: tuple[str, ...]  # the blocks of which no operator takes any parameter, though others of their kind run
-
-
-class _Takings(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.taken: set[int] = set()
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for argument in (*args, *(kwargs or {}).values()):
-            self.taken.update(map(id, argument if isinstance(argument, list | tuple) else [argument]))
-        return func(*args, **(kwargs or {}))
 
 
 def default_run(builds: Builds) -> DefaultRun:
@@ -88,7 +75,7 @@ def _run(builds: Builds, quick: bool) -> DefaultRun:
         if 2 * BYTES_PER_PAIR * _tokens(builds, model.built.input_shape[1:]) ** 2 > settings.memory_limit * 1e9:
             raise LeftOut(too_big)
         images = model.images(1).to(model.like)
-        with model.running(None, "with its default arguments"), torch.no_grad(), _Takings() as takings:
+        with model.running(None, "with its default arguments"), torch.no_grad(), Takings() as takings:
             outputs = model.call(images)
     except Refusal as refusal:
         raise Crash(refusal.error, "when it is built with its default arguments", refusal.call) from None

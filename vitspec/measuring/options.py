@@ -44,7 +44,8 @@ class Shown:
 
 def shown(sets: Sets, model: ModelCase) -> list[Shown]:
     """In the order of the forward pass, from each part that was read in full."""
-    return [one for part in model.recovery.parts if part.spec for one in _of_part(sets, part, model)]
+    found = [one for part in model.recovery.parts if part.spec for one in _of_part(sets, part, model)]
+    return [one for one in found if one.location] if model.built.access.harness else found  # a scaffold has no lines
 
 
 def acts_alike(first: ModelCase, second: ModelCase) -> bool:

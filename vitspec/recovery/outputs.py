@@ -37,8 +37,13 @@ def main_output(trace: Trace) -> str | None:
 
 
 def is_loss(output: Value) -> bool:
-    """Whether it is one number for the whole batch, in a model that draws at random."""
-    return output.varying and output.random and output.tensor.ndim == 0
+    """Whether it is one number for the whole batch. One that `squeeze()` has left of a single result is not."""
+    made = output
+    while made.tensor.ndim == 0 and made.node and (inputs := [one for one in made.node.inputs if one.varying]):
+        if any(one.tensor.ndim for one in inputs):
+            return output.random or made.node.kind is not Kind.MOVE
+        made = inputs[0]
+    return False
 
 
 def read_other_outputs(spine: Spine, main: str, parts: Sequence[Part], skips: list[Skip]) -> list[Part]:

@@ -57,9 +57,13 @@ def step_summary(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
 
 def _position(location: Location | None, workspace: Path) -> dict[str, str]:
     """GitHub wants a path from the top of the repository, wherever the step runs."""
-    if location is None or not (path := Path(location.file).resolve()).is_relative_to(workspace.resolve()):
+    file, in_cell = re.subn(r":cell \d+$", "", location.file) if location else ("", 0)
+    if location is None or not (path := Path(file).resolve()).is_relative_to(workspace.resolve()):
         return {}
-    return {"file": path.relative_to(workspace.resolve()).as_posix(), "line": str(location.line)}
+    # A line of a cell is no line of the notebook's file.
+    return {"file": path.relative_to(workspace.resolve()).as_posix()} | (
+        {} if in_cell else {"line": str(location.line)}
+    )
 
 
 def _escape_data(text: str) -> str:

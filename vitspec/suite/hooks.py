@@ -19,7 +19,7 @@ from vitspec.suite.reporter import OWED, Reporter, attach
 from vitspec.suite.selection import owed_clauses
 
 REPORTER = pytest.StashKey[Reporter]()
-_VALUED = ("examples", "device", "input", "time-limit", "memory-limit")  # a replay names the seed itself
+_VALUED = ("examples", "device", "input", "call", "time-limit", "memory-limit")  # a replay names the seed itself
 _FLAGS = ("strict", "options", "in-process")
 _LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
@@ -54,7 +54,7 @@ def _judges(config: pytest.Config) -> bool:
 
 def _plan(config: pytest.Config) -> Plan:
     project = load_project()
-    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, *_FLAGS, "seed", "accept")}
+    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, *_FLAGS, "seed", "accept", "call-arg")}
     if getattr(config.option, "usepdb", False) or getattr(config.option, "trace", False):
         given["in-process"] = True  # a debugger needs the terminal
     own_repo = ["vitspec"] if project.root.resolve() == SUITE.parent else []
@@ -66,6 +66,7 @@ def _replay_flags(config: pytest.Config) -> list[str]:
     given = {key: config.getoption(f"--vit-{key}") for key in _VALUED}
     return [
         *(f"--vit-arg={assignment}" for assignment in config.option.vit_arg or ()),
+        *(f"--vit-call-arg={assignment}" for assignment in config.option.vit_call_arg or ()),
         *(f"--vit-accept={entry}" for entry in config.option.vit_accept or ()),
         *(f"--vit-{key}={value}" for key, value in given.items() if value is not None),
         *(f"--vit-{key}" for key in _FLAGS if config.getoption(f"--vit-{key}")),

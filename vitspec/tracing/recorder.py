@@ -261,7 +261,7 @@ def _map_tensors(item: Any, function: Callable[[Tensor], Value]) -> Any:
 
 
 def record(
-    model: nn.Module,
+    model: Callable[[Tensor], Any],
     images: Tensor,
     named: Mapping[str, Tensor],
     trainable: Collection[str],

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from vitspec.implementations.access import Call, plain_call
 from vitspec.implementations.running.observation import hook_tables
 from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.recorder import record
@@ -25,8 +27,8 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 class ModelContents:
     """Every module and tensor that a model holds, registered or not."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, forward: Call = plain_call) -> None:
+        self.model, self.forward = model, forward
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.tensors: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
         self.registered = set(self.tensors)
@@ -99,7 +101,7 @@ class ModelContents:
     ) -> Trace:
         """Record the model as it stands: call this inside `lent`."""
         return record(
-            self.model,
+            partial(self.forward, self.model),
             images,
             self.tensors,
             self.trainable,

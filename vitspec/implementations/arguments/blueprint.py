@@ -2,8 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Union
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Union
+
+from vitspec.implementations.access import Access
+
+if TYPE_CHECKING:
+    from vitspec.implementations.arguments.vocabulary import Role
 
 Path = tuple[str, ...]  # ("config", "hidden_size")
 Values = Mapping[Path, Any]
@@ -18,6 +23,13 @@ class Slot:
     named: bool = True  # False if it is only hoped to get through **kwargs
     supplied: bool = False  # the default is not the constructor's own, so it has to be passed
     stray: bool = False  # a saved config holds it, but its class does not declare it
+    means: "tuple[Role, ...] | None" = None  # as seen by changing it, which overrules its name
+    stand_in: Any = REQUIRED  # passed in drawn builds, if it is no size of the ViT
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether its name promises nothing about the ViT."""
+        return self.stray or self.means == ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Blueprint:
     required: bool = True  # otherwise it is left out while none of its members is set
     open: bool = False  # whether it takes names beyond its members
     is_class_default: bool = False  # the argument's default is this config's class, and not an instance
+    access: Access = field(default_factory=Access)
 
     def walk(self, prefix: Path = ()) -> Iterator[tuple[Path, Union[Slot, "Blueprint"]]]:
         for name, member in self.members.items():
@@ -55,7 +68,12 @@ class Blueprint:
     def spell(self, values: Values) -> str:
         """The call as a user would type it."""
         arguments = self._arguments(values, Blueprint.spell, literal)
-        return (self.opening + ", ".join(f"{name}={text}" for name, text in arguments.items())).removesuffix(", ") + ")"
+        call = (self.opening + ", ".join(f"{name}={text}" for name, text in arguments.items())).removesuffix(", ")
+        return ".".join([f"{call})", *self.access.names])
+
+    def through(self, **changes: Any) -> "Blueprint":
+        """With another way to the ViT."""
+        return replace(self, access=replace(self.access, **changes))
 
     def _arguments(
         self, values: Values, group: Callable[["Blueprint", Values], Any], leaf: Callable[[Any], Any]

@@ -8,6 +8,7 @@ from itertools import islice
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
+from vitspec.implementations.access import Channels
 from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
 from vitspec.implementations.arguments.family import Family
 from vitspec.implementations.arguments.family_calibration import (
@@ -19,11 +20,11 @@ from vitspec.implementations.arguments.family_calibration import (
 )
 from vitspec.implementations.arguments.plan import Held, Plan
 from vitspec.implementations.arguments.readings import readings
-from vitspec.implementations.arguments.trials import Trial, attempt, climb
+from vitspec.implementations.arguments.trials import NeverRan, Trial, attempt, climb
 from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, INDICES, PATCH, STRUCTURE, WIDTHS, Role, settled
 from vitspec.implementations.layouts import Layout
 from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, construct, parameter_count
-from vitspec.implementations.running.inputs import OneBatchOnly, no_input
+from vitspec.implementations.running.inputs import OneBatchOnly
 from vitspec.implementations.running.observation import commonest_axis, fingerprint, has_stem, run, shapes, tilings
 
 _GEOMETRY = IMAGE | PATCH | GRID | {Role.PIXELS}
@@ -51,10 +52,11 @@ class Calibration:
     trial: Trial
     trusted: frozenset[Path]  # the arguments whose meaning is settled
     notes: tuple[str, ...]
+    settings: Settings  # with any input shape as vitspec has it, channels first
 
 
 def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibration:
-    """Raises Refusal if no reading builds."""
+    """Raises Refusal if no reading builds, and NeverRan if the model takes no input that could be thought of."""
     trial = _best_family(blueprint, given, settings)
     members = dict(blueprint.walk())
     notes = [
@@ -74,7 +76,7 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
     plan = trial.plan
     shape_is_known = plan.knows_image or settings.input_shape or isinstance(trial.outcome, OneBatchOnly)
     if isinstance(trial.outcome, Exception) and not shape_is_known:
-        raise no_input(plan.blueprint.spell(plan.values(trial.size)), plan.input_shape(trial.size), trial.outcome)
+        raise NeverRan(trial)
     trusted = set(_trusted(trial))
     if parameter_count(trial.made.model) > LARGE_MODEL:
         plan = _set_aside(plan, Role.CHANNELS, trial)  # so few cases will be built that more probes would not pay
@@ -85,9 +87,9 @@ def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibr
                 notes.append(f"{names} does not change the {'input' if role is Role.CHANNELS else 'output'}'s size.")
                 plan = _set_aside(plan, role, trial)
             elif role is Role.CLASSES and trial.runs:
-                trusted |= {path for path, each in plan.varied.items() if each is role and settled(path)}
+                trusted |= {path for path, each in plan.varied.items() if each is role and _is_named_so(plan, path)}
         plan = replace(plan, oblong=_takes_pairs(trial, settings), free_width=_width_is_free(trial, settings))
-    return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes))
+    return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes), settings)
 
 
 def _best_family(blueprint: Blueprint, given: Values, settings: Settings) -> Trial:
@@ -140,6 +142,8 @@ def _try(plan: Plan, settings: Settings) -> Trial:
     trial = _first_build(plan, settings)
     if trial.plan.roles != plan.roles:  # some guesses were rejected, which may leave others without support
         return _try(replace(trial.plan, observed=replace(plan.observed, patch=None)), settings)
+    if plan.blueprint.access.harness:
+        return _with_own_width(trial, settings)
     trial = with_own_tubelet(trial, settings)
     if trial.plan.has_windows_or_stages:
         return with_own_stride(_with_own_width(trial, settings), settings)
@@ -161,6 +165,13 @@ def _first_build(plan: Plan, settings: Settings) -> Trial:
 
 def _anchored(plan: Plan, settings: Settings) -> Plan:
     """Hold the sizes that cannot be varied safely, because one that they must agree with is out of reach."""
+    access = plan.blueprint.access
+    if access.harness:
+        plan = plan.observing(patch=(1, 1), channels=3)
+    elif access.channels is Channels.ABSENT:
+        plan = plan.observing(channels=1)
+    if access.cell and not settings.input_shape:
+        plan = replace(plan, family=replace(plan.family, free_image=True), stride=access.cell)
     if settings.input_shape:
         plan = plan.taking(settings.input_shape)
     if not plan.has({Role.HEADS, Role.HEAD_SIZE}):
@@ -169,6 +180,8 @@ def _anchored(plan: Plan, settings: Settings) -> Plan:
         plan = plan.keeping({Role.HEADS})
     if not plan.has({Role.DEPTH}) and plan.family.stages == 1:
         plan = plan.keeping(INDICES)
+    if access.harness or access.cell:
+        return plan
     if plan.has_windows_or_stages and plan.knows_image:
         if not plan.has(PATCH | GRID) and not plan.held.image:
             plan = plan.observing(patch=_STAGE_PATCH)
@@ -238,11 +251,11 @@ def _channels_idle(trial: Trial, settings: Settings) -> bool:
         return not settings.input_shape and not trial.plan.has({Role.CHW, Role.HWC})
     size = replace(trial.size, channels=1)
     try:
-        model = construct(trial.plan.blueprint, trial.plan.values(size), settings.seed, settings).model
+        made = construct(trial.plan.blueprint, trial.plan.values(size), settings.seed, settings)
     except Refusal:
         return False
-    same = shapes(model) == shapes(trial.made.model)
-    return same and isinstance(run(model, trial.plan.input_shape(size), settings), Exception)
+    same = shapes(made.model) == shapes(trial.made.model)
+    return same and isinstance(run(made, trial.plan.input_shape(size), settings), Exception)
 
 
 def _classes_idle(trial: Trial, settings: Settings) -> bool:
@@ -289,11 +302,15 @@ def _width_is_free(trial: Trial, settings: Settings) -> bool:
     return False
 
 
+def _is_named_so(plan: Plan, path: Path) -> bool:
+    return settled(path) and not plan.blueprint.slots()[path].means
+
+
 def _trusted(trial: Trial) -> Iterator[Path]:
     plan, slots = trial.plan, trial.plan.blueprint.slots()
     values = plan.values(trial.size)
     for path, role in plan.roles.items():
-        if values.get(path) is None:
+        if values.get(path) is None or slots[path].means:  # what was learned cannot be a promise
             continue
         by_name = settled(path) and role is not Role.CLASSES and (slots[path].named or path not in plan.given)
         if by_name or trial.shows(role):

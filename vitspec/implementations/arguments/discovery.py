@@ -12,7 +12,7 @@ from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Pat
 from vitspec.implementations.arguments.given import is_config, read_config
 from vitspec.implementations.arguments.readings import readings, unguessable
 from vitspec.implementations.arguments.signatures import entries, namespace_of, of_config, of_config_class, sizes_in
-from vitspec.implementations.arguments.trials import climb
+from vitspec.implementations.arguments.trials import NeverRan, climb
 from vitspec.implementations.arguments.vocabulary import evident, meanings
 from vitspec.implementations.running.construction import Refusal
 from vitspec.implementations.running.guard import guarded
@@ -44,6 +44,8 @@ class Recorder(dict[str, Any]):
         vars(self).update(_path=path, _log=log)
 
     def __missing__(self, key: str) -> Any:
+        if not isinstance(key, str):
+            raise TypeError("a config has no numbered entries")
         self._log.asked.setdefault((*self._path, key), None)
         raise _Missing(*self._path, key)
 
@@ -171,6 +173,8 @@ def _trouble(blueprint: Blueprint, given: Values, settings: Settings) -> Excepti
         outcome = climb(next(readings(blueprint, given)), settings).outcome
     except Refusal as refusal:
         return refusal.error
+    except NeverRan:  # the constructor has all that it needs
+        return None
     return outcome if isinstance(outcome, Exception) else None
 
 

@@ -81,7 +81,7 @@ def with_own_stride(trial: Trial, settings: Settings) -> Trial:
     if not trial.runs or plan.varies(PATCH) or plan.has(GRID) or plan.held.image or plan.family.layout.has_time:
         return trial
     patch = plan.geometry(trial.size)[1][0]
-    stride = first_stride(trial.made.model, plan.input_shape(trial.size), settings)
+    stride = first_stride(trial.made, plan.input_shape(trial.size), settings)
     is_passed = any(role in PATCH and path in plan.given for path, role in plan.roles.items())
     if stride and not is_passed and not patch / _NEAR < stride < patch * _NEAR:
         return _if_it_runs(plan.observing(patch=(stride, stride)), settings) or trial
@@ -113,7 +113,7 @@ def with_room_for_windows(trial: Trial, settings: Settings) -> Trial:
         return trial
     if not (window := own_window(model)) or plan.has(GRID) or tells_its_image(model):
         return trial
-    if (shape := windowed_image(model, plan.input_shape(trial.size), window, settings)) is None:
+    if (shape := windowed_image(trial.made, plan.input_shape(trial.size), window, settings)) is None:
         return trial
     return replace(trial, plan=replace(plan, family=replace(plan.family, free_image=True)).taking(shape))
 
@@ -130,13 +130,13 @@ def _family_matters(trial: Trial, settings: Settings) -> bool:
     if family.mask_ratio and not halved:  # it is an argument of the forward pass
         return True
     try:
-        other = construct(plan.blueprint, values | changes | halved, settings.seed, settings).model
+        other = construct(plan.blueprint, values | changes | halved, settings.seed, settings)
     except (Refusal, OverLimit):
         return True
     shape = plan.input_shape(trial.size)
-    if shapes(other) != shapes(trial.made.model):
+    if shapes(other.model) != shapes(trial.made.model):
         return True
-    return steps_of(other, shape, settings) != steps_of(trial.made.model, shape, settings)
+    return steps_of(other, shape, settings) != steps_of(trial.made, shape, settings)
 
 
 def _tubelet_follows_patch(trial: Trial, settings: Settings) -> bool:

@@ -170,7 +170,7 @@ def _examples(blueprint: Blueprint, given: Values) -> dict[Path, Any]:
     return {
         path: given.get(path, slot.default)
         for path, slot in blueprint.slots().items()
-        if not slot.stray and not any(path[:length] in given for length in range(1, len(path)))
+        if slot.means is None and not slot.stray and not any(path[:length] in given for length in range(1, len(path)))
     }
 
 

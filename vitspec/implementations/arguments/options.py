@@ -119,7 +119,7 @@ def options_of(plan: Plan, values: Values) -> Iterator[Option]:
     for path, slot in slots.items():
         value, name = values.get(path, slot.default), spellings(path)[-1]
         is_inside_given = any(path[:length] in plan.given for length in range(1, len(path)))
-        if slot.named and not slot.stray and not is_inside_given and (sets := _sets(plan, path, value)):
+        if slot.named and not slot.is_aside and not is_inside_given and (sets := _sets(plan, path, value)):
             is_sure = bool(_ONLY_BLOCKS.fullmatch(name)) or name == "actlayer"
             is_vague = name == "p" or (name in ("eps", "epsilon") and (trains or len(path) > 1))
             is_vague |= sets is Sets.HIDDEN and not settled(path) and len(path) > 1

@@ -16,6 +16,7 @@ Pair = tuple[int, int]
 DROPOUT_RATE = 0.1
 _ANY_HEADS_WIDTH = 96  # divides into every usual number of heads
 _LONGEST_GRID = 16
+_INDEPENDENT = {Role.WIDTH, Role.DEPTH, Role.HIDDEN, Role.RATIO, Role.CLASSES}
 
 
 @dataclass(frozen=True)
@@ -249,7 +250,8 @@ class Plan:
             for path, role in self.varied.items()
             if role is not Role.DROPOUT or size.dropout or slots[path].default is REQUIRED
         }
-        return {**self.evident_values(), **drawn, **self.given}
+        stand_ins = {path: slot.stand_in for path, slot in slots.items() if slot.stand_in is not REQUIRED}
+        return {**self.evident_values(), **stand_ins, **drawn, **self.given}
 
     def evident_values(self) -> dict[Path, Any]:
         """For required arguments that are not sizes, and for a device that defaults to a GPU."""
@@ -264,6 +266,12 @@ class Plan:
     def knows_image(self) -> bool:
         """Whether the arguments say how large the images are. A number of tokens could as well be a text's."""
         return self.has(IMAGE) or (self.has(GRID - {Role.TOKEN_COUNT}) and self.has(PATCH)) or self.family.free_image
+
+    @property
+    def has_learned_geometry(self) -> bool:
+        """Whether an argument that the other sizes must agree with has its role from one experiment."""
+        slots = self.blueprint.slots()
+        return any(slots[path].means and role not in _INDEPENDENT for path, role in self.varied.items())
 
     @property
     def has_windows_or_stages(self) -> bool:
@@ -282,7 +290,7 @@ class Plan:
         return ruling + [
             path
             for path, slot in self.blueprint.slots().items()
-            if path not in self.roles and path not in self.given
+            if path not in self.roles and path not in self.given and slot.means is None
             for number in (slot.default[-1:] if isinstance(slot.default, tuple | list) else [slot.default])
             if is_whole(number) and number > 1
         ]

@@ -40,11 +40,18 @@ def readings(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> Ite
 
 
 def unguessable(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> list[Path]:
+    slots = blueprint.slots()
+    unnamed = (path for path in required_numbers(blueprint, given) if not meanings(path))
+    return [path for path in unnamed if slots[path].means is None and path not in family.roles]
+
+
+def required_numbers(blueprint: Blueprint, given: Values) -> list[Path]:
+    """The required arguments that may be whole numbers, whether or not their names are understood."""
     return [
         path
         for path, slot in blueprint.slots().items()
         if slot.default is REQUIRED and slot.named and not any(path[: len(other)] == other for other in given)
-        if not meanings(path) and path not in family.roles and evident(path, slot) is REQUIRED
+        if evident(path, slot) is REQUIRED
     ]
 
 
@@ -52,6 +59,8 @@ def _options(path: Path, slots: dict[Path, Slot], given: Values) -> list[Role | 
     slot = slots[path]
     if any(path[:length] in given for length in range(1, len(path))):
         return [None]
+    if slot.means is not None:
+        return [*slot.means] or [None]
     example = given.get(path, slot.default)
     if slot.annotation in (bool, str) and example is REQUIRED:
         return [None]

@@ -94,6 +94,13 @@ def names_in(code: CodeType) -> Iterator[str]:
             yield from names_in(constant)
 
 
+def constants_in(code: CodeType) -> Iterator[Any]:
+    for constant in code.co_consts:
+        yield constant
+        if isinstance(constant, CodeType):
+            yield from constants_in(constant)
+
+
 def _amended(base: Any, /, **changes: Any) -> Any:
     if isinstance(base, type):
         return type(base.__name__, (base,), changes)

@@ -23,7 +23,7 @@ def switches_of(plan: Plan, values: Values, home: ModuleType | None) -> Iterator
     """`values` are the arguments that are passed now, and `home` is the module that defines the model."""
     for path, slot in plan.blueprint.slots().items():
         value = values.get(path, slot.default)
-        if not slot.named or slot.stray or path in plan.roles or _NOT_OF_THE_MODEL.fullmatch(spellings(path)[-1]):
+        if not slot.named or slot.is_aside or path in plan.roles or _NOT_OF_THE_MODEL.fullmatch(spellings(path)[-1]):
             continue
         if isinstance(value, bool):
             choices: list[Any] = [not value]

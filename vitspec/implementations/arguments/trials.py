@@ -12,7 +12,6 @@ from vitspec.implementations.family_sizes import is_guesswork, suited
 from vitspec.implementations.layouts import Layout, layouts_of
 from vitspec.implementations.running.construction import Made, Refusal, construct, parameter_count
 from vitspec.implementations.running.inputs import (
-    check_takes_images_alone,
     first_running,
     likely_channels,
     likely_shapes,
@@ -64,6 +63,13 @@ class Trial:
         return [path for path, role in ambiguous.items() if path not in self.plan.family.roles and not self.shows(role)]
 
 
+class NeverRan(Exception):
+    """The constructor built a model, but vitspec's call of it gave no result at any size."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+
+
 def rejected_keyword(refusal: Refusal) -> str | None:
     found = _REJECTED_KEYWORD.search(str(refusal.error)) if isinstance(refusal.error, TypeError) else None
     return found[1] if found else None
@@ -83,9 +89,11 @@ def _shedding_guesses(plan: Plan, size: Size, settings: Settings) -> tuple[Plan,
 
 
 def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
-    """Build at exactly this size and run. Raises Refusal."""
+    """Build at exactly this size and run. Raises Refusal, and NeverRan if the call does not fit the signature."""
     plan, made = _shedding_guesses(plan, size, settings)
-    check_takes_images_alone(made.model)
+    access = plan.blueprint.access
+    if lacking := access.lacking(*access.find(made.whole)):
+        raise NeverRan(Trial(plan, size, made, TypeError(f"missing {', '.join(lacking)}"), False))
     layout, expected = plan.family.layout, plan.input_shape(size)
     channels, frames, image = layout.split(expected)
     if settings.input_shape:
@@ -101,7 +109,7 @@ def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
         if layout.has_time:  # the arguments tell the frames, and only the image is open
             shapes = [layout.shape(layouts_of(one)[0].split(one)[0], frames or 1, (one[-2], one[-1])) for one in shapes]
     before = parameter_count(made.model)
-    shape, outcome = first_running(made.model, shapes, settings)
+    shape, outcome = first_running(made, shapes, settings)
     if len(shape) != len(expected):
         layout = layouts_of(shape)[0]
         plan = replace(plan, family=replace(plan.family, layout=layout)).observing(frames=layout.split(shape)[1])

@@ -2,27 +2,41 @@
 
 import importlib
 import importlib.util
+import inspect
 import pkgutil
 import re
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
+from traceback import walk_tb
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, suggestion
+from vitspec.implementations.finding import cells
+from vitspec.implementations.finding.notebooks import import_notebook
 from vitspec.implementations.running.guard import guarded
-from vitspec.locations import is_installed, is_reference, is_users, shown_path, where
+from vitspec.implementations.running.scripts import guard_advice, statement_to_guard
+from vitspec.locations import is_installed, is_reference, is_users, raised_at, shown_path, where
 from vitspec.workers.child import in_worker
 
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+(\.+)", re.MULTILINE)
 
 
-def resolve(impl: str, settings: Settings) -> Any:
+class Resolved(NamedTuple):
+    found: Any  # a module, a class, a factory or a built model
+    names: tuple[str, ...]  # what is to be looked up in the model, once that is built
+    taken: tuple[str, ...]  # the fixed arguments that were a notebook's globals
+
+
+def resolve(impl: str, settings: Settings) -> Resolved:
     source, attribute = _split(impl)
     for folder in (Path.cwd() / "src", Path.cwd()):
         if folder.is_dir() and str(folder) not in sys.path:
@@ -30,10 +44,14 @@ def resolve(impl: str, settings: Settings) -> Any:
     importlib.invalidate_caches()
     try:
         with guarded(settings, f"importing {source}", importing=True):
-            found = _import_unshadowed(source) if in_worker() else _import(source)
-            for name in filter(None, attribute.split(".")):
-                found = _attribute(found, name, source)
-            return found
+            names, taken = list(filter(None, attribute.split("."))), tuple[str, ...]()
+            if source.endswith(cells.SUFFIX):
+                found, taken = _import_notebook(Path(source).expanduser(), names[0] if names else "", settings)
+            else:
+                found = _import_unshadowed(source) if in_worker() else _import(source)
+            while names and not _is_of_the_model(found, names[0]):
+                found = _attribute(found, names.pop(0), source)
+            return Resolved(found, tuple(names), taken)
     except VitspecError:
         raise
     except Exception as error:
@@ -49,9 +67,10 @@ def import_failure(source: str, error: Exception) -> VitspecError:
             f"{source} needs the module {error.name or error}{where(error)}, which is not installed. Install it in "
             "the environment that runs vitspec."
         )
+    statement = statement_to_guard(reversed(list(walk_tb(error.__traceback__))))
     return VitspecError(
-        f"Importing {source} raised {one_line(error)}{where(error)}. The module must import cleanly: put script code "
-        'under `if __name__ == "__main__":`.'
+        f"Importing {source} raised {one_line(error)}{where(error)}. The module must import cleanly. "
+        f"{guard_advice(statement) if statement != raised_at(error) else guard_advice(None)}"
     )
 
 
@@ -99,7 +118,17 @@ def _project_file(module: Any) -> str | None:
 def _split(impl: str) -> tuple[str, str]:
     source, colon, attribute = impl.rpartition(":")
     # A colon may also belong to the path, as after a drive letter.
-    return (source, attribute) if colon and not re.search(r"[/\\]|\.py$", attribute) else (impl, "")
+    return (source, attribute) if colon and not re.search(r"[/\\]|\.(py|ipynb)$", attribute) else (impl, "")
+
+
+def _is_of_the_model(holder: Any, name: str) -> bool:
+    """As opposed to a nested class, or a classmethod that builds the model. A built model's submodule is a model."""
+    if isinstance(holder, nn.Module):
+        return not isinstance(getattr(holder, name, None), nn.Module)
+    if inspect.isclass(holder) and issubclass(holder, nn.Module):
+        found = inspect.getattr_static(holder, name, None)
+        return not (inspect.isclass(found) or isinstance(found, classmethod | staticmethod))
+    return (inspect.isfunction(holder) or isinstance(holder, partial)) and not hasattr(holder, name)
 
 
 def _attribute(holder: Any, name: str, source: str) -> Any:
@@ -134,11 +163,22 @@ def _import_dotted(source: str) -> Any:
     return found
 
 
+def _import_notebook(given: Path, asked: str, settings: Settings) -> tuple[Any, tuple[str, ...]]:
+    file = _existing(given, given.resolve(), "notebook")
+    with _importable(file.parent, file.parent):
+        return import_notebook(file, asked, settings.arguments)
+
+
+def _existing(given: Path, file: Path, kind: str) -> Path:
+    suffix = cells.SUFFIX if kind == "notebook" else ".py"
+    if not file.is_file() or file.suffix != suffix:
+        near = suggestion(given.name, (each.name for each in given.parent.glob(f"*{suffix}")))
+        raise VitspecError(f"There is no {kind} {given}.{near or f' Paths start from {Path.cwd()}.'}")
+    return file
+
+
 def _import_file(given: Path) -> ModuleType:
-    file = (given / "__init__.py" if given.is_dir() else given).resolve()
-    if not file.is_file() or file.suffix != ".py":
-        near = suggestion(given.name, (each.name for each in given.parent.glob("*.py")))
-        raise VitspecError(f"There is no Python file {given}.{near or f' Paths start from {Path.cwd()}.'}")
+    file = _existing(given, (given / "__init__.py" if given.is_dir() else given).resolve(), "Python file")
     source = file.read_bytes()
     root = file.parent
     # Folders without __init__.py are packages too, if the file's relative imports say so.

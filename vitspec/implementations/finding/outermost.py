@@ -1,46 +1,37 @@
 """Find the model among the classes of a module, by how they use each other and what they do."""
 
 import inspect
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError
+from vitspec.errors import Several, VitspecError
 from vitspec.implementations.arguments.calibration import Calibration
-from vitspec.implementations.arguments.signatures import names_in
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.arguments.vocabulary import Role
-from vitspec.implementations.running.observation import run
+from vitspec.implementations.finding.mentions import is_model_class, mentions, parts, signs
+from vitspec.implementations.finding.signs import is_factory_name
+from vitspec.implementations.running.stages import attention_steps, steps_of
 
-_ATTENTION = {"softmax", "scaled_dot_product_attention", "multi_head_attention_forward", "matmul", "bmm", "einsum"}
-_FACTORY = re.compile("make|build|create|get|vit|deit|model|net|transformer")
-_SCRIPT = re.compile("^_|train|fit|test|eval|load|run|main|save|export|predict|infer|demo")
-
-Calibrate = Callable[[Any], Calibration]
-
-
-class _Ambiguous(VitspecError):
-    """Several models fit."""
+Calibrate = Callable[[Any, str], Calibration]  # of a member of the module, and its name
 
 
 def outermost(module: ModuleType, impl: str, calibrate: Calibrate, settings: Settings) -> tuple[Any, Calibration]:
     """A class if one can be built; otherwise the module's one factory."""
     try:
         return _outermost_class(module, impl, calibrate, settings)
-    except _Ambiguous:
+    except Several:
         raise
     except VitspecError:
         built = {}
         for name, factory in _factories(module).items():
             with suppress(VitspecError):
-                built[name] = calibrate(factory)
+                built[name] = calibrate(factory, name)
         fitting = [name for name, each in built.items() if _is_transformer(each.trial, settings)]
         if not fitting:
             raise
@@ -50,7 +41,7 @@ def outermost(module: ModuleType, impl: str, calibrate: Calibrate, settings: Set
 
 
 def _several(impl: str, names: list[str]) -> VitspecError:
-    return _Ambiguous(f"{impl} has several models: {', '.join(names)}. Name one, as in --impl {impl}:{names[0]}.")
+    return Several(f"{impl} has several models: {', '.join(names)}. Name one, as in --impl {impl}:{names[0]}.")
 
 
 def _factories(module: ModuleType) -> dict[str, Any]:
@@ -58,8 +49,8 @@ def _factories(module: ModuleType) -> dict[str, Any]:
     return {
         name: each
         for name, each in vars(module).items()
-        if inspect.isfunction(each) and _defined_in(each, module) and any(map(_is_model_class, _mentions(each)))
-        if _FACTORY.search(name.lower()) and not _SCRIPT.search(name.lower())
+        if inspect.isfunction(each) and _defined_in(each, module) and any(map(is_model_class, mentions(each)))
+        if is_factory_name(name) and not signs(each).fetches
     }
 
 
@@ -74,93 +65,69 @@ def _outermost_class(
             f"{impl} defines no torch.nn.Module class. Name the module that does, or a factory or a built model, as "
             f"in {impl}:{example}."
         )
-    parts = {name: set(_parts(each)) for name, each in candidates.items()}
-    roots = [name for name, each in candidates.items() if not any(each in parts[other] for other in parts)]
-    roots = roots or list(candidates)
-    if len(roots) == 1:
-        return candidates[roots[0]], calibrate(candidates[roots[0]])
-
+    roots, notes = _likeliest(candidates)
     built, errors = {}, {}
     for name in roots:
         try:
-            built[name] = calibrate(candidates[name])
+            built[name] = calibrate(candidates[name], name)
         except VitspecError as error:
             errors[name] = error
-    inner = {type(part) for each in built.values() for part in list(each.trial.made.model.modules())[1:]}
-    built = {name: each for name, each in built.items() if candidates[name] not in inner}
-    fitting = [name for name, each in built.items() if _is_transformer(each.trial, settings)]
-    if not fitting:
-        # The class with the most parts is the one whose trouble the user needs to hear of.
-        largest = max(roots, key=lambda name: len(parts[name]))
-        if largest in errors and parts[largest]:
-            raise errors[largest]
-        fitting = list(built)
-    if len(fitting) == 1:
-        chosen = built[fitting[0]]
-        notes = [f"{name} could not be built, so {fitting[0]} was chosen." for name in errors if parts[name]]
-        return candidates[fitting[0]], replace(chosen, notes=(*chosen.notes, *notes))
-    if fitting:
+    inner = {type(part) for each in built.values() for part in list(each.trial.made.whole.modules())[1:]}
+    built = {name: each for name, each in built.items() if candidates[name] not in inner} or built
+    fitting = [name for name, each in built.items() if len(roots) == 1 or _is_transformer(each.trial, settings)]
+    if not fitting and errors:
+        # The class with the most parts, or else the last, is the one whose trouble the user needs to hear of.
+        raise errors[max(reversed(errors), key=lambda name: len(list(parts(candidates[name]))))]
+    fitting = fitting or list(built)
+    if len(fitting) > 1:
         raise _several(impl, fitting)
-    names = ", ".join(roots)
-    raise VitspecError(f"{impl} has no class that takes images ({names}). Name one, as in --impl {impl}:{roots[0]}.")
+    notes += [f"{name} could not be built, so {fitting[0]} was chosen." for name in errors]
+    chosen = built[fitting[0]]
+    return candidates[fitting[0]], replace(chosen, notes=(*chosen.notes, *notes))
+
+
+def _likeliest(candidates: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """The classes that are worth building, and notes on those left out. Any other may download or train."""
+    if any(isinstance(each, nn.Module) for each in candidates.values()):
+        return _roots(candidates), []
+    seen = {name: signs(each) for name, each in candidates.items()}
+    # One that wraps the ViT and fetches a teacher or a text model must not hide the ViT.
+    harmless = {name: each for name, each in candidates.items() if not seen[name].fetches}
+    roots, everyone = _roots(harmless), _roots(candidates)
+    tiers = (
+        [name for name in roots if seen[name].is_a_vit],
+        [name for name in everyone if seen[name].is_a_vit][-1:],
+        [name for name in roots if seen[name].takes_images and name in everyone],
+        [name for name in roots if name in everyone],
+        everyone[-1:],
+    )
+    chosen = next(filter(None, tiers))
+    left = [name for name in everyone if seen[name].is_a_vit and name not in chosen]
+    return chosen, [f"{name} may download weights, so it was not built. Name it to check it." for name in left]
+
+
+def _roots(candidates: dict[str, Any]) -> list[str]:
+    used = {part for each in candidates.values() for part in parts(each)}
+    return [name for name, each in candidates.items() if each not in used] or list(candidates)
 
 
 def _defined_in(value: Any, module: ModuleType) -> bool:
     return (inspect.isclass(value) or inspect.isfunction(value)) and value.__module__ == module.__name__
 
 
-def _is_model_class(value: Any) -> bool:
-    return inspect.isclass(value) and issubclass(value, nn.Module) and not value.__module__.startswith("torch.")
-
-
 def _candidates(module: ModuleType) -> dict[str, Any]:
     """The classes that a module defines; failing those its built models, or else the classes that it exports."""
     members = dict(vars(module))
-    classes = {name: each for name, each in members.items() if _is_model_class(each)}
+    classes = {name: each for name, each in members.items() if is_model_class(each)}
     found: dict[str, Any] = {name: each for name, each in classes.items() if _defined_in(each, module)}
     found = found or {name: each for name, each in members.items() if isinstance(each, nn.Module)} or classes
     if not found:  # a lazy package
         exported = {name: getattr(module, name, None) for name in members.get("__all__", ()) if name[0].isupper()}
-        found = {name: each for name, each in exported.items() if _is_model_class(each)}
-    found = {name: each for name, each in found.items() if each.forward is not nn.Module.forward}
+        found = {name: each for name, each in exported.items() if is_model_class(each)}
+    found = {name: each for name, each in found.items() if each.forward is not nn.Module.forward} or found
     found = {name: each for name, each in found.items() if not name.startswith("_")} or found
     first_names = {each: name for name, each in reversed(found.items())}
     return {name: each for name, each in found.items() if first_names[each] == name}
-
-
-def _parts(model: Any) -> Iterator[Any]:
-    """The classes that a class's code mentions, directly or through other classes and functions."""
-    if isinstance(model, nn.Module):
-        yield from list(model.modules())[1:]
-        return
-    seen, waiting = set(model.__mro__), list(model.__mro__)
-    while waiting:
-        for mentioned in _mentions(waiting.pop()):
-            if mentioned not in seen:
-                seen.add(mentioned)
-                waiting.append(mentioned)
-                if inspect.isclass(mentioned):
-                    yield mentioned
-
-
-def _mentions(owner: Any) -> Iterator[Any]:
-    if inspect.isclass(owner) and not _is_model_class(owner):
-        return
-    members = vars(owner).values() if inspect.isclass(owner) else [owner]
-    for function in (inspect.unwrap(each) for each in members if inspect.isfunction(each)):
-        if inspect.isfunction(function):
-            named = [function.__globals__.get(name) for name in names_in(function.__code__)]
-            for each in (*named, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-                if _is_model_class(each) or (inspect.isfunction(each) and each.__module__ == owner.__module__):
-                    yield each
-
-
-class _Watcher(TorchFunctionMode):
-    attends = False
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.attends |= getattr(func, "__name__", "").strip("_") in _ATTENTION
-        return func(*args, **(kwargs or {}))
 
 
 def _is_transformer(trial: Trial, settings: Settings) -> bool:
@@ -168,8 +135,6 @@ def _is_transformer(trial: Trial, settings: Settings) -> bool:
     if not trial.runs:
         return trial.plan.has({Role.DEPTH})
     shape = trial.plan.input_shape(trial.size)
-    if isinstance(trial.outcome, list) and trial.outcome[:1] == [(2, *shape)]:
+    if trial.plan.blueprint.access.harness or (isinstance(trial.outcome, list) and trial.outcome[:1] == [(2, *shape)]):
         return False
-    with _Watcher() as watcher:
-        run(trial.made.model, shape, settings)
-    return watcher.attends
+    return bool(attention_steps(steps_of(trial.made, shape, settings) or []))

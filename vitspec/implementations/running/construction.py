@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from torch.overrides import TorchFunctionMode
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
+from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.copies.copying import Copier
 from vitspec.implementations.running.guard import guarded
+from vitspec.implementations.running.scaffold import Scaffold
 from vitspec.implementations.running.stand_ins import StandIns
 
 # Float64 weights and gradients in the model and in the reference, the originals, and traces; measured on ViT-B/16.
@@ -41,8 +44,17 @@ class _TooLarge(BaseException):
 
 @dataclass(frozen=True)
 class Made:
-    model: nn.Module
+    model: nn.Module  # what is judged: all that was built, a part of it, or a layer in its scaffold
     borrowed: bool  # it existed before the call
+    whole: nn.Module  # as the constructor returned it
+    forward: Call = plain_call
+
+
+def made_of(whole: nn.Module, access: Access, borrowed: bool) -> Made:
+    module, method = access.find(whole)
+    if access.harness:
+        return Made(Scaffold(module, access.harness, partial(access.call, method=method)), borrowed, whole)
+    return Made(module, borrowed, whole, partial(access.call_on_images, method=method))
 
 
 class _Meter(TorchFunctionMode):
@@ -95,7 +107,7 @@ def construct(blueprint: Blueprint, values: Values, seed: int, settings: Setting
         raise Refusal(call, error) from None
     if not isinstance(model, nn.Module):
         raise VitspecError(f"{call} returned {type(model).__name__}, not a torch.nn.Module. Return the model alone.")
-    if next(model.parameters(), None) is None:
+    if next(blueprint.access.find(model)[0].parameters(), None) is None:
         raise VitspecError(
             f"{call} has no parameters, so it is not a ViT and was not run. Name the model itself, and keep its "
             "layers in attributes or an nn.ModuleList."
@@ -103,7 +115,9 @@ def construct(blueprint: Blueprint, values: Values, seed: int, settings: Setting
     check_size(model, call, settings)
     if any(not is_lazy(tensor) and tensor.is_inference() for tensor in (*model.parameters(), *model.buffers())):
         model = Copier().copy(model)  # tensors that were made under inference_mode can take part in no backward pass
-    return Made(model, borrowed=not meter.seen)
+    with torch.random.fork_rng(devices=()):
+        torch.default_generator.manual_seed(seed % 2**63)  # for a scaffold
+        return made_of(model, blueprint.access, borrowed=not meter.seen)
 
 
 def check_size(model: nn.Module, call: str, settings: Settings) -> None:

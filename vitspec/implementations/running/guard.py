@@ -18,9 +18,9 @@ import torch
 from vitspec.compat import default_device
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError, one_line
+from vitspec.implementations.running.scripts import guard_advice, is_training, statement_to_guard
 from vitspec.implementations.running.silence import silenced
 from vitspec.locations import innermost, where
-from vitspec.results import Location
 from vitspec.workers.child import announced
 from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.stops import GUARD_SCRIPTS, SMALLER_MODEL, capitalised, out_of_time
@@ -34,8 +34,9 @@ _AGAIN = 1.0  # seconds between alarms, since a bare `except:` can swallow one
 class _OutOfTime(BaseException):
     """Not an Exception, so that the model's own handlers let it through."""
 
-    def __init__(self, location: Location | None) -> None:
-        self.location = location
+    def __init__(self, frame: FrameType | None) -> None:
+        frames = list(walk_stack(frame))
+        self.location, self.statement, self.trains = innermost(frames), statement_to_guard(frames), is_training(frames)
 
 
 @contextmanager
@@ -56,6 +57,10 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
         ):
             yield
     except _OutOfTime as error:
+        if importing and error.trains:
+            raise VitspecError(
+                f"{subject} starts training, which was stopped after {seconds:g} s. {guard_advice(error.statement)}"
+            ) from None
         raise out_of_time(doing, settings, error.location) from None
     except SystemExit as error:
         raise VitspecError(f"{subject} called sys.exit({error.code!r}){where(error)}. {GUARD_SCRIPTS}") from None
@@ -88,7 +93,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
     raised: list[_OutOfTime] = []
 
     def expire(number: int, frame: FrameType | None) -> None:
-        raised.append(_OutOfTime(innermost(walk_stack(frame))))
+        raised.append(_OutOfTime(frame))
         raise raised[-1]
 
     started = time.monotonic()

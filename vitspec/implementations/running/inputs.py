@@ -1,6 +1,5 @@
 """Find the images that a model takes when its arguments do not say."""
 
-import inspect
 import math
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, product
@@ -10,13 +9,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError, one_line
 from vitspec.implementations.arguments.vocabulary import Role, roles_for
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.running.clips import likely_clips, likely_signals, reader
+from vitspec.implementations.running.construction import Made
 from vitspec.implementations.running.observation import Outcome, commonest_axis, run, tilings
 from vitspec.implementations.running.observation import shapes as parameter_shapes
-from vitspec.locations import where
 
 _USUAL_SIDES = (224, 32, 28, 64, 256, 384, 96, 128, 16, 8, 48, 112, 144, 512)
 _PREFIXES = (1, 0, 2, 5, 4, 3, 8, 9)  # class, distillation and register tokens, commonest first
@@ -30,21 +28,25 @@ class OneBatchOnly(Exception):
     """The image's shape is right, but the model crashes on other batches."""
 
 
-def first_running(model: nn.Module, shapes: Iterable[InputShape], settings: Settings) -> tuple[InputShape, Outcome]:
+def first_running(made: Made, shapes: Iterable[InputShape], settings: Settings) -> tuple[InputShape, Outcome]:
     """The first shape that the model takes; failing that, the first of all, with its crash."""
     tried = list(islice(dict.fromkeys(shapes), _MOST_TRIES))
     failures: list[Outcome] = []
     for shape in tried:
-        outcome = run(model, shape, settings, settings.seed)
+        outcome = run(made, shape, settings, settings.seed)
         if not isinstance(outcome, Exception):
             return shape, outcome
         failures = failures or [outcome]
-    # A model that holds a token for each slot runs at that one batch, and one that drops the batch axis at 1.
-    slots = {shape[0] for shape in parameter_shapes(model) if len(shape) == 3 and shape[1] == 1}
-    for batch, shape in product(sorted({1, *slots} - {2}), tried if len(tried) > 1 else ()):
-        if not isinstance(run(model, shape, settings, settings.seed, batch), Exception):
+    for batch, shape in product(other_batches(made.model), tried if len(tried) > 1 else ()):
+        if not isinstance(run(made, shape, settings, settings.seed, batch), Exception):
             return shape, OneBatchOnly()
     return tried[0], failures[0]
+
+
+def other_batches(model: nn.Module) -> list[int]:
+    """A model that holds a token for each slot runs at that one batch, and one that drops the batch axis at 1."""
+    slots = {shape[0] for shape in parameter_shapes(model) if len(shape) == 3 and shape[1] == 1}
+    return sorted({1, *slots} - {2})
 
 
 def likely_channels(model: nn.Module) -> list[int]:
@@ -88,8 +90,10 @@ def _likely_images(model: nn.Module, patch: tuple[int, int] | None) -> Iterator[
     squares = [(side, side) for count in counts if (side := math.isqrt(count)) ** 2 == count]
     oblongs = [(rows, n // rows) for n in counts[:6] for rows in range(2, n // 2 + 1) if n % rows == 0]
     oblongs.sort(key=lambda grid: max(grid) / min(grid))
+    # An `input_size` may as well be the number of values in one patch.
+    pixels = {(math.prod(tile),) * 2 for tile in tiles[:1] if not counts}
     guesses = chain(
-        ((count, *image) for image in _remembered_images(model) for count in channels),
+        ((count, *image) for image in _remembered_images(model) if image not in pixels for count in channels),
         ((count, rows * height, columns * width) for count, height, width in tiles for rows, columns in squares),
         ((count, rows * height, columns * width) for count, height, width in tiles for rows, columns in oblongs[:8]),
         ((count, 4 * patch[0], 4 * patch[1]) for count in channels if patch),
@@ -130,27 +134,3 @@ def _patch_counts(model: nn.Module) -> Iterator[int]:
     ]
     once = sorted(dict.fromkeys(lengths), key=lengths.count)
     return (length - prefix for length in once for prefix in _PREFIXES if length - prefix >= 4)
-
-
-def check_takes_images_alone(model: nn.Module) -> None:
-    if getattr(model.forward, "__func__", None) is nn.Module.forward:
-        raise VitspecError(f"{type(model).__name__} has no forward method. Name the model that takes the images.")
-    if not inspect.ismethod(model.forward):  # scripted or compiled
-        return
-    parameters = list(inspect.signature(model.forward).parameters.values())
-    others = [
-        p.name for p in parameters[1:] if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    if others:
-        raise VitspecError(
-            f"{type(model).__name__}.forward needs {', '.join(others)} besides the images. Give "
-            "the other arguments defaults, or name a subclass whose forward supplies them."
-        )
-
-
-def no_input(call: str, shape: InputShape, crash: Exception) -> VitspecError:
-    return VitspecError(
-        f"{call} took none of the image shapes that were tried. On {'x'.join(map(str, shape))} images it raised "
-        f"{one_line(crash)}{where(crash)}. If it is a ViT, give the shape of one sample with "
-        "--vit-input C,H,W. A clip is C,T,H,W or T,C,H,W, and a signal is C,L."
-    )

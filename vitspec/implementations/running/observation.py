@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import combinations
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from vitspec.compat import eager
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.layouts import InputShape as InputShape
-from vitspec.implementations.running.construction import seed_generators
+from vitspec.implementations.running.construction import Made, seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
 
@@ -25,18 +26,33 @@ Outcome = list[Shape] | Exception  # the shapes of the outputs, or the crash
 _WIDEST_STEM = 32  # beyond this, strides that run side by side are being counted twice
 
 
-def run(model: nn.Module, shape: InputShape, settings: Settings, seed: int = 0, batch: int = 2) -> Outcome:
+class Takings(TorchFunctionMode):
+    """Notes the `id` of all that torch's functions are given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.taken: set[int] = set()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") != "__get__":  # which only reads a shape or a dtype
+            for argument in (*args, *(kwargs or {}).values()):
+                self.taken.update(map(id, argument if isinstance(argument, list | tuple) else [argument]))
+        return func(*args, **(kwargs or {}))
+
+
+def run(made: Made, shape: InputShape, settings: Settings, seed: int = 0, batch: int = 2) -> Outcome:
     """One forward pass that leaves the model as it was, but for lazy layers.
 
     It is of two images by default, because a stray squeeze() breaks a batch of one at every size.
     """
+    model = made.model
     like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
     try:
-        with _left_as_found(model), guarded(settings, f"the forward pass of {type(model).__name__}"), torch.no_grad():
+        with left_as_found(model), guarded(settings, f"the forward pass of {type(model).__name__}"), torch.no_grad():
             seed_generators(seed)
             images = torch.rand(batch, *shape, dtype=like.dtype, device=like.device)
             with eager():
-                output = model(images)
+                output = made.forward(model, images)
     except VitspecError:
         raise
     except Exception as error:
@@ -45,7 +61,7 @@ def run(model: nn.Module, shape: InputShape, settings: Settings, seed: int = 0, 
 
 
 @contextmanager
-def _left_as_found(model: nn.Module) -> Iterator[None]:
+def left_as_found(model: nn.Module) -> Iterator[None]:
     modules = list(model.modules())
     # A layer that makes its parameters on first use must keep the attributes that go with them.
     settled = not is_unfinished(model)

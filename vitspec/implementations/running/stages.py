@@ -11,12 +11,14 @@ from vitspec.config.settings import Settings
 from vitspec.implementations.arguments.family_names import is_window
 from vitspec.implementations.arguments.vocabulary import is_whole
 from vitspec.implementations.layouts import InputShape
+from vitspec.implementations.running.construction import Made
 from vitspec.implementations.running.observation import Shape, run
 
 Step = tuple[str, Shape]  # a torch function, and the shape of its result
 
 _BATCH = 2
-_ATTENDING = ("softmax", "scaled_dot_product_attention", "multi_head_attention_forward")
+ATTENDING = ("softmax", "scaled_dot_product_attention", "multi_head_attention_forward")
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 
 
 class _Steps(TorchFunctionMode):
@@ -28,20 +30,27 @@ class _Steps(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, Tensor):
-            self.steps.append((getattr(func, "__name__", ""), tuple(first.shape)))
+            name = getattr(func, "__name__", "").strip("_")
+            heads = args[4:5] if name == "multi_head_attention_forward" else ()  # which its result does not show
+            self.steps.append((name, (*heads, *first.shape)))
         return result
 
 
-def steps_of(model: nn.Module, shape: InputShape, settings: Settings) -> list[Step] | None:
+def steps_of(made: Made, shape: InputShape, settings: Settings) -> list[Step] | None:
     """None if the model crashes."""
     with _Steps() as watch:
-        outcome = run(model, shape, settings, settings.seed, _BATCH)
+        outcome = run(made, shape, settings, settings.seed, _BATCH)
     return None if isinstance(outcome, Exception) else [*watch.steps, *(("output", each) for each in outcome)]
 
 
-def first_stride(model: nn.Module, shape: InputShape, settings: Settings) -> int | None:
+def attention_steps(steps: list[Step]) -> list[Step]:
+    """Those that may be part of an attention. A softmax over classes is not."""
+    return [(name, shape) for name, shape in steps if name in (*ATTENDING, *_PRODUCTS) and len(shape) > 2]
+
+
+def first_stride(made: Made, shape: InputShape, settings: Settings) -> int | None:
     """The pixels from one token of the first stage to the next, to the nearest power of two."""
-    counts = _token_counts(steps_of(model, shape, settings) or [], ("layer_norm", "linear"))
+    counts = _token_counts(steps_of(made, shape, settings) or [], ("layer_norm", "linear"))
     tokens = next((count for count in counts if count > 1), None)
     return 2 ** max(round(math.log2(shape[-2] * shape[-1] / tokens) / 2), 0) if tokens else None
 
@@ -52,13 +61,13 @@ def own_window(model: nn.Module) -> int | None:
     return max((side for value in values for side in ([value] if is_whole(value) else value)), default=None)
 
 
-def windowed_image(model: nn.Module, shape: InputShape, window: int, settings: Settings) -> InputShape | None:
+def windowed_image(made: Made, shape: InputShape, window: int, settings: Settings) -> InputShape | None:
     """The smallest image with two windows a side in the first two stages, and several tokens in the last."""
-    stride = first_stride(model, shape, settings)
+    stride = first_stride(made, shape, settings)
     fallback = None
     for rows, columns in _grids(window) if stride else ():
         assert stride is not None
-        if (steps := steps_of(model, other := (shape[0], rows * stride, columns * stride), settings)) is not None:
+        if (steps := steps_of(made, other := (shape[0], rows * stride, columns * stride), settings)) is not None:
             if min(_token_counts(steps, ("layer_norm",)), default=2) > 1:
                 return other
             fallback = fallback or other
@@ -81,5 +90,5 @@ def _grids(window: int) -> Iterator[tuple[int, int]]:
 
 def _token_counts(steps: list[Step], names: tuple[str, ...]) -> list[int]:
     """For one image, in each of these functions up to the last attention."""
-    end = max((place for place, (name, _) in enumerate(steps) if name in _ATTENDING), default=len(steps))
+    end = max((place for place, (name, _) in enumerate(steps) if name in ATTENDING), default=len(steps))
     return [math.prod(shape[:-1]) // _BATCH for name, shape in steps[:end] if name in names]

@@ -160,9 +160,8 @@ def as_pixels(spine: Spine) -> TensorView:
 
 
 def _cutting_line(path: Sequence[Node], nodes: Sequence[Node]) -> Location | None:
-    cutting = (
-        node for node in path if node.kind is Kind.MOVE and node.output.tensor.shape != node.inputs[0].tensor.shape
-    )
+    moves = (node for node in path if node.kind is Kind.MOVE and node.stack)  # vitspec's own have no line
+    cutting = (node for node in moves if node.output.tensor.shape != node.inputs[0].tensor.shape)
     return next(cutting, nodes[0]).location
 
 

@@ -1,0 +1,104 @@
+"""What to tell of a model that never ran: the call that was made, the line that raised, and a call that works."""
+
+import inspect
+import shlex
+from collections.abc import Callable, Iterator
+from itertools import islice, product
+from typing import Any
+
+from torch import nn
+
+from vitspec.errors import VitspecError, one_line
+from vitspec.implementations.access import Access, parameters_of
+from vitspec.implementations.arguments.signatures import constants_in
+from vitspec.implementations.arguments.trials import Trial
+from vitspec.implementations.layouts import InputShape
+from vitspec.implementations.reaching.towers import has_no_forward
+from vitspec.locations import defined_at, in_words, where
+
+Runs = Callable[[Access], bool]
+
+_MOST_TRIES = 12
+_SHAPE_HINT = "give the shape of one sample with --vit-input C,H,W. A clip is C,T,H,W or T,C,H,W, and a signal is C,L."
+
+
+class NoCall(VitspecError):
+    """The model was built, and no call of it ran."""
+
+
+def never_ran(trial: Trial, impl: str, runs: Runs) -> NoCall:
+    """`runs` tries a call, so that none is said to work that does not."""
+    plan, access = trial.plan, trial.plan.blueprint.access
+    model, method = access.find(trial.made.whole)
+    built, name = plan.blueprint.spell(plan.values(trial.size)), f"{type(model).__name__}.{method or 'forward'}"
+    if not method and not access.function and has_no_forward(model):
+        return NoCall(f"{built} has no forward method.{_methods(model, impl)}")
+    sample = plan.input_shape(trial.size)
+    made = f"vitspec called {_spelled(access)} with model = {built} and images of shape {[2, *sample]}."
+    if lacking := access.lacking(model, method):
+        place = in_words(defined_at(getattr(model, method or "forward")))
+        advice = _arguments(model, method, access, lacking, impl, runs) or _function(lacking)
+        return NoCall(f"{name}{place} needs {', '.join(lacking)} besides the images. {made} {advice}")
+    assert isinstance(trial.outcome, Exception)
+    return NoCall(
+        f"The model ran on none of the inputs that were tried, so nothing was judged. {made} That raised "
+        f"{one_line(trial.outcome)}{where(trial.outcome)}. If the line is wrong, correct it. If the images are, "
+        f"{_SHAPE_HINT} {_function([]) if access.function is None else ''}".rstrip()
+    )
+
+
+def no_input(call: str, shape: InputShape, crash: Exception) -> VitspecError:
+    return VitspecError(
+        f"{call} took none of the image shapes that were tried. On {'x'.join(map(str, shape))} images it raised "
+        f"{one_line(crash)}{where(crash)}. If it is a ViT, {_SHAPE_HINT}"
+    )
+
+
+def _spelled(access: Access) -> str:
+    arguments = "".join(f", {key}={value!r}" for key, value in access.arguments.items())
+    if access.function:
+        return f"{getattr(access.function, '__name__', access.function)}(model, images{arguments})"
+    return f"model(images{arguments})"
+
+
+def _command(impl: str, *options: str) -> str:
+    return shlex.join(["vitspec", "check", impl, *options])
+
+
+def _arguments(model: nn.Module, method: str, access: Access, lacking: list[str], impl: str, runs: Runs) -> str | None:
+    """Plain values for what is lacking: the texts in the method's own code, None, flags and numbers."""
+    function = inspect.unwrap(getattr(model, method or "forward"))
+    texts = [one for one in constants_in(function.__code__) if isinstance(one, str) and one.isidentifier()]
+    hints = {one.name: one.annotation for one in parameters_of(model, method)}
+    options = [list(_values(hints[name], texts)) for name in lacking]
+    for values in islice(product(*options), _MOST_TRIES):
+        arguments = {**access.arguments, **dict(zip(lacking, values, strict=True))}
+        if runs(Access(access.names, arguments)):
+            flags = (f"--vit-call-arg={key}={value}" for key, value in arguments.items())
+            return f"This runs, if it is the call that you mean:\n    {_command(impl, *flags)}"
+    return None
+
+
+def _values(annotation: Any, texts: list[str]) -> Iterator[Any]:
+    yield from {bool: [False], "bool": [False], int: [0], "int": [0]}.get(annotation, ())
+    yield from texts[:4] if annotation in (str, "str") else ()
+    yield from (None, *texts[:4], False, 0)
+
+
+def _function(lacking: list[str]) -> str:
+    flags = " ".join(f"--vit-call-arg {name}=VALUE" for name in lacking)
+    arguments = "".join(f", {name}=..." for name in lacking)
+    opening = f"Add {flags} for plain values. For tensors," if lacking else "For another call,"
+    return (
+        f"{opening} write this in call.py, {'fill it in' if lacking else 'change it'} and add --vit-call call.py:call\n"
+        f"    def call(model, images):\n"
+        f"        return model(images{arguments})"
+    )
+
+
+def _methods(model: nn.Module, impl: str) -> str:
+    """They are only listed. Calling one that was not asked for might train or save."""
+    own = (name for name, one in vars(type(model)).items() if inspect.isfunction(one) and not name.startswith("_"))
+    names = [name for name in own if len(parameters_of(model, name)) == 1]
+    example = f", as in {impl}.{names[0]}" if names else ""
+    return f" Name the submodule or the method that takes the images{example}."

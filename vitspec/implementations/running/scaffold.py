@@ -1,0 +1,108 @@
+"""The least that makes a ViT of one layer, so that every rule can judge it. Locks record it, so it must not change."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from vitspec.implementations.access import Call
+from vitspec.implementations.running.outputs import tensors
+
+SCAFFOLD = "scaffold"  # the path of all that is not the user's
+
+_OF_IMAGES = ("shape.refusal", "scaling.resolution")
+_AROUND_BLOCKS = ("shape.patches", "permutation.sensitive", "structure.readout", "structure.final-norm")
+_OF_ATTENTION = ("scaling.attention", "scaling.softmax", "structure.heads", "permutation.reach")
+
+
+class Order(Enum):
+    """Of the axes of a layer's tokens."""
+
+    TOKENS = "B T D"
+    SEQUENCE = "T B D"
+    MAP = "B H W D"
+
+
+@dataclass(frozen=True)
+class Harness:
+    width_of: tuple[str, int]  # the parameter, and its axis, that is as long as a token
+    order: Order = Order.TOKENS
+    prefix: int = 0  # tokens that are no patches
+    branch: Literal["attention", "MLP", "blocks"] = "blocks"  # what the layer is
+    lacks_norm: bool = False
+    lacks_skip: bool = False
+
+    @property
+    def unasked(self) -> tuple[str, ...]:
+        """The clauses that could only judge the scaffold."""
+        return _OF_IMAGES
+
+    @property
+    def supplied(self) -> set[str]:
+        """The clauses whose subject is the scaffold's. The layer may still break one, but does not pass it."""
+        other = {"attention": ("structure.mlp",), "MLP": _OF_ATTENTION, "blocks": ()}[self.branch]
+        wiring = ["structure.norm"] * self.lacks_norm + ["structure.residual"] * self.lacks_skip
+        return {*_AROUND_BLOCKS, *other, *wiring}
+
+    def width(self, layer: nn.Module) -> int:
+        return layer.get_parameter(self.width_of[0]).shape[self.width_of[1]]
+
+    def apply(self, call: Call, layer: nn.Module, x: Tensor, rows: int) -> Tensor:
+        """From tokens [B, T, D] to the layer's first result, in the same order."""
+        if self.order is Order.MAP:
+            return _first(call(layer, x.unflatten(1, (rows, -1)).contiguous())).flatten(1, 2)
+        if self.order is Order.SEQUENCE:
+            return _first(call(layer, x.transpose(0, 1).contiguous())).transpose(0, 1)
+        return _first(call(layer, x))
+
+
+class Scaffold(nn.Module):
+    """Each pixel is a patch, so that an argument which gives the layer an image or a grid means the same."""
+
+    def __init__(self, layer: nn.Module, harness: Harness, call: Call) -> None:
+        super().__init__()
+        self.harness, self.call, width = harness, call, harness.width(layer)
+        parts: dict[str, nn.Module] = {"patches": nn.Conv2d(3, width, 1), "final_norm": nn.LayerNorm(width)}
+        if harness.prefix:
+            parts["prefix"] = nn.Embedding(harness.prefix, width)
+        if harness.lacks_norm:
+            parts["norm"] = nn.LayerNorm(width)
+        if harness.branch == "attention":
+            parts["mlp"] = nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+            )
+        elif harness.branch == "MLP":
+            parts["attention"] = nn.Sequential(nn.LayerNorm(width), _Attention(width))
+        like = next(one for one in layer.parameters() if one.is_floating_point())
+        self.scaffold, self.layer = nn.ModuleDict(parts).to(like), layer
+
+    def forward(self, images: Tensor) -> Tensor:
+        own, harness = self.scaffold, self.harness
+        x = rearrange(own["patches"](images), "batch width rows columns -> batch (rows columns) width").contiguous()
+        if harness.prefix:
+            x = torch.cat([own["prefix"].get_parameter("weight").expand(len(x), -1, -1), x], dim=1)
+        places = torch.arange(math.prod(x.shape[1:]), dtype=torch.float64).view(x.shape[1:])
+        x = x + places.square().sin().to(x)
+        if harness.branch == "MLP":
+            x = x + own["attention"](x)
+        result = harness.apply(self.call, self.layer, own["norm"](x) if harness.lacks_norm else x, images.shape[2])
+        x = x + result if harness.lacks_skip else result
+        return own["final_norm"](x + own["mlp"](x) if harness.branch == "attention" else x)
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj(F.scaled_dot_product_attention(*self.qkv(x)[:, None].chunk(3, dim=-1))[:, 0])
+
+
+def _first(output: object) -> Tensor:
+    return next(iter(tensors(output).values()))

@@ -116,7 +116,9 @@ def test_dropout_is_switched_on_in_some_cases_but_patch_dropout_never():
 def test_a_crash_at_an_accepted_size_is_left_for_the_clauses():
     class Crashes(strangers.Named):
         def forward(self, images):
-            raise IndexError("always")
+            if images.shape[-1] != 32:
+                raise IndexError("at all but its default size")
+            return super().forward(images)
 
     implementation = load(Crashes, Settings(examples=3))
     assert [implementation.build(case).declared.keys() for case in implementation.cases()] == [BACKBONE] * 3

@@ -68,10 +68,10 @@ def test_bad_names(impl, expected):
         (model("args.img_size, args.mystery + 1", parameters="args, "), "--vit-arg args.mystery=VALUE"),
         (model("raise OSError('no weights')"), r"accepted no size.*OSError: no weights at \S*bad.py:8"),
         (model() + model().replace("Net", "Other"), r"several models: Net, Other\..* --impl \S*bad.py:Net"),
-        (model().replace("self, x", "self, x, mask"), "forward needs mask besides the images"),
+        (model().replace("self, x", "self, x, mask"), r"forward at \S*bad.py:9 .* needs mask besides the images"),
         (
             "class Net(nn.Sequential):\n    def __init__(self): super().__init__(nn.Embedding(9, 9))",
-            "took none of the image shapes.*--vit-input C,H,W",
+            "ran on none of the inputs.*--vit-input C,H,W",
         ),
         pytest.param(model("self.cuda()"), r"Building .* CUDA at \S*bad.py:8 .*Remove", marks=without_gpu),
         pytest.param(

@@ -10,8 +10,6 @@ from vitspec.results import Facts
 @dataclass(frozen=True)
 class Settings:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # fixed constructor or config arguments
-    call_arguments: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `forward`
-    call: str | Callable[..., Any] | None = None  # a function of the model and the images, or its name
     examples: int = 12  # distinct sizes to draw
     seed: int = 0
     device: str = "cpu"
@@ -25,3 +23,5 @@ class Settings:
     in_process: bool = False  # with no worker, as a debugger needs
     options: bool = False  # also judge the model with each boolean or enumerated argument changed
     is_option_case: bool = False  # this is one of those runs
+    call_arguments: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `forward`
+    call: str | Callable[..., Any] | None = None  # a function of the model and the images, or its name

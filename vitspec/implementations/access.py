@@ -25,15 +25,22 @@ class Channels(Enum):
     FIRST = "images"
     LAST = "images.movedim(1, -1)"
     ABSENT = "images[:, 0]"
+    ABSENT_AND_TURNED = "images[:, 0].mT"  # as in a spectrogram [time, frequency]
+
+    @property
+    def is_absent(self) -> bool:
+        return self in (Channels.ABSENT, Channels.ABSENT_AND_TURNED)
 
     def arranged(self, images: "Tensor") -> "Tensor":
-        if self is Channels.FIRST:
-            return images
-        return images[:, 0] if self is Channels.ABSENT else images.movedim(1, -1).contiguous()
+        if self.is_absent:
+            return images[:, 0] if self is Channels.ABSENT else images[:, 0].mT.contiguous()
+        return images if self is Channels.FIRST else images.movedim(1, -1).contiguous()
 
     def as_image(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """From the shape of one sample as the model takes it."""
-        return {Channels.FIRST: shape, Channels.LAST: (shape[-1], *shape[:-1]), Channels.ABSENT: (1, *shape)}[self]
+        if self.is_absent:
+            return 1, *(shape if self is Channels.ABSENT else reversed(shape))
+        return shape if self is Channels.FIRST else (shape[-1], *shape[:-1])
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Access:
     channels: Channels = Channels.FIRST
     harness: "Harness | None" = None  # for one layer, which takes tokens
     cell: int | None = None  # if it takes any image: the patches along a side that the grid must divide into
+    windows_in_pixels: bool = False  # as opposed to tokens
 
     @property
     def is_of_a_part(self) -> bool:

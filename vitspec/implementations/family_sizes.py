@@ -144,6 +144,8 @@ def _on_grids(plan: Plan, size: FamilySize, deal: _Deal, is_probe: bool) -> Iter
     smallest = _multiple(least, unit)
     grids += [[smallest, smallest + unit * (sides[0] != sides[1])]]
     even = replace(size, window=(size.window[0], size.window[0]), depth=size.depth + size.depth % 2)
+    if plan.blueprint.access.windows_in_pixels:  # such a tower cuts its last windows short, which is not read
+        grids = grids[-1:]
     for rows, columns in grids:
         for grid in [(rows, columns)] * plan.oblong + [(rows, rows)]:
             if grid[0] * grid[1] <= MOST_TOKENS:

@@ -1,6 +1,7 @@
 """Tell a model's main output from the others, and bind each of those to a stage of the reference."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from vitspec.recovery.fitting.norms import is_identity
 from vitspec.recovery.measurements import Softmax
 from vitspec.recovery.opaque import Skip
 from vitspec.recovery.part import READOUT, UNKNOWN, Part
-from vitspec.recovery.parts.dense import read_dense_output
+from vitspec.recovery.parts.dense import past_a_merger, read_dense_output
 from vitspec.recovery.parts.loss import read_loss
 from vitspec.recovery.parts.readout import read_output
 from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
@@ -84,18 +85,18 @@ def _as_readout(reading: Reading, parts: Sequence[Part], number: int, name: str)
         return None
     if is_loss(value):
         return read_loss(reading, parts, main, number, name)
-    problem = None
+    before = tuple(parts[: parts.index(main)])
+    region = Region(reading.spine, main.start.view.values[-1], main.start, before)
+    problem, as_dense = None, partial(read_dense_output, region, Reading(reading.spine, reading.stage), number, name)
     if value in main.start.view.values or between(main.start.view.values, [value]):
         try:
             return read_output(reading, number, main.start, name)
-        except Violation:
-            raise
+        except Violation as violation:
+            return past_a_merger(as_dense, violation)
         except Unrecognised as unknown:
             problem = unknown
-    before = tuple(parts[: parts.index(main)])
-    region = Region(reading.spine, main.start.view.values[-1], main.start, before)
     try:
-        return read_dense_output(region, Reading(reading.spine, reading.stage), number, name)
+        return as_dense()
     except Violation:
         raise
     except Unrecognised:

@@ -8,7 +8,6 @@ from itertools import islice
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
-from vitspec.implementations.access import Channels
 from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
 from vitspec.implementations.arguments.family import Family
 from vitspec.implementations.arguments.family_calibration import (
@@ -168,7 +167,7 @@ def _anchored(plan: Plan, settings: Settings) -> Plan:
     access = plan.blueprint.access
     if access.harness:
         plan = plan.observing(patch=(1, 1), channels=3)
-    elif access.channels is Channels.ABSENT:
+    elif access.channels.is_absent:
         plan = plan.observing(channels=1)
     if access.cell and not settings.input_shape:
         plan = replace(plan, family=replace(plan.family, free_image=True), stride=access.cell)

@@ -35,7 +35,7 @@ _TABLE = {
         Role.CHOSEN_BLOCKS
     ),
     f"(out|output|feature|features|hook|tap|extract|intermediate|return|select|selected|skip)"
-    f"({_BLOCKS}{_INDICES}?|{_INDICES})|hooks|taps": Role.TAPS,
+    f"({_BLOCKS}{_INDICES}?|{_INDICES})|deepstack[a-z]*{_INDICES}|hooks|taps": Role.TAPS,
     "(num|n|nb|all|max|input)?frames|framecount|(clip|video)(len|length|frames)|(temporal|time)(size|len|length)"
     "|(num|n)(frame|slices)": Role.FRAMES,
     f"tube(let)?s?(size|len|length|depth|frames|t)?|{_TIME}patch(size)?|patch(size)?{_TIME}|framesper(patch|tubelet)": (

@@ -69,7 +69,7 @@ def with_defaults_learned(trial: Trial, settings: Settings) -> Blueprint | None:
     for path, roles in found.items():
         blueprint = _meaning(blueprint, path, roles, REQUIRED) if roles else blueprint
     if (Role.OTHER,) in found.values():  # a stride, which was chosen for the patch that the model has by default
-        for path in (path for path, role in plan.varied.items() if role in PATCH):
+        for path in (path for path, role in plan.roles.items() if role in PATCH and path not in plan.given):
             blueprint = _meaning(blueprint, path, (), REQUIRED)
     return blueprint if any(found.values()) else None
 

@@ -235,7 +235,7 @@ class Plan:
             Role.VOLUME: (frames, *image),
             Role.TUBE: (tubelet, *patch),
             Role.LENGTH: image[1],
-            Role.WINDOW: window,
+            Role.WINDOW: window * (patch[0] * self.stride if self.blueprint.access.windows_in_pixels else 1),
             Role.SHIFT: window // 2,
             Role.SIDE_WIDTH: side_width,
             Role.SIDE_HIDDEN: 2 * side_width + 4,

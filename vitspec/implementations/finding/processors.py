@@ -59,7 +59,7 @@ def through_processor(model: nn.Module, access: Access) -> Access | None:
     kind = getattr(transformers, image_processor_names(transformers).get(package[2]) or "", None)
     if kind is None or not access.lacking(model):
         return None
-    return replace(access, function=Processed(kind()), cell=_cell(config))
+    return replace(access, function=Processed(kind()), cell=_cell(config), windows_in_pixels=True)
 
 
 def _cell(config: Any) -> int:

@@ -1,4 +1,4 @@
-"""What to tell of a model that never ran: the call that was made, the line that raised, and a call that works."""
+"""Tell how a model was reached. Of one that never ran: the call that was made, the line, and a call that works."""
 
 import inspect
 import shlex
@@ -9,21 +9,48 @@ from typing import Any
 from torch import nn
 
 from vitspec.errors import VitspecError, one_line
-from vitspec.implementations.access import Access, parameters_of
+from vitspec.implementations.access import Access, Channels, parameters_of
+from vitspec.implementations.arguments.blueprint import dotted
 from vitspec.implementations.arguments.signatures import constants_in
 from vitspec.implementations.arguments.trials import Trial
+from vitspec.implementations.arguments.vocabulary import Role
+from vitspec.implementations.finding.processors import Processed
 from vitspec.implementations.layouts import InputShape
+from vitspec.implementations.reaching.batches import Keyed
 from vitspec.implementations.reaching.towers import has_no_forward
+from vitspec.implementations.running.scaffold import Order
 from vitspec.locations import defined_at, in_words, where
 
 Runs = Callable[[Access], bool]
 
 _MOST_TRIES = 12
+_ROLE_WORDS = {Role.HIDDEN: "MLP width", Role.CLASSES: "output size"}
 _SHAPE_HINT = "give the shape of one sample with --vit-input C,H,W. A clip is C,T,H,W or T,C,H,W, and a signal is C,L."
 
 
 class NoCall(VitspecError):
     """The model was built, and no call of it ran."""
+
+
+def how_it_was_reached(trial: Trial, named: Access) -> Iterator[str]:
+    """Notes on all that was found out, and that the user has not `named`."""
+    plan, access, whole = trial.plan, trial.plan.blueprint.access, type(trial.made.whole).__name__
+    if access.names != named.names:
+        yield f"{whole} needs more than images, so its part {'.'.join(access.names)} was checked, and not the rest."
+    if isinstance(access.function, Processed):
+        yield f"The images were cut into patches by {access.function}, with no resizing or normalising."
+    if isinstance(access.function, Keyed):
+        yield f"It was called as model({access.function})."
+    if access.channels is not Channels.FIRST:
+        yield f"It was given {access.channels.value}. Shapes in this report have the channels first."
+    if harness := access.harness:
+        order = f"[{harness.order.value.replace(' ', ', ')}]"
+        first = ", since it attends along its first axis" * (harness.order is Order.SEQUENCE)
+        yield f"It was checked as one layer, on tokens {order}{first}, inside a small ViT of vitspec's own."
+    slots = plan.blueprint.slots()
+    words = {path: _ROLE_WORDS.get(role, role.name.lower().replace("_", " ")) for path, role in plan.roles.items()}
+    if learned := [f"{dotted(path)} ({role})" for path, role in words.items() if slots[path].means]:
+        yield f"Learned by changing them: {', '.join(learned)}."
 
 
 def never_ran(trial: Trial, impl: str, runs: Runs) -> NoCall:

@@ -3,33 +3,26 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, Several
 from vitspec.implementations.access import Access, Channels
-from vitspec.implementations.arguments.blueprint import Blueprint, Values, dotted
+from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.arguments.calibration import Calibration, calibrate
 from vitspec.implementations.arguments.learning import corrected, with_defaults_learned
-from vitspec.implementations.arguments.plan import Held
 from vitspec.implementations.arguments.trials import NeverRan, Trial
-from vitspec.implementations.arguments.vocabulary import Role
-from vitspec.implementations.finding.processors import Processed, through_processor
-from vitspec.implementations.layouts import Layout
-from vitspec.implementations.reaching.advice import never_ran
-from vitspec.implementations.reaching.batches import Keyed, keyed_call
+from vitspec.implementations.finding.processors import through_processor
+from vitspec.implementations.reaching.advice import how_it_was_reached, never_ran
+from vitspec.implementations.reaching.batches import keyed_call
 from vitspec.implementations.reaching.layers import as_layer
+from vitspec.implementations.reaching.probes import may_be_a_layer, runs_otherwise, turns_its_input
 from vitspec.implementations.reaching.towers import has_no_forward, needs_more, towers
-from vitspec.implementations.running.construction import Refusal, construct
-from vitspec.implementations.running.inputs import OneBatchOnly, other_batches
-from vitspec.implementations.running.observation import run
-from vitspec.implementations.running.scaffold import Order
-from vitspec.implementations.sizes import Size, ladder
+from vitspec.implementations.running.construction import Refusal
+from vitspec.implementations.running.inputs import OneBatchOnly
 
-# Code that has numbers written into it most often has those of ViT-B/16.
-_BASE = Size((14, 14), patch=16, channels=3, heads=12, head_size=64, depth=1, hidden=3072, classes=1000, batch=2)
 _CORRECTIONS = 3
 _MOST_CHANNELS = 4
+_ARRANGEMENTS = (Channels.FIRST, Channels.LAST, Channels.ABSENT)
 
 
 def reach(blueprint: Blueprint, given: Values, settings: Settings, impl: str) -> Calibration:
@@ -42,7 +35,7 @@ def reach(blueprint: Blueprint, given: Values, settings: Settings, impl: str) ->
         if not (lesson and (better := _if_it_runs(lesson.blueprint, given, calibration.settings))):
             break
         calibration, notes = better, [*notes, *lesson.notes]
-    told = (*_access_notes(calibration.trial, named), *_learned_notes(calibration.trial), *notes)
+    told = (*how_it_was_reached(calibration.trial, named), *notes)
     return replace(calibration, notes=(*told, *calibration.notes))
 
 
@@ -58,13 +51,15 @@ def _first_running(blueprint: Blueprint, given: Values, settings: Settings, impl
     else:
         trial = calibration.trial
         if trial.runs:
-            layer = _may_be_a_layer(trial) and as_layer(trial.made.whole, blueprint.access, settings)
+            layer = may_be_a_layer(trial) and as_layer(trial.made.whole, blueprint.access, settings)
             return (layer and _under(blueprint, layer, given, settings)) or calibration
-        if _runs_at_another_size(trial, settings):
+        if runs_otherwise(trial, settings):
             return calibration
     for other, access in _other_ways(trial, blueprint, settings, impl):
         if found := _under(other, access, given, settings):
-            return found
+            is_turned = access.channels is Channels.ABSENT and turns_its_input(found.trial, settings)
+            turned = is_turned and _under(other, replace(access, channels=Channels.ABSENT_AND_TURNED), given, settings)
+            return turned or found
 
     def runs(access: Access) -> bool:
         layer = as_layer(trial.made.whole, access, settings)
@@ -103,7 +98,7 @@ def _other_ways(
     yield blueprint, replace(access, channels=Channels.LAST)
     lesson = corrected(trial, settings)
     for learned in (lesson and lesson.blueprint, with_defaults_learned(trial, settings)):
-        yield from ((learned, replace(access, channels=channels)) for channels in Channels if learned)
+        yield from ((learned, replace(access, channels=channels)) for channels in _ARRANGEMENTS if learned)
     yield blueprint, replace(access, channels=Channels.ABSENT)
 
 
@@ -121,60 +116,3 @@ def _if_it_runs(blueprint: Blueprint, given: Values, settings: Settings) -> Cali
         if calibration.trial.runs or isinstance(calibration.trial.outcome, OneBatchOnly):
             return calibration
     return None
-
-
-def _may_be_a_layer(trial: Trial) -> bool:
-    """Tokens can pass for a signal, or for an image whose last side is their width."""
-    shape = trial.plan.input_shape(trial.size)
-    return isinstance(trial.outcome, list) and (
-        trial.outcome[:1] == [(2, *shape)] or trial.plan.family.layout is Layout.SIGNAL
-    )
-
-
-def _runs_at_another_size(trial: Trial, settings: Settings) -> bool:
-    """If it does, the call is right, and the crash is the model's own."""
-    plan, shape = trial.plan, trial.plan.input_shape(trial.size)
-    batches = dict.fromkeys([*other_batches(trial.made.model), trial.size.batch])
-    if isinstance(trial.outcome, OneBatchOnly) or any(
-        not isinstance(run(trial.made, shape, settings, batch=batch), Exception) for batch in batches
-    ):
-        return True
-    own = replace(plan, observed=Held(), stride=1).keeping(set(Role))
-    usual = [(plan, size) for size in (*islice(ladder(trial.size), 1, None), _BASE)]
-    seen = {(plan.blueprint.spell(plan.values(trial.size)), shape)}
-    for one, size in [(own, replace(trial.size, dropout=False)), *usual]:
-        values, shape = one.values(size), one.input_shape(size)
-        if (key := (one.blueprint.spell(values), shape)) not in seen:
-            seen.add(key)
-            with suppress(Refusal, OverLimit):
-                made = construct(one.blueprint, values, settings.seed, settings, quick=True)
-                if not isinstance(run(made, shape, settings, batch=1), Exception):
-                    return True
-    return False
-
-
-def _access_notes(trial: Trial, named: Access) -> Iterator[str]:
-    access, whole = trial.plan.blueprint.access, type(trial.made.whole).__name__
-    if access.names != named.names:
-        yield f"{whole} needs more than images, so its part {'.'.join(access.names)} was checked, and not the rest."
-    if isinstance(access.function, Processed):
-        yield f"The images were cut into patches by {access.function}, with no resizing or normalising."
-    if isinstance(access.function, Keyed):
-        yield f"It was called as model({access.function})."
-    if access.channels is not Channels.FIRST:
-        yield f"It was given {access.channels.value}. Shapes in this report have the channels first."
-    if harness := access.harness:
-        order = f"[{harness.order.value.replace(' ', ', ')}]"
-        first = ", since it attends along its first axis" * (harness.order is Order.SEQUENCE)
-        yield f"It was checked as one layer, on tokens {order}{first}, inside a small ViT of vitspec's own."
-
-
-def _learned_notes(trial: Trial) -> Iterator[str]:
-    slots = trial.plan.blueprint.slots()
-    learned = [f"{dotted(path)} ({_in_words(role)})" for path, role in trial.plan.roles.items() if slots[path].means]
-    if learned:
-        yield f"Learned by changing them: {', '.join(learned)}."
-
-
-def _in_words(role: Role) -> str:
-    return {Role.HIDDEN: "MLP width", Role.CLASSES: "output size"}.get(role, role.name.lower().replace("_", " "))

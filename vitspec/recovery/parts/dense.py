@@ -1,6 +1,8 @@
 """A head that lays tokens out on the grid, and that may read several blocks."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 
 from torch import Tensor
 
@@ -63,6 +65,15 @@ def read_dense_output(region: Region, reading: Reading, number: int, name: str) 
     return Part(
         role, KIND, reading.nodes_between(start.view, end.view), reading, location, spec, role, start, end, index
     )
+
+
+def past_a_merger(read: Callable[[], Part | None], violation: Violation) -> Part:
+    """To a chain, a norm of merged tokens looks like one across tokens. Raises `violation` unless that explains it."""
+    with suppress(Unrecognised):
+        part = read() if violation.clause == "structure.norm" else None
+        if part and any(isinstance(step, specs.MergeSpec) for step in specs.walk(part.spec)):
+            return part
+    raise violation
 
 
 def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], output: Value) -> None:

@@ -21,8 +21,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     found, problem = None, None
     try:
         found = _as_chain(region, reading)
-    except Violation:
-        raise
+    except Violation as violation:
+        return dense.past_a_merger(lambda: dense.recognise(region, Reading(region.spine, reading.stage)), violation)
     except Unrecognised as unknown:
         problem = unknown
     if found and not found.rest:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from einops import rearrange
+from einops import rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -24,6 +24,10 @@ class PatchSpec(PartSpec):
     pixel_affine: bool = False
     norm_before: NormSpec | None = None
     norm_after: NormSpec | None = None
+    repeats: int = 1  # how often each pixel is read, as where an image fills a patch that is made for several frames
+
+    def variants(self, stream: Stream) -> list[str]:
+        return chosen({f"each pixel read {self.repeats} times": self.repeats > 1})
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class PatchEmbedSpec(PartSpec):
     def build(self, stream: Stream) -> nn.Module:
         spec, pixels, layer = self.patch_embed, stream.width * math.prod(self.patch_size), self._layer(stream)
         layer.before = Scale(pixels, bias=True) if spec.pixel_affine else optional_norm(spec.norm_before, pixels)
-        layer.proj = nn.Linear(pixels, self.width, spec.bias)
+        layer.proj = (RepeatingLinear if spec.repeats > 1 else nn.Linear)(pixels * spec.repeats, self.width, spec.bias)
         layer.after = optional_norm(spec.norm_after, self.width)
         return layer
 
@@ -46,13 +50,20 @@ class PatchEmbedSpec(PartSpec):
         return Stream(0, grid, self.width)
 
     def flops(self, stream: Stream) -> int:
-        return 2 * stream.patches * stream.width * self.width
+        return 2 * stream.patches * stream.width * self.patch_embed.repeats * self.width
 
     def _layer(self, stream: Stream) -> "PatchEmbed | BoxEmbed":
         match stream.grid, self.patch_size:
             case (height, width), (rows, columns):
                 return PatchEmbed((height, width), (rows, columns), stream.width, self.width)
         return BoxEmbed(self.patch_size)
+
+
+class RepeatingLinear(nn.Linear):
+    """Takes its input several times over."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(repeat(input, "... n -> ... (times n)", times=self.in_features // input.shape[-1]))
 
 
 @dataclass(frozen=True)

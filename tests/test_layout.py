@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
     errors compat catalogue results port_results folding locations outcome rules scratch files config destinations
     reporting reference workers implementations strategies tracing recovery measuring judging porting plugin suite
-    api cli __main__ __init__
+    api onboarding cli __main__ __init__
 """
 
 

@@ -119,6 +119,7 @@ class ModelSummary:
     pixel_tokens: list[list[int]] | None = None  # [H][W]: the patch token that reads each pixel, -1 for none
     attention: AttentionMaps | None = None
     windows: tuple[WindowView, ...] = ()
+    is_layer: bool = False  # one layer in a scaffold, which is left out of the parts and the roles
 
 
 @dataclass(frozen=True)

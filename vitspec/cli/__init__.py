@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from vitspec.cli import gate, ports
+from vitspec.cli import gate, init, ports
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (gate.check, gate.describe, gate.lock, ports.diff, ports.convert):
+for command in (init.init, gate.check, gate.describe, gate.lock, ports.diff, ports.convert):
     app.command()(command)
 
 

@@ -131,7 +131,7 @@ def describe(
         plan = Plan(load_project(), [impl], from_command_line(arg, given), lock={})
     with plain_errors(FAILED):
         for job in _jobs(plan):
-            result = _examined(job, methodcaller("describe"))
+            result = examined(job, methodcaller("describe"))
             if result.error is not None:
                 raise VitspecError(result.error)
             show(Description(result))
@@ -161,7 +161,7 @@ def lock(
     fresh = {}
     for job in _jobs(plan):
         with plain_errors(FAILED, f"Cannot lock {job.impl}, so nothing was written. "):
-            fresh[project.name(job.impl)] = _examined(job, methodcaller("fingerprint"))
+            fresh[project.name(job.impl)] = examined(job, methodcaller("fingerprint"))
     with plain_errors(BAD_SETUP):
         update_lock(project.lock_path, fresh)
     show(plain("\n".join([*_lock_news(before, fresh), f"Wrote {project.lock_path}"])))
@@ -173,7 +173,7 @@ def _jobs(plan: Plan) -> list[Job]:
     return plan.jobs(expand)
 
 
-def _examined(job: Job, question: Callable[["SuiteRun"], Answer]) -> Answer:
+def examined(job: Job, question: Callable[["SuiteRun"], Answer]) -> Answer:
     if job.error is not None:
         raise VitspecError(job.error)
     from vitspec.judging.run import SuiteRun

@@ -43,7 +43,11 @@ class Project:
     @property
     def implementations(self) -> list[str]:
         """Those listed, as they would be typed in the working directory."""
-        return [_rebase(impl, self.root, Path.cwd()) for impl in self.table.get("implementations", ())]
+        return list(map(self.as_typed, self.table.get("implementations", ())))
+
+    def as_typed(self, impl: str) -> str:
+        """From a name in the project's files to the one in the working directory."""
+        return _rebase(impl, self.root, Path.cwd())
 
     def report_path(self, kind: str) -> Path | None:
         return self.root / self.table[kind] if kind in self.table else None
@@ -54,7 +58,7 @@ class Project:
             if _matches(self.name(impl), pattern):
                 settings = apply(settings, overrides)
         if isinstance(settings.call, str):
-            settings = replace(settings, call=_rebase(settings.call, self.root, Path.cwd()))
+            settings = replace(settings, call=self.as_typed(settings.call))
         return apply(settings, command_line)
 
     def name(self, impl: str) -> str:

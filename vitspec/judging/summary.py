@@ -1,11 +1,13 @@
 """What was seen of a model at one size, as plain values for the reports."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import internal_error
+from vitspec.implementations.running.scaffold import SCAFFOLD
 from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.verification import verification
@@ -23,14 +25,15 @@ def summary(model: ModelCase, training_variants: tuple[str, ...] = ()) -> ModelS
     """From the studies made so far. It starts only the one without which no part could be called verified."""
     recovery, verified = model.studied(recovered), model.studied(verification)
     images = StageReport("images", (1, *model.built.input_shape))
+    harness = model.built.access.harness
     if recovery is None:
-        return ModelSummary(model.built.call, stages=(images,))
+        return ModelSummary(model.built.call, stages=(images,), is_layer=harness is not None)
     parts, compared = tuple(_parts(model, recovery)), model.studied(compare_parts)
     seen = tuple(StageReport(name, (1, *view.shape), None, view.location) for name, view in recovery.stages.items())
     stages = (verified.stages if verified else ()) or (compared.stages if compared else ()) or seen
     whole = recovery.architecture
     variants = facts.variants(whole, recovery.weights, _class_token_is_last(recovery)) if whole else ()
-    return ModelSummary(
+    seen_whole = ModelSummary(
         case=model.built.call,
         headline=facts.headline(whole) if whole else "",
         architecture=facts.flatten(whole) if whole else {},
@@ -46,6 +49,22 @@ def summary(model: ModelCase, training_variants: tuple[str, ...] = ()) -> ModelS
         pixel_tokens=_pixel_tokens(model, recovery),
         attention=(verified.maps if verified else None) or (compared.maps if compared else None),
         windows=tuple(map(_window_view, recovery.measured(Windowed))),
+    )
+    return _of_the_layer(seen_whole, recovery) if harness else seen_whole
+
+
+def _of_the_layer(whole: ModelSummary, recovery: Recovery) -> ModelSummary:
+    """Without what belongs to the scaffold, which has no line in the user's code."""
+    own = [part for part in recovery.parts if any(node.stack for node in part.nodes)]
+    bodies = (branch.body.words() for part in own for _, branch in part.branches)
+    return replace(
+        whole,
+        headline=f"one layer: {', '.join(dict.fromkeys(bodies))}" if whole.headline else "",
+        variants=(*facts.part_variants(own), *recovery.respelled.variants),
+        parts=tuple(part for part in whole.parts if part.name in {one.name for one in own}),
+        roles={name: role for name, role in whole.roles.items() if not name.startswith(f"{SCAFFOLD}.")},
+        pixel_tokens=None,
+        is_layer=True,
     )
 
 

@@ -12,7 +12,7 @@ MATMUL = "@"  # stands for the operator among the names
 _FUSED = re.compile("scaled_dot_product_attention|MultiheadAttention|TransformerEncoder(Layer)?|(flex|flash)_att.*")
 _PRODUCTS = {MATMUL, "matmul", "einsum", "bmm", "baddbmm"}
 _SOFTMAX = {"softmax", "Softmax", "exp"}
-_CUTTING = re.compile("(Lazy)?Conv[23]d|[uU]nfold|(pixel_unshuffle|PixelUnshuffle)")
+_CUTTING = re.compile(r"(Lazy)?Conv[23]d|[uU]nfold|pixel_unshuffle|PixelUnshuffle|(\w*_)?[pP]atch\w*")
 _FETCHING = re.compile(r".*(from_pretrained|download\w*|fetch\w*|_url|urlretrieve|urlopen|hub\.load|requests\.get)")
 _ASKS_FOR_WEIGHTS = re.compile("(use_|load_)?(pretrained|download)|weights")
 _FACTORY = re.compile("make|build|create|get|vit|deit|model|net|transformer")
@@ -49,11 +49,14 @@ def may_fetch(function: ast.FunctionDef, callee_fetches: Callable[[str], bool]) 
     pairs = (*defaults, *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True))
     if any(_ASKS_FOR_WEIGHTS.fullmatch(name.arg) and _is_on(value) for name, value in pairs):
         return True
-    for call in (node for statement in function.body for node in _certain(statement) if isinstance(node, ast.Call)):
-        asks = any(_ASKS_FOR_WEIGHTS.fullmatch(one.arg or "") and _is_on(one.value) for one in call.keywords)
-        if asks or _FETCHING.fullmatch(callee := ast.unparse(call.func)) or callee_fetches(callee):
-            return True
-    return False
+    calls = (node for statement in function.body for node in _certain(statement) if isinstance(node, ast.Call))
+    return any(asks_for_weights(call) or callee_fetches(ast.unparse(call.func)) for call in calls)
+
+
+def asks_for_weights(call: ast.Call) -> bool:
+    """Or for a data set."""
+    asks = any(_ASKS_FOR_WEIGHTS.fullmatch(one.arg or "") and _is_on(one.value) for one in call.keywords)
+    return asks or bool(_FETCHING.fullmatch(ast.unparse(call.func)))
 
 
 def _is_on(value: ast.expr | None) -> bool:

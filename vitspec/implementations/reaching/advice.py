@@ -107,9 +107,8 @@ def _arguments(model: nn.Module, method: str, access: Access, lacking: list[str]
 
 
 def _values(annotation: Any, texts: list[str]) -> Iterator[Any]:
-    yield from {bool: [False], "bool": [False], int: [0], "int": [0]}.get(annotation, ())
-    yield from texts[:4] if annotation in (str, "str") else ()
-    yield from (None, *texts[:4], False, 0)
+    by_type: dict[str, list[Any]] = {"bool": [False], "int": [0], "str": texts[:4]}
+    yield from by_type.get(getattr(annotation, "__name__", annotation), [None, *texts[:4], False, 0])
 
 
 def _function(lacking: list[str]) -> str:

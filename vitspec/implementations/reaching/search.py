@@ -74,8 +74,8 @@ def _other_ways(
     access = blueprint.access
     model, method = access.find(trial.made.whole)
     is_callable = not access.lacking(model, method) and bool(method or access.function or not has_no_forward(model))
-    for found in (not method and through_processor(model, access), as_layer(trial.made.whole, access, settings)):
-        yield from [(blueprint, found)] if found else ()
+    for other in (not method and through_processor(model, access), as_layer(trial.made.whole, access, settings)):
+        yield from [(blueprint, other)] if other else ()
     if needs_more(trial, settings):
         found = towers(trial, settings)
         if len(found) > 1:

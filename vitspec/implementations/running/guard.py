@@ -61,7 +61,9 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
             raise VitspecError(
                 f"{subject} starts training, which was stopped after {seconds:g} s. {guard_advice(error.statement)}"
             ) from None
-        raise out_of_time(doing, settings, error.location) from None
+        stop = out_of_time(doing, settings, error.location)
+        advice = f" Or is it a script? {guard_advice(error.statement)}" if importing and error.statement else ""
+        raise VitspecError(f"{stop}{advice}") from None
     except SystemExit as error:
         raise VitspecError(f"{subject} called sys.exit({error.code!r}){where(error)}. {GUARD_SCRIPTS}") from None
     except (AssertionError, RuntimeError, MemoryError) as error:

@@ -4,8 +4,9 @@ import ast
 import linecache
 from collections.abc import Iterable
 from types import FrameType
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from vitspec.locations import in_words, is_installed, is_users, locate
@@ -28,12 +29,16 @@ def statement_to_guard(frames: Frames) -> Location | None:
 
 
 def is_training(frames: Frames) -> bool:
-    """Whether the code that is running holds an optimiser, or a loss."""
+    """Whether the code that is running holds an optimiser, a loss, or a model with gradients."""
     held = (value for frame, _ in frames if is_users(frame.f_code.co_filename) for value in frame.f_locals.values())
-    return any(
-        issubclass(type(one), Optimizer) or (type(one) is Tensor and one.ndim == 0 and one.grad_fn is not None)
-        for one in held
-    )
+    return any(map(_is_of_training, held))
+
+
+def _is_of_training(value: Any) -> bool:
+    """By `type`, since `isinstance` would wake a lazy module."""
+    if issubclass(type(value), nn.Module):
+        return "_modules" in vars(value) and any(one.grad is not None for one in value.parameters())
+    return issubclass(type(value), Optimizer) or (type(value) is Tensor and value.ndim == 0 and bool(value.grad_fn))
 
 
 def guard_advice(statement: Location | None) -> str:

@@ -1,0 +1,1 @@
+"""What `vitspec init` needs: find the ViTs in a repo by reading it, and write the gate's files."""

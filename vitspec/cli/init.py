@@ -11,7 +11,7 @@ from typer import Option
 
 from vitspec.cli.common import BAD_SETUP, FAILED, MemoryLimit, TimeLimit, plain_errors, show
 from vitspec.cli.gate import examined
-from vitspec.config.lock import entry_for
+from vitspec.config.lock import Lock, entry_for
 from vitspec.config.options import from_command_line
 from vitspec.config.plan import Job
 from vitspec.config.project import Project, load_project
@@ -40,7 +40,7 @@ def init(
         options = from_command_line(None, {"time-limit": time_limit, "memory-limit": memory_limit})
     from vitspec.onboarding.survey import candidates
 
-    listed = dict.fromkeys(project.table.get("implementations", ()), {})
+    listed: Lock = {impl: {} for impl in project.table.get("implementations", ())}
     found = [one for one in candidates(project.root) if entry_for(one.impl, listed) is None]
     unreached = {one.impl: one.obstacle for one in found if one.obstacle}
     impls = [one.impl for one in found if not one.obstacle]

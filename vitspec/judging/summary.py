@@ -7,13 +7,13 @@ import torch
 
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import internal_error
-from vitspec.implementations.running.scaffold import SCAFFOLD
+from vitspec.implementations.running.scaffold import SCAFFOLD, Harness
 from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.verification import verification
 from vitspec.recovery import facts
 from vitspec.recovery.measurements import Windowed
-from vitspec.recovery.part import PATCHES
+from vitspec.recovery.part import MLP, PATCHES
 from vitspec.recovery.parts.patches import pixels_read
 from vitspec.recovery.recovered import Recovery
 from vitspec.reference.parts import StemSpec
@@ -50,18 +50,26 @@ def summary(model: ModelCase, training_variants: tuple[str, ...] = ()) -> ModelS
         attention=(verified.maps if verified else None) or (compared.maps if compared else None),
         windows=tuple(map(_window_view, recovery.measured(Windowed))),
     )
-    return _of_the_layer(seen_whole, recovery) if harness else seen_whole
+    return _of_the_layer(seen_whole, recovery, harness) if harness else seen_whole
 
 
-def _of_the_layer(whole: ModelSummary, recovery: Recovery) -> ModelSummary:
+def _of_the_layer(whole: ModelSummary, recovery: Recovery, harness: Harness) -> ModelSummary:
     """Without what belongs to the scaffold, which has no line in the user's code."""
     own = [part for part in recovery.parts if any(node.stack for node in part.nodes)]
-    bodies = (branch.body.words() for part in own for _, branch in part.branches)
+    names = {part.name for part in own}
+    kinds = " and ".join(dict.fromkeys("MLP" if part.kind == MLP else part.kind for part in own))
+    bodies = [replace(part, spec=branch.body) for part in own for _, branch in part.branches]
+    scopes = tuple(f"{name}{end}" for name in names for end in (".", "_residual.")[: 2 - harness.lacks_norm])
     return replace(
         whole,
-        headline=f"one layer: {', '.join(dict.fromkeys(bodies))}" if whole.headline else "",
-        variants=(*facts.part_variants(own), *recovery.respelled.variants),
-        parts=tuple(part for part in whole.parts if part.name in {one.name for one in own}),
+        headline=f"one layer, of {kinds}" if whole.headline else "",
+        architecture={key: fact for key, fact in whole.architecture.items() if key.startswith(scopes)},
+        variants=(
+            "one layer",
+            *facts.part_variants(bodies if harness.lacks_norm else own),
+            *recovery.respelled.variants,
+        ),
+        parts=tuple(part for part in whole.parts if part.name in names),
         roles={name: role for name, role in whole.roles.items() if not name.startswith(f"{SCAFFOLD}.")},
         pixel_tokens=None,
         is_layer=True,

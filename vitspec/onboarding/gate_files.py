@@ -23,7 +23,7 @@ def add_implementations(path: Path, impls: Sequence[str]) -> None:
     listed = tomlkit.array()
     listed.extend(impls)
     if "vitspec" in document.get("tool", {}) or isinstance(document.get("tool"), tomlkit.items.InlineTable):
-        document["tool"].setdefault("vitspec", tomlkit.inline_table())["implementations"] = listed  # type: ignore[union-attr]
+        document["tool"].setdefault("vitspec", tomlkit.inline_table())["implementations"] = listed
         text = document.as_string()
     else:  # at the end, since tomlkit would put it between another tool's table and the comment on the next
         table = tomlkit.dumps({"tool": {"vitspec": {"implementations": listed.multiline(len(impls) > 1)}}})

@@ -177,5 +177,7 @@ def _names(node: Definition) -> Iterator[str]:
     for one in ast.walk(node):
         if isinstance(one, ast.MatMult):
             yield MATMUL
+        elif isinstance(one, ast.Subscript) and isinstance(one.slice, ast.Constant):
+            yield str(one.slice.value)  # the key of a config
         elif isinstance(one, ast.Name | ast.Attribute | ast.arg):
             yield one.id if isinstance(one, ast.Name) else one.attr if isinstance(one, ast.Attribute) else one.arg

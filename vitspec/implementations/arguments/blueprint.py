@@ -42,6 +42,7 @@ class Blueprint:
     required: bool = True  # otherwise it is left out while none of its members is set
     open: bool = False  # whether it takes names beyond its members
     is_class_default: bool = False  # the argument's default is this config's class, and not an instance
+    is_tower: bool = False  # the config of one of several models, each with sizes of its own
     access: Access = field(default_factory=Access)
 
     def walk(self, prefix: Path = ()) -> Iterator[tuple[Path, Union[Slot, "Blueprint"]]]:
@@ -52,6 +53,9 @@ class Blueprint:
 
     def slots(self) -> dict[Path, Slot]:
         return {path: member for path, member in self.walk() if isinstance(member, Slot)}
+
+    def towers(self) -> list[Path]:
+        return [path for path, member in self.walk() if isinstance(member, Blueprint) and member.is_tower]
 
     def having(self, path: Path, member: Union[Slot, "Blueprint", None]) -> "Blueprint":
         """A copy with one member added, replaced or, given None, removed."""

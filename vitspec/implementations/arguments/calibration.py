@@ -126,7 +126,7 @@ def _nearer_defaults(trial: Trial, settings: Settings) -> Trial | None:
     """A crash is not the model's fault if a drawn size contradicts a default that was not understood."""
     for retreat in (_GEOMETRY, WIDTHS | {Role.HIDDEN}, {Role.DEPTH}):
         if (plan := replace(trial.plan.keeping(retreat), observed=Held())).kept != trial.plan.kept:
-            with suppress(Refusal):
+            with suppress(Refusal, OverLimit):
                 if (other := _try(plan, settings)).runs:
                     return other
     return None
@@ -167,6 +167,8 @@ def _anchored(plan: Plan, settings: Settings) -> Plan:
     access = plan.blueprint.access
     if access.harness:
         plan = plan.observing(patch=(1, 1), channels=3)
+        if access.harness.grid and not plan.has(IMAGE | GRID):
+            plan = plan.keeping({Role.WINDOW}).observing(image=access.harness.grid)
     elif access.channels.is_absent:
         plan = plan.observing(channels=1)
     if access.cell and not settings.input_shape:

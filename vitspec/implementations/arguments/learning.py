@@ -76,7 +76,8 @@ def with_defaults_learned(trial: Trial, settings: Settings) -> Blueprint | None:
 
 def corrected(trial: Trial, settings: Settings) -> Lesson | None:
     """With each argument that the model shows to be something else than was thought. None if there is none."""
-    plan, blueprint, is_part = trial.plan, trial.plan.blueprint, trial.plan.blueprint.access.is_of_a_part
+    plan, blueprint = trial.plan, trial.plan.blueprint
+    is_part = blueprint.access.is_of_a_part or blueprint.access.harness is not None
     if trial.made.borrowed or (parameter_count(trial.made.whole) > LARGE_MODEL and not is_part):
         return None
     shape = plan.input_shape(trial.size) if trial.runs else None
@@ -163,10 +164,11 @@ def _foreign(plan: Plan, experiment: Experiment) -> set[Path]:
             continue
         if look and not look.is_like(experiment.base):
             own.add(path)
-        elif look and look.rest != experiment.base.rest:
-            foreign.add(path)
+        elif look and (look.rest != experiment.base.rest or (plan.blueprint.access.harness and len(path) > 1)):
+            foreign.add(path)  # a layer's config is that of a whole model
     groups = {path[:-1] for path in foreign} - {path[:length] for path in own for length in range(len(path))}
-    return foreign | {path for path in (*plan.roles, *options) if path[:-1] in groups - {()}}
+    slots = plan.blueprint.slots()
+    return foreign | {path for path in slots if path[:-1] in groups - {()} and slots[path].means is None}
 
 
 def _is_idle(experiment: Experiment, path: Path) -> bool:

@@ -19,6 +19,8 @@ from vitspec.implementations.arguments.vocabulary import (
     settled,
 )
 
+_Options = dict[Path, list[Role | None]]
+
 _MOST_READINGS = 32
 _MOST_COMBINATIONS = 4096
 # An ambiguous name takes a vacant meaning if it can, else keeps its default, and only then doubles another argument.
@@ -29,14 +31,26 @@ def readings(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> Ite
     slots = blueprint.slots()
     options = {path: each for path in slots if (each := _options(path, slots, given)) != [None]}
     options |= {path: [role] for path, role in family.roles.items() if path in slots}
-    combinations = islice(product(*options.values()), _MOST_COMBINATIONS)
-    for choice in sorted(combinations, key=lambda choice: _cost(choice, options))[:_MOST_READINGS]:
-        roles = {path: role for path, role in zip(options, choice, strict=True) if role}
+    towers = blueprint.towers()
+    groups: dict[Path, _Options] = {(): {}}
+    for path, each in options.items():
+        groups.setdefault(next((one for one in towers if path[: len(one)] == one), ()), {})[path] = each
+    if towers:  # the sizes are theirs, and an ambiguous name beside them is one of a projection
+        groups[()] = {path: each for path, each in groups[()].items() if len(each) == 1}
+    ranked = [_ranked(group) for group in groups.values()]
+    for place in range(max(map(len, ranked))):
+        roles = {path: role for some in ranked for path, role in some[min(place, len(some) - 1)].items()}
         # A stride that differs from the patch by default was chosen for that patch.
         strides = (path for path in slots.keys() - roles.keys() if meanings(path) == (Role.PATCH, Role.OTHER))
         overlaps = any(path[-1].endswith("stride") and is_whole(slots[path].default) for path in strides)
         plan = Plan(blueprint, given, roles, family=family)
         yield plan.keeping({Role.RATIO, Role.BATCH, *(PATCH if overlaps else ())})
+
+
+def _ranked(options: _Options) -> list[dict[Path, Role]]:
+    combinations = islice(product(*options.values()), _MOST_COMBINATIONS)
+    choices = sorted(combinations, key=lambda choice: _cost(choice, options))[:_MOST_READINGS]
+    return [{path: role for path, role in zip(options, choice, strict=True) if role} for choice in choices]
 
 
 def unguessable(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> list[Path]:
@@ -81,7 +95,7 @@ def _options(path: Path, slots: dict[Path, Slot], given: Values) -> list[Role | 
     return [*usual, None, *(role for role in roles if role not in usual)]
 
 
-def _cost(choice: tuple[Role | None, ...], options: dict[Path, list[Role | None]]) -> float:
+def _cost(choice: tuple[Role | None, ...], options: _Options) -> float:
     ranks = sum(_rank(role, each) for role, each in zip(choice, options.values(), strict=True))
     kinds = [_kind(role) for role in choice if role and role is not Role.DROPOUT]
     return ranks + _DOUBLING * (len(kinds) - len(set(kinds))) + _NO_WIDTH * (Role.WIDTH not in choice)

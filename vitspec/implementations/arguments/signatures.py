@@ -16,6 +16,7 @@ from vitspec.implementations.arguments.family_names import is_of_a_family
 from vitspec.implementations.arguments.vocabulary import STRUCTURE, Role, evident, meanings
 
 _DEEPEST = 4  # of nested configs, and of calls that pass **kwargs on
+_VISION = "vision_config"
 
 
 def of_callable(target: Callable[..., Any], depth: int = 0) -> Blueprint:
@@ -44,7 +45,30 @@ def of_config_class(kind: type, depth: int = 0) -> Blueprint:
     settable = {name: Slot(1) for name in properties if Role.CLASSES in meanings((name,))}
     guessed = {name for name, each in blueprint.members.items() if isinstance(each, Slot) and not each.named}
     members = {name: each for name, each in blueprint.members.items() if name not in guessed & settable.keys()}
-    return dataclasses.replace(blueprint, members={**settable, **members})
+    towers = towers_of(kind(), depth) if _VISION in getattr(kind, "sub_configs", ()) and depth < _DEEPEST else {}
+    return dataclasses.replace(blueprint, members={**settable, **members, **towers})
+
+
+def towers_of(config: Any, depth: int = 0) -> dict[str, Blueprint]:
+    """The configs inside that of a composite model of transformers, whose classes only an instance shows."""
+    names = getattr(config, "sub_configs", ())
+    inner = {name: getattr(config, name, None) for name in names} if _VISION in names else {}
+    return {name: _like(one, depth + 1) for name, one in inner.items() if one is not None}
+
+
+def _like(config: Any, depth: int) -> Blueprint:
+    """For new configs of that class, which begin with the values of this one and work out anew what it derived."""
+    blueprint = of_config_class(type(config), depth)
+    slots = {name: one for name, one in blueprint.members.items() if isinstance(one, Slot) and one.default is not None}
+    own = {
+        name: getattr(config, name) for name, one in slots.items() if getattr(config, name, one.default) != one.default
+    }
+    members = {**blueprint.members, **{name: dataclasses.replace(slots[name], default=own[name]) for name in own}}
+
+    def make(**changes: Any) -> Any:
+        return type(config)(**own | changes) if changes else copy.deepcopy(config)
+
+    return dataclasses.replace(blueprint, make=make, members=members, required=False, is_tower=True)
 
 
 def of_config(base: Any, name: str, depth: int = 0) -> Blueprint:

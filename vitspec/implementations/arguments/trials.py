@@ -89,7 +89,7 @@ def _shedding_guesses(plan: Plan, size: Size, settings: Settings) -> tuple[Plan,
 
 
 def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
-    """Build at exactly this size and run. Raises Refusal, and NeverRan if the call does not fit the signature."""
+    """Build at exactly this size and run. Raises Refusal, and NeverRan if the call lacks an input."""
     plan, made = _shedding_guesses(plan, size, settings)
     access = plan.blueprint.access
     if lacking := access.lacking(*access.find(made.whole)):
@@ -98,6 +98,8 @@ def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
     channels, frames, image = layout.split(expected)
     if settings.input_shape:
         shapes = [settings.input_shape]
+    elif access.harness:
+        shapes = [expected]
     elif plan.knows_image:
         told = [channels] if plan.has({Role.CHANNELS, Role.CHW, Role.HWC}) else []
         shapes = [layout.shape(count, frames or 1, image) for count in (*told, *likely_channels(made.model))]
@@ -110,13 +112,17 @@ def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
             shapes = [layout.shape(layouts_of(one)[0].split(one)[0], frames or 1, (one[-2], one[-1])) for one in shapes]
     before = parameter_count(made.model)
     shape, outcome = first_running(made, shapes, settings)
+    if isinstance(outcome, Exception) and plan.blueprint.towers() and not access.is_of_a_part:
+        raise NeverRan(Trial(plan, size, made, outcome, False))  # no other size will make up for a text
     if len(shape) != len(expected):
         layout = layouts_of(shape)[0]
         plan = replace(plan, family=replace(plan.family, layout=layout)).observing(frames=layout.split(shape)[1])
     taken_channels, _, taken_image = layout.split(shape)
     if taken_channels != channels:
         plan = plan.observing(channels=taken_channels)
-    if not plan.knows_image and (taken_image != image or not plan.has(GRID) or len(shape) != len(expected)):
+    if not (plan.knows_image or access.harness) and (
+        taken_image != image or not plan.has(GRID) or len(shape) != len(expected)
+    ):
         plan = plan.observing(image=taken_image)
     return Trial(plan, size, made, outcome, parameter_count(made.model) != before)
 

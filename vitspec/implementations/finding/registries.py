@@ -143,7 +143,7 @@ def _sketch(create: Callable[[], "nn.Module"], impl: str, settings: Settings) ->
 
 
 def _hub(name: str, settings: Settings) -> Entry:
-    from vitspec.implementations.arguments.signatures import of_callable
+    from vitspec.implementations.arguments.signatures import of_callable, towers_of
 
     transformers = _library("transformers")
     if name.startswith((".", "/", "~")) and not (Path(name).expanduser() / "config.json").is_file():
@@ -176,7 +176,7 @@ def _hub(name: str, settings: Settings) -> Entry:
     keys = (*config.members, *saved, "attn_implementation")
     members = {key: Slot(getattr(own, key, None), stray=key not in config.members) for key in keys}
     opening = f"AutoConfig.from_pretrained({name!r}, "
-    config = replace(config, opening=opening, make=configure, members=members)
+    config = replace(config, opening=opening, make=configure, members={**members, **towers_of(own)})
     return Entry(blueprint.having(("config",), config), kind, partial(_pretrained, name))
 
 

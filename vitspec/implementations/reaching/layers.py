@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.access import Access, Call
+from vitspec.implementations.arguments.trials import Trial
+from vitspec.implementations.arguments.vocabulary import IMAGE
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.observation import left_as_found
 from vitspec.implementations.running.scaffold import Harness, Order
@@ -22,6 +24,7 @@ from vitspec.implementations.running.stages import ATTENDING
 
 _SIDES = (3, 4, 7, 8, 14, 2)  # of the grid, for a layer that takes only one. The probe's comes first
 _OTHER_GRID = (5, 6)
+_LONGEST_SIDE = 64
 _MOST_WIDTHS = 4
 _LINEAR = ("linear", "conv1d", "conv2d", "addmm", "multi_head_attention_forward")
 _PRODUCTS = ("matmul", "einsum", "bmm", "mm")
@@ -47,21 +50,26 @@ class _Calls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def as_layer(whole: nn.Module, access: Access, settings: Settings) -> Access | None:
+def as_layer(trial: Trial, access: Access, settings: Settings) -> Access | None:
     """None unless it gives tokens back in the shape in which it takes them."""
-    layer, method = access.find(whole)
+    layer, method = access.find(trial.made.whole)
     lacking = access.lacking(layer, method)
     if len(lacking) not in (0, 2) or any(map(is_lazy, layer.parameters())):
         return None
     access = replace(access, function=_to_itself) if lacking else access
     call = partial(access.call, method=method)
+    told = trial.plan.geometry(trial.size)[0][:1] if trial.plan.has(IMAGE) else ()  # as a layer's resolution
+    sides = dict.fromkeys([*(side for side in told if side <= _LONGEST_SIDE), *_SIDES])
     with left_as_found(layer), guarded(settings, f"the forward pass of {type(layer).__name__}"), torch.no_grad():
         torch.manual_seed(0)
-        for side, prefix, order, width_of in product(_SIDES, (0, 1), (Order.TOKENS, Order.MAP), _widths(layer)):
+        for side, prefix, order, width_of in product(sides, (0, 1), (Order.TOKENS, Order.MAP), _widths(layer)):
             harness = Harness(width_of, order, prefix)
             if (tokens := _taken(harness, call, layer, (side, side))) is not None:
                 is_free = _taken(harness, call, layer, _OTHER_GRID) is not None
-                return replace(access, harness=_completed(harness, call, layer, tokens, side), cell=is_free or None)
+                harness = replace(
+                    _completed(harness, call, layer, tokens, side), grid=None if is_free else (side, side)
+                )
+                return replace(access, harness=harness, cell=1 if is_free else None)
     return None
 
 

@@ -50,10 +50,10 @@ def _first_running(blueprint: Blueprint, given: Values, settings: Settings, impl
         trial = failure.trial
     else:
         trial = calibration.trial
-        if trial.runs:
-            layer = may_be_a_layer(trial) and as_layer(trial.made.whole, blueprint.access, settings)
-            return (layer and _under(blueprint, layer, given, settings)) or calibration
-        if runs_otherwise(trial, settings):
+        layer = (not trial.runs or may_be_a_layer(trial)) and as_layer(trial, blueprint.access, settings)
+        if layer and (found := _under(blueprint, layer, given, settings)):
+            return found
+        if trial.runs or (not layer and runs_otherwise(trial, settings)):
             return calibration
     for other, access in _other_ways(trial, blueprint, settings, impl):
         if found := _under(other, access, given, settings):
@@ -62,7 +62,7 @@ def _first_running(blueprint: Blueprint, given: Values, settings: Settings, impl
             return turned or found
 
     def runs(access: Access) -> bool:
-        layer = as_layer(trial.made.whole, access, settings)
+        layer = as_layer(trial, access, settings)
         return _under(blueprint, layer or access, given, settings) is not None
 
     raise never_ran(trial, impl, runs)
@@ -74,7 +74,7 @@ def _other_ways(
     access = blueprint.access
     model, method = access.find(trial.made.whole)
     is_callable = not access.lacking(model, method) and bool(method or access.function or not has_no_forward(model))
-    for other in (not method and through_processor(model, access), as_layer(trial.made.whole, access, settings)):
+    for other in (not method and through_processor(model, access), as_layer(trial, access, settings)):
         yield from [(blueprint, other)] if other else ()
     if needs_more(trial, settings):
         found = towers(trial, settings)

@@ -36,6 +36,7 @@ class Harness:
     branch: Literal["attention", "MLP", "blocks"] = "blocks"  # what the layer is
     lacks_norm: bool = False
     lacks_skip: bool = False
+    grid: tuple[int, int] | None = None  # if it takes only one
 
     @property
     def unasked(self) -> tuple[str, ...]:

@@ -82,6 +82,8 @@ def _convolution(ledger: Ledger, node: Node) -> Held:
     if weight.varying:
         raise Unrecognised("a convolution whose weights depend on the image", node.location)
     kernel = tuple(weight.tensor.shape[2:])
+    if len(images.tensor) > 1 and images.tensor.shape[2:] == kernel and products.is_plain(node) and not any(padding):
+        return _linear(ledger, node)  # each cell of the grid is a map of its own, and is read whole
     if len(kernel) != len(ledger.start.stream.grid) or not ledger.start.has_grid:
         if set(kernel) != {1}:
             raise Unrecognised("a convolution that does not run over a known grid", node.location)

@@ -74,7 +74,6 @@ SLIPS = {
         "x = x + self.table",
         f"x = x + self.table{LINE}x = x.reshape(x.shape[1], len(x), -1){LINE}x = x.transpose(0, 1)",
     ),
-    "mean over features": ("shape.output", "crashes", "self.head", "x[:, 0]", "x.mean(-1)"),
     "crash at batch 1": (
         *("shape.output", "crashes on a batch of 1", "squeeze"),
         *("pooled = x[:, 0]", "pooled = x.squeeze()[:, 0, :]"),
@@ -183,7 +182,8 @@ def test_a_crash_only_under_autograd_is_the_models_own(examine, edited):
 
 
 def test_endless_recursion_leaves_torch_as_it_was(examine, edited):
-    assert examine(edited("weights @ v", "self(x)"), examples=1).cause == "shape.output"
+    recursion = "weights @ v if len(x) == 2 else self(x)"
+    assert examine(edited("weights @ v", recursion), examples=1).cause == "shape.output"
     assert torch.ones(1, dtype=torch.float32).exp().dtype == torch.float32
 
 

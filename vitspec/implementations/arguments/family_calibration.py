@@ -35,10 +35,11 @@ def best_family(
     """
     is_image = not settings.input_shape or layouts_of(settings.input_shape) == [Layout.IMAGE]
     may_be_plain = is_image and not unguessable(blueprint, given)
+    takes_images = blueprint.access.cell or blueprint.access.harness
     failures: list[Trial | Refusal | OverLimit] = []
 
     def first_running(options: Iterable[Family]) -> Trial | None:
-        for family in options:
+        for family in (one for one in options if one.layout is Layout.IMAGE or not takes_images):
             try:
                 trial = read(family, may_be_plain and family != PLAIN)
             except (Refusal, OverLimit) as error:

@@ -22,6 +22,7 @@ from vitspec.implementations.sizes import ladder
 _FIRST_VALUES = (4, 8, 2, 16, 32, 64)
 _SIZES_TRIED = 4
 _MOST_UNKNOWN = 16
+_SMALL, _LARGE, _SIDE = 500_000, 256, 24  # parameters; a number that is worth shrinking, and what it is tried at
 # The roles whose arguments a model is held to, each with what else may look the same from outside.
 _PROMISES = {
     Role.PATCH: {Role.PATCH},
@@ -94,13 +95,15 @@ def corrected(trial: Trial, settings: Settings) -> Lesson | None:
     if idle and (switch := _overriding(plan, experiment, idle)):
         sizes = (path for path in blueprint.slots() if path not in plan.given and _OF_A_PRESET & {*meanings(path)})
         overridden = [path for path in sizes if _is_idle(experiment, path)]
-        learned |= dict.fromkeys(overridden, ())
-        notes.append(f"{dotted(switch)} overrides {', '.join(map(dotted, overridden))}, so these were not drawn.")
+        if len(overridden) > 1:  # one that is lost alone is a slip
+            learned |= dict.fromkeys(overridden, ())
+            notes.append(f"{dotted(switch)} overrides {', '.join(map(dotted, overridden))}, so these were not drawn.")
     for path, roles in learned.items():
         keeps_default = path not in foreign and blueprint.slots()[path].default is not REQUIRED
         value = REQUIRED if keeps_default or path not in plan.roles else experiment.values.get(path, REQUIRED)
         blueprint = _meaning(blueprint, path, roles, 0.0 if plan.roles.get(path) is Role.DROPOUT else value)
-    return Lesson(blueprint, tuple(notes)) if learned else None
+    smaller = _with_small_sides(blueprint, plan, experiment) if is_part and trial.runs else blueprint
+    return Lesson(smaller, tuple(notes)) if smaller is not plan.blueprint else None
 
 
 def without_effect(trial: Trial, unknown: Collection[Path], settings: Settings) -> list[Path]:
@@ -175,6 +178,27 @@ def _is_idle(experiment: Experiment, path: Path) -> bool:
     value = experiment.value(path)
     look = experiment.look({path: 2 * value}) if isinstance(value, int | float) else None
     return look is not None and look.is_like(experiment.base)
+
+
+def _with_small_sides(blueprint: Blueprint, plan: Plan, experiment: Experiment) -> Blueprint:
+    """A vocabulary, or the width of a projector into a language model, would make every build a large one."""
+    base = experiment.base
+    for path, slot in plan.blueprint.slots().items() if parameter_count(experiment.made.whole) > _SMALL else ():
+        is_free = path not in plan.roles and path not in experiment.values and slot.named
+        look = experiment.look({path: _SIDE}) if is_free and is_whole(slot.default) and slot.default > _LARGE else None
+        if look and look.steps and look.attention == base.attention:
+            changed = {name for name, shape in base.own.tensors.items() if look.own.tensors.get(name) != shape}
+            if changed & base.layers:
+                blueprint = _meaning(blueprint, path, (Role.SIDE_WIDTH,), REQUIRED)
+                # If it is this one that sizes the blocks' MLPs, another that is named so has another job.
+                for other in (one for one, role in plan.varied.items() if role is Role.HIDDEN):
+                    if experiment.roles(other) not in (None, (Role.HIDDEN,)) and experiment.roles(path) == (
+                        Role.HIDDEN,
+                    ):
+                        blueprint = _meaning(blueprint, other, (Role.SIDE_WIDTH,), REQUIRED)
+            elif not changed and look.rest.tensors != base.rest.tensors:
+                blueprint = _meaning(blueprint, path, (), _SIDE)
+    return blueprint
 
 
 def _overriding(plan: Plan, experiment: Experiment, idle: Collection[Path]) -> Path | None:

@@ -16,7 +16,7 @@ Pair = tuple[int, int]
 DROPOUT_RATE = 0.1
 _ANY_HEADS_WIDTH = 96  # divides into every usual number of heads
 _LONGEST_GRID = 16
-_INDEPENDENT = {Role.WIDTH, Role.DEPTH, Role.HIDDEN, Role.RATIO, Role.CLASSES}
+_INDEPENDENT = {Role.WIDTH, Role.DEPTH, Role.HIDDEN, Role.RATIO, Role.CLASSES, Role.SIDE_WIDTH}
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from vitspec.locations import defined_at, in_words, where
 Runs = Callable[[Access], bool]
 
 _MOST_TRIES = 12
-_ROLE_WORDS = {Role.HIDDEN: "MLP width", Role.CLASSES: "output size"}
+_ROLE_WORDS = {Role.HIDDEN: "MLP width", Role.CLASSES: "output size", Role.SIDE_WIDTH: "width of a projection"}
 _SHAPE_HINT = "give the shape of one sample with --vit-input C,H,W. A clip is C,T,H,W or T,C,H,W, and a signal is C,L."
 
 

@@ -88,7 +88,7 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
             if content is not None:
                 if not torch.equal(buffer, content):
                     buffer.detach().copy_(content)
-                module.__dict__["_buffers"][name] = buffer
+                vars(module).get("_buffers", {})[name] = buffer  # a traced module keeps them in C++
 
 
 def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:

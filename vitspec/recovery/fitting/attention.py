@@ -15,7 +15,7 @@ from vitspec.recovery.fitting.linear import POOLED, Linear, Misaligned, linear_a
 from vitspec.recovery.fitting.norms import fit_norm, is_identity, not_a_norm
 from vitspec.recovery.fitting.offsets import Queries
 from vitspec.recovery.fitting.softmax import read_softmax, scaling_line
-from vitspec.recovery.fitting.value_residual import read_blend
+from vitspec.recovery.fitting.value_residual import read_blend, read_gated_blend
 from vitspec.recovery.fitting.windows import last_reordering
 from vitspec.recovery.measurements import Logits, Projections
 from vitspec.recovery.part import StreamView
@@ -58,6 +58,7 @@ class Layers:
     after: Sequence[Node]  # the next linear layers, which may be its projection
     beside: Sequence[Node] = ()  # of the queries and a table, to be added to the scores
     find_route: FindRoute = direct
+    gate: Sequence[Node] = ()  # beside the first, for a blend of values
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +123,13 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
     operand = TensorView(values.values.values, values.values.index.flatten(1))
     to_values = Segment(inputs.context.gives[:, values.columns.flatten()], operand)
     blend = next((node for node in to_values.path if node in reading.spine.blends), None)
-    if blend:
+    gate = None
+    if layers.gate:
+        gating = linear_after(inputs.start.view, layers.gate, reading.spine.scope)
+        if not gating.reads.read().equal(inputs.context.reads.read()):
+            raise Unrecognised("a gate on the values that reads other tokens than they do", gating.location)
+        blend, value_norm, gate = layers.gate[0], None, read_gated_blend(reading, part, to_values, gating, heads)
+    elif blend:
         value_norm = read_blend(reading, part, to_values, blend, len(values.columns))
     else:
         value_norm = prepare_values(reading, f"{part}.after_value", to_values, len(values.columns))
@@ -143,6 +150,7 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
         temperature=temperature is not None,
         cosine=cosine,
         value_residual=blend is not None,
+        value_gate=gate,
     )
     as_projected = after_query.segment.end.read()[: inputs.count].unflatten(1, (heads, size)) / after_query.factor
     pairs = logits.Pairs(to_weights, softmax, keys, scores.is_cut, _cutting_line(inputs, query) or where, where)
@@ -232,10 +240,14 @@ def _in_order(side: Side, order: Tensor) -> TensorView:
 
 def _is_cosine(query: Prepared, key: Prepared, scale: float, size: int, is_learned: bool) -> bool:
     """Both have unit length, and a factor sharpens their product. With no factor, or too small a one, it is a slip."""
-    norms = [one.norm.norm for one in (query, key) if one.norm and (not one.norm.norm.gain or one.gain_is_by_head)]
+    is_unit = math.isclose(scale * size, 1, rel_tol=NEARLY)  # then any learned gain is that factor
+    norms = [
+        one.norm.norm for one in (query, key) if one.norm and (is_unit or not one.norm.norm.gain or one.gain_is_by_head)
+    ]
     if sum(norm.kind == "rms" and not norm.bias and (norm.eps < _UNIT_EPS or norm.eps_outside) for norm in norms) < 2:
         return False
     is_usual = any(math.isclose(scale, usual, rel_tol=NEARLY) for usual in (size**-0.5, 1))
+    is_learned = is_learned or (is_unit and all(norm.gain for norm in norms))
     return is_learned or query.gain_is_by_head or key.gain_is_by_head or (scale * size > 1 + NEARLY and not is_usual)
 
 

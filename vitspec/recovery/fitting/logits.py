@@ -54,7 +54,9 @@ def read_terms(
     if is_windowed:
         spec, layout = _in_windows(reading, part, spec, stream.grid, pairs)
     else:
-        measure_reach(reading, segment, visible, start.has_grid)
+        itself = torch.eye(*visible.shape, dtype=torch.bool)
+        spec = replace(spec, hides_self=len(visible) == visible.shape[1] and torch.equal(visible, ~itself))
+        measure_reach(reading, segment, visible | itself if spec.hides_self else visible, start.has_grid)
         hidden = Source.constant(torch.where(softmax.allowed, 0.0, -math.inf).double())
         bias = softmax.bias if visible.all() else (softmax.bias or Source(hidden.shape)) + hidden
         reading.assign(part, None, logit_bias=bias)
@@ -76,11 +78,8 @@ def read_terms(
 
 def measure_reach(reading: Reading, segment: Segment, visible: Tensor, has_grid: bool) -> None:
     location = None if visible.all() else _masking_line(segment)
-    if not visible.all() and not is_causal(visible):
-        if not has_grid:
-            raise Unrecognised("a mask on tokens whose places are not known", location)
-        if len(visible) == visible.shape[1] and torch.equal(visible, ~torch.eye(len(visible), dtype=torch.bool)):
-            raise Unrecognised("attention in which no token attends to itself", location)
+    if not visible.all() and not is_causal(visible) and not has_grid:
+        raise Unrecognised("a mask on tokens whose places are not known", location)
     reading.measure(Reach(location, visible))
 
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.fitting.features import prepare_values
+from vitspec.recovery.fitting.linear import Linear
 from vitspec.recovery.provenance import expand
 from vitspec.recovery.reading import Reading, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, earliest, noise, same
 from vitspec.reference.parts import HeadNormSpec
-from vitspec.reference.parts.attention import FIRST_VALUES
+from vitspec.reference.parts.attention import FIRST_VALUES, GateSpec
 from vitspec.tracing.graph import Kind, Node, Scope, between, no_product
 
 
@@ -36,6 +37,23 @@ def read_blend(reading: Reading, part: str, own: Segment, blend: Node, heads: in
             break
         reading.assign(part, None, own_share=shares[0], first_share=shares[1])
         return norm
+    raise unknown
+
+
+def read_gated_blend(reading: Reading, part: str, own: Segment, gate: Linear, heads: int) -> GateSpec:
+    """`own` goes from the projection to the values that are weighed, and `gate` gives a number for each head."""
+    unknown = Unrecognised("values that are gated, and not between their own and the first block's", gate.location)
+    first = reading.spine.first_values
+    if first is None or first.shape != own.end.shape or gate.gives.shape[1] != heads:
+        raise unknown
+    first = reading.taps[FIRST_VALUES] = earliest(first)
+    x, y, logits = noise(first.shape), noise(first.shape, seed=1), noise(gate.gives.shape, seed=2)
+    blended = Segment(own.start, own.end, first.fill(y) | gate.gives.fill(logits))(x)
+    share = logits.sigmoid().repeat_interleave(first.shape[1] // heads, dim=1)
+    if same(blended, y.lerp(x, share)):
+        return GateSpec("own", gate.assign(reading, f"{part}.gate"))
+    if same(blended, x.lerp(y, share)):
+        return GateSpec("first", gate.assign(reading, f"{part}.gate"))
     raise unknown
 
 

@@ -13,6 +13,7 @@ from vitspec.recovery.parts import (
     parallel,
     patches,
     pooled_keys,
+    re_attention,
     readout,
     stem,
     talking_heads,
@@ -21,6 +22,6 @@ from vitspec.recovery.parts import (
 
 RECOGNISERS = (
     *(patches, stem, tokens, input_norm, neck),
-    *(class_blocks, pooled_keys, attention, talking_heads, mlp, parallel),
+    *(class_blocks, pooled_keys, attention, talking_heads, re_attention, mlp, parallel),
     readout,
 )

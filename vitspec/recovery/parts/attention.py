@@ -16,7 +16,7 @@ from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView
 from vitspec.reference.parts import AttentionSpec
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Scope, Value, no_product, reads
+from vitspec.tracing.graph import Kind, Node, Scope, Value, computing, no_product, reads
 
 KIND = ATTENTION
 
@@ -34,7 +34,15 @@ def by_level(region: Region, layers_between: int = 0, find_route: attention.Find
     first, scores, mixes, after = (region.products(n) for n in (1, 2, 3 + layers_between, 4 + layers_between))
     operands = [operand for node in mixes for operand in products.operands(node)]
     beside = [node for node in scores if products.is_linear(node) and any(reads(one, node.outputs) for one in operands)]
-    return Layers(first, [node for node in scores if node not in beside], mixes, after, beside, find_route)
+    gate = [node for node in first if region.spine.blends and _is_a_gate(node, region.spine.scope)]
+    first, scores = [node for node in first if node not in gate], [node for node in scores if node not in beside]
+    return Layers(first, scores, mixes, after, beside, find_route, gate)
+
+
+def _is_a_gate(layer: Node, scope: Scope) -> bool:
+    """Whether its result goes into a sigmoid and into nothing else but its bias."""
+    steps = computing(scope.downstream(layer.outputs, lambda node: node.kind is Kind.MOVE or node.name == "add"))
+    return {step.name for step in steps} - {"add"} == {"sigmoid"}
 
 
 def read_branch(region: Region, reading: Reading, layers: Layers) -> Part | None:

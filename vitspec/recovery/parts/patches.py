@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vitspec.recovery.fitting.copies import read_copies
 from vitspec.recovery.fitting.linear import Misaligned, linear_after, operand_values
 from vitspec.recovery.fitting.norms import fit_norm, is_identity, leading_norm, not_a_norm
 from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.part import PATCHES, Part
-from vitspec.recovery.provenance import element_numbers
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source
@@ -40,51 +40,34 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if layers > 1 and (len(read) > max(map(_rows_read, spine.products(layers + 1))) or _is_stem(spine, layers)):
         reason = f"{layers} linear or convolutional layers before the first block, as in a convolutional stem"
         raise Unrecognised(reason, nodes[0].location)
-    repeats = _repeats(read) if len(nodes) == 1 else 1
+    if copies := read_copies(region.last_known.view, read, nodes):
+        size, pixels = copies.size, copies.view
+    else:
+        try:
+            size, tiles = _tiles(reading, region.last_known.view, read, nodes)
+        except Violation as violation:
+            raise violation if layers == 1 else violation.as_unknown() from None
+        pixels = TensorView((image,), tiles)
     try:
-        once = read if repeats == 1 else read.sort(dim=1).values[:, ::repeats]
-        size, tiles = _tiles(reading, region.last_known.view, once, nodes)
-    except Violation as violation:
-        raise violation if layers == 1 else violation.as_unknown() from None
-    pixels = TensorView((image,), tiles)
-    taken = pixels if repeats == 1 else _repeated(pixels, read, nodes[0])
-    try:
-        projection = linear_after(taken, nodes, spine.scope)
+        projection = linear_after(pixels, nodes, spine.scope)
     except Misaligned as misaligned:
         seen = "The patches are not all projected in the same way."
         raise Violation("shape.patches", seen, "Use one projection for all tiles.", misaligned.location) from misaligned
     has_bias = projection.assign(reading, "patch_embed.proj")
-    copies = [projection.reads[:, columns] for columns in torch.arange(taken.shape[1]).view(repeats, -1)]
-    if not all(copy.read().equal(copies[0].read()) for copy in copies[1:]):
-        raise Unrecognised("copies of a patch that are changed in different ways", projection.location)
-    before, affine = _before(reading, Segment(pixels, copies[0]))
+    before, affine = _before(reading, Segment(pixels, projection.reads))
     tokens, after = projection.gives, None
     if norm := leading_norm(reading, tokens, _own_size(reading, tokens)):
         tokens, after = norm.gives, norm.assign(reading, "patch_embed.after")
     for role in ("patch_embed", "patch_size", "width", "channels"):
         reading.assign(role, projection.location)
-    spec = PatchEmbedSpec(size, tokens.shape[1], PatchSpec(has_bias, affine, before, after, repeats))
+    spec = PatchEmbedSpec(
+        size, tokens.shape[1], PatchSpec(has_bias, affine, before, after, copies.shifts if copies else ())
+    )
     reading.stages["patches"] = tokens
     reading.measure(
         Tiles(projection.location, size, spec.output(region.last_known.stream).grid, region.last_known.stream.grid)
     )
     return region.part(reading, "patch_embed", KIND, spec, tokens, projection.location)
-
-
-def _repeats(read: Tensor) -> int:
-    """How often the first layer reads each pixel, if it reads all equally often, each within one row."""
-    if read.min() < 0 or read.shape[1] % (count := len(read[0].unique())):
-        return 1
-    groups = read.sort(dim=1).values.view(len(read), count, -1)
-    return groups.shape[2] if (groups == groups[..., :1]).all() else 1
-
-
-def _repeated(pixels: TensorView, read: Tensor, node: Node) -> TensorView:
-    """The operand of the first layer as [patches, copies * pixels of a tile]."""
-    operand = products.activation(node)
-    places = products.rows(node, products.operands(node).index(operand), element_numbers(operand)).flatten(0, 1)
-    by_pixel = places.flatten()[read.flatten().argsort(stable=True)].view(pixels.index.numel(), -1)
-    return TensorView((operand,), by_pixel[pixels.index].mT.flatten(1))
 
 
 def _is_stem(spine: Spine, layers: int) -> bool:

@@ -30,12 +30,9 @@ def route_through(before_softmax: Sequence[Node], after_softmax: Sequence[Node])
 
 
 def _route(mixings: Sequence[Sequence[Node]], reading: Reading, part: str, scores: TensorView) -> Route:
-    def by_head(pairs: TensorView) -> TensorView:
-        return TensorView(pairs.values, pairs.index.T.reshape(scores.shape))
-
-    pairs = TensorView(scores.values, scores.index.flatten(1).T)  # [pairs of tokens, heads]
-    first = _mixing(reading, pairs, mixings[0])
-    second = _mixing(reading, first.gives, mixings[1])
+    pairs = by_pair(scores)
+    first = mixing(reading, pairs, mixings[0])
+    second = mixing(reading, first.gives, mixings[1])
     before = Segment(pairs, first.reads)
     if (factor := plain_factor(before)) is None:
         raise Unrecognised("logits that are changed before they are mixed across heads", before.location)
@@ -44,10 +41,20 @@ def _route(mixings: Sequence[Sequence[Node]], reading: Reading, part: str, score
     def vary(spec: AttentionSpec) -> AttentionSpec:
         return TalkingHeadsSpec(**vars(spec), mix_logits_bias=biases[0], mix_weights_bias=biases[1])
 
-    return Route(by_head(first.gives), by_head(second.reads), by_head(second.gives), factor, vary)
+    logits, maps, last = (by_head(one, scores) for one in (first.gives, second.reads, second.gives))
+    return Route(logits, maps, last, factor, vary)
 
 
-def _mixing(reading: Reading, pairs: TensorView, nodes: Sequence[Node]) -> Linear:
+def by_pair(scores: TensorView) -> TensorView:
+    """As [pairs of tokens, heads]."""
+    return TensorView(scores.values, scores.index.flatten(1).T)
+
+
+def by_head(pairs: TensorView, scores: TensorView) -> TensorView:
+    return TensorView(pairs.values, pairs.index.T.reshape(scores.shape))
+
+
+def mixing(reading: Reading, pairs: TensorView, nodes: Sequence[Node]) -> Linear:
     layer = linear_after(pairs, nodes, reading.spine.scope)
     if layer.gives.shape != pairs.shape:
         raise Unrecognised("a layer that changes the number of heads", layer.location)

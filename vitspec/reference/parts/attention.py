@@ -29,6 +29,12 @@ class HeadNormSpec(PartSpec):
 
 
 @dataclass(frozen=True)
+class GateSpec(PartSpec):
+    opens_for: Literal["own", "first"]  # the values that its sigmoid weighs; the others get the rest
+    bias: bool
+
+
+@dataclass(frozen=True)
 class AttentionSpec(PartSpec):
     heads: int
     head_size: int
@@ -58,12 +64,15 @@ class AttentionSpec(PartSpec):
     ] = ()  # the axes of each table of offsets that the queries are multiplied by
     value_residual: bool = False  # the values are blended with the first block's
     pooling: GraphSpec | None = None  # from the tokens to what the keys and values are made of
+    value_gate: GateSpec | None = None  # then each token decides that blend for each head
+    hides_self: bool = False  # its mask keeps each token from itself, and from no other (Lee et al., 2021)
 
     layer: ClassVar[type[Attention]] = Attention
 
     def build(self, stream: Stream) -> Attention:
         dim, values, context = stream.width, self.heads * self.value_size, self._context(stream)
         kinds = {
+            GatedBlendingAttention: self.value_gate,
             GridAttention: self.windows or self.offset_keys,
             PooledAttention: self.pooling,
             BlendingAttention: self.value_residual,
@@ -86,6 +95,8 @@ class AttentionSpec(PartSpec):
         layer.proj = nn.Linear(values, dim, self.projection_bias) if self.projection else nn.Identity()
         if isinstance(layer, GridAttention):
             self._put_on_grid(layer, stream)
+        elif isinstance(layer, GatedBlendingAttention) and self.value_gate:
+            layer.gate, layer.opens_for = nn.Linear(dim, self.heads, self.value_gate.bias), self.value_gate.opens_for
         elif self.value_residual:
             layer.own_share, layer.first_share = (nn.Parameter(torch.ones(self.heads)) for _ in range(2))
         elif self.pooling:
@@ -97,6 +108,7 @@ class AttentionSpec(PartSpec):
         queries, (keys, met) = queries or slots.numel(), (pooled, pooled) if self.pooling else (slots.numel(), slots[1])
         inner, values = self.heads * self.head_size, self.heads * self.value_size
         made = (self.key_heads or self.heads) * self.head_size + (self.value_heads or self.heads) * self.value_size
+        made += self.heads if self.value_gate else 0
         projections = stream.width * (queries * inner + keys * made + queries * values * self.projection)
         sides = self.windows.size if self.windows else stream.grid
         offsets = sum(math.prod(sides[axis] for axis in axes) for axes in self.offset_keys)
@@ -128,7 +140,8 @@ class AttentionSpec(PartSpec):
                 "relative bias from the queries": self.offset_keys,
                 self.windows.words() if self.windows else "": self.windows,
                 "windows that see their padding": self.windows and self.windows.sees_padding,
-                "value residuals": self.value_residual,
+                f"{'gated ' * bool(self.value_gate)}value residuals": self.value_residual,
+                "no token attends to itself": self.hides_self,
                 "pooled keys": self.pooling,
                 "norm inside attention": self.inner_norm,
                 "heads x d differs from the width": self.heads * self.head_size != stream.width,
@@ -189,6 +202,20 @@ class BlendingAttention(Attention, ReadsEarlier):
         shares = torch.stack([self.own_share, self.first_share])
         shares = repeat(shares, "two h -> two (h d)", d=own.shape[-1] // self.num_heads)
         return self.attend(self.query(x), self.key(x), shares[0] * own + shares[1] * first)
+
+
+class GatedBlendingAttention(Attention, ReadsEarlier):
+    """The same, with shares that a linear layer and a sigmoid give for each token."""
+
+    gate: nn.Linear
+    opens_for: str
+
+    @shape_checked
+    def forward(self, x: Tokens, earlier: Earlier) -> Tokens:  # type: ignore[override]  # it takes no context
+        own, first = self.value(x), (earlier or {})[FIRST_VALUES]
+        opened, other = (own, first) if self.opens_for == "own" else (first, own)
+        share = repeat(self.gate(x).sigmoid(), "b t h -> b t (h d)", d=own.shape[-1] // self.num_heads)
+        return self.attend(self.query(x), self.key(x), share * opened + (1 - share) * other)
 
 
 class Temperature(nn.Module):

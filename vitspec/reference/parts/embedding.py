@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from einops import rearrange, repeat
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import PatchEmbed, TokenEmbed
 from vitspec.reference.parts.base import PartSpec, Stream, chosen
 from vitspec.reference.parts.graph import GraphSpec
+from vitspec.reference.parts.maps import PadSpec, Sides
 from vitspec.reference.parts.masking import MaskedTokenEmbed
 from vitspec.reference.parts.norm import NormSpec, Scale, optional_norm
 
@@ -24,10 +25,11 @@ class PatchSpec(PartSpec):
     pixel_affine: bool = False
     norm_before: NormSpec | None = None
     norm_after: NormSpec | None = None
-    repeats: int = 1  # how often each pixel is read, as where an image fills a patch that is made for several frames
+    copies: tuple[Sides, ...] = ()  # if each tile is read several times: how far from it each copy is taken
 
     def variants(self, stream: Stream) -> list[str]:
-        return chosen({f"each pixel read {self.repeats} times": self.repeats > 1})
+        is_shifted = any(map(any, self.copies))
+        return chosen({f"{len(self.copies)} {'shifted ' * is_shifted}copies of each patch": self.copies})
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,10 @@ class PatchEmbedSpec(PartSpec):
     patch_embed: PatchSpec
 
     def build(self, stream: Stream) -> nn.Module:
-        spec, pixels, layer = self.patch_embed, stream.width * math.prod(self.patch_size), self._layer(stream)
+        spec, layer = self.patch_embed, self._layer(stream)
+        pixels = stream.width * math.prod(self.patch_size) * (len(spec.copies) or 1)
         layer.before = Scale(pixels, bias=True) if spec.pixel_affine else optional_norm(spec.norm_before, pixels)
-        layer.proj = (RepeatingLinear if spec.repeats > 1 else nn.Linear)(pixels * spec.repeats, self.width, spec.bias)
+        layer.proj = nn.Linear(pixels, self.width, spec.bias)
         layer.after = optional_norm(spec.norm_after, self.width)
         return layer
 
@@ -50,20 +53,15 @@ class PatchEmbedSpec(PartSpec):
         return Stream(0, grid, self.width)
 
     def flops(self, stream: Stream) -> int:
-        return 2 * stream.patches * stream.width * self.patch_embed.repeats * self.width
+        return 2 * stream.patches * stream.width * (len(self.patch_embed.copies) or 1) * self.width
 
     def _layer(self, stream: Stream) -> "PatchEmbed | BoxEmbed":
+        if self.patch_embed.copies:
+            return BoxEmbed(self.patch_size, self.patch_embed.copies)
         match stream.grid, self.patch_size:
             case (height, width), (rows, columns):
                 return PatchEmbed((height, width), (rows, columns), stream.width, self.width)
         return BoxEmbed(self.patch_size)
-
-
-class RepeatingLinear(nn.Linear):
-    """Takes its input several times over."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(repeat(input, "... n -> ... (times n)", times=self.in_features // input.shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -108,22 +106,27 @@ class TokenSpec(PartSpec):
 
 
 class BoxEmbed(nn.Module):
-    """PatchEmbed for the tubelets of a clip, or the stretches of a signal."""
+    """PatchEmbed for the tubelets of a clip, the stretches of a signal, or several copies of each patch."""
 
     before: nn.Module
     proj: nn.Module
     after: nn.Module
 
-    def __init__(self, patch_size: tuple[int, ...]) -> None:
+    def __init__(self, patch_size: Sides, copies: tuple[Sides, ...] = ()) -> None:
         super().__init__()
-        self.sizes = {f"p{axis}": size for axis, size in enumerate(patch_size)}
+        self.patch_size, self.copies = patch_size, copies or ((0,) * len(patch_size),)
 
     @shape_checked
     def forward(self, pixels: Pixels) -> Float[Tensor, "batch patches width"]:
-        axes = range(len(self.sizes))
-        sides, grid = " ".join(f"(g{n} p{n})" for n in axes), " ".join(f"g{n}" for n in axes)
-        boxes = rearrange(pixels, f"b c {sides} -> b ({grid}) (c {' '.join(self.sizes)})", **self.sizes)
-        return self.after(self.proj(self.before(boxes)))
+        return self.after(self.proj(self.before(shifted_tiles(pixels, self.patch_size, self.copies))))
+
+
+def shifted_tiles(pixels: Tensor, size: Sides, shifts: tuple[Sides, ...]) -> Tensor:
+    """[batch, patches, copies * channels * tile]. Beyond the image's edge there are zeros."""
+    copies = [PadSpec(tuple(-step for step in shift), shift).apply(pixels) for shift in shifts]
+    sizes = {f"p{axis}": side for axis, side in enumerate(size)}
+    sides, grid = " ".join(f"(g{n} p{n})" for n in range(len(size))), " ".join(f"g{n}" for n in range(len(size)))
+    return rearrange(copies, f"copy b c {sides} -> b ({grid}) (copy c {' '.join(sizes)})", **sizes)
 
 
 class Stem(nn.Module):

@@ -132,3 +132,14 @@ def test_bad_fixed_arguments(tmp_path):
     assert "sizes do not divide" in message(NAMED, arguments={"embed_dim": 10, "num_heads": 3})
     missing = {"config": str(tmp_path / "missing.json")}
     assert "Cannot read the config file" in message("tests.models.idioms.nested_config", arguments=missing)
+
+
+def test_a_script_that_trains_is_told_from_a_hang_and_its_statement_is_shown(tmp_path):
+    load(NAMED, Settings())  # so that first imports do not count against the short limit
+    training = "def train(net):\n    while True: net(torch.rand(1, 3, 32, 32)).sum().backward()\n"
+    script = f"import torch\n{HEADER}{model()}{training}"
+    (file := tmp_path / "train.py").write_text(f"{script}for epoch in range(3):\n    train(Net())\n")
+    told = message(str(file), time_limit=1)
+    assert "starts training" in told and f"train.py:{script.count(chr(10)) + 1} (`for epoch in range(3):`)" in told
+    file.write_text(f'{script}if __name__ == "__main__":\n    train(Net())\n')
+    assert load(str(file), Settings()).resizable

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from vitspec.recovery.views import TensorView
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, between, feeding, reads
+from vitspec.tracing.graph import SUMS, Kind, Node, Scope, Trace, Value, ancestors, between, feeding, reads
 from vitspec.tracing.replay import widest
 
 _MOST_BETWEEN = 3  # levels from the scores to the product with the values, which leaves room for two linear layers
@@ -141,4 +141,4 @@ def is_bilinear(node: Node) -> bool:
 def skipping(node: Node) -> Value | None:
     """The operand of a sum that has come past some products."""
     older = (value for value in node.inputs if value.varying and value.level < node.output.level)
-    return next(older, None) if node.name in ("add", "sub") else None
+    return next(older, None) if node.name in SUMS else None

@@ -13,6 +13,7 @@ from torch import Tensor
 from vitspec import locations
 from vitspec.results import Location
 
+SUMS = ("add", "sub", "lerp")  # the operators by which a branch may join the stream
 MEAN_DROPOUT = "mean_dropout"  # the name of a node that gives the mean of a dropout mask in place of the mask
 Stack = tuple[tuple[CodeType, int], ...]  # the user's running lines, outermost first
 

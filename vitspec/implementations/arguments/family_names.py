@@ -118,6 +118,8 @@ def signal(blueprint: Blueprint, given: Values) -> Family:
         if _LENGTH.fullmatch(spellings(path)[-1]) or meanings(path)[:1] == (Role.IMAGE,)
         if value is REQUIRED or is_whole(value)
     }
+    sides = {path: slot.default for path, slot in blueprint.slots().items() if Role.IMAGE_HEIGHT in (slot.means or ())}
+    lengths |= sides if len(sides) == 1 else {}
     return Family(dict.fromkeys(lengths, Role.LENGTH), lengths, layout=Layout.SIGNAL)
 
 

@@ -3,6 +3,7 @@
 import inspect
 import shlex
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
@@ -24,6 +25,14 @@ from vitspec.locations import defined_at, in_words, where
 Runs = Callable[[Access], bool]
 
 _MOST_TRIES = 12
+# As they would be written: labels or steps, a number for each image, words, and nothing.
+_TENSORS = (
+    "images.new_zeros(len(images)).long()",
+    "images.new_zeros(len(images))",
+    "images.new_zeros(len(images), 2).long()",
+    "None",
+)
+_BATCHES = ("(images, None)", "[images]", "list(images)")
 _ROLE_WORDS = {Role.HIDDEN: "MLP width", Role.CLASSES: "output size", Role.SIDE_WIDTH: "width of a projection"}
 _SHAPE_HINT = "give the shape of one sample with --vit-input C,H,W. A clip is C,T,H,W or T,C,H,W, and a signal is C,L."
 
@@ -64,13 +73,13 @@ def never_ran(trial: Trial, impl: str, runs: Runs) -> NoCall:
     made = f"vitspec called {_spelled(access)} with model = {built} and images of shape {[2, *sample]}."
     if lacking := access.lacking(model, method):
         place = in_words(defined_at(getattr(model, method or "forward")))
-        advice = _arguments(model, method, access, lacking, impl, runs) or _function(lacking)
+        advice = _arguments(model, method, access, lacking, impl, runs) or _function(access, lacking, runs)
         return NoCall(f"{name}{place} needs {', '.join(lacking)} besides the images. {made} {advice}")
     assert isinstance(trial.outcome, Exception)
     return NoCall(
         f"The model ran on none of the inputs that were tried, so nothing was judged. {made} That raised "
         f"{one_line(trial.outcome)}{where(trial.outcome)}. If the line is wrong, correct it. If the images are, "
-        f"{_SHAPE_HINT} {_function([]) if access.function is None else ''}".rstrip()
+        f"{_SHAPE_HINT} {_function(access, [], runs) if access.function is None else ''}".rstrip()
     )
 
 
@@ -111,15 +120,24 @@ def _values(annotation: Any, texts: list[str]) -> Iterator[Any]:
     yield from by_type.get(getattr(annotation, "__name__", annotation), [None, *texts[:4], False, 0])
 
 
-def _function(lacking: list[str]) -> str:
-    flags = " ".join(f"--vit-call-arg {name}=VALUE" for name in lacking)
-    arguments = "".join(f", {name}=..." for name in lacking)
-    opening = f"Add {flags} for plain values. For tensors," if lacking else "For another call,"
-    return (
-        f"{opening} write this in call.py, {'fill it in' if lacking else 'change it'} and add --vit-call call.py:call\n"
-        f"    def call(model, images):\n"
-        f"        return model(images{arguments})"
-    )
+def _function(access: Access, lacking: list[str], runs: Runs) -> str:
+    """A function for `--vit-call`: the first of some usual ones that runs, or else one to fill in."""
+    keywords = ", **given" * bool(access.arguments)
+    if lacking:
+        fillings = islice(product(_TENSORS, repeat=len(lacking)), _MOST_TRIES)
+        calls = ["images" + "".join(f", {a}={b}" for a, b in zip(lacking, one, strict=True)) for one in fillings]
+    else:
+        calls = list(_BATCHES)
+    for call in calls:
+        function = eval(f"lambda model, images{keywords}: model({call}{keywords})")  # so that this very text is tried
+        if runs(replace(access, function=function)):
+            opening = "This runs, if it is the call that you mean. Save it as call.py, and add --vit-call call.py:call"
+            break
+    else:
+        call = "images" + "".join(f", {name}=..." for name in lacking)
+        plain = f"Add {' '.join(f'--vit-call-arg {name}=VALUE' for name in lacking)} for plain values. " * bool(lacking)
+        opening = f"{plain}For any other call, write it so in call.py, and add --vit-call call.py:call"
+    return f"{opening}\n    def call(model, images{keywords}):\n        return model({call}{keywords})"
 
 
 def _methods(model: nn.Module, impl: str) -> str:

@@ -13,7 +13,7 @@ from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product
+from vitspec.tracing.graph import SUMS, Kind, Node, Scope, Value, between, no_product
 from vitspec.tracing.replay import replay
 
 CLAUSE = "structure.residual"
@@ -43,7 +43,7 @@ def joining_node(branch: TensorView, scope: Scope, skip: Collection[Value] = ())
     level = branch.values[0].level
     steps = scope.downstream(branch.values, no_product)
     joins = [node for node in steps if any((one.varying and one.level < level) or one in skip for one in node.inputs)]
-    node = next((node for node in joins if node.name in ("add", "sub")), None)
+    node = next((node for node in joins if node.name in SUMS), None)
     if node is None and joins and joins[0].name == "mul":
         raise Violation(CLAUSE, "The branch and the stream are multiplied, not added.", PLAIN, joins[0].location)
     return node

@@ -1,5 +1,6 @@
 """Training: randomness, and the tensors that an optimiser and a checkpoint see."""
 
+import math
 import re
 from contextlib import suppress
 
@@ -74,6 +75,9 @@ def test_parameters(model, parts):
     unsaved = [name for name in trainable if name in live and name not in loose and id(tensors[name]) not in saved]
     spare = spare_tensors(model)
     idle = [name for name in trainable if name in touched and name not in live and name not in spare]
+    if model.built.access.is_chosen:  # which may leave a head's result aside
+        last = max((node.order for part in parts.parts if part.branches for node in part.nodes), default=math.inf)
+        idle = [name for name in idle if touched[name].order < last]
 
     hint = "Use nn.Parameter for a tensor, and nn.ModuleList for a list of modules."
     yield from about(model, loose, "is not registered, so no optimiser trains it and no checkpoint holds it.", hint)

@@ -54,7 +54,7 @@ def checkout(tmp_path_factory):
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks share their variables, top to bottom."""
     if page == "docs/libraries.md":
-        pytest.importorskip("transformers", "4.48")  # for DINOv2 with registers
+        pytest.importorskip("transformers", "5.5")  # for Gemma 4
     monkeypatch.chdir(tmp_path)
     text = (ROOT / page).read_text(encoding="utf-8")
     namespace = {"__name__": "example"}
@@ -87,7 +87,6 @@ def test_the_commands_run_in_a_model_repo(tmp_path):
     (model := tmp_path / "mypkg/vit.py").parent.mkdir()
     model.write_text((ROOT / "docs/examples/vit.py").read_text().replace("dim**-0.5", "(dim // heads) ** -0.5"))
     torch.save(runpy.run_path(str(model))["ViT"]().state_dict(), tmp_path / "model.pt")
-    (tmp_path / "pyproject.toml").write_text(blocks("toml")[0][1])
     for command in commands("pytest", "vitspec"):
         run(command, tmp_path)
     assert {"vitspec.lock", "timm.safetensors"} <= {path.name for path in tmp_path.iterdir()}

@@ -1,4 +1,4 @@
-"""Print the tables of docs/libraries.md. Run: python -m tests.benchmarks.libraries [--timm]"""
+"""Print the tables of docs/libraries.md. Run: python -m tests.benchmarks.libraries [--timm | --census]"""
 
 import argparse
 import json
@@ -32,6 +32,23 @@ MODELS = {
         ":SwinModel :SamVisionModel :VitDetModel :ViTMAEForPreTraining :VideoMAEModel :DPTForDepthEstimation"
     ),
     "vit_pytorch": ".vit .simple_vit .simple_vit_with_register_tokens .simple_flash_attn_vit .vit_with_patch_dropout",
+}
+CENSUS = {
+    "timm": (
+        ":vit_tiny_r_s16_p8_224 :vit_base_patch16_xp_224 :vit_relpos_small_patch16_224 :naflexvit_base_patch16_gap "
+        ":vit_small_patch16_dinov3 :vit_pe_core_tiny_patch16_384 :vit_small_patch16_rope_mixed_224 :cait_xxs24_224 "
+        ":convit_tiny :pit_ti_224 :xcit_nano_12_p16_224 :swin_tiny_patch4_window7_224 :tnt_s_patch16_224"
+    ),
+    "transformers": (
+        ":Aimv2VisionModel :BlipVisionModel :Data2VecVisionModel :JanusVisionModel :Llama4VisionModel "
+        ":Owlv2VisionModel :PixtralVisionModel :Qwen2_5_VisionTransformerPretrainedModel :Qwen3VLVisionModel "
+        ":Gemma4VisionModel :SamVisionModel :Siglip2VisionModel :ViTMAEModel :ViTMAEForPreTraining :ViTMSNModel "
+        ":VitDetModel :VitPoseBackbone :YolosModel :DPTForDepthEstimation :VideoMAEModel :VJEPA2Model :ASTModel "
+        ":CLIPModel"
+    ),
+    "vit_pytorch": (
+        ".vit_1d .deepvit .cct:CCT .t2t .vit_for_small_dataset .simple_vit_with_value_residual .normalized_vit"
+    ),
 }
 
 
@@ -70,12 +87,14 @@ def print_timm(results: list[dict]) -> None:
     print(f"\nWorst error of those that pass: {max(r['max_error'] for r in results if r['verdict'] == 'pass'):.1e}")
 
 
-def print_libraries() -> None:
-    impls = [library + rest for library, names in MODELS.items() for rest in names.split()]
+def print_libraries(models: dict[str, str]) -> None:
+    impls = [library + rest for library, names in models.items() for rest in names.split()]
     print(", ".join(f"{name} {version(name)}" for name in ("torch", *MODELS)))
-    print("\n| `--impl` | verdict | worst error | failed or warned |\n| --- | --- | --- | --- |")
+    print("\n| `--impl` | verdict | worst error | failed or warned; not read |\n| --- | --- | --- | --- |")
     for result in check(impls, "-n", "2")[0]:
         broken = ", ".join(f"`{one['id']}`" for one in result["checks"] if one["status"] in ("failed", "warned"))
+        if result["verdict"] == "unverified":
+            broken = ", ".join(f"`{one['name']}`" for one in result["parts"] if one["status"] == "opaque")
         error = "" if result["max_error"] is None else f"{result['max_error']:.0e}"
         print(f"| `{result['impl']}` | {result['verdict']} | {error} | {broken} |")
 
@@ -83,7 +102,8 @@ def print_libraries() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--timm", action="store_true", help="every timm architecture built on VisionTransformer")
-    if parser.parse_args().timm:
+    parser.add_argument("--census", action="store_true", help="models of many designs")
+    if (asked := parser.parse_args()).timm:
         print_timm(check(timm_names(), "-n", "2")[0])
     else:
-        print_libraries()
+        print_libraries(CENSUS if asked.census else MODELS)

@@ -1,4 +1,4 @@
-"""Re-attention, gated value residuals, shifted patches and a hidden diagonal, each beside a broken twin."""
+"""Re-attention, gated value residuals, shifted patches, a hidden diagonal and soft splits, beside broken twins."""
 
 import inspect
 from importlib import import_module
@@ -29,6 +29,16 @@ def test_another_step_in_its_place_is_not_passed(name, examine, tmp_path):
     result = examine(str(path), examples=1, clauses=["equivalence.forward"])
     assert next(check.status for check in result.checks if check.id == "equivalence.forward") == "unverified"
     assert result.error is None and any(part.status != "verified" for part in result.summary.parts)
+
+
+def test_soft_splits_are_a_variant_and_a_scrambled_one_fails(examine, tmp_path):
+    two_splits = {"t2t_layers": ((3, 2), (3, 2))}
+    result = examine("vit_pytorch.t2t", two_splits, examples=1)
+    assert result.verdict == "pass" and result.max_error <= 1e-9
+    assert {"tokens to tokens", "prefix tokens that join between blocks"} <= set(result.summary.variants)
+    source = inspect.getsource(import_module("vit_pytorch.t2t"))
+    (path := tmp_path / "edited.py").write_text(source.replace("b (h w) c -> b c h w", "b (w h) c -> b c h w"))
+    assert examine(f"{path}:T2TViT", two_splits, examples=1, clauses=["shape.grid"]).cause == "shape.grid"
 
 
 def test_a_mask_that_hides_more_than_the_diagonal_fails(examine, edited):

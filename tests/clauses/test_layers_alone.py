@@ -2,9 +2,10 @@
 
 import pytest
 
-LINE = "\n        "
+import vitspec
+from tests.models.editable import Mixer
+
 OUTSIDE = {"shape.patches", "shape.refusal", "permutation.sensitive", "structure.readout", "structure.final-norm"}
-PROJECTING = "q, k, v = self.qkv(x)"
 
 
 def having(result, status):
@@ -62,6 +63,14 @@ def test_other_ways_to_take_tokens(edit, note, examine, edited):
     result = examine(f"{edited(*edit)}:Mixer", examples=1, clauses=clauses)
     assert having(result, "passed") == set(clauses) - ({"structure.norm"} if note else set()), result.error
     assert note in result.notes[0]
+
+
+def test_layers_are_compared_but_not_ported():
+    vitspec.assert_equivalent(Mixer(16, 2), vitspec.Attention(16, 2))
+    with pytest.raises(AssertionError, match="heads"):
+        vitspec.assert_equivalent(Mixer(16, 2), vitspec.Attention(16, 4))
+    with pytest.raises(vitspec.VitspecError, match="Mixer is one layer"):
+        vitspec.to_reference(Mixer(16, 2))
 
 
 @pytest.mark.parametrize("impl", ["timm.layers:Mlp", "timm.models.swin_transformer:SwinTransformerBlock"])

@@ -1,6 +1,7 @@
 """A ViT is judged wherever it sits and however it is called, and a call that vitspec got wrong is never a fault."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 from textwrap import dedent
@@ -130,6 +131,18 @@ def test_the_member_that_an_error_names_works(wrapper, examine, edited):
     assert passed(examine(named, clauses=FEW)) == set(FEW)
 
 
+def test_a_head_that_the_call_leaves_aside_is_no_fault(examine, edited):
+    path = edited(*taking("images, mode"), END, "return {'logits': self.head(pooled), 'features': pooled}[mode]\n")
+    result = examine(path, examples=1, clauses=["training.parameters"], call_arguments={"mode": "features"})
+    assert passed(result) == {"training.parameters"}
+
+
+def test_a_model_that_is_handed_its_parts_is_not_replaced_by_one_of_them(examine, edited):
+    layers = "nn.Sequential(*(Layer(dim, heads) for _ in range(depth)))", "nn.Sequential(*layers)"
+    error = examine(edited("self, image_size=16", "self, layers, image_size=16", *layers)).error
+    assert "handed its parts" in error and "model = Net(layers=..., **sizes)" in error
+
+
 def test_a_crash_at_every_size_is_an_error_at_its_line(examine, edited):
     error = examine(edited("x[:, 0]", "x.mean(-1)")).error
     assert "nothing was judged" in error and "`return self.head(pooled)`" in error
@@ -170,6 +183,13 @@ def test_the_python_functions_take_a_call():
     reference = vitspec.to_reference(model, call_arguments={"mode": "logits"})
     torch.testing.assert_close(reference(images), model(images, "logits"))
     vitspec.assert_conforms(model, examples=1, call=lambda model, images: model(images, "logits"))
+
+
+def test_a_method_of_a_built_model_is_checked_on_a_copy(edited):
+    towers = runpy.run_path(edited(END, END + TOWERS))["Towers"](8, 5)
+    towers.sight.register_forward_hook(lambda module, *_: setattr(module, "has_run", True))
+    vitspec.assert_conforms(towers.encode, examples=1)
+    assert not hasattr(towers.sight, "has_run")
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,11 @@ class Access:
         """Whether the constructor may build more than the call reaches."""
         return bool(self.names or self.function)
 
+    @property
+    def is_chosen(self) -> bool:
+        """Whether the call is one of several that the model may answer in different ways."""
+        return bool(self.arguments or self.function)
+
     def find(self, whole: "nn.Module") -> tuple["nn.Module", str]:
         """The submodule, and the name of its method if one is named."""
         from torch import nn

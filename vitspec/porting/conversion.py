@@ -14,7 +14,7 @@ from vitspec.porting.advice import argument_for
 from vitspec.porting.checkpoints import State, usual_dtype
 from vitspec.porting.comparison import returned_errors, tolerance_for
 from vitspec.porting.differences import differences, with_shifts_undone
-from vitspec.porting.host import Host, Request
+from vitspec.porting.host import Host, Request, only_a_layer
 from vitspec.porting.measuring import distance, images_for, reference_stages, run
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.sides import Progress, Side, open_model, quiet, recovered
@@ -51,6 +51,8 @@ def convert(
 
 
 def _converted(a: Side, b: Side, path: Path, progress: Progress) -> tuple[Conversion, bytes]:
+    for side in (side for side in (a, b) if side.is_layer):
+        raise only_a_layer(side.request)
     progress("Carrying the weights")
     ported = port(a, b)
     content = save(ported.state, metadata={"format": "pt"})

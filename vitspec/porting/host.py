@@ -43,7 +43,8 @@ class Request:
 
     @property
     def name(self) -> str:
-        return self.target if isinstance(self.target, str) else type(self.target).__name__
+        target = self.target
+        return target if isinstance(target, str) else getattr(target, "__qualname__", type(target).__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,7 @@ class Contents:
     device: str
     borrowed: bool  # it was built before vitspec came to it
     is_small: bool
+    is_layer: bool  # in a scaffold, whose tensors are none of the user's
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +87,8 @@ class Host:
         implementation = load(request.target, request.settings)
         built = implementation.own(pretrained=published and state is None)
         self.case, self.defaults = ModelCase(built, request.settings, request.settings.seed), implementation.arguments()
+        if built.access.harness and state is not None:
+            raise only_a_layer(request)
         if state is None:
             weights, origin = self.constructed(), request.name if built.pretrained else None
         else:
@@ -100,6 +104,7 @@ class Host:
             str(next(built.model.parameters()).device),
             built.borrowed,
             self.case.is_small,
+            built.access.harness is not None,
         )
 
     def recover(self) -> Recovered:
@@ -159,6 +164,13 @@ class Host:
         # A loss is of the whole batch, and follows from the prediction.
         outputs = {name: one for name, one in recovery.outputs.items() if not is_loss(traced.trace.outputs[name])}
         return Recovered(architecture, recovery.weights, recovery.sites, outputs, tuple(traced.deviations))
+
+
+def only_a_layer(request: Request) -> VitspecError:
+    return VitspecError(
+        f"{request.name} is one layer. It can be checked, and compared on drawn weights, but weights are ported only "
+        "between whole models. Name the model that it is a part of."
+    )
 
 
 def line_of(location: Location | None) -> str:

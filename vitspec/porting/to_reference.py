@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import VitspecError
 from vitspec.porting.checkpoints import usual_dtype
-from vitspec.porting.host import Request, line_of
+from vitspec.porting.host import Request, line_of, only_a_layer
 from vitspec.porting.measuring import images_for, run
 from vitspec.porting.sides import Side, open_model, quiet, recovered
 from vitspec.recovery.rebuilding import build_reference
@@ -43,6 +43,8 @@ def _map_places(side: Side) -> Tensor | None:
 
 def _check_verified(side: Side) -> None:
     name, waivers = side.request.name, side.request.settings.waivers
+    if side.is_layer:
+        raise only_a_layer(side.request)
     for finding in side.findings:
         if CLAUSES[finding.clause].must and finding.clause not in waivers:
             raise VitspecError(

@@ -195,7 +195,7 @@ def _embedding_variants(whole: Architecture, roles: WeightMap, class_token_last:
     pools = (spec for spec in specs.walk(whole.readouts) if isinstance(spec, specs.PoolSpec))
     steps = [part for pool in pools for part in pool.parts if part.how == "token"]
     distilled = {0, 1} <= {token for spec in steps for token in spec.tokens}
-    extra = prefix - 1 - distilled
+    extra, later = prefix - 1 - distilled, {type(spec) for spec in specs.walk(whole.blocks)}
     return chosen(
         {
             "no patch bias": not patches.bias,
@@ -205,12 +205,12 @@ def _embedding_variants(whole: Architecture, roles: WeightMap, class_token_last:
             "non-square patches": len(set(whole.patch_size[-2:])) > 1,
             "patches over time": len(whole.patch_size) == 3,
             "patches of one axis": len(whole.patch_size) == 1,
-            "no class token": not prefix and not whole.class_blocks,
+            "no class token": not (prefix or whole.class_blocks or specs.PrefixSpec in later),
             "class token last": prefix and class_token_last,
             "distillation token": distilled,
             f"{prefix} prefix tokens (registers)": extra > 0,
             "fixed positions": whole.positions == "fixed",
-            "no position table": whole.positions == "none",
+            "no position table": whole.positions == "none" and specs.PrefixSpec not in later,
             "no positions on the prefix": prefix
             and whole.positions != "none"
             and not table.pieces

@@ -11,7 +11,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import one_line
 from vitspec.implementations.copies.caches import caches_restored
 from vitspec.implementations.copies.copying import Copier, Entangled
-from vitspec.implementations.loading import load
+from vitspec.implementations.loading import load, owner_of
 from vitspec.implementations.running.construction import check_size
 
 
@@ -23,32 +23,34 @@ class Kept:
 
 @contextmanager
 def safely(target: Any, settings: Settings) -> Iterator[Kept]:
-    """Anything but a built model is passed on as it is."""
-    if not isinstance(target, nn.Module):
+    """Anything but a built model, or a method of one, is passed on as it is."""
+    model = target if isinstance(target, nn.Module) else owner_of(target)
+    if model is None:
         yield Kept(target)
         return
-    check_size(target, f"{type(target).__name__}(...)", settings)
-    with caches_restored(target):
-        yield _copied(target, settings)
+    check_size(model, f"{type(model).__name__}(...)", settings)
+    with caches_restored(model):
+        yield _copied(model, target, settings)
 
 
-def _copied(model: nn.Module, settings: Settings) -> Kept:
+def _copied(model: nn.Module, target: Any, settings: Settings) -> Kept:
     copier = Copier()
     try:
         copy = copier.copy(model)
     except Exception as error:  # anything that the model holds may refuse, in its own way
-        return _uncopied(model, one_line(error))
+        return _uncopied(model, target, one_line(error))
+    copy = copy if target is model else getattr(copy, target.__name__)
     try:
         with copier.originals_barred():
             load(copy, settings)  # which runs it once
     except Entangled:
-        return _uncopied(model, "its code reaches its tensors through a global variable")
+        return _uncopied(model, target, "its code reaches its tensors through a global variable")
     return Kept(copy)
 
 
-def _uncopied(model: nn.Module, why: str) -> Kept:
+def _uncopied(model: nn.Module, target: Any, why: str) -> Kept:
     return Kept(
-        model,
+        target,
         f"{type(model).__name__} cannot be copied ({why}), so vitspec ran the model itself. Its tensors were set aside "
         "meanwhile and are back as they were, but its hooks have run, and another thread could not have used it.",
     )

@@ -139,6 +139,11 @@ def tilings(model: nn.Module) -> list[tuple[int, int, int]]:
     for each in model.modules():
         if isinstance(each, nn.Conv3d) and each.stride == each.kernel_size and each.in_channels < each.out_channels:
             return [(each.in_channels, each.stride[1], each.stride[2])]
+    sliding = [
+        each.stride for each in model.modules() if isinstance(each, nn.Unfold) and each.stride != each.kernel_size
+    ]
+    if len(sliding) > 1 and all(isinstance(stride, int) for stride in sliding):
+        return [(3, side := math.prod(one for one in sliding if isinstance(one, int)), side)]
     convolutions = [each for each in model.modules() if isinstance(each, nn.Conv2d) and not is_lazy(each.weight)]
     if convolutions and (first := min(convolutions, key=lambda each: each.in_channels)).in_channels < commonest_axis(
         model

@@ -96,5 +96,10 @@ class Ledger:
         return GraphSpec(tuple(step for step, _ in made if step), reads, taps)
 
     @property
+    def is_between_blocks(self) -> bool:
+        level, attentions = self.start.view.values[0].level, self.reading.spine.attentions
+        return bool(attentions) and attentions[0] <= level < attentions[-1]
+
+    @property
     def _next_label(self) -> int:
         return self.maps[-1].first_label + self[-1].tokens * self[-1].width if self.maps else 1

@@ -1,5 +1,6 @@
 """The steps that are one operator: convolutions, linear layers, norms on maps, poolings, resamplings and sums."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,6 +30,8 @@ def reader_of(node: Node) -> Callable[[Ledger, Node], Held] | None:
         return _convolution
     if node.kind is Kind.PRODUCT:
         return _linear
+    if name == "im2col" and set(node.args[2]) == {1} and math.prod(node.args[1]) > math.prod(node.args[4]):
+        return _unfolding  # windows that do not overlap only move elements, as a merger does
     if "batch_norm" in name:
         return _batch_norm
     if "group_norm" in name or "_pool" in name or name.startswith("upsample") or name in _PADDINGS:
@@ -92,6 +95,12 @@ def _convolution(ledger: Ledger, node: Node) -> Held:
     added = _by_axis(extra, len(kernel)) if transposed else None
     spec = specs.ConvSpec(node.output.tensor.shape[1], kernel, stride, padding, dilation, groups, False, added)
     return _result(ledger.add(spec, as_map(ledger, laid(images)), location=node.location, weight=_whole(weight)), node)
+
+
+def _unfolding(ledger: Ledger, node: Node) -> Held:
+    images, kernel, _, padding, stride = node.args
+    spec = specs.UnfoldSpec(tuple(kernel), tuple(stride), tuple(padding))
+    return _result(ledger.add(spec, as_map(ledger, laid(images)), location=node.location), node)
 
 
 def _linear(ledger: Ledger, node: Node) -> Held:

@@ -13,7 +13,7 @@ from vitspec.recovery.maps.cells import merged_cells, spread_cells
 from vitspec.recovery.maps.held import CLAUSE, Held, Scrambled, moved_at
 from vitspec.recovery.maps.ledger import NONE, Ledger
 from vitspec.recovery.maps.picks import chosen_tokens, restored_tokens
-from vitspec.recovery.provenance import element_numbers
+from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.reading import Unrecognised, Violation
 from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
@@ -96,6 +96,9 @@ def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
     number, token, channel = ledger.decode(view)
     if ledger.start.kept is not None and (number == NONE).all(1).any() and number.max() != NONE:
         return restored_tokens(ledger, view, int(number.max()), token, channel)
+    is_new = (number == NONE).all(1)
+    if is_new.any() and not is_new.all() and (joined := _with_prefix(ledger, view, is_new)):
+        return joined
     source, column = number.amax(0), channel.amax(0)
     if source.min() == NONE or (number == NONE).all(1).any():
         raise Unrecognised("tokens or channels that are joined by constants", view.location)
@@ -119,6 +122,20 @@ def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
         numbers[0] if len(numbers) == 1 else ledger.add(specs.JoinSpec("channels"), *numbers, location=view.location)
     )
     return Held(found, view[order][:, torch.cat(columns_of)])
+
+
+def _with_prefix(ledger: Ledger, view: TensorView, is_new: Tensor) -> Held | None:
+    """Learned tokens that join the patches of a stream which has had no prefix."""
+    if ledger.start.stream.prefix or len(view.values) > 1 or not ledger.is_between_blocks:
+        return None
+    patches = as_rows(ledger, view[~is_new])
+    columns = (view[~is_new].index[0].argsort())[patches.view.index[0].argsort().argsort()]
+    rows = view.index[is_new][:, columns]
+    tokens = expand(view.values[0], rows)
+    if ledger[patches.number].prefix or not tokens.is_plain or not ledger.reading.is_learned(tokens):
+        return None
+    number = ledger.add(specs.PrefixSpec(len(rows)), patches.number, location=view.location, prefix=tokens)
+    return Held(number, TensorView(view.values, torch.cat([rows, patches.view.index])))
 
 
 def _apart(stream: Stream, token: Tensor, columns: Tensor) -> list[Tensor]:

@@ -13,9 +13,19 @@ from vitspec.recovery.part import PATCHES, Part
 from vitspec.recovery.reading import Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView
-from vitspec.reference.parts import ConvSpec, GraphSpec, MapPoolSpec, PadSpec, ResampleSpec, StemSpec, Stream
+from vitspec.reference.parts import (
+    ConvSpec,
+    GraphSpec,
+    MapPoolSpec,
+    PadSpec,
+    ResampleSpec,
+    StemSpec,
+    Stream,
+    UnfoldSpec,
+)
 
 KIND = PATCHES
+_SPATIAL = ConvSpec | MapPoolSpec | ResampleSpec | UnfoldSpec
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:
@@ -27,7 +37,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     ledger = read_maps(reading, pixels, [end])
     held = as_next_tokens(ledger, region, end, fork)
     spec, location = StemSpec(ledger.graph("patch_embed.graph", held.number)), ledger.maps[held.number].location
-    if not any(isinstance(step, ConvSpec | MapPoolSpec | ResampleSpec) for step in spec.graph.steps):
+    if not any(isinstance(step, _SPATIAL) for step in spec.graph.steps):
         return None
     location = reading.sites.get("patch_embed.graph.steps.0") or location
     for role in ("patch_embed", "patch_size", "width", "channels"):
@@ -43,7 +53,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 
 def _unread_pixels(graph: GraphSpec, image: Stream) -> int:
     """Of a stem that is one strided convolution. Tiles that overlap may leave an edge, as on a ragged image."""
-    spatial = [step for step in graph.steps if isinstance(step, ConvSpec | MapPoolSpec | ResampleSpec | PadSpec)]
+    spatial = [step for step in graph.steps if isinstance(step, _SPATIAL | PadSpec)]
     *pads, first = spatial
     if not isinstance(first, ConvSpec) or first.extra or not all(isinstance(pad, PadSpec) for pad in pads):
         return 0

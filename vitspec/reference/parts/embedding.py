@@ -12,7 +12,7 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import PatchEmbed, TokenEmbed
 from vitspec.reference.parts.base import PartSpec, Stream, chosen
 from vitspec.reference.parts.graph import GraphSpec
-from vitspec.reference.parts.maps import PadSpec, Sides
+from vitspec.reference.parts.maps import PadSpec, Sides, UnfoldSpec
 from vitspec.reference.parts.masking import MaskedTokenEmbed
 from vitspec.reference.parts.norm import NormSpec, Scale, optional_norm
 
@@ -83,7 +83,7 @@ class StemSpec(PartSpec):
         return f"a stem of {self.graph.words()}"
 
     def variants(self, stream: Stream) -> list[str]:
-        return ["convolutional stem"]
+        return chosen({"convolutional stem": not any(isinstance(step, UnfoldSpec) for step in self.graph.steps)})
 
 
 @dataclass(frozen=True)

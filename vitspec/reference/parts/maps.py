@@ -186,6 +186,28 @@ class MergeSpec(MapSpec):
 
 
 @dataclass(frozen=True)
+class UnfoldSpec(MapSpec):
+    """Join the tokens under each place of a sliding window, channel by channel: T2T-ViT's soft split."""
+
+    kernel: Sides
+    stride: Sides
+    padding: Sides
+
+    step = "unfolding"
+
+    def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
+        grid = self.output(Stream(0, tuple(x.shape[2:]), x.shape[1])).grid
+        return F.unfold(x, self.kernel, 1, self.padding, self.stride).unflatten(2, grid)
+
+    def output(self, stream: Stream) -> Stream:
+        width = stream.width * math.prod(self.kernel)
+        return ConvSpec(width, self.kernel, self.stride, self.padding, (1,) * len(self.kernel)).output(stream)
+
+    def variants(self, stream: Stream) -> list[str]:
+        return ["tokens to tokens"]
+
+
+@dataclass(frozen=True)
 class SpreadSpec(MapSpec):
     """Deal each token's features out over a cell of a finer grid, as a pixel shuffle does."""
 

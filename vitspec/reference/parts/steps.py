@@ -51,6 +51,24 @@ class TableSpec(PartSpec):
 
 
 @dataclass(frozen=True)
+class PrefixSpec(PartSpec):
+    """Put learned tokens before patches that have none yet."""
+
+    count: int
+
+    step = "prefix tokens"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return Prefix(self.count, stream.width)
+
+    def output(self, stream: Stream) -> Stream:
+        return replace(stream, prefix=self.count)
+
+    def variants(self, stream: Stream) -> list[str]:
+        return ["prefix tokens that join between blocks"]
+
+
+@dataclass(frozen=True)
 class TakeSpec(PartSpec):
     """Some tokens of the prefix, or else all the patches."""
 
@@ -105,6 +123,16 @@ class Table(nn.Module):
     @shape_checked
     def forward(self, x: AnyTokens) -> AnyTokens:
         return x + self.positions
+
+
+class Prefix(nn.Module):
+    def __init__(self, count: int, dim: int) -> None:
+        super().__init__()
+        self.prefix = nn.Parameter(torch.zeros(count, dim))
+
+    @shape_checked
+    def forward(self, x: Float[Tensor, "batch patches width"]) -> Float[Tensor, "batch tokens width"]:
+        return torch.cat([self.prefix.to(x.dtype).expand(len(x), -1, -1), x], dim=1)
 
 
 class Pick(nn.Module):

@@ -40,13 +40,14 @@ def test_no_number_is_made_up_for_what_is_no_size():
 
 
 def constructor(parameters, line):
-    return SIGNATURE, f"image_size=16, patch_size=4, {parameters}):\n        super().__init__()\n        {line}"
+    return SIGNATURE, f"*, image_size=16, patch_size=4, {parameters}):\n        super().__init__()\n        {line}"
 
 
 @pytest.mark.parametrize(
     ("edit", "arguments"),
     [
         (constructor("hidden_layer=32, heads=4", "dim, depth, num_classes = hidden_layer, 2, 5"), {}),
+        (constructor("n_stages, depth=2, dim=32, heads=4", "depth, num_classes = depth + n_stages, 5"), {}),
         (constructor("embed_dim=16, wide=32, heads=4", "dim, depth, num_classes = wide, 2, embed_dim"), {}),
         (
             constructor(

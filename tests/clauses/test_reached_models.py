@@ -127,7 +127,7 @@ def test_what_never_ran_is_an_error_whose_advice_works(edit, says, examine, edit
 def test_the_member_that_an_error_names_works(wrapper, examine, edited):
     path = edited(END, END + wrapper)
     error = examine(path + ":Task" * ("Task" in wrapper)).error
-    named = re.search(r"as in (?:--impl )?(\S+)\.$", error)[1]
+    named = re.search(r"as in (\S+)\.$", error)[1]
     assert passed(examine(named, clauses=FEW)) == set(FEW)
 
 
@@ -174,15 +174,30 @@ def test_a_neighbour_is_not_built(neighbour, edited):
     assert not any("could not be built" in note for note in implementation.notes)
 
 
+def test_a_spare_layer_does_not_pass_in_place_of_the_model(tmp_path):
+    (path := tmp_path / "ours.py").write_text(
+        "import timm, torch\n"
+        "from tests.models.editable import Mixer\n"
+        "class Spare(Mixer):\n"
+        "    def __init__(self, dim, heads, num_patches=4): super().__init__(dim, heads)\n"
+        "class Ours(torch.nn.Sequential):\n"
+        "    def __init__(self): super().__init__(timm.create_model('vit_tiny_patch16_224', img_size=32, depth=1))\n"
+    )
+    assert load(str(path), Settings()).plan.blueprint.opening == "Ours("
+
+
 def test_the_python_functions_take_a_call():
     class Asking(Net):
         def forward(self, images, mode):
             return {"logits": super().forward(images)}[mode]
 
     model, images = Asking().eval(), torch.randn(2, 3, 16, 16)
+    with pytest.raises(vitspec.VitspecError, match="needs mode") as caught:
+        vitspec.describe(model)
+    exec(str(caught.value).splitlines()[-1].strip(), {"vitspec": vitspec, "model": model})
     reference = vitspec.to_reference(model, call_arguments={"mode": "logits"})
     torch.testing.assert_close(reference(images), model(images, "logits"))
-    vitspec.assert_conforms(model, examples=1, call=lambda model, images: model(images, "logits"))
+    assert vitspec.describe(model, call=lambda model, images: model(images, "logits")).architecture["depth"] == 2
 
 
 def test_a_method_of_a_built_model_is_checked_on_a_copy(edited):

@@ -20,6 +20,7 @@ from vitspec.implementations.finding.importing import resolve
 from vitspec.implementations.finding.outermost import outermost
 from vitspec.implementations.finding.registries import look_up
 from vitspec.implementations.implementation import Implementation
+from vitspec.implementations.reaching.advice import OBJECT
 from vitspec.implementations.reaching.constructing import calibrated
 from vitspec.implementations.running.guard import guarded
 from vitspec.locations import defined_at, where
@@ -47,7 +48,9 @@ def load(
         blueprint = replace(_blueprint(candidate, impl, settings), access=access)
         for config in whole:
             blueprint = blueprint.having((config,), None)
-        return calibrated(blueprint, settings, f"{impl}:{name}" if name else impl)
+        return calibrated(
+            blueprint, settings, f"{impl}:{name}" if name else impl if isinstance(target, str) else OBJECT
+        )
 
     if isinstance(found, ModuleType):
         found, calibration = outermost(found, impl, examine, settings)

@@ -19,7 +19,7 @@ _TEMPLATE = Path(__file__).with_name(WORKFLOW.name)
 def add_implementations(path: Path, impls: Sequence[str]) -> None:
     """The file keeps its comments, its layout, its line ends and any byte order mark."""
     content = path.read_bytes() if path.is_file() else b""
-    document = tomlkit.parse(content.decode("utf-8-sig").replace("\r\n", "\n"))
+    document = tomlkit.parse(path.read_text(encoding="utf-8-sig") if content else "")
     listed = tomlkit.array()
     listed.extend(impls)
     if "vitspec" in document.get("tool", {}) or isinstance(document.get("tool"), tomlkit.items.InlineTable):
@@ -30,7 +30,8 @@ def add_implementations(path: Path, impls: Sequence[str]) -> None:
         before = document.as_string()
         text = before + "\n" * (2 - len(before) + len(before.rstrip("\n"))) * bool(before) + table
     mark = codecs.BOM_UTF8 if content.startswith(codecs.BOM_UTF8) else b""
-    write_whole(path, mark + text.replace("\n", "\r\n" if b"\r\n" in content else "\n").encode())
+    line_end = re.search(rb"\r\n?|\n", content)
+    write_whole(path, mark + text.encode().replace(b"\n", line_end[0] if line_end else b"\n"))
 
 
 def write_workflow(path: Path) -> bool:

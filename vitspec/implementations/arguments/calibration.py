@@ -310,8 +310,9 @@ def _is_named_so(plan: Plan, path: Path) -> bool:
 def _trusted(trial: Trial) -> Iterator[Path]:
     plan, slots = trial.plan, trial.plan.blueprint.slots()
     values = plan.values(trial.size)
+    learned = {role for path, role in plan.roles.items() if slots[path].means}
     for path, role in plan.roles.items():
-        if values.get(path) is None or slots[path].means:  # what was learned cannot be a promise
+        if values.get(path) is None or role in learned:  # which is no promise, and may share its job with this one
             continue
         by_name = settled(path) and role is not Role.CLASSES and (slots[path].named or path not in plan.given)
         if by_name or trial.shows(role):

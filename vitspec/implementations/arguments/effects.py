@@ -71,9 +71,10 @@ def roles_seen(before: Look, value: int, after: list[tuple[int, Look]]) -> tuple
     attends_otherwise = before.attention != look.attention
     if len(old) != len(new):
         fewer, more = sorted((Counter(old.values()), Counter(new.values())), key=Counter.total)
-        if before.steps and before.steps != look.steps and not attends_otherwise:
+        if before.attention and before.steps != look.steps and not attends_otherwise:
             return ()  # the layers of a head or of a stem
-        return (Role.DEPTH,) if fewer <= more else (Role.HEADS,)
+        # One table may have a part for each block. Heads that are modules of their own reshape every block.
+        return (Role.DEPTH,) if (fewer - more).total() <= 1 else (Role.HEADS,)
     changed = [name for name in old if old[name] != new.get(name)]
     if before.width == value and look.width == other:
         return (Role.WIDTH,)

@@ -148,8 +148,8 @@ def _contradicts(seen: tuple[Role, ...], role: Role, experiment: Experiment, pat
     if base.own.tensors == look.own.tensors or (role is Role.WIDTH and base.width != look.width):
         return False
     if role is Role.HEADS:
-        return bool(base.steps) and base.attention == look.attention
-    return role is Role.DEPTH or seen in ((Role.CLASSES,), (Role.HIDDEN,), ())
+        return bool(base.attention) and base.attention == look.attention
+    return (role is Role.DEPTH and seen != (Role.HEADS,)) or seen in ((Role.CLASSES,), (Role.HIDDEN,), ())
 
 
 def _foreign(plan: Plan, experiment: Experiment) -> set[Path]:

@@ -65,20 +65,25 @@ def _outermost_class(
             f"{impl} defines no torch.nn.Module class. Name the module that does, or a factory or a built model, as "
             f"in {impl}:{example}."
         )
-    roots, notes = _likeliest(candidates)
-    built, errors = {}, {}
-    for name in roots:
-        try:
-            built[name] = calibrate(candidates[name], name)
-        except VitspecError as error:
-            errors[name] = error
-    inner = {type(part) for each in built.values() for part in list(each.trial.made.whole.modules())[1:]}
-    built = {name: each for name, each in built.items() if candidates[name] not in inner} or built
-    fitting = [name for name, each in built.items() if len(roots) == 1 or _is_transformer(each.trial, settings)]
+    tiers, notes = _tiers(candidates)
+    built: dict[str, Calibration] = {}
+    errors: dict[str, VitspecError] = {}
+    for tier in tiers:
+        for name in tier:
+            try:
+                built[name] = calibrate(candidates[name], name)
+            except VitspecError as error:
+                errors[name] = error
+        inner = {type(part) for each in built.values() for part in list(each.trial.made.whole.modules())[1:]}
+        built = {name: each for name, each in built.items() if candidates[name] not in inner} or built
+        is_alone = sum(map(len, tiers)) == 1
+        fitting = [name for name, each in built.items() if is_alone or _is_transformer(each.trial, settings)]
+        if fitting or any(signs(candidates[name]).is_a_vit for name in errors if inspect.isclass(candidates[name])):
+            break
     if not fitting and errors:
         # The class with the most parts, or else the last, is the one whose trouble the user needs to hear of.
         raise errors[max(reversed(errors), key=lambda name: len(list(parts(candidates[name]))))]
-    fitting = fitting or list(built)
+    fitting = fitting or [name for name in tiers[0] if name in built] or list(built)
     if len(fitting) > 1:
         raise _several(impl, fitting)
     notes += [f"{name} could not be built, so {fitting[0]} was chosen." for name in errors]
@@ -86,24 +91,19 @@ def _outermost_class(
     return candidates[fitting[0]], replace(chosen, notes=(*chosen.notes, *notes))
 
 
-def _likeliest(candidates: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """The classes that are worth building, and notes on those left out. Any other may download or train."""
+def _tiers(candidates: dict[str, Any]) -> tuple[list[list[str]], list[str]]:
+    """The classes to build, the likeliest first and the others only if need be, and notes on those left out."""
     if any(isinstance(each, nn.Module) for each in candidates.values()):
-        return _roots(candidates), []
-    seen = {name: signs(each) for name, each in candidates.items()}
-    # One that wraps the ViT and fetches a teacher or a text model must not hide the ViT.
-    harmless = {name: each for name, each in candidates.items() if not seen[name].fetches}
-    roots, everyone = _roots(harmless), _roots(candidates)
-    tiers = (
-        [name for name in roots if seen[name].is_a_vit],
-        [name for name in everyone if seen[name].is_a_vit][-1:],
-        [name for name in roots if seen[name].takes_images and name in everyone],
-        [name for name in roots if name in everyone],
-        everyone[-1:],
-    )
-    chosen = next(filter(None, tiers))
-    left = [name for name in everyone if seen[name].is_a_vit and name not in chosen]
-    return chosen, [f"{name} may download weights, so it was not built. Name it to check it." for name in left]
+        return [_roots(candidates)], []
+    seen, everyone = {name: signs(each) for name, each in candidates.items()}, _roots(candidates)
+    # One that wraps the ViT, and fetches a teacher or a text model, must not hide the ViT.
+    harmless = _roots({name: each for name, each in candidates.items() if not seen[name].fetches})
+    vits = [name for name in harmless if seen[name].is_a_vit] or [one for one in everyone if seen[one].is_a_vit][-1:]
+    others = [name for name in harmless if name in everyone and name not in vits]
+    tiers = [vits, *([name for name in others if seen[name].attends == attends] for attends in (True, False))]
+    left = [name for name in everyone if seen[name].is_a_vit and name not in vits]
+    notes = [f"{name} may download weights, so it was not built. Name it to check it." for name in left]
+    return list(filter(None, tiers)) or [everyone[-1:]], notes
 
 
 def _roots(candidates: dict[str, Any]) -> list[str]:

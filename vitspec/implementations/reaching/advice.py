@@ -11,7 +11,7 @@ from torch import nn
 
 from vitspec.errors import VitspecError, one_line
 from vitspec.implementations.access import Access, Channels, parameters_of
-from vitspec.implementations.arguments.blueprint import dotted
+from vitspec.implementations.arguments.blueprint import Values, dotted
 from vitspec.implementations.arguments.signatures import constants_in
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.arguments.vocabulary import Role
@@ -24,6 +24,8 @@ from vitspec.locations import defined_at, in_words, where
 
 Runs = Callable[[Access], bool]
 
+OBJECT = "model"  # in place of a name for `--impl`, if the model was handed to a Python function
+
 _MOST_TRIES = 12
 # As they would be written: labels or steps, a number for each image, words, and nothing.
 _TENSORS = (
@@ -33,12 +35,17 @@ _TENSORS = (
     "None",
 )
 _BATCHES = ("(images, None)", "[images]", "list(images)")
+_IT_RUNS = "This runs, if it is the call that you mean"
 _ROLE_WORDS = {Role.HIDDEN: "MLP width", Role.CLASSES: "output size", Role.SIDE_WIDTH: "width of a projection"}
 _SHAPE_HINT = "give the shape of one sample with --vit-input C,H,W. A clip is C,T,H,W or T,C,H,W, and a signal is C,L."
 
 
 class NoCall(VitspecError):
     """The model was built, and no call of it ran."""
+
+
+class LacksInput(NoCall):
+    """Its signature alone shows that the call will not do."""
 
 
 def how_it_was_reached(trial: Trial, named: Access) -> Iterator[str]:
@@ -68,18 +75,23 @@ def never_ran(trial: Trial, impl: str, runs: Runs) -> NoCall:
     model, method = access.find(trial.made.whole)
     built, name = plan.blueprint.spell(plan.values(trial.size)), f"{type(model).__name__}.{method or 'forward'}"
     if not method and not access.function and has_no_forward(model):
-        return NoCall(f"{built} has no forward method.{_methods(model, impl)}")
+        return LacksInput(f"{built} has no forward method.{_methods(model, impl)}")
     sample = plan.input_shape(trial.size)
     made = f"vitspec called {_spelled(access)} with model = {built} and images of shape {[2, *sample]}."
     if lacking := access.lacking(model, method):
         place = in_words(defined_at(getattr(model, method or "forward")))
-        advice = _arguments(model, method, access, lacking, impl, runs) or _function(access, lacking, runs)
-        return NoCall(f"{name}{place} needs {', '.join(lacking)} besides the images. {made} {advice}")
+        values = _plain_values(model, method, access, lacking, runs)
+        advice = (
+            f"{_IT_RUNS}:\n    {_command(impl, plan.given, values)}"
+            if values
+            else _function(access, lacking, impl, runs)
+        )
+        return LacksInput(f"{name}{place} needs {', '.join(lacking)} besides the images. {made} {advice}")
     assert isinstance(trial.outcome, Exception)
     return NoCall(
         f"The model ran on none of the inputs that were tried, so nothing was judged. {made} That raised "
         f"{one_line(trial.outcome)}{where(trial.outcome)}. If the line is wrong, correct it. If the images are, "
-        f"{_SHAPE_HINT} {_function(access, [], runs) if access.function is None else ''}".rstrip()
+        f"{_SHAPE_HINT} {_function(access, [], impl, runs) if access.function is None else ''}".rstrip()
     )
 
 
@@ -97,11 +109,14 @@ def _spelled(access: Access) -> str:
     return f"model(images{arguments})"
 
 
-def _command(impl: str, *options: str) -> str:
-    return shlex.join(["vitspec", "check", impl, *options])
+def _command(impl: str, given: Values, arguments: dict[str, Any]) -> str:
+    if impl == OBJECT:
+        return f"vitspec.assert_conforms(model, call_arguments={arguments!r})"
+    fixed = (f"--vit-arg={dotted(path)}={one}" for path, one in given.items() if not callable(one))
+    return shlex.join(["vitspec", "check", impl, *fixed, *(f"--vit-call-arg={k}={v}" for k, v in arguments.items())])
 
 
-def _arguments(model: nn.Module, method: str, access: Access, lacking: list[str], impl: str, runs: Runs) -> str | None:
+def _plain_values(model: nn.Module, method: str, access: Access, lacking: list[str], runs: Runs) -> dict[str, Any]:
     """Plain values for what is lacking: the texts in the method's own code, None, flags and numbers."""
     function = inspect.unwrap(getattr(model, method or "forward"))
     texts = [one for one in constants_in(function.__code__) if isinstance(one, str) and one.isidentifier()]
@@ -110,9 +125,8 @@ def _arguments(model: nn.Module, method: str, access: Access, lacking: list[str]
     for values in islice(product(*options), _MOST_TRIES):
         arguments = {**access.arguments, **dict(zip(lacking, values, strict=True))}
         if runs(Access(access.names, arguments)):
-            flags = (f"--vit-call-arg={key}={value}" for key, value in arguments.items())
-            return f"This runs, if it is the call that you mean:\n    {_command(impl, *flags)}"
-    return None
+            return arguments
+    return {}
 
 
 def _values(annotation: Any, texts: list[str]) -> Iterator[Any]:
@@ -120,7 +134,7 @@ def _values(annotation: Any, texts: list[str]) -> Iterator[Any]:
     yield from by_type.get(getattr(annotation, "__name__", annotation), [None, *texts[:4], False, 0])
 
 
-def _function(access: Access, lacking: list[str], runs: Runs) -> str:
+def _function(access: Access, lacking: list[str], impl: str, runs: Runs) -> str:
     """A function for `--vit-call`: the first of some usual ones that runs, or else one to fill in."""
     keywords = ", **given" * bool(access.arguments)
     if lacking:
@@ -128,15 +142,16 @@ def _function(access: Access, lacking: list[str], runs: Runs) -> str:
         calls = ["images" + "".join(f", {a}={b}" for a, b in zip(lacking, one, strict=True)) for one in fillings]
     else:
         calls = list(_BATCHES)
+    use = "pass it as call=call" if impl == OBJECT else "save it as call.py and add --vit-call call.py:call"
     for call in calls:
         function = eval(f"lambda model, images{keywords}: model({call}{keywords})")  # so that this very text is tried
         if runs(replace(access, function=function)):
-            opening = "This runs, if it is the call that you mean. Save it as call.py, and add --vit-call call.py:call"
+            opening = f"{_IT_RUNS}; {use}"
             break
     else:
         call = "images" + "".join(f", {name}=..." for name in lacking)
         plain = f"Add {' '.join(f'--vit-call-arg {name}=VALUE' for name in lacking)} for plain values. " * bool(lacking)
-        opening = f"{plain}For any other call, write it so in call.py, and add --vit-call call.py:call"
+        opening = f"{plain}For any other call, write a function like this; {use}"
     return f"{opening}\n    def call(model, images{keywords}):\n        return model({call}{keywords})"
 
 

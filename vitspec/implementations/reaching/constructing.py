@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError, one_line
+from vitspec.errors import Several, VitspecError, one_line
 from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.discovery import completions
@@ -15,7 +15,7 @@ from vitspec.implementations.arguments.learning import with_unknown_learned, wit
 from vitspec.implementations.arguments.readings import required_numbers, unguessable
 from vitspec.implementations.arguments.trials import rejected_keyword
 from vitspec.implementations.finding.importing import import_failure
-from vitspec.implementations.reaching.advice import NoCall
+from vitspec.implementations.reaching.advice import LacksInput, NoCall
 from vitspec.implementations.reaching.search import reach
 from vitspec.implementations.running.construction import Refusal
 from vitspec.locations import raised_at, where
@@ -62,11 +62,15 @@ def _of_one_completion(blueprint: Blueprint, settings: Settings, impl: str) -> C
 def _by_learning(
     blueprint: Blueprint, given: Values, lacking: list[Path], settings: Settings, impl: str
 ) -> Calibration:
-    if learned := with_unknown_learned(blueprint, given, lacking, settings):
-        with suppress(Refusal):
+    try:
+        if learned := with_unknown_learned(blueprint, given, lacking, settings):
             calibration = reach(learned, given, settings, impl)
             if not (lacking := without_effect(calibration.trial, lacking, settings)):
                 return calibration
+    except (LacksInput, Several):
+        raise
+    except (Refusal, VitspecError):
+        pass  # it may come of the numbers that were made up, so the arguments are asked for
     raise _cannot_guess(blueprint, lacking)
 
 

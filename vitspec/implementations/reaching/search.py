@@ -81,8 +81,7 @@ def _other_ways(
         if len(found) > 1:
             paths = [".".join(one.names[len(access.names) :]) for one in found]
             raise Several(
-                f"{impl} has several parts that take images: {', '.join(paths)}. Name one, as in "
-                f"--impl {impl}.{paths[0]}."
+                f"{impl} has several parts that take images: {', '.join(paths)}. Name one, as in {impl}.{paths[0]}."
             )
         for one in found:
             yield blueprint, one

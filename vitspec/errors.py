@@ -14,8 +14,8 @@ class OverLimit(VitspecError):
     """The model would need more memory than it is allowed."""
 
 
-class Several(VitspecError):
-    """More than one model fits what was named."""
+class Misnamed(VitspecError):
+    """What was named is not one model: several fit, or there is no such part."""
 
 
 def untraceable(version: str, problem: str) -> VitspecError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from vitspec.errors import VitspecError, suggestion
+from vitspec.errors import Misnamed, suggestion
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -80,7 +80,7 @@ class Access:
                 own = [one for one in vars(type(module)) if not one.startswith("_")]
                 choices = [*dict(module.named_children()), *own]
                 advice = suggestion(name, choices) or f" It has {', '.join(choices) or 'none'}."
-                raise VitspecError(f"{type(module).__name__} has no submodule or method {name!r}.{advice}")
+                raise Misnamed(f"{type(module).__name__} has no submodule or method {name!r}.{advice}")
         return module, ""
 
     def call(self, module: "nn.Module", given: "Tensor", method: str = "") -> Any:

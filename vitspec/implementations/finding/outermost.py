@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from vitspec.config.settings import Settings
-from vitspec.errors import Several, VitspecError
+from vitspec.errors import Misnamed, VitspecError
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.arguments.vocabulary import Role
@@ -25,7 +25,7 @@ def outermost(module: ModuleType, impl: str, calibrate: Calibrate, settings: Set
     """A class if one can be built; otherwise the module's one factory."""
     try:
         return _outermost_class(module, impl, calibrate, settings)
-    except Several:
+    except Misnamed:
         raise
     except VitspecError:
         built = {}
@@ -41,7 +41,7 @@ def outermost(module: ModuleType, impl: str, calibrate: Calibrate, settings: Set
 
 
 def _several(impl: str, names: list[str]) -> VitspecError:
-    return Several(f"{impl} has several models: {', '.join(names)}. Name one, as in --impl {impl}:{names[0]}.")
+    return Misnamed(f"{impl} has several models: {', '.join(names)}. Name one, as in --impl {impl}:{names[0]}.")
 
 
 def _factories(module: ModuleType) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from vitspec.config.settings import Settings
-from vitspec.errors import Several, VitspecError, one_line
+from vitspec.errors import Misnamed, VitspecError, one_line
 from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.discovery import completions
@@ -67,10 +67,12 @@ def _by_learning(
             calibration = reach(learned, given, settings, impl)
             if not (lacking := without_effect(calibration.trial, lacking, settings)):
                 return calibration
-    except (LacksInput, Several):
+    except (LacksInput, Misnamed):
         raise
+    except NoCall as error:
+        raise _Unbuilt(f"{_cannot_guess(blueprint, lacking)}\nNumbers were tried there. {error}") from None
     except (Refusal, VitspecError):
-        pass  # it may come of the numbers that were made up, so the arguments are asked for
+        pass  # it comes of the numbers that were made up
     raise _cannot_guess(blueprint, lacking)
 
 

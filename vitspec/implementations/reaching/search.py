@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from vitspec.config.settings import Settings
-from vitspec.errors import OverLimit, Several
+from vitspec.errors import Misnamed, OverLimit
 from vitspec.implementations.access import Access, Channels
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.arguments.calibration import Calibration, calibrate
@@ -80,7 +80,7 @@ def _other_ways(
         found = towers(trial, settings)
         if len(found) > 1:
             paths = [".".join(one.names[len(access.names) :]) for one in found]
-            raise Several(
+            raise Misnamed(
                 f"{impl} has several parts that take images: {', '.join(paths)}. Name one, as in {impl}.{paths[0]}."
             )
         for one in found:

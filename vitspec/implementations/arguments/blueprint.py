@@ -18,6 +18,8 @@ REQUIRED: Any = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Slot:
+    """One argument. Python 3.10 needs this docstring, since it cannot write one for a default of REQUIRED."""
+
     default: Any = REQUIRED
     annotation: Any = None
     named: bool = True  # False if it is only hoped to get through **kwargs

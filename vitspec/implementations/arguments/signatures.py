@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import CodeType, ModuleType
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from torch import Tensor, nn
 
@@ -179,7 +179,7 @@ def _is_property(kind: type, name: str) -> bool:
 
 
 def _may_be_config(kind: Any) -> bool:
-    if not isinstance(kind, type) or issubclass(kind, nn.Module | Tensor):
+    if not isinstance(kind, type) or get_origin(kind) or issubclass(kind, nn.Module | Tensor):
         return False
     return kind.__module__.partition(".")[0] not in ("builtins", "typing", "torch", "collections", "pathlib", "types")
 

@@ -127,7 +127,7 @@ def _is_of_the_model(holder: Any, name: str) -> bool:
         return not isinstance(getattr(holder, name, None), nn.Module)
     if inspect.isclass(holder) and issubclass(holder, nn.Module):
         found = inspect.getattr_static(holder, name, None)
-        return not (inspect.isclass(found) or isinstance(found, classmethod | staticmethod))
+        return found is None or inspect.isfunction(found) or isinstance(found, property)
     return (inspect.isfunction(holder) or isinstance(holder, partial)) and not hasattr(holder, name)
 
 

@@ -140,6 +140,7 @@ def test_training_step(model):
 @clause("equivalence.paths", once=True)
 def test_channels_last(model):
     """So does an image in the memory format channels_last, which is how a decoded picture arrives."""
+    model.require_torch()
     model.require_vit()
     images = model.images(model.batch if model.is_small or model.crash_alone else 1)
     if images.ndim != 4:
@@ -163,6 +164,7 @@ def test_channels_last(model):
 @clause("equivalence.paths", once=True)
 def test_autocast(model):
     """So does bfloat16 autocast with gradients on, to the bound on rounding below."""
+    model.require_torch()
     model.require_vit()
     if (in_eval := model.study(verification)).crash:
         raise Unverified("The backward pass crashes.", in_eval.crash.location, "equivalence.gradients")
@@ -234,6 +236,7 @@ def test_precision(model, parts):
 @clause("equivalence.precision", once=True)
 def test_large_logits(model):
     """So it should under float16 autocast with logits of about 30, as training makes them. float16 ends at 65504."""
+    model.require_torch()
     require_agreement_in_float64(model)
     if not (model.is_small and model.recovery.architecture):
         raise NotApplicable("That is run on small models that were read whole.")
@@ -256,6 +259,7 @@ def test_rotary_angles(model, builds):
 
     bfloat16 holds 20 radians to an eighth, and whole numbers only up to 256.
     """
+    model.require_torch()
     if not (rotations := model.recovery.measured(Rotations)):
         raise NotApplicable("There are no rotary positions.")
     try:

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from vitspec.measuring import geometry, resolution, shuffling
-from vitspec.measuring.batch import batch, last_alone, slot_enters_at
+from vitspec.measuring.batch import batch, last_alone, mixer_of_a_graph, slot_enters_at
 from vitspec.measuring.large_batch import large_batch, reordered_at
 from vitspec.measuring.long_sequence import long_model, long_reading
 from vitspec.outcome import Crash, NotApplicable, Unverified
@@ -28,12 +28,16 @@ def test_batch(model):
 
     Attention along the wrong axis mixes images instead of patches, so a prediction changes with its neighbours.
     """
+    mixed = "The images of a batch are mixed with each other."
+    hint = "Each image must be computed alone: check the axis of each softmax, mean and reshape on this line."
+    if mixer := model.study(mixer_of_a_graph):
+        yield finding(mixed, hint, mixer.location)
+        return
     together = model.study(batch)
     if together.mixes:
-        hint = "Each image must be computed alone: check the axis of each softmax, mean and reshape on this line."
         alike = (one for one in model.recovery.violations("permutation.reach") if one.location == together.mixed_at)
         hint = next((f"{one.seen} {one.expected}" for one in alike), hint)
-        yield finding("The images of a batch are mixed with each other.", hint, together.mixed_at)
+        yield finding(mixed, hint, together.mixed_at)
         return
     require_no_random_choice(model)
     first = {name: model.trace.outputs[name].tensor for name in together.outputs}

@@ -205,6 +205,8 @@ def flat_grid(model):
 def resamples_in_two_dimensions(model, grids):
     whole, accepted = model.architecture, []
     flat_grid(model)
+    if model.built.traits and model.built.traits.takes_any_image and not resolution.takes_other_counts(model):
+        raise NotApplicable("Its table is made for the first image that it is given.")
     for grid in dict.fromkeys(grid for grid in grids if grid != whole.grid):
         height, width = grid[0] * whole.patch_size[0], grid[1] * whole.patch_size[1]
         if (other := resolution.read_at(model, (height, width))) is None:

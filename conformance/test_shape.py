@@ -1,10 +1,12 @@
 """Shapes: what goes in, what comes out, and how an image becomes tokens."""
 
 import math
+from dataclasses import replace
 
 import torch
 from hypothesis import strategies as st
 
+from vitspec.measuring.batch import mixer_of_a_graph
 from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.case import first_not_finite, first_trace, split_batch
 from vitspec.measuring.defaults import default_run
@@ -33,7 +35,8 @@ def test_output(model):
     try:
         many, one = model.as_built(count), model.as_built(1)
     except Crash as crash:
-        yield crash.finding(RUNS, origin=model.squeezed_before(crash))
+        follows = ("permutation.batch",) if model.study(mixer_of_a_graph) else ()
+        yield replace(crash.finding(RUNS, origin=model.squeezed_before(crash)), follows=follows)
         return
     trace = traced(model)
     if node := model.study(first_not_finite):

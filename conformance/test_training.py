@@ -166,8 +166,10 @@ def test_dropout(model, parts):
     if train.mask_mean != 1:
         seen = f"In training, a mask has mean {train.mask_mean:.4g} where it is applied, so eval sees another scale."
         yield finding(seen, "Divide by the probability of keeping, once.", train.mask_at)
-    for location in train.shared_at:
-        yield finding("One random mask is drawn for the whole batch.", FOR_EACH, location)
+    for mask in train.shared:
+        # In JAX, sharing the attention's mask is an established way to save random numbers.
+        is_usual = mask.is_of_token_pairs and model.built.traits is not None
+        yield finding("One random mask is drawn for the whole batch.", FOR_EACH, mask.location, only_warns=is_usual)
     parts.require_no_opaque()
     if not train.masks:
         raise NotApplicable(NO_MASKS)

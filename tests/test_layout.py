@@ -8,8 +8,8 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
     errors compat catalogue results port_results folding locations outcome rules scratch files config destinations
-    reporting reference workers implementations strategies tracing recovery measuring judging porting plugin suite
-    api onboarding cli __main__ __init__
+    reporting reference workers frameworks implementations strategies tracing recovery measuring judging porting
+    plugin suite api onboarding cli __main__ __init__
 """
 
 

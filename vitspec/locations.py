@@ -1,12 +1,12 @@
-"""Find the user's own line among the frames of torch, einops and the harness."""
+"""Find the user's own line among the frames of the frameworks, einops and the harness."""
 
 import dis
 import inspect
 import linecache
 import os
 import sysconfig
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +22,54 @@ _PACKAGE = Path(__file__).parent
 _MOST_LINES = 5
 _ASSERTING = ("_assert", "_check_with")  # torch's functions that raise on a model's behalf
 _LIBRARY = sysconfig.get_path("stdlib")
-_PLUMBING = ("torch", "einops", "jaxtyping", "beartype", "numpy", "hypothesis", "_pytest", "pluggy", "psutil")
+_FRAMEWORKS = ("torch", "jax", "jaxlib", "flax", "equinox", "keras")
+_PLUMBING = (*_FRAMEWORKS, "einops", "jaxtyping", "beartype", "numpy", "hypothesis", "_pytest", "pluggy", "psutil")
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded:
+    """Stands for the code of a function that ran elsewhere, as an exported graph tells of it."""
+
+    co_filename: str
+    co_name: str
+    sources: dict[int, str] = field(default_factory=dict)  # by line
+
+
+Line = tuple[CodeType | Recorded, int]
+Stack = tuple[Line, ...]  # the user's running lines, outermost first
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a step of a translated model comes from."""
+
+    stack: Stack
+    module: str
+
+    @property
+    def location(self) -> Location | None:
+        return at(*self.stack[-1], self.module) if self.stack else None
+
+
+def run_at(place: Place, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """To all that looks at frames, the lines of `place` are running while `function` is."""
+    return function(*args, **kwargs)
+
+
+def place_in(frame: FrameType) -> Place | None:
+    return frame.f_locals.get("place") if frame.f_code is run_at.__code__ else None
+
+
+def lines_in(frame: FrameType, line: int) -> Stack:
+    """The user's lines that a frame stands for."""
+    if place := place_in(frame):
+        return place.stack
+    return ((frame.f_code, line),) if is_users(frame.f_code.co_filename) else ()
+
+
+def users_lines(frames: Iterable[tuple[FrameType, int]]) -> Stack:
+    """Of frames that run from the inside out."""
+    return tuple(one for frame, line in reversed(list(frames)) for one in lines_in(frame, line))
 
 
 @cache
@@ -50,13 +97,16 @@ def is_reference(filename: str) -> bool:
     return Path(filename).absolute().is_relative_to(_PACKAGE)
 
 
-def at(code: CodeType, line: int, module: str = "") -> Location:
+def at(code: CodeType | Recorded, line: int, module: str = "") -> Location:
+    if isinstance(code, Recorded):
+        return Location(shown_path(code.co_filename), line, code.co_name, module, code.sources[line])
     return locate(code.co_filename, line, qualified_name(code), module)
 
 
-def running(stack: Sequence[tuple[CodeType, int]], module: str = "") -> Location:
-    """The innermost of some running lines, which remembers the others."""
-    return replace(at(*stack[-1], module), stack=tuple((code.co_filename, line) for code, line in stack))
+def running(stack: Sequence[Line], module: str = "") -> Location:
+    """The innermost of some running lines, which remembers those that can be read here."""
+    readable = tuple((code.co_filename, line) for code, line in stack if isinstance(code, CodeType))
+    return replace(at(*stack[-1], module), stack=readable)
 
 
 def raised_at(error: BaseException) -> Location | None:
@@ -79,7 +129,7 @@ def is_deliberate(error: BaseException) -> bool:
 
 def innermost(frames: Iterable[tuple[FrameType, int]]) -> Location | None:
     """The first of the user's lines among frames that run from the inside out."""
-    return next((at(frame.f_code, line) for frame, line in frames if is_users(frame.f_code.co_filename)), None)
+    return next((at(*lines[-1]) for frame, line in frames if (lines := lines_in(frame, line))), None)
 
 
 def where(error: BaseException) -> str:
@@ -92,9 +142,12 @@ def in_words(location: Location | None) -> str:
 
 
 def defined_at(target: Any) -> Location | None:
-    """Where a function, or a class's constructor, begins."""
-    code = getattr(inspect.unwrap(target.__init__ if inspect.isclass(target) else target), "__code__", None)
-    return at(code, code.co_firstlineno) if code and is_users(code.co_filename) else None
+    """Where a function, or a class's constructor, begins. A dataclass has none of its own, so its call stands in."""
+    for function in (target.__init__, target.__call__) if inspect.isclass(target) else (target,):
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code and is_users(code.co_filename):
+            return at(code, code.co_firstlineno)
+    return None
 
 
 def locate(filename: str, line: int, function: str, module: str = "") -> Location:

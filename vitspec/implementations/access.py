@@ -54,6 +54,7 @@ class Access:
     harness: "Harness | None" = None  # for one layer, which takes tokens
     cell: int | None = None  # if it takes any image: the patches along a side that the grid must divide into
     windows_in_pixels: bool = False  # as opposed to tokens
+    memory: dict[Any, Any] = field(default_factory=dict, compare=False)  # of a translated model, from build to build
 
     @property
     def is_of_a_part(self) -> bool:
@@ -69,8 +70,10 @@ class Access:
         """The submodule, and the name of its method if one is named."""
         from torch import nn
 
+        from vitspec.frameworks.translation import Translation
+
         module = whole
-        for place, name in enumerate(self.names):
+        for place, name in enumerate(() if isinstance(whole, Translation) else self.names):
             found = getattr(module, name, None)
             if isinstance(found, nn.Module):
                 module = found

@@ -12,6 +12,7 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
+from vitspec.frameworks.translation import Traits, traits_of
 from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
@@ -33,6 +34,7 @@ _DRAWS_PER_CASE = 4
 _BATCHES = (2, 3, 6)  # of a model of one size
 _MOST_PATCHES = 600  # of an enlarged case
 _USUAL_IMAGE = (224, 224)  # of a model that takes any
+_COARSE_PATCH = 14  # with a finer one, that image has too many tokens
 _LEFT_OUT = "Sizes that it accepts but cannot run were left out"
 _BUDGET = 24_000_000  # parameters over all cases
 _CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
@@ -72,6 +74,11 @@ class Built:
     access: Access = field(default_factory=Access)
 
     @property
+    def traits(self) -> Traits | None:
+        """Of a model from another framework."""
+        return traits_of(self.model)
+
+    @property
     def home(self) -> ModuleType | None:
         return inspect.getmodule(type(self.model.layer if self.access.harness else self.model))
 
@@ -94,6 +101,8 @@ class Implementation:
         self._ready: dict[Draw, Made] = {}  # built to see that it could be, and not yet handed out
         self._probe_parameters = parameter_count(trial.made.whole)
         self._large = self._probe_parameters > LARGE_MODEL
+        is_told = self.plan.has(IMAGE | GRID) or self._settings.input_shape
+        self.takes_any_image = bool((traits := traits_of(trial.made.model)) and traits.takes_any_image and not is_told)
         self._probe_case = Draw(self._settings.seed, 2, trial.size)
         if self._large or not self.resizable:
             self._ready[self._probe_case] = trial.made
@@ -181,8 +190,8 @@ class Implementation:
             shape = self._shape(plan, channels, self.plan.geometry(self._probe)[0])
         return self._built(plan, self._probe, values, made, shape)
 
-    def own(self, pretrained: bool = False) -> Built:
-        """The model at its own size, with no argument but the user's."""
+    def own(self, pretrained: bool = False, like: InputShape | None = None) -> Built:
+        """The model at its own size, with no argument but the user's. If it takes any image, it is built for `like`."""
         plan = self.own_plan
         if lacking := [path for path, role in plan.varied.items() if role is not Role.DROPOUT]:
             options = " ".join(f"--vit-arg {path[-1]}=N" for path in lacking)
@@ -191,12 +200,15 @@ class Implementation:
         small = {path for path, slot in slots.items() if REQUIRED not in (slot.stand_in, slot.default)}
         values = {path: value for path, value in values.items() if path not in small or path in plan.given}
         with _refusal_explained():
-            made = construct(plan.blueprint, values, self._settings.seed, self._settings)
+            made = construct(plan.blueprint, values, self._settings.seed, self._settings, exact=True)
         call = plan.blueprint.spell(values)
         fetch = self._fetch if pretrained else None
         with unhurried(f"fetching the weights of {self.impl}"):
             made = made_of(fetch(made.whole), plan.blueprint.access, made.borrowed) if fetch else made
-        built = self._built(plan, self._probe, values, made, self._own_input(plan, made, call))
+        suits = like and self.takes_any_image and not isinstance(run(made, like, self._settings), Exception)
+        built = self._built(
+            plan, self._probe, values, made, like if like and suits else self._own_input(plan, made, call)
+        )
         return replace(built, pretrained=fetch is not None)
 
     def _built(self, plan: Plan, size: Size, values: Values, made: Made, shape: InputShape) -> Built:
@@ -211,13 +223,16 @@ class Implementation:
         channels = [held.channels] if held.channels else likely_channels(model)
         if self._settings.input_shape:
             shapes = [self._settings.input_shape]
+        elif self.takes_any_image and held.patch:
+            shapes = [self._shape(plan, channels[0], _USUAL_IMAGE)] * (min(held.patch) >= _COARSE_PATCH)
+            shapes += likely_shapes(model, held.patch)
         elif held.image or (held.grid and held.patch) or (access.cell and held.patch):
             image = replace(plan, stride=access.cell or 1).geometry(self._probe)[0]
             shapes = [self._shape(plan, count, image) for count in channels]
         else:
             usual = [self._shape(plan, channels[0], _USUAL_IMAGE)] if plan.family.free_image else []
             shapes = [*usual, *likely_shapes(model)]
-        if len(shapes) == 1 and not self._lazy:
+        if len(shapes) == 1 and not (self._lazy or is_unfinished(model)):
             return shapes[0]
         shape, outcome = first_running(made, shapes, self._settings)
         if isinstance(outcome, Exception) and not (held.image or isinstance(outcome, OneBatchOnly)):

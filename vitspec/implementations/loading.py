@@ -11,6 +11,8 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
+from vitspec.frameworks import registry
+from vitspec.frameworks.translation import Translation
 from vitspec.implementations.access import Access, Call
 from vitspec.implementations.arguments.blueprint import Blueprint
 from vitspec.implementations.arguments.calibration import Calibration
@@ -59,14 +61,20 @@ def load(
     while isinstance(found, partial):
         found = found.func
     reached = calibration.trial.plan.blueprint.access
+    built = calibration.trial.made.whole
+    if isinstance(built, Translation):
+        calibration = replace(calibration, notes=(*calibration.notes, *built.source.traits.notes))
+        location = defined_at(found if inspect.isfunction(found) else built.source.kind)
+        is_file = isinstance(target, str) and registry.is_model_file(target)  # which has weights, as a hub's model has
+        return Implementation(impl, calibration, location, (lambda model: model) if is_file else None)
     if reached.names or isinstance(found, nn.Module):
-        found = type(reached.find(calibration.trial.made.whole)[0])
+        found = type(reached.find(built)[0])
     return Implementation(impl, calibration, defined_at(found))
 
 
-def owner_of(target: Any) -> nn.Module | None:
-    """The built model, if `target` is one of its methods."""
-    return target.__self__ if inspect.ismethod(target) and isinstance(target.__self__, nn.Module) else None
+def owner_of(target: Any) -> Any:
+    """The built model, if `target` is one of its methods. Otherwise None."""
+    return target.__self__ if inspect.ismethod(target) and registry.is_model(target.__self__) else None
 
 
 def _access(names: tuple[str, ...], settings: Settings) -> Access:
@@ -84,11 +92,13 @@ def _function(name: str, settings: Settings) -> Call:
 
 
 def _blueprint(found: Any, impl: str, settings: Settings) -> Blueprint:
-    if isinstance(found, nn.Module):
+    if registry.is_model(found):
         if settings.arguments:
             raise VitspecError(f"{impl} is already built, so --vit-arg cannot change it. Name its class instead.")
+        if registry.is_foreign(found):
+            return Blueprint(f"{registry.kind_of(found).__name__}(...", registry.Given(found), {})
         return Blueprint(f"{type(found).__name__}(...", lambda: found, {})
-    if not callable(found) or (isinstance(found, type) and not issubclass(found, nn.Module)):
+    if not callable(found) or (isinstance(found, type) and not registry.is_model_kind(found)):
         what = "a class that is not a torch.nn.Module" if isinstance(found, type) else f"a {type(found).__name__}"
         raise VitspecError(f"{impl} is {what}. Name a model class, a factory function or a built model.")
     try:

@@ -19,6 +19,8 @@ def judge(clause: str, model: ModelCase, builds: Builds | None = None) -> Outcom
     harness = model.built.access.harness
     if harness and clause in harness.unasked:
         model.outcomes[clause] = _NOT_OF_A_LAYER
+    if (traits := model.built.traits) and clause in traits.left_out:
+        model.outcomes[clause] = Outcome("absent", traits.left_out[clause])
     if clause not in model.outcomes:
         outcomes: list[Outcome] = []
         with model.threads():

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from traceback import walk_stack
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
@@ -151,7 +151,8 @@ class Origins:
             if stack[-1:] == location.stack[-1:] and len(stack) == depth and stack not in faulty:
                 place = max(n for n in range(depth) if stack[n] != location.stack[n])
                 code, (filename, line) = node.stack[place][0], location.stack[place]
-                if code.co_filename == filename and line in (number for *_, number in code.co_lines()):
+                lines = code.co_lines() if isinstance(code, CodeType) and code.co_filename == filename else ()
+                if line in (number for *_, number in lines):
                     return locations.at(code, line)
         return None
 

@@ -7,6 +7,7 @@ from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import Draw
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
@@ -39,14 +40,20 @@ class SuiteRun:
         self.error: str | None = None
         self._cases = Cases(target, settings, suite)
         self._checks: dict[str, Check] = {}
+        self._untranslated: Untranslated | None = None
         self._failing: dict[str, Draw] = {}
         self._option_runs: list[tuple[Change, Result | None]] | None = None
 
     def check(self, clause: str) -> Check:
         if clause not in self._checks:
             try:
+                if self._untranslated:
+                    raise self._untranslated
                 if self.error is None:
                     self._checks[clause] = self._judge(clause)
+            except Untranslated as missing:
+                self._untranslated = missing
+                self._checks[clause] = Check(clause, "unverified", str(missing), location=missing.location)
             except VitspecError as error:
                 self.error = str(error)
         return self._checks.get(clause) or Check(clause, "unverified", "The model could not be examined.")

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.measuring.case import ModelCase, Outputs, first_trace
 from vitspec.outcome import Crash, Unverified
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
@@ -45,6 +46,21 @@ def batch(model: ModelCase) -> Batch:
     )
     trace.discard()
     return study
+
+
+def mixer_of_a_graph(model: ModelCase) -> Node | None:
+    """Where a graph that runs on no single image mixes those of the batch that it does run on.
+
+    An exporter writes the number of tokens into a graph. If attention runs along the batch, that is the batch's size.
+    """
+    with suppress(Crash):
+        model.study(first_trace)
+        return None
+    for count in dict.fromkeys((model.batch, 2, 3, 4)) if model.built.traits else ():
+        with suppress(Crash):
+            trace = model.record(images := model.images(count), "on a batch")
+            return _first_mixer(trace, list(trace.outputs.values()), images, model.images(2, salt=1))
+    return None
 
 
 def last_alone(model: ModelCase) -> Outputs:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,11 +13,12 @@ from torch import Tensor
 from vitspec.compat import eager
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
+from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import Built
 from vitspec.implementations.running.construction import seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
-from vitspec.outcome import Crash, Outcome, Unsupported, Unverified
+from vitspec.outcome import Crash, NotApplicable, Outcome, Unsupported, Unverified
 from vitspec.recovery.outputs import is_loss, main_output
 from vitspec.recovery.part import ATTENTION
 from vitspec.recovery.rebuilding import build_reference
@@ -66,6 +68,10 @@ class Studies(dict[Callable[..., Any], Any]):
 class ModelCase:
     def __init__(self, built: Built, settings: Settings, seed: int = 0, batch: int = 2, rules: Rules = ()) -> None:
         self.built, self.settings, self.seed, self.batch = built, settings, seed, batch
+        self.fixed_batch = built.traits.fixed_batch or 1 if built.traits else 1  # the least that it truly runs on
+        if built.traits:
+            self.settings = replace(settings, device="cpu")
+            self.batch = self.fixed_batch if self.fixed_batch > 1 else batch
         self.contents, self.rules = ModelContents(built.model, built.forward), rules
         self.crash_alone: Crash | None = None  # on a single image, once that has been traced
         self.squeezed_at: Location | None = None  # the last `squeeze()` before that crash
@@ -154,6 +160,8 @@ class ModelCase:
                 seed_generators(self.seed)
                 with torch.enable_grad(), SameDraw(self.draws) if self.draws else nullcontext():
                     yield
+        except Untranslated as missing:
+            raise Unverified(str(missing), missing.location) from None
         except (VitspecError, Unverified):
             raise
         except Exception as error:
@@ -248,6 +256,11 @@ class ModelCase:
         if drawn := self.stray_draw:
             raise Unverified("The model makes random choices in eval mode.", drawn.location, "training.eval")
 
+    def require_torch(self) -> None:
+        """For the rules on what only torch can do to a model, or a model to it."""
+        if self.built.traits:
+            raise NotApplicable(f"That is asked of PyTorch models, and this one is in {self.built.traits.framework}.")
+
     def unwaived(self, findings: Iterable[Finding]) -> set[str]:
         return {finding.clause for finding in findings} - set(self.settings.waivers)
 
@@ -307,6 +320,8 @@ def first_trace(model: ModelCase) -> Trace:
 def _of_one_image(model: ModelCase) -> Trace:
     """A model that crashes on a single image is read on the first image of a batch."""
     ran: list[Node] = []
+    if model.fixed_batch > 1 and (trace := _first_of_a_batch(model, model.fixed_batch)):
+        return trace
     try:
         return model.record(model.images(1).requires_grad_(), "on a batch of 1", split=True, nodes=ran)
     except Crash as crash:
@@ -314,11 +329,17 @@ def _of_one_image(model: ModelCase) -> Trace:
     squeezes = [node for node in ran if node.name == "squeeze" and len(node.args) == 1 and node.output.varying]
     model.squeezed_at = squeezes[-1].location if squeezes else None
     for count in dict.fromkeys((2, model.batch)):
-        with suppress(Crash):
-            batch = model.record(model.images(count).requires_grad_(), "on a batch", split=True)
-            if trace := first_image(batch, model.images(count - 1, salt=1)):
-                return trace
+        if trace := _first_of_a_batch(model, count):
+            return trace
     raise model.crash_alone
+
+
+def _first_of_a_batch(model: ModelCase, count: int) -> Trace | None:
+    try:
+        batch = model.record(model.images(count).requires_grad_(), "on a batch", split=True)
+    except Crash:
+        return None
+    return first_image(batch, model.images(count - 1, salt=1))
 
 
 def first_not_finite(model: ModelCase) -> Node | None:

@@ -19,6 +19,8 @@ _NO_KERNEL = ("No available kernel", "No viable backend")  # torch raises a plai
 
 def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
     on_cpu = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+    if traits := model.built.traits:
+        return {name: dtype for name, dtype in on_cpu.items() if dtype in traits.dtypes}
     return on_cpu if model.settings.device == "cpu" else on_cpu | {"float16": torch.float16}
 
 

@@ -25,9 +25,17 @@ from vitspec.tracing.replay import replay
 
 
 @dataclass(frozen=True)
+class SharedMask:
+    """One that is drawn for the whole batch."""
+
+    location: Location | None
+    is_of_token_pairs: bool  # one matrix of queries and keys, for every image and head
+
+
+@dataclass(frozen=True)
 class Training:
     masks: int
-    shared_at: tuple[Location | None, ...]  # where one mask is drawn for the whole batch
+    shared: tuple[SharedMask, ...]
     on_stream: tuple[Location | None, ...]
     on_logits: tuple[Location | None, ...]
     eval_modules: frozenset[str]  # which stayed in eval mode
@@ -174,7 +182,7 @@ def _mask_at(parted: list[Node], masks: list[Mask], scope: Scope) -> tuple[Mask,
     return (mask, before, last[0].output) if mask else None
 
 
-def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[str]) -> tuple[Location | None, ...]:
+def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[str]) -> tuple[SharedMask, ...]:
     """A mask that differs between samples draws more numbers for more samples."""
     if not masks:
         return ()
@@ -185,7 +193,16 @@ def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[
     together: Counter[object] = Counter()
     for node in {mask.drawn for mask in masks}:
         together[node.stack] += node.output.tensor.numel()
-    return tuple(mask.drawn.location for mask in masks if together[mask.drawn.stack] == other[mask.drawn.stack])
+    shared = (mask for mask in masks if together[mask.drawn.stack] == other[mask.drawn.stack])
+    return tuple(SharedMask(mask.drawn.location, _is_of_token_pairs(mask)) for mask in shared)
+
+
+def _is_of_token_pairs(mask: Mask) -> bool:
+    drawn, dropped = mask.drawn.output.tensor, mask.applied.output.tensor
+    if dropped.ndim < 4 or not 1 < drawn.numel() == dropped.shape[-2:].numel():
+        return False
+    weights = next(value.tensor for value in mask.applied.inputs if value.varying).sum(-1)
+    return relative_error(weights, weights.mean().expand_as(weights)) <= TOLERANCE
 
 
 def _draws(trace: Trace) -> Counter[object]:

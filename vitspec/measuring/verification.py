@@ -14,6 +14,7 @@ from vitspec.recovery.reading import Binding
 from vitspec.recovery.views import UNMOVED, TensorView, noise, relative_error
 from vitspec.reference.assembly import AssembledViT
 from vitspec.results import TOLERANCE, AttentionMaps, Location, StageReport
+from vitspec.tracing.graph import Kind, Value
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.weights import Weights
 
@@ -103,12 +104,15 @@ def beyond_unread_cuts(model: ModelCase) -> set[str]:
 def detached_at(model: ModelCase) -> Location | None:
     """The line at which the gradient is cut. A row's maximum, taken off before a softmax, needs none."""
     cut = [node for node in model.scope.nodes if node.detached and node.output.tensor.is_floating_point()]
-    harmless = {"amax", "max"}
-    cut = [
-        node for node in cut if harmless.isdisjoint({node.name, *(v.node.name for v in node.inputs if v.node)})
-    ] or cut
+    cut = [node for node in cut if not any(map(_is_a_maximum, (node.output, *node.inputs)))] or cut
     loose = (value.location for name, value in model.trace.outputs.items() if name in model.trace.detached)
     return cut[0].location if cut else next(loose, None)
+
+
+def _is_a_maximum(value: Value) -> bool:
+    while value.node and (value.node.kind is Kind.MOVE or value.node.name == "maximum"):
+        value = max(value.node.inputs, key=lambda one: one.varying, default=Value(value.tensor))
+    return value.node is not None and value.node.name in ("amax", "max")
 
 
 def _reference_pass(

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitspec.compat import warnings_ignored
 from vitspec.errors import VitspecError, one_line
+from vitspec.frameworks.translation import Translation
 from vitspec.porting.naming import some
 from vitspec.tracing.weights import ModelContents, Weights
 
@@ -21,6 +22,12 @@ State = dict[str, Tensor]  # by the keys of a state_dict
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
 _COMPILED = "_orig_mod."  # torch.compile puts it wherever a compiled module sits
+
+
+def checkpoint_for(model: nn.Module, path: Path) -> State:
+    """A model of another framework also reads that framework's formats."""
+    state = model.source.read_weights(path) if isinstance(model, Translation) else None
+    return read_checkpoint(path) if state is None else state
 
 
 def read_checkpoint(path: Path) -> State:

@@ -25,7 +25,7 @@ _FLOAT64_ROUNDING = 1e-14  # of a weight that went through a sum or two
 
 def compare(first: Request, second: Request, weights: Choice = "given", progress: Progress = quiet) -> Comparison:
     published = weights != "drawn"
-    with open_model(first, "A", progress, published) as a, open_model(second, "B", progress, published) as b:
+    with open_model(first, "A", progress, published, second) as a, open_model(second, "B", progress, published, a) as b:
         return compare_sides(recovered(a, progress), recovered(b, progress), weights == "own", progress)
 
 

@@ -40,13 +40,17 @@ def convert(
 
     With `as_built`, A needs neither a checkpoint nor a hub.
     """
-    with open_model(first, "A", progress) as source:
+    with open_model(first, "A", progress, other=second) as source:
         if not (source.origin or as_built or source.borrowed):
             raise VitspecError(
                 f"{first.name} comes with no weights, so there is nothing to convert. Give a checkpoint with "
                 "--weights FILE, or add --as-built if its constructor loads them."
             )
         with open_model(second, "B", progress, published=False) as target:
+            if target.framework:
+                raise VitspecError(
+                    f"convert writes checkpoints for PyTorch, and {second.name} is in {target.framework}."
+                )
             return _converted(recovered(source, progress), recovered(target, progress), path, progress)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.loading import load
 from vitspec.implementations.running.observation import InputShape
 from vitspec.measuring.case import ModelCase, Outputs, first_trace
@@ -60,6 +62,7 @@ class Contents:
     borrowed: bool  # it was built before vitspec came to it
     is_small: bool
     is_layer: bool  # in a scaffold, whose tensors are none of the user's
+    framework: str | None  # if it is not PyTorch
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,14 +81,20 @@ class Host:
     def __init__(self, request: Request, label: str) -> None:
         self.request, self.label = request, label
 
-    def open(self, published: bool) -> Contents:
-        """With `published`, a hub's weights are fetched, unless there is a checkpoint."""
+    @cached_property
+    def implementation(self) -> Implementation:
         check_tracing()
-        request = self.request
+        return load(self.request.target, self.request.settings)
+
+    def takes_any_image(self) -> bool:
+        return self.implementation.takes_any_image
+
+    def open(self, published: bool, like: InputShape | None = None) -> Contents:
+        """With `published`, a hub's weights are fetched, unless there is a checkpoint."""
+        request, implementation = self.request, self.implementation
+        built = implementation.own(published and request.checkpoint is None, like)
         with unhurried(f"reading {request.checkpoint}"):
-            state = checkpoints.read_checkpoint(request.checkpoint) if request.checkpoint else None
-        implementation = load(request.target, request.settings)
-        built = implementation.own(pretrained=published and state is None)
+            state = checkpoints.checkpoint_for(built.model, request.checkpoint) if request.checkpoint else None
         self.case, self.defaults = ModelCase(built, request.settings, request.settings.seed), implementation.arguments()
         if built.access.harness and state is not None:
             raise only_a_layer(request)
@@ -101,10 +110,11 @@ class Host:
             frozenset(contents.trainable),
             frozenset(checkpoints.saved_names(contents)),
             built.input_shape,
-            str(next(built.model.parameters()).device),
+            str(next(built.model.parameters(), self.case.like).device),
             built.borrowed,
             self.case.is_small,
             built.access.harness is not None,
+            built.traits.framework if built.traits else None,
         )
 
     def recover(self) -> Recovered:

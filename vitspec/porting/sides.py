@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -46,11 +46,24 @@ class Side(Opened, Recovered):
 
 
 @contextmanager
-def open_model(request: Request, label: str, progress: Progress, published: bool = True) -> Iterator[Opened]:
-    """With `published`, a hub's weights are fetched, unless there is a checkpoint."""
+def open_model(
+    request: Request, label: str, progress: Progress, published: bool = True, other: Request | Opened | None = None
+) -> Iterator[Opened]:
+    """With `published`, a hub's weights are fetched, unless there is a checkpoint.
+
+    A model whose weights are made to fit its first image is built for the images of `other`.
+    """
     progress(f"Loading {label}: {request.name}")
     with hosted(Host(request, label), request.target, request.settings) as worker:
-        yield Opened(**vars(worker.call(Host.open, published)), request=request, label=label, worker=worker)
+        like = _input_of(other) if other and worker.call(Host.takes_any_image) else None
+        yield Opened(**vars(worker.call(Host.open, published, like)), request=request, label=label, worker=worker)
+
+
+def _input_of(model: Request | Opened) -> tuple[int, ...]:
+    if isinstance(model, Opened):
+        return model.input_shape
+    with open_model(replace(model, checkpoint=None), "B", quiet, published=False) as opened:
+        return opened.input_shape
 
 
 def recovered(opened: Opened, progress: Progress) -> Side:

@@ -5,17 +5,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from os.path import commonprefix
-from types import CodeType
 from typing import Any
 
 from torch import Tensor
 
 from vitspec import locations
+from vitspec.locations import Stack as Stack
 from vitspec.results import Location
 
 SUMS = ("add", "sub", "lerp")  # the operators by which a branch may join the stream
 MEAN_DROPOUT = "mean_dropout"  # the name of a node that gives the mean of a dropout mask in place of the mask
-Stack = tuple[tuple[CodeType, int], ...]  # the user's running lines, outermost first
 
 
 class Kind(Enum):

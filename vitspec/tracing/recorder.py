@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from vitspec.errors import VitspecError
 from vitspec.implementations.running.outputs import tensors
-from vitspec.locations import at, is_users
+from vitspec.locations import at, lines_in, place_in
 from vitspec.tracing import operators, private
 from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Stack, Trace, Value
 from vitspec.tracing.operators import Geometry, geometry
@@ -215,15 +215,16 @@ class _Recorder(Float64):
 
     def _caller(self) -> tuple[Stack, str]:
         frame: FrameType | None = sys._getframe(1)
-        lines, path = [], None
+        lines: Stack = ()
+        path = None
         while frame and frame is not self.outermost:
-            code = frame.f_code
-            if is_users(code.co_filename):
-                lines.append((code, frame.f_lineno))
+            code, lines = frame.f_code, lines_in(frame, frame.f_lineno) + lines
+            if path is None and (place := place_in(frame)):
+                path = place.module
             if path is None and code.co_argcount and code.co_varnames[0] == "self":
                 path = self.paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
-        return tuple(reversed(lines)), path or ""
+        return lines, path or ""
 
 
 def _other_generators() -> tuple[object, ...]:

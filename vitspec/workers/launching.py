@@ -33,7 +33,9 @@ serve(pickle.load(requests), requests, replies)
 
 
 def can_fork() -> bool:
-    """Neither macOS's system libraries nor CUDA work again after a fork."""
+    """Neither macOS's system libraries nor CUDA nor JAX's threads work again after a fork."""
+    if (bridge := sys.modules.get("jax._src.xla_bridge")) and bridge.backends_are_initialized():
+        return False
     return hasattr(os, "fork") and sys.platform != "darwin" and not torch.cuda.is_initialized()
 
 

@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin
 
 from torch import Tensor, nn
 
+from vitspec.frameworks.registry import framework_of, is_a_frameworks_own, is_model, is_model_kind, key_arguments
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Slot
 from vitspec.implementations.arguments.family_names import is_of_a_family
 from vitspec.implementations.arguments.vocabulary import STRUCTURE, Role, evident, meanings
@@ -20,7 +21,8 @@ _VISION = "vision_config"
 
 
 def of_callable(target: Callable[..., Any], depth: int = 0) -> Blueprint:
-    parameters = _parameters(target)
+    keys = key_arguments(target)
+    parameters = [each for each in _parameters(target) if each.name not in keys]
     members: dict[str, Slot | Blueprint] = {}
     for each in parameters:
         if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
@@ -83,9 +85,9 @@ def of_config(base: Any, name: str, depth: int = 0) -> Blueprint:
 
 def entries(config: Any) -> dict[str, Any]:
     """The settings in a config object; none if it is something else."""
-    if isinstance(config, nn.Module | Tensor | ModuleType | partial) or inspect.isroutine(config):
+    if is_model(config) or isinstance(config, Tensor | ModuleType | partial) or inspect.isroutine(config):
         return {}
-    if isinstance(config, type) and (issubclass(config, nn.Module) or dataclasses.is_dataclass(config)):
+    if isinstance(config, type) and (is_model_kind(config) or dataclasses.is_dataclass(config)):
         return {}
     if dataclasses.is_dataclass(config):
         found = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init}
@@ -179,7 +181,9 @@ def _is_property(kind: type, name: str) -> bool:
 
 
 def _may_be_config(kind: Any) -> bool:
-    if not isinstance(kind, type) or get_origin(kind) or issubclass(kind, nn.Module | Tensor):
+    if not isinstance(kind, type) or get_origin(kind) or is_model_kind(kind) or issubclass(kind, Tensor):
+        return False
+    if is_a_frameworks_own(kind):
         return False
     return kind.__module__.partition(".")[0] not in ("builtins", "typing", "torch", "collections", "pathlib", "types")
 
@@ -203,6 +207,9 @@ def _function(target: Any) -> Any:
 
 
 def _parameters(target: Any) -> list[inspect.Parameter]:
+    if framework_of(target):  # whose metaclasses hide the constructor. linen adds these two to every module
+        own = list(inspect.signature(target.__init__).parameters.values())[1:]
+        return [each for each in own if each.name not in ("parent", "name") or each.default is REQUIRED]
     if inspect.isclass(target) and target.__init__ in (nn.Module.__init__, object.__init__):
         return list(inspect.signature(target).parameters.values()) if issubclass(target, tuple) else []
     try:
@@ -222,6 +229,8 @@ def _passed_on(target: Any, depth: int) -> dict[str, Slot | Blueprint]:
     mentioned = [scope.get(name) for name in names_in(code)]
     mentioned += [vars(each).get(name) for each in mentioned if isinstance(each, ModuleType) for name in code.co_names]
     callees: list[Any] = [*owners[1:2], *(each for each in mentioned if _builds_models(each) and each is not target)]
+    if framework_of(target):  # whose **kwargs go to its base class
+        callees = [owner for owner in owners[1:2] if not is_a_frameworks_own(owner)]
     found = max((of_callable(callee, depth + 1) for callee in callees), key=sizes_in, default=None)
     keys = {key: Slot(None) for key in code.co_consts if isinstance(key, str) and key.isidentifier()}
     return {
@@ -238,5 +247,5 @@ def _may_be_hoped_for(name: str, slot: Slot) -> bool:
 
 def _builds_models(callee: Any) -> bool:
     if inspect.isclass(callee):
-        return issubclass(callee, nn.Module) and not callee.__module__.startswith("torch.")
+        return is_model_kind(callee) and not (callee.__module__.startswith("torch.") or is_a_frameworks_own(callee))
     return inspect.isfunction(callee) and not callee.__module__.startswith("torch.")

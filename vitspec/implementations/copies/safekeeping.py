@@ -9,6 +9,7 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import one_line
+from vitspec.frameworks.registry import is_foreign
 from vitspec.implementations.copies.caches import caches_restored
 from vitspec.implementations.copies.copying import Copier, Entangled
 from vitspec.implementations.loading import load, owner_of
@@ -23,9 +24,9 @@ class Kept:
 
 @contextmanager
 def safely(target: Any, settings: Settings) -> Iterator[Kept]:
-    """Anything but a built model, or a method of one, is passed on as it is."""
+    """Anything but a built torch model, or a method of one, is passed on as it is."""
     model = target if isinstance(target, nn.Module) else owner_of(target)
-    if model is None:
+    if model is None or is_foreign(model):
         yield Kept(target)
         return
     check_size(model, f"{type(model).__name__}(...)", settings)

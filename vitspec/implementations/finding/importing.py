@@ -20,6 +20,8 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, suggestion
+from vitspec.frameworks import registry
+from vitspec.frameworks.keras.backend import keras_on_torch
 from vitspec.implementations.finding import cells
 from vitspec.implementations.finding.notebooks import import_notebook
 from vitspec.implementations.running.guard import guarded
@@ -43,8 +45,10 @@ def resolve(impl: str, settings: Settings) -> Resolved:
             sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:
-        with guarded(settings, f"importing {source}", importing=True):
+        with guarded(settings, f"importing {source}", importing=True), keras_on_torch():
             names, taken = list(filter(None, attribute.split("."))), tuple[str, ...]()
+            if registry.is_model_file(source):
+                return Resolved(registry.open_file(source), tuple(names), taken)
             if source.endswith(cells.SUFFIX):
                 found, taken = _import_notebook(Path(source).expanduser(), names[0] if names else "", settings)
             else:
@@ -63,9 +67,10 @@ def import_failure(source: str, error: Exception) -> VitspecError:
         line = f"{shown_path(error.filename or source)}:{error.lineno}"
         return VitspecError(f"{source} has a syntax error at {line}: {error.msg}. Correct that line first.")
     if isinstance(error, ModuleNotFoundError):
+        command = registry.install_command(error.name or "")
         return VitspecError(
             f"{source} needs the module {error.name or error}{where(error)}, which is not installed. Install it in "
-            "the environment that runs vitspec."
+            f"the environment that runs vitspec{f': {command}' if command else '.'}"
         )
     statement = statement_to_guard(reversed(list(walk_tb(error.__traceback__))))
     return VitspecError(
@@ -118,16 +123,21 @@ def _project_file(module: Any) -> str | None:
 def _split(impl: str) -> tuple[str, str]:
     source, colon, attribute = impl.rpartition(":")
     # A colon may also belong to the path, as after a drive letter.
-    return (source, attribute) if colon and not re.search(r"[/\\]|\.(py|ipynb)$", attribute) else (impl, "")
+    return (source, attribute) if colon and not re.search(r"[/\\]|\.(py|ipynb|onnx|keras)$", attribute) else (impl, "")
 
 
 def _is_of_the_model(holder: Any, name: str) -> bool:
     """As opposed to a nested class, or a classmethod that builds the model. A built model's submodule is a model."""
+    if registry.is_foreign(holder):
+        return True
     if isinstance(holder, nn.Module):
         return not isinstance(getattr(holder, name, None), nn.Module)
-    if inspect.isclass(holder) and issubclass(holder, nn.Module):
+    if registry.is_model_kind(holder):
         found = inspect.getattr_static(holder, name, None)
-        return found is None or inspect.isfunction(found) or isinstance(found, property)
+        is_method = inspect.isfunction(found) or (
+            registry.framework_of(holder) and not isinstance(found, type | classmethod | staticmethod)
+        )
+        return found is None or bool(is_method) or isinstance(found, property)
     return (inspect.isfunction(holder) or isinstance(holder, partial)) and not hasattr(holder, name)
 
 

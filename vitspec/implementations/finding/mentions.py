@@ -10,20 +10,21 @@ from typing import Any
 
 from torch import nn
 
+from vitspec.frameworks.registry import is_a_frameworks_own, is_foreign, is_model_kind
 from vitspec.implementations.arguments.signatures import constants_in, names_in
 from vitspec.implementations.finding.signs import MATMUL, Signs, may_fetch, signs_of
 from vitspec.locations import is_installed
 
 
 def is_model_class(value: Any) -> bool:
-    return inspect.isclass(value) and issubclass(value, nn.Module) and not value.__module__.startswith("torch.")
+    return is_model_kind(value) and not value.__module__.startswith("torch.")
 
 
 def parts(model: Any) -> Iterator[Any]:
     """The classes that a class's code mentions, directly or through other classes and functions."""
     if isinstance(model, nn.Module):
         yield from list(model.modules())[1:]
-    else:
+    elif not is_foreign(model):
         yield from (one for one in _reached(model) if inspect.isclass(one) and one not in model.__mro__)
 
 
@@ -71,7 +72,7 @@ def _reached(owner: Any) -> list[Any]:
 
 
 def _functions(owner: Any) -> Iterator[FunctionType]:
-    if inspect.isclass(owner) and not is_model_class(owner):
+    if inspect.isclass(owner) and (not is_model_class(owner) or is_a_frameworks_own(owner)):
         return
     members = vars(owner).values() if inspect.isclass(owner) else [owner]
     functions = (getattr(each, "__func__", each) if isinstance(each, staticmethod) else each for each in members)

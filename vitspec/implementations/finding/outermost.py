@@ -11,7 +11,10 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import Misnamed, VitspecError
+from vitspec.frameworks.registry import is_a_frameworks_own, is_foreign, is_model
+from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.arguments.calibration import Calibration
+from vitspec.implementations.arguments.signatures import names_in
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.arguments.vocabulary import Role
 from vitspec.implementations.finding.mentions import is_model_class, mentions, parts, signs
@@ -23,21 +26,40 @@ Calibrate = Callable[[Any, str], Calibration]  # of a member of the module, and 
 
 def outermost(module: ModuleType, impl: str, calibrate: Calibrate, settings: Settings) -> tuple[Any, Calibration]:
     """A class if one can be built; otherwise the module's one factory."""
+    # A functional model has no class of its own, so the classes beside it are only its layers.
+    if wired := _the_one(_wired(module), impl, calibrate, settings):
+        return wired
     try:
         return _outermost_class(module, impl, calibrate, settings)
-    except Misnamed:
+    except (Misnamed, Untranslated):
         raise
     except VitspecError:
-        built = {}
-        for name, factory in _factories(module).items():
-            with suppress(VitspecError):
-                built[name] = calibrate(factory, name)
-        fitting = [name for name, each in built.items() if _is_transformer(each.trial, settings)]
-        if not fitting:
-            raise
+        if found := _the_one(_factories(module), impl, calibrate, settings):
+            return found
+        for name, factory in list(_wired(module).items())[-1:]:
+            return factory, calibrate(factory, name)
+        raise
+
+
+def _the_one(
+    candidates: dict[str, Any], impl: str, calibrate: Calibrate, settings: Settings
+) -> tuple[Any, Calibration] | None:
+    built = {}
+    for name, candidate in candidates.items():
+        with suppress(VitspecError):
+            built[name] = calibrate(candidate, name)
+    fitting = [name for name, each in built.items() if _is_transformer(each.trial, settings)]
     if len(fitting) > 1:
         raise _several(impl, fitting)
-    return vars(module)[fitting[0]], built[fitting[0]]
+    return (candidates[fitting[0]], built[fitting[0]]) if fitting else None
+
+
+def _wired(module: ModuleType) -> dict[str, Any]:
+    """The factories that wire a model from an input; failing those, such models."""
+    factories = {name: each for name, each in _factories(module).items() if "Input" in names_in(each.__code__)}
+    called = {one for each in factories.values() for one in mentions(each)}
+    built = {name: each for name, each in vars(module).items() if is_foreign(each) and getattr(each, "inputs", None)}
+    return {name: each for name, each in factories.items() if each not in called} or dict(list(built.items())[-1:])
 
 
 def _several(impl: str, names: list[str]) -> VitspecError:
@@ -62,8 +84,8 @@ def _outermost_class(
         functions = [name for name, each in vars(module).items() if _defined_in(each, module) and name[0] != "_"]
         example = functions[0] if functions else "NAME"
         raise VitspecError(
-            f"{impl} defines no torch.nn.Module class. Name the module that does, or a factory or a built model, as "
-            f"in {impl}:{example}."
+            f"{impl} defines no torch.nn.Module class, and none of Flax, Equinox or Keras. Name the module that does, "
+            f"or a factory or a built model, as in {impl}:{example}."
         )
     tiers, notes = _tiers(candidates)
     built: dict[str, Calibration] = {}
@@ -75,7 +97,9 @@ def _outermost_class(
             except VitspecError as error:
                 errors[name] = error
         inner = {type(part) for each in built.values() for part in list(each.trial.made.whole.modules())[1:]}
-        built = {name: each for name, each in built.items() if candidates[name] not in inner} or built
+        built = {
+            name: each for name, each in built.items() if not any(candidates[name] is one for one in inner)
+        } or built
         is_alone = sum(map(len, tiers)) == 1
         fitting = [name for name, each in built.items() if is_alone or _is_transformer(each.trial, settings)]
         if fitting or any(signs(candidates[name]).is_a_vit for name in errors if inspect.isclass(candidates[name])):
@@ -93,7 +117,7 @@ def _outermost_class(
 
 def _tiers(candidates: dict[str, Any]) -> tuple[list[list[str]], list[str]]:
     """The classes to build, the likeliest first and the others only if need be, and notes on those left out."""
-    if any(isinstance(each, nn.Module) for each in candidates.values()):
+    if any(map(is_model, candidates.values())):
         return [_roots(candidates)], []
     seen, everyone = {name: signs(each) for name, each in candidates.items()}, _roots(candidates)
     # One that wraps the ViT, and fetches a teacher or a text model, must not hide the ViT.
@@ -107,8 +131,8 @@ def _tiers(candidates: dict[str, Any]) -> tuple[list[list[str]], list[str]]:
 
 
 def _roots(candidates: dict[str, Any]) -> list[str]:
-    used = {part for each in candidates.values() for part in parts(each)}
-    return [name for name, each in candidates.items() if each not in used] or list(candidates)
+    used = {id(part) for each in candidates.values() for part in parts(each)}
+    return [name for name, each in candidates.items() if id(each) not in used] or list(candidates)
 
 
 def _defined_in(value: Any, module: ModuleType) -> bool:
@@ -118,16 +142,18 @@ def _defined_in(value: Any, module: ModuleType) -> bool:
 def _candidates(module: ModuleType) -> dict[str, Any]:
     """The classes that a module defines; failing those its built models, or else the classes that it exports."""
     members = dict(vars(module))
-    classes = {name: each for name, each in members.items() if is_model_class(each)}
+    classes = {name: each for name, each in members.items() if is_model_class(each) and not is_a_frameworks_own(each)}
     found: dict[str, Any] = {name: each for name, each in classes.items() if _defined_in(each, module)}
-    found = found or {name: each for name, each in members.items() if isinstance(each, nn.Module)} or classes
+    found = found or {name: each for name, each in members.items() if is_model(each)} or classes
     if not found:  # a lazy package
         exported = {name: getattr(module, name, None) for name in members.get("__all__", ()) if name[0].isupper()}
         found = {name: each for name, each in exported.items() if is_model_class(each)}
-    found = {name: each for name, each in found.items() if each.forward is not nn.Module.forward} or found
+    found = {
+        name: each for name, each in found.items() if getattr(each, "forward", None) is not nn.Module.forward
+    } or found
     found = {name: each for name, each in found.items() if not name.startswith("_")} or found
-    first_names = {each: name for name, each in reversed(found.items())}
-    return {name: each for name, each in found.items() if first_names[each] == name}
+    first_names = {id(each): name for name, each in reversed(found.items())}
+    return {name: each for name, each in found.items() if first_names[id(each)] == name}
 
 
 def _is_transformer(trial: Trial, settings: Settings) -> bool:

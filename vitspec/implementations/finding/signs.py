@@ -9,10 +9,14 @@ from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, mea
 
 MATMUL = "@"  # stands for the operator among the names
 
-_FUSED = re.compile("scaled_dot_product_attention|MultiheadAttention|TransformerEncoder(Layer)?|(flex|flash)_att.*")
+_FUSED = re.compile(
+    "(scaled_)?dot_product_attention|(Multi[hH]ead(DotProduct)?|Self)Attention|TransformerEncoder(Layer)?|(flex|flash)_att.*"
+)
 _PRODUCTS = {MATMUL, "matmul", "einsum", "bmm", "baddbmm"}
 _SOFTMAX = {"softmax", "Softmax", "exp"}
-_CUTTING = re.compile(r"(Lazy)?Conv[23]d|[uU]nfold|pixel_unshuffle|PixelUnshuffle|(\w*_)?[pP]atch\w*")
+_CUTTING = re.compile(
+    r"(Lazy)?Conv([23][dD])?|extract_patches|[uU]nfold|pixel_unshuffle|PixelUnshuffle|(\w*_)?[pP]atch\w*"
+)
 _FETCHING = re.compile(r".*(from_pretrained|download\w*|fetch\w*|_url|urlretrieve|urlopen|hub\.load|requests\.get)")
 _ASKS_FOR_WEIGHTS = re.compile("(use_|load_)?(pretrained|download)|weights")
 _FACTORY = re.compile("make|build|create|get|vit|deit|model|net|transformer")

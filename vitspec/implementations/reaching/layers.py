@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.frameworks.translation import traits_of
 from vitspec.implementations.access import Access, Call
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.arguments.vocabulary import IMAGE
@@ -54,7 +55,7 @@ def as_layer(trial: Trial, access: Access, settings: Settings) -> Access | None:
     """None unless it gives tokens back in the shape in which it takes them."""
     layer, method = access.find(trial.made.whole)
     lacking = access.lacking(layer, method)
-    if len(lacking) not in (0, 2) or any(map(is_lazy, layer.parameters())):
+    if traits_of(layer) or len(lacking) not in (0, 2) or any(map(is_lazy, layer.parameters())):
         return None
     access = replace(access, function=_to_itself) if lacking else access
     call = partial(access.call, method=method)

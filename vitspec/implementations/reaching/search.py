@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from vitspec.config.settings import Settings
 from vitspec.errors import Misnamed, OverLimit
+from vitspec.frameworks.translation import traits_of
 from vitspec.implementations.access import Access, Channels
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.arguments.calibration import Calibration, calibrate
 from vitspec.implementations.arguments.learning import corrected, with_defaults_learned
 from vitspec.implementations.arguments.trials import NeverRan, Trial
+from vitspec.implementations.arguments.vocabulary import PATCH
 from vitspec.implementations.finding.processors import through_processor
 from vitspec.implementations.reaching.advice import how_it_was_reached, never_ran
 from vitspec.implementations.reaching.batches import keyed_call
@@ -50,6 +52,8 @@ def _first_running(blueprint: Blueprint, given: Values, settings: Settings, impl
         trial = failure.trial
     else:
         trial = calibration.trial
+        if _sizes_follow_the_image(trial, settings):
+            return _under(blueprint, replace(blueprint.access, cell=1), given, settings) or calibration
         layer = (not trial.runs or may_be_a_layer(trial)) and as_layer(trial, blueprint.access, settings)
         if layer and (found := _under(blueprint, layer, given, settings)):
             return found
@@ -68,11 +72,24 @@ def _first_running(blueprint: Blueprint, given: Values, settings: Settings, impl
     raise never_ran(trial, impl, runs)
 
 
+def _sizes_follow_the_image(trial: Trial, settings: Settings) -> bool:
+    """Then any whole number of patches can be drawn, though no argument tells the image."""
+    traits, plan = traits_of(trial.made.model), trial.plan
+    is_open = not (plan.knows_image or settings.input_shape) and plan.has(PATCH)
+    return bool(traits and traits.takes_any_image) and trial.runs and is_open
+
+
 def _other_ways(
     trial: Trial, blueprint: Blueprint, settings: Settings, impl: str
 ) -> Iterator[tuple[Blueprint, Access]]:
     access = blueprint.access
     model, method = access.find(trial.made.whole)
+    if traits_of(model):  # which has tried each layout by itself
+        lesson = corrected(trial, settings)
+        yield from (
+            (one, access) for one in (lesson and lesson.blueprint, with_defaults_learned(trial, settings)) if one
+        )
+        return
     is_callable = not access.lacking(model, method) and bool(method or access.function or not has_no_forward(model))
     for other in (not method and through_processor(model, access), as_layer(trial, access, settings)):
         yield from [(blueprint, other)] if other else ()

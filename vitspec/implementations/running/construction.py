@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
+from vitspec.frameworks import registry
+from vitspec.frameworks.translation import Order, traits_of
 from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.copies.copying import Copier
@@ -51,6 +53,8 @@ class Made:
 
 
 def made_of(whole: nn.Module, access: Access, borrowed: bool) -> Made:
+    if traits := traits_of(whole):  # which makes the call in its own framework, and lays the images out for it
+        return Made(whole, traits.borrowed, whole)
     module, method = access.find(whole)
     if access.harness:
         return Made(Scaffold(module, access.harness, partial(access.call, method=method)), borrowed, whole)
@@ -90,15 +94,23 @@ def parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if not is_lazy(parameter))
 
 
-def construct(blueprint: Blueprint, values: Values, seed: int, settings: Settings, quick: bool = False) -> Made:
-    """With `quick`, its large matrices are stand-ins."""
-    call = blueprint.spell(values)
+def construct(
+    blueprint: Blueprint, values: Values, seed: int, settings: Settings, quick: bool = False, exact: bool = False
+) -> Made:
+    """With `quick`, its large matrices are stand-ins. Without `exact`, torch may draw another framework's weights."""
+    call, access = blueprint.spell(values), blueprint.access
+    check = partial(_check_count, call=call, settings=settings)
+    order = Order(access.names, access.arguments, access.function, seed, exact, check, access.memory)
+
+    def assemble(**keys: Any) -> Any:
+        return blueprint.assemble({**{(name,): key for name, key in keys.items()}, **values})
+
     meter = _Meter(_most_parameters(settings))
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)
             with StandIns() if quick else nullcontext():
-                model = blueprint.assemble(values)
+                model = registry.build(blueprint.make, assemble, order)
     except _TooLarge as stop:
         raise _too_big(call, stop.args[0], settings) from None
     except VitspecError:
@@ -107,7 +119,7 @@ def construct(blueprint: Blueprint, values: Values, seed: int, settings: Setting
         raise Refusal(call, error) from None
     if not isinstance(model, nn.Module):
         raise VitspecError(f"{call} returned {type(model).__name__}, not a torch.nn.Module. Return the model alone.")
-    if next(blueprint.access.find(model)[0].parameters(), None) is None:
+    if not traits_of(model) and next(access.find(model)[0].parameters(), None) is None:
         raise VitspecError(
             f"{call} has no parameters, so it is not a ViT and was not run. Name the model itself, and keep its "
             "layers in attributes or an nn.ModuleList."
@@ -117,11 +129,15 @@ def construct(blueprint: Blueprint, values: Values, seed: int, settings: Setting
         model = Copier().copy(model)  # tensors that were made under inference_mode can take part in no backward pass
     with torch.random.fork_rng(devices=()):
         torch.default_generator.manual_seed(seed % 2**63)  # for a scaffold
-        return made_of(model, blueprint.access, borrowed=not meter.seen)
+        return made_of(model, access, borrowed=not meter.seen)
 
 
 def check_size(model: nn.Module, call: str, settings: Settings) -> None:
-    if (count := parameter_count(model)) > _most_parameters(settings):
+    _check_count(parameter_count(model), call, settings)
+
+
+def _check_count(count: int, call: str, settings: Settings) -> None:
+    if count > _most_parameters(settings):
         raise _too_big(call, count, settings)
 
 

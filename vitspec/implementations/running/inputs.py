@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from vitspec.config.settings import Settings
+from vitspec.frameworks.translation import traits_of
 from vitspec.implementations.arguments.vocabulary import Role, roles_for
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.running.clips import likely_clips, likely_signals, reader
@@ -17,6 +18,7 @@ from vitspec.implementations.running.observation import Outcome, commonest_axis,
 from vitspec.implementations.running.observation import shapes as parameter_shapes
 
 _USUAL_SIDES = (224, 32, 28, 64, 256, 384, 96, 128, 16, 8, 48, 112, 144, 512)
+_SMALL_SIDE = 64
 _PREFIXES = (1, 0, 2, 5, 4, 3, 8, 9)  # class, distillation and register tokens, commonest first
 _LARGEST_SIDE = 1100
 _MOST_TOKENS = 4096  # a wrong guess must not fill the memory with attention weights
@@ -59,6 +61,13 @@ def likely_channels(model: nn.Module) -> list[int]:
 
 def likely_shapes(model: nn.Module, patch: tuple[int, int] | None = None) -> Iterator[InputShape]:
     """Guesses, those first that the model was probably built for: it may take others by resampling or cropping."""
+    if (traits := traits_of(model)) and traits.sample_shape:
+        yield traits.sample_shape
+        return
+    if traits and traits.takes_any_image:  # so the first guess holds, and must not have thousands of tokens
+        patch = patch or _remembered_patch(model)
+        if not (patch or any(_remembered_images(model))):
+            yield 3, _SMALL_SIDE, _SMALL_SIDE
     first, counts = reader(model), list(_patch_counts(model))
     images = _likely_images(model, patch)
     if isinstance(first, nn.Conv3d):
@@ -119,6 +128,13 @@ def _remembered_images(model: nn.Module) -> Iterator[tuple[int, int]]:
                 yield height, width
             elif height := sides.get(Role.IMAGE, sides.get(Role.IMAGE_HEIGHT, 0)):
                 yield height, sides.get(Role.IMAGE_WIDTH, height)
+
+
+def _remembered_patch(model: nn.Module) -> tuple[int, int] | None:
+    for name, value in (item for module in model.modules() for item in vars(module).items()):
+        if isinstance(value, int | tuple) and roles_for((name,), value)[:1] in ([Role.PATCH], [Role.PATCH_PAIR]):
+            return (value, value) if isinstance(value, int) else (value[0], value[1])
+    return None
 
 
 def _patch_counts(model: nn.Module) -> Iterator[int]:

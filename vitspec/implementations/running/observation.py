@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from vitspec.compat import eager
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.frameworks.translation import Translation
 from vitspec.implementations.layouts import InputShape as InputShape
 from vitspec.implementations.running.construction import Made, seed_generators
 from vitspec.implementations.running.guard import guarded
@@ -97,7 +98,7 @@ def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
 
 
 def is_unfinished(model: nn.Module) -> bool:
-    return any(map(is_lazy, model.parameters()))
+    return model.is_unfinished if isinstance(model, Translation) else any(map(is_lazy, model.parameters()))
 
 
 def shapes(model: nn.Module) -> list[Shape]:

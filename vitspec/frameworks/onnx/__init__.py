@@ -1,0 +1,1 @@
+"""ONNX files, interpreted with torch operators and proved against onnxruntime."""

@@ -1,0 +1,240 @@
+"""ONNX's general operators in torch. Each takes a node's inputs in order, and its attributes by name."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Axes = Tensor | Sequence[int] | None  # an attribute in older opsets, and an input in later ones
+
+
+class Unwritten(Exception):
+    """The operator is translated, but not with these attributes."""
+
+
+def listed(values: Any) -> list[Any]:
+    return [] if values is None else values.reshape(-1).tolist() if isinstance(values, Tensor) else list(values)
+
+
+def _divide(left: Tensor, right: Tensor) -> Tensor:
+    return left / right if left.is_floating_point() else torch.div(left, right, rounding_mode="trunc")
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    is_plain = exponent.numel() == 1 and exponent.ndim <= base.ndim
+    return (base ** (exponent.item() if is_plain else exponent)).to(base.dtype)
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reduced(x: Tensor, axes: Axes = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        if not listed(axes) and noop_with_empty_axes:
+            return x
+        return function(x, listed(axes) or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
+
+    return reduced
+
+
+def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    return reduce(lambda one, axis: one.prod(axis, keep), sorted((axis % x.ndim for axis in axes), reverse=True), x)
+
+
+def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    return x.reshape([x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(listed(shape))])
+
+
+def _unsqueeze(x: Tensor, axes: Axes) -> Tensor:
+    rank = x.ndim + len(listed(axes))
+    return reduce(Tensor.unsqueeze, sorted(axis % rank for axis in listed(axes)), x)
+
+
+def _squeeze(x: Tensor, axes: Axes = None) -> Tensor:
+    if any(x.shape[axis] != 1 for axis in listed(axes)):
+        raise ValueError(f"Cannot squeeze the axes {listed(axes)} of {list(x.shape)}")
+    return x.squeeze() if axes is None else x.squeeze(listed(axes))
+
+
+def _slice(x: Tensor, starts: Axes, ends: Axes, axes: Axes = None, steps: Axes = None) -> Tensor:
+    count = len(listed(starts))
+    spans = zip(listed(starts), listed(ends), listed(steps) or [1] * count, strict=True)
+    for axis, span in zip(listed(axes) or range(count), spans, strict=True):
+        taken = range(*slice(*span).indices(x.shape[axis]))
+        if taken.step > 0:
+            x = x[(slice(None),) * (axis % x.ndim) + (slice(taken.start, taken.stop, taken.step),)]
+        else:
+            x = x.index_select(axis, torch.tensor(list(taken), dtype=torch.int64))
+    return x
+
+
+def _split(x: Tensor, split: Axes = None, *, axis: int = 0, num_outputs: int) -> Sequence[Tensor]:
+    return x.split(listed(split) or math.ceil(x.shape[axis] / num_outputs), axis)
+
+
+def _split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Any]:
+    if split is None:
+        return [x.split(1, axis) if keepdims else x.unbind(axis)]
+    return [x.split(split.tolist(), axis)]
+
+
+def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if indices.ndim == 0:
+        return x.select(axis, int(indices))
+    return x[(*[slice(None)] * (axis % x.ndim), indices.long())]
+
+
+def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    ranges = (torch.arange(n).reshape(-1, *[1] * (indices.ndim - 2 - axis)) for axis, n in enumerate(x.shape))
+    return x[(*list(ranges)[:batch_dims], *indices.unbind(-1))] if batch_dims else x[indices.unbind(-1)]
+
+
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    if reduction not in ("none", "add"):
+        raise Unwritten(f"reduction={reduction}")
+    return x.index_put(indices.unbind(-1), updates, accumulate=reduction == "add")
+
+
+def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    if reduction not in ("none", "add"):
+        raise Unwritten(f"reduction={reduction}")
+    return (x.scatter if reduction == "none" else x.scatter_add)(axis, indices.long() % x.shape[axis], updates)
+
+
+def _pad(
+    x: Tensor, pads: Tensor, constant_value: Tensor | None = None, axes: Axes = None, *, mode: str = "constant"
+) -> Tensor:
+    amounts, padded = listed(pads), [axis % x.ndim for axis in listed(axes)] or range(x.ndim)
+    by_axis = {axis: (amounts[n], amounts[n + len(padded)]) for n, axis in enumerate(padded)}
+    first = min((axis for axis, pair in by_axis.items() if any(pair)), default=x.ndim)
+    flat = [amount for axis in reversed(range(first, x.ndim)) for amount in by_axis.get(axis, (0, 0))]
+    if not flat:
+        return x
+    if mode == "constant":
+        return F.pad(x, flat, value=(listed(constant_value) or [0])[0])
+    return F.pad(x, flat, {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+
+
+def _constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+    return torch.zeros(listed(shape)) if value is None else torch.full(listed(shape), value.item(), dtype=value.dtype)
+
+
+def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    return torch.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
+
+
+def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    return x if low is None and high is None else x.clamp(*(None if one is None else one.item() for one in (low, high)))
+
+
+def _trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    return (x.triu if upper else x.tril)(0 if k is None else int(k))
+
+
+def _cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    along = int(axis)
+    sums = x.flip(along).cumsum(along).flip(along) if reverse else x.cumsum(along)
+    return (sums - x if exclusive else sums).to(x.dtype)
+
+
+def _top(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Sequence[Tensor]:
+    return [one.narrow(axis, 0, int(k)) for one in x.sort(dim=axis, descending=bool(largest), stable=True)]
+
+
+def _arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    if select_last_index:
+        return x.shape[axis] - 1 - x.flip(axis).argmax(axis, bool(keepdims))
+    return x.argmax(axis, bool(keepdims))
+
+
+def _space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+    tiles = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))
+    return tiles.permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
+
+
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    by_channel = x if mode == "CRD" else x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return F.pixel_shuffle(by_channel, blocksize)
+
+
+def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: function(x)  # torch's own functions show no signature
+
+
+def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: reduce(function, operands)
+
+
+_UNARY = "Abs Neg Sqrt Reciprocal Exp Log Sin Cos Tan Atan Erf Floor Ceil Round Sign Tanh Sigmoid Relu IsNaN"
+_BINARY: dict[str, Any] = {
+    **{"Add": torch.add, "Sum": torch.add, "Sub": torch.sub, "Mul": torch.mul, "MatMul": torch.matmul},
+    **{"Max": torch.maximum, "Min": torch.minimum, "Equal": torch.eq, "Less": torch.lt, "Greater": torch.gt},
+    **{"LessOrEqual": torch.le, "GreaterOrEqual": torch.ge},
+    **{"And": torch.logical_and, "Or": torch.logical_or, "Xor": torch.logical_xor},
+}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: _unary(getattr(torch, name.lower())) for name in _UNARY.split()},
+    **{name: _binary(function) for name, function in _BINARY.items()},
+    "Identity": lambda x: x,
+    "Not": _unary(torch.logical_not),
+    "IsInf": lambda x, *, detect_negative=1, detect_positive=1: (
+        (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
+    ),
+    "Div": _divide,
+    "Pow": _power,
+    "Mod": lambda left, right, *, fmod=0: left.fmod(right) if fmod else left % right,
+    "Mean": lambda *operands: reduce(torch.add, operands) / len(operands),
+    "Where": lambda condition, left, right: torch.where(condition, left, right),
+    "Clip": _clip,
+    "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
+    "ReduceMean": _reduction(torch.mean),
+    "ReduceSum": _reduction(torch.sum),
+    "ReduceMax": _reduction(torch.amax),
+    "ReduceMin": _reduction(torch.amin),
+    "ReduceProd": _reduction(_product),
+    "ReduceLogSumExp": _reduction(torch.logsumexp),
+    "ReduceSumSquare": _reduction(lambda x, *over: x.square().sum(*over)),
+    "ReduceL1": _reduction(lambda x, *over: torch.linalg.vector_norm(x, 1, *over)),
+    "ReduceL2": _reduction(lambda x, *over: torch.linalg.vector_norm(x, 2, *over)),
+    "CumSum": _cumulative_sum,
+    "TopK": _top,
+    "ArgMax": _arg_max,
+    "ArgMin": lambda x, **attributes: _arg_max(-x, **attributes),
+    "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
+    "Size": lambda x: torch.tensor(x.numel()),
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+    "Trilu": _trilu,
+    "NonZero": lambda x: x.nonzero().T,
+    "Reshape": _reshape,
+    "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
+    "Transpose": lambda x, *, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
+    "Unsqueeze": _unsqueeze,
+    "Squeeze": _squeeze,
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, tuple(listed(shape)))),
+    "Tile": lambda x, repeats: x.repeat(listed(repeats)),
+    "Slice": _slice,
+    "Split": _split,
+    "SplitToSequence": _split_to_sequence,
+    "SequenceAt": lambda sequence, position: sequence[int(position)],
+    "Gather": _gather,
+    "GatherElements": lambda x, indices, *, axis=0: x.gather(axis, indices.long() % x.shape[axis]),
+    "GatherND": _gather_nd,
+    "ScatterND": _scatter_nd,
+    "ScatterElements": _scatter_elements,
+    "Pad": _pad,
+    "SpaceToDepth": _space_to_depth,
+    "DepthToSpace": _depth_to_space,
+    "Softmax": lambda x, *, axis=-1: x.softmax(axis),
+    "LogSoftmax": lambda x, *, axis=-1: x.log_softmax(axis),
+    "Gelu": lambda x, *, approximate="none": F.gelu(x, approximate=approximate),
+    "Swish": lambda x, *, alpha=1.0: x * (alpha * x).sigmoid(),
+    "LeakyRelu": lambda x, *, alpha=0.01: F.leaky_relu(x, alpha),
+    "Elu": lambda x, *, alpha=1.0: F.elu(x, alpha),
+    "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
+    "HardSwish": _unary(F.hardswish),
+    "Softplus": _unary(partial(F.softplus, threshold=40)),
+    "Mish": _unary(F.mish),
+}

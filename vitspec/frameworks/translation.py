@@ -1,6 +1,6 @@
 """What a model of another framework looks like to the rest of vitspec: a torch module that takes [B, C, H, W]."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from vitspec.errors import VitspecError
 from vitspec.results import Location
@@ -70,16 +71,36 @@ class Holder(nn.Module):
     """Stands for one of the model's own modules, and holds its tensors."""
 
 
+class _Convolutions(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[torch.Size, Any]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.conv2d:
+            stride = args[3] if len(args) > 3 else (kwargs or {}).get("stride", 1)
+            self.seen.append((args[1].shape, stride if isinstance(stride, int) else tuple(map(int, stride))))
+        return func(*args, **(kwargs or {}))
+
+
 class Translation(nn.Module):
     def __init__(self, source: Source) -> None:
         super().__init__()
-        self.source, self.is_unfinished = source, True
+        self.source, self.is_unfinished, self.first_run = source, True, _Convolutions()
         source.attach(self)
 
     def forward(self, images: Tensor) -> Any:
-        output = self.source.run(self, images)
-        self.is_unfinished = False
+        if not self.is_unfinished:
+            return self.source.run(self, images)
+        with _Convolutions() as watch:
+            output = self.source.run(self, images)
+        self.is_unfinished, self.first_run = False, watch
         return output
+
+    def convolutions(self) -> Iterator[nn.Conv2d]:
+        """Like those of its first run, without weights. They tell which images it is made for."""
+        for (width, channels, *kernel), stride in self.first_run.seen:
+            yield nn.Conv2d(channels, width, (kernel[0], kernel[1]), stride, device="meta")
 
     def holder(self, path: str) -> nn.Module:
         # Not by add_module, since another framework's names may be those of torch's methods.

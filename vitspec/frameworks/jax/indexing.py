@@ -1,10 +1,15 @@
 """JAX's primitives that read or write at indices, in torch."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+class OutOfRange(IndexError):
+    """The model's own slip, which torch would have raised too."""
 
 
 def _slice(
@@ -62,6 +67,8 @@ def _gather(
     places, inside = _places(x, indices, shape, *dimension_numbers)
     if mode.name != "FILL_OR_DROP" or inside.all():
         return x[places]
+    if math.isnan(fill_value):
+        raise OutOfRange(f"An index is out of range for an array of shape {list(x.shape)}, so JAX gives NaN")
     return torch.where(inside, x[places], fill_value)
 
 

@@ -19,6 +19,7 @@ from vitspec.frameworks.calling import Convention, under_its_convention
 from vitspec.frameworks.constants import is_computed
 from vitspec.frameworks.jax import checkpoints
 from vitspec.frameworks.jax.building import first_weights
+from vitspec.frameworks.jax.indexing import OutOfRange
 from vitspec.frameworks.jax.libraries import Arrays, Call, Equinox, Library, Linen, keys_for, library_of
 from vitspec.frameworks.jax.program import Program, Slot
 from vitspec.frameworks.jax.proving import prove
@@ -103,8 +104,8 @@ class JaxModel:
         try:
             outputs = traced.program.run(given)
         except (RuntimeError, TypeError, ValueError, IndexError) as crash:
-            if isinstance(crash, NotImplementedError) or "DefaultCPUAllocator" in str(crash):
-                raise  # torch's own limits, which the caller knows
+            if isinstance(crash, OutOfRange | NotImplementedError) or "DefaultCPUAllocator" in str(crash):
+                raise  # the model's slip, or a limit of torch's that the caller knows
             raise proof.mistranslated("JAX", f"only it raises {one_line(crash)}{where(crash)}") from None
         return traced.outputs.unflatten(outputs)
 

@@ -55,9 +55,10 @@ def keras_on_torch() -> Iterator[None]:
 
 def _note_wiring() -> None:
     """A functional model runs none of its author's lines when it is called."""
-    operation: Any = getattr(sys.modules.get("keras"), "Operation", None)
-    if operation and not hasattr(operation.symbolic_call, WIRED_AT):
-        operation.symbolic_call = _noting(operation.symbolic_call)
+    for name in ("Operation", "Layer"):
+        kind: Any = getattr(sys.modules.get("keras"), name, None)
+        if kind and not hasattr(kind.symbolic_call, WIRED_AT):
+            kind.symbolic_call = _noting(kind.symbolic_call)
 
 
 def _noting(call: Callable[..., Any]) -> Callable[..., Any]:

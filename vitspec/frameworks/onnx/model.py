@@ -1,8 +1,7 @@
 """An ONNX file as a torch module."""
 
 import math
-from collections.abc import Iterator, Mapping
-from itertools import count
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from vitspec.frameworks.onnx.places import Places
 from vitspec.frameworks.onnx.program import Program
 from vitspec.frameworks.onnx.reading import OnnxFile
 from vitspec.frameworks.onnx.runtime import Runtime
-from vitspec.frameworks.onnx.weights import Graph
+from vitspec.frameworks.onnx.weights import take_weights
 from vitspec.frameworks.translation import Order, Traits, Translation
 from vitspec.locations import where
 
@@ -47,8 +46,8 @@ class OnnxModel:
         self.kind = OnnxFile
         self.inputs, self.runtime = inputs_of(file, arguments), Runtime(file)
         self.program = Program(file, file.proto.graph, Places(str(file.path)))
-        self.full_shapes: dict[str, torch.Size] = {}  # of the parameters that the file repeats for each image
-        self.tensors = dict(self._take_tensors())
+        self.weights = dict(take_weights(self.program, self.inputs.name, self.inputs.batch))
+        self.tensors = {name: weight.tensor for name, weight in self.weights.items()}
         self.own = {name: one.detach() for name, one in self.tensors.items()}  # the others are lent other values
         self.program.widen(list(self.program.stored))
         self.proven: set[object] = set()
@@ -88,46 +87,20 @@ class OnnxModel:
         others = {name: as_tensor(one) for name, one in self.inputs.others.items()}
         values = {
             **others,
-            **self._repeated(tensors),
+            **tensors,
             self.inputs.name: given if wide else given.to(torch_dtype(self.inputs.dtype)),
         }
         if wide:
             values = {name: one.double() if one.is_floating_point() else one for name, one in values.items()}
-        return self.program.run(values, wide)
+        return self.program.run(values | self._as_stored({name: values[name] for name in tensors}), wide)
 
-    def _repeated(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {**tensors, **{name: tensors[name].expand(shape) for name, shape in self.full_shapes.items()}}
+    def _as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.weights[name].as_stored(tensor) for name, tensor in tensors.items()}
 
     def _filled_up(self, part: Tensor, fixed: int) -> list[tuple[Tensor, int]]:
         """The outputs for a batch that copies make up to the fixed one, and how many of its images count."""
         whole = part if len(part) == fixed else part[torch.arange(fixed) % len(part)]
         return [(output, len(part)) for output in self._once(whole, self.tensors)]
-
-    def _take_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Out of the program's constants: a parameter for each use of a learned tensor, and a buffer for a table."""
-        stored, steps = self.program.stored, self.program.steps
-        # One exporter keeps the name of a tensor that it has merged with another, on an Identity.
-        for step in [step for step in steps if step.node.op_type == "Identity" and step.node.input[0] in stored]:
-            stored[step.node.output[0]] = stored[step.node.input[0]]
-            steps.remove(step)
-        graph = Graph([step.node for step in steps], self.inputs.name)
-        for name, tensor in list(stored.items()):
-            if not tensor.is_floating_point() or tensor.numel() < 2:
-                continue
-            groups = graph.separate_uses(name)
-            single = _without_batch(tensor, self.inputs.batch)
-            learned = [uses for uses in groups if all(graph.is_learned(single, use) for use in uses)]
-            is_only_learned = bool(learned) and len(learned) == len(groups)
-            names = (name if number == 1 else f"{name}#{number}" for number in count(1 if is_only_learned else 2))
-            for uses, own in zip(learned, names, strict=False):
-                for number, place in uses:
-                    steps[number].node.input[place] = own
-                self.full_shapes |= {own: tensor.shape} if single is not tensor else {}
-                yield own, nn.Parameter(single.clone())
-            if not is_only_learned and groups:
-                yield name, tensor.clone()
-            if groups:
-                del stored[name]
 
     def _prove(self, shape: tuple[int, ...]) -> None:
         """On the file as it is, and the first time on drawn weights too. A crash that both have is the model's."""
@@ -142,12 +115,12 @@ class OnnxModel:
                 name: proof.drawn_like(own[name], seed) if isinstance(one, nn.Parameter) else own[name]
                 for seed, (name, one) in enumerate(self.tensors.items(), 1)
             }
-            whole = self.program.stored | self._repeated(drawn)
+            whole = self.program.stored | self._as_stored(drawn)
             nodes = [step.node for step in self.program.steps]
             self._compare(given, drawn, lambda: self.runtime.run_with(fed, nodes, whole))
 
     @torch.no_grad()
-    def _compare(self, given: Tensor, tensors: Mapping[str, Tensor], native: Any) -> None:
+    def _compare(self, given: Tensor, tensors: Mapping[str, Tensor], native: Callable[[], list[Tensor]]) -> None:
         def named(outputs: list[Tensor]) -> dict[str, Tensor]:
             return {f"the output `{name}`": one for name, one in zip(self.program.outputs, outputs, strict=True)}
 
@@ -156,7 +129,7 @@ class OnnxModel:
         except VitspecError:
             raise
         except Exception as crash:
-            if _fails(native):
+            if _fails(native, crash):
                 raise
             raise proof.mistranslated("onnxruntime", f"only it raises {one_line(crash)}{where(crash)}") from None
         try:
@@ -168,18 +141,15 @@ class OnnxModel:
         proof.require_agreement(ours, theirs, lambda: named(self._once(given, tensors)), "onnxruntime")
 
 
-def _fails(native: Any) -> bool:
+def _fails(native: Callable[[], list[Tensor]], crash: Exception) -> bool:
+    """At running. A file that does not even load is no model."""
     try:
         native()
-    except Exception:  # at loading or at running, in kinds of error that share no base
+    except VitspecError as refusal:
+        raise VitspecError(f"{refusal} Running it raises {one_line(crash)}{where(crash)}.") from None
+    except Exception:  # its kinds of error share no base
         return True
     return False
-
-
-def _without_batch(tensor: Tensor, batch: int | None) -> Tensor:
-    """At a fixed batch, an exporter stores a class token once for each image."""
-    is_repeated = tensor.ndim > 2 and 1 < len(tensor) == batch and bool((tensor == tensor[:1]).all())
-    return tensor[:1] if is_repeated else tensor
 
 
 def _joined(parts: tuple[tuple[Tensor, int], ...], fixed: int) -> Tensor:

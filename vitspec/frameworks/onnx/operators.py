@@ -63,7 +63,7 @@ def _slice(x: Tensor, starts: Axes, ends: Axes, axes: Axes = None, steps: Axes =
     for axis, span in zip(listed(axes) or range(count), spans, strict=True):
         taken = range(*slice(*span).indices(x.shape[axis]))
         if taken.step > 0:
-            x = x[(slice(None),) * (axis % x.ndim) + (slice(taken.start, taken.stop, taken.step),)]
+            x = x.movedim(axis, 0)[taken.start : taken.stop : taken.step].movedim(0, axis)
         else:
             x = x.index_select(axis, torch.tensor(list(taken), dtype=torch.int64))
     return x
@@ -82,7 +82,8 @@ def _split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0,
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if indices.ndim == 0:
         return x.select(axis, int(indices))
-    return x[(*[slice(None)] * (axis % x.ndim), indices.long())]
+    places: list[Any] = [slice(None)] * (axis % x.ndim)
+    return x[tuple(places + [indices.long()])]
 
 
 def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:

@@ -72,6 +72,11 @@ class Program:
                 results = run_at(step.place, self._function(step, values, wide), *operands)
             except Unwritten as unwritten:
                 raise _untranslated(step, f" with {unwritten}") from None
+            except (RuntimeError, ValueError, IndexError) as error:
+                named = zip(_inputs(step.node), operands, strict=True)
+                shapes = ", ".join(f"`{name}` {list(one.shape)}" for name, one in named if isinstance(one, Tensor))
+                error.args = (f"{step.node.op_type} of {shapes}: {error}",)
+                raise
             results = [results] if isinstance(results, Tensor) else results
             values |= {name: one for name, one in zip(step.node.output, results, strict=False) if one is not None}
             if any(name in self._needed and name not in values for name in step.node.output):

@@ -1,88 +1,145 @@
-"""Tell a graph's learned tensors from its computed ones, and give each use of a learned one a tensor of its own.
+"""Tell a graph's learned tensors from its computed ones, and undo what an exporter has merged or folded in them.
 
 A file does not say which is which. A learned tensor is drawn anew for the checks. A mask, a table of sines or a pixel
 mean must keep its values, since those are what is to be judged.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
 
+import torch
 from onnx import NodeProto
-from torch import Tensor
+from torch import Tensor, nn
 
-from vitspec.frameworks.constants import is_computed, is_whole_numbers
+from vitspec.frameworks.constants import is_computed, is_whole_numbers, unrounded
+from vitspec.frameworks.onnx.graph import MOVES, PRODUCTS, Graph, Use
+from vitspec.frameworks.onnx.program import Program
 
-Use = tuple[int, int]  # a node, and the place among its inputs
-
-_SHAPE_ONLY = {"Shape", "Size"}
 _PICKS = {"Slice", "Gather", "Split", "SplitToSequence", "GatherND"}
-_MOVES = {"Identity", "Transpose", "Reshape", "Flatten", "Cast", "Expand", "Unsqueeze", "Squeeze", "Concat", "Where"}
-_PRODUCTS = {"MatMul", "FusedMatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}
 _SUMS = {"Add", "Sub", "Sum", "Concat", "Where", "ScatterND", "BiasGelu", "FastGelu"}
-_STEPS_TO_SOFTMAX = 6  # a bias, a mask, and the reshapes around them
 _HUGE = 1e4  # no trained weight is
+_MASKED = -50  # below any learned bias on a logit, and above the -100 of shifted windows
 
 
-class Graph:
-    """Who uses each value, and which values depend on the image."""
+@dataclass(frozen=True)
+class Weight:
+    tensor: Tensor  # a parameter, if it is learned
+    as_stored: Callable[[Tensor], Tensor] = lambda tensor: tensor  # what the graph's node takes
 
-    def __init__(self, nodes: Sequence[NodeProto], image: str) -> None:
-        self.nodes, self.varying, self.projected = nodes, {image}, set[str]()
-        self.uses: dict[str, list[Use]] = defaultdict(list)
-        for number, node in enumerate(nodes):
-            if node.op_type in _SHAPE_ONLY:
-                continue
-            read = node.input[:1] if node.op_type == "CastLike" else node.input
-            for place, name in enumerate(read):
-                self.uses[name].append((number, place))
-            if node.op_type == "If" or not self.varying.isdisjoint(read):
-                self.varying.update(node.output)
-                if node.op_type in _PRODUCTS or not self.projected.isdisjoint(node.input):
-                    self.projected.update(node.output)
 
-    def is_learned(self, tensor: Tensor, use: Use) -> bool:
-        if not tensor.is_floating_point() or tensor.numel() < 2 or not tensor.abs().max() < _HUGE:
-            return False
-        is_table = sum(side > 1 for side in tensor.shape) > 1
-        if is_whole_numbers(tensor):
-            return False
-        ends = list(self._ends(use))
-        return bool(ends) and all(self._takes_a_weight(*end, tensor, is_table) for end in ends)
+def take_weights(program: Program, image: str, batch: int | None) -> Iterator[tuple[str, Weight]]:
+    """Out of the program's constants: a parameter for each use of a learned tensor, and a buffer for a table."""
+    stored, steps = program.stored, program.steps
+    # One exporter keeps the name of a tensor that it has merged with another, on an Identity.
+    for step in list(steps):
+        if step.node.op_type == "Identity" and step.node.input[0] in stored:
+            stored[step.node.output[0]] = stored[step.node.input[0]]
+            steps.remove(step)
+    graph, constants = Graph([step.node for step in steps], image), dict(stored)
+    for name, tensor in constants.items():
+        if not (tensor.is_floating_point() and tensor.numel() > 1 and graph.uses[name]):
+            continue
+        found = [(uses, _learned(tensor, uses, graph, constants, batch)) for uses in _separate(name, graph)]
+        learned = [(uses, weight) for uses, weight in found if weight]
+        names = (name if number == 1 else f"{name}#{number}" for number in count(1 + (len(learned) < len(found))))
+        for (uses, weight), own in zip(learned, names, strict=False):
+            for number, place in uses:
+                steps[number].node.input[place] = own
+            yield own, weight
+        if len(learned) < len(found):
+            yield name, Weight(tensor.clone())
+        del stored[name]
 
-    def separate_uses(self, name: str) -> list[list[Use]]:
-        """Exporters merge equal tensors, such as all biases that are zero. Those that pick from one share it."""
-        picks = [use for use in self.uses[name] if self.nodes[use[0]].op_type in _PICKS]
-        return [*([picks] if picks else []), *([use] for use in self.uses[name] if use not in picks)]
 
-    def _ends(self, use: Use) -> Iterator[Use]:
-        """Where what is made of a stored tensor meets the image, or becomes an angle."""
-        pending, seen = [use], {use}
-        while pending:
-            number, place = pending.pop()
-            node = self.nodes[number]
-            if node.output[0] in self.varying or node.op_type in ("Sin", "Cos"):
-                yield number, place
-            else:
-                later = {one for output in node.output for one in self.uses[output]} - seen
-                seen |= later
-                pending += later
+def _separate(name: str, graph: Graph) -> list[list[Use]]:
+    """Exporters merge equal tensors, such as all biases that are zero. Nodes that pick from one do share it."""
+    picks = [use for use in graph.uses[name] if graph.nodes[use[0]].op_type in _PICKS]
+    return [*([picks] if picks else []), *([use] for use in graph.uses[name] if use not in picks)]
 
-    def _takes_a_weight(self, number: int, place: int, tensor: Tensor, is_table: bool) -> bool:
-        node = self.nodes[number]
-        kind = node.op_type
-        if kind in _PRODUCTS or (kind == "Attention" and node.domain):
-            return True
-        if kind.endswith("Normalization"):
-            return place < 3 or kind != "BatchNormalization"
-        if node.output[0] not in self.projected or (kind == "Add" and self._feeds_a_softmax(node)):
-            return False  # the pixels' mean and deviation; a mask, or a bias that may have one folded in
-        if kind == "Mul":
-            return not is_table  # which is one of rotary angles
-        return kind in _SUMS and not (is_table and is_computed(tensor))
 
-    def _feeds_a_softmax(self, node: NodeProto, steps: int = _STEPS_TO_SOFTMAX) -> bool:
-        users = [self.nodes[number] for number, _ in self.uses[node.output[0]]] if steps else []
-        passing = (one for one in users if one.op_type in _MOVES or one.op_type == "Add")
-        return any(one.op_type == "Softmax" for one in users) or any(
-            self._feeds_a_softmax(one, steps - 1) for one in passing
-        )
+def _learned(
+    tensor: Tensor, uses: list[Use], graph: Graph, constants: Mapping[str, Tensor], batch: int | None
+) -> Weight | None:
+    ends = [(graph.nodes[number], place) for use in uses for number, place in graph.ends(use)]
+    if not ends or is_whole_numbers(tensor):
+        return None
+    if all(_adds_to_logits(node, place, graph) for node, place in ends):
+        return _relative_bias(tensor)
+    # At a fixed batch, a class token is stored once for each image.
+    is_repeated = tensor.ndim > 2 and 1 < len(tensor) == batch and bool((tensor == tensor[:1]).all())
+    single = tensor[:1] if is_repeated else tensor
+    if not single.abs().max() < _HUGE or not all(_takes_a_weight(*end, single, graph) for end in ends):
+        return None
+    factor = _folded_scale(single, *uses[0], graph, constants)
+    if factor != 1:
+        return Weight(nn.Parameter(single / factor), lambda query: (query * factor).expand(tensor.shape))
+    weight = nn.Parameter(single.clone())
+    return Weight(weight, lambda one: one.expand(tensor.shape)) if is_repeated else Weight(weight)
+
+
+def _adds_to_logits(node: NodeProto, place: int, graph: Graph) -> bool:
+    if node.op_type == "Attention" and not node.domain:
+        return place == 3
+    # A softmax over classes, which follows a linear layer's bias, goes on to no product.
+    return node.op_type == "Add" and graph.way_to_softmax(node) is not None and not _follows_a_layer(node, graph)
+
+
+def _follows_a_layer(node: NodeProto, graph: Graph) -> bool:
+    makers = (graph.makers[name] for name in node.input if name in graph.makers)
+    return any(one.op_type in PRODUCTS and one.input[1] not in graph.varying for one in makers)
+
+
+def _takes_a_weight(node: NodeProto, place: int, tensor: Tensor, graph: Graph) -> bool:
+    kind, is_table = node.op_type, sum(side > 1 for side in tensor.shape) > 1
+    if kind in PRODUCTS or kind == "Attention":
+        return True
+    if kind.endswith("Normalization"):
+        return place < 3 or kind != "BatchNormalization"
+    if node.output[0] not in graph.projected:
+        return False  # the pixels' mean and deviation, or angles
+    if kind == "Mul":
+        return not is_table  # which is one of rotary angles
+    return kind in _SUMS and not (is_table and is_computed(tensor))
+
+
+def _relative_bias(tensor: Tensor) -> Weight | None:
+    """A bias that was looked up for each pair of tokens, as a table again. Equal entries show its index."""
+    seen = tensor > _MASKED
+    if tensor.ndim > 2 and tensor.shape[-3] > 1 and not tensor.any():  # as constructed, which hides the index
+        return Weight(nn.Parameter(tensor.clone()))
+    if not seen.any() or tensor[seen].min() == tensor[seen].max():
+        return None  # a mask alone
+    if tensor.ndim < 3 or tensor.shape[-1] != tensor.shape[-2]:  # it is yet to be looked up
+        return Weight(nn.Parameter(tensor.clone())) if seen.all() else None
+    by_head = tensor.movedim(-3, -1)
+    is_seen = seen.movedim(-3, -1).all(-1)
+    table, inverse = by_head[is_seen].unique(dim=0, return_inverse=True)
+    index = torch.zeros(is_seen.shape, dtype=torch.int64).masked_scatter(is_seen, inverse)
+    mask = tensor - table[index].movedim(-1, -3)
+
+    def looked_up(values: Tensor) -> Tensor:
+        bias = values[index].movedim(-1, -3)
+        return bias if seen.all() else bias + mask.to(values.dtype)
+
+    return Weight(nn.Parameter(table), looked_up)
+
+
+def _folded_scale(query: Tensor, number: int, place: int, graph: Graph, constants: Mapping[str, Tensor]) -> float:
+    """The part of d**-0.5 that the graph does not show around a stored query. Any factor can be folded into one."""
+    node = graph.nodes[number]
+    if node.op_type != "MatMul" or place != 0 or (after := graph.way_to_softmax(node)) is None:
+        return 1
+    before, keys = [], graph.makers.get(node.input[1])
+    while keys and (keys.op_type in MOVES or keys.op_type in ("Mul", "Div")):
+        before.append(keys)
+        keys = next((graph.makers.get(name) for name in keys.input if name in graph.varying), None)
+    shown = 1.0
+    for scaling in (one for one in (*before, *after) if one.op_type in ("Mul", "Div")):
+        for other in (name for name in scaling.input if name not in graph.varying):
+            if other not in constants:
+                return 1  # it is computed in the graph, so nothing was folded
+            if constants[other].numel() == 1:
+                value = unrounded(constants[other].item(), constants[other].dtype)
+                shown *= value if scaling.op_type == "Mul" else 1 / value
+    return query.shape[-1] ** -0.5 / shown if shown else 1

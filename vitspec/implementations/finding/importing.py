@@ -123,7 +123,11 @@ def _project_file(module: Any) -> str | None:
 def _split(impl: str) -> tuple[str, str]:
     source, colon, attribute = impl.rpartition(":")
     # A colon may also belong to the path, as after a drive letter.
-    return (source, attribute) if colon and not re.search(r"[/\\]|\.(py|ipynb|onnx|keras)$", attribute) else (impl, "")
+    return (
+        (source, attribute)
+        if colon and not re.search(r"[/\\]|\.(py|ipynb|onnx|keras)$", attribute.lower())
+        else (impl, "")
+    )
 
 
 def _is_of_the_model(holder: Any, name: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from vitspec.errors import VitspecError, one_line
+from vitspec.frameworks.translation import traits_of
 from vitspec.implementations.access import Access, Channels, parameters_of
 from vitspec.implementations.arguments.blueprint import Values, dotted
 from vitspec.implementations.arguments.signatures import constants_in
@@ -88,10 +89,11 @@ def never_ran(trial: Trial, impl: str, runs: Runs) -> NoCall:
         )
         return LacksInput(f"{name}{place} needs {', '.join(lacking)} besides the images. {made} {advice}")
     assert isinstance(trial.outcome, Exception)
+    is_plain = access.function is None and not traits_of(model)
     return NoCall(
         f"The model ran on none of the inputs that were tried, so nothing was judged. {made} That raised "
         f"{one_line(trial.outcome)}{where(trial.outcome)}. If the line is wrong, correct it. If the images are, "
-        f"{_SHAPE_HINT} {_function(access, [], impl, runs) if access.function is None else ''}".rstrip()
+        f"{_SHAPE_HINT} {_function(access, [], impl, runs) if is_plain else ''}".rstrip()
     )
 
 

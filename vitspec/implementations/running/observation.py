@@ -125,8 +125,12 @@ def projects(model: nn.Module, pixels: int) -> bool:
     return any(pixels in map(math.prod, combinations(shape, len(shape) - 1)) for shape in shapes(model) if shape[1:])
 
 
+def _layers(model: nn.Module) -> Iterator[nn.Module]:
+    return model.convolutions() if isinstance(model, Translation) else model.modules()
+
+
 def _strides(model: nn.Module) -> list[int]:
-    strides = [each.stride for each in model.modules() if isinstance(each, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d)]
+    strides = [each.stride for each in _layers(model) if isinstance(each, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d)]
     return [step for stride in strides if (step := stride if isinstance(stride, int) else stride[0]) > 1]
 
 
@@ -145,7 +149,7 @@ def tilings(model: nn.Module) -> list[tuple[int, int, int]]:
     ]
     if len(sliding) > 1 and all(isinstance(stride, int) for stride in sliding):
         return [(3, side := math.prod(one for one in sliding if isinstance(one, int)), side)]
-    convolutions = [each for each in model.modules() if isinstance(each, nn.Conv2d) and not is_lazy(each.weight)]
+    convolutions = [each for each in _layers(model) if isinstance(each, nn.Conv2d) and not is_lazy(each.weight)]
     if convolutions and (first := min(convolutions, key=lambda each: each.in_channels)).in_channels < commonest_axis(
         model
     ):

@@ -9,8 +9,6 @@ from vitspec.frameworks.translation import Order
 
 Result = TypeVar("Result")
 
-MOST_CHANNELS = 4  # a longer axis is no colour
-
 
 @dataclass(frozen=True)
 class Convention:
@@ -23,28 +21,30 @@ def under_its_convention(
     kind: type,
     conventions: Sequence[Convention],
     attempt: Callable[[Convention], Result],
-    is_plausible: Callable[[Result], bool] = lambda _: True,
+    is_plausible: Callable[[Convention, Result], bool] = lambda *_: True,
 ) -> Result:
-    """The first that works is kept for all later builds, so that another cannot paper over a crash at some size."""
+    """The first that works is kept for all later builds, so that another cannot paper over a crash at some size.
+
+    A wrong one may run by chance. So only the first of `conventions`, which is the usual one, need not be plausible.
+    """
     if known := order.memory.get((kind, order.names)):
         return attempt(known)
-    errors: list[Exception] = []
-    worked: dict[Convention, Result] = {}
+    outcomes: list[Result | Exception] = []
     for convention in conventions:
         try:
-            worked[convention] = attempt(convention)
+            outcomes.append(result := attempt(convention))
         except VitspecError:
             raise
         except Exception as error:
-            errors.append(error)
-        else:
-            if is_plausible(worked[convention]):
-                worked = {convention: worked[convention]}
-                break
-    if not worked:
-        raise errors[0]
-    order.memory[kind, order.names] = chosen = next(iter(worked))
-    return worked[chosen]
+            outcomes.append(error)
+            continue
+        if is_plausible(convention, result):
+            order.memory[kind, order.names] = convention
+            return result
+    if isinstance(usual := outcomes[0], Exception):
+        raise usual
+    order.memory[kind, order.names] = conventions[0]
+    return usual
 
 
 def part_of(model: Any, names: Sequence[str]) -> Any:

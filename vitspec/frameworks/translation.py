@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from vitspec.errors import VitspecError
 from vitspec.results import Location
 
+_MOST_CHANNELS = 4
+
 
 class Untranslated(VitspecError):
     """The model does something that vitspec cannot say in torch. That is no fault of the model."""
@@ -74,7 +76,7 @@ class Holder(nn.Module):
 class _Convolutions(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.seen: list[tuple[torch.Size, Any]] = []
+        self.seen: list[tuple[Any, Any]] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.conv2d:
@@ -98,9 +100,17 @@ class Translation(nn.Module):
         return output
 
     def convolutions(self) -> Iterator[nn.Conv2d]:
-        """Like those of its first run, without weights. They tell which images it is made for."""
-        for (width, channels, *kernel), stride in self.first_run.seen:
-            yield nn.Conv2d(channels, width, (kernel[0], kernel[1]), stride, device="meta")
+        """Like those of its first run, without weights. They tell which images it is made for.
+
+        Before that run, a kernel on a few channels is taken for the one that cuts the patches.
+        """
+        shapes = (tuple(one.shape) for one in self.parameters() if one.ndim == 4 and self.is_unfinished)
+        either_way = (shape for one in shapes for shape in (one, (one[3], one[2], one[0], one[1])))
+        kernels: list[Any] = [
+            (one, one[2:]) for one in either_way if one[1] <= _MOST_CHANNELS < one[0] and one[2] == one[3] > 1
+        ]
+        for (width, channels, rows, columns), stride in self.first_run.seen or kernels[:1]:
+            yield nn.Conv2d(channels, width, (rows, columns), stride, device="meta")
 
     def holder(self, path: str) -> nn.Module:
         # Not by add_module, since another framework's names may be those of torch's methods.

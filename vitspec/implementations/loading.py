@@ -43,7 +43,7 @@ def load(
     if (owner := owner_of(found)) is not None:
         names, found = (str(found.__name__),), owner
     settings = replace(settings, arguments={key: one for key, one in settings.arguments.items() if key not in taken})
-    impl = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+    impl = target if isinstance(target, str) else getattr(target, "__name__", registry.kind_of(target).__name__)
     access = _access(names, settings)
 
     def examine(candidate: Any, name: str = "") -> Calibration:

@@ -7,6 +7,7 @@ from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.frameworks.registry import kind_of
 from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import Draw
 from vitspec.judging.cases import Cases, Target
@@ -128,7 +129,7 @@ class SuiteRun:
     @property
     def _name(self) -> str:
         target = self.target
-        return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+        return target if isinstance(target, str) else getattr(target, "__name__", kind_of(target).__name__)
 
     def _judge(self, clause: str) -> Check:
         """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""

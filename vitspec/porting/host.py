@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.frameworks.registry import kind_of
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.loading import load
 from vitspec.implementations.running.observation import InputShape
@@ -46,7 +47,7 @@ class Request:
     @property
     def name(self) -> str:
         target = self.target
-        return target if isinstance(target, str) else getattr(target, "__qualname__", type(target).__name__)
+        return target if isinstance(target, str) else getattr(target, "__qualname__", kind_of(target).__name__)
 
 
 @dataclass(frozen=True, eq=False)

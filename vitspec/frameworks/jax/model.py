@@ -29,7 +29,6 @@ from vitspec.locations import raised_at, where
 
 _BATCHED = (Convention(True), Convention(False))
 _SINGLE = (Convention(False, one_image=True), Convention(True, one_image=True))
-_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,15 @@ class Traced:
 def _on_the_cpu() -> Iterator[None]:
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@contextmanager
+def _traceable() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        what = f"Code that jax.jit cannot trace ({type(error).__name__})"
+        raise Untranslated(what, raised_at(error)) from None
 
 
 @_on_the_cpu()
@@ -93,7 +101,7 @@ class JaxModel:
         # JAX takes one mode for the whole model.
         training = all(module.training for module in root.modules())
         key = images.shape, images.dtype, training
-        with _on_the_cpu():
+        with _on_the_cpu(), _traceable():
             if root.is_unfinished:
                 self._traced[images.shape, images.dtype, False] = self._first(root, images)
             if key not in self._traced:
@@ -114,12 +122,18 @@ class JaxModel:
         library, is_lazy = self.library, not self.tensors
         conventions = (*_SINGLE, *_BATCHED) if library.takes_one_image else (*_BATCHED, *_SINGLE)
 
+        @_traceable()
         def attempt(convention: Convention) -> tuple[dict[str, Tensor], Library, Traced]:
             tensors = self._initialised(images, convention) if is_lazy else self.tensors
             return tensors, copy(library), self._trace_as(convention, tensors, images, False)
 
-        def is_plausible(result: tuple[Any, Any, Traced]) -> bool:
-            return _channels_read(result[2].closed) in (None, images.shape[1])
+        def is_plausible(convention: Convention, result: tuple[Any, Any, Traced]) -> bool:
+            closed, leading = result[2].closed, images.shape[2 if convention.channels_last else 1]
+            # A model that wants a batch takes the first axis of a single image for one.
+            keeps_it = convention.one_image and any(
+                one.shape[1:2] == (leading,) for one in closed.out_avals if one.ndim > 2
+            )
+            return not keeps_it and _channels_read(closed) in (None, images.shape[1])
 
         self.tensors, self.library, traced = under_its_convention(
             self.order, self.kind, conventions, attempt, is_plausible
@@ -180,14 +194,11 @@ class JaxModel:
                 return jax.make_jaxpr(traced_by_vitspec, return_shape=True)(arrays[:-1], arrays[-1], _key())
 
         try:
-            try:
-                x64, (closed, shapes) = wide, traced_with(wide)
-            except (TypeError, ValueError):
-                if not wide:
-                    raise
-                x64, (closed, shapes) = False, traced_with(False)  # it insists on float32, as a loop's carry may
-        except _NEEDS_VALUES as error:
-            raise Untranslated("Code that reads an array's values, as jax.jit forbids,", raised_at(error)) from None
+            x64, (closed, shapes) = wide, traced_with(wide)
+        except (TypeError, ValueError):
+            if not wide:
+                raise
+            x64, (closed, shapes) = False, traced_with(False)  # it insists on float32, as a loop's carry may
 
         def translated() -> Program:
             with _on_the_cpu(), jax.enable_x64(x64):

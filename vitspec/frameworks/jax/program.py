@@ -45,8 +45,9 @@ class Step:
 
 class Program:
     def __init__(self, closed: Any, inputs: Sequence[Slot], wide: bool, place: Place | None = None) -> None:
-        """If `wide`, all floats are float64. `place` is where the whole jaxpr is called, if it is part of another."""
+        """If `wide`, all floats are float64. `place` is given for a custom rule: it is where that is called."""
         self.wide, self.inputs = wide, [slot for slot in inputs if slot.constant is None and not slot.is_fresh]
+        self._is_of_a_rule = place is not None
         self.steps: list[Step] = []
         self.forms: set[object] = set()  # in which primitives occur, sizes aside
         self.outputs = self._body(closed, inputs, place or Place((), ""))
@@ -87,7 +88,8 @@ class Program:
             return self._step(SAMPLERS[sampler], equation, inputs[1:], place, is_random=True)
         if sampler in SAMPLERS and _are_constant(inputs):
             return self._natively(equation, inputs, as_numbers=sampler == "_bernoulli")
-        if name in _CALLS or (name in _WITH_RULES and _is_jaxs_own(_inner(params))):
+        # A rule often calls its own function, and is itself never differentiated.
+        if name in _CALLS or (name in _WITH_RULES and (self._is_of_a_rule or _is_jaxs_own(_inner(params)))):
             return self._body(_inner(params), inputs, place)
         if name in _WITH_RULES:
             return self._with_rule(equation, inputs, place)

@@ -112,7 +112,9 @@ def fingerprint(model: nn.Module) -> tuple[Any, ...]:
 
 
 def axis_counts(model: nn.Module) -> Counter[int]:
-    return Counter(length for shape in shapes(model) for length in shape if length > 1)
+    """Other frameworks give heads and stacked blocks axes of their own, so there only the last one counts."""
+    first = -1 if isinstance(model, Translation) else 0
+    return Counter(length for shape in shapes(model) for length in shape[first:] if length > 1)
 
 
 def commonest_axis(model: nn.Module) -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from vitspec.errors import one_line, untraceable
+from vitspec.errors import VitspecError, one_line, untraceable
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -32,6 +32,12 @@ def warnings_ignored() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+
+
+def check_jax() -> None:
+    """JAX 0.8 added `enable_x64`."""
+    if not hasattr(jax := import_module("jax"), "enable_x64"):
+        raise VitspecError(f"vitspec needs JAX 0.8 or newer, not {jax.__version__}. Run: pip install 'vitspec[jax]'")
 
 
 def qualified_name(code: CodeType) -> str:

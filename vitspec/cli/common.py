@@ -14,7 +14,9 @@ from vitspec.reporting.terminal import plain, render
 
 FAILED, BAD_SETUP = 1, 4  # pytest's exit codes for the same
 
-IMPL_HELP = "mypkg.vit, vit.py, vit.ipynb, vit.py:ViT, clip.py:Clip.visual, timm:NAME, torchvision:NAME or hf:REPO."
+IMPL_HELP = (
+    "mypkg.vit, vit.py, vit.ipynb, vit.py:ViT, clip.py:Clip.visual, model.onnx, timm:NAME, torchvision:NAME or hf:REPO."
+)
 Arguments = Annotated[
     list[str] | None, Option("--arg", "--vit-arg", metavar="KEY=VALUE", help="A fixed constructor or config argument.")
 ]

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from vitspec.compat import check_jax
 from vitspec.errors import VitspecError, suggestion
 from vitspec.frameworks.keras.backend import keras_on_torch
 from vitspec.frameworks.translation import Order, translation_of
@@ -121,6 +122,8 @@ def build(make: Any, assemble: Callable[..., Any], order: Order) -> Any:
 
 
 def _folder(framework: str) -> Any:
+    if framework == "jax":
+        check_jax()
     return import_module(f"vitspec.frameworks.{framework}.model")
 
 

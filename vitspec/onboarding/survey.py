@@ -115,7 +115,7 @@ class _Repo:
 
     def _only_wraps(self, node: Definition) -> bool:
         """Whether it holds a ViT of the repo's, and is not called with images alone: a trainer, or two towers."""
-        forward = _method(node, "forward")
+        forward = _method(node, "forward") or _method(node, "call") or _method(node, "__call__")
         if forward is None:
             inherits = any(self._resolve(ast.unparse(base), node) for base in getattr(node, "bases", ()))
             takes_images = inherits or any("Sequential" in ast.unparse(base) for base in getattr(node, "bases", ()))

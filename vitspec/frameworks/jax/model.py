@@ -81,6 +81,7 @@ class JaxModel:
         self.tensors = self._as_parameters(weights)
         self.traits = Traits(
             "JAX",
+            {"training.state": "JAX traces a call as a pure function, so nothing that one keeps can be seen."},
             dtypes=(torch.float32, torch.bfloat16),
             takes_any_image=not weights,
             borrowed=order.is_given and bool(weights),
@@ -100,10 +101,11 @@ class JaxModel:
     def run(self, root: Translation, images: Tensor) -> Any:
         # JAX takes one mode for the whole model.
         training = all(module.training for module in root.modules())
-        key = images.shape, images.dtype, training
+        kinds = images.shape, *(one.dtype for one in (images, *self.tensors.values()))
+        key = kinds, training
         with _on_the_cpu(), _traceable():
             if root.is_unfinished:
-                self._traced[images.shape, images.dtype, False] = self._first(root, images)
+                self._traced[kinds, False] = self._first(root, images)
             if key not in self._traced:
                 self._traced[key] = self._trace(images, training)
         traced, given = self._traced[key], [*self.tensors.values(), images]

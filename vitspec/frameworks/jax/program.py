@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import torch
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Literal
 from torch import Tensor
 
 from vitspec.frameworks.arrays import as_array, as_tensor, torch_dtype
 from vitspec.frameworks.constants import unrounded
+from vitspec.frameworks.jax.derivatives import Rule, Run
+from vitspec.frameworks.jax.equations import alone, body_of, form_of, is_float, is_jaxs_own, is_key
 from vitspec.frameworks.jax.places import place_of
 from vitspec.frameworks.jax.primitives import PRIMITIVES, SAMPLERS
 from vitspec.frameworks.translation import Untranslated
@@ -21,7 +22,6 @@ from vitspec.locations import Place, run_at
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2")
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr")
-_JAX = str(Path(jax.__file__).parent)
 _MOST_TURNS = 1000
 _WIDER = {torch.complex64: torch.complex128}
 
@@ -81,7 +81,7 @@ class Program:
 
     def _equation(self, equation: Any, inputs: list[Slot], place: Place) -> list[Slot]:
         name, params = equation.primitive.name, equation.params
-        sampler = params["name"] if params.get("name") in SAMPLERS and _is_jaxs_own(params.get("jaxpr")) else name
+        sampler = params["name"] if params.get("name") in SAMPLERS and is_jaxs_own(params.get("jaxpr")) else name
         if not equation.outvars:  # a print
             return []
         if sampler in SAMPLERS and inputs[0].is_fresh:
@@ -89,8 +89,8 @@ class Program:
         if sampler in SAMPLERS and _are_constant(inputs):
             return self._natively(equation, inputs, as_numbers=sampler == "_bernoulli")
         # A rule often calls its own function, and is itself never differentiated.
-        if name in _CALLS or (name in _WITH_RULES and (self._is_of_a_rule or _is_jaxs_own(_inner(params)))):
-            return self._body(_inner(params), inputs, place)
+        if name in _CALLS or (name in _WITH_RULES and (self._is_of_a_rule or is_jaxs_own(body_of(params)))):
+            return self._body(body_of(params), inputs, place)
         if name in _WITH_RULES:
             return self._with_rule(equation, inputs, place)
         if name == "scan":
@@ -101,7 +101,7 @@ class Program:
             return results
         if any(slot.is_fresh for slot in inputs) and name != "while":
             return [Slot(is_fresh=True) for _ in equation.outvars]
-        has_keys = any(map(_is_key, (*equation.invars, *equation.outvars)))
+        has_keys = any(map(is_key, (*equation.invars, *equation.outvars)))
         if name in PRIMITIVES and not has_keys and params.get("batch_group_count", 1) == 1:
             return self._step(PRIMITIVES[name], equation, inputs, place)
         if _are_constant(inputs) and not equation.effects:
@@ -114,7 +114,7 @@ class Program:
     ) -> list[Slot]:
         result = equation.outvars[0].aval
         options = equation.params | {"shape": result.shape, "dtype": self._dtype(result.dtype)}
-        self.forms.add(_form(equation))
+        self.forms.add(form_of(equation))
         return self._add(partial(function, **options), inputs, len(equation.outvars), place, is_random)
 
     def _add(
@@ -131,8 +131,8 @@ class Program:
     def _natively(self, equation: Any, inputs: list[Slot], as_numbers: bool = False) -> list[Slot]:
         """Whatever JAX can compute from constants is a constant."""
         atoms = [pair for pair in zip(equation.invars, inputs, strict=True) if not isinstance(pair[0], Literal)]
-        given = {var: slot.constant if _is_key(var) else as_array(slot.constant, var.aval.dtype) for var, slot in atoms}
-        results = _alone(equation, list(given))(*given.values())
+        given = {var: slot.constant if is_key(var) else as_array(slot.constant, var.aval.dtype) for var, slot in atoms}
+        results = alone(equation, list(given))(*given.values())
         return [self._constant(np.asarray(one, np.float32) if as_numbers else one) for one in results]
 
     def _scan(self, params: dict[str, Any], inputs: list[Slot], place: Place) -> list[Slot]:
@@ -184,8 +184,8 @@ class Program:
         free = [var for var, slot in slots.items() if slot.constant is None and not slot.is_fresh]
         floats = [var for var in free if is_float(var)]
         if not floats or _missing(inputs):
-            return self._body(_inner(equation.params), inputs, place)
-        whole, results = _alone(equation, list(slots)), [var for var in equation.outvars if is_float(var)]
+            return self._body(body_of(equation.params), inputs, place)
+        whole, results = alone(equation, list(slots)), [var for var in equation.outvars if is_float(var)]
 
         def differentiated(given: list[Any]) -> tuple[Any, Callable[..., Any], Any]:
             named = dict(zip(slots, given, strict=True))
@@ -196,25 +196,20 @@ class Program:
 
             return jax.vjp(of_floats, *(named[var] for var in floats), has_aux=True)
 
-        def program(function: Callable[..., Any], more: Sequence[Any] = ()) -> Program:
+        def run_of(function: Callable[..., Any], more: Sequence[Any] = ()) -> Run:
             shapes = ([jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in some] for some in (slots, more))
             given = [*(Slot() if var in free else slot for var, slot in slots.items()), *(Slot() for _ in more)]
             inner = Program(jax.make_jaxpr(function)(*shapes), given, self.wide, place)
             self.forms |= inner.forms
-            return inner
+            return inner.run
 
-        copies = {var: Slot() if var in free else slot for var, slot in slots.items()}
-        bare = [
-            slot if isinstance(var, Literal) else copies[var] for var, slot in zip(equation.invars, inputs, strict=True)
-        ]
-        rule = _Rule(
-            Program(_inner(equation.params), bare, self.wide, place),
-            program(lambda given, _: differentiated(given)[2]),
-            program(lambda given, slopes: differentiated(given)[1](slopes), results),
+        rule = Rule(
+            run_of(lambda given, _: whole(*given)),
+            run_of(lambda given, _: differentiated(given)[2]),
+            run_of(lambda given, slopes: differentiated(given)[1](slopes), results),
             [var in floats for var in free],
             [var in results for var in equation.outvars],
         )
-        rule.plain.inputs = [copies[var] for var in free]
         self.forms.add(("rule", place.stack[-1:]))
         return self._add(rule, [slots[var] for var in free], len(equation.outvars), place)
 
@@ -231,72 +226,12 @@ class Program:
         return own if not self.wide else torch.float64 if own.is_floating_point else _WIDER.get(own, own)
 
 
-@dataclass(frozen=True)
-class _Rule:
-    plain: Program  # what JAX runs when nothing is differentiated
-    forward: Program
-    backward: Program  # from the inputs, and the gradients of the outputs
-    float_inputs: list[bool]
-    float_outputs: list[bool]
-
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return _Differentiated.apply(self, *inputs) if torch.is_grad_enabled() else self.plain.run(inputs)
-
-
-class _Differentiated(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, rule: _Rule, *inputs: Tensor) -> tuple[Tensor, ...]:
-        context.rule = rule
-        context.save_for_backward(*inputs)
-        return tuple(output.clone() for output in rule.forward.run(inputs))
-
-    @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        rule: _Rule = context.rule
-        given = [slope for slope, is_float in zip(slopes, rule.float_outputs, strict=True) if is_float]
-        gradients = iter(rule.backward.run([*context.saved_tensors, *given]))
-        return None, *(next(gradients) if is_float else None for is_float in rule.float_inputs)
-
-
-def _alone(equation: Any, variables: list[Any]) -> Callable[..., Any]:
-    """The equation as a JAX function of these variables."""
-    empty = jax.make_jaxpr(lambda *_: ())(*(0 for _ in variables)).jaxpr
-    alone = empty.replace(invars=variables, outvars=equation.outvars, eqns=[equation], effects=equation.effects)
-    return jaxpr_as_fun(ClosedJaxpr(alone, ()))
-
-
-def _inner(params: dict[str, Any]) -> Any:
-    return next(params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)
-
-
-def _is_jaxs_own(closed: Any) -> bool:
-    return closed is not None and _JAX in str(getattr(closed, "jaxpr", closed).debug_info.func_src_info)
-
-
-def _is_key(atom: Any) -> bool:
-    return jax.dtypes.issubdtype(atom.aval.dtype, jax.dtypes.prng_key)
-
-
-def is_float(atom: Any) -> bool:
-    return jax.dtypes.issubdtype(atom.aval.dtype, np.floating) or atom.aval.dtype.name == "bfloat16"
-
-
 def _are_constant(slots: Sequence[Slot]) -> bool:
     return all(slot.constant is not None for slot in slots)
 
 
 def _missing(slots: Sequence[Slot]) -> Untranslated | None:
     return next((slot.missing for slot in slots if slot.missing), None)
-
-
-def _form(equation: Any) -> tuple[object, ...]:
-    """All that decides which way a primitive's translation goes."""
-    params = equation.params
-    told = ("dimension_numbers", "permutation", "axes", "axis", "dimension", "broadcast_dimensions", "y", "mode")
-    flags = ("padding", "padding_config", "lhs_dilation", "rhs_dilation", "strides", "feature_group_count", "reverse")
-    kinds = tuple((atom.aval.ndim, atom.aval.dtype.name) for atom in equation.invars[:3])
-    signs = (np.clip(np.array(params[key], int), -1, 2).tobytes() for key in flags if params.get(key) is not None)
-    return equation.primitive.name, kinds, *(str(params[key]) for key in told if key in params), *signs
 
 
 def _needed(steps: list[Step], outputs: Sequence[Slot]) -> list[Step]:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks import proof
 from vitspec.frameworks.arrays import as_array, as_tensor, torch_dtype
-from vitspec.frameworks.jax.program import Program, Slot, is_float
+from vitspec.frameworks.jax.equations import is_float
+from vitspec.frameworks.jax.program import Program, Slot
 from vitspec.locations import where
 
 Results = tuple[dict[str, Tensor], dict[str, Tensor]]  # the outputs, and the gradients

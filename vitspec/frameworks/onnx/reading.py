@@ -1,6 +1,7 @@
 """Read an ONNX file, and its external data from its own folder alone."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
-from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+from onnx.external_data_helper import uses_external_data
 
 from vitspec.errors import VitspecError, one_line
 
@@ -25,10 +26,9 @@ class OnnxFile:
 
     def content_of(self, tensor: TensorProto) -> Any:
         if uses_external_data(tensor):
-            tensor, name = TensorProto.FromString(tensor.SerializeToString()), _location(tensor)
+            name = _location(tensor)
             try:
-                load_external_data_for_tensor(tensor, str(self.path.parent))
-                return onnx.numpy_helper.to_array(tensor)
+                return onnx.numpy_helper.to_array(copy(tensor), str(self.path.parent))  # which fills what it is given
             except (OSError, ValueError, onnx.checker.ValidationError) as error:
                 raise VitspecError(
                     f"{name}, the external data of {self.path}, is truncated or belongs to another model "

@@ -68,7 +68,7 @@ class Studies(dict[Callable[..., Any], Any]):
 class ModelCase:
     def __init__(self, built: Built, settings: Settings, seed: int = 0, batch: int = 2, rules: Rules = ()) -> None:
         self.built, self.settings, self.seed, self.batch = built, settings, seed, batch
-        self.fixed_batch = built.traits.fixed_batch or 1 if built.traits else 1  # the least that it truly runs on
+        self.fixed_batch = (built.traits and built.traits.fixed_batch) or 1  # the least that it truly runs on
         if built.traits:
             self.settings = replace(settings, device="cpu")
             self.batch = self.fixed_batch if self.fixed_batch > 1 else batch

@@ -57,7 +57,8 @@ def _the_one(
 def _wired(module: ModuleType) -> dict[str, Any]:
     """The factories that wire a model from an input; failing those, such models."""
     factories = {name: each for name, each in _factories(module).items() if "Input" in names_in(each.__code__)}
-    called = {one for each in factories.values() for one in mentions(each)}
+    classes = [each for each in vars(module).values() if is_model_class(each)] if factories else []
+    called = {one for each in (*factories.values(), *classes) for one in mentions(each)}
     built = {name: each for name, each in vars(module).items() if is_foreign(each) and getattr(each, "inputs", None)}
     return {name: each for name, each in factories.items() if each not in called} or dict(list(built.items())[-1:])
 

@@ -41,7 +41,7 @@ class Net(Named):
         ("tests.models.variants.Varient", "no attribute 'Varient'. Did you mean Variant"),
         ("tests/models/varaints.py", "no Python file tests/models/varaints.py. Did you mean variants.py"),
         ("", "names no module or file"),
-        ("json", "defines no torch.nn.Module class. Name the module that does"),
+        ("json", "defines no torch.nn.Module class, .* Name the module that does"),
         ("tests.models.variants:CHOICES", "is a dict. Name a model class"),
         ("torch.nn:Identity", "has no parameters, so it is not a ViT and was not run"),
     ],

@@ -19,7 +19,7 @@ WEAKENED = {
     "scaling.attention": ("scale_by_width", "size**-0.5, rel_tol=NEARLY", "size**-0.5, rel_tol=0.9"),
     "structure.residual": ("branch_halved", "abs(total.branch_weight - 1) > NEARLY", "total.branch_weight <= 0"),
     "equivalence.gradients": ("stream_detached", ".items() if error > TOLERANCE]", ".items() if error > 1e9]"),
-    "training.dropout": ("dropout_shared_by_batch", "in train.shared:", "in train.shared_at[99:]:"),
+    "training.dropout": ("dropout_shared_by_batch", "in train.shared:", "in train.shared[99:]:"),
 }
 
 

@@ -7,9 +7,9 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
-    errors compat catalogue results port_results folding locations outcome rules scratch files config destinations
-    reporting reference workers frameworks implementations strategies tracing recovery measuring judging porting
-    plugin suite api onboarding cli __main__ __init__
+    errors compat catalogue results port_results naming folding locations outcome rules scratch files config
+    destinations reporting reference workers frameworks implementations strategies tracing checkpoints recovery
+    measuring judging porting plugin suite api onboarding cli __main__ __init__
 """
 
 

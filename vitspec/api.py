@@ -4,14 +4,15 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from vitspec.config.options import apply, validate
+from vitspec.checkpoints.sets import Checkpoint
+from vitspec.config.options import apply, check_tolerance, check_weights, validate
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.access import Call
@@ -68,6 +69,8 @@ def assert_conforms(
     accept: Mapping[str, str] | None = None,
     strict: bool = False,
     options: bool = False,
+    weights: str | PathLike[str] | None = None,
+    weights_key: str | None = None,
     input_shape: tuple[int, ...] | None = None,
     arguments: Mapping[str, Any] | None = None,
     examples: int | None = None,
@@ -83,8 +86,8 @@ def assert_conforms(
 
     `model` is a built module, which is left as it was, or anything that `--impl` takes. `waive` maps clause ids to
     reasons, and `accept` does so for the opaque parts that you vouch for. `options` also checks each flag and
-    choice of the constructor. pyproject.toml and the lock file are not read. Raises `VitspecError` if the model cannot
-    be run.
+    choice of the constructor, and `weights` also runs the model on that checkpoint. pyproject.toml and the lock file
+    are not read. Raises `VitspecError` if the model cannot be run.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     settings = _settings(
@@ -92,6 +95,8 @@ def assert_conforms(
         accept=accept,
         strict=strict,
         options=options,
+        weights=None if weights is None else fspath(weights),
+        weights_key=weights_key,
         input=input_shape,
         arguments=arguments,
         examples=examples,
@@ -113,6 +118,7 @@ def assert_equivalent(
     model_b: nn.Module | str,
     *,
     own_weights: bool = False,
+    tolerance: float | None = None,
     input_shape: tuple[int, ...] | None = None,
     seed: int | None = None,
     time_limit: float | None = None,
@@ -124,10 +130,12 @@ def assert_equivalent(
     """Raise `AssertionError`, with the text of `vitspec diff`, unless the two compute the same in eval mode.
 
     By default this compares the *code*: both run on the same drawn weights, whatever they hold. With `own_weights`,
-    each runs on the weights that it holds, which checks a finished port and names the tensors that differ. Built
-    modules are left as they were. Raises `VitspecError` if one cannot be loaded.
+    each runs on the weights that it holds, which checks a finished port or a rewrite, and names the tensors that
+    differ. With `tolerance`, as for half precision or int8, the error of the outputs alone decides. Built modules are
+    left as they were. Raises `VitspecError` if one cannot be loaded.
     """
     __tracebackhide__ = True
+    check_tolerance(tolerance)
     settings = _settings(
         input=input_shape,
         seed=seed,
@@ -140,17 +148,19 @@ def assert_equivalent(
     try:
         with _working_on([model_a, model_b], settings) as (a, b):
             first, second = Request(a.model, settings), Request(b.model, settings)
-            comparison = compare(first, second, "own" if own_weights else "drawn")
+            comparison = compare(first, second, "own" if own_weights else "drawn", tolerance=tolerance)
     except Unrecovered as error:
         raise AssertionError(f"The models cannot be shown to be equivalent. {error}") from None
     if not comparison.equivalent:
-        raise AssertionError(f"The models are not equivalent.\n\n{render(comparison_text(comparison))}")
+        verdict = "cannot be shown to be" if comparison.verdict == "unverified" else "are not"
+        raise AssertionError(f"The models {verdict} equivalent.\n\n{render(comparison_text(comparison))}")
 
 
 def to_reference(
     model: nn.Module | str,
     *,
     weights: str | PathLike[str] | None = None,
+    weights_key: str | None = None,
     dtype: torch.dtype | None = None,
     waive: Mapping[str, str] | None = None,
     input_shape: tuple[int, ...] | None = None,
@@ -178,13 +188,15 @@ def to_reference(
         call=call,
     )
     with _working_on([model], settings) as (kept,):
-        return verified_reference(Request(kept.model, settings, None if weights is None else Path(weights)), dtype)
+        checkpoint = None if weights is None else Checkpoint(Path(weights), weights_key)
+        return verified_reference(Request(kept.model, settings, checkpoint), dtype)
 
 
 def _settings(**options: Any) -> Settings:
     table = {key.replace("_", "-"): value for key, value in options.items() if value is not None}
     validate(table, "The options")
-    return apply(Settings(), table)
+    check_weights(settings := apply(Settings(), table))
+    return settings
 
 
 def _examined(model: nn.Module | str, settings: Settings, question: Callable[[SuiteRun], Result]) -> Result:

@@ -21,7 +21,9 @@ _PROJECT_FILES = {
 _CHECKPOINTS = {"a checkpoint": ".safetensors .pt .pth .ckpt .bin .npy .npz .onnx .pkl .h5"}
 _RESERVED = ("pyproject.toml", "vitspec.lock")  # the next run would read these, even if this one found none
 _HUB_FILES = ("config.json", "model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*")
-_REPORT = re.compile(rb'\A\s*\{\s*("format": \d+,\s*)?"results":|<title>vitspec: |\A<\?xml [^>]*>\s*<testsuites')
+_REPORT = re.compile(
+    rb'\A\s*\{\s*("format": \d+,\s*)?"(results|equivalent)":|<title>vitspec: |\A<\?xml [^>]*>\s*<testsuites'
+)
 _HEAD_BYTES = 1024
 
 
@@ -30,12 +32,16 @@ def named_files(impl: str, settings: Settings) -> Iterator[Path]:
     if impl.startswith("hf:"):
         folder = Path(os.path.expanduser(impl.removeprefix("hf:")))
         yield from (file for pattern in _HUB_FILES for file in folder.glob(pattern))
-    yield from map(Path, _texts(settings.arguments))
+    yield from map(Path, _texts([settings.arguments, settings.weights]))
 
 
 def check_checkpoint_path(path: Path, inputs: Iterable[Path]) -> None:
     _check_kind(path, _PROJECT_FILES)
     _check_unnamed(path, inputs)
+
+
+def is_checkpoint_name(path: Path) -> bool:
+    return path.suffix.lower() in _CHECKPOINTS["a checkpoint"].split()
 
 
 def check_report_path(path: Path, inputs: Iterable[Path]) -> None:
@@ -51,6 +57,13 @@ def check_report_path(path: Path, inputs: Iterable[Path]) -> None:
 def is_report(path: Path) -> bool:
     """Whether it is the JSON, HTML or JUnit report of an earlier run."""
     return bool(_REPORT.search(_head(path)))
+
+
+def remove_report(path: Path) -> None:
+    """That of an earlier run must not pass for this one's."""
+    if is_report(path):
+        with suppress(OSError):  # it cannot be written then either, which is told at the end
+            path.resolve().unlink()
 
 
 class Readers:

@@ -17,6 +17,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--vit-call-arg", action="append", metavar="KEY=VALUE", help="A further argument of forward (repeatable).")
     add("--vit-call", metavar="FILE.py:FUNCTION", help="A function(model, images) that makes the call.")
     add("--vit-accept", action="append", metavar="PATH=REASON", help="Vouch for an opaque part (repeatable).")
+    add("--vit-weights", metavar="FILE", help="Also run the model, at its own size, on this checkpoint.")
+    add("--vit-weights-key", metavar="KEY", help="Which of several sets of weights in it to take.")
     add("--vit-json", metavar="FILE", help="Write the results as JSON.")
     add("--vit-html", metavar="FILE", help="Write the results as one self-contained page.")
     add("--vit-examples", type=int, metavar="N", help="How many distinct sizes to draw.")

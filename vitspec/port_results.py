@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from vitspec.errors import VitspecError
 from vitspec.results import TOLERANCE, Location
@@ -15,7 +15,8 @@ class Effect(Enum):
     SHIFT = "only shifts the numbers"
     TENSOR = "one side has a tensor that the other lacks, so the weights decide"
     OUTPUT = "the two return other things from the same computation"
-    STRUCTURE = "no weights can make up for it"
+    STRUCTURE = "no copy of the weights can make up for it"
+    REWRITE = "the weights that the two hold make up for it"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Difference:
 class StageError:
     name: str
     error: float  # max|B - A| / max|A|; infinite if the shapes differ
+    output: str | None = None  # A's name for it, where the two models themselves were compared
 
 
 @dataclass(frozen=True)
@@ -51,36 +53,59 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
+class PartDifference:
+    """A part that gives another result on the same input."""
+
+    place: Place
+    stage: str  # its result
+    error: float  # for a branch, of what it adds to the stream
+    mismatches: tuple[Mismatch, ...] = ()
+    is_bound: bool = False  # the error is that of the nearest tensor in a model that was not read
+
+
+@dataclass(frozen=True)
 class Comparison:
     names: tuple[str, str]
     headlines: tuple[str, str]
     weights: str  # which were used, in words
-    separate: bool  # each side ran on weights of its own
-    differences: tuple[Difference, ...]
-    mismatches: tuple[Mismatch, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    decisive: tuple[Difference, ...] = ()  # those that rule out equivalence
+    parts: tuple[PartDifference, ...] = ()
+    roundings: tuple[Mismatch, ...] = ()  # tensors that are A's in half precision
     stages: tuple[StageError, ...] = ()  # between the two references
-    outputs: tuple[StageError, ...] = ()  # between the two models themselves; empty if they take different images
+    consequences: tuple[str, ...] = ()  # the stages that differ only since an earlier part does
+    outputs: tuple[StageError, ...] = ()  # between the two models themselves; empty if they cannot be compared
+    diverges: StageError | None = None
+    precision: str = "float64"  # in which the models ran
     tolerance: float = TOLERANCE
+    is_tolerance_given: bool = False
+    explained_by: str | None = None  # the half precision whose rounding accounts for all of the error
     doubts: tuple[str, ...] = ()  # each rules out equivalence
+    unread: tuple[str, ...] = ()  # why the parts could not be compared, which rules out a proof
     notes: tuple[str, ...] = ()
 
     @property
-    def diverges(self) -> StageError | None:
-        """The first stage that does. Heads may come in any order, so maps count only if their block's result does."""
-        over = [stage for stage in (*self.stages, *self.outputs) if stage.error > self.tolerance]
-        names = {stage.name for stage in over}
-        counted = (one for one in over if not one.name.endswith(".maps") or _after_maps(one.name) in names)
-        return next(counted, None)
+    def mismatches(self) -> list[Mismatch]:
+        return [*(one for part in self.parts for one in part.mismatches), *self.roundings]
 
     @property
-    def decisive(self) -> list[Difference]:
-        """The differences that rule out equivalence. Between two checkpoints, a bias of zeros is as good as none."""
-        harmless = (Effect.NONE, Effect.TENSOR) if self.separate else (Effect.NONE,)
-        return [difference for difference in self.differences if difference.effect not in harmless]
+    def output_error(self) -> float | None:
+        return max((one.error for one in self.outputs), default=None)
+
+    @property
+    def verdict(self) -> Literal["equivalent", "not equivalent", "unverified"]:
+        error = self.output_error
+        if error is None or error > self.tolerance:
+            return "unverified" if error is None and self.unread else "not equivalent"
+        if self.is_tolerance_given:
+            return "equivalent"
+        if self.diverges or self.decisive or self.doubts:
+            return "not equivalent"
+        return "unverified" if self.unread else "equivalent"
 
     @property
     def equivalent(self) -> bool:
-        return bool(self.outputs) and not (self.diverges or self.decisive or self.doubts)
+        return self.verdict == "equivalent"
 
 
 @dataclass(frozen=True)
@@ -94,6 +119,8 @@ class Conversion:
     notes: tuple[str, ...]
     error: float  # between the outputs of the two models, in float64
     matched_error: float | None  # once B has A's eps and GELU; None if it has them already
+    is_folder: bool = False  # for `from_pretrained`
+    is_adapted: bool = False  # the error is against A with B's head or grid
 
 
 class Refusal(VitspecError):
@@ -103,7 +130,3 @@ class Refusal(VitspecError):
         self.obstacles, self.reasons = tuple(obstacles), tuple(reasons)
         told = [*(f"{one.what}: {one.a} in A, {one.b} in B." for one in self.obstacles), *self.reasons]
         super().__init__(f"B cannot express A. {' '.join(told)}")
-
-
-def _after_maps(stage: str) -> str:
-    return stage.replace(".attn.maps", ".attended")

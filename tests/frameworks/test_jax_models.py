@@ -7,6 +7,7 @@ from foreign_helpers import check_of, edited, imported, judged, needs, troubles
 from safetensors.torch import load_file
 
 import vitspec
+from vitspec.checkpoints.sets import Checkpoint
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.porting.comparison import compare
@@ -137,7 +138,8 @@ def test_flax_weights_go_to_timm_and_a_slip_in_the_port_is_named(tmp_path):
     sizes = dict(img_size=12, patch_size=4, embed_dim=16, depth=2, num_heads=2, mlp_ratio=1.5, num_classes=5)
     flax, port = Request(path, HERE, saved), ("timm:vit_tiny_patch16_224", Settings(arguments=sizes, in_process=True))
 
-    (out := tmp_path / "out.safetensors").write_bytes(convert(flax, Request(*port), out)[1])
+    out = tmp_path / "out.safetensors"
+    out.write_bytes(convert(flax, Request(*port), out)[1][out])
     ported, weights = timm.create_model("vit_tiny_patch16_224", **sizes).eval(), load_file(out)
     ported.load_state_dict(weights)
     logits = ported(torch.from_numpy(images).movedim(-1, 1)).detach().numpy()
@@ -145,10 +147,10 @@ def test_flax_weights_go_to_timm_and_a_slip_in_the_port_is_named(tmp_path):
 
     weights["blocks.1.attn.proj.weight"] = weights["blocks.1.attn.proj.weight"].T.contiguous()
     save_file(weights, out := tmp_path / "slip.safetensors")
-    comparison = compare(flax, Request(*port, out))
+    comparison = compare(flax, Request(*port, Checkpoint(out)))
     assert not comparison.equivalent and "blocks.1.attn.proj.weight" in str(comparison.mismatches)
     with pytest.raises(VitspecError, match="convert writes checkpoints for PyTorch"):
-        convert(Request(*port, out), Request(path, HERE), out)
+        convert(Request(*port, Checkpoint(out)), Request(path, HERE), out)
 
 
 def test_checkpoints_as_each_library_saves_them(tmp_path):
@@ -158,7 +160,7 @@ def test_checkpoints_as_each_library_saves_them(tmp_path):
     from orbax.checkpoint import PyTreeCheckpointer
 
     def loaded(path, file):
-        return Host(Request(path, HERE, tmp_path / file), "A").open(False).weights
+        return Host(Request(path, HERE, Checkpoint(tmp_path / file)), "A").open(False).weights
 
     path = edited(tmp_path, "equinox_vit")
     model = imported(path).Model(jax.random.key(7))

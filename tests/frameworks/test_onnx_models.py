@@ -129,5 +129,5 @@ def test_diff_against_the_export_names_a_transposed_initialiser(tmp_path):
 
 def test_convert_gives_back_the_weights_that_were_exported(tmp_path):
     path, out = exported(model := small_timm(), tmp_path / "model.onnx"), tmp_path / "out.safetensors"
-    out.write_bytes(convert(Request(path, Settings(in_process=True)), Request(small_timm()), out)[1])
+    out.write_bytes(convert(Request(path, Settings(in_process=True)), Request(small_timm()), out)[1][out])
     torch.testing.assert_close(load_file(out), dict(model.state_dict()), rtol=0, atol=0)

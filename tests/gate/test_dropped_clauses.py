@@ -45,7 +45,7 @@ def gate(repo, run):
 )
 def test_a_model_that_was_dropped_is_an_error(repo, gate, setup, reason):
     done = gate(**setup)
-    assert done.returncode == 1 and "Not judged: 33 of the clauses of bad.py" in done.stdout, done.stdout
+    assert done.returncode == 1 and "Not judged: 36 of the clauses of bad.py" in done.stdout, done.stdout
     result = results_in(repo / "report.json")["bad.py"]
     assert reason in done.stdout and result["verdict"] == "error" and reason in result["error"]
 

@@ -1,6 +1,10 @@
+import json
 import os
 from argparse import Namespace
+from datetime import datetime
+from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -8,19 +12,22 @@ from port_helpers import bits, trained, variant
 from safetensors.torch import save_file
 
 from tests.models.variants import Variant
+from vitspec.checkpoints.formats import read_content
+from vitspec.checkpoints.loading import loaded, read_checkpoint
+from vitspec.checkpoints.sets import Checkpoint
 from vitspec.errors import VitspecError
-from vitspec.porting.checkpoints import loaded, read_checkpoint
 from vitspec.tracing.weights import ModelContents
 
-STATE = variant().state_dict()
+STATE, OTHER = variant().state_dict(), variant(2).state_dict()
 
 
-def prefixed(prefix):
-    return {prefix + key: tensor for key, tensor in STATE.items()}
+def prefixed(prefix, state=STATE):
+    return {prefix + key: tensor for key, tensor in state.items()}
 
 
-def weights_in(path, model=None):
-    return loaded(ModelContents(model or Variant()), read_checkpoint(path), "Cannot load it")
+def weights_in(path, model=None, key=None):
+    model = model or Variant()
+    return loaded(ModelContents(model), read_checkpoint(model, Checkpoint(path, key)).state, "Cannot load it")
 
 
 @pytest.mark.parametrize(
@@ -28,12 +35,19 @@ def weights_in(path, model=None):
     [
         STATE,
         {"state_dict": STATE, "epoch": 3},
-        {"model": STATE, "model_ema": variant(2).state_dict(), "args": Namespace(lr=0.1)},
+        {"model": STATE, "model_ema": OTHER, "args": Namespace(lr=0.1)},
         {"model": {"state_dict": prefixed("module.")}},
         {"net": STATE, "step": torch.tensor(4)},
         prefixed("_orig_mod."),
         prefixed("module._orig_mod."),
         {"state_dict": prefixed("model.")},
+        {
+            "state_dict": prefixed("net.") | {"criterion.weight": torch.ones(5)},
+            "optimizer": {0: {"step": torch.ones(1)}},
+        },
+        prefixed("module.") | {"n_averaged": torch.tensor(9)},
+        {"model": STATE, "best": np.float32(0.8), "seen": np.arange(3), "random": np.random.RandomState(0).get_state()},
+        {"model": STATE, "args": Namespace(out=Path("runs"), data=PureWindowsPath("C:/data"), at=datetime(2020, 1, 1))},
         {key.replace("blocks.0.", "blocks.0._orig_mod."): tensor for key, tensor in STATE.items()},
     ],
 )
@@ -70,18 +84,22 @@ def test_a_truncated_file(save, kept, tmp_path):
     save(dict(STATE), path)
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(VitspecError, match="truncated") as caught:
-        read_checkpoint(path)
+        read_content(path)
     assert "weights_only" not in str(caught.value)
 
 
-def test_pickled_code_is_not_run(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
 
-    torch.save({"state_dict": STATE, "hook": MakesAFolder()}, tmp_path / "weights.pth")
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_pickled_code_is_not_run(tmp_path):
+    torch.save({"state_dict": STATE, "hook": MakesAFolder(tmp_path / "ran")}, tmp_path / "weights.pth")
     with pytest.raises(VitspecError, match="pickled code .*mkdir"):
-        read_checkpoint(tmp_path / "weights.pth")
+        read_content(tmp_path / "weights.pth")
     assert not (tmp_path / "ran").exists()
 
 
@@ -90,12 +108,11 @@ def test_pickled_code_is_not_run(tmp_path):
     [
         (torch.nn.Linear(2, 2), "pickled code"),
         (torch.zeros(3), "no table of named tensors"),
-        ({"student": STATE, "teacher": STATE}, "several sets of weights, under student, teacher"),
         (Variant(embed_dim=48).state_dict(), r"class_token is \[1, 1, 48\], not \[1, 1, 24\].* another model"),
         (Variant(depth=3).state_dict(), "no place for blocks.2.* another model"),
         (Variant(qkv_bias="qv").state_dict(), "lacks blocks.0.attention.k.bias"),
         ({"features.weight": torch.zeros(3)}, "no place for features.weight"),
-        (STATE | {"readout.head.bias": torch.full((5,), torch.nan)}, "readout.head.bias"),
+        ({"state_dict": prefixed("net.", Variant(depth=3).state_dict())}, "no place for blocks.2"),
     ],
 )
 def test_files_that_do_not_fit(content, message, tmp_path):
@@ -108,4 +125,70 @@ def test_things_that_are_no_checkpoint(tmp_path):
     (tmp_path / "page.pth").write_text("<html>Not found</html>")
     for path, message in {tmp_path: "is a folder", tmp_path / "page.pth": "not a checkpoint"}.items():
         with pytest.raises(VitspecError, match=message):
-            read_checkpoint(path)
+            read_content(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "taken", "key", "left"),
+    [
+        ({"model_ema": OTHER, "model": STATE}, "under `model`", "model_ema", "model_ema"),
+        ({"teacher": OTHER, "student": STATE}, "under `student`", "teacher", "teacher"),
+        (
+            {"state_dict": prefixed("ema.net.", OTHER) | prefixed("net.")},
+            "`state_dict.net`",
+            "ema",
+            "state_dict.ema.net",
+        ),
+        (STATE | prefixed("shadow.", OTHER), "at the top level", "shadow.", "shadow"),
+    ],
+)
+def test_of_several_sets_one_is_taken_the_other_is_named_and_a_key_chooses(content, taken, key, left, tmp_path):
+    torch.save(content, path := tmp_path / "weights.pth")
+    (note,) = read_checkpoint(Variant(), Checkpoint(path)).notes
+    assert f"{taken} was taken, and the one under `{left}` left. --weights-key" in note
+    assert (bits(weights_in(path)), bits(weights_in(path, key=key))) == (bits(STATE), bits(OTHER))
+    with pytest.raises(VitspecError, match=f"no weights for this model under --weights-key best.*`{left}`"):
+        weights_in(path, key="best")
+
+
+def test_a_set_that_fits_comes_before_one_that_does_not(tmp_path):
+    torch.save({"model": Variant(embed_dim=48).state_dict(), "small": STATE}, tmp_path / "weights.pth")
+    assert bits(weights_in(tmp_path / "weights.pth")) == bits(STATE)
+
+
+def test_shards(tmp_path):
+    files = {key: f"part {number % 3}.safetensors" for number, key in enumerate(STATE)}
+    for name in set(files.values()):
+        save_file({key: STATE[key] for key in STATE if files[key] == name}, tmp_path / name)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": files}, indent=1), encoding="utf-8-sig")
+    assert bits(weights_in(index)) == bits(weights_in(tmp_path)) == bits(STATE)
+    (tmp_path / "part 1.safetensors").unlink()
+    with pytest.raises(VitspecError, match="part 1.safetensors, which is not there"):
+        read_content(index)
+    for text, message in {"[]": "no index of shards", '{"weight_map": {': "truncated"}.items():
+        index.write_text(text)
+        with pytest.raises(VitspecError, match=message):
+            read_content(index)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_newer_pickle_protocol_is_named(protocol, tmp_path):
+    torch.save(STATE, tmp_path / "weights.pth", pickle_protocol=protocol)
+    with pytest.raises(VitspecError, match=f"is in pickle protocol {protocol}"):
+        read_content(tmp_path / "weights.pth")
+
+
+def test_code_inside_an_array_is_not_run(tmp_path):
+    torch.save({"model": STATE, "hooks": np.array([MakesAFolder(tmp_path / "ran")])}, tmp_path / "weights.pth")
+    with pytest.raises(VitspecError, match="pickled code .*mkdir"):
+        read_content(tmp_path / "weights.pth")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_table_that_holds_itself_is_refused(tmp_path):
+    content = dict(STATE)
+    content |= {f"again {number}": content for number in range(20)}
+    torch.save(content, tmp_path / "weights.pth")
+    with pytest.raises(VitspecError, match="more than 200,000 entries"):
+        weights_in(tmp_path / "weights.pth")

@@ -1,11 +1,13 @@
+import json
 import os
 import re
 import shlex
 import signal
+from pathlib import Path
 
 import pytest
 import torch
-from port_helpers import VARIANT, bits, variant
+from port_helpers import VARIANT, bits, trained, variant
 from safetensors.torch import load_file, save_file
 
 from tests.models.variants import Variant
@@ -110,6 +112,11 @@ def test_an_interrupted_write_leaves_no_file(vitspec_command, tmp_path, monkeypa
         (("diff", VARIANT, VARIANT, "--weights", "missing.pth"), 4, "no checkpoint missing.pth"),
         (("diff", VARIANT, VARIANT, "--weights", "a.pth", "--drawn"), 4, "--drawn"),
         (("diff", VARIANT, VARIANT, *["--weights", "a.pth"] * 3), 4, "one checkpoint for each side"),
+        (("diff", VARIANT, VARIANT, "--tolerance", "nan"), 4, "The tolerance must be"),
+        (("diff", VARIANT, VARIANT, "--weights-key", "ema"), 4, "Give one with --weights"),
+        (("diff", VARIANT, VARIANT, "--weights", "a.pth", "--json", "a.pth"), 4, "Will not write over a.pth"),
+        (("diff", VARIANT, VARIANT, *["--weights", "a.pth"] * 2, "--weights-key", "ema"), 1, "Neither checkpoint"),
+        ((*CONVERT[:-1], "folder"), 4, "Only for an hf: model"),
         (("diff", VARIANT, VARIANT, "--arg-a", "depth"), 4, "KEY=VALUE"),
         (("diff", VARIANT, VARIANT, "--arg-b", "norm=nn.LayerNrom"), 4, "Did you mean LayerNorm"),
         (("diff", VARIANT, VARIANT, "--arg-b", "norm=partial(print, end=1)"), 4, "one layer of torch.nn"),
@@ -120,3 +127,49 @@ def test_failures_are_plain_and_write_nothing(vitspec_command, tmp_path, argumen
     assert result.exit_code == code
     assert message in result.stderr
     assert os.listdir(tmp_path) == ["a.pth"]
+
+
+def test_diff_writes_json_whatever_the_outcome(vitspec_command, tmp_path):
+    def report(*options):
+        code = vitspec_command(
+            "diff", VARIANT, VARIANT, "--weights", "sets.pth", *options, "--json", "d.json"
+        ).exit_code
+        return code, json.loads((tmp_path / "d.json").read_text())
+
+    state, key = variant().half().state_dict(), "blocks.1.attention.out.bias"
+    sets = {"model": state | {key: -state[key]}, "ema": state, "diverged": state | {key: state[key] / 0}}
+    torch.save(sets, tmp_path / "sets.pth")
+    code, differing = report("--weights-b", "a.pth")
+    assert (code, differing["format"], differing["equivalent"], differing["diverges"]) == (
+        1,
+        1,
+        False,
+        "blocks.1.attended",
+    )
+    assert (differing["output_error"] > 1e-3, differing["parts"][0]["tensors"][0]["b"]) == (True, [key])
+    code, same = report("--weights-b", "a.pth", "--weights-key", "ema")
+    assert (code, same["equivalent"], same["output_error"], same["diverges"]) == (0, True, 0.0, None)
+    code, broken = report("--weights-key-a", "diverged")
+    assert (code, broken["equivalent"], broken["output_error"], broken["verdict"]) == (1, False, None, "error")
+    assert f"{key} hold NaN or infinity" in broken["error"]
+    manual = (Path(__file__).parents[2] / "docs/porting.md").read_text(encoding="utf-8")
+    assert [key for key in differing if f"`{key}`" not in manual] == []
+
+
+def test_a_folder_that_from_pretrained_opens(vitspec_command, tmp_path):
+    import transformers
+
+    sizes = dict(image_size=16, patch_size=4, hidden_size=24, num_hidden_layers=1, num_attention_heads=3, num_labels=5)
+    model = trained(transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, intermediate_size=48)))
+    model.save_pretrained(tmp_path / "before")
+    command = ("convert", "hf:./before", "hf:./before", "--arg-b", "num_labels=9", "--new-head", "-o")
+    result = vitspec_command(*command, "after")
+    assert (result.exit_code, "B has a new head" in result.stdout) == (0, True)
+    before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("before", "after"))
+    assert (before.keys(), [key for key in before if not after[key].equal(before[key])]) == (
+        after.keys(),
+        ["classifier.bias", "classifier.weight"],
+    )
+    opened, report = type(model).from_pretrained(tmp_path / "after", output_loading_info=True)
+    assert (opened.num_labels, any(report.values())) == (9, False)
+    assert vitspec_command(*command, "after").exit_code == vitspec_command(*command, "before", "--force").exit_code == 4

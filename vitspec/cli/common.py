@@ -17,6 +17,7 @@ FAILED, BAD_SETUP = 1, 4  # pytest's exit codes for the same
 IMPL_HELP = (
     "mypkg.vit, vit.py, vit.ipynb, vit.py:ViT, clip.py:Clip.visual, model.onnx, timm:NAME, torchvision:NAME or hf:REPO."
 )
+KEY_HELP = "Which of several sets of weights in a checkpoint to take, such as model_ema."
 Arguments = Annotated[
     list[str] | None, Option("--arg", "--vit-arg", metavar="KEY=VALUE", help="A fixed constructor or config argument.")
 ]

@@ -15,6 +15,7 @@ from vitspec.cli.common import (
     BAD_SETUP,
     FAILED,
     IMPL_HELP,
+    KEY_HELP,
     Accept,
     Arguments,
     CallArguments,
@@ -73,6 +74,12 @@ def check(
     ] = False,
     call_arg: CallArguments = None,
     call: CallFunction = None,
+    weights: Annotated[
+        str | None, Option("--weights", "--vit-weights", metavar="FILE", help="Also run the model on this checkpoint.")
+    ] = None,
+    weights_key: Annotated[
+        str | None, Option("--weights-key", "--vit-weights-key", metavar="KEY", help=KEY_HELP)
+    ] = None,
 ) -> None:
     """Run the conformance suite, apart from the repo's own pytest setup.
 
@@ -86,6 +93,8 @@ def check(
         "--vit-seed": seed,
         "--vit-input": input,
         "--vit-call": call,
+        "--vit-weights": weights,
+        "--vit-weights-key": weights_key,
         "--vit-time-limit": time_limit,
         "--vit-memory-limit": memory_limit,
         "--junit-xml": junit,

@@ -14,6 +14,7 @@ from vitspec.cli.common import (
     BAD_SETUP,
     FAILED,
     IMPL_HELP,
+    KEY_HELP,
     CallArguments,
     CallFunction,
     InProcess,
@@ -26,14 +27,17 @@ from vitspec.cli.common import (
     plain_errors,
     show,
 )
-from vitspec.config.options import from_command_line
+from vitspec.config.options import NO_FILE_FOR_KEY, check_tolerance, from_command_line
 from vitspec.config.project import load_project
-from vitspec.destinations import Readers
+from vitspec.destinations import Readers, check_report_path, remove_report
 from vitspec.errors import VitspecError
-from vitspec.port_results import Refusal
+from vitspec.files import write_whole
+from vitspec.port_results import Comparison, Refusal
+from vitspec.reporting.diff_json import comparison_json
 from vitspec.reporting.terminal import plain, render
 
 if TYPE_CHECKING:
+    from vitspec.checkpoints.sets import Checkpoint
     from vitspec.porting.host import Request
 
 First = Annotated[str, Argument(metavar="A", help=IMPL_HELP)]
@@ -59,6 +63,14 @@ def diff(
         Option("--weights", "--weights-a", metavar="FILE", help="A's checkpoint. Given twice, the second is B's."),
     ] = None,
     weights_b: Annotated[Path | None, Option("--weights-b", metavar="FILE", help="B's checkpoint.")] = None,
+    weights_key: Annotated[str | None, Option("--weights-key", metavar="KEY", help=KEY_HELP)] = None,
+    key_a: Annotated[str | None, Option("--weights-key-a", metavar="KEY", help="The same, for A alone.")] = None,
+    key_b: Annotated[str | None, Option("--weights-key-b", metavar="KEY", help="The same, for B alone.")] = None,
+    tolerance: Annotated[
+        float | None,
+        Option("--tolerance", metavar="X", help="Let the output error alone decide, as for half precision or int8."),
+    ] = None,
+    json: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the comparison as JSON.")] = None,
     drawn: Annotated[bool, Option("--drawn", help="Use drawn weights even for hf: models.")] = False,
     as_built: Annotated[
         bool, Option("--as-built", help="Carry nothing: a model with no checkpoint keeps what it was built with.")
@@ -76,13 +88,14 @@ def diff(
 ) -> None:
     """Compare two implementations on the same weights, or check a finished conversion.
 
-    If one side has weights, they are carried into the other; if neither has, they are drawn. With a checkpoint for
-    each, the tensors that differ are named. Exits 0 if the two are equivalent, 1 if they are not or cannot be
-    compared, and 4 if an option is wrong.
+    If one side has weights, they are carried into the other; if neither has, they are drawn. With weights for
+    each, exact rewrites are equivalent, and the first part that really differs is named. Exits 0 if the two are
+    equivalent, 1 if they are not or cannot be compared, and 4 if an option is wrong.
     """
     given = common_options(seed, input, time_limit, memory_limit, in_process) | call_options(call, call_arg)
     with plain_errors(FAILED):
         from vitspec.porting.comparison import compare
+        from vitspec.porting.output_files import files_read_by
         from vitspec.reporting.ports import comparison_text
     with plain_errors(BAD_SETUP):
         first, later = (weights[0], weights[1:]) if weights else (None, [])
@@ -91,21 +104,48 @@ def diff(
             raise VitspecError("There is one checkpoint for each side: --weights-a FILE and --weights-b FILE.")
         if drawn and (first or seconds or as_built):
             raise VitspecError("--drawn uses no other weights. Leave out either it or the other options for weights.")
-        ours = _request(a, [*(arg or ()), *(arg_a or ())], given, first)
-        theirs = _request(b, [*(arg or ()), *(arg_b or ())], given, next(iter(seconds), None))
-    with plain_errors(FAILED):
-        comparison = compare(ours, theirs, "drawn" if drawn else "own" if as_built else "given", _progress)
-    show(comparison_text(comparison))
+        check_tolerance(tolerance)
+        second = next(iter(seconds), None)
+        if weights_key is not None and not (first or second):
+            raise VitspecError(NO_FILE_FOR_KEY)
+        own_a, own_b = (
+            _checkpoint(*one, weights_key, bool(first and second)) for one in ((first, key_a), (second, key_b))
+        )
+        ours = _request(a, [*(arg or ()), *(arg_a or ())], given, own_a)
+        theirs = _request(b, [*(arg or ()), *(arg_b or ())], given, own_b)
+        if json:
+            check_report_path(json, [*files_read_by(ours), *files_read_by(theirs)])
+            remove_report(json)
+    with plain_errors(FAILED), closing(Readers([json] if json else [])) as readers:
+        try:
+            comparison = compare(
+                ours, theirs, "drawn" if drawn else "own" if as_built else "given", _progress, tolerance
+            )
+        except VitspecError as error:
+            _write_report(json, readers, comparison_json(Comparison((a, b), ("", ""), "none"), str(error)))
+            raise
+        show(comparison_text(comparison))
+        _write_report(json, readers, comparison_json(comparison))
     raise typer.Exit(0 if comparison.equivalent else FAILED)
 
 
 def convert(
     a: First,
     b: Second,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE.safetensors", help="Where to write B's weights.")],
+    output: Annotated[
+        Path,
+        Option(
+            "--output", "-o", metavar="FILE.safetensors", help="Where to write B's weights; for hf:, also a folder."
+        ),
+    ],
     weights: Annotated[
         Path | None, Option("--weights", "--weights-a", metavar="FILE", help="A's checkpoint; hf: models need none.")
     ] = None,
+    weights_key: Annotated[str | None, Option("--weights-key", "--weights-key-a", metavar="KEY", help=KEY_HELP)] = None,
+    new_head: Annotated[bool, Option("--new-head", help="Leave B's head as its constructor makes it.")] = False,
+    resample_positions: Annotated[
+        bool, Option("--resample-positions", help="Resample the position table to B's image size.")
+    ] = False,
     as_built: Annotated[bool, Option("--as-built", help="Take the weights that A's constructor gives it.")] = False,
     force: Annotated[bool, Option("--force", "--overwrite", help="Replace the output if it exists.")] = False,
     arg: ForBoth = None,
@@ -125,37 +165,63 @@ def convert(
     """
     given = common_options(seed, input, time_limit, memory_limit, in_process) | call_options(call, call_arg)
     with plain_errors(FAILED):
-        from vitspec.porting import conversion
+        from vitspec.porting import conversion, output_files
+        from vitspec.porting.fine_tuning import Changes
         from vitspec.reporting.ports import conversion_text, refusal_text
     with plain_errors(BAD_SETUP):
-        ours = _request(a, [*(arg or ()), *(arg_a or ())], given, weights)
+        ours = _request(a, [*(arg or ()), *(arg_a or ())], given, _checkpoint(weights, weights_key))
         theirs = _request(b, [*(arg or ()), *(arg_b or ())], given, None)
-        conversion.check_destination(output, force, ours)
-    with plain_errors(FAILED), _tidy_termination(), closing(Readers([output])) as readers:
+        output_files.check_destination(output, force, ours, theirs)
+    changes, paths = Changes(new_head, resample_positions), output_files.files_at(output, theirs)
+    with plain_errors(FAILED), _tidy_termination(), closing(Readers(paths)) as readers:
         try:
-            done, content = conversion.convert(ours, theirs, output, as_built=as_built, progress=_progress)
+            done, files = conversion.convert(
+                ours, theirs, output, as_built=as_built, changes=changes, progress=_progress
+            )
         except Refusal as refusal:
             typer.echo(render(refusal_text(refusal)), err=True)
             raise typer.Exit(FAILED) from None
         with plain_errors(BAD_SETUP):
-            readers.check_unread(output)
+            for path in paths:
+                readers.check_unread(path)
         _progress(f"Writing {output}")
-        conversion.check_destination(output, force)  # again, since a minute may have passed
-        conversion.write_checkpoint(output, content)
+        output_files.check_destination(output, force, ours, theirs)  # again, since a minute may have passed
+        output_files.write_files(files)
     show(conversion_text(done))
 
 
-def _request(impl: str, assignments: Sequence[str], given: Mapping[str, Any], checkpoint: Path | None) -> "Request":
+def _checkpoint(
+    path: Path | None, key: str | None, shared_key: str | None = None, has_two: bool = False
+) -> "Checkpoint | None":
+    """`shared_key` was given for no side in particular."""
+    from vitspec.checkpoints.sets import Checkpoint
+
+    if path is None and key is not None:
+        raise VitspecError(NO_FILE_FOR_KEY)
+    if path and not path.exists():
+        raise VitspecError(f"There is no checkpoint {path}.")
+    is_shared = key is None and shared_key is not None
+    return Checkpoint(path, shared_key if is_shared else key, is_shared and has_two) if path else None
+
+
+def _request(
+    impl: str, assignments: Sequence[str], given: Mapping[str, Any], checkpoint: "Checkpoint | None"
+) -> "Request":
     project = load_project()
     settings = project.settings(impl, from_command_line(assignments, given))
-    if checkpoint and not checkpoint.exists():
-        raise VitspecError(f"There is no checkpoint {checkpoint}.")
     project.make_importable()
     from vitspec.implementations.arguments.layers import with_layers
     from vitspec.porting.host import Request
 
     with_layers(settings.arguments)  # so that a slip in one counts as a wrong option
     return Request(impl, settings, checkpoint)
+
+
+def _write_report(path: Path | None, readers: Readers, report: str) -> None:
+    if path is not None:
+        with plain_errors(BAD_SETUP):
+            readers.check_unread(path)
+            write_whole(path, report)
 
 
 def _progress(step: str) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, suggestion
+
+NO_FILE_FOR_KEY = "--weights-key chooses among the weights in a checkpoint. Give one with --weights FILE."
 
 
 def _is_count(value: Any) -> bool:
@@ -52,6 +55,8 @@ OPTIONS: Rules = {
     "memory-limit": (_is_amount, "a number of GB above 0"),
     "in-process": (_is_flag, "true or false"),
     "options": (_is_flag, "true or false"),
+    "weights": (is_text, "the name of a checkpoint"),
+    "weights-key": (is_text, 'a key in the checkpoint, such as "model_ema"'),
 }
 
 
@@ -76,6 +81,18 @@ def validate(table: Mapping[str, Any], where: str, rules: Rules = OPTIONS) -> No
             )
 
 
+def check_weights(settings: Settings) -> None:
+    if settings.weights is None and settings.weights_key is not None:
+        raise VitspecError(NO_FILE_FOR_KEY)
+    if settings.weights is not None and not os.path.exists(settings.weights):
+        raise VitspecError(f"There is no checkpoint {settings.weights}.")
+
+
+def check_tolerance(tolerance: Any) -> None:
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
+        raise VitspecError(f"The tolerance must be a number from 0 up, such as 1e-2, not {tolerance!r}.")
+
+
 def apply(settings: Settings, table: Mapping[str, Any]) -> Settings:
     """Lay validated options over settings. Arguments, waivers and accepted parts add to those already there."""
     return replace(
@@ -94,6 +111,8 @@ def apply(settings: Settings, table: Mapping[str, Any]) -> Settings:
         memory_limit=table.get("memory-limit", settings.memory_limit),
         in_process=table.get("in-process", settings.in_process),
         options=table.get("options", settings.options),
+        weights=table.get("weights", settings.weights),
+        weights_key=table.get("weights-key", None if "weights" in table else settings.weights_key),
     )
 
 

@@ -59,6 +59,8 @@ class Project:
                 settings = apply(settings, overrides)
         if isinstance(settings.call, str):
             settings = replace(settings, call=self.as_typed(settings.call))
+        if settings.weights is not None:
+            settings = replace(settings, weights=os.path.relpath(self.root / settings.weights))
         return apply(settings, command_line)
 
     def name(self, impl: str) -> str:

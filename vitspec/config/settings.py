@@ -25,3 +25,5 @@ class Settings:
     is_option_case: bool = False  # this is one of those runs
     call_arguments: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `forward`
     call: str | Callable[..., Any] | None = None  # a function of the model and the images, or its name
+    weights: str | None = None  # a checkpoint, on which the model is also run at its own size
+    weights_key: str | None = None  # which of several sets of weights in it

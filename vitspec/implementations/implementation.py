@@ -190,7 +190,7 @@ class Implementation:
             shape = self._shape(plan, channels, self.plan.geometry(self._probe)[0])
         return self._built(plan, self._probe, values, made, shape)
 
-    def own(self, pretrained: bool = False, like: InputShape | None = None) -> Built:
+    def own(self, pretrained: bool = False, like: InputShape | None = None, limits: Settings | None = None) -> Built:
         """The model at its own size, with no argument but the user's. If it takes any image, it is built for `like`."""
         plan = self.own_plan
         if lacking := [path for path, role in plan.varied.items() if role is not Role.DROPOUT]:
@@ -200,7 +200,7 @@ class Implementation:
         small = {path for path, slot in slots.items() if REQUIRED not in (slot.stand_in, slot.default)}
         values = {path: value for path, value in values.items() if path not in small or path in plan.given}
         with _refusal_explained():
-            made = construct(plan.blueprint, values, self._settings.seed, self._settings, exact=True)
+            made = construct(plan.blueprint, values, self._settings.seed, limits or self._settings, exact=True)
         call = plan.blueprint.spell(values)
         fetch = self._fetch if pretrained else None
         with unhurried(f"fetching the weights of {self.impl}"):

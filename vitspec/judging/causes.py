@@ -19,7 +19,14 @@ DOWNSTREAM = {
     "permutation.reach",
 }
 # These leave one call in eval mode as it should be, so they explain none of those.
-APART = ("structure.locked", "structure.options", "training.dropout", "training.state", "training.start")
+APART = (
+    "structure.locked",
+    "structure.options",
+    "training.dropout",
+    "training.state",
+    "training.start",
+    "weights.finite",
+)
 
 
 def stage_of(check: Check) -> float | None:

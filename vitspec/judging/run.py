@@ -157,6 +157,8 @@ class SuiteRun:
         outcomes = [outcome for outcome in outcomes if outcome.because != "shape.output"] or outcomes
         outcome = worst(outcomes)
         waiver, strict = self.settings.waivers.get(clause), self.settings.strict
+        if clause.startswith("weights.") and self.settings.weights is None:
+            waiver = None  # it is for the runs that are given a checkpoint
         status, message = STATUSES[outcome.state], outcome.message
         if status == "failed":
             is_must = CLAUSES[clause].must and not all(one.only_warns for one in outcome.findings)

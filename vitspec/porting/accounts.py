@@ -1,16 +1,17 @@
 """Account for every tensor that a conversion does not simply copy."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 
-from vitspec.porting.naming import folded
+from vitspec.naming import folded
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
 from vitspec.porting.transfer import Transfer, computed_from, is_gain
 from vitspec.recovery.facts import role_in_words
 
 
-def notes(a: Side, b: Side, moved: Transfer) -> Iterator[str]:
+def notes(a: Side, b: Side, moved: Transfer, told: Collection[str] = ()) -> Iterator[str]:
+    """`told` has the tensors of A that need no further word."""
     gains = [role for role, source in b.roles.items() if is_gain(role, source.shape)]
     offsets = [role for role in gains if b.roles[role].pieces and b.roles[role].fixed is not None]
     keys = [role for role in moved.dropped if role.endswith(".key.bias")]
@@ -35,7 +36,9 @@ def notes(a: Side, b: Side, moved: Transfer) -> Iterator[str]:
             name for name in frozen if not moved.weights[name].equal(b.weights[name].double())
         ),
         "Nothing in A corresponds to these, so they are as B's constructor left them": folded(_unused(b)),
-        "Nothing in B corresponds to these tensors of A, so they are left behind": folded(_unused(a)),
+        "Nothing in B corresponds to these tensors of A, so they are left behind": folded(
+            name for name in _unused(a) if name not in told
+        ),
     }
     return (f"{account}: {names}." for account, names in accounts.items() if names)
 

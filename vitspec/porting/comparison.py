@@ -3,142 +3,108 @@
 from dataclasses import replace
 from typing import Literal
 
-from vitspec.measuring.by_part import FRESH
-from vitspec.port_results import Comparison, StageError
-from vitspec.porting.accounts import reasons
-from vitspec.porting.differences import differences, has_rounded_constants
-from vitspec.porting.host import Host, Request
-from vitspec.porting.measuring import ROUNDED, Run, images_for, run, stage_errors
-from vitspec.porting.mismatches import mismatches
-from vitspec.porting.naming import some
-from vitspec.porting.pairing import paired
-from vitspec.porting.sides import POSITIONS, Progress, Side, open_model, quiet, recovered
-from vitspec.porting.transfer import errors_by_role, transfer, unmatched
+import torch
+from torch import Tensor
+
+from vitspec.errors import VitspecError
+from vitspec.port_results import Comparison, Effect
+from vitspec.porting.differences import differences
+from vitspec.porting.host import Host, Request, Returned
+from vitspec.porting.measuring import images_for, run
+from vitspec.porting.own_weights import on_own_weights
+from vitspec.porting.pairing import Pair, paired
+from vitspec.porting.shared_weights import on_shared_weights
+from vitspec.porting.sides import Mapped, Opened, Progress, Side, as_far_as_read, open_model, quiet, recovered
+from vitspec.porting.unread import by_outputs, located
 from vitspec.recovery.facts import headline
-from vitspec.results import TOLERANCE
 
 # "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
 Choice = Literal["given", "drawn", "own"]
 
-_FLOAT64_ROUNDING = 1e-14  # of a weight that went through a sum or two
 
-
-def compare(first: Request, second: Request, weights: Choice = "given", progress: Progress = quiet) -> Comparison:
+def compare(
+    first: Request,
+    second: Request,
+    weights: Choice = "given",
+    progress: Progress = quiet,
+    tolerance: float | None = None,
+) -> Comparison:
+    """With `tolerance`, the output error alone decides."""
     published = weights != "drawn"
     with open_model(first, "A", progress, published, second) as a, open_model(second, "B", progress, published, a) as b:
-        return compare_sides(recovered(a, progress), recovered(b, progress), weights == "own", progress)
+        _check_key_is_used(a, b)
+        own_weights = weights == "own" or bool(a.origin and b.origin)
+        if not own_weights or a.input_shape != b.input_shape:
+            return compare_sides(recovered(a, progress), recovered(b, progress), own_weights, progress, tolerance)
+        progress("Running both models")  # first, so that nothing which fails later can cost the number
+        images = images_for(a)
+        ours, theirs = (side.worker.call(Host.run_somehow, side.weights, images) for side in (a, b))
+        ours_read, theirs_read = as_far_as_read(a, progress), as_far_as_read(b, progress)
+        if isinstance(ours_read, Side) and isinstance(theirs_read, Side) and not (ours.crash or theirs.crash):
+            return compare_sides(ours_read, theirs_read, True, progress, tolerance, (images, ours, theirs))
+        comparison = by_outputs(_begun(ours_read, theirs_read), ours_read, theirs_read, images, ours, theirs)
+        return _judged(comparison, ours_read, theirs_read, tolerance)
 
 
-def compare_sides(a: Side, b: Side, own_weights: bool = False, progress: Progress = quiet) -> Comparison:
-    pair, separate = paired(a, b), own_weights or bool(a.origin and b.origin)
-    comparison = Comparison(
-        names=(a.request.name, b.request.name),
-        headlines=(headline(a.architecture), headline(b.architecture)),
-        weights="none: the models take different images, so neither was run",
-        separate=separate,
-        differences=tuple(differences(pair)),
-        notes=_deviations(a, b),
-    )
+def compare_sides(
+    a: Side,
+    b: Side,
+    own_weights: bool = False,
+    progress: Progress = quiet,
+    tolerance: float | None = None,
+    ran: tuple[Tensor, Returned, Returned] | None = None,
+) -> Comparison:
+    """`ran` has the images and the outputs of the two, if they have been run on their own weights."""
+    pair, comparison = paired(a, b), _begun(a, b)
     if a.input_shape != b.input_shape:
+        found = tuple(differences(pair))
+        return replace(
+            comparison, weights="none: the models take different images, so neither was run", differences=found
+        )
+    if tolerance is not None:  # it is for the outputs as they are returned, with no pooling or log-softmax added
+        pair = Pair(replace(pair.a, tails={}), replace(pair.b, tails={}), pair.unpaired)
+    if not own_weights:
+        return _judged(on_shared_weights(comparison, pair, progress), a, b, tolerance)
+    progress("Running the references in float64")
+    images = ran[0] if ran else images_for(a)
+    # A model that masks at random runs on the draw that recovery has kept.
+    outputs = [one.outputs for one in ran[1:]] if ran and not a.architecture.kept_patches else [None, None]
+    ours, theirs = run(pair.a, images, outputs[0]), run(pair.b, images, outputs[1])
+    comparison = on_own_weights(comparison, pair, images, ours, theirs, progress)
+    if comparison.diverges and a.architecture.tokens != b.architecture.tokens:  # as with padding that is let in
+        comparison = located(comparison, pair.a, pair.b, images[:1], (torch.float64, torch.float64))
+    return _judged(comparison, a, b, tolerance)
+
+
+def _begun(a: Mapped, b: Mapped) -> Comparison:
+    first, second = (headline(side.architecture) if isinstance(side, Side) else "not read whole" for side in (a, b))
+    origins = [f"from {side.origin}" if side.origin else "as built" for side in (a, b)]
+    notes = tuple(dict.fromkeys([*a.notes, *b.notes]))
+    weights = f"A's {origins[0]}, and B's {origins[1]}"
+    return Comparison((a.request.name, b.request.name), (first, second), weights, notes=notes)
+
+
+def _judged(comparison: Comparison, a: Mapped, b: Mapped, tolerance: float | None) -> Comparison:
+    comparison = replace(comparison, notes=(*_deviations(comparison, a, b), *comparison.notes))
+    if tolerance is None:
         return comparison
-    return (_on_own_weights if separate else _on_shared_weights)(comparison, pair.a, pair.b, progress)
+    comparison = replace(comparison, tolerance=tolerance, is_tolerance_given=True)
+    return replace(comparison, diverges=None) if comparison.equivalent and comparison.explained_by else comparison
 
 
-def returned_errors(a: Side, ours: Run, theirs: Run) -> list[StageError]:
-    """Under A's names for its outputs."""
-    names = {binding.stage: name for name, binding in reversed(list(a.outputs.items()))}
-    return [replace(one, name=f"returned `{names[one.name]}`") for one in stage_errors(ours.returned, theirs.returned)]
+def _check_key_is_used(a: Opened, b: Opened) -> None:
+    given = [(side, one) for side in (a, b) if (one := side.request.checkpoint) and one.may_lack_key]
+    if given and not any(side.is_by_key for side, _ in given):
+        raise VitspecError(f"Neither checkpoint has weights under --weights-key {given[0][1].key}. Each holds one set.")
 
 
-def tolerance_for(a: Side, b: Side, errors: dict[str, float]) -> float:
-    """The wider one only where rounding is all that sets the two apart."""
-    rounded = has_rounded_constants(a, b) or any(error > _FLOAT64_ROUNDING for error in errors.values())
-    return ROUNDED if rounded and not unmatched(errors) else TOLERANCE
-
-
-def _on_own_weights(comparison: Comparison, a: Side, b: Side, progress: Progress) -> Comparison:
-    errors = errors_by_role(a, b)
-    comparison = _measured(
-        replace(comparison, weights=f"A's {_origin(a)}, and B's {_origin(b)}"), a, b, errors, progress
-    )
-    if not (wrong := unmatched(errors)):
-        return comparison
-    if comparison.equivalent:
-        names = list(dict.fromkeys(name for role in wrong if role in b.roles for name in b.names(role)))
-        return replace(comparison, notes=(*comparison.notes, f"These tensors differ to no effect: {some(names)}."))
-    progress("Comparing the weights")
-    return replace(comparison, mismatches=tuple(mismatches(a, b, wrong)))
-
-
-def _on_shared_weights(comparison: Comparison, a: Side, b: Side, progress: Progress) -> Comparison:
-    giver, receiver = (b, a) if b.origin else (a, b)
-    progress(f"Carrying weights from {giver.label} into {receiver.label}")
-    # One direction is not enough: a model that shares or lacks weights fits into a sound one.
-    doubts = [] if comparison.decisive else _obstacles(_drawn(receiver), giver)
-    words = f"{giver.label}'s {_origin(giver)}" if giver.origin else f"drawn for {giver.label}"
-    giver = giver if giver.origin else _drawn(giver)
-    receiver = _receiving(giver, receiver)
-    a, b = (receiver, giver) if b.origin else (giver, receiver)
-    errors = errors_by_role(a, b)
-    doubts += [] if comparison.decisive else reasons(giver, receiver, unmatched(errors))
-    comparison = replace(comparison, weights=f"{words}, carried into {receiver.label}", doubts=tuple(doubts))
-    return _measured(comparison, a, b, errors, progress)
-
-
-def _measured(comparison: Comparison, a: Side, b: Side, errors: dict[str, float], progress: Progress) -> Comparison:
-    images, runs = images_for(a), []
-    for side in (a, b):
-        progress(f"Running {side.label} and its reference in float64")
-        runs.append(run(side, images))
-    return replace(
-        comparison,
-        stages=tuple(stage_errors(runs[0].stages, runs[1].stages)),
-        outputs=tuple(returned_errors(a, *runs)),
-        tolerance=tolerance_for(a, b, errors),
-        doubts=(*comparison.doubts, *_doubts(a, runs[0]), *_doubts(b, runs[1]), *_coverage(*runs)),
-    )
-
-
-def _drawn(side: Side) -> Side:
-    return replace(side, weights=side.worker.call(Host.draw, side.request.settings.seed + FRESH))
-
-
-def _receiving(giver: Side, receiver: Side) -> Side:
-    writable = receiver.saved | receiver.trainable
-    if giver.architecture.positions == receiver.architecture.positions == "fixed":
-        writable -= receiver.roles[POSITIONS].names  # to overwrite a computed table would hide a slip in its formula
-    return replace(receiver, weights=transfer(giver, receiver, writable).weights)
-
-
-def _obstacles(giver: Side, receiver: Side) -> list[str]:
-    return list(reasons(giver, receiver, unmatched(errors_by_role(giver, _receiving(giver, receiver)))))
-
-
-def _origin(side: Side) -> str:
-    return f"from {side.origin}" if side.origin else "as built"
-
-
-def _doubts(side: Side, measured: Run) -> list[str]:
-    if measured.reference_error <= TOLERANCE:
-        return []
+def _deviations(comparison: Comparison, a: Mapped, b: Mapped) -> list[str]:
+    """They tell which side to correct. An attention scale that is folded into the weights needs no correcting."""
+    scales = {one.effect for one in comparison.differences if any(path.endswith("attn.scale") for path in one.paths)}
+    sides = (side for side in (a, b) if isinstance(side, Side))
+    first = {(side.label, finding.clause): finding for side in sides for finding in reversed(side.findings)}
     return [
-        f"{side.label} leaves its own recovered architecture by {measured.reference_error:.1e} on a batch under "
-        "no_grad. It may mix images, draw random numbers or take another path there. `vitspec check` finds the line."
+        f"{label} deviates under {clause}. {finding.seen}"
+        for (label, clause), finding in first.items()
+        if not (clause == "scaling.attention" and scales == {Effect.REWRITE})
     ]
-
-
-def _coverage(ours: Run, theirs: Run) -> list[str]:
-    shared = (stage for stage in ours.returned if stage in theirs.returned)
-    counts = {stage: [int((~one.returned[stage][0].isnan()).sum()) for one in (ours, theirs)] for stage in shared}
-    return [
-        f"A and B return different tokens of `{stage}`: {first} and {second} values."
-        for stage, (first, second) in counts.items()
-        if ours.returned[stage].shape == theirs.returned[stage].shape
-        and not ours.returned[stage].isnan().equal(theirs.returned[stage].isnan())
-    ]
-
-
-def _deviations(a: Side, b: Side) -> tuple[str, ...]:
-    """They tell which side to correct."""
-    first = {(side.label, finding.clause): finding for side in (a, b) for finding in reversed(side.findings)}
-    return tuple(f"{label} deviates under {clause}. {finding.seen}" for (label, clause), finding in first.items())

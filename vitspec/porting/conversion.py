@@ -1,26 +1,33 @@
 """`convert`: write one model's weights under another's names and layouts."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from safetensors.torch import load, save
+from torch import Tensor
 
-from vitspec.destinations import check_checkpoint_path, named_files
+from vitspec.checkpoints.loading import usual_dtype
+from vitspec.checkpoints.sets import State
 from vitspec.errors import VitspecError
-from vitspec.files import write_whole
 from vitspec.port_results import Conversion, Difference, Effect, Refusal
 from vitspec.porting.accounts import notes, reasons
 from vitspec.porting.advice import argument_for
-from vitspec.porting.checkpoints import State, usual_dtype
-from vitspec.porting.comparison import returned_errors, tolerance_for
 from vitspec.porting.differences import differences, with_shifts_undone
+from vitspec.porting.fine_tuning import Changes, adapted
 from vitspec.porting.host import Host, Request, only_a_layer
-from vitspec.porting.measuring import distance, images_for, reference_stages, run
+from vitspec.porting.measuring import Stages, distance, images_for, reference_stages, run
+from vitspec.porting.output_files import Files, is_folder
 from vitspec.porting.pairing import Pair, paired
+from vitspec.porting.rounding import dtype_name
+from vitspec.porting.shared_weights import tolerance_for
 from vitspec.porting.sides import Progress, Side, open_model, quiet, recovered
 from vitspec.porting.transfer import downcast, errors_by_role, transfer, unmatched
 from vitspec.results import TOLERANCE
+from vitspec.tracing.weights import Weights
 from vitspec.workers.memory import leaving_no_waste
+
+AS_IT_IS = Changes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +38,20 @@ class Port:
     state: State
     differences: tuple[Difference, ...]
     notes: tuple[str, ...]  # all that was filled, dropped, folded or left as it was
+    original: Side | None = None  # A, if the pair has it with another head or grid
+    trial_head: Weights = field(default_factory=dict)  # what B's new head holds while the rest is verified
 
 
 def convert(
-    first: Request, second: Request, path: Path, *, as_built: bool = False, progress: Progress = quiet
-) -> tuple[Conversion, bytes]:
-    """What is to be said of the file `path`, and its verified content.
+    first: Request,
+    second: Request,
+    path: Path,
+    *,
+    as_built: bool = False,
+    changes: Changes = AS_IT_IS,
+    progress: Progress = quiet,
+) -> tuple[Conversion, Files]:
+    """What is to be said of the output `path`, and its verified content.
 
     With `as_built`, A needs neither a checkpoint nor a hub.
     """
@@ -51,76 +66,77 @@ def convert(
                 raise VitspecError(
                     f"convert writes checkpoints for PyTorch, and {second.name} is in {target.framework}."
                 )
-            return _converted(recovered(source, progress), recovered(target, progress), path, progress)
+            return _converted(recovered(source, progress), recovered(target, progress), path, changes, progress)
 
 
-def _converted(a: Side, b: Side, path: Path, progress: Progress) -> tuple[Conversion, bytes]:
+def _converted(a: Side, b: Side, path: Path, changes: Changes, progress: Progress) -> tuple[Conversion, Files]:
     for side in (side for side in (a, b) if side.is_layer):
         raise only_a_layer(side.request)
     progress("Carrying the weights")
-    ported = port(a, b)
-    content = save(ported.state, metadata={"format": "pt"})
+    ported = port(a, b, changes)
+    files = {path: save(ported.state, metadata={"format": "pt"})}
     progress("Loading the result with strict=True, and running both models in float64")
-    error, matched_error = verify(ported, load(content))
+    error, matched_error = verify(ported, load(files[path]))
+    if in_folder := is_folder(path, b.request):
+        progress("Saving it as transformers does, and opening that with from_pretrained")
+        files = {path / name: content for name, content in b.worker.call(Host.as_folder, ported.state).items()}
     warnings = tuple(one for one in ported.differences if one.effect in (Effect.SHIFT, Effect.OUTPUT))
     shifts = [one for one in warnings if one.effect is Effect.SHIFT]
     if shifts:
         progress("Looking for the arguments that make B match A")
     arguments = {one: argument for one in shifts if (argument := argument_for(one, ported.pair.b))}
-    dtype = str(usual_dtype(ported.state.values())).removeprefix("torch.")
-    origin = a.origin or f"{a.request.name}, as built"
-    done = Conversion(path, origin, len(ported.state), dtype, warnings, arguments, ported.notes, error, matched_error)
-    return done, content
-
-
-def check_destination(path: Path, overwrite: bool, source: Request | None = None) -> None:
-    if path.suffix != ".safetensors":
-        raise VitspecError(f"The output is a safetensors file, so name it {path.stem or 'FILE'}.safetensors.")
-    if path.exists() and not path.is_file():
-        raise VitspecError(f"{path} is not a file. Name another.")
-    if source is not None:
-        check_checkpoint_path(path, [*named_files(source.name, source.settings), *filter(None, [source.checkpoint])])
-    if path.exists() and not overwrite:
-        raise VitspecError(f"{path} exists. Name another file, or add --force to replace it.")
-
-
-def write_checkpoint(path: Path, content: bytes) -> None:
-    write_whole(path, content)
-    if path.read_bytes() != content:
-        path.unlink()
-        raise VitspecError(f"{path} did not read back as it was written, and was removed. Check the disk.")
+    done = Conversion(
+        path,
+        a.origin or f"{a.request.name}, as built",
+        len(ported.state),
+        dtype_name(usual_dtype(ported.state.values())),
+        warnings,
+        arguments,
+        (*a.notes, *ported.notes),
+        error,
+        matched_error,
+        in_folder,
+        ported.original is not None,
+    )
+    return done, files
 
 
 @leaving_no_waste()
-def port(a: Side, b: Side) -> Port:
+def port(a: Side, b: Side, changes: Changes = AS_IT_IS) -> Port:
     """Raises Refusal if B cannot express A."""
-    pair = paired(a, b)
-    a, b, found = pair.a, pair.b, tuple(differences(pair))
-    if obstacles := [one for one in found if one.effect is Effect.STRUCTURE]:
-        raise Refusal(obstacles)
-    moved = transfer(a, b, b.saved)
-    weights = downcast(moved, a)
-    if wrong := unmatched(errors_by_role(a, replace(b, weights=weights))):
-        raise Refusal([one for one in found if one.effect is Effect.TENSOR], reasons(a, b, wrong))
-    return Port(pair, b.worker.call(Host.state_of, weights), found, tuple(notes(a, b, moved)))
+    start = adapted(a, b, changes)
+    pair = paired(start.side, b)
+    ours, theirs, found = pair.a, pair.b, tuple(differences(pair))
+    if obstacles := _obstacles(found):
+        raise Refusal(obstacles, _flags(a, b, changes, obstacles))
+    moved = transfer(ours, theirs, b.saved)
+    weights = downcast(moved, ours)
+    if wrong := unmatched(errors_by_role(ours, replace(theirs, weights=weights))):
+        raise Refusal([one for one in found if one.effect is Effect.TENSOR], reasons(ours, theirs, wrong))
+    usual = usual_dtype(a.weights.values())
+    state = b.worker.call(Host.state_of, weights | {name: b.weights[name].to(usual) for name in start.trial_head})
+    told = (*start.notes, *notes(ours, theirs, moved, start.accounted_for))
+    trial = {name: weights[name] for name in start.trial_head}
+    return Port(pair, state, found, told, None if start.side is a else a, trial)
 
 
 def verify(ported: Port, state: State) -> tuple[float, float | None]:
     """The error of B on `state`, as it is and with its shifts undone. Raises unless shifts explain all of it."""
     a, b = ported.pair.a, ported.pair.b
-    b = replace(b, weights=b.worker.call(Host.loaded, state, "The converted weights do not load into B"))
-    images = images_for(a)
-    ours, theirs = run(a, images), run(b, images)
-    error, matched = max(one.error for one in returned_errors(a, ours, theirs)), None
+    weights = b.worker.call(Host.loaded, state, "The converted weights do not load into B")
+    b = replace(b, weights=weights | ported.trial_head)
+    source = ported.original or a
+    own_images = images_for(source)
+    images = own_images if source.input_shape == b.input_shape else images_for(b)
+    ours, theirs = run(source, own_images), run(b, images)
+    # With another head or grid, A exists only as a reference, which the run of A itself vouches for.
+    expected = reference_stages(a, images) if ported.original else ours.returned
+    error, matched = _error(theirs.returned, expected, theirs.returned), None
     if any(one.effect is Effect.SHIFT for one in ported.differences):
-        stages = reference_stages(
-            replace(b, architecture=with_shifts_undone(b.architecture, ported.differences)), images
-        )
-        matched = max(distance(stages[stage], output[:1]) for stage, output in ours.returned.items())
-    unexplained, reference_error = (
-        error if matched is None else matched,
-        max(ours.reference_error, theirs.reference_error),
-    )
+        unshifted = replace(b, architecture=with_shifts_undone(b.architecture, ported.differences))
+        matched = _error(reference_stages(unshifted, images), expected, theirs.returned)
+    unexplained = error if matched is None else matched
+    reference_error = max(ours.reference_error, theirs.reference_error)
     if unexplained > tolerance_for(a, b, errors_by_role(a, b)) or reference_error > TOLERANCE:
         culprit = a if ours.reference_error > theirs.reference_error else b
         raise VitspecError(
@@ -129,3 +145,26 @@ def verify(ported: Port, state: State) -> tuple[float, float | None]:
             "it may mix images, draw random numbers in eval mode, or take another path under no_grad."
         )
     return error, matched
+
+
+def _error(actual: Stages, expected: Stages, returned: Stages) -> float:
+    """At the stages that are returned. A reference has run on the first image alone."""
+
+    def of_both(first: Tensor, second: Tensor) -> float:
+        return distance(first[: len(second)], second[: len(first)])
+
+    return max(of_both(actual[stage], expected[stage]) for stage in returned if stage in expected)
+
+
+def _obstacles(found: Sequence[Difference]) -> list[Difference]:
+    return [one for one in found if one.effect is Effect.STRUCTURE]
+
+
+def _flags(a: Side, b: Side, changes: Changes, obstacles: Sequence[Difference]) -> Iterator[str]:
+    """Each that would remove one of the obstacles."""
+    for more, hint in (
+        (replace(changes, new_head=True), "To carry all but the head, as for fine-tuning, add --new-head."),
+        (replace(changes, resample_positions=True), "To resample the positions to B's grid, add --resample-positions."),
+    ):
+        if more != changes and len(_obstacles(differences(paired(adapted(a, b, more).side, b)))) < len(obstacles):
+            yield hint

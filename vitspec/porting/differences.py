@@ -1,13 +1,14 @@
 """How two architectures differ, and what each difference means for a port."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
+from vitspec.naming import folded
 from vitspec.port_results import Difference, Effect, Place
-from vitspec.porting.naming import folded
 from vitspec.porting.pairing import Pair, tail
 from vitspec.porting.sides import POSITIONS, Side
 from vitspec.recovery.facts import site_of
@@ -37,6 +38,7 @@ _WORDS = {
     "unbiased": "variance over D - 1",
     "eps_outside": "eps outside the square root",
     "scale": "attention scale",
+    "steps": "steps on maps",
     "hidden": "MLP width",
     "norm_before": "norm before the patch projection",
     "norm_after": "norm after the patch projection",
@@ -72,18 +74,30 @@ _SHOWN_BY = {
 }
 
 
-def differences(pair: Pair) -> list[Difference]:
-    """In the order of the forward pass. The same change in many places is one difference."""
+def differences(pair: Pair, made_up_for: Collection[str] = ()) -> list[Difference]:
+    """In the order of the forward pass. The same change in many places is one difference.
+
+    `made_up_for` has the paths at which the weights are known to make up for the change.
+    """
     a, b = pair.a, pair.b
     groups: dict[tuple[str, str, str, Effect], list[_Change]] = {}
     for change in _changes(a, b):
-        key = _what(change), _in_words(change.a), _in_words(change.b), _effect(change)
+        effect = Effect.REWRITE if change.path in made_up_for else _effect(change)
+        key = _what(change), _in_words(change.a), _in_words(change.b), effect
         groups.setdefault(key, []).append(change)
     found = [
         Difference(*key, _places(group, a, b), tuple(change.path for change in group), group[0].a)
         for key, group in groups.items()
     ]
-    return [*found, *_fixed_tables(a, b), *_readouts(pair)]
+    return found + [
+        replace(one, effect=Effect.REWRITE) if one.paths and all(path in made_up_for for path in one.paths) else one
+        for one in (*_fixed_tables(a, b), *_readouts(pair))
+    ]
+
+
+def renumbers_steps(path: str) -> bool:
+    """Whether a difference there is between chains of other steps, so that a role below it means another tensor."""
+    return bool(re.fullmatch(r"readouts\.\d+|.*\.(steps|before)", path))
 
 
 def with_shifts_undone(architecture: Architecture, found: Iterable[Difference]) -> Architecture:
@@ -120,7 +134,8 @@ def _changes(a: Side, b: Side) -> Iterator[_Change]:
     resized = {change.path.rpartition(".")[0] for change in changes if change.path.endswith(".head_size")}
     for change in changes:
         part, _, name = change.path.rpartition(".")
-        if not (part in resized and name in ("value_size", "scale")):
+        follows = name == "reads" and any(other.path == f"{part}.steps" for other in changes)
+        if not (follows or (part in resized and name in ("value_size", "scale"))):
             yield change
 
 
@@ -137,10 +152,28 @@ def _walk(path: str, a: Any, b: Any, owners: tuple[Any, Any] = (None, None)) -> 
         elif not is_chain or list(map(type, a)) == list(map(type, b)) or tail(a, b) or tail(b, a):
             for number, items in enumerate(zip(a, b, strict=False)):
                 yield from _walk(f"{path}.{number}", *items)
-        elif path.count(".") > 1:  # the outermost chains are told by `_readouts`
-            yield _Change(path, a, b, owners)
+        else:
+            yield from [_Change(path, a, b, owners)] * (path.count(".") > 1)  # `_readouts` tells of the outermost
+            yield from _shifts_within(path, a, b)
     else:
         yield _Change(path, a, b, owners)
+        yield from _shifts_within(path, a, b)
+
+
+def _shifts_within(path: str, a: Any, b: Any) -> Iterator[_Change]:
+    """Steps that were merged or moved must not hide another eps. Its path is that in B."""
+    ours, theirs = (
+        [(at, one) for at, one in _within(path, item) if isinstance(one, specs.NormSpec)] for item in (a, b)
+    )
+    for (_, first), (at, second) in zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ():
+        yield from (change for change in _walk(at, first, second) if _effect(change) is Effect.SHIFT)
+
+
+def _within(path: str, item: Any) -> Iterator[tuple[str, Any]]:
+    yield path, item
+    inside = enumerate(item) if isinstance(item, tuple) else vars(item).items() if is_dataclass(item) else ()
+    for name, inner in inside:
+        yield from _within(f"{path}.{name}", inner)
 
 
 def _is_rounding(change: _Change) -> bool:
@@ -217,13 +250,14 @@ def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
         tables = [side.read(POSITIONS)[first.prefix_tokens :] for side in (a, b)]
         if not same(tables[1], tables[0], NEARLY):
             place = Place(POSITIONS, _line("positions", a), _line("positions", b))
-            yield Difference("fixed position table", "one", "another", Effect.TENSOR, (place,))
+            yield Difference("fixed position table", "one", "another", Effect.TENSOR, (place,), (POSITIONS,))
     angles = [role for role in a.roles if role in b.roles and role.endswith((".rotary.cos", ".rotary.sin"))]
     angles = [role for role in angles if a.roles[role].names.isdisjoint(a.trainable)]  # learned ones are weights
     turned = [role for role in angles if not same(b.read(role), a.read(role), NEARLY)]
     if turned and first.tokens == second.tokens:
         changes = dict.fromkeys(_Change(f"{role.partition('.after_')[0]}.rotary", None, None) for role in turned)
-        yield Difference("rotary angles", "one set", "another", Effect.STRUCTURE, _places(list(changes), a, b))
+        places, paths = _places(list(changes), a, b), tuple(change.path for change in changes)
+        yield Difference("rotary angles", "one set", "another", Effect.STRUCTURE, places, paths)
 
 
 def _readouts(pair: Pair) -> Iterator[Difference]:
@@ -240,7 +274,7 @@ def _readouts(pair: Pair) -> Iterator[Difference]:
         ]
         effect = Effect.OUTPUT if f"outputs.{number}" in (*a.tails, *b.tails) else Effect.STRUCTURE
         place = Place(f"readouts.{number}", *lines)
-        yield Difference("readout", _in_words(chains[0]), _in_words(chains[1]), effect, (place,))
+        yield Difference("readout", _in_words(chains[0]), _in_words(chains[1]), effect, (place,), (place.part,))
     for one in pair.unpaired:
         values = ("present", "absent") if one.label == a.label else ("absent", "present")
         yield Difference(f"output `{one.output}`", *values, Effect.OUTPUT if one.tensors else Effect.NONE, ())

@@ -1,28 +1,35 @@
 """All of a port that needs the model itself. It lives in the model's process, and answers with plain values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vitspec.checkpoints import loading
+from vitspec.checkpoints.sets import Checkpoint, Chosen, State
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import kind_of
+from vitspec.implementations.finding.registries import pretrained_files
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.loading import load
 from vitspec.implementations.running.observation import InputShape
-from vitspec.measuring.case import ModelCase, Outputs, first_trace
+from vitspec.measuring.by_part import replayed
+from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
+from vitspec.naming import some
 from vitspec.outcome import Crash, Unverified
-from vitspec.porting import checkpoints
-from vitspec.porting.checkpoints import State
+from vitspec.porting.streams import nearest
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.reading import Binding
+from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.sources import WeightMap
 from vitspec.reference.architecture import Architecture
+from vitspec.reference.parts import BranchSpec
 from vitspec.results import Finding, Location
 from vitspec.rules import load_rules
 from vitspec.tracing.promotion import Float64
@@ -42,7 +49,7 @@ class Request:
 
     target: str | nn.Module
     settings: Settings = field(default_factory=Settings)
-    checkpoint: Path | None = None
+    checkpoint: Checkpoint | None = None
 
     @property
     def name(self) -> str:
@@ -64,19 +71,41 @@ class Contents:
     is_small: bool
     is_layer: bool  # in a scaffold, whose tensors are none of the user's
     framework: str | None  # if it is not PyTorch
+    notes: tuple[str, ...]  # on what else its checkpoint holds
+    is_by_key: bool  # its weights were chosen by --weights-key
 
 
 @dataclass(frozen=True, eq=False)
-class Recovered:
-    architecture: Architecture  # as measured, deviations included
+class Roles:
+    """Of the parts that were read, which may be none."""
+
     roles: WeightMap
     sites: Mapping[str, Location]
+    branches: Mapping[str, BranchSpec]  # each attention and MLP, by its path in the reference
+
+
+@dataclass(frozen=True, eq=False)
+class Recovered(Roles):
+    architecture: Architecture  # as measured, deviations included
     outputs: Mapping[str, Binding]
     findings: tuple[Finding, ...]
+    tokens: Mapping[str, int]  # how many the model computes at each stage. A last block may keep to the first few
+
+
+@dataclass(frozen=True, eq=False)
+class Returned:
+    """What a model gave for a batch."""
+
+    outputs: Outputs  # by its own names, in float64
+    dtype: torch.dtype = torch.float64  # in which it ran
+    is_batched: bool = True  # otherwise it took the images one by one
+    crash: str | None = None  # of a batch in float64
 
 
 class Host:
     case: ModelCase  # it is only ever run, so it keeps no trace
+    _untrained: Weights  # as loaded. A buffer for a table that is computed beforehand is often built as zeros
+    _in_part: ModelCase | None = None  # with its trace, if only some of its parts were read
     defaults: Mapping[str, Any]  # of the constructor's arguments
 
     def __init__(self, request: Request, label: str) -> None:
@@ -94,35 +123,37 @@ class Host:
         """With `published`, a hub's weights are fetched, unless there is a checkpoint."""
         request, implementation = self.request, self.implementation
         built = implementation.own(published and request.checkpoint is None, like)
-        with unhurried(f"reading {request.checkpoint}"):
-            state = checkpoints.checkpoint_for(built.model, request.checkpoint) if request.checkpoint else None
+        chosen = loading.read_checkpoint(built.model, request.checkpoint) if request.checkpoint else Chosen({})
         self.case, self.defaults = ModelCase(built, request.settings, request.settings.seed), implementation.arguments()
-        if built.access.harness and state is not None:
-            raise only_a_layer(request)
-        if state is None:
+        if request.checkpoint is None:
             weights, origin = self.constructed(), request.name if built.pretrained else None
+        elif built.access.harness:
+            raise only_a_layer(request)
         else:
-            weights = self.loaded(state, f"Cannot load {request.checkpoint} into {request.name}")
-            origin = str(request.checkpoint)
+            origin = str(request.checkpoint.path)
+            weights = self.loaded(chosen.state, f"Cannot load {origin} into {request.name}")
         contents = self.case.contents
+        self._untrained = {name: one for name, one in weights.items() if name not in contents.trainable}
         return Contents(
             weights,
             origin,
             frozenset(contents.trainable),
-            frozenset(checkpoints.saved_names(contents)),
+            frozenset(loading.saved_names(contents)),
             built.input_shape,
             str(next(built.model.parameters(), self.case.like).device),
             built.borrowed,
             self.case.is_small,
             built.access.harness is not None,
             built.traits.framework if built.traits else None,
+            chosen.notes,
+            chosen.is_by_key,
         )
 
     def recover(self) -> Recovered:
-        recovered = self._recovered()
+        found = self._recovered()
         if not self.case.is_small:
             release_memory()
-        return recovered
+        return found
 
     def constructed(self) -> Weights:
         """A checkpoint is only ever lent to the model, which so keeps its initial values."""
@@ -132,36 +163,90 @@ class Host:
         return self.case.contents.draw(seed)
 
     def loaded(self, state: State, what: str) -> Weights:
-        return checkpoints.loaded(self.case.contents, state, what)
+        weights = loading.loaded(self.case.contents, state, what)
+        if broken := loading.not_finite(self.case.contents, weights):
+            raise VitspecError(f"{what}: {some(broken)} hold NaN or infinity. Use an earlier checkpoint.")
+        return weights
 
     def state_of(self, weights: Weights) -> State:
-        return checkpoints.state_of(self.case.contents, weights)
+        return loading.state_of(self.case.contents, weights)
+
+    def as_folder(self, state: State) -> dict[str, bytes]:
+        """The files that transformers saves of the model, if it held `state`."""
+        if self.case.built.access.names:
+            raise VitspecError(f"Only a part of {self.request.name} takes images. Name a .safetensors file to write.")
+        weights = self.loaded(state, "The converted weights do not load into B")
+        with unhurried(f"saving {self.request.name}"), self.case.contents.lent(weights):
+            return pretrained_files(self.case.built.model, self.request.settings.arguments)
 
     def images(self, count: int, salt: int) -> Tensor:
         return self.case.images(count, salt)
 
-    def run(self, weights: Weights, images: Tensor) -> Outputs:
-        """In float64. A dropout that is left on in eval mode must show."""
-        case = self.case
+    def run(self, weights: Weights, images: Tensor, dtype: torch.dtype = torch.float64) -> Outputs:
+        """A dropout that is left on in eval mode must show."""
         try:
-            running = case.running(cast(weights, torch.float64), f"on a batch of {len(images)}")
-            with case.threads(), running, Float64(mean_dropout=False).running(), torch.no_grad():
-                return case.call(images)
+            with self._running(weights, len(images), dtype):
+                return self.case.call(images.to(dtype))
         except Crash as crash:
             raise Unrecovered(
                 f"Cannot run {self.label} ({self.request.name}). {crash}{line_of(crash.location)}"
             ) from None
+
+    def run_somehow(self, weights: Weights, images: Tensor) -> Returned:
+        """As a batch in float64 if it can. Quantised kernels take only float32, and a traced model only one image."""
+        first: Exception | None = None
+        for is_batched, dtype in product((True, False), dict.fromkeys((torch.float64, self.case.like.dtype))):
+            try:
+                runs = [self.run(weights, part, dtype) for part in ([images] if is_batched else images.split(1))]
+            except (Unrecovered, Unverified) as problem:
+                first = first or problem
+                continue
+            names = (name for name, output in runs[0].items() if output.is_floating_point())
+            outputs = {name: torch.cat([torch.atleast_1d(one[name]).double() for one in runs]) for name in names}
+            return Returned(outputs, dtype, is_batched, str(first) if first else None)
+        raise Unrecovered(str(first))
+
+    def roles_in_part(self) -> Roles:
+        """After `recover` has failed."""
+        return _roles(self._in_part.recovery) if self._in_part else Roles({}, {}, {})
+
+    def streams_in_part(self, weights: Weights, image: Tensor) -> Outputs:
+        """Likewise: [tokens, width] after each part that was read."""
+        if self._in_part is None:
+            return {}
+        views = {name: view for name, view in self._in_part.recovery.stages.items() if not name.endswith(".maps")}
+        with torch.no_grad(), self.case.threads():
+            found = replayed(self._in_part, views.values(), cast(weights, torch.float64), image)
+        return {name: found[view] for name, view in views.items()}
+
+    def nearest(
+        self, weights: Weights, images: Tensor, dtype: torch.dtype, streams: Outputs, enough: Mapping[str, float]
+    ) -> dict[str, float]:
+        """How near the model comes to each of another's streams."""
+        with self._running(weights, len(images), dtype):
+            return nearest(lambda: self.case.call(images.to(dtype)), streams, enough)
+
+    @contextmanager
+    def _running(self, weights: Weights, count: int, dtype: torch.dtype) -> Iterator[None]:
+        case, is_wide = self.case, dtype is torch.float64
+        own = {name: weights[name].to(one.dtype) for name, one in case.contents.tensors.items() if not is_wide}
+        running = case.running(cast(weights, dtype) if is_wide else own, f"on a batch of {count}")
+        promoted = Float64(mean_dropout=False).running() if is_wide else nullcontext()
+        with case.threads(), running, promoted, torch.no_grad():
+            yield
 
     def _recovered(self) -> Recovered:
         traced = ModelCase(self.case.built, self.case.settings, self.case.seed, rules=load_rules())
         opening = f"The architecture of {self.label} ({self.request.name}) was not recovered."
         try:
             with traced.threads():
+                traced.weights = traced.weights | cast(self._untrained, torch.float64)
                 traced.study(first_trace)
                 architecture, recovery = traced.architecture, traced.recovery
         except Crash as crash:
             raise Unrecovered(f"{opening} {crash}{line_of(crash.location)}") from None
         except Unverified as unverified:
+            self._in_part = traced if traced.studied(recovered) else None
             faults = traced.deviations if unverified.outcome.because not in (None, "shape.output") else ()
             told = [
                 f"{one.clause}: {one.seen} {one.expected}{line_of(one.location)}"
@@ -174,7 +259,17 @@ class Host:
         self.case.draws = traced.draws
         # A loss is of the whole batch, and follows from the prediction.
         outputs = {name: one for name, one in recovery.outputs.items() if not is_loss(traced.trace.outputs[name])}
-        return Recovered(architecture, recovery.weights, recovery.sites, outputs, tuple(traced.deviations))
+        return Recovered(
+            **vars(_roles(recovery)),
+            architecture=architecture,
+            outputs=outputs,
+            findings=tuple(traced.deviations),
+            tokens={name: view.shape[-2] for name, view in recovery.stages.items()},
+        )
+
+
+def _roles(recovery: Recovery) -> Roles:
+    return Roles(recovery.weights, recovery.sites, dict(one for part in recovery.parts for one in part.branches))
 
 
 def only_a_layer(request: Request) -> VitspecError:

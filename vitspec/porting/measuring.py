@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,16 +10,16 @@ from torch import Tensor
 from vitspec.measuring.case import split_batch, suitable_threads
 from vitspec.port_results import StageError
 from vitspec.porting.host import Host, Unrecovered
-from vitspec.porting.sides import Side
+from vitspec.porting.sides import Opened, Side
 from vitspec.recovery.outputs import with_head_means
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.views import relative_error
+from vitspec.results import TOLERANCE
 from vitspec.tracing.weights import cast
 from vitspec.workers.memory import leaving_no_waste
 
 Stages = Mapping[str, Tensor]
 
-ROUNDED = 1e-5  # where a constant or a sum of weights was rounded to float32: 6e-8, grown through the blocks
 _BATCH = 2  # so that a model which mixes images gives itself away
 _UNSEEN = 3  # salts the images, which recovery must not have met
 
@@ -35,28 +35,50 @@ class Run:
         return max(distance(output[:1], self.stages[stage]) for stage, output in self.returned.items())
 
 
-def images_for(side: Side) -> Tensor:
+def images_for(side: Opened) -> Tensor:
     return side.worker.call(Host.images, _BATCH, _UNSEEN)
 
 
-def run(side: Side, images: Tensor) -> Run:
+def run(side: Side, images: Tensor, outputs: Stages | None = None) -> Run:
+    """`outputs` are the model's for these images, if it has been run on them."""
     stages = _reference_stages(side, images)
     returned: dict[str, Tensor] = {}
-    for name, output in _outputs(side, images).items():
+    for name, output in _by_image(side, outputs or side.worker.call(Host.run, side.weights, images), images).items():
         binding = side.outputs[name]
         laid = returned.setdefault(
             binding.stage, output.new_full((len(images), *stages[binding.stage].shape[1:]), math.nan)
         )
         laid.flatten(1)[:, binding.index] = output.nan_to_num(math.inf, math.inf, -math.inf)
-    return Run(_finished(side, stages), _finished(side, returned))
+    return Run(finished(side, stages), finished(side, returned))
 
 
 def reference_stages(side: Side, images: Tensor) -> Stages:
-    return _finished(side, _reference_stages(side, images))
+    return finished(side, _reference_stages(side, images))
 
 
 def stage_errors(a: Stages, b: Stages) -> Iterator[StageError]:
     return (StageError(name, distance(b[name], a[name])) for name in a if name in b)
+
+
+def returned_errors(a: Side, ours: Run, theirs: Run) -> list[StageError]:
+    """With A's names for its outputs."""
+    names = {binding.stage: name for name, binding in reversed(list(a.outputs.items()))}
+    return [replace(one, output=names[one.name]) for one in stage_errors(ours.returned, theirs.returned)]
+
+
+def doubts(a: Side, b: Side, ours: Run, theirs: Run) -> Iterator[str]:
+    """What keeps the two references from speaking for the two models."""
+    for side, measured in ((a, ours), (b, theirs)):
+        if measured.reference_error > TOLERANCE:
+            yield (
+                f"{side.label} leaves its own recovered architecture by {measured.reference_error:.1e} on a batch "
+                "under no_grad. It may mix images, draw random numbers or take another path there. `vitspec check` "
+                "finds the line."
+            )
+    for stage in (stage for stage in ours.returned if stage in theirs.returned):
+        first, second = (~one.returned[stage][0].isnan() for one in (ours, theirs))
+        if first.shape == second.shape and not first.equal(second):
+            yield f"A and B return different tokens of `{stage}`: {int(first.sum())} and {int(second.sum())} values."
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:
@@ -77,8 +99,7 @@ def _reference_stages(side: Side, images: Tensor) -> Stages:
     return with_head_means(stages, side.outputs)
 
 
-def _outputs(side: Side, images: Tensor) -> Stages:
-    outputs = side.worker.call(Host.run, side.weights, images)
+def _by_image(side: Side, outputs: Stages, images: Tensor) -> Stages:
     by_image = {}
     for name, binding in side.outputs.items():
         split = split_batch(outputs[name], binding.index.shape, len(images)) if name in outputs else None
@@ -88,7 +109,7 @@ def _outputs(side: Side, images: Tensor) -> Stages:
     return by_image
 
 
-def _finished(side: Side, stages: Stages) -> Stages:
+def finished(side: Side, stages: Stages) -> Stages:
     """With the last steps that the other side takes and this one leaves to its caller."""
     finished, whole = dict(stages), side.architecture
     for stage, steps in side.tails.items():

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from vitspec.port_results import Mismatch
 from vitspec.porting.host import Host
-from vitspec.porting.sides import POSITIONS, PREFIX, Side
+from vitspec.porting.rounding import HALVES, dtype_name
+from vitspec.porting.sides import POSITIONS, PREFIX, Mapped
 from vitspec.porting.transfer import effective
 from vitspec.recovery.facts import role_in_words
 from vitspec.recovery.views import NEARLY, relative_error, same
 
 _PACKED = re.compile(r"\.(query|key|value|fc1|gate)\.(?=weight|bias)")  # roles that often share one tensor
 _CHANCE = 5  # standard errors, within which a correlation or a change of spread is put down to chance
-_HALVES = (torch.float16, torch.bfloat16)
 
 
-def mismatches(a: Side, b: Side, roles: Sequence[str]) -> Iterator[Mismatch]:
+def mismatches(a: Mapped, b: Mapped, roles: Sequence[str]) -> Iterator[Mismatch]:
     """For roles in which the two differ. B is taken to be the copy."""
     constructed = _as_constructed(b)
     for role in roles:
@@ -42,15 +42,24 @@ def mismatches(a: Side, b: Side, roles: Sequence[str]) -> Iterator[Mismatch]:
             suspect.rescaled,
         )
         problem = next(filter(None, (test() for test in tests)), f"differs by {relative_error(theirs, ours):.1e}")
-        yield Mismatch(
-            role_in_words(role), tuple(a.names(role)) if role in a.roles else (), tuple(b.names(role)), problem
-        )
+        yield mismatch(a, b, role, problem)
+
+
+def roundings(a: Mapped, b: Mapped, roles: Sequence[str]) -> Iterator[Mismatch]:
+    """Only the tensors that are A's, but for a rounding to half precision."""
+    for role in (role for role in roles if role in a.roles and role in b.roles):
+        if problem := _Suspect(a, b, role, a.read(role), b.read(role), None, roles).rounded():
+            yield mismatch(a, b, role, problem)
+
+
+def mismatch(a: Mapped, b: Mapped, role: str, problem: str) -> Mismatch:
+    return Mismatch(role_in_words(role), tuple(a.names(role)) if role in a.roles else (), tuple(b.names(role)), problem)
 
 
 @dataclass(frozen=True, eq=False)
 class _Suspect:
-    a: Side
-    b: Side
+    a: Mapped
+    b: Mapped
     role: str
     expected: Tensor
     found: Tensor
@@ -58,8 +67,8 @@ class _Suspect:
     wrong: Sequence[str]  # all the roles that differ
 
     def rounded(self) -> str | None:
-        narrow = (dtype for dtype in _HALVES if torch.equal(self.expected.to(dtype).double(), self.found))
-        return next((f"is rounded to {str(dtype).removeprefix('torch.')}" for dtype in narrow), None)
+        narrow = (dtype for dtype in HALVES if torch.equal(self.expected.to(dtype).double(), self.found))
+        return next((f"is rounded to {dtype_name(dtype)}" for dtype in narrow), None)
 
     def transposed(self) -> str | None:
         expected, shape = self.expected, self.expected.shape
@@ -95,6 +104,8 @@ class _Suspect:
 
     def initial(self) -> str | None:
         found, fresh = self.found, self.fresh
+        if not self.b.names(self.role):  # a constant in the code
+            return None
         if fresh is not None and torch.equal(found, fresh):
             return "is left at its initial value"
         if _is_constant(found):
@@ -114,14 +125,14 @@ class _Suspect:
         return f"is A's plus {shift:.4g}" if same(expected + shift, found, NEARLY) else None
 
 
-def _as_constructed(side: Side) -> Side | None:
+def _as_constructed(side: Mapped) -> Mapped | None:
     if side.request.checkpoint is None or side.borrowed:
         return None
     return replace(side, weights=side.worker.call(Host.constructed))
 
 
-def _same_prefix_positions(a: Side, b: Side) -> bool:
-    count = a.architecture.prefix_tokens
+def _same_prefix_positions(a: Mapped, b: Mapped) -> bool:
+    count = a.prefix_tokens
     return torch.equal(a.read(POSITIONS)[:count], b.read(POSITIONS)[:count])
 
 
@@ -130,7 +141,7 @@ def _equal(found: Tensor, expected: Tensor) -> bool:
     if found.shape != expected.shape:
         return False
     first = expected[(0,) * expected.ndim]
-    likely = (dtype for dtype in (torch.float64, *_HALVES) if first.to(dtype).double() == found[(0,) * found.ndim])
+    likely = (dtype for dtype in (torch.float64, *HALVES) if first.to(dtype).double() == found[(0,) * found.ndim])
     return any(torch.equal(found, expected.to(dtype).double()) for dtype in likely)
 
 

@@ -33,7 +33,7 @@ def paired(a: Side, b: Side) -> Pair:
     """Both sides with only the readouts that they share, or with their main ones if they share none."""
     ours, theirs = a.architecture.readouts, b.architecture.readouts
     pairs: dict[int, int] = {}
-    for fits in (_is_same, _is_alike, _differs_in_tail):
+    for fits in (_is_same, is_alike, _differs_in_tail):
         for i, first in enumerate(ours):
             free = (j for j, second in enumerate(theirs) if j not in pairs.values() and fits(first, second))
             if i not in pairs and (j := next(free, None)) is not None:
@@ -48,15 +48,15 @@ def tail(longer: Steps, shorter: Steps) -> Steps:
     """The pooling or log-softmax that is all that `longer` adds. A caller of the other model can apply it."""
     rest = longer[len(shorter) :]
     weightless = all(isinstance(step, PoolSpec) or step == ActivationSpec("log_softmax") for step in rest)
-    return rest if weightless and _is_alike(longer[: len(shorter)], shorter) else ()
+    return rest if weightless and is_alike(longer[: len(shorter)], shorter) else ()
 
 
 def _is_same(first: Steps, second: Steps) -> bool:
     """But for its norms, whose eps must not decide which outputs are compared."""
-    return _is_alike(first, second) and all(a == b for a, b in zip(first, second, strict=True) if not hasattr(a, "eps"))
+    return is_alike(first, second) and all(a == b for a, b in zip(first, second, strict=True) if not hasattr(a, "eps"))
 
 
-def _is_alike(first: Steps, second: Steps) -> bool:
+def is_alike(first: Steps, second: Steps) -> bool:
     return list(map(type, first)) == list(map(type, second))
 
 

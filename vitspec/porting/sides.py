@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vitspec.porting.host import Contents, Host, Recovered, Request
+from vitspec.errors import VitspecError
+from vitspec.porting.host import Contents, Host, Recovered, Request, Roles, Unrecovered
 from vitspec.recovery.sources import Piece
 from vitspec.reference.parts import Steps
 from vitspec.tracing.weights import Weights
@@ -30,8 +31,8 @@ class Opened(Contents):
 
 
 @dataclass(frozen=True, eq=False)
-class Side(Opened, Recovered):
-    tails: Mapping[str, Steps]  # by stage: the last steps that only the other side takes
+class Mapped(Opened, Roles):
+    """A model of which any number of parts were read."""
 
     def read(self, role: str, weights: Weights | None = None) -> Tensor:
         """One tensor of the reference, in float64. It may be a view of the weights."""
@@ -43,6 +44,23 @@ class Side(Opened, Recovered):
 
     def names(self, role: str) -> list[str]:
         return sorted(self.roles[role].names)
+
+    @property
+    def prefix_tokens(self) -> int:
+        return self.roles[PREFIX].shape[0] if PREFIX in self.roles else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Side(Mapped, Recovered):
+    """A model that was read whole."""
+
+    tails: Mapping[str, Steps]  # by stage: the last steps that only the other side takes
+
+
+@dataclass(frozen=True, eq=False)
+class Unread(Mapped):
+    reason: str
+    is_alive: bool  # its process has outlasted the attempt
 
 
 @contextmanager
@@ -69,6 +87,17 @@ def _input_of(model: Request | Opened) -> tuple[int, ...]:
 def recovered(opened: Opened, progress: Progress) -> Side:
     progress(f"Recovering the architecture of {opened.label}")
     return Side(**vars(opened), **vars(opened.worker.call(Host.recover)), tails={})
+
+
+def as_far_as_read(opened: Opened, progress: Progress) -> Side | Unread:
+    try:
+        return recovered(opened, progress)
+    except Unrecovered as problem:
+        reason, roles = str(problem), opened.worker.call(Host.roles_in_part)
+    except VitspecError as problem:  # such as a limit, which ends the process
+        reason = f"The architecture of {opened.label} ({opened.request.name}) was not recovered. {problem}"
+        return Unread(**vars(opened), **vars(Roles({}, {}, {})), reason=reason, is_alive=False)
+    return Unread(**vars(opened), **vars(roles), reason=reason, is_alive=True)
 
 
 def _joined(pieces: tuple[Piece, ...], weights: Weights) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from vitspec.catalogue import CLAUSES
+from vitspec.checkpoints.loading import usual_dtype
 from vitspec.errors import VitspecError
-from vitspec.porting.checkpoints import usual_dtype
 from vitspec.porting.host import Request, line_of, only_a_layer
 from vitspec.porting.measuring import images_for, run
 from vitspec.porting.sides import Side, open_model, quiet, recovered

@@ -8,9 +8,9 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from vitspec.porting.checkpoints import usual_dtype
+from vitspec.checkpoints.loading import usual_dtype
 from vitspec.porting.differences import key_bias_is_idle, part_at
-from vitspec.porting.sides import POSITIONS, PREFIX, Side
+from vitspec.porting.sides import POSITIONS, PREFIX, Mapped, Side
 from vitspec.recovery.sources import leaves_of
 from vitspec.recovery.views import NEARLY, relative_error, same
 from vitspec.tracing.weights import Weights
@@ -56,11 +56,11 @@ def downcast(moved: Transfer, giver: Side) -> Weights:
     return weights
 
 
-def errors_by_role(a: Side, b: Side) -> dict[str, float]:
+def errors_by_role(a: Mapped, b: Mapped) -> dict[str, float]:
     """How far B's weights are from A's, in each role where they are not equal and that can matter."""
     errors = {}
     for role in dict.fromkeys([*a.roles, *b.roles]):
-        if _is_idle_key_bias(a, role) and _is_idle_key_bias(b, role):
+        if is_idle_key_bias(a, role) and is_idle_key_bias(b, role):
             continue
         ours, theirs = effective(a, role, b), effective(b, role, a)
         if ours is None or theirs is None or ours.shape != theirs.shape:
@@ -75,11 +75,11 @@ def unmatched(errors: dict[str, float]) -> list[str]:
     return [role for role, error in errors.items() if error > NEARLY]
 
 
-def effective(side: Side, role: str, other: Side) -> Tensor | None:
+def effective(side: Mapped, role: str, other: Mapped) -> Tensor | None:
     """A role's value as the forward pass meets it. Only the sum of a prefix token and its position counts."""
     if role not in side.roles:
         return idle_value(role, other.roles[role].shape)
-    count = side.architecture.prefix_tokens
+    count = side.prefix_tokens
     if role == PREFIX:
         return side.read(PREFIX) + side.read(POSITIONS)[:count]
     return side.read(role)[count:] if role == POSITIONS else side.read(role)
@@ -96,9 +96,9 @@ def is_gain(role: str, shape: tuple[int, ...]) -> bool:
     return role.endswith(".weight") and (len(shape) == 1 or ".heads.norm." in role)
 
 
-def is_idle(side: Side, role: str) -> bool:
+def is_idle(side: Mapped, role: str) -> bool:
     idle = idle_value(role, side.roles[role].shape)
-    return _is_idle_key_bias(side, role) or (idle is not None and torch.equal(side.read(role), idle))
+    return is_idle_key_bias(side, role) or (idle is not None and torch.equal(side.read(role), idle))
 
 
 def computed_from(side: Side, role: str) -> set[str]:
@@ -202,10 +202,14 @@ def _fold(giver: Side, receiver: Side, writer: _Writer) -> bool:
     return True
 
 
-def _is_idle_key_bias(side: Side, role: str) -> bool:
+def is_idle_key_bias(side: Mapped, role: str) -> bool:
     if not role.endswith(".key.bias") or role.replace(".bias", ".weight") not in side.roles:
         return False
-    return key_bias_is_idle(part_at(side.architecture, role.removesuffix(".key.bias")))
+    path = role.removesuffix(".key.bias")
+    spec = (
+        part_at(side.architecture, path) if isinstance(side, Side) else getattr(side.branches.get(path), "body", None)
+    )
+    return spec is not None and key_bias_is_idle(spec)
 
 
 def _distance(actual: Tensor, expected: Tensor, role: str) -> float:

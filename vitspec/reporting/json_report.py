@@ -12,7 +12,10 @@ FORMAT = 1
 
 
 def json_report(results: Sequence[Result]) -> str:
-    report = {"format": FORMAT, "results": [_result(result) for result in results]}
+    return as_json({"format": FORMAT, "results": [_result(result) for result in results]})
+
+
+def as_json(report: Mapping[str, Any]) -> str:
     return json.dumps(_finite(report), indent=2, allow_nan=False) + "\n"
 
 
@@ -31,7 +34,7 @@ def _result(result: Result) -> dict[str, Any]:
         "variants": summary.variants,
         "parts": [_part(part) for part in summary.parts],
         "stages": [
-            {"name": stage.name, "shape": stage.shape, "error": stage.error, "location": _place(stage.location)}
+            {"name": stage.name, "shape": stage.shape, "error": stage.error, "location": place(stage.location)}
             for stage in summary.stages
         ],
         "diverges": summary.diverges,
@@ -50,7 +53,7 @@ def _part(part: PartReport) -> dict[str, Any]:
         "name": part.name,
         "kind": part.kind,
         "module": part.module,
-        "location": _place(part.location),
+        "location": place(part.location),
         "status": part.status,
         "reason": part.reason or None,
         "accepted": part.accepted or None,
@@ -63,7 +66,7 @@ def _check(check: Check) -> dict[str, Any]:
         "level": "must" if CLAUSES[check.id].must else "should",
         "status": check.status,
         "message": check.message,
-        "location": _place(check.location),
+        "location": place(check.location),
         "because": check.because,
         "case": check.case,
         "sizes": check.sizes,
@@ -77,15 +80,15 @@ def _finding(finding: Finding) -> dict[str, Any]:
     return {
         "seen": finding.seen,
         "expected": finding.expected,
-        "location": _place(finding.location),
+        "location": place(finding.location),
         "function": location.function,
         "module": location.module,
         "source": location.source,
-        "origin": _place(finding.origin),
+        "origin": place(finding.origin),
     }
 
 
-def _place(location: Location | None) -> str | None:
+def place(location: Location | None) -> str | None:
     return None if location is None else str(location)
 
 

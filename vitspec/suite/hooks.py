@@ -10,7 +10,7 @@ import pytest
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.lock import read_lock
-from vitspec.config.options import from_command_line
+from vitspec.config.options import check_weights, from_command_line
 from vitspec.config.plan import Plan
 from vitspec.config.project import load_project
 from vitspec.errors import VitspecError
@@ -19,7 +19,8 @@ from vitspec.suite.reporter import OWED, Reporter, attach
 from vitspec.suite.selection import owed_clauses
 
 REPORTER = pytest.StashKey[Reporter]()
-_VALUED = ("examples", "device", "input", "call", "time-limit", "memory-limit")  # a replay names the seed itself
+# A replay names the seed itself.
+_VALUED = ("examples", "device", "input", "call", "time-limit", "memory-limit", "weights", "weights-key")
 _FLAGS = ("strict", "options", "in-process")
 _LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
@@ -59,7 +60,10 @@ def _plan(config: pytest.Config) -> Plan:
         given["in-process"] = True  # a debugger needs the terminal
     own_repo = ["vitspec"] if project.root.resolve() == SUITE.parent else []
     impls = config.option.vit_impl or project.implementations or own_repo
-    return Plan(project, impls, from_command_line(config.option.vit_arg, given), read_lock(project.lock_path))
+    plan = Plan(project, impls, from_command_line(config.option.vit_arg, given), read_lock(project.lock_path))
+    for impl in impls:
+        check_weights(project.settings(impl, plan.command_line))
+    return plan
 
 
 def _replay_flags(config: pytest.Config) -> list[str]:

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from vitspec.compat import discard_junit, warnings_ignored
-from vitspec.destinations import Readers, check_report_path, is_report, named_files
+from vitspec.destinations import Readers, check_report_path, named_files, remove_report
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
 from vitspec.reporting.json_report import json_report
@@ -24,9 +23,8 @@ class ReportFiles:
         self.refused = False  # a report was to replace a file that the run read
         self.complete = True
         self._check()
-        for path in filter(is_report, self.paths.values()):
-            with suppress(OSError):  # it cannot be written then either, which is told at the end
-                path.resolve().unlink()
+        for path in self.paths.values():
+            remove_report(path)
         self._readers = Readers(self.paths.values())
         config.add_cleanup(self._readers.close)
 

@@ -18,7 +18,7 @@ _STREAMS = re.compile(r"(^|\.)rngs?\.")
 
 
 def read_weights(path: Path, library: Library, own: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-    """Under the names of `own`, as far as they can be found."""
+    """Each set of weights under its prefix, and then the names of `own`, as far as they can be found."""
     try:
         stored = _stored(path, library, own)
     except Exception as error:  # zip, msgpack, NumPy and Orbax each raise their own kinds
@@ -58,7 +58,7 @@ def _flat(tree: Any) -> dict[str, Tensor]:
 
 
 def _renamed(stored: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
-    """A training state has the weights under a prefix, and the optimiser's moments under longer ones."""
+    """A training state has the weights under a prefix, and any other sets, such as moments, under longer ones."""
     dotted = {re.sub(r"\.value$", "", key.replace("/", ".")): one for key, one in stored.items()}
     prefixes = {key.removesuffix(name) for key in dotted for name in names if f".{key}".endswith(f".{name}")}
 
@@ -68,4 +68,12 @@ def _renamed(stored: Mapping[str, Tensor], names: Collection[str]) -> dict[str, 
         return {name: dotted[beside + name] for name in names if beside + name in dotted} | inside
 
     ranked = sorted(prefixes, key=lambda prefix: (-len(under(prefix).keys() & set(names)), len(prefix), prefix))
-    return {name: one for name, one in under(ranked[0] if ranked else "").items() if not _STREAMS.search(name)}
+    sets = {prefix: under(prefix) for prefix in ranked or [""]}
+    most = max(len(state.keys() & set(names)) for state in sets.values())
+    return {
+        prefix + name: one
+        for prefix, state in sets.items()
+        if len(state.keys() & set(names)) == most
+        for name, one in state.items()
+        if not _STREAMS.search(name)
+    }

@@ -6,10 +6,11 @@ Torch is imported late here, because the plugin expands wildcards before it know
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from vitspec.compat import config_base, dtype_keyword
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, suggestion
 from vitspec.implementations.arguments.blueprint import Blueprint, Slot
+from vitspec.naming import some
 from vitspec.workers.preloading import shelving
 
 if TYPE_CHECKING:
@@ -197,3 +199,28 @@ def _pretrained(name: str, like: "nn.Module") -> "nn.Module":
     if missing := sorted(report["missing_keys"]):
         raise VitspecError(f"The weights of hf:{name} lack {', '.join(missing[:5])}. They may be for another class.")
     return model
+
+
+def pretrained_files(model: Any, arguments: Mapping[str, Any]) -> dict[str, bytes]:
+    """What `save_pretrained` writes, the config last, once `from_pretrained` has given the same tensors back."""
+    import torch
+
+    state, kind = model.state_dict(), type(model)
+    own = {key: value for key, value in arguments.items() if key in {*inspect.signature(kind).parameters} - {"config"}}
+    widest = torch.float64 if model.dtype is torch.float64 else torch.float32
+    precision = {dtype_keyword(_library("transformers")): widest}
+    with TemporaryDirectory(prefix="vitspec-") as folder:
+        try:
+            model.save_pretrained(folder, max_shard_size="1000GB")
+            opened, report = kind.from_pretrained(folder, output_loading_info=True, **precision, **own)
+        except Exception as error:  # safetensors, the disk and the config each raise their own kinds
+            raise VitspecError(f"transformers cannot save {kind.__name__} and open it: {one_line(error)}") from None
+        back = opened.state_dict()
+        changed = (key for key in state if key not in back or not back[key].equal(state[key].to(back[key].dtype)))
+        if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"], *changed}):
+            raise VitspecError(
+                f"from_pretrained does not give back what was saved of {kind.__name__}: {some(wrong)}. "
+                "Nothing was written. Name a .safetensors file instead."
+            )
+        paths = sorted(Path(folder).iterdir(), key=lambda path: path.suffix == ".json")
+        return {path.name: path.read_bytes() for path in paths if path.name != "generation_config.json"}

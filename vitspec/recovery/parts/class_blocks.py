@@ -1,4 +1,4 @@
-"""Blocks in which the class token alone attends: CaiT's, and a last block that computes only the token that is read."""
+"""Blocks in which the class token alone attends: CaiT's, and a last block that computes only what is read."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,14 +28,14 @@ _LEVELS = 6  # of a block: the projections, two products and a projection, and t
 
 def recognise(region: Region, reading: Reading) -> Part | None:
     spine, start, level = region.spine, region.stream, region.start.level
-    if start is None or not region.follows_part or not _is_class_block(spine, level):
+    if start is None or not region.follows_part or not (count := _few_queries(spine, level)):
         return None
     joined = _joined_token(region, start)
-    if (joined is None) != (start.stream.prefix == 1) or (joined and start.stream.prefix):
+    is_last = not _is_class_block(spine, level + _LEVELS) and not _is_read_later(spine, start, level, count)
+    if joined is None and count <= start.stream.prefix and is_last:
+        return _last_block(region, reading, start, count)
+    if count > 1 or (joined is None) != (start.stream.prefix == 1) or (joined and start.stream.prefix):
         return None
-    if joined is None and not _is_class_block(spine, level + _LEVELS) and not _is_read_later(spine, start, level):
-        block = f"blocks.{region.blocks_before}"
-        return close_branch(region, reading, block, _attention(reading, f"{block}.", start, start.view[:1], level))
     token, patches = joined or start.view[:1], start.view[start.stream.prefix :]
     blocks: list[BlockSpec | None] = []
     stream = replace(start, stream=replace(start.stream, prefix=1))
@@ -58,20 +58,34 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     return replace(part, end=stream.at(end), has_mlp=True)
 
 
+def _last_block(region: Region, reading: Reading, start: StreamView, count: int) -> Part:
+    """The plain attention, of which the model computes the first rows. The others repeat the last one's bias."""
+    block = f"blocks.{region.blocks_before}"
+    branch = _attention(reading, f"{block}.", start, start.view[:count], region.start.level)
+    if bias := reading.sources.get(role := f"{block}.attn.logit_bias"):
+        rows = torch.arange(start.stream.tokens).clamp(max=count - 1)
+        reading.sources[role] = bias.map(lambda table: table[:, rows])
+    return close_branch(region, reading, block, branch)
+
+
 def _is_class_block(spine: Spine, level: int) -> bool:
-    """Whether a block begins there whose scores have one query, and whose MLP has one token."""
+    return _few_queries(spine, level) == 1
+
+
+def _few_queries(spine: Spine, level: int) -> int:
+    """How many tokens a block that begins there has as queries and in its MLP, if fewer than it has keys. Else 0."""
     nodes = [spine.products(level + ahead) for ahead in range(1, _LEVELS + 1)]
     if level + 3 not in spine.attentions or not all(nodes) or not all(map(is_bilinear, (*nodes[1], *nodes[2]))):
-        return False
+        return 0
     rows = [
         products.rows(nodes[1][0], side, one.tensor).shape[1] for side, one in enumerate(products.operands(nodes[1][0]))
     ]
     later = [node for some in nodes[3:] for node in some]
-    is_one = all(
-        products.is_linear(node) and products.activation(node).tensor.numel() == products.row_width(node)
+    takes_them = all(
+        products.is_linear(node) and products.activation(node).tensor.numel() == min(rows) * products.row_width(node)
         for node in later
     )
-    return min(rows) == 1 < max(rows) and is_one
+    return min(rows) if min(rows) < max(rows) and takes_them else 0
 
 
 def _joined_token(region: Region, start: StreamView) -> TensorView | None:
@@ -91,10 +105,10 @@ def _joined_token(region: Region, start: StreamView) -> TensorView | None:
     return TensorView((token,), element_numbers(token).view(1, -1)) if token else None
 
 
-def _is_read_later(spine: Spine, start: StreamView, level: int) -> bool:
+def _is_read_later(spine: Spine, start: StreamView, level: int, count: int) -> bool:
     """Whether the patches go past the block."""
     cut = next((cut for cut in spine.cuts if cut.level > level), spine.main)
-    return cut.tensor.numel() > start.stream.width
+    return cut.tensor.numel() > count * start.stream.width
 
 
 def _with(token: TensorView, patches: TensorView) -> TensorView:
@@ -108,20 +122,23 @@ def _attention(reading: Reading, path: str, start: StreamView, token: TensorView
     """Its `first` is the layer of the keys, whose norm is that of all the tokens."""
     spine = reading.spine
     first, scores, mixes, after = (spine.products(level + ahead) for ahead in (1, 2, 3, 4))
-    single = [node for node in first if products.activation(node).tensor.numel() == start.stream.width]
+    count = token.shape[0]
+    single = [node for node in first if products.activation(node).tensor.numel() == token.index.numel()]
     context = linear_after(start.view, [node for node in first if node not in single], spine.scope)
-    queries = linear_after(token, single, spine.scope) if single else _first_row(context)
-    if not torch.equal(queries.reads.read(), context.reads[:1].read()):
+    queries = linear_after(token, single, spine.scope) if single else _first_rows(context, count)
+    if not torch.equal(queries.reads.read(), context.reads[:count].read()):
         raise Unrecognised("a class token whose query has a norm of its own", queries.location)
-    branch = read_body(reading, f"{path}attn", Inputs(queries, context, start, 1), Layers(first, scores, mixes, after))
+    branch = read_body(
+        reading, f"{path}attn", Inputs(queries, context, start, count), Layers(first, scores, mixes, after)
+    )
     body = branch.body
-    if isinstance(body, AttentionSpec) and (body.relative_bias or body.masked):
+    if isinstance(body, AttentionSpec) and (body.masked or (body.relative_bias and path.startswith(ROLE))):
         raise Unrecognised("a bias or a mask on the logits of the class token alone", scores[0].location)
     return replace(branch, first=context)
 
 
-def _first_row(layer: Linear) -> Linear:
-    return replace(layer, reads=layer.reads[:1], gives=layer.gives[:1], order=torch.zeros(1, dtype=torch.long))
+def _first_rows(layer: Linear, count: int) -> Linear:
+    return replace(layer, reads=layer.reads[:count], gives=layer.gives[:count], order=torch.arange(count))
 
 
 def _block(

@@ -39,10 +39,10 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 def _read(region: Region, reading: Reading, block: str) -> Part | None:
     start, scope = region.stream, region.spine.scope
     read = sum(products.activation(node).tensor.numel() for node in region.products(1))
-    if start and start.stream.prefix and read == start.stream.width < start.view.index.numel() and _ends_blocks(region):
-        region = replace(
-            region, last_known=(start := start.at(start.view[:1]))
-        )  # it computes only the token that is read
+    count = read // start.stream.width if start else 0
+    if start and 0 < count <= min(start.stream.prefix, start.view.shape[0] - 1) and _ends_blocks(region, count):
+        start = start.at(start.view[:count])  # it computes only the tokens that are read
+        region = replace(region, last_known=start)
     if start is None or read < start.view.index.numel() / 2:
         return None  # a head, on pooled tokens
     first, nodes, convolution = open_branch(region, reading, CLAUSE, region.products(1)), region.products(2), None
@@ -65,12 +65,12 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
     return close_branch(region, reading, block, Branch("mlp", spec, first, second.gives, "fc2", second.location))
 
 
-def _ends_blocks(region: Region) -> bool:
-    """Whether the last attention lies behind, and the next layer takes the first token and is skipped."""
+def _ends_blocks(region: Region, count: int) -> bool:
+    """Whether the last attention lies behind, and the next layer takes the first tokens and is skipped."""
     operand, stream, fork = products.activation(region.products(1)[0]), region.last_known.view, region.fork
     if fork is None or region.next_fork or not region.follows_part:
         return False
-    return stream[:1].at(operand).is_complete and not computing(between(stream.values, [fork]))
+    return stream[:count].at(operand).is_complete and not computing(between(stream.values, [fork]))
 
 
 def _convolution(

@@ -1,0 +1,34 @@
+"""How much of a difference the rounding of stored weights can account for."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+ROUNDED = 1e-5  # where a constant or a sum of weights was rounded to float32: 6e-8, grown through the blocks
+FLOAT64_ROUNDING = 1e-14  # of a weight that went through a sum or two
+HALVES = (torch.bfloat16, torch.float16)  # the coarser first
+FOLDS = 16  # times the effect of one rounding: a fold that is computed in float32 rounds in each of its sums
+CHANCE = 4  # likewise, for one draw of the rounding errors against another
+
+_TELLING = 4  # distinct values. Fewer, such as zeros and ones, fit any precision by design
+_SAMPLE = 4096
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def half_of(tensors: Iterable[Tensor]) -> torch.dtype | None:
+    """The half precision that one of them has been through, whatever dtype it has now."""
+    samples = [one.flatten()[:: 1 + one.numel() // _SAMPLE].double() for one in tensors if one.is_floating_point()]
+    samples = [one for one in samples if len(one.unique()) >= _TELLING and not one.equal(one.round())]
+    return next((dtype for dtype in HALVES if any(one.equal(one.to(dtype).double()) for one in samples)), None)
+
+
+def jittered(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """In float64, with each element moved as far as a rounding to `dtype` may move it."""
+    limits, wide = torch.finfo(dtype), tensor.double()
+    steps = wide.abs().clamp_(min=limits.smallest_normal).nan_to_num_(posinf=0)  # a mask stays as it is
+    draws = torch.empty(tensor.shape).uniform_(-limits.eps / 2, limits.eps / 2, generator=generator)
+    return steps.mul_(draws).add_(wide)

@@ -19,7 +19,7 @@ from vitspec.implementations.access import Call
 from vitspec.implementations.copies.safekeeping import Kept, safely
 from vitspec.judging.run import SuiteRun
 from vitspec.porting.comparison import compare
-from vitspec.porting.host import Request, Unrecovered
+from vitspec.porting.messages import Request, Unrecovered
 from vitspec.porting.to_reference import verified_reference
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reporting.description import Description

@@ -12,7 +12,8 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.porting.comparison import compare
 from vitspec.porting.conversion import convert
-from vitspec.porting.host import Host, Request
+from vitspec.porting.host import Host
+from vitspec.porting.messages import Request
 
 pytestmark = [pytest.mark.apart, needs("jax", "flax", "equinox")]
 

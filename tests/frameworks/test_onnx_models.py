@@ -13,8 +13,9 @@ from torch import nn
 
 import vitspec
 from vitspec.config.settings import Settings
+from vitspec.porting.comparison import compare
 from vitspec.porting.conversion import convert
-from vitspec.porting.host import Request
+from vitspec.porting.messages import Request
 
 pytestmark = needs("onnx", "onnxruntime", "onnxscript")
 
@@ -125,6 +126,16 @@ def test_diff_against_the_export_names_a_transposed_initialiser(tmp_path):
     onnx.save(proto, path)
     with pytest.raises(AssertionError, match=rf"(?s){square.name} \(block 1 .* is transposed.*Diverges at +blocks\.1"):
         vitspec.assert_equivalent(model, path, own_weights=True)
+
+
+def test_diff_gives_the_error_of_a_quantised_file(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    path, int8 = exported(small_timm(), tmp_path / "model.onnx", batch=1), str(tmp_path / "int8.onnx")
+    quantize_dynamic(path, int8, op_types_to_quantize=["MatMul"])
+    comparison = compare(*(Request(one, Settings(in_process=True)) for one in (path, int8)))
+    assert (comparison.verdict, comparison.precision, comparison.diverges) == ("not equivalent", "float32", None)
+    assert 1e-5 < comparison.output_error < 0.1 and "DynamicQuantizeLinear" in comparison.unread[0]
 
 
 def test_convert_gives_back_the_weights_that_were_exported(tmp_path):

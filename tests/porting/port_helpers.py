@@ -3,7 +3,7 @@ import torch
 from tests.models.variants import Variant
 from vitspec.config.settings import Settings
 from vitspec.porting.conversion import port, verify
-from vitspec.porting.host import Request
+from vitspec.porting.messages import Request
 from vitspec.porting.sides import open_model, quiet, recovered
 from vitspec.tracing.weights import ModelContents
 

@@ -1,6 +1,7 @@
 """Every part of the families goes through `convert`, `to_reference` and the lock."""
 
 import importlib
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -15,6 +16,7 @@ from vitspec.config.settings import Settings
 from vitspec.implementations.loading import load
 from vitspec.implementations.running.outputs import tensors
 from vitspec.judging.run import SuiteRun
+from vitspec.porting.comparison import compare_sides
 
 
 def family(name):
@@ -24,11 +26,16 @@ def family(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_weights_arrive_bit_for_bit(name):
+def test_weights_arrive_bit_for_bit_and_a_slip_among_roundings_is_named(name):
     kind, shape = family(name)
     source, target = trained(kind(), 1), trained(kind(), 2)
-    ported(source, target, shape)
+    pair = ported(source, target, shape).pair
     assert bits(target.state_dict()) == bits(source.state_dict())
+
+    key = next(pair.a.names(role)[0] for role in reversed(list(pair.a.roles)) if role.endswith("mlp.fc2.weight"))
+    rounded = {name: one.nextafter(one + 1) for name, one in pair.a.weights.items() if name in pair.a.trainable}
+    slipped = replace(pair.b, weights=pair.a.weights | rounded | {key: pair.a.weights[key].flip(0)})
+    assert [one.in_b for one in compare_sides(pair.a, slipped, True).mismatches] == [(key,)]
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "autoencoder"])  # whose mask is drawn anew

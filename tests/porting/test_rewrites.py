@@ -10,10 +10,11 @@ from torch import nn
 
 import vitspec
 from tests.models import rewritable as rw
+from vitspec.checkpoints.sets import Checkpoint
 from vitspec.config.settings import Settings
 from vitspec.port_results import Effect
 from vitspec.porting.comparison import compare, compare_sides
-from vitspec.porting.host import Request
+from vitspec.porting.messages import Request
 from vitspec.reporting.ports import comparison_text
 from vitspec.reporting.terminal import render
 
@@ -226,6 +227,19 @@ def test_a_quantised_model_is_run_as_it_can_be():
     assert (comparison.verdict, comparison.precision) == ("not equivalent", "float32")
     assert direct / 5 < comparison.output_error < direct * 5
     vitspec.assert_equivalent(model, quantised, own_weights=True, tolerance=0.1, input_shape=(3, 16, 16))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_checkpoint_of_a_quantised_model_is_what_runs(tmp_path):
+    model = rewritten({})
+    torch.save(torch.ao.quantization.quantize_dynamic(model, {nn.Linear}).state_dict(), tmp_path / "int8.pt")
+    (tmp_path / "served.py").write_text(
+        "import torch\nfrom tests.models.rewritable import Net\n"
+        "def build():\n    return torch.ao.quantization.quantize_dynamic(Net(), {torch.nn.Linear})\n"
+    )
+    settings = Settings(input_shape=(3, 16, 16), in_process=True)
+    served = Request(f"{tmp_path / 'served.py'}:build", settings, Checkpoint(tmp_path / "int8.pt"))
+    assert compare(Request(model, settings), served, "own", tolerance=0.1).equivalent
 
 
 @pytest.mark.parametrize("tolerance", [-1, float("nan"), float("inf"), "1e-2"])

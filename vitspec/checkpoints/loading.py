@@ -35,13 +35,10 @@ def loaded(contents: ModelContents, state: State, what: str) -> Weights:
     ]
     if resized:
         raise _misfit(what, some(resized, "; "))
-    given = OrderedDict(state)
-    if state.keys() == expected.keys():  # or a quantised layer would look for the keys of its first version
-        vars(given).update(getattr(expected, "__dict__", {}))
     # The model's own load_state_dict does the work, since it may know keys from its older versions.
     with contents.lent({name: tensor.clone() for name, tensor in contents.own().items()}):
         try:
-            missing, spare = contents.model.load_state_dict(given, strict=False)
+            missing, spare = contents.model.load_state_dict(_versioned(state, expected), strict=False)
         except (RuntimeError, KeyError) as error:
             raise _misfit(what, one_line(error)) from None
         weights = {name: tensor.data for name, tensor in contents.tensors.items()}
@@ -55,6 +52,12 @@ def loaded(contents: ModelContents, state: State, what: str) -> Weights:
         elif tensor.is_floating_point():
             weights[name] = tensor.to(state[name].dtype if name in state else usual)
     return weights
+
+
+def keep_packed_weights(model: nn.Module, state: State) -> None:
+    """A quantised layer holds its weights in no tensor that could be lent, so these must be loaded for good."""
+    if not all(isinstance(entry, Tensor) for entry in state.values()):
+        model.load_state_dict(_versioned(state, model.state_dict()))
 
 
 def not_finite(contents: ModelContents, weights: Weights) -> list[str]:
@@ -88,6 +91,14 @@ def saved_names(contents: ModelContents) -> set[str]:
 def usual_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
     counts = Counter(one.dtype for one in tensors if isinstance(one, Tensor) and one.is_floating_point())
     return max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+def _versioned(state: State, expected: State) -> State:
+    """With the versions of the model's layers, if it has their keys. Else a layer looks for its oldest keys."""
+    versioned = OrderedDict(state)
+    if state.keys() == expected.keys():
+        vars(versioned).update(getattr(expected, "__dict__", {}))
+    return versioned
 
 
 def _misfit(what: str, why: str) -> VitspecError:

@@ -38,7 +38,7 @@ from vitspec.reporting.terminal import plain, render
 
 if TYPE_CHECKING:
     from vitspec.checkpoints.sets import Checkpoint
-    from vitspec.porting.host import Request
+    from vitspec.porting.messages import Request
 
 First = Annotated[str, Argument(metavar="A", help=IMPL_HELP)]
 Second = Annotated[str, Argument(metavar="B", help="Another, in any of those forms.")]
@@ -211,7 +211,7 @@ def _request(
     settings = project.settings(impl, from_command_line(assignments, given))
     project.make_importable()
     from vitspec.implementations.arguments.layers import with_layers
-    from vitspec.porting.host import Request
+    from vitspec.porting.messages import Request
 
     with_layers(settings.arguments)  # so that a slip in one counts as a wrong option
     return Request(impl, settings, checkpoint)

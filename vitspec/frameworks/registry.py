@@ -97,6 +97,13 @@ def open_file(name: str) -> Any:
     return import_module(f"vitspec.frameworks.{framework}.reading").read(path)
 
 
+def untranslated_model(name: str, arguments: Mapping[str, Any]) -> Any:
+    """A module that gives the outputs of a file by its own runtime. None unless it is an ONNX file."""
+    if not (is_model_file(name) and _FILES[Path(name).suffix.lower()] == "onnx"):
+        return None
+    return import_module("vitspec.frameworks.onnx.native").NativeModel(open_file(name), arguments)
+
+
 def key_arguments(make: Any) -> list[str]:
     """Those of a JAX constructor or factory that take a random key, which vitspec supplies."""
     target = make.func if isinstance(make, partial) else make

@@ -63,6 +63,8 @@ def trained(builds: Builds) -> Trained:
     chosen = loading.read_checkpoint(model.built.model, Checkpoint(Path(settings.weights), settings.weights_key))
     builds.model.notes += chosen.notes
     weights = loading.loaded(model.contents, chosen.state, f"Cannot load {settings.weights} into {model.built.call}")
+    if not model.built.borrowed:
+        loading.keep_packed_weights(model.built.model, chosen.state)
     with suitable_threads(model.is_small):
         return _measured(model, weights)
 

@@ -12,7 +12,8 @@ from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Unverified
 from vitspec.port_results import Difference
 from vitspec.porting.differences import GELUS, part_at
-from vitspec.porting.host import Host, Request
+from vitspec.porting.host import Host
+from vitspec.porting.messages import Request
 from vitspec.porting.sides import Side
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.parts import ActivationSpec, NormSpec, walk

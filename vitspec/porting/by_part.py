@@ -143,8 +143,8 @@ def _forced(side: Side, images: Tensor, given: Stages, precision: Precision | No
         return finished(side, seen)
 
 
-def _in_float32(side: Side, role: str) -> torch.dtype:
-    return torch.float32
+def _in_float32(side: Side, role: str) -> torch.dtype | None:
+    return torch.float32 if side.roles[role].names else None  # a constant may be an index
 
 
 def _before(name: str, given: Stages) -> Tensor | float:

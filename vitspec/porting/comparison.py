@@ -9,8 +9,9 @@ from torch import Tensor
 from vitspec.errors import VitspecError
 from vitspec.port_results import Comparison, Effect
 from vitspec.porting.differences import differences
-from vitspec.porting.host import Host, Request, Returned
+from vitspec.porting.host import Host
 from vitspec.porting.measuring import images_for, run
+from vitspec.porting.messages import Request, Returned, Unrecovered
 from vitspec.porting.own_weights import on_own_weights
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.shared_weights import on_shared_weights
@@ -20,6 +21,11 @@ from vitspec.recovery.facts import headline
 
 # "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
 Choice = Literal["given", "drawn", "own"]
+
+_RUN_BOTH = (
+    "\nSo no weights can be carried across. To compare the outputs of two models that hold their own, give a "
+    "checkpoint for each, or add --as-built (in Python, own_weights=True)."
+)
 
 
 def compare(
@@ -35,7 +41,11 @@ def compare(
         _check_key_is_used(a, b)
         own_weights = weights == "own" or bool(a.origin and b.origin)
         if not own_weights or a.input_shape != b.input_shape:
-            return compare_sides(recovered(a, progress), recovered(b, progress), own_weights, progress, tolerance)
+            try:
+                sides = recovered(a, progress), recovered(b, progress)
+            except Unrecovered as problem:
+                raise Unrecovered(f"{problem}{'' if own_weights else _RUN_BOTH}") from None
+            return compare_sides(*sides, own_weights, progress, tolerance)
         progress("Running both models")  # first, so that nothing which fails later can cost the number
         images = images_for(a)
         ours, theirs = (side.worker.call(Host.run_somehow, side.weights, images) for side in (a, b))

@@ -15,8 +15,9 @@ from vitspec.porting.accounts import notes, reasons
 from vitspec.porting.advice import argument_for
 from vitspec.porting.differences import differences, with_shifts_undone
 from vitspec.porting.fine_tuning import Changes, adapted
-from vitspec.porting.host import Host, Request, only_a_layer
+from vitspec.porting.host import Host, only_a_layer
 from vitspec.porting.measuring import Stages, distance, images_for, reference_stages, run
+from vitspec.porting.messages import Request
 from vitspec.porting.output_files import Files, is_folder
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.rounding import dtype_name

@@ -1,20 +1,21 @@
 """All of a port that needs the model itself. It lives in the model's process, and answers with plain values."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vitspec.checkpoints import loading
-from vitspec.checkpoints.sets import Checkpoint, Chosen, State
-from vitspec.config.settings import Settings
+from vitspec.checkpoints.sets import Chosen, State
 from vitspec.errors import VitspecError
-from vitspec.frameworks.registry import kind_of
+from vitspec.frameworks.registry import untranslated_model
+from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.finding.registries import pretrained_files
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.loading import load
@@ -23,14 +24,12 @@ from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
 from vitspec.naming import some
 from vitspec.outcome import Crash, Unverified
+from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
+from vitspec.porting.rounding import dtype_name
 from vitspec.porting.streams import nearest
 from vitspec.recovery.outputs import is_loss
-from vitspec.recovery.reading import Binding
 from vitspec.recovery.recovered import Recovery
-from vitspec.recovery.sources import WeightMap
-from vitspec.reference.architecture import Architecture
-from vitspec.reference.parts import BranchSpec
-from vitspec.results import Finding, Location
+from vitspec.results import Location
 from vitspec.rules import load_rules
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.trust import check_tracing
@@ -39,72 +38,10 @@ from vitspec.workers.child import unhurried
 from vitspec.workers.memory import release_memory
 
 
-class Unrecovered(VitspecError):
-    """The model could be built, but its weights cannot be given roles."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """A model as the user names it."""
-
-    target: str | nn.Module
-    settings: Settings = field(default_factory=Settings)
-    checkpoint: Checkpoint | None = None
-
-    @property
-    def name(self) -> str:
-        target = self.target
-        return target if isinstance(target, str) else getattr(target, "__qualname__", kind_of(target).__name__)
-
-
-@dataclass(frozen=True, eq=False)
-class Contents:
-    """A model at its own size."""
-
-    weights: Weights  # each in the precision that it came in
-    origin: str | None  # where the weights come from; None if they are as the constructor left them
-    trainable: frozenset[str]
-    saved: frozenset[str]  # the tensors that a checkpoint holds
-    input_shape: InputShape
-    device: str
-    borrowed: bool  # it was built before vitspec came to it
-    is_small: bool
-    is_layer: bool  # in a scaffold, whose tensors are none of the user's
-    framework: str | None  # if it is not PyTorch
-    notes: tuple[str, ...]  # on what else its checkpoint holds
-    is_by_key: bool  # its weights were chosen by --weights-key
-
-
-@dataclass(frozen=True, eq=False)
-class Roles:
-    """Of the parts that were read, which may be none."""
-
-    roles: WeightMap
-    sites: Mapping[str, Location]
-    branches: Mapping[str, BranchSpec]  # each attention and MLP, by its path in the reference
-
-
-@dataclass(frozen=True, eq=False)
-class Recovered(Roles):
-    architecture: Architecture  # as measured, deviations included
-    outputs: Mapping[str, Binding]
-    findings: tuple[Finding, ...]
-    tokens: Mapping[str, int]  # how many the model computes at each stage. A last block may keep to the first few
-
-
-@dataclass(frozen=True, eq=False)
-class Returned:
-    """What a model gave for a batch."""
-
-    outputs: Outputs  # by its own names, in float64
-    dtype: torch.dtype = torch.float64  # in which it ran
-    is_batched: bool = True  # otherwise it took the images one by one
-    crash: str | None = None  # of a batch in float64
-
-
 class Host:
     case: ModelCase  # it is only ever run, so it keeps no trace
     _untrained: Weights  # as loaded. A buffer for a table that is computed beforehand is often built as zeros
+    _untranslated: Untranslated | None = None  # why only its own runtime can run it
     _in_part: ModelCase | None = None  # with its trace, if only some of its parts were read
     defaults: Mapping[str, Any]  # of the constructor's arguments
 
@@ -114,7 +51,16 @@ class Host:
     @cached_property
     def implementation(self) -> Implementation:
         check_tracing()
-        return load(self.request.target, self.request.settings)
+        target, settings = self.request.target, self.request.settings
+        try:
+            return load(target, settings)
+        except Untranslated as missing:
+            native = untranslated_model(target, settings.call_arguments) if isinstance(target, str) else None
+            if native is None:
+                raise
+            self._untranslated = missing
+            shape = settings.input_shape or native.sample_shape
+            return load(native, replace(settings, input_shape=shape, call_arguments={}))
 
     def takes_any_image(self) -> bool:
         return self.implementation.takes_any_image
@@ -126,12 +72,14 @@ class Host:
         chosen = loading.read_checkpoint(built.model, request.checkpoint) if request.checkpoint else Chosen({})
         self.case, self.defaults = ModelCase(built, request.settings, request.settings.seed), implementation.arguments()
         if request.checkpoint is None:
-            weights, origin = self.constructed(), request.name if built.pretrained else None
+            weights, origin = self.constructed(), request.name if built.pretrained or self._untranslated else None
         elif built.access.harness:
             raise only_a_layer(request)
         else:
             origin = str(request.checkpoint.path)
             weights = self.loaded(chosen.state, f"Cannot load {origin} into {request.name}")
+            if isinstance(request.target, str):  # a model that was handed over is left as it is
+                loading.keep_packed_weights(built.model, chosen.state)
         contents = self.case.contents
         self._untrained = {name: one for name, one in weights.items() if name not in contents.trainable}
         return Contents(
@@ -189,7 +137,8 @@ class Host:
                 return self.case.call(images.to(dtype))
         except Crash as crash:
             raise Unrecovered(
-                f"Cannot run {self.label} ({self.request.name}). {crash}{line_of(crash.location)}"
+                f"Cannot run {self.label} ({self.request.name}) in {dtype_name(dtype)}. "
+                f"{crash}{line_of(crash.location)}"
             ) from None
 
     def run_somehow(self, weights: Weights, images: Tensor) -> Returned:
@@ -223,6 +172,8 @@ class Host:
         self, weights: Weights, images: Tensor, dtype: torch.dtype, streams: Outputs, enough: Mapping[str, float]
     ) -> dict[str, float]:
         """How near the model comes to each of another's streams."""
+        if self._untranslated:  # torch sees nothing of what it computes
+            return dict.fromkeys(streams, math.inf)
         with self._running(weights, len(images), dtype):
             return nearest(lambda: self.case.call(images.to(dtype)), streams, enough)
 
@@ -238,6 +189,8 @@ class Host:
     def _recovered(self) -> Recovered:
         traced = ModelCase(self.case.built, self.case.settings, self.case.seed, rules=load_rules())
         opening = f"The architecture of {self.label} ({self.request.name}) was not recovered."
+        if missing := self._untranslated:
+            raise Unrecovered(f"{opening} {missing.what} is not translated.")
         try:
             with traced.threads():
                 traced.weights = traced.weights | cast(self._untrained, torch.float64)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from vitspec.measuring.case import split_batch, suitable_threads
 from vitspec.port_results import StageError
-from vitspec.porting.host import Host, Unrecovered
+from vitspec.porting.host import Host
+from vitspec.porting.messages import Unrecovered
 from vitspec.porting.sides import Opened, Side
 from vitspec.recovery.outputs import with_head_means
 from vitspec.recovery.rebuilding import build_reference

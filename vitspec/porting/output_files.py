@@ -8,7 +8,7 @@ from vitspec.checkpoints.formats import shards_of
 from vitspec.destinations import check_checkpoint_path, is_checkpoint_name, named_files
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
-from vitspec.porting.host import Request
+from vitspec.porting.messages import Request
 
 Files = Mapping[Path, bytes]
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from vitspec.errors import VitspecError
-from vitspec.porting.host import Contents, Host, Recovered, Request, Roles, Unrecovered
+from vitspec.porting.host import Host
+from vitspec.porting.messages import Contents, Recovered, Request, Roles, Unrecovered
 from vitspec.recovery.sources import Piece
 from vitspec.reference.parts import Steps
 from vitspec.tracing.weights import Weights

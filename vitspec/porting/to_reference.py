@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from vitspec.catalogue import CLAUSES
 from vitspec.checkpoints.loading import usual_dtype
 from vitspec.errors import VitspecError
-from vitspec.porting.host import Request, line_of, only_a_layer
+from vitspec.porting.host import line_of, only_a_layer
 from vitspec.porting.measuring import images_for, run
+from vitspec.porting.messages import Request
 from vitspec.porting.sides import Side, open_model, quiet, recovered
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.reference.assembly import AssembledViT

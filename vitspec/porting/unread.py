@@ -1,5 +1,6 @@
 """Compare two models on their own weights where one was not read whole: by their outputs, and by what was read."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,8 +12,9 @@ from vitspec.measuring.case import Outputs
 from vitspec.port_results import Comparison, Mismatch, PartDifference, StageError
 from vitspec.porting.boundaries import PATCHES, TOKENS, place_of, stages_of
 from vitspec.porting.folds import wrong_tensors
-from vitspec.porting.host import Host, Returned
+from vitspec.porting.host import Host
 from vitspec.porting.measuring import reference_stages
+from vitspec.porting.messages import Returned
 from vitspec.porting.rounding import CHANCE, HALVES, ROUNDED, dtype_name, half_of, jittered
 from vitspec.porting.sides import PREFIX, Mapped, Side, Unread
 from vitspec.porting.transfer import errors_by_role, unmatched
@@ -39,13 +41,13 @@ def by_outputs(
 ) -> Comparison:
     outputs = output_errors(ours.outputs, theirs.outputs)
     narrowest = min(ours.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
-    reasons = [*(side.reason for side in (a, b) if isinstance(side, Unread)), *filter(None, (ours.crash, theirs.crash))]
+    reasons = (side.reason if isinstance(side, Unread) else run.crash for side, run in ((a, ours), (b, theirs)))
     comparison = replace(
         comparison,
         outputs=tuple(outputs),
         precision=dtype_name(narrowest),
         tolerance=ROUNDED,
-        unread=tuple(reasons),
+        unread=tuple(filter(None, reasons)),
         notes=(*comparison.notes, *_unpaired(outputs, ours.outputs, theirs.outputs)),
     )
     error = comparison.output_error or 0
@@ -71,6 +73,8 @@ def located(
     rounded = _streams(_as_if_rounded(known, half), image) if half else streams
     enough = {name: max(ROUNDED, CHANCE * relative_error(rounded[name], one)) for name, one in streams.items()}
     errors = other.worker.call(Host.nearest, other.weights, image, dtype, streams, enough)
+    if all(map(math.isinf, errors.values())):  # it computes nothing of that width that torch can see
+        return comparison
     start = max((number + 1 for number, name in enumerate(names) if errors[name] <= enough[name]), default=0)
     if start == len(names) and not isinstance(known, Side):
         return comparison

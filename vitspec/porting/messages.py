@@ -1,0 +1,83 @@
+"""What a port asks of the process that holds a model, and the plain values that it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from vitspec.checkpoints.sets import Checkpoint
+from vitspec.config.settings import Settings
+from vitspec.errors import VitspecError
+from vitspec.frameworks.registry import kind_of
+from vitspec.implementations.running.observation import InputShape
+from vitspec.measuring.case import Outputs
+from vitspec.recovery.reading import Binding
+from vitspec.recovery.sources import WeightMap
+from vitspec.reference.architecture import Architecture
+from vitspec.reference.parts import BranchSpec
+from vitspec.results import Finding, Location
+from vitspec.tracing.weights import Weights
+
+
+class Unrecovered(VitspecError):
+    """The model could be built, but its weights cannot be given roles."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model as the user names it."""
+
+    target: str | nn.Module
+    settings: Settings = field(default_factory=Settings)
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def name(self) -> str:
+        target = self.target
+        return target if isinstance(target, str) else getattr(target, "__qualname__", kind_of(target).__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """A model at its own size."""
+
+    weights: Weights  # each in the precision that it came in
+    origin: str | None  # where the weights come from; None if they are as the constructor left them
+    trainable: frozenset[str]
+    saved: frozenset[str]  # the tensors that a checkpoint holds
+    input_shape: InputShape
+    device: str
+    borrowed: bool  # it was built before vitspec came to it
+    is_small: bool
+    is_layer: bool  # in a scaffold, whose tensors are none of the user's
+    framework: str | None  # if it is not PyTorch
+    notes: tuple[str, ...]  # on what else its checkpoint holds
+    is_by_key: bool  # its weights were chosen by --weights-key
+
+
+@dataclass(frozen=True, eq=False)
+class Roles:
+    """Of the parts that were read, which may be none."""
+
+    roles: WeightMap
+    sites: Mapping[str, Location]
+    branches: Mapping[str, BranchSpec]  # each attention and MLP, by its path in the reference
+
+
+@dataclass(frozen=True, eq=False)
+class Recovered(Roles):
+    architecture: Architecture  # as measured, deviations included
+    outputs: Mapping[str, Binding]
+    findings: tuple[Finding, ...]
+    tokens: Mapping[str, int]  # how many the model computes at each stage. A last block may keep to the first few
+
+
+@dataclass(frozen=True, eq=False)
+class Returned:
+    """What a model gave for a batch."""
+
+    outputs: Outputs  # by its own names, in float64
+    dtype: torch.dtype = torch.float64  # in which it ran
+    is_batched: bool = True  # otherwise it took the images one by one
+    crash: str | None = None  # of a batch in float64

@@ -60,7 +60,8 @@ def test_a_slip_that_leaves_a_sound_vit_breaks_the_lock(name, examine):
 def test_each_clause_has_a_fault_that_only_it_may_catch():
     alone = {clauses[0] for _, clauses in BREAKING.values() if len(clauses) == 1}
     alone |= {edit.clauses[0] for edit in FAULTY.values() if len(edit.clauses) == 1}
-    assert alone | {clause for clause, *_ in SHIPPED_FAULTS.values()} == CLAUSES.keys() - {"structure.locked"}
+    of_files = {"structure.locked", *(clause for clause in CLAUSES if clause.startswith("weights."))}
+    assert alone | {clause for clause, *_ in SHIPPED_FAULTS.values()} == CLAUSES.keys() - of_files
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 from tests.models.catalogue import FAULTS
 from tests.models.variants import Variant
@@ -42,8 +43,20 @@ def test_a_weaker_rule_lets_a_faulty_model_through(clause, tmp_path):
     assert SuiteRun(Variant, settings, suite_with(tmp_path, clause, *edits)).run().verdict == "pass"
 
 
+def test_a_weaker_rule_lets_a_faulty_checkpoint_through(tmp_path):
+    model = Variant()
+    model.blocks[1].load_state_dict(model.blocks[0].state_dict())
+    torch.save(model.state_dict(), tmp_path / "a.pt")
+    settings = Settings(examples=1, weights=str(tmp_path / "a.pt"))
+    weaker = suite_with(tmp_path, "weights.distinct", "if run.twins:", "if run.twins[1:]:")
+    checks = [SuiteRun(Variant, settings, suite).check("weights.distinct") for suite in (SUITE, weaker)]
+    assert [check.status for check in checks] == ["warned", "passed"]
+
+
 def test_every_family_is_weakened_above_and_every_clause_has_a_rule():
-    assert {clause.partition(".")[0] for clause in WEAKENED} == {clause.partition(".")[0] for clause in CLAUSES}
+    assert {"weights", *(clause.partition(".")[0] for clause in WEAKENED)} == {
+        clause.partition(".")[0] for clause in CLAUSES
+    }
     assert {rule.clause for rule in load_rules()} == CLAUSES.keys()
 
 

@@ -3,11 +3,11 @@
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
-from tests.models.composer import FAULTS, Recipe, compose, plantings, recipes
+from tests.models.composer import FAULTS, SWEEP, Recipe, compose, plantings, recipes
 
 
 @settings(
-    max_examples=60,
+    max_examples=25 * SWEEP,
     derandomize=True,
     database=None,
     deadline=None,

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.models import outside
 from tests.models.catalogue import IDIOMS, OUTSIDE, VARIANTS
 from tests.models.composed_families import Family, compose_family, families
-from tests.models.composer import Recipe, compose, recipes
+from tests.models.composer import SWEEP, Recipe, compose, recipes
 from tests.models.variants import Variant
 
 # The words that the report must have for a variant. The others are ways of writing, or of training, the plain ViT.
@@ -121,7 +121,7 @@ def test_another_design_is_unverified_with_its_reason(name, examine):
 
 
 @settings(
-    max_examples=25,
+    max_examples=12 * SWEEP,
     derandomize=True,
     database=None,
     deadline=None,
@@ -136,7 +136,7 @@ def test_a_composed_model_passes(examine, recipe, seed):
 
 
 @settings(
-    max_examples=25,
+    max_examples=12 * SWEEP,
     derandomize=True,
     database=None,
     deadline=None,

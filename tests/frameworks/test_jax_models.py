@@ -137,10 +137,15 @@ def test_flax_weights_go_to_timm_and_a_slip_in_the_port_is_named(tmp_path):
     state = {"step": 3, "params": variables["params"], "opt_state": {"mu": jax.tree.map(abs, variables["params"])}}
     (saved := tmp_path / "state.msgpack").write_bytes(serialization.to_bytes(state))
     sizes = dict(img_size=12, patch_size=4, embed_dim=16, depth=2, num_heads=2, mlp_ratio=1.5, num_classes=5)
-    flax, port = Request(path, HERE, saved), ("timm:vit_tiny_patch16_224", Settings(arguments=sizes, in_process=True))
+    flax, port = (
+        Request(path, HERE, Checkpoint(saved)),
+        ("timm:vit_tiny_patch16_224", Settings(arguments=sizes, in_process=True)),
+    )
 
     out = tmp_path / "out.safetensors"
-    out.write_bytes(convert(flax, Request(*port), out)[1][out])
+    conversion, files = convert(flax, Request(*port), out)
+    out.write_bytes(files[out])
+    assert "under `opt_state.mu` left" in conversion.notes[0]
     ported, weights = timm.create_model("vit_tiny_patch16_224", **sizes).eval(), load_file(out)
     ported.load_state_dict(weights)
     logits = ported(torch.from_numpy(images).movedim(-1, 1)).detach().numpy()

@@ -69,7 +69,7 @@ def test_a_run_of_the_last_failures_is_no_pass(repo, gate):
     assert gate().returncode == 1
     write_model(repo / "bad.py")
     done = gate("--lf")
-    assert done.returncode == 1 and "30 of the clauses of bad.py, because --lf" in done.stdout, done.stdout
+    assert done.returncode == 1 and "33 of the clauses of bad.py, because --lf" in done.stdout, done.stdout
 
 
 def test_a_conftest_that_ends_the_run_early_does_not_pass(gate):

@@ -1,6 +1,7 @@
 """Random correct ViTs, composed from idioms that are chosen independently, with planted faults and an unknown part."""
 
 import math
+import os
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from hypothesis import strategies as st
 from torch import nn
+
+SWEEP = int(os.environ.get("SWEEP", 1))  # how many times the usual number of models the tests draw
 
 # The plainest choice comes first, because Hypothesis shrinks towards it.
 CHOICES = {

@@ -9,6 +9,13 @@ SCALE = (WIDTH // HEADS) ** -0.5
 MEAN, DEVIATION = torch.tensor([0.5, 0.4, 0.3]), torch.tensor([0.2, 0.25, 0.3])
 
 
+class Doubled(nn.Module):
+    """Twice a GELU, whose half is in the next layer. It is no known activation."""
+
+    def forward(self, x):
+        return x * (1 + torch.erf(x * 0.5**0.5))
+
+
 def make_norm(affine, eps, rms):
     return (nn.RMSNorm if rms else nn.LayerNorm)(WIDTH, eps, elementwise_affine=affine)
 

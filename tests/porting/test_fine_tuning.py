@@ -99,3 +99,16 @@ def test_a_refusal_names_the_flags_that_would_help(options, changes, flags):
     with pytest.raises(Refusal) as refusal:
         port(side(vit()), side(vit(**options), "B", (3, size, size)), changes)
     assert {word.rstrip(".") for word in str(refusal.value).split() if word.startswith("--")} == flags
+
+
+def test_a_relative_table_of_another_size_is_refused_and_one_for_the_same_windows_is_copied():
+    options = VARIANTS["relative_bias"]
+    a, b = side(Variant(**options)), side(Variant(image_size=24, **options), "B", (3, 24, 24))
+    with pytest.raises(Refusal, match="Relative positions and learned angles are not resampled"):
+        port(a, b, GRID)
+    with pytest.raises(Refusal, match=r"image size: 16x16 in A, 24x24 in B.$"):
+        port(a, b)
+
+    swin = partial(timm.models.SwinTransformer, patch_size=2, window_size=2, embed_dim=8, depths=[2], num_heads=[2])
+    source = trained(swin(16))
+    assert bits(carried(source, swin(24), GRID, (3, 24, 24)).state) == bits(source.state_dict())

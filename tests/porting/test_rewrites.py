@@ -205,6 +205,36 @@ def test_a_slip_in_the_code_of_a_rewrite_is_placed(options, stage):
         assert (comparison.verdict, comparison.diverges.name) == ("not equivalent", stage)
 
 
+def without_the_half(**options):
+    halved = (edit(f"{block}.down.weight", lambda w, _: w / 2) for block in rw.blocks())
+    model = rewritten(BARE | options, *ALL_FOLDS, *halved)
+    for block in model.blocks:
+        block.activation = rw.Doubled()
+    return model
+
+
+def test_a_rewrite_that_is_not_read_is_proved_against_the_parts_of_the_other_side():
+    a, b = rewritten({}), without_the_half()
+    for comparison in (as_built(a, b), as_built(b, a)):
+        assert (comparison.verdict, "was not read whole" in comparison.notes[-1]) == ("equivalent", True)
+    b.blocks[1].before_mlp.eps = 9e-7
+    other_eps = as_built(a, b)
+    assert (other_eps.output_error < 1e-6, other_eps.verdict) == (True, "unverified")
+    assert "at `blocks.1.output`" in other_eps.unread[-1]
+    clamped = without_the_half()
+    clamped.blocks[2].register_forward_pre_hook(lambda _, inputs: (inputs[0].clamp(-500, 500), *inputs[1:]))
+    assert as_built(a, clamped).verdict == "unverified"
+
+
+def test_a_norm_that_no_small_stream_reaches_leaves_it_unverified():
+    a, b = rewritten({}), without_the_half()
+    for model, eps in ((a, 1e-12), (b, 1e-9)):
+        model.blocks[1].down = nn.Sequential(nn.LayerNorm(40, eps, elementwise_affine=False), model.blocks[1].down)
+    b.blocks[1].down[1].weight.data *= 2
+    comparison = as_built(a, b)
+    assert (comparison.verdict, "`blocks.1.output` agrees, but" in comparison.unread[-1]) == ("unverified", True)
+
+
 def test_models_with_an_unknown_part_get_the_number_and_no_proof():
     like = {"smooths": True}
     a, b = rewritten({}, like=like), rewritten({"affine": False}, rw.norms, like=like)

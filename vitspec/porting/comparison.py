@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from vitspec.errors import VitspecError
+from vitspec.errors import VitspecError, internal_error
+from vitspec.outcome import Crash, Unverified
 from vitspec.port_results import Comparison, Effect
 from vitspec.porting.differences import differences
 from vitspec.porting.host import Host
@@ -16,7 +17,7 @@ from vitspec.porting.own_weights import on_own_weights
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.shared_weights import on_shared_weights
 from vitspec.porting.sides import Mapped, Opened, Progress, Side, as_far_as_read, open_model, quiet, recovered
-from vitspec.porting.unread import by_outputs, located
+from vitspec.porting.unread import by_outputs, by_streams, located
 from vitspec.recovery.facts import headline
 
 # "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
@@ -46,14 +47,25 @@ def compare(
             except Unrecovered as problem:
                 raise Unrecovered(f"{problem}{'' if own_weights else _RUN_BOTH}") from None
             return compare_sides(*sides, own_weights, progress, tolerance)
-        progress("Running both models")  # first, so that nothing which fails later can cost the number
-        images = images_for(a)
-        ours, theirs = (side.worker.call(Host.run_somehow, side.weights, images) for side in (a, b))
-        ours_read, theirs_read = as_far_as_read(a, progress), as_far_as_read(b, progress)
-        if isinstance(ours_read, Side) and isinstance(theirs_read, Side) and not (ours.crash or theirs.crash):
-            return compare_sides(ours_read, theirs_read, True, progress, tolerance, (images, ours, theirs))
-        comparison = by_outputs(_begun(ours_read, theirs_read), ours_read, theirs_read, images, ours, theirs)
-        return _judged(comparison, ours_read, theirs_read, tolerance)
+        return _each_on_its_own(a, b, progress, tolerance)
+
+
+def _each_on_its_own(first: Opened, second: Opened, progress: Progress, tolerance: float | None) -> Comparison:
+    """The models are run before they are read, so that nothing which fails later can cost the output error."""
+    progress("Running both models")
+    images = images_for(first)
+    ours, theirs = (side.worker.call(Host.run_somehow, side.weights, images) for side in (first, second))
+    a, b = as_far_as_read(first, progress), as_far_as_read(second, progress)
+    comparison = by_outputs(_begun(a, b), a, b, ours, theirs)
+    try:
+        if isinstance(a, Side) and isinstance(b, Side) and not (ours.crash or theirs.crash):
+            return compare_sides(a, b, True, progress, tolerance, (images, ours, theirs))
+        progress("Looking for the streams of one model in the other")
+        comparison = by_streams(comparison, a, b, images, ours, theirs)
+    except Exception as error:  # it is told, and leaves the parts unverified
+        why = str(error) if isinstance(error, VitspecError | Crash | Unverified) else internal_error(error)
+        comparison = replace(comparison, unread=(*comparison.unread, f"The parts could not be compared: {why}"))
+    return _judged(comparison, a, b, tolerance)
 
 
 def compare_sides(

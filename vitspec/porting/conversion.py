@@ -1,6 +1,7 @@
 """`convert`: write one model's weights under another's names and layouts."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -167,5 +168,6 @@ def _flags(a: Side, b: Side, changes: Changes, obstacles: Sequence[Difference]) 
         (replace(changes, new_head=True), "To carry all but the head, as for fine-tuning, add --new-head."),
         (replace(changes, resample_positions=True), "To resample the positions to B's grid, add --resample-positions."),
     ):
-        if more != changes and len(_obstacles(differences(paired(adapted(a, b, more).side, b)))) < len(obstacles):
-            yield hint
+        with suppress(Refusal):  # that flag would not help
+            if more != changes and len(_obstacles(differences(paired(adapted(a, b, more).side, b)))) < len(obstacles):
+                yield hint

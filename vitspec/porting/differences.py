@@ -126,6 +126,15 @@ def part_at(architecture: Architecture, path: str) -> Any:
     return spec
 
 
+def norms_within(path: str, item: Any) -> Iterator[tuple[str, specs.NormSpec]]:
+    """Each with its path, in a part or a tuple of parts that lies at `path`."""
+    if isinstance(item, specs.NormSpec):
+        yield path, item
+    inside = enumerate(item) if isinstance(item, tuple) else vars(item).items() if is_dataclass(item) else ()
+    for name, inner in inside:
+        yield from norms_within(f"{path}.{name}".lstrip("."), inner)
+
+
 def _changes(a: Side, b: Side) -> Iterator[_Change]:
     if len(a.architecture.blocks) != len(b.architecture.blocks):
         yield _Change("depth", len(a.architecture.blocks), len(b.architecture.blocks))
@@ -162,18 +171,9 @@ def _walk(path: str, a: Any, b: Any, owners: tuple[Any, Any] = (None, None)) -> 
 
 def _shifts_within(path: str, a: Any, b: Any) -> Iterator[_Change]:
     """Steps that were merged or moved must not hide another eps. Its path is that in B."""
-    ours, theirs = (
-        [(at, one) for at, one in _within(path, item) if isinstance(one, specs.NormSpec)] for item in (a, b)
-    )
+    ours, theirs = (list(norms_within(path, item)) for item in (a, b))
     for (_, first), (at, second) in zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ():
         yield from (change for change in _walk(at, first, second) if _effect(change) is Effect.SHIFT)
-
-
-def _within(path: str, item: Any) -> Iterator[tuple[str, Any]]:
-    yield path, item
-    inside = enumerate(item) if isinstance(item, tuple) else vars(item).items() if is_dataclass(item) else ()
-    for name, inner in inside:
-        yield from _within(f"{path}.{name}", inner)
 
 
 def _is_rounding(change: _Change) -> bool:

@@ -1,5 +1,6 @@
 """Make A what B is to start from: with B's head, or with its positions resampled to B's grid."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ from einops import rearrange
 from torch import Tensor
 
 from vitspec.naming import folded
+from vitspec.port_results import Refusal
 from vitspec.porting.host import Host
 from vitspec.porting.pairing import is_alike, tail
 from vitspec.porting.sides import POSITIONS, Side
@@ -17,6 +19,8 @@ from vitspec.reference import parts as specs
 from vitspec.reference.parts import Steps, Stream
 from vitspec.results import in_words
 from vitspec.tracing.weights import Weights
+
+_BY_PLACE = re.compile(r"\.(rotary\.|logit_bias|offset_)")  # the roles of an attention that are as large as its grid
 
 
 @dataclass(frozen=True)
@@ -133,11 +137,16 @@ def _on_grid(a: Side, b: Side) -> tuple[Side, list[str]]:
                 + " The rows of the prefix tokens are copied."
                 * bool(before.prefix and a.roles[role][:1].pieces)
             )
-    computed += [role for role in a.roles if ".rotary." in role and a.roles[role].names.isdisjoint(a.trainable)]
+    by_place = [role for role in a.roles if role in b.roles and _BY_PLACE.search(role)]
+    by_place = [role for role in by_place if ".rotary." in role or a.roles[role].shape != b.roles[role].shape]
+    if learned := [name for role in by_place for name in a.names(role) if name in a.trainable]:
+        why = "Relative positions and learned angles are not resampled, and these are made for A's grid"
+        raise Refusal([], [f"{why}: {folded(learned)}."])
+    computed += by_place
     roles |= {role: Source.constant(b.read(role)) for role in computed if role in b.roles}
     if any(a.read(role).any() for role in computed):
         notes.append("B keeps the fixed positions that it computes for its own grid. They were not compared with A's.")
-    return replace(a, architecture=resized, roles=roles), notes
+    return replace(a, architecture=resized, roles=roles), notes or ["No table of positions depends on the image size."]
 
 
 def _tables(side: Side) -> Iterator[tuple[str, Stream]]:

@@ -33,8 +33,8 @@ _STEP = re.compile(r"(readouts\..*\.)(\d+)")
 def wrong_tensors(a: Mapped, b: Mapped, roles: Sequence[str], unequal: Sequence[str]) -> Iterator[Mismatch]:
     """`roles` are those of one part, on either side. `unequal` has all in which the two differ as they stand."""
     folds = _Folds(a, b, roles, unequal)
-    own = (side.weights[name] for side in (a, b) for role in roles if role in side.roles for name in side.names(role))
-    forgiven = CHANCE * torch.finfo(half).eps if (half := half_of(own)) else ROUNDED
+    half = half_of([*a.tensors(roles), *b.tensors(roles)])
+    forgiven = CHANCE * torch.finfo(half).eps if half else ROUNDED
     plain = []
     for role in (role for role in roles if role in folds.theirs):
         found = folds.theirs[role]

@@ -1,10 +1,9 @@
 """All of a port that needs the model itself. It lives in the model's process, and answers with plain values."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -26,7 +25,7 @@ from vitspec.naming import some
 from vitspec.outcome import Crash, Unverified
 from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
 from vitspec.porting.rounding import dtype_name
-from vitspec.porting.streams import nearest
+from vitspec.porting.streams import Found, nearest, replacing
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
 from vitspec.results import Location
@@ -170,12 +169,23 @@ class Host:
 
     def nearest(
         self, weights: Weights, images: Tensor, dtype: torch.dtype, streams: Outputs, enough: Mapping[str, float]
-    ) -> dict[str, float]:
-        """How near the model comes to each of another's streams."""
+    ) -> dict[str, Found]:
+        """Where the model comes nearest to each of another's streams."""
         if self._untranslated:  # torch sees nothing of what it computes
-            return dict.fromkeys(streams, math.inf)
+            return dict.fromkeys(streams, Found())
         with self._running(weights, len(images), dtype):
             return nearest(lambda: self.case.call(images.to(dtype)), streams, enough)
+
+    def replacing(
+        self, weights: Weights, images: Tensor, found: Mapping[str, Found], given: Outputs
+    ) -> list[tuple[Outputs, Outputs]]:
+        """For each image, the outputs and the streams that arrive, with the given streams in place of its own."""
+        runs = []
+        for number, image in enumerate(images.split(1)):
+            with self._running(weights, 1, torch.float64):
+                streams = {name: batch[number] for name, batch in given.items()}
+                runs.append(replacing(partial(self.case.call, image), found, streams))
+        return runs
 
     @contextmanager
     def _running(self, weights: Weights, count: int, dtype: torch.dtype) -> Iterator[None]:

@@ -67,6 +67,17 @@ def returned_errors(a: Side, ours: Run, theirs: Run) -> list[StageError]:
     return [replace(one, output=names[one.name]) for one in stage_errors(ours.returned, theirs.returned)]
 
 
+def paired_outputs(ours: Stages, theirs: Stages) -> dict[str, str]:
+    """Those of models that are not both read: by name and shape, and then in their order by shape alone."""
+    pairs: dict[str, str] = {}
+    for by_name in (True, False):
+        for name in (name for name in ours if name not in pairs):
+            free = (other for other in theirs if other not in pairs.values() and (other == name or not by_name))
+            if match := next((one for one in free if theirs[one].squeeze().shape == ours[name].squeeze().shape), None):
+                pairs[name] = match
+    return pairs
+
+
 def doubts(a: Side, b: Side, ours: Run, theirs: Run) -> Iterator[str]:
     """What keeps the two references from speaking for the two models."""
     for side, measured in ((a, ours), (b, theirs)):

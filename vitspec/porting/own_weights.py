@@ -27,6 +27,10 @@ _NAMED_PARTS = 4  # two unrelated checkpoints differ in every part, and naming a
 def on_own_weights(
     comparison: Comparison, pair: Pair, images: Tensor, ours: Run, theirs: Run, progress: Progress
 ) -> Comparison:
+    """A part has a cause of its own if it really differs on the same input, or its architecture does for good.
+
+    The first such part is where the two diverge. If there is none, it is the first that half precision has moved.
+    """
     a, b, found = pair.a, pair.b, differences(pair)
     stages = {one.name: one for one in stage_errors(ours.stages, theirs.stages)}
     errors = errors_by_role(a, b)
@@ -44,6 +48,7 @@ def on_own_weights(
     rewritten = {name for role in unequal for name in stages_of(role, known)}
 
     def makes_up(name: str) -> bool:
+        """Only other weights can make up for another architecture, and only in a part that shows anything."""
         result = results[name]
         return name not in real and result.responds and (name in rewritten or result.error <= TOLERANCE)
 
@@ -57,7 +62,7 @@ def on_own_weights(
     stray = next((one for one in outputs if one.error > tolerance), None)
     rounded = [role for role in unequal if set(stages_of(role, known)) & set(halves) and not real]
     harmless = [role for role in unequal if all(levels[name] is Level.SAME for name in stages_of(role, known))]
-    half = half_of(side.weights[name] for side in (b, a) for r in rounded if r in side.roles for name in side.names(r))
+    half = half_of([*a.tensors(rounded), *b.tensors(rounded)])
     return replace(
         comparison,
         differences=tuple(found),

@@ -1,6 +1,6 @@
 """One of the two models of a port: its weights and what recovery found, and the worker in which it runs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -45,6 +45,10 @@ class Mapped(Opened, Roles):
 
     def names(self, role: str) -> list[str]:
         return sorted(self.roles[role].names)
+
+    def tensors(self, roles: Iterable[str]) -> list[Tensor]:
+        """The model's own that play those of the roles that it has."""
+        return [self.weights[name] for role in roles if role in self.roles for name in self.names(role)]
 
     @property
     def prefix_tokens(self) -> int:

@@ -13,8 +13,9 @@ from vitspec.port_results import Comparison, Mismatch, PartDifference, StageErro
 from vitspec.porting.boundaries import PATCHES, TOKENS, place_of, stages_of
 from vitspec.porting.folds import wrong_tensors
 from vitspec.porting.host import Host
-from vitspec.porting.measuring import reference_stages
+from vitspec.porting.measuring import paired_outputs, reference_stages
 from vitspec.porting.messages import Returned
+from vitspec.porting.one_read import doubt_about
 from vitspec.porting.rounding import CHANCE, HALVES, ROUNDED, dtype_name, half_of, jittered
 from vitspec.porting.sides import PREFIX, Mapped, Side, Unread
 from vitspec.porting.transfer import errors_by_role, unmatched
@@ -22,13 +23,7 @@ from vitspec.recovery.views import relative_error
 
 
 def output_errors(ours: Outputs, theirs: Outputs) -> list[StageError]:
-    """Outputs are paired by name and shape, and then in their order by shape alone."""
-    pairs: dict[str, str] = {}
-    for by_name in (True, False):
-        for name in (name for name in ours if name not in pairs):
-            free = (other for other in theirs if other not in pairs.values() and (other == name or not by_name))
-            if match := next((one for one in free if theirs[one].squeeze().shape == ours[name].squeeze().shape), None):
-                pairs[name] = match
+    pairs = paired_outputs(ours, theirs)
     return [
         StageError(f"outputs.{number}", relative_error(theirs[pairs[name]].squeeze(), output.squeeze()), name)
         for number, (name, output) in enumerate(ours.items())
@@ -36,13 +31,11 @@ def output_errors(ours: Outputs, theirs: Outputs) -> list[StageError]:
     ]
 
 
-def by_outputs(
-    comparison: Comparison, a: Side | Unread, b: Side | Unread, images: Tensor, ours: Returned, theirs: Returned
-) -> Comparison:
+def by_outputs(comparison: Comparison, a: Mapped, b: Mapped, ours: Returned, theirs: Returned) -> Comparison:
     outputs = output_errors(ours.outputs, theirs.outputs)
     narrowest = min(ours.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
     reasons = (side.reason if isinstance(side, Unread) else run.crash for side, run in ((a, ours), (b, theirs)))
-    comparison = replace(
+    return replace(
         comparison,
         outputs=tuple(outputs),
         precision=dtype_name(narrowest),
@@ -50,14 +43,38 @@ def by_outputs(
         unread=tuple(filter(None, reasons)),
         notes=(*comparison.notes, *_unpaired(outputs, ours.outputs, theirs.outputs)),
     )
-    error = comparison.output_error or 0
-    if error <= ROUNDED or any(isinstance(side, Unread) and not side.is_alive for side in (a, b)):
+
+
+def by_streams(
+    comparison: Comparison, a: Mapped, b: Mapped, images: Tensor, ours: Returned, theirs: Returned
+) -> Comparison:
+    """Where the outputs agree, a proof if there is one. Where they do not, what explains it or where it begins."""
+    error = comparison.output_error
+    if error is None or any(isinstance(side, Unread) and not side.is_alive for side in (a, b)):
         return comparison
+    if error <= ROUNDED:
+        return comparison if ours.crash or theirs.crash else _proved(comparison, a, b, images, ours, theirs)
     if (half := _half_of_one(a, b)) and not ours.crash:
         rounded = a.worker.call(Host.run_somehow, _as_if_rounded(a, half).weights, images)
         if error <= CHANCE * max(one.error for one in output_errors(ours.outputs, rounded.outputs)):
             return replace(comparison, explained_by=dtype_name(half))
     return located(comparison, a, b, images[:1], (ours.dtype, theirs.dtype))
+
+
+def _proved(
+    comparison: Comparison, a: Mapped, b: Mapped, images: Tensor, ours: Returned, theirs: Returned
+) -> Comparison:
+    """If one side was read whole, and the other computes what each of its parts does."""
+    for known, other, returned in ((a, b, (ours, theirs)), (b, a, (theirs, ours))):
+        if isinstance(known, Side) and isinstance(other, Unread):
+            if doubt := doubt_about(other, known, images, *returned):
+                return replace(comparison, unread=(*comparison.unread, doubt))
+            note = (
+                f"{other.label} was not read whole, so its rewrites are not listed. Between the same boundaries "
+                f"it gives what each part of {known.label} does, on the image and on small and large noise."
+            )
+            return replace(comparison, unread=(), notes=(*comparison.notes, note))
+    return comparison
 
 
 def located(
@@ -72,7 +89,8 @@ def located(
     half, names = _half_of_one(a, b), list(streams)
     rounded = _streams(_as_if_rounded(known, half), image) if half else streams
     enough = {name: max(ROUNDED, CHANCE * relative_error(rounded[name], one)) for name, one in streams.items()}
-    errors = other.worker.call(Host.nearest, other.weights, image, dtype, streams, enough)
+    near = other.worker.call(Host.nearest, other.weights, image, dtype, streams, enough)
+    errors = {name: one.error for name, one in near.items()}
     if all(map(math.isinf, errors.values())):  # it computes nothing of that width that torch can see
         return comparison
     start = max((number + 1 for number, name in enumerate(names) if errors[name] <= enough[name]), default=0)

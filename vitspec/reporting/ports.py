@@ -41,7 +41,8 @@ def comparison_text(comparison: Comparison) -> RenderableType:
         **({"Architecture": first} if first == second else {"A is": first, "B is": second}),
         "Weights": comparison.weights,
         "Rewrites": ", ".join(listed[True]),
-        "Differences": ", ".join(listed[False]) or ("not known" if comparison.unread else "none"),
+        "Differences": ", ".join(listed[False])
+        or ("none" if comparison.stages or not comparison.outputs else "not known"),
         "Diverges at": f"{_name(diverges)}, by {_error(diverges.error)}" if diverges else "",
         "Output error": ""
         if error is None

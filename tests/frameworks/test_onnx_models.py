@@ -128,6 +128,11 @@ def test_diff_against_the_export_names_a_transposed_initialiser(tmp_path):
         vitspec.assert_equivalent(model, path, own_weights=True)
 
 
+def test_a_pooling_query_that_the_exporter_has_folded_is_a_rewrite(tmp_path):
+    model = small_timm(global_pool="map", class_token=False, depth=1)
+    vitspec.assert_equivalent(model, exported(model, tmp_path / "model.onnx", dynamo=True, batch=1), own_weights=True)
+
+
 def test_diff_gives_the_error_of_a_quantised_file(tmp_path):
     from onnxruntime.quantization import quantize_dynamic
 

@@ -93,6 +93,8 @@ def diff(
     equivalent, 1 if they are not or cannot be compared, and 4 if an option is wrong.
     """
     given = common_options(seed, input, time_limit, memory_limit, in_process) | call_options(call, call_arg)
+    if json:
+        remove_report(json)
     with plain_errors(FAILED):
         from vitspec.porting.comparison import compare
         from vitspec.porting.output_files import files_read_by
@@ -115,7 +117,6 @@ def diff(
         theirs = _request(b, [*(arg or ()), *(arg_b or ())], given, own_b)
         if json:
             check_report_path(json, [*files_read_by(ours), *files_read_by(theirs)])
-            remove_report(json)
     with plain_errors(FAILED), closing(Readers([json] if json else [])) as readers:
         try:
             comparison = compare(

@@ -54,8 +54,9 @@ def narrate(result: Result, flags: Sequence[str] | None = ()) -> list[Item]:
 
 def fault(result: Result, check: Check, flags: Sequence[str] | None) -> Item:
     followers = [other for other in result.checks if other is not check and root_cause(result, other) is check]
+    has_one_size = check.id.startswith(("structure.locked", "weights."))
     details = {
-        "Case" if check.id == "structure.locked" else "Smallest case": check.case,  # a lock has one fixed size
+        "Case" if has_one_size else "Smallest case": check.case,
         "Replay": None if flags is None else _replay(result, check, flags),
         "Also failing because of this": ", ".join(c.id for c in followers if c.status in ("failed", "warned")),
         "Not judged because of this": _names([c for c in followers if c.status == "unverified"]),

@@ -70,7 +70,8 @@ def test_positions_are_resampled_as_timm_does(size, options):
     grid, prefix = (size[0] // 4, size[1] // 4), 0 if options else 1
     assert error(result.state["pos_embed"], resample_abs_pos_embed(source.pos_embed, grid, (4, 4), prefix)) < 1e-6
     assert changed(result.state, source.state_dict()) == {"pos_embed", "head.weight", "head.bias"}
-    assert f"pos_embed is resampled from 4x4 to {grid[0]}x{grid[1]} patches" in " ".join(result.notes)
+    _, _, note = result.notes  # the others are of the head
+    assert note.startswith(f"pos_embed is resampled from 4x4 to {grid[0]}x{grid[1]} patches")
 
 
 @pytest.mark.parametrize("options", [{"positions": "sincos_1d"}, VARIANTS["rotary_interleaved"]])

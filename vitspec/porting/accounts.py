@@ -72,7 +72,8 @@ def _is_sum(side: Side, role: str) -> bool:
 
 
 def _places_prefix(side: Side) -> bool:
-    return bool(side.roles[POSITIONS][: side.architecture.prefix_tokens].pieces)
+    rows = side.roles[POSITIONS][: side.architecture.prefix_tokens]
+    return bool(rows.pieces) or rows.fixed is not None
 
 
 def _unused(side: Side) -> Iterator[str]:

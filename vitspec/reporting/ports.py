@@ -63,8 +63,8 @@ def conversion_text(conversion: Conversion) -> RenderableType:
         "Weights": conversion.origin,
         "Wrote": f"{conversion.path}: {conversion.tensors} tensors in {conversion.dtype}, which {loads}",
         "Output error": f"{_error(conversion.error)} in float64"
-        + " against A with these changes" * conversion.is_adapted
-        + ("" if matched is None else f" as B stands, and {_error(matched)} once it is set as above"),
+        + ("" if matched is None else f" as B stands, and {_error(matched)} once it is set as above")
+        + " (against A with the same changes)" * conversion.is_adapted,
     }
     return Group(*parts, *_rows(rows))
 

@@ -195,7 +195,8 @@ def to_reference(
 def _settings(**options: Any) -> Settings:
     table = {key.replace("_", "-"): value for key, value in options.items() if value is not None}
     validate(table, "The options")
-    check_weights(settings := apply(Settings(), table))
+    settings = apply(Settings(), table)
+    check_weights(settings.weights, settings.weights_key)
     return settings
 
 

@@ -1,4 +1,4 @@
-"""Many names in few words."""
+"""Names as reports give them: many in few words, the modules around one, and that of a dtype."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -18,6 +18,16 @@ def folded(names: Iterable[str]) -> str:
 def some(names: Collection[str], separator: str = ", ") -> str:
     rest = len(names) - _FEW
     return separator.join(list(names)[:_FEW]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def enclosing(path: str) -> list[str]:
+    """Each leading run of a dotted path's parts, the whole path last."""
+    names = path.split(".")
+    return [".".join(names[:length]) for length in range(1, len(names) + 1)]
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _runs(numbers: set[int]) -> str:

@@ -44,19 +44,22 @@ _STAND_INS: list[Any] = [
 
 def read_content(path: Path) -> Any:
     """A table of tensors, or whatever torch.save was given. An index gives the tensors of all its shards."""
-    if path.is_dir():
-        indexes = list(path.glob("*.index.json"))
-        if len(indexes) != 1:
-            raise VitspecError(f"{path} is a folder. Name a file, or name a folder from save_pretrained as hf:{path}.")
-        path = indexes[0]
-    if path.suffix != ".json":
+    indexes = indexes_at(path)
+    if path.is_dir() and len(indexes) != 1:
+        raise VitspecError(f"{path} is a folder. Name a file, or name a folder from save_pretrained as hf:{path}.")
+    if not indexes:
         return _read_file(path)
     tensors: dict[str, Any] = {}
-    for shard in shards_of(path):
+    for shard in shards_of(indexes[0]):
         if not isinstance(content := _read_file(shard), Mapping):
-            raise VitspecError(f"{shard}, which {path.name} lists, holds no table of named tensors.")
+            raise VitspecError(f"{shard}, which {indexes[0].name} lists, holds no table of named tensors.")
         tensors |= content
     return tensors
+
+
+def indexes_at(path: Path) -> list[Path]:
+    """The index of shards that `path` is, or those that lie in it."""
+    return list(path.glob("*.index.json")) if path.is_dir() else [path] * (path.suffix == ".json")
 
 
 def shards_of(index: Path) -> list[Path]:

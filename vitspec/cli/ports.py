@@ -27,7 +27,7 @@ from vitspec.cli.common import (
     plain_errors,
     show,
 )
-from vitspec.config.options import NO_FILE_FOR_KEY, check_tolerance, from_command_line
+from vitspec.config.options import check_tolerance, check_weights, from_command_line
 from vitspec.config.project import load_project
 from vitspec.destinations import Readers, check_report_path, remove_report
 from vitspec.errors import VitspecError
@@ -108,8 +108,7 @@ def diff(
             raise VitspecError("--drawn uses no other weights. Leave out either it or the other options for weights.")
         check_tolerance(tolerance)
         second = next(iter(seconds), None)
-        if weights_key is not None and not (first or second):
-            raise VitspecError(NO_FILE_FOR_KEY)
+        check_weights(first or second, weights_key)
         own_a, own_b = (
             _checkpoint(*one, weights_key, bool(first and second)) for one in ((first, key_a), (second, key_b))
         )
@@ -197,10 +196,7 @@ def _checkpoint(
     """`shared_key` was given for no side in particular."""
     from vitspec.checkpoints.sets import Checkpoint
 
-    if path is None and key is not None:
-        raise VitspecError(NO_FILE_FOR_KEY)
-    if path and not path.exists():
-        raise VitspecError(f"There is no checkpoint {path}.")
+    check_weights(path, key)
     is_shared = key is None and shared_key is not None
     return Checkpoint(path, shared_key if is_shared else key, is_shared and has_two) if path else None
 

@@ -11,8 +11,6 @@ from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, suggestion
 
-NO_FILE_FOR_KEY = "--weights-key chooses among the weights in a checkpoint. Give one with --weights FILE."
-
 
 def _is_count(value: Any) -> bool:
     return type(value) is int and value > 0
@@ -81,11 +79,11 @@ def validate(table: Mapping[str, Any], where: str, rules: Rules = OPTIONS) -> No
             )
 
 
-def check_weights(settings: Settings) -> None:
-    if settings.weights is None and settings.weights_key is not None:
-        raise VitspecError(NO_FILE_FOR_KEY)
-    if settings.weights is not None and not os.path.exists(settings.weights):
-        raise VitspecError(f"There is no checkpoint {settings.weights}.")
+def check_weights(path: str | os.PathLike[str] | None, key: str | None) -> None:
+    if path is None and key is not None:
+        raise VitspecError("--weights-key chooses among the weights in a checkpoint. Give one with --weights FILE.")
+    if path is not None and not os.path.exists(path):
+        raise VitspecError(f"There is no checkpoint {path}.")
 
 
 def check_tolerance(tolerance: Any) -> None:

@@ -10,6 +10,7 @@ from vitspec.compat import full_float32
 from vitspec.measuring.batch import batch
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.verification import bound_outputs
+from vitspec.naming import dtype_name
 from vitspec.outcome import Crash
 from vitspec.tracing.weights import cast
 
@@ -25,7 +26,7 @@ def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
 
 
 def own_error(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | None = None) -> float:
-    device, name, images = model.settings.device, str(dtype).removeprefix("torch."), images_in(model, dtype)
+    device, name, images = model.settings.device, dtype_name(dtype), images_in(model, dtype)
     chosen = sdpa_kernel(kernel) if kernel else nullcontext()
     running = model.running(cast(model.weights, dtype, device), f"in {name} on {device}")
     with running, torch.no_grad(), chosen, full_float32():

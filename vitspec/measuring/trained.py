@@ -1,7 +1,6 @@
 """The model at its own size, on the weights of a checkpoint."""
 
 import hashlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase, suitable_threads
+from vitspec.naming import enclosing
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.results import Location
 from vitspec.tracing.private import Operator
@@ -121,7 +121,7 @@ def _twins(weights: Weights) -> tuple[tuple[str, str], ...] | None:
     """The largest modules that hold the same tensors as an earlier one. A layer that is used twice has one set."""
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in weights.items():
-        for path in _enclosing(name):
+        for path in enclosing(name)[:-1]:
             modules.setdefault(path, {})[name[len(path) :]] = tensor
     digests = {id(one): hashlib.blake2b(one.float().numpy().tobytes()).digest() for one in weights.values()}
     firsts: dict[frozenset[tuple[str, bytes]], str] = {}
@@ -130,11 +130,7 @@ def _twins(weights: Weights) -> tuple[tuple[str, str], ...] | None:
         if sum(one.squeeze().ndim > 1 and bool(one.min() < one.max()) for one in own.values()) >= _MATRICES:
             shapes.append(frozenset((name, one.shape) for name, one in own.items()))
             first = firsts.setdefault(frozenset((name, digests[id(one)]) for name, one in own.items()), path)
-            if first != path and twins.keys().isdisjoint(_enclosing(path)):
+            if first != path and twins.keys().isdisjoint(enclosing(path)[:-1]):
                 twins[path] = first
     is_comparable = len(shapes) > len(set(shapes))
     return tuple((first, path) for path, first in twins.items()) if is_comparable else None
-
-
-def _enclosing(name: str) -> Iterator[str]:
-    return (name[:end] for end, letter in enumerate(name) if letter == ".")

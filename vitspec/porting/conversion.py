@@ -11,6 +11,7 @@ from torch import Tensor
 from vitspec.checkpoints.loading import usual_dtype
 from vitspec.checkpoints.sets import State
 from vitspec.errors import VitspecError
+from vitspec.naming import dtype_name
 from vitspec.port_results import Conversion, Difference, Effect, Refusal
 from vitspec.porting.accounts import notes, reasons
 from vitspec.porting.advice import argument_for
@@ -21,7 +22,6 @@ from vitspec.porting.measuring import Stages, distance, images_for, reference_st
 from vitspec.porting.messages import Request
 from vitspec.porting.output_files import Files, is_folder
 from vitspec.porting.pairing import Pair, paired
-from vitspec.porting.rounding import dtype_name
 from vitspec.porting.shared_weights import tolerance_for
 from vitspec.porting.sides import Progress, Side, open_model, quiet, recovered
 from vitspec.porting.transfer import downcast, errors_by_role, transfer, unmatched

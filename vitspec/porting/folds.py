@@ -10,7 +10,7 @@ from vitspec.port_results import Mismatch
 from vitspec.porting.mismatches import mismatch, mismatches
 from vitspec.porting.rounding import CHANCE, ROUNDED, half_of
 from vitspec.porting.sides import Mapped
-from vitspec.porting.transfer import idle_value, is_idle_key_bias
+from vitspec.porting.transfer import idle_value, is_idle_key_bias, is_idle_value
 from vitspec.recovery.facts import role_in_words
 from vitspec.recovery.views import relative_error, same
 from vitspec.reference.parts import AttentionSpec
@@ -49,7 +49,8 @@ def wrong_tensors(a: Mapped, b: Mapped, roles: Sequence[str], unequal: Sequence[
             yield mismatch(
                 a, b, role, problem if role in unequal else f"is the same in both, with no fold of the {what}"
             )
-    yield from mismatches(a, b, plain)
+    if plain:  # or B's initial weights would be fetched for nothing
+        yield from mismatches(a, b, plain)
 
 
 class _Folds:
@@ -116,7 +117,7 @@ class _Folds:
         It is one if the other side lacks the vector, or has left it as ones or zeros and has changed a target.
         """
         sides = self.ours, self.theirs
-        holders = [one for one in sides if role in one and not _is_idle(role, one[role])]
+        holders = [one for one in sides if role in one and not is_idle_value(role, one[role])]
         is_folded = any(role not in one for one in sides) or any(target in self.unequal for target in targets)
         if not (targets and len(holders) == 1 and holders[0][role].ndim == 1 and is_folded):
             return {}, torch.empty(0)
@@ -131,7 +132,3 @@ def _readers(layer: str, layers: Sequence[str]) -> list[str]:
         later = (one for other in layers if (one := _STEP.fullmatch(other)) and one[1] == step[1])
         return [one[0] for one in sorted(later, key=lambda one: int(one[2])) if int(one[2]) > int(step[2])][:1]
     return [layer.replace(end, reader) for end in _READERS if layer.endswith(end) for reader in _READERS[end]]
-
-
-def _is_idle(role: str, tensor: Tensor) -> bool:
-    return (idle := idle_value(role, tensor.shape)) is not None and torch.equal(tensor, idle)

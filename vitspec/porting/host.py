@@ -21,10 +21,9 @@ from vitspec.implementations.loading import load
 from vitspec.implementations.running.observation import InputShape
 from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
-from vitspec.naming import some
+from vitspec.naming import dtype_name, some
 from vitspec.outcome import Crash, Unverified
 from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
-from vitspec.porting.rounding import dtype_name
 from vitspec.porting.streams import Found, nearest, replacing
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
@@ -151,7 +150,7 @@ class Host:
                 continue
             names = (name for name, output in runs[0].items() if output.is_floating_point())
             outputs = {name: torch.cat([torch.atleast_1d(one[name]).double() for one in runs]) for name in names}
-            return Returned(outputs, dtype, is_batched, str(first) if first else None)
+            return Returned(outputs, dtype, str(first) if first else None)
         raise Unrecovered(str(first))
 
     def roles_in_part(self) -> Roles:

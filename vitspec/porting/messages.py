@@ -79,5 +79,4 @@ class Returned:
 
     outputs: Outputs  # by its own names, in float64
     dtype: torch.dtype = torch.float64  # in which it ran
-    is_batched: bool = True  # otherwise it took the images one by one
     crash: str | None = None  # of a batch in float64

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from vitspec.naming import dtype_name
 from vitspec.port_results import Mismatch
 from vitspec.porting.host import Host
-from vitspec.porting.rounding import HALVES, dtype_name
+from vitspec.porting.rounding import HALVES
 from vitspec.porting.sides import POSITIONS, PREFIX, Mapped
 from vitspec.porting.transfer import effective
 from vitspec.recovery.facts import role_in_words

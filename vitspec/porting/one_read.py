@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from vitspec.measuring.verification import bound_outputs
 from vitspec.porting.boundaries import boundaries, stages_of
 from vitspec.porting.differences import norms_within
 from vitspec.porting.forcing import Yardstick, forced, in_float32, with_noise
@@ -38,7 +39,7 @@ def doubt_about(other: Unread, known: Side, images: Tensor, ours: Returned, thei
     batch = images[torch.arange(1 + len(_SIZES)) % len(images)]
 
     def as_returned(results: Stages) -> Stages:
-        laid = {stage: results[stage].flatten(1)[:, known.outputs[name].index] for stage, name in readouts.items()}
+        laid = bound_outputs({stage: known.outputs[name] for stage, name in readouts.items()}, results)
         return {**results, **{stage: one.flatten(1) for stage, one in laid.items()}}
 
     expected, rounded = (as_returned(forced(known, batch, given, precision)) for precision in (None, in_float32))

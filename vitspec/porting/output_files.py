@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from vitspec.checkpoints.formats import shards_of
+from vitspec.checkpoints.formats import indexes_at, shards_of
 from vitspec.destinations import check_checkpoint_path, is_checkpoint_name, named_files
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
@@ -60,8 +60,7 @@ def write_files(files: Files) -> None:
 def files_read_by(request: Request) -> Iterator[Path]:
     yield from named_files(request.name, request.settings)
     if request.checkpoint:
-        path = request.checkpoint.path
-        yield path
-        for index in path.glob("*.index.json") if path.is_dir() else [path] * (path.suffix == ".json"):
+        yield request.checkpoint.path
+        for index in indexes_at(request.checkpoint.path):
             with suppress(VitspecError):  # which is told when it is read
                 yield from shards_of(index)

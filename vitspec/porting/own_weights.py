@@ -5,22 +5,23 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from vitspec.naming import some
+from vitspec.naming import dtype_name, some
 from vitspec.port_results import Comparison, Effect, PartDifference, StageError
 from vitspec.porting.boundaries import PATCHES, TOKENS, boundaries, place_of, stages_of
 from vitspec.porting.by_part import Level, PartResult, compare_parts, undone_later
-from vitspec.porting.differences import differences, has_rounded_constants, renumbers_steps, with_shifts_undone
+from vitspec.porting.differences import differences, renumbers_steps, with_shifts_undone
 from vitspec.porting.folds import wrong_tensors
 from vitspec.porting.measuring import Run, doubts, returned_errors, stage_errors
 from vitspec.porting.mismatches import roundings
 from vitspec.porting.pairing import Pair
-from vitspec.porting.rounding import FLOAT64_ROUNDING, ROUNDED, dtype_name, half_of
+from vitspec.porting.rounding import ROUNDED, half_of
 from vitspec.porting.sides import Progress, Side
-from vitspec.porting.transfer import errors_by_role, unmatched
+from vitspec.porting.transfer import errors_by_role, is_exact_copy, unmatched
 from vitspec.results import TOLERANCE
 
 _OTHER_IMAGE = 10  # how much more the same rounding may move the output for another image
 _NEW_IN_MAPS = 30  # times the error of the stream that enters, which the maps may inherit
+_NO_EARLIER = 1e3  # the embedding inherits nothing, so its own error, this many times smaller, stands in
 _NAMED_PARTS = 4  # two unrelated checkpoints differ in every part, and naming a tensor's fault is slow
 
 
@@ -34,7 +35,7 @@ def on_own_weights(
     a, b, found = pair.a, pair.b, differences(pair)
     stages = {one.name: one for one in stage_errors(ours.stages, theirs.stages)}
     errors = errors_by_role(a, b)
-    is_copy = not (has_rounded_constants(a, b) or max(errors.values(), default=0) > FLOAT64_ROUNDING)
+    is_copy = is_exact_copy(a, b, errors)
     known, unequal = boundaries(stages), unmatched(errors)
     changed = [path for one in found if one.effect in (Effect.TENSOR, Effect.STRUCTURE) for path in one.paths]
     results, across = dict.fromkeys(known, PartResult(Level.SAME, 0)), set[str]()
@@ -42,7 +43,7 @@ def on_own_weights(
         progress("Comparing part by part")
         # A shift is told by itself, and would hide what else is wrong in its part.
         unshifted = replace(b, architecture=with_shifts_undone(b.architecture, found))
-        results, across = _by_part(a, unshifted, images, (ours, theirs), errors, changed)
+        results, across = _by_part(a, unshifted, images, (ours, theirs), stages, errors, changed)
     levels = {name: Level.SAME if name in across else one.level for name, one in results.items()}
     real, halves = ([name for name in known if levels[name] is level] for level in (Level.REAL, Level.HALF))
     rewritten = {name for role in unequal for name in stages_of(role, known)}
@@ -75,16 +76,22 @@ def on_own_weights(
         diverges=_sharpened(first, stages) if first else stray,
         tolerance=tolerance,
         explained_by=dtype_name(half) if half and not own_cause else None,
-        doubts=(*comparison.doubts, *doubts(a, b, ours, theirs)),
+        doubts=tuple(doubts(a, b, ours, theirs)),
         notes=(*comparison.notes, *_notes(b, harmless, [name for name in known if name in across])),
     )
 
 
 def _by_part(
-    a: Side, b: Side, images: Tensor, runs: tuple[Run, Run], errors: Mapping[str, float], changed: Sequence[str]
+    a: Side,
+    b: Side,
+    images: Tensor,
+    runs: tuple[Run, Run],
+    stages: Mapping[str, StageError],
+    errors: Mapping[str, float],
+    changed: Sequence[str],
 ) -> tuple[dict[str, PartResult], set[str]]:
     """Each part on A's streams, and those that a later one undoes. That may show only on B's streams."""
-    stream_errors = {one.name: one.error for one in stage_errors(runs[0].stages, runs[1].stages)}
+    stream_errors = {name: one.error for name, one in stages.items()}
     ours, theirs = ({name: one.stages[name] for name in boundaries(stream_errors)} for one in runs)
     results = compare_parts(a, b, images, ours, errors, changed)
     across = undone_later(results, stream_errors)
@@ -117,7 +124,7 @@ def _sharpened(name: str, stages: Mapping[str, StageError]) -> StageError:
     """The stage inside the first part that differs, if the difference shows there already."""
     inner = stages.get(PATCHES if name == TOKENS else name.replace(".attended", ".attn.maps"), stages[name])
     known = boundaries(stages)
-    inherited = stages[known[known.index(name) - 1]].error if name != known[0] else stages[name].error / 1e3
+    inherited = stages[known[known.index(name) - 1]].error if name != known[0] else stages[name].error / _NO_EARLIER
     return inner if inner.error > max(ROUNDED, _NEW_IN_MAPS * inherited) else stages[name]
 
 

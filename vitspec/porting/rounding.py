@@ -15,10 +15,6 @@ _TELLING = 4  # distinct values. Fewer, such as zeros and ones, fit any precisio
 _SAMPLE = 4096
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def half_of(tensors: Iterable[Tensor]) -> torch.dtype | None:
     """The half precision that one of them has been through, whatever dtype it has now."""
     samples = [one.flatten()[:: 1 + one.numel() // _SAMPLE].double() for one in tensors if one.is_floating_point()]

@@ -6,13 +6,13 @@ from dataclasses import replace
 from vitspec.measuring.by_part import FRESH
 from vitspec.port_results import Comparison, Effect, StageError
 from vitspec.porting.accounts import reasons
-from vitspec.porting.differences import differences, has_rounded_constants
+from vitspec.porting.differences import differences
 from vitspec.porting.host import Host
 from vitspec.porting.measuring import doubts, images_for, returned_errors, run, stage_errors
 from vitspec.porting.pairing import Pair
-from vitspec.porting.rounding import FLOAT64_ROUNDING, ROUNDED
+from vitspec.porting.rounding import ROUNDED
 from vitspec.porting.sides import POSITIONS, Progress, Side
-from vitspec.porting.transfer import errors_by_role, transfer, unmatched
+from vitspec.porting.transfer import errors_by_role, is_exact_copy, transfer, unmatched
 from vitspec.results import TOLERANCE
 
 
@@ -49,8 +49,7 @@ def on_shared_weights(comparison: Comparison, pair: Pair, progress: Progress) ->
 
 def tolerance_for(a: Side, b: Side, errors: dict[str, float]) -> float:
     """The wider one only where rounding is all that sets the two apart."""
-    rounded = has_rounded_constants(a, b) or any(error > FLOAT64_ROUNDING for error in errors.values())
-    return ROUNDED if rounded and not unmatched(errors) else TOLERANCE
+    return TOLERANCE if is_exact_copy(a, b, errors) or unmatched(errors) else ROUNDED
 
 
 def _first_over(stages: Sequence[StageError], tolerance: float) -> StageError | None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from vitspec.checkpoints.loading import usual_dtype
-from vitspec.porting.differences import key_bias_is_idle, part_at
+from vitspec.porting.differences import has_rounded_constants, key_bias_is_idle, part_at
+from vitspec.porting.rounding import FLOAT64_ROUNDING
 from vitspec.porting.sides import POSITIONS, PREFIX, Mapped, Side
 from vitspec.recovery.sources import leaves_of
 from vitspec.recovery.views import NEARLY, relative_error, same
@@ -75,6 +76,11 @@ def unmatched(errors: dict[str, float]) -> list[str]:
     return [role for role, error in errors.items() if error > NEARLY]
 
 
+def is_exact_copy(a: Side, b: Side, errors: dict[str, float]) -> bool:
+    """Whether not even a rounding to float32 sets the weights or the constants of the two apart."""
+    return not (has_rounded_constants(a, b) or any(error > FLOAT64_ROUNDING for error in errors.values()))
+
+
 def effective(side: Mapped, role: str, other: Mapped) -> Tensor | None:
     """A role's value as the forward pass meets it. Only the sum of a prefix token and its position counts."""
     if role not in side.roles:
@@ -97,8 +103,11 @@ def is_gain(role: str, shape: tuple[int, ...]) -> bool:
 
 
 def is_idle(side: Mapped, role: str) -> bool:
-    idle = idle_value(role, side.roles[role].shape)
-    return is_idle_key_bias(side, role) or (idle is not None and torch.equal(side.read(role), idle))
+    return is_idle_key_bias(side, role) or is_idle_value(role, side.read(role))
+
+
+def is_idle_value(role: str, tensor: Tensor) -> bool:
+    return (idle := idle_value(role, tensor.shape)) is not None and torch.equal(tensor, idle)
 
 
 def computed_from(side: Side, role: str) -> set[str]:

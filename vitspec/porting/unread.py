@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vitspec.measuring.case import Outputs
+from vitspec.naming import dtype_name
 from vitspec.port_results import Comparison, Mismatch, PartDifference, StageError
 from vitspec.porting.boundaries import PATCHES, TOKENS, place_of, stages_of
 from vitspec.porting.folds import wrong_tensors
@@ -16,7 +17,7 @@ from vitspec.porting.host import Host
 from vitspec.porting.measuring import paired_outputs, reference_stages
 from vitspec.porting.messages import Returned
 from vitspec.porting.one_read import doubt_about
-from vitspec.porting.rounding import CHANCE, HALVES, ROUNDED, dtype_name, half_of, jittered
+from vitspec.porting.rounding import CHANCE, HALVES, ROUNDED, half_of, jittered
 from vitspec.porting.sides import PREFIX, Mapped, Side, Unread
 from vitspec.porting.transfer import errors_by_role, unmatched
 from vitspec.recovery.views import relative_error

@@ -6,6 +6,7 @@ from itertools import count
 
 import torch
 
+from vitspec.naming import enclosing
 from vitspec.recovery import measurements as measured
 from vitspec.recovery.measurements import Measurement
 from vitspec.recovery.part import ATTENTION, MLP, READOUT, TOKENS, Part
@@ -47,8 +48,8 @@ class Skip:
 
 def with_unread_parts(spine: Spine, read: Sequence[Part], skips: Sequence[Skip]) -> list[Part]:
     """All the parts, in order. An unread one is named by its module, unless parts that were read lie in that too."""
-    attending = {path for node in spine.scope.nodes if is_bilinear(node) for path in _enclosing(node.module)}
-    taken = {"", *(path for part in read for node in part.nodes for path in (*_enclosing(node.module), part.name))}
+    attending = {path for node in spine.scope.nodes if is_bilinear(node) for path in enclosing(node.module)}
+    taken = {"", *(path for part in read for node in part.nodes for path in (*enclosing(node.module), part.name))}
     groups = _grouped(skips, attending) if read or spine.bilinear else list(skips)
     last_branch = max((n for n, part in enumerate(read) if part.kind in (ATTENTION, MLP)), default=-1)
     parts: list[Part] = []
@@ -67,17 +68,12 @@ def with_unread_parts(spine: Spine, read: Sequence[Part], skips: Sequence[Skip])
     return parts
 
 
-def _enclosing(module: str) -> list[str]:
-    names = module.split(".")
-    return [".".join(names[:length]) for length in range(1, len(names) + 1)]
-
-
 def _grouped(skips: Sequence[Skip], attending: Collection[str]) -> list[Skip]:
     """An attention stands alone. Other stretches join up while their layers are in one module beside the blocks."""
 
     def owner(nodes: Sequence[Node]) -> str | None:
         layers = [node for node in nodes if node.kind is Kind.PRODUCT]
-        return next((path for path in _enclosing(layers[0].module) if path not in attending), "") if layers else None
+        return next((path for path in enclosing(layers[0].module) if path not in attending), "") if layers else None
 
     def runs(skip: Skip) -> Iterator[Skip]:
         start = 0

@@ -62,7 +62,8 @@ def _plan(config: pytest.Config) -> Plan:
     impls = config.option.vit_impl or project.implementations or own_repo
     plan = Plan(project, impls, from_command_line(config.option.vit_arg, given), read_lock(project.lock_path))
     for impl in impls:
-        check_weights(project.settings(impl, plan.command_line))
+        settings = project.settings(impl, plan.command_line)
+        check_weights(settings.weights, settings.weights_key)
     return plan
 
 

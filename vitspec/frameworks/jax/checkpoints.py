@@ -67,8 +67,7 @@ def _renamed(stored: Mapping[str, Tensor], names: Collection[str]) -> dict[str, 
         beside = prefix.removesuffix(f"{PARAMS}.")  # where linen keeps its other collections
         return {name: dotted[beside + name] for name in names if beside + name in dotted} | inside
 
-    ranked = sorted(prefixes, key=lambda prefix: (-len(under(prefix).keys() & set(names)), len(prefix), prefix))
-    sets = {prefix: under(prefix) for prefix in ranked or [""]}
+    sets = {prefix: under(prefix) for prefix in sorted(prefixes or [""], key=lambda prefix: (len(prefix), prefix))}
     most = max(len(state.keys() & set(names)) for state in sets.values())
     return {
         prefix + name: one

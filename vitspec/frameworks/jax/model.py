@@ -26,6 +26,7 @@ from vitspec.frameworks.jax.proving import prove
 from vitspec.frameworks.registry import is_foreign
 from vitspec.frameworks.translation import Order, Traits, Translation, Untranslated, translation_of
 from vitspec.locations import raised_at, where
+from vitspec.naming import dtype_name
 
 _BATCHED = (Convention(True), Convention(False))
 _SINGLE = (Convention(False, one_image=True), Convention(True, one_image=True))
@@ -219,7 +220,7 @@ def _key() -> Any:
 
 
 def _abstract(tensor: Tensor, x64: bool) -> Any:
-    name = str(tensor.dtype).removeprefix("torch.")
+    name = dtype_name(tensor.dtype)
     return jax.ShapeDtypeStruct(tuple(tensor.shape), jax.numpy.dtype(name if x64 else name.replace("64", "32")))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.arrays import as_array, as_tensor
 from vitspec.frameworks.onnx.reading import OnnxFile
+from vitspec.naming import dtype_name
 
 _FATAL = 4  # it raises what it would otherwise log too
 
@@ -58,7 +59,7 @@ class Runtime:
 
 
 def _numpy_type(tensor: Tensor) -> np.dtype:
-    return np.dtype(str(tensor.dtype).removeprefix("torch."))
+    return np.dtype(dtype_name(tensor.dtype))
 
 
 def _described(name: str, array: np.ndarray) -> onnx.ValueInfoProto:

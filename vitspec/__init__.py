@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vitspec.api import assert_conforms, assert_equivalent, describe, to_reference
     from vitspec.errors import VitspecError
-    from vitspec.reference.checking import ShapeError, shape_checks
+    from vitspec.reference.checking import ShapeError, shape_checked, shape_checks
     from vitspec.reference.layers import Attention, Block, DropPath, Mlp, PatchEmbed
     from vitspec.reference.model import ViT
     from vitspec.reference.pyramid import PatchMerging, WindowAttention
@@ -26,6 +26,7 @@ __all__ = [
     "assert_conforms",
     "assert_equivalent",
     "describe",
+    "shape_checked",
     "shape_checks",
     "to_reference",
 ]

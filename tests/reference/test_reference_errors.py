@@ -70,12 +70,12 @@ def test_keyword_arguments_are_checked():
 @pytest.mark.parametrize(
     ("part", "spoil", "expected"),
     [
-        ("head", lambda y: y[:, :9], "ViT.forward: the result has 9 on axis `outputs`, expected 11"),
-        ("head", lambda y: y[:1], "ViT.forward: the result has 1 on axis `batch`, expected 5"),
-        ("head", lambda y: y[0], "ViT.forward: the result has shape [11], expected the axes [batch, outputs]"),
-        ("head", lambda y: y.long(), "ViT.forward: the result has dtype torch.int64, expected a floating-point dtype"),
-        ("head", lambda y: (y, y), "ViT.forward: the result is not a tensor"),
-        ("patch_embed.after", lambda y: y[:, 1:], "PatchEmbed.forward: the result has 5 on axis `patches`, expected 6"),
+        ("head", lambda y: y[:1], "ViT.forward_head: the result has 1 on axis `batch`, expected 5"),
+        ("head", lambda y: y[0], "ViT.forward_head: the result has shape [11], expected the axes [batch, outputs]"),
+        ("head", lambda y: y.long(), "ViT.forward_head: the result has dtype torch.int64, expected a floating"),
+        ("head", lambda y: (y, y), "ViT.forward_head: the result is <class 'tuple'>, expected a tensor"),
+        ("patch_embed.proj", lambda y: y[:1], "PatchEmbed.forward: the result has 1 on axis `batch`, expected 5"),
+        ("patch_embed", lambda y: y[:, 1:], "TokenEmbed.forward: `patches` has 5 on axis `patches`, expected 6"),
         ("token_embed.drop", lambda y: y[:, 1:], "TokenEmbed.forward: the result has 6 on axis `tokens`, expected 7"),
         ("blocks.1.attn.proj", lambda y: y[:, :1], "Attention.forward: the result has 1 on axis `tokens`, expected 7"),
         ("blocks.1.attn.maps", lambda y: y[..., :2], "Attention.weights: the result has 2 on axis `keys`, expected 7"),
@@ -89,6 +89,60 @@ def test_a_wrong_result_names_the_innermost_layer(tiny, images, part, spoil, exp
     model.get_submodule(part).register_forward_hook(lambda _part, _inputs, output: calls.append(part) or spoil(output))
     assert message(model.stages, images).startswith(expected)
     assert calls == [part], "wording the error must not run the layer again"
+
+
+class Pooled(nn.Module):
+    def forward(self, x):
+        return x.mean(dim=1, keepdim=True)
+
+
+@pytest.mark.parametrize("part", ["norm1", "attn", "drop_path", "norm2", "mlp"])
+def test_a_block_refuses_a_part_whose_result_would_be_broadcast(tiny, images, part):
+    model = tiny()
+    setattr(model.blocks[1], part, Pooled())
+    assert message(model, images) == (
+        "Pooled.forward: the result has 1 on axis `tokens`, expected 7 (shape [5, 1, 24], axes [batch, tokens, width])"
+        f", in blocks.1.{part}"
+    )
+    with shape_checks(False):
+        assert model(images).shape == (5, 11)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "expected"),
+    [
+        (lambda y: (y, None), "the result is <class 'tuple'>, expected a tensor, in attn"),
+        (lambda y: y[0], "the result has shape [5, 6], expected the axes [batch, tokens, width], in attn"),
+        (lambda y: y[..., :1], "the result has 1 on axis `width`, expected 6"),
+    ],
+)
+def test_a_block_checks_what_a_hook_makes_of_a_result(spoil, expected):
+    block = Block(6, 2)
+    block.attn.register_forward_hook(lambda _part, _inputs, output: spoil(output))
+    assert expected in message(block, zeros(2, 5, 6))
+
+
+def test_the_path_starts_at_a_model_that_is_not_checked_itself():
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk = nn.ModuleDict({"stages": nn.Sequential(Block(6, 2), Block(8, 2))})
+
+        def forward(self, x):
+            return self.trunk["stages"](x)
+
+    assert message(Own(), zeros(2, 5, 6)).endswith("axes [batch, tokens, width]), in trunk.stages.1")
+    assert message(Block(8, 2), zeros(2, 5, 6)).endswith("axes [batch, tokens, width])")
+
+
+def test_a_head_or_a_stem_of_ones_own_is_no_error(tiny, images):
+    class Stem(nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images).flatten(2).mT
+
+    model = tiny()
+    model.head, model.patch_embed = nn.Linear(24, 2), Stem(1, 24, (4, 5), (4, 5))
+    assert model(images[:, :1]).shape == (5, 2)
 
 
 def test_other_errors_pass_through_unchanged(tiny, images):
@@ -115,6 +169,8 @@ def test_autocast_may_mix_dtypes(tiny, images):
         (lambda: DropPath(1.0), "drop_prob must be at least 0 and below 1, not 1.0"),
         (lambda: DropPath(-0.1), "drop_prob must be at least 0 and below 1, not -0.1"),
         (lambda: ViT(head_activation="relu"), "head_activation must be 'tanh' or 'gelu', not 'relu'"),
+        (lambda: ViT(pool="max"), "pool must be 'token' or 'mean', not 'max'"),
+        (lambda: ViT(num_registers=-1), "num_registers must be at least 0, not -1"),
         (lambda: ViT.preset("XL"), "unknown preset 'XL'; choose from Ti, S, B, L, H"),
     ],
 )

@@ -10,9 +10,9 @@ from vitspec.measuring.case import ModelCase
 from vitspec.recovery.part import Part
 from vitspec.recovery.rebuilding import build_part
 from vitspec.recovery.views import TensorView, relative_error
-from vitspec.reference.model import watching
 from vitspec.reference.parts import ChainSpec
 from vitspec.reference.parts.base import IMAGES, called
+from vitspec.reference.watching import watching
 from vitspec.results import TOLERANCE, AttentionMaps, StageReport
 from vitspec.tracing.replay import replay
 

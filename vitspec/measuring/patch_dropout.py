@@ -15,7 +15,7 @@ from vitspec.measuring.verification import matches_the_reference
 from vitspec.outcome import Crash
 from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import noise
-from vitspec.reference.layers import Attention
+from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.results import Location
 from vitspec.tracing.differences import occurs
 from vitspec.tracing.draws import only_chooses
@@ -99,7 +99,7 @@ def _last_stream(model: ModelCase, images: Tensor, kept: Tensor) -> Tensor:
     reference, whole = model.reference(model.weights), model.architecture
     visible = torch.cat([kept.new_ones(len(kept), whole.prefix_tokens), kept], dim=1)
     hidden = torch.where(visible, 0, -torch.inf).double()[:, None, None]  # [images, heads, queries, keys]
-    for attention in [module for module in reference.blocks.modules() if isinstance(module, Attention)]:
+    for attention in [module for module in reference.blocks.modules() if isinstance(module, FlexibleAttention)]:
         own = attention.logit_bias
         attention.logit_bias = torch.nn.Parameter(hidden if own is None else own + hidden)
     return reference.stages(images)[f"blocks.{len(whole.blocks) - 1}.output"][visible]

@@ -4,11 +4,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-import torch.nn.functional as F
-from einops import rearrange
-from torch import Tensor
-
 from vitspec.naming import folded
 from vitspec.port_results import Refusal
 from vitspec.porting.host import Host
@@ -17,6 +12,7 @@ from vitspec.porting.sides import POSITIONS, Side
 from vitspec.recovery.sources import Source
 from vitspec.reference import parts as specs
 from vitspec.reference.parts import Steps, Stream
+from vitspec.reference.resampling import resampled
 from vitspec.results import in_words
 from vitspec.tracing.weights import Weights
 
@@ -130,7 +126,7 @@ def _on_grid(a: Side, b: Side) -> tuple[Side, list[str]]:
         if role == POSITIONS and "learned" not in (ours.positions, theirs.positions):
             computed.append(role)
         elif before.grid[:-2] == after.grid[:-2] and role in b.roles:
-            roles[role] = Source.constant(resampled(a.read(role), before, after))
+            roles[role] = Source.constant(resampled(a.read(role), before.prefix, before.grid, after.grid))
             notes.append(
                 f"{folded(a.names(role)) or 'The position table'} is resampled from {in_words(before.grid)} to "
                 f"{in_words(after.grid)} patches, bicubically with antialiasing."
@@ -160,11 +156,3 @@ def _tables(side: Side) -> Iterator[tuple[str, Stream]]:
             steps = [(path, step, stream), *((f"{path}.steps.{n}", *one) for n, one in enumerate(inside))]
             yield from ((f"{at}.positions", given) for at, one, given in steps if isinstance(one, specs.TableSpec))
             stream = step.output(stream)
-
-
-def resampled(table: Tensor, before: Stream, after: Stream) -> Tensor:
-    """[prefix + patches, width] on another grid. Each frame of a clip is resampled by itself."""
-    (rows, columns), size = (1, *before.grid)[-2:], (1, *after.grid)[-2:]
-    maps = rearrange(table[before.prefix :], "(frames h w) d -> frames d h w", h=rows, w=columns)
-    maps = F.interpolate(maps, size, mode="bicubic", antialias=True)
-    return torch.cat([table[: before.prefix], rearrange(maps, "frames d h w -> (frames h w) d")])

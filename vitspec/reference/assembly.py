@@ -1,5 +1,7 @@
 """Plug the parts together for a given `Architecture`."""
 
+from itertools import takewhile
+
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -7,9 +9,9 @@ from vitspec.reference.architecture import Architecture
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Stage
 from vitspec.reference.model import ViT
-from vitspec.reference.parts import BlockSpec, ChainSpec
+from vitspec.reference.parts import BlockSpec, ChainSpec, GraphSpec, NormSpec, PixelLossSpec, walk
 from vitspec.reference.parts.attention import FIRST_VALUES
-from vitspec.reference.parts.base import IMAGES
+from vitspec.reference.parts.base import IMAGES, Earlier, StepSequence
 from vitspec.reference.parts.norm import optional_norm
 
 
@@ -34,6 +36,31 @@ class AssembledViT(ViT):
 
     @shape_checked
     def forward(self, images: Float[Tensor, "batch *sample"]) -> Float[Tensor, "batch *features"]:  # noqa: F821
+        x, earlier = self._through_blocks(images)
+        main, *_ = [stage(readout(x, earlier)) for stage, readout in zip(self.outputs, self.readouts, strict=True)]
+        return self._laid_out(main)
+
+    @shape_checked
+    def forward_features(self, images: Float[Tensor, "batch *sample"]) -> Float[Tensor, "batch tokens width"]:  # noqa: F821
+        """The tokens after the last block, and after the norms with which the main readout begins."""
+        return self._main_steps(slice(self._final_norms))(self._through_blocks(images)[0])
+
+    @shape_checked
+    def forward_head(self, x: Float[Tensor, "batch tokens width"]) -> Float[Tensor, "batch *features"]:  # type: ignore[override]  # noqa: F821
+        """The rest of the main readout."""
+        steps = walk(self.architecture.readouts[0])
+        if any(isinstance(step, PixelLossSpec) or (isinstance(step, GraphSpec) and step.taps) for step in steps):
+            raise ValueError("this model's head also reads earlier stages, so it cannot be called apart")
+        return self._laid_out(self._main_steps(slice(self._final_norms, None))(x))
+
+    @property
+    def _final_norms(self) -> int:
+        return len(list(takewhile(lambda step: isinstance(step, NormSpec), self.architecture.readouts[0])))
+
+    def _main_steps(self, some: slice) -> nn.Module:
+        return StepSequence(*list(self.readouts[0].children())[some])
+
+    def _through_blocks(self, images: Tensor) -> tuple[Tensor, Earlier]:
         earlier = {IMAGES: images.movedim(1 + self.architecture.channel_axis, 1)}
         earlier["tokens"] = self.tokens(self.token_embed(self.patches(self.patch_embed(earlier[IMAGES]))))
         x = self.input_norm(earlier["tokens"])
@@ -41,6 +68,7 @@ class AssembledViT(ViT):
             earlier[FIRST_VALUES] = self.blocks[0].values(x)  # type: ignore[operator]
         for number, block in enumerate(self.blocks):
             x = earlier[f"blocks.{number}.output"] = block(x, earlier)
-        x = self.class_blocks(x)
-        main, *_ = [stage(readout(x, earlier)) for stage, readout in zip(self.outputs, self.readouts, strict=True)]
+        return self.class_blocks(x), earlier
+
+    def _laid_out(self, main: Tensor) -> Tensor:
         return main if self.map_places is None else main.flatten(1)[:, self.map_places]

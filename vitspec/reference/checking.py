@@ -1,19 +1,24 @@
-"""Run-time shape checks: jaxtyping and beartype decide, and this module words the error."""
+"""Run-time shape checks: the decorator, the switch, and where in a model a check has failed."""
 
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
-from types import NoneType, TracebackType
-from typing import Any, ParamSpec, TypeVar, get_args
+from collections.abc import Callable, Mapping
+from traceback import walk_stack
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
 
+import jaxtyping
 import torch
-from beartype import beartype
-from beartype.roar import BeartypeCallHintReturnViolation
-from jaxtyping import TypeCheckError, jaxtyped
+from jaxtyping import Float, TypeCheckError, jaxtyped
+from torch import Tensor, nn
+
+from vitspec.reference.annotations import Scope, array_hints
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_STREAM = Float[Tensor, "batch tokens width"]
 
 
 class ShapeError(TypeCheckError):
@@ -36,70 +41,102 @@ class shape_checks:
         shape_checks.enabled = self._before
 
 
-def shape_checked(method: Callable[P, R]) -> Callable[P, R]:
-    """Check a layer's tensor arguments and result against their jaxtyping annotations."""
-    checked = jaxtyped(typechecker=beartype)(method)
+def shape_checked(function: Callable[P, R]) -> Callable[P, R]:
+    """Check the arguments and the result of a function or a method against their jaxtyping annotations.
+
+    An axis's name stands for one size throughout a call. Annotations that hold no array are left alone. A mismatch
+    raises `ShapeError`, which names the argument, the axis, and the layer's path in the model that is running.
+    """
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(shape_checked(function.__func__))
+    if not inspect.isfunction(function):
+        raise TypeError(f"shape_checked decorates a function or a method, such as a layer's forward, not {function!r}")
+    checked = _checking(function)
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        # jaxtyping's bookkeeping would break a compiled or exported graph.
-        if torch.compiler.is_compiling() or not shape_checks.enabled:
-            return method(*args, **kwargs)
-        try:
-            return checked(*args, **kwargs)
-        except ShapeError:
-            raise
-        except (TypeCheckError, RuntimeError) as error:
-            arguments = inspect.signature(method).bind(*args, **kwargs).arguments
-            problem = next(_problems(method, arguments | _rejected_result(error)), None)
-            if problem is None and isinstance(error, RuntimeError):
-                raise
-            raise ShapeError(f"{type(args[0]).__name__}.{method.__name__}: {problem or error}") from error
+        return checked(*args, **kwargs) if _is_checking() else function(*args, **kwargs)
 
     # torch.compile limits recompilations for each code object, so layers that shared one would share that limit.
-    call.__code__ = call.__code__.replace(co_name=method.__qualname__)
-    return functools.wraps(method)(call)
+    call.__code__ = call.__code__.replace(co_name=function.__qualname__)
+    return functools.wraps(function)(call)
 
 
-def _rejected_result(error: Exception) -> dict[str, object]:
-    # Read from beartype's own error, since running the layer again would draw other random numbers and refire hooks.
-    violation = error.__context__
-    return {"return": violation.culprits[0]} if isinstance(violation, BeartypeCallHintReturnViolation) else {}
+def keeping_shape(part: nn.Module) -> Callable[..., Tensor]:
+    """The part, held to return tokens of the shape that it is given. Any other shape could be broadcast unnoticed."""
+
+    def call(x: Tensor, **options: Any) -> Tensor:
+        result = part(x, **options)
+        if not (isinstance(result, Tensor) and result.shape == x.shape):
+            with jaxtyped("context"):
+                scope = Scope({})
+                problem = scope.problem(_STREAM, x, "its input") or scope.problem(_STREAM, result, "the result")
+            raise _error(f"{type(part).__name__}.forward", problem, part)
+        return result
+
+    return call if _is_checking() else part
 
 
-def _problems(method: Callable[..., Any], values: dict[str, Any]) -> Iterator[str]:
-    layer = values["self"]
-    weight = next(layer.parameters(), None)
-    bound: dict[str, Any] = {}
-    for name, value in values.items():
-        hint: Any = method.__annotations__.get(name)
-        options = (hint, *get_args(hint))
-        axes = next((one.dim_str.split() for one in options if hasattr(one, "dim_str")), None)
-        if axes is None or (value is None and NoneType in options):
-            continue
-        subject = "the result" if name == "return" else f"`{name}`"
-        if not isinstance(value, torch.Tensor):
-            # beartype keeps only the repr of a result such as a tuple, so its type is not known.
-            yield f"{subject} is not a tensor" if name == "return" else f"{subject} is {type(value)}, expected a tensor"
-            continue
-        if not value.is_floating_point():
-            yield f"{subject} has dtype {value.dtype}, expected a floating-point dtype"
-        yield from (f"{subject} {problem}" for problem in _axis_problems(axes, list(value.shape), layer, bound))
-        if weight is not None and weight.dtype != value.dtype and not torch.is_autocast_enabled(weight.device.type):
-            yield f"{subject} has dtype {value.dtype}, expected {weight.dtype} like the layer's weights"
+def _is_checking() -> bool:
+    # jaxtyping's bookkeeping would break a compiled or exported graph.
+    return not torch.compiler.is_compiling() and shape_checks.enabled and not jaxtyping.config.jaxtyping_disable
 
 
-def _axis_problems(axes: list[str], shape: list[int], layer: object, bound: dict[str, Any]) -> Iterator[str]:
-    layout = f"[{', '.join(axis.partition('=')[0] for axis in axes)}]"
-    sizes: list[int | list[int]] = list(shape)
-    for index, axis in enumerate(axes):
-        if axis.startswith("*") and len(shape) >= len(axes) - 1:
-            span = slice(index, index + len(shape) - len(axes) + 1)
-            sizes[span] = [shape[span]]
-    if len(sizes) != len(axes):
-        yield f"has shape {shape}, expected the axes {layout}"
-        return
-    for axis, actual in zip(axes, sizes, strict=True):
-        label, _, fixed = axis.partition("=")
-        expected = int(fixed.format(self=layer)) if fixed else bound.setdefault(label, actual)
-        if actual != expected:
-            yield f"has {actual} on axis `{label}`, expected {expected} (shape {shape}, axes {layout})"
+def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+    hints = functools.cache(lambda: array_hints(function))  # at the first call, when a later name is defined too
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        arguments, scope = given.arguments, Scope(given.arguments)
+        for name, hint in hints().items():
+            if name != "return" and (problem := scope.problem(hint, arguments[name], f"`{name}`")):
+                raise failure(problem, arguments)
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError as error:
+            if problem := _unlike_the_weights(arguments):
+                raise failure(problem, arguments) from error
+            raise
+        if problem := scope.problem(hints().get("return"), result, "the result"):
+            raise failure(problem, arguments)
+        return result
+
+    def failure(problem: str, arguments: Mapping[str, Any]) -> ShapeError:
+        owner = f"{type(arguments['self']).__name__}." if "self" in arguments else ""
+        return _error(f"{owner}{function.__name__}", problem, arguments.get("self"))
+
+    # jaxtyped only opens the scope in which axes are bound, and in which `{self.dim}` finds the arguments.
+    plain = [one.replace(annotation=inspect.Parameter.empty) for one in signature.parameters.values()]
+    vars(checked)["__signature__"] = inspect.Signature(plain)
+    checked.__name__, checked.__annotations__ = function.__name__, {}
+    return jaxtyped(typechecker=lambda unchecked: unchecked)(checked)
+
+
+def _unlike_the_weights(arguments: Mapping[str, Any]) -> str | None:
+    """Why an operator may have refused a layer's input, which no annotation can say."""
+    layer = arguments.get("self")
+    weights = [one for one in layer.parameters() if one.is_floating_point()] if isinstance(layer, nn.Module) else []
+    floats = ((name, one) for name, one in arguments.items() if isinstance(one, Tensor) and one.is_floating_point())
+    name, first = next(floats, ("", None))
+    if first is None or not weights or torch.is_autocast_enabled(first.device.type):
+        return None
+    if any(weight.dtype == first.dtype for weight in weights):
+        return None
+    return f"`{name}` has dtype {first.dtype}, expected {weights[0].dtype} like the layer's weights"
+
+
+def _error(name: str, problem: str | None, layer: object) -> ShapeError:
+    path = _path(layer)
+    return ShapeError(f"{name}: {problem}" + (f", in {path}" if path else ""))
+
+
+def _path(layer: object) -> str:
+    """Of the layer, or else of the innermost running one, within the outermost running module that holds it.
+
+    The stack is asked, since a module does not know its parent, and the model's own class need not be checked.
+    """
+    owners = (frame.f_locals.get("self") for frame, _ in walk_stack(inspect.currentframe()))
+    running = [owner for owner in (layer, *owners) if isinstance(owner, nn.Module)]
+    paths = (path for model in reversed(running) for path, one in model.named_modules() if one is running[0])
+    return next(paths, "")

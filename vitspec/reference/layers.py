@@ -1,16 +1,23 @@
-"""The layers of the plain ViT. An `nn.Identity` attribute is a slot where a variant's part plugs in."""
+"""The layers of the plain ViT."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from einops import einsum, rearrange, repeat
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from vitspec.reference.checking import shape_checked
+from vitspec.reference.checking import ShapeError, keeping_shape, shape_checked
 
+Images = Float[
+    Tensor, "batch channels={self.takes(images)[0]} height={self.takes(images)[1]} width={self.takes(images)[2]}"
+]
 Tokens = Float[Tensor, "batch tokens width={self.dim}"]
+Queries = Float[Tensor, "batch heads queries size"]
+Keys = Float[Tensor, "batch heads keys size"]
+Mask = Bool[Tensor, "batch keys"] | Bool[Tensor, "batch queries keys"]
+Visible = Bool[Tensor, "batch 1 #queries keys"]
 
 
 def pair(size: int | tuple[int, int]) -> tuple[int, int]:
@@ -31,28 +38,33 @@ class PatchEmbed(nn.Module):
         patch_size: int | tuple[int, int] = 16,
         in_channels: int = 3,
         embed_dim: int = 768,
+        dynamic_size: bool = False,
     ) -> None:
         super().__init__()
         self.height, self.width = self.image_size = pair(image_size)
         rows, columns = self.patch_size = pair(patch_size)
         if min(rows, columns, self.height, self.width) < 1 or self.height % rows or self.width % columns:
             raise ValueError(f"a {self.height}x{self.width} image does not divide into {rows}x{columns} patches")
-        self.in_channels, self.dim = in_channels, embed_dim
+        self.in_channels, self.dim, self.dynamic_size = in_channels, embed_dim, dynamic_size
         self.num_patches = (self.height // rows) * (self.width // columns)
-        self.before: nn.Module = nn.Identity()
         self.proj = nn.Linear(in_channels * rows * columns, embed_dim)
-        self.after: nn.Module = nn.Identity()
+
+    def takes(self, images: Tensor) -> Sequence[int]:
+        """The channels, height and width that these images must have."""
+        height, width = map(int, images.shape[2:]) if self.dynamic_size else self.image_size
+        rows, columns = self.patch_size
+        if not (height and width) or height % rows or width % columns:
+            raise ShapeError(f"a {height}x{width} image does not divide into {rows}x{columns} patches")
+        return self.in_channels, height, width
 
     @shape_checked
-    def forward(
-        self, images: Float[Tensor, "batch channels={self.in_channels} height={self.height} width={self.width}"]
-    ) -> Float[Tensor, "batch patches={self.num_patches} width={self.dim}"]:
+    def forward(self, images: Images) -> Float[Tensor, "batch patches width={self.dim}"]:
         tiles = rearrange(images, "b c (h p) (w q) -> b (h w) (c p q)", p=self.patch_size[0], q=self.patch_size[1])
-        return self.after(self.proj(self.before(tiles)))
+        return self.proj(tiles)
 
 
 class TokenEmbed(nn.Module):
-    """Put the class token in front and add positions: [B, N, D] -> [B, N+1, D]."""
+    """Put the class token and any registers in front, and add positions: [B, N, D] -> [B, N+1, D]."""
 
     def __init__(self, num_patches: int, dim: int, drop: float = 0.0, num_prefix: int = 1) -> None:
         super().__init__()
@@ -70,7 +82,10 @@ class TokenEmbed(nn.Module):
 
 
 class Attention(nn.Module):
-    """Multi-head attention of `x` to itself, or to `context`. Set `fused = False` for the explicit path."""
+    """Multi-head attention of `x` to itself, or to `context`. Set `fused = False` for the explicit path.
+
+    `mask` is true where a key may be seen. A query that may see none gives every key the weight 0.
+    """
 
     def __init__(
         self,
@@ -93,48 +108,44 @@ class Attention(nn.Module):
         self.query = nn.Linear(dim, num_heads * head_size, bias=qkv_bias)
         self.key = nn.Linear(dim, num_heads * head_size, bias=qkv_bias)
         self.value = nn.Linear(dim, num_heads * head_size, bias=qkv_bias)
-        self.after_query: nn.Module = nn.Identity()
-        self.after_key: nn.Module = nn.Identity()
-        self.after_value: nn.Module = nn.Identity()
-        self.logit_bias: Tensor | None = None
         self.maps = Stage()
         self.attn_drop = nn.Dropout(attn_drop)
-        self.inner_norm: nn.Module = nn.Identity()
         self.proj: nn.Module = nn.Linear(num_heads * head_size, dim)
         self.proj_drop = nn.Dropout(proj_drop)
 
-    def bias(self, query: Tensor) -> Tensor | None:
-        """What is added to the logits."""
-        return self.logit_bias
+    def split_heads(self, x: Tensor) -> Tensor:
+        return rearrange(x, "b t (h d) -> b h t d", h=self.num_heads)
+
+    @shape_checked
+    def visible(self, query: Queries, key: Keys, mask: Mask) -> Visible:
+        return rearrange(mask, "b k -> b 1 1 k" if mask.ndim == 2 else "b q k -> b 1 q k")
 
     @shape_checked
     def weights(
-        self,
-        query: Float[Tensor, "batch heads queries size"],
-        key: Float[Tensor, "batch heads keys size"],
+        self, query: Queries, key: Keys, visible: Visible | None = None
     ) -> Float[Tensor, "batch heads queries keys"]:
         logits = einsum(query, key, "b h q d, b h k d -> b h q k") * self.scale
-        if (bias := self.bias(query)) is not None:
-            logits = logits + bias
-        return self.maps(logits.softmax(dim=-1))
+        if visible is None:
+            return self.maps(logits.softmax(dim=-1))
+        # A row that is all -inf would give NaN.
+        return self.maps(logits.masked_fill(~visible, torch.finfo(logits.dtype).min).softmax(dim=-1) * visible)
 
     @shape_checked
-    def forward(self, x: Tokens, context: Float[Tensor, "batch keys width={self.dim}"] | None = None) -> Tokens:
+    def forward(
+        self, x: Tokens, context: Float[Tensor, "batch keys width={self.dim}"] | None = None, mask: Mask | None = None
+    ) -> Tokens:
         context = x if context is None else context
-        return self.attend(self.query(x), self.key(context), self.after_value(self.value(context)))
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each is [B, T, heads * d]."""
-        query, key, value = (
-            rearrange(projected, "b t (h d) -> b h t d", h=self.num_heads)
-            for projected in (self.after_query(query), self.after_key(key), value)
-        )
-        if self.fused:
-            drop = self.attn_drop.p if self.training else 0.0
-            mixed = F.scaled_dot_product_attention(query, key, value, self.bias(query), drop, scale=self.scale)
-        else:
-            mixed = einsum(self.attn_drop(self.weights(query, key)), value, "b h q k, b h k d -> b h q d")
-        return self.proj_drop(self.proj(self.inner_norm(rearrange(mixed, "b h t d -> b t (h d)"))))
+        query, key, value = map(self.split_heads, (self.query(x), self.key(context), self.value(context)))
+        visible = None if mask is None else self.visible(query, key, mask)
+        drop = self.attn_drop.p if self.training else 0.0
+        if not self.fused:
+            mixed = einsum(self.attn_drop(self.weights(query, key, visible)), value, "b h q k, b h k d -> b h q d")
+        elif visible is None:
+            mixed = F.scaled_dot_product_attention(query, key, value, None, drop, scale=self.scale)
+        else:  # kernels differ in what they give for a query that sees nothing
+            sees = visible.any(dim=-1, keepdim=True)
+            mixed = F.scaled_dot_product_attention(query, key, value, visible | ~sees, drop, scale=self.scale) * sees
+        return self.proj_drop(self.proj(rearrange(mixed, "b h t d -> b t (h d)")))
 
 
 class Mlp(nn.Module):
@@ -205,6 +216,9 @@ class Block(nn.Module):
         self.attended, self.output = Stage(), Stage()
 
     @shape_checked
-    def forward(self, x: Tokens) -> Tokens:
-        x = self.attended(x + self.drop_path(self.attn(self.norm1(x))))
-        return self.output(x + self.drop_path(self.mlp(self.norm2(x))))
+    def forward(self, x: Tokens, mask: Mask | None = None) -> Tokens:
+        parts = self.norm1, self.attn, self.norm2, self.mlp, self.drop_path
+        norm1, attn, norm2, mlp, drop_path = map(keeping_shape, parts)
+        masking = {} if mask is None else {"mask": mask}  # an attention of one's own need not take one
+        x = self.attended(x + drop_path(attn(norm1(x), **masking)))
+        return self.output(x + drop_path(mlp(norm2(x))))

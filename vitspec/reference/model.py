@@ -1,7 +1,7 @@
 """The plain Vision Transformer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal
 
@@ -9,12 +9,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import Attention, Block, Mlp, PatchEmbed, Stage, TokenEmbed
-
-Images = Float[
-    Tensor,
-    "batch channels={self.patch_embed.in_channels} height={self.patch_embed.height} width={self.patch_embed.width}",
-]
+from vitspec.reference.layers import Block, Images, Mlp, PatchEmbed, Stage, TokenEmbed
+from vitspec.reference.resampling import ResamplingTokenEmbed
+from vitspec.reference.watching import watching
 
 PRESETS: dict[str, dict[str, Any]] = {
     "Ti": {"embed_dim": 192, "depth": 12, "num_heads": 3},
@@ -28,9 +25,10 @@ INITIAL_STD = 0.02  # small enough that every block starts near the identity
 
 
 class ViT(nn.Module):
-    """Images [B, C, H, W] to logits [B, K], or to the class token's features [B, D] when `num_classes=0`.
+    """Images [B, C, H, W] to logits [B, K], or to the pooled features [B, D] when `num_classes=0`.
 
-    `representation_size` gives the pre-training head: one hidden layer of that width.
+    `representation_size` gives the pre-training head: one hidden layer of that width. `pool="mean"` gives the head the
+    mean of the patches in place of the class token. `dynamic_size` takes any image that divides into patches.
     """
 
     def __init__(
@@ -52,13 +50,25 @@ class ViT(nn.Module):
         norm_eps: float = 1e-6,
         representation_size: int | None = None,
         head_activation: Literal["tanh", "gelu"] = "tanh",
+        pool: Literal["token", "mean"] = "token",
+        num_registers: int = 0,
+        dynamic_size: bool = False,
     ) -> None:
         super().__init__()
+        if pool not in ("token", "mean"):
+            raise ValueError(f"pool must be 'token' or 'mean', not {pool!r}")
+        if num_registers < 0:
+            raise ValueError(f"num_registers must be at least 0, not {num_registers}")
         if head_activation not in HEAD_ACTIVATIONS:
             raise ValueError(f"head_activation must be 'tanh' or 'gelu', not {head_activation!r}")
         norm_layer = partial(nn.LayerNorm, eps=norm_eps)
-        self.patch_embed = PatchEmbed(image_size, patch_size, in_channels, embed_dim)
-        self.token_embed = TokenEmbed(self.patch_embed.num_patches, embed_dim, drop)
+        self.pool, self.num_prefix, self.dynamic_size = pool, 1 + num_registers, dynamic_size
+        self.patch_embed = PatchEmbed(image_size, patch_size, in_channels, embed_dim, dynamic_size)
+        self.token_embed = (
+            ResamplingTokenEmbed(self.patch_embed, drop, self.num_prefix)
+            if dynamic_size
+            else TokenEmbed(self.patch_embed.num_patches, embed_dim, drop, self.num_prefix)
+        )
         rates = [drop_path * index / max(depth - 1, 1) for index in range(depth)]
         self.blocks = nn.Sequential(
             *(
@@ -84,11 +94,27 @@ class ViT(nn.Module):
         return cls(**PRESETS[name] | overrides)
 
     @shape_checked
-    def forward(self, images: Images) -> Float[Tensor, "batch outputs={self.num_outputs}"]:
+    def forward(self, images: Images) -> Float[Tensor, "batch outputs"]:
+        return self.forward_head(self.forward_features(images))
+
+    @shape_checked
+    def forward_features(self, images: Images) -> Float[Tensor, "batch tokens width"]:
+        """The class token, any registers and then the patches, after the final norm."""
         x = self.patches(self.patch_embed(images))
-        x = self.tokens(self.token_embed(x))
-        x = self.encoded(self.norm(self.blocks(x)))
-        return self.output(self.head(self.pooled(x[:, 0])))
+        x = self.tokens(self.token_embed(x, images.shape[2:]) if self.dynamic_size else self.token_embed(x))
+        return self.encoded(self.norm(self.blocks(x)))
+
+    @shape_checked
+    def forward_head(
+        self, x: Float[Tensor, "batch tokens width"], pre_logits: bool = False
+    ) -> Float[Tensor, "batch outputs"]:
+        """Pool the tokens, and apply the head unless `pre_logits` is set."""
+        pooled = self.pooled(x[:, 0] if self.pool == "token" else x[:, self.num_prefix :].mean(dim=1))
+        return pooled if pre_logits else self.output(self.head(pooled))
+
+    def takes(self, images: Tensor) -> Sequence[int]:
+        """The channels, height and width that these images must have. A stem of one's own speaks for itself."""
+        return self.patch_embed.takes(images) if isinstance(self.patch_embed, PatchEmbed) else images.shape[1:]
 
     def stages(self, images: Tensor) -> dict[str, Tensor]:
         """Every intermediate tensor by name, attention maps included, in the order computed."""
@@ -108,21 +134,3 @@ class ViT(nn.Module):
                 nn.init.normal_(module.weight, std=INITIAL_STD)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
-
-
-@contextmanager
-def watching(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """`ViT.watch`, for any module that is made of the reference's layers."""
-    seen: dict[str, Tensor] = {}
-    with ExitStack() as undo:
-        for name, module in model.named_modules():
-            if isinstance(module, Stage):
-                undo.enter_context(module.register_forward_hook(partial(_keep, seen, name)))
-            if isinstance(module, Attention):
-                undo.callback(setattr, module, "fused", module.fused)
-                module.fused = False
-        yield seen
-
-
-def _keep(seen: dict[str, Tensor], name: str, _stage: nn.Module, _inputs: object, tensor: Tensor) -> None:
-    seen[name] = tensor

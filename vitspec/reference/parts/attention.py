@@ -12,8 +12,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import Attention, Tokens
+from vitspec.reference.layers import Tokens
 from vitspec.reference.parts.base import Earlier, PartSpec, ReadsEarlier, Stream, chosen
+from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.reference.parts.graph import GraphSpec
 from vitspec.reference.parts.grid_attention import GridAttention, PooledAttention
 from vitspec.reference.parts.norm import Norm, NormSpec, optional_norm
@@ -67,9 +68,9 @@ class AttentionSpec(PartSpec):
     value_gate: GateSpec | None = None  # then each token decides that blend for each head
     hides_self: bool = False  # its mask keeps each token from itself, and from no other (Lee et al., 2021)
 
-    layer: ClassVar[type[Attention]] = Attention
+    layer: ClassVar[type[FlexibleAttention]] = FlexibleAttention
 
-    def build(self, stream: Stream) -> Attention:
+    def build(self, stream: Stream) -> FlexibleAttention:
         dim, values, context = stream.width, self.heads * self.value_size, self._context(stream)
         kinds = {
             GatedBlendingAttention: self.value_gate,
@@ -78,7 +79,7 @@ class AttentionSpec(PartSpec):
             BlendingAttention: self.value_residual,
         }
         layer = next((kind for kind, is_needed in kinds.items() if is_needed), self.layer)(
-            dim, self.heads, qk_scale=self.scale, head_size=self.head_size
+            dim, self.heads, self.scale, self.head_size
         )
         key_heads, value_heads = self.key_heads or self.heads, self.value_heads or self.heads
         layer.query = nn.Linear(dim, self.heads * self.head_size, self.query_bias)
@@ -190,7 +191,7 @@ class AttentionSpec(PartSpec):
         layer.offset_keys = nn.ParameterList(tables)
 
 
-class BlendingAttention(Attention, ReadsEarlier):
+class BlendingAttention(FlexibleAttention, ReadsEarlier):
     """Each head weighs a blend of its own values and those of the first block."""
 
     own_share: Tensor  # [heads]
@@ -204,7 +205,7 @@ class BlendingAttention(Attention, ReadsEarlier):
         return self.attend(self.query(x), self.key(x), shares[0] * own + shares[1] * first)
 
 
-class GatedBlendingAttention(Attention, ReadsEarlier):
+class GatedBlendingAttention(FlexibleAttention, ReadsEarlier):
     """The same, with shares that a linear layer and a sigmoid give for each token."""
 
     gate: nn.Linear

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import PatchEmbed, TokenEmbed
+from vitspec.reference.layers import Images, PatchEmbed, TokenEmbed
 from vitspec.reference.parts.base import PartSpec, Stream, chosen
 from vitspec.reference.parts.graph import GraphSpec
 from vitspec.reference.parts.maps import PadSpec, Sides, UnfoldSpec
@@ -55,12 +55,12 @@ class PatchEmbedSpec(PartSpec):
     def flops(self, stream: Stream) -> int:
         return 2 * stream.patches * stream.width * (len(self.patch_embed.copies) or 1) * self.width
 
-    def _layer(self, stream: Stream) -> "PatchEmbed | BoxEmbed":
+    def _layer(self, stream: Stream) -> "FlexiblePatchEmbed | BoxEmbed":
         if self.patch_embed.copies:
             return BoxEmbed(self.patch_size, self.patch_embed.copies)
         match stream.grid, self.patch_size:
             case (height, width), (rows, columns):
-                return PatchEmbed((height, width), (rows, columns), stream.width, self.width)
+                return FlexiblePatchEmbed((height, width), (rows, columns), stream.width, self.width)
         return BoxEmbed(self.patch_size)
 
 
@@ -103,6 +103,22 @@ class TokenSpec(PartSpec):
 
     def variants(self, stream: Stream) -> list[str]:
         return chosen({"random masking": self.kept_patches})
+
+
+class FlexiblePatchEmbed(PatchEmbed):
+    """With a norm or a scaling on either side of the projection."""
+
+    before: nn.Module
+    after: nn.Module
+
+    def __init__(self, image_size: tuple[int, int], patch_size: tuple[int, int], channels: int, dim: int) -> None:
+        super().__init__(image_size, patch_size, channels, dim)
+        del self.proj  # its spec sets the three, in the order of their use
+
+    @shape_checked
+    def forward(self, images: Images) -> Float[Tensor, "batch patches={self.num_patches} width={self.dim}"]:
+        tiles = rearrange(images, "b c (h p) (w q) -> b (h w) (c p q)", p=self.patch_size[0], q=self.patch_size[1])
+        return self.after(self.proj(self.before(tiles)))
 
 
 class BoxEmbed(nn.Module):

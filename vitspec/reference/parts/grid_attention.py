@@ -6,11 +6,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import Attention, Tokens
+from vitspec.reference.layers import Tokens
+from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.reference.windows import Windows
 
 
-class GridAttention(Attention):
+class GridAttention(FlexibleAttention):
     """Without windows of its own, it has one that is the whole grid."""
 
     grid: tuple[int, ...]
@@ -36,7 +37,7 @@ class GridAttention(Attention):
         return self.windows.merge(super().forward(self.windows.split(x, self.grid)), self.grid)
 
 
-class PooledAttention(Attention):
+class PooledAttention(FlexibleAttention):
     """The keys and values come from a coarser map of the same tokens."""
 
     pooling: nn.Module

@@ -7,18 +7,18 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import Attention
 from vitspec.reference.parts.attention import AttentionSpec
 from vitspec.reference.parts.base import Stream
+from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.reference.parts.norm import NormSpec, optional_norm
 
 
-class ReAttention(Attention):
+class ReAttention(FlexibleAttention):
     mix_weights: nn.Linear
     mix_norm: nn.Module
 
     @shape_checked
-    def weights(
+    def weights(  # type: ignore[override]
         self, query: Float[Tensor, "batch heads queries size"], key: Float[Tensor, "batch heads keys size"]
     ) -> Float[Tensor, "batch heads queries keys"]:
         pairs = rearrange(super().weights(query, key), "b h q k -> b (q k) h")
@@ -33,7 +33,7 @@ class ReAttentionSpec(AttentionSpec):
 
     layer = ReAttention
 
-    def build(self, stream: Stream) -> Attention:
+    def build(self, stream: Stream) -> FlexibleAttention:
         layer = super().build(stream)
         layer.fused = False  # no kernel has it
         layer.add_module("mix_weights", nn.Linear(self.heads, self.heads, self.mix_weights_bias))

@@ -7,17 +7,17 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import Attention
 from vitspec.reference.parts.attention import AttentionSpec
 from vitspec.reference.parts.base import Stream
+from vitspec.reference.parts.flexible_attention import FlexibleAttention
 
 
-class TalkingHeads(Attention):
+class TalkingHeads(FlexibleAttention):
     mix_logits: nn.Linear
     mix_weights: nn.Linear
 
     @shape_checked
-    def weights(
+    def weights(  # type: ignore[override]
         self, query: Float[Tensor, "batch heads queries size"], key: Float[Tensor, "batch heads keys size"]
     ) -> Float[Tensor, "batch heads queries keys"]:
         logits = self.mix_logits(einsum(query, key, "b h q d, b h k d -> b q k h") * self.scale)
@@ -34,7 +34,7 @@ class TalkingHeadsSpec(AttentionSpec):
 
     layer = TalkingHeads
 
-    def build(self, stream: Stream) -> Attention:
+    def build(self, stream: Stream) -> FlexibleAttention:
         layer = super().build(stream)
         layer.fused = False  # no kernel has it
         layer.add_module("mix_logits", nn.Linear(self.heads, self.heads, self.mix_logits_bias))

@@ -9,9 +9,10 @@ import torch
 from vitspec.implementations.arguments.blueprint import literal
 from vitspec.implementations.arguments.options import RATES, WIDTHS, Sets
 from vitspec.implementations.arguments.vocabulary import settled
+from vitspec.locations import line_of
 from vitspec.measuring import options, rates
 from vitspec.measuring.fingerprint import changes
-from vitspec.outcome import NotApplicable, Unverified
+from vitspec.outcome import NotApplicable, Outcome, Unverified
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.measurements import (
     Block,
@@ -267,6 +268,30 @@ def test_locked(model):
     for seen, location in changes(model, model.settings.locked):
         yield finding(seen, hint, location)
     return "The architecture is the one in the lock."
+
+
+@clause("structure.locked")
+def test_like(model):
+    """The architecture is that of the model that `--vit-like` names, whatever the two call their parts."""
+    likeness = model.likeness
+    if likeness is None:
+        raise NotApplicable("No model is named that it is to be like.")
+    if isinstance(likeness, Outcome):
+        raise Unverified(likeness.message, likeness.location, likeness.because)
+    other, case = likeness.name, likeness.ours.call
+    hint = f"Expected the architecture of {other}, built as {likeness.theirs.call}."
+    by_lines = {}
+    for one in likeness.contrasts():
+        seen = f"{one.name} is {one.ours} here, and {one.theirs} in {other}."
+        by_lines.setdefault((one.location, one.their_location), []).append(seen)
+    for (ours, theirs), seen in by_lines.items():
+        yield finding("\n".join(seen) + line_of(theirs), hint, ours, case=case)
+    if likeness.other_defaults and not by_lines:
+        sizes = (f"{kind} {ours}, not {theirs}" for kind, (ours, theirs) in likeness.other_defaults.items())
+        seen = f"Its default sizes are not those of {other}: {'; '.join(sizes)}."
+        hint = "Built at the same sizes, the two have the same architecture."
+        yield finding(seen, hint, model.location, case=case, only_warns=True)
+    return f"The architecture is that of {other}, built as {likeness.theirs.call}."
 
 
 def misses(option, value, model):

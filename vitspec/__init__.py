@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vitspec.api import assert_conforms, assert_equivalent, describe, to_reference
+    from vitspec.api import assert_conforms, assert_equivalent, describe, from_pretrained, to_reference
     from vitspec.errors import VitspecError
     from vitspec.reference.checking import ShapeError, shape_checked, shape_checks
     from vitspec.reference.layers import Attention, Block, DropPath, Mlp, PatchEmbed
@@ -26,6 +26,7 @@ __all__ = [
     "assert_conforms",
     "assert_equivalent",
     "describe",
+    "from_pretrained",
     "shape_checked",
     "shape_checks",
     "to_reference",

@@ -6,27 +6,31 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from vitspec.catalogue import CLAUSES
 from vitspec.checkpoints.sets import Checkpoint
 from vitspec.config.options import apply, check_tolerance, check_weights, validate
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.access import Call
 from vitspec.implementations.copies.safekeeping import Kept, safely
+from vitspec.judging.matching import Pattern, judged
 from vitspec.judging.run import SuiteRun
 from vitspec.porting.comparison import compare
 from vitspec.porting.messages import Request, Unrecovered
+from vitspec.porting.pretrained import pretrained_vit
 from vitspec.porting.to_reference import verified_reference
 from vitspec.reference.assembly import AssembledViT
+from vitspec.reference.model import ViT
 from vitspec.reporting.description import Description
 from vitspec.reporting.ports import comparison_text
 from vitspec.reporting.terminal import render, summary
 from vitspec.results import Result
-from vitspec.workers.hosting import exclusive, hosted
+from vitspec.workers.hosting import Worker, exclusive, hosted
 
 
 def describe(
@@ -59,7 +63,7 @@ def describe(
         call_arguments=call_arguments,
         call=call,
     )
-    return Description(_examined(model, settings, SuiteRun.describe))
+    return Description(_examined(model, settings, lambda worker: worker.call(SuiteRun.describe)))
 
 
 def assert_conforms(
@@ -71,6 +75,7 @@ def assert_conforms(
     options: bool = False,
     weights: str | PathLike[str] | None = None,
     weights_key: str | None = None,
+    like: nn.Module | str | None = None,
     input_shape: tuple[int, ...] | None = None,
     arguments: Mapping[str, Any] | None = None,
     examples: int | None = None,
@@ -86,8 +91,9 @@ def assert_conforms(
 
     `model` is a built module, which is left as it was, or anything that `--impl` takes. `waive` maps clause ids to
     reasons, and `accept` does so for the opaque parts that you vouch for. `options` also checks each flag and
-    choice of the constructor, and `weights` also runs the model on that checkpoint. pyproject.toml and the lock file
-    are not read. Raises `VitspecError` if the model cannot be run.
+    choice of the constructor, and `weights` also runs the model on that checkpoint. `like` is a model whose
+    architecture it must have. pyproject.toml and the lock file are not read. Raises `VitspecError` if the model
+    cannot be run.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     settings = _settings(
@@ -108,7 +114,9 @@ def assert_conforms(
         call_arguments=call_arguments,
         call=call,
     )
-    result = _examined(model, settings, SuiteRun.run)
+    with _working_on([] if like is None else [like], settings) as others:
+        pattern = next((Pattern(kept.model, settings) for kept in others), None)
+        result = _examined(model, settings, lambda worker: judged(worker, list(CLAUSES), pattern))
     if result.verdict != "pass":
         raise AssertionError(f"{result.impl} does not conform.\n\n{render(summary([result], flags=None))}")
 
@@ -192,6 +200,54 @@ def to_reference(
         return verified_reference(Request(kept.model, settings, checkpoint), dtype)
 
 
+def from_pretrained(
+    model: nn.Module | str,
+    *,
+    num_classes: int | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    pool: Literal["token", "mean"] | None = None,
+    dynamic_size: bool = False,
+    drop: float = 0.0,
+    attn_drop: float = 0.0,
+    drop_path: float = 0.0,
+    weights: str | PathLike[str] | None = None,
+    weights_key: str | None = None,
+    input_shape: tuple[int, ...] | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    time_limit: float | None = None,
+    memory_limit: float | None = None,
+    in_process: bool = False,
+    call_arguments: Mapping[str, Any] | None = None,
+    call: Call | str | None = None,
+) -> ViT:
+    """A trainable `ViT`, in eval mode, with the released weights of `model`, or with the checkpoint `weights`.
+
+    `model` is a built module or anything that `--impl` takes, such as "hf:google/vit-base-patch16-224". Another
+    `num_classes` gives a new head, and another `image_size` resamples the positions. Raises `VitspecError` with the
+    difference and its line if `ViT` cannot compute what the model does.
+    """
+    settings = _settings(
+        input=input_shape,
+        arguments=arguments,
+        weights=None if weights is None else fspath(weights),
+        weights_key=weights_key,
+        time_limit=time_limit,
+        memory_limit=memory_limit,
+        in_process=in_process,
+        call_arguments=call_arguments,
+        call=call,
+    )
+    rates = {"drop": drop, "attn_drop": attn_drop, "drop_path": drop_path}
+    asked = {"num_classes": num_classes, "image_size": image_size, "pool": pool, "dynamic_size": dynamic_size, **rates}
+    with _working_on([model], settings) as (kept,):
+        checkpoint = None if weights is None else Checkpoint(Path(weights), weights_key)
+        request = Request(kept.model, replace(settings, weights=None, weights_key=None), checkpoint)
+        vit, caveats = pretrained_vit(request, {key: value for key, value in asked.items() if value is not None})
+    for caveat in caveats:
+        warnings.warn(caveat, stacklevel=2)
+    return vit
+
+
 def _settings(**options: Any) -> Settings:
     table = {key.replace("_", "-"): value for key, value in options.items() if value is not None}
     validate(table, "The options")
@@ -200,12 +256,12 @@ def _settings(**options: Any) -> Settings:
     return settings
 
 
-def _examined(model: nn.Module | str, settings: Settings, question: Callable[[SuiteRun], Result]) -> Result:
+def _examined(model: nn.Module | str, settings: Settings, question: Callable[[Worker[SuiteRun]], Result]) -> Result:
     with (
         _working_on([model], settings) as (kept,),
         hosted(SuiteRun(kept.model, settings), model, settings) as worker,
     ):
-        result = worker.call(question)
+        result = question(worker)
     if result.error is not None:
         raise VitspecError(result.error)
     return result if kept.caveat is None else replace(result, notes=(*result.notes, kept.caveat))

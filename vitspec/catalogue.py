@@ -43,7 +43,9 @@ CLAUSES = {
         Clause("structure.readout", "The head reads the class token or a known pooling, and returns logits."),
         Clause("structure.final-norm", "A norm stands between the last block and the head.", must=False),
         Clause("structure.options", "Each argument whose meaning is plain changes every block as it says."),
-        Clause("structure.locked", "The architecture is the one in the lock file."),
+        Clause(
+            "structure.locked", "The architecture is the one in the lock file, and that of the model it is to be like."
+        ),
         Clause("equivalence.forward", "Outputs and every stage match the reference to 1e-9 in float64."),
         Clause("equivalence.gradients", "The gradients for the input and each parameter match the reference."),
         Clause("equivalence.paths", "Kernels, layouts, grad and no-grad, autocast, eval and train all agree."),

@@ -141,6 +141,10 @@ def in_words(location: Location | None) -> str:
     return f" at {location} (`{location.source}`)" if location else ""
 
 
+def line_of(location: Location | None) -> str:
+    return f"\n  {location}   {location.source}" if location else ""
+
+
 def defined_at(target: Any) -> Location | None:
     """Where a function, or a class's constructor, begins. A dataclass has none of its own, so its call stands in."""
     for function in (target.__init__, target.__call__) if inspect.isclass(target) else (target,):

@@ -79,7 +79,9 @@ def test_a_model_without_its_own_entry_is_told_so(repo):
     )
     assert (own.settings.locked, own.lock_note) == (FACTS, None)
     assert borrower.settings.locked == FACTS and "Compared with pkg.vit" in borrower.lock_note
-    assert stranger.settings.locked is None and "has no entry for new, only for pkg.vit" in stranger.lock_note
+    assert stranger.settings.locked is None and "has no entry for new. Run" in stranger.lock_note
+    (renamed,) = Plan(load_project(), ["new"], {}, {"pkg.vit": FACTS}).jobs(expand)
+    assert "has no entry for new, only for pkg.vit" in renamed.lock_note
 
 
 @pytest.mark.parametrize(

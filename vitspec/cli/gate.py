@@ -80,6 +80,12 @@ def check(
     weights_key: Annotated[
         str | None, Option("--weights-key", "--vit-weights-key", metavar="KEY", help=KEY_HELP)
     ] = None,
+    like: Annotated[
+        str | None, Option("--like", "--vit-like", metavar="IMPL", help="Fail a model of another architecture.")
+    ] = None,
+    html_dir: Annotated[
+        str | None, Option("--html-dir", "--vit-html-dir", metavar="DIR", help="Write an index, and a page a model.")
+    ] = None,
 ) -> None:
     """Run the conformance suite, apart from the repo's own pytest setup.
 
@@ -88,6 +94,8 @@ def check(
     values = {
         "--vit-json": json,
         "--vit-html": html,
+        "--vit-html-dir": html_dir,
+        "--vit-like": like,
         "--vit-examples": examples,
         "--vit-device": device,
         "--vit-seed": seed,

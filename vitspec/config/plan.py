@@ -14,12 +14,13 @@ from vitspec.errors import VitspecError
 Expand = Callable[[str], Sequence[str]]  # from a name with wildcards to those that it stands for
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     impl: str
     settings: Settings
     error: str | None = None  # why it cannot be examined at all
     lock_note: str | None = None  # set if there is a lock file, and no entry of its own in it
+    like: "Job | None" = None  # the model that it is to be like; one object for all that name the same
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class Plan:
 
     def jobs(self, expand: Expand) -> list[Job]:
         self.project.make_importable()
-        return list({job.impl: job for impl in self.impls for job in self._expanded(impl, expand)}.values())
+        jobs = {job.impl: job for impl in self.impls for job in self._expanded(impl, expand)}.values()
+        names = {job.settings.like for job in jobs}
+        likes = {name: Job(name, self.project.settings(name, self.command_line)) for name in names if name}
+        return [replace(job, like=likes.get(job.settings.like or "")) for job in jobs]
 
     def _expanded(self, pattern: str, expand: Expand) -> Iterator[Job]:
         try:
@@ -62,7 +66,10 @@ class Plan:
         name, hint = self.project.name(impl), f"Run `vitspec lock {shlex.quote(impl)}` to give it an entry of its own."
         entry = entry_for(name, self.lock)
         if entry is None:
-            note = f"Not locked: {LOCK_FILE} has no entry for {name}, only for {', '.join(self.lock)}. {hint}"
+            # An entry that no model of this run has may be this one's, under an earlier name.
+            taken = {entry_for(self.project.name(other), self.lock) for other in self.impls}
+            spare = ", ".join(one for one in self.lock if one not in taken)
+            note = f"Not locked: {LOCK_FILE} has no entry for {name}{f', only for {spare}' * bool(spare)}. {hint}"
             return replace(job, lock_note=note)
         borrowed = None if dotted(entry) == dotted(name) else f"Compared with {entry} in {LOCK_FILE}. {hint}"
         return Job(impl, replace(job.settings, locked=self.lock[entry]), lock_note=borrowed)

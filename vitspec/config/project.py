@@ -24,6 +24,7 @@ _KEYS: Rules = {
     **OPTIONS,
     "json": (is_text, "a file name"),
     "html": (is_text, "a file name"),
+    "html-dir": (is_text, "the name of a folder"),
     "overrides": (
         lambda value: is_table(value) and all(map(is_table, value.values())),
         'one table for each implementation, such as [tool.vitspec.overrides."mypkg.vit"]',
@@ -59,6 +60,8 @@ class Project:
                 settings = apply(settings, overrides)
         if isinstance(settings.call, str):
             settings = replace(settings, call=self.as_typed(settings.call))
+        if settings.like is not None:
+            settings = replace(settings, like=self.as_typed(settings.like))
         if settings.weights is not None:
             settings = replace(settings, weights=os.path.relpath(self.root / settings.weights))
         return apply(settings, command_line)
@@ -91,9 +94,10 @@ def load_project() -> Project:
     validate(table, f"{path}, [tool.vitspec]", _KEYS)
 
     listed = table.get("implementations", [])
+    likes = [one["like"] for one in (table, *table.get("overrides", {}).values()) if is_text(one.get("like"))]
     for pattern, overrides in table.get("overrides", {}).items():
         where = f'{path}, [tool.vitspec.overrides."{pattern}"]'
-        if listed and not any(_matches(impl, pattern) or _matches(pattern, impl) for impl in listed):
+        if listed and not any(_matches(impl, pattern) or _matches(pattern, impl) for impl in (*listed, *likes)):
             hint = suggestion(pattern, listed) or " Put its name in quotes, as it is listed."
             raise VitspecError(f"{where}: {pattern!r} is not among the implementations.{hint}")
         validate(overrides, where)

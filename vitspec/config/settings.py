@@ -20,6 +20,7 @@ class Settings:
     waivers: Mapping[str, str] = field(default_factory=dict)  # clause id -> reason
     accept: Mapping[str, str] = field(default_factory=dict)  # an opaque part's name or module path -> reason
     locked: Facts | None = None  # this implementation's entry in the lock file
+    like: str | None = None  # an implementation whose architecture this one must have
     in_process: bool = False  # with no worker, as a debugger needs
     options: bool = False  # also judge the model with each boolean or enumerated argument changed
     is_option_case: bool = False  # this is one of those runs

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from types import ModuleType
@@ -149,6 +150,12 @@ class Implementation:
         sizes = suited(self.plan, _CANONICAL, CANONICAL_DEAL, self._probe) if self.resizable else ()
         options = (Draw(0, size.batch, size) for size in sizes)
         return next(filter(self._accepts, options), Draw(0, 2, replace(self._probe, seed=0)))
+
+    def with_plan(self, plan: Plan) -> "Implementation":
+        other = copy(self)
+        other.plan, other.notes, other._cases, other._ready = plan, [], None, {}
+        other.resizable = plan.varies(STRUCTURE)
+        return other
 
     def defaults(self) -> dict[str, int | float | str | bool]:
         """The defaults of the arguments that are overridden by drawn sizes."""

@@ -1,8 +1,8 @@
 """The sizes at which one implementation is judged, and the model that is built at each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from textwrap import shorten
@@ -13,7 +13,8 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
-from vitspec.implementations.implementation import Draw, Implementation
+from vitspec.implementations.following import Sizes, kinds_taken, plans
+from vitspec.implementations.implementation import Built, Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.builds import Builds
@@ -55,6 +56,22 @@ class Cases:
         earlier = Cases(self.target, self.settings, self.suite)
         earlier.implementation = load(self.target, self.settings, whole)
         return earlier
+
+    def following(self, free: Collection[str] | None, sizes: Sizes | None) -> tuple[ModelCase, Callable[[], Built]]:
+        """The model, and how to build it again. The `free` kinds of size are as in `sizes`, or else small.
+
+        It has its defaults for the other kinds, and for all if `free` is None or if it refuses.
+        """
+        own = self.implementation
+        if not kinds_taken(own.plan):  # it may be large, and is traced already
+            return self.model(self.drawn[0]), partial(own.build, self.drawn[0])
+        for plan in () if free is None else plans(own.plan, free, sizes):
+            other = Cases(self.target, self.settings, self.suite)
+            other.implementation = own.with_plan(plan)
+            with suppress(VitspecError, Crash):
+                (model := other.model(other.canonical)).as_built(model.batch)
+                return model, partial(other.implementation.build, other.canonical)
+        return ModelCase(own.own(), self.settings, rules=load_rules(self.suite)), own.own
 
     @cached_property
     def canonical(self) -> Draw:

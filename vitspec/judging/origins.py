@@ -57,6 +57,12 @@ class Origins:
         kept = [one for one in findings if distinct[one.seen, str(one.location)] is one]
         return tuple(replace(one, origin=self._origin(one, findings)) for one in kept)
 
+    def of_torch_layers(self) -> dict[str, Location]:
+        """By its path, the line that made each of torch's own layers that holds no other."""
+        seen = self._construction
+        leaves = {path: one for path, one in seen.modules.items() if _is_torchs(one) and not any(one.children())}
+        return {path: line for path, one in leaves.items() if (line := seen.made.get(one))}
+
     def _origin(self, finding: Finding, all_found: Sequence[Finding]) -> Location | None:
         location, origin = finding.location, finding.origin
         if origin is None and location and finding.argument:
@@ -130,7 +136,7 @@ class Origins:
         """What happens inside one of torch's own layers is decided by the arguments that it was made with."""
         names, modules = location.module.split("."), self.model.contents.modules
         paths = (".".join(names[:length]) for length in range(len(names), 0, -1))
-        for path in (path for path in paths if type(modules.get(path)).__module__.startswith("torch.nn.")):
+        for path in (path for path in paths if _is_torchs(modules.get(path))):
             layer = modules[path]
             has_flags = isinstance(layer, nn.MultiheadAttention | nn.TransformerEncoderLayer)
             if finding.clause in (_BY_FLAG if has_flags else _BY_DIM if hasattr(layer, "dim") else ()):
@@ -155,6 +161,10 @@ class Origins:
                 if line in (number for *_, number in lines):
                     return locations.at(code, line)
         return None
+
+
+def _is_torchs(module: object) -> bool:
+    return type(module).__module__.startswith("torch.nn.")
 
 
 def _arguments(frame: FrameType) -> dict[str, Any]:

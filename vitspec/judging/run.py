@@ -1,14 +1,18 @@
 """Judge one implementation: each clause at each of the drawn sizes, then one result."""
 
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError
+from vitspec.errors import VitspecError, internal_error
 from vitspec.frameworks.registry import kind_of
 from vitspec.frameworks.translation import Untranslated
+from vitspec.implementations.following import Sizes, default_sizes, kinds_taken
 from vitspec.implementations.implementation import Draw
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
@@ -18,6 +22,8 @@ from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.fingerprint import fingerprint
+from vitspec.measuring.likeness import Likeness, Outline
+from vitspec.measuring.outline import outline
 from vitspec.measuring.verification import verification
 from vitspec.outcome import Outcome, Unverified, worst
 from vitspec.results import Check, Facts, Result, Status
@@ -43,6 +49,7 @@ class SuiteRun:
         self._checks: dict[str, Check] = {}
         self._untranslated: Untranslated | None = None
         self._failing: dict[str, Draw] = {}
+        self._likeness: Likeness | Outcome | None = None
         self._option_runs: list[tuple[Change, Result | None]] | None = None
 
     def check(self, clause: str) -> Check:
@@ -59,9 +66,14 @@ class SuiteRun:
                 self.error = str(error)
         return self._checks.get(clause) or Check(clause, "unverified", "The model could not be examined.")
 
-    def run(self) -> Result:
-        for clause in CLAUSES:
+    def check_all(self, clauses: Iterable[str]) -> bool:
+        """Whether the model could be examined."""
+        for clause in clauses:
             self.check(clause)
+        return self.error is None and self._untranslated is None
+
+    def run(self, clauses: Iterable[str] = CLAUSES) -> Result:
+        self.check_all(clauses)
         return self.result()
 
     def describe(self) -> Result:
@@ -74,7 +86,38 @@ class SuiteRun:
             return fingerprint(self._cases.model(self._cases.canonical))
         except Unverified as unverified:
             location = f" ({unverified.outcome.location})" if unverified.outcome.location else ""
-            raise VitspecError(f"The architecture of {self._name} was not recovered. {unverified}{location}") from None
+            raise VitspecError(f"The architecture of {self.name} was not recovered. {unverified}{location}") from None
+
+    def loads(self) -> bool:
+        with suppress(VitspecError, Untranslated):
+            return bool(self._cases.implementation)
+        return False
+
+    def size_arguments(self) -> tuple[frozenset[str], dict[str, Any]]:
+        """The kinds of size that its arguments set, and their defaults."""
+        try:
+            plan = self._cases.implementation.plan
+        except Untranslated as missing:
+            raise VitspecError(str(missing)) from None
+        return kinds_taken(plan), default_sizes(plan)
+
+    def outline(self, free: Collection[str] | None, sizes: Sizes | None) -> Outline | Outcome:
+        """Of the model as `Cases.following` builds it, or else why it was not read."""
+        try:
+            model, rebuild = self._cases.following(free, sizes)
+            with model.threads():
+                found = outline(model)
+            origins = Origins(model, lambda _: rebuild().model)
+            return replace(found, origins=origins.of_torch_layers() if model.is_small else {})
+        except Unverified as unverified:
+            return unverified.outcome
+        except VitspecError:
+            raise
+        except Exception as error:  # as in a rule, this must not cost the model its other clauses
+            return Outcome("unverified", f"vitspec could not read this model ({internal_error(error)})")
+
+    def liken(self, likeness: Likeness | Outcome) -> None:
+        self._likeness = likeness
 
     def result(self) -> Result:
         missing = "not selected" if self.error is None else "The model could not be examined."
@@ -89,7 +132,7 @@ class SuiteRun:
         is_strict = self.settings.strict and not self.settings.is_option_case
         cause, checks = explained(list(map(_failing_for_unused, judged)) if unused and is_strict else judged)
         if self.error is not None or not self._cases.models:
-            return Result(self._name, tuple(checks), self.error, cause, seed=self.settings.seed)
+            return Result(self.name, tuple(checks), self.error, cause, seed=self.settings.seed)
         drawn = list(self._cases.models.values())
         checks = list(map(self._reported, checks))
         own_cause = cause
@@ -102,7 +145,7 @@ class SuiteRun:
         variants = tuple(dict.fromkeys(variant for model in drawn for variant in model.variants))
         notes = (*self._cases.implementation.notes, *dict.fromkeys(note for model in drawn for note in model.notes))
         return Result(
-            self._name,
+            self.name,
             tuple(checks),
             None,
             cause,
@@ -127,7 +170,7 @@ class SuiteRun:
         return self._option_runs
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         target = self.target
         return target if isinstance(target, str) else getattr(target, "__name__", kind_of(target).__name__)
 
@@ -140,6 +183,8 @@ class SuiteRun:
             self._cases.models[cases[0]] = locked.model(locked.canonical)
         elif clause == LOCKED or all(rule.once for rule in load_rules(self._cases.suite) if rule.clause == clause):
             cases = cases[:1]
+        if clause == LOCKED:
+            self._cases.model(cases[0]).likeness = self._likeness
         with scratch_storage():
             for case in cases:
                 builds = self._cases.builds if case == self._cases.drawn[0] else None

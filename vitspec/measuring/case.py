@@ -18,6 +18,7 @@ from vitspec.implementations.implementation import Built
 from vitspec.implementations.running.construction import seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
+from vitspec.measuring.likeness import Likeness
 from vitspec.outcome import Crash, NotApplicable, Outcome, Unsupported, Unverified
 from vitspec.recovery.outputs import is_loss, main_output
 from vitspec.recovery.part import ATTENTION
@@ -79,6 +80,7 @@ class ModelCase:
         self.outcomes: dict[str, Outcome] = {}
         self.notes: list[str] = []
         self.defaults: Facts = {}  # of the size arguments, for the lock
+        self.likeness: Likeness | Outcome | None = None  # under --vit-like; an outcome says why there is none
         self.location: Location | None = None  # of the constructor
         self.variants: list[str] = []  # those that show only in training
         self.draws: list[Draw] = []  # of a model that masks by design: once it is traced, every image gets these

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
+from vitspec.measuring.fact_changes import Change, differing, readout_in_words
 from vitspec.recovery.facts import default_facts, flatten, is_computed, part_facts, site_of
 from vitspec.recovery.part import Part
 from vitspec.recovery.views import noise
@@ -17,63 +18,37 @@ from vitspec.tracing.graph import ancestors
 from vitspec.tracing.replay import replay
 from vitspec.tracing.weights import MATRIX_GAIN, draw_like
 
-SUMMARY = ("norm_eps", "activation")
-# A signature moves less than this between machines, where a table or a constant is made in float32.
-AGREEMENT = {"tables": 1e-3, "accepted": 1e-5, "computed": 1e-5}
-
 
 def fingerprint(model: ModelCase) -> Facts:
     defaults = {f"defaults.{name}": value for name, value in model.defaults.items()}
     recovery = model.recovery
     recovery.require_read()
     facts = flatten(recovery.architecture) if recovery.architecture else part_facts(recovery.parts)
-    accepted = {f"accepted.{part.name}": _behaviour(part) for part in recovery.accepted}
+    accepted = {f"accepted.{part.name}": behaviour(part) for part in recovery.accepted}
     return {**facts, **accepted, **defaults, **dict(_tables(model)), **dict(_computations(model)), **_layouts(model)}
 
 
 def changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
     """Each change in words, with its line."""
     now = fingerprint(model)
-    if _readout(locked) != _readout(now):
+    if readout_in_words(locked) != readout_in_words(now):
         # Steps are numbered, so one that comes or moves would show as a change in all that follow.
-        seen = f"The readout was ({_readout(locked)}), and is now ({_readout(now)})."
+        seen = f"The readout was ({readout_in_words(locked)}), and is now ({readout_in_words(now)})."
         moved = next((key for key in now if key.endswith((".step", ".is")) and now[key] != locked.get(key)), "")
         kept = {key: fact for key, fact in locked.items() if not key.startswith(("readouts.", "layout."))}
         return [
             (seen, site_of(moved, model.recovery.sites)),
             *changes(model, kept | {key: now[key] for key in now if key.startswith("readouts.")}),
         ]
-    groups: dict[tuple[str, object, object], list[str]] = {}
     whole = model.recovery.architecture
     defaults = default_facts(whole) if whole else part_facts(model.recovery.parts, defaults=True)
-    for key in {**locked, **now}:
-        before, after = locked.get(key), now.get(key)
-        if {before, after} == {None, defaults.get(key)}:
-            continue  # an absent key reads as its default
-        # A tensor that is renamed or gone fails to load, loudly, and an argument that is gone fails the call.
-        optional = key.startswith(("layout.", "defaults.", "tables.")) and (before is None or after is None)
-        if before != after and not optional and not _near(key, before, after):
-            groups.setdefault((re.sub(r"^blocks\.\d+", "blocks.*", key), before, after), []).append(key)
-    # The summary repeats facts of the first block, so it is named only if it alone differs.
-    groups = {group: keys for group, keys in groups.items() if group[0] not in SUMMARY} or groups
-    # A part that came or went is one change, not one for each of its fields; and it moves every layout with it.
-    changed = [group for group in groups if None not in group[1:] and not group[0].startswith("layout.")]
-    parts = [group for group in groups if "none" in group[1:] or group[0].endswith(".step")]
-    shown = [*changed, *(group for group in parts if group not in changed)] or list(groups)
-    return [_in_words(model, groups[group], *group) for group in shown]
+    return [_in_words(model, change) for change in differing(locked, now, defaults)]
 
 
-def _readout(facts: Facts) -> str:
-    steps = [key.removesuffix("step") for key in facts if re.fullmatch(r"readouts\.0\.\d+\.step", key)]
-    return ", ".join(str(facts.get(f"{step}is", facts[f"{step}step"])) for step in sorted(steps))
-
-
-def _in_words(
-    model: ModelCase, keys: list[str], pattern: str, before: object, after: object
-) -> tuple[str, Location | None]:
-    name = pattern if len(keys) > 1 else keys[0]
+def _in_words(model: ModelCase, change: Change) -> tuple[str, Location | None]:
+    name, before, after = change.name, change.before, change.after
     seen = f"{name} was {'absent' if before is None else before}, and is now {'absent' if after is None else after}."
-    location = site_of(keys[0].removeprefix("tables.").removeprefix("computed."), model.recovery.sites)
+    location = site_of(change.keys[0].removeprefix("tables.").removeprefix("computed."), model.recovery.sites)
     if name.startswith("layout."):
         seen = (
             f"The elements of `{name.removeprefix('layout.')}` play other roles than before ({before} is now {after})."
@@ -84,12 +59,7 @@ def _in_words(
     return seen, location
 
 
-def _near(key: str, before: object, after: object) -> bool:
-    most = AGREEMENT.get(key.partition(".")[0], 0)
-    return isinstance(before, float) and isinstance(after, float) and abs(before - after) <= most
-
-
-def _behaviour(part: Part) -> float:
+def behaviour(part: Part) -> float:
     """One number for what a part computes, on noise and on weights that depend on nothing outside it."""
     generator, made = torch.Generator().manual_seed(0), {value for node in part.nodes for value in node.outputs}
     used = [value for node in part.nodes for value in node.inputs if value not in made]
@@ -125,8 +95,11 @@ def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
             and (source.pieces or source.fixed is not None)
             and not role.endswith(".kept")
         ):
-            table = source.read(model.weights).nan_to_num(neginf=-1).flatten()
-            yield f"tables.{role}", round(_signature(table), 4)
+            yield f"tables.{role}", table_signature(source.read(model.weights))
+
+
+def table_signature(table: Tensor) -> float:
+    return round(_signature(table.nan_to_num(neginf=-1).flatten()), 4)
 
 
 def _computations(model: ModelCase) -> Iterator[tuple[str, float]]:

@@ -11,12 +11,12 @@ from vitspec.naming import folded
 from vitspec.port_results import Difference, Effect, Place
 from vitspec.porting.pairing import Pair, tail
 from vitspec.porting.sides import POSITIONS, Side
-from vitspec.recovery.facts import site_of
+from vitspec.recovery.facts import line_behind
 from vitspec.recovery.views import NEARLY, same
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.windows import Windows
-from vitspec.results import Location, in_words
+from vitspec.results import in_words
 
 
 @dataclass(frozen=True)
@@ -58,19 +58,6 @@ _WORDS = {
     "before": "steps or padding in front",
     "offset_bias": "relative bias in windows",
     "offset_keys": "number of tables for a bias from the queries",
-}
-# The parts whose lines show a fact best, where that is not the part that holds it.
-_SHOWN_BY = {
-    "query_bias": "query",
-    "key_bias": "key",
-    "value_bias": "value",
-    "projection_bias": "proj",
-    "projection": "proj",
-    "first_bias": "fc1",
-    "second_bias": "fc2",
-    "gate_bias": "gate",
-    "image_size": "patch_embed",
-    "depth": "blocks.0.attn_residual",
 }
 
 
@@ -231,16 +218,9 @@ def _places(changes: Sequence[_Change], a: Side, b: Side) -> tuple[Place, ...]:
     """One for each pair of lines."""
     places: dict[tuple[str, str], list[Place]] = {}
     for change in changes:
-        place = Place(change.path, _line(change.path, a), _line(change.path, b))
+        place = Place(change.path, line_behind(change.path, a.sites), line_behind(change.path, b.sites))
         places.setdefault((str(place.in_a), str(place.in_b)), []).append(place)
     return tuple(replace(alike[0], part=folded(place.part for place in alike)) for alike in places.values())
-
-
-def _line(path: str, side: Side) -> Location | None:
-    part, dot, name = path.rpartition(".")
-    if path == "input_norm":
-        return side.sites.get(path) or side.sites.get("token_embed")
-    return site_of(f"{part}{dot}{_SHOWN_BY.get(name, name)}", side.sites)
 
 
 def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
@@ -249,7 +229,7 @@ def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
     if first.positions == second.positions == "fixed" and a.roles[POSITIONS].shape == b.roles[POSITIONS].shape:
         tables = [side.read(POSITIONS)[first.prefix_tokens :] for side in (a, b)]
         if not same(tables[1], tables[0], NEARLY):
-            place = Place(POSITIONS, _line("positions", a), _line("positions", b))
+            place = Place(POSITIONS, line_behind("positions", a.sites), line_behind("positions", b.sites))
             yield Difference("fixed position table", "one", "another", Effect.TENSOR, (place,), (POSITIONS,))
     angles = [role for role in a.roles if role in b.roles and role.endswith((".rotary.cos", ".rotary.sin"))]
     angles = [role for role in angles if a.roles[role].names.isdisjoint(a.trainable)]  # learned ones are weights

@@ -19,6 +19,7 @@ from vitspec.implementations.finding.registries import pretrained_files
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.loading import load
 from vitspec.implementations.running.observation import InputShape
+from vitspec.locations import line_of
 from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
 from vitspec.naming import dtype_name, some
@@ -27,7 +28,6 @@ from vitspec.porting.messages import Contents, Recovered, Request, Returned, Rol
 from vitspec.porting.streams import Found, nearest, replacing
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
-from vitspec.results import Location
 from vitspec.rules import load_rules
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.trust import check_tracing
@@ -239,7 +239,3 @@ def only_a_layer(request: Request) -> VitspecError:
         f"{request.name} is one layer. It can be checked, and compared on drawn weights, but weights are ported only "
         "between whole models. Name the model that it is a part of."
     )
-
-
-def line_of(location: Location | None) -> str:
-    return f"\n  {location}   {location.source}" if location else ""

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from vitspec.catalogue import CLAUSES
 from vitspec.checkpoints.loading import usual_dtype
 from vitspec.errors import VitspecError
-from vitspec.porting.host import line_of, only_a_layer
+from vitspec.locations import line_of
+from vitspec.porting.host import only_a_layer
 from vitspec.porting.measuring import images_for, run
 from vitspec.porting.messages import Request
 from vitspec.porting.sides import Side, open_model, quiet, recovered

@@ -1,9 +1,10 @@
 """An architecture in words: as flat facts, as a list of variants, and as one line."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 from vitspec.recovery.part import Part
 from vitspec.recovery.sources import Source, WeightMap
@@ -12,6 +13,8 @@ from vitspec.reference.architecture import Architecture
 from vitspec.reference.parts.base import chosen
 from vitspec.results import Facts, Location, in_words
 
+Entry = TypeVar("Entry")
+
 # Format 1 writes these fields at their defaults too. Any other is left out there, so that it changes no model's facts.
 _ALWAYS_WRITTEN = """
     gain bias unbiased eps_outside pixel_affine norm_before norm_after query_bias key_bias value_bias query_norm
@@ -19,6 +22,19 @@ _ALWAYS_WRITTEN = """
     placement layer_scale skip_weight branch_weight query_projection skips
 """.split()  # noqa: SIM905
 _DIGITS = 6  # finer differences come from constants made in float32
+# The parts whose lines show a fact best, where that is not the part that holds it.
+_SHOWN_BY = {
+    "query_bias": "query",
+    "key_bias": "key",
+    "value_bias": "value",
+    "projection_bias": "proj",
+    "projection": "proj",
+    "first_bias": "fc1",
+    "second_bias": "fc2",
+    "gate_bias": "gate",
+    "image_size": "patch_embed",
+    "depth": "blocks.0.attn_residual",
+}
 
 
 def flatten(architecture: Architecture) -> Facts:
@@ -66,6 +82,23 @@ def site_of(key: str, sites: Mapping[str, Location]) -> Location | None:
         key = key.replace(ours, theirs)
     parts = key.split(".")
     return next((sites[name] for n in range(len(parts), 0, -1) if (name := ".".join(parts[:n])) in sites), None)
+
+
+def line_behind(path: str, sites: Mapping[str, Location]) -> Location | None:
+    """The line to show where two models differ in a fact, which one of them may lack."""
+    part, dot, name = path.rpartition(".")
+    if path == "input_norm":
+        return sites.get(path) or sites.get("token_embed")
+    return site_of(f"{part}{dot}{_SHOWN_BY.get(name, name)}", sites)
+
+
+def renumbered(table: Mapping[str, Entry], order: Sequence[int]) -> dict[str, Entry]:
+    """Roles or lines, once the steps of the main readout are taken in this order."""
+
+    def moved(step: re.Match[str]) -> str:
+        return f"readouts.0.{order.index(int(step[1]))}" if int(step[1]) in order else step[0]
+
+    return {re.sub(r"^readouts\.0\.(\d+)", moved, name): entry for name, entry in table.items()}
 
 
 def headline(whole: Architecture) -> str:

@@ -57,8 +57,9 @@ class ViT(nn.Module):
         super().__init__()
         if pool not in ("token", "mean"):
             raise ValueError(f"pool must be 'token' or 'mean', not {pool!r}")
-        if num_registers < 0:
-            raise ValueError(f"num_registers must be at least 0, not {num_registers}")
+        for name, count in (("num_classes", num_classes or 0), ("num_registers", num_registers)):
+            if count < 0:
+                raise ValueError(f"{name} must be at least 0, not {count}")
         if head_activation not in HEAD_ACTIVATIONS:
             raise ValueError(f"head_activation must be 'tanh' or 'gelu', not {head_activation!r}")
         norm_layer = partial(nn.LayerNorm, eps=norm_eps)

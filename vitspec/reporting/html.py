@@ -1,8 +1,9 @@
-"""Results as one self-contained page."""
+"""Results as self-contained pages."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -26,6 +27,19 @@ class Plots:
 
 
 def html_report(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
+    illustrated = sorted(results, key=lambda result: (result.verdict != "fail", result.verdict == "pass"))
+    plots = {result.impl: _plots(result.summary) for result in illustrated[:MOST_ILLUSTRATED]}
+    stories = {result.impl: narrate(result, flags) for result in results}
+    return _environment().get_template("report.html").render(results=results, stories=stories, plots=plots)
+
+
+def html_index(results: Sequence[Result], pages: Mapping[str, str]) -> str:
+    """`pages` has the address of each model's own page."""
+    return _environment().get_template("index.html").render(results=results, pages=pages)
+
+
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("vitspec.reporting"),
         autoescape=True,
@@ -35,16 +49,8 @@ def html_report(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
     )
     helpers = (by_part, error_text, fold_roles, overview, reason, shape_text, totals)
     environment.filters |= {helper.__name__: helper for helper in helpers} | {"by_block": _by_block}
-    illustrated = sorted(results, key=lambda result: (result.verdict != "fail", result.verdict == "pass"))
-    plots = {result.impl: _plots(result.summary) for result in illustrated[:MOST_ILLUSTRATED]}
-    return environment.get_template("report.html").render(
-        results=results,
-        stories={result.impl: narrate(result, flags) for result in results},
-        plots=plots,
-        clauses=CLAUSES,
-        marks=_MARKS,
-        tolerance=TOLERANCE,
-    )
+    environment.globals.update(clauses=CLAUSES, marks=_MARKS, tolerance=TOLERANCE)
+    return environment
 
 
 def _plots(summary: ModelSummary) -> Plots:

@@ -144,7 +144,9 @@ def tally(result: Result) -> str:
 
 def totals(results: Sequence[Result]) -> str:
     counts = Counter(result.verdict for result in results)
-    return f"{len(results)} models: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    return f"{len(results)} model{'s' * (len(results) != 1)}: " + ", ".join(
+        f"{count} {verdict}" for verdict, count in counts.most_common()
+    )
 
 
 def error_text(error: float | None) -> str:

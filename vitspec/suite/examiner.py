@@ -3,8 +3,9 @@
 import os
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 from vitspec.catalogue import CLAUSES
 from vitspec.compat import warnings_ignored
@@ -13,21 +14,8 @@ from vitspec.errors import VitspecError, one_line
 from vitspec.results import Check, Result
 from vitspec.rules import load_rules
 
-
-@dataclass(frozen=True)
-class _Examiner:
-    job: Job
-    clauses: Sequence[str]
-
-    def run(self) -> Result:
-        """All the clauses run before any is reported, since only then is it known which failure explains which."""
-        from vitspec.judging.run import SuiteRun
-
-        _share_the_cores()
-        suite_run = SuiteRun(self.job.impl, self.job.settings)
-        for clause in self.clauses:
-            suite_run.check(clause)
-        return suite_run.result()
+if TYPE_CHECKING:
+    from vitspec.judging.matching import Pattern
 
 
 def examine(job: Job, clauses: Sequence[str], full_trace: bool) -> Result:
@@ -36,18 +24,31 @@ def examine(job: Job, clauses: Sequence[str], full_trace: bool) -> Result:
     try:
         with warnings_ignored():
             # Here, so that xdist's controller never loads torch; and before the fork, so that no worker has to.
-            import vitspec.judging.run  # noqa: F401
+            from vitspec.judging.matching import judged
+            from vitspec.judging.run import SuiteRun
             from vitspec.workers.hosting import hosted
 
             load_rules()
-            with hosted(_Examiner(job, clauses), job.impl, job.settings) as worker:
-                result = worker.call(_Examiner.run)
+            with hosted(SuiteRun(job.impl, job.settings), job.impl, job.settings) as worker:
+                worker.call(_prepare)
+                result = judged(worker, clauses, _pattern(job.like) if job.like else None)
     except VitspecError as error:
         return replace(not_examined(job.impl, str(error)), seed=job.settings.seed)
     except Exception as error:  # a fault of vitspec's own must not cost a sweep its other models
         detail = traceback.format_exc() if full_trace else "Run pytest with --full-trace to see where."
         return not_examined(job.impl, f"vitspec itself failed on this model, with {one_line(error)}\n{detail}")
-    return result if job.lock_note is None else _with_lock_note(result, job.lock_note, job.settings.strict)
+    return result if job.lock_note is None else _with_lock_note(result, job.lock_note, job)
+
+
+@cache
+def _pattern(job: Job) -> "Pattern":
+    from vitspec.judging.matching import Pattern
+
+    return Pattern(job.impl, job.settings)
+
+
+def _prepare(host: object) -> None:
+    _share_the_cores()
 
 
 @cache
@@ -59,12 +60,12 @@ def _share_the_cores() -> None:
         torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
 
 
-def _with_lock_note(result: Result, note: str, strict: bool) -> Result:
-    """A renamed model must not slip out of its lock unnoticed."""
+def _with_lock_note(result: Result, note: str, job: Job) -> Result:
+    """A renamed model must not slip out of its lock unnoticed, even if it is like the model that it should be."""
+    strict = job.settings.strict
     unlocked = Check("structure.locked", "unverified" if strict else "not-applicable", note)
-    checks = (
-        unlocked if (check.id, check.status) == (unlocked.id, "not-applicable") else check for check in result.checks
-    )
+    replaced = ("not-applicable", "passed") if strict and job.settings.locked is None else ("not-applicable",)
+    checks = (unlocked if check.id == unlocked.id and check.status in replaced else check for check in result.checks)
     return replace(result, checks=tuple(checks), notes=(*result.notes, note))
 
 

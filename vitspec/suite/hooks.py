@@ -20,7 +20,7 @@ from vitspec.suite.selection import owed_clauses
 
 REPORTER = pytest.StashKey[Reporter]()
 # A replay names the seed itself.
-_VALUED = ("examples", "device", "input", "call", "time-limit", "memory-limit", "weights", "weights-key")
+_VALUED = ("examples", "device", "input", "call", "time-limit", "memory-limit", "weights", "weights-key", "like")
 _FLAGS = ("strict", "options", "in-process")
 _LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 

@@ -13,6 +13,9 @@ from vitspec.files import write_whole
 from vitspec.reporting.json_report import json_report
 from vitspec.results import Result
 from vitspec.suite.nodes import Run
+from vitspec.suite.page_folder import PageFolder
+
+PAGES = "html-dir"
 
 
 class ReportFiles:
@@ -23,6 +26,8 @@ class ReportFiles:
         self.refused = False  # a report was to replace a file that the run read
         self.complete = True
         self._check()
+        if folder := self.paths.get(PAGES):
+            PageFolder(folder).clear()
         for path in self.paths.values():
             remove_report(path)
         self._readers = Readers(self.paths.values())
@@ -34,8 +39,14 @@ class ReportFiles:
             try:
                 self._check_unread(kind, path)
                 if kind != "junit":
-                    write_whole(path, json_report(results) if kind == "json" else self._page(results))
-                    yield f"Wrote {self.config.getoption(f'--vit-{kind}') or path}"
+                    with warnings_ignored():  # matplotlib's, under a repo's `filterwarnings = error`
+                        self._write(kind, path, results)
+                    shown = self.config.getoption(f"--vit-{kind}") or path
+                    yield (
+                        f"Wrote {PageFolder(Path(shown)).index} and a page for each model"
+                        if kind == PAGES
+                        else f"Wrote {shown}"
+                    )
             except VitspecError as error:
                 self.complete = False
                 yield str(error)
@@ -46,7 +57,7 @@ class ReportFiles:
 
     def _paths(self) -> Iterator[tuple[str, Path]]:
         folder = self.config.invocation_params.dir
-        for kind in ("json", "html"):
+        for kind in ("json", "html", PAGES):
             given = self.config.getoption(f"--vit-{kind}")
             if path := folder / given if given else self.run.plan.project.report_path(kind):
                 yield kind, path
@@ -58,7 +69,10 @@ class ReportFiles:
         inputs = [
             file for impl in plan.impls for file in named_files(impl, plan.project.settings(impl, plan.command_line))
         ]
-        for path in self.paths.values():
+        for kind, path in self.paths.items():
+            if kind == PAGES:
+                PageFolder(path).check()
+                path = PageFolder(path).index
             check_report_path(path, inputs)
             if (file := os.path.realpath(path)) in taken and (os.path.isfile(file) or not os.path.exists(path)):
                 raise VitspecError(f"Two reports are to be written to {path}. Give each a file of its own.")
@@ -73,8 +87,12 @@ class ReportFiles:
                 discard_junit(self.config)
             raise
 
-    def _page(self, results: Sequence[Result]) -> str:
-        with warnings_ignored():  # matplotlib's, under a repo's `filterwarnings = error`
+    def _write(self, kind: str, path: Path, results: Sequence[Result]) -> None:
+        if kind == "json":
+            write_whole(path, json_report(results))
+        elif kind == PAGES:
+            PageFolder(path).write(results, self.run.flags)
+        else:
             from vitspec.reporting.html import html_report  # matplotlib takes a second to load
 
-            return html_report(results, self.run.flags)
+            write_whole(path, html_report(results, self.run.flags))

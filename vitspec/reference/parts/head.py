@@ -48,6 +48,22 @@ class ChainSpec(PartSpec):
             steps.pop()
         return ChainSpec(tuple(steps))
 
+    def usual_order(self) -> list[int]:
+        """The places of the steps, with a pooling moved to just behind the norms as far as that changes no result."""
+        order = list(range(len(self.steps)))
+        for place, step in enumerate(self.steps):
+            if isinstance(step, PoolSpec) and len(step.parts) == 1 and step.parts[0].how != "max":
+                picks = step.parts[0].how == "token"
+                passed = (DenseSpec, ActivationSpec, NormSpec) if picks else (DenseSpec,)
+                while place and isinstance(self.steps[order[place - 1]], passed):
+                    place -= 1
+                    order[place], order[place + 1] = order[place + 1], order[place]
+                while picks and place + 1 < len(order) and isinstance(self.steps[order[place + 1]], NormSpec):
+                    order[place], order[place + 1] = order[place + 1], order[place]
+                    place += 1
+                break
+        return order
+
     def _with_inputs(self, stream: Stream) -> Iterator[tuple[PartSpec, Stream]]:
         for step in self.steps:
             yield step, stream

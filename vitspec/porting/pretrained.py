@@ -1,0 +1,166 @@
+"""`from_pretrained`: convert a model's weights to the plain `ViT`, and make that ready for fine-tuning."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from vitspec.catalogue import CLAUSES
+from vitspec.config.settings import Settings
+from vitspec.errors import VitspecError
+from vitspec.locations import line_of
+from vitspec.naming import folded
+from vitspec.port_results import Difference, Effect, Refusal
+from vitspec.porting.conversion import Port, port, verify
+from vitspec.porting.fine_tuning import Changes
+from vitspec.porting.host import only_a_layer
+from vitspec.porting.messages import Request
+from vitspec.porting.sides import POSITIONS, Side, open_model, quiet, recovered
+from vitspec.recovery.facts import renumbered, variants
+from vitspec.reference import parts as specs
+from vitspec.reference.architecture import Architecture
+from vitspec.reference.model import HEAD_ACTIVATIONS, ViT
+from vitspec.reference.parts.activation import Activation
+from vitspec.reference.parts.norm import USUAL_EPS
+from vitspec.reference.resampling import resampled
+
+Arguments = dict[str, Any]  # of `ViT`
+
+_NO_HEAD: Arguments = {"num_classes": 0, "representation_size": None}
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_tanh": partial(nn.GELU, approximate="tanh"),
+    "relu": nn.ReLU,
+    "silu": nn.SiLU,
+}
+_OTHERWISE = (
+    "`vitspec.to_reference` gives any recovered architecture as shape-checked layers, which can be trained too."
+)
+
+
+def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, list[str]]:
+    """With what its user should be warned of. `asked` has the arguments of `ViT` that are not to be the model's.
+
+    The conversion is verified at the model's own size, where the two must agree. What was asked for is applied to
+    the result, so a larger image costs nothing.
+    """
+    with open_model(request, "the model", quiet) as opened:
+        if not (opened.origin or opened.borrowed):
+            raise VitspecError(f"{request.name} comes with no weights. Give a checkpoint with weights=FILE.")
+        source = _in_usual_order(recovered(opened, quiet))
+        _check_plain(source)
+        own = _trunk(source.architecture) | _head(source.architecture)
+        has_new_head = asked.get("num_classes", own["num_classes"]) != own["num_classes"]
+        own |= _NO_HEAD if has_new_head else {}
+        model = _built(request.name, own | dict(asked))
+        ported = _verified_port(source, own)
+    before, image_size = source.architecture, model.patch_embed.image_size
+    grid, table = replace(before, image_size=image_size).grid, ported.state[POSITIONS]
+    carried = ported.state | {POSITIONS: resampled(table.double(), before.prefix_tokens, before.grid, grid)}
+    model.load_state_dict(carried | (model.head.state_dict(prefix="head.") if has_new_head else {}))
+    return model.eval(), list(_warnings(source, ported, has_new_head))
+
+
+def _built(name: str, arguments: Arguments) -> ViT:
+    try:
+        return ViT(**arguments)
+    except ValueError as error:
+        raise VitspecError(f"Cannot build the ViT for {name}: {error}.") from None
+
+
+def _verified_port(source: Side, arguments: Arguments) -> Port:
+    given = source.request.settings
+    settings = Settings(arguments, time_limit=given.time_limit, memory_limit=given.memory_limit)
+    request = Request("vitspec.reference.model:ViT", replace(settings, in_process=given.in_process))
+    with open_model(request, "ViT", quiet, published=False) as opened:
+        try:
+            ported = port(source, recovered(opened, quiet), Changes(new_head=not arguments["num_classes"]))
+        except Refusal as refusal:
+            raise _inexpressible(source, refusal.obstacles, refusal.reasons) from None
+        # `convert` only warns of these, since its user can change B. Here they would stay in the result.
+        if shifts := [one for one in ported.differences if one.effect is Effect.SHIFT]:
+            raise _inexpressible(source, shifts)
+        verify(ported, ported.state)
+    return ported
+
+
+def _check_plain(source: Side) -> None:
+    """A model of another family has no sizes that `ViT` could be built with."""
+    if source.is_layer:
+        raise only_a_layer(source.request)
+    whole = source.architecture
+    has_layout = any(block.before or block.attn.windows or block.attn.pooling for block in whole.blocks)
+    has_tiles = isinstance(whole.patch_embed, specs.PatchSpec) and len(whole.image_size) == 2
+    if has_layout or not has_tiles or whole.kept_patches or whole.class_blocks or not whole.blocks[0].mlp:
+        told = "; ".join(variants(whole, source.roles, class_token_last=False))
+        reason = f"ViT is one stage of blocks that attend to all the patches of an image. That model has: {told}."
+        raise _inexpressible(source, (), [reason])
+
+
+def _inexpressible(source: Side, obstacles: Sequence[Difference], reasons: Sequence[str] = ()) -> VitspecError:
+    told = [
+        f"{one.what}: {one.a} there, {one.b} in ViT.{line_of(one.places[0].in_a if one.places else None)}"
+        for one in obstacles
+    ]
+    return VitspecError("\n".join([f"ViT cannot express {source.request.name}.", *(told or reasons), _OTHERWISE]))
+
+
+def _trunk(whole: Architecture) -> Arguments:
+    """Those of the first block. If a later one differs, the port says so."""
+    attention, mlp, norm = whole.blocks[0].attn, whole.blocks[0].mlp, whole.blocks[0].attn_residual.norm
+    assert mlp
+    heads = attention.heads if whole.width % attention.heads == 0 else 1
+    pools = (part for step in specs.walk(whole.readouts) if isinstance(step, specs.PoolSpec) for part in step.parts)
+    return {
+        "image_size": whole.image_size,
+        "patch_size": whole.patch_size,
+        "in_channels": whole.channels,
+        "embed_dim": whole.width,
+        "depth": len(whole.blocks),
+        "num_heads": heads,
+        "mlp_ratio": (mlp.hidden + 0.5) / whole.width,  # Block rounds down, and the plain quotient may fall short
+        "qkv_bias": any(block.attn.query_bias or block.attn.value_bias for block in whole.blocks),
+        "qk_scale": attention.scale,
+        "act_layer": _ACTIVATIONS.get(mlp.activation.name, partial(Activation, mlp.activation)),
+        "norm_eps": norm.eps if norm else USUAL_EPS,
+        "pool": next(("mean" if part.how == "mean" else "token" for part in pools), "token"),
+        "num_registers": max(whole.prefix_tokens - 1, 0),
+    }
+
+
+def _head(whole: Architecture) -> Arguments:
+    """That of the main output. What a backbone pools beside its tokens is no head."""
+    layers = [
+        step for step in specs.walk(whole.readouts[0]) if isinstance(step, specs.DenseSpec | specs.ActivationSpec)
+    ]
+    match layers:
+        case [specs.DenseSpec(hidden), specs.ActivationSpec(name), specs.DenseSpec(classes), *_] if (
+            name in HEAD_ACTIVATIONS
+        ):
+            return {"num_classes": classes, "representation_size": hidden, "head_activation": name}
+        case [specs.DenseSpec(whole.width), specs.ActivationSpec()] if len(whole.readouts) > 1:
+            return _NO_HEAD
+    return {"num_classes": next((one.outputs for one in reversed(layers) if isinstance(one, specs.DenseSpec)), 0)}
+
+
+def _in_usual_order(side: Side) -> Side:
+    """Picking one token and then normalising it, say, is the same as the other way round, which is how `ViT` has it."""
+    main, *others = side.architecture.readouts
+    order = specs.ChainSpec(main).usual_order()
+    whole = replace(side.architecture, readouts=(tuple(main[place] for place in order), *others))
+    return replace(side, architecture=whole, roles=renumbered(side.roles, order), sites=renumbered(side.sites, order))
+
+
+def _warnings(source: Side, ported: Port, has_new_head: bool) -> Iterator[str]:
+    name, carried = source.request.name, ported.pair.a
+    yield from source.notes
+    held, kept = ({tensor for role in side.roles for tensor in side.names(role)} for side in (source, carried))
+    if not has_new_head and (left := sorted(held - kept)):
+        yield f"ViT has no place for these tensors of {name}, which serve other outputs: {folded(left)}."
+    for steps in ported.pair.b.tails.values():
+        yield f"{name} ends with {specs.ChainSpec(steps).words()}, which the ViT leaves to its caller."
+    for finding in {one.clause: one for one in reversed(source.findings) if CLAUSES[one.clause].must}.values():
+        told = f"{finding.seen} The ViT computes the same.{line_of(finding.location)}"
+        yield f"{name} deviates under {finding.clause}. {told}"

@@ -34,6 +34,7 @@ SUM = "Expected x = x + branch(norm(x))."
 PRE_NORM = "A ViT is pre-norm: x = x + branch(norm(x))."
 BLOCK = "A block is attention, then an MLP."
 PASS_ON = "Pass the argument on to every block, or remove it."
+MOST_CONTRASTS = 8  # a model of another family differs nearly everywhere
 COARSEST_ROUNDING = 512
 GATED = 3.1  # how far a gated MLP may rescale the width that is asked for: by 2/3, by a half, or by both
 ROUNDED = 1e-2  # a model in bfloat16 holds the start of LayerScale to 0.4%
@@ -284,7 +285,9 @@ def test_like(model):
     for one in likeness.contrasts():
         seen = f"{one.name} is {one.ours} here, and {one.theirs} in {other}."
         by_lines.setdefault((one.location, one.their_location), []).append(seen)
-    for (ours, theirs), seen in by_lines.items():
+    if len(by_lines) > MOST_CONTRASTS:
+        hint += f" They differ in {len(by_lines)} places, and these are the first."
+    for (ours, theirs), seen in list(by_lines.items())[:MOST_CONTRASTS]:
         yield finding("\n".join(seen) + line_of(theirs), hint, ours, case=case)
     if likeness.other_defaults and not by_lines:
         sizes = (f"{kind} {ours}, not {theirs}" for kind, (ours, theirs) in likeness.other_defaults.items())

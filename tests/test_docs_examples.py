@@ -50,18 +50,30 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_examples_run(page, tmp_path, monkeypatch):
+def run_examples(page):
     """A page's blocks share their variables, top to bottom."""
-    if page == "docs/libraries.md":
-        pytest.importorskip("transformers", "5.5")  # for Gemma 4
-    monkeypatch.chdir(tmp_path)
     text = (ROOT / page).read_text(encoding="utf-8")
     namespace = {"__name__": "example"}
     for block in blocks("python", text):
         # Padded, so that a traceback gives the line's number in the page.
         padding = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(padding + block[1], str(ROOT / page), "exec"), namespace)
+    return text
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_run(page, tmp_path, monkeypatch):
+    if page == "docs/libraries.md":
+        pytest.importorskip("transformers", "5.5")  # for Gemma 4
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+def test_the_tutorial_prints_what_it_shows(capsys):
+    text, printed = run_examples("docs/tutorial.md"), capsys.readouterr().out
+    shape_error, finding = blocks("text", text)
+    for shown in (shape_error[1], finding[1]):
+        assert re.search(".*".join(map(re.escape, shown.split("..."))), printed), printed
 
 
 def test_no_command_of_the_readme_is_left_out():

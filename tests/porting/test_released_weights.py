@@ -87,6 +87,11 @@ def test_vit_base_differs_from_torchvision_only_in_eps(released):
     assert (comparison.equivalent, comparison.diverges.name) == (False, "blocks.0.attn.maps")
 
 
+def test_vit_base_as_a_trainable_vit(logits):
+    model = vitspec.from_pretrained(f"hf:{downloaded(VIT)}")
+    assert distance(model, model.state_dict(), logits) < 2e-5
+
+
 def test_dinov2_as_the_reference():
     """At 224 pixels, a fifth of the tokens of its own size."""
     model = transformers.Dinov2Model.from_pretrained(downloaded(DINO)).double()

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED
-from vitspec.implementations.arguments.family import PLAIN
 from vitspec.implementations.arguments.plan import Pair, Plan
 from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, SIDES, Role
 from vitspec.results import in_words
 
+WIDTH, MLP_WIDTH = "width", "MLP width"
 # Each kind of size, and the arguments that can set it.
 KINDS: Mapping[str, set[Role]] = {
     "image size": IMAGE | GRID | {Role.FRAMES},
     "patch size": PATCH | {Role.TUBELET},
     "number of channels": {Role.CHANNELS},
-    "width": {Role.WIDTH},
+    WIDTH: {Role.WIDTH},
     "number of heads": {Role.HEADS, Role.HEAD_SIZE, Role.INNER},
     "depth": {Role.DEPTH, Role.CHOSEN_BLOCKS, Role.TAPS, Role.STAGE_COUNT},
-    "MLP width": {Role.HIDDEN, Role.RATIO},
+    MLP_WIDTH: {Role.HIDDEN, Role.RATIO},
     "number of classes": {Role.CLASSES},
     "window size": {Role.WINDOW, Role.SHIFT},
     "decoder's size": SIDES,
@@ -40,12 +40,22 @@ class Sizes:
     classes: int | None = None
 
 
+@dataclass(frozen=True)
+class SizeArguments:
+    kinds: frozenset[str]  # that a constructor's arguments set
+    required: frozenset[str]  # those without a default
+    defaults: Mapping[str, Any]  # where its signature tells
+
+
+def size_arguments(plan: Plan) -> SizeArguments:
+    return SizeArguments(kinds_taken(plan), kinds_taken(plan.keeping(set(Role))), _default_sizes(plan))
+
+
 def kinds_taken(plan: Plan) -> frozenset[str]:
     return frozenset(kind for kind, roles in KINDS.items() if plan.varies(roles))
 
 
-def default_sizes(plan: Plan) -> dict[str, Any]:
-    """By kind, where the signature tells."""
+def _default_sizes(plan: Plan) -> dict[str, Any]:
     slots, held = plan.blueprint.slots(), plan.keeping(set(Role)).held
     known = {role: slots[path].default for path, role in plan.roles.items() if slots[path].named}
     known = {role: value for role, value in known.items() if value is not REQUIRED and value is not None}
@@ -53,10 +63,10 @@ def default_sizes(plan: Plan) -> dict[str, Any]:
         "image size": held.image and in_words(held.image),
         "patch size": held.patch and in_words(held.patch),
         "number of channels": held.channels,
-        "width": held.width,
+        WIDTH: held.width,
         "number of heads": held.heads,
         "depth": held.depth or known.get(Role.DEPTH),
-        "MLP width": known.get(Role.HIDDEN),
+        MLP_WIDTH: known.get(Role.HIDDEN),
         "number of classes": known.get(Role.CLASSES),
         "window size": held.window,
     }
@@ -64,13 +74,14 @@ def default_sizes(plan: Plan) -> dict[str, Any]:
 
 
 def plans(plan: Plan, free: Collection[str], sizes: Sizes | None) -> Iterator[Plan]:
-    """With every size but the `free` kinds at its default: first at `sizes`, and then at small ones of its own."""
-    # An MLP's width that is given as a number means nothing beside another width of the model.
-    follows = {Role.HIDDEN} if "width" in free else set()
-    plan = plan.keeping({role for kind, roles in KINDS.items() if kind not in free for role in roles} - follows)
-    if sizes and plan.family == PLAIN:
-        yield _at(plan, sizes)
-    yield plan
+    """With every size but the `free` kinds at its default: first at `sizes`, and last at small ones of its own."""
+    plan = plan.keeping({role for kind, roles in KINDS.items() if kind not in free for role in roles})
+    alike = _at(plan, sizes) if sizes and not plan.family.staged else plan  # one number cannot set a list of stages
+    if sizes and sizes.image and not plan.has(IMAGE | GRID):  # its image is then only a guess among those it takes
+        yield alike.observing(image=sizes.image)
+    yield alike
+    if alike is not plan:
+        yield plan
 
 
 def _at(plan: Plan, sizes: Sizes) -> Plan:

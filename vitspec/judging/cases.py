@@ -57,15 +57,16 @@ class Cases:
         earlier.implementation = load(self.target, self.settings, whole)
         return earlier
 
-    def following(self, free: Collection[str] | None, sizes: Sizes | None) -> tuple[ModelCase, Callable[[], Built]]:
+    def following(self, free: Collection[str], sizes: Sizes | None) -> tuple[ModelCase, Callable[[], Built]]:
         """The model, and how to build it again. The `free` kinds of size are as in `sizes`, or else small.
 
-        It has its defaults for the other kinds, and for all if `free` is None or if it refuses.
+        It has its defaults for the other kinds, and for all if it refuses.
         """
         own = self.implementation
-        if not kinds_taken(own.plan):  # it may be large, and is traced already
-            return self.model(self.drawn[0]), partial(own.build, self.drawn[0])
-        for plan in () if free is None else plans(own.plan, free, sizes):
+        for plan in plans(own.plan, free, sizes):
+            first = None if kinds_taken(own.plan) else self.drawn[0]
+            if first and plan.input_shape(first.size) == own.plan.input_shape(first.size):
+                return self.model(first), partial(own.build, first)  # which may be large, and is traced already
             other = Cases(self.target, self.settings, self.suite)
             other.implementation = own.with_plan(plan)
             with suppress(VitspecError, Crash):

@@ -1,12 +1,12 @@
 """`--vit-like`: bring a model and the one that it is to be like to the same sizes, each in its own process."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.implementations.following import MLP_WIDTH, WIDTH, SizeArguments, Sizes
 from vitspec.judging.cases import Target
 from vitspec.judging.run import LOCKED, SuiteRun
 from vitspec.measuring.likeness import Likeness, Outline
@@ -64,34 +64,42 @@ def judged(model: Worker[SuiteRun], clauses: Sequence[str], pattern: Pattern | N
 
 
 def _matched(model: Worker[SuiteRun], pattern: Pattern) -> Likeness | Outcome:
-    """A size that both take as an argument is set alike, and small. Any other keeps its default, if it has one."""
-    their_kinds, their_defaults = pattern.call(SuiteRun.size_arguments)
-    our_kinds, our_defaults = model.call(SuiteRun.size_arguments)
-    free = our_kinds & their_kinds
-    theirs = _read(pattern, free, None)
-    ours = model.call(SuiteRun.outline, free, theirs.sizes)
-    if isinstance(ours, Outcome):
-        return ours
-    if ours.sizes != theirs.sizes and their_kinds:
-        theirs = _read(pattern, free, ours.sizes)
-    measured = sorted(free & ours.extents.keys() & theirs.extents.keys())
-    if apart := [kind for kind in measured if ours.extents[kind] != theirs.extents[kind]]:
-        return _at_own_sizes(model, pattern, apart)
-    both = sorted(free & our_defaults.keys() & their_defaults.keys())
-    defaults = {kind: (our_defaults[kind], their_defaults[kind]) for kind in both}
-    return Likeness(pattern.name, ours, theirs, {kind: pair for kind, pair in defaults.items() if pair[0] != pair[1]})
+    """A size that both take as an argument is set alike, and small. Any other keeps its default, if it has one.
 
-
-def _at_own_sizes(model: Worker[SuiteRun], pattern: Pattern, apart: list[str]) -> Likeness | Outcome:
-    """A difference that may come of how the two were built proves nothing."""
-    with suppress(VitspecError):
-        theirs, ours = _read(pattern, None, None), model.call(SuiteRun.outline, None, None)
-        return ours if isinstance(ours, Outcome) else Likeness(pattern.name, ours, theirs, {})
+    Where that does not bring the two to the same sizes, a difference might come of how they were built. They are
+    then compared at their defaults.
+    """
+    their_arguments, our_arguments = pattern.call(SuiteRun.size_arguments), model.call(SuiteRun.size_arguments)
+    free, required = our_arguments.kinds & their_arguments.kinds, our_arguments.required | their_arguments.required
+    if WIDTH in free:  # beside another width, an MLP's that is given as a number means nothing
+        free |= {MLP_WIDTH} & (our_arguments.kinds | their_arguments.kinds)
+    for kinds in dict.fromkeys((free, frozenset[str]())):
+        theirs = _read(pattern, kinds, None)
+        ours = model.call(SuiteRun.outline, kinds, theirs.sizes)
+        if isinstance(ours, Outcome):
+            return ours
+        theirs = theirs if ours.sizes == theirs.sizes else _read(pattern, kinds, ours.sizes)
+        measured = sorted((kinds | required) & ours.extents.keys() & theirs.extents.keys())
+        apart = [kind for kind in measured if ours.extents[kind] != theirs.extents[kind]]
+        pairs = (our_arguments, their_arguments), (their_arguments, our_arguments)
+        if not (apart or (MLP_WIDTH in kinds and any(_has_another_mlp(*pair, ours.sizes) for pair in pairs))):
+            both = sorted(kinds & our_arguments.defaults.keys() & their_arguments.defaults.keys())
+            defaults = {kind: (our_arguments.defaults[kind], their_arguments.defaults[kind]) for kind in both}
+            return Likeness(
+                pattern.name, ours, theirs, {kind: two for kind, two in defaults.items() if two[0] != two[1]}
+            )
     return Outcome(
         "unverified",
-        f"It could not be built with the {' and the '.join(apart)} of {pattern.name}, nor could both be built at their "
-        "defaults. Fix the sizes of each with `arguments`.",
+        f"It could not be built with the {' and '.join(apart)} of {pattern.name}. Fix their sizes with `arguments`.",
     )
+
+
+def _has_another_mlp(one: SizeArguments, other: SizeArguments, sizes: Sizes) -> bool:
+    """Whether the default MLP width of one is not that which the other, with no such argument, would have."""
+    hidden, width = one.defaults.get(MLP_WIDTH), one.defaults.get(WIDTH)
+    if MLP_WIDTH in other.kinds or not (hidden and width and sizes.hidden and sizes.width):
+        return False
+    return hidden not in (sizes.hidden, sizes.hidden * width / sizes.width)
 
 
 def _read(pattern: Pattern, *request: Any) -> Outline:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
@@ -12,7 +11,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, internal_error
 from vitspec.frameworks.registry import kind_of
 from vitspec.frameworks.translation import Untranslated
-from vitspec.implementations.following import Sizes, default_sizes, kinds_taken
+from vitspec.implementations.following import SizeArguments, Sizes, size_arguments
 from vitspec.implementations.implementation import Draw
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
@@ -93,15 +92,13 @@ class SuiteRun:
             return bool(self._cases.implementation)
         return False
 
-    def size_arguments(self) -> tuple[frozenset[str], dict[str, Any]]:
-        """The kinds of size that its arguments set, and their defaults."""
+    def size_arguments(self) -> SizeArguments:
         try:
-            plan = self._cases.implementation.plan
+            return size_arguments(self._cases.implementation.plan)
         except Untranslated as missing:
             raise VitspecError(str(missing)) from None
-        return kinds_taken(plan), default_sizes(plan)
 
-    def outline(self, free: Collection[str] | None, sizes: Sizes | None) -> Outline | Outcome:
+    def outline(self, free: Collection[str], sizes: Sizes | None) -> Outline | Outcome:
         """Of the model as `Cases.following` builds it, or else why it was not read."""
         try:
             model, rebuild = self._cases.following(free, sizes)

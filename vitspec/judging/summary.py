@@ -10,10 +10,11 @@ from vitspec.errors import internal_error
 from vitspec.implementations.running.scaffold import SCAFFOLD, Harness
 from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
+from vitspec.measuring.layer import Layer
 from vitspec.measuring.verification import verification
 from vitspec.recovery import facts
 from vitspec.recovery.measurements import Windowed
-from vitspec.recovery.part import MLP, PATCHES
+from vitspec.recovery.part import PATCHES
 from vitspec.recovery.parts.patches import pixels_read
 from vitspec.recovery.recovered import Recovery
 from vitspec.reference.parts import StemSpec
@@ -54,16 +55,15 @@ def summary(model: ModelCase, training_variants: tuple[str, ...] = ()) -> ModelS
 
 
 def _of_the_layer(whole: ModelSummary, recovery: Recovery, harness: Harness) -> ModelSummary:
-    """Without what belongs to the scaffold, which has no line in the user's code."""
-    own = [part for part in recovery.parts if any(node.stack for node in part.nodes)]
+    """Without what belongs to the scaffold."""
+    layer = Layer(recovery, harness)
+    own = layer.parts
     names = {part.name for part in own}
-    kinds = " and ".join(dict.fromkeys("MLP" if part.kind == MLP else part.kind for part in own))
     bodies = [replace(part, spec=branch.body) for part in own for _, branch in part.branches]
-    scopes = tuple(f"{name}{end}" for name in names for end in (".", "_residual.")[: 2 - harness.lacks_norm])
     return replace(
         whole,
-        headline=f"one layer, of {kinds}" if whole.headline else "",
-        architecture={key: fact for key, fact in whole.architecture.items() if key.startswith(scopes)},
+        headline=layer.words() if whole.headline else "",
+        architecture=layer.own_facts(whole.architecture),
         variants=(
             "one layer",
             *facts.part_variants(bodies if harness.lacks_norm else own),

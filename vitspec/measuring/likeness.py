@@ -14,6 +14,7 @@ from vitspec.results import Facts, Location
 @dataclass(frozen=True)
 class Outline:
     call: str
+    subject: str  # a whole model, or which kind of layer
     facts: Facts
     defaults: Facts  # what an absent fact stands for
     sites: Mapping[str, Location]
@@ -22,8 +23,9 @@ class Outline:
     origins: Mapping[str, Location] = field(default_factory=dict)  # where each of torch's layers was made, by its path
 
     def line(self, key: str) -> Location | None:
-        """What one of torch's layers does is decided where it is made. A step that is lacking is shown by the last."""
-        line = line_behind(key, self.sites) or next(reversed(list(self.sites.values())), None)
+        """What one of torch's layers does is decided where it is made. A part that is lacking is shown by one near."""
+        near = (line for name, line in reversed(list(self.sites.items())) if name.split(".")[:2] == key.split(".")[:2])
+        line = line_behind(key, self.sites) or next(near, None)
         return self.origins.get(line.module, line) if line else None
 
 
@@ -49,6 +51,9 @@ class Likeness:
 
     def contrasts(self) -> Iterator[Contrast]:
         ours, theirs = self.ours, self.theirs
+        if ours.subject != theirs.subject:
+            yield self._contrast("What is checked", "blocks.0.attn", ours.subject, theirs.subject)
+            return
         facts = [ours.facts, theirs.facts]
         if (first := readout_in_words(ours.facts)) != (second := readout_in_words(theirs.facts)):
             steps = (key for key in {**facts[0], **facts[1]} if re.fullmatch(r"readouts\.0\.\d+\.(step|is)", key))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from vitspec.implementations.following import Sizes
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.fingerprint import behaviour, table_signature
+from vitspec.measuring.layer import Layer
 from vitspec.measuring.likeness import Outline
 from vitspec.recovery.facts import default_facts, flatten, part_facts, renumbered
 from vitspec.recovery.part import ATTENTION
@@ -30,7 +31,11 @@ def outline(model: ModelCase) -> Outline:
     sites |= {f"accepted.{number}": part.location for number, part in enumerate(recovery.accepted) if part.location}
     defaults = default_facts(whole) if whole else part_facts(recovery.parts, defaults=True)
     facts = {**facts, **accepted, **dict(_fixed_tables(model))}
-    return Outline(model.built.call, facts, defaults, sites, *_sizes(recovery, model.built.input_shape))
+    subject = "a whole model"
+    if harness := model.built.access.harness:
+        layer = Layer(recovery, harness)
+        subject, facts = layer.words(), layer.own_facts(facts)
+    return Outline(model.built.call, subject, facts, defaults, sites, *_sizes(recovery, model.built.input_shape))
 
 
 def _fixed_tables(model: ModelCase) -> Iterator[tuple[str, float]]:

@@ -1,0 +1,27 @@
+"""Tell a layer that is checked alone from the scaffold around it, which has no line in the user's code."""
+
+from dataclasses import dataclass
+
+from vitspec.implementations.running.scaffold import Harness
+from vitspec.recovery.part import MLP, Part
+from vitspec.recovery.recovered import Recovery
+from vitspec.results import Facts
+
+
+@dataclass(frozen=True)
+class Layer:
+    recovery: Recovery
+    harness: Harness
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for part in self.recovery.parts if any(node.stack for node in part.nodes)]
+
+    def words(self) -> str:
+        kinds = " and ".join(dict.fromkeys("MLP" if part.kind == MLP else part.kind for part in self.parts))
+        return f"one layer, of {kinds}"
+
+    def own_facts(self, facts: Facts) -> Facts:
+        ends = (".", "_residual.")[: 2 - self.harness.lacks_norm]
+        scopes = tuple(f"{part.name}{end}" for part in self.parts for end in ends)
+        return {key: fact for key, fact in facts.items() if key.startswith(scopes)}

@@ -101,9 +101,9 @@ class Scope:
         kind = options[0].array_type
         if not hasattr(value, "shape") or not any(_is_instance(value, one.array_type) for one in options):
             return f"is {type(value)}, expected {'a tensor' if kind in (Tensor, Any) else kind}"
-        typed = [one for one in options if isinstance(value, one.dtype[one.array_type, "..."])]
+        typed = [one for one in options if _has_dtype(value, one)]
         if not typed:
-            names = dict.fromkeys(one.dtype.__name__ for one in options)
+            names = dict.fromkeys(one.__name__.partition("[")[0] for one in options)
             expected = " or ".join(_DTYPES.get(name, f"the dtype {name.lower()}") for name in names)
             return f"has dtype {value.dtype}, expected {expected}"
         bound: dict[str, Any] = {}
@@ -136,6 +136,12 @@ class Scope:
 
 def _is_instance(value: Any, kind: Any) -> bool:
     return kind is Any or isinstance(value, kind)
+
+
+def _has_dtype(value: Any, hint: Any) -> bool:
+    """A hint lists the names of its dtypes, or patterns of them. `Shaped` has no list, and takes any."""
+    name = str(value.dtype).rpartition(".")[2]
+    return not isinstance(hint.dtypes, Sequence) or any(re.fullmatch(one, name) for one in hint.dtypes)
 
 
 def _layout(hint: Any) -> str:

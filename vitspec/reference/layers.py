@@ -139,7 +139,8 @@ class Attention(nn.Module):
         visible = None if mask is None else self.visible(query, key, mask)
         drop = self.attn_drop.p if self.training else 0.0
         if not self.fused:
-            mixed = einsum(self.attn_drop(self.weights(query, key, visible)), value, "b h q k, b h k d -> b h q d")
+            weights = self.weights(query, key) if visible is None else self.weights(query, key, visible)
+            mixed = einsum(self.attn_drop(weights), value, "b h q k, b h k d -> b h q d")
         elif visible is None:
             mixed = F.scaled_dot_product_attention(query, key, value, None, drop, scale=self.scale)
         else:  # kernels differ in what they give for a query that sees nothing

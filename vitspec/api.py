@@ -22,7 +22,7 @@ from vitspec.judging.matching import Pattern, judged
 from vitspec.judging.run import SuiteRun
 from vitspec.porting.comparison import compare
 from vitspec.porting.messages import Request, Unrecovered
-from vitspec.porting.pretrained import pretrained_vit
+from vitspec.porting.pretrained import named, pretrained_vit
 from vitspec.porting.to_reference import verified_reference
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.model import ViT
@@ -201,7 +201,7 @@ def to_reference(
 
 
 def from_pretrained(
-    model: nn.Module | str,
+    model: nn.Module | str | PathLike[str],
     *,
     num_classes: int | None = None,
     image_size: int | tuple[int, int] | None = None,
@@ -239,7 +239,7 @@ def from_pretrained(
     )
     rates = {"drop": drop, "attn_drop": attn_drop, "drop_path": drop_path}
     asked = {"num_classes": num_classes, "image_size": image_size, "pool": pool, "dynamic_size": dynamic_size, **rates}
-    with _working_on([model], settings) as (kept,):
+    with _working_on([named(model) if isinstance(model, str | PathLike) else model], settings) as (kept,):
         checkpoint = None if weights is None else Checkpoint(Path(weights), weights_key)
         request = Request(kept.model, replace(settings, weights=None, weights_key=None), checkpoint)
         vit, caveats = pretrained_vit(request, {key: value for key, value in asked.items() if value is not None})

@@ -7,9 +7,11 @@ import pytest
 
 from vitspec.compat import tomllib
 from vitspec.config.options import from_command_line
+from vitspec.config.plan import Plan
 from vitspec.config.project import load_project
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.implementations.finding.registries import expand
 
 FULL = """
 [tool.vitspec]
@@ -122,3 +124,14 @@ def test_the_documented_tables_load(repo):
     tables.append("[tool.vitspec]\n" + "\n".join(re.findall(r"^\| `([a-z-]+ = .*?)` \|", page, re.MULTILINE)))
     for text in tables:
         assert load(text).table == tomllib.loads(text)["tool"]["vitspec"] != {}
+
+
+def test_a_wildcard_stands_for_files_from_a_subfolder_too(repo, monkeypatch):
+    for name in ("zoo/b.py", "zoo/a.py", "zoo/more/c.py", "zoo/notes.txt"):
+        (repo / name).parent.mkdir(exist_ok=True), (repo / name).touch()
+    (repo / "pyproject.toml").write_text('[tool.vitspec]\nimplementations = ["zoo/**/*.py:ViT", "none/*.py"]')
+    monkeypatch.chdir(repo / "zoo")
+    project = load_project()
+    *found, none = Plan(project, project.implementations, {}, {}).jobs(expand)
+    assert [job.impl for job in found] == ["a.py:ViT", "b.py:ViT", "more/c.py:ViT"]
+    assert none.error.startswith("No file matches ../none/*.py")

@@ -47,6 +47,21 @@ def three_deep(image_size=8, patch_size=4, num_classes=5, embed_dim=12, num_head
     return by_ratio(image_size, patch_size, num_classes, embed_dim, 3, num_heads)
 
 
+def mlp_of(hidden):
+    def build(image_size=8, patch_size=4, num_classes=5, dim=12, depth=2, heads=3):
+        return by_mlp_width(image_size, patch_size, num_classes, dim, depth, heads, hidden)
+
+    return build
+
+
+def by_grid(image_size=8, n_patches=2, num_classes=5, embed_dim=12, depth=2, num_heads=3):
+    return by_ratio(image_size, image_size // n_patches, num_classes, embed_dim, depth, num_heads)
+
+
+def one_short(image_size=8, patch_size=4, num_classes=5, embed_dim=12, depth=2, num_heads=3):
+    return by_ratio(image_size, patch_size, num_classes, embed_dim, depth - 1, num_heads)
+
+
 BY_RATIO = Pattern(by_ratio, Settings())
 
 
@@ -59,6 +74,8 @@ BY_RATIO = Pattern(by_ratio, Settings())
         (SMALL, by_ratio),
         (SMALL, without_defaults),
         (Pattern(without_defaults, Settings()), lambda: vitspec.ViT(**TINY)),
+        (BY_RATIO, mlp_of(48)),
+        (BY_RATIO, by_grid),
         (BY_RATIO, by_mlp_width),
         (Pattern(by_mlp_width, Settings()), by_ratio),
         (Pattern(by_ratio, Settings({"no_such_argument": 1})), by_ratio),
@@ -70,6 +87,8 @@ BY_RATIO = Pattern(by_ratio, Settings())
         "class-at-its-defaults",
         "class-follows",
         "pattern-follows",
+        "hard-coded-mlp",
+        "derived-patch",
         "mlp-width",
         "mlp-width-in-the-pattern",
         "arguments-meant-for-others",
@@ -90,6 +109,8 @@ def test_the_same_architecture_passes(pattern, model):
         (SMALL, lambda: timm.models.VisionTransformer(**TIMM, init_values=0.1), "layer_scale is True here, and False"),
         (SMALL, vitspec.Block, "What is checked is one layer, of attention and MLP here, and a whole model"),
         (BY_RATIO, three_deep, "depth is 3 here, and 2"),
+        (BY_RATIO, one_short, "depth is 1 here, and 2"),
+        (BY_RATIO, mlp_of(96), "blocks.*.mlp.hidden is 96 here, and 48"),  # which is right at the first small size
         (BY_RATIO, wider_mlp, "blocks.*.mlp.hidden is 60 here, and 48"),
         (
             Pattern(Variant, Settings({"positions": "sincos_1d"})),
@@ -97,7 +118,19 @@ def test_the_same_architecture_passes(pattern, model):
             "tables.token_embed.positions is",
         ),
     ],
-    ids=["eps", "pooling", "heads", "image", "part", "layer", "fixed-depth", "default-mlp", "fixed-table"],
+    ids=[
+        "eps",
+        "pooling",
+        "heads",
+        "image",
+        "part",
+        "layer",
+        "fixed-depth",
+        "short",
+        "lucky-mlp",
+        "default-mlp",
+        "fixed-table",
+    ],
 )
 def test_another_architecture_fails(pattern, model, expected):
     check = against(pattern, model)

@@ -54,7 +54,7 @@ def test_the_result_is_a_plain_trainable_vit_that_computes_the_same(build):
 def test_a_hub_folder_with_a_new_head_and_another_size(tmp_path):
     source = trained(transformers.ViTForImageClassification(transformers.ViTConfig(**CONFIG)))
     source.save_pretrained(tmp_path)
-    model = from_pretrained(f"hf:{tmp_path}", num_classes=7, image_size=(24, 12), drop_path=0.2)
+    model = from_pretrained(tmp_path, num_classes=7, image_size=(24, 12), drop_path=0.2)
     assert model(images((3, 24, 12), torch.float32)).shape == (3, 7)
     assert model.norm.eps == 1e-12 and model.blocks[1].drop_path.drop_prob == 0.2
     assert torch.equal(
@@ -91,6 +91,15 @@ def test_a_named_model_needs_its_checkpoint(tmp_path):
     save_file(source.state_dict(), tmp_path / "half.safetensors")
     model = from_pretrained(name, weights=tmp_path / "half.safetensors", arguments=SIZES, in_process=True)
     assert error(model(IMAGES), source.float()(IMAGES)) < 1e-5
+
+
+def test_a_name_as_transformers_takes_it_gets_advice(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.pt").touch()
+    with pytest.raises(VitspecError, match='write "hf:google/vit-base-patch16-224"'):
+        from_pretrained("google/vit-base-patch16-224")
+    with pytest.raises(VitspecError, match="holds only weights.*weights='model.pt'"):
+        from_pretrained("model.pt")
 
 
 def test_a_backbones_pooler_is_left_behind_with_a_warning():

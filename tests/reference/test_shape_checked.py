@@ -1,7 +1,9 @@
 import inspect
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypedDict
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -67,6 +69,16 @@ def test_any_axis_is_held_to(axes, right, wrong, expected):
     assert problem(Shaped[Tensor, axes], zeros(wrong)).startswith(f"`second` {expected}")
 
 
+class Named(NamedTuple):
+    count: int
+    rows: Rows
+    rest: "Named | None" = None
+
+
+class Keyed(TypedDict, total=False):
+    rows: "Rows"
+
+
 GOOD, BAD = zeros(2, 4), zeros(3, 4)
 
 
@@ -85,6 +97,8 @@ GOOD, BAD = zeros(2, 4), zeros(3, 4)
         (Mapping[str, Rows], {"a": GOOD}, {"a": BAD}, "item 'a' of `second` has 3 on axis `rows`"),
         (Float[np.ndarray, "rows"], np.zeros(2), np.zeros(3), "`second` has 3 on axis `rows`"),
         (Float[np.ndarray, "rows"], np.zeros(2), zeros(2), "`second` is <class 'torch.Tensor'>, expected <class 'num"),
+        (Named, Named(1, GOOD), Named(1, GOOD, Named(2, BAD)), "`rows` of `rest` of `second` has 3 on axis `rows`"),
+        (Keyed | None, {}, {"rows": BAD}, "`rows` of `second` has 3 on axis `rows`"),
         ("Rows", GOOD, BAD, "`second` has 3 on axis `rows`"),
         ('Float[Tensor, "rows 4"] | None', None, BAD, "`second` has 3 on axis `rows`"),
     ],
@@ -178,6 +192,28 @@ def test_a_function_is_placed_in_the_layer_that_calls_it():
 
     with pytest.raises(ShapeError, match=r"^halves: .*, in 1\.0$"):
         nn.Sequential(nn.Identity(), nn.Sequential(Caller()))(BAD)
+
+
+@pytest.mark.parametrize("axes", ["patches+1", "self.dim"])
+def test_an_axis_that_cannot_be_worked_out_is_explained(axes):
+    assert problem(Float[Tensor, axes], zeros(2)).startswith(f"`second` has the axes [{axes}], which cannot be worked")
+
+
+def test_a_wrong_call_gets_pythons_own_error():
+    with pytest.raises(TypeError, match=r"method\(\) got an unexpected keyword argument 'mask'"):
+        Table().method(GOOD, mask=None)
+
+
+def test_a_layer_from_a_notebook_can_be_traced_and_sent_to_another_process():
+    class Doubling(nn.Module):
+        @shape_checked
+        def forward(self, x: Rows) -> Rows:
+            return 2 * x
+
+    layer, x = Doubling(), torch.randn(2, 4)
+    assert torch.equal(torch.fx.symbolic_trace(layer)(x), layer(x))
+    with pytest.raises(ShapeError, match="Doubling.forward: `x` has shape"):
+        cloudpickle.loads(cloudpickle.dumps(layer))(x[0])
 
 
 def test_a_class_is_refused():

@@ -46,7 +46,11 @@ class Plan:
 
     def jobs(self, expand: Expand) -> list[Job]:
         self.project.make_importable()
-        jobs = {job.impl: job for impl in self.impls for job in self._expanded(impl, expand)}.values()
+        found = {job.impl: job for impl in self.impls for job in self._expanded(impl, expand)}
+        # An entry that no model of this run has may be that of one which was renamed.
+        taken = {entry_for(self.project.name(impl), self.lock) for impl in found}
+        spare = [entry for entry in self.lock if entry not in taken]
+        jobs = [self._with_lock(job, spare) if self.lock and job.error is None else job for job in found.values()]
         names = {job.settings.like for job in jobs}
         likes = {name: Job(name, self.project.settings(name, self.command_line)) for name in names if name}
         return [replace(job, like=likes.get(job.settings.like or "")) for job in jobs]
@@ -57,19 +61,15 @@ class Plan:
         except VitspecError as error:
             yield Job(pattern, self.project.settings(pattern, self.command_line), error=str(error))
         else:
-            yield from map(self._job, impls)
+            yield from (Job(impl, self.project.settings(impl, self.command_line)) for impl in impls)
 
-    def _job(self, impl: str) -> Job:
-        job = Job(impl, self.project.settings(impl, self.command_line))
-        if not self.lock:
-            return job
+    def _with_lock(self, job: Job, spare: Sequence[str]) -> Job:
+        impl = job.impl
         name, hint = self.project.name(impl), f"Run `vitspec lock {shlex.quote(impl)}` to give it an entry of its own."
         entry = entry_for(name, self.lock)
         if entry is None:
-            # An entry that no model of this run has may be this one's, under an earlier name.
-            taken = {entry_for(self.project.name(other), self.lock) for other in self.impls}
-            spare = ", ".join(one for one in self.lock if one not in taken)
-            note = f"Not locked: {LOCK_FILE} has no entry for {name}{f', only for {spare}' * bool(spare)}. {hint}"
+            others = f", only for {', '.join(spare)}" if spare else ""
+            note = f"Not locked: {LOCK_FILE} has no entry for {name}{others}. {hint}"
             return replace(job, lock_note=note)
         borrowed = None if dotted(entry) == dotted(name) else f"Compared with {entry} in {LOCK_FILE}. {hint}"
         return Job(impl, replace(job.settings, locked=self.lock[entry]), lock_note=borrowed)

@@ -73,15 +73,16 @@ def _default_sizes(plan: Plan) -> dict[str, Any]:
     return {kind: size for kind, size in sizes.items() if size is not None}
 
 
-def plans(plan: Plan, free: Collection[str], sizes: Sizes | None) -> Iterator[Plan]:
-    """With every size but the `free` kinds at its default: first at `sizes`, and last at small ones of its own."""
+def plans(plan: Plan, free: Collection[str], sizes: Sizes | None) -> Iterator[tuple[Plan, bool]]:
+    """With every size but the `free` kinds at its default, and each with whether it follows `sizes`."""
     plan = plan.keeping({role for kind, roles in KINDS.items() if kind not in free for role in roles})
-    alike = _at(plan, sizes) if sizes and not plan.family.staged else plan  # one number cannot set a list of stages
+    can_follow = not plan.family.staged  # one number cannot set a list of stages
+    alike = _at(plan, sizes) if sizes and can_follow else plan
     if sizes and sizes.image and not plan.has(IMAGE | GRID):  # its image is then only a guess among those it takes
-        yield alike.observing(image=sizes.image)
-    yield alike
+        yield alike.observing(image=sizes.image), can_follow
+    yield alike, can_follow or sizes is None
     if alike is not plan:
-        yield plan
+        yield plan, False
 
 
 def _at(plan: Plan, sizes: Sizes) -> Plan:

@@ -100,7 +100,8 @@ def _blueprint(found: Any, impl: str, settings: Settings) -> Blueprint:
         return Blueprint(f"{type(found).__name__}(...", lambda: found, {})
     if not callable(found) or (isinstance(found, type) and not registry.is_model_kind(found)):
         what = "a class that is not a torch.nn.Module" if isinstance(found, type) else f"a {type(found).__name__}"
-        raise VitspecError(f"{impl} is {what}. Name a model class, a factory function or a built model.")
+        subject = "What was given" if impl == type(found).__name__ else impl
+        raise VitspecError(f"{subject} is {what}. Name a model class, a factory function or a built model.")
     try:
         with guarded(settings, f"reading the arguments of {impl}"):
             return of_callable(found)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -31,6 +32,13 @@ SHRINK_STEPS = 8  # builds that may be spent on a smaller failing case
 PYRAMID_CASES = 3
 
 
+@dataclass(frozen=True)
+class Follower:
+    model: ModelCase
+    rebuild: Callable[[], Built]
+    follows: bool  # the constructor took the sizes that were asked for
+
+
 class Cases:
     def __init__(self, target: Target, settings: Settings, suite: Path) -> None:
         self.target, self.settings, self.suite = target, settings, suite
@@ -57,22 +65,19 @@ class Cases:
         earlier.implementation = load(self.target, self.settings, whole)
         return earlier
 
-    def following(self, free: Collection[str], sizes: Sizes | None) -> tuple[ModelCase, Callable[[], Built]]:
-        """The model, and how to build it again. The `free` kinds of size are as in `sizes`, or else small.
-
-        It has its defaults for the other kinds, and for all if it refuses.
-        """
+    def following(self, free: Collection[str], sizes: Sizes | None) -> Follower:
+        """The model with the `free` kinds of size as in `sizes`, or else small, and the others at their defaults."""
         own = self.implementation
-        for plan in plans(own.plan, free, sizes):
-            first = None if kinds_taken(own.plan) else self.drawn[0]
+        first = None if kinds_taken(own.plan) else self.drawn[0]
+        for plan, follows in plans(own.plan, free, sizes):
             if first and plan.input_shape(first.size) == own.plan.input_shape(first.size):
-                return self.model(first), partial(own.build, first)  # which may be large, and is traced already
+                return Follower(self.model(first), partial(own.build, first), follows)  # which is traced already
             other = Cases(self.target, self.settings, self.suite)
             other.implementation = own.with_plan(plan)
             with suppress(VitspecError, Crash):
                 (model := other.model(other.canonical)).as_built(model.batch)
-                return model, partial(other.implementation.build, other.canonical)
-        return ModelCase(own.own(), self.settings, rules=load_rules(self.suite)), own.own
+                return Follower(model, partial(other.implementation.build, other.canonical), follows)
+        return Follower(ModelCase(own.own(), self.settings, rules=load_rules(self.suite)), own.own, follows=False)
 
     @cached_property
     def canonical(self) -> Draw:

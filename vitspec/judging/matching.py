@@ -10,11 +10,14 @@ from vitspec.implementations.following import MLP_WIDTH, WIDTH, SizeArguments, S
 from vitspec.judging.cases import Target
 from vitspec.judging.run import LOCKED, SuiteRun
 from vitspec.measuring.likeness import Likeness, Outline
-from vitspec.outcome import Outcome
+from vitspec.outcome import Outcome, Unverified
 from vitspec.results import Result
 from vitspec.workers.hosting import Worker, hosted
 
 Answer = TypeVar("Answer")
+
+# At one size alone, a hard-coded number could happen to be the right one.
+_SECOND_SIZES = Sizes((16, 16), (8, 8), channels=2, width=48, heads=4, head_size=12, depth=2, hidden=68, classes=11)
 
 
 @dataclass(eq=False)
@@ -56,42 +59,53 @@ def judged(model: Worker[SuiteRun], clauses: Sequence[str], pattern: Pattern | N
     """All the clauses run before any is reported, since only then is it known which failure explains which."""
     if pattern and LOCKED in clauses and model.call(SuiteRun.check_all, [one for one in clauses if one != LOCKED]):
         try:
-            likeness = _matched(model, pattern)
+            likeness: Likeness | Outcome = _matched(model, pattern)
+        except Unverified as unverified:
+            likeness = unverified.outcome
         except VitspecError as error:
             likeness = Outcome("unverified", str(error))
         model.call(SuiteRun.liken, likeness)
     return model.call(SuiteRun.run, clauses)
 
 
-def _matched(model: Worker[SuiteRun], pattern: Pattern) -> Likeness | Outcome:
+def _matched(model: Worker[SuiteRun], pattern: Pattern) -> Likeness:
     """A size that both take as an argument is set alike, and small. Any other keeps its default, if it has one.
 
-    Where that does not bring the two to the same sizes, a difference might come of how they were built. They are
-    then compared at their defaults.
+    If a size then differs, that might come of how the two were built, so they are compared at their defaults.
     """
-    their_arguments, our_arguments = pattern.call(SuiteRun.size_arguments), model.call(SuiteRun.size_arguments)
-    free, required = our_arguments.kinds & their_arguments.kinds, our_arguments.required | their_arguments.required
-    if WIDTH in free:  # beside another width, an MLP's that is given as a number means nothing
-        free |= {MLP_WIDTH} & (our_arguments.kinds | their_arguments.kinds)
-    for kinds in dict.fromkeys((free, frozenset[str]())):
-        theirs = _read(pattern, kinds, None)
-        ours = model.call(SuiteRun.outline, kinds, theirs.sizes)
+    theirs, ours = pattern.call(SuiteRun.size_arguments), model.call(SuiteRun.size_arguments)
+    free = both = ours.kinds & theirs.kinds
+    if WIDTH in both:  # beside another width, an MLP's that is given as a number means nothing
+        free |= {MLP_WIDTH} & (ours.kinds | theirs.kinds)
+    if free and not (small := _side_by_side(model, pattern, free, both)).sizes_apart:
+        pairs = (ours, theirs), (theirs, ours)
+        if not (MLP_WIDTH in free and any(_has_another_mlp(*pair, small.ours.sizes) for pair in pairs)):
+            known = sorted(free & ours.defaults.keys() & theirs.defaults.keys())
+            defaults = {kind: (ours.defaults[kind], theirs.defaults[kind]) for kind in known}
+            return replace(small, other_defaults={kind: two for kind, two in defaults.items() if two[0] != two[1]})
+    found = _side_by_side(model, pattern, frozenset(), ours.required & theirs.required)
+    unset = (arguments.required for arguments, one in ((ours, found.ours), (theirs, found.theirs)) if one.has_refused)
+    if apart := sorted(found.sizes_apart.intersection(frozenset().union(*unset))):
+        raise Unverified(
+            f"It could not be built with the {' and '.join(apart)} of {pattern.name}. Fix their sizes with `arguments`."
+        )
+    return found
+
+
+def _side_by_side(model: Worker[SuiteRun], pattern: Pattern, free: frozenset[str], both: frozenset[str]) -> Likeness:
+    """The model follows the pattern's sizes, and the pattern those that the model cannot change. `both` can be set."""
+    for start in (None, _SECOND_SIZES) if both else (None,):
+        theirs = _read(pattern, free, start)
+        ours = model.call(SuiteRun.outline, free, theirs.sizes)
         if isinstance(ours, Outcome):
-            return ours
-        theirs = theirs if ours.sizes == theirs.sizes else _read(pattern, kinds, ours.sizes)
-        measured = sorted((kinds | required) & ours.extents.keys() & theirs.extents.keys())
-        apart = [kind for kind in measured if ours.extents[kind] != theirs.extents[kind]]
-        pairs = (our_arguments, their_arguments), (their_arguments, our_arguments)
-        if not (apart or (MLP_WIDTH in kinds and any(_has_another_mlp(*pair, ours.sizes) for pair in pairs))):
-            both = sorted(kinds & our_arguments.defaults.keys() & their_arguments.defaults.keys())
-            defaults = {kind: (our_arguments.defaults[kind], their_arguments.defaults[kind]) for kind in both}
-            return Likeness(
-                pattern.name, ours, theirs, {kind: two for kind, two in defaults.items() if two[0] != two[1]}
-            )
-    return Outcome(
-        "unverified",
-        f"It could not be built with the {' and '.join(apart)} of {pattern.name}. Fix their sizes with `arguments`.",
-    )
+            raise Unverified(ours.message, ours.location, ours.because)
+        found = Likeness(pattern.name, ours, theirs)
+        ignores_an_argument = found.sizes_apart & both and not ours.has_refused
+        if ours.sizes != theirs.sizes and not ignores_an_argument:
+            found = replace(found, theirs=_read(pattern, free, ours.sizes))
+        if any(found.contrasts()) or ours.has_refused:
+            break
+    return found
 
 
 def _has_another_mlp(one: SizeArguments, other: SizeArguments, sizes: Sizes) -> bool:

@@ -101,11 +101,12 @@ class SuiteRun:
     def outline(self, free: Collection[str], sizes: Sizes | None) -> Outline | Outcome:
         """Of the model as `Cases.following` builds it, or else why it was not read."""
         try:
-            model, rebuild = self._cases.following(free, sizes)
-            with model.threads():
-                found = outline(model)
-            origins = Origins(model, lambda _: rebuild().model)
-            return replace(found, origins=origins.of_torch_layers() if model.is_small else {})
+            built = self._cases.following(free, sizes)
+            with built.model.threads():
+                found = outline(built.model)
+            origins = Origins(built.model, lambda _: built.rebuild().model)
+            made = origins.of_torch_layers() if built.model.is_small else {}
+            return replace(found, has_refused=not built.follows, origins=made)
         except Unverified as unverified:
             return unverified.outcome
         except VitspecError:

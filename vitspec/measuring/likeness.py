@@ -20,6 +20,7 @@ class Outline:
     sites: Mapping[str, Location]
     sizes: Sizes
     extents: Mapping[str, object]  # each kind of size, in all the parts that have one
+    has_refused: bool = False  # it could not be built at the sizes that were asked for
     origins: Mapping[str, Location] = field(default_factory=dict)  # where each of torch's layers was made, by its path
 
     def line(self, key: str) -> Location | None:
@@ -47,7 +48,12 @@ class Likeness:
     name: str  # of the other
     ours: Outline
     theirs: Outline
-    other_defaults: Mapping[str, tuple[Any, Any]]  # the sizes that were set alike, and whose defaults are not
+    other_defaults: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # of sizes that were set alike
+
+    @property
+    def sizes_apart(self) -> frozenset[str]:
+        ours, theirs = self.ours.extents, self.theirs.extents
+        return frozenset(kind for kind in ours.keys() & theirs.keys() if ours[kind] != theirs[kind])
 
     def contrasts(self) -> Iterator[Contrast]:
         ours, theirs = self.ours, self.theirs

@@ -1,15 +1,20 @@
 """`from_pretrained`: convert a model's weights to the plain `ViT`, and make that ready for fine-tuning."""
 
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
+from vitspec.destinations import is_checkpoint_name
 from vitspec.errors import VitspecError
+from vitspec.frameworks.registry import is_model_file
 from vitspec.locations import line_of
 from vitspec.naming import folded
 from vitspec.port_results import Difference, Effect, Refusal
@@ -38,6 +43,17 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 _OTHERWISE = (
     "`vitspec.to_reference` gives any recovered architecture as shape-checked layers, which can be trained too."
 )
+
+
+def named(model: str | os.PathLike[str]) -> str:
+    """As `--impl` has it. Those who know transformers' function of this name give it a repo or a folder."""
+    name = os.fspath(model)
+    path = Path(name)
+    if path.is_file() and is_checkpoint_name(path) and not is_model_file(name):
+        raise VitspecError(f"{name} holds only weights. Name the model that they are for, with weights={name!r}.")
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists():
+        raise VitspecError(f'There is no file {name}. For a model on the Hugging Face Hub, write "hf:{name}".')
+    return f"hf:{name}" if (path / "config.json").is_file() and not (path / "__init__.py").exists() else name
 
 
 def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, list[str]]:

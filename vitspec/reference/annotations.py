@@ -3,12 +3,14 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from inspect import Parameter, signature, unwrap
+from functools import cache
+from inspect import Parameter, get_annotations, getmodule, signature, unwrap
 from types import NoneType, SimpleNamespace, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from jaxtyping import AbstractArray
+from jaxtyping import AbstractArray, AnnotationError
 from torch import Tensor
+from torch.fx import Proxy
 
 _DTYPES = {
     "Float": "a floating-point dtype",
@@ -24,18 +26,24 @@ _AXIS = re.compile(r"(?:(?P<label>[^=]*)=)?(?P<marks>[#*_?]*)(?P<size>.*)")
 
 
 def array_hints(function: Callable[..., Any]) -> dict[str, Any]:
-    """The annotations that hold a jaxtyping array, by argument, with the result's under "return"."""
-    whole, hints = signature(function), {}
-    for name, given in {**getattr(function, "__annotations__", {})}.items():
+    """The annotations that may hold a jaxtyping array, by argument, with the result's under "return"."""
+    parameters, hints = signature(function).parameters, _resolved(function, unwrap(function).__globals__)
+    return {name: _as_bound(hint, parameters[name]) if name in parameters else hint for name, hint in hints.items()}
+
+
+@cache
+def _field_hints(record: type) -> dict[str, Any]:
+    return _resolved(record, getattr(getmodule(record), "__dict__", {}))
+
+
+def _resolved(owner: Any, names: dict[str, Any]) -> dict[str, Any]:
+    hints: dict[str, Any] = {}
+    for name, given in get_annotations(owner).items():
         try:  # one at a time, so that a name imported under TYPE_CHECKING costs the others nothing
-            one = SimpleNamespace(__annotations__={name: given})
-            hint: Any = get_type_hints(one, getattr(unwrap(function), "__globals__", {}))[name]
+            hints |= get_type_hints(SimpleNamespace(__annotations__={name: given}), names)
         except NameError as error:
-            warnings.warn(f"{function.__qualname__}: `{name}` is not shape-checked, since {error}.", stacklevel=1)
-            continue
-        if _holds_arrays(hint):
-            hints[name] = _as_bound(hint, whole.parameters[name]) if name in whole.parameters else hint
-    return hints
+            warnings.warn(f"{owner.__qualname__}: `{name}` is not shape-checked, since {error}.", stacklevel=1)
+    return {name: hint for name, hint in hints.items() if _holds_arrays(hint)}
 
 
 def _as_bound(hint: Any, parameter: Parameter) -> Any:
@@ -50,8 +58,13 @@ def _is_array(hint: Any) -> bool:
     return get_origin(hint) is None and isinstance(hint, type) and issubclass(hint, AbstractArray)
 
 
+def _is_record(hint: Any) -> bool:
+    is_class = get_origin(hint) is None and isinstance(hint, type)
+    return is_typeddict(hint) or (is_class and issubclass(hint, tuple) and hasattr(hint, "_fields"))
+
+
 def _holds_arrays(hint: Any) -> bool:
-    return _is_array(hint) or any(map(_holds_arrays, get_args(hint)))
+    return _is_array(hint) or _is_record(hint) or any(map(_holds_arrays, get_args(hint)))
 
 
 class Scope:
@@ -63,22 +76,34 @@ class Scope:
 
     def problem(self, hint: Any, value: Any, subject: str) -> str | None:
         kind, inside = get_origin(hint), get_args(hint)
+        if isinstance(value, Proxy):  # torch.fx traces without shapes
+            return None
         if kind in (Union, UnionType):
             return self._of_union(inside, value, subject)
-        if kind is None:
-            return self._of_array([hint], value, subject) if _is_array(hint) else None
+        if _is_array(hint):
+            return self._of_array([hint], value, subject)
+        if _is_record(hint):
+            return self._of_record(hint, value, subject)
         if not (_holds_arrays(hint) and isinstance(kind, type) and issubclass(kind, Sequence | Mapping)):
             return None  # an iterator would be used up
         if not isinstance(value, kind):
             return f"{subject} is {type(value)}, expected a {kind.__name__}"
-        is_record = kind is tuple and inside[-1] is not ...
-        if is_record and len(value) != len(inside):
+        is_fixed = kind is tuple and inside[-1] is not ...
+        if is_fixed and len(value) != len(inside):
             return f"{subject} has {len(value)} items, expected {len(inside)}"
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            own = inside[key] if is_record else inside[isinstance(value, Mapping)]
+            own = inside[key] if is_fixed else inside[isinstance(value, Mapping)]
             if problem := self.problem(own, item, f"item {key!r} of {subject}"):
                 return problem
         return None
+
+    def _of_record(self, hint: type, value: Any, subject: str) -> str | None:
+        """A NamedTuple or a TypedDict."""
+        given = dict(zip(getattr(hint, "_fields", ()), value, strict=False)) if isinstance(value, tuple) else value
+        fields = (one for one in _field_hints(hint).items() if isinstance(given, Mapping) and one[0] in given)
+        return next(
+            filter(None, (self.problem(own, given[name], f"`{name}` of {subject}") for name, own in fields)), None
+        )
 
     def _of_union(self, options: Sequence[Any], value: Any, subject: str) -> str | None:
         arrays, others = [one for one in options if _is_array(one)], [one for one in options if not _is_array(one)]
@@ -92,7 +117,14 @@ class Scope:
 
     def _of_array(self, options: Sequence[Any], value: Any, subject: str) -> str | None:
         for hint in options:
-            if isinstance(value, hint):
+            try:
+                fits = isinstance(value, hint)
+            except AnnotationError:
+                return (
+                    f"{subject} has the axes {_layout(hint)}, which cannot be worked out. An expression may use "
+                    "the axes that stand alone before it, and arguments in braces, as in {self.dim}"
+                )
+            if fits:
                 self._accepted.append((hint, value))
                 return None
         return f"{subject} {self._in_words(options, value)}"

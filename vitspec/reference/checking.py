@@ -18,6 +18,7 @@ from vitspec.reference.annotations import Scope, array_hints
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_MOST_FUNCTIONS = 1024  # whose checks are kept ready; a loop may define any number
 _STREAM = Float[Tensor, "batch tokens width"]
 
 
@@ -51,10 +52,9 @@ def shape_checked(function: Callable[P, R]) -> Callable[P, R]:
         return type(function)(shape_checked(function.__func__))
     if not inspect.isfunction(function):
         raise TypeError(f"shape_checked decorates a function or a method, such as a layer's forward, not {function!r}")
-    checked = _checking(function)
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return checked(*args, **kwargs) if _is_checking() else function(*args, **kwargs)
+        return _checking(function)(*args, **kwargs) if _is_checking() else function(*args, **kwargs)
 
     # torch.compile limits recompilations for each code object, so layers that shared one would share that limit.
     call.__code__ = call.__code__.replace(co_name=function.__qualname__)
@@ -70,7 +70,8 @@ def keeping_shape(part: nn.Module) -> Callable[..., Tensor]:
             with jaxtyped("context"):
                 scope = Scope({})
                 problem = scope.problem(_STREAM, x, "its input") or scope.problem(_STREAM, result, "the result")
-            raise _error(f"{type(part).__name__}.forward", problem, part)
+            if problem:
+                raise _error(f"{type(part).__name__}.forward", problem, part)
         return result
 
     return call if _is_checking() else part
@@ -81,15 +82,16 @@ def _is_checking() -> bool:
     return not torch.compiler.is_compiling() and shape_checks.enabled and not jaxtyping.config.jaxtyping_disable
 
 
+@functools.lru_cache(maxsize=_MOST_FUNCTIONS)
 def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(function)
-    hints = functools.cache(lambda: array_hints(function))  # at the first call, when a later name is defined too
+    """Made at the first call, when the names in annotations are defined. It cannot be pickled, so it is kept here."""
+    signature, hints = inspect.signature(function), array_hints(function)
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs)
         given.apply_defaults()
         arguments, scope = given.arguments, Scope(given.arguments)
-        for name, hint in hints().items():
+        for name, hint in hints.items():
             if name != "return" and (problem := scope.problem(hint, arguments[name], f"`{name}`")):
                 raise failure(problem, arguments)
         try:
@@ -98,7 +100,7 @@ def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
             if problem := _unlike_the_weights(arguments):
                 raise failure(problem, arguments) from error
             raise
-        if problem := scope.problem(hints().get("return"), result, "the result"):
+        if problem := scope.problem(hints.get("return"), result, "the result"):
             raise failure(problem, arguments)
         return result
 
@@ -110,7 +112,16 @@ def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
     plain = [one.replace(annotation=inspect.Parameter.empty) for one in signature.parameters.values()]
     vars(checked)["__signature__"] = inspect.Signature(plain)
     checked.__name__, checked.__annotations__ = function.__name__, {}
-    return jaxtyped(typechecker=lambda unchecked: unchecked)(checked)
+    in_scope = jaxtyped(typechecker=lambda unchecked: unchecked)(checked)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:  # Python's own error names the function
+            return function(*args, **kwargs)
+        return in_scope(*args, **kwargs)
+
+    return call
 
 
 def _unlike_the_weights(arguments: Mapping[str, Any]) -> str | None:
@@ -126,7 +137,7 @@ def _unlike_the_weights(arguments: Mapping[str, Any]) -> str | None:
     return f"`{name}` has dtype {first.dtype}, expected {weights[0].dtype} like the layer's weights"
 
 
-def _error(name: str, problem: str | None, layer: object) -> ShapeError:
+def _error(name: str, problem: str, layer: object) -> ShapeError:
     path = _path(layer)
     return ShapeError(f"{name}: {problem}" + (f", in {path}" if path else ""))
 

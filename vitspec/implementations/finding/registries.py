@@ -5,10 +5,12 @@ Torch is imported late here, because the plugin expands wildcards before it know
 
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from glob import glob
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
@@ -36,8 +38,12 @@ class Entry:
 
 
 def expand(impl: str) -> list[str]:
-    """The names that a timm wildcard matches; anything else as it is."""
-    registry, _, pattern = impl.partition(":")
+    """The names that a wildcard matches, among timm's models or among files; anything else as it is."""
+    registry, colon, pattern = impl.partition(":")
+    if "*" in registry and not os.path.exists(registry):  # as pyproject.toml has it, where no shell expands it
+        if not (files := sorted(filter(os.path.isfile, glob(registry, recursive=True)))):
+            raise VitspecError(f"No file matches {registry}. Paths start from {os.getcwd()}.")
+        return [f"{Path(file).as_posix()}{colon}{pattern}" for file in files]
     if registry != "timm" or not set("*?[").intersection(pattern):
         return [impl]
     with shelving():

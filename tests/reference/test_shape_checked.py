@@ -199,6 +199,16 @@ def test_an_axis_that_cannot_be_worked_out_is_explained(axes):
     assert problem(Float[Tensor, axes], zeros(2)).startswith(f"`second` has the axes [{axes}], which cannot be worked")
 
 
+def test_a_default_is_not_held_to_the_annotation():
+    @shape_checked
+    def scaled(x: Rows, gain: Float[Tensor, "rows 1"] = 1.0):
+        return x * gain
+
+    assert scaled(GOOD).shape == (2, 4)
+    with pytest.raises(ShapeError, match="`gain` has 3 on axis `rows`"):
+        scaled(GOOD, zeros(3, 1))
+
+
 def test_a_wrong_call_gets_pythons_own_error():
     with pytest.raises(TypeError, match=r"method\(\) got an unexpected keyword argument 'mask'"):
         Table().method(GOOD, mask=None)

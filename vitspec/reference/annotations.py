@@ -27,7 +27,8 @@ _AXIS = re.compile(r"(?:(?P<label>[^=]*)=)?(?P<marks>[#*_?]*)(?P<size>.*)")
 
 def array_hints(function: Callable[..., Any]) -> dict[str, Any]:
     """The annotations that may hold a jaxtyping array, by argument, with the result's under "return"."""
-    parameters, hints = signature(function).parameters, _resolved(function, unwrap(function).__globals__)
+    parameters = signature(function).parameters
+    hints = _resolved(function, getattr(unwrap(function), "__globals__", {}))
     return {name: _as_bound(hint, parameters[name]) if name in parameters else hint for name, hint in hints.items()}
 
 

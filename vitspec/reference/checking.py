@@ -89,10 +89,11 @@ def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs)
+        passed = [name for name in given.arguments if name in hints]  # a default may be a stand-in, such as 1.0
         given.apply_defaults()
         arguments, scope = given.arguments, Scope(given.arguments)
-        for name, hint in hints.items():
-            if name != "return" and (problem := scope.problem(hint, arguments[name], f"`{name}`")):
+        for name in passed:
+            if problem := scope.problem(hints[name], arguments[name], f"`{name}`"):
                 raise failure(problem, arguments)
         try:
             result = function(*args, **kwargs)

@@ -196,8 +196,7 @@ def to_reference(
         call=call,
     )
     with _working_on([model], settings) as (kept,):
-        checkpoint = None if weights is None else Checkpoint(Path(weights), weights_key)
-        return verified_reference(Request(kept.model, settings, checkpoint), dtype)
+        return verified_reference(Request(kept.model, settings, _checkpoint(weights, weights_key)), dtype)
 
 
 def from_pretrained(
@@ -229,19 +228,17 @@ def from_pretrained(
     settings = _settings(
         input=input_shape,
         arguments=arguments,
-        weights=None if weights is None else fspath(weights),
-        weights_key=weights_key,
         time_limit=time_limit,
         memory_limit=memory_limit,
         in_process=in_process,
         call_arguments=call_arguments,
         call=call,
     )
+    check_weights(weights, weights_key)
     rates = {"drop": drop, "attn_drop": attn_drop, "drop_path": drop_path}
     asked = {"num_classes": num_classes, "image_size": image_size, "pool": pool, "dynamic_size": dynamic_size, **rates}
     with _working_on([named(model) if isinstance(model, str | PathLike) else model], settings) as (kept,):
-        checkpoint = None if weights is None else Checkpoint(Path(weights), weights_key)
-        request = Request(kept.model, replace(settings, weights=None, weights_key=None), checkpoint)
+        request = Request(kept.model, settings, _checkpoint(weights, weights_key))
         vit, caveats = pretrained_vit(request, {key: value for key, value in asked.items() if value is not None})
     for caveat in caveats:
         warnings.warn(caveat, stacklevel=2)
@@ -254,6 +251,10 @@ def _settings(**options: Any) -> Settings:
     settings = apply(Settings(), table)
     check_weights(settings.weights, settings.weights_key)
     return settings
+
+
+def _checkpoint(path: str | PathLike[str] | None, key: str | None) -> Checkpoint | None:
+    return None if path is None else Checkpoint(Path(path), key)
 
 
 def _examined(model: nn.Module | str, settings: Settings, question: Callable[[Worker[SuiteRun]], Result]) -> Result:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from vitspec.errors import one_line
+from vitspec.errors import internal_error, one_line
 from vitspec.locations import is_deliberate, raised_at
 from vitspec.results import Finding, Location
 
@@ -32,6 +32,11 @@ def worst(outcomes: Iterable[Outcome]) -> Outcome:
 
 def broken(*findings: Finding) -> Outcome:
     return Outcome("broken", f"{findings[0].seen} {findings[0].expected}".strip(), findings, findings[0].location)
+
+
+def unreadable(error: Exception) -> Outcome:
+    """A model that defeats vitspec's own code must not stop its other clauses, or the other models."""
+    return Outcome("unverified", f"vitspec could not read this model ({internal_error(error)})")
 
 
 class Unverified(Exception):

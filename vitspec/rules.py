@@ -11,8 +11,8 @@ from hypothesis.errors import HypothesisException
 
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
-from vitspec.errors import VitspecError, internal_error
-from vitspec.outcome import Crash, Outcome, Unverified, broken
+from vitspec.errors import VitspecError
+from vitspec.outcome import Crash, Outcome, Unverified, broken, unreadable
 from vitspec.results import Finding, Location
 
 Test = Callable[..., Generator[Finding, None, str | None] | str | None]
@@ -43,8 +43,8 @@ class Rule:
             findings.append(crash.finding())
         except (VitspecError, HypothesisException):
             raise
-        except Exception as error:  # a model that defeats vitspec's own code must not stop the other models
-            outcome = Outcome("unverified", f"vitspec could not read this model ({internal_error(error)})")
+        except Exception as error:
+            outcome = unreadable(error)
         return broken(*(replace(one, clause=self.clause) for one in findings)) if findings else outcome
 
 

@@ -157,6 +157,15 @@ def test_what_cannot_be_read_is_unverified(pattern, model, expected):
     assert check.status == "unverified" and expected in check.message, check
 
 
+def test_sizes_that_cannot_be_set_alike_are_unverified():
+    def wide_only(image_size, patch_size, num_classes, dim, depth, heads):
+        assert dim >= 64
+        return by_ratio(image_size, patch_size, num_classes, dim, depth, heads)
+
+    check = against(SMALL, wide_only)
+    assert check.status == "unverified" and "It could not be built with the" in check.message, check
+
+
 def test_assert_conforms_takes_a_built_model_to_be_like():
     model = vitspec.ViT(**TINY | {"depth": 1}, qkv_bias=False)
     with pytest.raises(AssertionError, match=r"FAIL structure\.locked(?s:.*)query_bias is False here, and True in ViT"):

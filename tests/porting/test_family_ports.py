@@ -45,6 +45,13 @@ def test_the_reference_computes_what_the_model_does(name):
     reference = vitspec.to_reference(model, input_shape=shape)
     assert error(reference(images(shape)), next(iter(tensors(model(images(shape))).values()))) < 1e-6
 
+    tokens = reference.forward_features(images(shape))
+    if name == "dense":  # whose head has long skips
+        with pytest.raises(ValueError, match="also reads earlier stages"):
+            reference.forward_head(tokens)
+    else:
+        assert torch.equal(reference.forward_head(tokens), reference(images(shape)))
+
 
 @pytest.mark.parametrize("name", ["shifted", "dense", "autoencoder"])
 def test_a_model_passes_its_own_lock_and_no_other(name):

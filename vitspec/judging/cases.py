@@ -14,7 +14,7 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
-from vitspec.implementations.following import Sizes, kinds_taken, plans
+from vitspec.implementations.following import SizeKind, Sizes, kinds_taken, plans
 from vitspec.implementations.implementation import Built, Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
@@ -65,7 +65,7 @@ class Cases:
         earlier.implementation = load(self.target, self.settings, whole)
         return earlier
 
-    def following(self, free: Collection[str], sizes: Sizes | None) -> Follower:
+    def following(self, free: Collection[SizeKind], sizes: Sizes | None) -> Follower:
         """The model with the `free` kinds of size as in `sizes`, or else small, and the others at their defaults."""
         own = self.implementation
         first = None if kinds_taken(own.plan) else self.drawn[0]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.implementations.following import MLP_WIDTH, WIDTH, SizeArguments, Sizes
+from vitspec.implementations.following import SizeArguments, SizeKind, Sizes
 from vitspec.judging.cases import Target
 from vitspec.judging.run import LOCKED, SuiteRun
 from vitspec.measuring.likeness import Likeness, Outline
@@ -75,24 +75,24 @@ def _matched(model: Worker[SuiteRun], pattern: Pattern) -> Likeness:
     """
     theirs, ours = pattern.call(SuiteRun.size_arguments), model.call(SuiteRun.size_arguments)
     free = both = ours.kinds & theirs.kinds
-    if WIDTH in both:  # beside another width, an MLP's that is given as a number means nothing
-        free |= {MLP_WIDTH} & (ours.kinds | theirs.kinds)
+    if SizeKind.WIDTH in both:  # beside another width, an MLP's that is given as a number means nothing
+        free |= {SizeKind.MLP} & (ours.kinds | theirs.kinds)
     if free and not (small := _side_by_side(model, pattern, free, both)).sizes_apart:
         pairs = (ours, theirs), (theirs, ours)
-        if not (MLP_WIDTH in free and any(_has_another_mlp(*pair, small.ours.sizes) for pair in pairs)):
-            known = sorted(free & ours.defaults.keys() & theirs.defaults.keys())
-            defaults = {kind: (ours.defaults[kind], theirs.defaults[kind]) for kind in known}
-            return replace(small, other_defaults={kind: two for kind, two in defaults.items() if two[0] != two[1]})
+        if not (SizeKind.MLP in free and any(_has_another_mlp(*pair, small.ours.sizes) for pair in pairs)):
+            return replace(small, other_defaults=_other_defaults(ours, theirs, free))
     found = _side_by_side(model, pattern, frozenset(), ours.required & theirs.required)
     unset = (arguments.required for arguments, one in ((ours, found.ours), (theirs, found.theirs)) if one.has_refused)
-    if apart := sorted(found.sizes_apart.intersection(frozenset().union(*unset))):
+    if apart := sorted({kind.value for kinds in unset for kind in kinds & found.sizes_apart}):
         raise Unverified(
             f"It could not be built with the {' and '.join(apart)} of {pattern.name}. Fix their sizes with `arguments`."
         )
     return found
 
 
-def _side_by_side(model: Worker[SuiteRun], pattern: Pattern, free: frozenset[str], both: frozenset[str]) -> Likeness:
+def _side_by_side(
+    model: Worker[SuiteRun], pattern: Pattern, free: frozenset[SizeKind], both: frozenset[SizeKind]
+) -> Likeness:
     """The model follows the pattern's sizes, and the pattern those that the model cannot change. `both` can be set."""
     for start in (None, _SECOND_SIZES) if both else (None,):
         theirs = _read(pattern, free, start)
@@ -108,10 +108,18 @@ def _side_by_side(model: Worker[SuiteRun], pattern: Pattern, free: frozenset[str
     return found
 
 
+def _other_defaults(
+    ours: SizeArguments, theirs: SizeArguments, free: frozenset[SizeKind]
+) -> dict[str, tuple[Any, Any]]:
+    known = free & ours.defaults.keys() & theirs.defaults.keys()
+    both = {kind.value: (ours.defaults[kind], theirs.defaults[kind]) for kind in known}
+    return {words: (first, second) for words, (first, second) in sorted(both.items()) if first != second}
+
+
 def _has_another_mlp(one: SizeArguments, other: SizeArguments, sizes: Sizes) -> bool:
     """Whether the default MLP width of one is not that which the other, with no such argument, would have."""
-    hidden, width = one.defaults.get(MLP_WIDTH), one.defaults.get(WIDTH)
-    if MLP_WIDTH in other.kinds or not (hidden and width and sizes.hidden and sizes.width):
+    hidden, width = one.defaults.get(SizeKind.MLP), one.defaults.get(SizeKind.WIDTH)
+    if SizeKind.MLP in other.kinds or not (hidden and width and sizes.hidden and sizes.width):
         return False
     return hidden not in (sizes.hidden, sizes.hidden * width / sizes.width)
 

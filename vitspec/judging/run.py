@@ -8,10 +8,10 @@ from pathlib import Path
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError, internal_error
+from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import kind_of
 from vitspec.frameworks.translation import Untranslated
-from vitspec.implementations.following import SizeArguments, Sizes, size_arguments
+from vitspec.implementations.following import SizeArguments, SizeKind, Sizes, size_arguments
 from vitspec.implementations.implementation import Draw
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
@@ -24,7 +24,7 @@ from vitspec.measuring.fingerprint import fingerprint
 from vitspec.measuring.likeness import Likeness, Outline
 from vitspec.measuring.outline import outline
 from vitspec.measuring.verification import verification
-from vitspec.outcome import Outcome, Unverified, worst
+from vitspec.outcome import Outcome, Unverified, unreadable, worst
 from vitspec.results import Check, Facts, Result, Status
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
@@ -98,7 +98,7 @@ class SuiteRun:
         except Untranslated as missing:
             raise VitspecError(str(missing)) from None
 
-    def outline(self, free: Collection[str], sizes: Sizes | None) -> Outline | Outcome:
+    def outline(self, free: Collection[SizeKind], sizes: Sizes | None) -> Outline | Outcome:
         """Of the model as `Cases.following` builds it, or else why it was not read."""
         try:
             built = self._cases.following(free, sizes)
@@ -111,8 +111,8 @@ class SuiteRun:
             return unverified.outcome
         except VitspecError:
             raise
-        except Exception as error:  # as in a rule, this must not cost the model its other clauses
-            return Outcome("unverified", f"vitspec could not read this model ({internal_error(error)})")
+        except Exception as error:
+            return unreadable(error)
 
     def liken(self, likeness: Likeness | Outcome) -> None:
         self._likeness = likeness

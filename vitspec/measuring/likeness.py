@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vitspec.implementations.following import Sizes
+from vitspec.implementations.following import SizeKind, Sizes
 from vitspec.measuring.fact_changes import differing, readout_in_words
 from vitspec.recovery.facts import line_behind
 from vitspec.results import Facts, Location
@@ -19,7 +19,7 @@ class Outline:
     defaults: Facts  # what an absent fact stands for
     sites: Mapping[str, Location]
     sizes: Sizes
-    extents: Mapping[str, object]  # each kind of size, in all the parts that have one
+    extents: Mapping[SizeKind, object]  # each kind of size, in all the parts that have one
     has_refused: bool = False  # it could not be built at the sizes that were asked for
     origins: Mapping[str, Location] = field(default_factory=dict)  # where each of torch's layers was made, by its path
 
@@ -51,7 +51,7 @@ class Likeness:
     other_defaults: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # of sizes that were set alike
 
     @property
-    def sizes_apart(self) -> frozenset[str]:
+    def sizes_apart(self) -> frozenset[SizeKind]:
         ours, theirs = self.ours.extents, self.theirs.extents
         return frozenset(kind for kind in ours.keys() & theirs.keys() if ours[kind] != theirs[kind])
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vitspec.implementations.following import Sizes
+from vitspec.implementations.following import SizeKind, Sizes
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.fingerprint import behaviour, table_signature
 from vitspec.measuring.layer import Layer
@@ -21,11 +21,10 @@ def outline(model: ModelCase) -> Outline:
     whole, sites = recovery.architecture, dict(recovery.sites)
     if whole:
         main, *others = whole.readouts
-        order = specs.ChainSpec(main).usual_order()
-        sites = renumbered(sites, order)
         # A result on the way to the main output is the same computation, whether or not it is returned.
         further = (steps for steps in others if steps != main[: len(steps)])
-        whole = replace(whole, readouts=(tuple(main[old] for old in order), *further))
+        whole, order = replace(whole, readouts=(main, *further)).in_usual_order()
+        sites = renumbered(sites, order)
     facts = flatten(whole) if whole else part_facts(recovery.parts)
     accepted = {f"accepted.{number}": behaviour(part) for number, part in enumerate(recovery.accepted)}
     sites |= {f"accepted.{number}": part.location for number, part in enumerate(recovery.accepted) if part.location}
@@ -49,7 +48,7 @@ def _fixed_tables(model: ModelCase) -> Iterator[tuple[str, float]]:
             yield f"tables.{role}", table_signature(source.read(model.weights)[prefix:])
 
 
-def _sizes(recovery: Recovery, shape: tuple[int, ...]) -> tuple[Sizes, dict[str, object]]:
+def _sizes(recovery: Recovery, shape: tuple[int, ...]) -> tuple[Sizes, dict[SizeKind, object]]:
     found = list(specs.walk(tuple(part.spec for part in recovery.parts)))
     attentions = [one for one in found if isinstance(one, specs.AttentionSpec)]
     widths = [part.start.stream.width for part in recovery.parts if part.kind == ATTENTION and part.start]
@@ -57,27 +56,27 @@ def _sizes(recovery: Recovery, shape: tuple[int, ...]) -> tuple[Sizes, dict[str,
     hidden = [one.hidden for one in found if isinstance(one, specs.MlpSpec)]
     classes = [one.outputs for one in found if isinstance(one, specs.DenseSpec)][-1:]
     sizes = Sizes(
-        (shape[1], shape[2]) if len(shape) == 3 else None,
-        (patch[0], patch[1]) if len(patch) == 2 else None,
-        shape[0],
-        next(iter(widths), None),
-        attentions[0].heads if attentions else None,
-        attentions[0].head_size if attentions else None,
-        len(widths),
-        next(iter(hidden), None),
-        next(iter(classes), None),
+        image=(shape[1], shape[2]) if len(shape) == 3 else None,
+        patch=(patch[0], patch[1]) if len(patch) == 2 else None,
+        channels=shape[0],
+        width=next(iter(widths), None),
+        heads=attentions[0].heads if attentions else None,
+        head_size=attentions[0].head_size if attentions else None,
+        depth=len(widths),
+        hidden=next(iter(hidden), None),
+        classes=next(iter(classes), None),
     )
-    extents: dict[str, object] = {
-        "image size": shape[1:],
-        "patch size": patch,
-        "number of channels": shape[0],
-        "width": set(widths),
-        "number of heads": {one.heads for one in attentions},
-        "depth": len(widths),
-        "MLP width": set(hidden),
-        "number of classes": classes,
-        "window size": {one.windows.size for one in attentions if one.windows},
-        "decoder's size": (widths, [one.heads for one in attentions], hidden),
+    extents: dict[SizeKind, object] = {
+        SizeKind.IMAGE: shape[1:],
+        SizeKind.PATCH: patch,
+        SizeKind.CHANNELS: shape[0],
+        SizeKind.WIDTH: set(widths),
+        SizeKind.HEADS: {one.heads for one in attentions},
+        SizeKind.DEPTH: len(widths),
+        SizeKind.MLP: set(hidden),
+        SizeKind.CLASSES: classes,
+        SizeKind.WINDOW: {one.windows.size for one in attentions if one.windows},
+        SizeKind.DECODER: (widths, [one.heads for one in attentions], hidden),
     }
     # Where one has no head or no windows, the two differ in more than a size.
     return sizes, {kind: extent for kind, extent in extents.items() if extent}

@@ -163,9 +163,7 @@ def _head(whole: Architecture) -> Arguments:
 
 def _in_usual_order(side: Side) -> Side:
     """Picking one token and then normalising it, say, is the same as the other way round, which is how `ViT` has it."""
-    main, *others = side.architecture.readouts
-    order = specs.ChainSpec(main).usual_order()
-    whole = replace(side.architecture, readouts=(tuple(main[place] for place in order), *others))
+    whole, order = side.architecture.in_usual_order()
     return replace(side, architecture=whole, roles=renumbered(side.roles, order), sites=renumbered(side.sites, order))
 
 

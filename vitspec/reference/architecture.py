@@ -82,6 +82,12 @@ class Architecture(PartSpec):
         if self.class_blocks:
             yield self.class_blocks, stream
 
+    def in_usual_order(self) -> tuple["Architecture", list[int]]:
+        """With the main readout's steps in their usual order, and the place that each had before."""
+        main, *others = self.readouts
+        order = ChainSpec(main).usual_order()
+        return replace(self, readouts=(tuple(main[place] for place in order), *others)), order
+
     def _corrected(self, clauses: Collection[str]) -> "Architecture":
         main = ChainSpec(self.readouts[0]).giving_logits(self.last_stream.prefix).steps
         return replace(self, readouts=(main, *self.readouts[1:])) if "structure.readout" in clauses else self

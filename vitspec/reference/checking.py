@@ -117,12 +117,21 @@ def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            signature.bind(*args, **kwargs)
-        except TypeError:  # Python's own error names the function
-            return function(*args, **kwargs)
-        return in_scope(*args, **kwargs)
+            return in_scope(*args, **kwargs)
+        except TypeError:
+            if _can_take(signature, args, kwargs):
+                raise
+        return function(*args, **kwargs)  # Python's own error names the function
 
     return call
+
+
+def _can_take(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _unlike_the_weights(arguments: Mapping[str, Any]) -> str | None:

@@ -83,7 +83,7 @@ class ViT(nn.Module):
             self.head = Mlp(embed_dim, representation_size, num_classes, HEAD_ACTIVATIONS[head_activation])
         elif num_classes:
             self.head = nn.Linear(embed_dim, num_classes)
-        self.num_outputs = num_classes or embed_dim
+        self.num_outputs = num_classes or embed_dim  # for callers; a head of their own may give another
         self.patches, self.tokens, self.encoded, self.pooled, self.output = (Stage() for _ in range(5))
         self._initialise()
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import Attention, Tokens
+from vitspec.reference.layers import Attention, Keys, Queries, Tokens
 
 
 class FlexibleAttention(Attention):
@@ -26,7 +26,7 @@ class FlexibleAttention(Attention):
 
     @shape_checked
     def weights(  # type: ignore[override]  # a mask is a part of its bias
-        self, query: Float[Tensor, "batch heads queries size"], key: Float[Tensor, "batch heads keys size"]
+        self, query: Queries, key: Keys
     ) -> Float[Tensor, "batch heads queries keys"]:
         logits = einsum(query, key, "b h q d, b h k d -> b h q k") * self.scale
         if (bias := self.bias(query)) is not None:

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
+from vitspec.reference.layers import Keys, Queries
 from vitspec.reference.parts.attention import AttentionSpec
 from vitspec.reference.parts.base import Stream
 from vitspec.reference.parts.flexible_attention import FlexibleAttention
@@ -19,7 +20,7 @@ class ReAttention(FlexibleAttention):
 
     @shape_checked
     def weights(  # type: ignore[override]
-        self, query: Float[Tensor, "batch heads queries size"], key: Float[Tensor, "batch heads keys size"]
+        self, query: Queries, key: Keys
     ) -> Float[Tensor, "batch heads queries keys"]:
         pairs = rearrange(super().weights(query, key), "b h q k -> b (q k) h")
         return rearrange(self.mix_norm(self.mix_weights(pairs)), "b (q k) h -> b h q k", q=query.shape[2])

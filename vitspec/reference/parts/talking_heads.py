@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
+from vitspec.reference.layers import Keys, Queries
 from vitspec.reference.parts.attention import AttentionSpec
 from vitspec.reference.parts.base import Stream
 from vitspec.reference.parts.flexible_attention import FlexibleAttention
@@ -18,7 +19,7 @@ class TalkingHeads(FlexibleAttention):
 
     @shape_checked
     def weights(  # type: ignore[override]
-        self, query: Float[Tensor, "batch heads queries size"], key: Float[Tensor, "batch heads keys size"]
+        self, query: Queries, key: Keys
     ) -> Float[Tensor, "batch heads queries keys"]:
         logits = self.mix_logits(einsum(query, key, "b h q d, b h k d -> b q k h") * self.scale)
         logits = rearrange(logits, "b q k h -> b h q k")

@@ -83,7 +83,7 @@ def test_large_batch(model):
         if not crash.is_refusal:
             yield crash.finding(RUNS)
         return
-    count, single = len(large.slots), model.trace.outputs[model.main].tensor.shape
+    count, single = len(large.slots), model.trace.outputs[model.main].shape
     if split_batch(large.outputs[model.main], single, count) is None:
         seen = (
             f"A batch of {count} gives {list(large.outputs[model.main].shape)}, and a batch of 1 gives {list(single)}."
@@ -114,10 +114,8 @@ def test_defaults(model, builds):
         model.notes += filter(None, [str(why)])
         raise
     shape, usual = run.shapes.get(model.main), model.trace.outputs[model.main]
-    if shape and (
-        len(shape) != usual.tensor.ndim or (run.classes and len(shape) == 2 and shape[1] != run.classes.value)
-    ):
-        seen = f"With the default arguments one image gives {list(shape)}; at a small size, {list(usual.tensor.shape)}."
+    if shape and (len(shape) != usual.ndim or (run.classes and len(shape) == 2 and shape[1] != run.classes.value)):
+        seen = f"With the default arguments one image gives {list(shape)}; at a small size, {list(usual.shape)}."
         yield finding(seen, "Expected [B, K] at every size.", usual.location, case=run.case)
     return "So do the default sizes."
 
@@ -126,18 +124,18 @@ def test_defaults(model, builds):
 def test_class_count(model, builds):
     """A class count that the constructor itself names decides K, where the model ends in a linear head."""
     output, readouts = model.trace.outputs[model.main], model.recovery.measured(Readout)
-    if "classes" in model.built.declared or output.tensor.ndim != 2:
+    if "classes" in model.built.declared or output.ndim != 2:
         return  # the first rule has held it to its word
     if not any(isinstance(step, DenseSpec) for readout in readouts for step in readout.steps[-1:]):
         return
-    asked = output.tensor.shape[1] + 2
+    asked = output.shape[1] + 2
     for path in builds.class_counts:
         try:
             other = builds.changed({path: asked})
         except Crash:
             continue  # so the constructor looks at it
         if acts_alike(model, other):
-            seen = f"With {path[0]}={asked} one image gives {list(output.tensor.shape)}: the argument changes nothing."
+            seen = f"With {path[0]}={asked} one image gives {list(output.shape)}: the argument changes nothing."
             yield finding(
                 seen, "Pass it on to the head.", output.location, case=other.built.call, argument=(path[0], repr(asked))
             )
@@ -203,7 +201,7 @@ def test_selection(parts):
                 if len(told[is_kept].unique()) > 1 or len(told[~is_kept].unique()) > 1:
                     seen = f"The mask `{name}` does not mark the patches that were removed."
                     yield drawn.finding(seen, "Put it back in the order of the grid.", output.location)
-            elif not output.tensor.is_floating_point() and not tells_of(told, drawn.kept, is_kept):
+            elif not output.is_floating_point() and not tells_of(told, drawn.kept, is_kept):
                 seen = f"The indices `{name}` neither list the kept patches nor put them back in their places."
                 yield drawn.finding(
                     seen, "The order that restores is the inverse of the shuffle: its argsort.", output.location

@@ -34,7 +34,7 @@ def traced(net, side=16):
 def behaviour(trace):
     """The output on other weights and another image, and all its gradients as one vector."""
     leaves = [trace.image, *(value for value in trace.named.values() if value.learned)]
-    given = {one: (one.tensor + 0.1 * noise(one.tensor.shape, 5)).requires_grad_() for one in leaves}
+    given = {one: (one.tensor + 0.1 * noise(one.shape, 5)).requires_grad_() for one in leaves}
     (output,) = replay(list(trace.outputs.values()), given)
     gradients = torch.autograd.grad(output.square().sum(), list(given.values()), materialize_grads=True)
     return output.detach(), torch.cat([one.flatten() for one in gradients])
@@ -62,7 +62,7 @@ def untouched(net, side=16):
 
 def product_shapes(trace):
     nodes = (node for node in Scope(trace.outputs.values()).nodes if node.kind is Kind.PRODUCT and node.output.varying)
-    return [(node.output.level, node.output.tensor.numel()) for node in nodes]
+    return [(node.output.level, node.output.numel()) for node in nodes]
 
 
 @pytest.fixture(scope="module")

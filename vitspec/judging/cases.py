@@ -121,7 +121,7 @@ class Cases:
                     model.as_built(model.batch)
                 # Over one key, torch may take the weighted sum with no product, and only the softmax shows it.
                 unread = (node for part in model.recovery.opaque for node in part.nodes if "softmax" in node.name)
-                lone = any(node.output.tensor.shape[node.args[1]] == 1 for node in unread)
+                lone = any(node.output.shape[node.args[1]] == 1 for node in unread)
                 return lone + sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
         except VitspecError:
             raise

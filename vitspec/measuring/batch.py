@@ -74,12 +74,12 @@ def slot_enters_at(model: ModelCase) -> Location | None:
     if not parted:
         return None
     # A mask or an index that is built for the batch is at fault where it gets its batch axis.
-    alone = {(node.stack, node.name, node.output.tensor.shape) for node in model.trace.nodes}
+    alone = {(node.stack, node.name, node.output.shape) for node in model.trace.nodes}
     # Beside a mask's huge numbers, a wrong logit shows only after the softmax.
     near = (node for node in ancestors([parted[0].output]) if node.output.level == parted[0].output.level)
     constants = (value for node in near if node.output.varying for value in node.inputs if not value.varying)
     built = ancestors(value for value in constants if not value.learned)
-    grown = (node for node in built if (node.stack, node.name, node.output.tensor.shape) not in alone)
+    grown = (node for node in built if (node.stack, node.name, node.output.shape) not in alone)
     return next(grown, parted[0]).location
 
 
@@ -104,11 +104,11 @@ def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Ten
 
     # Only what reaches the stream counts: a product over all pairs of images may keep just its diagonal.
     cuts = [cut for output in outputs[:1] for cut in Scope([output]).cuts([trace.image], lambda _: True)]
-    watched = [value for value in dict.fromkeys([*cuts, *outputs]) if value.tensor.is_floating_point()]
+    watched = [value for value in dict.fromkeys([*cuts, *outputs]) if value.is_floating_point()]
     if not watched or (mixed := first_mixed(watched)) is None:
         return None
     clean = [value for value in cuts if value.order < mixed.order][-1:] or [trace.image]
-    inside = [node.output for node in between(clean, [mixed]) if node.output.tensor.is_floating_point()]
+    inside = [node.output for node in between(clean, [mixed]) if node.output.is_floating_point()]
     culprit = first_mixed(inside) or mixed
     # If the stream had lost its batch axis already, the operator that mixes is not to blame.
     for value, first, last in reversed(list(owners([value for value in watched if value.order < mixed.order]))):

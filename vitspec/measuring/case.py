@@ -285,8 +285,8 @@ class ModelCase:
         """The outputs that depend on the image, but for a loss, each as [count, *its shape for one image]."""
         split = {}
         for name, value in self.trace.outputs.items():
-            if value.varying and value.tensor.is_floating_point() and not is_loss(value):
-                one = split_batch(outputs[name], value.tensor.shape, count) if name in outputs else None
+            if value.varying and value.is_floating_point() and not is_loss(value):
+                one = split_batch(outputs[name], value.shape, count) if name in outputs else None
                 if one is None:
                     raise Unverified(f"The output `{name}` has no batch axis.", value.location, "shape.output")
                 split[name] = one

@@ -53,7 +53,7 @@ def on_stream(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | None]:
         follows_block = end.node is not applied or any(reads(start, node.outputs) for node, _ in sums)
         is_skipped = any(node.output is end or reads(older, [end]) for node, older in sums)
         # After the last block it is the head's dropout, unless it takes all of a sample.
-        is_by_sample = mask.drawn.output.tensor.numel() <= len(spine.trace.image.tensor)
+        is_by_sample = mask.drawn.output.numel() <= len(spine.trace.image.tensor)
         if (
             follows_block
             and (is_skipped or (is_by_sample and applied.output.level >= spine.attentions[0]))
@@ -71,7 +71,7 @@ def _changes_the_skip(mask: Mask, start: Value, end: Value) -> bool:
         if node.kind is not Kind.PRODUCT and not reached.isdisjoint(node.inputs):
             path.append(node)
             reached.update(node.outputs)
-    nudged = start.tensor + noise(start.tensor.shape)
+    nudged = start.tensor + noise(start.shape)
     gains = [
         replay([end], {start: nudged, mask.drawn.output: draws}, path=path)[0]
         - replay([end], {start: start.tensor, mask.drawn.output: draws}, path=path)[0]
@@ -92,7 +92,7 @@ def foreign_masks(model: ModelCase, eval_modules: Collection[str]) -> Iterator[S
             numbers = operands[0].tensor.double()
             before, after = _scalings_around(node, scope)
             kept = float((after.tensor != 0).sum() / (before.tensor != 0).sum().clamp(min=1))
-            if len(numbers.unique()) == 2 and 0 < kept < 1 and before.tensor.numel() == after.tensor.numel():
+            if len(numbers.unique()) == 2 and 0 < kept < 1 and before.numel() == after.numel():
                 mean = float(after.tensor.abs().sum() / before.tensor.abs().sum())
                 yield Sampled(mean, mean * ((1 - kept) / (kept * numbers.numel())) ** 0.5, node.location)
 

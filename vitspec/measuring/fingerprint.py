@@ -68,7 +68,7 @@ def behaviour(part: Part) -> float:
     given = {
         value: _stand_in(value.tensor, generator) for value in dict.fromkeys(leaves) if value.name and value.learned
     }
-    given |= {value: noise(value.tensor.shape) for value in used if value.varying and value.tensor.is_floating_point()}
+    given |= {value: noise(value.shape) for value in used if value.varying and value.is_floating_point()}
     result = replay([part.nodes[-1].output], given)[0].double().nan_to_num(0, 0, 0).flatten()
     size = float(result.square().mean().sqrt()) or 1
     return round(_signature(result) / size + math.log(size), 7)

@@ -22,7 +22,7 @@ class LargeBatch:
 def large_batch(model: ModelCase) -> LargeBatch:
     """Raises Crash, or LeftOut if even the least of the counts would not keep to the limits."""
     nodes = model.trace.nodes
-    work, largest = sum(map(flops, nodes)), max(node.output.tensor.numel() for node in nodes if node.output.varying)
+    work, largest = sum(map(flops, nodes)), max(node.output.numel() for node in nodes if node.output.varying)
     most = min(MOST_FLOPS / max(work, 1), model.settings.memory_limit * 1e9 / 4 / BYTES_PER_NUMBER / largest)
     count = next((count for count in COUNTS if count <= most), None)
     if count is None:
@@ -36,7 +36,7 @@ def loses_images_at(model: ModelCase) -> Location | None:
     slots = model.study(large_batch).slots
     trace = model.record(model.images(model.batch)[slots], "on a large batch", grad=False)
     cuts = Scope(list(trace.outputs.values())).cuts([trace.image], lambda _: True)
-    return next((cut.location for cut in cuts if cut.tensor.numel() % len(slots)), None)
+    return next((cut.location for cut in cuts if cut.numel() % len(slots)), None)
 
 
 def reordered_at(model: ModelCase) -> Location | None:

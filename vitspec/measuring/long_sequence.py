@@ -127,7 +127,7 @@ def _stray(part: Part, long: ModelCase, short: ModelCase) -> Stray | None:
         return None
     start = before.view.values[-1]
     cuts = (cut for cut in part.reading.spine.cuts if cut.level > start.level)
-    after = next((before.view.at(cut) for cut in cuts if cut.tensor.numel() == before.view.index.numel()), None)
+    after = next((before.view.at(cut) for cut in cuts if cut.numel() == before.view.index.numel()), None)
     known = [one for one in short.recovery.parts if one.kind == ATTENTION][
         sum(one.kind == ATTENTION for one in earlier) :
     ]
@@ -204,4 +204,4 @@ def _steps(trace: Trace) -> tuple[object, ...]:
 
 def _has_pair_table(trace: Trace, tokens: int) -> bool:
     inputs = (value for node in trace.nodes if node.output.varying for value in node.inputs)
-    return any(not value.varying and value.tensor.numel() >= tokens**2 for value in inputs)
+    return any(not value.varying and value.numel() >= tokens**2 for value in inputs)

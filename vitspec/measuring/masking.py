@@ -27,8 +27,8 @@ def with_own_draws(model: ModelCase) -> OwnDraws:
     if len(alone) != 1:
         raise NotApplicable("The patches come of several draws.")
     shape, numbers = (
-        alone[0].output.tensor.shape,
-        [one for drawn in together for one in drawn.view(-1, alone[0].output.tensor.numel())],
+        alone[0].output.shape,
+        [one for drawn in together for one in drawn.view(-1, alone[0].output.numel())],
     )
     outputs = model.by_image({name: value.tensor for name, value in batch.outputs.items()}, len(images))
     errors = [0.0]

@@ -55,13 +55,13 @@ def _selections(model: ModelCase) -> Iterator[Selection]:
     images = model.images(BATCH)
     for module in sorted(train.random_modules):
         trace = model.record(images, "in train mode", eval_modules=train.eval_modules - {module})
-        scope = Scope([value for value in trace.outputs.values() if value.varying and value.tensor.is_floating_point()])
+        scope = Scope([value for value in trace.outputs.values() if value.varying and value.is_floating_point()])
         masks, others = random_draws(scope)
         picks = [node for node in scope.downstream([one.output for one in others], _is_constant) if node.output.varying]
         scores = next(filter(is_bilinear, scope.nodes), None)
         if (
             not (picks and scores and only_chooses(others, scope))
-            or (tokens := scores.output.tensor.shape[-1]) >= whole.tokens
+            or (tokens := scores.output.shape[-1]) >= whole.tokens
         ):
             continue
         averaged = {mask.applied: mask.averaged() for mask in masks}

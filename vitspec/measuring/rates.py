@@ -122,7 +122,7 @@ def _drop(masks: list[Mask], others: list[Mask], spine: Spine, batch: int) -> Dr
     applied, last = masks[0].applied, spine.last_sum
     level, rates = applied.output.level, tuple(sorted({round(rate, 9) for mask in masks for rate in mask.rates()}))
     begun = [mixed for mixed in spine.attentions if spine.scores_of(mixed) - 1 <= level]
-    by_sample = masks[0].drawn.output.tensor.numel() <= batch
+    by_sample = masks[0].drawn.output.numel() <= batch
     if not begun or (last is not None and applied.order > last.order and not by_sample):
         return Drop(rates, None, "outside", by_sample, applied.location)
     is_attention = spine.scores_of(begun[-1]) <= level <= begun[-1] + 1  # a parallel MLP lies before the scores

@@ -100,7 +100,7 @@ def _patches(model: ModelCase) -> StreamView:
 def _compared(model: ModelCase) -> list[str]:
     """The outputs, but for hidden states and attention maps."""
     bound, outputs = model.recovery.outputs, model.trace.outputs.items()
-    floats = (name for name, value in outputs if value.varying and value.tensor.is_floating_point())
+    floats = (name for name, value in outputs if value.varying and value.is_floating_point())
     return [name for name in floats if name not in bound or bound[name].is_readout]
 
 

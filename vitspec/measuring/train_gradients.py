@@ -27,7 +27,7 @@ def train_gradients(model: ModelCase) -> TrainGradients:
     """The trace stands in for the reference: it has the same masks, and no cut in its gradient."""
     train, in_eval, images = model.study(training), model.study(verification), model.images(model.batch)
     trace = model.record(images, "in train mode", eval_modules=train.eval_modules)
-    directions = {name: noise(trace.outputs[name].tensor.shape, n) for n, name in enumerate(train.compared)}
+    directions = {name: noise(trace.outputs[name].shape, n) for n, name in enumerate(train.compared)}
     with model.running(model.weights, "in a training step", train.eval_modules), Float64(mean_dropout=False).running():
         returned = model.call(images)
         outputs = {name: returned[name] for name in train.compared if name in returned}

@@ -56,9 +56,7 @@ def training(model: ModelCase) -> Training:
     scope = Scope([value for value in trace.outputs.values() if value.varying])
     masks = random_draws(scope)[0]
     returned = {
-        name: one
-        for name, one in trace.outputs.items()
-        if one.varying and one.tensor.is_floating_point() and not is_loss(one)
+        name: one for name, one in trace.outputs.items() if one.varying and one.is_floating_point() and not is_loss(one)
     }
     averaged = {mask.applied: mask.averaged() for mask in masks}
     path = [averaged.get(node, node) for node in between([trace.image], returned.values())]
@@ -135,7 +133,7 @@ def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, .
     errors: list[float] = []
     compared: list[str] = []
     for name, rows in expected.items():
-        single = model.trace.outputs[name].tensor.shape
+        single = model.trace.outputs[name].shape
         split = {key: one for key, mean in means.items() if (one := split_batch(mean, single, len(rows))) is not None}
         keys = [key for key in split if key == name or not is_alike]
         choices = dict.fromkeys([*combinations(keys, 1), *combinations(keys, 2), *[tuple(keys)] * bool(keys)])
@@ -192,7 +190,7 @@ def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[
         other = _draws(model.record(model.images(model.batch + 1), "in train mode", eval_modules=eval_modules))
     together: Counter[object] = Counter()
     for node in {mask.drawn for mask in masks}:
-        together[node.stack] += node.output.tensor.numel()
+        together[node.stack] += node.output.numel()
     shared = (mask for mask in masks if together[mask.drawn.stack] == other[mask.drawn.stack])
     return tuple(SharedMask(mask.drawn.location, _is_of_token_pairs(mask)) for mask in shared)
 
@@ -208,5 +206,5 @@ def _is_of_token_pairs(mask: Mask) -> bool:
 def _draws(trace: Trace) -> Counter[object]:
     counts: Counter[object] = Counter()
     for node in Scope(list(trace.outputs.values())).nodes:
-        counts[node.stack] += node.output.tensor.numel() * (node.kind is Kind.RANDOM)
+        counts[node.stack] += node.output.numel() * (node.kind is Kind.RANDOM)
     return counts

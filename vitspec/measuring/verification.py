@@ -53,7 +53,7 @@ def verification(model: ModelCase) -> Verification:
         is_mean = is_loss(model.trace.outputs[name])
         error = relative_error(outputs[name], bound[name].mean(0, keepdim=True) if is_mean else bound[name])
         label = binding.stage if binding.is_readout else f"output `{name}`"
-        shape = tuple(model.trace.outputs[name].tensor.shape)
+        shape = tuple(model.trace.outputs[name].shape)
         stages.append(StageReport(label, shape, error, model.trace.outputs[name].location))
     assert images.grad is not None
     errors = {"the input": relative_error(images.grad * 0 if of_input is None else of_input, images.grad)}
@@ -103,7 +103,7 @@ def beyond_unread_cuts(model: ModelCase) -> set[str]:
 
 def detached_at(model: ModelCase) -> Location | None:
     """The line at which the gradient is cut. A row's maximum, taken off before a softmax, needs none."""
-    cut = [node for node in model.scope.nodes if node.detached and node.output.tensor.is_floating_point()]
+    cut = [node for node in model.scope.nodes if node.detached and node.output.is_floating_point()]
     cut = [node for node in cut if not any(map(_is_a_maximum, (node.output, *node.inputs)))] or cut
     loose = (value.location for name, value in model.trace.outputs.items() if name in model.trace.detached)
     return cut[0].location if cut else next(loose, None)
@@ -142,7 +142,7 @@ def random_directions(model: ModelCase, count: int) -> Outputs:
     return {
         name: torch.ones(count).double()
         if is_loss(one)
-        else noise((count, *one.tensor.shape), number) * (name not in for_show)
+        else noise((count, *one.shape), number) * (name not in for_show)
         for number, (name, one) in enumerate(trace.outputs.items())
     }
 

@@ -30,18 +30,16 @@ def with_head_means(stages: Mapping[str, Tensor], bindings: Mapping[str, Binding
 
 def main_output(trace: Trace) -> str | None:
     """The deepest, and of those the smallest: logits rather than the features that they come from."""
-    outputs = {
-        name: value for name, value in trace.outputs.items() if value.varying and value.tensor.is_floating_point()
-    }
-    ranks = {name: (is_loss(value), -value.level, value.tensor.numel()) for name, value in outputs.items()}
+    outputs = {name: value for name, value in trace.outputs.items() if value.varying and value.is_floating_point()}
+    ranks = {name: (is_loss(value), -value.level, value.numel()) for name, value in outputs.items()}
     return min(ranks, key=ranks.__getitem__, default=None)
 
 
 def is_loss(output: Value) -> bool:
     """Whether it is one number for the whole batch. One that `squeeze()` has left of a single result is not."""
     made = output
-    while made.tensor.ndim == 0 and made.node and (inputs := [one for one in made.node.inputs if one.varying]):
-        if any(one.tensor.ndim for one in inputs):
+    while made.ndim == 0 and made.node and (inputs := [one for one in made.node.inputs if one.varying]):
+        if any(one.ndim for one in inputs):
             return output.random or made.node.kind is not Kind.MOVE
         made = inputs[0]
     return False
@@ -54,7 +52,7 @@ def read_other_outputs(spine: Spine, main: str, parts: Sequence[Part], skips: li
     read = {node for part in parts for node in part.nodes}
     readouts: list[Part] = []
     for name, value in sorted(spine.trace.outputs.items(), key=lambda item: item[0] != main):
-        if not (value.varying and value.tensor.is_floating_point()) or any(name in p.reading.outputs for p in parts):
+        if not (value.varying and value.is_floating_point()) or any(name in p.reading.outputs for p in parts):
             continue
         reading, kind = Reading(spine, len(parts) + len(skips)), UNKNOWN
         problem = Unrecognised(f"an output, `{name}`, that is no known stage or readout", value.location)
@@ -113,13 +111,13 @@ def _as_stage(parts: Sequence[Part], output: Value) -> tuple[Part, Binding] | No
 
 def _as_own_stage(reading: Reading, output: Value) -> Binding | None:
     for name, view in reversed(reading.stages.items()):
-        if view.index.numel() != output.tensor.numel() or view.values[0].level != output.level:
+        if view.index.numel() != output.numel() or view.values[0].level != output.level:
             continue
         # The stage may be recorded a few copies after the tensor that is returned.
         if between([output], view.values) and all(node.kind is Kind.MOVE for node in between([output], view.values)):
             own = TensorView.whole(output)
             label = view.read([own.labels(between([output], view.values)).get(v, v.tensor * 0) for v in view.values])
-            return Binding(name, label.flatten().argsort().view(output.tensor.shape))
+            return Binding(name, label.flatten().argsort().view(output.shape))
         there = view.at(output)
         if there.is_complete and is_identity(Segment(view, there)):
             return Binding(name, bind(view, output))
@@ -135,5 +133,5 @@ def _as_mean_of_heads(reading: Reading, output: Value) -> Binding | None:
             expected, order = segment(probe).mean(dim=0).flatten().sort()
             actual, places = Segment(segment.start, TensorView.whole(output))(probe).flatten().sort()
             if same(actual, expected):
-                return Binding(f"{name}{HEAD_MEAN}", order[places.argsort()].view(output.tensor.shape))
+                return Binding(f"{name}{HEAD_MEAN}", order[places.argsort()].view(output.shape))
     return None

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.sources import ABSENT, Piece, Source, tidy
-from vitspec.tracing.graph import Kind, Node, Value
+from vitspec.tracing.graph import Kind, Node, Value, widest
 from vitspec.tracing.private import storage_id
-from vitspec.tracing.replay import carries_numbers, move, numbered, widest
+from vitspec.tracing.replay import carries_numbers, move, numbered
 
 
 def element_numbers(value: Value) -> Tensor:
-    return torch.arange(value.tensor.numel()).view(value.tensor.shape)
+    return torch.arange(value.numel()).view(value.shape)
 
 
 def expand(value: Value, index: Tensor, stop: Collection[Value] = ()) -> Source:
@@ -34,7 +34,7 @@ def expand(value: Value, index: Tensor, stop: Collection[Value] = ()) -> Source:
         elif terms := linear_terms(node):
             for term, weight in terms:
                 if isinstance(term, Value):
-                    places = _take(element_numbers(term).expand(value.tensor.shape), at, ABSENT)
+                    places = _take(element_numbers(term).expand(value.shape), at, ABSENT)
                     pending.append((term, places, factor * weight))
                 else:
                     addend = (at >= 0).double() * (term * weight * factor)
@@ -71,7 +71,7 @@ def scalar(item: object) -> float | None:
     """The number that an operand holds throughout, if no training or image can change it."""
     if isinstance(item, int | float):
         return float(item)
-    if not isinstance(item, Value) or item.varying or item.learned or item.tensor.is_complex():
+    if not isinstance(item, Value) or item.varying or item.learned or item.is_complex():
         return None
     tensor = item.tensor
     # A stored vector that happens to be uniform is still a gain or a table.
@@ -101,7 +101,7 @@ def linear_terms(node: Node) -> list[tuple[Value | float, float]]:
 def has_table(nodes: Sequence[Node]) -> bool:
     """Whether something other than a product uses a constant that could differ from token to token."""
     constants = (value for node in nodes if node.kind is not Kind.PRODUCT for value in node.inputs if not value.varying)
-    return any(sum(side > 1 for side in value.tensor.shape) > 1 for value in constants)
+    return any(sum(side > 1 for side in value.shape) > 1 for value in constants)
 
 
 def is_additive(node: Node) -> bool:
@@ -111,8 +111,8 @@ def is_additive(node: Node) -> bool:
 def _moved_from(node: Node, value: Value, at: Tensor) -> tuple[list[tuple[Value, Tensor]], Tensor | None]:
     """For each input, which of its elements arrive at `at`; and those of `at` that come from no input."""
     inputs = [one for one in dict.fromkeys(node.inputs) if carries_numbers(one)]
-    starts = [1, *(1 + torch.tensor([one.tensor.numel() for one in inputs]).cumsum(0)).tolist()]
-    labels = {one: numbered(one.tensor.shape, start) for one, start in zip(inputs, starts, strict=False)}
+    starts = [1, *(1 + torch.tensor([one.numel() for one in inputs]).cumsum(0)).tolist()]
+    labels = {one: numbered(one.shape, start) for one, start in zip(inputs, starts, strict=False)}
     arrived = _take(move(node, labels)[node.outputs.index(value)], at, -1).long()
     if len(inputs) == 1 and arrived.min() > 0:
         return [(inputs[0], arrived.sub_(1))], None

@@ -76,7 +76,7 @@ class Region:
         known = self.last_known
         if self.follows_part:
             return known
-        if not self.parts or self.start.tensor.numel() != known.view.index.numel():
+        if not self.parts or self.start.numel() != known.view.index.numel():
             return None
         view = known.view.at(self.start)
         return replace(known, view=view, is_first_grid=False) if view.is_complete else None
@@ -108,7 +108,7 @@ class Region:
             return None
         rows = torch.cat(read)
         index = rows[rows.amin(1) >= 0].unique(dim=0)
-        if not len(index) or not index.numel() == len(index.unique()) == self.start.tensor.numel():
+        if not len(index) or not index.numel() == len(index.unique()) == self.start.numel():
             return None
         return StreamView(
             TensorView((self.start,), index), Stream(0, (1, len(index)), index.shape[1]), False, False, None, False

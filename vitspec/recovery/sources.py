@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vitspec.tracing.graph import Kind, Node, Value, ancestors
-from vitspec.tracing.replay import replay, widest
+from vitspec.tracing.graph import Kind, Node, Value, ancestors, widest
+from vitspec.tracing.replay import replay
 
 ABSENT = -(2**40)  # stays negative whatever index is added to it
 

@@ -4,8 +4,7 @@ from torch import Tensor
 
 from vitspec.recovery.views import TensorView
 from vitspec.tracing import products
-from vitspec.tracing.graph import SUMS, Kind, Node, Scope, Trace, Value, ancestors, between, feeding, reads
-from vitspec.tracing.replay import widest
+from vitspec.tracing.graph import SUMS, Kind, Node, Scope, Trace, Value, ancestors, between, feeding, reads, widest
 
 _MOST_BETWEEN = 3  # levels from the scores to the product with the values, which leaves room for two linear layers
 _MOST_BEFORE = 3  # levels from the fork to the scores, which leaves room for a convolution that pools the keys

@@ -61,15 +61,13 @@ class TensorView:
 
     def fill(self, matrix: Tensor, blank: bool = False) -> dict[Value, Tensor]:
         """The values with `matrix` in place of this view, and elsewhere as recorded, or `blank`."""
-        sizes = [value.tensor.numel() for value in self.values]
+        sizes = [value.numel() for value in self.values]
         if blank or self.index.numel() == sum(sizes):
             flat = matrix.new_zeros(sum(sizes))
         else:
             flat = torch.cat([value.tensor.reshape(-1) for value in self.values])
         flat.put_(self.index, matrix.expand(self.shape).contiguous())
-        return {
-            value: part.view(value.tensor.shape) for value, part in zip(self.values, flat.split(sizes), strict=True)
-        }
+        return {value: part.view(value.shape) for value, part in zip(self.values, flat.split(sizes), strict=True)}
 
     def labels(self, path: Sequence[Node], lowest: bool = False) -> dict[Value, Tensor]:
         """Number this view's elements from 1, row by row, and follow them. Where two meet, keep the highest."""
@@ -95,14 +93,14 @@ class TensorView:
 
 
 def labels_of(value: Value, labels: Mapping[Value, Tensor]) -> Tensor:
-    return labels[value].long() if value in labels else torch.zeros(value.tensor.shape, dtype=torch.long)
+    return labels[value].long() if value in labels else torch.zeros(value.shape, dtype=torch.long)
 
 
 def earliest(view: TensorView) -> TensorView:
     """The same elements where they were computed, before all that has only moved them."""
     while len(view.values) == 1 and (node := view.values[0].node) and node.kind is Kind.MOVE:
         source, *others = (value for value in dict.fromkeys(node.inputs) if carries_numbers(value))
-        if others or not source.varying or source.tensor.numel() != view.values[0].tensor.numel():
+        if others or not source.varying or source.numel() != view.values[0].numel():
             break
         places = move(node, {source: TensorView.whole(source).index.double()})[node.outputs.index(view.values[0])]
         view = TensorView((source,), view.read([places]).long())
@@ -119,7 +117,7 @@ def places(values: Sequence[Value]) -> dict[Value, Tensor]:
     numbers, start = {}, 0
     for value in values:
         numbers[value] = element_numbers(value) + start
-        start += value.tensor.numel()
+        start += value.numel()
     return numbers
 
 
@@ -194,11 +192,11 @@ def constants(view: TensorView, path: Sequence[Node], names: Sequence[str]) -> I
         for node in path
         if node.name in names
         for value in node.inputs
-        if not value.varying and carries_numbers(value) and (scalar(value) is None or value.tensor.numel() > 1)
+        if not value.varying and carries_numbers(value) and (scalar(value) is None or value.numel() > 1)
     ]
     labels = view.labels(path) if found else {}
     for node, value in found:
-        meeting, entries = node.output, element_numbers(value).expand(node.output.tensor.shape)
+        meeting, entries = node.output, element_numbers(value).expand(node.output.shape)
         if meeting not in labels:  # it goes into a statistic first, as in (x - mean) * (gain / deviation)
             carried = follow({meeting: entries.double() + 1}, path)
             meeting = next((one for one in carried if one in labels), meeting)

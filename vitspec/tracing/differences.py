@@ -24,7 +24,7 @@ def occurs(tensor: Tensor, among: Iterable[Tensor]) -> bool:
 
 
 def _is_activation(value: Value) -> bool:
-    return value.varying and value.tensor.is_floating_point() and value.tensor.numel() > 0
+    return value.varying and value.is_floating_point() and value.numel() > 0
 
 
 def departures(

@@ -40,7 +40,7 @@ def first_image(trace: Trace, others: Tensor) -> Trace | None:
                 return None
             slots[value] = slot
     twins = {
-        value: replace(value, tensor=slots[value].narrow(value.tensor) if value in slots else value.tensor)
+        value: replace(value, held=slots[value].narrow(value.tensor) if value in slots else value.tensor)
         for value in varying
     }
     nodes = {node: _narrowed(node, twins, slots) if node.output.varying else node for node in trace.nodes}

@@ -1,12 +1,13 @@
 """A recorded forward pass, as a graph in which every value is written once."""
 
 import heapq
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from os.path import commonprefix
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vitspec import locations
@@ -25,10 +26,18 @@ class Kind(Enum):
     OTHER = "norms, softmax, reductions and the rest"
 
 
+@dataclass(frozen=True, slots=True)
+class Released:
+    """What is still known of a tensor whose numbers were let go."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
 # A repr would spell out the whole graph behind each.
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
-    tensor: Tensor
+    held: Tensor | Released
     node: "Node | None" = None
     name: str | None = None  # of the model's own tensor
     varying: bool = False  # depends on the image
@@ -36,6 +45,32 @@ class Value:
     learned: bool = False  # depends on a trainable one
     random: bool = False
     level: int = 0  # products on the longest path from the image
+
+    @property
+    def tensor(self) -> Tensor:
+        """Its numbers. Those that were let go are computed again at each reading."""
+        return self.held if isinstance(self.held, Tensor) else _computed_again(self)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.held.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.held.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.held.dtype
+
+    def numel(self) -> int:
+        return self.held.shape.numel()
+
+    def is_floating_point(self) -> bool:
+        return self.held.dtype.is_floating_point
+
+    def is_complex(self) -> bool:
+        return self.held.dtype.is_complex
 
     @property
     def order(self) -> int:
@@ -99,7 +134,44 @@ def substitute(item: Any, lookup: Callable[[Value], Any]) -> Any:
     return type(item)(substitute(one, lookup) for one in item) if type(item) in (list, tuple) else item
 
 
-def ancestors(targets: Iterable[Value], stop: Collection[Value] = (), since: int = -1) -> list[Node]:
+def widest(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def run_path(
+    path: Sequence[Node],
+    given: Mapping[Value, Tensor],
+    targets: Sequence[Value],
+    edits: Mapping[Value, Callable[[Tensor], Tensor]] | None = None,
+) -> list[Tensor]:
+    """Run `path` in float64, on the `given` tensors and else on the recorded ones. Only `targets` outlast their use."""
+    known, kept = dict(given), set(targets)
+    last_use = {value: node for node in path for value in node.inputs}
+
+    def lookup(value: Value) -> Tensor:
+        return known[value] if value in known else widest(value.tensor)
+
+    for node in path:
+        for value, result in zip(node.outputs, node.run(lookup), strict=True):
+            if value not in given:
+                known[value] = edits[value](result) if edits and value in edits else result
+        for value in node.inputs:
+            if last_use[value] is node and value not in kept:
+                known.pop(value, None)
+    return [lookup(value) for value in targets]
+
+
+def _computed_again(value: Value) -> Tensor:
+    """From the nearest values that still hold their numbers."""
+    return run_path(ancestors([value], _Holding()), {}, [value])[0]
+
+
+class _Holding:
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, Value) and isinstance(value.held, Tensor)
+
+
+def ancestors(targets: Iterable[Value], stop: Container[Value] = (), since: int = -1) -> list[Node]:
     """The nodes that compute `targets`, in order, going back no further than `stop` or the node numbered `since`."""
     found: set[Node] = set()
     pending = list(targets)

@@ -81,7 +81,7 @@ def _as_masks(drawn: Node, scope: Scope) -> list[Mask]:
 
 def _quantile(drawn: Node, share: float) -> Tensor:
     """The operator's result, filled with the number that this share of its draws lie below."""
-    shares = torch.full(drawn.output.tensor.shape, share, dtype=torch.float64)
+    shares = torch.full(drawn.output.shape, share, dtype=torch.float64)
     numbers: list[float] = [arg for arg in drawn.args if isinstance(arg, int | float)]
     given = numbers + [0.0, 1.0][len(numbers) :]  # an argument at its default is not recorded
     if drawn.name in NORMAL:
@@ -93,7 +93,7 @@ def _quantile(drawn: Node, share: float) -> Tensor:
     else:
         low, high = given if drawn.name == "uniform" else [0, 1]
         draws = low + (high - low) * shares
-    return draws.to(drawn.output.tensor.dtype)
+    return draws.to(drawn.output.dtype)
 
 
 def _two_valued(drawn: Node, applied: Node, operand: Value) -> Mask | None:

@@ -32,7 +32,7 @@ def is_plain(node: Node) -> bool:
 
 def is_spatial(node: Node) -> bool:
     """Whether it is a convolution that reads several places at once."""
-    return node.name == "convolution" and node.args[1].tensor.shape[2:].numel() > 1
+    return node.name == "convolution" and node.args[1].shape[2:].numel() > 1
 
 
 def rows(node: Node, side: int, tensor: Tensor) -> Tensor:
@@ -62,15 +62,15 @@ def results(node: Node, side: int, tensor: Tensor) -> Tensor:
 def flops(node: Node) -> int:
     if node.kind is not Kind.PRODUCT:
         return 0
-    left, right = (value.tensor.shape for value in operands(node))
+    left, right = (value.shape for value in operands(node))
     if node.name != "convolution":
-        return 2 * node.output.tensor.numel() * left[-1]
+        return 2 * node.output.numel() * left[-1]
     is_transposed = node.args[6]
-    return 2 * (left.numel() if is_transposed else node.output.tensor.numel()) * math.prod(right[1:])
+    return 2 * (left.numel() if is_transposed else node.output.numel()) * math.prod(right[1:])
 
 
 def _windows(node: Node, images: Tensor) -> Tensor:
-    kernel = node.args[1].tensor.shape[2:]
+    kernel = node.args[1].shape[2:]
     strides, padding = (list(option) * (len(kernel) // len(option)) for option in node.args[3:5])
     images = F.pad(images, [amount for amount in reversed(padding) for _ in range(2)])
     for axis, (size, stride) in enumerate(zip(kernel, strides, strict=True)):

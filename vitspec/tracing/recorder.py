@@ -95,7 +95,7 @@ class _Recorder(Float64):
         node = self.value(terms).node
         if node is None or node.name != "mul" or len(node.inputs) != 2 or not node.output.varying:
             return None
-        if not all(self.value(value.tensor) is value and value.tensor.is_floating_point() for value in node.inputs):
+        if not all(self.value(value.tensor) is value and value.is_floating_point() for value in node.inputs):
             return None  # one of them has been written to since
         with self._inside():
             product = operators.contracted(node.inputs[0].tensor, node.inputs[1].tensor, *options)
@@ -201,7 +201,7 @@ class _Recorder(Float64):
         copy = written.untyped_storage().clone()
         for value in storage.sharing:
             size, stride, offset = geometry(value.tensor)
-            value.tensor = value.tensor.new_empty(0).set_(copy, offset, size, stride)
+            value.held = value.tensor.new_empty(0).set_(copy, offset, size, stride)
         storage.sharing.clear()
 
     @contextmanager
@@ -235,7 +235,7 @@ def _other_generators() -> tuple[object, ...]:
 def _times_zero(*factors: Any) -> Value | None:
     """The other factor if one is a plain 0, and that is a weight or a sum over all. A whole branch is no spare."""
     for factor, other in (factors, factors[::-1]):
-        is_spare = isinstance(other, Value) and other.learned and (not other.varying or other.tensor.numel() == 1)
+        is_spare = isinstance(other, Value) and other.learned and (not other.varying or other.numel() == 1)
         if is_spare and _is_zero(factor):
             return other
     return None

@@ -5,34 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from vitspec.tracing.graph import Kind, Node, Value, between
+from vitspec.tracing.graph import Kind, Node, Value, between, run_path
 
 Edits = Mapping[Value, Callable[[Tensor], Tensor]]
-
-
-def widest(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def replay(
     targets: Sequence[Value], given: Mapping[Value, Tensor], edits: Edits | None = None, path: list[Node] | None = None
 ) -> list[Tensor]:
     """`targets`, had the `given` values been otherwise. Each of `edits` is applied to its value once computed."""
-    path = between(given, targets) if path is None else path
-    known, kept = dict(given), set(targets)
-    last_use = {value: node for node in path for value in node.inputs}
-
-    def lookup(value: Value) -> Tensor:
-        return known[value] if value in known else widest(value.tensor)
-
-    for node in path:
-        for value, result in zip(node.outputs, node.run(lookup), strict=True):
-            if value not in given:
-                known[value] = edits[value](result) if edits and value in edits else result
-        for value in node.inputs:
-            if last_use[value] is node and value not in kept:
-                known.pop(value, None)
-    return [lookup(value) for value in targets]
+    return run_path(between(given, targets) if path is None else path, given, targets, edits)
 
 
 def numbered(shape: Sequence[int], first: int = 1) -> Tensor:
@@ -56,8 +38,7 @@ def move(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
     def lookup(value: Value) -> Tensor:
         if value in labels:
             return labels[value]
-        tensor = value.tensor
-        return torch.zeros(tensor.shape, dtype=torch.float64) if carries_numbers(value) else tensor
+        return torch.zeros(value.shape, dtype=torch.float64) if carries_numbers(value) else value.tensor
 
     if node.name == "constant_pad_nd":
         return [node.op(lookup(node.args[0]), node.args[1], 0.0)]  # what is filled in has no label
@@ -68,11 +49,11 @@ def move(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
 
 def carries_numbers(value: Value) -> bool:
     """As opposed to indices and conditions."""
-    return value.tensor.is_floating_point() or value.tensor.is_complex()
+    return value.is_floating_point() or value.is_complex()
 
 
 def _carry(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
-    shape = node.output.tensor.shape
+    shape = node.output.shape
     if not carries_numbers(node.output) or node.kind is Kind.PRODUCT:
         return []
     if node.kind is Kind.MOVE:

@@ -255,7 +255,7 @@ def _cutting_line(inputs: Inputs, query: Side) -> Location | None:
     """The line that deals the tokens out to their windows, before their projection or else after it."""
     for start, end in ((earliest(inputs.start.view), inputs.queries.reads), (inputs.queries.gives, query.operand)):
         path = between(start.values, end.values) if len(query.members) > 1 else []
-        moves = (node for node in path if node.kind is Kind.MOVE and node.output.tensor.ndim > 2)
-        if cut := [node for node in moves if node.output.tensor.shape[-2] == query.members.shape[1]]:
+        moves = (node for node in path if node.kind is Kind.MOVE and node.output.ndim > 2)
+        if cut := [node for node in moves if node.output.shape[-2] == query.members.shape[1]]:
             return last_reordering([node for node in path if node.order <= cut[0].order], start.labels(path))
     return None

@@ -142,10 +142,10 @@ def with_sum(
 def _with_padding(start: StreamView, nodes: Sequence[Node]) -> TensorView | None:
     """The tokens and then the rows of padding, if the layer reads some, as they are just before it."""
     operand, stream = products.activation(nodes[0]), start.view
-    if operand.tensor.numel() <= stream.index.numel() or start.stream.prefix or not start.has_grid:
+    if operand.numel() <= stream.index.numel() or start.stream.prefix or not start.has_grid:
         return None
     scope = Scope(operand_values(nodes), min(value.order for value in stream.values))
-    cuts = [cut for cut in scope.cuts(stream.values, no_product) if cut.tensor.numel() == operand.tensor.numel()]
+    cuts = [cut for cut in scope.cuts(stream.values, no_product) if cut.numel() == operand.numel()]
     if not cuts or not (tokens := stream.at(cuts[-1])).is_complete:
         return None
     labels = TensorView.whole(cuts[-1]).labels(between(cuts[-1:], [operand]))
@@ -235,19 +235,14 @@ def _misread(start: StreamView, misaligned: Misaligned, clause: str) -> Unrecogn
     stream, operand, location = start.view, misaligned.operand, misaligned.location
     count, arrived = stream.shape[0], int((stream.at(operand).index >= 0).any(1).sum())
     path = between(stream.values, [operand])
-    if any(value.varying and not value.tensor.is_floating_point() for node in path for value in node.inputs):
+    if any(value.varying and not value.is_floating_point() for node in path for value in node.inputs):
         return Unrecognised("tokens that are dropped or merged between blocks", location)
-    is_same_size = arrived == count and operand.tensor.numel() == stream.index.numel()
+    is_same_size = arrived == count and operand.numel() == stream.index.numel()
     if clause == "structure.heads" and misaligned.how == PARTIAL:
         seen = "Each head projects only its own slice of the token."
         return Violation(clause, seen, "q, k and v are projections of the whole token; split afterwards.", location)
-    short = next((node for node in path if node.output.tensor.numel() < stream.index.numel()), None)
-    if (
-        start.has_prefix
-        and start.stream.prefix < arrived < count
-        and short
-        and operand.tensor.numel() < stream.index.numel()
-    ):
+    short = next((node for node in path if node.output.numel() < stream.index.numel()), None)
+    if start.has_prefix and start.stream.prefix < arrived < count and short and operand.numel() < stream.index.numel():
         seen = f"Only {arrived} of the {count} tokens enter this branch."
         return Violation("shape.stages", seen, "Every block takes and gives [B, T, D].", short.location)
     if start.has_prefix and is_same_size and misaligned.how == SCRAMBLED:
@@ -255,8 +250,8 @@ def _misread(start: StreamView, misaligned: Misaligned, clause: str) -> Unrecogn
         return Violation(
             "shape.stages", seen, "Keep tokens and features apart.", scrambled_at(stream, operand) or location
         )
-    if arrived == count and operand.tensor.numel() > stream.index.numel():
-        growing = next(node for node in path if node.output.tensor.numel() > stream.index.numel())
+    if arrived == count and operand.numel() > stream.index.numel():
+        growing = next(node for node in path if node.output.numel() > stream.index.numel())
         return Unrecognised("tokens that are padded or joined by others", growing.location)
     if short and arrived < count:
         return Unrecognised("tokens that are picked out, or replaced by others", short.location)

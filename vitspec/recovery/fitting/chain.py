@@ -99,10 +99,10 @@ class Chain:
         if self.tokens is None:
             return
         for cut in list(scope.cuts(self.view.values, lambda node: node.kind is Kind.MOVE)):
-            if cut.tensor.numel() < self.view.index.numel():
+            if cut.numel() < self.view.index.numel():
                 there = self.view.at(cut)
                 kept = (there.index >= 0).all(dim=1)
-                if int(kept.sum()) * there.shape[1] != cut.tensor.numel():
+                if int(kept.sum()) * there.shape[1] != cut.numel():
                     seen = "The readout takes some features of many tokens, not whole tokens."
                     raise Violation(CLAUSE, seen, "Index the token axis: x[:, 0].", cut.location)
                 self.tokens = [token for token, keep in zip(self.tokens, kept.tolist(), strict=True) if keep]
@@ -132,7 +132,7 @@ class Chain:
         return fit is not None
 
     def _activation(self, cuts: Sequence[Value]) -> bool:
-        for cut in reversed([cut for cut in cuts if cut.tensor.numel() == self.view.index.numel()]):
+        for cut in reversed([cut for cut in cuts if cut.numel() == self.view.index.numel()]):
             segment = Segment(self.view, self.view.at(cut))
             if not segment.arithmetic or not segment.end.is_complete:
                 continue
@@ -151,7 +151,7 @@ class Chain:
         width, fault = self.view.shape[1], None
         # The last that fits, since a mean may be written as a sum and a division.
         for cut in reversed(cuts):
-            if cut.tensor.numel() % width == 0 and cut.tensor.numel() <= 3 * width:
+            if cut.numel() % width == 0 and cut.numel() <= 3 * width:
                 segment = Segment(self.view, TensorView((cut,), element_numbers(cut).reshape(-1, width)))
                 try:
                     spec = fit_pooling(segment, self.tokens, self.prefix, self.count - self.prefix)
@@ -167,7 +167,7 @@ class Chain:
         return False
 
     def _unknown(self, cuts: Sequence[Value], targets: Sequence[Value]) -> Unrecognised:
-        whole = [cut for cut in cuts if cut.tensor.numel() == self.view.index.numel()]
+        whole = [cut for cut in cuts if cut.numel() == self.view.index.numel()]
         for cut in whole:
             segment = Segment(self.view, self.view.at(cut))
             softmax = any("softmax" in node.name for node in segment.path)

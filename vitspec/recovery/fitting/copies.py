@@ -68,7 +68,7 @@ def _side_by_side(pixels: TensorView, node: Node) -> TensorView | None:
     """The rows of the operand, before anything is computed from them."""
     operand = products.activation(node)
     cuts = Scope([operand]).cuts(pixels.values, lambda step: step.kind is Kind.MOVE)
-    joined = next((cut for cut in cuts if cut.tensor.numel() == operand.tensor.numel()), None)
+    joined = next((cut for cut in cuts if cut.numel() == operand.numel()), None)
     if joined is None:
         return None
     labels = labels_of(operand, TensorView.whole(joined).labels(between([joined], [operand])))

@@ -153,5 +153,5 @@ def _with_bias(gives: TensorView, scope: Scope) -> tuple[TensorView, Source]:
     after = gives.at(*adds)
     if biased.all():
         return after, bias
-    shift = sum(value.tensor.numel() for value in gives.values)
+    shift = sum(value.numel() for value in gives.values)
     return TensorView((*gives.values, *adds), torch.where(biased, after.index + shift, gives.index)), bias

@@ -107,10 +107,7 @@ def _in_windows(
 def _masking_line(segment: Segment) -> Location | None:
     """The first operator that applies a table, rather one that is not learned."""
     tables = [
-        (node, value)
-        for node in segment.path
-        for value in node.inputs
-        if not value.varying and value.tensor.numel() > 1
+        (node, value) for node in segment.path for value in node.inputs if not value.varying and value.numel() > 1
     ]
     masks = [node for node, value in tables if not value.learned]
     return (masks or [node for node, _ in tables] or segment.path)[0].location

@@ -76,7 +76,7 @@ def fit_norm(reading: Reading, segment: Segment, groups: int = 1, scaled: bool =
 
 def leading_norm(reading: Reading, view: TensorView, cuts: Iterable[Value]) -> NormFit | None:
     """The longest stretch from `view` to one of `cuts` that is a norm."""
-    whole = [value for value in cuts if value.tensor.numel() >= view.index.numel()]
+    whole = [value for value in cuts if value.numel() >= view.index.numel()]
     for value in reversed(whole):
         if fit := fit_norm(reading, Segment(view, view.at(value))):
             return fit

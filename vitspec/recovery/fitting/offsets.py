@@ -56,7 +56,7 @@ def offset_keys(
         unknown = Unrecognised("a term of the logits that is not the query times a table of offsets", node.location)
         side = products.operands(node).index(products.activation(node))
         matrix, (places, rows, gain, order) = products.operands(node)[1 - side], _met(node, queries, softmax, unknown)
-        term = noise(node.output.tensor.shape)
+        term = noise(node.output.shape)
         weights = replace(softmax, held={**softmax.held, node.output: term})(torch.zeros_like(at_rest))
         weight = next(
             (one for one in (1.0, factor) if same(weights, (at_rest.log() + one * term.take(places)).softmax(-1))), 0

@@ -125,7 +125,7 @@ def read_attention_pool(
     ]
     spec = AttentionSpec(heads, size, mix.columns.shape[1], scale, query_bias, biases[0], biases[1], key_norm=key.norm)
     spec = replace(spec, value_norm=value_norm)
-    if not after or mix.gives.shape[1] != projected.reads.shape[1] != after[0].output.tensor.numel():
+    if not after or mix.gives.shape[1] != projected.reads.shape[1] != after[0].output.numel():
         raise Unrecognised("attention pooling with no projection back to the width", mixes[0].location)
     spec, projection = attention.read_projection(reading, f"{part}.attn", spec, mix.gives, after, scope)
     if projection.gives.shape[1] == projected.reads.shape[1]:

@@ -55,13 +55,13 @@ def find_join(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) ->
     start = (node.output,) if node else branch.values
     ends = [start[-1]]
     for value in scope.cuts(start, lambda step: is_additive(step) and not _adds_a_table(step)):
-        if value.tensor.numel() < branch.index.numel():
+        if value.numel() < branch.index.numel():
             break
         ends.append(value)
     if node is None and len(start) > 1 and len(ends) == 1:
         return Join(branch, None, branch.location)
     for end in reversed(ends):
-        if end.tensor.numel() == branch.index.numel() and (stream := branch.at(end)).is_complete:
+        if end.numel() == branch.index.numel() and (stream := branch.at(end)).is_complete:
             return Join(stream, node, node.location if node else None)
     raise Unrecognised("a branch whose result does not have the shape of the stream", ends[-1].location)
 

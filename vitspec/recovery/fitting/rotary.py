@@ -115,7 +115,7 @@ def _learned(reading: Reading, segment: Segment, wanted: Tensor) -> Source:
 
     def tables() -> Iterator[Source]:
         for constant in segment.constants("mul"):
-            is_complex = constant.value.tensor.is_complex()
+            is_complex = constant.value.is_complex()
             parts = [computed(part, [constant.value]) for part in (torch.real, torch.imag)] if is_complex else []
             for index in (constant.index[:, 0::2], constant.index[:, 1::2]):
                 for value in [part.pieces[0].origin for part in parts] or [constant.value]:

@@ -59,8 +59,8 @@ def _drawing(reading: Reading, draws: Sequence[Node], first: int) -> Iterator[No
     before = [value.tensor for value in values]
     try:
         for value, tensor in zip(values, replay(values, given), strict=True):
-            value.tensor = tensor
+            value.held = tensor
         yield
     finally:
         for value, tensor in zip(values, before, strict=True):
-            value.tensor = tensor
+            value.held = tensor

@@ -28,7 +28,7 @@ def summed(
     columns = torch.cat([one.columns for one in slices]).sort().values
     if not torch.equal(columns, torch.arange(width)) or any(one.gives.shape != shape for one in slices):
         return None
-    total = next((cut for cut in scope.cuts(products, _adds) if cut.tensor.numel() == shape.numel()), None)
+    total = next((cut for cut in scope.cuts(products, _adds) if cut.numel() == shape.numel()), None)
     shares = TensorView(tuple(products), torch.stack([one.gives for one in slices]))
     if total is None or not shares.is_complete:
         return None

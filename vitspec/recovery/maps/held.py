@@ -27,7 +27,7 @@ def moved_at(view: TensorView) -> Location | None:
     while (
         value.node and value.node.kind is Kind.MOVE and (earlier := [one for one in value.node.inputs if one.varying])
     ):
-        if earlier[0].tensor.numel() > value.tensor.numel():
+        if earlier[0].numel() > value.numel():
             return value.location
         value = earlier[0]
     return view.location

@@ -84,8 +84,8 @@ def _convolution(ledger: Ledger, node: Node) -> Held:
     images, weight, _, stride, padding, dilation, transposed, extra, groups = node.args[:9]
     if weight.varying:
         raise Unrecognised("a convolution whose weights depend on the image", node.location)
-    kernel = tuple(weight.tensor.shape[2:])
-    if len(images.tensor) > 1 and images.tensor.shape[2:] == kernel and products.is_plain(node) and not any(padding):
+    kernel = tuple(weight.shape[2:])
+    if len(images.tensor) > 1 and images.shape[2:] == kernel and products.is_plain(node) and not any(padding):
         return _linear(ledger, node)  # each cell of the grid is a map of its own, and is read whole
     if len(kernel) != len(ledger.start.stream.grid) or not ledger.start.has_grid:
         if set(kernel) != {1}:
@@ -93,7 +93,7 @@ def _convolution(ledger: Ledger, node: Node) -> Held:
         return _linear(ledger, node)
     stride, padding, dilation = (_by_axis(option, len(kernel)) for option in (stride, padding, dilation))
     added = _by_axis(extra, len(kernel)) if transposed else None
-    spec = specs.ConvSpec(node.output.tensor.shape[1], kernel, stride, padding, dilation, groups, False, added)
+    spec = specs.ConvSpec(node.output.shape[1], kernel, stride, padding, dilation, groups, False, added)
     return _result(ledger.add(spec, as_map(ledger, laid(images)), location=node.location, weight=_whole(weight)), node)
 
 
@@ -119,10 +119,10 @@ def _batch_norm(ledger: Ledger, node: Node) -> Held:
     tensors = {"weight": _whole(gain), "bias": _whole(bias)}
     affine = gain is not None, bias is not None
     if any(arg is True for arg in rest):  # on one image's own statistics, as an instance norm is
-        spec = specs.GroupNormSpec(x.tensor.shape[1], rest[-1], *affine)
+        spec = specs.GroupNormSpec(x.shape[1], rest[-1], *affine)
         return _result(ledger.add(spec, as_map(ledger, laid(x)), location=node.location, **tensors), node)
     index = element_numbers(x).movedim(1, -1).flatten(0, -2)
-    held = as_rows(ledger, TensorView((x,), index), x.tensor.shape[2:])
+    held = as_rows(ledger, TensorView((x,), index), x.shape[2:])
     order = held.view.index[0].argsort().argsort()  # the model's channel for each of the reference's
     tensors |= {"mean": _whole(rest[0]), "variance": _whole(rest[1])}
     ordered = {name: source and source[order] for name, source in tensors.items()}
@@ -140,7 +140,7 @@ def _on_map(ledger: Ledger, node: Node) -> Held:
 
 
 def _map_steps(node: Node) -> list[specs.MapSpec]:
-    name, options, grid = node.name, node.args[1:], tuple(node.output.tensor.shape[2:])
+    name, options, grid = node.name, node.args[1:], tuple(node.output.shape[2:])
     rank = len(grid)
     if "group_norm" in name:
         return [specs.GroupNormSpec(options[-2], options[-1], gain=False, bias=False)]
@@ -161,11 +161,11 @@ def _map_steps(node: Node) -> list[specs.MapSpec]:
 
 def _at_output(node: Node, value: Value, index: Tensor) -> Tensor:
     """The element of an operand that meets in each of these places of the result."""
-    return element_numbers(value).expand(node.output.tensor.shape).take(index)
+    return element_numbers(value).expand(node.output.shape).take(index)
 
 
 def _joined(ledger: Ledger, node: Node, operands: list[Value]) -> Held:
-    whole = [one for one in operands if one.tensor.shape == node.output.tensor.shape]
+    whole = [one for one in operands if one.shape == node.output.shape]
     if not whole:
         raise Unrecognised("two maps that are broadcast against each other", node.location)
     first = next(readings(ledger, whole[0]))
@@ -182,7 +182,7 @@ def _joined(ledger: Ledger, node: Node, operands: list[Value]) -> Held:
 
 def _with_constant(ledger: Ledger, node: Node, operand: Value) -> Held:
     constant = next(arg for arg in node.args if arg is not operand)
-    if operand.tensor.shape != node.output.tensor.shape:
+    if operand.shape != node.output.shape:
         raise Unrecognised("a map that is broadcast against a constant", node.location)
     is_sum, table = node.name in ("add", "sub"), None
     for held in readings(ledger, operand):
@@ -204,7 +204,7 @@ def _with_constant(ledger: Ledger, node: Node, operand: Value) -> Held:
 
 def _per_channel(node: Node, constant: Any, index: Tensor | None, width: int, named: Mapping[str, Value]) -> Source:
     """As a term or a factor."""
-    if index is None or (scalar(constant) is not None and constant.tensor.numel() == 1):
+    if index is None or (scalar(constant) is not None and constant.numel() == 1):
         vector = Source.constant(torch.full((width,), scalar(constant) or 0.0, dtype=torch.float64))
     else:
         vector = expand(constant, index[0])
@@ -214,8 +214,8 @@ def _per_channel(node: Node, constant: Any, index: Tensor | None, width: int, na
 
 
 def _whole_pooling(ledger: Ledger, node: Node) -> Held:
-    operand, axes = node.args[0], [axis % node.args[0].tensor.ndim for axis in node.args[1] or ()]
-    index = element_numbers(operand).movedim(axes, list(range(len(axes)))).reshape(-1, node.output.tensor.numel())
+    operand, axes = node.args[0], [axis % node.args[0].ndim for axis in node.args[1] or ()]
+    index = element_numbers(operand).movedim(axes, list(range(len(axes)))).reshape(-1, node.output.numel())
     if not (ledger.decode(TensorView((operand,), index))[2].diff(dim=0) == 0).all():
         raise Unrecognised(f"a step on a map (`{node.name}`) that is no known norm or pooling", node.location)
     held = as_rows(ledger, TensorView((operand,), index))

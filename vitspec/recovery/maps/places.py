@@ -34,7 +34,7 @@ def readings(ledger: Ledger, value: Value) -> Iterator[Held]:
             found = True
             index = torch.empty_like(place).index_put((place,), whole.index.flatten())
             yield Held(first, TensorView((value,), index.view(stream.tokens, -1)))
-    for axis in dict.fromkeys((value.tensor.ndim - 1, 1)) if value.tensor.ndim > 1 else ():
+    for axis in dict.fromkeys((value.ndim - 1, 1)) if value.ndim > 1 else ():
         index = whole.index.movedim(axis, -1)
         try:
             held = as_rows(ledger, TensorView((value,), index.reshape(-1, index.shape[-1])), index.shape[1:-1])

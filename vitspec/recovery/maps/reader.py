@@ -77,7 +77,7 @@ def _ends(start: Value, first: Node, scope: Scope, done: Collection[Node]) -> It
     for node in scope.downstream([start], takes):
         if passes(node):
             known.update(node.outputs)
-            if node.kind is not Kind.MOVE and node.output.tensor.numel() == start.tensor.numel():
+            if node.kind is not Kind.MOVE and node.output.numel() == start.numel():
                 path = between([start], [node.output])
                 inner = (value for step in path[:-1] for value in step.outputs)
                 users = (user for value in inner for user in scope.users.get(value, ()))

@@ -92,7 +92,7 @@ def read_body(reading: Reading, role: str, inputs: Inputs, layers: Layers) -> Br
     except Violation as violation:
         miswired.measure_logits(reading, layers.scores, stream.shape)
         miswired.measure_softmax(reading, layers.scores, layers.mixes, violation)
-        rows = layers.scores[0].output.tensor.shape[-1]
+        rows = layers.scores[0].output.shape[-1]
         if not projects or violation.clause == windows.CLAUSE or not rows == inputs.count == len(inputs.queries.order):
             raise
         unread = [kind for kind in OF_ATTENTION if not reading.has(kind)]
@@ -112,7 +112,7 @@ def _projected(
     reading: Reading, role: str, heads: AttentionSpec, merged: TensorView, count: int, after: Sequence[Node]
 ) -> tuple[AttentionSpec, TensorView]:
     """The padding may be cut off before the projection or after it."""
-    takes_padding = products.activation(after[0]).tensor.numel() >= merged.index.numel()
+    takes_padding = products.activation(after[0]).numel() >= merged.index.numel()
     rows = merged if takes_padding else merged[:count]
     try:
         spec, projection = attention.read_projection(reading, role, heads, rows, after, reading.spine.scope)
@@ -147,7 +147,7 @@ def _check_weights_are_used(scores: Node, scope: Scope) -> None:
     for node in (node for node in scope.downstream(scores.outputs, no_product) if "softmax" in node.name):
         later = scope.downstream(node.outputs, lambda step: step.kind is not Kind.OTHER)
         step = next((step for step in later if step.kind in (Kind.OTHER, Kind.PRODUCT)), None)
-        if step and step.name == "sum" and step.output.tensor.numel() < node.output.tensor.numel():
+        if step and step.name == "sum" and step.output.numel() < node.output.numel():
             seen = "The attention weights are summed over the keys by themselves, so they never weigh the values."
             hint = "In an einsum, the weights' keys and the values' tokens must have the same letter."
             raise Violation("permutation.reach", seen, hint, step.location)

@@ -82,7 +82,7 @@ def _few_queries(spine: Spine, level: int) -> int:
     ]
     later = [node for some in nodes[3:] for node in some]
     takes_them = all(
-        products.is_linear(node) and products.activation(node).tensor.numel() == min(rows) * products.row_width(node)
+        products.is_linear(node) and products.activation(node).numel() == min(rows) * products.row_width(node)
         for node in later
     )
     return min(rows) if min(rows) < max(rows) and takes_them else 0
@@ -101,20 +101,20 @@ def _joined_token(region: Region, start: StreamView) -> TensorView | None:
         node for node in region.spine.scope.nodes if node.name == "add" and node.output.level > region.start.level + 3
     )
     added = {value for node in sums for value in node.inputs}  # as opposed to what a norm has made of it
-    token = next((value for value in tokens if value.tensor.numel() == start.stream.width and value in added), None)
+    token = next((value for value in tokens if value.numel() == start.stream.width and value in added), None)
     return TensorView((token,), element_numbers(token).view(1, -1)) if token else None
 
 
 def _is_read_later(spine: Spine, start: StreamView, level: int, count: int) -> bool:
     """Whether the patches go past the block."""
     cut = next((cut for cut in spine.cuts if cut.level > level), spine.main)
-    return cut.tensor.numel() > count * start.stream.width
+    return cut.numel() > count * start.stream.width
 
 
 def _with(token: TensorView, patches: TensorView) -> TensorView:
     if token.values == patches.values:
         return TensorView(token.values, torch.cat([token.index, patches.index]))
-    shift = sum(value.tensor.numel() for value in token.values)
+    shift = sum(value.numel() for value in token.values)
     return TensorView((*token.values, *patches.values), torch.cat([token.index, patches.index + shift]))
 
 
@@ -123,7 +123,7 @@ def _attention(reading: Reading, path: str, start: StreamView, token: TensorView
     spine = reading.spine
     first, scores, mixes, after = (spine.products(level + ahead) for ahead in (1, 2, 3, 4))
     count = token.shape[0]
-    single = [node for node in first if products.activation(node).tensor.numel() == token.index.numel()]
+    single = [node for node in first if products.activation(node).numel() == token.index.numel()]
     context = linear_after(start.view, [node for node in first if node not in single], spine.scope)
     queries = linear_after(token, single, spine.scope) if single else _first_rows(context, count)
     if not torch.equal(queries.reads.read(), context.reads[:count].read()):

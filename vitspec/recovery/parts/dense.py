@@ -109,7 +109,7 @@ def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], outpu
 def _as_output(ledger: Ledger, output: Value) -> tuple[int, TensorView]:
     """A map that is returned must have each token in its place too, with its channels first, last or left out."""
     held, rank = next(readings(ledger, output)), len(ledger.start.stream.grid)
-    stream, shape = ledger[held.number], tuple(output.tensor.shape[1:])
+    stream, shape = ledger[held.number], tuple(output.shape[1:])
     if stream.tokens == 1 or stream.prefix or not (len(shape) == rank + 1 or (stream.width, len(shape)) == (1, rank)):
         return held.number, held.view
     index = laid(output).index if len(shape) > rank else element_numbers(output)

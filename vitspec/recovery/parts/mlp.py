@@ -38,7 +38,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 
 def _read(region: Region, reading: Reading, block: str) -> Part | None:
     start, scope = region.stream, region.spine.scope
-    read = sum(products.activation(node).tensor.numel() for node in region.products(1))
+    read = sum(products.activation(node).numel() for node in region.products(1))
     count = read // start.stream.width if start else 0
     if start and 0 < count <= min(start.stream.prefix, start.view.shape[0] - 1) and _ends_blocks(region, count):
         start = start.at(start.view[:count])  # it computes only the tokens that are read

@@ -99,7 +99,7 @@ def pixels_read(spine: Spine) -> Tensor:
 def _own_size(reading: Reading, tokens: TensorView) -> list[Value]:
     cuts = []
     for value in reading.spine.scope.cuts(tokens.values, no_product):
-        if value.tensor.numel() > tokens.index.numel():
+        if value.numel() > tokens.index.numel():
             break
         cuts.append(value)
     return cuts
@@ -111,7 +111,7 @@ def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[N
     path, count = between([image], operand_values(nodes)), math.prod(sides)
     location = _cutting_line(path, nodes)
     if read.min() < 0:
-        unread = image.tensor.numel() - len(read[read >= 0].unique())
+        unread = image.numel() - len(read[read >= 0].unique())
         if unread and all(node.kind is Kind.MOVE for node in path) and nodes[0].name != "convolution":
             seen = f"Padding shifts the tiles, which leave {unread // channels} of {count} pixels unread."
             raise Violation("shape.patches", seen, "An image that divides into patches needs no padding.", location)
@@ -129,7 +129,7 @@ def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[N
         raise Violation(
             "shape.patches", seen, f"This is what a plain reshape or a swapped pattern does. {HINT}", location
         )
-    counts = torch.bincount(read.flatten(), minlength=image.tensor.numel())
+    counts = torch.bincount(read.flatten(), minlength=image.numel())
     whole_tiles = (slice(side - side % length) for side, length in zip(sides, size, strict=True))
     covered = counts.view(pixels.shape)[(slice(None), *whole_tiles)]
     is_sliding = counts.max() > 1 and nodes[0].name == "convolution"  # whose last step may leave an edge
@@ -166,7 +166,7 @@ def as_pixels(spine: Spine) -> TensorView:
 
 def _cutting_line(path: Sequence[Node], nodes: Sequence[Node]) -> Location | None:
     moves = (node for node in path if node.kind is Kind.MOVE and node.stack)  # vitspec's own have no line
-    cutting = (node for node in moves if node.output.tensor.shape != node.inputs[0].tensor.shape)
+    cutting = (node for node in moves if node.output.shape != node.inputs[0].shape)
     return next(cutting, nodes[0]).location
 
 

@@ -32,7 +32,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         return None
     first = {node for one in (*scores, *mixes) for side in products.operands(one) for node in feeding(side)} - {*scores}
     rows = {
-        node: products.activation(node).tensor.numel() // products.row_width(node)
+        node: products.activation(node).numel() // products.row_width(node)
         for node in first
         if products.is_linear(node)
     }

@@ -31,7 +31,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 def _route(nodes: Sequence[Node], reading: Reading, part: str, scores: TensorView) -> Route:
     layer = mixing(reading, by_pair(scores), nodes)
     later = reading.spine.scope.downstream(layer.gives.values, no_product)
-    ends = [node.output for node in later if no_product(node) and node.output.tensor.numel() == scores.index.numel()]
+    ends = [node.output for node in later if no_product(node) and node.output.numel() == scores.index.numel()]
     fit = leading_norm(reading, layer.gives, ends)
     bias, norm = layer.assign(reading, f"{part}.mix_weights"), fit.assign(reading, f"{part}.mix_norm") if fit else None
 

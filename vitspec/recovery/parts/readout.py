@@ -42,7 +42,7 @@ def _as_chain(region: Region, reading: Reading) -> Part | None:
     spine = region.spine
     if spine.has_long_skips or not spine.attentions or region.start.level < spine.attentions[-1]:
         return None
-    if (start := region.carried) is None or (region.fork and region.fork.tensor.numel() == start.view.index.numel()):
+    if (start := region.carried) is None or (region.fork and region.fork.numel() == start.view.index.numel()):
         return None  # another branch comes first
     name = next(name for name, value in reading.trace.outputs.items() if value is spine.main)
     chain = Chain(reading, "readouts.0", start, [spine.main])
@@ -99,5 +99,5 @@ def _measure(region: Region, reading: Reading, part: Part, is_whole: bool) -> No
     if found or (is_whole and region.follows_part):
         reading.measure(FinalNorm(lines[linear[0]] if linear else end, found))
     if is_whole:
-        others = sum(value.varying and value.tensor.is_floating_point() for value in reading.trace.outputs.values()) > 1
+        others = sum(value.varying and value.is_floating_point() for value in reading.trace.outputs.values()) > 1
         reading.measure(Readout(end, steps, lines, others or part.index.numel() == part.start.stream.width))

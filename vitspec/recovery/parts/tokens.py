@@ -43,7 +43,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     draws = returned_draws(reading.trace) if region.follows_part else []
     cuts = spine.scope.cuts(patches.values, lambda node: is_additive(node) and bool(draws or not node.output.random))
     end = next(reversed(list(cuts)), patches.values[-1])
-    if end.tensor.numel() < operand.tensor.numel() and (wider := _first_of_size(reading, patches, operand)):
+    if end.numel() < operand.numel() and (wider := _first_of_size(reading, patches, operand)):
         raise not_a_norm(reading, Segment(patches, patches.at(wider)), "after the patch projection", "shape.patches")
     path = between(patches.values, [end])
     adds = [node for node in path if node.name == "add"]
@@ -62,7 +62,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         whole = whole_table(reading, draws, count, lambda: ((found := read())[1], found[3][prefix:]), location)
         table = stack_rows([table[:prefix], whole]) if prefix else whole
         reading.assign("token_embed", None, kept=Source.constant(torch.isin(torch.arange(count), kept).double()))
-    joins = [node for node in path if node.output.tensor.numel() == end.tensor.numel()]
+    joins = [node for node in path if node.output.numel() == end.numel()]
     reading.assign("token_embed", location, prefix=learned, positions=table)
     if location:
         reading.sites["positions"] = location
@@ -132,10 +132,10 @@ def _begins_here(region: Region) -> bool:
 def _first_of_size(reading: Reading, patches: TensorView, operand: Value) -> Value | None:
     """The end of a step that comes before the prefix tokens are joined, if there is such a step."""
     cuts = list(reading.spine.scope.cuts(patches.values, no_product))
-    if not any(value.tensor.numel() == operand.tensor.numel() for value in cuts):
+    if not any(value.numel() == operand.numel() for value in cuts):
         return None
-    own = [value for value in cuts if value.tensor.numel() == patches.index.numel()]
-    return own[-1] if own and operand.tensor.numel() > patches.index.numel() else None
+    own = [value for value in cuts if value.numel() == patches.index.numel()]
+    return own[-1] if own and operand.numel() > patches.index.numel() else None
 
 
 def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
@@ -155,10 +155,10 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
         products.rows(reader, side, labels_of(operand, TensorView.whole(end).labels(between([end], [operand]))))[0] - 1
     )
     read = read[read.amax(1) >= 0]  # without the padding of windows
-    is_whole = len(read) and read.min() >= 0 and len(read.unique()) == read.numel() == end.tensor.numel()
-    if not is_whole or (read.shape[1] != width and end.tensor.shape[-1] == width):
+    is_whole = len(read) and read.min() >= 0 and len(read.unique()) == read.numel() == end.numel()
+    if not is_whole or (read.shape[1] != width and end.shape[-1] == width):
         # A reader of part of the stream is judged with its block; the stream's own last axis gives the tokens.
-        read = element_numbers(end).reshape(-1, end.tensor.shape[-1])
+        read = element_numbers(end).reshape(-1, end.shape[-1])
     label = own[read]
     is_patch = (label >= 0).any(dim=1)
     rows, columns = label[is_patch] // width, label[is_patch] % width
@@ -171,7 +171,7 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
 
 def _loses(patches: TensorView, end: Value) -> Location | None:
     path = between(patches.values, [end])
-    short = (node for node in path if node.output.tensor.numel() < patches.index.numel())
+    short = (node for node in path if node.output.numel() < patches.index.numel())
     return next(short, path[-1]).location
 
 

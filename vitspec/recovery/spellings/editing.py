@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitspec.tracing.graph import Kind, Node, Trace, Value
-from vitspec.tracing.replay import carries_numbers, widest
+from vitspec.tracing.graph import Kind, Node, Trace, Value, widest
+from vitspec.tracing.replay import carries_numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def settle(trace: Trace, made: Iterable[Node]) -> None:
 def refresh(nodes: Sequence[Node]) -> None:
     for node in nodes:
         for value, tensor in zip(node.outputs, node.run(recorded), strict=True):
-            value.tensor = tensor
+            value.held = tensor
 
 
 def _inherit(node: Node) -> None:

@@ -111,10 +111,10 @@ def _added_table(wiring: Wiring, steps: Sequence[Node]) -> tuple[TensorView, Nod
     sums = (node for node in steps if node.name in ("add", "sub") and node.output in wiring.pairs)
     added = [(node, value) for node in sums for value in node.inputs if value.stored and not value.varying]
     added = [(node, value) for node, value in added if value.learned] or added
-    if not added or not all(value.tensor.is_floating_point() for _, value in added):
+    if not added or not all(value.is_floating_point() for _, value in added):
         return None
     where = places(list(dict.fromkeys(value for _, value in added)))
     index = torch.full((math.prod(wiring.shape) + 1,), -1)
     for node, value in added:
-        index[wiring.pairs[node.output].long()] = where[value].expand(node.output.tensor.shape)
+        index[wiring.pairs[node.output].long()] = where[value].expand(node.output.shape)
     return TensorView(tuple(where), index[1:].view(wiring.shape)), added[0][0]

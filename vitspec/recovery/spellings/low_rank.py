@@ -127,9 +127,9 @@ def _merge(trace: Trace, scope: Scope, join: Node, base: Node, side: int) -> boo
     changed = _carriers(base, {*to_join, join}, scope)
     if not _is_exact(source, base, layer, branch, changed, scope):
         return False
-    passing = make_node(join, torch.broadcast_to, "copy", Kind.MOVE, kept, tuple(join.output.tensor.shape))
+    passing = make_node(join, torch.broadcast_to, "copy", Kind.MOVE, kept, tuple(join.output.shape))
     layer.detached, passing.detached = base.detached, any(node.detached for node in (*path, join))
-    base.output.tensor = layer.output.tensor
+    base.output.held = layer.output.tensor
     take_over(base.output, layer.output)
     take_over(join.output, passing.output)
     refresh([passing if node is join else node for node in changed])
@@ -150,7 +150,7 @@ def _is_exact(source: Value, base: Node, layer: Node, branch: Value, changed: Se
     inside = set(changed)
     values = [base.output, *(value for node in changed for value in node.outputs)]
     exits = [one for one in values if one in scope.targets or not inside.issuperset(scope.users.get(one, ()))]
-    probe = {source: noise(source.tensor.shape)}
+    probe = {source: noise(source.shape)}
     operand = replay([products.activation(base)], probe)[0]
     result = layer.run(lambda value: operand if value.varying else recorded(value))[0]
     merged = replay(exits, probe | {base.output: result, branch: torch.zeros_like(recorded(branch))})
@@ -160,13 +160,13 @@ def _is_exact(source: Value, base: Node, layer: Node, branch: Value, changed: Se
 def _input_labels(base: Node, source: Value) -> _Term | None:
     """The identity on the rows that `base` reads, as they lie in `source`."""
     operand = products.activation(base)
-    arrived = follow({source: numbered(source.tensor.shape)}, between([source], [operand])).get(operand)
+    arrived = follow({source: numbered(source.shape)}, between([source], [operand])).get(operand)
     if arrived is None or not products.is_plain(base):
         return None
     rows = products.rows(base, products.operands(base).index(operand), arrived).long()
-    labels = torch.zeros(source.tensor.numel() + 1, dtype=torch.float64)
+    labels = torch.zeros(source.numel() + 1, dtype=torch.float64)
     labels[rows] = numbered(rows.shape[1:])
-    return _Term(labels[1:].view(source.tensor.shape), rows.shape[-1])
+    return _Term(labels[1:].view(source.shape), rows.shape[-1])
 
 
 def _output_labels(node: Node, side: int, groups: int = 1, rows: Tensor | None = None) -> Tensor:
@@ -176,9 +176,9 @@ def _output_labels(node: Node, side: int, groups: int = 1, rows: Tensor | None =
         places = places[0].unflatten(1, (groups, -1)).transpose(0, 1)
     slabs, count, outputs = places.shape
     rows = torch.arange(count).expand(slabs, -1) if rows is None else rows
-    labels = torch.zeros(node.output.tensor.numel(), dtype=torch.float64)
+    labels = torch.zeros(node.output.numel(), dtype=torch.float64)
     labels[places] = rows[..., None] * (slabs * outputs) + numbered((slabs, 1, outputs))
-    return labels.view(node.output.tensor.shape)
+    return labels.view(node.output.shape)
 
 
 def _terms(source: Value, seed: _Term, path: Sequence[Node], end: Value) -> list[_Term] | None:
@@ -200,7 +200,7 @@ def _terms(source: Value, seed: _Term, path: Sequence[Node], end: Value) -> list
 
 def _through(node: Node, value: Value, term: _Term) -> list[_Term] | None:
     constants = [one for one in node.inputs if not one.varying and carries_numbers(one)]
-    shape = node.output.tensor.shape
+    shape = node.output.shape
     if node.kind is Kind.PRODUCT:
         return _through_layer(node, value, term)
     if (node.kind is Kind.MOVE or node.name not in ("mul", "div")) and any(one.stored for one in constants):

@@ -106,7 +106,7 @@ def _agree(actual: Tensor, expected: Tensor) -> bool:
 
 def _pads(node: Node) -> Tensor | None:
     """The marks of a move that makes a tensor longer along one axis, with a constant."""
-    if not (node.output.varying and is_fixed_move(node) and node.output.tensor.numel()):
+    if not (node.output.varying and is_fixed_move(node) and node.output.numel()):
         return None
     if node.name != "constant_pad_nd" and not any(map(_is_filler, node.inputs)):
         return None
@@ -117,14 +117,14 @@ def _pads(node: Node) -> Tensor | None:
 
 
 def _is_filler(value: Value) -> bool:
-    if value.varying or value.learned or value.random or not carries_numbers(value) or not value.tensor.numel():
+    if value.varying or value.learned or value.random or not carries_numbers(value) or not value.numel():
         return False
     return not value.stored or bool((value.tensor == value.tensor.flatten()[0]).all())  # or it is a frozen token
 
 
 def _moved(node: Node, marks: Marks) -> list[Tensor]:
     tensors = filter(carries_numbers, node.inputs)
-    labels = {one: marks.get(one, torch.full(one.tensor.shape, not _is_filler(one))).double() for one in tensors}
+    labels = {one: marks.get(one, torch.full(one.shape, not _is_filler(one))).double() for one in tensors}
     return [one > 0 for one in move(node, labels)]
 
 
@@ -165,18 +165,18 @@ def _is_scores(node: Node, marks: Marks) -> bool:
 
 def _rows(node: Node, side: int, marks: Marks) -> Tensor:
     value = products.operands(node)[side]
-    return products.rows(node, side, marks.get(value, torch.ones(value.tensor.shape, dtype=torch.bool)))
+    return products.rows(node, side, marks.get(value, torch.ones(value.shape, dtype=torch.bool)))
 
 
 def _carried(node: Node, marks: Marks) -> list[Tensor] | None:
-    shapes = [value.tensor.shape for value in node.outputs]
+    shapes = [value.shape for value in node.outputs]
     if node.kind is Kind.MOVE:
         return _moved(node, marks) if is_fixed_move(node) else None
     reals = [marks[value] for value in node.inputs if value in marks]
     if node.kind is Kind.POINTWISE:
         real = torch.stack([one.expand(shapes[0]) for one in reals]).all(0)
         # An activation that is real where it meets padding is overwritten, or lengthened by a sum.
-        spans = (marks.get(one, real.new_ones(one.tensor.shape)) for one in varying_inputs(node))
+        spans = (marks.get(one, real.new_ones(one.shape)) for one in varying_inputs(node))
         is_aligned = all(_Kept.of(real).narrow(one).numel() == one.sum() for one in spans)
         return [real] * len(shapes) if is_aligned and real.any() else None
     if node.name in ("mm", "bmm"):
@@ -210,7 +210,7 @@ def _narrowed(node: Node, kept: dict[Value, _Kept], twins: dict[Value, Value]) -
         if value in kept:
             return twins[value]
         fit = None if value.varying or node.kind is Kind.MOVE else _fit(node, value, kept)
-        if fit is None or fit.narrow(value.tensor).shape == value.tensor.shape:
+        if fit is None or fit.narrow(value.tensor).shape == value.shape:
             return value
         made.append(make_node(node, fit.narrow, "index", Kind.MOVE, value))
         return made[-1].output
@@ -234,7 +234,7 @@ def _fit(node: Node, constant: Value, kept: dict[Value, _Kept]) -> _Kept | None:
     if node.kind is Kind.POINTWISE:
         return kept[node.output]
     side = products.operands(node).index(constant)
-    other, shape = kept[products.operands(node)[1 - side]], constant.tensor.shape
+    other, shape = kept[products.operands(node)[1 - side]], constant.shape
     places = [torch.arange(length) for length in shape]
     places[-1 - side] = other.places[side - 2]
     return _Kept(tuple(shape), tuple(places))

@@ -49,7 +49,7 @@ def join_softmaxes(trace: Trace, scope: Scope) -> list[Miscomputed | Overflow]:
 
 
 def _is_activation(value: Value) -> bool:
-    return value.varying and value.tensor.is_floating_point() and value.tensor.numel() > 0
+    return value.varying and value.is_floating_point() and value.numel() > 0
 
 
 def _goes_on_after_values(scores: Sequence[Node], mixes: Sequence[Node], scope: Scope) -> bool:
@@ -71,7 +71,7 @@ def _join(trace: Trace, wiring: Wiring) -> list[Miscomputed | Overflow]:
     if not is_closed or not computing(between([mix.node.output for mix in wiring.mixes], [end])):
         return []
     size = wiring.queries.shape[-1]
-    probe = {value: noise(value.tensor.shape, seed) * size**-0.25 for seed, value in enumerate(sources)}
+    probe = {value: noise(value.shape, seed) * size**-0.25 for seed, value in enumerate(sources)}
     logits = measure_logits(wiring, path, probe)
     if logits is None or _has_other_weights(path, logits):
         return []
@@ -169,10 +169,10 @@ def _plain_attention(wiring: Wiring, path: Sequence[Node], logits: Logits) -> li
     x = step(exponential, "_softmax", Kind.OTHER, x, -1, False)
     x = step(mix, "bmm", Kind.PRODUCT, x, gather(mix, wiring.values))
     made[-1].detached = any(one.node.detached for one in wiring.mixes)
-    gather(last, TensorView((x,), wiring.gives.index.flatten().argsort().view(wiring.gives.values[0].tensor.shape)))
+    gather(last, TensorView((x,), wiring.gives.index.flatten().argsort().view(wiring.gives.values[0].shape)))
     made[-1].detached = last.detached
     return made
 
 
 def _has_table(node: Node) -> bool:
-    return any(not (value.varying or value.learned) and value.tensor.numel() > 1 for value in node.inputs)
+    return any(not (value.varying or value.learned) and value.numel() > 1 for value in node.inputs)

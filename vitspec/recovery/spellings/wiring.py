@@ -136,9 +136,9 @@ def _heads(queries: _Rows, keys: _Rows) -> tuple[TensorView, TensorView, list[Te
 
 
 def _placed(node: Node, side: int, numbers: Tensor) -> Tensor:
-    labels = torch.zeros(node.output.tensor.numel(), dtype=torch.float64)
+    labels = torch.zeros(node.output.numel(), dtype=torch.float64)
     labels[products.results(node, side, element_numbers(node.output))] = numbers.double()
-    return labels.view(node.output.tensor.shape)
+    return labels.view(node.output.shape)
 
 
 def _to_weights(seeds: Labels, later: Sequence[Node]) -> tuple[Labels, list[Mix]]:
@@ -180,10 +180,10 @@ def _with_values(
         index[row[:, 0] // count, pair[:, 0] % key_count], met[pair] = values, True
         result = torch.zeros(where.numel(), dtype=torch.float64)
         result[where] = (row[..., :1] * size + torch.arange(1, size + 1)).double()
-        results[mix.node.output] = result.view(mix.node.output.tensor.shape)
+        results[mix.node.output] = result.view(mix.node.output.shape)
     if not met.all() or index.min() < 0:
         return None
-    whole = (cut for cut in cuts if cut.order >= mixes[-1].node.order and cut.tensor.numel() == heads * count * size)
+    whole = (cut for cut in cuts if cut.order >= mixes[-1].node.order and cut.numel() == heads * count * size)
     if (end := next(whole, None)) is None:
         return None
     gives = _located(
@@ -200,7 +200,7 @@ def _through_sums(seeds: Labels, path: Sequence[Node]) -> Labels:
     for node in path:
         ours = {value: labels[value] for value in node.inputs if value in labels}
         if ours and node.name in SUMS and len(node.args) > 1 and node.args[1]:
-            labels[node.output] = ours[node.args[0]].amax(node.args[1]).reshape(node.output.tensor.shape)
+            labels[node.output] = ours[node.args[0]].amax(node.args[1]).reshape(node.output.shape)
         elif ours:
             labels |= follow(ours, [node])
     return labels
@@ -238,15 +238,13 @@ def is_plain_factor(node: Node) -> bool:
 
 def _only_moves(node: Node) -> bool:
     """It brings in no padding and no learned token."""
-    fills = node.name == "constant_pad_nd" or any(
-        not one.varying and one.tensor.is_floating_point() for one in node.inputs
-    )
+    fills = node.name == "constant_pad_nd" or any(not one.varying and one.is_floating_point() for one in node.inputs)
     return is_fixed_move(node) and not fills
 
 
 def _is_tiled(value: Value) -> bool:
     """Whether it comes of a broadcast or of padding, as when all tiles of keys are taken at once."""
     while value.node and _only_moves(value.node) and len(value.node.inputs) == 1:
-        if value.tensor.numel() > (value := value.node.inputs[0]).tensor.numel():
+        if value.numel() > (value := value.node.inputs[0]).numel():
             return True
     return value.node is not None and value.node.kind is Kind.MOVE and not _only_moves(value.node)

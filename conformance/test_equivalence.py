@@ -3,8 +3,9 @@
 import torch
 
 from vitspec.measuring import autocast, precision
+from vitspec.measuring.alone import last_alone, last_image, last_without_gradients
 from vitspec.measuring.angles import angles_in_bfloat16
-from vitspec.measuring.batch import batch, last_alone
+from vitspec.measuring.batch import batch
 from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.long_sequence import long_reading
@@ -94,11 +95,10 @@ def test_kernels(model):
     Otherwise the model that is served is not the one that was trained.
     """
     model.require_vit()
-    explicit, everyone = model.study(batch).outputs, model.images(model.batch)
-    images = everyone if model.is_small else everyone[-1:]
+    explicit, images = model.study(batch).outputs, model.images(model.batch) if model.is_small else last_image(model)
     for grad, path in ((True, "With the model's own kernels"), (False, "Under no_grad")):
-        shared = grad and not model.is_small
-        returned = model.study(last_alone) if shared else model.run(images, path.lower(), grad=grad)
+        shared = last_alone if grad else last_without_gradients
+        returned = model.run(images, path.lower(), grad=grad) if model.is_small else model.study(shared)
         outputs = model.by_image(returned, len(images))
         error = max(relative_error(outputs[name], explicit[name][-len(images) :]) for name in explicit)
         if error > TOLERANCE:

@@ -7,7 +7,8 @@ import torch
 from hypothesis import strategies as st
 
 from vitspec.measuring import geometry, resolution, shuffling
-from vitspec.measuring.batch import batch, last_alone, mixer_of_a_graph, slot_enters_at
+from vitspec.measuring.alone import last_alone
+from vitspec.measuring.batch import batch, mixer_of_a_graph, slot_enters_at
 from vitspec.measuring.large_batch import large_batch, reordered_at
 from vitspec.measuring.long_sequence import long_model, long_reading
 from vitspec.outcome import Crash, NotApplicable, Unverified
@@ -18,6 +19,7 @@ from vitspec.recovery.views import UNMOVED, relative_error
 from vitspec.results import TOLERANCE, in_words
 from vitspec.rules import clause, finding
 
+MOST_DRAWN_PLACES = 256
 NO_GRID = "No table or index shows a grid."
 BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
 
@@ -206,7 +208,7 @@ def test_invariant(model, parts, data):
     """
     parts.require_known_order()
     # Each patch takes the place of the next in a drawn cycle, so that all of them move.
-    cycle = torch.tensor(data.draw(st.permutations(range(shuffling.patch_count(model)))))
+    cycle = data.draw(orders(shuffling.patch_count(model)))
     order = torch.empty_like(cycle).index_put((cycle,), cycle.roll(1))
     if parts.has_layout:  # which allows no shuffle from end to end, so each branch gets one within its windows
         for part, error in shuffling.within_windows(model, cycle):
@@ -254,6 +256,13 @@ def test_geometry_of_a_large_grid(parts, builds):
     large = builds.study(long_model)
     for found in misfits(large, large.recovery):
         yield replace(found, case=large.built.call)
+
+
+def orders(count):
+    """Hypothesis shrinks an order that it draws place by place, and has no room for thousands of places."""
+    if count <= MOST_DRAWN_PLACES:
+        return st.permutations(range(count)).map(torch.tensor)
+    return st.integers(0, 2**32).map(lambda seed: torch.randperm(count, generator=torch.Generator().manual_seed(seed)))
 
 
 def misfits(model, parts):

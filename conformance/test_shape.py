@@ -7,8 +7,9 @@ import torch
 from hypothesis import strategies as st
 
 from vitspec.measuring.batch import mixer_of_a_graph
+from vitspec.measuring.batch_axis import split_batch
 from vitspec.measuring.builds import LeftOut
-from vitspec.measuring.case import first_not_finite, first_trace, split_batch
+from vitspec.measuring.case import first_not_finite, first_trace
 from vitspec.measuring.defaults import default_run
 from vitspec.measuring.large_batch import large_batch, loses_images_at
 from vitspec.measuring.long_sequence import long_model

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from vitspec.implementations.arguments.options import Sets
 from vitspec.measuring import history, patch_dropout, rates
+from vitspec.measuring.alone import called_twice, repeated
 from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.defaults import default_run
 from vitspec.measuring.dropout import foreign_masks, skipped_for_the_batch
@@ -40,7 +41,7 @@ def test_eval_mode(model):
         return
     # A draw that reaches no output may still steer Python's control flow.
     drawn = next((node for node in (*model.scope.nodes, *model.trace.nodes) if node.kind is Kind.RANDOM), None)
-    error = history.change_when_repeated(model, REPEATS if drawn and not model.draws else 1, enough=TOLERANCE)
+    error = (repeated(model, REPEATS) if drawn and not model.draws else model.study(called_twice)).change
     if error <= TOLERANCE:
         return f"Two calls in eval mode give the same output{', given the draw that it returns' * bool(model.draws)}."
     if any(value.random and not value.varying for value in model.trace.outputs.values()):
@@ -226,7 +227,7 @@ def test_callers_tensors(model):
     """A call leaves the caller's image as it was. Otherwise a second view, a teacher or the next epoch gets another."""
     model.require_vit()
     for trains in (False, True):
-        for location in history.writes_to_image(model, trains)[:1]:
+        for location in model.writes(trains).image_at[:1]:
             seen = f"A call{' in train mode' * trains} changes the caller's image in place."
             yield finding(seen, "Make a new tensor: x = (x - mean) / std.", location)
             return None

@@ -30,7 +30,8 @@ from vitspec.reporting.description import Description
 from vitspec.reporting.ports import comparison_text
 from vitspec.reporting.terminal import render, summary
 from vitspec.results import Result
-from vitspec.workers.hosting import Worker, exclusive, hosted
+from vitspec.workers.hosting import Worker, exclusive, hosted, name_of
+from vitspec.workers.progress import showing
 
 
 def describe(
@@ -272,6 +273,8 @@ def _examined(model: nn.Module | str, settings: Settings, question: Callable[[Wo
 def _working_on(models: Sequence[nn.Module | str], settings: Settings) -> Iterator[list[Kept]]:
     """Each built model as a copy. One that has none is told of afterwards, when warnings are no longer ignored."""
     with exclusive(), ExitStack() as stack:
+        if models:
+            stack.enter_context(showing(" and ".join(map(name_of, models)), "loading"))
         kept = [stack.enter_context(safely(model, settings)) for model in models]
         yield kept
     for caveat in filter(None, (one.caveat for one in kept)):

@@ -4,8 +4,9 @@ from tests.models.variants import Variant
 from vitspec.config.settings import Settings
 from vitspec.porting.conversion import port, verify
 from vitspec.porting.messages import Request
-from vitspec.porting.sides import open_model, quiet, recovered
+from vitspec.porting.sides import open_model, recovered
 from vitspec.tracing.weights import ModelContents
+from vitspec.workers.progress import report
 
 VARIANT = "tests.models.variants:Variant"
 
@@ -24,8 +25,8 @@ def side(model, label="A", shape=(3, 16, 16)):
 
 def recovered_here(model, label, **settings):
     """In this process, so that the side outlasts the `with`."""
-    with open_model(Request(model, Settings(in_process=True, **settings)), label, quiet) as opened:
-        return recovered(opened, quiet)
+    with open_model(Request(model, Settings(in_process=True, **settings)), label, report) as opened:
+        return recovered(opened, report)
 
 
 def ported(source, target, shape=(3, 16, 16)):

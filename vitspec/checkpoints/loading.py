@@ -11,7 +11,8 @@ from vitspec.checkpoints.sets import Checkpoint, Chosen, State, choose
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.translation import Translation
 from vitspec.naming import some
-from vitspec.tracing.weights import ModelContents, Weights
+from vitspec.tracing.drawn_weights import Weights
+from vitspec.tracing.weights import ModelContents
 from vitspec.workers.child import unhurried
 
 

@@ -39,6 +39,7 @@ from vitspec.errors import VitspecError
 from vitspec.reporting.description import Description
 from vitspec.reporting.terminal import plain
 from vitspec.results import Facts
+from vitspec.workers.progress import showing
 
 if TYPE_CHECKING:
     from vitspec.judging.run import SuiteRun
@@ -193,11 +194,12 @@ def _jobs(plan: Plan) -> list[Job]:
 def examined(job: Job, question: Callable[["SuiteRun"], Answer]) -> Answer:
     if job.error is not None:
         raise VitspecError(job.error)
-    from vitspec.judging.run import SuiteRun
-    from vitspec.workers.hosting import hosted
+    with showing(job.impl, "loading torch"):
+        from vitspec.judging.run import SuiteRun
+        from vitspec.workers.hosting import hosted
 
-    with hosted(SuiteRun(job.impl, job.settings), job.impl, job.settings) as worker:
-        return worker.call(question)
+        with hosted(SuiteRun(job.impl, job.settings), job.impl, job.settings) as worker:
+            return worker.call(question)
 
 
 def _lock_news(before: Mapping[str, Facts], fresh: Mapping[str, Facts]) -> Iterator[str]:

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from vitspec.catalogue import CLAUSES
 from vitspec.judging.drawing import for_drawn_examples
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Outcome, broken, worst
 from vitspec.rules import Rule
+from vitspec.workers.progress import report
 
 _NOT_OF_A_LAYER = Outcome("absent", "Its subject lies outside this layer.")
 
@@ -22,6 +24,7 @@ def judge(clause: str, model: ModelCase, builds: Builds | None = None) -> Outcom
     if (traits := model.built.traits) and clause in traits.left_out:
         model.outcomes[clause] = Outcome("absent", traits.left_out[clause])
     if clause not in model.outcomes:
+        report(f"{clause}, clause {list(CLAUSES).index(clause) + 1} of {len(CLAUSES)}")
         outcomes: list[Outcome] = []
         with model.threads():
             for rule in (rule for rule in model.rules if rule.clause == clause and (builds or not rule.once)):

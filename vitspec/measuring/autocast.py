@@ -15,8 +15,8 @@ from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.precision import images_in, rms_error
 from vitspec.measuring.verification import bound_outputs
 from vitspec.results import Location
+from vitspec.tracing.drawn_weights import Weights, cast
 from vitspec.tracing.watcher import not_finite, noticing
-from vitspec.tracing.weights import Weights, cast
 
 SHARPENING = 10.0  # on both q and k. Drawn weights give logits of about 0.3, so these are of about 30
 # torch's autocast gives these float32 or one dtype on CUDA, and leaves some of them as they are on a CPU.

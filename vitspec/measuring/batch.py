@@ -14,6 +14,7 @@ from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, ancestors, between
 from vitspec.tracing.products import flops
 from vitspec.tracing.replay import replay
+from vitspec.tracing.slots import keeps_images_apart
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,6 @@ def mixer_of_a_graph(model: ModelCase) -> Node | None:
     return None
 
 
-def last_alone(model: ModelCase) -> Outputs:
-    """The last image of the batch by itself, on the model's own kernels."""
-    return model.run(model.images(model.batch)[-1:], "on a batch of 1")
-
-
 def slot_enters_at(model: ModelCase) -> Location | None:
     copies = model.record(model.images(1)[[0] * model.batch], "on a batch")
     parted = departures(copies.outputs.values(), model.trace)
@@ -90,14 +86,17 @@ def route(trace: Trace) -> list[tuple[Stack, bool]]:
 
 def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Tensor) -> Node | None:
     """An element that changes with the first image and also with the last holds something of both."""
+    if keeps_images_apart(trace, outputs):
+        return None
     variations = [images.clone(), images.clone()]
     variations[0][0], variations[1][-1] = others
 
     def owners(values: list[Value]) -> Iterator[tuple[Value, Tensor, Tensor]]:
         first, last = (replay(values, {trace.image: variation}) for variation in variations)
         for value, ours, theirs in zip(values, first, last, strict=True):
-            noticed = TOLERANCE * value.tensor.abs().nan_to_num(posinf=0, neginf=0).max()
-            yield value, (ours - value.tensor).abs() > noticed, (theirs - value.tensor).abs() > noticed
+            recorded = value.tensor
+            noticed = TOLERANCE * recorded.abs().nan_to_num(posinf=0, neginf=0).max()
+            yield value, (ours - recorded).abs() > noticed, (theirs - recorded).abs() > noticed
 
     def first_mixed(values: list[Value]) -> Value | None:
         return next((value for value, first, last in owners(values) if (first & last).any()), None)

@@ -13,7 +13,8 @@ from vitspec.implementations.arguments.switches import Switch, switches_of
 from vitspec.implementations.arguments.vocabulary import Role, settled, spellings
 from vitspec.implementations.implementation import Built, Draw, Implementation
 from vitspec.implementations.running.construction import Refusal
-from vitspec.measuring.case import ModelCase, Studies, Study
+from vitspec.measuring.case import ModelCase
+from vitspec.measuring.studies import Studies, Study
 from vitspec.outcome import Crash, NotApplicable
 
 Changes = Mapping[Path, Any]

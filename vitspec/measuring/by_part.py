@@ -28,7 +28,7 @@ class PartComparison:
 
 @torch.no_grad()
 def compare_parts(model: ModelCase) -> PartComparison:
-    weights, image = model.contents.draw(model.seed + FRESH), model.images(1, salt=2)
+    weights, image = model.draw(FRESH), model.images(1, salt=2)
     parts = [(part, part.start, part.end) for part in model.recovery.parts if part.spec and part.start and part.end]
     views = [
         view

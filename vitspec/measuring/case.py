@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +17,10 @@ from vitspec.implementations.implementation import Built
 from vitspec.implementations.running.construction import seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
+from vitspec.measuring.batch_axis import split_batch
 from vitspec.measuring.likeness import Likeness
+from vitspec.measuring.studies import Studies, Study
+from vitspec.measuring.threads import suitable_threads
 from vitspec.outcome import Crash, NotApplicable, Outcome, Unsupported, Unverified
 from vitspec.recovery.outputs import is_loss, main_output
 from vitspec.recovery.part import ATTENTION
@@ -32,14 +34,15 @@ from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.parts import PoolSpec, walk
 from vitspec.results import Facts, Finding, Location, in_words
 from vitspec.rules import Rules, deviations
+from vitspec.tracing.drawn_weights import Overlapping, Weights, copied
 from vitspec.tracing.draws import Draw, SameDraw, returned_draws
 from vitspec.tracing.first_image import first_image
 from vitspec.tracing.graph import Kind, Node, Scope, Trace
 from vitspec.tracing.promotion import Float64
-from vitspec.tracing.weights import ModelContents, Weights
+from vitspec.tracing.watcher import writes
+from vitspec.tracing.weights import ModelContents
 
 Outputs = dict[str, Tensor]
-Study = TypeVar("Study")
 
 SMALL_MODEL = 2_000_000  # parameters, below which a second thread costs more than it gives
 _REDRAWS = 12  # about half of all draws switch a last ReLU of one channel off
@@ -52,18 +55,12 @@ PIXEL_RANGES: tuple[Callable[[Tensor], Tensor], ...] = (
 _NOT_IN_TORCH = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*on CPU|no rule registered for HOP")
 
 
-class Studies(dict[Callable[..., Any], Any]):
-    """The result of each function that has been asked for, or what stopped it."""
+@dataclass(frozen=True)
+class Writes:
+    """What one call changes in place."""
 
-    def of(self, function: Callable[[Any], Study], subject: object) -> Study:
-        if function not in self:
-            try:
-                self[function] = function(subject)
-            except (Crash, Unverified) as problem:
-                self[function] = problem.with_traceback(None)
-        if isinstance(self[function], Exception):
-            raise self[function]
-        return self[function]
+    image_at: tuple[Location | None, ...]  # the lines that change the caller's image
+    changes_weights: bool
 
 
 class ModelCase:
@@ -108,13 +105,27 @@ class ModelCase:
     @cached_property
     def weights(self) -> Weights:
         """A ReLU at the end, as in a depth head, may be off everywhere. Such a draw shows nothing, so it is redrawn."""
-        images, weights = self.images(1), self.contents.draw(self.seed)
+        images, weights = self.images(1), self.draw()
         with suppress(Crash, Unverified):  # the trace meets the same, and reports it
             for attempt in range(1, _REDRAWS * self._is_never_negative):
                 if all(output.any() for output in self.run(images, "on a batch of 1", weights).values()):
                     break
-                weights = self.contents.draw(self.seed + 10_000 * attempt)
+                weights = self.draw(10_000 * attempt)
         return weights
+
+    def draw(self, salt: int = 0) -> Weights:
+        return self.contents.draw(self.seed + salt, overlapping=not self.is_small)
+
+    def writes(self, trains: bool) -> Writes:
+        """On its own weights and in its own dtype, where a cast is no copy."""
+        return self.study(_writes_in_train_mode if trains else _writes_in_eval_mode)
+
+    def changes_weights(self, trains: bool) -> bool:
+        """Whether a call in that mode may write to the tensors that are lent."""
+        try:
+            return self.writes(trains).changes_weights
+        except (Crash, Unverified):  # the run that follows meets the same, and reports it
+            return True
 
     def images(self, count: int, salt: int = 0, size: Sequence[int] = ()) -> Tensor:
         """The first image is the same for any count. `size` replaces its last sides."""
@@ -155,6 +166,8 @@ class ModelCase:
 
         It is in eval mode; or, if `eval_modules` is given, in train mode but for the modules at those paths.
         """
+        if isinstance(weights, Overlapping) and self.changes_weights(trains=eval_modules is not None):
+            weights = copied(weights)
         try:
             with guarded(self.settings, "the forward pass"), self.contents.lent(weights, eval_modules is not None):
                 for path in eval_modules or ():
@@ -293,23 +306,30 @@ class ModelCase:
         return split
 
 
-@contextmanager
-def suitable_threads(is_small: bool) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(1 if is_small else before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def _writes_in_eval_mode(model: ModelCase) -> Writes:
+    return _writes(model, None)
 
 
-def split_batch(output: Tensor, single: torch.Size, count: int) -> Tensor | None:
-    if count == 1:
-        return output[None] if output.shape == single else None
-    grown = [axis for axis, sizes in enumerate(zip(single, output.shape, strict=False)) if sizes[0] != sizes[1]]
-    if output.ndim != len(single) or len(grown) != 1 or output.shape[grown[0]] != count * single[grown[0]]:
-        return None
-    return output.unflatten(grown[0], (count, -1)).movedim(grown[0], 0)
+def _writes_in_train_mode(model: ModelCase) -> Writes:
+    return _writes(model, ())
+
+
+def _writes(model: ModelCase, eval_modules: Collection[str] | None) -> Writes:
+    """In eval mode, a large model is given a batch only if it crashes on one image."""
+    if not model.is_small and eval_modules is None:
+        with suppress(Crash):
+            return _writes_on(model, 1, eval_modules)
+    return _writes_on(model, model.batch, eval_modules)
+
+
+def _writes_on(model: ModelCase, count: int, eval_modules: Collection[str] | None) -> Writes:
+    images = model.images(count).to(model.like)
+    given, weights = images.clone(), [model.contents.tensors[name] for name in model.contents.trainable]
+    running = model.running(None, "on a batch" if eval_modules is None else "in train mode", eval_modules)
+    # The change of mode is watched too, since that is when an adapter may be merged.
+    with writes([given], weights) as (to_image, to_weights), running, torch.no_grad():
+        model.call(given, copy=False)
+    return Writes(() if torch.equal(given, images) else tuple(to_image) or (None,), bool(to_weights))
 
 
 def first_trace(model: ModelCase) -> Trace:

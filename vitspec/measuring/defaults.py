@@ -13,7 +13,7 @@ from vitspec.implementations.implementation import Declared
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Refusal
 from vitspec.implementations.running.observation import Takings
 from vitspec.measuring.builds import Builds, LeftOut
-from vitspec.measuring.case import suitable_threads
+from vitspec.measuring.threads import suitable_threads
 from vitspec.outcome import Crash
 from vitspec.recovery.measurements import Tiles
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,9 +15,9 @@ from vitspec.recovery.facts import default_facts, flatten, is_computed, part_fac
 from vitspec.recovery.part import Part
 from vitspec.recovery.views import noise
 from vitspec.results import Facts, Location
+from vitspec.tracing.drawn_weights import MATRIX_GAIN, Overlapping, draw_like
 from vitspec.tracing.graph import ancestors
 from vitspec.tracing.replay import replay
-from vitspec.tracing.weights import MATRIX_GAIN, draw_like
 
 
 def fingerprint(model: ModelCase) -> Facts:
@@ -88,14 +89,16 @@ def _signature(numbers: Tensor) -> float:
 
 def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
     """A signature of each table that no checkpoint carries, such as sin-cos positions or rotary angles."""
-    saved = model.built.model.state_dict().keys()
+    saved, plain = model.built.model.state_dict().keys(), cache(partial(model.contents.draw, model.seed))
     for role, source in model.recovery.weights.items():
         if (
             source.names.isdisjoint(saved)
             and (source.pieces or source.fixed is not None)
             and not role.endswith(".kept")
         ):
-            yield f"tables.{role}", table_signature(source.read(model.weights))
+            # Of a tensor that trains and is not saved, a lock holds the signature on a draw without overlaps.
+            is_drawn = isinstance(model.weights, Overlapping) and source.names & model.contents.trainable
+            yield f"tables.{role}", table_signature(source.read(plain() if is_drawn else model.weights))
 
 
 def table_signature(table: Tensor) -> float:

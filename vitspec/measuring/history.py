@@ -2,25 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from vitspec.implementations.running.construction import seed_generators
+from vitspec.measuring.alone import last_without_gradients
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
+from vitspec.tracing.drawn_weights import Weights, copied
 from vitspec.tracing.graph import Kind, Scope, Trace, Value
 from vitspec.tracing.masks import Mask, random_draws
-from vitspec.tracing.private import Operator, storage_id, writes_first_argument
 from vitspec.tracing.promotion import Float64
-from vitspec.tracing.watcher import noticing
-from vitspec.tracing.weights import Weights
 
 Later = TypeVar("Later")
 
@@ -44,6 +43,7 @@ class History:
     earlier: Call
     later: Call
     loads_weights: bool = False
+    known: Outputs | None = None  # what the later call has given on a model with no history
 
 
 @dataclass(frozen=True)
@@ -53,20 +53,6 @@ class Aftermath:
     lost: tuple[str, ...]  # the tensors that get a gradient on a fresh model, and none now
     location: Location | None
     kept: tuple[str, ...]  # the attributes that the earlier call has set or changed
-
-
-def change_when_repeated(model: ModelCase, repeats: int, enough: float) -> float:
-    """How far further calls in eval mode get from the first, with dropout left as it is."""
-    images, error = model.images(model.batch if model.crash_alone else 1), 0.0
-    with model.running(model.weights, "when it is called again"), Float64(mean_dropout=False).running():
-        first = {name: output.detach().double() for name, output in model.call(images).items()}
-        for _ in range(repeats):
-            for name, output in model.call(images).items():
-                is_alike = name in first and output.shape == first[name].shape
-                error = max(error, relative_error(output.detach().double(), first[name]) if is_alike else float("inf"))
-            if error > enough:
-                break
-    return error
 
 
 def reused_masks(model: ModelCase) -> list[Location | None]:
@@ -87,28 +73,13 @@ def reused_masks(model: ModelCase) -> list[Location | None]:
     return [mask.applied.location for mask in random_draws(Scope(list(first.outputs.values())))[0] if is_reused(mask)]
 
 
-def writes_to_image(model: ModelCase, trains: bool) -> list[Location | None]:
-    """The lines that change the tensor that the model is given. In its own dtype, a cast is no copy."""
-    images = model.images(model.batch if model.is_small or model.crash_alone or trains else 1).to(model.like)
-    given = images.clone()
-
-    def notice(op: Operator, args: Any, _: Any) -> bool | None:
-        is_write = writes_first_argument(op) and isinstance(args[0], Tensor)
-        return (is_write and storage_id(args[0]) == storage_id(given)) or None
-
-    running = model.running(None, "in train mode" if trains else "on a batch", () if trains else None)
-    with running, torch.no_grad(), noticing(notice) as writes:
-        model.call(given, copy=False)
-    return [] if torch.equal(given, images) else [line for _, line in writes] or [None]
-
-
 def histories(model: ModelCase) -> Iterator[History]:
     """A cache may serve inference alone, so most are without gradients. A large model gets the one that shows most."""
     count = model.batch if model.is_small or model.crash_alone else 1
-    images, others, more = model.images(count), model.images(count, salt=3), model.images(count + 1)
+    images, others, more = model.images(model.batch)[-count:], model.images(count, salt=3), model.images(count + 1)
     reloading = History("a call and then load_state_dict", Call(others), Call(images), loads_weights=True)
     if not model.is_small:
-        yield reloading
+        yield replace(reloading, known=model.studied(last_without_gradients))
         return
     step, other_step = Call(images, grad=True, trains=True), Call(others, grad=True, trains=True)
     yield History("a call on other images", Call(others), Call(images))
@@ -137,6 +108,11 @@ def histories(model: ModelCase) -> Iterator[History]:
 
 def aftermath(model: ModelCase, history: History) -> Aftermath:
     """Raises Crash if the model crashes only after the earlier call, and Unverified if it does so without."""
+    if history.known is not None:
+        with suppress(Crash):  # what follows finds out whose it is
+            (outputs, _), overwritten, kept = _after(model, history, lambda: _make(model, history.later))
+            if (error := _distance(outputs, history.known)) <= TOLERANCE:
+                return Aftermath(error, overwritten, (), None, kept)
     try:
         fresh, connected = _fresh(model, history.later, history.loads_weights)
     except Crash as crash:
@@ -153,9 +129,8 @@ def aftermath(model: ModelCase, history: History) -> Aftermath:
 
 
 def _lending(model: ModelCase, weights: Weights, call: Call, when: str) -> AbstractContextManager[None]:
-    """A small model gets copies, in case it writes to its weights."""
-    lent = {name: one.clone() for name, one in weights.items()} if model.is_small else weights
-    return model.running(lent, when, () if call.trains else None)
+    """It gets copies, since a state dict may be loaded into them."""
+    return model.running(copied(weights), when, () if call.trains else None)
 
 
 def _fresh(model: ModelCase, call: Call, loads_weights: bool = False) -> tuple[Outputs, set[str]]:
@@ -173,7 +148,7 @@ def _after(model: ModelCase, history: History, then: Callable[[], Later]) -> tup
         with model.running(weights, "when it is saved"):
             state = module.state_dict()
             held = {id(one) for one in module.state_dict(keep_vars=True).values()}
-        other, tensors = model.contents.draw(model.seed + OTHER_WEIGHTS), model.contents.tensors
+        other, tensors = model.draw(OTHER_WEIGHTS), model.contents.tensors
         # Only what a checkpoint holds can be loaded again.
         weights = {name: other[name] if id(one) in held else weights[name] for name, one in tensors.items()}
     with _lending(model, weights, history.earlier, f"after {history.words}"):

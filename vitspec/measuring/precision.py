@@ -12,7 +12,7 @@ from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.verification import bound_outputs
 from vitspec.naming import dtype_name
 from vitspec.outcome import Crash
-from vitspec.tracing.weights import cast
+from vitspec.tracing.drawn_weights import cast
 
 KERNELS = (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 _NO_KERNEL = ("No available kernel", "No viable backend")  # torch raises a plain RuntimeError for these

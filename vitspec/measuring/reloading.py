@@ -14,6 +14,7 @@ from vitspec.measuring.parameters import first_uses
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
+from vitspec.tracing.drawn_weights import copied
 from vitspec.tracing.promotion import Float64
 
 OTHER_SEED = 15485863  # added to the seed
@@ -55,7 +56,7 @@ def reloaded(builds: Builds) -> Reloaded:
 
 @contextmanager
 def _loaded(model: ModelCase, state: Mapping[str, Any]) -> Iterator[None]:
-    with model.running({name: one.clone() for name, one in model.weights.items()}, "after load_state_dict"):
+    with model.running(copied(model.weights), "after load_state_dict"):
         model.built.model.load_state_dict(state)
         yield
 

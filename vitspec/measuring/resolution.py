@@ -18,7 +18,7 @@ from vitspec.recovery.walk import recover
 from vitspec.reference.parts import PadSpec, ResampleSpec, StemSpec
 from vitspec.results import Location
 from vitspec.tracing.graph import Value
-from vitspec.tracing.replay import numbered
+from vitspec.tracing.numbering import numbered
 
 TABLE = "token_embed.positions"
 FAR_OFF = -100.0  # what the prefix rows of a ramp hold

@@ -1,15 +1,16 @@
 """The first steps of training, from the weights that the constructor gives."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.verification import verification
-from vitspec.recovery.views import noise
+from vitspec.recovery.views import largest, noise
 from vitspec.results import Location
+from vitspec.tracing.drawn_weights import Weights, copied
 from vitspec.tracing.watcher import not_finite, noticing
-from vitspec.tracing.weights import Weights, cast
 
 MOST_STEPS = 8  # each zero on the way back costs one: a head, LayerScale, a projection. Dropped branches cost more
 STEP = 1e-3  # Adam's first step moves each weight by its learning rate, whatever the size of the gradient
@@ -37,13 +38,15 @@ def start(model: ModelCase) -> Start:
             if sums := [(one * noise(one.shape, step).to(one)).sum() for one in outputs if one.requires_grad]:
                 torch.stack(sums).sum().backward()
             gradients = {name: one.grad for name, one in held.items() if one.is_leaf and one.grad is not None}
-            if bad := tuple(name for name, gradient in gradients.items() if not gradient.isfinite().all()):
+            sizes = {name: largest(gradient) for name, gradient in gradients.items()}
+            if bad := tuple(name for name, size in sizes.items() if not math.isfinite(size)):
                 return Start(step, not_finite=bad)
-            still -= {name for name, gradient in gradients.items() if gradient.any()}
+            still -= {name for name, size in sizes.items() if size}
             if not still:
                 break
             with torch.no_grad():
                 for name, gradient in gradients.items():
+                    held[name].data = held[name].data.clone()  # it may be the model's own
                     held[name].sub_(gradient.sign(), alpha=STEP).grad = None
     return Start(step, tuple(name for name in held if name in still))
 
@@ -61,6 +64,5 @@ def not_finite_at(model: ModelCase) -> Location | None:
 
 
 def _constructed(model: ModelCase) -> Weights:
-    """Copies, which the steps may change."""
-    own = cast({name: one.detach() for name, one in model.contents.tensors.items()}, torch.float32)
-    return {name: one.clone() for name, one in own.items()}
+    own = model.contents.own(torch.float32)
+    return copied(own) if model.is_small or model.changes_weights(trains=True) else own

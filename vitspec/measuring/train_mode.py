@@ -11,7 +11,8 @@ from torch import Tensor
 from vitspec import locations
 from vitspec.measuring import dropout
 from vitspec.measuring.batch import batch, route
-from vitspec.measuring.case import ModelCase, Outputs, split_batch
+from vitspec.measuring.batch_axis import split_batch
+from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.provenance import linear_terms

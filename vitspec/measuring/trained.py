@@ -13,13 +13,14 @@ from vitspec.checkpoints.sets import Checkpoint
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER
 from vitspec.measuring.builds import Builds
-from vitspec.measuring.case import ModelCase, suitable_threads
+from vitspec.measuring.case import ModelCase
+from vitspec.measuring.threads import suitable_threads
 from vitspec.naming import enclosing
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.results import Location
+from vitspec.tracing.drawn_weights import Weights, cast
 from vitspec.tracing.private import Operator
 from vitspec.tracing.watcher import not_finite, noticing
-from vitspec.tracing.weights import Weights, cast
 from vitspec.workers.memory import leaving_no_waste
 
 BYTES_WHILE_LOADING = 24  # for each parameter: the model, the file and the result in float32, and a copy in float64

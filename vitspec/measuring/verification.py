@@ -8,15 +8,16 @@ from torch import Tensor
 
 from vitspec.measuring.by_part import FRESH, diverging_maps, leading, replayed
 from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.measuring.remainders import Remainders
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.outputs import is_loss, with_head_means
 from vitspec.recovery.reading import Binding
-from vitspec.recovery.views import UNMOVED, TensorView, noise, relative_error
+from vitspec.recovery.views import UNMOVED, TensorView, largest, noise, relative_error
 from vitspec.reference.assembly import AssembledViT
 from vitspec.results import TOLERANCE, AttentionMaps, Location, StageReport
+from vitspec.tracing.drawn_weights import Weights
 from vitspec.tracing.graph import Kind, Value
 from vitspec.tracing.promotion import Float64
-from vitspec.tracing.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,20 @@ class Verification:
 
 def verification(model: ModelCase) -> Verification:
     recovery = model.recovery
-    weights = model.contents.draw(model.seed + FRESH)
+    weights = model.draw(FRESH)
     images = model.images(model.batch, salt=2)
     directions = random_directions(model, len(images))
     outputs, gradients, crash = gradient_pass(model, weights, images, directions)
     of_input = gradients.pop("the input", None)
-    sizes = {name: float(one.abs().max()) for name, one in gradients.items() if one.numel()}
-    moving = frozenset(name for name, size in sizes.items() if size > UNMOVED * max(sizes.values()))
+    sizes = {name: largest(one) for name, one in gradients.items() if one.numel()}
+    faintest = UNMOVED * max(sizes.values(), default=0)
+    moving = frozenset(name for name, size in sizes.items() if size > faintest)
     seen = Verification(frozenset(gradients), moving, None if of_input is None else of_input.abs().sum(0), crash)
     if recovery.architecture is None:
         return replace(seen, gradients=_against_replay(model, weights, images, directions, outputs, gradients))
     reference = model.reference(weights)
+    remainders = Remainders(gradients, weights, model.contents.trainable)
+    remainders.follow(reference, recovery.weights)
     expected, bound = _reference_pass(model, reference, images.requires_grad_(), directions)
     actual, stages, maps = replayed(model, recovery.stages.values(), weights, images[:1].detach()), [], None
     for name, view in ((name, recovery.stages[name]) for name in expected if name in recovery.stages):
@@ -57,7 +61,7 @@ def verification(model: ModelCase) -> Verification:
         stages.append(StageReport(label, shape, error, model.trace.outputs[name].location))
     assert images.grad is not None
     errors = {"the input": relative_error(images.grad * 0 if of_input is None else of_input, images.grad)}
-    errors |= _parameter_errors(model, reference, weights, gradients)
+    errors |= remainders.errors()
     return replace(seen, stages=tuple(stages), gradients=errors, maps=maps)
 
 
@@ -89,8 +93,8 @@ def _against_replay(
             if (total := _projection(own, {name: one[slot] for name, one in directions.items()})).requires_grad:
                 total.backward()
     expected = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
-    largest = max((float(one.abs().max()) for one in expected.values()), default=0) or 1
-    return {name: float((one - gradients.get(name, 0)).abs().max()) / largest for name, one in expected.items()}
+    scale = max(map(largest, expected.values()), default=0) or 1
+    return {name: largest(one - gradients.get(name, 0)) / scale for name, one in expected.items()}
 
 
 def beyond_unread_cuts(model: ModelCase) -> set[str]:
@@ -176,26 +180,3 @@ def gradient_pass(
     if outputs is None:
         raise problem
     return {name: output.detach() for name, output in outputs.items()}, gradients, None
-
-
-def _parameter_errors(
-    model: ModelCase, reference: AssembledViT, weights: Weights, gradients: Outputs
-) -> dict[str, float]:
-    """Carry the reference's gradients back through the weight map, and take them off the model's, which are used up."""
-    largest, trainable, mapped = 1e-300, model.contents.trainable, []
-    for role, parameter in reference.named_parameters():
-        source = model.recovery.weights.get(role)
-        names = sorted(source.names & trainable) if source else []
-        if source is None or not names or parameter.grad is None:
-            continue
-        leaves = {name: weights[name].detach().requires_grad_() for name in names}
-        with torch.enable_grad():
-            shares = torch.autograd.grad(source.read(weights | leaves), list(leaves.values()), parameter.grad)
-        parameter.grad = None
-        for name, share in zip(names, shares, strict=True):
-            largest = max(largest, float(share.abs().max()))
-            gradients[name] = gradients[name].sub_(share) if name in gradients else -share
-        mapped += names
-    return {
-        name: float(gradients[name].abs().max().nan_to_num(float("inf"))) / largest for name in dict.fromkeys(mapped)
-    }

@@ -16,9 +16,10 @@ from vitspec.porting.messages import Request, Returned, Unrecovered
 from vitspec.porting.own_weights import on_own_weights
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.shared_weights import on_shared_weights
-from vitspec.porting.sides import Mapped, Opened, Progress, Side, as_far_as_read, open_model, quiet, recovered
+from vitspec.porting.sides import Mapped, Opened, Progress, Side, as_far_as_read, open_model, recovered
 from vitspec.porting.unread import by_outputs, by_streams, located
 from vitspec.recovery.facts import headline
+from vitspec.workers.progress import report
 
 # "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
 Choice = Literal["given", "drawn", "own"]
@@ -33,7 +34,7 @@ def compare(
     first: Request,
     second: Request,
     weights: Choice = "given",
-    progress: Progress = quiet,
+    progress: Progress = report,
     tolerance: float | None = None,
 ) -> Comparison:
     """With `tolerance`, the output error alone decides."""
@@ -72,7 +73,7 @@ def compare_sides(
     a: Side,
     b: Side,
     own_weights: bool = False,
-    progress: Progress = quiet,
+    progress: Progress = report,
     tolerance: float | None = None,
     ran: tuple[Tensor, Returned, Returned] | None = None,
 ) -> Comparison:

@@ -23,11 +23,12 @@ from vitspec.porting.messages import Request
 from vitspec.porting.output_files import Files, is_folder
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.shared_weights import tolerance_for
-from vitspec.porting.sides import Progress, Side, open_model, quiet, recovered
+from vitspec.porting.sides import Progress, Side, open_model, recovered
 from vitspec.porting.transfer import downcast, errors_by_role, transfer, unmatched
 from vitspec.results import TOLERANCE
-from vitspec.tracing.weights import Weights
+from vitspec.tracing.drawn_weights import Weights
 from vitspec.workers.memory import leaving_no_waste
+from vitspec.workers.progress import report
 
 AS_IT_IS = Changes()
 
@@ -51,7 +52,7 @@ def convert(
     *,
     as_built: bool = False,
     changes: Changes = AS_IT_IS,
-    progress: Progress = quiet,
+    progress: Progress = report,
 ) -> tuple[Conversion, Files]:
     """What is to be said of the output `path`, and its verified content.
 
@@ -130,13 +131,13 @@ def verify(ported: Port, state: State) -> tuple[float, float | None]:
     source = ported.original or a
     own_images = images_for(source)
     images = own_images if source.input_shape == b.input_shape else images_for(b)
-    ours, theirs = run(source, own_images), run(b, images)
+    ours, theirs = run(source, own_images, every_stage=False), run(b, images, every_stage=False)
     # With another head or grid, A exists only as a reference, which the run of A itself vouches for.
     expected = reference_stages(a, images) if ported.original else ours.returned
     error, matched = _error(theirs.returned, expected, theirs.returned), None
     if any(one.effect is Effect.SHIFT for one in ported.differences):
         unshifted = replace(b, architecture=with_shifts_undone(b.architecture, ported.differences))
-        matched = _error(reference_stages(unshifted, images), expected, theirs.returned)
+        matched = _error(reference_stages(unshifted, images, every_stage=False), expected, theirs.returned)
     unexplained = error if matched is None else matched
     reference_error = max(ours.reference_error, theirs.reference_error)
     if unexplained > tolerance_for(a, b, errors_by_role(a, b)) or reference_error > TOLERANCE:

@@ -14,7 +14,7 @@ from vitspec.reference import parts as specs
 from vitspec.reference.parts import Steps, Stream
 from vitspec.reference.resampling import resampled
 from vitspec.results import in_words
-from vitspec.tracing.weights import Weights
+from vitspec.tracing.drawn_weights import Weights
 
 _BY_PLACE = re.compile(r"\.(rotary\.|logit_bias|offset_)")  # the roles of an attention that are as large as its grid
 

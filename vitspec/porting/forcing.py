@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from vitspec.measuring.case import suitable_threads
+from vitspec.measuring.threads import suitable_threads
 from vitspec.porting.boundaries import adds_to_stream
 from vitspec.porting.measuring import Stages, finished
 from vitspec.porting.rounding import jittered
 from vitspec.porting.sides import Side
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.views import noise
-from vitspec.tracing.weights import cast
+from vitspec.tracing.drawn_weights import cast
 from vitspec.workers.memory import leaving_no_waste
 
 Precision = Callable[[Side, str], torch.dtype | None]  # whose rounding is to be imitated in a role

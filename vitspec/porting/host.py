@@ -29,9 +29,9 @@ from vitspec.porting.streams import Found, nearest, replacing
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
 from vitspec.rules import load_rules
+from vitspec.tracing.drawn_weights import Weights, cast
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.trust import check_tracing
-from vitspec.tracing.weights import Weights, cast
 from vitspec.workers.child import unhurried
 from vitspec.workers.memory import release_memory
 

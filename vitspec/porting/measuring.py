@@ -3,20 +3,22 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from vitspec.measuring.case import split_batch, suitable_threads
+from vitspec.measuring.batch_axis import split_batch
+from vitspec.measuring.threads import suitable_threads
 from vitspec.port_results import StageError
 from vitspec.porting.host import Host
 from vitspec.porting.messages import Unrecovered
 from vitspec.porting.sides import Opened, Side
-from vitspec.recovery.outputs import with_head_means
+from vitspec.recovery.outputs import HEAD_MEAN, with_head_means
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE
-from vitspec.tracing.weights import cast
+from vitspec.tracing.drawn_weights import cast
 from vitspec.workers.memory import leaving_no_waste
 
 Stages = Mapping[str, Tensor]
@@ -40,9 +42,12 @@ def images_for(side: Opened) -> Tensor:
     return side.worker.call(Host.images, _BATCH, _UNSEEN)
 
 
-def run(side: Side, images: Tensor, outputs: Stages | None = None) -> Run:
-    """`outputs` are the model's for these images, if it has been run on them."""
-    stages = _reference_stages(side, images)
+def run(side: Side, images: Tensor, outputs: Stages | None = None, every_stage: bool = True) -> Run:
+    """`outputs` are the model's for these images, if it has been run on them.
+
+    Without `every_stage`, it keeps only those that are returned. The attention maps of a large image take a gigabyte.
+    """
+    stages = _reference_stages(side, images, every_stage)
     returned: dict[str, Tensor] = {}
     for name, output in _by_image(side, outputs or side.worker.call(Host.run, side.weights, images), images).items():
         binding = side.outputs[name]
@@ -53,8 +58,8 @@ def run(side: Side, images: Tensor, outputs: Stages | None = None) -> Run:
     return Run(finished(side, stages), finished(side, returned))
 
 
-def reference_stages(side: Side, images: Tensor) -> Stages:
-    return finished(side, _reference_stages(side, images))
+def reference_stages(side: Side, images: Tensor, every_stage: bool = True) -> Stages:
+    return finished(side, _reference_stages(side, images, every_stage))
 
 
 def stage_errors(a: Stages, b: Stages) -> Iterator[StageError]:
@@ -104,11 +109,22 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 
 
 @leaving_no_waste()
-def _reference_stages(side: Side, images: Tensor) -> Stages:
-    weights = cast(side.weights, torch.float64)
+def _reference_stages(side: Side, images: Tensor, every_stage: bool) -> Stages:
+    reference = build_reference(side.architecture, side.roles, cast(side.weights, torch.float64))
+    returned = {binding.stage.removesuffix(HEAD_MEAN) for binding in side.outputs.values()}
+    stages: dict[str, Tensor] = {}
     with torch.no_grad(), suitable_threads(side.is_small):
-        stages = build_reference(side.architecture, side.roles, weights).stages(images[:1])
+        if every_stage or any(name.endswith(".maps") for name in returned):
+            stages = reference.stages(images[:1])
+        else:
+            for name in returned | {f"outputs.{number}" for number in range(len(reference.outputs))}:
+                reference.get_submodule(name).register_forward_hook(partial(_keep, stages, name))
+            reference(images[:1])
     return with_head_means(stages, side.outputs)
+
+
+def _keep(stages: dict[str, Tensor], name: str, _stage: object, _inputs: object, tensor: Tensor) -> None:
+    stages[name] = tensor
 
 
 def _by_image(side: Side, outputs: Stages, images: Tensor) -> Stages:

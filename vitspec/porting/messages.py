@@ -17,7 +17,7 @@ from vitspec.recovery.sources import WeightMap
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.parts import BranchSpec
 from vitspec.results import Finding, Location
-from vitspec.tracing.weights import Weights
+from vitspec.tracing.drawn_weights import Weights
 
 
 class Unrecovered(VitspecError):

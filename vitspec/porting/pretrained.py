@@ -22,7 +22,7 @@ from vitspec.porting.conversion import Port, port, verify
 from vitspec.porting.fine_tuning import Changes
 from vitspec.porting.host import only_a_layer
 from vitspec.porting.messages import Request
-from vitspec.porting.sides import POSITIONS, Side, open_model, quiet, recovered
+from vitspec.porting.sides import POSITIONS, Side, open_model, recovered
 from vitspec.recovery.facts import renumbered, variants
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
@@ -30,6 +30,7 @@ from vitspec.reference.model import HEAD_ACTIVATIONS, ViT
 from vitspec.reference.parts.activation import Activation
 from vitspec.reference.parts.norm import USUAL_EPS
 from vitspec.reference.resampling import resampled
+from vitspec.workers.progress import report
 
 Arguments = dict[str, Any]  # of `ViT`
 
@@ -62,10 +63,10 @@ def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, lis
     The conversion is verified at the model's own size, where the two must agree. What was asked for is applied to
     the result, so a larger image costs nothing.
     """
-    with open_model(request, "the model", quiet) as opened:
+    with open_model(request, "the model", report) as opened:
         if not (opened.origin or opened.borrowed):
             raise VitspecError(f"{request.name} comes with no weights. Give a checkpoint with weights=FILE.")
-        source = _in_usual_order(recovered(opened, quiet))
+        source = _in_usual_order(recovered(opened, report))
         _check_plain(source)
         own = _trunk(source.architecture) | _head(source.architecture)
         has_new_head = asked.get("num_classes", own["num_classes"]) != own["num_classes"]
@@ -90,9 +91,9 @@ def _verified_port(source: Side, arguments: Arguments) -> Port:
     given = source.request.settings
     settings = Settings(arguments, time_limit=given.time_limit, memory_limit=given.memory_limit)
     request = Request("vitspec.reference.model:ViT", replace(settings, in_process=given.in_process))
-    with open_model(request, "ViT", quiet, published=False) as opened:
+    with open_model(request, "ViT", report, published=False) as opened:
         try:
-            ported = port(source, recovered(opened, quiet), Changes(new_head=not arguments["num_classes"]))
+            ported = port(source, recovered(opened, report), Changes(new_head=not arguments["num_classes"]))
         except Refusal as refusal:
             raise _inexpressible(source, refusal.obstacles, refusal.reasons) from None
         # `convert` only warns of these, since its user can change B. Here they would stay in the result.

@@ -12,16 +12,13 @@ from vitspec.porting.host import Host
 from vitspec.porting.messages import Contents, Recovered, Request, Roles, Unrecovered
 from vitspec.recovery.sources import Piece
 from vitspec.reference.parts import Steps
-from vitspec.tracing.weights import Weights
+from vitspec.tracing.drawn_weights import Weights
 from vitspec.workers.hosting import Worker, hosted
+from vitspec.workers.progress import report
 
 Progress = Callable[[str], None]  # told of each step as it begins
 
 PREFIX, POSITIONS = "token_embed.prefix", "token_embed.positions"
-
-
-def quiet(step: str) -> None:
-    """Progress that nobody watches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +82,7 @@ def open_model(
 def _input_of(model: Request | Opened) -> tuple[int, ...]:
     if isinstance(model, Opened):
         return model.input_shape
-    with open_model(replace(model, checkpoint=None), "B", quiet, published=False) as opened:
+    with open_model(replace(model, checkpoint=None), "B", report, published=False) as opened:
         return opened.input_shape
 
 

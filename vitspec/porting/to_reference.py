@@ -10,17 +10,18 @@ from vitspec.locations import line_of
 from vitspec.porting.host import only_a_layer
 from vitspec.porting.measuring import images_for, run
 from vitspec.porting.messages import Request
-from vitspec.porting.sides import Side, open_model, quiet, recovered
+from vitspec.porting.sides import Side, open_model, recovered
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.parts import GraphSpec
 from vitspec.results import TOLERANCE
-from vitspec.tracing.weights import cast
+from vitspec.tracing.drawn_weights import cast
+from vitspec.workers.progress import report
 
 
 def verified_reference(request: Request, dtype: torch.dtype | None = None) -> AssembledViT:
-    with open_model(request, "the model", quiet) as opened:
-        side = recovered(opened, quiet)
+    with open_model(request, "the model", report) as opened:
+        side = recovered(opened, report)
         _check_verified(side)
     reference = build_reference(side.architecture, side.roles, cast(side.weights, torch.float64))
     dtype = dtype or usual_dtype(side.weights.values())
@@ -53,7 +54,7 @@ def _check_verified(side: Side) -> None:
                 f"{name} deviates under {finding.clause}. {finding.seen} Correct it, or take the deviation into the "
                 f'reference with waive={{"{finding.clause}": "the reason"}}.{line_of(finding.location)}'
             )
-    if (error := run(side, images_for(side)).reference_error) > TOLERANCE:
+    if (error := run(side, images_for(side), every_stage=False).reference_error) > TOLERANCE:
         raise VitspecError(
             f"{name} differs from the reference that was recovered from it by {error:.1e}. It may mix images, draw "
             "random numbers in eval mode, or take another path under no_grad. `assert_conforms` finds the line."

@@ -14,7 +14,7 @@ from vitspec.porting.rounding import FLOAT64_ROUNDING
 from vitspec.porting.sides import POSITIONS, PREFIX, Mapped, Side
 from vitspec.recovery.sources import leaves_of
 from vitspec.recovery.views import NEARLY, relative_error, same
-from vitspec.tracing.weights import Weights
+from vitspec.tracing.drawn_weights import Weights
 
 _MOST_TERMS = 4  # for frames, rows, columns and the prefix
 

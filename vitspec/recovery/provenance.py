@@ -7,12 +7,13 @@ from torch import Tensor
 
 from vitspec.recovery.sources import ABSENT, Piece, Source, tidy
 from vitspec.tracing.graph import Kind, Node, Value, widest
+from vitspec.tracing.numbering import numbered, serial
 from vitspec.tracing.private import storage_id
-from vitspec.tracing.replay import carries_numbers, move, numbered
+from vitspec.tracing.replay import carries_numbers, move
 
 
 def element_numbers(value: Value) -> Tensor:
-    return torch.arange(value.numel()).view(value.shape)
+    return serial(value.shape)
 
 
 def expand(value: Value, index: Tensor, stop: Collection[Value] = ()) -> Source:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class Piece:
             whole = weights[self.origin]
         else:
             whole = replay([self.origin], {leaf: weights[leaf.name] for leaf in leaves_of(self.origin) if leaf.name})[0]
-        if steps := self._steps():
+        if steps := self.steps:
             flat = whole.reshape(-1)
             taken = flat.as_strided(
                 [part.numel() for part in self.parts], steps, flat.storage_offset() + int(self.parts[0][0])
@@ -52,7 +53,8 @@ class Piece:
             taken = torch.where(index >= 0, whole.reshape(-1)[index.clamp(min=0)], 0)
         return taken if self.factor == 1 else taken * self.factor
 
-    def _steps(self) -> list[int] | None:
+    @cached_property
+    def steps(self) -> list[int] | None:
         """The strides of a matrix that is a view of its origin, and so needs no copy."""
         whole = self.is_factored and self.parts[0].min() >= 0
         steps = [part.flatten().diff().unique().tolist() for part in self.parts] if whole else [[]]
@@ -117,6 +119,17 @@ class Source:
             a.factor == b.factor and torch.equal(a.index.clamp(min=-1), b.index.clamp(min=-1))
             for a, b in zip(self.pieces, other.pieces, strict=True)
         )
+
+    def view_of(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
+        """What `read` gives, if that is a matrix which shares its memory with one of `tensors`, element for element."""
+        if len(self.pieces) != 1 or self.fixed is not None:
+            return None
+        (piece,) = self.pieces
+        whole, steps = tensors.get(piece.origin) if isinstance(piece.origin, str) else None, piece.steps
+        if whole is None or not whole.is_contiguous() or piece.factor != 1 or not steps:
+            return None
+        (fine, length), (coarse, _) = sorted(zip(steps, self.shape, strict=True))
+        return piece.read(tensors) if fine * length <= coarse else None
 
     def coverage(self, names: Collection[str] | None = None) -> Tensor:
         """How many pieces, of all or of those from `names`, add to each element."""

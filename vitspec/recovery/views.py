@@ -1,5 +1,6 @@
 """Tensors of the specification, found in the trace in whatever layout, and the functions between them."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,17 +12,27 @@ from vitspec.recovery.provenance import element_numbers, expand, scalar
 from vitspec.recovery.sources import ABSENT, Source
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Value, between
-from vitspec.tracing.replay import carries_numbers, follow, move, numbered, replay
+from vitspec.tracing.numbering import as_integers, is_serial, numbered, serial, shared
+from vitspec.tracing.replay import carries_numbers, follow, move, replay
 
 EXACT = 1e-10  # float64 rounding over a few operators stays far below this
 UNMOVED = 1e-12  # rounding moves an output by 1e-15; the faintest real swap, in a deep mean-pooled model, by 1e-7
 NEARLY = 1e-6  # many constants are made in float32
 
 
+def largest(tensor: Tensor) -> float:
+    """The largest size of any element: NaN if one is NaN, and 0 if there are none."""
+    if not tensor.numel():
+        return 0.0
+    # Reading the two ends makes no copy.
+    low, high = map(float, (tensor.abs() if tensor.is_complex() else tensor.detach()).aminmax())
+    return max(-low, high)
+
+
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     if not expected.numel():
         return 0.0
-    error = ((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-300)).item()
+    error = largest(actual - expected) / max(largest(expected), 1e-300)
     return error if error == error else float("inf")
 
 
@@ -52,15 +63,28 @@ class TensorView:
     def location(self) -> Location | None:
         return self.values[-1].location
 
+    def columns(self, chosen: Tensor) -> "TensorView":
+        return self if len(chosen) == self.shape[1] and is_serial(chosen) else self[:, chosen]
+
     def __getitem__(self, key: object) -> "TensorView":
-        return TensorView(self.values, self.index[key])  # type: ignore[index]
+        return TensorView(self.values, shared(self.index[key]))  # type: ignore[index]
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether it is all of one value, in that value's order. Most are, and need no index to be read or filled."""
+        return len(self.values) == 1 and self.index.numel() == self.values[0].numel() and is_serial(self.index)
 
     def read(self, tensors: Sequence[Tensor] | None = None) -> Tensor:
+        """The result may share its memory with the trace, so it is not to be written to."""
         tensors = [value.tensor for value in self.values] if tensors is None else tensors
+        if self.is_whole:
+            return tensors[0].reshape(self.shape)
         return (tensors[0] if len(tensors) == 1 else torch.cat([one.reshape(-1) for one in tensors])).take(self.index)
 
     def fill(self, matrix: Tensor, blank: bool = False) -> dict[Value, Tensor]:
         """The values with `matrix` in place of this view, and elsewhere as recorded, or `blank`."""
+        if self.is_whole:
+            return {self.values[0]: matrix.expand(self.shape).contiguous().view(self.values[0].shape)}
         sizes = [value.numel() for value in self.values]
         if blank or self.index.numel() == sum(sizes):
             flat = matrix.new_zeros(sum(sizes))
@@ -82,18 +106,27 @@ class TensorView:
         return self.located(values, self.labels(between(self.values, values)))
 
     def located(self, values: Sequence[Value], labels: Mapping[Value, Tensor]) -> "TensorView":
-        found = torch.cat([labels_of(value, labels).reshape(-1) for value in values])
-        index = torch.full((self.index.numel() + 1,), ABSENT)
-        index[found] = torch.arange(len(found))
-        return TensorView(tuple(values), index[1:].view(self.shape))
+        arrived = [labels_of(value, labels).reshape(-1) for value in values]
+        found = arrived[0] if len(arrived) == 1 else torch.cat(arrived)
+        return TensorView(tuple(values), _inverse(found, serial(found.shape), self.shape))
 
     @property
     def is_complete(self) -> bool:
-        return bool(self.index.min() >= 0)
+        return self.is_whole or bool(self.index.min() >= 0)
+
+
+def _inverse(labels: Tensor, entries: Tensor, shape: Sequence[int]) -> Tensor:
+    """For each element of a view of that shape, the one of `entries` that its label has come to, or else ABSENT."""
+    count = math.prod(shape)
+    if labels.numel() == count and is_serial(labels, first=1):
+        return entries.reshape(tuple(shape))
+    index = torch.full((count + 1,), ABSENT)
+    index[labels] = entries
+    return index[1:].view(tuple(shape))
 
 
 def labels_of(value: Value, labels: Mapping[Value, Tensor]) -> Tensor:
-    return labels[value].long() if value in labels else torch.zeros(value.shape, dtype=torch.long)
+    return as_integers(labels[value]) if value in labels else torch.zeros(value.shape, dtype=torch.long)
 
 
 def earliest(view: TensorView) -> TensorView:
@@ -116,7 +149,7 @@ def places(values: Sequence[Value]) -> dict[Value, Tensor]:
     """Each element's index in a view over `values`."""
     numbers, start = {}, 0
     for value in values:
-        numbers[value] = element_numbers(value) + start
+        numbers[value] = serial(value.shape, start)
         start += value.numel()
     return numbers
 
@@ -135,7 +168,7 @@ class Constant:
 
     @property
     def is_per_column(self) -> bool:
-        return bool((self.index == self.index[:1]).all())
+        return self.index.stride(0) == 0 or bool((self.index == self.index[:1]).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,10 +234,9 @@ def constants(view: TensorView, path: Sequence[Node], names: Sequence[str]) -> I
             carried = follow({meeting: entries.double() + 1}, path)
             meeting = next((one for one in carried if one in labels), meeting)
             entries = carried[meeting].long() - 1
-        index = torch.full((view.index.numel() + 1,), ABSENT)
-        index[labels_of(meeting, labels)] = entries
-        if index[1:].max() >= 0:
-            yield Constant(node, value, index[1:].view(view.shape))
+        index = _inverse(labels_of(meeting, labels), entries, view.shape)
+        if index.max() >= 0:
+            yield Constant(node, value, index)
 
 
 def scrambled_at(view: TensorView, target: Value) -> Location | None:

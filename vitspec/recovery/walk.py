@@ -19,6 +19,7 @@ from vitspec.recovery.spellings import Respelled
 from vitspec.recovery.spine import Spine, is_bilinear
 from vitspec.reference.parts import Stream
 from vitspec.tracing.graph import Node, Trace, Value, ancestors
+from vitspec.tracing.numbering import forget_numbers
 
 LOST_RESULT = "Is a result overwritten or not assigned?"
 
@@ -26,7 +27,10 @@ LOST_RESULT = "Is a result overwritten or not assigned?"
 @torch.no_grad()
 def recover(respelled: Respelled, embedding_only: bool = False) -> Recovery:
     """Its trace is of a single image, with biases split off, on weights that are all distinct."""
-    return Recovery(_parts(respelled.trace, embedding_only), respelled)
+    try:
+        return Recovery(_parts(respelled.trace, embedding_only), respelled)
+    finally:
+        forget_numbers()
 
 
 def _parts(trace: Trace, embedding_only: bool) -> list[Part]:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from vitspec.catalogue import CLAUSES
 from vitspec.compat import warnings_ignored
@@ -13,16 +13,17 @@ from vitspec.config.plan import Job
 from vitspec.errors import VitspecError, one_line
 from vitspec.results import Check, Result
 from vitspec.rules import load_rules
+from vitspec.workers.progress import showing
 
 if TYPE_CHECKING:
     from vitspec.judging.matching import Pattern
 
 
-def examine(job: Job, clauses: Sequence[str], full_trace: bool) -> Result:
+def examine(job: Job, clauses: Sequence[str], full_trace: bool, terminal: TextIO | None) -> Result:
     if job.error is not None:
         return not_examined(job.impl, job.error)
     try:
-        with warnings_ignored():
+        with warnings_ignored(), showing(job.impl, "loading torch", terminal):
             # Here, so that xdist's controller never loads torch; and before the fork, so that no worker has to.
             from vitspec.judging.matching import judged
             from vitspec.judging.run import SuiteRun

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pytest
 
@@ -26,6 +26,7 @@ class Run:
     def __init__(self, plan: Plan, flags: Sequence[str]) -> None:
         self.plan = plan
         self.flags = flags  # the options that a replay needs
+        self.terminal: TextIO | None = None  # for progress, past pytest's capture
         self.results: dict[str, Result] = {}
         self.collected: dict[tuple[str, str], ClauseItem] = {}  # by model and clause, before any is deselected
 
@@ -100,13 +101,16 @@ class ClauseItem(pytest.Item):
             self._conclude(result, check)
 
     def _result(self) -> Result:
-        results = self.config.stash[RUN].results
+        run = self.config.stash[RUN]
+        results = run.results
         if self.job.impl not in results:
             tests = [
                 item.clause for item in self.session.items if isinstance(item, ClauseItem) and item.job is self.job
             ]
-            results[self.job.impl] = self.examined = examine(self.job, tests, self.config.option.fulltrace)
-            if self.job.settings.in_process and len(self.config.stash[RUN].jobs) > 1:
+            results[self.job.impl] = self.examined = examine(
+                self.job, tests, self.config.option.fulltrace, run.terminal
+            )
+            if self.job.settings.in_process and len(run.jobs) > 1:
                 release_memory()  # or the largest model of a sweep sets the cost of all that follow it
         return results[self.job.impl]
 

@@ -18,6 +18,7 @@ from vitspec.suite.examiner import not_examined
 from vitspec.suite.ledger import Ledger
 from vitspec.suite.nodes import ClauseItem, Run, clause_of, impl_of
 from vitspec.suite.report_files import ReportFiles
+from vitspec.workers.progress import is_terminal
 
 OWED = "vitspec_owed"  # in what a worker of xdist's hands back
 _LOG_WIDTH = 160  # a log has no width, and pytest's 80 columns would cut the reasons in a sweep's table short
@@ -40,6 +41,10 @@ class Reporter:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._select(item.nodeid for item in session.items)
+        # Nothing is captured just now. During a test, the descriptor itself leads into a file of pytest's.
+        if self.tests and self._terminal() and is_terminal(sys.stdout):
+            self.run.terminal = open(os.dup(sys.stdout.fileno()), "w", encoding="ascii")  # noqa: SIM115
+            self.config.add_cleanup(self.run.terminal.close)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

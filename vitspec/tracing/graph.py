@@ -163,7 +163,7 @@ def run_path(
 
 def _computed_again(value: Value) -> Tensor:
     """From the nearest values that still hold their numbers."""
-    return run_path(ancestors([value], _Holding()), {}, [value])[0]
+    return run_path(ancestors([value], _Holding()), {}, [value])[0].to(value.dtype)
 
 
 class _Holding:

@@ -15,6 +15,7 @@ __all__ = ["Mode", "Operator"]
 aten = torch.ops.aten
 try:
     from torch._ops import OpOverload as Operator
+    from torch.multiprocessing.reductions import StorageWeakRef
     from torch.utils._python_dispatch import TorchDispatchMode
 
     FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -44,6 +45,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def pinned(tensor: Tensor) -> object:
+    """While the result lives, no other storage gets this one's id. Its memory is freed all the same."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
 @cache
 def base_name(op: Operator) -> str:
     """The name without overload or underscores: `add` for `aten.add_.Tensor`."""
@@ -54,6 +60,17 @@ def base_name(op: Operator) -> str:
 def writes_first_argument(op: Operator) -> bool:
     arguments = op._schema.arguments
     return bool(arguments) and arguments[0].alias_info is not None and arguments[0].alias_info.is_write
+
+
+def written_by(op: Operator, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call writes to."""
+    if not op._schema.is_mutable:
+        return []
+    arguments = op._schema.arguments
+    given = dict(zip((one.name for one in arguments), args, strict=False)) | kwargs
+    items = [given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write]
+    flat = (one for item in items for one in (item if isinstance(item, list | tuple) else [item]))
+    return [one for one in flat if isinstance(one, Tensor)]
 
 
 @cache

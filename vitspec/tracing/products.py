@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -47,7 +48,12 @@ def rows(node: Node, side: int, tensor: Tensor) -> Tensor:
 def row_width(node: Node) -> int:
     """How many numbers a linear layer reads for each result."""
     side = operands(node).index(activation(node))
-    return rows(node, 1 - side, operands(node)[1 - side].tensor).shape[-1]
+    return rows_shape(node, 1 - side)[-1]
+
+
+def rows_shape(node: Node, side: int) -> torch.Size:
+    """That of `rows` for operand `side`, whose numbers are not needed for it."""
+    return rows(node, side, torch.zeros((), dtype=torch.bool).expand(operands(node)[side].shape)).shape
 
 
 def results(node: Node, side: int, tensor: Tensor) -> Tensor:

@@ -12,15 +12,17 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from vitspec.errors import VitspecError
 from vitspec.implementations.running.outputs import tensors
 from vitspec.locations import at, lines_in, place_in
 from vitspec.tracing import operators, private
-from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Stack, Trace, Value
+from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Released, Stack, Trace, Value
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.private import Operator
 from vitspec.tracing.promotion import Float64
+from vitspec.tracing.thrift import Thrift
 
 Item = TypeVar("Item")
 
@@ -29,10 +31,10 @@ Item = TypeVar("Item")
 class _Storage:
     """Tensors are known by storage and geometry, since one tensor can have many Python objects."""
 
+    pin: object  # so that its address is not reused
     views: dict[tuple[Geometry, torch.dtype], tuple[Value, int]] = field(default_factory=dict)  # and writes seen
     sharing: list[Value] = field(default_factory=list)
     writes: list[tuple[Value, Geometry]] = field(default_factory=list)
-    keep: Tensor | None = None  # alive, so that its address is not reused
 
 
 class _Recorder(Float64):
@@ -40,6 +42,7 @@ class _Recorder(Float64):
         super().__init__(mean_dropout)
         self.paths, self.split = paths, split
         self.most_gb, self.held_gb = most_gb, 0.0
+        self.thrift = Thrift()
         self.nodes: list[Node] = []
         self.unregistered: list[Node] = []
         self.storages: dict[int, _Storage] = {}
@@ -95,11 +98,19 @@ class _Recorder(Float64):
         node = self.value(terms).node
         if node is None or node.name != "mul" or len(node.inputs) != 2 or not node.output.varying:
             return None
-        if not all(self.value(value.tensor) is value and value.is_floating_point() for value in node.inputs):
+        left, right = (self._live(value) for value in node.inputs)
+        if [self.value(left), self.value(right)] != node.inputs or not all(map(Value.is_floating_point, node.inputs)):
             return None  # one of them has been written to since
         with self._inside():
-            product = operators.contracted(node.inputs[0].tensor, node.inputs[1].tensor, *options)
+            product = operators.contracted(left, right, *options)
             return None if product is None else product.contiguous()
+
+    def _live(self, value: Value) -> Tensor:
+        """A tensor that further operators can take for `value`."""
+        tensor = value.tensor
+        if tensor is not value.held:
+            self._bind(tensor := tensor.clone(), value)
+        return tensor
 
     def _record(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         name, kind = private.base_name(op), operators.kind_of(op)
@@ -110,12 +121,13 @@ class _Recorder(Float64):
             written = args[0]
         if isinstance(written, Tensor):
             self._preserve(written)
+        first = values[0].held if values and isinstance(values[0], Value) else None
+        first = args[0].detach() if isinstance(first, Released) else first
         result = op(*self.widened(op, args), **kwargs)
         results = list(_all_of(Tensor, [result]))
         if not results or (written is None and all(self._is_current(one) for one in results)):
             return result  # a view that changes nothing, such as `detach`
 
-        first = values[0].tensor if values and isinstance(values[0], Value) else None
         function = op.overloadpacket if "out" in kwargs else operators.repeatable(op, first, result)
         if name == "copy":
             function, values, options = torch.broadcast_to, (values[1], tuple(result.shape)), {}
@@ -126,7 +138,7 @@ class _Recorder(Float64):
             function, name, values = partial(torch.zeros, result.shape, dtype=result.dtype), "zeros", ()
         elif name == "add" and not options and (other := self._added_to_zeros(values)):
             function, name, kind, values = torch.broadcast_to, "copy", Kind.MOVE, (other, tuple(result.shape))
-        node = self._add(function, name, kind, values, options, results)
+        node = self._add(function, name, kind, values, options, results, is_written=written is not None)
         if name == "zeros" and private.base_name(op) == "mul":
             self.zeros.add(node.output)
         if isinstance(written, Tensor):
@@ -140,8 +152,16 @@ class _Recorder(Float64):
         return others[0] if len(others) == 1 and isinstance(others[0], Value) else None
 
     def _add(
-        self, op: Callable[..., Any], name: str, kind: Kind, args: Any, kwargs: Any, results: list[Tensor]
+        self,
+        op: Callable[..., Any],
+        name: str,
+        kind: Kind,
+        args: Any,
+        kwargs: Any,
+        results: list[Tensor],
+        is_written: bool,
     ) -> Node:
+        is_new = not self._storage(results[0]).views
         inputs = list(_all_of(Value, [args, list(kwargs.values())]))
         node = Node(len(self.nodes), op, name, kind, tuple(args), kwargs, inputs, *self.caller)
         node.has_graph = torch.is_grad_enabled()
@@ -153,6 +173,8 @@ class _Recorder(Float64):
             node.outputs.append(Value(result.detach(), node, None, varying, stored, learned, is_random, level))
             self.register(result, node.outputs[-1])
         self.nodes.append(node)
+        if not self.thrift.releases(node, is_view=not (is_new or is_written)) and is_new:
+            self._hold(results[0])
         if self.generators is not None and varying and (now := _other_generators()) != self.generators:
             self.generators = now
             self.after_draws.append(node)
@@ -163,29 +185,41 @@ class _Recorder(Float64):
         self._bind(tensor, value)
         return value
 
+    def leaf(self, tensor: Tensor, value: Value) -> Value:
+        """A tensor that no recorded operator has made."""
+        if value.name is None and not self._storage(tensor).views:
+            self._hold(tensor)
+        return self.register(tensor, value)
+
+    def saved(self, tensor: Tensor) -> Tensor | Value:
+        """What autograd is to keep for a backward pass, in place of a tensor that the trace may have let go."""
+        return self.value(tensor) if self._is_current(tensor) else tensor
+
     def value(self, tensor: Tensor) -> Value:
         storage, layout = self._storage(tensor), geometry(tensor)
         known, seen = storage.views.get((layout, tensor.dtype), (None, 0))
         if known is None:
-            return self.register(tensor, Value(tensor.detach()))
+            return self.leaf(tensor, Value(tensor.detach()))
         if seen == len(storage.writes):
             return known
         # Another view of this storage has been written to since.
         layers = [(known, layout), *storage.writes[seen:]]
         args = [value for value, _ in layers], [place for _, place in layers], layout
-        return self._add(operators.overlay, "overlay", Kind.MOVE, args, {}, [tensor]).output
+        return self._add(operators.overlay, "overlay", Kind.MOVE, args, {}, [tensor], is_written=True).output
 
     def _storage(self, tensor: Tensor) -> _Storage:
         key = private.storage_id(tensor)
         if key not in self.storages:
-            self.storages[key] = _Storage(keep=tensor.detach())
-            self.held_gb += tensor.untyped_storage().nbytes() / 1e9
-            if self.held_gb > self.most_gb:
-                raise VitspecError(
-                    f"One forward pass holds more than the memory limit of {self.most_gb:g} GB, and was stopped. Raise "
-                    "the limit with --vit-memory-limit GB, or name a class or factory that takes sizes as arguments."
-                )
+            self.storages[key] = _Storage(private.pinned(tensor))
         return self.storages[key]
+
+    def _hold(self, tensor: Tensor) -> None:
+        self.held_gb += tensor.untyped_storage().nbytes() / 1e9
+        if self.held_gb > self.most_gb:
+            raise VitspecError(
+                f"One forward pass holds more than the memory limit of {self.most_gb:g} GB, and was stopped. Raise "
+                "the limit with --vit-memory-limit GB, or name a class or factory that takes sizes as arguments."
+            )
 
     def _bind(self, tensor: Tensor, value: Value) -> None:
         storage = self._storage(tensor)
@@ -198,10 +232,11 @@ class _Recorder(Float64):
     def _preserve(self, written: Tensor) -> None:
         """Copy on write: the values recorded so far keep what they held."""
         storage = self._storage(written)
-        copy = written.untyped_storage().clone()
-        for value in storage.sharing:
+        holding = [value for value in storage.sharing if isinstance(value.held, Tensor)]
+        copy = written.untyped_storage().clone() if holding else None
+        for value in holding:
             size, stride, offset = geometry(value.tensor)
-            value.held = value.tensor.new_empty(0).set_(copy, offset, size, stride)
+            value.held = value.tensor.new_empty(0).set_(copy, offset, size, stride)  # type: ignore[arg-type]
         storage.sharing.clear()
 
     @contextmanager
@@ -225,6 +260,10 @@ class _Recorder(Float64):
                 path = self.paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
         return lines, path or ""
+
+
+def _restored(saved: Tensor | Value) -> Tensor:
+    return saved.tensor if isinstance(saved, Value) else saved
 
 
 def _other_generators() -> tuple[object, ...]:
@@ -282,20 +321,22 @@ def record(
     )
     recorder.nodes = nodes
     leaves = {
-        name: recorder.register(tensor, Value(tensor.detach(), name=name, stored=True, learned=name in trainable))
+        name: recorder.leaf(tensor, Value(tensor.detach(), name=name, stored=True, learned=name in trainable))
         for name, tensor in named.items()
     }
     given = images.clone()  # a model may write to its input
-    image = recorder.register(given, Value(given.detach(), varying=True))
+    image = recorder.leaf(given, Value(given.detach(), varying=True))
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole block as one operator
     try:
-        with recorder.running():
+        with recorder.running(), saved_tensors_hooks(recorder.saved, _restored):
             returned = model(given)
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
         del recorder.outermost
     outputs = {name: recorder.value(tensor) for name, tensor in tensors(returned).items()}
+    for name, tensor in tensors(returned).items():
+        outputs[name].held = tensor.detach()
     downcast_at = at(*recorder.downcast[-1]) if recorder.downcast else None
     detached = [name for name, tensor in tensors(returned).items() if not tensor.requires_grad]
     return Trace(

@@ -17,11 +17,6 @@ def replay(
     return run_path(between(given, targets) if path is None else path, given, targets, edits)
 
 
-def numbered(shape: Sequence[int], first: int = 1) -> Tensor:
-    """Labels for each element. They are floats, which every operator takes; 0 means no label."""
-    return torch.arange(first, first + torch.Size(shape).numel(), dtype=torch.float64).view(tuple(shape))
-
-
 def follow(seeds: Mapping[Value, Tensor], path: Sequence[Node]) -> dict[Value, Tensor]:
     """Carry labels along `path`. Where elements meet, the larger label wins; products and reductions end them."""
     labels = dict(seeds)
@@ -32,13 +27,13 @@ def follow(seeds: Mapping[Value, Tensor], path: Sequence[Node]) -> dict[Value, T
     return labels
 
 
-def move(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
+def move(node: Node, labels: Mapping[Value, Tensor], dtype: torch.dtype = torch.float64) -> list[Tensor]:
     """What a node that only moves elements does to their labels."""
 
     def lookup(value: Value) -> Tensor:
         if value in labels:
             return labels[value]
-        return torch.zeros(value.shape, dtype=torch.float64) if carries_numbers(value) else value.tensor
+        return torch.zeros(value.shape, dtype=dtype) if carries_numbers(value) else value.tensor
 
     if node.name == "constant_pad_nd":
         return [node.op(lookup(node.args[0]), node.args[1], 0.0)]  # what is filled in has no label

@@ -1,6 +1,6 @@
 """Look at the operators of a run in the model's own dtypes, which a trace would replace by float64."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from traceback import walk_stack
 from typing import Any, Generic, TypeVar
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitspec.locations import innermost
 from vitspec.results import Location
-from vitspec.tracing.private import Mode, Operator, base_name, unwinding
+from vitspec.tracing.private import Mode, Operator, base_name, storage_id, unwinding, written_by
 
 Seen = TypeVar("Seen")
 
@@ -32,6 +32,26 @@ def noticing(notice: Callable[[Operator, Any, Any], Seen | None]) -> Iterator[li
     """`notice` gets each operator, its arguments and its result. What it returns is listed with the user's line."""
     with unwinding(), _Watcher(notice) as watcher:
         yield watcher.seen
+
+
+class _WriteWatcher(Mode):
+    def __init__(self, lines: Mapping[int, list[Location | None]]) -> None:
+        super().__init__()
+        self.lines = lines  # by storage
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for storage in self.lines.keys() & map(storage_id, written_by(op, args, kwargs or {})):
+            self.lines[storage].append(innermost(walk_stack(None)))
+        return op(*args, **kwargs or {})
+
+
+@contextmanager
+def writes(*groups: Iterable[Tensor]) -> Iterator[list[list[Location | None]]]:
+    """For each group of tensors, the user's lines that write to one of them."""
+    found: list[list[Location | None]] = [[] for _ in groups]
+    by_storage = {storage_id(one): lines for group, lines in zip(groups, found, strict=True) for one in group}
+    with unwinding(), _WriteWatcher(by_storage):
+        yield found
 
 
 def not_finite(op: Operator, _: Any, result: Any) -> bool | None:

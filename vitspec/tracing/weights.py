@@ -12,14 +12,10 @@ from torch.nn.parameter import is_lazy
 
 from vitspec.implementations.access import Call, plain_call
 from vitspec.implementations.running.observation import hook_tables
+from vitspec.tracing.drawn_weights import Weights, cast, draw
 from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.recorder import record
 
-Weights = dict[str, Tensor]
-
-MATRIX_GAIN = 0.5  # times 1/sqrt(fan in): keeps the stream and the attention logits near 1 at any depth
-GAIN_SPREAD = 0.1
-VECTOR_RANGE = (0.1, 0.3)  # away from zero, so that every LayerScale and bias leaves a mark
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
@@ -45,13 +41,8 @@ class ModelContents:
     def own(self, dtype: torch.dtype = torch.float64) -> Weights:
         return cast({name: tensor.detach() for name, tensor in self.tensors.items()}, dtype)
 
-    def draw(self, seed: int) -> Weights:
-        """Fresh values for all that trains. As constructed, zeros would hide whole branches."""
-        generator = torch.Generator().manual_seed(seed)
-        return {
-            name: draw_like(tensor.detach(), generator) if name in self.trainable else _cast(tensor.detach()).clone()
-            for name, tensor in self.tensors.items()
-        }
+    def draw(self, seed: int, overlapping: bool = False) -> Weights:
+        return draw(self.tensors, self.trainable, seed, overlapping)
 
     @contextmanager
     def lent(self, weights: Mapping[str, Tensor] | None, training: bool = False) -> Iterator[None]:
@@ -132,14 +123,6 @@ class ModelContents:
                 pending += [(f"{path}[{key!r}]", entry) for key, entry in entries]
 
 
-def cast(weights: Mapping[str, Tensor], dtype: torch.dtype, device: str = "cpu") -> Weights:
-    return {name: _cast(tensor, dtype).to(device) for name, tensor in weights.items()}
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    return tensor.to("cpu", dtype) if tensor.is_floating_point() else tensor.cpu()
-
-
 def _held(path: str, module: nn.Module) -> list[tuple[str, Any]]:
     return [(f"{path}.{name}".lstrip("."), item) for name, item in vars(module).items() if name not in _BOOKKEEPING]
 
@@ -156,15 +139,3 @@ def _restore(state: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
     for table, before in state:
         table.clear()
         table.update(before)
-
-
-def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:
-    # Drawn in float32, which is several times faster and makes a cast to float32 exact.
-    uniform = torch.empty(like.shape, dtype=torch.float32).uniform_(-1, 1, generator=generator)
-    sides = [side for side in like.shape if side > 1]
-    if like.numel() and like.min() > 0.25:
-        return (1 + GAIN_SPREAD * uniform).double()
-    if len(sides) < 2:
-        low, high = VECTOR_RANGE
-        return (uniform.sign() * low + (high - low) * uniform).double()
-    return uniform.mul_(MATRIX_GAIN * (3 * sides[0] / like.numel()) ** 0.5).double()

@@ -20,9 +20,9 @@ from vitspec import scratch
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.locations import where
-from vitspec.workers import coverage_relay
+from vitspec.workers import coverage_relay, progress
 from vitspec.workers.memory import leaving_no_waste, resident
-from vitspec.workers.messages import Reply, Status, send
+from vitspec.workers.messages import Reply, Status, Step, send
 from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.preloading import imported_libraries, preload
 
@@ -55,7 +55,7 @@ class _Parent:
         self.replies, self.settings, self.pid = replies, settings, os.getpid()
         self.status = Status(None, most_bytes=resident() + 1e9 * max(settings.memory_limit, LEAST_RUN_GB))
 
-    def tell(self, message: Status | Reply) -> None:
+    def tell(self, message: Status | Step | Reply) -> None:
         if os.getpid() != self.pid:  # the model has forked, and its child has wandered back into vitspec's code
             _exit(0)
         if isinstance(message, Status):
@@ -73,6 +73,7 @@ def in_worker() -> bool:
 @contextmanager
 def announced(doing: str, seconds: float, importing: bool) -> Iterator[None]:
     """Have the parent keep the time of the enclosed step. What an import takes is not charged to the model's run."""
+    progress.report(doing if importing or seconds == math.inf else None)  # a forward pass is a part of some step
     if _parent is None:
         yield
         return
@@ -102,7 +103,8 @@ def serve(brief: Brief, requests: IO[bytes], replies: IO[bytes]) -> NoReturn:
         preload(brief.libraries)
         if brief.coverage is not None:
             coverage_relay.begin(brief.coverage)
-        _parent = _Parent(replies, brief.settings)
+        parent = _parent = _Parent(replies, brief.settings)
+        progress.relay_to(lambda words: parent.tell(Step(words)) if words else None)
         while requests.peek(1):  # type: ignore[attr-defined]
             _parent.tell(_parent.status)
             with leaving_no_waste(), without_debug_modes():

@@ -15,9 +15,9 @@ import torch
 from vitspec.compat import warnings_ignored
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.workers import coverage_relay, launching
+from vitspec.workers import coverage_relay, launching, progress
 from vitspec.workers.child import Brief, in_worker
-from vitspec.workers.messages import Reply, receive_from_worker, send
+from vitspec.workers.messages import Reply, Step, receive_from_worker, send
 from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.preloading import library_of, preload
 from vitspec.workers.watching import GRACE, INTERVAL, Watch
@@ -38,16 +38,21 @@ class Worker(Protocol[Host]):  # type: ignore[misc]
 def hosted(host: Host, target: object, settings: Settings) -> Iterator[Worker[Host]]:
     """`target` is the model. One that is named gets a process of its own; an object can only stay in this one."""
     if settings.in_process or in_worker() or not isinstance(target, str):
-        yield InProcess(host)
+        yield InProcess(host, name_of(target))
         return
     with TemporaryDirectory(prefix="vitspec-") as scratch:
         measuring = coverage_relay.running_coverage()
         brief = Brief(host, settings, library_of(target), Path(scratch), measuring.config if measuring else None)
-        worker: _Apart[Host] = _start(brief)
+        with progress.showing(target, "loading the libraries"):
+            worker: _Apart[Host] = _start(brief, target)
         try:
             yield worker
         finally:
             worker.child.kill()
+
+
+def name_of(target: object) -> str:
+    return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
 
 
 @contextmanager
@@ -60,19 +65,21 @@ def exclusive() -> Iterator[None]:
 
 
 class InProcess(Generic[Host]):
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, host: Host, name: str = "the model") -> None:
+        self.host, self.name = host, name
 
     def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
-        with exclusive():
+        with exclusive(), progress.showing(self.name, "running"):
             return function(self.host, *arguments)
 
 
 class _Apart(Generic[Host]):
-    def __init__(self, brief: Brief, fork: bool) -> None:
+    def __init__(self, brief: Brief, name: str, fork: bool) -> None:
         brief.log.write_bytes(b"")
         self.child = launching.Child(brief, fork)
         self._watch = Watch(self.child, brief.settings, brief.log)
+        self.name = name
+        self._step: str | None = None
         self._ended: VitspecError | None = None
 
     def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
@@ -80,9 +87,11 @@ class _Apart(Generic[Host]):
             raise self._ended
         # The pipes are left to a thread, so that the limits hold even while one is blocked.
         answer: Future[Reply] = Future()
+        self._step = None
         threading.Thread(target=self._exchange, args=((function, arguments), answer), daemon=True).start()
         try:
-            reply = self._awaited(answer)
+            with progress.showing(self.name, "running"):
+                reply = self._awaited(answer)
         except VitspecError as error:
             self._ended = error
             raise
@@ -99,7 +108,10 @@ class _Apart(Generic[Host]):
         try:
             send(self.child.requests, request)
             while not isinstance(message := receive_from_worker(self.child.replies), Reply):
-                self._watch.hear(message)
+                if isinstance(message, Step):
+                    self._step = message.words
+                else:
+                    self._watch.hear(message)
         except Exception as error:
             answer.set_exception(error)
         else:
@@ -107,6 +119,7 @@ class _Apart(Generic[Host]):
 
     def _awaited(self, answer: "Future[Reply]") -> Reply:
         while not wait([answer], INTERVAL).done and self.child.is_alive():
+            progress.report(self._step)
             if breach := self._watch.breach():
                 self.child.kill()
                 raise breach
@@ -118,17 +131,17 @@ class _Apart(Generic[Host]):
         raise self._watch.death()
 
 
-def _start(brief: Brief) -> _Apart[Any]:
+def _start(brief: Brief, name: str) -> _Apart[Any]:
     if not launching.can_fork():
-        return _Apart(brief, fork=False)
+        return _Apart(brief, name, fork=False)
     with _lock:  # no other thread may be in the middle of a model, with the process's state changed
         preload([*brief.libraries, *_wanted])
         _wanted.clear()
-        worker: _Apart[Any] = _Apart(brief, fork=True)
+        worker: _Apart[Any] = _Apart(brief, name, fork=True)
     if worker.call(_can_compute, brief.settings.device):
         return worker
     worker.child.kill()
-    return _Apart(brief, fork=False)
+    return _Apart(brief, name, fork=False)
 
 
 def _can_compute(host: object, device: str) -> bool:

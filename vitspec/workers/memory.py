@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import psutil
 
 _WORTH_RELEASING = 0.2e9  # bytes; for less, the collection costs more than it gives
+_WORTH_A_LOOK = 0.03e9
 
 
 def resident() -> int:
@@ -17,8 +18,28 @@ def resident() -> int:
 
 def release_memory() -> None:
     gc.collect()  # a trace is full of cycles, and takes gigabytes
+    return_free_pages()
+
+
+def return_free_pages() -> None:
     if platform.libc_ver()[0] == "glibc":  # its allocator keeps freed pages, a gigabyte of them after a large model
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class Tidy:
+    """For work that frees large tensors between small ones that it keeps. The holes are seldom used again."""
+
+    def __init__(self) -> None:
+        self._freed, self._resident = 0, 0
+
+    def freed(self, count: int) -> None:
+        self._freed += count
+        if self._freed > _WORTH_A_LOOK:
+            self._freed, now = 0, resident()
+            if self._resident and now - self._resident > _WORTH_RELEASING:
+                return_free_pages()
+                self._resident = 0
+            self._resident = self._resident or resident()
 
 
 @contextmanager

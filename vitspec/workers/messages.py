@@ -27,6 +27,13 @@ class Status:
 
 
 @dataclass(frozen=True)
+class Step:
+    """How far vitspec's own work has come, for the terminal."""
+
+    words: str
+
+
+@dataclass(frozen=True)
 class Reply:
     value: Any = None
     error: Exception | None = None
@@ -40,7 +47,7 @@ def send(pipe: IO[bytes], message: object) -> None:
     pipe.flush()
 
 
-def receive_from_worker(pipe: IO[bytes]) -> Status | Reply:
+def receive_from_worker(pipe: IO[bytes]) -> Status | Step | Reply:
     return _Reader(pipe).load()
 
 

@@ -25,6 +25,7 @@ from vitspec.reference.parts import AttentionSpec, NormSpec
 from vitspec.reference.parts.attention import FIRST_VALUES
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
+from vitspec.tracing.numbering import is_serial
 
 HEADS = "structure.heads"
 _UNIT_EPS = 1e-9  # below this, a norm's eps only guards a division, as that of F.normalize does
@@ -98,12 +99,13 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
     )
 
     def by_query(view: TensorView, swapped: bool = mix.swapped) -> TensorView:
-        index = (view.index.mT if swapped else view.index).flatten(1, 2)[:, query.members.flatten().argsort()]
+        index, order = (view.index.mT if swapped else view.index).flatten(1, 2), query.members.flatten().argsort()
+        index = index if len(order) == index.shape[1] and is_serial(order) else index[:, order]
         return reading.interned(TensorView(view.values, index[:, : inputs.count]))
 
     if route.maps and not is_identity(late := Segment(by_query(route.last), by_query(mix.weights, False))):
         raise Unrecognised("attention weights that are changed just before they meet the values", late.location)
-    terms = {node.output: torch.zeros_like(node.output.tensor) for node in layers.beside}
+    terms = {node.output: torch.zeros(node.output.shape, dtype=torch.float64) for node in layers.beside}
     to_weights = Segment(
         by_query(route.logits), by_query(route.maps) if route.maps else by_query(mix.weights, False), terms
     )

@@ -90,9 +90,7 @@ class Chain:
     def _is_wider(self) -> bool:
         node = self.levels[0][0]
         operand = products.activation(node)
-        return (
-            products.rows(node, products.operands(node).index(operand), operand.tensor).shape[-1] > self.view.shape[1]
-        )
+        return products.rows_shape(node, products.operands(node).index(operand))[-1] > self.view.shape[1]
 
     def _select(self, scope: Scope) -> None:
         """Drop the tokens that go no further."""

@@ -12,6 +12,7 @@ from vitspec.recovery.views import TensorView, labels_of, places, scrambled_at
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Node, Value, between, reads
+from vitspec.tracing.numbering import shared
 
 SPLIT_HINT = "Split the features, then move the heads forward: x.reshape(B, T, heads, d).transpose(1, 2)."
 
@@ -70,7 +71,7 @@ def read_scores(
 ) -> Scores:
     """`queries` and `keys` are the results of the layers that make them, which are mostly one and the same."""
     sides = [tuple(dict.fromkeys(products.operands(node)[side] for node in nodes)) for side in (0, 1)]
-    is_reversed = queries is not keys and products.rows(nodes[0], 0, sides[0][0].tensor).shape[1] != queries.shape[0]
+    is_reversed = queries is not keys and products.rows_shape(nodes[0], 0)[1] != queries.shape[0]
     projected = (keys, queries) if is_reversed else (queries, keys)
     slabs = _slabs(projected, sides, nodes)
     windows = _windows(slabs, queries.shape[0], is_padded) if queries is keys else None
@@ -97,7 +98,7 @@ def read_scores(
         )
         for side in (0, 1)
     )
-    index = torch.stack([results for _, results, _ in heads.values()])
+    index = shared(torch.stack([results for _, results, _ in heads.values()]))
     _check_pairs(index >= 0, nodes[0], is_first_grid)
     view = TensorView(tuple(node.output for node in nodes), index.unflatten(1, members[0].shape))
     return Scores((first, second), view, windows is not None)
@@ -119,20 +120,25 @@ def read_value_product(
     swapped = False
     for node, side in pairs:
         weight, value = products.operands(node)[side], products.operands(node)[1 - side]
-        label = products.rows(node, side, labels_of(weight, weight_labels)) - 1
-        if label.min() < 0:
+        label = products.rows(node, side, labels_of(weight, weight_labels))
+        if label.min() < 1:
             raise Unrecognised(
                 "attention weights that are pooled or rebuilt before they meet the values", node.location
             )
-        square, first, second = label // (firsts * seconds), label // seconds % firsts, label % seconds
-        swapped = bool((first != first[..., :1]).any()) or firsts > seconds == 1
-        query, key = (second, first) if swapped else (first, second)
+        # A row must be of one query and a column of one key. So the first of each tells all, and the rest must agree.
+        down, across = label[..., :1] - 1, label[:, :1] - 1
+        along_first = across // seconds % firsts
+        swapped = bool((along_first != along_first[..., :1]).any()) or firsts > seconds == 1
+        query, key = (down % seconds, along_first) if swapped else (down // seconds % firsts, across % seconds)
+        square = down // (firsts * seconds)
         head, window = square[..., 0] // windows, square[..., 0] % windows
         tokens, columns = _rows(
             projected, node, 1 - side, products.rows(node, 1 - side, labels_of(value, value_labels)).mT
         )
-        is_one_query = (square == square[..., :1]).all() and (query == query[..., :1]).all()
-        if not is_one_query or (members[not swapped][window[..., None], key] != tokens[:, None]).any():
+        query_step, key_step = (1, seconds) if swapped else (seconds, 1)
+        slabs = zip(label, square * firsts * seconds + query * query_step + 1, key * key_step, strict=True)
+        is_regular = (window == window[:, :1]).all() and all(one.equal(rows + own) for one, rows, own in slabs)
+        if not is_regular or (members[not swapped][window[:, :1], key[:, 0]] != tokens).any():
             seen = "The attention weights meet the values of other tokens than the keys that they were made from."
             raise Violation("structure.heads", seen, SPLIT_HINT, node.location)
         size, (queries, keys) = columns.shape[-1], (members[swapped], members[not swapped])
@@ -145,7 +151,7 @@ def read_value_product(
                 home, own = found[number], head[slab] == number
                 if not torch.equal(home[3], columns[slab, 0]):
                     raise Unrecognised("one attention map that weighs several sets of values", node.location)
-                home[0][window[slab, own, None], query[slab, own], key[slab, own]] = parts[0][slab, own]
+                home[0][window[slab, own, None], query[slab, own], key[slab]] = parts[0][slab, own]
                 home[1][tokens[slab]] = parts[1][slab]
                 home[2][queries[window[slab, own], query[slab, own, 0]]] = results[own]
     if len(found) != heads or any(part.min() < 0 for home in found.values() for part in home):
@@ -153,7 +159,7 @@ def read_value_product(
     maps, read, gives, columns = (torch.stack([found[head][part] for head in range(heads)]) for part in range(4))
     return ValueProduct(
         swapped,
-        TensorView(tuple(weights), maps),
+        TensorView(tuple(weights), shared(maps)),
         columns,
         TensorView(tuple(values), read.transpose(0, 1)),
         TensorView(tuple(outputs), gives.transpose(0, 1).flatten(1)),

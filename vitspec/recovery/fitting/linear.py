@@ -14,6 +14,7 @@ from vitspec.recovery.views import TensorView, constants, labels_of, places
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
+from vitspec.tracing.numbering import is_serial, serial, shared
 
 
 class Misaligned(Unrecognised):
@@ -82,7 +83,7 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
         side = products.operands(node).index(operand)
         matrix = products.operands(node)[1 - side]
         slabs = zip(
-            products.rows(node, side, labels_of(operand, labels)) - 1,
+            products.rows(node, side, labels_of(operand, labels)),
             products.rows(node, side, inputs[operand]),
             products.rows(node, 1 - side, element_numbers(matrix)),
             products.results(node, side, outputs[node.output]),
@@ -91,7 +92,10 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
         for label, where, entries, results in slabs:
             rows, columns = _rows_and_columns(node, label, width)
             columns, in_order = columns.sort()
-            reads[rows[:, None], columns] = where[:, in_order]
+            if len(columns) == width and is_serial(in_order):
+                reads.index_copy_(0, rows, where)
+            else:
+                reads[rows[:, None], columns] = where[:, in_order]
             weight = expand_matrix(matrix, entries, in_order)
             if not weight.pieces or matrix.random:
                 raise Unrecognised("a weight matrix that is not made of the model's tensors", node.location)
@@ -103,7 +107,8 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
             order += rows.tolist()
     if all(len(layer.columns) == width for layer in layers):
         weight = stack_rows([layer.weight for layer in layers])
-        gives = TensorView(tuple(outputs), torch.cat([layer.gives for layer in layers], dim=1))
+        index = layers[0].gives if len(layers) == 1 else torch.cat([layer.gives for layer in layers], dim=1)
+        gives = TensorView(tuple(outputs), shared(index))
     elif whole := summed(layers, tuple(outputs), width, scope):
         weight, gives = whole
     else:
@@ -112,14 +117,16 @@ def read_linear(nodes: Sequence[Node], labels: Mapping[Value, Tensor], shape: Se
         raise Misaligned("only some of the tokens", nodes[0])
     gives, bias = _with_bias(gives, scope)
     return Linear(
-        TensorView(tuple(inputs), reads), gives, weight, bias, torch.tensor(list(dict.fromkeys(order))), nodes
+        TensorView(tuple(inputs), shared(reads)), gives, weight, bias, torch.tensor(list(dict.fromkeys(order))), nodes
     )
 
 
 def _rows_and_columns(node: Node, label: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    if label.min() < 0:
+    if label.shape[1] == width and is_serial(label, first=1):
+        return serial(label.shape[:1]), serial((width,))
+    if label.min() < 1:
         raise Misaligned(POOLED, node)
-    rows, columns = label // width, label % width
+    rows, columns = (label - 1) // width, (label - 1) % width
     if (rows != rows[:, :1]).any() or (columns != columns[:1]).any():
         raise Misaligned(PARTIAL if (rows == rows[:, :1]).all() and label.shape[1] < width else SCRAMBLED, node)
     if len(columns[0].unique()) < columns.shape[1]:
@@ -140,7 +147,8 @@ def _with_bias(gives: TensorView, scope: Scope) -> tuple[TensorView, Source]:
     # One layer run on each row in turn adds its bias in as many operators.
     acting: dict[Value, Tensor] = {}
     for constant in constants(gives, path, ["add"]):
-        acting[constant.value] = torch.maximum(acting.get(constant.value, constant.index), constant.index)
+        earlier = acting.get(constant.value)
+        acting[constant.value] = constant.index if earlier is None else torch.maximum(earlier, constant.index)
         adds.append(constant.node.output)
     taken = set()
     for value, index in acting.items():

@@ -57,8 +57,10 @@ def read_terms(
         itself = torch.eye(*visible.shape, dtype=torch.bool)
         spec = replace(spec, hides_self=len(visible) == visible.shape[1] and torch.equal(visible, ~itself))
         measure_reach(reading, segment, visible | itself if spec.hides_self else visible, start.has_grid)
-        hidden = Source.constant(torch.where(softmax.allowed, 0.0, -math.inf).double())
-        bias = softmax.bias if visible.all() else (softmax.bias or Source(hidden.shape)) + hidden
+        bias = softmax.bias
+        if not visible.all():
+            hidden = Source.constant(torch.where(softmax.allowed, 0.0, -math.inf).double())
+            bias = (bias or Source(hidden.shape)) + hidden
         reading.assign(part, None, logit_bias=bias)
         reading.stages[f"{part}.maps"] = segment.end
         spec = replace(spec, relative_bias=softmax.bias is not None, masked=not visible.all())

@@ -21,7 +21,7 @@ def measure_logits(reading: Reading, scores: Sequence[Node], stream: Sequence[in
         return
     ends = (*products.operands(node), entry.inputs[0])
     factors = [_factor_since_product(end) for end in ends]
-    groups, queries, size = products.rows(node, 0, ends[0].tensor).shape
+    groups, queries, size = products.rows_shape(node, 0)
     if all(factors) and min(queries, size) > 1:
         since = reading.spine.products(node.output.level - 1)[0].order
         line = scaling_line(ancestors(ends, since=since)) or node.location

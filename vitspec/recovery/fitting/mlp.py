@@ -14,6 +14,7 @@ from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same, 
 from vitspec.reference.parts import ActivationSpec, MlpSpec
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, between
+from vitspec.tracing.numbering import serial
 
 CLAUSE = "structure.mlp"
 
@@ -25,7 +26,7 @@ def read_mlp(
     low, high = _columns(first.gives, nodes, is_alone=second is None)
     gated = not torch.equal(low, high)
     # Where two columns meet, the label of the higher goes on, so that one stands for the pair.
-    hidden = first.gives[:, high]
+    hidden = first.gives.columns(high)
     try:
         second = second or linear_after(hidden, nodes, scope)
     except Misaligned as misaligned:
@@ -39,7 +40,7 @@ def read_mlp(
             scrambled_at(hidden, misaligned.operand) or misaligned.location,
         ) from misaligned
     activated, inner = second.reads, None
-    both = first.gives[:, torch.cat([low, high]) if gated else low]
+    both = first.gives.columns(torch.cat([low, high]) if gated else low)
     if not Segment(both, activated).is_pointwise:
         local = Scope(activated.values, min(value.order for value in hidden.values))
         cuts = list(local.cuts(hidden.values, lambda node: node.kind in (Kind.MOVE, Kind.POINTWISE)))
@@ -69,6 +70,10 @@ def _columns(gives: TensorView, nodes: Sequence[Node], is_alone: bool) -> tuple[
     operands = operand_values(nodes)
     path, width = between(gives.values, operands), gives.shape[1]
 
+    joins = any(sum(value.varying for value in set(node.inputs)) > 1 for node in path)
+    if not joins and len(operands) == 1 and gives.is_whole and gives.at(*operands).is_whole:
+        return serial((width,)), serial((width,))
+
     def arriving(lowest: bool) -> Tensor:
         labels = gives.labels(path, lowest)
         return torch.cat([labels_of(operand, labels).flatten() for operand in operands]) - 1
@@ -76,7 +81,6 @@ def _columns(gives: TensorView, nodes: Sequence[Node], is_alone: bool) -> tuple[
     high = arriving(lowest=False)
     if high.min() < 0 and is_alone:
         raise Unrecognised("an MLP whose hidden features are pooled, or come from elsewhere", nodes[0].location)
-    joins = any(sum(value.varying for value in set(node.inputs)) > 1 for node in path)
     low = arriving(lowest=True) if joins else high
     partner = torch.full((width,), -1)
     partner[high[high >= 0] % width] = low[high >= 0] % width

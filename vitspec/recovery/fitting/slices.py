@@ -10,7 +10,8 @@ from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.sources import ABSENT, Source
 from vitspec.recovery.views import TensorView, noise, same
 from vitspec.tracing.graph import Kind, Node, Scope, Value
-from vitspec.tracing.replay import numbered, replay
+from vitspec.tracing.numbering import numbered
+from vitspec.tracing.replay import replay
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from vitspec.tracing.replay import replay
 
 CLAUSE = "scaling.softmax"
 MASKED = 1e-30  # a weight this small at equal scores comes from a mask, not from a learned bias
+_ENOUGH_SCORES, _ENOUGH_QUERIES = 2**15, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ def read_softmax(
     temperature = _temperature(reading, segment)
     own = temperature.read(reading.weights)[:, None, None] if temperature else 1.0
     scores = noise(segment.start.shape)
-    at_rest, weights = segment(scores * 0), segment(scores / own)
+    at_rest, weights = segment(scores * 0), segment(scores / own if temperature else scores)
     _check_normalised(segment, weights, keys)
     allowed = at_rest > MASKED
     if may_be_single and allowed.sum(-1).max() == 1:
@@ -45,7 +46,7 @@ def read_softmax(
         scores /= abs(factor)
         weights = segment(scores / own)
         factor = _slope(scores, weights, at_rest, allowed)
-    if not math.isfinite(factor) or not same(weights, (factor * scores + at_rest.log()).softmax(-1)):
+    if not math.isfinite(factor) or not same(weights, at_rest.log().add_(scores, alpha=factor).softmax(-1)):
         twice = sum("softmax" in node.name for node in segment.path) > 1
         seen = "The softmax is applied twice." if twice else "The attention weights are not a softmax of the logits."
         raise Violation(CLAUSE, seen, "Expected softmax(q·k / sqrt(d)) over the keys, once.", _softmax_line(segment))
@@ -87,6 +88,9 @@ def scaling_line(nodes: Iterable[Node]) -> Location | None:
 
 
 def _slope(scores: Tensor, weights: Tensor, at_rest: Tensor, allowed: Tensor) -> float:
+    """The factor that fits best. Some of the queries tell it to the last digit; the caller holds all of them to it."""
+    step = min(max(scores.numel() // _ENOUGH_SCORES, 1), max(scores.shape[1] // _ENOUGH_QUERIES, 1))
+    scores, weights, at_rest, allowed = (one[:, ::step] for one in (scores, weights, at_rest, allowed))
     usable = allowed & (weights > 1e-300)
     x, y = (torch.where(usable, one, 0) for one in (scores, (weights / at_rest).log()))
     x, y = (torch.where(usable, one - one.sum(-1, keepdim=True) / usable.sum(-1, keepdim=True), 0) for one in (x, y))
@@ -130,7 +134,7 @@ def _bias(reading: Reading, segment: Segment, at_rest: Tensor, allowed: Tensor, 
     """The added table that explains the weights at equal scores, if it is more than a mask."""
     added = [constant for constant in segment.constants("add") if constant.value.stored]
     if not any(constant.value.learned for constant in added):
-        if same(at_rest, allowed / allowed.sum(-1, keepdim=True, dtype=torch.float64)):
+        if same(at_rest, allowed.double().div_(allowed.count_nonzero(-1)[..., None])):
             return None
         return Source.constant(torch.where(allowed, at_rest.log(), 0))
     table = sum((constant.source for constant in added[1:]), added[0].source)

@@ -121,7 +121,7 @@ def check_stream(stream: TensorView, grid: tuple[int, ...], windows: Windows, cu
         token = (labels_of(cut, labels)[0] - 1) // stream.shape[1]
         planes = [token[0]] * (token.shape[1:] == grid) + [token[..., 0]] * (token.shape[:-1] == grid)
         for plane in (
-            one for one in planes if len(cut.tensor) == 1 and len(one.unique()) == one.numel() == stream.shape[0]
+            one for one in planes if cut.shape[0] == 1 and len(one.unique()) == one.numel() == stream.shape[0]
         ):
             corner = [-int(along) for along in torch.unravel_index(plane.argmin(), grid)]
             plane = plane.roll(corner, list(range(rank)))

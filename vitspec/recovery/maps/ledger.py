@@ -15,7 +15,7 @@ from vitspec.reference.parts import GraphSpec, NormSpec, PartSpec, Stream, TakeS
 from vitspec.reference.parts.graph import result_of
 from vitspec.results import Location
 from vitspec.tracing.graph import Value
-from vitspec.tracing.replay import numbered
+from vitspec.tracing.numbering import numbered
 
 NONE = -1  # in place of a map, a token or a channel, for an element that comes from no map
 

@@ -192,6 +192,6 @@ def _channels(channels: Tensor) -> specs.ChannelsSpec:
 
 def laid(value: Value) -> TensorView:
     """A map [1, channels, *grid] without its batch axis."""
-    if len(value.tensor) != 1:
+    if value.shape[0] != 1:
         raise Unrecognised("a step on several maps of one image at once", value.location)
     return TensorView((value,), element_numbers(value)[0])

@@ -77,9 +77,7 @@ def _few_queries(spine: Spine, level: int) -> int:
     nodes = [spine.products(level + ahead) for ahead in range(1, _LEVELS + 1)]
     if level + 3 not in spine.attentions or not all(nodes) or not all(map(is_bilinear, (*nodes[1], *nodes[2]))):
         return 0
-    rows = [
-        products.rows(nodes[1][0], side, one.tensor).shape[1] for side, one in enumerate(products.operands(nodes[1][0]))
-    ]
+    rows = [products.rows_shape(nodes[1][0], side)[1] for side in (0, 1)]
     later = [node for some in nodes[3:] for node in some]
     takes_them = all(
         products.is_linear(node) and products.activation(node).numel() == min(rows) * products.row_width(node)

@@ -77,7 +77,7 @@ def _is_stem(spine: Spine, layers: int) -> bool:
 
 def _rows_read(node: Node) -> int:
     operand = products.activation(node)
-    return products.rows(node, products.operands(node).index(operand), operand.tensor).shape[:2].numel()
+    return products.rows_shape(node, products.operands(node).index(operand))[:2].numel()
 
 
 def pixels_read(spine: Spine) -> Tensor:

@@ -19,7 +19,8 @@ from vitspec.recovery.spellings.editing import (
 from vitspec.recovery.views import noise, same
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, between, substitute
-from vitspec.tracing.replay import carries_numbers, follow, move, numbered, replay
+from vitspec.tracing.numbering import numbered
+from vitspec.tracing.replay import carries_numbers, follow, move, replay
 
 
 @dataclass(frozen=True, eq=False)

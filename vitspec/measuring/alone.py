@@ -1,0 +1,53 @@
+"""One image by itself, on the model's own kernels. It is always the same one, so that rules can share its runs."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.outcome import Crash
+from vitspec.recovery.views import relative_error
+from vitspec.results import TOLERANCE
+from vitspec.tracing.graph import MEAN_DROPOUT
+from vitspec.tracing.promotion import Float64
+
+
+@dataclass(frozen=True)
+class Repeated:
+    first: Outputs
+    change: float  # how far further calls get from the first
+
+
+def last_image(model: ModelCase) -> Tensor:
+    return model.images(model.batch)[-1:]
+
+
+def last_alone(model: ModelCase) -> Outputs:
+    if not (model.is_small or model.crash_alone or any(node.name == MEAN_DROPOUT for node in model.trace.nodes)):
+        with suppress(Crash):  # which may be of the second call
+            return model.study(called_twice).first
+    return model.run(last_image(model), "on a batch of 1")
+
+
+def last_without_gradients(model: ModelCase) -> Outputs:
+    return model.run(last_image(model), "under no_grad", grad=False)
+
+
+def called_twice(model: ModelCase) -> Repeated:
+    return repeated(model, 1)
+
+
+def repeated(model: ModelCase, repeats: int) -> Repeated:
+    """Calls in eval mode, with dropout left as it is. They stop at the first that differs."""
+    images, error = model.images(model.batch) if model.crash_alone else last_image(model), 0.0
+    with model.running(model.weights, "when it is called again"), Float64(mean_dropout=False).running():
+        first = {name: output.detach().clone() for name, output in model.call(images).items()}
+        for _ in range(repeats):
+            for name, output in model.call(images).items():
+                if name not in first or output.shape != first[name].shape:
+                    return Repeated(first, float("inf"))
+                error = max(error, relative_error(output.detach().double(), first[name].double()))
+            if error > TOLERANCE:
+                break
+    return Repeated(first, error)

@@ -1,0 +1,117 @@
+"""Draw the weights that a model is lent. As constructed, zeros would hide whole branches."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+
+MATRIX_GAIN = 0.5  # times 1/sqrt(fan in): keeps the stream and the attention logits near 1 at any depth
+GAIN_SPREAD = 0.1
+VECTOR_RANGE = (0.1, 0.3)  # away from zero, so that every LayerScale and bias leaves a mark
+LEAST_OVERLAPPING = 2**16  # elements. A smaller matrix costs nothing by itself
+_STEP = 10_007  # from one window to the next. It is a prime and longer than a row, so that no two rows coincide
+
+
+@dataclass(frozen=True)
+class _Window:
+    bound: float  # of its numbers, which names its pool
+    start: int
+    shape: torch.Size
+
+    def of(self, pools: Mapping[float, Tensor]) -> Tensor:
+        """With a storage of its own, by which a trace tells it from the others."""
+        pool = pools[self.bound]
+        memory = pool[self.start : self.start + self.shape.numel()].view(torch.uint8).numpy()
+        return torch.frombuffer(memory, dtype=pool.dtype).view(self.shape)
+
+
+class Overlapping(Weights):
+    """Weights whose large matrices are windows on a few pools of random numbers, each a little further on.
+
+    No two hold the same number in the same place, and a model of any depth takes the memory and the drawing of a
+    few. They are for reading only: a write to one would change the others.
+    """
+
+    def __init__(self, others: Mapping[str, Tensor], windows: Mapping[str, _Window], pools: Mapping[float, Tensor]):
+        super().__init__({**others, **{name: window.of(pools) for name, window in windows.items()}})
+        self._windows, self._pools = windows, pools
+
+    def cast(self, dtype: torch.dtype) -> "Overlapping":
+        others = cast({name: one for name, one in self.items() if name not in self._windows}, dtype)
+        return Overlapping(others, self._windows, {bound: pool.to(dtype) for bound, pool in self._pools.items()})
+
+    def __or__(self, changed: Any) -> "Overlapping":  # type: ignore[override]
+        windows = {name: window for name, window in self._windows.items() if name not in changed}
+        return Overlapping({**self, **changed}, windows, self._pools)
+
+
+def draw(tensors: Mapping[str, Tensor], trainable: Collection[str], seed: int, overlapping: bool = False) -> Weights:
+    """Fresh float64 values for the `trainable` ones, and copies of the rest."""
+    generator = torch.Generator().manual_seed(seed)
+    large = (name for name, one in tensors.items() if name in trainable and one.numel() >= LEAST_OVERLAPPING)
+    windows = _windows({name: tensors[name] for name in large if overlapping and _is_matrix(tensors[name])})
+    others = {
+        name: draw_like(one.detach(), generator) if name in trainable else _cast(one.detach()).clone()
+        for name, one in tensors.items()
+        if name not in windows
+    }
+    lengths: dict[float, int] = defaultdict(int)
+    for window in windows.values():
+        lengths[window.bound] = max(lengths[window.bound], window.start + window.shape.numel())
+    pools = {bound: _uniform((length,), generator).mul_(bound).double() for bound, length in lengths.items()}
+    return Overlapping(others, windows, pools) if windows else others
+
+
+def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:
+    uniform = _uniform(like.shape, generator)
+    if _is_matrix(like):
+        return uniform.mul_(_bound(like)).double()
+    if _is_gain(like):
+        return (1 + GAIN_SPREAD * uniform).double()
+    low, high = VECTOR_RANGE
+    return (uniform.sign() * low + (high - low) * uniform).double()
+
+
+def cast(weights: Mapping[str, Tensor], dtype: torch.dtype, device: str = "cpu") -> Weights:
+    if isinstance(weights, Overlapping) and device == "cpu":
+        return weights.cast(dtype)
+    return {name: _cast(tensor, dtype).to(device) for name, tensor in weights.items()}
+
+
+def copied(weights: Mapping[str, Tensor]) -> Weights:
+    """Weights that may be written to."""
+    return {name: tensor.clone() for name, tensor in weights.items()}
+
+
+def _windows(matrices: Mapping[str, Tensor]) -> dict[str, _Window]:
+    return {
+        name: _Window(_bound(one), number * _STEP, one.shape) for number, (name, one) in enumerate(matrices.items())
+    }
+
+
+def _uniform(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    # In float32, which is several times faster and makes a cast to float32 exact.
+    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-1, 1, generator=generator)
+
+
+def _is_gain(like: Tensor) -> bool:
+    # The first element spares nearly every matrix a pass over all of them.
+    return bool(like.numel() and like[(0,) * like.ndim] > 0.25 and like.min() > 0.25)
+
+
+def _is_matrix(like: Tensor) -> bool:
+    return sum(side > 1 for side in like.shape) > 1 and not _is_gain(like)
+
+
+def _bound(matrix: Tensor) -> float:
+    rows = next(side for side in matrix.shape if side > 1)
+    return float(MATRIX_GAIN * (3 * rows / matrix.numel()) ** 0.5)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    return tensor.to("cpu", dtype) if tensor.is_floating_point() else tensor.cpu()

@@ -1,0 +1,63 @@
+"""Serial numbers for the elements of a tensor. Recovery asks for the same ones in every block, so they are shared.
+
+Nothing may write to them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vitspec.tracing.private import storage_id
+
+_SIZES_KEPT = 24  # a block has about ten
+
+_counts: dict[tuple[int, torch.dtype], Tensor] = {}
+
+
+def _counting(count: int, dtype: torch.dtype) -> Tensor:
+    """From 0 up to `count` itself, so that labels can begin at 1."""
+    if (numbers := _counts.get((count, dtype))) is None:
+        if len(_counts) >= _SIZES_KEPT:
+            forget_numbers()
+        with torch.inference_mode(False):
+            numbers = _counts[count, dtype] = torch.arange(count + 1, dtype=dtype, device="cpu")
+    return numbers
+
+
+def forget_numbers() -> None:
+    _counts.clear()
+
+
+def serial(shape: Sequence[int], first: int = 0, dtype: torch.dtype = torch.long) -> Tensor:
+    """The numbers from `first` on, row by row."""
+    count = torch.Size(shape).numel()
+    numbers = _counting(count, dtype)
+    return (numbers[first : first + count] if first in (0, 1) else numbers[:count] + first).view(tuple(shape))
+
+
+def numbered(shape: Sequence[int], first: int = 1) -> Tensor:
+    """Labels for each element. They are floats, which every operator takes; 0 means no label."""
+    return serial(shape, first, torch.float64)
+
+
+def is_serial(numbers: Tensor, first: int = 0) -> bool:
+    count = numbers.numel()
+    if not count or numbers[(0,) * numbers.ndim] != first or numbers[(-1,) * numbers.ndim] != first + count - 1:
+        return False
+    expected = serial(numbers.shape, first, numbers.dtype)
+    return (numbers.is_contiguous() and numbers.data_ptr() == expected.data_ptr()) or torch.equal(numbers, expected)
+
+
+def as_integers(labels: Tensor) -> Tensor:
+    """Labels that have only been viewed since they were given out need no conversion."""
+    count = labels.untyped_storage().nbytes() // labels.element_size() - 1
+    given = _counts.get((count, labels.dtype))
+    if given is None or storage_id(given) != storage_id(labels):
+        return labels.long()
+    return _counting(count, torch.long).as_strided(labels.shape, labels.stride(), labels.storage_offset())
+
+
+def shared(index: Tensor) -> Tensor:
+    """The same index. If it only counts, it takes no memory of its own."""
+    return serial(index.shape) if is_serial(index) else index

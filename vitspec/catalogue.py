@@ -9,6 +9,7 @@ class Clause:
     rule: str
     must: bool = True  # a "should" only warns
     is_brief: bool = False  # a breach changes no result at the model's own size, so its warning takes one line
+    needs_weights: bool = False  # it is judged only on a checkpoint, at the model's own size
 
 
 CLAUSES = {
@@ -55,8 +56,14 @@ CLAUSES = {
         Clause("training.dropout", "Each mask is in its place, at its rate, of mean 1, and differs between samples."),
         Clause("training.state", "A call leaves the caller's tensors alone, and no result depends on earlier calls."),
         Clause("training.start", "As constructed, the output is finite and every tensor in use trains.", must=False),
-        Clause("weights.finite", "The trained weights, and the output on them, hold no NaN or infinity."),
-        Clause("weights.range", "On the trained weights, no activation overflows float16.", must=False),
-        Clause("weights.distinct", "No two blocks hold the same trained weights.", must=False),
+        Clause(
+            "weights.finite",
+            "The trained weights, and the output on them, hold no NaN or infinity.",
+            needs_weights=True,
+        ),
+        Clause(
+            "weights.range", "On the trained weights, no activation overflows float16.", must=False, needs_weights=True
+        ),
+        Clause("weights.distinct", "No two blocks hold the same trained weights.", must=False, needs_weights=True),
     )
 }

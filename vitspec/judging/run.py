@@ -25,6 +25,7 @@ from vitspec.measuring.likeness import Likeness, Outline
 from vitspec.measuring.outline import outline
 from vitspec.measuring.verification import verification
 from vitspec.outcome import Outcome, Unverified, unreadable, worst
+from vitspec.reporting.narrative import NOT_SELECTED
 from vitspec.results import Check, Facts, Result, Status
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
@@ -36,6 +37,7 @@ STATUSES: dict[str, Status] = {
     "absent": "not-applicable",
 }
 LOCKED, MANY_SIZES = "structure.locked", "scaling.resolution"
+_NOT_EXAMINED = "The model could not be examined."
 
 
 class SuiteRun:
@@ -63,7 +65,7 @@ class SuiteRun:
                 self._checks[clause] = Check(clause, "unverified", str(missing), location=missing.location)
             except VitspecError as error:
                 self.error = str(error)
-        return self._checks.get(clause) or Check(clause, "unverified", "The model could not be examined.")
+        return self._checks.get(clause) or Check(clause, "unverified", _NOT_EXAMINED)
 
     def check_all(self, clauses: Iterable[str]) -> bool:
         """Whether the model could be examined."""
@@ -118,7 +120,7 @@ class SuiteRun:
         self._likeness = likeness
 
     def result(self) -> Result:
-        missing = "not selected" if self.error is None else "The model could not be examined."
+        missing = NOT_SELECTED if self.error is None else _NOT_EXAMINED
         judged = [self._checks.get(one) or Check(one, "unverified", missing) for one in CLAUSES]
         options = self._judge_options() if self.settings.options and self.error is None and self._cases.models else []
         judged_too = [(change, result) for change, result in options if result]
@@ -200,7 +202,7 @@ class SuiteRun:
         outcomes = [outcome for outcome in outcomes if outcome.because != "shape.output"] or outcomes
         outcome = worst(outcomes)
         waiver, strict = self.settings.waivers.get(clause), self.settings.strict
-        if clause.startswith("weights.") and self.settings.weights is None:
+        if CLAUSES[clause].needs_weights and self.settings.weights is None:
             waiver = None  # it is for the runs that are given a checkpoint
         status, message = STATUSES[outcome.state], outcome.message
         if status == "failed":

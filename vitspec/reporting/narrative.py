@@ -54,7 +54,7 @@ def narrate(result: Result, flags: Sequence[str] | None = ()) -> list[Item]:
 
 def fault(result: Result, check: Check, flags: Sequence[str] | None) -> Item:
     followers = [other for other in result.checks if other is not check and root_cause(result, other) is check]
-    has_one_size = check.id.startswith(("structure.locked", "weights."))
+    has_one_size = check.id == "structure.locked" or CLAUSES[check.id].needs_weights
     details = {
         "Case" if has_one_size else "Smallest case": check.case,
         "Replay": None if flags is None else _replay(result, check, flags),

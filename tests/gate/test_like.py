@@ -8,6 +8,7 @@ import vitspec
 from tests.models.variants import Variant
 from vitspec.config.settings import Settings
 from vitspec.judging.matching import Pattern, judged
+from vitspec.judging.outlining import outline_at
 from vitspec.judging.run import SuiteRun
 from vitspec.workers.hosting import InProcess
 
@@ -136,6 +137,12 @@ def test_another_architecture_fails(pattern, model, expected):
     check = against(pattern, model)
     assert check.status == "failed" and expected in seen(check), check
     assert all(finding.location for finding in check.findings)
+
+
+def test_the_lines_of_layers_are_sought_only_in_a_model_that_differs():
+    theirs = BY_RATIO.call(outline_at, frozenset(), None)
+    same, deeper = (outline_at(SuiteRun(one, Settings()), (), theirs.sizes, theirs) for one in (by_grid, three_deep))
+    assert not same.origins and "blocks.2.mlp.fc1" in deeper.origins
 
 
 def test_other_default_sizes_only_warn():

@@ -1,9 +1,8 @@
 """The sizes at which one implementation is judged, and the model that is built at each."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from textwrap import shorten
@@ -14,8 +13,7 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
-from vitspec.implementations.following import SizeKind, Sizes, kinds_taken, plans
-from vitspec.implementations.implementation import Built, Draw, Implementation
+from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.builds import Builds
@@ -30,13 +28,6 @@ Target = str | nn.Module | Callable[..., Any]
 
 SHRINK_STEPS = 8  # builds that may be spent on a smaller failing case
 PYRAMID_CASES = 3
-
-
-@dataclass(frozen=True)
-class Follower:
-    model: ModelCase
-    rebuild: Callable[[], Built]
-    follows: bool  # the constructor took the sizes that were asked for
 
 
 class Cases:
@@ -64,20 +55,6 @@ class Cases:
         earlier = Cases(self.target, self.settings, self.suite)
         earlier.implementation = load(self.target, self.settings, whole)
         return earlier
-
-    def following(self, free: Collection[SizeKind], sizes: Sizes | None) -> Follower:
-        """The model with the `free` kinds of size as in `sizes`, or else small, and the others at their defaults."""
-        own = self.implementation
-        first = None if kinds_taken(own.plan) else self.drawn[0]
-        for plan, follows in plans(own.plan, free, sizes):
-            if first and plan.input_shape(first.size) == own.plan.input_shape(first.size):
-                return Follower(self.model(first), partial(own.build, first), follows)  # which is traced already
-            other = Cases(self.target, self.settings, self.suite)
-            other.implementation = own.with_plan(plan)
-            with suppress(VitspecError, Crash):
-                (model := other.model(other.canonical)).as_built(model.batch)
-                return Follower(model, partial(other.implementation.build, other.canonical), follows)
-        return Follower(ModelCase(own.own(), self.settings, rules=load_rules(self.suite)), own.own, follows=False)
 
     @cached_property
     def canonical(self) -> Draw:

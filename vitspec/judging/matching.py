@@ -8,6 +8,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.following import SizeArguments, SizeKind, Sizes
 from vitspec.judging.cases import Target
+from vitspec.judging.outlining import liken, loads, outline_at, size_arguments_of
 from vitspec.judging.run import LOCKED, SuiteRun
 from vitspec.measuring.likeness import Likeness, Outline
 from vitspec.outcome import Outcome, Unverified
@@ -48,7 +49,7 @@ class Pattern:
         bare = replace(self.settings, arguments={}, call_arguments={}, call=None)
         if bare != self.settings:
             with hosted(SuiteRun(self.target, self.settings), self.target, self.settings) as worker:
-                if worker.call(SuiteRun.loads):
+                if worker.call(loads):
                     return worker.call(function, *arguments)
             self.settings = bare
         with hosted(SuiteRun(self.target, bare), self.target, bare) as worker:
@@ -64,7 +65,7 @@ def judged(model: Worker[SuiteRun], clauses: Sequence[str], pattern: Pattern | N
             likeness = unverified.outcome
         except VitspecError as error:
             likeness = Outcome("unverified", str(error))
-        model.call(SuiteRun.liken, likeness)
+        model.call(liken, likeness)
     return model.call(SuiteRun.run, clauses)
 
 
@@ -73,7 +74,7 @@ def _matched(model: Worker[SuiteRun], pattern: Pattern) -> Likeness:
 
     If a size then differs, that might come of how the two were built, so they are compared at their defaults.
     """
-    theirs, ours = pattern.call(SuiteRun.size_arguments), model.call(SuiteRun.size_arguments)
+    theirs, ours = pattern.call(size_arguments_of), model.call(size_arguments_of)
     free = both = ours.kinds & theirs.kinds
     if SizeKind.WIDTH in both:  # beside another width, an MLP's that is given as a number means nothing
         free |= {SizeKind.MLP} & (ours.kinds | theirs.kinds)
@@ -96,7 +97,7 @@ def _side_by_side(
     """The model follows the pattern's sizes, and the pattern those that the model cannot change. `both` can be set."""
     for start in (None, _SECOND_SIZES) if both else (None,):
         theirs = _read(pattern, free, start)
-        ours = model.call(SuiteRun.outline, free, theirs.sizes)
+        ours = model.call(outline_at, free, theirs.sizes, theirs)
         if isinstance(ours, Outcome):
             raise Unverified(ours.message, ours.location, ours.because)
         found = Likeness(pattern.name, ours, theirs)
@@ -125,7 +126,7 @@ def _has_another_mlp(one: SizeArguments, other: SizeArguments, sizes: Sizes) -> 
 
 
 def _read(pattern: Pattern, *request: Any) -> Outline:
-    found = pattern.call(SuiteRun.outline, *request)
+    found = pattern.call(outline_at, *request)
     if isinstance(found, Outcome):
         place = f" ({found.location})" if found.location else ""
         raise VitspecError(f"Cannot compare it with {pattern.name}, which was not recovered. {found.message}{place}")

@@ -1,7 +1,6 @@
 """Judge one implementation: each clause at each of the drawn sizes, then one result."""
 
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import kind_of
 from vitspec.frameworks.translation import Untranslated
-from vitspec.implementations.following import SizeArguments, SizeKind, Sizes, size_arguments
 from vitspec.implementations.implementation import Draw
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
@@ -21,10 +19,9 @@ from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.fingerprint import fingerprint
-from vitspec.measuring.likeness import Likeness, Outline
-from vitspec.measuring.outline import outline
+from vitspec.measuring.likeness import Likeness
 from vitspec.measuring.verification import verification
-from vitspec.outcome import Outcome, Unverified, unreadable, worst
+from vitspec.outcome import Outcome, Unverified, worst
 from vitspec.reporting.narrative import NOT_SELECTED
 from vitspec.results import Check, Facts, Result, Status
 from vitspec.rules import load_rules
@@ -46,11 +43,11 @@ class SuiteRun:
     def __init__(self, target: Target, settings: Settings, suite: Path = SUITE) -> None:
         self.target, self.settings = target, settings
         self.error: str | None = None
-        self._cases = Cases(target, settings, suite)
+        self.cases = Cases(target, settings, suite)
+        self.likeness: Likeness | Outcome | None = None  # under --vit-like
         self._checks: dict[str, Check] = {}
         self._untranslated: Untranslated | None = None
         self._failing: dict[str, Draw] = {}
-        self._likeness: Likeness | Outcome | None = None
         self._option_runs: list[tuple[Change, Result | None]] | None = None
 
     def check(self, clause: str) -> Check:
@@ -79,50 +76,20 @@ class SuiteRun:
 
     def describe(self) -> Result:
         """Every clause, at one size."""
-        self.settings = self._cases.settings = replace(self.settings, examples=1)
+        self.settings = self.cases.settings = replace(self.settings, examples=1)
         return self.run()
 
     def fingerprint(self) -> Facts:
         try:
-            return fingerprint(self._cases.model(self._cases.canonical))
+            return fingerprint(self.cases.model(self.cases.canonical))
         except Unverified as unverified:
             location = f" ({unverified.outcome.location})" if unverified.outcome.location else ""
             raise VitspecError(f"The architecture of {self.name} was not recovered. {unverified}{location}") from None
 
-    def loads(self) -> bool:
-        with suppress(VitspecError, Untranslated):
-            return bool(self._cases.implementation)
-        return False
-
-    def size_arguments(self) -> SizeArguments:
-        try:
-            return size_arguments(self._cases.implementation.plan)
-        except Untranslated as missing:
-            raise VitspecError(str(missing)) from None
-
-    def outline(self, free: Collection[SizeKind], sizes: Sizes | None) -> Outline | Outcome:
-        """Of the model as `Cases.following` builds it, or else why it was not read."""
-        try:
-            built = self._cases.following(free, sizes)
-            with built.model.threads():
-                found = outline(built.model)
-            origins = Origins(built.model, lambda _: built.rebuild().model)
-            made = origins.of_torch_layers() if built.model.is_small else {}
-            return replace(found, has_refused=not built.follows, origins=made)
-        except Unverified as unverified:
-            return unverified.outcome
-        except VitspecError:
-            raise
-        except Exception as error:
-            return unreadable(error)
-
-    def liken(self, likeness: Likeness | Outcome) -> None:
-        self._likeness = likeness
-
     def result(self) -> Result:
         missing = NOT_SELECTED if self.error is None else _NOT_EXAMINED
         judged = [self._checks.get(one) or Check(one, "unverified", missing) for one in CLAUSES]
-        options = self._judge_options() if self.settings.options and self.error is None and self._cases.models else []
+        options = self._judge_options() if self.settings.options and self.error is None and self.cases.models else []
         judged_too = [(change, result) for change, result in options if result]
         unused = {
             path: reason
@@ -131,19 +98,19 @@ class SuiteRun:
         }
         is_strict = self.settings.strict and not self.settings.is_option_case
         cause, checks = explained(list(map(_failing_for_unused, judged)) if unused and is_strict else judged)
-        if self.error is not None or not self._cases.models:
+        if self.error is not None or not self.cases.models:
             return Result(self.name, tuple(checks), self.error, cause, seed=self.settings.seed)
-        drawn = list(self._cases.models.values())
+        drawn = list(self.cases.models.values())
         checks = list(map(self._reported, checks))
         own_cause = cause
         if judged_too:
             cause, checks = with_options(cause, checks, judged_too)
-        failing = self._cases.models[self._failing[own_cause]] if own_cause in self._failing else None
+        failing = self.cases.models[self._failing[own_cause]] if own_cause in self._failing else None
         was_read = failing and (failing.studied(recovered) or not any(model.studied(recovered) for model in drawn))
         shown = failing if failing and was_read else _representative(drawn)
         errors = [model.error for model in drawn if model.error is not None]
         variants = tuple(dict.fromkeys(variant for model in drawn for variant in model.variants))
-        notes = (*self._cases.implementation.notes, *dict.fromkeys(note for model in drawn for note in model.notes))
+        notes = (*self.cases.implementation.notes, *dict.fromkeys(note for model in drawn for note in model.notes))
         return Result(
             self.name,
             tuple(checks),
@@ -161,8 +128,8 @@ class SuiteRun:
         """The same clauses, for each change that the constructor does not refuse."""
         if self._option_runs is None:
             self._option_runs = []
-            for change in changes(self._cases.builds, self.settings):
-                other = SuiteRun(self.target, change.settings, self._cases.suite)
+            for change in changes(self.cases.builds, self.settings):
+                other = SuiteRun(self.target, change.settings, self.cases.suite)
                 is_refused = change.crash is not None and change.crash.is_refusal
                 for clause in () if is_refused else self._checks:
                     other.check(clause)
@@ -176,24 +143,24 @@ class SuiteRun:
 
     def _judge(self, clause: str) -> Check:
         """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""
-        cases, outcomes = self._cases.drawn, []
+        cases, outcomes = self.cases.drawn, []
         if clause == LOCKED and self.settings.locked is not None:
-            locked = self._cases.as_locked()
-            cases = [locked.canonical if locked is self._cases else replace(locked.canonical, seed=-1)]
-            self._cases.models[cases[0]] = locked.model(locked.canonical)
-        elif clause == LOCKED or all(rule.once for rule in load_rules(self._cases.suite) if rule.clause == clause):
+            locked = self.cases.as_locked()
+            cases = [locked.canonical if locked is self.cases else replace(locked.canonical, seed=-1)]
+            self.cases.models[cases[0]] = locked.model(locked.canonical)
+        elif clause == LOCKED or all(rule.once for rule in load_rules(self.cases.suite) if rule.clause == clause):
             cases = cases[:1]
         if clause == LOCKED:
-            self._cases.model(cases[0]).likeness = self._likeness
+            self.cases.model(cases[0]).likeness = self.likeness
         with scratch_storage():
             for case in cases:
-                builds = self._cases.builds if case == self._cases.drawn[0] else None
-                outcomes.append(judge(clause, self._cases.model(case), builds))
+                builds = self.cases.builds if case == self.cases.drawn[0] else None
+                outcomes.append(judge(clause, self.cases.model(case), builds))
                 if not outcomes[-1]:
                     self._failing[clause] = case
                     break
         if clause == MANY_SIZES:  # which may have pushed the drawn ones out of a model's global cache
-            for model in self._cases.models.values():
+            for model in self.cases.models.values():
                 model.prime()
         return self._summary(clause, outcomes)
 
@@ -208,7 +175,7 @@ class SuiteRun:
         if status == "failed":
             is_must = CLAUSES[clause].must and not all(one.only_warns for one in outcome.findings)
             status = "waived" if waiver else "failed" if is_must or strict else "warned"
-        elif status == "passed" and not self._cases.implementation.enough:
+        elif status == "passed" and not self.cases.implementation.enough:
             status, message = "unverified", f"The constructor accepted only {len(outcomes)} of the drawn sizes."
         elif status != "unverified" and waiver and strict and not self.settings.is_option_case:
             status, message = "failed", "The clause holds, so its waiver is no longer needed. Remove the waiver."
@@ -223,17 +190,17 @@ class SuiteRun:
             return check
         case = self._failing[check.id]
         if check.status == "failed" and not check.because and check.id != LOCKED:
-            case = self._failing[check.id] = self._cases.shrunk(check.id, case)
-        model = self._cases.models[case]
-        outcome, draws = model.outcomes[check.id], self._cases.builds.draws
-        origins = Origins(model, lambda call: self._cases.implementation.build(draws.get(call or "", case)).model)
+            case = self._failing[check.id] = self.cases.shrunk(check.id, case)
+        model = self.cases.models[case]
+        outcome, draws = model.outcomes[check.id], self.cases.builds.draws
+        origins = Origins(model, lambda call: self.cases.implementation.build(draws.get(call or "", case)).model)
         findings = origins.added_to(outcome.findings)
         call = findings[0].case or model.built.call
         return replace(check, message=outcome.message, findings=findings, location=outcome.location, case=call)
 
     def _unused_accepts(self) -> dict[str, str]:
         """The entries that match no opaque part at any size."""
-        read = [recovery for model in self._cases.models.values() if (recovery := model.studied(recovered))]
+        read = [recovery for model in self.cases.models.values() if (recovery := model.studied(recovered))]
         entries = self.settings.accept.items() if read else ()
         return {path: reason for path, reason in entries if not any(one.opaque_at(path) for one in read)}
 

@@ -1,0 +1,81 @@
+"""`--vit-like`: what `matching.py` asks of each of the two models, in that model's own process."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from vitspec.errors import VitspecError
+from vitspec.frameworks.translation import Untranslated
+from vitspec.implementations.following import SizeArguments, SizeKind, Sizes, kinds_taken, plans, size_arguments
+from vitspec.implementations.implementation import Built
+from vitspec.judging.cases import Cases
+from vitspec.judging.origins import Origins
+from vitspec.judging.run import SuiteRun
+from vitspec.measuring.case import ModelCase
+from vitspec.measuring.likeness import Likeness, Outline
+from vitspec.measuring.outline import outline
+from vitspec.outcome import Crash, Outcome, Unverified, unreadable
+from vitspec.rules import load_rules
+
+
+@dataclass(frozen=True)
+class _Follower:
+    model: ModelCase
+    rebuild: Callable[[], Built]
+    follows: bool  # the constructor took the sizes that were asked for
+
+
+def loads(run: SuiteRun) -> bool:
+    with suppress(VitspecError, Untranslated):
+        return bool(run.cases.implementation)
+    return False
+
+
+def size_arguments_of(run: SuiteRun) -> SizeArguments:
+    try:
+        return size_arguments(run.cases.implementation.plan)
+    except Untranslated as missing:
+        raise VitspecError(str(missing)) from None
+
+
+def outline_at(
+    run: SuiteRun, free: Collection[SizeKind], sizes: Sizes | None, other: Outline | None = None
+) -> Outline | Outcome:
+    """The outline of the model as `_following` builds it, or else why it was not read.
+
+    The lines that made its layers cost another build, which is saved if nothing sets it apart from `other`.
+    """
+    try:
+        built = _following(run.cases, free, sizes)
+        with built.model.threads():
+            found = replace(outline(built.model), has_refused=not built.follows)
+        is_same = other and (found.subject, found.facts, found.sizes) == (other.subject, other.facts, other.sizes)
+        if is_same or not built.model.is_small:
+            return found
+        return replace(found, origins=Origins(built.model, lambda _: built.rebuild().model).of_torch_layers())
+    except Unverified as unverified:
+        return unverified.outcome
+    except VitspecError:
+        raise
+    except Exception as error:
+        return unreadable(error)
+
+
+def liken(run: SuiteRun, likeness: Likeness | Outcome) -> None:
+    run.likeness = likeness
+
+
+def _following(cases: Cases, free: Collection[SizeKind], sizes: Sizes | None) -> _Follower:
+    """The model with the `free` kinds of size as in `sizes`, or else small, and the others at their defaults."""
+    own = cases.implementation
+    first = None if kinds_taken(own.plan) else cases.drawn[0]
+    for plan, follows in plans(own.plan, free, sizes):
+        if first and plan.input_shape(first.size) == own.plan.input_shape(first.size):
+            return _Follower(cases.model(first), partial(own.build, first), follows)  # which is traced already
+        other = Cases(cases.target, cases.settings, cases.suite)
+        other.implementation = own.with_plan(plan)
+        with suppress(VitspecError, Crash):
+            (model := other.model(other.canonical)).as_built(model.batch)
+            return _Follower(model, partial(other.implementation.build, other.canonical), follows)
+    return _Follower(ModelCase(own.own(), cases.settings, rules=load_rules(cases.suite)), own.own, follows=False)

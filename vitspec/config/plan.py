@@ -44,6 +44,9 @@ class Plan:
                     f"{impl} cannot be written in this system's encoding, {error.encoding}. Set PYTHONUTF8=1."
                 ) from None
 
+    def settings(self, impl: str) -> Settings:
+        return self.project.settings(impl, self.command_line)
+
     def jobs(self, expand: Expand) -> list[Job]:
         self.project.make_importable()
         found = {job.impl: job for impl in self.impls for job in self._expanded(impl, expand)}
@@ -52,16 +55,16 @@ class Plan:
         spare = [entry for entry in self.lock if entry not in taken]
         jobs = [self._with_lock(job, spare) if self.lock and job.error is None else job for job in found.values()]
         names = {job.settings.like for job in jobs}
-        likes = {name: Job(name, self.project.settings(name, self.command_line)) for name in names if name}
+        likes = {name: Job(name, self.settings(name)) for name in names if name}
         return [replace(job, like=likes.get(job.settings.like or "")) for job in jobs]
 
     def _expanded(self, pattern: str, expand: Expand) -> Iterator[Job]:
         try:
             impls = expand(pattern)
         except VitspecError as error:
-            yield Job(pattern, self.project.settings(pattern, self.command_line), error=str(error))
+            yield Job(pattern, self.settings(pattern), error=str(error))
         else:
-            yield from (Job(impl, self.project.settings(impl, self.command_line)) for impl in impls)
+            yield from (Job(impl, self.settings(impl)) for impl in impls)
 
     def _with_lock(self, job: Job, spare: Sequence[str]) -> Job:
         impl = job.impl

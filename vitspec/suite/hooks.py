@@ -61,8 +61,7 @@ def _plan(config: pytest.Config) -> Plan:
     own_repo = ["vitspec"] if project.root.resolve() == SUITE.parent else []
     impls = config.option.vit_impl or project.implementations or own_repo
     plan = Plan(project, impls, from_command_line(config.option.vit_arg, given), read_lock(project.lock_path))
-    for impl in impls:
-        settings = project.settings(impl, plan.command_line)
+    for settings in map(plan.settings, impls):
         check_weights(settings.weights, settings.weights_key)
     return plan
 

@@ -66,9 +66,7 @@ class ReportFiles:
 
     def _check(self) -> None:
         plan, taken = self.run.plan, set()
-        inputs = [
-            file for impl in plan.impls for file in named_files(impl, plan.project.settings(impl, plan.command_line))
-        ]
+        inputs = [file for impl in plan.impls for file in named_files(impl, plan.settings(impl))]
         for kind, path in self.paths.items():
             if kind == PAGES:
                 PageFolder(path).check()

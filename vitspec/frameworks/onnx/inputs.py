@@ -1,12 +1,14 @@
 """A graph's inputs: which one takes the images, in what shape, and the values for the others."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
+import torch
 from onnx import ValueInfoProto
+from torch import Tensor
 
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.calling import has_channels_last
@@ -22,11 +24,24 @@ class Inputs:
     channels_last: bool
     others: Mapping[str, np.ndarray]
 
-    def check(self, shape: tuple[int, ...]) -> None:
+    @property
+    def fixed_sample(self) -> tuple[int, ...] | None:
+        return tuple(filter(None, self.sample)) if all(self.sample) else None
+
+    def arranged(self, images: Tensor) -> Tensor:
+        """The images with their axes in the graph's order. Raises ValueError if it does not take their shape."""
+        shape = tuple(images.shape[1:])
         sides = zip(shape, self.sample, strict=False)
         if len(shape) != len(self.sample) or any(wanted not in (None, side) for side, wanted in sides):
             wanted = "x".join(str(side or "any") for side in self.sample)
             raise ValueError(f"The input `{self.name}` takes samples of {wanted}, not {'x'.join(map(str, shape))}")
+        return images.movedim(1, -1) if self.channels_last else images
+
+
+def whole_batches(images: Tensor, size: int) -> Iterator[tuple[Tensor, int]]:
+    """Batches of exactly this size, the last filled up with copies, each with how many of its images count."""
+    for part in images.split(size):
+        yield part if len(part) == size else part[torch.arange(size) % len(part)], len(part)
 
 
 def inputs_of(file: OnnxFile, given: Mapping[str, Any]) -> Inputs:

@@ -13,7 +13,7 @@ from vitspec.catalogue import CLAUSES
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks import proof
 from vitspec.frameworks.arrays import as_array, as_tensor, torch_dtype
-from vitspec.frameworks.onnx.inputs import inputs_of
+from vitspec.frameworks.onnx.inputs import inputs_of, whole_batches
 from vitspec.frameworks.onnx.places import Places
 from vitspec.frameworks.onnx.program import Program
 from vitspec.frameworks.onnx.reading import OnnxFile
@@ -51,12 +51,12 @@ class OnnxModel:
         self.own = {name: one.detach() for name, one in self.tensors.items()}  # the others are lent other values
         self.program.widen(list(self.program.stored))
         self.proven: set[object] = set()
-        batch, sample = self.inputs.batch, self.inputs.sample
+        batch = self.inputs.batch
         self.traits = Traits(
             "ONNX",
             _LEFT_OUT | ({"permutation.batch": _ONE_IMAGE} if batch == 1 else {}),
             fixed_batch=batch,
-            sample_shape=tuple(filter(None, sample)) if all(sample) else None,
+            sample_shape=self.inputs.fixed_sample,
             borrowed=True,
             notes=(f"The clauses on training do not apply. {_NOT_TRAINED}", *[_ONE_IMAGE] * (batch == 1)),
         )
@@ -69,8 +69,7 @@ class OnnxModel:
         raise VitspecError(f"{self.runtime.file.path} holds its own weights, so {path} cannot be loaded into it.")
 
     def run(self, root: Translation, images: Tensor) -> Any:
-        self.inputs.check(tuple(images.shape[1:]))
-        given = images.movedim(1, -1) if self.inputs.channels_last else images
+        given = self.inputs.arranged(images)
         fixed = self.inputs.batch or len(given)
         if (key := (given.shape[1:], fixed == 1)) not in self.proven:
             proof.unwatched(lambda: self._prove((self.inputs.batch or min(fixed, 2), *given.shape[1:])))
@@ -78,7 +77,10 @@ class OnnxModel:
         if fixed == len(given):
             outputs = self._once(given, self.tensors)
         else:
-            parts = [self._filled_up(part, fixed) for part in given.split(fixed)]
+            parts = [
+                [(output, kept) for output in self._once(batch, self.tensors)]
+                for batch, kept in whole_batches(given, fixed)
+            ]
             outputs = [_joined(ones, fixed) for ones in zip(*parts, strict=True)]
         return outputs[0] if len(outputs) == 1 else dict(zip(self.program.outputs, outputs, strict=True))
 
@@ -96,11 +98,6 @@ class OnnxModel:
 
     def _as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: self.weights[name].as_stored(tensor) for name, tensor in tensors.items()}
-
-    def _filled_up(self, part: Tensor, fixed: int) -> list[tuple[Tensor, int]]:
-        """The outputs for a batch that copies make up to the fixed one, and how many of its images count."""
-        whole = part if len(part) == fixed else part[torch.arange(fixed) % len(part)]
-        return [(output, len(part)) for output in self._once(whole, self.tensors)]
 
     def _prove(self, shape: tuple[int, ...]) -> None:
         """On the file as it is, and the first time on drawn weights too. A crash that both have is the model's."""

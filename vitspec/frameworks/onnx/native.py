@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vitspec.frameworks.arrays import as_array
-from vitspec.frameworks.onnx.inputs import inputs_of
+from vitspec.frameworks.onnx.inputs import inputs_of, whole_batches
 from vitspec.frameworks.onnx.reading import OnnxFile
 from vitspec.frameworks.onnx.runtime import Runtime
 
@@ -21,16 +21,13 @@ class NativeModel(nn.Module):
 
     @property
     def sample_shape(self) -> tuple[int, ...] | None:
-        return tuple(filter(None, self.inputs.sample)) if all(self.inputs.sample) else None
+        return self.inputs.fixed_sample
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         if images.dtype is torch.float64:
             raise TypeError("onnxruntime runs it in the file's own precision")
-        self.inputs.check(tuple(images.shape[1:]))
-        given, fixed = images.movedim(1, -1) if self.inputs.channels_last else images, self.inputs.batch or len(images)
-        runs = []
-        for part in given.split(fixed):
-            filled_up = as_array(part[torch.arange(fixed) % len(part)], self.inputs.dtype)
-            outputs = self.runtime.run({**self.inputs.others, self.inputs.name: filled_up})
-            runs.append([one[: len(part)] if one.shape[:1] == (fixed,) else torch.atleast_1d(one) for one in outputs])
+        fixed, runs = self.inputs.batch or len(images), []
+        for batch, kept in whole_batches(self.inputs.arranged(images), fixed):
+            outputs = self.runtime.run({**self.inputs.others, self.inputs.name: as_array(batch, self.inputs.dtype)})
+            runs.append([one[:kept] if one.shape[:1] == (fixed,) else torch.atleast_1d(one) for one in outputs])
         return dict(zip(self.names, map(torch.cat, zip(*runs, strict=True)), strict=True))

@@ -15,9 +15,9 @@ def folded(names: Iterable[str]) -> str:
     return ", ".join(_runs(numbers).join(parts) for parts, numbers in blocks.items())
 
 
-def some(names: Collection[str], separator: str = ", ") -> str:
-    rest = len(names) - _FEW
-    return separator.join(list(names)[:_FEW]) + (f" and {rest} more" if rest > 0 else "")
+def some(names: Collection[str], separator: str = ", ", most: int = _FEW) -> str:
+    rest = len(names) - most
+    return separator.join(list(names)[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def enclosing(path: str) -> list[str]:

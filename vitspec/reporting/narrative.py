@@ -8,6 +8,7 @@ from pathlib import PurePath
 from textwrap import shorten
 
 from vitspec.catalogue import CLAUSES
+from vitspec.naming import some
 from vitspec.results import Check, Finding, Location, OptionCase, PartReport, Result
 
 NOT_SELECTED = "not selected"  # the message of a clause that `-k` left out
@@ -128,7 +129,7 @@ def parts_in_words(parts: Sequence[PartReport]) -> str:
     for status, (one, several) in _STATUS_WORDS.items():
         if alike := [part for part in parts if part.status == status]:
             names = [f"`{part.name}`" + (f" ({file_line(part.location)})" if part.location else "") for part in alike]
-            told.append(f"{_first_few(names)} {one if len(alike) == 1 else several}")
+            told.append(f"{some(names, most=_NAMED)} {one if len(alike) == 1 else several}")
     return "; ".join(told)
 
 
@@ -167,11 +168,7 @@ def _findings(check: Check) -> tuple[Finding, ...]:
 
 
 def _names(checks: Sequence[Check]) -> str:
-    return _first_few([check.id for check in checks])
-
-
-def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+    return some([check.id for check in checks], most=_NAMED)
 
 
 def _unverified(result: Result, checks: Sequence[Check]) -> Iterator[Item]:

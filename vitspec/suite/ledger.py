@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from vitspec.catalogue import CLAUSES
+from vitspec.naming import some
 from vitspec.reporting.narrative import is_blocking, is_selected
 from vitspec.results import Check, Result
 from vitspec.suite.examiner import not_examined
@@ -49,7 +50,8 @@ class Ledger:
             for reason in self._unjudged(impl).values():
                 reasons.setdefault(reason, []).append(impl)
         for reason, impls in reasons.items():
-            yield f"Not judged: {len(impls)} of the clauses of {_some(list(dict.fromkeys(impls)))}, because {reason}."
+            models = some(dict.fromkeys(impls), most=_NAMED_MODELS)
+            yield f"Not judged: {len(impls)} of the clauses of {models}, because {reason}."
         if reasons.keys() - {_UNREACHED}:
             yield (
                 "That is no pass. Narrow a run with -k, excuse a clause with a waiver, or run `vitspec check`, which "
@@ -81,8 +83,3 @@ class Ledger:
             for check in self.received[impl].checks
         )
         return replace(self.received[impl], checks=tuple(checks))
-
-
-def _some(impls: list[str]) -> str:
-    more = len(impls) - _NAMED_MODELS
-    return ", ".join(impls[:_NAMED_MODELS]) + (f" and {more} more" if more > 0 else "")

@@ -7,11 +7,10 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from vitspec.errors import Misnamed, suggestion
+from vitspec.implementations.harness import Harness
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-
-    from vitspec.implementations.running.scaffold import Harness
 
 Call = Callable[["nn.Module", "Tensor"], Any]
 
@@ -51,7 +50,7 @@ class Access:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the call
     function: Call | None = None  # makes the call
     channels: Channels = Channels.FIRST
-    harness: "Harness | None" = None  # for one layer, which takes tokens
+    harness: Harness | None = None  # for one layer, which takes tokens
     cell: int | None = None  # if it takes any image: the patches along a side that the grid must divide into
     windows_in_pixels: bool = False  # as opposed to tokens
     memory: dict[Any, Any] = field(default_factory=dict, compare=False)  # of a translated model, from build to build

@@ -6,7 +6,7 @@ from itertools import count, product
 
 from vitspec.implementations.arguments.family import PLAIN
 from vitspec.implementations.arguments.plan import Pair, Plan
-from vitspec.implementations.arguments.vocabulary import INDICES, SIDES, Role
+from vitspec.implementations.arguments.roles import INDICES, SIDES, Role
 from vitspec.implementations.sizes import FamilySize, Size, extended, ladder, simpler, squared
 
 MOST_TOKENS = 400  # in the first stage, where there is a choice

@@ -7,7 +7,7 @@ from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED
 from vitspec.implementations.arguments.plan import Held, Plan
-from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, SIDES, Role
+from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, SIDES, Role
 from vitspec.results import in_words
 
 

@@ -7,7 +7,8 @@ import torch
 
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import internal_error
-from vitspec.implementations.running.scaffold import SCAFFOLD, Harness
+from vitspec.implementations.harness import Harness
+from vitspec.implementations.running.scaffold import SCAFFOLD
 from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.layer import Layer

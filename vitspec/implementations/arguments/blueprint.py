@@ -3,12 +3,10 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Union
+from typing import Any, Union
 
 from vitspec.implementations.access import Access
-
-if TYPE_CHECKING:
-    from vitspec.implementations.arguments.vocabulary import Role
+from vitspec.implementations.arguments.roles import Role
 
 Path = tuple[str, ...]  # ("config", "hidden_size")
 Values = Mapping[Path, Any]
@@ -25,7 +23,7 @@ class Slot:
     named: bool = True  # False if it is only hoped to get through **kwargs
     supplied: bool = False  # the default is not the constructor's own, so it has to be passed
     stray: bool = False  # a saved config holds it, but its class does not declare it
-    means: "tuple[Role, ...] | None" = None  # as seen by changing it, which overrules its name
+    means: tuple[Role, ...] | None = None  # as seen by changing it, which overrules its name
     stand_in: Any = REQUIRED  # passed in drawn builds, if it is no size of the ViT
 
     @property

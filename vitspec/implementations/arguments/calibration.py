@@ -19,8 +19,9 @@ from vitspec.implementations.arguments.family_calibration import (
 )
 from vitspec.implementations.arguments.plan import Held, Plan
 from vitspec.implementations.arguments.readings import readings
+from vitspec.implementations.arguments.roles import GRID, IMAGE, INDICES, PATCH, STRUCTURE, WIDTHS, Role
 from vitspec.implementations.arguments.trials import NeverRan, Trial, attempt, climb
-from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, INDICES, PATCH, STRUCTURE, WIDTHS, Role, settled
+from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.implementations.layouts import Layout
 from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, construct, parameter_count
 from vitspec.implementations.running.inputs import OneBatchOnly

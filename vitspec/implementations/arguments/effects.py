@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from vitspec.implementations.arguments.vocabulary import Role
+from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.running.observation import Shape, commonest_axis
 from vitspec.implementations.running.stages import Step, attention_steps
 

@@ -14,7 +14,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
 from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values
 from vitspec.implementations.arguments.effects import Look, look_at, roles_seen
-from vitspec.implementations.arguments.vocabulary import Role
+from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.running.construction import Made, Refusal, construct
 from vitspec.implementations.running.observation import Takings, run

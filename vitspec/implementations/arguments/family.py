@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vitspec.implementations.arguments.blueprint import Path
-from vitspec.implementations.arguments.vocabulary import Role, is_whole
+from vitspec.implementations.arguments.roles import Role
+from vitspec.implementations.arguments.vocabulary import is_whole
 from vitspec.implementations.layouts import Layout
 from vitspec.implementations.sizes import FamilySize
 

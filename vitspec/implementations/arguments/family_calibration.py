@@ -14,8 +14,8 @@ from vitspec.implementations.arguments.family import PLAIN, Family
 from vitspec.implementations.arguments.family_names import families, is_mask_ratio, last_resorts
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.readings import unguessable
+from vitspec.implementations.arguments.roles import GRID, PATCH, Role
 from vitspec.implementations.arguments.trials import Trial, climb
-from vitspec.implementations.arguments.vocabulary import GRID, PATCH, Role
 from vitspec.implementations.layouts import Layout, layouts_of
 from vitspec.implementations.running.clips import reader
 from vitspec.implementations.running.construction import Refusal, construct

@@ -9,18 +9,8 @@ from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values
 from vitspec.implementations.arguments.family import PLAIN, Family
-from vitspec.implementations.arguments.vocabulary import (
-    CLIP,
-    GRID,
-    IMAGE,
-    PATCH,
-    SIDES,
-    Role,
-    is_whole,
-    meanings,
-    roles_for,
-    spellings,
-)
+from vitspec.implementations.arguments.roles import CLIP, GRID, IMAGE, PATCH, SIDES, Role
+from vitspec.implementations.arguments.vocabulary import is_whole, meanings, roles_for, spellings
 from vitspec.implementations.layouts import InputShape, Layout, layouts_of
 
 _TIME = "(frames?|temporal|time|t|slices?)"

@@ -13,8 +13,9 @@ from vitspec.implementations.arguments.experiments import Experiment
 from vitspec.implementations.arguments.options import options_of
 from vitspec.implementations.arguments.plan import DROPOUT_RATE, Plan
 from vitspec.implementations.arguments.readings import readings
+from vitspec.implementations.arguments.roles import PATCH, Role
 from vitspec.implementations.arguments.trials import PROBE, Trial
-from vitspec.implementations.arguments.vocabulary import PATCH, Role, is_whole, meanings
+from vitspec.implementations.arguments.vocabulary import is_whole, meanings
 from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, construct, parameter_count
 from vitspec.implementations.sizes import ladder
 

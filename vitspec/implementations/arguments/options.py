@@ -12,7 +12,8 @@ from torch import nn
 
 from vitspec.implementations.arguments.blueprint import Path, Values
 from vitspec.implementations.arguments.plan import Plan
-from vitspec.implementations.arguments.vocabulary import Role, is_whole, settled, spellings
+from vitspec.implementations.arguments.roles import Role
+from vitspec.implementations.arguments.vocabulary import is_whole, settled, spellings
 
 
 class Sets(Enum):

@@ -7,7 +7,8 @@ from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Values
 from vitspec.implementations.arguments.family import PLAIN, Family
-from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, INDICES, PATCH, Role, evident, is_whole
+from vitspec.implementations.arguments.roles import GRID, IMAGE, INDICES, PATCH, Role
+from vitspec.implementations.arguments.vocabulary import evident, is_whole
 from vitspec.implementations.layouts import InputShape, Layout
 from vitspec.implementations.sizes import Size, extended, squared
 

@@ -6,18 +6,8 @@ from itertools import islice, product
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values
 from vitspec.implementations.arguments.family import PLAIN, Family
 from vitspec.implementations.arguments.plan import Plan
-from vitspec.implementations.arguments.vocabulary import (
-    GRID,
-    IMAGE,
-    PATCH,
-    Role,
-    evident,
-    is_usual,
-    is_whole,
-    meanings,
-    roles_for,
-    settled,
-)
+from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, Role
+from vitspec.implementations.arguments.vocabulary import evident, is_usual, is_whole, meanings, roles_for, settled
 
 _Options = dict[Path, list[Role | None]]
 

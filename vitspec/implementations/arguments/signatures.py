@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from vitspec.frameworks.registry import framework_of, is_a_frameworks_own, is_model, is_model_kind, key_arguments
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Slot
 from vitspec.implementations.arguments.family_names import is_of_a_family
-from vitspec.implementations.arguments.vocabulary import STRUCTURE, Role, evident, meanings
+from vitspec.implementations.arguments.roles import STRUCTURE, Role
+from vitspec.implementations.arguments.vocabulary import evident, meanings
 
 _DEEPEST = 4  # of nested configs, and of calls that pass **kwargs on
 _VISION = "vision_config"

@@ -7,7 +7,8 @@ from vitspec.config.settings import Settings
 from vitspec.implementations.arguments.blueprint import Path
 from vitspec.implementations.arguments.family import PLAIN
 from vitspec.implementations.arguments.plan import Plan
-from vitspec.implementations.arguments.vocabulary import GRID, PATCH, Role, settled
+from vitspec.implementations.arguments.roles import GRID, PATCH, Role
+from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.implementations.family_sizes import is_guesswork, suited
 from vitspec.implementations.layouts import Layout, layouts_of
 from vitspec.implementations.running.construction import Made, Refusal, construct, parameter_count

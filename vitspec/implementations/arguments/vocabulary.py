@@ -1,70 +1,14 @@
 """What arguments with a given name mean in public ViT code. These are guesses, for calibration to confirm."""
 
 import re
-from enum import Enum, auto
 from functools import cache
 from typing import Any
 
 from torch import nn
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Slot
-
-
-class Role(Enum):
-    IMAGE = auto()  # one side
-    IMAGE_PAIR = auto()
-    IMAGE_HEIGHT = auto()
-    IMAGE_WIDTH = auto()
-    CHW = auto()
-    HWC = auto()
-    PATCH = auto()  # one side, in pixels
-    PATCH_PAIR = auto()
-    PATCH_HEIGHT = auto()
-    PATCH_WIDTH = auto()
-    GRID = auto()  # patches along one side
-    GRID_PAIR = auto()
-    PATCH_COUNT = auto()
-    TOKEN_COUNT = auto()  # patches and a class token
-    PIXELS = auto()  # numbers in one patch
-    CHANNELS = auto()
-    WIDTH = auto()
-    DEPTH = auto()
-    HEADS = auto()
-    HEAD_SIZE = auto()
-    INNER = auto()  # heads x head size
-    HIDDEN = auto()
-    RATIO = auto()
-    CLASSES = auto()
-    BATCH = auto()
-    DROPOUT = auto()
-    OTHER = auto()  # the name is also used for something that is no size of a ViT
-    # The rest are named in family_names.py.
-    FRAMES = auto()
-    TUBELET = auto()  # frames in one patch
-    VOLUME = auto()  # frames, height and width
-    TUBE = auto()  # the same of one patch
-    LENGTH = auto()  # of a signal
-    WINDOW = auto()  # one side, in tokens
-    SHIFT = auto()
-    KEY_POOLING = auto()
-    STAGE_COUNT = auto()
-    PER_STAGE = auto()  # any other list with an entry for each stage
-    CHOSEN_BLOCKS = auto()  # the indices of those that differ, as global ones do
-    TAPS = auto()  # the indices of the blocks that a head reads
-    SIDE_WIDTH = auto()  # of a decoder or a neck
-    SIDE_HIDDEN = auto()
-    SIDE_HEADS = auto()
-    SIDE_DEPTH = auto()
-
-
-IMAGE = {Role.IMAGE, Role.IMAGE_PAIR, Role.IMAGE_HEIGHT, Role.IMAGE_WIDTH, Role.CHW, Role.HWC, Role.VOLUME, Role.LENGTH}
-PATCH = {Role.PATCH, Role.PATCH_PAIR, Role.PATCH_HEIGHT, Role.PATCH_WIDTH, Role.TUBE}
-GRID = {Role.GRID, Role.GRID_PAIR, Role.PATCH_COUNT, Role.TOKEN_COUNT}
-WIDTHS = {Role.WIDTH, Role.HEADS, Role.HEAD_SIZE, Role.INNER}
-CLIP = {Role.FRAMES, Role.TUBELET, Role.VOLUME, Role.TUBE}
-INDICES = {Role.CHOSEN_BLOCKS, Role.TAPS}
-SIDES = {Role.SIDE_WIDTH, Role.SIDE_HIDDEN, Role.SIDE_HEADS, Role.SIDE_DEPTH}
-STRUCTURE = IMAGE | PATCH | GRID | WIDTHS | CLIP | {Role.DEPTH, Role.WINDOW}
+from vitspec.implementations.arguments.roles import IMAGE, Role
+from vitspec.implementations.arguments.roles import STRUCTURE as STRUCTURE
 
 _IMG = "(image|img|im|input|in|pic|picture|frame)"
 _DIM = "(dim|dims|dimension|dimensions|size|sz|d|width|features|channels|units|len|length)"

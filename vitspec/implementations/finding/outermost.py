@@ -14,9 +14,9 @@ from vitspec.errors import Misnamed, VitspecError
 from vitspec.frameworks.registry import is_a_frameworks_own, is_foreign, is_model
 from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.arguments.calibration import Calibration
+from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.signatures import names_in
 from vitspec.implementations.arguments.trials import Trial
-from vitspec.implementations.arguments.vocabulary import Role
 from vitspec.implementations.finding.mentions import is_model_class, mentions, parts, signs
 from vitspec.implementations.finding.signs import is_factory_name
 from vitspec.implementations.running.stages import attention_steps, steps_of

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from vitspec.implementations.arguments.vocabulary import GRID, IMAGE, PATCH, meanings
+from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH
+from vitspec.implementations.arguments.vocabulary import meanings
 
 MATMUL = "@"  # stands for the operator among the names
 

@@ -13,14 +13,14 @@ from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.translation import traits_of
 from vitspec.implementations.access import Access, Channels, parameters_of
 from vitspec.implementations.arguments.blueprint import Values, dotted
+from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.signatures import constants_in
 from vitspec.implementations.arguments.trials import Trial
-from vitspec.implementations.arguments.vocabulary import Role
 from vitspec.implementations.finding.processors import Processed
+from vitspec.implementations.harness import Order
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.reaching.batches import Keyed
 from vitspec.implementations.reaching.towers import has_no_forward
-from vitspec.implementations.running.scaffold import Order
 from vitspec.locations import defined_at, in_words, where
 
 Runs = Callable[[Access], bool]

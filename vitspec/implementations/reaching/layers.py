@@ -16,11 +16,12 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.translation import traits_of
 from vitspec.implementations.access import Access, Call
+from vitspec.implementations.arguments.roles import IMAGE
 from vitspec.implementations.arguments.trials import Trial
-from vitspec.implementations.arguments.vocabulary import IMAGE
+from vitspec.implementations.harness import Harness, Order
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.observation import left_as_found
-from vitspec.implementations.running.scaffold import Harness, Order
+from vitspec.implementations.running.scaffold import run_layer
 from vitspec.implementations.running.stages import ATTENDING
 
 _SIDES = (3, 4, 7, 8, 14, 2)  # of the grid, for a layer that takes only one. The probe's comes first
@@ -93,7 +94,7 @@ def _taken(harness: Harness, call: Call, layer: nn.Module, grid: tuple[int, int]
     like = layer.get_parameter(harness.width_of[0])
     tokens = torch.randn(2, grid[0] * grid[1] + harness.prefix, harness.width(layer)).to(like)
     try:
-        return tokens if harness.apply(call, layer, tokens.clone(), grid[0]).shape == tokens.shape else None
+        return tokens if run_layer(harness, call, layer, tokens.clone(), grid[0]).shape == tokens.shape else None
     except VitspecError:
         raise
     except Exception:  # it takes something else
@@ -104,7 +105,7 @@ def _completed(harness: Harness, call: Call, layer: nn.Module, tokens: Tensor, r
     """Blocks get nothing, so that a norm or a skip that one lacks is found. A single branch gets what it lacks."""
 
     def result(x: Tensor) -> Tensor:
-        return harness.apply(call, layer, x.clone(), rows)
+        return run_layer(harness, call, layer, x.clone(), rows)
 
     def calls(x: Tensor) -> list[Tensor | None]:
         with _Calls(layer) as watch:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
 from vitspec.implementations.arguments.plan import Held
+from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.trials import Trial
-from vitspec.implementations.arguments.vocabulary import Role
 from vitspec.implementations.layouts import Layout
 from vitspec.implementations.running.clips import reader
 from vitspec.implementations.running.construction import Made, Refusal, construct

@@ -11,8 +11,8 @@ from vitspec.implementations.access import Access, Channels
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.arguments.calibration import Calibration, calibrate
 from vitspec.implementations.arguments.learning import corrected, with_defaults_learned
+from vitspec.implementations.arguments.roles import PATCH
 from vitspec.implementations.arguments.trials import NeverRan, Trial
-from vitspec.implementations.arguments.vocabulary import PATCH
 from vitspec.implementations.finding.processors import through_processor
 from vitspec.implementations.reaching.advice import how_it_was_reached, never_ran
 from vitspec.implementations.reaching.batches import keyed_call

@@ -10,7 +10,8 @@ from torch.nn.parameter import is_lazy
 
 from vitspec.config.settings import Settings
 from vitspec.frameworks.translation import traits_of
-from vitspec.implementations.arguments.vocabulary import Role, roles_for
+from vitspec.implementations.arguments.roles import Role
+from vitspec.implementations.arguments.vocabulary import roles_for
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.running.clips import likely_clips, likely_signals, reader
 from vitspec.implementations.running.construction import Made

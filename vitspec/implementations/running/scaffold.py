@@ -1,9 +1,6 @@
 """The least that makes a ViT of one layer, so that every rule can judge it. Locks record it, so it must not change."""
 
 import math
-from dataclasses import dataclass
-from enum import Enum
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,55 +8,19 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from vitspec.implementations.access import Call
+from vitspec.implementations.harness import Harness, Order
 from vitspec.implementations.running.outputs import tensors
 
 SCAFFOLD = "scaffold"  # the path of all that is not the user's
 
-_OF_IMAGES = ("shape.refusal", "scaling.resolution")
-_AROUND_BLOCKS = ("shape.patches", "permutation.sensitive", "structure.readout", "structure.final-norm")
-_OF_ATTENTION = ("scaling.attention", "scaling.softmax", "structure.heads", "permutation.reach")
 
-
-class Order(Enum):
-    """Of the axes of a layer's tokens."""
-
-    TOKENS = "B T D"
-    SEQUENCE = "T B D"
-    MAP = "B H W D"
-
-
-@dataclass(frozen=True)
-class Harness:
-    width_of: tuple[str, int]  # the parameter, and its axis, that is as long as a token
-    order: Order = Order.TOKENS
-    prefix: int = 0  # tokens that are no patches
-    branch: Literal["attention", "MLP", "blocks"] = "blocks"  # what the layer is
-    lacks_norm: bool = False
-    lacks_skip: bool = False
-    grid: tuple[int, int] | None = None  # if it takes only one
-
-    @property
-    def unasked(self) -> tuple[str, ...]:
-        """The clauses that could only judge the scaffold."""
-        return _OF_IMAGES
-
-    @property
-    def supplied(self) -> set[str]:
-        """The clauses whose subject is the scaffold's. The layer may still break one, but does not pass it."""
-        other = {"attention": ("structure.mlp",), "MLP": _OF_ATTENTION, "blocks": ()}[self.branch]
-        wiring = ["structure.norm"] * self.lacks_norm + ["structure.residual"] * self.lacks_skip
-        return {*_AROUND_BLOCKS, *other, *wiring}
-
-    def width(self, layer: nn.Module) -> int:
-        return layer.get_parameter(self.width_of[0]).shape[self.width_of[1]]
-
-    def apply(self, call: Call, layer: nn.Module, x: Tensor, rows: int) -> Tensor:
-        """From tokens [B, T, D] to the layer's first result, in the same order."""
-        if self.order is Order.MAP:
-            return _first(call(layer, x.unflatten(1, (rows, -1)).contiguous())).flatten(1, 2)
-        if self.order is Order.SEQUENCE:
-            return _first(call(layer, x.transpose(0, 1).contiguous())).transpose(0, 1)
-        return _first(call(layer, x))
+def run_layer(harness: Harness, call: Call, layer: nn.Module, x: Tensor, rows: int) -> Tensor:
+    """From tokens [B, T, D] to the layer's first result, in the same order."""
+    if harness.order is Order.MAP:
+        return _first(call(layer, x.unflatten(1, (rows, -1)).contiguous())).flatten(1, 2)
+    if harness.order is Order.SEQUENCE:
+        return _first(call(layer, x.transpose(0, 1).contiguous())).transpose(0, 1)
+    return _first(call(layer, x))
 
 
 class Scaffold(nn.Module):
@@ -91,7 +52,7 @@ class Scaffold(nn.Module):
         x = x + places.square().sin().to(x)
         if harness.branch == "MLP":
             x = x + own["attention"](x)
-        result = harness.apply(self.call, self.layer, own["norm"](x) if harness.lacks_norm else x, images.shape[2])
+        result = run_layer(harness, self.call, self.layer, own["norm"](x) if harness.lacks_norm else x, images.shape[2])
         x = x + result if harness.lacks_skip else result
         return own["final_norm"](x + own["mlp"](x) if harness.branch == "attention" else x)
 

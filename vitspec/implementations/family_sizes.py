@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import count, product
 
 from vitspec.implementations.arguments.family import PLAIN
-from vitspec.implementations.arguments.plan import Pair, Plan
+from vitspec.implementations.arguments.held import Pair
+from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.roles import INDICES, SIDES, Role
 from vitspec.implementations.sizes import FamilySize, Size, extended, ladder, simpler, squared
 

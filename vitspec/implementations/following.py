@@ -6,7 +6,8 @@ from enum import Enum
 from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED
-from vitspec.implementations.arguments.plan import Held, Plan
+from vitspec.implementations.arguments.held import Held
+from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, SIDES, Role
 from vitspec.results import in_words
 

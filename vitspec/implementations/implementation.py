@@ -17,7 +17,8 @@ from vitspec.frameworks.translation import Traits, traits_of
 from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
-from vitspec.implementations.arguments.plan import Held, Plan
+from vitspec.implementations.arguments.held import Held
+from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, STRUCTURE, Role
 from vitspec.implementations.family_sizes import CANONICAL_DEAL, case_count, must_run, simpler_for, suited
 from vitspec.implementations.layouts import InputShape

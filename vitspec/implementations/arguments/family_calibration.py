@@ -11,7 +11,8 @@ from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.arguments.family import PLAIN, Family
-from vitspec.implementations.arguments.family_names import families, is_mask_ratio, last_resorts
+from vitspec.implementations.arguments.family_names import is_mask_ratio
+from vitspec.implementations.arguments.family_readings import families, last_resorts
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.readings import unguessable
 from vitspec.implementations.arguments.roles import GRID, PATCH, Role

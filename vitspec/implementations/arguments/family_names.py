@@ -2,16 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import product
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values
-from vitspec.implementations.arguments.family import PLAIN, Family
-from vitspec.implementations.arguments.roles import CLIP, GRID, IMAGE, PATCH, SIDES, Role
+from vitspec.implementations.arguments.family import Family
+from vitspec.implementations.arguments.roles import CLIP, IMAGE, PATCH, Role
 from vitspec.implementations.arguments.vocabulary import is_whole, meanings, roles_for, spellings
-from vitspec.implementations.layouts import InputShape, Layout, layouts_of
+from vitspec.implementations.layouts import Layout
 
 _TIME = "(frames?|temporal|time|t|slices?)"
 _BLOCKS = "(blocks?|blks?|layers?)"
@@ -54,54 +52,13 @@ _LENGTH = re.compile(
     "|(seq|sequence|signal|series)size|(num|n)?(samples|timesteps|points)"
 )
 _OF_PIXELS = re.compile(".*(mean|std)")
-_USUAL_STAGES = 4  # where the arguments have no defaults to tell
+USUAL_STAGES = 4  # where the arguments have no defaults to tell
 _MOST_TAPS = 6  # a longer list names every block, or nearly
-
-
-def families(blueprint: Blueprint, given: Values, shape: InputShape | None) -> Iterator[Family]:
-    """The ways in which the arguments may be those of a family, boldest first. A plain ViT has none."""
-    if shape and len(shape) == len(Layout.SIGNAL.value):
-        yield signal(blueprint, given)
-    else:
-        yield from _variants(named_family(blueprint, given), blueprint, given, shape)
-
-
-def last_resorts(blueprint: Blueprint, given: Values, shape: InputShape | None) -> Iterator[Family]:
-    """For a model that runs in no other way: a length may be a signal's, and a required number may be a list."""
-    if shape and len(shape) == len(Layout.SIGNAL.value):
-        return
-    if not shape and (family := signal(blueprint, given)).roles:
-        yield family
-    required = [path for path, value in _examples(blueprint, given).items() if value is REQUIRED]
-    depths = {path: (2,) * _USUAL_STAGES for path in required if meanings(path) == (Role.DEPTH,)}
-    tubes = {path: (2, 4, 4) for path in required if meanings(path) == (Role.PATCH,)}
-    windows = {path: (2, 3, 3) for path in required if is_window(path[-1], REQUIRED)}
-    if depths:
-        yield from _variants(named_family(blueprint, given, depths), blueprint, given, shape)
-    if tubes:
-        yield from _variants(named_family(blueprint, given, tubes | windows), blueprint, given, shape)
-
-
-def _variants(family: Family, blueprint: Blueprint, given: Values, shape: InputShape | None) -> Iterator[Family]:
-    is_clip = not CLIP.isdisjoint(family.roles.values())
-    layouts = layouts_of(shape) if shape else [Layout.CLIP, Layout.FRAMES] if is_clip else [Layout.IMAGE]
-    if family == PLAIN and layouts == [Layout.IMAGE]:
-        return
-    can_cut = family.stages > 2 and family.staged.isdisjoint(given)
-    says_image = shape or any(role in IMAGE | GRID for role in _likeliest(blueprint, given, family))
-    has_windows = family.stages > 1 or family.having(Role.WINDOW)
-    bodies = [family, *([_without(family, SIDES)] if not SIDES.isdisjoint(family.roles.values()) else [])]
-    for body, free, cut, layout in product(
-        bodies, (True, False) if has_windows and not says_image else (False,), dict.fromkeys((can_cut, False)), layouts
-    ):
-        yield replace(body, free_image=free, fewer_stages=cut, layout=layout)
-    if is_clip and not shape and (still := _without(family, CLIP)) != PLAIN:
-        yield still
 
 
 def signal(blueprint: Blueprint, given: Values) -> Family:
     """The reading under which the model takes [C, L]. Its names also suit images, so it is tried after them."""
-    examples = _examples(blueprint, given)
+    examples = examples_of(blueprint, given)
     lengths = {
         path: value
         for path, value in examples.items()
@@ -115,7 +72,7 @@ def signal(blueprint: Blueprint, given: Values) -> Family:
 
 def named_family(blueprint: Blueprint, given: Values, supposed: Values | None = None) -> Family:
     """`supposed` gives the form of arguments that have no default to show it."""
-    slots, examples = blueprint.slots(), _examples(blueprint, given)
+    slots, examples = blueprint.slots(), examples_of(blueprint, given)
     examples |= {path: _as_annotated(entries, slots[path]) for path, entries in (supposed or {}).items()}
     examples |= _required_forms({path: slots[path] for path, value in examples.items() if value is REQUIRED}, examples)
     roles = {path: role for path, value in examples.items() if (role := _role(path, value))}
@@ -158,7 +115,8 @@ def is_mask_ratio(path: Path, value: Any) -> bool:
     return isinstance(value, float) and 0 < value < 1 and bool(_MASK_RATIO.fullmatch(spellings(path)[-1]))
 
 
-def _examples(blueprint: Blueprint, given: Values) -> dict[Path, Any]:
+def examples_of(blueprint: Blueprint, given: Values) -> dict[Path, Any]:
+    """The given or default value of each argument whose name is all that is known of it."""
     return {
         path: given.get(path, slot.default)
         for path, slot in blueprint.slots().items()
@@ -176,7 +134,7 @@ def _required_forms(required: Mapping[Path, Slot], examples: Mapping[Path, Any])
     }
     roles = {path: _stage_role(path, [1, 1]) for path in listed}
     lengths = [len(value) for path, value in examples.items() if _stage_role(path, value) is Role.DEPTH]
-    count = lengths[0] if lengths else _USUAL_STAGES
+    count = lengths[0] if lengths else USUAL_STAGES
     if not lengths and Role.DEPTH not in roles.values():
         return {}
     roles |= {
@@ -281,18 +239,3 @@ def _mask_ratio(blueprint: Blueprint, examples: Mapping[Path, Any]) -> float:
     values: dict[Path, Any] = {(name,): each.default for name, each in parameters.items()}
     values |= examples
     return max((value for path, value in values.items() if is_mask_ratio(path, value)), default=0.0)
-
-
-def _likeliest(blueprint: Blueprint, given: Values, family: Family) -> Iterator[Role]:
-    for path, value in _examples(blueprint, given).items():
-        yield from [family.roles[path]] if path in family.roles else roles_for(path, value)[:1]
-
-
-def _without(family: Family, roles: set[Role]) -> Family:
-    """An entry for each stage must still be cut with the others."""
-    left = {
-        path: Role.PER_STAGE if role in roles and family.examples[path] is not REQUIRED else role
-        for path, role in family.roles.items()
-        if role not in roles or path in family.staged or family.examples[path] is REQUIRED
-    }
-    return replace(family, roles=left, examples={path: family.examples[path] for path in left})

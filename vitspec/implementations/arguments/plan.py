@@ -7,80 +7,16 @@ from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Values
 from vitspec.implementations.arguments.family import PLAIN, Family
+from vitspec.implementations.arguments.held import Held, Pair, as_pair
 from vitspec.implementations.arguments.roles import GRID, IMAGE, INDICES, PATCH, Role
 from vitspec.implementations.arguments.vocabulary import evident, is_whole
 from vitspec.implementations.layouts import InputShape, Layout
 from vitspec.implementations.sizes import Size, extended, squared
 
-Pair = tuple[int, int]
-
 DROPOUT_RATE = 0.1
 _ANY_HEADS_WIDTH = 96  # divides into every usual number of heads
 _LONGEST_GRID = 16
 _INDEPENDENT = {Role.WIDTH, Role.DEPTH, Role.HIDDEN, Role.RATIO, Role.CLASSES, Role.SIDE_WIDTH}
-
-
-@dataclass(frozen=True)
-class Held:
-    """The sizes that do not follow the draw, because the user or the model fixes them."""
-
-    image: Pair | None = None
-    patch: Pair | None = None
-    grid: Pair | None = None
-    channels: int | None = None
-    width: int | None = None
-    heads: int | None = None
-    head_size: int | None = None
-    depth: int | None = None
-    frames: int | None = None
-    tubelet: int | None = None
-    window: int | None = None
-    side_heads: int | None = None
-    side_width: int | None = None
-
-    def with_argument(self, role: Role, value: Any) -> "Held":
-        match role:
-            case Role.IMAGE | Role.IMAGE_PAIR:
-                return replace(self, image=_pair(value))
-            case Role.IMAGE_HEIGHT:
-                return replace(self, image=(value, self.image[1] if self.image else value))
-            case Role.IMAGE_WIDTH:
-                return replace(self, image=(self.image[0] if self.image else value, value))
-            case Role.CHW:
-                return replace(self, channels=value[0], image=_pair(value[1:]))
-            case Role.HWC:
-                return replace(self, channels=value[2], image=_pair(value[:2]))
-            case Role.PATCH | Role.PATCH_PAIR:
-                return replace(self, patch=_pair(value))
-            case Role.PATCH_HEIGHT:
-                return replace(self, patch=(value, self.patch[1] if self.patch else value))
-            case Role.PATCH_WIDTH:
-                return replace(self, patch=(self.patch[0] if self.patch else value, value))
-            case Role.GRID | Role.GRID_PAIR:
-                return replace(self, grid=_pair(value))
-            case Role.PATCH_COUNT | Role.TOKEN_COUNT:
-                return replace(self, grid=_pair(math.isqrt(value)))
-            case Role.VOLUME:
-                return replace(self, frames=value[0], image=_pair(value[1:]))
-            case Role.TUBE:
-                return replace(self, tubelet=value[0], patch=_pair(value[1:]))
-            case Role.LENGTH:
-                return replace(self, image=(1, value))
-            case Role.WINDOW:
-                return replace(self, window=_longest(value))
-            case Role.WIDTH | Role.HEADS | Role.HEAD_SIZE:
-                return replace(self, **{role.name.lower(): value[0] if isinstance(value, tuple | list) else value})
-            case Role.CHANNELS | Role.FRAMES | Role.TUBELET | Role.DEPTH | Role.SIDE_HEADS | Role.SIDE_WIDTH:
-                return replace(self, **{role.name.lower(): value}) if is_whole(value) else self
-        return self
-
-
-def _pair(value: Any) -> Pair:
-    return (value, value) if isinstance(value, int) else (value[0], value[1])
-
-
-def _longest(value: Any) -> int:
-    return max(map(_longest, value), default=0) if isinstance(value, tuple | list) else value or 0
 
 
 @dataclass(frozen=True)
@@ -139,7 +75,7 @@ class Plan:
         held = self.held
         if self.family.layout is Layout.SIGNAL:
             length = held.image[1] if held.image else None
-            side = held.patch[1] if held.patch else _dividing_patch(_pair(length), size) if length else size.patch
+            side = held.patch[1] if held.patch else _dividing_patch(as_pair(length), size) if length else size.patch
             length = length or side * math.prod(size.grid)
             return (1, length), (1, side), (1, length // side)
         if held.image is None:
@@ -148,7 +84,7 @@ class Plan:
             return (grid[0] * patch[0] * self.stride, grid[1] * patch[1] * self.stride), patch, grid
         height, width = held.image
         if held.patch or not held.grid:
-            patch = held.patch or _pair(_dividing_patch(held.image, size))
+            patch = held.patch or as_pair(_dividing_patch(held.image, size))
             return held.image, patch, (height // patch[0], width // patch[1])
         return held.image, (height // held.grid[0], width // held.grid[1]), held.grid
 

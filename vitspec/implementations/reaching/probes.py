@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
-from vitspec.implementations.arguments.plan import Held
+from vitspec.implementations.arguments.held import Held
 from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.layouts import Layout

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from vitspec.config.settings import Settings
 from vitspec.frameworks.translation import traits_of
+from vitspec.implementations.arguments.held import as_pair
 from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.vocabulary import roles_for
 from vitspec.implementations.layouts import InputShape
@@ -134,7 +135,7 @@ def _remembered_images(model: nn.Module) -> Iterator[tuple[int, int]]:
 def _remembered_patch(model: nn.Module) -> tuple[int, int] | None:
     for name, value in (item for module in model.modules() for item in vars(module).items()):
         if isinstance(value, int | tuple) and roles_for((name,), value)[:1] in ([Role.PATCH], [Role.PATCH_PAIR]):
-            return (value, value) if isinstance(value, int) else (value[0], value[1])
+            return as_pair(value)
     return None
 
 

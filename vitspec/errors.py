@@ -25,6 +25,10 @@ def untraceable(version: str, problem: str) -> VitspecError:
     )
 
 
+def cannot_read(path: Path, error: OSError) -> VitspecError:
+    return VitspecError(f"Cannot read {path}: {error.strerror}.")
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     near = get_close_matches(word, list(choices), n=3)
     return f" Did you mean {' or '.join(near)}?" if near else ""

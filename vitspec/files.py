@@ -6,7 +6,7 @@ from typing import Any
 from uuid import uuid4
 
 from vitspec.compat import tomllib
-from vitspec.errors import VitspecError
+from vitspec.errors import VitspecError, cannot_read
 
 
 def write_whole(path: Path | str, data: str | bytes) -> None:
@@ -39,7 +39,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise VitspecError(f"Cannot read {path}: {error.strerror}.") from error
+        raise cannot_read(path, error) from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise VitspecError(f"{path} is not UTF-8 (at line {line}). Save it as UTF-8, as TOML requires.") from error

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from vitspec.errors import VitspecError, one_line
+from vitspec.errors import VitspecError, cannot_read, one_line
 
 # What training scripts store beside the weights. NumPy 2 and Python 3.13 each moved theirs to another module.
 _BOOKKEEPING = {
@@ -66,7 +66,7 @@ def shards_of(index: Path) -> list[Path]:
     try:
         content = json.loads(index.read_bytes())
     except OSError as error:
-        raise VitspecError(f"Cannot read {index}: {error.strerror}.") from error
+        raise cannot_read(index, error) from error
     except (ValueError, RecursionError) as error:
         raise _damaged(index, error) from None
     files = content.get("weight_map") if isinstance(content, dict) else None
@@ -84,7 +84,7 @@ def _read_file(path: Path) -> Any:
             # A safetensors file opens with the length of its header, and the header is JSON.
             is_safetensors = file.read(9)[8:] == b"{"
     except OSError as error:
-        raise VitspecError(f"Cannot read {path}: {error.strerror}.") from error
+        raise cannot_read(path, error) from error
     try:
         return load_file(path) if is_safetensors else _unpickled(path)
     except SafetensorError as error:

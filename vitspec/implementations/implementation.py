@@ -17,7 +17,6 @@ from vitspec.frameworks.translation import Traits, traits_of
 from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
-from vitspec.implementations.arguments.held import Held
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, STRUCTURE, Role
 from vitspec.implementations.family_sizes import CANONICAL_DEAL, case_count, must_run, simpler_for, suited
@@ -28,7 +27,7 @@ from vitspec.implementations.running.inputs import OneBatchOnly, first_running, 
 from vitspec.implementations.running.observation import is_unfinished, run
 from vitspec.implementations.sizes import Size, stream
 from vitspec.locations import where
-from vitspec.results import Location
+from vitspec.results import Location, in_words
 from vitspec.workers.child import unhurried
 
 _FEWEST_CASES = 3
@@ -163,7 +162,7 @@ class Implementation:
         slots = self.plan.blueprint.slots()
         values = {dotted(path): slots[path].default for path in self.plan.varied if slots[path].named}
         return {
-            name: value if isinstance(value, int | float) else "x".join(map(str, value))
+            name: value if isinstance(value, int | float) else in_words(value)
             for name, value in values.items()
             if value is not REQUIRED and value is not None
         }
@@ -174,8 +173,7 @@ class Implementation:
 
     @property
     def own_plan(self) -> Plan:
-        """With every argument at its default, where it has one."""
-        return replace(self.plan, observed=Held(), stride=1).keeping(set(Role))
+        return self.plan.at_defaults()
 
     @property
     def own_grid(self) -> tuple[int, int] | None:
@@ -296,7 +294,7 @@ class Implementation:
     def _note_crash(self, case: Draw, crash: Exception) -> None:
         if not any(note.startswith(_LEFT_OUT) for note in self.notes):
             call, shape = self._identity(case.size)
-            self.notes.append(f"{_LEFT_OUT}, such as {call} on {'x'.join(map(str, shape))}: {one_line(crash)}")
+            self.notes.append(f"{_LEFT_OUT}, such as {call} on {in_words(shape)}: {one_line(crash)}")
 
     def _declared(self, plan: Plan, size: Size, values: Values) -> dict[str, Declared]:
         passed = {path: role for path, role in plan.roles.items() if path in values and path in self._trusted}

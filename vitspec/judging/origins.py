@@ -14,6 +14,7 @@ from torch import nn
 
 from vitspec import locations
 from vitspec.measuring.case import ModelCase, first_trace
+from vitspec.naming import enclosing
 from vitspec.recovery.views import NEARLY
 from vitspec.results import Finding, Location
 from vitspec.tracing.weights import ModelContents
@@ -59,7 +60,7 @@ class Origins:
 
     def of_torch_layers(self) -> dict[str, Location]:
         """By its path, the line that made each of torch's own layers that holds no other."""
-        seen = self._construction
+        seen = self._construction()
         leaves = {path: one for path, one in seen.modules.items() if _is_torchs(one) and not any(one.children())}
         return {path: line for path, one in leaves.items() if (line := seen.made.get(one))}
 
@@ -72,11 +73,7 @@ class Origins:
             origin = origin or self._helper_called_at(finding, location, all_found)
         return None if str(origin) == str(location) else origin
 
-    @property
-    def _construction(self) -> _Construction:
-        return self._construction_of(None)
-
-    def _construction_of(self, case: str | None) -> _Construction:
+    def _construction(self, case: str | None = None) -> _Construction:
         """The model is built once more, and watched."""
         if case not in self._watched:
             seen = self._watched[case] = _Construction()
@@ -92,7 +89,7 @@ class Origins:
     def _argument_lost_at(self, finding: Finding, location: Location) -> Location | None:
         """On the way to the layer that lacks it, the line in the last constructor that still had the argument."""
         assert finding.argument is not None
-        seen, (name, text), path = self._construction_of(finding.case), finding.argument, location.module
+        seen, (name, text), path = self._construction(finding.case), finding.argument, location.module
         while (module := seen.modules.get(path)) is not None and module not in seen.callers and path:
             # nn.TransformerEncoder holds copies of the layer that it was given.
             if alike := next((one for one in seen.callers if type(one) is type(module) and any(one.children())), None):
@@ -124,26 +121,25 @@ class Origins:
         if not (statements and finding.constant):
             return None
         local = _assignment_of_factor(statements)
-        module = self._construction.modules.get(location.module)
+        module = self._construction().modules.get(location.module)
         for name in (node.attr for node in ast.walk(local or statements[-1]) if isinstance(node, ast.Attribute)):
             value = vars(module).get(name) if module else None
             options = [value**power for power in _POWERS] if isinstance(value, float) and value > 0 else []
             if module and any(math.isclose(one, finding.constant, rel_tol=NEARLY) for one in options):
-                return self._construction.numbers.get((module, name))
+                return self._construction().numbers.get((module, name))
         return locations.locate(filename, local.lineno, location.function, location.module) if local else None
 
     def _layer_made_at(self, finding: Finding, location: Location) -> Location | None:
         """What happens inside one of torch's own layers is decided by the arguments that it was made with."""
-        names, modules = location.module.split("."), self.model.contents.modules
-        paths = (".".join(names[:length]) for length in range(len(names), 0, -1))
+        paths, modules = reversed(enclosing(location.module)), self.model.contents.modules
         for path in (path for path in paths if _is_torchs(modules.get(path))):
             layer = modules[path]
             has_flags = isinstance(layer, nn.MultiheadAttention | nn.TransformerEncoderLayer)
             if finding.clause in (_BY_FLAG if has_flags else _BY_DIM if hasattr(layer, "dim") else ()):
-                made = self._construction.made
+                made = self._construction().made
                 # nn.TransformerEncoder holds copies of the layer that it was given.
                 alike = {line for other, line in made.items() if type(other) is type(layer)}
-                return made.get(self._construction.modules.get(path, layer)) or (
+                return made.get(self._construction().modules.get(path, layer)) or (
                     alike.pop() if len(alike) == 1 else None
                 )
         return None

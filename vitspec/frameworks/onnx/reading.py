@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 from onnx.external_data_helper import uses_external_data
 
-from vitspec.errors import VitspecError, one_line
+from vitspec.errors import VitspecError, cannot_read, one_line
 
 _LARGEST_FILE = 2**31  # protobuf's limit. Larger models keep their weights as external data
 _LFS_POINTER = b"version https://git-lfs"
@@ -46,7 +46,7 @@ def read(path: Path) -> OnnxFile:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise VitspecError(f"Cannot read {path}: {error.strerror}.") from None
+        raise cannot_read(path, error) from None
     if content.startswith(_LFS_POINTER):
         raise VitspecError(f"{path} is a Git LFS pointer, and not the model. Fetch it with `git lfs pull`.")
     try:

@@ -99,5 +99,10 @@ def literal(value: Any) -> str:
     return getattr(value, "__name__", None) or repr(value)
 
 
+def is_inside(path: Path, given: Values) -> bool:
+    """Whether a config that holds this argument is given as a whole."""
+    return any(path[:length] in given for length in range(1, len(path)))
+
+
 def dotted(path: Path) -> str:
     return ".".join(path)

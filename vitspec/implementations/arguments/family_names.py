@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values
+from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values, is_inside
 from vitspec.implementations.arguments.family import Family
 from vitspec.implementations.arguments.roles import CLIP, IMAGE, PATCH, Role
 from vitspec.implementations.arguments.vocabulary import is_whole, meanings, roles_for, spellings
@@ -120,7 +120,7 @@ def examples_of(blueprint: Blueprint, given: Values) -> dict[Path, Any]:
     return {
         path: given.get(path, slot.default)
         for path, slot in blueprint.slots().items()
-        if slot.means is None and not slot.stray and not any(path[:length] in given for length in range(1, len(path)))
+        if slot.means is None and not slot.stray and not is_inside(path, given)
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from vitspec.implementations.arguments.blueprint import Path, Values
+from vitspec.implementations.arguments.blueprint import Path, Values, is_inside
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.vocabulary import is_whole, settled, spellings
@@ -119,7 +119,7 @@ def options_of(plan: Plan, values: Values) -> Iterator[Option]:
     trains = any(_OF_TRAINING.fullmatch(spellings(path)[-1]) for path in slots)
     for path, slot in slots.items():
         value, name = values.get(path, slot.default), spellings(path)[-1]
-        is_inside_given = any(path[:length] in plan.given for length in range(1, len(path)))
+        is_inside_given = is_inside(path, plan.given)
         if slot.named and not slot.is_aside and not is_inside_given and (sets := _sets(plan, path, value)):
             is_sure = bool(_ONLY_BLOCKS.fullmatch(name)) or name == "actlayer"
             is_vague = name == "p" or (name in ("eps", "epsilon") and (trains or len(path) > 1))

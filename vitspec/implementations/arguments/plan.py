@@ -49,6 +49,10 @@ class Plan:
         family = replace(self.family, fewer_stages=False) if more & self.family.staged else self.family
         return replace(self, kept=self.kept | more, family=family)
 
+    def at_defaults(self) -> "Plan":
+        """With every argument at its default, where it has one, and nothing held that was seen at another size."""
+        return replace(self, observed=Held(), stride=1).keeping(set(Role))
+
     def observing(self, **sizes: Any) -> "Plan":
         return replace(self, observed=replace(self.observed, **sizes))
 

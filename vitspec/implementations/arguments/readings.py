@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice, product
 
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values
+from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values, is_inside
 from vitspec.implementations.arguments.family import PLAIN, Family
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, Role
@@ -61,7 +61,7 @@ def required_numbers(blueprint: Blueprint, given: Values) -> list[Path]:
 
 def _options(path: Path, slots: dict[Path, Slot], given: Values) -> list[Role | None]:
     slot = slots[path]
-    if any(path[:length] in given for length in range(1, len(path))):
+    if is_inside(path, given):
         return [None]
     if slot.means is not None:
         return [*slot.means] or [None]

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
-from vitspec.implementations.arguments.held import Held
-from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.layouts import Layout
 from vitspec.implementations.running.clips import reader
@@ -35,10 +33,9 @@ def runs_otherwise(trial: Trial, settings: Settings) -> bool:
         return True
     if any(runs(_on_pixels(made, *one), shape, 2) for one in ((0, 255), (-2, 2))):
         return True
-    own = replace(plan, observed=Held(), stride=1).keeping(set(Role))
     usual = [(plan, size) for size in (*islice(ladder(trial.size), 1, None), _BASE)]
     seen = {(plan.blueprint.spell(plan.values(trial.size)), shape)}
-    for one, size in [(own, replace(trial.size, dropout=False)), *usual]:
+    for one, size in [(plan.at_defaults(), replace(trial.size, dropout=False)), *usual]:
         values, shape = one.values(size), one.input_shape(size)
         if (key := (one.blueprint.spell(values), shape)) not in seen:
             seen.add(key)

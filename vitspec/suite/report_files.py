@@ -40,13 +40,8 @@ class ReportFiles:
                 self._check_unread(kind, path)
                 if kind != "junit":
                     with warnings_ignored():  # matplotlib's, under a repo's `filterwarnings = error`
-                        self._write(kind, path, results)
-                    shown = self.config.getoption(f"--vit-{kind}") or path
-                    yield (
-                        f"Wrote {PageFolder(Path(shown)).index} and a page for each model"
-                        if kind == PAGES
-                        else f"Wrote {shown}"
-                    )
+                        written = self._write(kind, path, results)
+                    yield f"Wrote {written}"
             except VitspecError as error:
                 self.complete = False
                 yield str(error)
@@ -85,12 +80,16 @@ class ReportFiles:
                 discard_junit(self.config)
             raise
 
-    def _write(self, kind: str, path: Path, results: Sequence[Result]) -> None:
+    def _write(self, kind: str, path: Path, results: Sequence[Result]) -> str:
+        """Returns what was written, by the name that the user gave it."""
+        shown = self.config.getoption(f"--vit-{kind}") or str(path)
+        if kind == PAGES:
+            PageFolder(path).write(results, self.run.flags)
+            return f"{PageFolder(Path(shown)).index} and a page for each model"
         if kind == "json":
             write_whole(path, json_report(results))
-        elif kind == PAGES:
-            PageFolder(path).write(results, self.run.flags)
         else:
             from vitspec.reporting.html import html_report  # matplotlib takes a second to load
 
             write_whole(path, html_report(results, self.run.flags))
+        return shown

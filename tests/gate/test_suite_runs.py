@@ -108,6 +108,14 @@ def test_the_exit_code_covers_the_selected_clauses(repo, run):
     assert (result["verdict"], check_of(result, "scaling.attention")["status"]) == ("unverified", "unverified")
 
 
+def test_a_call_on_the_command_line_runs_the_model_and_is_in_the_replay(repo, run):
+    write_model(repo / "vit.py", SCALE_BY_WIDTH, ("forward(self, img):", "forward(self, img, step):"))
+    (repo / "checks.py").write_text("def call(model, images):\n    return model(images, step=0)\n")
+    done = run("vitspec", "check", "vit.py", "--vit-call=checks.py:call", "--examples=1", "-k", "scaling.attention")
+    assert done.returncode == 1 and "FAIL" in done.stdout, done.stdout
+    assert re.search(r"Replay.* -k scaling .*--vit-call=checks\.py:call", done.stdout), done.stdout
+
+
 @pytest.mark.parametrize("selection", ["locked", "no_such_clause"])
 def test_a_run_that_judges_nothing_does_not_pass(repo, run, selection):
     write_model(repo / "vit.py")

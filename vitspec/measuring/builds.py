@@ -9,8 +9,9 @@ from typing import Any
 from vitspec.errors import OverLimit
 from vitspec.implementations.arguments.blueprint import Path
 from vitspec.implementations.arguments.options import Option, options_of
+from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.switches import Switch, switches_of
-from vitspec.implementations.arguments.vocabulary import Role, settled, spellings
+from vitspec.implementations.arguments.vocabulary import settled, spellings
 from vitspec.implementations.implementation import Built, Draw, Implementation
 from vitspec.implementations.running.construction import Refusal
 from vitspec.measuring.case import ModelCase

@@ -7,8 +7,8 @@ import torch
 
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.arguments.blueprint import REQUIRED
-from vitspec.implementations.arguments.plan import Held
-from vitspec.implementations.arguments.vocabulary import IMAGE, STRUCTURE, Role
+from vitspec.implementations.arguments.held import Held
+from vitspec.implementations.arguments.roles import IMAGE, STRUCTURE, Role
 from vitspec.implementations.implementation import Declared
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Refusal
 from vitspec.implementations.running.observation import Takings

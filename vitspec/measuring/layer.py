@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vitspec.implementations.running.scaffold import Harness
+from vitspec.implementations.harness import Harness
 from vitspec.recovery.part import MLP, Part
 from vitspec.recovery.recovered import Recovery
 from vitspec.results import Facts

@@ -17,8 +17,8 @@ from vitspec.frameworks.registry import untranslated_model
 from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.finding.registries import pretrained_files
 from vitspec.implementations.implementation import Implementation
+from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.loading import load
-from vitspec.implementations.running.observation import InputShape
 from vitspec.locations import line_of
 from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered

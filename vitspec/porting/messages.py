@@ -10,7 +10,7 @@ from vitspec.checkpoints.sets import Checkpoint
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import kind_of
-from vitspec.implementations.running.observation import InputShape
+from vitspec.implementations.layouts import InputShape
 from vitspec.measuring.case import Outputs
 from vitspec.recovery.reading import Binding
 from vitspec.recovery.sources import WeightMap

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping
 from traceback import walk_stack
 from types import TracebackType
@@ -67,7 +68,7 @@ def keeping_shape(part: nn.Module) -> Callable[..., Tensor]:
     def call(x: Tensor, **options: Any) -> Tensor:
         result = part(x, **options)
         if not (isinstance(result, Tensor) and result.shape == x.shape):
-            with jaxtyped("context"):
+            with _jaxtyped("context"):
                 scope = Scope({})
                 problem = scope.problem(_STREAM, x, "its input") or scope.problem(_STREAM, result, "the result")
             if problem:
@@ -113,7 +114,7 @@ def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
     plain = [one.replace(annotation=inspect.Parameter.empty) for one in signature.parameters.values()]
     vars(checked)["__signature__"] = inspect.Signature(plain)
     checked.__name__, checked.__annotations__ = function.__name__, {}
-    in_scope = jaxtyped(typechecker=lambda unchecked: unchecked)(checked)
+    in_scope = _jaxtyped(typechecker=lambda unchecked: unchecked)(checked)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -124,6 +125,17 @@ def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)  # Python's own error names the function
 
     return call
+
+
+def _jaxtyped(*args: Any, **kwargs: Any) -> Any:
+    """`jaxtyped`. Its first call imports JAX if that is installed, which takes over a second, to tidy JAX's errors."""
+    if "jax" in sys.modules:
+        return jaxtyped(*args, **kwargs)
+    sys.modules["jax"] = None  # type: ignore[assignment]  # which makes that import fail
+    try:
+        return jaxtyped(*args, **kwargs)
+    finally:
+        del sys.modules["jax"]
 
 
 def _can_take(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

@@ -8,7 +8,6 @@ from torch import nn
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Slot
 from vitspec.implementations.arguments.roles import IMAGE, Role
-from vitspec.implementations.arguments.roles import STRUCTURE as STRUCTURE
 
 _IMG = "(image|img|im|input|in|pic|picture|frame)"
 _DIM = "(dim|dims|dimension|dimensions|size|sz|d|width|features|channels|units|len|length)"

@@ -16,7 +16,7 @@ from vitspec.compat import eager
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.translation import Translation
-from vitspec.implementations.layouts import InputShape as InputShape
+from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.running.construction import Made, seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors

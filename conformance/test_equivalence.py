@@ -16,7 +16,7 @@ from vitspec.measuring.verification import detached_at, matches_the_reference, v
 from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.measurements import Rotations, Softmax
 from vitspec.recovery.views import relative_error
-from vitspec.results import TOLERANCE, in_words
+from vitspec.results import TOLERANCE, size_in_words
 from vitspec.rules import clause, finding
 from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import MEAN_DROPOUT
@@ -142,7 +142,7 @@ def test_channels_last(model):
     """So does an image in the memory format channels_last, which is how a decoded picture arrives."""
     model.require_torch()
     model.require_vit()
-    images = model.images(model.batch if model.is_small or model.crash_alone else 1)
+    images = model.images(model.cheap_batch)
     if images.ndim != 4:
         raise NotApplicable("It takes no images.")
     hint = "Do not rely on strides: use reshape, unfold or rearrange, or call contiguous() first."
@@ -275,7 +275,7 @@ def test_rotary_angles(model, builds):
         seen = f"After .to(torch.bfloat16), the complex buffer `{angles.made_real[0]}` has lost its imaginary part."
         yield finding(seen, hint, rotations[0].location)
     elif angles.error > MULTIPLE * torch.finfo(torch.bfloat16).eps / 2:
-        size = in_words(large.built.input_shape[1:])
+        size = size_in_words(large.built.input_shape[1:])
         seen = f"In bfloat16, rotary angles on a {size} image are off by up to {angles.error:.2g} radians."
         yield finding(seen, hint, angles.location, case=large.built.call)
 

@@ -16,7 +16,7 @@ from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
 from vitspec.recovery.fitting.softmax import is_causal
 from vitspec.recovery.measurements import Positions, Reach, Rotations, Selection, Tiles
 from vitspec.recovery.views import UNMOVED, relative_error
-from vitspec.results import TOLERANCE, in_words
+from vitspec.results import TOLERANCE, size_in_words
 from vitspec.rules import clause, finding
 
 MOST_DRAWN_PLACES = 256
@@ -196,7 +196,7 @@ def test_rotations_are_relative(parts):
         lines = [plane.movedim(axis, 0) for axis in range(len(rotation.grid or ()))]
         steps = [(line[1:] / line[:-1]).flatten(0, -2) for line in lines]
         if any(step.numel() and (step - step[:1]).abs().max() > ANGLE for step in steps):
-            seen = f"The rotary angles do not grow evenly along each axis of the {in_words(rotation.grid)} grid."
+            seen = f"The rotary angles do not grow evenly along each axis of the {size_in_words(rotation.grid)} grid."
             yield rotation.finding(seen, f"The table may be built for rows and columns swapped. {RELATIVE}")
 
 
@@ -275,13 +275,13 @@ def misfits(model, parts):
     elif layout:
         how = "is shifted by the prefix tokens" if layout.shift else f"is laid out for rows of {layout.columns} patches"
         hint = "Build it row by row, as meshgrid(rows, columns, indexing='ij') does, with the prefix in its place."
-        yield finding(f"On a {in_words(grid)} grid, the position table {how}.", hint, parts.sites.get("positions"))
+        yield finding(f"On a {size_in_words(grid)} grid, the position table {how}.", hint, parts.sites.get("positions"))
     for index in geometry.relative_indices(parts, model.weights):
-        layout, where = geometry.index_layout(index.bias, index.grid), f"On a {in_words(index.grid)} {index.of}"
+        layout, where = geometry.index_layout(index.bias, index.grid), f"On a {size_in_words(index.grid)} {index.of}"
         hint = "The index of an offset is (down + rows - 1) * (2 * columns - 1) + right + columns - 1."
         if layout and layout != geometry.Layout(index.grid[1]):
             yield finding(
-                f"{where}, the relative index is laid out for {in_words(index.grid[::-1])}.", hint, index.location
+                f"{where}, the relative index is laid out for {size_in_words(index.grid[::-1])}.", hint, index.location
             )
         elif layout and (pair := geometry.confused_offsets(index.bias, index.grid, index.is_met)):
             yield finding(f"{where}, the offsets {pair[0]} and {pair[1]} share an entry.", hint, index.location)

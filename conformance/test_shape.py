@@ -19,7 +19,7 @@ from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.measurements import Placed, Readout, Selection, Tiles
 from vitspec.recovery.views import same
 from vitspec.reference.parts import DenseSpec
-from vitspec.results import TOLERANCE, in_words
+from vitspec.results import TOLERANCE, size_in_words
 from vitspec.rules import clause, finding
 
 RUNS = "Every size that the constructor accepts must run, at any batch. Refuse others in the constructor."
@@ -172,8 +172,8 @@ def test_patches(parts):
         seen = f"Padding shifts the tiles, which leave {tiles.unread} of {math.prod(tiles.image)} pixels unread."
         yield tiles.finding(seen, "An image that divides into patches needs no padding.")
     if tiles.is_stem:
-        return f"A stem of known steps gives a grid of {in_words(tiles.grid)} tokens."
-    return f"{math.prod(tiles.grid)} tiles of {in_words(tiles.size)} cover the image."
+        return f"A stem of known steps gives a grid of {size_in_words(tiles.grid)} tokens."
+    return f"{math.prod(tiles.grid)} tiles of {size_in_words(tiles.size)} cover the image."
 
 
 @clause("shape.grid")

@@ -16,6 +16,7 @@ from vitspec.checkpoints.sets import Checkpoint
 from vitspec.config.options import apply, check_tolerance, check_weights, validate
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.frameworks.registry import name_of
 from vitspec.implementations.access import Call
 from vitspec.implementations.copies.safekeeping import Kept, safely
 from vitspec.judging.matching import Pattern, judged
@@ -30,7 +31,7 @@ from vitspec.reporting.description import Description
 from vitspec.reporting.ports import comparison_text
 from vitspec.reporting.terminal import render, summary
 from vitspec.results import Result
-from vitspec.workers.hosting import Worker, exclusive, hosted, name_of
+from vitspec.workers.hosting import Worker, exclusive, hosted
 from vitspec.workers.progress import showing
 
 
@@ -57,6 +58,7 @@ def describe(
         input=input_shape,
         arguments=arguments,
         accept=accept,
+        examples=1,
         seed=seed,
         time_limit=time_limit,
         memory_limit=memory_limit,
@@ -261,7 +263,7 @@ def _checkpoint(path: str | PathLike[str] | None, key: str | None) -> Checkpoint
 def _examined(model: nn.Module | str, settings: Settings, question: Callable[[Worker[SuiteRun]], Result]) -> Result:
     with (
         _working_on([model], settings) as (kept,),
-        hosted(SuiteRun(kept.model, settings), model, settings) as worker,
+        hosted(SuiteRun(kept.model, settings, loaded=kept.loaded), model, settings) as worker,
     ):
         result = question(worker)
     if result.error is not None:

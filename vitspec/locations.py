@@ -134,10 +134,10 @@ def innermost(frames: Iterable[tuple[FrameType, int]]) -> Location | None:
 
 def where(error: BaseException) -> str:
     """The user's line in a traceback, as the end of a sentence."""
-    return in_words(raised_at(error))
+    return place_in_words(raised_at(error))
 
 
-def in_words(location: Location | None) -> str:
+def place_in_words(location: Location | None) -> str:
     return f" at {location} (`{location.source}`)" if location else ""
 
 

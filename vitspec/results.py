@@ -14,7 +14,7 @@ Facts = Mapping[str, str | int | float | bool]  # an architecture, flattened: {"
 TOLERANCE = 1e-9  # float64 rounding through a deep ViT stays near 1e-14; a float32 constant shows at 1e-8
 
 
-def in_words(sides: Iterable[int]) -> str:
+def size_in_words(sides: Iterable[int]) -> str:
     """A size, as in "14x14"."""
     return "x".join(map(str, sides))
 

@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 from vitspec.cli import gate, init, ports
+from vitspec.workers.collector import whole_process
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (init.init, gate.check, gate.describe, gate.lock, ports.diff, ports.convert):
@@ -21,9 +22,11 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def main(
+    context: typer.Context,
     _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
 ) -> None:
     """Check any Vision Transformer against an executable specification, with no adapter code.
 
     Naming an implementation runs its code, with your rights.
     """
+    context.with_resource(whole_process())

@@ -68,6 +68,11 @@ def kind_of(model: Any) -> type:
     return type(model[0]) if is_pair and hasattr(model[0], "apply") and framework_of(type(model[0])) else type(model)
 
 
+def name_of(target: object) -> str:
+    """Of a model as it was named or handed over."""
+    return target if isinstance(target, str) else getattr(target, "__name__", kind_of(target).__name__)
+
+
 def is_a_frameworks_own(kind: Any) -> bool:
     return kind.__module__.partition(".")[0] in EXTRAS
 

@@ -9,7 +9,7 @@ from vitspec.implementations.arguments.blueprint import REQUIRED
 from vitspec.implementations.arguments.held import Held
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, SIDES, Role
-from vitspec.results import in_words
+from vitspec.results import size_in_words
 
 
 class SizeKind(Enum):
@@ -68,8 +68,8 @@ def _default_sizes(plan: Plan) -> dict[SizeKind, Any]:
     known = {role: slots[path].default for path, role in plan.roles.items() if slots[path].named}
     known = {role: value for role, value in known.items() if value is not REQUIRED and value is not None}
     sizes = {
-        SizeKind.IMAGE: held.image and in_words(held.image),
-        SizeKind.PATCH: held.patch and in_words(held.patch),
+        SizeKind.IMAGE: held.image and size_in_words(held.image),
+        SizeKind.PATCH: held.patch and size_in_words(held.patch),
         SizeKind.CHANNELS: held.channels,
         SizeKind.WIDTH: held.width,
         SizeKind.HEADS: held.heads,

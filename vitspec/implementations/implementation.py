@@ -27,7 +27,7 @@ from vitspec.implementations.running.inputs import OneBatchOnly, first_running, 
 from vitspec.implementations.running.observation import is_unfinished, run
 from vitspec.implementations.sizes import Size, stream
 from vitspec.locations import where
-from vitspec.results import Location, in_words
+from vitspec.results import Location, size_in_words
 from vitspec.workers.child import unhurried
 
 _FEWEST_CASES = 3
@@ -162,7 +162,7 @@ class Implementation:
         slots = self.plan.blueprint.slots()
         values = {dotted(path): slots[path].default for path in self.plan.varied if slots[path].named}
         return {
-            name: value if isinstance(value, int | float) else in_words(value)
+            name: value if isinstance(value, int | float) else size_in_words(value)
             for name, value in values.items()
             if value is not REQUIRED and value is not None
         }
@@ -294,7 +294,7 @@ class Implementation:
     def _note_crash(self, case: Draw, crash: Exception) -> None:
         if not any(note.startswith(_LEFT_OUT) for note in self.notes):
             call, shape = self._identity(case.size)
-            self.notes.append(f"{_LEFT_OUT}, such as {call} on {in_words(shape)}: {one_line(crash)}")
+            self.notes.append(f"{_LEFT_OUT}, such as {call} on {size_in_words(shape)}: {one_line(crash)}")
 
     def _declared(self, plan: Plan, size: Size, values: Values) -> dict[str, Declared]:
         passed = {path: role for path, role in plan.roles.items() if path in values and path in self._trusted}

@@ -31,7 +31,8 @@ PYRAMID_CASES = 3
 
 
 class Cases:
-    def __init__(self, target: Target, settings: Settings, suite: Path) -> None:
+    def __init__(self, target: Target, settings: Settings, suite: Path, loaded: Implementation | None = None) -> None:
+        self._loaded = loaded
         self.target, self.settings, self.suite = target, settings, suite
         self.models: dict[Draw, ModelCase] = {}
 
@@ -39,7 +40,7 @@ class Cases:
     def implementation(self) -> Implementation:
         check_tracing()
         check_device(self.settings.device)
-        return load(self.target, self.settings)
+        return self._loaded or load(self.target, self.settings)
 
     @cached_property
     def builds(self) -> Builds:

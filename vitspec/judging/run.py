@@ -8,9 +8,9 @@ from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.frameworks.registry import kind_of
+from vitspec.frameworks.registry import name_of
 from vitspec.frameworks.translation import Untranslated
-from vitspec.implementations.implementation import Draw
+from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
 from vitspec.judging.clauses import judge
@@ -40,10 +40,13 @@ _NOT_EXAMINED = "The model could not be examined."
 class SuiteRun:
     """Bad input is never raised: it ends in `error`, and in a result that says so."""
 
-    def __init__(self, target: Target, settings: Settings, suite: Path = SUITE) -> None:
+    def __init__(
+        self, target: Target, settings: Settings, suite: Path = SUITE, loaded: Implementation | None = None
+    ) -> None:
+        """`loaded` is the target, if it has been loaded with these settings."""
         self.target, self.settings = target, settings
         self.error: str | None = None
-        self.cases = Cases(target, settings, suite)
+        self.cases = Cases(target, settings, suite, loaded)
         self.likeness: Likeness | Outcome | None = None  # under --vit-like
         self._checks: dict[str, Check] = {}
         self._untranslated: Untranslated | None = None
@@ -138,8 +141,7 @@ class SuiteRun:
 
     @property
     def name(self) -> str:
-        target = self.target
-        return target if isinstance(target, str) else getattr(target, "__name__", kind_of(target).__name__)
+        return name_of(self.target)
 
     def _judge(self, clause: str) -> Check:
         """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""

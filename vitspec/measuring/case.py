@@ -32,7 +32,7 @@ from vitspec.recovery.walk import recover
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.parts import PoolSpec, walk
-from vitspec.results import Facts, Finding, Location, in_words
+from vitspec.results import Facts, Finding, Location, size_in_words
 from vitspec.rules import Rules, deviations
 from vitspec.tracing.drawn_weights import Overlapping, Weights, copied
 from vitspec.tracing.draws import Draw, SameDraw, returned_draws
@@ -155,6 +155,11 @@ class ModelCase:
         """A tensor with the model's own dtype and device."""
         return next((one for one in self.contents.tensors.values() if one.is_floating_point()), torch.empty(0))
 
+    @property
+    def cheap_batch(self) -> int:
+        """For the rules that need no second image: a large model gets one, if it runs on one."""
+        return self.batch if self.is_small or self.crash_alone else 1
+
     def threads(self) -> AbstractContextManager[None]:
         return suitable_threads(self.is_small)
 
@@ -214,7 +219,7 @@ class ModelCase:
     def as_built(self, count: int, grad: bool = False, size: Sequence[int] = ()) -> Outputs:
         """With the model's own weights and dtype, as its user would run it."""
         images = self.images(count, size=size).to(self.like)
-        when = f"on a batch of {count} {in_words(images.shape[2:])} image{'s' * (count > 1)}"
+        when = f"on a batch of {count} {size_in_words(images.shape[2:])} image{'s' * (count > 1)}"
         with self.running(None, when), torch.set_grad_enabled(grad):
             return self.call(images)
 

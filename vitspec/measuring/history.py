@@ -75,7 +75,7 @@ def reused_masks(model: ModelCase) -> list[Location | None]:
 
 def histories(model: ModelCase) -> Iterator[History]:
     """A cache may serve inference alone, so most are without gradients. A large model gets the one that shows most."""
-    count = model.batch if model.is_small or model.crash_alone else 1
+    count = model.cheap_batch
     images, others, more = model.images(model.batch)[-count:], model.images(count, salt=3), model.images(count + 1)
     reloading = History("a call and then load_state_dict", Call(others), Call(images), loads_weights=True)
     if not model.is_small:

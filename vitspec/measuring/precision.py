@@ -52,7 +52,7 @@ def reference_error(model: ModelCase, dtype: torch.dtype) -> float:
 
 
 def images_in(model: ModelCase, dtype: torch.dtype) -> Tensor:
-    return model.images(model.batch if model.is_small or model.crash_alone else 1).to(model.settings.device, dtype)
+    return model.images(model.cheap_batch).to(model.settings.device, dtype)
 
 
 def error_of(model: ModelCase, outputs: Outputs) -> float:

@@ -4,11 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.train_mode import training
-from vitspec.measuring.verification import beyond_unread_cuts, verification
+from vitspec.measuring.verification import beyond_unread_cuts, gradient_errors, projection, verification
 from vitspec.recovery.views import noise, same
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.graph import Stack, Trace, parting_line
@@ -33,7 +32,7 @@ def train_gradients(model: ModelCase) -> TrainGradients:
         outputs = {name: returned[name] for name in train.compared if name in returned}
         # An attention map may be returned detached, for plotting.
         outputs = {name: one for name, one in outputs.items() if one.requires_grad} or outputs
-        if (total := _projection(outputs, directions)).requires_grad:
+        if (total := projection(outputs, directions)).requires_grad:
             total.backward()
         actual = {
             name: one.grad for name, one in model.contents.tensors.items() if one.is_leaf and one.grad is not None
@@ -45,14 +44,9 @@ def train_gradients(model: ModelCase) -> TrainGradients:
     if expected is not None:
         missing = tuple(name for name in missing if name in expected)
     if expected and max(in_eval.gradients.values(), default=0) <= TOLERANCE:
-        largest = max(float(one.abs().max()) for one in expected.values()) or 1
-        error = max(float((one - actual.get(name, 0)).abs().max()) for name, one in expected.items()) / largest
+        error = max(gradient_errors(actual, expected).values())
     usual = {node.stack for node in model.trace.nodes if not node.has_graph}
     return TrainGradients(missing, error, _cut_at(trace, usual) or train.detour or _cut_at(trace, ()))
-
-
-def _projection(outputs: Outputs, directions: Outputs) -> Tensor:
-    return sum(((one * directions[name]).sum() for name, one in outputs.items()), torch.zeros(()))
 
 
 def _by_replay(trace: Trace, outputs: Outputs, directions: Outputs, names: list[str]) -> Outputs | None:
@@ -64,7 +58,7 @@ def _by_replay(trace: Trace, outputs: Outputs, directions: Outputs, names: list[
     with torch.enable_grad():
         given = {trace.named[name]: leaf for name, leaf in leaves.items()}
         results = replay([trace.outputs[name] for name in outputs], given)
-        if (total := _projection(dict(zip(outputs, results, strict=True)), directions)).requires_grad:
+        if (total := projection(dict(zip(outputs, results, strict=True)), directions)).requires_grad:
             total.backward()
     return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None and leaf.numel()}
 

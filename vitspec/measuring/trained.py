@@ -80,7 +80,7 @@ def _measured(model: ModelCase, weights: Weights) -> Trained:
         largest = float(first.nan_to_num(0, 0, 0).abs().max()) if is_numbers else 0.0
         return [names[id(one)] for one in flat if id(one) in names], bool(not_finite(op, arguments, result)), largest
 
-    images = model.images(model.batch if model.is_small or model.crash_alone else 1)
+    images = model.images(model.cheap_batch)
     with model.running(cast(weights, torch.float32), "on its trained weights"), torch.no_grad():
         names |= {id(tensor): name for name, tensor in model.contents.tensors.items()}
         with noticing(notice) as steps:

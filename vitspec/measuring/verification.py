@@ -90,11 +90,15 @@ def _against_replay(
             own = {name: results[view] for name, view in views.items()}
             if any(relative_error(own[name].detach(), outputs[name][slot]) > TOLERANCE for name in own):
                 return {}
-            if (total := _projection(own, {name: one[slot] for name, one in directions.items()})).requires_grad:
+            if (total := projection(own, {name: one[slot] for name, one in directions.items()})).requires_grad:
                 total.backward()
-    expected = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+    return gradient_errors(gradients, {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None})
+
+
+def gradient_errors(actual: Outputs, expected: Outputs) -> dict[str, float]:
+    """Each beside the largest element of all that are expected."""
     scale = max(map(largest, expected.values()), default=0) or 1
-    return {name: largest(one - gradients.get(name, 0)) / scale for name, one in expected.items()}
+    return {name: largest(one - actual.get(name, 0)) / scale for name, one in expected.items()}
 
 
 def beyond_unread_cuts(model: ModelCase) -> set[str]:
@@ -129,14 +133,14 @@ def _reference_pass(
         with torch.enable_grad():
             stages = reference.stages(images[start : start + step])
             bound = bound_outputs(model.recovery.outputs, stages)
-            _projection(bound, {name: one[start : start + step] for name, one in directions.items()}).backward()
+            projection(bound, {name: one[start : start + step] for name, one in directions.items()}).backward()
         stages = {name: stage.detach() for name, stage in stages.items()} if start == 0 else {}
         parts.insert(0, bound)
     return stages, {name: torch.cat([part[name].detach() for part in parts]) for name in parts[0]}
 
 
-def _projection(outputs: Outputs, directions: Outputs) -> Tensor:
-    return torch.stack([(output * directions[name]).sum() for name, output in outputs.items()]).sum()
+def projection(outputs: Outputs, directions: Outputs) -> Tensor:
+    return sum(((one * directions[name]).sum() for name, one in outputs.items()), torch.zeros(()))
 
 
 def random_directions(model: ModelCase, count: int) -> Outputs:
@@ -168,7 +172,7 @@ def gradient_pass(
             except Unverified as unverified:
                 problem = unverified
             else:
-                total = _projection(outputs, directions)
+                total = projection(outputs, directions)
                 if total.requires_grad:
                     total.backward()
                 held = model.contents.tensors | {"the input": given}

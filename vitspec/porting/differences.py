@@ -16,7 +16,7 @@ from vitspec.recovery.views import NEARLY, same
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.windows import Windows
-from vitspec.results import in_words
+from vitspec.results import size_in_words
 
 
 @dataclass(frozen=True)
@@ -208,7 +208,7 @@ def _in_words(value: Any) -> str:
         case specs.PartSpec() | Windows():
             return value.words() or "present"
         case (int(), *_):
-            return in_words(value)
+            return size_in_words(value)
         case tuple():
             return f"({', '.join(map(_in_words, value)) or 'the tokens as they are'})"
     return str(value)

@@ -13,7 +13,7 @@ from vitspec.recovery.sources import Source
 from vitspec.reference import parts as specs
 from vitspec.reference.parts import Steps, Stream
 from vitspec.reference.resampling import resampled
-from vitspec.results import in_words
+from vitspec.results import size_in_words
 from vitspec.tracing.drawn_weights import Weights
 
 _BY_PLACE = re.compile(r"\.(rotary\.|logit_bias|offset_)")  # the roles of an attention that are as large as its grid
@@ -128,8 +128,8 @@ def _on_grid(a: Side, b: Side) -> tuple[Side, list[str]]:
         elif before.grid[:-2] == after.grid[:-2] and role in b.roles:
             roles[role] = Source.constant(resampled(a.read(role), before.prefix, before.grid, after.grid))
             notes.append(
-                f"{folded(a.names(role)) or 'The position table'} is resampled from {in_words(before.grid)} to "
-                f"{in_words(after.grid)} patches, bicubically with antialiasing."
+                f"{folded(a.names(role)) or 'The position table'} is resampled from {size_in_words(before.grid)} to "
+                f"{size_in_words(after.grid)} patches, bicubically with antialiasing."
                 + " The rows of the prefix tokens are copied."
                 * bool(before.prefix and a.roles[role][:1].pieces)
             )

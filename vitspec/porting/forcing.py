@@ -13,9 +13,7 @@ from vitspec.porting.boundaries import adds_to_stream
 from vitspec.porting.measuring import Stages, finished
 from vitspec.porting.rounding import jittered
 from vitspec.porting.sides import Side
-from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.views import noise
-from vitspec.tracing.drawn_weights import cast
 from vitspec.workers.memory import leaving_no_waste
 
 Precision = Callable[[Side, str], torch.dtype | None]  # whose rounding is to be imitated in a role
@@ -44,7 +42,7 @@ def forced(side: Side, images: Tensor, given: Stages, precision: Precision | Non
         return given[name] if given[name].shape == tensor.shape else tensor
 
     with torch.no_grad(), suitable_threads(side.is_small), ExitStack() as hooks:
-        reference = build_reference(side.architecture, side.roles, cast(side.weights, torch.float64))
+        reference = side.reference()
         generator = torch.Generator().manual_seed(0)
         for role, tensor in reference.state_dict(keep_vars=True).items():
             if dtype := precision and precision(side, role):

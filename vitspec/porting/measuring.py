@@ -15,10 +15,8 @@ from vitspec.porting.host import Host
 from vitspec.porting.messages import Unrecovered
 from vitspec.porting.sides import Opened, Side
 from vitspec.recovery.outputs import HEAD_MEAN, with_head_means
-from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE
-from vitspec.tracing.drawn_weights import cast
 from vitspec.workers.memory import leaving_no_waste
 
 Stages = Mapping[str, Tensor]
@@ -110,7 +108,7 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 
 @leaving_no_waste()
 def _reference_stages(side: Side, images: Tensor, every_stage: bool) -> Stages:
-    reference = build_reference(side.architecture, side.roles, cast(side.weights, torch.float64))
+    reference = side.reference()
     returned = {binding.stage.removesuffix(HEAD_MEAN) for binding in side.outputs.values()}
     stages: dict[str, Tensor] = {}
     with torch.no_grad(), suitable_threads(side.is_small):

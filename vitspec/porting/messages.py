@@ -9,7 +9,7 @@ from torch import nn
 from vitspec.checkpoints.sets import Checkpoint
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.frameworks.registry import kind_of
+from vitspec.frameworks.registry import name_of
 from vitspec.implementations.layouts import InputShape
 from vitspec.measuring.case import Outputs
 from vitspec.recovery.reading import Binding
@@ -34,8 +34,7 @@ class Request:
 
     @property
     def name(self) -> str:
-        target = self.target
-        return target if isinstance(target, str) else getattr(target, "__qualname__", kind_of(target).__name__)
+        return name_of(self.target)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,11 @@ from torch import Tensor
 from vitspec.errors import VitspecError
 from vitspec.porting.host import Host
 from vitspec.porting.messages import Contents, Recovered, Request, Roles, Unrecovered
+from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.sources import Piece
+from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.parts import Steps
-from vitspec.tracing.drawn_weights import Weights
+from vitspec.tracing.drawn_weights import Weights, cast
 from vitspec.workers.hosting import Worker, hosted
 from vitspec.workers.progress import report
 
@@ -57,6 +59,10 @@ class Side(Mapped, Recovered):
     """A model that was read whole."""
 
     tails: Mapping[str, Steps]  # by stage: the last steps that only the other side takes
+
+    def reference(self) -> AssembledViT:
+        """In float64. Its tensors may be views of the weights."""
+        return build_reference(self.architecture, self.roles, cast(self.weights, torch.float64))
 
 
 @dataclass(frozen=True, eq=False)

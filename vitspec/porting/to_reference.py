@@ -11,11 +11,9 @@ from vitspec.porting.host import only_a_layer
 from vitspec.porting.measuring import images_for, run
 from vitspec.porting.messages import Request
 from vitspec.porting.sides import Side, open_model, recovered
-from vitspec.recovery.rebuilding import build_reference
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.parts import GraphSpec
 from vitspec.results import TOLERANCE
-from vitspec.tracing.drawn_weights import cast
 from vitspec.workers.progress import report
 
 
@@ -23,7 +21,7 @@ def verified_reference(request: Request, dtype: torch.dtype | None = None) -> As
     with open_model(request, "the model", report) as opened:
         side = recovered(opened, report)
         _check_verified(side)
-    reference = build_reference(side.architecture, side.roles, cast(side.weights, torch.float64))
+    reference = side.reference()
     dtype = dtype or usual_dtype(side.weights.values())
     for role, tensor in reference.state_dict(keep_vars=True).items():
         # Always a copy, since a role may be a view of the model's own tensor.

@@ -12,7 +12,7 @@ from vitspec.recovery.fitting.windows import check_stream
 from vitspec.recovery.measurements import Block, Mlp, Order, Pooled, Positions, Readout, Rotations
 from vitspec.recovery.part import ATTENTION, MLP, NECK, READOUT, TOKENS, Part
 from vitspec.recovery.provenance import has_table
-from vitspec.recovery.views import NEARLY, UNMOVED, Segment, TensorView, same
+from vitspec.recovery.views import NEARLY, UNMOVED, Segment, TensorView, largest, noise, same
 from vitspec.reference.parts import AttentionSpec, ConvSpec, TableSpec, walk
 from vitspec.tracing.graph import Kind, Scope, computing
 from vitspec.tracing.replay import replay
@@ -124,11 +124,20 @@ def _positions(tokens: Part | None, rotations: Sequence[Rotations], has_bias: bo
     )
     turns = [torch.view_as_real(one.query).flatten(1) for one in rotations[:2] if len(one.query) == stream.tokens]
     signature = torch.cat([source.read(tokens.reading.weights), *turns], dim=1)[stream.prefix :]
-    distances = torch.cdist(signature, signature, compute_mode="donot_use_mm_for_euclid_dist")
     # A relative bias tells patches apart by their neighbours, which only a swap can show.
-    twins = ((distances <= NEARLY * signature.abs().max()) & (not has_bias)).triu(1).nonzero()
+    twins = _twins(signature[:0] if has_bias else signature)
     location = rotations[0].location if turns else tokens.reading.sites.get("positions")
     table: Literal["absent", "zeros", "filled"] = (
         "filled" if signature.any() else "zeros" if source.pieces else "absent"
     )
     return Positions(location, stream.grid, twins, table)
+
+
+def _twins(rows: Tensor) -> Tensor:
+    """[pairs, 2]: the rows that are the same. Mostly their order along one direction shows that there are none."""
+    near, direction = NEARLY * largest(rows), noise(rows.shape[1:])
+    along, order = (rows @ (direction / direction.norm())).sort()
+    is_close = along.diff() <= near
+    suspects = torch.cat([order[:-1][is_close], order[1:][is_close]]).unique()
+    distances = torch.cdist(rows[suspects], rows[suspects], compute_mode="donot_use_mm_for_euclid_dist")
+    return suspects[(distances <= near).triu(1).nonzero()]

@@ -11,7 +11,7 @@ from vitspec.recovery.sources import Source, WeightMap
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.parts.base import chosen
-from vitspec.results import Facts, Location, in_words
+from vitspec.results import Facts, Location, size_in_words
 
 Entry = TypeVar("Entry")
 
@@ -103,12 +103,12 @@ def renumbered(table: Mapping[str, Entry], order: Sequence[int]) -> dict[str, En
 
 def headline(whole: Architecture) -> str:
     readout = specs.ChainSpec(whole.readouts[0]).words() or "the tokens as they are"
-    patches = whole.patch_embed.words() or f"{in_words(whole.patch_size)} patches"
+    patches = whole.patch_embed.words() or f"{size_in_words(whole.patch_size)} patches"
     stages = groupby(
         ((block, block.output(stream)) for block, stream in whole.with_inputs()), lambda pair: (type(pair[0]), pair[1])
     )
     words = [_stage_in_words(stream, [block for block, _ in some]) for (_, stream), some in stages]
-    return f"{in_words((whole.channels, *whole.image_size))} images, {patches}, {', '.join(words)}, then {readout}"
+    return f"{size_in_words((whole.channels, *whole.image_size))} images, {patches}, {', '.join(words)}, then {readout}"
 
 
 def _stage_in_words(stream: specs.Stream, blocks: list[specs.BlockSpec | specs.ClassBlocksSpec]) -> str:
@@ -206,7 +206,7 @@ def _flat(path: str, item: Any, defaults: bool = False) -> Iterator[tuple[str, A
             if key in _ALWAYS_WRITTEN or value != one.default:
                 yield from _flat(under(key), value)
     elif isinstance(item, tuple) and item and isinstance(item[0], int):
-        yield path, in_words(item)
+        yield path, size_in_words(item)
     elif isinstance(item, tuple):
         for number, inner in enumerate(item):
             if isinstance(inner, specs.PartSpec) and inner.step:

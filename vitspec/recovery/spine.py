@@ -25,6 +25,10 @@ class Spine:
         if last is not None and self.has_long_skips:
             self._survey(last)
 
+    @property
+    def main_name(self) -> str:
+        return next(name for name, value in self.trace.outputs.items() if value is self.main)
+
     def products(self, level: int) -> list[Node]:
         return self.levels.get(level, [])
 

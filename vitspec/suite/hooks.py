@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from vitspec.errors import VitspecError
 from vitspec.suite.nodes import RUN, ClauseItem, Family, Run
 from vitspec.suite.reporter import OWED, Reporter, attach
 from vitspec.suite.selection import owed_clauses
+from vitspec.workers.collector import importing_for_good, whole_process
 
 REPORTER = pytest.StashKey[Reporter]()
 # A replay names the seed itself.
@@ -28,7 +30,9 @@ _LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     """A conftest can end a run with exit code 0 before there is a session to account for."""
-    code = yield
+    is_all = all(Path(path.partition("::")[0]).is_relative_to(SUITE) for path in config.args)
+    with whole_process() if is_all else nullcontext():
+        code = yield
     reporter = config.stash.get(REPORTER, None)
     if code == pytest.ExitCode.OK and _judges(config) and not (reporter and reporter.passed):
         print("ERROR: A conftest or a plugin ended the run before its models were judged.", file=sys.stderr)
@@ -107,7 +111,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
-    collected = yield
+    with importing_for_good():
+        collected = yield
     config = session.config
     if hasattr(config, "workeroutput"):
         config.workeroutput[OWED] = owed_clauses(session)

@@ -128,10 +128,11 @@ class Trace:
             node.outputs.clear()
 
 
-def substitute(item: Any, lookup: Callable[[Value], Any]) -> Any:
-    if isinstance(item, Value):
+def substitute(item: Any, lookup: Callable[[Any], Any], kind: type = Value) -> Any:
+    """An operator's arguments, with each of that kind looked up. It runs for every node, where a pytree is too slow."""
+    if isinstance(item, kind):
         return lookup(item)
-    return type(item)(substitute(one, lookup) for one in item) if type(item) in (list, tuple) else item
+    return type(item)(substitute(one, lookup, kind) for one in item) if type(item) in (list, tuple) else item
 
 
 def widest(tensor: Tensor) -> Tensor:
@@ -293,6 +294,11 @@ def common_module(nodes: Iterable[Node]) -> str:
 
 def computing(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if node.kind is not Kind.MOVE]
+
+
+def takes_weights(nodes: Iterable[Node]) -> bool:
+    """Whether one of them takes a learned tensor that does not depend on the image."""
+    return any(value.learned and not value.varying for node in nodes for value in node.inputs)
 
 
 def no_product(node: Node) -> bool:

@@ -18,7 +18,7 @@ from vitspec.errors import VitspecError
 from vitspec.implementations.running.outputs import tensors
 from vitspec.locations import at, lines_in, place_in
 from vitspec.tracing import operators, private
-from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Released, Stack, Trace, Value
+from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Released, Stack, Trace, Value, substitute
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.private import Operator
 from vitspec.tracing.promotion import Float64
@@ -114,8 +114,8 @@ class _Recorder(Float64):
 
     def _record(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         name, kind = private.base_name(op), operators.kind_of(op)
-        values = _map_tensors(args, self.value)
-        options = {key: _map_tensors(item, self.value) for key, item in kwargs.items() if key != "out"}
+        values = substitute(args, self.value, Tensor)
+        options = {key: substitute(item, self.value, Tensor) for key, item in kwargs.items() if key != "out"}
         written = kwargs.get("out")
         if private.writes_first_argument(op) and torch.Tag.inplace_view not in op.tags:
             written = args[0]
@@ -173,8 +173,9 @@ class _Recorder(Float64):
             node.outputs.append(Value(result.detach(), node, None, varying, stored, learned, is_random, level))
             self.register(result, node.outputs[-1])
         self.nodes.append(node)
-        if not self.thrift.releases(node, is_view=not (is_new or is_written)) and is_new:
-            self._hold(results[0])
+        is_released = self.thrift.releases(node, is_view=not (is_new or is_written))
+        if is_new:
+            self._count(results[0], is_kept=not is_released)
         if self.generators is not None and varying and (now := _other_generators()) != self.generators:
             self.generators = now
             self.after_draws.append(node)
@@ -188,7 +189,7 @@ class _Recorder(Float64):
     def leaf(self, tensor: Tensor, value: Value) -> Value:
         """A tensor that no recorded operator has made."""
         if value.name is None and not self._storage(tensor).views:
-            self._hold(tensor)
+            self._count(tensor, is_kept=True)
         return self.register(tensor, value)
 
     def saved(self, tensor: Tensor) -> Tensor | Value:
@@ -213,9 +214,12 @@ class _Recorder(Float64):
             self.storages[key] = _Storage(private.pinned(tensor))
         return self.storages[key]
 
-    def _hold(self, tensor: Tensor) -> None:
-        self.held_gb += tensor.untyped_storage().nbytes() / 1e9
-        if self.held_gb > self.most_gb:
+    def _count(self, tensor: Tensor, is_kept: bool) -> None:
+        """One that is let go has to fit too, each time that it is computed again."""
+        size_gb = tensor.untyped_storage().nbytes() / 1e9
+        is_over = self.held_gb + size_gb > self.most_gb
+        self.held_gb += size_gb * is_kept
+        if is_over:
             raise VitspecError(
                 f"One forward pass holds more than the memory limit of {self.most_gb:g} GB, and was stopped. Raise "
                 "the limit with --vit-memory-limit GB, or name a class or factory that takes sizes as arguments."
@@ -292,12 +296,6 @@ def _all_of(kind: type[Item], items: Any) -> Iterator[Item]:
             yield item
         elif isinstance(item, list | tuple):
             yield from _all_of(kind, item)
-
-
-def _map_tensors(item: Any, function: Callable[[Tensor], Value]) -> Any:
-    if isinstance(item, Tensor):
-        return function(item)
-    return type(item)(_map_tensors(one, function) for one in item) if type(item) in (list, tuple) else item
 
 
 def record(

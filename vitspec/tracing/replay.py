@@ -17,6 +17,12 @@ def replay(
     return run_path(between(given, targets) if path is None else path, given, targets, edits)
 
 
+def first_overflow(path: list[Node], given: Mapping[Value, Tensor]) -> Node:
+    """The first node that gives NaN or +inf, or else the last. A mask may give -inf."""
+    results = zip(path, replay([node.output for node in path], given, path=path), strict=True)
+    return next((node for node, result in results if (result.isnan() | result.isposinf()).any()), path[-1])
+
+
 def follow(seeds: Mapping[Value, Tensor], path: Sequence[Node]) -> dict[Value, Tensor]:
     """Carry labels along `path`. Where elements meet, the larger label wins; products and reductions end them."""
     labels = dict(seeds)

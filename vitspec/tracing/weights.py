@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from vitspec.implementations.access import Call, plain_call
-from vitspec.implementations.running.observation import hook_tables
+from vitspec.implementations.running.observation import HOOK_TABLES
 from vitspec.tracing.drawn_weights import Weights, cast, draw
 from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.recorder import record
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 
 
 class ModelContents:
@@ -47,7 +47,7 @@ class ModelContents:
     @contextmanager
     def lent(self, weights: Mapping[str, Tensor] | None, training: bool = False) -> Iterator[None]:
         """The model with `weights` (None for its own), in eval or train mode. All is undone afterwards."""
-        states = [_state(module) for module in self.modules.values()]
+        states = [(table, dict(table) if table else None) for table in self._tables]
         modes = [(module, module.training) for module in self.modules.values()]
         leaves = [(name, tensor) for name, tensor in self.tensors.items() if tensor.is_leaf]
         saved = [(tensor, tensor.data, tensor.grad, tensor.requires_grad) for _, tensor in leaves]
@@ -71,8 +71,11 @@ class ModelContents:
                 tensor.data = data
                 if tensor.is_leaf:
                     tensor.requires_grad_(requires_grad).grad = grad
-            for state in states:
-                _restore(state)
+            # What a forward pass has cached would be in the wrong dtype, and from the wrong weights.
+            for table, before in states:
+                if table or before:
+                    table.clear()
+                    table.update(before or ())
             for module, mode in modes:
                 if module.training != mode:  # a scripted module keeps it in C++
                     module.training = mode
@@ -103,6 +106,11 @@ class ModelContents:
             nodes=[] if nodes is None else nodes,
         )
 
+    @property
+    def _tables(self) -> list[dict[str, Any]]:
+        """Those in which a forward pass may cache something."""
+        return [table for module in self.modules.values() for table in _tables_of(module)]
+
     def _find_unregistered(self) -> None:
         seen = {id(item) for item in (*self.modules.values(), *self.tensors.values())}
         pending = deque(item for path, module in self.modules.items() for item in _held(path, module))
@@ -127,15 +135,8 @@ def _held(path: str, module: nn.Module) -> list[tuple[str, Any]]:
     return [(f"{path}.{name}".lstrip("."), item) for name, item in vars(module).items() if name not in _BOOKKEEPING]
 
 
-def _state(module: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each table in which a forward pass may cache something, with a copy of it."""
-    own = (item for _, item in _held("", module) if type(item) is dict)
-    tables = (vars(module), *(vars(module).get(registry) for registry in _REGISTRIES), *hook_tables(module), *own)
-    return [(table, dict(table)) for table in tables if isinstance(table, dict)]  # a scripted module's are no dicts
-
-
-def _restore(state: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-    """Forget what a forward pass cached, which would be in the wrong dtype and from the wrong weights."""
-    for table, before in state:
-        table.clear()
-        table.update(before)
+def _tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    attributes = vars(module)
+    own = (attributes[name] for name in attributes.keys() - _BOOKKEEPING if type(attributes[name]) is dict)
+    tables = (attributes, *map(attributes.get, _TABLES), *own)
+    return [table for table in tables if isinstance(table, dict)]  # a scripted module's are no dicts

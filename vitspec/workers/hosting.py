@@ -38,7 +38,7 @@ class Worker(Protocol[Host]):  # type: ignore[misc]
 def hosted(host: Host, target: object, settings: Settings) -> Iterator[Worker[Host]]:
     """`target` is the model. One that is named gets a process of its own; an object can only stay in this one."""
     if settings.in_process or in_worker() or not isinstance(target, str):
-        yield InProcess(host, name_of(target))
+        yield InProcess(host, target) if isinstance(target, str) else InProcess(host)
         return
     with TemporaryDirectory(prefix="vitspec-") as scratch:
         measuring = coverage_relay.running_coverage()
@@ -49,10 +49,6 @@ def hosted(host: Host, target: object, settings: Settings) -> Iterator[Worker[Ho
             yield worker
         finally:
             worker.child.kill()
-
-
-def name_of(target: object) -> str:
-    return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
 
 
 @contextmanager

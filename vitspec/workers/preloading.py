@@ -14,6 +14,7 @@ from types import ModuleType
 
 from vitspec.compat import warnings_ignored
 from vitspec.locations import is_installed
+from vitspec.workers.collector import importing_for_good
 
 _LIBRARIES = ("timm", "torchvision", "transformers")
 # By the first word of `--impl`. transformers is lazy, so the module that costs the seconds is named.
@@ -73,7 +74,7 @@ def imported_libraries() -> tuple[str, ...]:
 
 def preload(modules: Iterable[str]) -> None:
     installed = {"torch", *filter(_is_preloadable, _LIBRARIES)}
-    with shelving(), warnings_ignored():
+    with shelving(), warnings_ignored(), importing_for_good():
         for name in (_LATE_IN_TORCH, *modules):
             if _root(name) in installed and name not in sys.modules:
                 with suppress(Exception):  # the worker then meets the same error, and reports it as its model's

@@ -5,7 +5,7 @@ import signal
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
-from vitspec.locations import in_words, is_users, locate
+from vitspec.locations import is_users, locate, place_in_words
 from vitspec.results import Location
 
 GUARD_SCRIPTS = 'Put script code, such as argument parsing, under `if __name__ == "__main__":`.'
@@ -26,20 +26,20 @@ def capitalised(doing: str | None) -> str:
 def out_of_time(doing: str | None, settings: Settings, location: Location | None) -> VitspecError:
     return VitspecError(
         f"{capitalised(doing)} did not end within the time limit of {settings.time_limit:g} s, and was stopped"
-        f"{in_words(location)}. If it is only slow, raise the limit with --vit-time-limit SECONDS."
+        f"{place_in_words(location)}. If it is only slow, raise the limit with --vit-time-limit SECONDS."
     )
 
 
 def out_of_memory(doing: str | None, settings: Settings, location: Location | None) -> OverLimit:
     return OverLimit(
         f"{capitalised(doing)} went over the memory limit of {settings.memory_limit:g} GB, and was stopped"
-        f"{in_words(location)}. Raise the limit with --vit-memory-limit GB, or check the model at a smaller size."
+        f"{place_in_words(location)}. Raise the limit with --vit-memory-limit GB, or check the model at a smaller size."
     )
 
 
 def died(doing: str | None, exit_code: int, log: str) -> VitspecError:
     """`exit_code` is negative for a signal, and `log` is what the process wrote to its standard error."""
-    subject, place = capitalised(doing), in_words(users_line(log))
+    subject, place = capitalised(doing), place_in_words(users_line(log))
     said = [line for line in log.splitlines() if not _STACK_LINE.match(line)]
     words = f" Its last words were: {said[-1][:_LAST_WORDS]}" if said else ""
     if exit_code >= 0:

@@ -13,7 +13,7 @@ from torch import Tensor
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.calling import has_channels_last
 from vitspec.frameworks.onnx.reading import OnnxFile
-from vitspec.results import in_words
+from vitspec.results import size_in_words
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Inputs:
         sides = zip(shape, self.sample, strict=False)
         if len(shape) != len(self.sample) or any(wanted not in (None, side) for side, wanted in sides):
             wanted = "x".join(str(side or "any") for side in self.sample)
-            raise ValueError(f"The input `{self.name}` takes samples of {wanted}, not {in_words(shape)}")
+            raise ValueError(f"The input `{self.name}` takes samples of {wanted}, not {size_in_words(shape)}")
         return images.movedim(1, -1) if self.channels_last else images
 
 

@@ -12,14 +12,17 @@ from vitspec.errors import one_line
 from vitspec.frameworks.registry import is_foreign
 from vitspec.implementations.copies.caches import caches_restored
 from vitspec.implementations.copies.copying import Copier, Entangled
+from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.loading import load, owner_of
 from vitspec.implementations.running.construction import check_size
+from vitspec.implementations.running.observation import is_unfinished
 
 
 @dataclass(frozen=True)
 class Kept:
     model: Any  # to work on
     caveat: str | None = None  # set if that is the caller's own model
+    loaded: Implementation | None = None  # of the copy, which had to be run once
 
 
 @contextmanager
@@ -43,10 +46,10 @@ def _copied(model: nn.Module, target: Any, settings: Settings) -> Kept:
     copy = copy if target is model else getattr(copy, target.__name__)
     try:
         with copier.originals_barred():
-            load(copy, settings)  # which runs it once
+            loaded = load(copy, settings)
     except Entangled:
         return _uncopied(model, target, "its code reaches its tensors through a global variable")
-    return Kept(copy)
+    return Kept(copy, loaded=None if is_unfinished(model) else loaded)  # that run has finished a lazy copy
 
 
 def _uncopied(model: nn.Module, target: Any, why: str) -> Kept:

@@ -17,7 +17,7 @@ from vitspec.implementations.finding.cells import Cell, read_cells, remember
 from vitspec.implementations.finding.mentions import is_model_class, signs
 from vitspec.implementations.finding.signs import is_factory_name
 from vitspec.implementations.finding.statements import FUNCTIONS, bound, now, read, root
-from vitspec.locations import in_words, locate
+from vitspec.locations import locate, place_in_words
 
 # A constant may be computed with these, unless the name of the function says that it touches files or trains.
 _PURE = re.compile(
@@ -94,7 +94,7 @@ class _Runner:
         for node in cell.tree.body:
             if not (names := bound(node) & self.needed):
                 continue
-            place = in_words(locate(cell.filename, node.lineno, ""))
+            place = place_in_words(locate(cell.filename, node.lineno, ""))
             kept, why = self._harmless(node), "which does more than set a constant, and so was not run"
             try:
                 for one in kept:

@@ -21,7 +21,7 @@ from vitspec.implementations.harness import Order
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.reaching.batches import Keyed
 from vitspec.implementations.reaching.towers import has_no_forward
-from vitspec.locations import defined_at, in_words, where
+from vitspec.locations import defined_at, place_in_words, where
 
 Runs = Callable[[Access], bool]
 
@@ -80,7 +80,7 @@ def never_ran(trial: Trial, impl: str, runs: Runs) -> NoCall:
     sample = plan.input_shape(trial.size)
     made = f"vitspec called {_spelled(access)} with model = {built} and images of shape {[2, *sample]}."
     if lacking := access.lacking(model, method):
-        place = in_words(defined_at(getattr(model, method or "forward")))
+        place = place_in_words(defined_at(getattr(model, method or "forward")))
         values = _plain_values(model, method, access, lacking, runs)
         advice = (
             f"{_IT_RUNS}:\n    {_command(impl, plan.given, values)}"

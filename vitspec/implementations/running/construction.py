@@ -26,8 +26,8 @@ from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.scaffold import Scaffold
 from vitspec.implementations.running.stand_ins import StandIns
 
-# Float64 weights and gradients in the model and in the reference, the originals, and traces; measured on ViT-B/16.
-BYTES_PER_PARAMETER = 56
+# The model's own weights, one set of float64 gradients, and activations. ViT-L/16 at 224 pixels takes 19.
+BYTES_PER_PARAMETER = 24
 LARGE_MODEL = 5_000_000  # parameters, above which each further build is worth avoiding
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
 

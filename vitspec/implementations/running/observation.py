@@ -25,6 +25,8 @@ Shape = tuple[int, ...]
 Outcome = list[Shape] | Exception  # the shapes of the outputs, or the crash
 
 _WIDEST_STEM = 32  # beyond this, strides that run side by side are being counted twice
+# A model may hook itself in its first call, and note that in an attribute. The two must be undone together.
+HOOK_TABLES = tuple(name for name in vars(nn.Module()) if name.startswith("_forward_"))
 
 
 class Takings(TorchFunctionMode):
@@ -68,7 +70,8 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
     settled = not is_unfinished(model)
     count = len(list(model.parameters()))
     attributes = [(module.training, dict(vars(module))) for module in modules]  # torch.compile's mode is a property
-    hooks = [(table, dict(table)) for module in modules for table in hook_tables(module)]
+    tables = (vars(module).get(name) for module in modules for name in HOOK_TABLES)
+    hooks = [(table, dict(table)) for table in tables if isinstance(table, dict)]
     buffers = [(module, name, each) for module in modules for name, each in module.named_buffers(recurse=False)]
     contents = [None if is_lazy(each) else each.clone() for _, _, each in buffers]
     for module in modules:
@@ -90,11 +93,6 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
                 if not torch.equal(buffer, content):
                     buffer.detach().copy_(content)
                 vars(module).get("_buffers", {})[name] = buffer  # a traced module keeps them in C++
-
-
-def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
-    """A model may hook itself in its first call, and note that in an attribute. The two must be undone together."""
-    return [table for name, table in vars(module).items() if name.startswith("_forward_") and isinstance(table, dict)]
 
 
 def is_unfinished(model: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from vitspec.locations import in_words, is_installed, is_users, locate
+from vitspec.locations import is_installed, is_users, locate, place_in_words
 from vitspec.results import Location
 
 Frames = Iterable[tuple[FrameType, int]]  # from the inside out
@@ -44,4 +44,5 @@ def _is_of_training(value: Any) -> bool:
 def guard_advice(statement: Location | None) -> str:
     if statement is None:
         return 'Put script code under `if __name__ == "__main__":`.'
-    return f'Put the statement{in_words(statement)}, and the script code around it, under `if __name__ == "__main__":`.'
+    place = place_in_words(statement)
+    return f'Put the statement{place}, and the script code around it, under `if __name__ == "__main__":`.'

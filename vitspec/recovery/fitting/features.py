@@ -8,7 +8,7 @@ from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same
 from vitspec.reference.parts import HeadNormSpec
-from vitspec.tracing.graph import Scope, no_product
+from vitspec.tracing.graph import Scope, no_product, takes_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ def prepare(reading: Reading, part: str, start: TensorView, operand: TensorView,
         by_head = fit.gain is not None and _by_head(reading, fit.gain, heads) is not None
         found = Prepared(fit.factor, _head_norm(reading, part, fit, heads, groups), None, whole, None, by_head)
         segment = Segment(fit.gives, operand)
-    is_learned = any(value.learned and not value.varying for node in segment.path for value in node.inputs)
+    is_learned = takes_weights(segment.path)
     if rotated:
         rotation = rotary.measure_rotation(reading, segment, is_learned)
         return replace(found, factor=found.factor * rotation.factor, rotation=rotation)

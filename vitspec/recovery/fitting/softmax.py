@@ -13,8 +13,8 @@ from vitspec.recovery.reading import Reading, SingleToken, Unrecognised, Violati
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import NEARLY, Segment, noise, same
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node
-from vitspec.tracing.replay import replay
+from vitspec.tracing.graph import Kind, Node, takes_weights
+from vitspec.tracing.replay import first_overflow
 
 CLAUSE = "scaling.softmax"
 MASKED = 1e-30  # a weight this small at equal scores comes from a mask, not from a learned bias
@@ -57,7 +57,7 @@ def read_softmax(
 
 def _temperature(reading: Reading, segment: Segment) -> Source | None:
     scalings = [node for node in segment.path if node.name in ("mul", "div")]
-    if not any(value.learned and not value.varying for node in scalings for value in node.inputs):
+    if not takes_weights(scalings):
         return None
     found, *others = [constant for constant in segment.constants("mul", "div") if constant.value.learned]
     is_late = any(node.order < found.node.order and node.kind is Kind.OTHER for node in segment.path)
@@ -74,9 +74,7 @@ def overflows_at(softmax: Softmax, spread: float) -> Node | None:
     scores *= spread / (softmax.factor or 1)
     if segment(scores).isfinite().all():
         return None
-    given = {**segment.held, **segment.start.fill(scores)}
-    results = zip(segment.path, replay([node.output for node in segment.path], given), strict=True)
-    return next(node for node, result in results if (result.isnan() | result.isposinf()).any())
+    return first_overflow(segment.path, {**segment.held, **segment.start.fill(scores)})
 
 
 def scaling_line(nodes: Iterable[Node]) -> Location | None:

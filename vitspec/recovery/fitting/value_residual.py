@@ -13,7 +13,7 @@ from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, earliest, noise, same
 from vitspec.reference.parts import HeadNormSpec
 from vitspec.reference.parts.attention import FIRST_VALUES, GateSpec
-from vitspec.tracing.graph import Kind, Node, Scope, between, no_product
+from vitspec.tracing.graph import Kind, Node, Scope, between, no_product, takes_weights
 
 
 def read_blend(reading: Reading, part: str, own: Segment, blend: Node, heads: int) -> HeadNormSpec | None:
@@ -73,9 +73,7 @@ def _share(reading: Reading, term: TensorView, other: TensorView, total: TensorV
     learned = list(_learned(segment, heads))
     options = [*learned, *(one.through(_rest, reading.trace.named) for one in learned)]
     found = next((one for one in options if same(one.read(reading.weights), weight)), None)
-    is_plain = not any(
-        value.learned and not value.varying for node in between(term.values, total.values) for value in node.inputs
-    )
+    is_plain = not takes_weights(between(term.values, total.values))
     return found or (Source.constant(weight) if is_plain else None)
 
 

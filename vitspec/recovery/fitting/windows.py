@@ -12,7 +12,7 @@ from vitspec.recovery.measurements import Windowed
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.views import TensorView, labels_of
 from vitspec.reference.windows import PADDING, Windows
-from vitspec.results import Location, in_words
+from vitspec.results import Location, size_in_words
 from vitspec.tracing.graph import Kind, Node, Value, between
 
 CLAUSE = "structure.windows"
@@ -63,7 +63,7 @@ def read_windows(
         return Violation(CLAUSE, seen, hint, location)
 
     if is_cut and (query := _first_not_a_box(_groups(keys, is_token), grid)) is not None:
-        seen = f"The window of the patch at {_place(query, grid)} is no rectangle of the {in_words(grid)} grid."
+        seen = f"The window of the patch at {_place(query, grid)} is no rectangle of the {size_in_words(grid)} grid."
         raise fault(query, seen, CUT, cut_at, _usual_window(grid, keys.shape[1], query))
     if (groups := _groups(keys, visible)) is None:
         if not is_cut:

@@ -12,7 +12,7 @@ from vitspec.recovery.maps.ledger import NONE, Ledger
 from vitspec.recovery.reading import Unrecognised, Violation
 from vitspec.recovery.views import TensorView, scrambled_at
 from vitspec.reference import parts as specs
-from vitspec.results import in_words
+from vitspec.results import size_in_words
 
 _MERGE = "Split each axis into (cells, size), bring the cells to the front, and join all the tokens of a cell."
 
@@ -35,7 +35,7 @@ def merged_cells(
     if copies:
         raise Unrecognised("a merger whose cells overlap", location)
     if len(met) < stream.patches:
-        seen = f"The merger never reads {stream.patches - len(met)} of the {in_words(stream.grid)} tokens."
+        seen = f"The merger never reads {stream.patches - len(met)} of the {size_in_words(stream.grid)} tokens."
         raise Violation(CLAUSE, seen, "Pad a grid that does not divide into cells, or refuse it.", location)
     patch = torch.where(token == NONE, NONE, token - stream.prefix)
     for cell in _cell_shapes(stream.grid, count):
@@ -50,9 +50,8 @@ def merged_cells(
             return merged, cells.amax(1).argsort(), (slots.amax(0) * stream.width + channel).argsort()
     places = (torch.unravel_index(one, stream.grid) for one in patch[0][patch[0] != NONE].unique()[:4])
     named = ", ".join(str(tuple(map(int, place))) for place in places)
-    seen = (
-        f"The merger does not join the tokens of one cell of the {in_words(stream.grid)} grid: the first has {named}."
-    )
+    grid = size_in_words(stream.grid)
+    seen = f"The merger does not join the tokens of one cell of the {grid} grid: the first has {named}."
     raise Violation(CLAUSE, seen, _MERGE, location)
 
 
@@ -75,7 +74,7 @@ def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
     if math.prod(cell) * width != stream.width or math.prod(grid) != count or token.min() < stream.prefix:
         raise Unrecognised("a layer that reads only part of a token", location)
     if not torch.equal(token[:, 0] - stream.prefix, cell_numbers(grid, cell)):
-        seen = f"The features of a token are dealt out to other places than its own {in_words(cell)} cell."
+        seen = f"The features of a token are dealt out to other places than its own {size_in_words(cell)} cell."
         raise Violation(CLAUSE, seen, "Bring each axis of the cell next to its axis of the grid first.", location)
     slots, new = _slot_numbers(grid, cell)[:, None], torch.arange(width)
     for by_channel, expected in ((True, new * math.prod(cell) + slots), (False, slots * width + new)):

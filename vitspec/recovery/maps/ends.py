@@ -6,7 +6,7 @@ from vitspec.recovery.maps.places import readings
 from vitspec.recovery.provenance import has_table
 from vitspec.recovery.region import Region
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Value, between, computing
+from vitspec.tracing.graph import Kind, Node, Value, between, computing, takes_weights
 
 
 def last_before_tokens(region: Region, fork: Value) -> Value:
@@ -33,5 +33,5 @@ def as_next_tokens(ledger: Ledger, region: Region, end: Value, fork: Value) -> H
 
 
 def _makes_tokens(node: Node) -> bool:
-    joins = node.kind is Kind.MOVE and any(value.learned and not value.varying for value in node.inputs)
+    joins = node.kind is Kind.MOVE and takes_weights([node])
     return joins or node.output.random or (node.name == "add" and has_table([node]))

@@ -14,7 +14,7 @@ from vitspec.recovery.reading import Unrecognised, Violation
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
-from vitspec.results import Location, in_words
+from vitspec.results import Location, size_in_words
 from vitspec.tracing.graph import Kind
 
 
@@ -84,7 +84,7 @@ def _repeated(
     if not torch.equal(token, cell_numbers(fine, (factor,) * len(fine))):
         if tuple(grid) != fine:
             return None
-        seen = f"A map of {in_words(stream.grid)} is enlarged by copies that do not stay at their own places."
+        seen = f"A map of {size_in_words(stream.grid)} is enlarged by copies that do not stay at their own places."
         raise Violation(CLAUSE, seen, "Repeat each row and column in place, with repeat_interleave.", location)
     return ledger.add(specs.ResampleSpec("nearest", fine), number, location=location), torch.arange(len(token))
 

@@ -18,7 +18,7 @@ from vitspec.recovery.reading import Unrecognised, Violation
 from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
 from vitspec.reference.parts import Stream
-from vitspec.results import in_words
+from vitspec.results import size_in_words
 from vitspec.tracing.graph import Value
 
 _ALIGN = "Lay both out on the grid in the same way."
@@ -66,7 +66,8 @@ def as_map(ledger: Ledger, view: TensorView) -> int:
     rows = TensorView(view.values, core.index.flatten(1).T)
     found = in_order(ledger, rows, core.shape[1:])
     if ledger[found].prefix or ledger[found].grid != core.shape[1:]:
-        seen = f"A grid of {in_words(ledger[found].grid)} tokens is laid out as a map of {in_words(core.shape[1:])}."
+        grid, sides = size_in_words(ledger[found].grid), size_in_words(core.shape[1:])
+        seen = f"A grid of {grid} tokens is laid out as a map of {sides}."
         raise Violation(CLAUSE, seen, "Give the reshape the grid's own rows and columns.", moved_at(view))
     if core.shape == view.shape:
         return found
@@ -180,7 +181,7 @@ def _out_of_place(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Unre
     token = ledger.decode(view[:, 0])[1].view(tuple(grid))
     is_transposed = (token.permute(*reversed(range(len(grid)))).flatten().diff() == 1).all()
     how = "with its rows and columns swapped" if is_transposed else "in another order than that of their places"
-    seen = f"The tokens are laid out on the {in_words(grid)} map {how}."
+    seen = f"The tokens are laid out on the {size_in_words(grid)} map {how}."
     return Violation(CLAUSE, seen, "Lay them out in the order in which they were taken from the grid.", moved_at(view))
 
 

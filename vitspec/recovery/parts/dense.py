@@ -18,7 +18,7 @@ from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView, earliest, numbered_places
 from vitspec.reference import parts as specs
-from vitspec.results import in_words
+from vitspec.results import size_in_words
 from vitspec.tracing.graph import Value
 
 KIND = READOUT
@@ -31,7 +31,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         return None
     if region.start.level < spine.attentions[-1]:
         return None
-    name = next(name for name, value in reading.trace.outputs.items() if value is spine.main)
+    name = spine.main_name
     part = read_dense_output(region, reading, 0, name)
     assert isinstance(part.spec, specs.ChainSpec)
     steps, lines = part.spec.steps, tuple(reading.sites.get(f"readouts.0.{n}") for n in range(len(part.spec.steps)))
@@ -102,7 +102,7 @@ def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], outpu
                     reading.measure(Placed(output.location, "the map that is returned"))
                     return
     if is_map:
-        seen = f"Tokens are put in the wrong places of the {in_words(grid)} grid of the map that is returned."
+        seen = f"Tokens are put in the wrong places of the {size_in_words(grid)} grid of the map that is returned."
         raise Violation(CLAUSE, seen, "Lay the patches out row by row, each in its own cell.", output.location)
 
 

@@ -11,7 +11,7 @@ from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView, earliest, labels_of, scrambled_at
 from vitspec.reference import parts as specs
-from vitspec.results import in_words
+from vitspec.results import size_in_words
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Value, between, computing
 
@@ -39,7 +39,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if after.prefix < start.stream.prefix:
         raise Unrecognised("prefix tokens that are dropped between blocks", location)
     if lost := _lost_patches(spec, start.stream):
-        seen = f"{lost} of the {in_words(start.stream.grid)} tokens are dropped, and nothing reads them."
+        seen = f"{lost} of the {size_in_words(start.stream.grid)} tokens are dropped, and nothing reads them."
         raise Violation(CLAUSE, seen, "Merge or pool all the tokens.", location)
     _check_next_rows(region, ledger.homes.get(held.number), held.view, fork)
     reading.assign(role, location)

@@ -17,9 +17,9 @@ from vitspec.recovery.sources import Source
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
 from vitspec.reference.parts import NormSpec, PatchEmbedSpec, PatchSpec
-from vitspec.results import Location, in_words
+from vitspec.results import Location, size_in_words
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Value, between, no_product
+from vitspec.tracing.graph import Kind, Node, Value, between, no_product, takes_weights
 
 KIND = PATCHES
 HINT = "Split each image axis into (grid, patch), and bring the two grid axes to the front before flattening."
@@ -123,7 +123,7 @@ def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[N
     distinct = (read.sort(dim=1).values.diff(dim=1) > 0).all()
     if not (distinct and (spans == spans[0]).all() and channels * math.prod(size) == read.shape[1]):
         seen = (
-            f"A patch token is not one tile: the first reads {read.shape[1]} values spread over {in_words(size)} "
+            f"A patch token is not one tile: the first reads {read.shape[1]} values spread over {size_in_words(size)} "
             f"pixels in {len(channel[0].unique())} of {channels} channels."
         )
         raise Violation(
@@ -134,12 +134,12 @@ def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[N
     covered = counts.view(pixels.shape)[(slice(None), *whole_tiles)]
     is_sliding = counts.max() > 1 and nodes[0].name == "convolution"  # whose last step may leave an edge
     if covered.min() == 0 and not is_sliding:
-        seen = f"The {in_words(size)} tiles leave {int((covered[0] == 0).sum())} of {count} pixels unread."
+        seen = f"The {size_in_words(size)} tiles leave {int((covered[0] == 0).sum())} of {count} pixels unread."
         raise Violation("shape.patches", seen, "Step by the patch size, over the whole image.", location)
     if counts.max() > 1:
         raise Unrecognised("patches that overlap", location)
     if covered.shape != pixels.shape:
-        reason = f"a {in_words(sides)} image that does not divide into its {in_words(size)} patches"
+        reason = f"a {size_in_words(sides)} image that does not divide into its {size_in_words(size)} patches"
         raise Unrecognised(reason, location)
     tiles = pixels.index
     for axis, length in enumerate(size, 1):
@@ -178,8 +178,7 @@ def _before(reading: Reading, segment: Segment) -> tuple[NormSpec | None, bool]:
     x = noise(segment.start.shape)
     shift = segment(x * 0)[0]
     gain = segment(torch.ones_like(x))[0] - shift
-    learned = any(value.learned and not value.varying for node in segment.path for value in node.inputs)
-    if learned or not same(segment(x), x * gain + shift):
+    if takes_weights(segment.path) or not same(segment(x), x * gain + shift):
         raise not_a_norm(reading, segment, "before the patch projection", "shape.patches")
     reading.assign("patch_embed.before", segment.location, weight=Source.constant(gain), bias=Source.constant(shift))
     return None, True

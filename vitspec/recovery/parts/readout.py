@@ -44,7 +44,7 @@ def _as_chain(region: Region, reading: Reading) -> Part | None:
         return None
     if (start := region.carried) is None or (region.fork and region.fork.numel() == start.view.index.numel()):
         return None  # another branch comes first
-    name = next(name for name, value in reading.trace.outputs.items() if value is spine.main)
+    name = spine.main_name
     chain = Chain(reading, "readouts.0", start, [spine.main])
     try:
         part = read_output(reading, 0, start, name, chain)

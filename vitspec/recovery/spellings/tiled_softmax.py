@@ -14,7 +14,7 @@ from vitspec.recovery.views import EXACT, NEARLY, TensorView, noise, relative_er
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, between, computing, no_product
 from vitspec.tracing.private import aten
-from vitspec.tracing.replay import replay
+from vitspec.tracing.replay import first_overflow, replay
 
 _LARGE = 3000.0  # the spread of logits at which a bare exp overflows, even in float64
 _LIFT = 30.0  # logits this high drown a sink or an epsilon in the denominator, and do not overflow
@@ -87,7 +87,7 @@ def _join(trace: Trace, wiring: Wiring) -> list[Miscomputed | Overflow]:
     # A clamp spoils most results. A mask of -100 gives way in a few, as it does in a plain softmax.
     if is_finite and (actual - expected).abs().median() > NEARLY * expected.abs().max():
         return []
-    faults: list[Miscomputed | Overflow] = [] if is_finite else [Overflow(_first_overflow(path, large))]
+    faults: list[Miscomputed | Overflow] = [] if is_finite else [Overflow(first_overflow(path, large).location)]
     made = _plain_attention(wiring, path, logits)
     take_over(end, made[-1].output)
     settle(trace, made)
@@ -129,11 +129,6 @@ def _counterexample(
         f"on random queries, keys and values its result is off by {error:.0%}."
     )
     return [Miscomputed(computing(path)[-1].location, seen)]
-
-
-def _first_overflow(path: list[Node], probe: Mapping[Value, Tensor]) -> Location | None:
-    results = zip(path, replay([node.output for node in path], probe, path=path), strict=True)
-    return next((node for node, result in results if (result.isnan() | result.isposinf()).any()), path[-1]).location
 
 
 def _plain_attention(wiring: Wiring, path: Sequence[Node], logits: Logits) -> list[Node]:

@@ -127,7 +127,7 @@ def skipped_for_the_batch(model: ModelCase, eval_modules: Collection[str]) -> li
 
 def _many_images(model: ModelCase, count: int) -> Tensor:
     """Or as many as a trace can hold in a small share of the memory limit."""
-    size = sum(node.output.numel() * node.output.dtype.itemsize for node in model.trace.nodes if node.output.varying)
+    size = sum(node.output.nbytes for node in model.trace.nodes if node.output.varying)
     count = min(count, int(model.settings.memory_limit * 1e9 * _SHARE / size))
     return torch.cat([model.images(model.batch)] * max(count // model.batch, 1))
 

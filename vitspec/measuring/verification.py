@@ -18,6 +18,7 @@ from vitspec.results import TOLERANCE, AttentionMaps, Location, StageReport
 from vitspec.tracing.drawn_weights import Weights
 from vitspec.tracing.graph import Kind, Value
 from vitspec.tracing.promotion import Float64
+from vitspec.workers.memory import return_free_pages
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,16 @@ def verification(model: ModelCase) -> Verification:
     seen = Verification(frozenset(gradients), moving, None if of_input is None else of_input.abs().sum(0), crash)
     if recovery.architecture is None:
         return replace(seen, gradients=_against_replay(model, weights, images, directions, outputs, gradients))
+    if not model.is_small:
+        return_free_pages()  # the peak follows, and the gradients have cut the space of the activations into shreds
     reference = model.reference(weights)
     remainders = Remainders(gradients, weights, model.contents.trainable)
     remainders.follow(reference, recovery.weights)
     expected, bound = _reference_pass(model, reference, images.requires_grad_(), directions)
+    assert images.grad is not None
+    errors = {"the input": relative_error(images.grad * 0 if of_input is None else of_input, images.grad)}
+    errors |= remainders.errors()
+    gradients.clear()  # most of the memory in use
     actual, stages, maps = replayed(model, recovery.stages.values(), weights, images[:1].detach()), [], None
     for name, view in ((name, recovery.stages[name]) for name in expected if name in recovery.stages):
         own = leading(expected[name][0], view)
@@ -59,9 +66,6 @@ def verification(model: ModelCase) -> Verification:
         label = binding.stage if binding.is_readout else f"output `{name}`"
         shape = tuple(model.trace.outputs[name].shape)
         stages.append(StageReport(label, shape, error, model.trace.outputs[name].location))
-    assert images.grad is not None
-    errors = {"the input": relative_error(images.grad * 0 if of_input is None else of_input, images.grad)}
-    errors |= remainders.errors()
     return replace(seen, stages=tuple(stages), gradients=errors, maps=maps)
 
 

@@ -20,6 +20,7 @@ from vitspec.recovery.spine import Spine, is_bilinear
 from vitspec.reference.parts import Stream
 from vitspec.tracing.graph import Node, Trace, Value, ancestors
 from vitspec.tracing.numbering import forget_numbers
+from vitspec.workers.memory import Tidy
 
 LOST_RESULT = "Is a result overwritten or not assigned?"
 
@@ -51,7 +52,7 @@ def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
     pixels = as_pixels(spine)
     region = Region(spine, image, StreamView(pixels, Stream(0, pixels.shape[1:], pixels.shape[0])))
     skips: list[Skip] = []
-    passed = {image}
+    passed, tidy = {image}, Tidy()
 
     def up_to(ends: Iterable[Value]) -> list[Node]:
         nodes = [node for node in ancestors(ends, passed) if node.output.varying]
@@ -63,6 +64,7 @@ def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
         if isinstance(found, Part):
             assert found.end is not None
             ends = found.end.view.values
+            tidy.freed(sum(node.output.nbytes for node in found.nodes))
             region = Region(spine, latest(ends), found.end, (*region.parts, replace(found, nodes=up_to(ends))))
             continue
         following = spine.next_start(region.start)

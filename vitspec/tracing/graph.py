@@ -63,6 +63,10 @@ class Value:
     def dtype(self) -> torch.dtype:
         return self.held.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self.dtype.itemsize
+
     def numel(self) -> int:
         return self.held.shape.numel()
 

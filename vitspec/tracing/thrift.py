@@ -33,5 +33,5 @@ class Thrift:
             return False
         for value in node.outputs:
             value.held, self._work[value] = Released(value.shape, value.dtype), work
-        self._tidy.freed(0 if is_view else size * torch.float64.itemsize)
+        self._tidy.freed(0 if is_view else node.output.nbytes)
         return True

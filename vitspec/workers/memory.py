@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import psutil
 
 _WORTH_RELEASING = 0.2e9  # bytes; for less, the collection costs more than it gives
-_WORTH_A_LOOK = 0.03e9
+_WORTH_A_LOOK, _MOST_HOLES = 0.03e9, 0.08e9
 
 
 def resident() -> int:
@@ -35,8 +35,8 @@ class Tidy:
     def freed(self, count: int) -> None:
         self._freed += count
         if self._freed > _WORTH_A_LOOK:
-            self._freed, now = 0, resident()
-            if self._resident and now - self._resident > _WORTH_RELEASING:
+            self._freed = 0
+            if self._resident and resident() - self._resident > _MOST_HOLES:
                 return_free_pages()
                 self._resident = 0
             self._resident = self._resident or resident()

@@ -1,7 +1,7 @@
 """From scores to attention weights: the factor, any bias or mask, and the softmax itself."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,7 @@ from vitspec.tracing.replay import first_overflow
 CLAUSE = "scaling.softmax"
 MASKED = 1e-30  # a weight this small at equal scores comes from a mask, not from a learned bias
 _ENOUGH_SCORES, _ENOUGH_QUERIES = 2**15, 16
+_MOST_AT_ONCE = 2**20  # scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,13 +47,22 @@ def read_softmax(
         scores /= abs(factor)
         weights = segment(scores / own)
         factor = _slope(scores, weights, at_rest, allowed)
-    if not math.isfinite(factor) or not same(weights, at_rest.log().add_(scores, alpha=factor).softmax(-1)):
+    fits = (
+        same(seen, rest.log().add_(own, alpha=factor).softmax(-1))
+        for seen, rest, own in _some_heads(weights, at_rest, scores)
+    )
+    if not math.isfinite(factor) or not all(fits):
         twice = sum("softmax" in node.name for node in segment.path) > 1
         seen = "The softmax is applied twice." if twice else "The attention weights are not a softmax of the logits."
         raise Violation(CLAUSE, seen, "Expected softmax(q·k / sqrt(d)) over the keys, once.", _softmax_line(segment))
     bias = _bias(reading, segment, at_rest, allowed, factor)
     reading.measure(Softmax(_softmax_line(segment), segment, factor))
     return SoftmaxFit(factor, temperature, bias, allowed)
+
+
+def _some_heads(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """A few heads of each at a time. With many tokens, each temporary for all of them would take as much as a block."""
+    return zip(*(one.split(max(_MOST_AT_ONCE // maps[0][0].numel(), 1)) for one in maps), strict=True)
 
 
 def _temperature(reading: Reading, segment: Segment) -> Source | None:
@@ -132,7 +142,7 @@ def _bias(reading: Reading, segment: Segment, at_rest: Tensor, allowed: Tensor, 
     """The added table that explains the weights at equal scores, if it is more than a mask."""
     added = [constant for constant in segment.constants("add") if constant.value.stored]
     if not any(constant.value.learned for constant in added):
-        if same(at_rest, allowed.double().div_(allowed.count_nonzero(-1)[..., None])):
+        if all(same(rest, own / own.sum(-1, True, dtype=rest.dtype)) for rest, own in _some_heads(at_rest, allowed)):
             return None
         return Source.constant(torch.where(allowed, at_rest.log(), 0))
     table = sum((constant.source for constant in added[1:]), added[0].source)

@@ -66,8 +66,8 @@ def as_map(ledger: Ledger, view: TensorView) -> int:
     rows = TensorView(view.values, core.index.flatten(1).T)
     found = in_order(ledger, rows, core.shape[1:])
     if ledger[found].prefix or ledger[found].grid != core.shape[1:]:
-        grid, sides = size_in_words(ledger[found].grid), size_in_words(core.shape[1:])
-        seen = f"A grid of {grid} tokens is laid out as a map of {sides}."
+        tokens, laid_out = size_in_words(ledger[found].grid), size_in_words(core.shape[1:])
+        seen = f"A grid of {tokens} tokens is laid out as a map of {laid_out}."
         raise Violation(CLAUSE, seen, "Give the reshape the grid's own rows and columns.", moved_at(view))
     if core.shape == view.shape:
         return found

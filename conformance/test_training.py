@@ -49,7 +49,10 @@ def test_eval_mode(model):
     hint = BY_MODE if drawn else "It keeps state between calls, or draws from Python's or NumPy's generator."
     if drawn and drawn.name.startswith(("randn", "normal", "uniform")):
         hint = "Make a random tensor or a layer once, in __init__; or tie the noise to self.training."
-    yield finding(f"Two calls in eval mode differ by {error:.2g}.", hint, drawn.location if drawn else None)
+    location = drawn.location if drawn else None
+    if not drawn and (written := model.writes(trains=False).weights_at):
+        hint, location = "This line changes a weight in place. Compute a new tensor instead.", written[0]
+    yield finding(f"Two calls in eval mode differ by {error:.2g}.", hint, location)
 
 
 @clause("training.parameters")

@@ -214,7 +214,8 @@ def test_checks_do_not_change_the_result(tiny, images):
 @pytest.mark.parametrize(("setting", "checked"), [({}, True), ({"VITSPEC_SHAPE_CHECKS": "0"}, False)])
 def test_checks_are_on_unless_the_environment_says_otherwise(setting, checked, pytestconfig):
     environment = {name: value for name, value in os.environ.items() if name != "VITSPEC_SHAPE_CHECKS"} | setting
-    script = "import torch, vitspec; vitspec.DropPath()(torch.arange(3))"
+    script = "import sys, torch, vitspec; drop = vitspec.DropPath(); drop(torch.ones(1, 2, 3))"
+    script += "; assert 'jax' not in sys.modules; drop(torch.arange(3))"  # jaxtyping would spend a second on it
     run = subprocess.run(
         [sys.executable, "-c", script], env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True
     )

@@ -60,7 +60,7 @@ class Writes:
     """What one call changes in place."""
 
     image_at: tuple[Location | None, ...]  # the lines that change the caller's image
-    changes_weights: bool
+    weights_at: tuple[Location | None, ...]
 
 
 class ModelCase:
@@ -123,7 +123,7 @@ class ModelCase:
     def changes_weights(self, trains: bool) -> bool:
         """Whether a call in that mode may write to the tensors that are lent."""
         try:
-            return self.writes(trains).changes_weights
+            return bool(self.writes(trains).weights_at)
         except (Crash, Unverified):  # the run that follows meets the same, and reports it
             return True
 
@@ -334,7 +334,7 @@ def _writes_on(model: ModelCase, count: int, eval_modules: Collection[str] | Non
     # The change of mode is watched too, since that is when an adapter may be merged.
     with writes([given], weights) as (to_image, to_weights), running, torch.no_grad():
         model.call(given, copy=False)
-    return Writes(() if torch.equal(given, images) else tuple(to_image) or (None,), bool(to_weights))
+    return Writes(() if torch.equal(given, images) else tuple(to_image) or (None,), tuple(to_weights))
 
 
 def first_trace(model: ModelCase) -> Trace:

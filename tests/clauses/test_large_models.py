@@ -1,0 +1,102 @@
+"""A large model is lent overlapping weights, and its traces let most numbers go. Its verdict is a small one's."""
+
+import pytest
+import torch
+
+from tests.models.editable import Net
+from vitspec.config.settings import Settings
+from vitspec.judging.run import SuiteRun
+from vitspec.measuring.case import recovered
+from vitspec.tracing import numbering
+from vitspec.tracing.drawn_weights import Overlapping, cast, draw
+from vitspec.tracing.graph import Released, run_path
+
+LARGE = {"image_size": 40, "patch_size": 4, "dim": 384, "heads": 4, "depth": 2, "num_classes": 10}
+LINE = "\n        "
+GELU = "hidden = F.gelu(hidden)"
+STALE = f"if not hasattr(self, 'kept'): self.kept = self.table.detach().clone(){LINE}"
+STALE += "x = x + (self.table if torch.is_grad_enabled() else self.kept)"
+
+# name -> (the cause, a piece of the line that it shows, then the edits)
+FAULTS = {
+    "scale by width": ("scaling.attention", "shape[-1]", "scores * self.size**-0.5", "scores / x.shape[-1] ** 0.5"),
+    "one head of another scale": (
+        *("scaling.softmax", "softmax"),
+        *("scores.softmax(-1)", "(scores * torch.tensor([1, 1, 1, 1.001])[:, None, None]).softmax(-1)"),
+    ),
+    "images mixed": ("permutation.batch", "mean(0)", "pooled = x[:, 0]", "pooled = 2 * x[:, 0] - x[:, 0].mean(0)"),
+    "gradient cut": ("equivalence.gradients", "detach", "weights @ v", "weights.detach() @ v"),
+    "stale table": ("training.state", "self.kept", "x = x + self.table", STALE),
+    "weights written": ("training.eval", "mul_", GELU, f"{GELU}{LINE}self.up.weight.data.mul_(0.5)"),
+}
+
+
+def case_of(model):
+    cases = SuiteRun(model, Settings()).cases
+    return cases.model(cases.drawn[0])
+
+
+@pytest.fixture(scope="module")
+def case():
+    return case_of(Net(**LARGE))
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [(), (GELU, "hidden = F.silu(hidden, inplace=True)", "x + self.down(hidden)", "self.down(hidden).add_(x)")],
+    ids=["plain", "in place"],
+)
+def test_a_sound_one_passes(examine, edited, edits):
+    result = examine(edited(*edits), LARGE, examples=1)
+    assert result.verdict == "pass" and result.max_error < 1e-13
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named_with_its_line(examine, edited, name):
+    cause, line, *edits = FAULTS[name]
+    result = examine(edited(*edits), LARGE, examples=1)
+    assert (result.verdict, result.cause) == ("fail", cause)
+    assert line in next(check for check in result.checks if check.id == cause).location.source
+
+
+def test_thousands_of_patches_can_be_shuffled(judge, edited):
+    sizes = LARGE | {"image_size": 56, "patch_size": 1, "dim": 8, "heads": 1, "depth": 1}
+    assert judge(edited(), "permutation.invariant", sizes).status == "passed"
+
+
+def test_a_trace_keeps_a_part_of_its_numbers_and_can_give_all(case):
+    values = [value for node in case.trace.nodes for value in node.outputs]
+    released = [value for value in values if isinstance(value.held, Released)]
+    assert any("softmax" in value.node.name for value in released)
+    from_the_image = run_path(case.trace.nodes, {}, released)
+    assert all(torch.equal(value.tensor, tensor) for value, tensor in zip(released, from_the_image, strict=True))
+
+
+def test_recovery_writes_to_no_shared_numbers(case, monkeypatch):
+    seen = []
+    monkeypatch.setattr("vitspec.recovery.walk.forget_numbers", lambda: seen.extend(numbering._counts.values()))
+    assert recovered(case).architecture and seen
+    assert all(torch.equal(numbers, torch.arange(len(numbers)).to(numbers)) for numbers in seen)
+
+
+def test_overlapping_matrices_differ_and_share_their_memory():
+    tensors = {str(number): torch.zeros(256, 512) for number in range(40)}
+    weights = draw(tensors, tensors, 0, overlapping=True)
+    rows = torch.cat(list(weights.values()))
+    assert isinstance(weights, Overlapping) and len(rows.unique(dim=0)) == len(rows)
+    starts = [one.data_ptr() for one in weights.values()]
+    assert max(starts) - min(starts) < 3 * weights["0"].nbytes
+    assert all(torch.equal(one.double(), weights[name]) for name, one in cast(weights, torch.float32).items())
+
+
+def halve_the_weight(layer, _):
+    layer.weight.data.mul_(0.5)
+
+
+def test_a_model_that_writes_to_its_weights_is_lent_copies():
+    model = Net(**LARGE)
+    model.layers[0].up.register_forward_pre_hook(halve_the_weight)
+    case = case_of(model)
+    before = {name: one.clone() for name, one in case.weights.items()}
+    case.run(case.images(1), "")
+    assert all(torch.equal(one, before[name]) for name, one in case.weights.items())

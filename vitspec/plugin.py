@@ -30,7 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--vit-options", action="store_true", default=None, help="Also check each flag or choice, changed in turn.")
     add("--vit-input", metavar="C,H,W", help="The shape of one image, clip or signal, where it cannot be worked out.")
     add("--vit-time-limit", type=float, metavar="SECONDS", help="For one import, construction or forward pass.")
-    add("--vit-memory-limit", type=float, metavar="GB", help="Refuse a model that would need more.")
+    add("--vit-memory-limit", type=float, metavar="GB", help="Refuse or stop a model that needs more.")
     add("--vit-in-process", action="store_true", default=None, help="Run the models in pytest's own process.")
 
 

@@ -10,7 +10,8 @@ from .measuring import cores
 BENCHMARKS = {
     "suite": suite_speed.suite,
     "worker": suite_speed.worker,
-    "base": model_scale.base,
+    "built": model_scale.built,
+    "convert": model_scale.convert,
     "growth": model_scale.growth,
     "reference": reference_speed.against_timm,
     "plugin": suite_speed.plugin,

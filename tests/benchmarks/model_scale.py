@@ -1,12 +1,15 @@
-"""The suite on built models of real size. Each is measured in a process of its own, for its peak memory."""
+"""The suite and `convert` on models of real size. Each is measured in a process of its own, for its peak memory."""
 
 import resource
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import timm
 import torch
@@ -14,8 +17,14 @@ from timm.models.vision_transformer import VisionTransformer
 
 import vitspec
 
-from .measuring import Row
+from .measuring import Row, run_with_peak
 
+BUILT = {  # with the targets, in forward passes and in GB
+    "ViT-B/16": ("vit_base_patch16_224", 35, 3.5),
+    "ViT-L/16": ("vit_large_patch16_224", 35, 8),
+    "Swin-T": ("swin_tiny_patch4_window7_224", 60, 3),
+}
+DINOV2 = "hf:facebook/dinov2-small", "timm:vit_small_patch14_dinov2"
 SMALL = {"img_size": 64, "patch_size": 8, "embed_dim": 48, "num_heads": 3, "depth": 4, "num_classes": 10}
 TENFOLD = {"depth": {"depth": 40}, "tokens": {"img_size": (200, 208)}}  # from 4 blocks, and from 65 tokens to 651
 
@@ -33,16 +42,16 @@ def peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def cost(sizes: dict | None) -> Cost:
-    """Of ViT-B/16, or of a model of these sizes with explicit attention."""
-    if sizes:
+def cost(which: dict | str) -> Cost:
+    """Of timm's model of that name, or of one of those sizes with explicit attention."""
+    if sizes := isinstance(which, dict) and which:
         torch.set_num_threads(1)  # as the suite chooses for a small model
         timm.layers.set_fused_attn(False)
         vitspec.assert_conforms(VisionTransformer(**SMALL | {"img_size": 16, "depth": 1}))  # pays for the imports
-    model = VisionTransformer(**sizes) if sizes else timm.create_model("vit_base_patch16_224")
-    check, eval_modules, start = vitspec.assert_conforms, peak_gb(), time.perf_counter()
+    model = VisionTransformer(**sizes) if sizes else timm.create_model(which)
+    check, resting, start = vitspec.assert_conforms, peak_gb(), time.perf_counter()
     check(model)
-    suite = time.perf_counter() - start, peak_gb(), eval_modules
+    suite = time.perf_counter() - start, peak_gb(), resting
 
     model, image = model.double().eval(), torch.randn(1, 3, *model.patch_embed.img_size, dtype=torch.float64)
     times = []
@@ -57,17 +66,26 @@ def cost(sizes: dict | None) -> Cost:
     return Cost(*suite, statistics.median(times[1:]), sum(storage.nbytes() for storage in kept) / 1e9)
 
 
-def apart(sizes: dict | None) -> Cost:
+def apart(which: dict | str) -> Cost:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(cost, sizes).result()
+        return process.submit(cost, which).result()
 
 
-def base() -> Iterator[Row]:
-    seen = apart(None)
-    yield Row(
-        "the suite on a built ViT-B/16; one float64 forward pass", seen.suite_seconds, seen.forward_seconds, "s", 60
-    )
-    yield Row("its peak memory; the limit", seen.suite_gb, 6, "GB", 1)
+def built() -> Iterator[Row]:
+    for name, (timm_name, passes, most_gb) in BUILT.items():
+        seen = apart(timm_name)
+        times = seen.suite_seconds, seen.forward_seconds
+        yield Row(f"the suite on a built {name}; one float64 forward pass", *times, "s", passes)
+        yield Row("its peak memory; the limit", seen.suite_gb, most_gb, "GB", 1)
+
+
+def convert() -> Iterator[Row]:
+    with TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "vitspec", "convert", *DINOV2, "-o", Path(scratch, "out.safetensors")]
+        exit_code, output, peak = run_with_peak(command)
+    if exit_code:
+        raise SystemExit(output)
+    yield Row("peak memory of `convert`, facebook/dinov2-small to timm; the limit", peak / 1e9, 3, "GB", 1)
 
 
 def growth() -> Iterator[Row]:
@@ -76,5 +94,6 @@ def growth() -> Iterator[Row]:
         large = apart(SMALL | change)
         times = large.suite_seconds / small.suite_seconds, large.forward_seconds / small.forward_seconds
         yield Row(f"ten times the {name}: growth of the suite's time; of the forward pass's", *times, "×", 1)
-        memory = (large.suite_gb - large.resting_gb) / (small.suite_gb - small.resting_gb)
-        yield Row("the same for memory", memory, large.forward_gb / small.forward_gb, "×", 1)
+        before, after = (one.suite_gb - one.resting_gb for one in (small, large))
+        work = f"the same for memory, from {before:.2f} GB to {after:.2f} GB"
+        yield Row(work, after / before, large.forward_gb / small.forward_gb, "×", 1)

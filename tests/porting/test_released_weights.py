@@ -1,11 +1,8 @@
 """Published checkpoints at their real size."""
 
-import subprocess
 import sys
-from contextlib import suppress
 from functools import partial
 
-import psutil
 import pytest
 import timm
 import torch
@@ -17,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import vitspec
+from tests.benchmarks.measuring import run_with_peak
 from vitspec.porting.comparison import compare_sides
 from vitspec.porting.conversion import port
 from vitspec.tracing.promotion import Float64
@@ -50,17 +48,6 @@ def distance(model, state, logits):
     model.load_state_dict(state, strict=True)
     with torch.no_grad():
         return float((model.eval()(IMAGES) - logits).abs().max())
-
-
-def run_with_peak(command):
-    """The exit code, the output, and the most memory that the command and its workers held together."""
-    process, peak = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True), 0
-    while True:
-        with suppress(psutil.Error):  # one of them has just ended
-            peak = max(peak, sum(one.memory_full_info().pss for one in [process, *process.children(recursive=True)]))
-        with suppress(subprocess.TimeoutExpired):
-            output, _ = process.communicate(timeout=0.2)
-            return process.returncode, output, peak
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux divides shared pages among the processes")

@@ -41,7 +41,8 @@ TimeLimit = Annotated[
     Option("--time-limit", "--vit-time-limit", metavar="SECONDS", help="For one import, construction or forward pass."),
 ]
 MemoryLimit = Annotated[
-    float | None, Option("--memory-limit", "--vit-memory-limit", metavar="GB", help="Refuse a model that needs more.")
+    float | None,
+    Option("--memory-limit", "--vit-memory-limit", metavar="GB", help="Refuse or stop a model that needs more."),
 ]
 InProcess = Annotated[
     bool, Option("--in-process", "--vit-in-process", help="Run the model in this process, as a debugger needs.")

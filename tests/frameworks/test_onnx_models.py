@@ -137,7 +137,8 @@ def test_diff_gives_the_error_of_a_quantised_file(tmp_path):
     from onnxruntime.quantization import quantize_dynamic
 
     path, int8 = exported(small_timm(), tmp_path / "model.onnx", batch=1), str(tmp_path / "int8.onnx")
-    quantize_dynamic(path, int8, op_types_to_quantize=["MatMul"])
+    # With weights of 8 whole bits, the kernel saturates on processors that have AVX2 and no VNNI.
+    quantize_dynamic(path, int8, op_types_to_quantize=["MatMul"], reduce_range=True)
     comparison = compare(*(Request(one, Settings(in_process=True)) for one in (path, int8)))
     assert (comparison.verdict, comparison.precision, comparison.diverges) == ("not equivalent", "float32", None)
     assert 1e-5 < comparison.output_error < 0.1 and "DynamicQuantizeLinear" in comparison.unread[0]

@@ -115,7 +115,7 @@ def test_a_model_is_stopped_as_soon_as_it_outgrows_the_limit():
             layers.append(torch.nn.Linear(100, 100))
 
     assert "too big for the memory limit of 0.01 GB" in message(endless, memory_limit=0.01)
-    assert len(layers) < 20
+    assert len(layers) < 45  # at 24 bytes for each of their 10,100 parameters
     assert "too big" in message(torch.nn.Linear(1000, 1000), memory_limit=0.01)
 
 

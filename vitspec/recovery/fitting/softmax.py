@@ -15,11 +15,12 @@ from vitspec.recovery.views import NEARLY, Segment, noise, same
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, takes_weights
 from vitspec.tracing.replay import first_overflow
+from vitspec.workers.memory import return_free_pages
 
 CLAUSE = "scaling.softmax"
 MASKED = 1e-30  # a weight this small at equal scores comes from a mask, not from a learned bias
 _ENOUGH_SCORES, _ENOUGH_QUERIES = 2**15, 16
-_MOST_AT_ONCE = 2**20  # scores
+_MOST_AT_ONCE, _MANY_SCORES = 2**20, 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,8 @@ def read_softmax(
     """`segment` goes from scores to weights, both [heads, queries, keys]. In windows, `keys` gives their places."""
     temperature = _temperature(reading, segment)
     own = temperature.read(reading.weights)[:, None, None] if temperature else 1.0
+    if segment.start.index.numel() > _MANY_SCORES:
+        return_free_pages()  # the peak of a recovery follows
     scores = noise(segment.start.shape)
     at_rest, weights = segment(scores * 0), segment(scores / own if temperature else scores)
     _check_normalised(segment, weights, keys)

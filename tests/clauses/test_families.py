@@ -34,6 +34,7 @@ def written(tmp_path):
     return write
 
 
+@pytest.mark.filterwarnings("error::UserWarning")  # a project may treat warnings as errors
 @pytest.mark.parametrize("name", [name for name in SOUND if name not in OPAQUE])
 def test_a_sound_model_passes(name, written, examine):
     result = examine(written(name), examples=1)

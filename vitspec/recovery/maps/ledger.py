@@ -73,7 +73,7 @@ class Ledger:
     def decode(self, view: TensorView) -> tuple[Tensor, Tensor, Tensor]:
         """The map, the token and the channel of each element."""
         known = [self.labels[one] if one in self.labels else torch.zeros(one.shape) for one in view.values]
-        label = view.read(known).long()
+        label = view.read(known).long().contiguous()  # or bucketize warns, among the user's own warnings
         firsts, widths = torch.tensor([(one.first_label, one.stream.width) for one in self.maps]).T.contiguous()
         number = torch.bucketize(label, firsts, right=True) - 1
         place, width = label - firsts[number], widths[number]

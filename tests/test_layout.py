@@ -11,7 +11,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
-    errors compat catalogue results port_results naming folding locations outcome rules scratch files config
+    errors compat catalogue results port_results naming folding locations outcome rules scratch files lfs config
     destinations reporting reference workers frameworks implementations strategies tracing checkpoints recovery
     measuring judging porting plugin suite api onboarding cli __main__ __init__
 """

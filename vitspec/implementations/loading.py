@@ -1,9 +1,11 @@
 """From `--impl`, or a Python object, to an implementation that can be built."""
 
 import inspect
+import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +27,7 @@ from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.reaching.advice import OBJECT
 from vitspec.implementations.reaching.constructing import calibrated
 from vitspec.implementations.running.guard import guarded
+from vitspec.lfs import refuse_lfs_pointer
 from vitspec.locations import defined_at, where
 
 
@@ -39,6 +42,9 @@ def load(
     if isinstance(target, str) and (entry := look_up(target, settings)):
         blueprint = replace(entry.blueprint, access=_access((), settings))
         return Implementation(target, calibrated(blueprint, settings, target), defined_at(entry.kind), entry.fetch)
+    if isinstance(target, str):
+        for file in (target, target.rpartition(":")[0]):  # a name within the file may follow
+            refuse_lfs_pointer(Path(os.path.expanduser(file)))
     found, names, taken = resolve(target, settings) if isinstance(target, str) else (target, (), ())
     if (owner := owner_of(found)) is not None:
         names, found = (str(found.__name__),), owner

@@ -185,6 +185,47 @@ def test_checkpoints_as_each_library_saves_them(tmp_path):
         loaded(path, "cut.npz")
 
 
+def test_checkpoints_as_a_training_run_leaves_them(tmp_path):
+    import jax
+    import orbax.checkpoint as ocp
+    from flax import nnx
+
+    path = edited(tmp_path, "nnx_vit")
+
+    def loaded(file, key=None):
+        request = Request(path, HERE, Checkpoint(tmp_path / file, key))
+        return Host(request, "A").open(False).weights["layers.0.up.kernel"]
+
+    def filled(number):
+        return jax.tree.map(lambda array: array * 0 + number, parameters)
+
+    parameters = nnx.to_pure_dict(nnx.state(imported(path).Model(rngs=nnx.Rngs(7)), nnx.Param))
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        for step in (9, 10):
+            state = {"params": filled(step) | {"seed": jax.random.key(0)}, "key": jax.random.key(1), "step": step}
+            items = {"state": state, "ema": filled(-step), "opt": {"mu": filled(0)}}
+            saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+            manager.save(step, args=ocp.args.Composite(config=ocp.args.JsonSave({"depth": 1}), **saves))
+    for sharding in (tmp_path / "run").rglob("_sharding"):  # where Orbax records the devices
+        text = sharding.read_text()
+        assert str(jax.devices()[0]) in text
+        sharding.write_text(text.replace(str(jax.devices()[0]), "cuda:3"))
+    (tmp_path / "run" / "11.orbax-checkpoint-tmp" / "state").mkdir(parents=True)
+
+    for file, key, number in [("run", None, 10), ("run", "ema", -10), ("run/9", None, 9), ("run/9/state", None, 9)]:
+        assert (loaded(file, key) == number).all()
+    with pytest.raises(VitspecError, match="holds no finished Orbax checkpoint"):
+        loaded("run/9/config")
+
+    flat = {"/".join(map(str, key)): array for key, array in nnx.traversals.flatten_mapping(parameters).items()}
+    halves = {name: array.astype("bfloat16") for name, array in flat.items()}
+    np.savez(tmp_path / "half.npz", name="a run", **halves)
+    assert np.array_equal(loaded("half.npz").float(), halves["layers/0/up/kernel"].astype("float32"))
+    np.savez(tmp_path / "bytes.npz", **{name: array.astype("float8_e4m3fn") for name, array in flat.items()})
+    with pytest.raises(VitspecError, match="does not say which type"):
+        loaded("bytes.npz")
+
+
 def test_a_linen_module_with_its_variables_becomes_the_reference(tmp_path):
     import jax
 

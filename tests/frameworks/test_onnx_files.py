@@ -40,7 +40,10 @@ def saved(content, path, change=None, location=None):
         (lambda whole: whole[: len(whole) // 2], "truncated, damaged or not an ONNX model"),
         (lambda _: b"", "It has 0 bytes"),
         (lambda _: b"PK\3\4 a zip archive", "not an ONNX model"),
-        (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (
+            lambda _: b"version https://git-lfs.github.com/spec/v1\noid sha256:" + 64 * b"a" + b"\nsize 9\n",
+            "git lfs pull",
+        ),
     ],
 )
 def test_a_file_that_is_no_model(tmp_path, content, damage, said):
@@ -89,6 +92,15 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, content):
     names = []
     error = judged(saved(content, tmp_path / "model.onnx", change)).error
     assert f"`{names[0]}` [96, 24]" in error
+
+
+@onnx_needed
+@pytest.mark.parametrize(("value", "said"), [("nothing", "gives the value `nothing`"), (None, "in a circle")])
+def test_nodes_that_have_no_order(tmp_path, content, value, said):
+    def change(graph):
+        next(node for node in graph.node if node.op_type == "Softmax").input[0] = value or graph.output[0].name
+
+    assert said in judged(saved(content, tmp_path / "model.onnx", change)).error
 
 
 @onnx_needed

@@ -14,7 +14,8 @@ CONSTANTS = """
     int64[2,2] pairs = {0,1,1,3}, int64[8] pads = {0,0,1,2,0,0,2,0}, int64[4] sizes = {2,4,9,4},
     float[4] scales = {1,1,2,2}, float low = {-0.5}, float[4] gain = {1,2,3,4}, float[6] row = {1,2,3,4,5,6},
     float[2,2,2,3] kernel = {1,2,3,4,5,6,7,8,9,1,2,3,4,5,6,7,8,9,1,2,3,4,5,6}, int64[3] flat = {2,24,6},
-    int64[3] angles = {2,6,-1}, int64[1] zero = {0}, int64[1] three = {3}
+    int64[3] angles = {2,6,-1}, int64[1] zero = {0}, int64[1] three = {3}, int64[4] thin = {2,4,1,4},
+    int64[4] square = {2,1,24,24}
 """
 GRAPHS = """
     y = Slice(x, last, far, two, last)
@@ -50,6 +51,12 @@ GRAPHS = """
     y = Resize<mode="cubic">(x, , , sizes)
     y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , sizes)
     y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , scales)
+    y = Resize<mode="linear", coordinate_transformation_mode="pytorch_half_pixel">(x, , , thin)
+    y = Resize<mode="linear", coordinate_transformation_mode="asymmetric">(x, , , sizes)
+    y = Resize<mode="cubic", antialias=1, cubic_coeff_a=-0.5>(x, , , sizes)
+    y = Resize<mode="cubic", antialias=1, cubic_coeff_a=-0.5, exclude_outside=1>(x, , , sizes)
+    y = Resize<mode="cubic", exclude_outside=1>(x, , scales)
+    y = AveragePool<kernel_shape=[3,3], pads=[0,1,2,0]>(x)
     y = BatchNormalization(x, gain, gain, gain, gain)
     y = InstanceNormalization(x, gain, gain)
     y = GroupNormalization<num_groups=2>(x, gain, gain)
@@ -64,6 +71,17 @@ GRAPHS = """
     y = com.microsoft.QuickGelu(x)
     y = com.microsoft.FusedMatMul<alpha=0.5, transB=1>(x, x)
     t = Reshape(x, flat); y = com.microsoft.SkipLayerNormalization<epsilon=0.1>(t, t, row, row, row)
+    y = com.microsoft.FusedMatMul<transBatchA=1, transBatchB=1, transB=1>(x, x)
+    y = com.microsoft.FusedMatMul<transBatchA=1, transBatchB=1, transA=1>(x, x)
+    m = Flatten<axis=3>(x); y = com.microsoft.FusedGemm<transA=1, activation="LeakyRelu", activation_alpha=0.3>(m, m, row)
+    m = Flatten<axis=3>(x); y = com.microsoft.FusedGemm<transB=1, activation="HardSigmoid", activation_alpha=0.1, activation_beta=0.3>(m, m)
+    y = com.microsoft.FusedConv<group=2, activation="Clip", activation_params=[0.0, 6.0]>(x, kernel)
+    z = Conv<group=2>(x, kernel); y = com.microsoft.FusedConv<group=2, activation="Relu">(x, kernel, , z)
+    t = Reshape(x, flat); y = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=0.1>(t, t, row, row)
+    t = Reshape(x, flat); b = Tile(row, three); y = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(t, t, t, b)
+    t = Reshape(x, flat); g = Einsum<equation="bic,bjc->bij">(t, t); m = Reshape(g, square); y = com.microsoft.MultiHeadAttention<num_heads=2, scale=0.2>(t, t, t, , , m)
+    t = Reshape(x, flat); g = Einsum<equation="bic,bjc->bij">(t, t); m = Reshape(g, square); b = Tile(row, three); u = Sin(b); w = Einsum<equation="i,j->ij">(row, u); y = com.microsoft.Attention<num_heads=2>(t, w, u, , , m)
+    y = Neg(v); v = Sin(u); u = Abs(x)
     c = Less(one, one); y = If(c) <then_branch=a () => (float[a,b,c,d] p) {p = Sin(x)}, else_branch=b () => (float[a,b,c,d] q) {q = Cos(x)}>
 """
 

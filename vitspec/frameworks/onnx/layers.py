@@ -1,4 +1,4 @@
-"""ONNX's operators that are whole layers, in torch, and those into which onnxruntime's optimiser fuses others."""
+"""ONNX's operators that are whole layers, in torch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitspec.frameworks.onnx.operators import Axes, Unwritten, listed
+from vitspec.frameworks.onnx.operators import Unwritten
+from vitspec.frameworks.onnx.resizing import resize
 
 Sides = Sequence[int] | None
 
 
-def _gemm(
+def gemm(
     left: Tensor,
     right: Tensor,
     bias: Tensor | None = None,
@@ -47,7 +48,7 @@ def _padded(
     return F.pad(x, [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair], value=fill), [0] * rank
 
 
-def _convolution(
+def convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -99,59 +100,36 @@ def _pool(is_max: bool) -> Callable[..., Tensor]:
         strides: Sides = None,
     ) -> Tensor:
         rank, strides = len(kernel_shape), strides or [1] * len(kernel_shape)
-        given, padding = _padded(x, kernel_shape, strides, pads, auto_pad, -math.inf if is_max else 0)
-        if set(dilations or [1]) != {1} or not (is_max or count_include_pad or given is x):
-            raise Unwritten("dilations or uneven padding")
+        if set(dilations or [1]) != {1}:
+            raise Unwritten("dilations")
+        fill = -math.inf if is_max else 0
+        given, padding = _padded(x, kernel_shape, strides, pads, auto_pad, fill)
+        if any(2 * amount > side for amount, side in zip(padding, kernel_shape, strict=True)):  # which torch refuses
+            given = F.pad(x, [amount for amount in reversed(padding) for _ in range(2)], value=fill)
+            padding = [0] * rank
+        if given is not x and ceil_mode:
+            raise Unwritten("ceil_mode, and padding that is uneven or wide")
         if is_max:
             return getattr(F, f"max_pool{rank}d")(given, kernel_shape, strides, padding, ceil_mode=bool(ceil_mode))
         function = getattr(F, f"avg_pool{rank}d")
-        return function(given, kernel_shape, strides, padding, bool(ceil_mode), bool(count_include_pad))
+        mean = function(given, kernel_shape, strides, padding, bool(ceil_mode), bool(count_include_pad))
+        if given is x or count_include_pad:
+            return mean
+        ones = torch.ones(1, 1, *x.shape[2:], dtype=x.dtype)
+        layout: dict[str, Any] = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
+        return mean / pooled(ones, count_include_pad=1, **layout)  # the share of each window that is no padding
 
     return pooled
 
 
-def _resize(
-    x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
-    sizes: Axes = None,
-    *,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
-    cubic_coeff_a: float = -0.75,
-    antialias: int = 0,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    axes: Sides = None,
-) -> Tensor:
-    wanted, placing = listed(sizes) or listed(scales), coordinate_transformation_mode.removeprefix("pytorch_")
-    unchanged = list(x.shape) if listed(sizes) else [1.0] * x.ndim
-    by_axis = dict(zip((axis % x.ndim for axis in axes or range(x.ndim)), wanted, strict=True))
-    full = [by_axis.get(axis, same) for axis, same in enumerate(unchanged)]
-    if full[:2] != unchanged[:2] or keep_aspect_ratio_policy != "stretch":
-        raise Unwritten("other axes than the last ones")
-    size: dict[str, Any] = {"size" if listed(sizes) else "scale_factor": full[2:]}
-    if mode == "nearest" and (placing, nearest_mode) == ("asymmetric", "floor"):
-        return F.interpolate(x, **size)
-    if mode == "nearest" and (placing, nearest_mode) == ("half_pixel", "round_prefer_ceil"):
-        return F.interpolate(x, **size, mode="nearest-exact")
-    is_torchs_cubic = mode == "cubic" and cubic_coeff_a == (-0.5 if antialias else -0.75)
-    if placing not in ("half_pixel", "align_corners") or not (mode == "linear" or is_torchs_cubic):
-        raise Unwritten(f"mode={mode}, {coordinate_transformation_mode} and antialias={antialias}")
-    name = ("", "bi", "tri")[x.ndim - 3] + mode
-    return F.interpolate(x, **size, mode=name, align_corners=placing == "align_corners", antialias=bool(antialias))
-
-
-def _layer_norm(
+def layer_norm(
     x: Tensor, gain: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     scaled = F.layer_norm(x, x.shape[axis:], eps=epsilon) * gain
     return scaled if bias is None else scaled + bias
 
 
-def _rms_norm(x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+def rms_norm(x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
     return x * (x.square().mean(list(range(axis % x.ndim, x.ndim)), keepdim=True) + epsilon).rsqrt() * gain
 
 
@@ -181,7 +159,7 @@ def _heads_of(x: Tensor, count: int) -> Tensor:
     return x.unflatten(-1, (count, -1)).transpose(1, 2) if x.ndim == 3 else x
 
 
-def _attention(
+def attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -201,10 +179,14 @@ def _attention(
     logits = q @ k.mT * (scale or q.shape[-1] ** -0.5)
     logits = (logits / softcap).tanh() * softcap if softcap else logits
     if mask is not None:
+        if mask.ndim and mask.shape[-1] not in (1, k.shape[-2]):
+            raise Unwritten("a mask for only some of the keys")
         logits = logits.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else logits + mask
     if is_causal:
         logits = logits.masked_fill(torch.ones(logits.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    mixed = logits.softmax(-1) @ v
+    # A query whose keys are all masked gets zeros, as in torch's own attention, where a softmax would give NaN.
+    weights = logits.softmax(-1) if mask is None else torch.ops.aten._safe_softmax(logits, -1)
+    mixed = weights @ v
     return mixed.transpose(1, 2).flatten(2) if queries.ndim == 3 else mixed
 
 
@@ -227,40 +209,18 @@ def _rotary(
     return whole.transpose(1, 2).flatten(2) if x.ndim == 3 else whole
 
 
-def _skip_layer_norm(
-    x: Tensor, skip: Tensor, gain: Tensor, shift: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float
-) -> list[Tensor | None]:
-    total = (x if bias is None else x + bias) + skip
-    return [_layer_norm(total, gain, shift, epsilon=epsilon), None, None, total]
-
-
-def _packed_attention(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    num_heads: int,
-    qkv_hidden_sizes: Sides = None,
-    scale: float | None = None,
-    unidirectional: int = 0,
-    mask_filter_value: float = 0.0,
-) -> Tensor:
-    q, k, v = _gemm(x, weight, bias).split(qkv_hidden_sizes or weight.shape[1] // 3, -1)
-    return _attention(q, k, v, q_num_heads=num_heads, kv_num_heads=num_heads, scale=scale, is_causal=unidirectional)
-
-
 LAYERS: dict[str, Callable[..., Any]] = {
-    "Gemm": _gemm,
-    "Conv": _convolution,
+    "Gemm": gemm,
+    "Conv": convolution,
     "ConvTranspose": _transposed_convolution,
     "MaxPool": _pool(is_max=True),
     "AveragePool": _pool(is_max=False),
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), keepdim=True),
     "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), keepdim=True),
-    "Resize": _resize,
-    "LayerNormalization": _layer_norm,
-    "RMSNormalization": _rms_norm,
-    "SimplifiedLayerNormalization": _rms_norm,
+    "Resize": resize,
+    "LayerNormalization": layer_norm,
+    "RMSNormalization": rms_norm,
+    "SimplifiedLayerNormalization": rms_norm,
     "BatchNormalization": _batch_norm,
     "InstanceNormalization": lambda x, gain, bias, *, epsilon=1e-5: F.group_norm(x, x.shape[1], gain, bias, epsilon),
     "GroupNormalization": lambda x, gain, bias, *, num_groups, epsilon=1e-5, stash_type=1: F.group_norm(
@@ -268,15 +228,6 @@ LAYERS: dict[str, Callable[..., Any]] = {
     ),
     "LpNormalization": lambda x, *, axis=-1, p=2: F.normalize(x, p, axis),
     "Dropout": _dropout,
-    "Attention": _attention,
+    "Attention": attention,
     "RotaryEmbedding": _rotary,
-    "com.microsoft.Gelu": lambda x: F.gelu(x),
-    "com.microsoft.BiasGelu": lambda x, bias: F.gelu(x + bias),
-    "com.microsoft.FastGelu": lambda x, bias=None: F.gelu(x if bias is None else x + bias, approximate="tanh"),
-    "com.microsoft.QuickGelu": lambda x, *, alpha=1.702: x * (alpha * x).sigmoid(),
-    "com.microsoft.FusedMatMul": lambda left, right, *, transBatchA=0, transBatchB=0, **rest: _gemm(
-        left, right, **rest
-    ),
-    "com.microsoft.SkipLayerNormalization": _skip_layer_norm,
-    "com.microsoft.Attention": _packed_attention,
 }

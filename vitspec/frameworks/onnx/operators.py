@@ -38,6 +38,26 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return reduced
 
 
+def _extreme(is_max: bool) -> Callable[[Tensor, list[int], bool], Tensor]:
+    def extreme(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+        if x.numel():
+            return x.amax(axes, keep) if is_max else x.amin(axes, keep)
+        # The maximum of nothing is the lowest value of the type, and the minimum the highest.
+        lowest, highest = -math.inf, math.inf
+        if x.dtype is torch.bool:
+            lowest, highest = False, True
+        elif not x.is_floating_point():
+            lowest, highest = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+        return x.new_full(x.sum(axes, keep).shape, lowest if is_max else highest)
+
+    return extreme
+
+
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    """At least in float32, since in float16 the sum overflows long before its logarithm."""
+    return x.to(torch.promote_types(x.dtype, torch.float32)).logsumexp(axes, keep)
+
+
 def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     return reduce(lambda one, axis: one.prod(axis, keep), sorted((axis % x.ndim for axis in axes), reverse=True), x)
 
@@ -112,9 +132,20 @@ def _pad(
     flat = [amount for axis in reversed(range(first, x.ndim)) for amount in by_axis.get(axis, (0, 0))]
     if not flat:
         return x
+    # A negative amount crops. A constant is padded before that, since more may be cropped than the axis has.
+    added, cropped = [max(amount, 0) for amount in flat], [min(amount, 0) for amount in flat]
     if mode == "constant":
-        return F.pad(x, flat, value=(listed(constant_value) or [0])[0])
-    return F.pad(x, flat, {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+        x = F.pad(x, added, value=(listed(constant_value) or [0])[0])
+        return F.pad(x, cropped) if any(cropped) else x
+    if x.ndim - first > 3:
+        raise Unwritten(f"mode={mode} on more than three axes")
+    if any(cropped):
+        x = F.pad(x, cropped)
+    mode = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+    if first in (1, 2):  # torch wants one or two axes before the padded ones
+        return F.pad(x, added, mode)
+    result = F.pad(x.reshape(-1, *x.shape[first:]), added, mode)
+    return result.reshape(*x.shape[:first], *result.shape[1:])
 
 
 def _constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
@@ -177,7 +208,7 @@ _BINARY: dict[str, Any] = {
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _unary(getattr(torch, name.lower())) for name in _UNARY.split()},
     **{name: _binary(function) for name, function in _BINARY.items()},
-    "Identity": lambda x: x,
+    "Identity": lambda x: [x],  # one output, even if it is a sequence
     "Not": _unary(torch.logical_not),
     "IsInf": lambda x, *, detect_negative=1, detect_positive=1: (
         (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
@@ -191,10 +222,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "ReduceMean": _reduction(torch.mean),
     "ReduceSum": _reduction(torch.sum),
-    "ReduceMax": _reduction(torch.amax),
-    "ReduceMin": _reduction(torch.amin),
+    "ReduceMax": _reduction(_extreme(is_max=True)),
+    "ReduceMin": _reduction(_extreme(is_max=False)),
     "ReduceProd": _reduction(_product),
-    "ReduceLogSumExp": _reduction(torch.logsumexp),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceSumSquare": _reduction(lambda x, *over: x.square().sum(*over)),
     "ReduceL1": _reduction(lambda x, *over: torch.linalg.vector_norm(x, 1, *over)),
     "ReduceL2": _reduction(lambda x, *over: torch.linalg.vector_norm(x, 2, *over)),

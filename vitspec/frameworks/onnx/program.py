@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,19 +16,24 @@ from torch import Tensor
 from vitspec.errors import VitspecError
 from vitspec.frameworks.arrays import as_tensor, torch_dtype
 from vitspec.frameworks.constants import unrounded
+from vitspec.frameworks.onnx.fused import FUSED
 from vitspec.frameworks.onnx.layers import LAYERS
 from vitspec.frameworks.onnx.operators import OPERATORS, Unwritten
+from vitspec.frameworks.onnx.ordering import needed_nodes, values_read
 from vitspec.frameworks.onnx.places import Places
 from vitspec.frameworks.onnx.reading import OnnxFile
 from vitspec.frameworks.translation import Untranslated
 from vitspec.locations import Place, run_at
 
+_DTYPES = re.compile("bool|u?int(8|16|32|64)|b?float(16|32|64)")  # those that torch computes in
 _PLAIN_CONSTANTS = {
     "value_float": np.float32,
     "value_floats": np.float32,
     "value_int": np.int64,
     "value_ints": np.int64,
 }
+
+Edits = Mapping[str, Callable[[Tensor], Tensor]]  # by the name of the value that each replaces
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,12 @@ class Program:
         """Raises Untranslated for the first operator that an output needs and vitspec lacks."""
         self.file, self.outputs = file, [one.name for one in graph.output]
         self.stored = {one.name: self._tensor(one) for one in graph.initializer}
+        if graph.sparse_initializer:
+            raise Untranslated(f"The sparse tensor `{graph.sparse_initializer[0].values.name}`")
         self.steps: list[Step] = []
-        needed = _needed(graph)
-        for number, node in enumerate(graph.node, 1):
-            if needed.isdisjoint(node.output):
-                continue
+        needed = set(self.outputs)
+        for number, node in needed_nodes(graph):
+            needed.update(values_read(node))
             place = places.of(node, number)
             attributes = {one.name: self._attribute(one, places) for one in node.attribute}
             if node.op_type == "Constant" and (value := _constant(attributes)) is not None:
@@ -62,10 +68,10 @@ class Program:
         """Keep these constants in float64 too, and a single number as the one that it was rounded from."""
         self._wide = {name: _widened(self.stored[name]) for name in names if self.stored[name].is_floating_point()}
 
-    def run(self, given: Mapping[str, Any], wide: bool) -> list[Tensor]:
+    def run(self, given: Mapping[str, Any], wide: bool, edits: Edits | None = None) -> list[Tensor]:
         """If `wide`, all is computed in float64. Otherwise the graph's own casts hold."""
         values = {**self.stored, **(self._wide if wide else {}), **given}
-        last_use = {name: step for step in self.steps for name in _reads(step.node)}
+        last_use = {name: step for step in self.steps for name in values_read(step.node)}
         for step in self.steps:
             operands = [values[name] if name else None for name in _inputs(step.node)]
             try:
@@ -79,6 +85,8 @@ class Program:
                 raise
             results = [results] if isinstance(results, Tensor) else results
             values |= {name: one for name, one in zip(step.node.output, results, strict=False) if one is not None}
+            if edits and (name := step.node.output[0]) in edits:
+                values[name] = edits[name](values[name])
             if any(name in self._needed and name not in values for name in step.node.output):
                 raise _untranslated(step, " with further outputs")
             for name in step.node.input:
@@ -102,7 +110,7 @@ class Program:
 
     def _tensor(self, proto: onnx.TensorProto) -> Tensor:
         array = self.file.content_of(proto)
-        if not re.fullmatch("bool|u?int(8|16|32|64)|b?float(16|32|64)", array.dtype.name):
+        if not _DTYPES.fullmatch(array.dtype.name):
             raise Untranslated(f"The tensor `{proto.name}` of type {array.dtype.name}", None)
         return as_tensor(array)
 
@@ -116,10 +124,12 @@ class Program:
             return self._tensor(value)
         if isinstance(value, float) and attribute.name != "value_float":
             return unrounded(value, torch.float32)
+        if attribute.name == "activation_params":
+            return [unrounded(number, torch.float32) for number in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-_FUNCTIONS = OPERATORS | LAYERS
+_FUNCTIONS = OPERATORS | LAYERS | FUSED
 _CONTROL = ("Cast", "CastLike", "If")
 
 
@@ -136,7 +146,12 @@ def _inputs(node: NodeProto) -> list[str]:
 
 
 def _check(step: Step) -> None:
-    if (name := _name(step.node)) in _CONTROL:
+    name = _name(step.node)
+    if name == "Cast":
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(step.attributes["to"])
+        if not _DTYPES.fullmatch(dtype.name):
+            raise _untranslated(step, f" to {dtype.name}")
+    if name in _CONTROL:
         return
     if name not in _FUNCTIONS:
         raise _untranslated(step)
@@ -164,19 +179,3 @@ def _widened(tensor: Tensor) -> Tensor:
     if tensor.numel() != 1:
         return tensor.double()
     return torch.full(tensor.shape, unrounded(tensor.item(), tensor.dtype), dtype=torch.float64)
-
-
-def _reads(node: NodeProto) -> Iterator[str]:
-    """A subgraph may read any value around it."""
-    yield from filter(None, node.input)
-    for graph in (one.g for one in node.attribute if one.type == AttributeProto.GRAPH):
-        yield from (name for inner in graph.node for name in _reads(inner))
-        yield from (one.name for one in graph.output)
-
-
-def _needed(graph: GraphProto) -> set[str]:
-    needed = {one.name for one in graph.output}
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            needed.update(_reads(node))
-    return needed

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field
+from graphlib import CycleError
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from onnx import ModelProto, TensorProto
 from onnx.external_data_helper import uses_external_data
 
 from vitspec.errors import VitspecError, cannot_read, one_line
+from vitspec.frameworks.onnx.ordering import needed_nodes, values_from_outside
+from vitspec.lfs import refuse_lfs_pointer
 
 _LARGEST_FILE = 2**31  # protobuf's limit. Larger models keep their weights as external data
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(eq=False)
@@ -41,20 +43,25 @@ class OnnxFile:
 
 
 def read(path: Path) -> OnnxFile:
+    refuse_lfs_pointer(path)
     if path.stat().st_size >= _LARGEST_FILE:
         raise _damaged(path, "no ONNX file has 2 GB or more")
     try:
         content = path.read_bytes()
     except OSError as error:
         raise cannot_read(path, error) from None
-    if content.startswith(_LFS_POINTER):
-        raise VitspecError(f"{path} is a Git LFS pointer, and not the model. Fetch it with `git lfs pull`.")
     try:
         proto = onnx.load_model_from_string(content)
     except DecodeError:
         raise _damaged(path, "it does not parse") from None
     if not (proto.graph.node and proto.graph.output and proto.opset_import):
         raise _damaged(path, "it holds no whole graph")
+    if unknown := values_from_outside(proto.graph):
+        raise _damaged(path, f"nothing in it gives the value `{unknown[0]}`")
+    try:
+        needed_nodes(proto.graph)
+    except CycleError:
+        raise _damaged(path, "its nodes read each other's results in a circle") from None
     for name in {_location(tensor) for tensor in _tensors(proto) if uses_external_data(tensor)}:
         _check_data_file(path, name)
     return OnnxFile(path, onnx.inliner.inline_local_functions(proto) if proto.functions else proto)
@@ -74,6 +81,7 @@ def _check_data_file(path: Path, name: str) -> None:
         )
     if not (folder / name).is_file():
         raise VitspecError(f"{path} keeps its weights in {name!r}, which is missing. Put that file beside it.")
+    refuse_lfs_pointer(folder / name)
 
 
 def _tensors(message: Message) -> Iterator[TensorProto]:

@@ -7,7 +7,10 @@ from onnx import NodeProto
 
 Use = tuple[int, int]  # a node, and the place among its inputs
 
-PRODUCTS = {"MatMul", "FusedMatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}
+CONVOLUTIONS = {"Conv", "FusedConv", "ConvTranspose"}
+PRODUCTS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", *CONVOLUTIONS}
+ATTENTIONS = {"Attention", "MultiHeadAttention"}
+SKIP_NORMS = {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}  # each adds its first two inputs
 MOVES = {"Identity", "Transpose", "Reshape", "Flatten", "Cast", "Expand", "Unsqueeze", "Squeeze", "Concat", "Where"}
 _SHAPE_ONLY = {"Shape", "Size"}
 _STEPS_TO_SOFTMAX = 6  # a scale, a bias, a mask, and the reshapes around them
@@ -15,7 +18,8 @@ _STEPS_TO_SOFTMAX = 6  # a scale, a bias, a mask, and the reshapes around them
 
 class Graph:
     def __init__(self, nodes: Sequence[NodeProto], image: str) -> None:
-        self.nodes, self.varying, self.projected = nodes, {image}, set[str]()
+        self.nodes, self.image = nodes, image
+        self.varying, self.projected = {image}, set[str]()
         self.makers = {name: node for node in nodes for name in node.output}
         self.uses: dict[str, list[Use]] = defaultdict(list)
         for number, node in enumerate(nodes):
@@ -41,6 +45,12 @@ class Graph:
                 later = {one for output in node.output for one in self.uses[output]} - seen
                 seen |= later
                 pending += later
+
+    def before_moves(self, name: str) -> str:
+        """The value that this one is a reshaped, transposed or cast copy of."""
+        while name in self.makers and self.makers[name].op_type in MOVES - {"Concat", "Where"}:
+            name = self.makers[name].input[0]
+        return name
 
     def way_to_softmax(self, node: NodeProto, steps: int = _STEPS_TO_SOFTMAX) -> list[NodeProto] | None:
         """The nodes between this one and a softmax, if only moves, sums and factors lie there."""

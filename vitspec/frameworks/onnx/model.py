@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,19 @@ from vitspec.catalogue import CLAUSES
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks import proof
 from vitspec.frameworks.arrays import as_array, as_tensor, torch_dtype
+from vitspec.frameworks.onnx.graph import Graph
+from vitspec.frameworks.onnx.held import faulty_as_held
 from vitspec.frameworks.onnx.inputs import inputs_of, whole_batches
 from vitspec.frameworks.onnx.places import Places
-from vitspec.frameworks.onnx.program import Program
+from vitspec.frameworks.onnx.program import Edits, Program
 from vitspec.frameworks.onnx.reading import OnnxFile
+from vitspec.frameworks.onnx.rotary_tables import unrounded_tables
 from vitspec.frameworks.onnx.runtime import Runtime
-from vitspec.frameworks.onnx.weights import take_weights
+from vitspec.frameworks.onnx.unfusing import put_terms_back
+from vitspec.frameworks.onnx.weights import Weight, take_weights, with_equal_values
 from vitspec.frameworks.translation import Order, Traits, Translation
 from vitspec.locations import where
+from vitspec.naming import some
 
 _NOT_TRAINED = "An ONNX file holds the forward pass in eval mode, and nothing of training."
 _ONE_IMAGE = "The file's batch is fixed at 1. Export it with a dynamic batch to check that images do not mix."
@@ -46,9 +53,15 @@ class OnnxModel:
         self.kind = OnnxFile
         self.inputs, self.runtime = inputs_of(file, arguments), Runtime(file)
         self.program = Program(file, file.proto.graph, Places(str(file.path)))
-        self.weights = dict(take_weights(self.program, self.inputs.name, self.inputs.batch))
-        self.tensors = {name: weight.tensor for name, weight in self.weights.items()}
-        self.own = {name: one.detach() for name, one in self.tensors.items()}  # the others are lent other values
+        put_terms_back(self.program, self._graph())
+        self.weights: dict[str, Weight] = {}
+        self.tensors: dict[str, Tensor] = {}  # which are lent other values
+        self.own: dict[str, Tensor] = {}
+        for name, weight in take_weights(self.program, self.inputs.name, self.inputs.batch):
+            self._take(name, weight)
+        fixed = {name: tensor for name, tensor in self.own.items() if name not in self._learned()}
+        for name, table in unrounded_tables(fixed, self._graph()).items():
+            self._take(name, Weight(table, partial(_unless_wide, fixed[name].dtype)))
         self.program.widen(list(self.program.stored))
         self.proven: set[object] = set()
         batch = self.inputs.batch
@@ -60,6 +73,26 @@ class OnnxModel:
             borrowed=True,
             notes=(f"The clauses on training do not apply. {_NOT_TRAINED}", *[_ONE_IMAGE] * (batch == 1)),
         )
+        shared = with_equal_values(self._learned())
+        self._note(shared, "These tensors equal earlier ones, and whether the model shares them was not checked")
+        queries = [name for name, weight in self.weights.items() if weight.has_folded_scale]
+        self._note(queries, "The exporter has folded the attention's scale into a query, so it was not checked")
+
+    def _note(self, names: list[str], text: str) -> None:
+        """Add a note to the report about these tensors, if there are any."""
+        if names:
+            listed = some([f"`{name}`" for name in names])
+            self.traits = replace(self.traits, notes=(*self.traits.notes, f"{text}: {listed}."))
+
+    def _graph(self) -> Graph:
+        return Graph([step.node for step in self.program.steps], self.inputs.name)
+
+    def _take(self, name: str, weight: Weight) -> None:
+        self.weights[name], self.tensors[name], self.own[name] = weight, weight.tensor, weight.tensor.detach()
+
+    def _learned(self) -> dict[str, Tensor]:
+        """The values that the file holds for the tensors that are drawn anew."""
+        return {name: self.own[name] for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
 
     def attach(self, root: Translation) -> None:
         for name, tensor in self.tensors.items():
@@ -74,6 +107,8 @@ class OnnxModel:
         if (key := (given.shape[1:], fixed == 1)) not in self.proven:
             proof.unwatched(lambda: self._prove((self.inputs.batch or min(fixed, 2), *given.shape[1:])))
             self.proven.add(key)
+        if root.is_unfinished:  # the first proof may have found that a parameter must keep its values
+            self.attach(root)
         if fixed == len(given):
             outputs = self._once(given, self.tensors)
         else:
@@ -84,7 +119,7 @@ class OnnxModel:
             outputs = [_joined(ones, fixed) for ones in zip(*parts, strict=True)]
         return outputs[0] if len(outputs) == 1 else dict(zip(self.program.outputs, outputs, strict=True))
 
-    def _once(self, given: Tensor, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    def _once(self, given: Tensor, tensors: Mapping[str, Tensor], edits: Edits | None = None) -> list[Tensor]:
         wide = given.dtype is torch.float64
         others = {name: as_tensor(one) for name, one in self.inputs.others.items()}
         values = {
@@ -94,7 +129,7 @@ class OnnxModel:
         }
         if wide:
             values = {name: one.double() if one.is_floating_point() else one for name, one in values.items()}
-        return self.program.run(values | self._as_stored({name: values[name] for name in tensors}), wide)
+        return self.program.run(values | self._as_stored({name: values[name] for name in tensors}), wide, edits)
 
     def _as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: self.weights[name].as_stored(tensor) for name, tensor in tensors.items()}
@@ -115,6 +150,20 @@ class OnnxModel:
             whole = self.program.stored | self._as_stored(drawn)
             nodes = [step.node for step in self.program.steps]
             self._compare(given, drawn, lambda: self.runtime.run_with(fed, nodes, whole))
+            self._keep_faulty_tensors(given.double(), drawn)
+
+    def _keep_faulty_tensors(self, images: Tensor, drawn: Mapping[str, Tensor]) -> None:
+        """Make buffers of the parameters whose fault a draw would hide. That takes images of a size that runs."""
+
+        def run(kept: list[str], edits: Edits) -> list[Tensor]:
+            return self._once(images, {**drawn, **{name: self.own[name] for name in kept}}, edits)
+
+        batch = self.inputs.batch or 1
+        images = images[:batch]
+        faulty = faulty_as_held(self._learned(), self._graph(), run, batch)
+        self._note(faulty, "Judged on the zeros or repeated rows that the file holds, as it may before training")
+        for name in faulty:
+            self._take(name, replace(self.weights[name], tensor=self.own[name].clone()))
 
     @torch.no_grad()
     def _compare(self, given: Tensor, tensors: Mapping[str, Tensor], native: Callable[[], list[Tensor]]) -> None:
@@ -136,6 +185,10 @@ class OnnxModel:
         except Exception as error:
             raise proof.mistranslated("onnxruntime", f"only onnxruntime raises {one_line(error)}") from None
         proof.require_agreement(ours, theirs, lambda: named(self._once(given, tensors)), "onnxruntime")
+
+
+def _unless_wide(dtype: torch.dtype, table: Tensor) -> Tensor:
+    return table if table.dtype is torch.float64 else table.to(dtype)
 
 
 def _fails(native: Callable[[], list[Tensor]], crash: Exception) -> bool:

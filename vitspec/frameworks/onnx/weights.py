@@ -10,10 +10,11 @@ from itertools import count
 
 import torch
 from onnx import NodeProto
+from onnx.helper import get_attribute_value
 from torch import Tensor, nn
 
 from vitspec.frameworks.constants import is_computed, is_whole_numbers, unrounded
-from vitspec.frameworks.onnx.graph import MOVES, PRODUCTS, Graph, Use
+from vitspec.frameworks.onnx.graph import ATTENTIONS, MOVES, PRODUCTS, Graph, Use
 from vitspec.frameworks.onnx.program import Program
 
 _PICKS = {"Slice", "Gather", "Split", "SplitToSequence", "GatherND"}
@@ -26,6 +27,7 @@ _MASKED = -50  # below any learned bias on a logit, and above the -100 of shifte
 class Weight:
     tensor: Tensor  # a parameter, if it is learned
     as_stored: Callable[[Tensor], Tensor] = lambda tensor: tensor  # what the graph's node takes
+    has_folded_scale: bool = False  # it is a query, and the factor that the graph does not show is taken to be in it
 
 
 def take_weights(program: Program, image: str, batch: int | None) -> Iterator[tuple[str, Weight]]:
@@ -36,11 +38,12 @@ def take_weights(program: Program, image: str, batch: int | None) -> Iterator[tu
         if step.node.op_type == "Identity" and step.node.input[0] in stored:
             stored[step.node.output[0]] = stored[step.node.input[0]]
             steps.remove(step)
+    _merge_equal_projections(stored, Graph([step.node for step in steps], image))
     graph, constants = Graph([step.node for step in steps], image), dict(stored)
     for name, tensor in constants.items():
         if not (tensor.is_floating_point() and tensor.numel() > 1 and graph.uses[name]):
             continue
-        found = [(uses, _learned(tensor, uses, graph, constants, batch)) for uses in _separate(name, graph)]
+        found = [(uses, _learned(tensor, uses, graph, constants, batch)) for uses in _separate(name, tensor, graph)]
         learned = [(uses, weight) for uses, weight in found if weight]
         names = (name if number == 1 else f"{name}#{number}" for number in count(1 + (len(learned) < len(found))))
         for (uses, weight), own in zip(learned, names, strict=False):
@@ -52,10 +55,49 @@ def take_weights(program: Program, image: str, batch: int | None) -> Iterator[tu
         del stored[name]
 
 
-def _separate(name: str, graph: Graph) -> list[list[Use]]:
-    """Exporters merge equal tensors, such as all biases that are zero. Nodes that pick from one do share it."""
-    picks = [use for use in graph.uses[name] if graph.nodes[use[0]].op_type in _PICKS]
-    return [*([picks] if picks else []), *([use] for use in graph.uses[name] if use not in picks)]
+def with_equal_values(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names of the tensors that equal an earlier one, and are not just one number throughout."""
+    names, earlier = [], dict[tuple[torch.Size, float], Tensor]()
+    for name, tensor in tensors.items():
+        first = earlier.setdefault((tensor.shape, float(tensor.sum(dtype=torch.float64))), tensor)
+        if first is not tensor and torch.equal(first, tensor) and tensor.min() != tensor.max():
+            names.append(name)
+    return names
+
+
+def _merge_equal_projections(stored: Mapping[str, Tensor], graph: Graph) -> None:
+    """Make the nodes that multiply one value by equal weights read one tensor, as queries and keys then are one."""
+    earlier: dict[str, list[str]] = {}
+    for node in graph.nodes:
+        if node.op_type not in PRODUCTS or len(node.input) < 2 or node.input[1] not in stored:
+            continue
+        names = earlier.setdefault(graph.before_moves(node.input[0]), [])
+        weight = stored[node.input[1]]
+        equal = [name for name in names if stored[name].dtype == weight.dtype and torch.equal(stored[name], weight)]
+        if equal and weight.min() != weight.max():
+            node.input[1] = equal[0]
+        else:
+            names.append(node.input[1])
+
+
+def _separate(name: str, tensor: Tensor, graph: Graph) -> list[list[Use]]:
+    """The uses of a tensor, in groups that each get a tensor of their own.
+
+    Exporters merge equal tensors, such as all biases that are zero. Nodes that pick from one tensor do share it, and so
+    do products that apply it to the same value, unless it is one number throughout.
+    """
+    picks: list[Use] = []
+    groups: dict[Use | str, list[Use]] = {}
+    for use in graph.uses[name]:
+        ends = [(graph.nodes[number], place) for number, place in graph.ends(use)]
+        is_projection = len(ends) == 1 and ends[0][0].op_type in PRODUCTS and ends[0][1] == 1
+        if graph.nodes[use[0]].op_type in _PICKS:
+            picks.append(use)
+        elif is_projection and tensor.min() != tensor.max():
+            groups.setdefault(graph.before_moves(ends[0][0].input[0]), []).append(use)
+        else:
+            groups[use] = [use]
+    return [picks, *groups.values()] if picks else list(groups.values())
 
 
 def _learned(
@@ -73,14 +115,15 @@ def _learned(
         return None
     factor = _folded_scale(single, *uses[0], graph, constants)
     if factor != 1:
-        return Weight(nn.Parameter(single / factor), lambda query: (query * factor).expand(tensor.shape))
+        unscaled = nn.Parameter(single / factor)
+        return Weight(unscaled, lambda query: (query * factor).expand(tensor.shape), has_folded_scale=True)
     weight = nn.Parameter(single.clone())
     return Weight(weight, lambda one: one.expand(tensor.shape)) if is_repeated else Weight(weight)
 
 
 def _adds_to_logits(node: NodeProto, place: int, graph: Graph) -> bool:
-    if node.op_type == "Attention" and not node.domain:
-        return place == 3
+    if node.op_type in ATTENTIONS:
+        return place == (5 if node.domain == "com.microsoft" else 3)
     # A softmax over classes, which follows a linear layer's bias, goes on to no product.
     return node.op_type == "Add" and graph.way_to_softmax(node) is not None and not _follows_a_layer(node, graph)
 
@@ -92,7 +135,7 @@ def _follows_a_layer(node: NodeProto, graph: Graph) -> bool:
 
 def _takes_a_weight(node: NodeProto, place: int, tensor: Tensor, graph: Graph) -> bool:
     kind, is_table = node.op_type, sum(side > 1 for side in tensor.shape) > 1
-    if kind in PRODUCTS or kind == "Attention":
+    if kind in PRODUCTS or kind in ATTENTIONS:
         return True
     if kind.endswith("Normalization"):
         return place < 3 or kind != "BatchNormalization"
@@ -110,6 +153,8 @@ def _relative_bias(tensor: Tensor) -> Weight | None:
         return Weight(nn.Parameter(tensor.clone()))
     if not seen.any() or tensor[seen].min() == tensor[seen].max():
         return None  # a mask alone
+    if seen.all() and tensor.max() == 0 and len(tensor.unique()) == 2:
+        return None  # a mask too, though a weak one
     if tensor.ndim < 3 or tensor.shape[-1] != tensor.shape[-2]:  # it is yet to be looked up
         return Weight(nn.Parameter(tensor.clone())) if seen.all() else None
     by_head = tensor.movedim(-3, -1)
@@ -128,13 +173,18 @@ def _relative_bias(tensor: Tensor) -> Weight | None:
 def _folded_scale(query: Tensor, number: int, place: int, graph: Graph, constants: Mapping[str, Tensor]) -> float:
     """The part of d**-0.5 that the graph does not show around a stored query. Any factor can be folded into one."""
     node = graph.nodes[number]
-    if node.op_type != "MatMul" or place != 0 or (after := graph.way_to_softmax(node)) is None:
+    after = graph.way_to_softmax(node)
+    if node.op_type not in ("MatMul", "FusedMatMul") or place != 0 or after is None:
         return 1
+    attributes = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
+    head_size = query.shape[-1]
+    if attributes.get("transA"):
+        head_size = query.shape[0 if attributes.get("transBatchA") else -2]
     before, keys = [], graph.makers.get(node.input[1])
     while keys and (keys.op_type in MOVES or keys.op_type in ("Mul", "Div")):
         before.append(keys)
         keys = next((graph.makers.get(name) for name in keys.input if name in graph.varying), None)
-    shown = 1.0
+    shown = unrounded(attributes.get("alpha", 1.0), torch.float32)
     for scaling in (one for one in (*before, *after) if one.op_type in ("Mul", "Div")):
         for other in (name for name in scaling.input if name not in graph.varying):
             if other not in constants:
@@ -142,4 +192,4 @@ def _folded_scale(query: Tensor, number: int, place: int, graph: Graph, constant
             if constants[other].numel() == 1:
                 value = unrounded(constants[other].item(), constants[other].dtype)
                 shown *= value if scaling.op_type == "Mul" else 1 / value
-    return query.shape[-1] ** -0.5 / shown if shown else 1
+    return head_size**-0.5 / shown if shown else 1

@@ -3,7 +3,14 @@
     pytest conformance --impl mypkg.vit
 
 Every verdict comes from these rules, in pytest, in `vitspec check` and in `assert_conforms` alike. Each rule runs at
-each of the drawn sizes. It yields a finding for every counterexample, and may return what it saw. It takes:
+each of the drawn sizes, and ends in one of three ways:
+
+    held           it returns `Held`, with what it saw.
+    broken         it yields a finding for every counterexample.
+    not looked at  it raises `Unverified` with the reason, which keeps its clause from passing; or `NotApplicable`,
+                   if its subject does not exist. Reports list both. A rule that ends in any other way has not looked.
+
+A model's size may change how a rule looks, and never whether. A rule takes:
 
     parts   what was measured of the model's parts. `parts.of(Logits)` gives each such measurement, and then leaves the
             clause unverified if a part that was not read may hold another. `parts.violations(clause)` gives the

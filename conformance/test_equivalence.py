@@ -1,31 +1,35 @@
 """Equivalence: the model against the reference, which holds the model's own weights."""
 
+from contextlib import suppress
+
 import torch
 
 from vitspec.measuring import autocast, precision
-from vitspec.measuring.alone import last_alone, last_image, last_without_gradients
 from vitspec.measuring.angles import angles_in_bfloat16
+from vitspec.measuring.backward_crash import cannot_go_back_at, overwrites_at
 from vitspec.measuring.batch import batch
-from vitspec.measuring.builds import LeftOut
+from vitspec.measuring.builds import TooLarge
 from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.long_sequence import long_reading
 from vitspec.measuring.parameters import first_uses
+from vitspec.measuring.start import start
 from vitspec.measuring.train_gradients import train_gradients
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import detached_at, matches_the_reference, verification
-from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
+from vitspec.naming import dtype_name, some
+from vitspec.outcome import Crash, Held, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.measurements import Rotations, Softmax
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, size_in_words
 from vitspec.rules import clause, finding
-from vitspec.tracing.differences import departures
+from vitspec.tracing.differences import path_departs_at
 from vitspec.tracing.graph import MEAN_DROPOUT
 
 MULTIPLE = 10.0  # correct models that order their sums differently stay within 3 times the reference's error
-LARGE_GRID, USUAL_HEAD = (
-    32,
-    32,
-)  # 512 pixels at a patch of 16; a head of that size has the frequencies that real ones do
+COARSEST = 4.0  # roundings, which is what a deep model is taken to lose where nothing can be run to measure it
+LARGE_GRID = 32  # 512 pixels at a patch of 16
+USUAL_HEAD = 32  # a head of that size has the frequencies that real ones do
+TF32_ROUNDING = 2**-11
 SHARP_ROUNDING = 2**-7  # half of float16's step at a logit of 30, which any attention weight may be off by
 SAME_FUNCTION = "Every path must compute the same function."
 
@@ -46,7 +50,7 @@ def test_forward(model, parts):
     model.error = worst
     if not model.study(verification).gradients:
         raise Unverified("On other weights and images, the model does not do what it did when it was traced.")
-    return f"{len(stages)} stages and outputs match the reference to {worst:.1e}."
+    return Held(f"{len(stages)} stages and outputs match the reference to {worst:.1e}.")
 
 
 @clause("equivalence.forward")
@@ -61,6 +65,7 @@ def test_long_sequence(builds):
         seen = f"Among {long.tokens} tokens, and not among a few, attention is off by {long.stray.error:.2g}."
         yield finding(seen, SAME_FUNCTION, long.stray.location, case=long.case)
     long.require_read()
+    return Held(f"It computes the same among {long.tokens} tokens.")
 
 
 @clause("equivalence.gradients")
@@ -69,11 +74,11 @@ def test_gradients(model, parts):
 
     A `detach()` or a hand-written backward pass leaves every output right, and trains another model.
     """
-    model.require_vit()
     backward = model.study(verification)
     if backward.crash:
-        yield backward.crash.finding("Is a tensor changed in place after it is used?")
+        yield crash_on_the_way_back(model, backward.crash, torch.float64, eval_modules=None)
         return
+    model.require_vit()
     wrong = [name for name, error in backward.gradients.items() if error > TOLERANCE]
     count, worst = len(backward.gradients), max(backward.gradients.values(), default=0)
     if wrong:
@@ -85,7 +90,20 @@ def test_gradients(model, parts):
     require_agreement_in_float64(model)
     if not count:
         raise Unverified("There is no gradient to compare.", None, "equivalence.forward")
-    return f"The gradients of {count} tensors match to {worst:.1e}."
+    return Held(f"The gradients of {count} tensors match to {worst:.1e}.")
+
+
+@clause("equivalence.gradients", once=True)
+def test_backward_in_float32(model):
+    """The backward pass also runs in train mode and in float32, where `.float()` makes no copy."""
+    model.require_vit()
+    try:
+        model.study(training)
+    except Crash as crash:
+        raise Unverified("The model does not run in train mode.", crash.location, "equivalence.paths") from None
+    if crash := model.study(start).crash:
+        yield crash_on_the_way_back(model, crash, torch.float32, eval_modules=())
+    return Held("A training step runs in float32.")
 
 
 @clause("equivalence.paths")
@@ -95,21 +113,19 @@ def test_kernels(model):
     Otherwise the model that is served is not the one that was trained.
     """
     model.require_vit()
-    explicit, images = model.study(batch).outputs, model.images(model.batch) if model.is_small else last_image(model)
-    for grad, path in ((True, "With the model's own kernels"), (False, "Under no_grad")):
-        shared = last_alone if grad else last_without_gradients
-        returned = model.run(images, path.lower(), grad=grad) if model.is_small else model.study(shared)
-        outputs = model.by_image(returned, len(images))
-        error = max(relative_error(outputs[name], explicit[name][-len(images) :]) for name in explicit)
+    explicit = model.study(batch).outputs
+    runs = [("With the model's own kernels", True, model.batch), ("Under no_grad", False, model.batch)]
+    if not model.crash_alone:
+        runs.append(("On one image under no_grad", False, 1))
+    for path, grad, count in runs:
+        images = model.images(model.batch)[-count:]
+        outputs = model.by_image(model.run(images, path.lower(), grad=grad), count)
+        error = max(relative_error(outputs[name], explicit[name][-count:]) for name in explicit)
         if error > TOLERANCE:
-            parted = departures(
-                model.record(images, path.lower(), grad=grad).outputs.values(), model.record(images, "")
-            )
-            yield finding(
-                f"{path}, the output differs by {error:.2g}.", SAME_FUNCTION, parted[0].location if parted else None
-            )
+            location = path_departs_at(model.record(images, path.lower(), grad=grad), model.record(images, ""))
+            yield finding(f"{path}, the output differs by {error:.2g}.", SAME_FUNCTION, location)
             return
-    return "Fused and explicit attention agree, as do grad and no-grad."
+    return Held("Fused and explicit attention agree, as do grad and no-grad.")
 
 
 @clause("equivalence.paths")
@@ -120,10 +136,13 @@ def test_train_mode(model, parts):
     if train.error > TOLERANCE:
         seen = f"In train mode, with each random mask at its mean, the output differs from eval's by {train.error:.2g}."
         yield finding(seen, SAME_FUNCTION, train.departs_at, follows=("training.dropout",) * (train.mask_mean != 1))
-    elif train.detour or (not model.is_small and not all(node.has_graph for node in model.scope.nodes)):
+    elif train.detour:
         yield from gradients_in_train_mode(model)
     parts.require_no_opaque()
-    return "So do eval and train."
+    if train.eval_modules:
+        kept = some([f"`{path or 'the model'}`" for path in sorted(train.eval_modules)])
+        return Held(f"So do eval and train, with {kept} kept in eval mode.")
+    return Held("So do eval and train.")
 
 
 @clause("equivalence.paths", once=True)
@@ -133,8 +152,8 @@ def test_training_step(model):
     A re-entrant checkpoint builds no graph unless one of its inputs asks for one, as it does not behind a frozen stem.
     """
     model.require_vit()
-    if model.is_small:  # a large one has been asked above, if its train mode takes a route of its own
-        yield from gradients_in_train_mode(model)
+    yield from gradients_in_train_mode(model)
+    return Held("So do their gradients.")
 
 
 @clause("equivalence.paths", once=True)
@@ -142,23 +161,24 @@ def test_channels_last(model):
     """So does an image in the memory format channels_last, which is how a decoded picture arrives."""
     model.require_torch()
     model.require_vit()
-    images = model.images(model.cheap_batch)
+    images = model.images(model.batch)
     if images.ndim != 4:
-        raise NotApplicable("It takes no images.")
+        raise NotApplicable("It takes clips or signals, which have no channels_last.")
     hint = "Do not rely on strides: use reshape, unfold or rearrange, or call contiguous() first."
     try:
         returned = model.run(images.contiguous(memory_format=torch.channels_last), "on a channels_last image")
     except Crash as crash:
-        if not crash.is_refusal:
-            yield crash.finding(hint)
+        if crash.is_refusal:
+            raise NotApplicable(f"It refuses a channels_last image. {crash}") from None
+        yield crash.finding(hint)
         return None
     outputs = model.by_image(returned, len(images))
-    error = max(relative_error(outputs[name], rows[: len(images)]) for name, rows in model.study(batch).outputs.items())
+    error = max(relative_error(outputs[name], rows) for name, rows in model.study(batch).outputs.items())
     if error > TOLERANCE:
         strided = (node.location for node in model.scope.nodes if node.name == "as_strided")
         location = next(strided, None) or model.recovery.sites.get("patch_embed")
         yield finding(f"On a channels_last image the output differs by {error:.2g}.", hint, location)
-    return "So does channels_last."
+    return Held("So does channels_last.")
 
 
 @clause("equivalence.paths", once=True)
@@ -170,42 +190,47 @@ def test_autocast(model):
         raise Unverified("The backward pass crashes.", in_eval.crash.location, "equivalence.gradients")
     try:
         mixed = autocast.under_autocast(model)
-        if model.is_small and not model.study(training).eval_modules:
-            autocast.under_autocast(model, trains=True)
+        autocast.under_autocast(model, model.study(training).eval_modules)
     except Unsupported as missing:
-        model.notes.append(f"Autocast was left out. {missing}")
-        return None
+        raise NotApplicable(f"There is no such path on this device. {missing}") from None
     except Crash as crash:
-        if not crash.is_refusal:
-            yield crash.finding("Under autocast, products are in 16 bits and weights are not. Cast where they meet.")
+        if crash.is_refusal:
+            raise NotApplicable(f"It refuses autocast. {crash}") from None
+        yield crash.finding("Under autocast, products are in 16 bits and weights are not. Cast where they meet.")
         return None
-    if mixed.connected is not None and (
-        lost := [name for name in model.contents.tensors if name in in_eval.moving - mixed.connected]
-    ):
+    if lost := [name for name in model.contents.tensors if name in in_eval.moving - mixed.connected]:
         location = first_uses(model.scope.nodes)[lost[0]].location
         yield finding(f"Under autocast `{lost[0]}` gets no finite gradient.", SAME_FUNCTION, location)
-    elif matches_the_reference(model):
-        error = precision.error_of(model, model.by_image(mixed.outputs, len(precision.images_in(model, torch.float32))))
-        # Rounding that is as bad without autocast only warns, below.
-        if (excess := excessive(model, torch.bfloat16, error)) and not is_coarse(model, torch.bfloat16):
-            yield finding(
-                f"Under bfloat16 autocast the error is {error:.1e}, {excess}.", SAME_FUNCTION, autocast.parts_at(model)
-            )
-    return "So does autocast."
+        return None
+    error = precision.error_of(model, model.by_image(mixed.outputs, model.batch))
+    if excess := beyond_rounding(model, torch.bfloat16, error):
+        seen = f"Under bfloat16 autocast the error is {error:.1e}, {excess}."
+        yield finding(seen, SAME_FUNCTION, autocast.parts_at(model))
+    return Held("So does autocast.")
 
 
 @clause("equivalence.paths")
 def test_accelerator_kernels(model):
-    """The fused kernels of an accelerator do not take float64, so they are held to the bound on rounding below."""
-    for name, dtype in precision.dtypes(model).items() if model.settings.device != "cpu" else ():
-        for kernel in precision.KERNELS:
-            error = precision.error_on_kernel(model, dtype, kernel)
-            if error is not None and (excess := excessive(model, dtype, error)):
-                yield finding(
-                    f"With the {kernel.name} kernel the error is {error:.1e} in {name}, {excess}.",
-                    "Kernels must agree.",
-                )
-                return
+    """An accelerator computes what the CPU does, on each of its fused kernels.
+
+    They do not take float64, so they are held to the bound on rounding below. A cast that crashes or rounds badly on
+    the CPU too is no fault of the device's path, and only warns, below.
+    """
+    device, agreeing = model.settings.device, []
+    if device == "cpu":
+        raise NotApplicable("No accelerator is named.")
+    model.require_vit()
+    for name, dtype in precision.dtypes(model).items():
+        with suppress(Crash, Unsupported):  # on the CPU, or for want of an operator
+            if dtype is not torch.float32:
+                precision.own_error(model, dtype, "cpu")
+            if counterexample := on_the_device(model, dtype):
+                yield counterexample
+                return None
+            agreeing.append(name)
+    if not agreeing:
+        raise Unverified(f"torch cannot run the model on {device}.")
+    return Held(f"So do the kernels of {device}, in {', '.join(agreeing)}.")
 
 
 @clause("equivalence.precision")
@@ -221,7 +246,7 @@ def test_precision(model, parts):
     errors = []
     for name, dtype in precision.dtypes(model).items():
         try:
-            error = precision.own_error(model, dtype)
+            error = precision.own_error(model, dtype, model.settings.device)
         except Crash as crash:
             yield crash.finding("Give new tensors the dtype and device of the input.")
             return
@@ -230,7 +255,7 @@ def test_precision(model, parts):
             hint = f"At most {MULTIPLE:g} times is expected. Look for a narrowing cast, or large numbers that cancel."
             yield finding(f"The error is {errors[-1]}, {excess}.", hint, model.trace.downcast_at)
             return
-    return f"The error is {' and '.join(errors)}, within {MULTIPLE:g} times the reference's."
+    return Held(f"The error is {' and '.join(errors)}, within {MULTIPLE:g} times the reference's.")
 
 
 @clause("equivalence.precision", once=True)
@@ -238,8 +263,7 @@ def test_large_logits(model):
     """So it should under float16 autocast with logits of about 30, as training makes them. float16 ends at 65504."""
     model.require_torch()
     require_agreement_in_float64(model)
-    if not (model.is_small and model.recovery.architecture):
-        raise NotApplicable("That is run on small models that were read whole.")
+    model.require_reference()
     try:
         error, usual = autocast.errors_with_large_logits(model)
     except Crash as crash:
@@ -251,6 +275,7 @@ def test_large_logits(model):
         yield finding(
             seen, "Take the softmax and the norms in float32.", autocast.overflows_at(model) or softmax.location
         )
+    return Held(f"Under float16 autocast with large logits it is {error:.1e}.")
 
 
 @clause("equivalence.precision")
@@ -263,12 +288,9 @@ def test_rotary_angles(model, builds):
     if not (rotations := model.recovery.measured(Rotations)):
         raise NotApplicable("There are no rotary positions.")
     try:
-        large = (
-            builds.changed(grid=(LARGE_GRID,) * 2, head_size=USUAL_HEAD)
-            if model.is_small and len(model.built.input_shape) == 3
-            else model
-        )
-    except (Crash, LeftOut):
+        is_image = len(model.built.input_shape) == 3
+        large = builds.changed(grid=(LARGE_GRID,) * 2, head_size=USUAL_HEAD) if is_image else model
+    except (Crash, TooLarge):
         large = model
     angles, hint = angles_in_bfloat16(large), "Keep the angles in float32, and cast only their cos and sin."
     if angles.made_real:
@@ -278,26 +300,76 @@ def test_rotary_angles(model, builds):
         size = size_in_words(large.built.input_shape[1:])
         seen = f"In bfloat16, rotary angles on a {size} image are off by up to {angles.error:.2g} radians."
         yield finding(seen, hint, angles.location, case=large.built.call)
+    return Held(f"Rotary angles on a {size_in_words(large.built.input_shape[1:])} image keep their precision.")
+
+
+def crash_on_the_way_back(model, crash, dtype, eval_modules):
+    """The finding for a backward pass that raises, at the line of the forward pass that is to blame."""
+    if crash.location:
+        return crash.finding("A model must be trainable: correct this backward.")
+    if location := overwrites_at(model, dtype, eval_modules):
+        hint = "This line overwrites a tensor that the backward pass needs. Compute a new tensor instead."
+    else:
+        location = cannot_go_back_at(model, dtype, eval_modules)
+        hint = "A model must be trainable: give this step a derivative, or detach it."
+    return finding(str(crash), hint, location, case=crash.case)
 
 
 def gradients_in_train_mode(model):
-    if model.study(verification).crash:
-        return  # equivalence.gradients has failed for it
+    in_eval = model.study(verification)
+    if in_eval.crash:
+        raise Unverified("The backward pass crashes.", in_eval.crash.location, "equivalence.gradients")
     step = model.study(train_gradients)
     if step.missing:
         others = f" (and {len(step.missing) - 1} more)" * (len(step.missing) > 1)
         seen = f"In train mode, on images that ask for no gradient, `{step.missing[0]}`{others} gets none."
         yield finding(seen, "Look for a detach or no_grad, or pass use_reentrant=False to checkpoint.", step.cut_at)
-    elif step.error is not None and step.error > TOLERANCE:
+    elif step.error is None:
+        raise Unverified("A training step cannot be repeated with the same masks, so its gradients were not compared.")
+    elif step.error > TOLERANCE:
+        if max(in_eval.gradients.values(), default=0) > TOLERANCE:
+            raise Unverified("The gradients are off in eval mode already.", None, "equivalence.gradients")
         seen = f"In train mode the outputs agree with eval's, but the gradients differ by {step.error:.2g}."
         yield finding(seen, SAME_FUNCTION, step.cut_at)
 
 
-def is_coarse(model, dtype):
+def on_the_device(model, dtype):
+    """A finding if the model crashes on the device in `dtype`, or if some kernel leaves what the CPU gives."""
+    for kernel in (None, *precision.KERNELS):
+        try:
+            error = precision.error_on_kernel(model, dtype, kernel)
+        except Crash as crash:
+            return crash.finding("Give new tensors the device of the input, and make constant ones buffers.")
+        if error is None or not (excess := beyond_rounding(model, dtype, error)):
+            continue
+        if dtype is torch.float32 and error <= MULTIPLE * TF32_ROUNDING and precision.asks_for_tf32(model):
+            continue
+        how = f"With the {kernel.name} kernel" if kernel else f"On {model.settings.device}"
+        seen = f"{how} the error is {error:.1e} in {dtype_name(dtype)}, {excess}."
+        return finding(seen, SAME_FUNCTION, precision.device_departs_at(model, dtype))
+    return None
+
+
+def beyond_rounding(model, dtype, error):
+    """By how much the error of one path exceeds what `dtype` explains, in words. None if it does not.
+
+    The measure is the reference's error. Where there is no reference, or the model rounds badly on its plain path too,
+    which only warns, it is the model's own error there.
+    """
+    least = torch.finfo(dtype).eps / 2
+    if error <= MULTIPLE * least:
+        return None
+    has_reference = matches_the_reference(model)
+    excess = excessive(model, dtype, error) if has_reference else None
+    if has_reference and not excess:
+        return None
     try:
-        return bool(excessive(model, dtype, precision.own_error(model, dtype)))
+        own = max(precision.own_error(model, dtype, "cpu"), least)
     except (Crash, Unsupported):
-        return False
+        own = least if has_reference else COARSEST * least
+    if error <= MULTIPLE * own and (not has_reference or excessive(model, dtype, own)):
+        return None
+    return excess or f"{error / own:.0f} times that of a plain run"
 
 
 def excessive(model, dtype, error):

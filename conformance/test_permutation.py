@@ -1,7 +1,6 @@
 """Permutations: what may depend on order, and what may not."""
 
 import math
-from dataclasses import replace
 
 import torch
 from hypothesis import strategies as st
@@ -10,16 +9,18 @@ from vitspec.measuring import geometry, resolution, shuffling
 from vitspec.measuring.alone import last_alone
 from vitspec.measuring.batch import batch, mixer_of_a_graph, slot_enters_at
 from vitspec.measuring.large_batch import large_batch, reordered_at
-from vitspec.measuring.long_sequence import long_model, long_reading
-from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.measuring.long_sequence import has_index_of_the_grid, long_model, long_reading
+from vitspec.measuring.placeless import placeless_tokens
+from vitspec.outcome import Crash, Held, NotApplicable, Unverified
 from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
 from vitspec.recovery.fitting.softmax import is_causal
 from vitspec.recovery.measurements import Positions, Reach, Rotations, Selection, Tiles
 from vitspec.recovery.views import UNMOVED, relative_error
 from vitspec.results import TOLERANCE, size_in_words
-from vitspec.rules import clause, finding
+from vitspec.rules import clause, finding, of_the_case
 
 MOST_DRAWN_PLACES = 256
+ROOMY_GRID = (8, 8)
 NO_GRID = "No table or index shows a grid."
 BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
 
@@ -49,15 +50,13 @@ def test_batch(model):
             seen = f"An image's output in slot {slot} of {model.batch} differs by {error:.2g} from its output alone."
             yield finding(seen, BY_SLOT, slot_enters_at(model))
             return
-    return "An image gives the same tokens and output in any slot, among any others."
+    return Held("An image gives the same tokens and output in any slot, among any others.")
 
 
 @clause("permutation.batch")
 def test_any_batch(model, data):
     """The same images in another order, or with some of them repeated, give the same results."""
     require_no_random_choice(model)
-    if not model.is_small:
-        return  # the rule above has compared its first and last slot
     slots = st.sampled_from(range(model.batch))
     chosen = data.draw(st.lists(slots, min_size=model.batch, max_size=model.batch))
     outputs = model.by_image(model.run(model.images(model.batch)[chosen], "on a batch"), model.batch)
@@ -66,6 +65,7 @@ def test_any_batch(model, data):
     if error > TOLERANCE:
         seen = f"In a batch of the images {chosen}, their outputs differ by {error:.2g} from those in the first order."
         yield finding(seen, BY_SLOT, slot_enters_at(model))
+    return Held("So does it in a drawn order.")
 
 
 @clause("permutation.batch", once=True)
@@ -74,14 +74,19 @@ def test_large_batch(model):
     require_no_random_choice(model)
     try:
         large = model.study(large_batch)
-        outputs = model.by_image(large.outputs, len(large.slots))
-    except (Crash, Unverified):
-        return  # shape.output tells of a crash, of a wrong shape and of a batch that is left out
+    except Crash as crash:
+        if crash.is_refusal:
+            raise NotApplicable(f"It refuses a large batch. {crash}") from None
+        raise Unverified("The model does not run on a large batch.", crash.location, "shape.output") from None
+    if not large.slots:
+        return Held(f"A batch of {large.listed} takes the same operators as a small one.")
+    outputs = model.by_image(large.outputs, len(large.slots))
     own = model.by_image(model.run(model.images(model.batch), "under no_grad", grad=False), model.batch)
     error = max((relative_error(outputs[name], rows[large.slots]) for name, rows in own.items()), default=0)
     if error > TOLERANCE:
         seen = f"In a batch of {len(large.slots)}, outputs differ by {error:.2g} from those in one of {model.batch}."
         yield finding(seen, "Each image must come out in the slot that it went into.", reordered_at(model))
+    return Held(f"So does it in a batch of {len(large.slots)}.")
 
 
 @clause("permutation.reach")
@@ -103,6 +108,7 @@ def test_reach(parts):
             mask = "A causal mask" if is_causal(reach.visible) else "A mask"
             seen = f"{mask} hides {hidden} of {reach.visible.numel()} token pairs."
             yield reach.finding(seen, "In a ViT every token attends to every other. Remove the mask.")
+    return Held("No mask hides a token.")
 
 
 @clause("permutation.reach")
@@ -116,7 +122,7 @@ def test_every_patch_counts(model, parts):
             seen = f"The output does not depend on the patch at {place(patch, tiles.grid)}."
             yield finding(seen, "Every patch must count.", tiles.location)
             return
-    return f"All {shuffling.patch_count(model)} patches reach the output."
+    return Held(f"All {shuffling.patch_count(model)} patches reach the output.")
 
 
 @clause("permutation.reach")
@@ -131,6 +137,7 @@ def test_long_reach(builds):
         hint = "Chunk the queries alone, and give each chunk all the keys."
         yield finding(seen, hint, long.stray.location, case=long.case)
     long.require_read()
+    return Held(f"So it is among {long.tokens} tokens.")
 
 
 @clause("permutation.sensitive")
@@ -142,7 +149,7 @@ def test_positions_differ(parts):
     positions = parts.one(Positions)
     count = math.prod(positions.grid)
     if not len(positions.twins):
-        return "No two positions are equal."
+        return Held("No two positions are equal.")
     if positions.table == "absent":
         seen, hint = "No positions are added to the tokens", "Add the table and keep the result: x = x + positions."
     elif positions.table == "zeros":
@@ -160,7 +167,7 @@ def test_swaps_show(model, parts, data):
     """Swapping any two patches changes the result."""
     positions, count = parts.one(Positions), shuffling.patch_count(model)
     if count < 2:
-        return None
+        raise NotApplicable("There are no two patches to swap.")
     first = data.draw(st.sampled_from(range(count - 1)))
     second = data.draw(st.sampled_from(range(first + 1, count)))
     order = torch.arange(count)
@@ -173,7 +180,25 @@ def test_swaps_show(model, parts, data):
         yield finding(
             f"Swapping the patches at {places} changes nothing.", "Positions must tell all patches apart.", location
         )
-    return "Swaps show."
+    return Held("Swaps show.")
+
+
+@clause("permutation.sensitive")
+def test_positions_beside_unread_parts(model, parts):
+    """A part that is not recognised, or is accepted, must really give the positions that no other part gives."""
+    return (yield from without_places(model, parts))
+
+
+@clause("permutation.sensitive")
+def test_positions_away_from_the_edges(parts, builds):
+    """It must do so on a grid that has an inside. On a tiny one, a convolution's padding tells all places apart."""
+    require_unread_positions(parts)
+    try:
+        wide = builds.changed(grid=ROOMY_GRID)
+        wide.as_built(wide.batch)
+    except Crash:
+        raise NotApplicable(f"It takes no grid of {size_in_words(ROOMY_GRID)} patches.") from None
+    return (yield from without_places(wide, wide.recovery))
 
 
 @clause("permutation.invariant")
@@ -198,6 +223,9 @@ def test_rotations_are_relative(parts):
         if any(step.numel() and (step - step[:1]).abs().max() > ANGLE for step in steps):
             seen = f"The rotary angles do not grow evenly along each axis of the {size_in_words(rotation.grid)} grid."
             yield rotation.finding(seen, f"The table may be built for rows and columns swapped. {RELATIVE}")
+    if not parts.measured(Rotations):
+        raise NotApplicable("There are no rotary positions.")
+    return Held("Rotations depend on offsets alone.")
 
 
 @clause("permutation.invariant")
@@ -211,17 +239,20 @@ def test_invariant(model, parts, data):
     cycle = data.draw(orders(shuffling.patch_count(model)))
     order = torch.empty_like(cycle).index_put((cycle,), cycle.roll(1))
     if parts.has_layout:  # which allows no shuffle from end to end, so each branch gets one within its windows
-        for part, error in shuffling.within_windows(model, cycle):
+        errors = list(shuffling.within_windows(model, cycle))
+        if not errors:
+            raise NotApplicable("Each branch has a convolution or a neck, which tells tokens apart by design.")
+        for part, error in errors:
             if error > TOLERANCE:
                 seen = f"Without positions, a shuffle within each window changes `{part.name}` by {error:.2g}."
                 yield finding(seen, "Only positions and windows may tell tokens apart.", part.location)
                 return None
-        return "Within each branch, order enters through the positions and the windows alone."
+        return Held("Within each branch, order enters through the positions and the windows alone.")
     if (error := shuffling.without_positions(model, order)) > TOLERANCE:
         seen = f"With positions taken out of play, shuffling the patches still changes the output, by {error:.2g}."
         earlier = next((one.location for one in model.deviations), None)
         yield finding(seen, "Only positions may tell tokens apart.", earlier)
-    return "Order enters through the positions alone."
+    return Held("Order enters through the positions alone.")
 
 
 @clause("permutation.geometry")
@@ -238,24 +269,39 @@ def test_geometry(model, parts):
 def test_geometry_of_other_grids(model, parts):
     """So should those that the model makes for a wide or a tall image, where its constructor knows only squares."""
     tiles, seen = parts.one(Tiles), None
-    for grid in ((3, 5), (5, 3)) if model.is_small and resolution.takes_other_counts(model) else ():
+    resolution.require_other_counts(model)
+    for grid in ((3, 5), (5, 3)):
         other = resolution.read_at(model, (grid[0] * tiles.size[0], grid[1] * tiles.size[1]))
         if other and not other.opaque and other.measured(Tiles)[0].grid == grid:
             seen = yield from misfits(model, other)
     if seen is None:
-        raise NotApplicable(NO_GRID)
-    return seen
+        raise NotApplicable("It makes no table or index for a wide or a tall image.")
+    return Held("So do those for a wide and a tall image.")
 
 
 @clause("permutation.geometry")
-def test_geometry_of_a_large_grid(parts, builds):
+def test_geometry_of_a_large_grid(builds):
     """So should an index on a grid of hundreds of patches, which has more offsets than a byte can count."""
-    if not parts.is_plain or not any(attention.relative_bias for attention in parts.attentions):
-        raise NotApplicable(NO_GRID)
+    if not has_index_of_the_grid(builds.model):
+        raise NotApplicable("No relative index grows with the grid.")
     builds.study(long_reading)
     large = builds.study(long_model)
-    for found in misfits(large, large.recovery):
-        yield replace(found, case=large.built.call)
+    return (yield from of_the_case(large.built.call, misfits(large, large.recovery)))
+
+
+def require_unread_positions(parts):
+    if parts.measured(Positions) or not parts.opaque:
+        raise NotApplicable("No positions lie in an opaque part.")
+
+
+def without_places(model, parts):
+    require_unread_positions(parts)
+    if found := placeless_tokens(model):
+        seen = f"{found.tokens} of {found.of} tokens reach the first block with the same position, and shuffling them "
+        seen += "there changes nothing, so the model cannot see where a patch lies."
+        hint = "Add a table of positions to the tokens, and keep the result."
+        yield finding(seen, hint, found.location, case=model.built.call)
+    return Held("The parts that were not read tell the tokens apart.")
 
 
 def orders(count):
@@ -289,7 +335,7 @@ def misfits(model, parts):
             seen.append("The relative bias goes by the offset.")
     if not seen:
         raise NotApplicable(NO_GRID)
-    return " ".join(dict.fromkeys(seen))
+    return Held(" ".join(dict.fromkeys(seen)))
 
 
 def place(patch, grid):

@@ -2,19 +2,18 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 
 from hypothesis import strategies as st
 
 from vitspec.measuring import resolution
 from vitspec.measuring.batch import batch
 from vitspec.measuring.parameters import flops_formula, parameter_counts
-from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.outcome import Crash, Held, NotApplicable, Unverified
 from vitspec.recovery.fitting.softmax import overflows_at
 from vitspec.recovery.measurements import Block, Logits, Softmax, Tiles
 from vitspec.recovery.views import NEARLY, same
 from vitspec.reference.parts import BranchSpec, ParallelSpec
-from vitspec.rules import clause, deviations, finding
+from vitspec.rules import clause, deviations, finding, of_the_case
 
 LOGIT_RANGES = (30, 300, 3000)  # exp overflows float64 at 710
 LONGEST_SIDE = 32  # patches: 512 pixels at a patch of 16
@@ -45,8 +44,8 @@ def test_attention(parts):
             else:
                 yield logits.finding(seen, expected, constant=logits.scale)
     if (first := parts.one(Logits)).is_free:
-        return "The factor is a learned temperature, or that of cosine attention."
-    return f"The factor is {first.scale:.4g} = 1/sqrt({first.head_size})."
+        return Held("The factor is a learned temperature, or that of cosine attention.")
+    return Held(f"The factor is {first.scale:.4g} = 1/sqrt({first.head_size}).")
 
 
 @clause("scaling.softmax")
@@ -66,21 +65,21 @@ def test_softmax(parts):
     for location in parts.respelled.overflows:
         seen = f"The attention weights are not finite for logits of about {LOGIT_RANGES[-1]}: exp overflows."
         yield finding(seen, SUBTRACT, location, stage=parts.stage_at(location))
-    return f"The weights of {len(list(parts.of(Softmax)))} attentions are a softmax over keys."
+    return Held(f"The weights of {len(list(parts.of(Softmax)))} attentions are a softmax over keys.")
 
 
 @clause("scaling.softmax", examples=len(LOGIT_RANGES))
-def test_large_logits(model, parts, data):
+def test_large_logits(parts, data):
     """They stay finite for logits in the thousands.
 
     A bare `exp` overflows once training has sharpened the logits.
     """
-    spread = data.draw(st.sampled_from(LOGIT_RANGES if model.is_small else LOGIT_RANGES[-1:]))
-    for softmax in parts.measured(Softmax):
+    spread = data.draw(st.sampled_from(LOGIT_RANGES))
+    for softmax in parts.of(Softmax):
         if node := overflows_at(softmax, spread):
             seen = f"The attention weights are not finite for logits of about {spread}: exp overflows."
             yield softmax.finding(seen, SUBTRACT, node.location)
-    return "They do not overflow."
+    return Held("They do not overflow.")
 
 
 @clause("scaling.parameters")
@@ -103,15 +102,19 @@ def test_arguments(model, parts):
             "heads": ({attention.heads for attention in parts.attentions}, "blocks.0.attn"),
             "head_size": ({attention.head_size for attention in parts.attentions}, "blocks.0.attn"),
         }
-    for size, (values, site) in observed.items():
-        declared = model.built.declared.get(size)
-        if declared and values and values != {declared.value}:
+    compared = [size for size, (values, _) in observed.items() if values and size in model.built.declared]
+    if not compared:
+        raise NotApplicable("No argument sets a size that all blocks share.")
+    for size in compared:
+        declared, (values, site) = model.built.declared[size], observed[size]
+        if values != {declared.value}:
             asked, found = f"{size.replace('_', ' ')} {declared.value}", " and ".join(map(str, sorted(values)))
             seen = f"The argument `{declared.argument}` asks for {asked}, but the model has {found}."
             # Blocks go missing with many a fault, but the other sizes only with these.
             follows = () if size == "depth" else ("shape.patches", "structure.heads")
             location = parts.sites.get(site, model.location)
             yield finding(seen, "Pass the argument on to where it is needed.", location, follows=follows)
+    return Held(f"The model follows {', '.join(model.built.declared[size].argument for size in compared)}.")
 
 
 @clause("scaling.parameters")
@@ -122,7 +125,7 @@ def test_parameter_count(model, parts):
     if in_use != formula:
         seen = f"{in_use:,} parameters are in use, where the formula gives {formula:,}; see `{odd}`."
         yield finding(seen, "Each part needs parameters of its own, and no more.", model.location)
-    return f"{in_use:,} parameters are in use, as the formula gives."
+    return Held(f"{in_use:,} parameters are in use, as the formula gives.")
 
 
 @clause("scaling.compute")
@@ -137,7 +140,7 @@ def test_compute(model, parts):
     if counted.flops > FLOPS_SLACK * formula:
         hint = "Something is computed twice, thrown away, or computed for all pairs of images."
         yield finding(seen, hint, counted.wasteful_at)
-    return seen
+    return Held(seen)
 
 
 @clause("scaling.resolution")
@@ -147,7 +150,7 @@ def test_resolution(model, data):
     A table that is sliced, or stretched in one dimension, has the right shape and puts patches in the wrong places.
     """
     grid = data.draw(st.tuples(st.integers(2, 8), st.integers(2, 8)))
-    yield from resamples_in_two_dimensions(model, [grid])
+    return (yield from resamples_in_two_dimensions(model, [grid]))
 
 
 @clause("scaling.resolution")
@@ -155,7 +158,9 @@ def test_telling_resolutions(model):
     """So it should on a larger, a smaller, a square and the transposed grid: some models take only one of them."""
     rows, columns = flat_grid(model)
     smaller, square = (max(rows - 2, 2), max(columns - 1, 2)), (min(rows, columns) + 2,) * 2
-    grids = [(rows + 1, columns + 3), smaller, square, (columns, rows)] if model.is_small else [smaller]
+    grids = [(rows + 1, columns + 3), smaller, square, (columns, rows), (2 * rows, 2 * columns)]
+    if model.recovery.is_plain:
+        grids.pop()  # twice its own is for the models that few other grids suit
     return (yield from resamples_in_two_dimensions(model, grids))
 
 
@@ -163,14 +168,13 @@ def test_telling_resolutions(model):
 def test_as_many_patches(builds):
     """If it runs on some other number of patches, it should tell its own grid from a wide or a tall one of as many."""
     model = builds.model
-    if not (model.is_small and resolution.takes_other_counts(model)):
-        raise NotApplicable("It takes one image size.")
+    resolution.require_other_counts(model)
     with suppress(Crash):
         model = builds.changed(grid=(4, 4))
     count = model.architecture.patches
     columns = next((count // side for side in range(2, count) if count % side == 0), 1)
-    for found in resamples_in_two_dimensions(model, [(count // columns, columns), (columns, count // columns)]):
-        yield replace(found, case=model.built.call)
+    grids = [(count // columns, columns), (columns, count // columns)]
+    return (yield from of_the_case(model.built.call, resamples_in_two_dimensions(model, grids)))
 
 
 @clause("scaling.resolution")
@@ -179,11 +183,10 @@ def test_every_side(builds):
 
     This is on a table of the model's own size, since a factor such as 15 / 11 rounds down for some tables only.
     """
-    if not resolution.takes_other_counts(builds.model):
-        raise NotApplicable("It takes one image size.")
+    resolution.require_other_counts(builds.model)
     patch, model = builds.model.architecture.patch_size, resolution.with_own_table(builds)
     rows, columns = (length // side for length, side in zip(model.built.input_shape[1:], patch, strict=True))
-    sides = range(2, LONGEST_SIDE + 1) if model.is_small else (rows + 1,)
+    sides = range(2, LONGEST_SIDE + 1)
     oblongs = [grid for side in sides for grid in ((side, 2), (2, side))]
     takes_oblongs = not (crash := resolution.crash_at(model, patch, (2, 3))) or not crash.is_refusal
     for grid in oblongs if takes_oblongs else [(side, side) for side in sides]:
@@ -192,27 +195,32 @@ def test_every_side(builds):
                 f"A model of {rows}x{columns} patches runs on some other grids, but not on {grid[0]}x{grid[1]}. {crash}"
             )
             yield finding(seen, f"{RESAMPLE} Or refuse such an image.", crash.location, case=model.built.call)
-            return
+            return None
+    return Held(f"Each side of up to {LONGEST_SIDE} patches runs, or is refused.")
 
 
 def flat_grid(model):
     whole = model.architecture
-    if len(whole.grid) != 2 or whole.kept_patches or (whole.positions == "none" and not model.recovery.is_plain):
-        raise NotApplicable("It has no table of positions for one image.")
+    if len(whole.grid) < 2 or (whole.positions == "none" and not model.recovery.is_plain):
+        raise NotApplicable("It has no table of positions for a plane.")
+    if len(whole.grid) > 2 or whole.kept_patches:
+        if resolution.crash_at(model, whole.patch_size[-2:], [2 * side for side in whole.grid[-2:]]):
+            raise NotApplicable(resolution.ONE_SIZE)
+        raise Unverified("It takes other sizes, but resampling is not read in a model that masks or takes clips.")
     return whole.grid
 
 
 def resamples_in_two_dimensions(model, grids):
     whole, accepted = model.architecture, []
     flat_grid(model)
-    if model.built.traits and model.built.traits.takes_any_image and not resolution.takes_other_counts(model):
+    if model.built.traits and model.built.traits.takes_any_image and not model.study(resolution.takes_other_counts):
         raise NotApplicable("Its table is made for the first image that it is given.")
     for grid in dict.fromkeys(grid for grid in grids if grid != whole.grid):
         height, width = grid[0] * whole.patch_size[0], grid[1] * whole.patch_size[1]
         if (other := resolution.read_at(model, (height, width))) is None:
             continue
         if resolution.is_resized(other) and not resolution.is_resized(model.recovery):
-            return f"A {height}x{width} image is resized or padded to the model's own size."
+            return Held(f"A {height}x{width} image is resized or padded to the model's own size.")
         # Coarser or finer positions may repeat without being wrong, so they are left to the ramps below.
         known = {"permutation.sensitive", *(one.clause for one in model.deviations)}
         if new := next((one for one in deviations(model.rules, other) if one.clause not in known), None):
@@ -231,8 +239,8 @@ def resamples_in_two_dimensions(model, grids):
             return None
         accepted.append(f"{grid[0]}x{grid[1]}")
     if not accepted:
-        raise NotApplicable("It takes one image size.")
-    return f"Positions go rows to rows on grids of {', '.join(accepted)}."
+        raise NotApplicable(resolution.ONE_SIZE)
+    return Held(f"Positions go rows to rows on grids of {', '.join(accepted)}.")
 
 
 def misplacements(model, other, grid):

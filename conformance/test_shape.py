@@ -8,14 +8,13 @@ from hypothesis import strategies as st
 
 from vitspec.measuring.batch import mixer_of_a_graph
 from vitspec.measuring.batch_axis import split_batch
-from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.case import first_not_finite, first_trace
 from vitspec.measuring.defaults import default_run
 from vitspec.measuring.large_batch import large_batch, loses_images_at
 from vitspec.measuring.long_sequence import long_model
 from vitspec.measuring.masking import with_own_draws
 from vitspec.measuring.options import acts_alike
-from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.outcome import Crash, Held, NotApplicable, Unverified
 from vitspec.recovery.measurements import Placed, Readout, Selection, Tiles
 from vitspec.recovery.views import same
 from vitspec.reference.parts import DenseSpec
@@ -61,7 +60,7 @@ def test_output(model):
         yield finding(seen, "Expected one result for each image: [B, K], or a backbone's features.", location)
     elif classes and many.shape[: 2 if many.ndim > 3 else None] != (count, classes.value):  # or a map for each class
         yield finding(seen, f"Expected [{count}, {classes.value}], since {classes.argument}={classes.value}.", location)
-    return seen
+    return Held(seen)
 
 
 @clause("shape.output")
@@ -69,10 +68,10 @@ def test_other_batches(model, data):
     """So does a batch of any other size."""
     count = data.draw(st.integers(2, 8))
     try:
-        if model.is_small and count != model.batch:
-            model.as_built(count)
+        model.as_built(count)
     except Crash as crash:
         yield crash.finding(RUNS)
+    return Held("Drawn batches run.")
 
 
 @clause("shape.output", once=True)
@@ -81,26 +80,32 @@ def test_large_batch(model):
     try:
         large = model.study(large_batch)
     except Crash as crash:
-        if not crash.is_refusal:
-            yield crash.finding(RUNS)
+        if crash.is_refusal:
+            raise NotApplicable(f"It refuses a large batch. {crash}") from None
+        yield crash.finding(RUNS)
         return
     count, single = len(large.slots), model.trace.outputs[model.main].shape
-    if split_batch(large.outputs[model.main], single, count) is None:
+    if count and split_batch(large.outputs[model.main], single, count) is None:
         seen = (
             f"A batch of {count} gives {list(large.outputs[model.main].shape)}, and a batch of 1 gives {list(single)}."
         )
         yield finding(
             seen, "Expected one result for each image, those of a last, shorter chunk too.", loses_images_at(model)
         )
+    if large.listed:
+        return Held(f"So does a batch of {large.listed}, on shapes alone.")
+    return Held(f"So does a batch of {count}.")
 
 
 @clause("shape.output")
 def test_long_sequence(builds):
     """So does an image of hundreds of patches."""
     try:
-        builds.study(long_model)
+        long = builds.study(long_model)
     except Crash as crash:
         yield crash.finding(RUNS)
+        return None
+    return Held(f"So does an input of {size_in_words(long.built.input_shape[1:])}.")
 
 
 @clause("shape.output")
@@ -111,24 +116,24 @@ def test_defaults(model, builds):
     except Crash as crash:
         yield crash.finding("The constructor's own defaults must give a model that runs.")
         return None
-    except LeftOut as why:
-        model.notes += filter(None, [str(why)])
-        raise
     shape, usual = run.shapes.get(model.main), model.trace.outputs[model.main]
     if shape and (len(shape) != usual.ndim or (run.classes and len(shape) == 2 and shape[1] != run.classes.value)):
         seen = f"With the default arguments one image gives {list(shape)}; at a small size, {list(usual.shape)}."
         yield finding(seen, "Expected [B, K] at every size.", usual.location, case=run.case)
-    return "So do the default sizes."
+    return Held(
+        "So do the default sizes." if run.is_finite is not None else "So do the default sizes, on shapes alone."
+    )
 
 
 @clause("shape.output")
 def test_class_count(model, builds):
     """A class count that the constructor itself names decides K, where the model ends in a linear head."""
     output, readouts = model.trace.outputs[model.main], model.recovery.measured(Readout)
-    if "classes" in model.built.declared or output.ndim != 2:
-        return  # the first rule has held it to its word
-    if not any(isinstance(step, DenseSpec) for readout in readouts for step in readout.steps[-1:]):
-        return
+    if classes := model.built.declared.get("classes"):
+        return Held(f"K follows `{classes.argument}`.")  # as the first rule has seen, since the sizes are drawn
+    ends_in_a_head = any(isinstance(step, DenseSpec) for readout in readouts for step in readout.steps[-1:])
+    if not (builds.class_counts and output.ndim == 2 and ends_in_a_head):
+        raise NotApplicable("No argument names the class count of a linear head.")
     asked = output.shape[1] + 2
     for path in builds.class_counts:
         try:
@@ -140,6 +145,7 @@ def test_class_count(model, builds):
             yield finding(
                 seen, "Pass it on to the head.", output.location, case=other.built.call, argument=(path[0], repr(asked))
             )
+    return Held("The class count takes effect.")
 
 
 @clause("shape.stages")
@@ -157,7 +163,7 @@ def test_stages(parts):
     )
     maps = (list(view.shape) for name, view in parts.stages.items() if name.endswith(".maps"))
     weights = next((f", with attention weights {shape}" for shape in maps), "")
-    return f"For each image: {' -> '.join(map(str, ['its pixels', *shapes]))}{weights}."
+    return Held(f"For each image: {' -> '.join(map(str, ['its pixels', *shapes]))}{weights}.")
 
 
 @clause("shape.patches")
@@ -172,8 +178,8 @@ def test_patches(parts):
         seen = f"Padding shifts the tiles, which leave {tiles.unread} of {math.prod(tiles.image)} pixels unread."
         yield tiles.finding(seen, "An image that divides into patches needs no padding.")
     if tiles.is_stem:
-        return f"A stem of known steps gives a grid of {size_in_words(tiles.grid)} tokens."
-    return f"{math.prod(tiles.grid)} tiles of {size_in_words(tiles.size)} cover the image."
+        return Held(f"A stem of known steps gives a grid of {size_in_words(tiles.grid)} tokens.")
+    return Held(f"{math.prod(tiles.grid)} tiles of {size_in_words(tiles.size)} cover the image.")
 
 
 @clause("shape.grid")
@@ -186,7 +192,7 @@ def test_grid(parts):
     yield from parts.violations("shape.grid")
     if not (placed := dict.fromkeys(one.what for one in parts.of(Placed))):
         raise NotApplicable("The tokens are never laid out, merged or restored.")
-    return f"Each token keeps its place through {', '.join(placed)}."
+    return Held(f"Each token keeps its place through {', '.join(placed)}.")
 
 
 @clause("shape.grid")
@@ -207,7 +213,7 @@ def test_selection(parts):
                 yield drawn.finding(
                     seen, "The order that restores is the inverse of the shuffle: its argsort.", output.location
                 )
-    return "What is returned of the draw fits the patches that were kept."
+    return Held("What is returned of the draw fits the patches that were kept.")
 
 
 @clause("shape.grid", once=True)
@@ -218,6 +224,7 @@ def test_draws_of_a_batch(model):
     if (parted := with_own_draws(model)).error > TOLERANCE:
         seen = f"In a batch, an image's output differs by {parted.error:.2g} from what its own draw gives it alone."
         yield finding(seen, "Index each image with its own row of the indices.", parted.location)
+    return Held("Each image of a batch keeps to its own draw.")
 
 
 @clause("shape.refusal")
@@ -227,8 +234,8 @@ def test_refusal(model, parts):
     A strided convolution drops the last rows and columns without a word.
     """
     tiles, fates = parts.one(Tiles), []
-    if tiles.is_stem or len(tiles.size) < 2 or parts.measured(Selection):
-        raise NotApplicable("Which edges the model should read is not plain from its tiles.")
+    if tiles.is_stem or len(tiles.size) < 2:
+        raise NotApplicable("It does not cut an image into tiles.")
     for axis, line in ((-2, "row"), (-1, "column")):
         size = list(tiles.image[-2:])
         size[axis] += tiles.size[axis] > 1
@@ -241,13 +248,15 @@ def test_refusal(model, parts):
         for edge, name in ((-1, "last"), (0, "first")):
             outputs = model.run(image.select_scatter(other.select(axis, edge), axis, edge), "on a ragged image")
             if same(outputs[model.main], plain[model.main], TOLERANCE):
+                if parts.measured(Selection):
+                    raise NotApplicable("It masks patches, so it may ignore an edge by design.")
                 seen = f"A {size[0]}x{size[1]} image is accepted, and its {name} {line} of pixels is ignored."
                 yield finding(
                     seen, "Raise an error if the image does not divide into patches, or pad it.", tiles.location
                 )
                 return None
         fates.append(f"A {size[0]}x{size[1]} image is padded or resized: its edges are read.")
-    return " ".join(fates)
+    return Held(" ".join(fates))
 
 
 def tells_of(indices, kept, is_kept):

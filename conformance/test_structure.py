@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from itertools import combinations
 
 import torch
@@ -12,7 +13,7 @@ from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.locations import line_of
 from vitspec.measuring import options, rates
 from vitspec.measuring.fingerprint import changes
-from vitspec.outcome import NotApplicable, Outcome, Unverified
+from vitspec.outcome import Held, NotApplicable, NotLookedAt, Unverified
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.measurements import (
     Block,
@@ -54,7 +55,7 @@ def test_heads(parts):
                 yield made.finding(seen, "q, k and v each need a projection of their own.", made.reused_at)
         if any(len(rows.unique()) < len(rows) for rows in made.rows.values()):
             yield made.finding("Several heads have the same weights.", "Give each head its own projection.")
-    return "q, k and v are separate, and heads stay within a token."
+    return Held("q, k and v are separate, and heads stay within a token.")
 
 
 @clause("structure.windows")
@@ -67,7 +68,7 @@ def test_windows(parts):
     yield from parts.violations("structure.windows")
     if not (kinds := dict.fromkeys(one.windows.words() for one in parts.of(Windowed) if one.windows)):
         raise NotApplicable("Every attention takes all the tokens at once.")
-    return f"The grid is tiled by {' and by '.join(kinds)}, and each goes back to its place."
+    return Held(f"The grid is tiled by {' and by '.join(kinds)}, and each goes back to its place.")
 
 
 @clause("structure.residual")
@@ -91,7 +92,7 @@ def test_residual(parts):
         if abs(total.branch_weight - 1) > NEARLY:
             seen = f"The {total.branch} is added with weight {total.branch_weight:.4g}, not 1."
             yield total.finding(seen, SUM, constant=total.branch_weight)
-    return "Each branch is added once to the untouched stream."
+    return Held("Each branch is added once to the untouched stream.")
 
 
 @clause("structure.norm")
@@ -118,7 +119,7 @@ def test_norm(parts):
             yield norm.finding(
                 seen, "One is enough, unless released weights have both.", norm.second_at, only_warns=True
             )
-    return "Each branch starts with a norm over one token."
+    return Held("Each branch starts with a norm over one token.")
 
 
 @clause("structure.norm")
@@ -131,6 +132,9 @@ def test_layer_norm(parts):
         if norm.spec.eps_outside and norm.spec.kind == "layer":
             seen = "The norm adds eps to the standard deviation."
             yield norm.finding(seen, "LayerNorm adds it to the variance: sqrt(var + eps).")
+    if not parts.measured(Norm):
+        raise NotApplicable("There is no norm.")
+    return Held("Each has the usual formula.")
 
 
 @clause("structure.mlp")
@@ -147,7 +151,9 @@ def test_mlp(parts):
                 "." if mlp.gated else ", so they act as one."
             )
             yield mlp.finding(seen, "Apply GELU, or another activation, to the first layer's output.")
-    return " ".join(dict.fromkeys(f"Linear, {mlp.activation.name}, linear." for mlp in parts.of(Mlp)))
+    if not parts.measured(Mlp):
+        raise NotApplicable("There is no MLP.")
+    return Held(" ".join(dict.fromkeys(f"Linear, {mlp.activation.name}, linear." for mlp in parts.of(Mlp))))
 
 
 @clause("structure.mlp")
@@ -158,6 +164,9 @@ def test_block(parts):
             yield block.finding("Attention follows attention, with no MLP between.", BLOCK)
         elif block.after_attention != "mlp":
             yield block.finding("No MLP follows this attention.", BLOCK)
+    if not parts.measured(Block):
+        raise NotApplicable("No attention ends without its own MLP.")
+    return Held("An MLP follows each attention.")
 
 
 @clause("structure.readout")
@@ -175,6 +184,9 @@ def test_pooling(parts):
         )
         for patch in (token - pooled.prefix for token in pooled.tokens if token >= pooled.prefix):
             yield pooled.finding(f"The head reads patch {patch} as if it were a class token.", hint)
+    if not parts.measured(Pooled):
+        raise NotApplicable("It returns its tokens, and pools none.")
+    return Held("No patch is read as a class token.")
 
 
 @clause("structure.readout")
@@ -193,7 +205,7 @@ def test_logits(parts):
                 what = "probabilities" if step.name == "softmax" else f"logits that have gone through {step.name}"
                 hint = "Return the logits: cross-entropy applies its own softmax."
                 yield readout.finding(f"The model returns {what}.", hint, line)
-    return "Every output is a known readout of the last block."
+    return Held("Every output is a known readout of the last block.")
 
 
 @clause("structure.final-norm")
@@ -205,7 +217,7 @@ def test_final_norm(parts):
     if not (norm := parts.one(FinalNorm)).found:
         seen = "No norm stands between the last block and the head."
         yield norm.finding(seen, "Nothing else bounds a pre-norm stream. Add a LayerNorm.")
-    return "A norm follows the last block."
+    return Held("A norm follows the last block.")
 
 
 @clause("structure.options")
@@ -217,6 +229,7 @@ def test_options(model, parts, builds):
     """
     model.require_vit()
     found, together = [one for one in builds.options if one.sets not in RATES], options.all_changed(builds)
+    followed, untold = [], []
     for option in found:
         holds = not misses(option, option.value, model)
         if holds and option.others and not option.is_fixed:
@@ -224,11 +237,15 @@ def test_options(model, parts, builds):
                 together and options.moves(option, model, together) and not misses(option, option.others[0], together)
             )
         if not holds:
-            yield from judged_alone(option, builds)
+            holds = yield from judged_alone(option, builds)
+        (followed if holds else untold).append(option.name)
     parts.require_read()
-    if not found:
-        raise NotApplicable("No argument has a plain meaning.")
-    return f"Every block follows {', '.join(one.name for one in found)}."
+    unseen = f"No block shows {', '.join(untold)}, which may mean another part or give way to another argument."
+    if not followed:
+        raise NotApplicable(unseen if untold else "No argument has a plain meaning.")
+    if untold:
+        model.notes.append(unseen)
+    return Held(f"Every block follows {', '.join(followed)}.")
 
 
 @clause("structure.options")
@@ -254,7 +271,10 @@ def test_rates(model, parts, builds):
     parts.require_read()
     if not found:
         raise NotApplicable("No argument is a rate.")
-    return f"Masks come of {', '.join(one.name for one in found)}."
+    acting = [option.name for option, drops in found.items() if drops.masks]
+    if not acting:
+        raise NotApplicable("No rate brings about a mask of torch's here.")
+    return Held(f"Masks come of {', '.join(acting)}.")
 
 
 @clause("structure.locked")
@@ -268,7 +288,7 @@ def test_locked(model):
     hint = "Released checkpoints would load, and compute something else. If that is meant, run `vitspec lock` again."
     for seen, location in changes(model, model.settings.locked):
         yield finding(seen, hint, location)
-    return "The architecture is the one in the lock."
+    return Held("The architecture is the one in the lock.")
 
 
 @clause("structure.locked")
@@ -277,8 +297,8 @@ def test_like(model):
     likeness = model.likeness
     if likeness is None:
         raise NotApplicable("No model is named that it is to be like.")
-    if isinstance(likeness, Outcome):
-        raise Unverified(likeness.message, likeness.location, likeness.because)
+    if isinstance(likeness, NotLookedAt):
+        raise Unverified(likeness.reason, likeness.location, likeness.because)
     other, case = likeness.name, likeness.ours.call
     hint = f"Expected the architecture of {other}, built as {likeness.theirs.call}."
     by_lines = {}
@@ -294,24 +314,24 @@ def test_like(model):
         seen = f"Its default sizes are not those of {other}: {'; '.join(sizes)}."
         hint = "Built at the same sizes, the two have the same architecture."
         yield finding(seen, hint, model.location, case=case, only_warns=True)
-    return f"The architecture is that of {other}, built as {likeness.theirs.call}."
+    return Held(f"The architecture is that of {other}, built as {likeness.theirs.call}.")
 
 
-def misses(option, value, model):
-    """What the model shows that is not what `value` asks for."""
+def misses(option, value, model, may_round=False):
+    """What the model shows that is not what `value` asks for. With `may_round`, a narrow MLP may be rounded too."""
     asked = option.asks_for(value)
     found = [] if asked is None else options.shown(option.sets, model)
     if option.sets in (Sets.LAYER_SCALE, Sets.HAS_LAYER_SCALE) and asked:
         # It may be on the attentions alone, or on the MLPs.
         found = [one for kind in (found[::2], found[1::2]) if any(each.value for each in kind) for one in kind] or found
-    return [one for one in found if not is_as_asked(option, asked, one)]
+    return [one for one in found if not is_as_asked(option, asked, one, may_round)]
 
 
-def is_as_asked(option, asked, one):
+def is_as_asked(option, asked, one, may_round):
     if option.sets in WIDTHS:
         width = asked * (one.width if option.sets is Sets.RATIO else 1)
         # Only on a wide MLP can rounding be told from a slip. It is to a multiple of a power of two.
-        rounding = min(one.value & -one.value, COARSEST_ROUNDING) if width > options.WIDE_MLP / 2 else 1
+        rounding = min(one.value & -one.value, COARSEST_ROUNDING) if may_round or width > options.WIDE_MLP / 2 else 1
         return abs(one.value - width) < rounding or (one.is_gated and 1 / GATED <= one.value / width <= GATED)
     if isinstance(asked, float):
         return one.value is not None and math.isclose(one.value, asked, rel_tol=ROUNDED)
@@ -319,21 +339,25 @@ def is_as_asked(option, asked, one):
 
 
 def judged_alone(option, builds):
+    """Yields the findings of one option at several values, and returns whether the blocks were seen to follow it."""
     alone = options.tried_alone(option, builds)
     if alone.crash:
         seen = f"With `{option.name}={not option.value}`: {alone.crash}"
         yield finding(seen, "Both values of a flag must work.", alone.crash.location, case=alone.crash.case)
-    elif not alone.trials:
-        builds.model.notes.append(f"`{option.name}` takes none of the values that were tried, so it was not checked.")
-    missed = [(value, trial, one) for value, trial in alone.trials for one in misses(option, value, trial)]
-    if not missed or (any(one.is_main for *_, one in missed) and is_excused(option, alone, missed)):
-        return
+    # One that takes no other value is still held to the one that it has, if it can only mean the blocks.
+    trials = alone.trials or ([(option.value, builds.model)] if option.is_sure else [])
+    missed = [(value, trial, one) for value, trial in trials for one in misses(option, value, trial, may_round=True)]
+    if not missed:
+        return any(option.asks_for(value) is not None and options.shown(option.sets, trial) for value, trial in trials)
+    if any(one.is_main for *_, one in missed) and is_excused(option, replace(alone, trials=tuple(trials)), missed):
+        return False
     value, trial, one = min(missed, key=lambda miss: not miss[2].is_main)
     if alone.usual and (plainer := misses(option, *alone.usual)):
         (value, trial), one = alone.usual, plainer[0]
     hint = PASS_ON if one.is_main else "Pass it on to this norm too, unless that is meant to differ."
     seen, argument = f"With `{option.name}={literal(value)}`, {one.words(option.sets)}.", (option.name, repr(value))
     yield finding(seen, hint, one.location, case=trial.built.call, argument=argument, only_warns=not one.is_main)
+    return False
 
 
 def is_excused(option, alone, missed):

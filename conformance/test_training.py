@@ -2,21 +2,19 @@
 
 import math
 import re
-from contextlib import suppress
 
 from vitspec.implementations.arguments.options import Sets
 from vitspec.measuring import history, patch_dropout, rates
 from vitspec.measuring.alone import called_twice, repeated
-from vitspec.measuring.builds import LeftOut
 from vitspec.measuring.defaults import default_run
-from vitspec.measuring.dropout import foreign_masks, skipped_for_the_batch
+from vitspec.measuring.foreign_draws import foreign_draws
 from vitspec.measuring.parameters import first_uses, playing_two_roles, second_use
 from vitspec.measuring.reloading import reloaded
 from vitspec.measuring.spares import spare_tensors, vacancies
 from vitspec.measuring.start import not_finite_at, start
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import beyond_unread_cuts, verification
-from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.outcome import Crash, Held, NotApplicable, Unverified
 from vitspec.recovery.facts import role_in_words
 from vitspec.results import TOLERANCE
 from vitspec.rules import clause, finding
@@ -37,13 +35,16 @@ def test_eval_mode(model):
     Functional dropout ignores `model.eval()` unless it is told, and adds noise to every reported metric.
     """
     if dropouts := [node for node in model.scope.nodes if node.name == MEAN_DROPOUT]:
-        yield from (finding("Dropout stays on in eval mode.", BY_MODE, node.location) for node in dropouts)
-        return
+        for node in dropouts:
+            yield finding("Dropout stays on in eval mode.", BY_MODE, node.location)
+        raise Unverified("Two calls differ by their masks already.")
     # A draw that reaches no output may still steer Python's control flow.
     drawn = next((node for node in (*model.scope.nodes, *model.trace.nodes) if node.kind is Kind.RANDOM), None)
     error = (repeated(model, REPEATS) if drawn and not model.draws else model.study(called_twice)).change
     if error <= TOLERANCE:
-        return f"Two calls in eval mode give the same output{', given the draw that it returns' * bool(model.draws)}."
+        return Held(
+            f"Two calls in eval mode give the same output{', given the draw that it returns' * bool(model.draws)}."
+        )
     if any(value.random and not value.varying for value in model.trace.outputs.values()):
         raise Unverified("The model masks tokens at random by design: it returns its choice.", drawn.location)
     hint = BY_MODE if drawn else "It keeps state between calls, or draws from Python's or NumPy's generator."
@@ -59,6 +60,8 @@ def test_eval_mode(model):
 def test_attention_is_used(parts):
     """Attention that is computed reaches the output."""
     yield from parts.violations("training.parameters")
+    parts.require_read()
+    return Held("Each attention reaches the output.")
 
 
 @clause("training.parameters")
@@ -97,7 +100,7 @@ def test_parameters(model, parts):
         patterns = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in spare)
         model.notes.append(f"Spare parameters, which no result depends on: {', '.join(patterns)}.")
     parts.require_read()
-    return f"{len(live.keys() & trainable)} tensors are registered, saved and used once."
+    return Held(f"{len(live.keys() & trainable)} tensors are registered, saved and used once.")
 
 
 @clause("training.parameters")
@@ -110,6 +113,30 @@ def test_connected(model):
     due = (first_uses(model.scope.nodes).keys() & beyond_unread_cuts(model)) - backward.connected
     cut_off = [name for name in model.contents.tensors if name in due]
     yield from about(model, cut_off, "gets no gradient.", "Look for a detach, .data or no_grad.")
+    return Held("Each gets a gradient.")
+
+
+@clause("training.parameters")
+def test_initialised(model):
+    """Each tensor in use is given its numbers, by the constructor or by `init_weights()` or `reset_parameters()`.
+
+    `torch.empty` holds whatever was in that memory: often zeros, and now and then 1e38 or NaN.
+    """
+    if model.built.borrowed:
+        raise NotApplicable("It was given already built, so its constructor was not watched.")
+    names = {id(tensor): name for name, tensor in model.contents.tensors.items()}
+    in_use = first_uses(model.scope.nodes)
+    unset = [found for found in model.built.unset if names.get(id(found.tensor)) in in_use]
+    for found in unset:
+        name = names[id(found.tensor)]
+        if found.filled_by:
+            model.notes.append(f"The constructor leaves memory unset, so {found.filled_by} was called.")
+        elif model.settings.weights is None:  # or else the checkpoint fills it
+            seen = f"`{name}` is allocated and never filled, so it starts with whatever that memory held."
+            hint = "Initialise it, as with nn.init.trunc_normal_ or torch.zeros."
+            yield finding(seen, hint, found.location or in_use[name].location)
+            return None
+    return Held("None is left unset.")
 
 
 @clause("training.parameters")
@@ -120,12 +147,21 @@ def test_layers_are_called(model, builds):
     for vacancy in vacancies(model, spare_tensors(model), classes):
         seen = f"`{vacancy.name}` is built and never called, and nothing else stands in the place of {vacancy.place}."
         yield finding(seen, "Call it here, or remove it.", vacancy.location)
-        return
-    with suppress(Crash):  # shape.output has failed for it
-        run = builds.study(default_run)
-        if run.skipped and not builds.implementation.plan.obscure():  # which may pick the block to stop at
-            seen = f"At the default sizes, `{run.skipped[0]}` is built and never called."
-            yield finding(seen, "Run every block that is built.", model.location, case=run.case)
+        return None
+    return Held("No spare layer fits an empty place.")
+
+
+@clause("training.parameters")
+def test_blocks_are_called(model, builds):
+    """At the default sizes, every block that is built is called."""
+    model.require_vit()
+    run = at_the_defaults(builds)
+    if run.skipped and builds.implementation.plan.obscure():
+        raise NotApplicable(f"`{run.skipped[0]}` is never called, but an argument may pick the block to stop at.")
+    if run.skipped:
+        seen = f"At the default sizes, `{run.skipped[0]}` is built and never called."
+        yield finding(seen, "Run every block that is built.", model.location, case=run.case)
+    return Held("Every block runs at the default sizes.")
 
 
 @clause("training.parameters")
@@ -141,7 +177,7 @@ def test_reloaded(model, builds):
         seen = f"A fresh model that has loaded the state dict gives another output, by {again.error:.2g}{why}."
         hint = "Make it an nn.Parameter, or a buffer that is persistent."
         yield finding(seen, hint, again.location, follows=("training.eval",))
-    return "A fresh model gives the same from the state dict."
+    return Held("A fresh model gives the same from the state dict.")
 
 
 @clause("training.dropout")
@@ -156,17 +192,18 @@ def test_dropout(model, parts):
     if found := misplaced(train):
         yield found
         return None
-    if train.draws_elsewhere and model.is_small:
-        for location in skipped_for_the_batch(model, train.eval_modules - train.random_modules):
-            yield finding("One random draw skips a layer for the whole batch.", FOR_EACH, location)
+    foreign = model.study(foreign_draws)
+    for location in foreign.skipped_at:
+        yield finding("One random draw skips a layer for the whole batch.", FOR_EACH, location)
+        return None
+    for mask in foreign.masks:
+        if mask.is_shared:
+            yield finding("One random mask is drawn for the whole batch.", FOR_EACH, mask.location)
             return None
-        for mask in foreign_masks(model, train.eval_modules - train.random_modules):
-            if abs(mask.mean - 1) > CERTAIN * mask.standard_error:
-                seen = (
-                    f"In training, a mask from NumPy or Python has a mean of about {mask.mean:.2g} where it is applied."
-                )
-                yield finding(seen, "Divide by the probability of keeping, once.", mask.location)
-                return None
+        if abs(mask.mean - 1) > CERTAIN * mask.standard_error + TOLERANCE and not mask.is_reused:
+            seen = f"In training, a mask from NumPy or Python has a mean of about {mask.mean:.2g} where it is applied."
+            yield finding(seen, "Divide by the probability of keeping, once.", mask.location)
+            return None
     if train.mask_mean != 1:
         seen = f"In training, a mask has mean {train.mask_mean:.4g} where it is applied, so eval sees another scale."
         yield finding(seen, "Divide by the probability of keeping, once.", train.mask_at)
@@ -175,11 +212,13 @@ def test_dropout(model, parts):
         is_usual = mask.is_of_token_pairs and model.built.traits is not None
         yield finding("One random mask is drawn for the whole batch.", FOR_EACH, mask.location, only_warns=is_usual)
     parts.require_no_opaque()
+    if not train.masks and foreign.masks:
+        return Held("The masks from NumPy or Python have mean 1, and differ between samples.")
     if not train.masks:
         raise NotApplicable(NO_MASKS)
     if train.error > TOLERANCE:
         raise Unverified("Train and eval mode differ for another reason.", train.departs_at, "equivalence.paths")
-    return f"{train.masks} random masks have mean 1, and differ between samples."
+    return Held(f"{train.masks} random masks have mean 1, and differ between samples.")
 
 
 @clause("training.dropout")
@@ -204,8 +243,8 @@ def test_rates(model, parts, builds):
             hint = "Expected that rate, or one that rises to it. Keep with 1 - rate."
             yield finding(f"{seen}{by_block * (wrong[0].block is not None)}.", hint, wrong[0].location, case=drops.case)
     if not any(drops.masks for drops in found.values()):
-        raise NotApplicable(NO_MASKS)
-    return "Each has the rate that is asked for."
+        raise NotApplicable("No rate brings about a mask of torch's here." if found else "No argument is a rate.")
+    return Held("Each has the rate that is asked for.")
 
 
 @clause("training.dropout")
@@ -221,8 +260,8 @@ def test_patch_dropout(builds):
             hint = "Add the positions before dropping, and pick the rotary angles and biases with the same indices."
             yield finding(seen, hint, kept.location, case=kept.case)
     if not found:
-        raise NotApplicable(NO_MASKS)
-    return "Patch dropout keeps each patch at its place."
+        raise NotApplicable("There is no patch dropout.")
+    return Held("Patch dropout keeps each patch at its place.")
 
 
 @clause("training.state", once=True)
@@ -234,7 +273,7 @@ def test_callers_tensors(model):
             seen = f"A call{' in train mode' * trains} changes the caller's image in place."
             yield finding(seen, "Make a new tensor: x = (x - mean) / std.", location)
             return None
-    return "The caller's image is left as it was."
+    return Held("The caller's image is left as it was.")
 
 
 @clause("training.state", once=True)
@@ -262,23 +301,28 @@ def test_history(model):
             continue
         yield finding(seen + kept, hint, after.location or model.trace.outputs[model.main].location)
         return None
-    return "No result depends on earlier calls."
+    return Held("No result depends on earlier calls.")
 
 
 @clause("training.state")
 def test_masks_are_fresh(model, builds):
     """Each training step draws its masks anew."""
     model.require_vit()
-    for case in (rates.with_all_rates(builds),) if model.is_small else ():
-        for location in history.reused_masks(case)[:1]:
-            seen = "A second training step applies the random mask of the first."
-            yield finding(
-                seen, "Draw it in each call, and do not seed the generator there.", location, case=case.built.call
-            )
+    case = rates.with_all_rates(builds)
+    count, reused = history.reused_masks(case)
+    foreign = case.study(foreign_draws).masks
+    reused += [mask.location for mask in foreign if mask.is_reused]
+    if reused:
+        seen = "A second training step applies the random mask of the first."
+        hint = "Draw it in each call, and do not seed the generator there."
+        yield finding(seen, hint, reused[0], case=case.built.call)
+    if not (count or foreign):
+        raise NotApplicable(NO_MASKS)
+    return Held("Each training step draws its own masks.")
 
 
-@clause("training.start")
-def test_start(model, builds):
+@clause("training.start", once=True)
+def test_start(model):
     """As constructed, in float32, the output *should* be finite, and a few steps should move every tensor in use.
 
     A zero head or a zero LayerScale only delays the others. Two zero layers in a row wait for each other for ever.
@@ -286,7 +330,9 @@ def test_start(model, builds):
     model.require_vit()
     if crash := model.study(verification).crash:
         raise Unverified("The backward pass crashes.", crash.location, "equivalence.gradients")
-    run = start(model)
+    run = model.study(start)
+    if run.crash:
+        raise Unverified("The backward pass crashes.", run.crash.location, "equivalence.gradients")
     if not run.is_finite:
         seen = f"From the constructor's weights, the output has NaN or infinite values in step {run.steps}."
         yield finding(
@@ -298,11 +344,27 @@ def test_start(model, builds):
     yield from about(
         model, run.still, f"has not moved after {run.steps} steps of training.", hint, ("equivalence.paths",)
     )
-    with suppress(Crash, LeftOut):
-        if run.is_finite and not (own := builds.study(default_run)).is_finite:
-            seen = "As constructed with the default arguments, the output has NaN or infinite values."
-            yield finding(seen, "Scale the initial weights to the width and the depth.", model.location, case=own.case)
-    return f"Every tensor in use has moved after {run.steps} step{'s' * (run.steps > 1)}."
+    return Held(f"Every tensor in use has moved after {run.steps} step{'s' * (run.steps > 1)}.")
+
+
+@clause("training.start")
+def test_start_at_the_defaults(model, builds):
+    """At the default sizes too, the output should be finite as constructed."""
+    model.require_vit()
+    run = at_the_defaults(builds)
+    if run.is_finite is None:
+        raise Unverified("At its default sizes the model is too large to run on numbers, so only shapes were checked.")
+    if not run.is_finite:
+        seen = "As constructed with the default arguments, the output has NaN or infinite values."
+        yield finding(seen, "Scale the initial weights to the width and the depth.", model.location, case=run.case)
+    return Held("The output is finite at the default sizes.")
+
+
+def at_the_defaults(builds):
+    try:
+        return builds.study(default_run)
+    except Crash as crash:
+        raise Unverified("The model does not run at its default sizes.", crash.location, "shape.output") from None
 
 
 def misplaced(masks, case=None):

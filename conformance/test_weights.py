@@ -2,7 +2,7 @@
 
 from vitspec.measuring.trained import Overflow, trained
 from vitspec.naming import some
-from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.outcome import Crash, Held, NotApplicable, Unverified
 from vitspec.rules import clause, finding
 
 FLOAT16_MAX = 65504
@@ -23,7 +23,7 @@ def test_finite(builds):
         seen = "On the trained weights, the output has NaN or infinite values in float32."
         hint = "Look for a weight that is far too large, or a negative running variance."
         yield finding(seen, hint, run.first_not_finite, case=run.case)
-    return f"{run.tensors} tensors and the output on them are finite."
+    return Held(f"{run.tensors} tensors and the output on them are finite.")
 
 
 @clause("weights.range")
@@ -38,7 +38,7 @@ def test_float16(builds):
         yield finding(seen, "Run it in bfloat16, or keep this step in float32.", run.overflow.location, case=run.case)
     elif run.overflow:
         raise Unverified(str(run.overflow))
-    return "No activation overflows float16 on random images."
+    return Held("No activation overflows float16 on random images.")
 
 
 @clause("weights.distinct")
@@ -52,7 +52,7 @@ def test_blocks_differ(builds):
         inside = (location for name, location in run.first_uses.items() if name.startswith(f"{run.twins[0][1]}."))
         hint = "Was one block copied over another, or were all built from one and never trained?"
         yield finding(f"In the checkpoint, {pairs} hold identical weights.", hint, [*inside][-1], case=run.case)
-    return "No two blocks hold the same weights."
+    return Held("No two blocks hold the same weights.")
 
 
 def measured(builds):

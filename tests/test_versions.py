@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import vitspec
 from tests.models.editable import Net
 from vitspec import compat
-from vitspec.tracing import operators, private, promotion
+from vitspec import torch_private as private
+from vitspec.tracing import operators, promotion
 from vitspec.tracing.trust import check_tracing
 
 

@@ -100,21 +100,43 @@ def _no_frame_hook() -> Iterator[None]:
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """Switch off TF32 and the like. torch 2.9 added `fp32_precision`, and refuses to mix it with the older flags."""
+    """Switch off TF32 and the like.
+
+    torch 2.9 added a tree of `fp32_precision` flags beside the two older ones. Reading an older flag raises if the
+    newer ones disagree with it, and `torch.backends.cudnn.flags` reads one. So both kinds are set, and put back.
+    """
     import torch
 
     backends: Any = torch.backends
+    parents, leaves = [], []
+    if hasattr(backends, "fp32_precision"):
+        parents = [backends, backends.cudnn]
+        leaves = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        leaves += [backends.mkldnn.matmul, backends.mkldnn.conv]
     with ExitStack() as stack:
-        if hasattr(backends, "fp32_precision"):
-            for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
-        else:
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            torch.set_float32_matmul_precision("highest")
-            backends.cudnn.allow_tf32 = False
+        for backend in (*parents, *leaves):
+            # A flag that is "none" reads as its parent, so each is read only once its parent has been cleared.
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "none"
+        try:
+            allowed = backends.cudnn.allow_tf32
+        except RuntimeError:  # it disagrees with the flags that were just cleared
+            allowed = True
+        stack.callback(setattr, backends.cudnn, "allow_tf32", allowed)
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        backends.cudnn.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
         yield
+
+
+def allows_tf32() -> bool:
+    """Whether a GPU may round float32 products to TF32 just now, by the newer flags if torch has them."""
+    import torch
+
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        return "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+    return bool(backends.cuda.matmul.allow_tf32 or backends.cudnn.allow_tf32)
 
 
 def default_device() -> Any:

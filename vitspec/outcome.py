@@ -1,58 +1,88 @@
-"""How one clause ends at one size."""
+"""The three ways in which a rule can end: held, broken, or not looked at."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
 from vitspec.errors import internal_error, one_line
 from vitspec.locations import is_deliberate, raised_at
 from vitspec.results import Finding, Location
 
-_BY_GRAVITY = ("broken", "unverified", "held", "absent")
+
+@dataclass(frozen=True)
+class Held:
+    """The rule looked, and found no counterexample."""
+
+    seen: str
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """True unless there is a counterexample."""
+class Broken:
+    findings: tuple[Finding, ...]
 
-    state: Literal["held", "broken", "unverified", "absent"]
-    message: str = ""
-    findings: tuple[Finding, ...] = ()
+    @property
+    def only_warns(self) -> bool:
+        return all(finding.only_warns for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class NotLookedAt:
+    """The rule did not look. That keeps its clause from passing, unless there was nothing to look at."""
+
+    reason: str
     location: Location | None = None
-    because: str | None = None
-
-    def __bool__(self) -> bool:
-        return self.state != "broken"
+    because: str | None = None  # the clause whose failure is in the way
+    is_absent: bool = False  # the rule's subject does not exist
 
 
-def worst(outcomes: Iterable[Outcome]) -> Outcome:
-    """The first in the gravest state."""
-    return min(outcomes, key=lambda outcome: _BY_GRAVITY.index(outcome.state))
+Outcome = Held | Broken | NotLookedAt
 
 
-def broken(*findings: Finding) -> Outcome:
-    return Outcome("broken", f"{findings[0].seen} {findings[0].expected}".strip(), findings, findings[0].location)
+def gravest(outcomes: Iterable[Outcome]) -> Outcome:
+    """The first of the outcomes that matter most for a verdict."""
+    return min(outcomes, key=_rank)
 
 
-def unreadable(error: Exception) -> Outcome:
+def _rank(outcome: Outcome) -> int:
+    if isinstance(outcome, Broken):
+        return 1 if outcome.only_warns else 0
+    if isinstance(outcome, Held):
+        return 3
+    return 4 if outcome.is_absent else 2
+
+
+def findings_of(outcomes: Iterable[Outcome]) -> tuple[Finding, ...]:
+    """The findings of all the broken rules, in the order of the forward pass."""
+    findings: list[Finding] = []
+    for outcome in outcomes:
+        if isinstance(outcome, Broken):
+            findings += outcome.findings
+    return tuple(sorted(findings, key=lambda finding: (finding.only_warns, finding.stage or 0)))
+
+
+def is_refuted(outcomes: Iterable[Outcome]) -> bool:
+    """Whether there is a counterexample that does more than warn. Looking further then changes no verdict."""
+    return any(isinstance(outcome, Broken) and not outcome.only_warns for outcome in outcomes)
+
+
+def unreadable(error: Exception) -> NotLookedAt:
     """A model that defeats vitspec's own code must not stop its other clauses, or the other models."""
-    return Outcome("unverified", f"vitspec could not read this model ({internal_error(error)})")
+    return NotLookedAt(f"vitspec could not read this model ({internal_error(error)})")
 
 
 class Unverified(Exception):
-    """A clause cannot look."""
+    """Raised wherever it turns out that a rule cannot look. It ends the rule as not looked at."""
 
     def __init__(self, reason: str, location: Location | None = None, because: str | None = None) -> None:
         super().__init__(reason)
-        self.outcome = Outcome("unverified", reason, (), location, because)
+        self.outcome = NotLookedAt(reason, location, because)
 
 
 class NotApplicable(Unverified):
-    """The clause's subject does not exist, or lies only in a part that the user has vouched for."""
+    """The rule's subject does not exist, or lies only in a part that the user has vouched for."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
-        self.outcome = Outcome("absent", reason)
+        self.outcome = NotLookedAt(reason, is_absent=True)
 
 
 class Unsupported(Unverified):

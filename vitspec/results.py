@@ -52,6 +52,15 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Omission:
+    """A rule that did not look."""
+
+    rule: str  # the name of its function in conformance/
+    reason: str
+    is_absent: bool  # its subject does not exist, so it does not keep its clause from passing
+
+
+@dataclass(frozen=True)
 class Check:
     """How one clause ended for one implementation."""
 
@@ -64,6 +73,7 @@ class Check:
     case: str | None = None  # the smallest failing constructor call
     sizes: int = 0  # how many distinct sizes it was judged on
     waiver: str | None = None  # the reason given; on a check that is not "waived", the waiver was not needed
+    not_looked_at: tuple[Omission, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,7 @@ class PartReport:
     location: Location | None = None
     reason: str = ""  # why it is not recognised
     accepted: str = ""  # the user's reason for vouching for it
+    stages: tuple[str, ...] = ()  # the names of those that it computes
 
 
 @dataclass(frozen=True)

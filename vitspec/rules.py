@@ -12,10 +12,10 @@ from hypothesis.errors import HypothesisException
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import VitspecError
-from vitspec.outcome import Crash, Outcome, Unverified, broken, unreadable
+from vitspec.outcome import Broken, Crash, Held, NotLookedAt, Outcome, Unverified, findings_of, unreadable
 from vitspec.results import Finding, Location
 
-Test = Callable[..., Generator[Finding, None, str | None] | str | None]
+Test = Callable[..., Generator[Finding, None, Held | None] | Held]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Rule:
     once: bool = False  # it runs at the smallest size alone, as one that takes `builds` always does
 
     @property
+    def name(self) -> str:
+        return self.test.__name__
+
+    @property
     def is_structural(self) -> bool:
         """Whether it judges the measured parts alone, and runs nothing."""
         return self.needs == ("parts",)
@@ -34,9 +38,11 @@ class Rule:
     def run(self, **given: Callable[[], Any]) -> Outcome:
         """Each of `given` makes an argument. A counterexample stands, even if the rule then cannot look further."""
         findings: list[Finding] = []
+        outcome: Outcome = NotLookedAt(f"The rule `{self.name}` ended without saying what it saw.")
         try:
-            steps = self.test(**{name: given[name]() for name in self.needs})
-            outcome = Outcome("held", _drain(steps, findings) or "")
+            returned = _drain(self.test(**{name: given[name]() for name in self.needs}), findings)
+            if isinstance(returned, Held) and returned.seen:
+                outcome = returned
         except Unverified as unverified:
             outcome = unverified.outcome
         except Crash as crash:
@@ -45,14 +51,16 @@ class Rule:
             raise
         except Exception as error:
             outcome = unreadable(error)
-        return broken(*(replace(one, clause=self.clause) for one in findings)) if findings else outcome
+        if findings:
+            return Broken(tuple(replace(found, clause=self.clause) for found in findings))
+        return outcome
 
 
 Rules = tuple[Rule, ...]
 
 
 def clause(id: str, examples: int = 2, once: bool = False) -> Callable[[Test], Rule]:
-    """Declare a rule of a clause. It yields a finding for each counterexample, and may return what it saw."""
+    """Declare a rule of a clause. It yields a finding for each counterexample, or else returns `Held`."""
 
     def declare(test: Test) -> Rule:
         needs = tuple(inspect.signature(test).parameters)
@@ -63,6 +71,15 @@ def clause(id: str, examples: int = 2, once: bool = False) -> Callable[[Test], R
 
 def finding(seen: str, expected: str, location: Location | None = None, **more: Any) -> Finding:
     return Finding("", seen, expected, location, **more)
+
+
+def of_the_case(case: str, steps: Generator[Finding, None, Held | None]) -> Generator[Finding, None, Held | None]:
+    """Pass on what a rule's helper finds, as found in the model that this constructor call builds."""
+    while True:
+        try:
+            yield replace(next(steps), case=case)
+        except StopIteration as end:
+            return end.value
 
 
 @cache
@@ -80,11 +97,12 @@ def rules_in(path: Path) -> Rules:
 
 def deviations(rules: Rules, parts: object) -> list[Finding]:
     """All that the structural rules find in a model's parts, in the order of the forward pass."""
-    found = (one for rule in rules if rule.is_structural for one in rule.run(parts=lambda: parts).findings)
-    return sorted((one for one in found if not one.only_warns), key=lambda one: one.stage or 0)
+    outcomes = [rule.run(parts=lambda: parts) for rule in rules if rule.is_structural]
+    return [found for found in findings_of(outcomes) if not found.only_warns]
 
 
-def _drain(steps: Generator[Finding, None, str | None] | str | None, findings: list[Finding]) -> str | None:
+def _drain(steps: object, findings: list[Finding]) -> object:
+    """Run a rule to its end. What it yields is added to `findings`, and what it returns is returned."""
     while isinstance(steps, Generator):
         try:
             findings.append(next(steps))

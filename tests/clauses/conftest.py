@@ -30,6 +30,17 @@ def judge(examine):
     return run
 
 
+@pytest.fixture(params=["small", "large"])
+def route(request, monkeypatch):
+    """With "large", a tiny model is treated as one of millions of parameters is."""
+    if request.param == "large":
+        monkeypatch.setattr("vitspec.measuring.case.SMALL_MODEL", 0)
+        monkeypatch.setattr("vitspec.tracing.drawn_weights.LEAST_OVERLAPPING", 2**8)
+        monkeypatch.setattr("vitspec.tracing.thrift.LEAST_RELEASED", 2**6)
+        monkeypatch.setattr("vitspec.measuring.large_batch._QUICK_SECONDS", 0)
+        monkeypatch.setattr("vitspec.measuring.foreign_draws.MOST_IMAGES", 2)
+
+
 @pytest.fixture
 def edited(tmp_path):
     """An editable model as a file, with each old text replaced by the new one that follows it."""

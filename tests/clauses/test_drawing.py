@@ -5,7 +5,7 @@ import importlib
 from hypothesis import strategies as st
 
 from vitspec.judging.drawing import for_drawn_examples
-from vitspec.outcome import Outcome
+from vitspec.outcome import Held
 from vitspec.scratch import scratch_storage
 
 
@@ -14,7 +14,7 @@ def drawn(seed):
 
     def rule(data):
         numbers.append(data.draw(st.integers(0, 5000)))
-        return Outcome("held")
+        return Held("drawn")
 
     with scratch_storage():
         for_drawn_examples(rule, 300, seed)

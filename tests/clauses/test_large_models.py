@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.models.editable import Net
+from tests.models.shipped_edits import SHIPPED_FAULTS
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 from vitspec.measuring.case import recovered
@@ -57,6 +58,33 @@ def test_a_fault_is_named_with_its_line(examine, edited, name):
     result = examine(edited(*edits), LARGE, examples=1)
     assert (result.verdict, result.cause) == ("fail", cause)
     assert line in next(check for check in result.checks if check.id == cause).location.source
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "images_mixed_under_no_grad",
+        "numpy_mask_unscaled",
+        "drop_path_of_a_seeded_generator",
+        "positions_after_patch_dropout",
+        "chunks_reordered",
+    ],
+)
+def test_a_factory_of_millions_of_parameters_is_judged_as_a_tiny_one_is(edited, judge, name):
+    clause, text, edits = SHIPPED_FAULTS[name]
+    check = judge(factory(edited, *edits, more="patch_dropout=0.4" if "patch" in name else ""), clause)
+    assert check.status == "failed" and text in check.location.source
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_layers_that_are_skipped_for_the_batch_are_found_on_every_seed(edited, judge, seed):
+    path = factory(edited, *SHIPPED_FAULTS["layers_dropped_by_python"][2])
+    assert "skips a layer" in judge(path, "training.dropout", seed=seed).message
+
+
+def factory(edited, *edits, more=""):
+    build = f"def build():\n    return Net((12, 12), dim=384, depth=2, drop_path=0.2, {more})\n\n\nclass Mixer("
+    return edited(*edits, "class Mixer(", build, model="shipped") + ":build"
 
 
 def test_thousands_of_patches_can_be_shuffled(judge, edited):

@@ -28,7 +28,7 @@ SHOWN_WHERE_USED = """
 
 
 @pytest.mark.parametrize("name", BREAKING)
-def test_a_fault_breaks_its_clause(name, examine):
+def test_a_fault_breaks_its_clause(name, examine, route):
     arguments, clauses = BREAKING[name]
     # One that only warns must leave all the other clauses alone.
     result = examine(Variant, arguments, examples=3, clauses=clauses if CLAUSES[clauses[0]].must else CLAUSES)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.models.shipped import Net
-from tests.models.shipped_edits import SHIPPED_FAULTS, SHIPPED_SOUND, resampling
+from tests.models.shipped_edits import SHIPPED_FAULTS, SHIPPED_SOUND, first, resampling
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
@@ -16,23 +16,23 @@ RATES = {"dropout": 0.2, "drop_path": 0.2}
 def arguments_for(name):
     """The smallest drawn size is square, and leaves the rates at their defaults."""
     clause = SHIPPED_FAULTS[name][0]
-    is_of_masks = name.startswith("mask_on") or name.endswith("unscaled")
+    is_of_masks = name.startswith("mask_on") or name.endswith(("unscaled", "numpy_mask_shared", "scaled_twice"))
     if clause == "permutation.geometry" and name not in ("table_made_for_each_image", "offsets_wrap_in_a_byte"):
         return OBLONG
     return RATES | {"attn_dropout": 0.2} if is_of_masks else {}
 
 
 @pytest.mark.parametrize("name", SHIPPED_FAULTS)
-def test_a_fault_breaks_its_clause_at_its_line(name, edited, judge):
+def test_a_fault_breaks_its_clause_at_its_line(name, edited, judge, route):
     clause, text, edit = SHIPPED_FAULTS[name]
     check = judge(edited(*edit, model="shipped"), clause, arguments_for(name))
     assert check.status == ("failed" if CLAUSES[clause].must else "warned"), check.message
-    first = check.findings[0]
-    assert any(text in line.source for line in (first.location, first.origin) if line), (first.location, first.origin)
+    found = check.findings[0]
+    assert any(text in line.source for line in (found.location, found.origin) if line), (found.location, found.origin)
 
 
 @pytest.mark.parametrize("name", SHIPPED_SOUND)
-def test_a_sound_model_passes_in_silence(name, edited, examine):
+def test_a_sound_model_passes_in_silence(name, edited, examine, route):
     arguments = OBLONG if name.startswith("offsets") else RATES if name.endswith(("mask", "numbers")) else {}
     result = examine(edited(*SHIPPED_SOUND[name], model="shipped"), arguments, examples=1)
     assert [(one.id, one.message) for one in result.checks if one.status not in ("passed", "not-applicable")] == []
@@ -76,17 +76,27 @@ def test_a_model_of_one_size_stays_not_applicable(edited, judge):
     assert judge(path, "scaling.resolution", {"image_size": (16, 16), "patch_size": 4}).status == "not-applicable"
 
 
-@pytest.mark.parametrize(
-    ("edit", "limit", "why"),
-    [
-        (("dim=48", "dim=2048"), 1, "memory limit of 1 GB"),
-        (("dim=48", "dim=2048", "(24, 24)", "(224, 224)"), 64, "GFLOPs"),
-    ],
-)
-def test_defaults_beyond_the_limits_are_left_out_with_a_note(edit, limit, why, edited, examine):
+HUGE = ("dim=48", "dim=8192", "depth=6", "depth=12")  # 6 billion parameters
+
+
+@pytest.mark.parametrize(("edit", "limit"), [(("dim=48", "dim=2048"), 1), ((*HUGE, "(24, 24)", "(224, 224)"), 8)])
+def test_defaults_beyond_the_limits_are_run_on_shapes_alone(edit, limit, edited, examine):
     result = examine(edited(*edit, model="shipped"), examples=1, memory_limit=limit)
-    assert result.verdict == "pass"
-    assert [note for note in result.notes if "default sizes was left out" in note and why in note]
+    checks = {check.id: check for check in result.checks}
+    assert result.verdict == "pass" and "default sizes, on shapes alone" in checks["shape.output"].message
+    assert checks["training.start"].status == "unverified" and "too large" in checks["training.start"].message
+
+
+def test_a_fault_of_such_defaults_is_found(edited, judge):
+    path = edited(*HUGE, *SHIPPED_FAULTS["late_blocks_never_called"][2], model="shipped")
+    assert judge(path, "training.parameters").status == "failed"
+    path = edited(*HUGE, "heads=4,", "heads=5,", model="shipped")
+    assert judge(path, "shape.output").status == "failed"
+
+
+def test_such_defaults_that_need_their_numbers_do_not_pass(edited, judge):
+    check = judge(edited(*HUGE, *first("assert images.sum().item() < 1e9"), model="shipped"), "shape.output")
+    assert check.status == "unverified" and "default sizes" in check.message
 
 
 def test_a_fixed_size_that_does_not_suit_the_defaults_is_no_fault(judge):

@@ -18,7 +18,7 @@ from vitspec.reporting.facts import fold_roles
 from vitspec.reporting.html import html_report
 from vitspec.reporting.json_report import json_report
 from vitspec.reporting.terminal import render, summary
-from vitspec.results import Check, Finding, Location, OptionCase, PartReport
+from vitspec.results import Check, Finding, Location, Omission, OptionCase, PartReport
 
 AWKWARD = "<b id=x>[bold]a|b[/bold] `c` ``` *d* $e$ 100%,f: [g](h)"
 
@@ -117,6 +117,8 @@ def test_the_json_has_exactly_the_documented_fields():
     written["part"] = json.loads(json_report([awkward()]))["results"][0]["parts"][0]
     tried = replace(failing(), options=(OptionCase("pool", "'mean'", "pass"),))
     written["option"] = json.loads(json_report([tried]))["results"][0]["options"][0]
+    unseen = result_with(Check("shape.output", "passed", not_looked_at=(Omission("test_defaults", "None.", True),)))
+    written["omission"] = json.loads(json_report([unseen]))["results"][0]["checks"][0]["not_looked_at"][0]
     assert {name: list(fields) for name, fields in written.items()} == documented
     assert (report["format"], result["verdict"], result["architecture"]) == (1, "fail", FACTS)
     assert (check["status"], check["location"], result["checks"][0]["location"]) == ("failed", "mypkg/vit.py:31", None)

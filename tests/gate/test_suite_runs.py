@@ -136,3 +136,11 @@ def test_a_model_missing_from_the_lock_does_not_pass_when_strict(repo, run):
     update_lock(repo / "vitspec.lock", {"vit": {"norm_eps": 1e-6}})
     done = run("vitspec", "check", "renamed", "--strict", "-k", "locked", "--examples=2")
     assert done.returncode == 1 and "has no entry for renamed, only for vit" in done.stdout, done.stdout
+
+
+def test_the_closing_line_counts_no_failure_where_there_is_none(repo, run):
+    write_model(repo / "odd.py", ("+ self.pos_emb(", ".sinh() + self.pos_emb("))
+    done = run("pytest", "conformance", "--impl=odd.py", "--impl=missing.vit", "--vit-examples=1", "--junit-xml=j.xml")
+    closing = done.stdout.splitlines()[-1]
+    assert done.returncode == 1 and "1 error" in closing and "passed" in closing and "failed" not in closing
+    assert 'name="not_looked_at"' in (repo / "j.xml").read_text()

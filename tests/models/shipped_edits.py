@@ -8,6 +8,11 @@ RUN = "x = layer(x)"
 MIX = "mixed = self.mix(q, k, v)"
 MLP_SUM = "x + skip_some(self.gain * self.mlp(self.second(x)), self.rate, self.training)"
 KEPT = "kept = torch.rand(len(branch), 1, 1) >= rate"
+NUMPY_KEPT = "kept = torch.from_numpy(np.random.rand(len(branch), 1, 1)) >= rate"
+STEM = (
+    "nn.Conv2d(3, dim, patch_size, patch_size)",
+    "nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, dim, patch_size, patch_size))",
+)
 SOFTMAX = "self.thin_weights(logits.softmax(-1))"
 ANY_SIZE = "images.shape[-2:] != self.size", "False"
 
@@ -18,6 +23,18 @@ def building(*lines):
 
 def first(*lines):
     return CUT, "".join(f"        {line}\n" for line in lines) + CUT
+
+
+def in_the_layer(line):
+    return "        self.gain = ", f"        {line}\n        self.gain = "
+
+
+def in_the_mixer(line):
+    return "        self.out = ", f"        {line}\n        self.out = "
+
+
+def method(name, line):
+    return "    def forward(self, images):", f"    def {name}(self):\n        {line}\n\n    def forward(self, images):"
 
 
 def taking(parameter):
@@ -97,6 +114,8 @@ SHIPPED_FAULTS = {
     # options
     "ratio_not_passed_on": ("structure.options", "self.layers.append", ("heads, mlp_ratio, act", "heads, 4.0, act")),
     "ratio_truncated": ("structure.options", "self.mlp =", ("int(dim * mlp_ratio)", "dim * int(mlp_ratio)")),
+    "ratio_divides": ("structure.options", "self.mlp =", ("int(dim * mlp_ratio)", "int(dim / mlp_ratio)")),
+    "ratio_divides_rounding_up": ("structure.options", "self.mlp =", ("int(dim * mlp_ratio)", "max(int(dim // mlp_ratio), 1)")),
     "bias_not_passed_on": ("structure.options", "self.layers.append", ("qkv_bias=qkv_bias, ", "")),
     "bias_in_the_first_block_alone": ("structure.options", "self.qkv", ("=qkv_bias, a", "=qkv_bias and not number, a")),
     "flag_crashes": ("structure.options", "zeros_", building("nn.init.zeros_(self.layers[0].mixer.qkv.bias)")),
@@ -124,6 +143,14 @@ SHIPPED_FAULTS = {
     "projection_never_called": ("training.parameters", "self.thin(", ("self.out(mixed.transpose(1, 2).flatten(2))", "mixed.transpose(1, 2).flatten(2)")),
     "final_norm_never_called": ("training.parameters", "self.head(", ("x = self.last(x)", "pass")),
     "layer_scale_never_called": ("training.parameters", "x = x + skip_some", ("self.gain * self.mlp", "self.mlp")),
+    "gate_never_called": ("training.parameters", "self.mlp(", in_the_layer("self.gate = nn.Linear(dim, hidden)")),
+    "inner_norm_never_called": ("training.parameters", "self.mlp(", in_the_layer("self.inner = nn.LayerNorm(hidden)")),
+    "attention_gate_never_called": ("training.parameters", "self.out(", in_the_mixer("self.gate = nn.Sequential(nn.Linear(dim, heads), nn.Sigmoid())")),
+    "attention_norm_never_called": ("training.parameters", "self.out(", in_the_mixer("self.inner = nn.LayerNorm(dim)")),
+    "class_token_left_empty": ("training.parameters", "torch.empty(", ("torch.zeros(1, 1, dim)", "torch.empty(1, 1, dim)")),
+    "class_token_of_the_old_constructor": ("training.parameters", "torch.Tensor(", ("torch.zeros(1, 1, dim)", "torch.Tensor(1, 1, dim)")),
+    "class_token_half_filled": ("training.parameters", "torch.empty(", ("torch.zeros(1, 1, dim)", "torch.empty(1, 1, dim)", *building("nn.init.normal_(self.token[..., ::2])"))),
+    "class_token_missed_by_init_weights": ("training.parameters", "torch.empty(", ("torch.zeros(1, 1, dim)", "torch.empty(1, 1, dim)", *method("init_weights", "nn.init.zeros_(self.head.bias)"))),
     "head_never_called": ("training.parameters", "pooled = ", ("return self.head(pooled)", "return pooled")),
     "late_blocks_never_called": ("training.parameters", "def __init__", ("layer in self.layers:", "layer in self.layers[:4]:")),
     "random_table_unsaved": ("training.parameters", "self.table", ("waves(rows, columns, dim), pers", "torch.randn(rows * columns, dim), pers")),
@@ -135,12 +162,22 @@ SHIPPED_FAULTS = {
     "weights_dropped_twice": ("training.dropout", "self.thin_weights", (SOFTMAX, f"self.thin_weights({SOFTMAX})")),
     "rate_falls": ("training.dropout", "branch * kept", ("drop_path * number", "drop_path * (depth - 1 - number)")),
     "whole_numbers_unscaled": ("training.dropout", "branch * kept", (KEPT, "kept = torch.randint(100, (len(branch), 1, 1)) >= 100 * rate", " / (1 - rate)", "")),
-    "numpy_mask_unscaled": ("training.dropout", "branch * kept", (KEPT, "kept = torch.from_numpy(np.random.rand(len(branch), 1, 1)) >= rate", " / (1 - rate)", "")),
+    "numpy_mask_unscaled": ("training.dropout", "branch * kept", (KEPT, NUMPY_KEPT, " / (1 - rate)", "")),
+    "numpy_mask_scaled_twice": ("training.dropout", "branch * kept", (KEPT, NUMPY_KEPT, "/ (1 - rate)", "/ (1 - rate) ** 4")),
+    "numpy_mask_shared": ("training.dropout", "branch * kept", (KEPT, "kept = float(np.random.rand() >= rate)")),
     "layers_dropped_by_python": ("training.dropout", "layer(x)", (RUN, "x = x if self.training and random.random() < 0.2 else layer(x)")),
     "layers_dropped_by_one_draw": ("training.dropout", "layer(x)", (RUN, "x = x if self.training and torch.rand(()) < 0.2 else layer(x)")),
     "positions_after_patch_dropout": ("training.dropout", "gather", dropping_patches("DROP", "x = x + self.table[: x.shape[1]]", JOIN)),
+    "positions_after_patch_dropout_by_numpy": ("training.dropout", "gather", [text.replace("torch.rand(x.shape[:2])", "torch.from_numpy(np.random.rand(*x.shape[:2]))") for text in dropping_patches("DROP", "x = x + self.table[: x.shape[1]]", JOIN)]),
+    "positions_after_patch_dropout_behind_a_stem": ("training.dropout", "gather", (*STEM, *dropping_patches("DROP", "x = x + self.table[: x.shape[1]]", JOIN))),
     "class_token_dropped": ("training.dropout", "gather", dropping_patches(ADD_TABLE.strip(), JOIN, "DROP")),
+    # gradients
+    "softmax_overwritten": ("equivalence.gradients", "mul_", (SOFTMAX, "logits.softmax(-1).mul_(1)")),
+    "softmax_overwritten_in_float32_alone": ("equivalence.gradients", "mul_", (SOFTMAX, "(logits.softmax(-1).mul_(1) if q.dtype == torch.float32 else logits.softmax(-1))")),
+    "opaque_step_without_a_derivative": ("equivalence.gradients", "igamma", (RUN, "x = layer(x) + torch.igamma(x.abs() + 1, x.new_ones(()))")),
     # paths
+    "images_mixed_under_no_grad": ("equivalence.paths", "roll", (MIX, "mixed = self.mix(q, k, v if torch.is_grad_enabled() else v.roll(1, 0))")),
+    "images_mixed_under_autocast": ("equivalence.paths", "roll", ("return self.head(pooled)", "if torch.is_autocast_enabled('cpu'):\n            pooled = pooled + 50 * (pooled.roll(1, 0) - pooled)\n        return self.head(pooled)")),
     "checkpoint_without_a_graph": ("equivalence.paths", "checkpoint", (*FROZEN_STEM, RUN, "x = checkpoint(layer, x, use_reentrant=True)")),
     "checkpoint_redraws_masks": ("equivalence.paths", "checkpoint", ("dropout=0.0,\n        attn", "dropout=0.5,\n        attn", RUN, "x = checkpoint(layer, x, use_reentrant=True, preserve_rng_state=False) if self.training else layer(x)")),
     "view_of_the_image": ("equivalence.paths", "images.view", first("images = images.view(len(images), -1).view(images.shape)")),
@@ -155,6 +192,8 @@ SHIPPED_FAULTS = {
     "output_reused": ("training.state", "self.head(", ("return self.head(pooled)", 'if torch.is_grad_enabled():\n            return self.head(pooled)\n        logits = self.head(pooled)\n        return self.__dict__.setdefault(logits.shape, logits).copy_(logits)')),
     "mask_outlives_its_step": ("training.state", "branch * kept", (KEPT, "kept = MASKS.get(len(branch), None)\n    if kept is None:\n        kept = MASKS[len(branch)] = torch.rand(len(branch), 1, 1) >= rate\n    else:\n        MASKS.clear()", "def skip_some", "MASKS = {}\n\n\ndef skip_some", "x = x + skip_some(self.mixer(self.first(x)), self.rate, self.training)", "x = x + self.mixer(self.first(x))")),
     "generator_seeded_in_each_call": ("training.state", "self.thin", first("torch.manual_seed(0)")),
+    "drop_path_of_a_seeded_generator": ("training.state", "branch * kept", (KEPT, "kept = torch.empty(len(branch), 1, 1).bernoulli_(1 - rate, generator=torch.Generator().manual_seed(1))")),
+    "numpy_seeded_in_each_call": ("training.state", "branch * kept", (KEPT, "np.random.seed(1)\n    kept = torch.from_numpy(np.random.rand(*branch.shape)) >= rate")),
     # the start
     "two_zeros_in_a_row": ("training.start", "self.second", building("for one in self.layers: nn.init.zeros_(one.gain), nn.init.zeros_(one.mlp[2].weight), nn.init.zeros_(one.mlp[2].bias)")),
     "table_of_nans": ("training.start", "self.token", building("self.token.data[..., 0] = torch.nan")),
@@ -180,10 +219,15 @@ SHIPPED_SOUND = {
     "one_drop_path_rate": ("drop_path * number / max(depth - 1, 1)", "drop_path"),
     "drop_path_on_a_whole_block": (RUN, "x = x + skip_some(layer(x) - x, 0.2, True) if self.training else layer(x)"),
     "whole_numbers": (KEPT, "kept = torch.randint(1000, (len(branch), 1, 1)) >= round(1000 * rate)", "(1 - rate)", "(1 - round(rate, 3))"),
-    "numpy_mask": (KEPT, "kept = torch.from_numpy(np.random.rand(len(branch), 1, 1)) >= rate"),
+    "numpy_mask": (KEPT, NUMPY_KEPT),
     "python_mask": (KEPT, "kept = torch.tensor([random.random() >= rate for _ in branch]).view(-1, 1, 1)"),
     "keys_dropped_before_the_softmax": (SOFTMAX, "self.thin_weights(logits.masked_fill((torch.rand(logits.shape) < 0.05) & self.training, -1e4).softmax(-1) if self.training else logits.softmax(-1))"),
     "patch_dropout": dropping_patches(ADD_TABLE.strip(), "DROP", JOIN),
+    "patch_dropout_behind_a_stem": (*STEM, *dropping_patches(ADD_TABLE.strip(), "DROP", JOIN)),
+    "own_generator_mask": (KEPT, "kept = torch.rand(len(branch), 1, 1, generator=OWN) >= rate", "def skip_some", "OWN = torch.Generator()\n\n\ndef skip_some"),
+    "token_set_by_init_weights": ("torch.zeros(1, 1, dim)", "torch.empty(1, 1, dim)", *method("init_weights", "nn.init.normal_(self.token)")),
+    "spare_token_left_empty": building("self.blank = nn.Parameter(torch.empty(dim))"),
+    "cudnn_switched_off": (CUT, f"        with torch.backends.cudnn.flags(enabled=False):\n    {CUT}"),
     "queries_chunked": (MIX, "mixed = torch.cat([self.mix(some, k, v) for some in q.split(128, 2)], 2)"),
     "softmax_in_tiles": ONLINE,
     "mask_token_blended_in_at_zero": (*building("self.blank = nn.Parameter(torch.zeros(dim))"), ADD_TABLE, "hidden = x.new_zeros(x.shape[1], 1)\n        x = x * (1 - hidden) + self.blank * hidden + self.table\n"),

@@ -25,6 +25,7 @@ from vitspec.implementations.reaching.advice import no_input
 from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, made_of, parameter_count
 from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes
 from vitspec.implementations.running.observation import is_unfinished, run
+from vitspec.implementations.running.unset import Unset
 from vitspec.implementations.sizes import Size, stream
 from vitspec.locations import where
 from vitspec.results import Location, size_in_words
@@ -73,6 +74,7 @@ class Built:
     pretrained: bool = False
     forward: Call = plain_call
     access: Access = field(default_factory=Access)
+    unset: tuple[Unset, ...] = ()
 
     @property
     def traits(self) -> Traits | None:
@@ -128,9 +130,9 @@ class Implementation:
 
     def smaller(self, case: Draw) -> Iterator[Draw]:
         """Accepted cases that are one step simpler."""
-        seen = {self._identity(case.size)}
+        seen = {self.identity(case.size)}
         for size in simpler_for(self.plan, case.size) if self.resizable else ():
-            if (identity := self._identity(size)) not in seen:
+            if (identity := self.identity(size)) not in seen:
                 seen.add(identity)
                 if self._accepts(other := Draw(case.seed, size.batch, size)):
                     try:
@@ -184,11 +186,12 @@ class Implementation:
             return held.grid
         return max(held.image[0] // patch[0], 1), held.image[1] // patch[1]
 
-    def at_defaults(self, settings: Settings, quick: bool) -> Built:
+    def at_defaults(self, settings: Settings, quick: bool, hollow: bool = False) -> Built:
         """Like `own`, for one run within `settings`. Raises Refusal if the constructor raises."""
         plan = self.own_plan
         values = plan.values(replace(self._probe, dropout=False))
-        made, call = construct(plan.blueprint, values, settings.seed, settings, quick), plan.blueprint.spell(values)
+        made = construct(plan.blueprint, values, settings.seed, settings, quick, hollow=hollow)
+        call = plan.blueprint.spell(values)
         if self.plan.has(IMAGE | GRID) or self.plan.varies(PATCH) or self.plan.family.free_image:
             shape = self._own_input(plan, made, call)
         else:  # no argument has to do with the image, so the one that a small model takes must do
@@ -219,7 +222,8 @@ class Implementation:
 
     def _built(self, plan: Plan, size: Size, values: Values, made: Made, shape: InputShape) -> Built:
         call, declared = plan.blueprint.spell(values), self._declared(plan, size, values)
-        return Built(made.model, shape, call, declared, made.borrowed, False, made.forward, plan.blueprint.access)
+        access = plan.blueprint.access
+        return Built(made.model, shape, call, declared, made.borrowed, False, made.forward, access, made.unset)
 
     def _own_input(self, plan: Plan, made: Made, call: str) -> InputShape:
         held, model, access = plan.held, made.model, plan.blueprint.access
@@ -258,13 +262,13 @@ class Implementation:
         wanted = case_count(self.plan, self._settings.examples)
         # A large model gets few cases, so the one that is already built and known to run is among them.
         cases = [self._probe_case] if self._large else []
-        verdicts = {self._identity(case.size): True for case in cases}
+        verdicts = {self.identity(case.size): True for case in cases}
         spent = self._probe_parameters * len(cases)
         for place, drawn in enumerate(islice(stream(self._settings.seed), _DRAWS_PER_CASE * wanted)):
             if len(cases) >= wanted or (cases and spent + spent // len(cases) > _BUDGET):
                 return cases
             for size in suited(self.plan, drawn, place, self._probe):
-                identity = self._identity(size)
+                identity = self.identity(size)
                 if identity not in verdicts:
                     verdicts[identity] = self._accepts(case := Draw(size.seed, size.batch, size))
                     if verdicts[identity]:
@@ -275,7 +279,8 @@ class Implementation:
         self.enough = len(cases) >= min(_FEWEST_CASES, wanted) or all(verdicts.values())
         return cases or [self._probe_case]
 
-    def _identity(self, size: Size) -> tuple[str, InputShape]:
+    def identity(self, size: Size) -> tuple[str, InputShape]:
+        """The constructor call and the input at a drawn size. Sizes that no argument reaches leave both as they are."""
         return self.plan.blueprint.spell(self.plan.values(size)), self.plan.input_shape(size)
 
     def _accepts(self, case: Draw) -> bool:
@@ -293,7 +298,7 @@ class Implementation:
 
     def _note_crash(self, case: Draw, crash: Exception) -> None:
         if not any(note.startswith(_LEFT_OUT) for note in self.notes):
-            call, shape = self._identity(case.size)
+            call, shape = self.identity(case.size)
             self.notes.append(f"{_LEFT_OUT}, such as {call} on {size_in_words(shape)}: {one_line(crash)}")
 
     def _declared(self, plan: Plan, size: Size, values: Values) -> dict[str, Declared]:

@@ -18,7 +18,7 @@ from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase, recovered
-from vitspec.outcome import Crash
+from vitspec.outcome import Crash, is_refuted
 from vitspec.recovery.reading import SingleToken
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
@@ -123,7 +123,7 @@ class Cases:
             while budget > 0:
                 for smaller in islice(self.implementation.smaller(case), budget):
                     budget -= 1
-                    if not judge(clause, self.model(smaller)):
+                    if is_refuted(judge(clause, self.model(smaller)).values()):
                         case = smaller
                         break
                 else:

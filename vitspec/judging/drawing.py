@@ -10,7 +10,7 @@ from hypothesis.errors import Flaky
 
 from vitspec.compat import no_constants_from_source, outside_any_property
 from vitspec.errors import VitspecError
-from vitspec.outcome import Outcome, worst
+from vitspec.outcome import Broken, NotLookedAt, Outcome, gravest
 
 MOST_SHRINKS = 24  # runs of the model that may be spent on a simpler counterexample
 
@@ -28,16 +28,18 @@ def for_drawn_examples(run: Callable[[st.DataObject], Outcome], examples: int, s
             outcomes.append(run(data))
         except VitspecError as error:
             errors.append(error)
-        if errors or outcomes[-1].state == "unverified" or len(outcomes) > examples + MOST_SHRINKS:
+        if errors or len(outcomes) > examples + MOST_SHRINKS:
             raise _Enough
-        if not outcomes[-1]:
+        if isinstance(outcomes[-1], NotLookedAt) and not outcomes[-1].is_absent:
+            raise _Enough
+        if isinstance(outcomes[-1], Broken):
             raise AssertionError
 
     with outside_any_property(), no_constants_from_source(), suppress(_Enough, AssertionError, Flaky):
         hypothesis.seed(seed)(_own_settings(examples)(given(st.data())(holds)))()
     if errors:
         raise errors[0]
-    return worst(reversed(outcomes))  # the last failure is the simplest
+    return gravest(reversed(outcomes))  # the last failure is the simplest
 
 
 def _own_settings(count: int) -> hypothesis.settings:

@@ -11,7 +11,7 @@ from vitspec.judging.cases import Target
 from vitspec.judging.outlining import liken, loads, outline_at, size_arguments_of
 from vitspec.judging.run import LOCKED, SuiteRun
 from vitspec.measuring.likeness import Likeness, Outline
-from vitspec.outcome import Outcome, Unverified
+from vitspec.outcome import NotLookedAt, Unverified
 from vitspec.results import Result
 from vitspec.workers.hosting import Worker, hosted
 
@@ -60,11 +60,11 @@ def judged(model: Worker[SuiteRun], clauses: Sequence[str], pattern: Pattern | N
     """All the clauses run before any is reported, since only then is it known which failure explains which."""
     if pattern and LOCKED in clauses and model.call(SuiteRun.check_all, [one for one in clauses if one != LOCKED]):
         try:
-            likeness: Likeness | Outcome = _matched(model, pattern)
+            likeness: Likeness | NotLookedAt = _matched(model, pattern)
         except Unverified as unverified:
             likeness = unverified.outcome
         except VitspecError as error:
-            likeness = Outcome("unverified", str(error))
+            likeness = NotLookedAt(str(error))
         model.call(liken, likeness)
     return model.call(SuiteRun.run, clauses)
 
@@ -98,8 +98,8 @@ def _side_by_side(
     for start in (None, _SECOND_SIZES) if both else (None,):
         theirs = _read(pattern, free, start)
         ours = model.call(outline_at, free, theirs.sizes, theirs)
-        if isinstance(ours, Outcome):
-            raise Unverified(ours.message, ours.location, ours.because)
+        if isinstance(ours, NotLookedAt):
+            raise Unverified(ours.reason, ours.location, ours.because)
         found = Likeness(pattern.name, ours, theirs)
         ignores_an_argument = found.sizes_apart & both and not ours.has_refused
         if ours.sizes != theirs.sizes and not ignores_an_argument:
@@ -127,7 +127,7 @@ def _has_another_mlp(one: SizeArguments, other: SizeArguments, sizes: Sizes) -> 
 
 def _read(pattern: Pattern, *request: Any) -> Outline:
     found = pattern.call(outline_at, *request)
-    if isinstance(found, Outcome):
+    if isinstance(found, NotLookedAt):
         place = f" ({found.location})" if found.location else ""
-        raise VitspecError(f"Cannot compare it with {pattern.name}, which was not recovered. {found.message}{place}")
+        raise VitspecError(f"Cannot compare it with {pattern.name}, which was not recovered. {found.reason}{place}")
     return found

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from vitspec.config.settings import Settings
 from vitspec.implementations.arguments.blueprint import dotted, literal
-from vitspec.measuring.builds import Builds, LeftOut
+from vitspec.measuring.builds import Builds, TooLarge
 from vitspec.outcome import Crash
 from vitspec.reporting.narrative import is_blocking, is_selected
 from vitspec.results import Check, OptionCase, Result
@@ -34,7 +34,7 @@ def changes(builds: Builds, settings: Settings) -> Iterator[Change]:
                 builds.changed({path: value})
             except Crash as error:
                 crash = error
-            except LeftOut:
+            except TooLarge:
                 pass  # the run itself then says what is too large
             other = replace(
                 settings,

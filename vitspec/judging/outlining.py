@@ -15,7 +15,7 @@ from vitspec.judging.run import SuiteRun
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.likeness import Likeness, Outline
 from vitspec.measuring.outline import outline
-from vitspec.outcome import Crash, Outcome, Unverified, unreadable
+from vitspec.outcome import Crash, NotLookedAt, Unverified, unreadable
 from vitspec.rules import load_rules
 
 
@@ -41,7 +41,7 @@ def size_arguments_of(run: SuiteRun) -> SizeArguments:
 
 def outline_at(
     run: SuiteRun, free: Collection[SizeKind], sizes: Sizes | None, other: Outline | None = None
-) -> Outline | Outcome:
+) -> Outline | NotLookedAt:
     """The outline of the model as `_following` builds it, or else why it was not read.
 
     The lines that made its layers cost another build, which is saved if nothing sets it apart from `other`.
@@ -62,7 +62,7 @@ def outline_at(
         return unreadable(error)
 
 
-def liken(run: SuiteRun, likeness: Likeness | Outcome) -> None:
+def liken(run: SuiteRun, likeness: Likeness | NotLookedAt) -> None:
     run.likeness = likeness
 
 

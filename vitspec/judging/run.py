@@ -13,6 +13,7 @@ from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
+from vitspec.judging.checks import check_of, with_findings
 from vitspec.judging.clauses import judge
 from vitspec.judging.option_cases import Change, as_case, changes, with_options
 from vitspec.judging.origins import Origins
@@ -21,18 +22,12 @@ from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.fingerprint import fingerprint
 from vitspec.measuring.likeness import Likeness
 from vitspec.measuring.verification import verification
-from vitspec.outcome import Outcome, Unverified, worst
+from vitspec.outcome import NotLookedAt, Unverified, findings_of, is_refuted
 from vitspec.reporting.narrative import NOT_SELECTED
-from vitspec.results import Check, Facts, Result, Status
+from vitspec.results import Check, Facts, Result
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
 
-STATUSES: dict[str, Status] = {
-    "broken": "failed",
-    "unverified": "unverified",
-    "held": "passed",
-    "absent": "not-applicable",
-}
 LOCKED, MANY_SIZES = "structure.locked", "scaling.resolution"
 _NOT_EXAMINED = "The model could not be examined."
 
@@ -47,7 +42,7 @@ class SuiteRun:
         self.target, self.settings = target, settings
         self.error: str | None = None
         self.cases = Cases(target, settings, suite, loaded)
-        self.likeness: Likeness | Outcome | None = None  # under --vit-like
+        self.likeness: Likeness | NotLookedAt | None = None  # under --vit-like
         self._checks: dict[str, Check] = {}
         self._untranslated: Untranslated | None = None
         self._failing: dict[str, Draw] = {}
@@ -145,7 +140,7 @@ class SuiteRun:
 
     def _judge(self, clause: str) -> Check:
         """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""
-        cases, outcomes = self.cases.drawn, []
+        cases, by_size = self.cases.drawn, []
         if clause == LOCKED and self.settings.locked is not None:
             locked = self.cases.as_locked()
             cases = [locked.canonical if locked is self.cases else replace(locked.canonical, seed=-1)]
@@ -157,48 +152,29 @@ class SuiteRun:
         with scratch_storage():
             for case in cases:
                 builds = self.cases.builds if case == self.cases.drawn[0] else None
-                outcomes.append(judge(clause, self.cases.model(case), builds))
-                if not outcomes[-1]:
+                by_size.append(judge(clause, self.cases.model(case), builds))
+                if is_refuted(by_size[-1].values()):
                     self._failing[clause] = case
                     break
+                if findings_of(by_size[-1].values()):  # a warning, which must not hide a fault at a later size
+                    self._failing.setdefault(clause, case)
         if clause == MANY_SIZES:  # which may have pushed the drawn ones out of a model's global cache
             for model in self.cases.models.values():
                 model.prime()
-        return self._summary(clause, outcomes)
-
-    def _summary(self, clause: str, outcomes: list[Outcome]) -> Check:
-        # A crash at some sizes is the failure of `shape.output`; the other clauses are judged on the sizes that run.
-        outcomes = [outcome for outcome in outcomes if outcome.because != "shape.output"] or outcomes
-        outcome = worst(outcomes)
-        waiver, strict = self.settings.waivers.get(clause), self.settings.strict
-        if CLAUSES[clause].needs_weights and self.settings.weights is None:
-            waiver = None  # it is for the runs that are given a checkpoint
-        status, message = STATUSES[outcome.state], outcome.message
-        if status == "failed":
-            is_must = CLAUSES[clause].must and not all(one.only_warns for one in outcome.findings)
-            status = "waived" if waiver else "failed" if is_must or strict else "warned"
-        elif status == "passed" and not self.cases.implementation.enough:
-            status, message = "unverified", f"The constructor accepted only {len(outcomes)} of the drawn sizes."
-        elif status != "unverified" and waiver and strict and not self.settings.is_option_case:
-            status, message = "failed", "The clause holds, so its waiver is no longer needed. Remove the waiver."
-        waiver = None if status == "unverified" else waiver
-        return Check(
-            clause, status, message, outcome.findings, outcome.location, outcome.because, None, len(outcomes), waiver
-        )
+        return check_of(clause, by_size, self.settings, self.cases.implementation.enough)
 
     def _reported(self, check: Check) -> Check:
         """With the smallest case that was found to fail, and the origin of each finding."""
-        if check.id not in self._failing:
+        if check.id not in self._failing or check.status == "unverified":
             return check
         case = self._failing[check.id]
         if check.status == "failed" and not check.because and check.id != LOCKED:
             case = self._failing[check.id] = self.cases.shrunk(check.id, case)
         model = self.cases.models[case]
-        outcome, draws = model.outcomes[check.id], self.cases.builds.draws
+        draws = self.cases.builds.draws
         origins = Origins(model, lambda call: self.cases.implementation.build(draws.get(call or "", case)).model)
-        findings = origins.added_to(outcome.findings)
-        call = findings[0].case or model.built.call
-        return replace(check, message=outcome.message, findings=findings, location=outcome.location, case=call)
+        findings = origins.added_to(findings_of(model.outcomes[check.id].values()))
+        return replace(with_findings(check, findings), case=findings[0].case or model.built.call)
 
     def _unused_accepts(self) -> dict[str, str]:
         """The entries that match no opaque part at any size."""

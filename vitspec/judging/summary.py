@@ -13,6 +13,7 @@ from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.layer import Layer
 from vitspec.measuring.verification import verification
+from vitspec.outcome import findings_of
 from vitspec.recovery import facts
 from vitspec.recovery.measurements import Windowed
 from vitspec.recovery.part import PATCHES
@@ -87,7 +88,9 @@ def _parts(model: ModelCase, recovery: Recovery) -> Iterator[PartReport]:
                 errors = dict(model.study(compare_parts).errors)
         except Exception as error:  # the clauses have told of it already
             trouble = f"it could not be compared with the reference ({internal_error(error)})"
-    found = [*model.deviations, *(one for outcome in model.outcomes.values() for one in outcome.findings)]
+    found = list(model.deviations)
+    for outcomes in model.outcomes.values():
+        found += findings_of(outcomes.values())
     faulty = {one.stage for one in found if CLAUSES[one.clause].must and one.clause not in model.settings.waivers}
     for part in recovery.parts:
         status: PartStatus = "verified"
@@ -97,7 +100,12 @@ def _parts(model: ModelCase, recovery: Recovery) -> Iterator[PartReport]:
             status = "accepted" if part in recovery.accepted else "opaque"
         reason, location = (part.unknown.reason, part.unknown.location) if part.unknown else (trouble, None)
         accepted = recovery.accepted.get(part, "")
-        yield PartReport(part.name, part.kind, status, part.module, location or part.location, reason, accepted)
+        stages = (
+            *part.reading.stages,
+            *(output.stage for output in part.reading.outputs.values() if output.is_readout),
+        )
+        location = location or part.location
+        yield PartReport(part.name, part.kind, status, part.module, location, reason, accepted, stages or (part.name,))
 
 
 def _window_view(one: Windowed) -> WindowView:

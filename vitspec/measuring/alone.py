@@ -30,10 +30,6 @@ def last_alone(model: ModelCase) -> Outputs:
     return model.run(last_image(model), "on a batch of 1")
 
 
-def last_without_gradients(model: ModelCase) -> Outputs:
-    return model.run(last_image(model), "under no_grad", grad=False)
-
-
 def called_twice(model: ModelCase) -> Repeated:
     return repeated(model, 1)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
 from vitspec.results import Location
-from vitspec.tracing.private import Operator, base_name
+from vitspec.torch_private import Operator, base_name
 from vitspec.tracing.watcher import noticing
 
 

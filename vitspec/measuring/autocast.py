@@ -1,7 +1,7 @@
 """Mixed precision: float32 weights, with the products in 16 bits."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -15,10 +15,13 @@ from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.precision import images_in, rms_error
 from vitspec.measuring.verification import bound_outputs
 from vitspec.results import Location
+from vitspec.torch_private import Mode, Operator, base_name, written_by
 from vitspec.tracing.drawn_weights import Weights, cast
+from vitspec.tracing.graph import substitute
 from vitspec.tracing.watcher import not_finite, noticing
 
 SHARPENING = 10.0  # on both q and k. Drawn weights give logits of about 0.3, so these are of about 30
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 # torch's autocast gives these float32 or one dtype on CUDA, and leaves some of them as they are on a CPU.
 _CAST_ON_A_GPU = {
     *("tensordot", "dot", "vdot", "bilinear", "addcmul", "addcdiv", "index_put", "scatter_add", "mv", "addmv", "addr"),
@@ -30,7 +33,7 @@ _CAST_ON_A_GPU = {
 @dataclass(frozen=True)
 class Mixed:
     outputs: Outputs
-    connected: frozenset[str] | None  # the tensors that get a finite gradient; None if no backward pass was made
+    connected: frozenset[str]  # the tensors that get a finite gradient
 
 
 class _AsOnAGpu(TorchFunctionMode):
@@ -38,6 +41,34 @@ class _AsOnAGpu(TorchFunctionMode):
         if getattr(func, "__name__", "") in _CAST_ON_A_GPU:
             args = [one.float() if isinstance(one, Tensor) and one.is_floating_point() else one for one in args]
         return func(*args, **kwargs or {})
+
+
+class _ProductsInFloat32(Mode):
+    """Give 16-bit products as a GPU does: summed in float32, and rounded once. Many a CPU takes minutes over them."""
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = {argument.dtype for argument in args if isinstance(argument, Tensor)}
+        if base_name(op) not in _PRODUCTS or dtypes not in ({torch.bfloat16}, {torch.float16}):
+            return op(*args, **kwargs or {})
+        if written_by(op, args, kwargs or {}):
+            return op(*args, **kwargs or {})
+        (dtype,) = dtypes
+        result = op(*substitute(args, Tensor.float, Tensor), **kwargs or {})
+        return substitute(result, lambda tensor: tensor.to(dtype), Tensor)
+
+
+@contextmanager
+def _running(
+    model: ModelCase, weights: Weights, when: str, eval_modules: Collection[str] | None = None
+) -> Iterator[None]:
+    device = model.settings.device
+    running = model.running(cast(weights, torch.float32), when, eval_modules, device)
+    with running, full_float32(), _products(model):
+        yield
+
+
+def _products(model: ModelCase) -> AbstractContextManager[Any]:
+    return nullcontext() if model.is_small or model.settings.device != "cpu" else _ProductsInFloat32()
 
 
 def _outputs(model: ModelCase, images: Tensor, dtype: torch.dtype) -> Outputs:
@@ -50,47 +81,48 @@ def _outputs(model: ModelCase, images: Tensor, dtype: torch.dtype) -> Outputs:
             return model.call(images)
 
 
-def under_autocast(model: ModelCase, trains: bool = False) -> Mixed:
-    """In bfloat16, with gradients on. A large model is spared the backward pass, which a CPU may take minutes over."""
-    images, connected = images_in(model, torch.float32), None
-    weights = cast(model.weights, torch.float32, model.settings.device)
-    when = f"under bfloat16 autocast{' in train mode' * trains}"
-    with model.running(weights, when, () if trains else None), full_float32():
+def under_autocast(model: ModelCase, eval_modules: Collection[str] | None = None) -> Mixed:
+    """In bfloat16, forwards and backwards. With `eval_modules`, all other modules are in train mode."""
+    images, is_finite = images_in(model, torch.float32), dict[str, bool]()
+
+    def take(name: str, gradient: Tensor) -> None:
+        is_finite[name] = is_finite.get(name, True) and bool(gradient.isfinite().all())
+
+    when = "under bfloat16 autocast" if eval_modules is None else "under bfloat16 autocast in train mode"
+    with _running(model, model.weights, when, eval_modules), model.contents.taking_gradients(take):
         outputs = _outputs(model, images, torch.bfloat16)
-        if model.is_small and (sums := [one.float().square().sum() for one in outputs.values() if one.requires_grad]):
+        if sums := [output.float().square().sum() for output in outputs.values() if output.requires_grad]:
             torch.stack(sums).sum().backward()
-            leaves = ((name, one) for name, one in model.contents.tensors.items() if one.is_leaf)
-            connected = frozenset(name for name, one in leaves if one.grad is not None and one.grad.isfinite().all())
-    return Mixed({name: one.detach() for name, one in outputs.items()}, connected)
+    connected = frozenset(name for name in is_finite if is_finite[name])
+    return Mixed({name: output.detach() for name, output in outputs.items()}, connected)
 
 
 @torch.no_grad()
 def errors_with_large_logits(model: ModelCase) -> tuple[float, float]:
     """Under float16 autocast, the model's and the reference's."""
     device, weights, images = model.settings.device, _sharpened(model), images_in(model, torch.float32)
-    exact = model.by_image(model.run(images.cpu().double(), "with large logits", weights), len(images))
-    with model.running(cast(weights, torch.float32, device), "under float16 autocast"), torch.no_grad():
+    exact = model.by_image(model.run(images.cpu().double(), "with large logits", weights, grad=False), len(images))
+    with _running(model, weights, "under float16 autocast"), torch.no_grad():
         actual = _outputs(model, images, torch.float16)
     reference = model.reference(weights).to(device, torch.float32)
-    with torch.autocast(torch.device(device).type, torch.float16, cache_enabled=False):
+    with torch.autocast(torch.device(device).type, torch.float16, cache_enabled=False), _products(model):
         expected = bound_outputs(model.recovery.outputs, reference.stages(images))
     return rms_error(model.by_image(actual, len(images)), exact), rms_error(expected, exact)
 
 
 def overflows_at(model: ModelCase) -> Location | None:
     """The first line that gives NaN or infinity in that run."""
-    images, weights = images_in(model, torch.float32), cast(_sharpened(model), torch.float32, model.settings.device)
-    with model.running(weights, "under float16 autocast"), torch.no_grad(), noticing(not_finite) as seen:
+    images = images_in(model, torch.float32)
+    with _running(model, _sharpened(model), "under float16 autocast"), torch.no_grad(), noticing(not_finite) as seen:
         _outputs(model, images, torch.float16)
     return seen[0][1] if seen else None
 
 
 def parts_at(model: ModelCase) -> Location | None:
     """The first line at which a run under autocast takes another way than one without."""
-    images, weights = images_in(model, torch.float32), cast(model.weights, torch.float32, model.settings.device)
-    runs = []
+    images, runs = images_in(model, torch.float32), []
     for call in (model.call, lambda images: _outputs(model, images, torch.bfloat16)):
-        with model.running(weights, "under autocast"), noticing(lambda *_: True) as seen:
+        with _running(model, model.weights, "under autocast"), noticing(lambda *_: True) as seen:
             call(images)
         runs.append([line for line, _ in groupby(line for _, line in seen)])
     return next((theirs for ours, theirs in zip(*runs, strict=False) if ours != theirs), model.trace.downcast_at)
@@ -101,6 +133,6 @@ def _sharpened(model: ModelCase) -> Weights:
     for role, source in model.recovery.weights.items():
         for piece in source.pieces if role.endswith(("attn.query.weight", "attn.key.weight")) else ():
             if isinstance(piece.origin, str):
-                factor = factors.setdefault(piece.origin, torch.ones(model.weights[piece.origin].shape).double())
+                factor = factors.setdefault(piece.origin, torch.ones(model.weights[piece.origin].shape))
                 factor.view(-1)[piece.index[piece.index >= 0]] = SHARPENING
     return model.weights | {name: model.weights[name] * factor for name, factor in factors.items()}

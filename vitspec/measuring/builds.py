@@ -16,13 +16,13 @@ from vitspec.implementations.implementation import Built, Draw, Implementation
 from vitspec.implementations.running.construction import Refusal
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.studies import Studies, Study
-from vitspec.outcome import Crash, NotApplicable
+from vitspec.outcome import Crash, Unverified
 
 Changes = Mapping[Path, Any]
 
 
-class LeftOut(NotApplicable):
-    """A further build or run that would not keep to the limits, or that the model gives no way to ask for."""
+class TooLarge(Unverified):
+    """A further build or run would not keep to the limits."""
 
 
 class Builds:
@@ -66,6 +66,8 @@ class Builds:
         """With other arguments, or other fields of its `Size`. Raises Crash if the constructor raises."""
         draw = replace(self.draw, size=replace(self.draw.size, **sizes), changes=tuple((changes or {}).items()))
         draw = draw if seed is None else replace(draw, seed=seed)
+        if self._is_own(draw):
+            return self.model
         found = self._made.get(draw) or self._build(draw)
         if isinstance(found, Crash):
             raise found
@@ -85,6 +87,12 @@ class Builds:
         case.location, case.as_pixels, case.draws = model.location, model.as_pixels, model.draws
         return case
 
+    def _is_own(self, draw: Draw) -> bool:
+        """Whether `draw` asks for the model that is already there, as any size does of a model that takes none."""
+        if draw.changes or draw.seed != self.draw.seed:
+            return False
+        return self.implementation.identity(draw.size) == self.implementation.identity(self.draw.size)
+
     def _build(self, draw: Draw) -> ModelCase | Crash:
         try:
             case = self.case_of(self.implementation.attempt(draw), draw.seed)
@@ -92,7 +100,7 @@ class Builds:
             self._made[draw] = crash = Crash(refusal.error, "in its constructor", refusal.call)
             return crash
         except OverLimit as error:
-            raise LeftOut(str(error)) from None
+            raise TooLarge(str(error)) from None
         self.draws[case.built.call] = draw
         if case.is_small:  # a large one must not outlast its use
             self._made[draw] = case

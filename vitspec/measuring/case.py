@@ -21,7 +21,7 @@ from vitspec.measuring.batch_axis import split_batch
 from vitspec.measuring.likeness import Likeness
 from vitspec.measuring.studies import Studies, Study
 from vitspec.measuring.threads import suitable_threads
-from vitspec.outcome import Crash, NotApplicable, Outcome, Unsupported, Unverified
+from vitspec.outcome import Crash, NotApplicable, NotLookedAt, Outcome, Unsupported, Unverified
 from vitspec.recovery.outputs import is_loss, main_output
 from vitspec.recovery.part import ATTENTION
 from vitspec.recovery.rebuilding import build_reference
@@ -44,7 +44,8 @@ from vitspec.tracing.weights import ModelContents
 
 Outputs = dict[str, Tensor]
 
-SMALL_MODEL = 2_000_000  # parameters, below which a second thread costs more than it gives
+# Parameters. A larger model gets more threads, and is run in ways that spare memory. Every rule looks at any size.
+SMALL_MODEL = 2_000_000
 _REDRAWS = 12  # about half of all draws switch a last ReLU of one channel off
 PIXEL_RANGES: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda normal: normal,
@@ -74,10 +75,10 @@ class ModelCase:
         self.crash_alone: Crash | None = None  # on a single image, once that has been traced
         self.squeezed_at: Location | None = None  # the last `squeeze()` before that crash
         self.error: float | None = None  # the worst against the reference, once all of the model is compared
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[str, dict[str, Outcome]] = {}  # by clause and rule
         self.notes: list[str] = []
         self.defaults: Facts = {}  # of the size arguments, for the lock
-        self.likeness: Likeness | Outcome | None = None  # under --vit-like; an outcome says why there is none
+        self.likeness: Likeness | NotLookedAt | None = None  # under --vit-like
         self.location: Location | None = None  # of the constructor
         self.variants: list[str] = []  # those that show only in training
         self.draws: list[Draw] = []  # of a model that masks by design: once it is traced, every image gets these
@@ -155,26 +156,26 @@ class ModelCase:
         """A tensor with the model's own dtype and device."""
         return next((one for one in self.contents.tensors.values() if one.is_floating_point()), torch.empty(0))
 
-    @property
-    def cheap_batch(self) -> int:
-        """For the rules that need no second image: a large model gets one, if it runs on one."""
-        return self.batch if self.is_small or self.crash_alone else 1
-
     def threads(self) -> AbstractContextManager[None]:
         return suitable_threads(self.is_small)
 
     @contextmanager
     def running(
-        self, weights: Mapping[str, Tensor] | None, when: str, eval_modules: Collection[str] | None = None
+        self,
+        weights: Mapping[str, Tensor] | None,
+        when: str,
+        eval_modules: Collection[str] | None = None,
+        device: str = "cpu",
     ) -> Iterator[None]:
-        """Lend the model `weights`. Whatever it raises inside becomes a Crash that says `when`.
+        """Lend the model `weights`, on `device`. Whatever it raises inside becomes a Crash that says `when`.
 
         It is in eval mode; or, if `eval_modules` is given, in train mode but for the modules at those paths.
         """
         if isinstance(weights, Overlapping) and self.changes_weights(trains=eval_modules is not None):
             weights = copied(weights)
+        lent = self.contents.lent(weights, eval_modules is not None, device)
         try:
-            with guarded(self.settings, "the forward pass"), self.contents.lent(weights, eval_modules is not None):
+            with guarded(self.settings, "the forward pass"), lent:
                 for path in eval_modules or ():
                     self.contents.modules[path].training = False
                 seed_generators(self.seed)
@@ -225,9 +226,8 @@ class ModelCase:
 
     def prime(self) -> None:
         """Run it as its user does. A global cache that began in float64 would give other digits."""
-        if self.is_small:
-            with suppress(Crash, Unsupported):
-                self.as_built(self.batch)
+        with suppress(Crash, Unsupported):
+            self.as_built(self.batch)
 
     @property
     def trace(self) -> Trace:
@@ -259,6 +259,10 @@ class ModelCase:
     @property
     def architecture(self) -> Architecture:
         """As measured, deviations included. Raises Unverified unless the reference can express the whole model."""
+        return self.require_reference()
+
+    def require_reference(self) -> Architecture:
+        """For the rules that compare with a whole reference."""
         self.recovery.require_whole()
         if self.recovery.architecture is None:
             raise Unverified("The parts do not make whole blocks.", None, "structure.mlp")
@@ -320,15 +324,7 @@ def _writes_in_train_mode(model: ModelCase) -> Writes:
 
 
 def _writes(model: ModelCase, eval_modules: Collection[str] | None) -> Writes:
-    """In eval mode, a large model is given a batch only if it crashes on one image."""
-    if not model.is_small and eval_modules is None:
-        with suppress(Crash):
-            return _writes_on(model, 1, eval_modules)
-    return _writes_on(model, model.batch, eval_modules)
-
-
-def _writes_on(model: ModelCase, count: int, eval_modules: Collection[str] | None) -> Writes:
-    images = model.images(count).to(model.like)
+    images = model.images(model.batch).to(model.like)
     given, weights = images.clone(), [model.contents.tensors[name] for name in model.contents.trainable]
     running = model.running(None, "on a batch" if eval_modules is None else "in train mode", eval_modules)
     # The change of mode is watched too, since that is when an adapter may be merged.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.arguments.blueprint import REQUIRED
 from vitspec.implementations.arguments.held import Held
@@ -12,14 +13,17 @@ from vitspec.implementations.arguments.roles import IMAGE, STRUCTURE, Role
 from vitspec.implementations.implementation import Declared
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Refusal
 from vitspec.implementations.running.observation import Takings
-from vitspec.measuring.builds import Builds, LeftOut
+from vitspec.measuring.builds import Builds
+from vitspec.measuring.case import ModelCase
+from vitspec.measuring.shapes_alone import FLOPS_PER_SECOND, on_shapes_alone
 from vitspec.measuring.threads import suitable_threads
-from vitspec.outcome import Crash
+from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.measurements import Tiles
 
 BYTES_AT_REST = 16  # for each parameter: float32, a constructor's temporary copies, and room for the activations
 BYTES_PER_PAIR = 256  # of tokens: 16 heads, and four float32 tensors from the scores to the weights
 MOST_FLOPS = 3e11  # a few seconds on two cores. ViT-L/16 at 224 pixels takes 1.2e11
+_NO_MODEL = "Its default sizes make no model without further arguments, or do not suit the given ones."
 _FINEST_PATCH, _USUAL_IMAGE = (4, 4), (224, 224)  # supposed where they are not known
 
 
@@ -28,71 +32,93 @@ class DefaultRun:
     case: str
     shapes: dict[str, tuple[int, ...]]  # of the outputs, for one image
     classes: Declared | None
-    is_finite: bool
+    is_finite: bool | None  # None if the model is so large that it was run on shapes alone
     skipped: tuple[str, ...]  # the blocks of which no operator takes any parameter, though others of their kind run
 
 
 def default_run(builds: Builds) -> DefaultRun:
-    """Raises Crash, or LeftOut with the reason. What a quick build shows to be wrong, a true one must show too."""
+    """Raises Crash, NotApplicable if there is no such model, or Unverified if it cannot be run within the limits."""
     implementation = builds.implementation
     plan, slots = implementation.plan, implementation.plan.blueprint.slots()
     if not implementation.resizable or builds.model.settings.is_option_case:
-        raise LeftOut("")
+        raise NotApplicable("It has no other sizes than those that it was judged at.")
     sizes = [slots[path] for path, role in plan.varied.items() if role is not Role.DROPOUT]
     if any(slot.default is REQUIRED or slot.supplied for slot in sizes):
-        raise LeftOut("")  # it has no size of its own
+        raise NotApplicable("Its constructor has no default sizes.")
     is_doubtful = (
         any(slot.default is None and slot.named for slot in sizes)  # it may have to be given
         or any(role in STRUCTURE for path, role in plan.roles.items() if path in plan.given)
         or builds.model.settings.input_shape is not None
         or (plan.has({Role.TOKEN_COUNT}) and not plan.has(IMAGE))  # which leaves the image open
     )
-    with suitable_threads(is_small=False):
-        try:
-            if (run := _run(builds, quick=True)).is_finite:
-                return run
-        except Crash as crash:
-            if is_doubtful:
-                raise LeftOut(
-                    _left_out(f"they may need further arguments, or not suit the given ones. {crash}")
-                ) from None
-        return _run(builds, quick=False)
-
-
-def _left_out(why: str) -> str:
-    return f"The run at the constructor's default sizes was left out: {why}"
-
-
-def _run(builds: Builds, quick: bool) -> DefaultRun:
-    settings = builds.model.settings
-    tokens = _tokens(builds, _supposed(builds).image or _USUAL_IMAGE)
-    by_memory, by_work = settings.memory_limit * 1e9 / BYTES_AT_REST, MOST_FLOPS / (2 * tokens)
-    too_big = _left_out(f"it would not keep to the memory limit of {settings.memory_limit:g} GB.")
-    too_slow = _left_out(f"it would take more than {MOST_FLOPS / 1e9:g} GFLOPs.")
     try:
-        within = replace(settings, memory_limit=min(by_memory, by_work) * BYTES_PER_PARAMETER / 1e9)
-        model = builds.case_of(builds.implementation.at_defaults(within, quick))
-        if 2 * BYTES_PER_PAIR * _tokens(builds, model.built.input_shape[1:]) ** 2 > settings.memory_limit * 1e9:
-            raise LeftOut(too_big)
-        images = model.images(1).to(model.like)
-        with model.running(None, "with its default arguments"), torch.no_grad(), Takings() as takings:
-            outputs = model.call(images)
+        with suitable_threads(is_small=False):
+            return _least_costly(builds, is_doubtful)
+    except Crash as crash:
+        if is_doubtful:
+            raise NotApplicable(f"{_NO_MODEL} {crash}") from None
+        raise
+    except VitspecError as error:
+        raise Unverified(f"The model could not be run at its default sizes. {error}") from None
+
+
+def _least_costly(builds: Builds, is_doubtful: bool) -> DefaultRun:
+    """What a quick build shows to be wrong, a true one must show too. One that is too large for either is hollow."""
+    try:
+        try:
+            if (run := _on_numbers(builds, MOST_FLOPS, quick=True)).is_finite:
+                return run
+        except Crash:
+            if is_doubtful:
+                raise
+        return _on_numbers(builds, MOST_FLOPS, quick=False)
+    except OverLimit:
+        model = _built(builds, builds.model.settings, quick=True, hollow=True)
+    if listed := on_shapes_alone(model, 1):
+        return _seen(model, listed.shapes, listed.taken, is_finite=None)
+    if is_doubtful:
+        raise NotApplicable(_NO_MODEL)
+    # It crashes, or it needs a number to choose its way. Only a true run can tell which.
+    return _on_numbers(builds, builds.model.settings.time_limit * FLOPS_PER_SECOND, quick=True)
+
+
+def _on_numbers(builds: Builds, most_flops: float, quick: bool) -> DefaultRun:
+    """Raises OverLimit if it would take more than `most_flops`, or than the memory limit."""
+    settings = builds.model.settings
+    too_large = OverLimit("It would not keep to the limits. Raise --vit-time-limit and --vit-memory-limit.")
+    tokens = _tokens(builds, _supposed(builds).image or _USUAL_IMAGE)
+    most_parameters = min(settings.memory_limit * 1e9 / BYTES_AT_REST, most_flops / (2 * tokens))
+    try:
+        model = _built(builds, replace(settings, memory_limit=most_parameters * BYTES_PER_PARAMETER / 1e9), quick)
+    except OverLimit:
+        raise too_large from None
+    if 2 * BYTES_PER_PAIR * _tokens(builds, model.built.input_shape[1:]) ** 2 > settings.memory_limit * 1e9:
+        raise too_large
+    images = model.images(1).to(model.like)
+    with model.running(None, "with its default arguments"), torch.no_grad(), Takings() as takings:
+        outputs = model.call(images)
+    is_finite = all(bool(output.isfinite().all()) for output in outputs.values())
+    return _seen(model, {name: output.shape for name, output in outputs.items()}, takings.taken, is_finite)
+
+
+def _built(builds: Builds, limits: Settings, quick: bool, hollow: bool = False) -> ModelCase:
+    try:
+        return builds.case_of(builds.implementation.at_defaults(limits, quick, hollow))
     except Refusal as refusal:
         raise Crash(refusal.error, "when it is built with its default arguments", refusal.call) from None
-    except OverLimit:
-        raise LeftOut(too_big if by_memory < by_work else too_slow) from None
-    except VitspecError as error:
-        raise LeftOut(_left_out(str(error))) from None
+
+
+def _seen(model: ModelCase, shapes: dict[str, torch.Size], taken_ids: set[int], is_finite: bool | None) -> DefaultRun:
     parameters = dict(model.built.model.named_parameters())
     blocks = {name: found[0] for name in parameters if (found := re.match(r".*?\.\d+(?=\.)", name))}
-    taken = [name for name in blocks if id(parameters[name]) in takings.taken]
+    taken = [name for name in blocks if id(parameters[name]) in taken_ids]
     run, kinds = {blocks[name] for name in taken}, set(map(_kind, taken))
     skipped = dict.fromkeys(block for name, block in blocks.items() if block not in run and _kind(name) in kinds)
     return DefaultRun(
         model.built.call,
-        {name: tuple(one.shape) for name, one in outputs.items()},
+        {name: tuple(shape) for name, shape in shapes.items()},
         model.built.declared.get("classes"),
-        all(bool(one.isfinite().all()) for one in outputs.values()),
+        is_finite,
         tuple(skipped),
     )
 

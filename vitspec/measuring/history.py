@@ -1,15 +1,14 @@
 """What one call leaves behind: in the caller's tensors, and in the model for the next call."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from vitspec.implementations.running.construction import seed_generators
-from vitspec.measuring.alone import last_without_gradients
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.measurements import Tiles
@@ -17,13 +16,15 @@ from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
 from vitspec.tracing.drawn_weights import Weights, copied
-from vitspec.tracing.graph import Kind, Scope, Trace, Value
+from vitspec.tracing.draws import OneGenerator
+from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
 from vitspec.tracing.masks import Mask, random_draws
 from vitspec.tracing.promotion import Float64
 
 Later = TypeVar("Later")
 
 OTHER_WEIGHTS = 104729  # added to the seed
+_LATER_STEPS = 2  # a cache may be filled, or a generator seeded, only at the end of the first
 _NEVER = 1e-12
 _GRIDS = ((2, 3), (3, 2))  # as many patches, which a cache that is keyed by their number takes for the same
 
@@ -43,7 +44,6 @@ class History:
     earlier: Call
     later: Call
     loads_weights: bool = False
-    known: Outputs | None = None  # what the later call has given on a model with no history
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,27 @@ class Aftermath:
     kept: tuple[str, ...]  # the attributes that the earlier call has set or changed
 
 
-def reused_masks(model: ModelCase) -> list[Location | None]:
-    """The lines at which a second training step applies the masks of the first."""
+def reused_masks(model: ModelCase) -> tuple[int, list[Location | None]]:
+    """How many masks torch draws in a training step, and the lines at which a later step applies the same."""
     images, most = model.images(model.batch), model.settings.memory_limit
+    count, reused = 0, list[Location | None]()
     with model.running(model.weights, "in a second training step", eval_modules=()):
-        first, second = (model.contents.trace(images, mean_dropout=False, split=False, most_gb=most) for _ in range(2))
+        earlier = model.contents.trace(images, mean_dropout=False, split=False, most_gb=most)
+        states = _generator_states(earlier)
+        for _ in range(_LATER_STEPS):
+            later = model.contents.trace(images, mean_dropout=False, split=False, most_gb=most)
+            states |= _generator_states(later)
+            masks = random_draws(Scope(list(earlier.outputs.values())))[0]
+            count, reused = max(count, len(masks)), reused + _applied_again(masks, later, states)
+            earlier.discard()
+            earlier = later
+            if not states:  # nothing is drawn at all
+                break
+    earlier.discard()
+    return count, reused
+
+
+def _applied_again(masks: list[Mask], second: Trace, states: dict[Node, Tensor]) -> list[Location | None]:
     later = {(node.stack, node.module): node for node in reversed(second.nodes) if node.kind is Kind.RANDOM}
     applied = {(node.stack, node.module) for node in second.nodes}
 
@@ -67,25 +83,30 @@ def reused_masks(model: ModelCase) -> list[Location | None]:
         again, drawn = later.get((mask.drawn.stack, mask.drawn.module)), mask.drawn.output.tensor
         if again is None:
             return (mask.applied.stack, mask.applied.module) in applied
-        chance = (mask.chance**2 + (1 - mask.chance) ** 2) ** drawn.numel()  # that two draws are the same
-        return chance < _NEVER and torch.equal(again.output.tensor, drawn)
+        if not (0 < mask.chance < 1 and torch.equal(again.output.tensor, drawn)):
+            return False
+        # A few samples often get the same mask twice by chance, but a generator never comes back to its state.
+        chance = (mask.chance**2 + (1 - mask.chance) ** 2) ** drawn.numel()
+        return chance < _NEVER or torch.equal(states[again], states[mask.drawn])
 
-    return [mask.applied.location for mask in random_draws(Scope(list(first.outputs.values())))[0] if is_reused(mask)]
+    return [mask.applied.location for mask in masks if is_reused(mask)]
+
+
+def _generator_states(trace: Trace) -> dict[Node, Tensor]:
+    """For each draw, the present state of its generator."""
+    draws = [node for node in trace.nodes if node.kind is Kind.RANDOM]
+    return {node: (node.kwargs.get("generator") or torch.default_generator).get_state() for node in draws}
 
 
 def histories(model: ModelCase) -> Iterator[History]:
-    """A cache may serve inference alone, so most are without gradients. A large model gets the one that shows most."""
-    count = model.cheap_batch
-    images, others, more = model.images(model.batch)[-count:], model.images(count, salt=3), model.images(count + 1)
-    reloading = History("a call and then load_state_dict", Call(others), Call(images), loads_weights=True)
-    if not model.is_small:
-        yield replace(reloading, known=model.studied(last_without_gradients))
-        return
+    """A cache may serve inference alone, so most are without gradients."""
+    count = model.batch
+    images, others, more = model.images(count), model.images(count, salt=3), model.images(count + 1)
     step, other_step = Call(images, grad=True, trains=True), Call(others, grad=True, trains=True)
     yield History("a call on other images", Call(others), Call(images))
     yield History("a call on a larger batch", Call(more), Call(others))
     yield History("a call on a smaller batch", Call(others), Call(more))
-    yield reloading
+    yield History("a call and then load_state_dict", Call(others), Call(images), loads_weights=True)
     yield History("a call under no_grad", Call(others), Call(images, grad=True))
     yield History("a call in eval mode", Call(others), step)
     yield History("a training step", other_step, Call(images))
@@ -108,11 +129,6 @@ def histories(model: ModelCase) -> Iterator[History]:
 
 def aftermath(model: ModelCase, history: History) -> Aftermath:
     """Raises Crash if the model crashes only after the earlier call, and Unverified if it does so without."""
-    if history.known is not None:
-        with suppress(Crash):  # what follows finds out whose it is
-            (outputs, _), overwritten, kept = _after(model, history, lambda: _make(model, history.later))
-            if (error := _distance(outputs, history.known)) <= TOLERANCE:
-                return Aftermath(error, overwritten, (), None, kept)
     try:
         fresh, connected = _fresh(model, history.later, history.loads_weights)
     except Crash as crash:
@@ -122,20 +138,24 @@ def aftermath(model: ModelCase, history: History) -> Aftermath:
     if error > TOLERANCE and _distance(_fresh(model, history.later, history.loads_weights)[0], fresh) > TOLERANCE:
         if not history.later.trains:
             raise Unverified("Two first calls differ as well.", None, "training.eval")
-        error = 0.0  # it draws its masks from a generator of its own
+        error = 0.0  # its masks come of a generator that cannot be seeded, so the other histories must tell
     lost = tuple(name for name in model.contents.tensors if name in connected - now_connected)
     location = _stale_at(model, history) if error > TOLERANCE or lost else None
     return Aftermath(error, overwritten, lost, location, kept)
 
 
-def _lending(model: ModelCase, weights: Weights, call: Call, when: str) -> AbstractContextManager[None]:
-    """It gets copies, since a state dict may be loaded into them."""
-    return model.running(copied(weights), when, () if call.trains else None)
+def _lending(
+    model: ModelCase, weights: Weights, call: Call, when: str, loads_weights: bool = False
+) -> AbstractContextManager[None]:
+    """Lend the model copies of `weights`. A large one gets copies only if they are going to be written to."""
+    if model.is_small or loads_weights or model.changes_weights(trains=False) or model.changes_weights(trains=True):
+        weights = copied(weights)
+    return model.running(weights, when, () if call.trains else None)
 
 
 def _fresh(model: ModelCase, call: Call, loads_weights: bool = False) -> tuple[Outputs, set[str]]:
     """Loading may rebuild a cache, so it does that too where the other model does, if only with its own weights."""
-    with _lending(model, model.weights, call, "on a batch"):
+    with _lending(model, model.weights, call, "on a batch", loads_weights):
         if loads_weights:
             model.built.model.load_state_dict(model.built.model.state_dict())
         return _make(model, call)
@@ -151,7 +171,7 @@ def _after(model: ModelCase, history: History, then: Callable[[], Later]) -> tup
         other, tensors = model.draw(OTHER_WEIGHTS), model.contents.tensors
         # Only what a checkpoint holds can be loaded again.
         weights = {name: other[name] if id(one) in held else weights[name] for name, one in tensors.items()}
-    with _lending(model, weights, history.earlier, f"after {history.words}"):
+    with _lending(model, weights, history.earlier, f"after {history.words}", history.loads_weights):
         before, statistics = _attributes(model), [(one, one.clone()) for one in module.buffers()]
         returned = _make(model, history.earlier, copies=False)[0]
         copies = {name: one.clone() for name, one in returned.items()}
@@ -169,15 +189,17 @@ def _after(model: ModelCase, history: History, then: Callable[[], Later]) -> tup
 
 def _make(model: ModelCase, call: Call, copies: bool = True) -> tuple[Outputs, set[str]]:
     """The outputs, and the tensors that then get a gradient."""
-    held = {name: one for name, one in model.contents.tensors.items() if one.is_leaf}
-    for tensor in held.values():
-        tensor.grad = None
+    connected: set[str] = set()
     seed_generators(model.seed)
-    with Float64().running(), torch.set_grad_enabled(call.grad):
+    with (
+        model.contents.taking_gradients(lambda name, _: connected.add(name)),
+        OneGenerator() if call.trains else nullcontext(),
+        Float64().running(),
+        torch.set_grad_enabled(call.grad),
+    ):
         outputs = model.call(call.images)
-        if sums := [one.sum() for one in outputs.values() if one.requires_grad and call.grad]:
+        if sums := [output.sum() for output in outputs.values() if output.requires_grad and call.grad]:
             torch.stack(sums).sum().backward()
-    connected = {name for name, one in held.items() if one.grad is not None}
     return {name: one.detach().clone() if copies else one.detach() for name, one in outputs.items()}, connected
 
 

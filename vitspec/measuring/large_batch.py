@@ -2,33 +2,65 @@
 
 from dataclasses import dataclass
 
-from vitspec.measuring.builds import LeftOut
+from vitspec.measuring.builds import TooLarge
 from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.measuring.shapes_alone import FLOPS_PER_SECOND, on_shapes_alone
 from vitspec.results import Location
 from vitspec.tracing.graph import Scope
 from vitspec.tracing.products import flops
 
 COUNTS = (263, 67, 37)  # primes, just past the usual sizes of a chunk
-MOST_FLOPS = 2e10  # about a second in float64
 BYTES_PER_NUMBER = 32  # of the largest tensor: float64, and a few of its kind at a time
+_QUICK_SECONDS, _QUICK_SHARE = 1, 1 / 4  # of time and of the memory limit, that are spent without need
 
 
 @dataclass(frozen=True)
 class LargeBatch:
-    slots: list[int]  # for each image, the slot in the small batch that it is a copy of
-    outputs: Outputs
+    slots: list[int]  # for each image that was run, the slot in the small batch that it is a copy of
+    outputs: Outputs  # empty if there was no need to run any
+    listed: int | None = None  # the size of a batch that takes the same operators as a small one
 
 
 def large_batch(model: ModelCase) -> LargeBatch:
-    """Raises Crash, or LeftOut if even the least of the counts would not keep to the limits."""
+    """Run the largest batch that is quick. If that is not the largest of all, list the operators on that one.
+
+    A model that takes other operators there works in chunks, and is run on the least batch that shows it. Raises
+    Crash, or TooLarge if that would not keep to the limits.
+    """
+    count, listed = _largest_within(model, _QUICK_SECONDS, _QUICK_SHARE), None
+    if count != COUNTS[0]:
+        usual = on_shapes_alone(model, model.batch)
+        if usual is None:
+            count = count or COUNTS[-1]
+        elif _is_like(model, usual.operators, COUNTS[0]):
+            listed = COUNTS[0]
+        else:
+            count = next(size for size in reversed(COUNTS) if not _is_like(model, usual.operators, size))
+    if count is None:
+        return LargeBatch([], {}, listed)
+    if count > (_largest_within(model, model.settings.time_limit, 1 / 2) or 0):
+        raise TooLarge(
+            f"A batch of {count} is needed to see whether the model works in chunks, and would not keep to the limits. "
+            "Raise --vit-time-limit and --vit-memory-limit."
+        )
+    slots = [(number * number + number // model.batch) % model.batch for number in range(count)]
+    images = model.images(model.batch)[slots]
+    return LargeBatch(slots, model.run(images, f"on a batch of {count}", grad=False), listed)
+
+
+def _is_like(model: ModelCase, operators: list[tuple[str, Location | None]], count: int) -> bool:
+    run = on_shapes_alone(model, count)
+    if run is None or run.operators != operators or model.main not in run.shapes:
+        return False
+    return run.shapes[model.main].numel() == count * model.trace.outputs[model.main].numel()
+
+
+def _largest_within(model: ModelCase, seconds: float, memory_share: float) -> int | None:
     nodes = model.trace.nodes
     work, largest = sum(map(flops, nodes)), max(node.output.numel() for node in nodes if node.output.varying)
-    most = min(MOST_FLOPS / max(work, 1), model.settings.memory_limit * 1e9 / 4 / BYTES_PER_NUMBER / largest)
-    count = next((count for count in COUNTS if count <= most), None)
-    if count is None:
-        raise LeftOut("A large batch was left out, since it would take too long or too much memory.")
-    slots = [(number * number + number // model.batch) % model.batch for number in range(count)]
-    return LargeBatch(slots, model.run(model.images(model.batch)[slots], f"on a batch of {count}", grad=False))
+    by_time = seconds * FLOPS_PER_SECOND / max(work, 1)
+    by_memory = memory_share * model.settings.memory_limit * 1e9 / BYTES_PER_NUMBER / largest
+    return next((count for count in COUNTS if count <= min(by_time, by_memory)), None)
 
 
 def loses_images_at(model: ModelCase) -> Location | None:

@@ -1,15 +1,16 @@
 """One model with hundreds of tokens, at which code that works in chunks takes more than one."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from vitspec.measuring.builds import Builds, LeftOut
+from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.resolution import is_resized
-from vitspec.outcome import Crash, Unverified
+from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.part import ATTENTION, MLP, NORM, TOKENS, Part
 from vitspec.recovery.reading import Unrecognised
@@ -23,8 +24,7 @@ from vitspec.tracing.graph import Trace
 SIDE = 23  # 529 patches. It is odd, so that no chunk of a power of two is a set of whole rows
 SHORT_SIDE = 17  # 289 patches, for a model that is always read again, or that has little memory
 LONGEST_SIDE = 37  # DINOv2's own
-MOST_FLOPS = 2e10  # about a second in float64
-BYTES_PER_PAIR = 1000  # of tokens, in each head of each block: float64 tensors and indices, by estimate
+BYTES_PER_PAIR = 1000  # of tokens, in each head of the two blocks that are read at a time, by estimate
 _MOST_OPERATORS = 20_000  # more come from a Python loop over the tokens, and take minutes to read
 
 
@@ -65,45 +65,69 @@ class LongReading:
 
 
 def long_model(builds: Builds) -> ModelCase:
-    """Built for a large grid or, if no argument says so, given a large image. Raises Crash or LeftOut."""
+    """Built for a large grid or, if no argument says so, given a large image. Raises Crash or NotApplicable."""
     model = builds.model
+    if token_count(model) >= (SIDE if model.recovery.is_plain else SHORT_SIDE) ** 2:
+        return model
     for side in _sides(builds):
         with suppress(_Refused):
             return _at(builds, side)
-    raise LeftOut(f"{model.built.call} takes no long sequence.")
+    raise NotApplicable("It takes no longer sequence.")
+
+
+def token_count(model: ModelCase) -> int:
+    """As the first block of the model gets them, or else as its first attention does."""
+    streams = [part.start.stream for part in model.recovery.parts if part.kind == ATTENTION and part.start]
+    if streams:
+        return streams[0].tokens
+    return next((max(node.output.shape[-2:]) for node in model.scope.nodes if is_bilinear(node)), 1)
 
 
 def long_reading(builds: Builds) -> LongReading:
-    """A model that takes the same steps on many tokens as on a few is not read again. Raises LeftOut."""
+    """A model that takes the same steps on many tokens as on a few is not read again."""
     short = builds.model
-    if not short.recovery.is_plain:
-        raise LeftOut("A long sequence is read only in a plain ViT, where a short one was read whole.")
+    if not short.recovery.attentions:
+        short.recovery.require_whole()
     try:
         long = builds.study(long_model)
     except Crash as crash:
         raise Unverified("The model does not run on a long sequence.", crash.location, "shape.output") from None
-    height, width = (a // b for a, b in zip(long.built.input_shape[1:], short.architecture.patch_size, strict=True))
-    seen = LongReading(long.built.call, short.architecture.prefix_tokens + height * width)
+    prefix = short.recovery.architecture.prefix_tokens if short.recovery.architecture else 0
+    growth = math.prod(long.built.input_shape) / math.prod(short.built.input_shape)
+    patches = round((token_count(short) - prefix) * growth)
+    seen = LongReading(long.built.call, prefix + patches)
+    if long is short:
+        return seen
     try:
-        if _steps(long.trace) == _steps(short.trace) and not _has_pair_table(long.trace, height * width):
+        if _steps(long.trace) == _steps(short.trace) and not _has_pair_table(long.trace, patches):
             return seen
-        if len(long.trace.nodes) > _MOST_OPERATORS or is_resized(long.recovery):
-            raise LeftOut("A long sequence runs, but is resized or has too many operators to be read.")
+        if len(long.trace.nodes) > _MOST_OPERATORS:
+            raise Unverified(f"Among {seen.tokens} tokens it takes other steps, and too many to be read.")
+        if is_resized(long.recovery) and not is_resized(short.recovery):
+            raise NotApplicable("It resizes a larger image to its own size, and so takes no longer sequence.")
         # Positions may repeat on a grid that is far larger than the model's own.
         known = {"permutation.sensitive", *(one.clause for one in short.deviations)}
         seen = replace(seen, deviations=tuple(one for one in long.deviations if one.clause not in known))
-        if not long.recovery.opaque or _ends_like_the_reference(long, short):
+        unread = {(part.module, str(part.location)) for part in short.recovery.opaque}
+        opaque = [part for part in long.recovery.opaque if (part.module, str(part.location)) not in unread]
+        if not opaque or _ends_like_the_reference(long, short):
             return seen
-        first = long.recovery.opaque[0]
-        return replace(seen, stray=_stray(first, long, short), unknown=first.unknown)
+        stray = _stray(opaque[0], long, short) if short.recovery.is_plain else None
+        return replace(seen, stray=stray, unknown=opaque[0].unknown)
     finally:
-        if not any(one.relative_bias for one in short.recovery.attentions):  # whose index is looked at later
+        if not has_index_of_the_grid(short):  # which is looked at later
             long.forget()
+
+
+def has_index_of_the_grid(model: ModelCase) -> bool:
+    """Whether some attention has a relative bias that grows with the grid, as that of a window does not."""
+    return any(attention.relative_bias and not attention.windows for attention in model.recovery.attentions)
 
 
 def _can_be_compared(short: ModelCase) -> bool:
     """Whether the reference's blocks take any number of tokens."""
-    return not any(one.rotary or one.relative_bias or one.value_residual for one in short.recovery.attentions)
+    by_place = any(one.rotary or one.relative_bias or one.value_residual for one in short.recovery.attentions)
+    return short.recovery.is_plain and not by_place
 
 
 @torch.no_grad()
@@ -150,38 +174,31 @@ class _Refused(Exception):
 
 
 def _sides(builds: Builds) -> list[int]:
+    """The sides of the square grids to try, in turn."""
     model, own = builds.model, builds.implementation.own_grid
-    small = builds.implementation.plan.geometry(builds.draw.size)[2]
-    side = min(max((SIDE, *(own or ()))), LONGEST_SIDE)
-    if any(one.relative_bias for one in model.recovery.attentions):
-        side = SHORT_SIDE
-    if len(model.built.input_shape) != 3:
-        return []
     if not model.recovery.is_plain:  # windows and pyramids may need a multiple of the grid that is known to suit them
-        return [-(-SHORT_SIDE // small[0]) * small[0]]
-    pairs = sum(one.heads for one in model.recovery.attentions) * BYTES_PER_PAIR
-    parameters = sum(one.numel() for one in model.contents.tensors.values())
-    return [
-        one
-        for one in dict.fromkeys((side, side + 1, SHORT_SIDE, SHORT_SIDE + 1))
-        if one**4 * pairs <= model.settings.memory_limit * 1e9 and 2 * parameters * one**2 <= MOST_FLOPS
-    ]
+        known = builds.implementation.plan.geometry(builds.draw.size)[2]
+        known = known if known[0] > 1 else builds.draw.size.grid  # a signal is as long as the drawn grid has cells
+        tokens_per_cell = max(token_count(model) // math.prod(known), 1)  # a clip has several frames
+        least = SHORT_SIDE / tokens_per_cell**0.5
+        return [math.ceil(least / known[0]) * known[0]]
+    side = SHORT_SIDE if has_index_of_the_grid(model) else min(max((SIDE, *(own or ()))), LONGEST_SIDE)
+    bytes_per_pair = sum(attention.heads for attention in model.recovery.attentions[:2]) * BYTES_PER_PAIR
+    longest = [length for length in (side, side + 1) if length**4 * bytes_per_pair <= model.settings.memory_limit * 1e9]
+    return list(dict.fromkeys([*longest, SHORT_SIDE, SHORT_SIDE + 1]))
 
 
 def _at(builds: Builds, side: int) -> ModelCase:
     model, plan = builds.model, builds.implementation.plan
-    is_asked = plan.input_shape(replace(builds.draw.size, grid=(side, side))) != model.built.input_shape
-    if not model.is_small:
-        raise _Refused
+    own_shape, shape = model.built.input_shape, plan.input_shape(replace(builds.draw.size, grid=(side, side)))
+    is_asked = math.prod(shape) > math.prod(own_shape)
     try:
         if is_asked:
             long = builds.changed(grid=(side, side))
+        elif model.recovery.is_plain and token_count(model) >= side**2:
+            return model
         else:
-            tiles = next(iter(model.recovery.measured(Tiles)), None)
-            if tiles is None or tiles.grid[0] * tiles.grid[1] >= side**2:
-                raise _Refused
-            shape = (model.built.input_shape[0], side * tiles.size[0], side * tiles.size[1])
-            long = builds.case_of(replace(model.built, input_shape=shape))
+            long = builds.case_of(replace(model.built, input_shape=_larger_input(model, side)))
         long.batch = 2
         long.as_built(1 + bool(model.crash_alone))
     except Crash as crash:
@@ -190,6 +207,17 @@ def _at(builds: Builds, side: int) -> ModelCase:
             raise _Refused from None
         raise
     return long
+
+
+def _larger_input(model: ModelCase, side: int) -> tuple[int, ...]:
+    """An image of `side` patches each way; or, where not every grid may suit, a whole multiple of the model's own."""
+    shape, tiles = model.built.input_shape, next(iter(model.recovery.measured(Tiles)), None)
+    if model.recovery.is_plain and tiles:
+        return shape[0], side * tiles.size[0], side * tiles.size[1]
+    growth = SHORT_SIDE**2 / token_count(model)
+    if len(shape) == 2:
+        return shape[0], shape[1] * math.ceil(growth)
+    return *shape[:-2], *(length * math.ceil(growth**0.5) for length in shape[-2:])
 
 
 def _steps(trace: Trace) -> tuple[object, ...]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vitspec.measuring.case import ModelCase
-from vitspec.outcome import NotApplicable
+from vitspec.outcome import Unverified
 from vitspec.recovery.views import relative_error
 from vitspec.results import Location
 from vitspec.tracing.draws import returned_draws
@@ -25,7 +25,7 @@ def with_own_draws(model: ModelCase) -> OwnDraws:
         model.draws = same_draws
     alone, together = returned_draws(single), [node.output.tensor for node in returned_draws(batch)]
     if len(alone) != 1:
-        raise NotApplicable("The patches come of several draws.")
+        raise Unverified("The patches come of several draws, which cannot be dealt out to the images of a batch.")
     shape, numbers = (
         alone[0].output.shape,
         [one for drawn in together for one in drawn.view(-1, alone[0].output.numel())],

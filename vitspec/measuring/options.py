@@ -134,11 +134,22 @@ class Alone:
 
 
 def tried_alone(option: Option, builds: Builds) -> Alone:
-    values, trials, crash = option.others, [], None
-    if option.sets in WIDTHS:  # a narrow MLP may be rounded to anything
-        with suppress(Crash):
-            builds = builds.resized(head_size=_UNEVEN_HEAD)
-        values = (_wide(option, builds.model),)
+    if option.sets not in WIDTHS:
+        trials, crash = _trials(option, builds, option.others)
+        return Alone(option, builds, ((option.value, builds.model), *trials) if trials else (), crash)
+    with suppress(Crash):
+        builds = builds.resized(head_size=_UNEVEN_HEAD)
+    trials, _ = _trials(option, builds, (_wide(option, builds.model),))  # a narrow MLP may be rounded to anything
+    if not any(_shows_an_mlp(option, trial) for _, trial in trials):  # as when a ratio divides, and leaves none
+        trials, _ = _trials(option, builds, option.others)
+    return Alone(option, builds, tuple(trials), None)
+
+
+def _trials(
+    option: Option, builds: Builds, values: tuple[Any, ...]
+) -> tuple[list[tuple[Any, ModelCase]], Crash | None]:
+    """The model at each value at which it runs, and the crash of a flag that is no refusal."""
+    trials, crash = [], None
     for value in values:
         try:
             trial = builds.changed({option.path: value})
@@ -146,8 +157,14 @@ def tried_alone(option: Option, builds: Builds) -> Alone:
             trials.append((value, trial))
         except Crash as error:
             crash = error if isinstance(value, bool) and not error.is_refusal else None
-    own = [(option.value, builds.model)] if trials and option.sets not in WIDTHS else []
-    return Alone(option, builds, (*own, *trials), crash)
+    return trials, crash
+
+
+def _shows_an_mlp(option: Option, trial: ModelCase) -> bool:
+    try:
+        return bool(shown(option.sets, trial))
+    except Unverified:
+        return False
 
 
 def _wide(option: Option, model: ModelCase) -> float:

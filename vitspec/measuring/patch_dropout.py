@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from vitspec.implementations.arguments.options import Sets
+from vitspec.implementations.running.construction import seed_generators
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import matches_the_reference
-from vitspec.outcome import Crash
+from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import noise
+from vitspec.reference.architecture import Architecture
 from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.results import Location
 from vitspec.tracing.differences import occurs
@@ -24,7 +26,7 @@ from vitspec.tracing.masks import random_draws
 from vitspec.tracing.replay import replay
 
 RATE, GRID = 0.4, (3, 3)
-BATCH = 6  # so that a class token that can be dropped is dropped in some image
+BATCH = 6  # so that a class token that can be dropped is dropped in some image. A large model takes them in steps
 
 
 @dataclass(frozen=True)
@@ -41,56 +43,84 @@ def selections(builds: Builds) -> Iterator[Selection]:
     """One for each module that, in train mode, passes on only some of the patches. A rate for that is switched on."""
     model = builds.model
     on = {one.path: RATE for one in builds.options if one.sets is Sets.PATCH_DROPOUT and not one.is_fixed}
-    # A mask that was waived goes by the order of the tokens, which dropping some of them changes.
-    is_masked = any(attention.masked for attention in model.recovery.attentions)
-    if model.is_small and model.recovery.is_plain and not is_masked and matches_the_reference(model):
-        if on or model.study(training).random_modules:
-            with suppress(Crash):  # it refuses that rate, or that grid
-                model = builds.changed(on, grid=GRID)
-        yield from _selections(model)
-
-
-def _selections(model: ModelCase) -> Iterator[Selection]:
-    train, whole = model.study(training), model.architecture
-    images = model.images(BATCH)
+    if on or model.study(training).random_modules:
+        with suppress(Crash):  # it refuses that rate, or that grid
+            other = builds.changed(on, grid=GRID if model.recovery.is_plain else builds.draw.size.grid)
+            other.as_built(other.batch)
+            model = other
+    train, images = model.study(training), model.images(BATCH if model.is_small else model.batch)
     for module in sorted(train.random_modules):
-        trace = model.record(images, "in train mode", eval_modules=train.eval_modules - {module})
-        scope = Scope([value for value in trace.outputs.values() if value.varying and value.is_floating_point()])
-        masks, others = random_draws(scope)
-        picks = [node for node in scope.downstream([one.output for one in others], _is_constant) if node.output.varying]
-        scores = next(filter(is_bilinear, scope.nodes), None)
-        if (
-            not (picks and scores and only_chooses(others, scope))
-            or (tokens := scores.output.shape[-1]) >= whole.tokens
-        ):
-            continue
-        averaged = {mask.applied: mask.averaged() for mask in masks}
-        path = [averaged.get(node, node) for node in between([trace.image], scope.targets)]
-        kept = _reaching_the_output(model, trace, path, images)
-        values = replay([node.output for node in path], {trace.image: images}, path=path)
-        expected = _last_stream(model, images, kept)
-        yield Selection(
-            tokens,
-            kept.sum(1).tolist(),
-            occurs(expected, values),
-            picks[0].location,
-            whole.prefix_tokens,
-            model.built.call,
-        )
+        for step in range(0, BATCH, len(images)):
+            if selection := _selection(model, images, train.eval_modules - {module}, step):
+                yield selection
+            else:
+                break
+
+
+def _selection(model: ModelCase, images: Tensor, eval_modules: frozenset[str], step: int) -> Selection | None:
+    """Of one training step. None if all the tokens enter the first block."""
+    with model.running(model.weights, "in train mode", eval_modules):
+        seed_generators(model.seed + step)
+        trace = model.contents.trace(images, mean_dropout=False, split=False, most_gb=model.settings.memory_limit)
+    scope = Scope([value for value in trace.outputs.values() if value.varying and value.is_floating_point()])
+    masks, others = random_draws(scope)
+    picks = [node for node in scope.downstream([node.output for node in others], _is_constant) if node.output.varying]
+    picks = picks or _picks_by_constants(trace, scope)
+    scores, usual = (next(filter(is_bilinear, nodes), None) for nodes in (scope.nodes, model.scope.nodes))
+    if not (picks and scores and usual and only_chooses(others, scope)):
+        return None
+    if (tokens := scores.output.shape[-1]) >= usual.output.shape[-1]:
+        return None
+    whole = _comparable(model, picks[0].location)
+    averaged = {mask.applied: mask.averaged() for mask in masks}
+    path = [averaged.get(node, node) for node in between([trace.image], scope.targets)]
+    kept = _reaching_the_output(model, trace, path, picks[0])
+    expected = _last_stream(model, images, kept)
+    ends = [node.output for node in path if node.output.shape[-1:] == expected.shape[-1:]]
+    keeps_places = occurs(expected, replay(ends, {trace.image: images}, path=path))
+    trace.discard()
+    return Selection(
+        tokens, kept.sum(1).tolist(), keeps_places, picks[0].location, whole.prefix_tokens, model.built.call
+    )
+
+
+def _picks_by_constants(trace: Trace, scope: Scope) -> list[Node]:
+    """The operators that index the tokens after a draw by NumPy or Python, whose indices are constants of the trace."""
+    first = trace.after_draws[0].order if trace.after_draws else len(trace.nodes)
+    later = [node for node in scope.nodes if node.order >= first and node.output.varying]
+    return [node for node in later if node.name in ("gather", "index", "index_select")]
+
+
+def _comparable(model: ModelCase, location: Location | None) -> Architecture:
+    """The architecture, if hiding tokens in the reference is the same as dropping them."""
+    whole = model.architecture
+    if not matches_the_reference(model):
+        raise Unverified("The model differs from the reference in eval mode already.", location, "equivalence.forward")
+    if any(attention.masked for attention in model.recovery.attentions):
+        raise NotApplicable("Its attention has a mask that goes by the order of the tokens, so they have no places.")
+    if model.recovery.has_layout or whole.class_blocks:
+        raise Unverified("Patch dropout is not compared beside windows, stages or class attention.", location)
+    return whole
 
 
 def _is_constant(node: Node) -> bool:
     return not node.output.varying
 
 
-def _reaching_the_output(model: ModelCase, trace: Trace, path: list[Node], images: Tensor) -> Tensor:
-    """[images, patches]."""
-    (rows, columns), (height, width) = model.architecture.grid, model.architecture.patch_size
+def _reaching_the_output(model: ModelCase, trace: Trace, path: list[Node], pick: Node) -> Tensor:
+    """[images, patches]: whether each has a gradient. Behind a stem, whose patches overlap, that is asked at `pick`."""
+    whole, count = model.architecture, trace.image.shape[0]
+    source = trace.image if model.recovery.is_plain else next(value for value in pick.inputs if value.varying)
     with torch.enable_grad():
-        leaf = images.clone().requires_grad_()
-        (result,) = replay([path[-1].output], {trace.image: leaf}, path=path)
+        leaf = source.tensor.clone().requires_grad_()
+        (result,) = replay([path[-1].output], {trace.image: trace.image.tensor, source: leaf}, path=path)
         (gradient,) = torch.autograd.grad(result, leaf, noise(result.shape))
-    return gradient.abs().view(len(images), -1, rows, height, columns, width).sum((1, 3, 5)).flatten(1) > 0
+    if model.recovery.is_plain:
+        (rows, columns), (height, width) = whole.grid, whole.patch_size
+        return gradient.abs().view(count, -1, rows, height, columns, width).sum((1, 3, 5)).flatten(1) > 0
+    if gradient.shape not in ((count, whole.patches, whole.width), (count, whole.tokens, whole.width)):
+        raise Unverified("Patch dropout picks from a tensor that is not [images, tokens, width].", pick.location)
+    return gradient[:, -whole.patches :].abs().sum(2) > 0
 
 
 @torch.no_grad()

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitspec.measuring.builds import Builds, LeftOut
+from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.parameters import first_uses
+from vitspec.naming import some
+from vitspec.outcome import NotApplicable
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
 from vitspec.tracing.differences import departures
@@ -32,8 +34,9 @@ def reloaded(builds: Builds) -> Reloaded:
     saved, live = model.built.model.state_dict(keep_vars=True).values(), first_uses(model.scope.nodes)
     saved_ids = set(map(id, saved))
     outside = [name for name, one in model.contents.tensors.items() if name in live and id(one) not in saved_ids]
-    if model.built.borrowed or not (model.is_small or outside):
-        raise LeftOut("The model was not built a second time.")
+    if model.built.borrowed:
+        unsaved = f" No state dict holds {some([f'`{name}`' for name in outside])}." if outside else ""
+        raise NotApplicable(f"It was given already built, so there is no fresh model to load.{unsaved}")
     twin = builds.changed(seed=model.seed + OTHER_SEED)
     images = model.images(model.batch if model.crash_alone else 1)
     with model.running(model.weights, "when it is saved"):
@@ -47,11 +50,11 @@ def reloaded(builds: Builds) -> Reloaded:
             return Reloaded(error)
         trace = twin.contents.trace(images, mean_dropout=True, split=True, most_gb=model.settings.memory_limit)
     theirs = twin.contents.tensors
-    unsaved = tuple(
+    differing = tuple(
         name for name in outside if name in theirs and not torch.equal(theirs[name], model.contents.tensors[name])
     )
-    parted = [live[name] for name in unsaved] or departures(trace.outputs.values(), model.trace)
-    return Reloaded(error, unsaved, parted[0].location if parted else None)
+    parted = [live[name] for name in differing] or departures(trace.outputs.values(), model.trace)
+    return Reloaded(error, differing, parted[0].location if parted else None)
 
 
 @contextmanager

@@ -1,14 +1,14 @@
 """What becomes of the positions when a model is given an image of another size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from vitspec.measuring.builds import Builds, LeftOut
+from vitspec.measuring.builds import Builds, TooLarge
 from vitspec.measuring.case import ModelCase
-from vitspec.outcome import Crash
+from vitspec.outcome import Crash, NotApplicable
 from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.parts.patches import Resampled
 from vitspec.recovery.recovered import Recovery
@@ -21,14 +21,14 @@ from vitspec.tracing.graph import Value
 from vitspec.tracing.numbering import numbered
 
 TABLE = "token_embed.positions"
+ONE_SIZE = "It takes one image size."
 FAR_OFF = -100.0  # what the prefix rows of a ramp hold
 
 
 def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     """None if the model refuses that size. The blocks are read only if they hold positions."""
     try:
-        if model.is_small:  # first as its user would, as in `ModelCase.prime`; a refusal is cheaper there too
-            model.as_built(1, size=size)
+        model.as_built(1, size=size)  # first as its user would, as in `ModelCase.prime`
         trace = model.record(model.images(1, size=size), "at another size", split=True)
     except Crash:
         return None
@@ -37,7 +37,7 @@ def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     )
 
 
-def crash_at(model: ModelCase, patch: tuple[int, ...], grid: tuple[int, ...]) -> Crash | None:
+def crash_at(model: ModelCase, patch: tuple[int, ...], grid: Sequence[int]) -> Crash | None:
     try:
         model.as_built(1 + bool(model.crash_alone), size=(grid[0] * patch[0], grid[1] * patch[1]))
     except Crash as crash:
@@ -45,27 +45,32 @@ def crash_at(model: ModelCase, patch: tuple[int, ...], grid: tuple[int, ...]) ->
     return None
 
 
-def takes_other_counts(model: ModelCase) -> bool:
-    """Whether it runs on some other number of patches than its own."""
-    return model.study(_takes_other_counts)
+def require_other_counts(model: ModelCase) -> None:
+    """Raises NotApplicable unless the model is made for any grid: it runs on some other number of patches."""
+    tiles = model.recovery.one(Tiles)
+    if len(tiles.grid) != 2:
+        raise NotApplicable("Its patches lie on no grid of rows and columns.")
+    if tiles.is_stem or model.recovery.has_layout:
+        raise NotApplicable("With a stem, windows, stages or masking, it is not made for every grid.")
+    if not model.study(takes_other_counts):
+        raise NotApplicable(ONE_SIZE)
 
 
 def with_own_table(builds: Builds) -> ModelCase:
     """The small model, with as many patches as the constructor gives by default."""
-    with suppress(Crash, LeftOut):
+    with suppress(Crash, TooLarge):
         if grid := builds.implementation.own_grid:
             return builds.changed(grid=grid)
     return builds.model
 
 
-def _takes_other_counts(model: ModelCase) -> bool:
+def takes_other_counts(model: ModelCase) -> bool:
+    """Whether a model with a grid of rows and columns runs on some other number of patches than its own."""
     tiles = model.recovery.one(Tiles)
-    if len(tiles.grid) != 2 or tiles.is_stem or model.recovery.has_layout:
-        return False  # which sizes suit such a model is not plain
     rows, columns = tiles.grid
     grids = [(rows + 1, columns + 1), (2 * rows, 2 * columns), (min(rows, columns) + 2,) * 2, (max(rows - 1, 1),) * 2]
     others = [grid for grid in grids if grid[0] * grid[1] not in (1, rows * columns)]
-    return any(crash_at(model, tiles.size, grid) is None for grid in others[:: 1 if model.is_small else 3])
+    return any(crash_at(model, tiles.size, grid) is None for grid in others)
 
 
 def is_resized(other: Recovery) -> bool:

@@ -18,9 +18,9 @@ from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.measurements import FinalNorm, Readout
 from vitspec.recovery.part import Part
 from vitspec.recovery.views import noise, same
-from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, GraphSpec, walk
+from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, GraphSpec, MlpSpec, walk
 from vitspec.results import Location
-from vitspec.tracing.graph import ancestors, common_module
+from vitspec.tracing.graph import Kind, ancestors, common_module
 
 _SETS_UP = re.compile("init|reset|load|decay|freeze|repr")  # methods that name a layer without meaning to call it
 _SCALE_FREE = 1e-3  # how far a norm's eps may move its result when the input is doubled
@@ -56,6 +56,7 @@ def vacancies(model: ModelCase, spare: Sequence[str], classes: int | None) -> It
     }
     for part in branches:
         yield from _in_attention(model, part, spare, idle)
+        yield from _gates_and_inner_norms(model, part, idle)
         yield from _layer_scales(model, part, blocks[part], spare, idle)
     outside = [path for path in idle if not any(block and _lies_in(path, block) for block in blocks.values())]
     if (
@@ -80,6 +81,37 @@ def _in_attention(model: ModelCase, part: Part, spare: Sequence[str], idle: Sequ
         for path in (path for path in idle if _lies_in(path, part.module) and not _is_optional(model, path)):
             if _does(model, path, attention.head_size) == "norm":
                 yield Vacancy(path, "the norm on queries or keys", part.location)
+
+
+def _gates_and_inner_norms(model: ModelCase, part: Part, idle: Sequence[str]) -> Iterator[Vacancy]:
+    """Each is an idle module beside the branch's own layers, of the size that the branch has inside."""
+    if not (isinstance(part.spec, BranchSpec) and part.start):
+        return
+    body, width = part.spec.body, part.start.stream.width
+    if isinstance(body, MlpSpec):
+        branch, inner, is_gated, gates = "MLP", body.hidden, body.gated, [body.hidden]
+    elif isinstance(body, AttentionSpec):
+        inner = body.heads * body.value_size
+        branch, is_gated, gates = "attention", False, [inner, body.heads]
+    else:
+        return
+    # The layers of an MLP may stand in a Sequential, beside which the forgotten one lies.
+    is_container = isinstance(model.contents.modules.get(part.module), nn.Sequential)
+    owner = _owner(part.module) if is_container else part.module
+    layers = [node for node in part.nodes if node.kind is Kind.PRODUCT]
+    for path in idle:
+        if not owner or not _lies_in(path, owner) or _is_optional(model, _child_of(owner, path)):
+            continue
+        shapes = [tensor.squeeze().shape for name, tensor in model.contents.tensors.items() if _owner(name) == path]
+        if not is_gated and any(sorted(shape) == sorted((rows, width)) for shape in shapes for rows in gates):
+            yield Vacancy(path, f"the gate of the {branch}", layers[-1].location)
+        elif not body.inner_norm and _does(model, path, inner) == "norm":
+            yield Vacancy(path, f"the norm inside the {branch}", layers[-1].location)
+
+
+def _child_of(owner: str, path: str) -> str:
+    """The module directly inside `owner` that holds `path`."""
+    return f"{owner}.{path.removeprefix(f'{owner}.').partition('.')[0]}"
 
 
 def _layer_scales(

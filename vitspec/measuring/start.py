@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from vitspec.errors import VitspecError
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.verification import verification
+from vitspec.outcome import Crash
 from vitspec.recovery.views import largest, noise
 from vitspec.results import Location
 from vitspec.tracing.drawn_weights import Weights, copied
@@ -23,6 +25,7 @@ class Start:
     still: tuple[str, ...] = ()  # the tensors that have had no gradient but zero
     is_finite: bool = True  # the output
     not_finite: tuple[str, ...] = ()  # the tensors whose gradient is not
+    crash: Crash | None = None  # in a backward pass
 
 
 def start(model: ModelCase) -> Start:
@@ -36,7 +39,12 @@ def start(model: ModelCase) -> Start:
             if not all(one.isfinite().all() for one in outputs):
                 return Start(step, is_finite=False)
             if sums := [(one * noise(one.shape, step).to(one)).sum() for one in outputs if one.requires_grad]:
-                torch.stack(sums).sum().backward()
+                try:
+                    torch.stack(sums).sum().backward()
+                except (VitspecError, MemoryError):
+                    raise
+                except Exception as error:
+                    return Start(step, crash=Crash(error, "in the backward pass, in float32", model.built.call))
             gradients = {name: one.grad for name, one in held.items() if one.is_leaf and one.grad is not None}
             sizes = {name: largest(gradient) for name, gradient in gradients.items()}
             if bad := tuple(name for name, size in sizes.items() if not math.isfinite(size)):

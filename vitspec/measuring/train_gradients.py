@@ -1,15 +1,19 @@
 """The gradients of a training step as users take it: in train mode, on images that ask for none."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.train_mode import training
-from vitspec.measuring.verification import beyond_unread_cuts, gradient_errors, projection, verification
-from vitspec.recovery.views import noise, same
-from vitspec.results import TOLERANCE, Location
+from vitspec.measuring.verification import beyond_unread_cuts, projection, verification
+from vitspec.recovery.views import largest, noise, same
+from vitspec.results import Location
+from vitspec.tracing.draws import OneGenerator
 from vitspec.tracing.graph import Stack, Trace, parting_line
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.replay import replay
@@ -18,16 +22,20 @@ from vitspec.tracing.replay import replay
 @dataclass(frozen=True)
 class TrainGradients:
     missing: tuple[str, ...]  # the tensors that get a gradient in eval mode, and none here
-    error: float | None  # None if the masks cannot be drawn again, or eval's own gradients are wrong
+    error: float | None  # None if the masks cannot be drawn again
     cut_at: Location | None
 
 
 def train_gradients(model: ModelCase) -> TrainGradients:
     """The trace stands in for the reference: it has the same masks, and no cut in its gradient."""
-    train, in_eval, images = model.study(training), model.study(verification), model.images(model.batch)
-    trace = model.record(images, "in train mode", eval_modules=train.eval_modules)
+    train, in_eval = model.study(training), model.study(verification)
+    # A large model's gradients and activations must fit side by side.
+    images = model.images(model.batch if model.is_small or model.crash_alone or model.fixed_batch > 1 else 1)
+    with OneGenerator():
+        trace = model.record(images, "in train mode", eval_modules=train.eval_modules)
     directions = {name: noise(trace.outputs[name].shape, n) for n, name in enumerate(train.compared)}
-    with model.running(model.weights, "in a training step", train.eval_modules), Float64(mean_dropout=False).running():
+    running = model.running(model.weights, "in a training step", train.eval_modules)
+    with running, OneGenerator(), Float64(mean_dropout=False).running():
         returned = model.call(images)
         outputs = {name: returned[name] for name in train.compared if name in returned}
         # An attention map may be returned detached, for plotting.
@@ -38,29 +46,45 @@ def train_gradients(model: ModelCase) -> TrainGradients:
             name: one.grad for name, one in model.contents.tensors.items() if one.is_leaf and one.grad is not None
         }
     due = beyond_unread_cuts(model) & in_eval.connected
-    expected = _by_replay(trace, outputs, directions, [name for name in model.contents.tensors if name in due])
+    errors = _against_replay(
+        trace, outputs, directions, [name for name in model.contents.tensors if name in due], actual
+    )
     missing = tuple(name for name in model.contents.tensors if name in due and name not in actual)
-    error = None
-    if expected is not None:
-        missing = tuple(name for name in missing if name in expected)
-    if expected and max(in_eval.gradients.values(), default=0) <= TOLERANCE:
-        error = max(gradient_errors(actual, expected).values())
+    if errors is not None:
+        missing = tuple(name for name in missing if name in errors)
     usual = {node.stack for node in model.trace.nodes if not node.has_graph}
-    return TrainGradients(missing, error, _cut_at(trace, usual) or train.detour or _cut_at(trace, ()))
+    cut_at = _cut_at(trace, usual) or train.detour or _cut_at(trace, ())
+    trace.discard()
+    return TrainGradients(missing, None if errors is None else max(errors.values(), default=0.0), cut_at)
 
 
-def _by_replay(trace: Trace, outputs: Outputs, directions: Outputs, names: list[str]) -> Outputs | None:
+def _against_replay(
+    trace: Trace, outputs: Outputs, directions: Outputs, names: list[str], actual: Outputs
+) -> dict[str, float] | None:
+    """The error of each of the `actual` gradients, beside the largest element of all. None if the masks differed."""
     if not all(
         name in trace.outputs and same(trace.outputs[name].tensor, one.detach()) for name, one in outputs.items()
     ):
         return None
-    leaves = {name: trace.named[name].tensor.detach().requires_grad_() for name in names}
+    gaps: dict[str, float] = {}
+    sizes: list[float] = []
+
+    def compare(name: str, leaf: Tensor) -> None:
+        expected, leaf.grad = leaf.grad, None  # so that only one set is ever held
+        if expected is not None and leaf.numel():
+            gaps[name] = largest(expected - actual.get(name, 0))
+            sizes.append(largest(expected))
+
+    given = {}
+    for name in names:
+        leaf = given[trace.named[name]] = trace.named[name].tensor.detach().requires_grad_()
+        leaf.register_post_accumulate_grad_hook(partial(compare, name))
     with torch.enable_grad():
-        given = {trace.named[name]: leaf for name, leaf in leaves.items()}
         results = replay([trace.outputs[name] for name in outputs], given)
         if (total := projection(dict(zip(outputs, results, strict=True)), directions)).requires_grad:
             total.backward()
-    return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None and leaf.numel()}
+    scale = max(sizes, default=0) or 1
+    return {name: math.inf if math.isnan(gap) else gap / scale for name, gap in gaps.items()}
 
 
 def _cut_at(trace: Trace, usual: Collection[Stack]) -> Location | None:

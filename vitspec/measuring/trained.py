@@ -18,8 +18,8 @@ from vitspec.measuring.threads import suitable_threads
 from vitspec.naming import enclosing
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.results import Location
+from vitspec.torch_private import Operator
 from vitspec.tracing.drawn_weights import Weights, cast
-from vitspec.tracing.private import Operator
 from vitspec.tracing.watcher import not_finite, noticing
 from vitspec.workers.memory import leaving_no_waste
 
@@ -80,7 +80,7 @@ def _measured(model: ModelCase, weights: Weights) -> Trained:
         largest = float(first.nan_to_num(0, 0, 0).abs().max()) if is_numbers else 0.0
         return [names[id(one)] for one in flat if id(one) in names], bool(not_finite(op, arguments, result)), largest
 
-    images = model.images(model.cheap_batch)
+    images = model.images(model.batch)
     with model.running(cast(weights, torch.float32), "on its trained weights"), torch.no_grad():
         names |= {id(tensor): name for name, tensor in model.contents.tensors.items()}
         with noticing(notice) as steps:

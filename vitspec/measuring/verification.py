@@ -43,6 +43,8 @@ def verification(model: ModelCase) -> Verification:
     faintest = UNMOVED * max(sizes.values(), default=0)
     moving = frozenset(name for name, size in sizes.items() if size > faintest)
     seen = Verification(frozenset(gradients), moving, None if of_input is None else of_input.abs().sum(0), crash)
+    if recovery.architecture is None and crash:
+        return seen  # the replay may lack the same derivative
     if recovery.architecture is None:
         return replace(seen, gradients=_against_replay(model, weights, images, directions, outputs, gradients))
     if not model.is_small:

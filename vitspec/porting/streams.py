@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from vitspec.tracing.private import Operator
+from vitspec.torch_private import Operator
 from vitspec.tracing.watcher import noticing
 
 Result = TypeVar("Result")

@@ -125,7 +125,7 @@ def _positions(tokens: Part | None, rotations: Sequence[Rotations], has_bias: bo
     turns = [torch.view_as_real(one.query).flatten(1) for one in rotations[:2] if len(one.query) == stream.tokens]
     signature = torch.cat([source.read(tokens.reading.weights), *turns], dim=1)[stream.prefix :]
     # A relative bias tells patches apart by their neighbours, which only a swap can show.
-    twins = _twins(signature[:0] if has_bias else signature)
+    twins = equal_rows(signature[:0] if has_bias else signature)
     location = rotations[0].location if turns else tokens.reading.sites.get("positions")
     table: Literal["absent", "zeros", "filled"] = (
         "filled" if signature.any() else "zeros" if source.pieces else "absent"
@@ -133,7 +133,7 @@ def _positions(tokens: Part | None, rotations: Sequence[Rotations], has_bias: bo
     return Positions(location, stream.grid, twins, table)
 
 
-def _twins(rows: Tensor) -> Tensor:
+def equal_rows(rows: Tensor) -> Tensor:
     """[pairs, 2]: the rows that are the same. Mostly their order along one direction shows that there are none."""
     near, direction = NEARLY * largest(rows), noise(rows.shape[1:])
     along, order = (rows @ (direction / direction.norm())).sort()

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.sources import ABSENT, Piece, Source, tidy
+from vitspec.torch_private import storage_id
 from vitspec.tracing.graph import Kind, Node, Value, widest
 from vitspec.tracing.numbering import numbered, serial
-from vitspec.tracing.private import storage_id
 from vitspec.tracing.replay import carries_numbers, move
 
 

@@ -1,18 +1,17 @@
 """Results as self-contained pages."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vitspec.catalogue import CLAUSES
 from vitspec.reporting import figures
+from vitspec.reporting.diagram import diagram
 from vitspec.reporting.facts import by_part, fold_roles
-from vitspec.reporting.narrative import error_text, narrate, overview, reason, shape_text, totals
-from vitspec.results import TOLERANCE, ModelSummary, Result, StageReport
+from vitspec.reporting.narrative import error_text, narrate, overview, reason, totals
+from vitspec.results import ModelSummary, Result
 
 MOST_ILLUSTRATED = 20  # models; plots for each of a sweep's hundreds would take minutes and tens of megabytes
 _MARKS = {"passed": "✓", "failed": "✗", "warned": "!", "unverified": "?", "waived": "w", "not-applicable": "–"}
@@ -47,9 +46,9 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (by_part, error_text, fold_roles, overview, reason, shape_text, totals)
-    environment.filters |= {helper.__name__: helper for helper in helpers} | {"by_block": _by_block}
-    environment.globals.update(clauses=CLAUSES, marks=_MARKS, tolerance=TOLERANCE)
+    helpers = (by_part, diagram, error_text, fold_roles, overview, reason, totals)
+    environment.filters |= {helper.__name__: helper for helper in helpers}
+    environment.globals.update(clauses=CLAUSES, marks=_MARKS)
     return environment
 
 
@@ -61,13 +60,3 @@ def _plots(summary: ModelSummary) -> Plots:
         figures.attention_side_by_side(summary.attention) if summary.attention else None,
         figures.windows_by_block(summary.windows) if summary.windows else None,
     )
-
-
-def _by_block(stages: Sequence[StageReport]) -> list[tuple[str, list[StageReport]]]:
-    """Each block's stages under its name, and the stages around the blocks under none."""
-
-    def block(stage: StageReport) -> str:
-        match = re.match(r"(blocks\.\d+)\.", stage.name)
-        return match[1] if match else ""
-
-    return [(name, list(group)) for name, group in groupby(stages, block)]

@@ -72,6 +72,10 @@ def _check(check: Check) -> dict[str, Any]:
         "sizes": check.sizes,
         "waiver": check.waiver,
         "findings": [_finding(finding) for finding in check.findings],
+        "not_looked_at": [
+            {"rule": omission.rule, "reason": omission.reason, "absent": omission.is_absent}
+            for omission in check.not_looked_at
+        ],
     }
 
 

@@ -13,6 +13,7 @@ from vitspec.results import Check, Finding, Location, OptionCase, PartReport, Re
 
 NOT_SELECTED = "not selected"  # the message of a clause that `-k` left out
 SELECTED_HOLD = "the selected clauses hold; the others were not run"
+NOT_LOOKED_AT = "Not looked at"
 _NAMED = 3  # clauses in a title, or parts in a line; more are only counted
 _REASON = 100  # characters, in a line of the summary
 _STATUS_WORDS = {
@@ -101,9 +102,19 @@ def overview(result: Result) -> dict[str, str]:
         "Variants": "; ".join(summary.variants) or ("none" if summary.architecture else ""),
         "Worst error": error_text(result.max_error),
         "Clauses": tally(result) if result.error is None else "",
+        NOT_LOOKED_AT: not_looked_at(result),
     }
     rows |= {f"Option {n}": _option_words(one) for n, one in enumerate(result.options, 1)}
     return {caption: text for caption, text in rows.items() if text}
+
+
+def not_looked_at(result: Result) -> str:
+    """Why rules did not look, where the status and the message of their clause do not tell of it."""
+    reasons = []
+    for check in result.checks:
+        if check.status in ("passed", "waived") or (check.status == "unverified" and not check.because):
+            reasons += [omission.reason for omission in check.not_looked_at if omission.reason != check.message]
+    return " ".join(dict.fromkeys(reasons))
 
 
 def reason(result: Result) -> str:

@@ -10,7 +10,18 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitspec.reporting.narrative import SELECTED_HOLD, Item, error_text, is_partial, narrate, overview, reason, totals
+from vitspec.reporting.narrative import (
+    NOT_LOOKED_AT,
+    SELECTED_HOLD,
+    Item,
+    error_text,
+    is_partial,
+    narrate,
+    not_looked_at,
+    overview,
+    reason,
+    totals,
+)
 from vitspec.results import Location, Result
 
 _STYLES = {
@@ -45,7 +56,10 @@ def summary(results: Sequence[Result], flags: Sequence[str] | None = (), verbose
         return Group(_verdict(result), Text(), *told(result, flags, verbose), *rows)
     parts: list[RenderableType] = [plain(totals(results), "bold"), Text()]
     for result in results:
-        if story := list(told(result, flags, verbose)):
+        story = list(told(result, flags, verbose))
+        if verbose and (unseen := not_looked_at(result)):
+            story += captioned({NOT_LOOKED_AT: f"{unseen}\n"})
+        if story:
             parts += [plain(f"--- {result.impl} ---", "bold"), *story]
     return Group(*parts, _sweep_table(results))
 

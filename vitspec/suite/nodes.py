@@ -91,10 +91,11 @@ class ClauseItem(pytest.Item):
     def runtest(self) -> None:
         result = self._result()
         if result.error is not None and self.examined:
-            self.status = "failed"
+            self.status = "error"
             pytest.fail(result.error, pytrace=False)
         check = next(check for check in result.checks if check.id == self.clause)
         self.status = check.status if result.error is None else "unverified"
+        self.user_properties += [("not_looked_at", omission.reason) for omission in check.not_looked_at]
         if result.error is not None:
             pytest.skip("unverified: the model could not be examined.")
         elif check.status != "passed":

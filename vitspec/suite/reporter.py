@@ -89,8 +89,9 @@ class Reporter:
         status = getattr(report, "vitspec_status", "")
         if report.nodeid not in self.tests or not (status or report.failed):
             return None
-        word = (status or "error").upper() if self.config.get_verbosity() > 0 else ""
-        return "failed" if report.failed else status, "", word
+        if report.failed and status not in ("failed", "unverified"):
+            status = "error"  # the model's, or that of another plugin around the test
+        return status, "", status.upper() if self.config.get_verbosity() > 0 else ""
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.interrupted = excinfo.type is KeyboardInterrupt  # xdist stops `-x` with a subclass
@@ -117,14 +118,13 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> Generator[None]:
         # pytest would list each failure twice more, with no cause first. They still count in its last line.
         stats = terminalreporter.stats
-        failed = stats.pop("failed", [])
-        stats["failed"] = [report for report in failed if report.nodeid not in self.tests]
+        listed = {kind: stats[kind] for kind in ("failed", "error") if kind in stats}
+        for kind, reports in listed.items():
+            stats[kind] = [report for report in reports if report.nodeid not in self.tests]
         try:
             yield
         finally:
-            stats["failed"] = failed
-            if not failed:
-                del stats["failed"]
+            stats.update(listed)
 
         # Models that an interrupted sweep never reached are only counted, so that they do not bury the others.
         if results := [result for result in self.ledger.results if result.impl in self.ledger.received]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from vitspec.tracing.graph import Node, Trace, Value
+from vitspec.results import Location
+from vitspec.tracing.graph import Node, Trace, Value, ancestors
 
 AGREEMENT = 1e-10  # between float64 moments of the same numbers, summed in another order
 
@@ -25,6 +26,25 @@ def occurs(tensor: Tensor, among: Iterable[Tensor]) -> bool:
 
 def _is_activation(value: Value) -> bool:
     return value.varying and value.is_floating_point() and value.numel() > 0
+
+
+def path_departs_at(trace: Trace, baseline: Trace) -> Location | None:
+    """The first line that gives other numbers than `baseline` has.
+
+    Numbers that are only moved show nothing. So if `baseline` runs that line too, this gives the last line before it
+    that `baseline` does not run.
+    """
+    parted = departures(trace.outputs.values(), baseline)
+    if not parted:
+        return None
+    usual = {(node.stack, node.name) for node in baseline.nodes}
+    earlier = [node for node in ancestors([parted[0].output]) if node.output.varying]
+    own = [
+        node
+        for node in earlier
+        if (node.stack, node.name) not in usual and node.output.level >= parted[0].output.level - 2
+    ]
+    return (own[-1] if own else parted[0]).location
 
 
 def departures(

@@ -77,10 +77,10 @@ def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:
     return (uniform.sign() * low + (high - low) * uniform).double()
 
 
-def cast(weights: Mapping[str, Tensor], dtype: torch.dtype, device: str = "cpu") -> Weights:
-    if isinstance(weights, Overlapping) and device == "cpu":
+def cast(weights: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
+    if isinstance(weights, Overlapping):
         return weights.cast(dtype)
-    return {name: _cast(tensor, dtype).to(device) for name, tensor in weights.items()}
+    return {name: _cast(tensor, dtype) for name, tensor in weights.items()}
 
 
 def copied(weights: Mapping[str, Tensor]) -> Weights:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from vitspec.torch_private import Mode, Operator, base_name
 from vitspec.tracing.graph import Kind, Node, Scope, Trace
-from vitspec.tracing.private import Mode, Operator, base_name
 from vitspec.tracing.replay import carries_numbers
 
 Draw = tuple[str, Tensor]  # an operator's name, and what it gave for one image
@@ -27,6 +27,15 @@ def only_chooses(draws: Sequence[Node], scope: Scope) -> bool:
     for node in (node for node in scope.nodes if not drawn.isdisjoint(node.inputs)):
         drawn.update(filter(carries_numbers, node.outputs))
     return not any(value.varying for value in drawn)
+
+
+class OneGenerator(Mode):
+    """Draws everything from torch's global generator, which can be seeded, so that two runs get the same masks."""
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and "generator" in kwargs:
+            kwargs = kwargs | {"generator": None}
+        return op(*args, **kwargs or {})
 
 
 class SameDraw(Mode):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vitspec.tracing.private import storage_id
+from vitspec.torch_private import storage_id
 
 _SIZES_KEPT = 24  # a block has about ten
 

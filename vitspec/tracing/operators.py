@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitspec.torch_private import INNER_CONVOLUTION, Operator, aten, base_name, writes_first_argument
 from vitspec.tracing.graph import Kind
-from vitspec.tracing.private import INNER_CONVOLUTION, Operator, aten, base_name, writes_first_argument
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride, offset
 

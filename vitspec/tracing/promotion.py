@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vitspec.compat import eager
-from vitspec.tracing.private import Mode, Operator, aten, unwinding, writes_first_argument
+from vitspec.torch_private import Mode, Operator, aten, unwinding, writes_first_argument
 
 WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64) | {
     torch.complex64: torch.complex128

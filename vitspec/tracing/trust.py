@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from vitspec.errors import one_line, untraceable
+from vitspec.torch_private import aten
 from vitspec.tracing.graph import MEAN_DROPOUT, Kind
-from vitspec.tracing.private import aten
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.replay import replay
 from vitspec.tracing.weights import ModelContents

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitspec.locations import innermost
 from vitspec.results import Location
-from vitspec.tracing.private import Mode, Operator, base_name, storage_id, unwinding, written_by
+from vitspec.torch_private import Mode, Operator, base_name, storage_id, unwinding, written_by
 
 Seen = TypeVar("Seen")
 

@@ -1,8 +1,9 @@
 """Lend a model other weights for a while, and give it back as it was."""
 
+import inspect
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -45,8 +46,12 @@ class ModelContents:
         return draw(self.tensors, self.trainable, seed, overlapping)
 
     @contextmanager
-    def lent(self, weights: Mapping[str, Tensor] | None, training: bool = False) -> Iterator[None]:
-        """The model with `weights` (None for its own), in eval or train mode. All is undone afterwards."""
+    def lent(self, weights: Mapping[str, Tensor] | None, training: bool = False, device: str = "cpu") -> Iterator[None]:
+        """The model with `weights` on `device`, in eval or train mode. All is undone afterwards.
+
+        With None for `weights` it has its own, and stays where it is.
+        """
+        home = next((tensor.device for tensor in self.tensors.values() if tensor.is_floating_point()), None)
         states = [(table, dict(table) if table else None) for table in self._tables]
         modes = [(module, module.training) for module in self.modules.values()]
         leaves = [(name, tensor) for name, tensor in self.tensors.items() if tensor.is_leaf]
@@ -61,6 +66,8 @@ class ModelContents:
                 if not tensor.is_leaf and weights is not None:
                     saved.append((tensor, tensor.data, None, True))
                     tensor.data = weights[name]
+            if weights is not None and home and (str(home), device) != ("cpu", "cpu"):
+                self._move(home, device)
             self.set_mode(training)
             yield
         finally:
@@ -79,6 +86,37 @@ class ModelContents:
             for module, mode in modes:
                 if module.training != mode:  # a scripted module keeps it in C++
                     module.training = mode
+
+    def _move(self, home: torch.device, device: str) -> None:
+        """Move the model by its own `to`, which it may override, and which leaves unregistered tensors behind.
+
+        A model that is told its device is built where it is to run. So its note of the device is changed, and its
+        unregistered tensors go along.
+        """
+        self.model.to(device)
+        is_told = home.type != "cpu" or "device" in inspect.signature(type(self.model).__init__).parameters
+        for module in self.modules.values():
+            for name, held in list(vars(module).items()):
+                if isinstance(held, str | torch.device) and str(held) in (str(home), home.type):
+                    vars(module)[name], is_told = type(held)(device), True
+        if is_told:
+            for tensor in self.tensors.values():
+                tensor.data = tensor.data.to(device)
+
+    @contextmanager
+    def taking_gradients(self, take: Callable[[str, Tensor], None]) -> Iterator[None]:
+        """Hand each tensor's gradient to `take` as soon as it is made, and keep none. Call this inside `lent`."""
+
+        def hand_over(name: str, tensor: Tensor) -> None:
+            gradient, tensor.grad = tensor.grad, None
+            if gradient is not None:
+                take(name, gradient)
+
+        with ExitStack() as hooks:
+            for name, tensor in self.tensors.items():
+                if tensor.is_leaf and tensor.requires_grad:
+                    hooks.enter_context(tensor.register_post_accumulate_grad_hook(partial(hand_over, name)))
+            yield
 
     def set_mode(self, training: bool) -> None:
         """By the model's own `train`, and on the modules in plain lists too, which that does not reach."""

@@ -2,9 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from vitspec.implementations.copies.copying import Copier
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.scaffold import Scaffold
 from vitspec.implementations.running.stand_ins import StandIns
+from vitspec.implementations.running.unset import FreshMemoryAsZeros, Unset, fresh_memory_as_nan, holding_nan, settle
 
 # The model's own weights, one set of float64 gradients, and activations. ViT-L/16 at 224 pixels takes 19.
 BYTES_PER_PARAMETER = 24
@@ -50,6 +51,7 @@ class Made:
     borrowed: bool  # it existed before the call
     whole: nn.Module  # as the constructor returned it
     forward: Call = plain_call
+    unset: tuple[Unset, ...] = ()  # what the constructor has allocated and not filled
 
 
 def made_of(whole: nn.Module, access: Access, borrowed: bool) -> Made:
@@ -67,13 +69,14 @@ class _Meter(TorchFunctionMode):
     The meta device would allocate nothing, but it takes seconds to load and breaks constructors that call `.item()`.
     """
 
-    def __init__(self, most: float) -> None:
+    def __init__(self, most: float, free: Container[int]) -> None:
+        """The tensors at the addresses in `free` take no memory."""
         super().__init__()
-        self.most, self.count = most, 0
+        self.most, self.free, self.count = most, free, 0
         self.seen: set[int] = set()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _FACTORIES and args:
+        if func in _FACTORIES and args and (kwargs or {}).get("device") != "meta":
             shape = args[0] if isinstance(args[0], tuple | list) else args
             if all(isinstance(length, int) for length in shape):
                 self.check(math.prod(shape))
@@ -82,7 +85,7 @@ class _Meter(TorchFunctionMode):
     def register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is not None and id(parameter) not in self.seen:
             self.seen.add(id(parameter))
-            self.count += 0 if is_lazy(parameter) else parameter.numel()
+            self.count += 0 if is_lazy(parameter) or parameter.data_ptr() in self.free else parameter.numel()
             self.check(self.count)
 
     def check(self, count: int) -> None:
@@ -95,9 +98,50 @@ def parameter_count(model: nn.Module) -> int:
 
 
 def construct(
-    blueprint: Blueprint, values: Values, seed: int, settings: Settings, quick: bool = False, exact: bool = False
+    blueprint: Blueprint,
+    values: Values,
+    seed: int,
+    settings: Settings,
+    quick: bool = False,
+    exact: bool = False,
+    hollow: bool = False,
 ) -> Made:
-    """With `quick`, its large matrices are stand-ins. Without `exact`, torch may draw another framework's weights."""
+    """Build the model. What its constructor leaves unset is listed, and holds zeros.
+
+    With `quick`, its large matrices are stand-ins, and with `hollow` they hold no numbers and may be of any size.
+    Without `exact`, torch may draw another framework's weights.
+    """
+    build = partial(_construct, blueprint, values, seed, settings, quick, exact, hollow)
+    marked = build(nullcontext() if hollow else fresh_memory_as_nan())
+    if hollow or marked.borrowed or not holding_nan(marked.whole):
+        return marked
+    zeros, call = FreshMemoryAsZeros(), blueprint.spell(values)
+    made = build(zeros.running())
+
+    @contextmanager
+    def initialising() -> Iterator[None]:
+        with guarded(settings, f"initialising {call}"):
+            seed_generators(seed)
+            try:
+                yield
+            except VitspecError:
+                raise
+            except Exception as error:
+                raise Refusal(call, error) from None
+
+    return replace(made, unset=settle(marked.whole, made.whole, zeros.lines, initialising))
+
+
+def _construct(
+    blueprint: Blueprint,
+    values: Values,
+    seed: int,
+    settings: Settings,
+    quick: bool,
+    exact: bool,
+    hollow: bool,
+    filling: AbstractContextManager[None],
+) -> Made:
     call, access = blueprint.spell(values), blueprint.access
     check = partial(_check_count, call=call, settings=settings)
     order = Order(access.names, access.arguments, access.function, seed, exact, check, access.memory)
@@ -105,11 +149,12 @@ def construct(
     def assemble(**keys: Any) -> Any:
         return blueprint.assemble({**{(name,): key for name, key in keys.items()}, **values})
 
-    meter = _Meter(_most_parameters(settings))
+    stand_ins = StandIns(hollow)
+    meter = _Meter(_most_parameters(settings), stand_ins.addresses if hollow else ())
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)
-            with StandIns() if quick else nullcontext():
+            with filling, stand_ins if quick or hollow else nullcontext():
                 model = registry.build(blueprint.make, assemble, order)
     except _TooLarge as stop:
         raise _too_big(call, stop.args[0], settings) from None
@@ -124,7 +169,8 @@ def construct(
             f"{call} has no parameters, so it is not a ViT and was not run. Name the model itself, and keep its "
             "layers in attributes or an nn.ModuleList."
         )
-    check_size(model, call, settings)
+    if not hollow:
+        check_size(model, call, settings)
     if any(not is_lazy(tensor) and tensor.is_inference() for tensor in (*model.parameters(), *model.buffers())):
         model = Copier().copy(model)  # tensors that were made under inference_mode can take part in no backward pass
     with torch.random.fork_rng(devices=()):

@@ -11,10 +11,14 @@ _LEAST = 2**16  # elements. Smaller tensors cost nothing, and are as the constru
 
 
 class StandIns(TorchFunctionMode):
-    """Large matrices of one shape share one random tensor, and what is done to initialise them is left out."""
+    """Large matrices of one shape share one tensor, and what is done to initialise them is left out.
 
-    def __init__(self) -> None:
+    That tensor is random, or with `hollow` never written, so that a model of any size takes no memory.
+    """
+
+    def __init__(self, hollow: bool = False) -> None:
         super().__init__()
+        self.hollow = hollow
         self.shared: dict[tuple[object, ...], Tensor] = {}
         self.addresses: set[int] = set()
 
@@ -24,12 +28,18 @@ class StandIns(TorchFunctionMode):
         fills = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
         if fills and type(first) in (Tensor, torch.nn.Parameter) and first.data_ptr() in self.addresses:
             return first
-        result = func(*args, **kwargs)
-        if func is not torch.empty or result.ndim < 2 or result.numel() < _LEAST or not result.is_floating_point():
-            return result
-        key = result.shape, result.dtype, result.device
+        if func is not torch.empty:
+            return func(*args, **kwargs)
+        asked = func(*args, **kwargs | {"device": "meta"})
+        if asked.ndim < 2 or asked.numel() < _LEAST or not asked.is_floating_point():
+            return func(*args, **kwargs)
+        key = asked.shape, asked.dtype, kwargs.get("device")
         if key not in self.shared:
-            bound = result[0].numel() ** -0.5
-            self.shared[key] = result.detach().uniform_(-bound, bound)
-            self.addresses.add(result.data_ptr())
-        return self.shared[key].detach().requires_grad_(result.requires_grad)
+            if self.hollow:
+                shared = torch.empty_like(asked, device=kwargs.get("device") or "cpu")
+            else:
+                bound = (asked.numel() / len(asked)) ** -0.5
+                shared = func(*args, **kwargs).detach().uniform_(-bound, bound)
+            self.shared[key] = shared
+            self.addresses.add(shared.data_ptr())
+        return self.shared[key].detach().requires_grad_(asked.requires_grad)

@@ -12,8 +12,8 @@ from vitspec.recovery.spellings.logits import Logits, dot_products, measure_logi
 from vitspec.recovery.spellings.wiring import SUMS, Wiring, is_plain_factor, read_wiring
 from vitspec.recovery.views import EXACT, NEARLY, TensorView, noise, relative_error, same
 from vitspec.results import Location
+from vitspec.torch_private import aten
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, between, computing, no_product
-from vitspec.tracing.private import aten
 from vitspec.tracing.replay import first_overflow, replay
 
 _LARGE = 3000.0  # the spread of logits at which a bare exp overflows, even in float64

@@ -1,5 +1,6 @@
 """All that vitspec uses of torch's private API."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -39,6 +40,30 @@ def unwinding() -> Iterator[None]:
     finally:
         while torch._C._len_torch_dispatch_stack() > depth:
             torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def without_numbers(shape: tuple[int, ...], like: Tensor) -> Iterator[Tensor]:
+    """A fake tensor. What is computed from it has only a shape, and all else is computed as usual."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fake = torch.empty(shape, dtype=like.dtype, device=like.device)
+    log = logging.getLogger(FakeTensorMode.__module__)  # it logs each error that it raises
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield fake
+    finally:
+        log.disabled = was_disabled
+
+
+def next_graph_number() -> int:
+    """The number that autograd will give to the next node that it makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def number_in_graph(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -1,0 +1,151 @@
+"""What draws by NumPy or Python do in training. A trace takes such numbers for constants, so steps are counted."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from vitspec import locations
+from vitspec.measuring.case import ModelCase
+from vitspec.measuring.train_mode import training
+from vitspec.recovery.provenance import linear_terms
+from vitspec.results import Location
+from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value
+from vitspec.tracing.masks import APPLYING
+
+STEPS = 24  # one of 12 layers that are each skipped one time in a hundred then shows in 19 of 20 runs
+MOST_IMAGES = 44  # in each step. A mask that keeps 9 samples of 10 then has its mean to about 0.01
+_SHARE = 1 / 16  # of the memory limit, for the trace of one step
+
+
+@dataclass(frozen=True)
+class CountedMask:
+    mean: float
+    standard_error: float  # of a mask that has this scale and a mean of 1. It is 0 for one that is not scaled up
+    location: Location | None
+    is_shared: bool  # it is one number for the whole batch
+    is_reused: bool  # it is the same in every step
+
+
+@dataclass(frozen=True)
+class ForeignDraws:
+    skipped_at: tuple[Location | None, ...] = ()  # the line that calls a layer for the whole batch, or not at all
+    masks: tuple[CountedMask, ...] = ()
+
+
+@dataclass
+class _Tally:
+    """What one multiplication has done in each step."""
+
+    location: Location | None
+    is_shared: bool
+    kept: list[float] = field(default_factory=list)  # the share of the elements
+    patterns: set[int] = field(default_factory=set)  # a hash of each step's mask
+    scale: float = 0.0  # on those that are kept
+    draws: int = 1  # independent numbers in one step
+
+
+def foreign_draws(model: ModelCase) -> ForeignDraws:
+    train = model.study(training)
+    if not train.draws_elsewhere:
+        return ForeignDraws()
+    images, most = _many_images(model), model.settings.memory_limit
+    usual = {(node.stack, node.name) for node in model.trace.nodes}
+    layers: list[list[Node]] = []
+    work: list[Counter[str]] = []
+    tallies: dict[tuple[Stack, str, int], _Tally] = {}
+    with model.running(model.weights, "in train mode", train.eval_modules - train.random_modules):
+        for _ in range(STEPS):
+            trace = model.contents.trace(images, mean_dropout=False, split=False, most_gb=most)
+            products = [node for node in trace.nodes if node.kind is Kind.PRODUCT]
+            work.append(Counter())
+            for node in products:
+                work[-1][node.module] += node.output.numel()
+            layers.append([replace(node, args=(), inputs=[], outputs=[]) for node in products])  # their lines alone
+            if trace.after_draws or tallies:  # a generator that is seeded in each call seems to stand still
+                _count_masks(trace, usual, tallies)
+            trace.discard()
+    return ForeignDraws(_skipped_at(layers, work), tuple(_masks(tallies)))
+
+
+def _many_images(model: ModelCase) -> Tensor:
+    size = sum(node.output.nbytes for node in model.trace.nodes if node.output.varying)
+    count = min(MOST_IMAGES, int(model.settings.memory_limit * 1e9 * _SHARE / size))
+    return torch.cat([model.images(model.batch)] * max(count // model.batch, 1))
+
+
+def _skipped_at(layers: Sequence[list[Node]], work: Sequence[Counter[str]]) -> tuple[Location | None, ...]:
+    """A layer that runs on some images of a step, and not on all, shows that each image has a draw of its own."""
+    fullest = max(layers, key=len)
+    for module in {node.module for node in fullest}:
+        if len({step[module] for step in work}) > 2:
+            return ()
+    for step in work:
+        if lost := [node for node in fullest if node.module not in step]:
+            shared = commonprefix([node.stack for node in lost])
+            return (locations.at(*shared[-1]) if shared else lost[0].location,)
+    return ()
+
+
+def _count_masks(trace: Trace, usual: set[tuple[Stack, str]], tallies: dict[tuple[Stack, str, int], _Tally]) -> None:
+    """Add to the tally of each multiplication by constants that only train mode makes."""
+    scope, batch = Scope(list(trace.outputs.values())), trace.image.shape[0]
+    calls: Counter[tuple[Stack, str]] = Counter()
+    for node in scope.nodes:
+        if node.name not in APPLYING or not node.output.varying or (node.stack, node.name) in usual:
+            continue
+        constants = [value for value in node.inputs if not value.varying]
+        if len(node.inputs) != len(constants) + 1 or any(value.random or value.stored for value in constants):
+            continue
+        mask = constants[0].tensor.double() if constants else torch.zeros(())
+        before, after = (value.tensor.flatten() for value in _scalings_around(node, scope))
+        if len(mask.unique()) > 2 or len(before) != len(after) or not before.any():
+            continue
+        calls[node.stack, node.module] += 1
+        is_shared = mask.numel() == 1 and node.output.shape[:1] == (batch,)
+        key = node.stack, node.module, calls[node.stack, node.module]
+        tally = tallies.setdefault(key, _Tally(node.location, is_shared))
+        tally.kept.append(int(after.count_nonzero()) / int(before.count_nonzero()))
+        tally.patterns.add(hash(mask.numpy().tobytes()))
+        tally.draws = max(tally.draws, _independent_numbers(mask))
+        if after.any():
+            tally.scale = float(after.abs().sum() / before[after != 0].abs().sum())
+
+
+def _independent_numbers(mask: Tensor) -> int:
+    """A mask for each sample may have been repeated along the other axes."""
+    return math.prod(side for axis, side in enumerate(mask.shape) if (mask != mask.narrow(axis, 0, 1)).any())
+
+
+def _scalings_around(node: Node, scope: Scope) -> tuple[Value, Value]:
+    """The values before and after the run of plain factors that `node` lies in."""
+    before, after = next(value for value in node.inputs if value.varying), node.output
+    while before.node and len(linear_terms(before.node)) == 1:
+        before = next(value for value in before.node.inputs if value.varying)
+    while len(users := scope.users.get(after, [])) == 1 and len(linear_terms(users[0])) == 1:
+        after = users[0].output
+    return before, after
+
+
+def _masks(tallies: dict[tuple[Stack, str, int], _Tally]) -> Iterator[CountedMask]:
+    """Each mask by itself, and then all those of one line together, since a large model has few images in a step."""
+    by_line: dict[Stack, list[_Tally]] = {}
+    for (stack, *_), tally in tallies.items():
+        if tally.scale:
+            by_line.setdefault(stack, []).append(tally)
+    for alike in by_line.values():
+        for group in (*([tally] for tally in alike), alike):
+            if any(min(tally.kept) < 1 for tally in group):
+                yield _pooled(group)
+
+
+def _pooled(group: Sequence[_Tally]) -> CountedMask:
+    count = sum(tally.draws * len(tally.kept) for tally in group)
+    total = sum(tally.draws * sum(tally.kept) * tally.scale for tally in group)
+    variance = sum(tally.draws * len(tally.kept) * max(tally.scale - 1, 0) for tally in group)
+    is_reused = all(len(tally.patterns) == 1 < tally.draws and len(tally.kept) == STEPS for tally in group)
+    return CountedMask(total / count, variance**0.5 / count, group[0].location, group[0].is_shared, is_reused)

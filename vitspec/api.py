@@ -199,7 +199,11 @@ def to_reference(
         call=call,
     )
     with _working_on([model], settings) as (kept,):
-        return verified_reference(Request(kept.model, settings, _checkpoint(weights, weights_key)), dtype)
+        request = Request(kept.model, settings, _checkpoint(weights, weights_key))
+        reference, caveats = verified_reference(request, dtype)
+    for caveat in caveats:
+        warnings.warn(caveat, stacklevel=2)
+    return reference
 
 
 def from_pretrained(

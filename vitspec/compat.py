@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -186,6 +187,30 @@ def image_processor_names(transformers: Any) -> dict[str, str | None]:
 def dtype_keyword(transformers: Any) -> str:
     """The argument of `from_pretrained` that sets the precision, which transformers 5 renamed."""
     return "dtype" if _is_fifth(transformers) else "torch_dtype"
+
+
+def mismatched_shapes(report: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The stored shape of each tensor that did not fit `from_pretrained`. Late releases of transformers 4 give none."""
+    entries = [(entry, ()) if isinstance(entry, str) else entry for entry in report["mismatched_keys"]]
+    return {entry[0]: tuple(entry[1]) for entry in entries}
+
+
+def remote_code_loaders() -> list[tuple[Any, str]]:
+    """Each function through which transformers gets code from a repository, as its module and its name.
+
+    Kernels came with transformers 4.51, and transformers 5 put a function of its own before the one that loads them.
+    """
+    places = {
+        "transformers.dynamic_module_utils": ("get_cached_module_file",),
+        "transformers.integrations.hub_kernels": ("get_kernel", "get_kernel_hub"),
+        "transformers.modeling_utils": ("get_kernel",),
+    }
+    loaders = []
+    for path, names in places.items():
+        if find_spec(path):
+            module = import_module(path)
+            loaders += [(module, name) for name in names if hasattr(module, name)]
+    return loaders
 
 
 def _is_fifth(transformers: Any) -> bool:

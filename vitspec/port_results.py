@@ -83,6 +83,7 @@ class Comparison:
     doubts: tuple[str, ...] = ()  # each rules out equivalence
     unread: tuple[str, ...] = ()  # why the parts could not be compared, which rules out a proof
     notes: tuple[str, ...] = ()
+    is_blind: bool = False  # the outputs are the same for every image, so their error proves nothing
 
     @property
     def mismatches(self) -> list[Mismatch]:
@@ -98,7 +99,7 @@ class Comparison:
         if error is None or error > self.tolerance:
             return "unverified" if error is None and self.unread else "not equivalent"
         if self.is_tolerance_given:
-            return "equivalent"
+            return "unverified" if self.is_blind else "equivalent"
         if self.diverges or self.decisive or self.doubts:
             return "not equivalent"
         return "unverified" if self.unread else "equivalent"
@@ -121,6 +122,7 @@ class Conversion:
     matched_error: float | None  # once B has A's eps and GELU; None if it has them already
     is_folder: bool = False  # for `from_pretrained`
     is_adapted: bool = False  # the error is against A with B's head or grid
+    is_blind: bool = False  # the outputs ignore the image, so the error is also of the stream after the last block
 
 
 class Refusal(VitspecError):

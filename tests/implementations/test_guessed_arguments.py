@@ -154,7 +154,7 @@ def test_the_canonical_case_and_the_defaults_depend_on_no_seed():
 
 def test_the_own_size_takes_only_fixed_arguments():
     built = load(strangers.Named, Settings(arguments={"depth": 1})).own()
-    assert (built.call, built.input_shape, built.pretrained) == ("Named(depth=1)", (3, 32, 32), False)
+    assert (built.call, built.input_shape) == ("Named(depth=1)", (3, 32, 32))
     assert load(strangers.preset, Settings()).own().input_shape == (3, 32, 32)
     with pytest.raises(VitspecError, match="--vit-arg image_size=N --vit-arg num_patches=N"):
         load(strangers.patches_counted_in_all, Settings()).own()

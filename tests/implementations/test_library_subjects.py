@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from vitspec.checkpoints.reading import read_published
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.finding.registries import expand
@@ -73,10 +74,10 @@ def test_a_saved_folder_gives_drawn_sizes_and_its_own_weights(saved, tmp_path):
     for case in implementation.cases():
         built = implementation.build(case)
         assert built.declared.keys() == CLASSIFIER and built.model.config.layer_norm_eps == 1e-3
-    assert not implementation.own().pretrained
-    own = implementation.own(pretrained=True)
-    assert own.pretrained and own.input_shape == (3, 28, 28)
-    torch.testing.assert_close(own.model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    own = implementation.own()
+    assert own.input_shape == (3, 28, 28)
+    published = read_published(own.model, implementation.repository, own.whole).state
+    torch.testing.assert_close(published, dict(saved.state_dict()), rtol=0, atol=0)
 
 
 def test_a_transformers_class_takes_a_config_file(saved, tmp_path):
@@ -87,8 +88,9 @@ def test_a_transformers_class_takes_a_config_file(saved, tmp_path):
 def test_truncated_weights(saved, tmp_path):
     file = tmp_path / "model.safetensors"
     file.write_bytes(file.read_bytes()[:1000])
-    with pytest.raises(VitspecError, match="Cannot load the weights of hf:.*whole"):
-        load(f"hf:{tmp_path}", Settings()).own(pretrained=True)
+    implementation = load(f"hf:{tmp_path}", Settings())
+    with pytest.raises(VitspecError, match="model.safetensors is truncated"):
+        read_published(implementation.own().model, implementation.repository, None)
 
 
 def test_remote_code_is_never_run(tmp_path):

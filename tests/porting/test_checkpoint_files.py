@@ -1,8 +1,15 @@
 import json
 import os
+import re
 from argparse import Namespace
+from collections import defaultdict, deque, namedtuple
+from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
+from enum import Enum
+from functools import partial
 from pathlib import Path, PureWindowsPath
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -13,12 +20,33 @@ from safetensors.torch import save_file
 
 from tests.models.variants import Variant
 from vitspec.checkpoints.formats import read_content
-from vitspec.checkpoints.loading import loaded, read_checkpoint
+from vitspec.checkpoints.loading import loaded
+from vitspec.checkpoints.reading import read_checkpoint
 from vitspec.checkpoints.sets import Checkpoint
+from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.implementations.loading import load
 from vitspec.tracing.weights import ModelContents
 
 STATE, OTHER = variant().state_dict(), variant(2).state_dict()
+
+
+class Split(Enum):
+    TRAIN = 1
+
+
+@dataclass
+class Config:
+    split: Split
+
+
+class Table(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        vars(self).update(entries)
+
+
+Score = namedtuple("Score", "epoch accuracy")
 
 
 def prefixed(prefix, state=STATE):
@@ -48,6 +76,11 @@ def weights_in(path, model=None, key=None):
         prefixed("module.") | {"n_averaged": torch.tensor(9)},
         {"model": STATE, "best": np.float32(0.8), "seen": np.arange(3), "random": np.random.RandomState(0).get_state()},
         {"model": STATE, "args": Namespace(out=Path("runs"), data=PureWindowsPath("C:/data"), at=datetime(2020, 1, 1))},
+        {"model": STATE, "torch": torch.__version__, "history": defaultdict(list, loss=[1.0]), "recent": deque([1])},
+        {"model": STATE, "config": Config(Split.TRAIN), "top": Score(1, 0.9), "frozen": frozenset({1}), "at": range(3)},
+        {"model": STATE, "norm": partial(torch.nn.LayerNorm, eps=1e-6), "rng": np.random.default_rng(0), "id": uuid4()},
+        {"model": STATE, "loss": torch.nn.CrossEntropyLoss(), "counts": defaultdict(int), "pattern": re.compile("a")},
+        Table(model=defaultdict(None, STATE), settings=Table(lr=Decimal("0.1"))),
         {key.replace("blocks.0.", "blocks.0._orig_mod."): tensor for key, tensor in STATE.items()},
     ],
 )
@@ -107,6 +140,8 @@ def test_pickled_code_is_not_run(tmp_path):
     ("content", "message"),
     [
         (torch.nn.Linear(2, 2), "pickled code"),
+        ({"model": torch.nn.Linear(2, 2), "epoch": 3}, r"pickled code \(torch.nn.modules.linear.Linear\)"),
+        ({key: tensor.to("meta") for key, tensor in STATE.items()}, "no values for .*class_token"),
         (torch.zeros(3), "no table of named tensors"),
         (Variant(embed_dim=48).state_dict(), r"class_token is \[1, 1, 48\], not \[1, 1, 24\].* another model"),
         (Variant(depth=3).state_dict(), "no place for blocks.2.* another model"),
@@ -192,3 +227,106 @@ def test_a_table_that_holds_itself_is_refused(tmp_path):
     torch.save(content, tmp_path / "weights.pth")
     with pytest.raises(VitspecError, match="more than 200,000 entries"):
         weights_in(tmp_path / "weights.pth")
+
+
+def leave_a_mark(path):
+    Path(path).touch()
+
+
+class CallsAHelper(MakesAFolder):
+    def __reduce__(self):
+        return leave_a_mark, (str(self.path),)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_what_lies_beside_the_weights_is_never_called(is_zip, tmp_path):
+    content = {"model": STATE, "hook": CallsAHelper(tmp_path / "ran"), "history": defaultdict(list, loss=[1.0])}
+    torch.save(content, tmp_path / "weights.pth", _use_new_zipfile_serialization=is_zip)
+    allowed = set(torch.serialization.get_safe_globals())
+    assert bits(weights_in(tmp_path / "weights.pth")) == bits(STATE)
+    assert not (tmp_path / "ran").exists()
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_an_npz_in_bfloat16(tmp_path):
+    state = {key: tensor.bfloat16() for key, tensor in STATE.items()}
+    arrays = {key: tensor.view(torch.int16).numpy().view("V2") for key, tensor in state.items()}
+    np.savez(tmp_path / "weights.npz", **arrays, name="run 3", settings=np.array({"lr": 0.1}))
+    assert bits(weights_in(tmp_path / "weights.npz")) == bits(state)
+
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.pth", "a.npz", "a.index.json", "shard.bin"])
+def test_an_lfs_pointer_is_called_one(name, tmp_path):
+    (tmp_path / name).write_text(POINTER)
+    (tmp_path / "b.index.json").write_text(json.dumps({"weight_map": {"class_token": "shard.bin"}}))
+    with pytest.raises(VitspecError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        weights_in(tmp_path / ("b.index.json" if name == "shard.bin" else name))
+
+
+@pytest.mark.parametrize(
+    ("file", "impl"),
+    [
+        ("model.onnx", "{}/model.onnx"),
+        ("model.keras", "{}/model.keras"),
+        ("vit.ipynb", "{}/vit.ipynb:ViT"),
+        ("config.json", "hf:{}"),
+        ("config.json", "timm:local-dir:{}"),
+    ],
+)
+def test_so_is_one_that_is_named_as_a_model(file, impl, tmp_path):
+    (tmp_path / file).write_text(POINTER)
+    with pytest.raises(VitspecError, match=f"{file} is a Git LFS pointer"):
+        load(impl.format(tmp_path), Settings())
+
+
+def with_matrices(convert):
+    return {key: convert(tensor) if tensor.ndim == 2 else tensor for key, tensor in STATE.items()}
+
+
+def stretched(tensor):
+    return (tensor * 448 / tensor.abs().max()).to(torch.float8_e4m3fn)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("store", "restore"),
+    [
+        (lambda tensor: tensor.to(torch.float8_e4m3fn), torch.Tensor.float),
+        (lambda tensor: tensor.to(torch.float8_e5m2), torch.Tensor.float),
+        (lambda tensor: torch.quantize_per_tensor(tensor, 0.01, 3, torch.qint8), torch.dequantize),
+        (torch.Tensor.to_sparse, torch.Tensor.to_dense),
+    ],
+)
+def test_tensors_that_say_what_they_stand_for_are_read(store, restore, tmp_path):
+    torch.save({"model": with_matrices(store), "scaler": {"scale": 1024.0}}, tmp_path / "weights.pth")
+    assert bits(weights_in(tmp_path / "weights.pth")) == bits(with_matrices(lambda tensor: restore(store(tensor))))
+
+
+FLOAT8 = with_matrices(lambda tensor: (tensor * 4).to(torch.float8_e4m3fn))
+MATRICES = [key for key, tensor in STATE.items() if tensor.ndim == 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (with_matrices(lambda tensor: (tensor * 100).to(torch.int8)), "quantised weights: .* are in int8"),
+        (with_matrices(lambda tensor: (tensor * 100 + 128).to(torch.uint8)), "quantised weights: .* are in uint8"),
+        (with_matrices(stretched), "scaled float8 weights: .* reaches 448"),
+        (FLOAT8 | {f"{key}_scale": torch.tensor(0.25) for key in MATRICES}, "scaled float8 .*weight_scale"),
+        ({"model": FLOAT8, "scales": dict.fromkeys(MATRICES, 0.25)}, "scaled float8 weights: scales."),
+    ],
+)
+def test_weights_that_need_a_scale_are_refused(content, message, tmp_path):
+    torch.save(content, tmp_path / "weights.pth")
+    with pytest.raises(VitspecError, match=message):
+        weights_in(tmp_path / "weights.pth")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantised_layers_for_a_model_that_has_none(tmp_path):
+    torch.save(torch.ao.quantization.quantize_dynamic(variant(), {torch.nn.Linear}).state_dict(), tmp_path / "a.pth")
+    with pytest.raises(VitspecError, match="holds quantised layers"):
+        weights_in(tmp_path / "a.pth")

@@ -100,7 +100,7 @@ def test_a_last_step_without_weights_is_no_obstacle(first, second):
 def test_a_shift_explains_the_whole_error(options):
     result = port(side(variant()), side(Variant(**options), "B"))
     assert [one.effect for one in result.differences] == [Effect.SHIFT]
-    as_it_stands, once_matched = verify(result, result.state)
+    as_it_stands, once_matched, _ = verify(result, result.state)
     assert once_matched < 1e-12 < 1e-4 < as_it_stands
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import timm
@@ -15,6 +16,10 @@ from torch import nn
 
 import vitspec
 from tests.benchmarks.measuring import run_with_peak
+from vitspec.checkpoints.reading import read_published
+from vitspec.config.settings import Settings
+from vitspec.implementations.finding.registries import look_up
+from vitspec.implementations.loading import load
 from vitspec.porting.comparison import compare_sides
 from vitspec.porting.conversion import port
 from vitspec.tracing.promotion import Float64
@@ -89,3 +94,24 @@ def test_dinov2_as_the_reference():
             expected = model(IMAGES.double())
     assert error(stages["outputs.0"], expected.pooler_output) < 1e-9
     assert error(stages["outputs.1"], expected.last_hidden_state) < 1e-9
+
+
+def test_a_revision():
+    commit = Path(downloaded(DINO)).name
+    implementation = load(f"hf:{DINO}@{commit}", Settings(arguments={"num_hidden_layers": 1}))
+    built = implementation.own()
+    chosen = read_published(built.model, implementation.repository, built.whole)
+    assert f"revision='{commit}'" in built.call
+    stored = load_file(Path(downloaded(DINO), "model.safetensors"))
+    assert chosen.state["embeddings.cls_token"].equal(stored["embeddings.cls_token"])
+    assert "has no place for these tensors" in chosen.notes[0]
+    with pytest.raises(vitspec.VitspecError, match="Cannot fetch config.json of .*@no-such-branch"):
+        load(f"hf:{DINO}@no-such-branch", Settings())
+
+
+def test_a_model_of_timm_on_the_hub():
+    name = "timm/resnet18.a1_in1k"
+    stored = load_file(Path(downloaded(name), "model.safetensors"))
+    entry = look_up(f"timm:hf-hub:{name}@main", Settings())
+    state = read_published(entry.blueprint.assemble({}), entry.repository, None).state
+    torch.testing.assert_close(state, stored, rtol=0, atol=0)

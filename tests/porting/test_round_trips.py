@@ -108,7 +108,7 @@ def test_every_variant_converts_to_itself(name):
     shape = (3, *options.get("image_size", (16, 16)))
     source, target = variant(**options), Variant(**options)
     result = port(side(source, "A", shape), side(target, "B", shape))
-    assert verify(result, result.state) == (0, None)
+    assert verify(result, result.state) == (0, None, False)
     assert bits(result.state) == bits(source.state_dict())
 
 

@@ -1,68 +1,56 @@
 """Read what a checkpoint's file holds, without running any of it."""
 
 import json
-import re
-import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
+from vitspec.checkpoints.pickles import unpickled
 from vitspec.errors import VitspecError, cannot_read, one_line
+from vitspec.lfs import refuse_lfs_pointer
 
-# What training scripts store beside the weights. NumPy 2 and Python 3.13 each moved theirs to another module.
-_BOOKKEEPING = {
-    ("numpy",): "dtype ndarray",
-    ("numpy.core.multiarray", "numpy._core.multiarray"): "scalar _reconstruct",
-    ("pathlib", "pathlib._local"): "PosixPath WindowsPath PurePosixPath PureWindowsPath",
-    ("argparse",): "Namespace",
-    ("types",): "SimpleNamespace",
-    ("datetime",): "date datetime timedelta timezone",
-}
-
-
-class _Unread:
-    """Takes the place of such a value, so that not even its own class is called."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-_STAND_INS: list[Any] = [
-    type(name, (_Unread,), {"__module__": module})
-    for modules, names in _BOOKKEEPING.items()
-    for module in modules
-    for name in names.split()
-]
+# What transformers and timm save in a folder, in the order in which transformers looks for them.
+USUAL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def read_content(path: Path) -> Any:
     """A table of tensors, or whatever torch.save was given. An index gives the tensors of all its shards."""
-    indexes = indexes_at(path)
-    if path.is_dir() and len(indexes) != 1:
-        raise VitspecError(f"{path} is a folder. Name a file, or name a folder from save_pretrained as hf:{path}.")
-    if not indexes:
-        return _read_file(path)
+    file = file_at(path)
+    if file.suffix != ".json":
+        return _read_file(file)
     tensors: dict[str, Any] = {}
-    for shard in shards_of(indexes[0]):
-        if not isinstance(content := _read_file(shard), Mapping):
-            raise VitspecError(f"{shard}, which {indexes[0].name} lists, holds no table of named tensors.")
+    for shard in shards_of(file):
+        content = _read_file(shard)
+        if not isinstance(content, Mapping):
+            raise VitspecError(f"{shard}, which {file.name} lists, holds no table of named tensors.")
         tensors |= content
     return tensors
 
 
-def indexes_at(path: Path) -> list[Path]:
-    """The index of shards that `path` is, or those that lie in it."""
-    return list(path.glob("*.index.json")) if path.is_dir() else [path] * (path.suffix == ".json")
+def file_at(path: Path) -> Path:
+    """`path` itself or, for a folder, the checkpoint or the index of shards in it."""
+    if not path.is_dir():
+        return path
+    for name in USUAL_FILES:
+        if (path / name).is_file():
+            return path / name
+    indexes = list(path.glob("*.index.json"))
+    if len(indexes) != 1:
+        raise VitspecError(
+            f"{path} is a folder with no {USUAL_FILES[0]}, no {USUAL_FILES[2]} and no single index of shards. "
+            "Name the checkpoint's file with --weights FILE."
+        )
+    return indexes[0]
 
 
-def shards_of(index: Path) -> list[Path]:
+def shard_names(index: Path) -> list[str]:
+    refuse_lfs_pointer(index)
     try:
         content = json.loads(index.read_bytes())
     except OSError as error:
@@ -72,41 +60,64 @@ def shards_of(index: Path) -> list[Path]:
     files = content.get("weight_map") if isinstance(content, dict) else None
     if not (isinstance(files, dict) and files and all(isinstance(name, str) for name in files.values())):
         raise VitspecError(f"{index} is no index of shards: it lacks a `weight_map` from tensors to files.")
-    shards = [index.parent / name for name in dict.fromkeys(files.values())]
-    for shard in (shard for shard in shards if not shard.is_file()):
-        raise VitspecError(f"{index} lists the shard {shard}, which is not there. Copy all the shards beside it.")
+    return list(dict.fromkeys(files.values()))
+
+
+def shards_of(index: Path) -> list[Path]:
+    shards = [index.parent / name for name in shard_names(index)]
+    for shard in shards:
+        if not shard.is_file():
+            raise VitspecError(f"{index} lists the shard {shard}, which is not there. Copy all the shards beside it.")
     return shards
 
 
 def _read_file(path: Path) -> Any:
+    """The content tells the format, since people give any suffix to any of them."""
+    refuse_lfs_pointer(path)
     try:
         with path.open("rb") as file:
-            # A safetensors file opens with the length of its header, and the header is JSON.
-            is_safetensors = file.read(9)[8:] == b"{"
+            opening = file.read(9)
     except OSError as error:
         raise cannot_read(path, error) from error
     try:
-        return load_file(path) if is_safetensors else _unpickled(path)
-    except SafetensorError as error:
+        # A safetensors file opens with the length of its header, and the header is JSON.
+        if opening[8:] == b"{":
+            return load_file(path)
+        if opening.startswith(b"PK") and _holds_only_arrays(path):
+            return _read_arrays(path)
+        return unpickled(path)
+    except VitspecError:
+        raise
+    except Exception as error:  # safetensors, zip, pickle and struct each raise their own kinds
         raise _damaged(path, error) from None
 
 
-def _unpickled(path: Path) -> Any:
-    with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        try:
-            return torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # zip, pickle and struct each raise their own kinds
-            problem = error
-    resave = "If you trust the file, load it yourself and save only the weights: torch.save(model.state_dict(), FILE)."
-    if code := re.search(r"GLOBAL (\S+)|TorchScript archive", str(problem)):
-        raise VitspecError(f"{path} holds pickled code ({code[1] or code[0]}), which vitspec never runs. {resave}")
-    protocol = re.search(r"pickle protocol (\d+)", " ".join(str(one.message) for one in warned))
-    if protocol and "Unsupported operand" in str(problem):
-        raise VitspecError(
-            f"{path} is in pickle protocol {protocol[1]}, which torch cannot read without running code. {resave}"
-        )
-    raise _damaged(path, problem)
+def _holds_only_arrays(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+
+
+def _read_arrays(path: Path) -> dict[str, Tensor]:
+    """The numeric arrays of an .npz file. Those of text or of pickled objects are no weights, and are left."""
+    tensors = {}
+    with np.load(path, allow_pickle=False) as arrays:
+        for name in arrays:
+            try:
+                array = arrays[name]
+            except ValueError as error:
+                if "allow_pickle" in str(error):
+                    continue
+                raise
+            if array.dtype == "V2":  # NumPy has no bfloat16, and saves one as two bytes of no type
+                tensors[name] = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+            elif array.dtype == "V1":
+                raise VitspecError(
+                    f"{path} holds {name} as bytes of no type. NumPy saves every kind of float8 so, and does not say "
+                    "which it was. Save it as safetensors, or in float32."
+                )
+            elif array.dtype.kind in "biuf":
+                tensors[name] = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    return tensors
 
 
 def _damaged(path: Path, error: Exception) -> VitspecError:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from vitspec.checkpoints.pickles import Unread, pickled_code
 from vitspec.errors import VitspecError
 from vitspec.naming import some
 
@@ -26,6 +27,7 @@ class Checkpoint:
     path: Path
     key: str | None = None  # which of several sets of weights to take
     may_lack_key: bool = False  # the key was given for two files, and may be meant for the other
+    is_published: bool = False  # it was found in a repository, and not named by the user
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,7 @@ class Chosen:
     state: State  # under the model's own keys
     notes: tuple[str, ...] = ()  # what else the file holds
     is_by_key: bool = False
+    beside: tuple[str, ...] = ()  # the file's keys that are in no set of weights
 
 
 def choose(content: Any, expected: Mapping[str, Any], checkpoint: Checkpoint) -> Chosen:
@@ -41,6 +44,9 @@ def choose(content: Any, expected: Mapping[str, Any], checkpoint: Checkpoint) ->
     if len(entries) > _MOST_ENTRIES:
         raise VitspecError(f"{path} holds more than {_MOST_ENTRIES:,} entries. Save the model's state_dict() alone.")
     if not any(isinstance(entry, Tensor) for entry in entries.values()):
+        objects = [repr(entry) for entry in (content, *entries.values()) if isinstance(entry, Unread)]
+        if objects:  # such as a whole model
+            raise pickled_code(path, some(dict.fromkeys(objects)))
         raise VitspecError(f"{path} holds no table of named tensors. Save the model's state_dict().")
     ours = {_bare(key): key for key in expected}
     sets = _sets(entries, ours)
@@ -62,7 +68,9 @@ def choose(content: Any, expected: Mapping[str, Any], checkpoint: Checkpoint) ->
 
     asked = _asked_for(checkpoint, sets)
     taken = asked if asked is not None else min(sets, key=preference)
-    return Chosen(state_under(taken), tuple(_notes(path, entries, sets, taken)), asked is not None)
+    in_sets = {prefix + key for prefix in sets for key in (*ours, *(f"module.{key}" for key in ours))}
+    beside = tuple(key for key, entry in entries.items() if key not in in_sets and not isinstance(entry, Mapping))
+    return Chosen(state_under(taken), tuple(_notes(path, entries, sets, taken)), asked is not None, beside)
 
 
 def _entries(content: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,7 @@ from vitspec.errors import VitspecError, suggestion
 from vitspec.files import read_toml
 
 LOCK_FILE = "vitspec.lock"
+_BEFORE_FOLDERS = ("hf:", "timm:local-dir:")
 
 _KEYS: Rules = {
     "implementations": (
@@ -106,6 +107,9 @@ def load_project() -> Project:
 
 def dotted(name: str) -> str:
     """One spelling for `pkg.vit:ViT`, `pkg.vit.ViT` and `src/pkg/vit.py:ViT`, found without importing anything."""
+    for prefix in _BEFORE_FOLDERS:
+        if name.startswith(f"{prefix}./"):
+            name = prefix + name.removeprefix(f"{prefix}./")
     file, attribute = _split_file(name)
     if file is not None:
         module = Path(file).as_posix().removesuffix(".py").removeprefix("src/").removesuffix("/__init__")
@@ -122,7 +126,19 @@ def _split_file(impl: str) -> tuple[str | None, str]:
     return (found[1], found[2] or "") if found else (None, "")
 
 
+def _rebase_folder(prefix: str, folder: str, old: Path, new: Path) -> str:
+    """After `hf:`, a name that is no folder is one on the Hub. A leading dot marks a folder."""
+    is_folder = prefix != "hf:" or folder.startswith(".") or (old / folder).is_dir()
+    if old == new or not is_folder or folder.startswith("~") or Path(folder).is_absolute():
+        return prefix + folder
+    path = Path(os.path.relpath(old / folder, new)).as_posix()
+    return f"{prefix}./{path}" if prefix == "hf:" and not path.startswith(".") else prefix + path
+
+
 def _rebase(impl: str, old: Path, new: Path) -> str:
+    for prefix in _BEFORE_FOLDERS:
+        if impl.startswith(prefix):
+            return _rebase_folder(prefix, impl.removeprefix(prefix), old, new)
     file, attribute = _split_file(impl)
     if file is None or (old == new and not Path(file).is_absolute()):
         return impl

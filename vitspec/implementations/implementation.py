@@ -1,7 +1,7 @@
 """One implementation, ready to be built at any size that it allows."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -20,16 +20,16 @@ from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.plan import Plan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, STRUCTURE, Role
 from vitspec.implementations.family_sizes import CANONICAL_DEAL, case_count, must_run, simpler_for, suited
+from vitspec.implementations.finding.repositories import Repository
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.reaching.advice import no_input
-from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, made_of, parameter_count
+from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
 from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes
 from vitspec.implementations.running.observation import is_unfinished, run
 from vitspec.implementations.running.unset import Unset
 from vitspec.implementations.sizes import Size, stream
 from vitspec.locations import where
 from vitspec.results import Location, size_in_words
-from vitspec.workers.child import unhurried
 
 _FEWEST_CASES = 3
 _DRAWS_PER_CASE = 4
@@ -71,7 +71,7 @@ class Built:
     call: str
     declared: dict[str, Declared] = field(default_factory=dict)
     borrowed: bool = False  # the user's own instance, which must be left as it is
-    pretrained: bool = False
+    whole: nn.Module | None = None  # as the constructor returned it, if `model` may be a part of that
     forward: Call = plain_call
     access: Access = field(default_factory=Access)
     unset: tuple[Unset, ...] = ()
@@ -92,14 +92,17 @@ class Implementation:
         impl: str,
         calibration: Calibration,
         location: Location | None,
-        fetch: Callable[[nn.Module], nn.Module] | None = None,  # gives a model like this one, with published weights
+        repository: Repository | None = None,  # where its published weights are
+        caveats: Sequence[str] = (),  # how it differs from what was named, which every command has to say
+        is_file: bool = False,  # a file that holds the model with its weights
     ) -> None:
         trial = calibration.trial
-        self.impl, self.location, self.notes = impl, location, list(calibration.notes)
+        self.impl, self.location, self.notes = impl, location, [*caveats, *calibration.notes]
+        self.repository, self.caveats, self.is_file = repository, tuple(caveats), is_file
         self.resizable = trial.plan.varies(STRUCTURE)
         self.enough = True  # False once refusals have left too few cases
         self.plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
-        self._settings, self._fetch, self._lazy = calibration.settings, fetch, trial.lazy
+        self._settings, self._lazy = calibration.settings, trial.lazy
         self._cases: list[Draw] | None = None
         self._ready: dict[Draw, Made] = {}  # built to see that it could be, and not yet handed out
         self._probe_parameters = parameter_count(trial.made.whole)
@@ -199,7 +202,7 @@ class Implementation:
             shape = self._shape(plan, channels, self.plan.geometry(self._probe)[0])
         return self._built(plan, self._probe, values, made, shape)
 
-    def own(self, pretrained: bool = False, like: InputShape | None = None, limits: Settings | None = None) -> Built:
+    def own(self, like: InputShape | None = None, limits: Settings | None = None) -> Built:
         """The model at its own size, with no argument but the user's. If it takes any image, it is built for `like`."""
         plan = self.own_plan
         if lacking := [path for path, role in plan.varied.items() if role is not Role.DROPOUT]:
@@ -211,19 +214,14 @@ class Implementation:
         with _refusal_explained():
             made = construct(plan.blueprint, values, self._settings.seed, limits or self._settings, exact=True)
         call = plan.blueprint.spell(values)
-        fetch = self._fetch if pretrained else None
-        with unhurried(f"fetching the weights of {self.impl}"):
-            made = made_of(fetch(made.whole), plan.blueprint.access, made.borrowed) if fetch else made
         suits = like and self.takes_any_image and not isinstance(run(made, like, self._settings), Exception)
-        built = self._built(
-            plan, self._probe, values, made, like if like and suits else self._own_input(plan, made, call)
-        )
-        return replace(built, pretrained=fetch is not None)
+        shape = like if like and suits else self._own_input(plan, made, call)
+        return self._built(plan, self._probe, values, made, shape)
 
     def _built(self, plan: Plan, size: Size, values: Values, made: Made, shape: InputShape) -> Built:
         call, declared = plan.blueprint.spell(values), self._declared(plan, size, values)
         access = plan.blueprint.access
-        return Built(made.model, shape, call, declared, made.borrowed, False, made.forward, access, made.unset)
+        return Built(made.model, shape, call, declared, made.borrowed, made.whole, made.forward, access, made.unset)
 
     def _own_input(self, plan: Plan, made: Made, call: str) -> InputShape:
         held, model, access = plan.held, made.model, plan.blueprint.access

@@ -41,7 +41,8 @@ def load(
     settings = replace(settings, arguments=with_layers(settings.arguments))
     if isinstance(target, str) and (entry := look_up(target, settings)):
         blueprint = replace(entry.blueprint, access=_access((), settings))
-        return Implementation(target, calibrated(blueprint, settings, target), defined_at(entry.kind), entry.fetch)
+        calibration = calibrated(blueprint, settings, target)
+        return Implementation(target, calibration, defined_at(entry.kind), entry.repository, entry.caveats)
     if isinstance(target, str):
         for file in (target, target.rpartition(":")[0]):  # a name within the file may follow
             refuse_lfs_pointer(Path(os.path.expanduser(file)))
@@ -72,7 +73,7 @@ def load(
         calibration = replace(calibration, notes=(*calibration.notes, *built.source.traits.notes))
         location = defined_at(found if inspect.isfunction(found) else built.source.kind)
         is_file = isinstance(target, str) and registry.is_model_file(target)  # which has weights, as a hub's model has
-        return Implementation(impl, calibration, location, (lambda model: model) if is_file else None)
+        return Implementation(impl, calibration, location, is_file=is_file)
     if reached.names or isinstance(found, nn.Module):
         found = type(reached.find(built)[0])
     return Implementation(impl, calibration, defined_at(found))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vitspec.checkpoints import loading
+from vitspec.checkpoints.reading import read_checkpoint
 from vitspec.checkpoints.sets import Checkpoint
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.implementations.running.construction import BYTES_PER_PARAMETER
@@ -61,7 +62,8 @@ def trained(builds: Builds) -> Trained:
             f"Loading {settings.weights} into {implementation.impl} would not keep to the memory limit of "
             f"{settings.memory_limit:g} GB. Raise it with --vit-memory-limit GB."
         ) from None
-    chosen = loading.read_checkpoint(model.built.model, Checkpoint(Path(settings.weights), settings.weights_key))
+    checkpoint = Checkpoint(Path(settings.weights), settings.weights_key)
+    chosen = read_checkpoint(model.built.model, checkpoint, model.built.whole)
     builds.model.notes += chosen.notes
     weights = loading.loaded(model.contents, chosen.state, f"Cannot load {settings.weights} into {model.built.call}")
     if not model.built.borrowed:

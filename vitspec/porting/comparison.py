@@ -15,6 +15,7 @@ from vitspec.porting.measuring import images_for, run
 from vitspec.porting.messages import Request, Returned, Unrecovered
 from vitspec.porting.own_weights import on_own_weights
 from vitspec.porting.pairing import Pair, paired
+from vitspec.porting.reproducing import check_reproducible
 from vitspec.porting.shared_weights import on_shared_weights
 from vitspec.porting.sides import Mapped, Opened, Progress, Side, as_far_as_read, open_model, recovered
 from vitspec.porting.unread import by_outputs, by_streams, located
@@ -27,6 +28,10 @@ Choice = Literal["given", "drawn", "own"]
 _RUN_BOTH = (
     "\nSo no weights can be carried across. To compare the outputs of two models that hold their own, give a "
     "checkpoint for each, or add --as-built (in Python, own_weights=True)."
+)
+_BLIND = (
+    "Both models return the same for every image, as with a head of zeros. So the output error says nothing about "
+    "what comes before, and --tolerance cannot decide by it."
 )
 
 
@@ -42,6 +47,9 @@ def compare(
     with open_model(first, "A", progress, published, second) as a, open_model(second, "B", progress, published, a) as b:
         _check_key_is_used(a, b)
         own_weights = weights == "own" or bool(a.origin and b.origin)
+        for side in (a, b):
+            if side.origin or own_weights:
+                check_reproducible(side, progress)
         if not own_weights or a.input_shape != b.input_shape:
             try:
                 sides = recovered(a, progress), recovered(b, progress)
@@ -108,7 +116,10 @@ def _begun(a: Mapped, b: Mapped) -> Comparison:
 
 
 def _judged(comparison: Comparison, a: Mapped, b: Mapped, tolerance: float | None) -> Comparison:
-    comparison = replace(comparison, notes=(*_deviations(comparison, a, b), *comparison.notes))
+    notes = [*_deviations(comparison, a, b), *comparison.notes]
+    if comparison.is_blind:
+        notes.append(_BLIND)
+    comparison = replace(comparison, notes=tuple(notes))
     if tolerance is None:
         return comparison
     comparison = replace(comparison, tolerance=tolerance, is_tolerance_given=True)

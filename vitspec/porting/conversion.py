@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors.torch import load, save
 from torch import Tensor
@@ -18,10 +19,11 @@ from vitspec.porting.advice import argument_for
 from vitspec.porting.differences import differences, with_shifts_undone
 from vitspec.porting.fine_tuning import Changes, adapted
 from vitspec.porting.host import Host, only_a_layer
-from vitspec.porting.measuring import Stages, distance, images_for, reference_stages, run
+from vitspec.porting.measuring import Stages, distance, ignores_images, images_for, reference_stages, run
 from vitspec.porting.messages import Request
 from vitspec.porting.output_files import Files, is_folder
 from vitspec.porting.pairing import Pair, paired
+from vitspec.porting.reproducing import check_reproducible
 from vitspec.porting.shared_weights import tolerance_for
 from vitspec.porting.sides import Progress, Side, open_model, recovered
 from vitspec.porting.transfer import downcast, errors_by_role, transfer, unmatched
@@ -45,6 +47,12 @@ class Port:
     trial_head: Weights = field(default_factory=dict)  # what B's new head holds while the rest is verified
 
 
+class Verified(NamedTuple):
+    error: float  # of B as it is
+    matched_error: float | None  # with its shifts undone, if it has any
+    is_blind: bool  # A returns the same for every image, so the errors are also of the stream after the last block
+
+
 def convert(
     first: Request,
     second: Request,
@@ -64,6 +72,7 @@ def convert(
                 f"{first.name} comes with no weights, so there is nothing to convert. Give a checkpoint with "
                 "--weights FILE, or add --as-built if its constructor loads them."
             )
+        check_reproducible(source, progress)
         with open_model(second, "B", progress, published=False) as target:
             if target.framework:
                 raise VitspecError(
@@ -79,7 +88,9 @@ def _converted(a: Side, b: Side, path: Path, changes: Changes, progress: Progres
     ported = port(a, b, changes)
     files = {path: save(ported.state, metadata={"format": "pt"})}
     progress("Loading the result with strict=True, and running both models in float64")
-    error, matched_error = verify(ported, load(files[path]))
+    written = load(files[path])
+    error, matched_error, is_blind = verify(ported, written)
+    check_reproducible(b, progress, written)
     if in_folder := is_folder(path, b.request):
         progress("Saving it as transformers does, and opening that with from_pretrained")
         files = {path / name: content for name, content in b.worker.call(Host.as_folder, ported.state).items()}
@@ -95,11 +106,12 @@ def _converted(a: Side, b: Side, path: Path, changes: Changes, progress: Progres
         dtype_name(usual_dtype(ported.state.values())),
         warnings,
         arguments,
-        (*a.notes, *ported.notes),
+        tuple(dict.fromkeys([*a.notes, *b.notes, *ported.notes])),
         error,
         matched_error,
         in_folder,
         ported.original is not None,
+        is_blind,
     )
     return done, files
 
@@ -123,8 +135,8 @@ def port(a: Side, b: Side, changes: Changes = AS_IT_IS) -> Port:
     return Port(pair, state, found, told, None if start.side is a else a, trial)
 
 
-def verify(ported: Port, state: State) -> tuple[float, float | None]:
-    """The error of B on `state`, as it is and with its shifts undone. Raises unless shifts explain all of it."""
+def verify(ported: Port, state: State) -> Verified:
+    """Run B on `state`. Raises unless shifts explain all of its error."""
     a, b = ported.pair.a, ported.pair.b
     weights = b.worker.call(Host.loaded, state, "The converted weights do not load into B")
     b = replace(b, weights=weights | ported.trial_head)
@@ -135,9 +147,16 @@ def verify(ported: Port, state: State) -> tuple[float, float | None]:
     # With another head or grid, A exists only as a reference, which the run of A itself vouches for.
     expected = reference_stages(a, images) if ported.original else ours.returned
     error, matched = _error(theirs.returned, expected, theirs.returned), None
+    unshifted = replace(b, architecture=with_shifts_undone(b.architecture, ported.differences))
     if any(one.effect is Effect.SHIFT for one in ported.differences):
-        unshifted = replace(b, architecture=with_shifts_undone(b.architecture, ported.differences))
         matched = _error(reference_stages(unshifted, images, every_stage=False), expected, theirs.returned)
+    # Behind a head of zeros, any two models agree. A new head holds drawn values, and so hides nothing.
+    is_blind = not ported.trial_head and ignores_images(ours.returned)
+    if is_blind:
+        stream = _last_stream(a, images)
+        error = max(error, distance(_last_stream(b, images), stream))
+        if matched is not None:
+            matched = max(matched, distance(_last_stream(unshifted, images), stream))
     unexplained = error if matched is None else matched
     reference_error = max(ours.reference_error, theirs.reference_error)
     if unexplained > tolerance_for(a, b, errors_by_role(a, b)) or reference_error > TOLERANCE:
@@ -147,7 +166,12 @@ def verify(ported: Port, state: State) -> tuple[float, float | None]:
             f"difference of architecture explains it. Nothing was written. Run `vitspec check {culprit.request.name}`: "
             "it may mix images, draw random numbers in eval mode, or take another path under no_grad."
         )
-    return error, matched
+    return Verified(error, matched, is_blind)
+
+
+def _last_stream(side: Side, images: Tensor) -> Tensor:
+    """The tokens of the first image after the last block of the side's reference."""
+    return reference_stages(side, images)[f"blocks.{len(side.architecture.blocks) - 1}.output"]
 
 
 def _error(actual: Stages, expected: Stages, returned: Stages) -> float:

@@ -1,6 +1,6 @@
 """All of a port that needs the model itself. It lives in the model's process, and answers with plain values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vitspec.checkpoints import loading
+from vitspec.checkpoints.reading import read_checkpoint, read_published
 from vitspec.checkpoints.sets import Chosen, State
 from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import untranslated_model
@@ -19,19 +20,23 @@ from vitspec.implementations.finding.registries import pretrained_files
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.loading import load
+from vitspec.implementations.running.construction import seed_generators
 from vitspec.locations import line_of
 from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
 from vitspec.naming import dtype_name, some
 from vitspec.outcome import Crash, Unverified
 from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
+from vitspec.porting.outside_tensors import Key, OutsideTensor, OutsideWatcher, differ
 from vitspec.porting.streams import Found, nearest, replacing
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
 from vitspec.rules import load_rules
+from vitspec.torch_private import unwinding
 from vitspec.tracing.drawn_weights import Weights, cast
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.trust import check_tracing
+from vitspec.tracing.weights import ModelContents
 from vitspec.workers.child import unhurried
 from vitspec.workers.memory import release_memory
 
@@ -66,23 +71,29 @@ class Host:
     def open(self, published: bool, like: InputShape | None = None) -> Contents:
         """With `published`, a hub's weights are fetched, unless there is a checkpoint."""
         request, implementation = self.request, self.implementation
-        built = implementation.own(published and request.checkpoint is None, like)
-        chosen = loading.read_checkpoint(built.model, request.checkpoint) if request.checkpoint else Chosen({})
+        built = implementation.own(like)
         self.case, self.defaults = ModelCase(built, request.settings, request.settings.seed), implementation.arguments()
-        if request.checkpoint is None:
-            weights, origin = self.constructed(), request.name if built.pretrained or self._untranslated else None
-        elif built.access.harness:
-            raise only_a_layer(request)
+        chosen: Chosen | None = None
+        if request.checkpoint:
+            if built.access.harness:
+                raise only_a_layer(request)
+            chosen, origin = read_checkpoint(built.model, request.checkpoint, built.whole), str(request.checkpoint.path)
+        elif published and implementation.repository:
+            chosen, origin = read_published(built.model, implementation.repository, built.whole), request.name
         else:
-            origin = str(request.checkpoint.path)
-            weights = self.loaded(chosen.state, f"Cannot load {origin} into {request.name}")
+            origin = request.name if (published and implementation.is_file) or self._untranslated else ""
+        if chosen is None:
+            weights, chosen = self.constructed(), Chosen({})
+        else:
+            source = origin if request.checkpoint else "the published weights"
+            weights = self.loaded(chosen.state, f"Cannot load {source} into {request.name}")
             if isinstance(request.target, str):  # a model that was handed over is left as it is
                 loading.keep_packed_weights(built.model, chosen.state)
         contents = self.case.contents
         self._untrained = {name: one for name, one in weights.items() if name not in contents.trainable}
         return Contents(
             weights,
-            origin,
+            origin or None,
             frozenset(contents.trainable),
             frozenset(loading.saved_names(contents)),
             built.input_shape,
@@ -91,9 +102,66 @@ class Host:
             self.case.is_small,
             built.access.harness is not None,
             built.traits.framework if built.traits else None,
-            chosen.notes,
+            (*implementation.caveats, *chosen.notes),
             chosen.is_by_key,
+            implementation.is_file or self._untranslated is not None,
+            frozenset(loading.unwritten(contents, weights) if chosen.state else ()),
         )
+
+    def open_again(self, published: bool, like: InputShape) -> Weights:
+        """Like `open`, in a new process in which all that a build leaves to chance comes out otherwise."""
+        seed_generators(self.request.settings.seed)  # before the import, since a module may draw a table too
+        opened = self.open(published, like)
+        # Memory that a constructor never fills holds zeros or NaN here, and anything in a user's build.
+        never_filled = {id(unset.tensor) for unset in self.case.built.unset if unset.filled_by is None}
+        filled = {}
+        for name, tensor in self.case.contents.tensors.items():
+            is_left = name not in opened.saved and not differ(opened.weights[name], tensor.detach().cpu())
+            if is_left and (id(tensor) in never_filled or tensor.isnan().any()):
+                filled[name] = tensor.detach().copy_(torch.randn(tensor.shape)).cpu()
+        return opened.weights | filled
+
+    def drawn_by_class(self) -> dict[str, bool]:
+        """For each tensor of a small model of the same class, whether the seed changes it. Empty if none builds."""
+        try:
+            implementation = load(type(self.case.built.model), replace(self.request.settings, input_shape=None))
+            case = implementation.canonical()
+            first, second = (ModelContents(implementation.build(replace(case, seed=seed)).model) for seed in (1, 2))
+        except VitspecError:  # the caller warns of each tensor that it gets no answer for
+            return {}
+        names = first.tensors.keys() & second.tensors.keys()
+        return {name: differ(first.tensors[name], second.tensors[name]) for name in names}
+
+    def outside_tensors(
+        self, weights: Weights, held: Collection[str], images: Tensor, replacements: Mapping[Key, Tensor] | None = None
+    ) -> tuple[dict[Key, OutsideTensor], Outputs]:
+        """The tensors that a call reads, other than those in `held` and those that it computes, and its outputs.
+
+        It runs in the model's own dtype. It gets the first image alone, if it takes one.
+        """
+        crashes = []
+        for batch in (images[:1], images):
+            try:
+                return self._watched(weights, held, batch.to(self.case.like), replacements or {})
+            except Crash as crash:
+                crashes.append(crash)
+        raise Unrecovered(f"Cannot run {self.label} ({self.request.name}). {crashes[0]}{line_of(crashes[0].location)}")
+
+    def _watched(
+        self, weights: Weights, held: Collection[str], images: Tensor, replacements: Mapping[Key, Tensor]
+    ) -> tuple[dict[Key, OutsideTensor], Outputs]:
+        case = ModelCase(self.case.built, self.case.settings, self.case.seed)  # without the draws that recovery kept
+        tensors = case.contents.tensors
+        own = {name: weights[name].to(tensor) for name, tensor in tensors.items()}
+        with case.threads(), case.running(own, f"on a batch of {len(images)}"), torch.no_grad():
+            # A table may be drawn at the first call. What each call draws, such as a mask, is made alike.
+            case.call(images)
+            seed_generators(0)
+            named = ModelContents(case.built.model).tensors
+            watcher = OutsideWatcher([images, *(tensors[name] for name in held)], named, replacements)
+            with unwinding(), watcher:
+                outputs = case.call(images)
+        return watcher.found, outputs
 
     def recover(self) -> Recovered:
         found = self._recovered()

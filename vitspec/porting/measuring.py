@@ -96,6 +96,12 @@ def doubts(a: Side, b: Side, ours: Run, theirs: Run) -> Iterator[str]:
             yield f"A and B return different tokens of `{stage}`: {int(first.sum())} and {int(second.sum())} values."
 
 
+def ignores_images(outputs: Stages) -> bool:
+    """Whether each output is the same for all the images of a batch, as it is behind a head of zeros."""
+    batches = [output.nan_to_num(0.0) for output in outputs.values() if output.ndim and len(output) == _BATCH]
+    return bool(batches) and all(batch[0].equal(batch[1]) for batch in batches)
+
+
 def distance(actual: Tensor, expected: Tensor) -> float:
     """Over the elements that both have."""
     if actual.shape != expected.shape:

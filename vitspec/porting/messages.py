@@ -51,8 +51,10 @@ class Contents:
     is_small: bool
     is_layer: bool  # in a scaffold, whose tensors are none of the user's
     framework: str | None  # if it is not PyTorch
-    notes: tuple[str, ...]  # on what else its checkpoint holds
+    notes: tuple[str, ...]  # on code of its repository that was not run, and on what else its checkpoint holds
     is_by_key: bool  # its weights were chosen by --weights-key
+    is_file: bool  # such as an ONNX file, which holds all of its tensors
+    unwritten: frozenset[str]  # the saved tensors that loading has left as they were constructed, constants aside
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from vitspec.checkpoints.formats import indexes_at, shards_of
+from vitspec.checkpoints.formats import file_at, shards_of
 from vitspec.destinations import check_checkpoint_path, is_checkpoint_name, named_files
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
+from vitspec.implementations.finding.registries import repository_of
 from vitspec.porting.messages import Request
 
 Files = Mapping[Path, bytes]
@@ -59,8 +60,18 @@ def write_files(files: Files) -> None:
 
 def files_read_by(request: Request) -> Iterator[Path]:
     yield from named_files(request.name, request.settings)
+    repository = repository_of(request.name)
+    if repository and isinstance(repository.place, Path):
+        yield repository.place / "config.json"
+        yield from _files_of(repository.place)
     if request.checkpoint:
-        yield request.checkpoint.path
-        for index in indexes_at(request.checkpoint.path):
-            with suppress(VitspecError):  # which is told when it is read
-                yield from shards_of(index)
+        yield from _files_of(request.checkpoint.path)
+
+
+def _files_of(checkpoint: Path) -> Iterator[Path]:
+    yield checkpoint
+    with suppress(VitspecError):  # which is told when it is read
+        file = file_at(checkpoint)
+        yield file
+        if file.suffix == ".json":
+            yield from shards_of(file)

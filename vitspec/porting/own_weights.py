@@ -11,7 +11,7 @@ from vitspec.porting.boundaries import PATCHES, TOKENS, boundaries, place_of, st
 from vitspec.porting.by_part import Level, PartResult, compare_parts, undone_later
 from vitspec.porting.differences import differences, renumbers_steps, with_shifts_undone
 from vitspec.porting.folds import wrong_tensors
-from vitspec.porting.measuring import Run, doubts, returned_errors, stage_errors
+from vitspec.porting.measuring import Run, doubts, ignores_images, returned_errors, stage_errors
 from vitspec.porting.mismatches import roundings
 from vitspec.porting.pairing import Pair
 from vitspec.porting.rounding import ROUNDED, half_of
@@ -77,6 +77,7 @@ def on_own_weights(
         tolerance=tolerance,
         explained_by=dtype_name(half) if half and not own_cause else None,
         doubts=tuple(doubts(a, b, ours, theirs)),
+        is_blind=ignores_images(ours.returned) and ignores_images(theirs.returned),
         notes=(*comparison.notes, *_notes(b, harmless, [name for name in known if name in across])),
     )
 

@@ -15,6 +15,7 @@ from vitspec.config.settings import Settings
 from vitspec.destinations import is_checkpoint_name
 from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import is_model_file
+from vitspec.implementations.finding.repositories import in_folder
 from vitspec.locations import line_of
 from vitspec.naming import folded
 from vitspec.port_results import Difference, Effect, Refusal
@@ -22,6 +23,7 @@ from vitspec.porting.conversion import Port, port, verify
 from vitspec.porting.fine_tuning import Changes
 from vitspec.porting.host import only_a_layer
 from vitspec.porting.messages import Request
+from vitspec.porting.reproducing import check_reproducible
 from vitspec.porting.sides import POSITIONS, Side, open_model, recovered
 from vitspec.recovery.facts import renumbered, variants
 from vitspec.reference import parts as specs
@@ -52,9 +54,12 @@ def named(model: str | os.PathLike[str]) -> str:
     path = Path(name)
     if path.is_file() and is_checkpoint_name(path) and not is_model_file(name):
         raise VitspecError(f"{name} holds only weights. Name the model that they are for, with weights={name!r}.")
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists():
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", name) and not Path(path.parts[0]).exists():
         raise VitspecError(f'There is no file {name}. For a model on the Hugging Face Hub, write "hf:{name}".')
-    return f"hf:{name}" if (path / "config.json").is_file() and not (path / "__init__.py").exists() else name
+    if not (path / "config.json").is_file() or (path / "__init__.py").exists():
+        return name
+    is_of_timm = "architecture" in in_folder(name, name).config()
+    return f"timm:local-dir:{name}" if is_of_timm else f"hf:{name}"
 
 
 def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, list[str]]:
@@ -66,6 +71,7 @@ def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, lis
     with open_model(request, "the model", report) as opened:
         if not (opened.origin or opened.borrowed):
             raise VitspecError(f"{request.name} comes with no weights. Give a checkpoint with weights=FILE.")
+        unchecked = check_reproducible(opened, report)
         source = _in_usual_order(recovered(opened, report))
         _check_plain(source)
         own = _trunk(source.architecture) | _head(source.architecture)
@@ -77,7 +83,7 @@ def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, lis
     grid, table = replace(before, image_size=image_size).grid, ported.state[POSITIONS]
     carried = ported.state | {POSITIONS: resampled(table.double(), before.prefix_tokens, before.grid, grid)}
     model.load_state_dict(carried | (model.head.state_dict(prefix="head.") if has_new_head else {}))
-    return model.eval(), list(_warnings(source, ported, has_new_head))
+    return model.eval(), [*unchecked, *_warnings(source, ported, has_new_head)]
 
 
 def _built(name: str, arguments: Arguments) -> ViT:

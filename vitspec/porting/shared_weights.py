@@ -8,7 +8,7 @@ from vitspec.port_results import Comparison, Effect, StageError
 from vitspec.porting.accounts import reasons
 from vitspec.porting.differences import differences
 from vitspec.porting.host import Host
-from vitspec.porting.measuring import doubts, images_for, returned_errors, run, stage_errors
+from vitspec.porting.measuring import doubts, ignores_images, images_for, returned_errors, run, stage_errors
 from vitspec.porting.pairing import Pair
 from vitspec.porting.rounding import ROUNDED
 from vitspec.porting.sides import POSITIONS, Progress, Side
@@ -44,6 +44,7 @@ def on_shared_weights(comparison: Comparison, pair: Pair, progress: Progress) ->
         diverges=_first_over([*stages, *outputs], tolerance),
         tolerance=tolerance,
         doubts=(*obstacles, *doubts(a, b, ours, theirs)),
+        is_blind=ignores_images(ours.returned) and ignores_images(theirs.returned),
     )
 
 

@@ -10,6 +10,7 @@ from vitspec.locations import line_of
 from vitspec.porting.host import only_a_layer
 from vitspec.porting.measuring import images_for, run
 from vitspec.porting.messages import Request
+from vitspec.porting.reproducing import check_reproducible
 from vitspec.porting.sides import Side, open_model, recovered
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.parts import GraphSpec
@@ -17,8 +18,10 @@ from vitspec.results import TOLERANCE
 from vitspec.workers.progress import report
 
 
-def verified_reference(request: Request, dtype: torch.dtype | None = None) -> AssembledViT:
+def verified_reference(request: Request, dtype: torch.dtype | None = None) -> tuple[AssembledViT, list[str]]:
+    """The reference with the model's weights, and what its user should be warned of."""
     with open_model(request, "the model", report) as opened:
+        unchecked = check_reproducible(opened, report) if opened.origin else []
         side = recovered(opened, report)
         _check_verified(side)
     reference = side.reference()
@@ -29,7 +32,7 @@ def verified_reference(request: Request, dtype: torch.dtype | None = None) -> As
         if isinstance(tensor, nn.Parameter):
             tensor.requires_grad_(not side.roles[role].names.isdisjoint(side.trainable))
     reference.map_places = _map_places(side)
-    return reference
+    return reference, [*side.notes, *unchecked]
 
 
 def _map_places(side: Side) -> Tensor | None:

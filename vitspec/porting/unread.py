@@ -14,7 +14,7 @@ from vitspec.port_results import Comparison, Mismatch, PartDifference, StageErro
 from vitspec.porting.boundaries import PATCHES, TOKENS, place_of, stages_of
 from vitspec.porting.folds import wrong_tensors
 from vitspec.porting.host import Host
-from vitspec.porting.measuring import paired_outputs, reference_stages
+from vitspec.porting.measuring import ignores_images, paired_outputs, reference_stages
 from vitspec.porting.messages import Returned
 from vitspec.porting.one_read import doubt_about
 from vitspec.porting.rounding import CHANCE, HALVES, ROUNDED, half_of, jittered
@@ -24,12 +24,15 @@ from vitspec.recovery.views import relative_error
 
 
 def output_errors(ours: Outputs, theirs: Outputs) -> list[StageError]:
-    pairs = paired_outputs(ours, theirs)
-    return [
-        StageError(f"outputs.{number}", relative_error(theirs[pairs[name]].squeeze(), output.squeeze()), name)
-        for number, (name, output) in enumerate(ours.items())
-        if name in pairs
-    ]
+    """An output that only one model has is left out, unless it is the first of both: the two then do not match."""
+    pairs, errors = paired_outputs(ours, theirs), []
+    for number, (name, output) in enumerate(ours.items()):
+        if name in pairs:
+            error = relative_error(theirs[pairs[name]].squeeze(), output.squeeze())
+            errors.append(StageError(f"outputs.{number}", error, name))
+        elif number == 0 and pairs and next(iter(theirs)) not in pairs.values():
+            errors.append(StageError("outputs.0", math.inf, name))
+    return errors
 
 
 def by_outputs(comparison: Comparison, a: Mapped, b: Mapped, ours: Returned, theirs: Returned) -> Comparison:
@@ -41,8 +44,9 @@ def by_outputs(comparison: Comparison, a: Mapped, b: Mapped, ours: Returned, the
         outputs=tuple(outputs),
         precision=dtype_name(narrowest),
         tolerance=ROUNDED,
+        is_blind=ignores_images(ours.outputs) and ignores_images(theirs.outputs),
         unread=tuple(filter(None, reasons)),
-        notes=(*comparison.notes, *_unpaired(outputs, ours.outputs, theirs.outputs)),
+        notes=(*comparison.notes, *_unpaired(ours.outputs, theirs.outputs)),
     )
 
 
@@ -134,8 +138,8 @@ def _as_if_rounded(side: Mapped, dtype: torch.dtype) -> Mapped:
     return replace(side, weights=side.weights | moved)
 
 
-def _unpaired(paired: list[StageError], ours: Outputs, theirs: Outputs) -> Iterator[str]:
-    if len(paired) < max(len(ours), len(theirs)):
+def _unpaired(ours: Outputs, theirs: Outputs) -> Iterator[str]:
+    if len(paired_outputs(ours, theirs)) < max(len(ours), len(theirs)):
         first, second = (
             ", ".join(f"`{key}` {list(one.shape)}" for key, one in side.items()) for side in (ours, theirs)
         )

@@ -57,6 +57,9 @@ def conversion_text(conversion: Conversion) -> RenderableType:
     for difference in conversion.warnings:
         parts += _difference("WARNING", "yellow", difference, _advice(difference, conversion.arguments.get(difference)))
     parts += (plain(f"Note: {note}\n") for note in conversion.notes)
+    if conversion.is_blind:
+        blind = "A returns the same for every image, as with a head of zeros, so the tokens after the last block"
+        parts.append(plain(f"Note: {blind} were compared too. The error below is the larger of the two.\n"))
     matched = conversion.matched_error
     loads = "from_pretrained opens" if conversion.is_folder else "load with strict=True"
     rows = {
@@ -121,7 +124,7 @@ def _next_step(comparison: Comparison) -> Iterator[str]:
     flag = f"--tolerance {10.0 ** math.ceil(math.log10(max(2 * error, comparison.tolerance))):g}"
     if comparison.explained_by:
         yield f"{explained} To accept it, add {flag}."
-    elif comparison.verdict == "unverified":
+    elif comparison.verdict == "unverified" and not comparison.is_blind:
         yield f"The outputs agree, but the parts could not be compared. To let the outputs decide, add {flag}."
     elif comparison.precision != "float64":
         yield "If a model is quantised, give the error that you accept with --tolerance X."

@@ -20,6 +20,8 @@ from vitspec.compat import config_base, dtype_keyword
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, suggestion
 from vitspec.implementations.arguments.blueprint import Blueprint, Slot
+from vitspec.implementations.finding.repositories import Repository, in_folder, in_folder_or_on_hub, on_hub
+from vitspec.implementations.running.remote_code import remote_code_refused, without_code
 from vitspec.naming import some
 from vitspec.workers.preloading import shelving
 
@@ -28,13 +30,15 @@ if TYPE_CHECKING:
 
 _DEPTH_ENTRIES = ("out_features", "out_indices", "stage_names")  # of a hub's config; they name the last block
 _WIDTHS = ("embed_dim", "num_heads")
+_TIMM_SOURCES = {"hf-hub": on_hub, "hf_hub": on_hub, "local-dir": in_folder}  # as timm.create_model spells them
 
 
 @dataclass(frozen=True)
 class Entry:
     blueprint: Blueprint
     kind: type  # the model's class
-    fetch: "Callable[[nn.Module], nn.Module] | None" = None
+    repository: Repository | None = None  # if it has published weights
+    caveats: tuple[str, ...] = ()  # how the model differs from what its repository describes
 
 
 def expand(impl: str) -> list[str]:
@@ -44,13 +48,19 @@ def expand(impl: str) -> list[str]:
         if not (files := sorted(filter(os.path.isfile, glob(registry, recursive=True)))):
             raise VitspecError(f"No file matches {registry}. Paths start from {os.getcwd()}.")
         return [f"{Path(file).as_posix()}{colon}{pattern}" for file in files]
-    if registry != "timm" or not set("*?[").intersection(pattern):
+    if registry != "timm" or not _is_timm_pattern(pattern):
         return [impl]
     with shelving():
-        names = _library("timm").list_models(pattern)
-    if not names:
-        raise VitspecError(f"No timm model matches {pattern!r}. `timm.list_models()` gives the names.")
-    return [f"timm:{name}" for name in names]
+        return [f"timm:{name}" for name in _timm_matches(pattern)]
+
+
+def repository_of(impl: str) -> Repository | None:
+    """The folder or the Hub's repository that an implementation's name points to, if any. Nothing is fetched."""
+    registry, _, name = impl.partition(":")
+    source, _, place = name.partition(":")
+    if registry == "timm" and source in _TIMM_SOURCES:
+        return _TIMM_SOURCES[source](impl, place)
+    return in_folder_or_on_hub(impl, name) if impl.startswith("hf:") else None
 
 
 def look_up(impl: str, settings: Settings) -> Entry | None:
@@ -74,14 +84,63 @@ def _library(name: str) -> Any:
         ) from None
 
 
+def _is_timm_pattern(name: str) -> bool:
+    """After a source, as in `local-dir:runs/[old]`, those characters are part of a path."""
+    return ":" not in name and not set("*?[").isdisjoint(name)
+
+
+def _timm_matches(pattern: str) -> list[str]:
+    """Architectures or, if the pattern has a dot, architectures with the tags of their weights."""
+    has_tag = "." in pattern
+    names: list[str] = _library("timm").list_models(pattern, include_tags=has_tag)
+    if not names:
+        call = "timm.list_models(include_tags=True)" if has_tag else "timm.list_models()"
+        raise VitspecError(f"No timm model matches {pattern!r}. `{call}` gives the names.")
+    return names
+
+
+def _registered_in_timm(name: str) -> str:
+    """The one architecture, with or without a tag, that a name or a pattern stands for."""
+    timm = _library("timm")
+    if _is_timm_pattern(name):
+        matches = _timm_matches(name)
+        if len(matches) > 1:
+            raise VitspecError(
+                f"timm:{name} matches {len(matches)} models, and one is needed here: {some(matches)}. Name one of them."
+            )
+        return matches[0]
+    architecture, _, tag = name.partition(".")
+    if "/" in name:
+        raise VitspecError(
+            f"timm has no model named {name!r}. Write timm:hf-hub:OWNER/MODEL for the Hub, or timm:local-dir:FOLDER."
+        )
+    if not timm.is_model(name):
+        advice = suggestion(architecture, timm.list_models()) or " `timm.list_models()` gives the names."
+        raise VitspecError(f"timm has no model named {name!r}.{advice}")
+    tagged = timm.list_models(f"{architecture}.*", include_tags=True)
+    if tag and tagged and name not in tagged:
+        raise VitspecError(f"timm has no tag {tag!r} for {architecture}. It has {some(tagged, most=8)}.")
+    return name
+
+
 def _timm(name: str, settings: Settings) -> Entry:
     from vitspec.implementations.arguments.signatures import of_callable
 
-    timm = _library("timm")
-    if not timm.is_model(name):
-        advice = suggestion(name, timm.list_models()) or " `timm.list_models()` gives the names."
-        raise VitspecError(f"timm has no model named {name!r}.{advice}")
-    create: Callable[..., Any] = partial(timm.create_model, name)
+    timm, repository = _library("timm"), repository_of(f"timm:{name}")
+    if repository is None:
+        name = created = _registered_in_timm(name)
+    else:
+        architecture = repository.config().get("architecture")
+        if not isinstance(architecture, str):
+            raise VitspecError(
+                f"The config of timm:{name} has no `architecture`, so timm did not save it. For a model of "
+                f"transformers, write hf:{name.partition(':')[2]}."
+            )
+        if not timm.is_model(architecture):
+            raise VitspecError(f"timm:{name} is a {architecture}, which timm {timm.__version__} lacks. Upgrade timm.")
+        # The model is built many times, and timm would ask the Hub for its config each time.
+        created = f"local-dir:{repository.config_path().parent.absolute()}"
+    create: Callable[..., Any] = partial(timm.create_model, created)
     model, arguments = _sketch(create, f"timm:{name}", settings)
     held = _held_by_stem(getattr(model, "patch_embed", None))
     if isinstance(arguments.get("embed_dim"), list) and isinstance(getattr(model, "embed_dim", None), int):
@@ -91,7 +150,7 @@ def _timm(name: str, settings: Settings) -> Entry:
         for key, slot in of_callable(type(model)).members.items()
         if isinstance(slot, Slot) and key not in held
     }
-    return Entry(Blueprint(f"timm.create_model({name!r}, ", create, members, open=True), type(model))
+    return Entry(Blueprint(f"timm.create_model({name!r}, ", create, members, open=True), type(model), repository)
 
 
 def _held_by_stem(embedding: Any) -> tuple[str, ...]:
@@ -145,7 +204,7 @@ def _sketch(create: Callable[[], "nn.Module"], impl: str, settings: Settings) ->
             torch.device("meta"),
         ):
             model = create()
-    except (RuntimeError, NotImplementedError) as error:
+    except (RuntimeError, AssertionError, TypeError, ValueError, KeyError) as error:  # a saved config may hold anything
         raise VitspecError(f"{impl} could not be inspected: {one_line(error)}. Name its class or a factory.") from None
     return model, received.get(id(model), {})
 
@@ -153,17 +212,17 @@ def _sketch(create: Callable[[], "nn.Module"], impl: str, settings: Settings) ->
 def _hub(name: str, settings: Settings) -> Entry:
     from vitspec.implementations.arguments.signatures import of_callable, towers_of
 
-    transformers = _library("transformers")
-    if name.startswith((".", "/", "~")) and not (Path(name).expanduser() / "config.json").is_file():
-        raise VitspecError(f"The folder {name} has no config.json. Give the folder that save_pretrained wrote.")
-    name = str(Path(name).expanduser()) if name.startswith("~") else name
+    transformers, repository = _library("transformers"), in_folder_or_on_hub(f"hf:{name}", name)
+    if "architecture" in (entries := repository.config()) and "architectures" not in entries:
+        source = "local-dir" if isinstance(repository.place, Path) else "hf-hub"
+        raise VitspecError(f"hf:{name} was saved by timm. Write timm:{source}:{name}.")
+    at_revision = {"revision": repository.revision} if repository.revision else {}
     try:
-        saved, _ = config_base(transformers).get_config_dict(name)
+        saved, _ = config_base(transformers).get_config_dict(str(repository.place), **at_revision)
     except (OSError, ValueError) as error:
-        raise VitspecError(
-            f"Cannot read the config of hf:{name}: {one_line(error)} "
-            "Check the name and the connection, or give a folder."
-        ) from None
+        raise VitspecError(f"Cannot read the config of hf:{name}: {one_line(error)}") from None
+    saved, removed = without_code(saved)
+    saved, quantisation = _without_quantisation(saved)
     architectures = saved.get("architectures") or []
     kind = getattr(transformers, architectures[0], None) if architectures else None
     if kind is None:
@@ -174,7 +233,11 @@ def _hub(name: str, settings: Settings) -> Entry:
     blueprint = of_callable(kind)
     config = blueprint.members["config"]
     assert isinstance(config, Blueprint)
-    own = kind.config_class(**saved)
+    try:
+        with remote_code_refused():
+            own = kind.config_class(**saved)
+    except Exception as error:  # each config class checks its entries in its own way
+        raise VitspecError(f"{kind.config_class.__name__} refuses the config of hf:{name}: {one_line(error)}") from None
 
     def configure(**changes: Any) -> Any:
         stale = [*(_DEPTH_ENTRIES if "num_hidden_layers" in changes else ())]
@@ -183,28 +246,52 @@ def _hub(name: str, settings: Settings) -> Entry:
 
     keys = (*config.members, *saved, "attn_implementation")
     members = {key: Slot(getattr(own, key, None), stray=key not in config.members) for key in keys}
-    opening = f"AutoConfig.from_pretrained({name!r}, "
+    source = name if isinstance(repository.place, Path) else repository.place
+    revision = f"revision={repository.revision!r}, " if repository.revision else ""
+    opening = f"AutoConfig.from_pretrained({source!r}, {revision}"
     config = replace(config, opening=opening, make=configure, members={**members, **towers_of(own)})
-    return Entry(blueprint.having(("config",), config), kind, partial(_pretrained, name))
+    caveats = _caveats(repository.impl, kind, removed)
+    repository = replace(repository, weights_file=saved.get("transformers_weights"))
+    if quantisation:
+        caveats.append(f"hf:{name} has a `quantization_config`. What was judged is the model before it is quantised.")
+        why = f"they are quantised ({quantisation}), and vitspec reads no such scheme. Save them dequantised."
+        repository = replace(repository, why_no_weights=why)
+    return Entry(blueprint.having(("config",), config), kind, repository, tuple(caveats))
 
 
-def _pretrained(name: str, like: "nn.Module") -> "nn.Module":
-    import torch
+def _without_quantisation(saved: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """A config without its quantiser, which may fetch kernels, and the name of that quantiser."""
+    kept, method = {}, None
+    for key, value in saved.items():
+        if key == "quantization_config" and value:
+            method = str(value.get("quant_method", key) if isinstance(value, Mapping) else value)
+        elif isinstance(value, Mapping):
+            kept[key], inner = _without_quantisation(value)
+            method = method or inner
+        else:
+            kept[key] = value
+    return kept, method
 
-    kind: Any = type(like)
-    precision = {dtype_keyword(_library("transformers")): torch.float32}
-    try:
-        model, report = kind.from_pretrained(
-            name, config=like.config, weights_only=True, output_loading_info=True, **precision
-        )
-    except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
-        raise VitspecError(
-            f"Cannot load the weights of hf:{name}: {one_line(error)}. "
-            "Check the connection, and that the files are whole."
-        ) from None
-    if missing := sorted(report["missing_keys"]):
-        raise VitspecError(f"The weights of hf:{name} lack {', '.join(missing[:5])}. They may be for another class.")
-    return model
+
+def _caveats(impl: str, kind: type, removed: Mapping[str, Any]) -> list[str]:
+    """What to say of the entries of a config that name code, none of which was run."""
+    caveats = []
+    for path, value in removed.items():
+        if not value:
+            continue
+        if "implementation" in path.rpartition(".")[2]:
+            caveats.append(
+                f"{impl} sets `{path}` to {value!r}, which may be a kernel from the Hub. It was neither fetched nor "
+                "run: what was judged is transformers' default implementation."
+            )
+        else:
+            named = ", ".join(map(str, value.values())) if isinstance(value, Mapping) else value
+            caveats.append(
+                f"{impl} names code of its own in `{path}` ({named}). That code was not run, and is not what was "
+                f"judged: this is transformers' own {kind.__name__}, which may compute something else. To judge the "
+                "repository's code, read it, and then name its file."
+            )
+    return caveats
 
 
 def pretrained_files(model: Any, arguments: Mapping[str, Any]) -> dict[str, bytes]:
@@ -218,7 +305,8 @@ def pretrained_files(model: Any, arguments: Mapping[str, Any]) -> dict[str, byte
     with TemporaryDirectory(prefix="vitspec-") as folder:
         try:
             model.save_pretrained(folder, max_shard_size="1000GB")
-            opened, report = kind.from_pretrained(folder, output_loading_info=True, **precision, **own)
+            with remote_code_refused():
+                opened, report = kind.from_pretrained(folder, output_loading_info=True, **precision, **own)
         except Exception as error:  # safetensors, the disk and the config each raise their own kinds
             raise VitspecError(f"transformers cannot save {kind.__name__} and open it: {one_line(error)}") from None
         back = opened.state_dict()

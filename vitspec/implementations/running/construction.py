@@ -23,6 +23,7 @@ from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.copies.copying import Copier
 from vitspec.implementations.running.guard import guarded
+from vitspec.implementations.running.remote_code import remote_code_refused
 from vitspec.implementations.running.scaffold import Scaffold
 from vitspec.implementations.running.stand_ins import StandIns
 from vitspec.implementations.running.unset import FreshMemoryAsZeros, Unset, fresh_memory_as_nan, holding_nan, settle
@@ -154,7 +155,7 @@ def _construct(
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)
-            with filling, stand_ins if quick or hollow else nullcontext():
+            with filling, stand_ins if quick or hollow else nullcontext(), _without_remote_code(blueprint):
                 model = registry.build(blueprint.make, assemble, order)
     except _TooLarge as stop:
         raise _too_big(call, stop.args[0], settings) from None
@@ -176,6 +177,12 @@ def _construct(
     with torch.random.fork_rng(devices=()):
         torch.default_generator.manual_seed(seed % 2**63)  # for a scaffold
         return made_of(model, access, borrowed=not meter.seen)
+
+
+def _without_remote_code(blueprint: Blueprint) -> AbstractContextManager[None]:
+    """A class of transformers loads what its config names. What the user's own code loads is the user's choice."""
+    is_of_transformers = str(getattr(blueprint.make, "__module__", "")).startswith("transformers.")
+    return remote_code_refused() if is_of_transformers else nullcontext()
 
 
 def check_size(model: nn.Module, call: str, settings: Settings) -> None:

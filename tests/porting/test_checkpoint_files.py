@@ -229,6 +229,17 @@ def test_a_table_that_holds_itself_is_refused(tmp_path):
         weights_in(tmp_path / "weights.pth")
 
 
+def test_nor_is_a_call_of_eval(tmp_path):
+    class Evaluates:
+        def __reduce__(self):
+            return eval, (f"open({str(tmp_path / 'ran')!r}, 'w')",)
+
+    torch.save({"model": STATE, "hook": Evaluates()}, tmp_path / "weights.pth")
+    with pytest.raises(VitspecError, match=r"pickled code \(builtins.eval\)"):
+        read_content(tmp_path / "weights.pth")
+    assert not (tmp_path / "ran").exists()
+
+
 def leave_a_mark(path):
     Path(path).touch()
 

@@ -7,7 +7,6 @@ imported or called.
 
 import pickle
 import re
-import sys
 import warnings
 import zipfile
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
@@ -23,14 +22,10 @@ Global = tuple[str, str]  # a module, and a name in it
 
 RESAVE = "If you trust the file, load it yourself and save only the weights: torch.save(model.state_dict(), FILE)."
 
-# The rest of the standard library acts on the system. No script saves that by accident, so such a file is refused.
-_DATA_MODULES = """
-    _codecs _operator _random argparse array collections copyreg dataclasses datetime decimal enum fractions
-    functools logging math operator pathlib random re time types typing uuid zoneinfo
-"""
-_DATA_BUILTINS = """
-    bool bytearray bytes complex dict float frozenset getattr int list max min object range set slice str sum tuple type
-"""
+# These would get stand-ins like any other, so safety does not rest on the lists. But no training script saves one by
+# accident, and whoever holds such a file should be told before they load it in another way.
+_SYSTEM_MODULES = ("os", "posix", "nt", "sys", "subprocess", "shutil", "socket", "importlib", "runpy", "pty", "ctypes")
+_SYSTEM_BUILTINS = ("eval", "exec", "compile", "open", "__import__")
 _LEGACY_PICKLES = 4  # before torch 1.6: a magic number, a version, facts of the system, and the content
 
 
@@ -128,10 +123,7 @@ def _names_in(path: Path) -> dict[Global, type | None]:
 
 
 def _acts_on_the_system(module: str, name: str) -> bool:
-    package = module.partition(".")[0]
-    if package == "builtins":
-        return name not in _DATA_BUILTINS.split()
-    return package in sys.stdlib_module_names and package not in _DATA_MODULES.split()
+    return module.partition(".")[0] in _SYSTEM_MODULES or (module == "builtins" and name in _SYSTEM_BUILTINS)
 
 
 def _stand_in(module: str, name: str, container: type | None) -> type:

@@ -148,6 +148,7 @@ def test_every_report_says_that_the_repositorys_code_was_not_judged(vitspec_comm
     edit_config(auto_map={"AutoModel": "own.Model"})
     Path("hub/own.py").write_text("open('ran', 'w')")
     assert "`auto_map` (own.Model)" in load("hf:hub", Settings()).notes[0]
+    assert "`auto_map`" in vitspec_command("lock", "hf:hub").stdout
     vitspec_command("diff", "hf:plain", "hf:hub", "--json=diff.json", "--in-process")
     assert "`auto_map`" in json.loads(Path("diff.json").read_text())["notes"][0]
     assert "`auto_map`" in vitspec_command("convert", "hf:plain", "hf:hub", "-o", "out", "--in-process").stdout

@@ -176,13 +176,18 @@ def lock(
         project = load_project()
         before = read_lock(project.lock_path)
         plan = Plan(project, impls or project.implementations, from_command_line(arg, given), lock={})
-    fresh = {}
+    fresh, notes = {}, []
     for job in _jobs(plan):
         with plain_errors(FAILED, f"Cannot lock {job.impl}, so nothing was written. "):
-            fresh[project.name(job.impl)] = examined(job, methodcaller("fingerprint"))
+            fresh[project.name(job.impl)], caveats = examined(job, _fingerprint_and_caveats)
+        notes += [f"Note: {caveat}" for caveat in caveats]
     with plain_errors(BAD_SETUP):
         update_lock(project.lock_path, fresh)
-    show(plain("\n".join([*_lock_news(before, fresh), f"Wrote {project.lock_path}"])))
+    show(plain("\n".join([*notes, *_lock_news(before, fresh), f"Wrote {project.lock_path}"])))
+
+
+def _fingerprint_and_caveats(run: "SuiteRun") -> tuple[Facts, tuple[str, ...]]:
+    return run.fingerprint(), run.cases.implementation.caveats
 
 
 def _jobs(plan: Plan) -> list[Job]:

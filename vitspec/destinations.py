@@ -12,6 +12,7 @@ from typing import Any
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.files import remove_until_written
 
 _PROJECT_FILES = {
     "a source file": ".py .pyi .pyx .ipynb .c .cc .cpp .cu .h .sh",
@@ -63,7 +64,7 @@ def remove_report(path: Path) -> None:
     """That of an earlier run must not pass for this one's."""
     if is_report(path):
         with suppress(OSError):  # it cannot be written then either, which is told at the end
-            path.resolve().unlink()
+            remove_until_written(path)
 
 
 class Readers:

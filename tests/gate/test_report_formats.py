@@ -180,3 +180,26 @@ def test_a_description_shows_in_a_terminal_and_in_a_notebook():
     for text in (str(description), Page(description._repr_html_()).text):
         for part in (AWKWARD, "blocks.0-1.attn", "heads=3", "[2, 3, 5, 5]", "the class token", LINE.source):
             assert part in text
+
+
+def test_annotations_that_github_would_drop_are_listed_in_the_last(repo):
+    results = [replace(failing(), impl=f"model_{number}") for number in range(25)]
+    every = sum(line.startswith("::error") for line in github.annotations(results[:1], repo)) * len(results)
+    errors = [line for line in github.annotations(results, repo) if line.startswith("::error")]
+    assert len(errors) == 10 and all(f"(model_{number})::" in errors[number] for number in range(9))
+    assert f"title=vitspec has {every - 9} more findings" in errors[-1] and "(model_24)" in errors[-1]
+
+
+def test_a_checkout_in_a_folder_of_the_workspace(repo):
+    (repo / ".git").mkdir()
+    assert next(github.annotations([failing()], repo.parent)).startswith("::error file=mypkg/vit.py,line=31,")
+
+
+@pytest.mark.parametrize("room", [100, 900, 4000])
+def test_the_summary_fits_into_what_the_step_has_left(room, repo, monkeypatch):
+    (repo / "summary.md").write_bytes(b" " * (2**20 - room))
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(repo / "summary.md"))
+    summary = github.step_summary([passing()] * 20 + [failing()] * 5)
+    assert len(summary.encode()) <= room
+    if room > 100:
+        assert "❌" in summary and "so this lacks" in summary and summary.count("```") % 2 == 0

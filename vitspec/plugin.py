@@ -1,6 +1,7 @@
 """The pytest plugin. It loads in every pytest run, so it only adds options and finds the suite when asked to."""
 
 from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,8 @@ def _is_impl(argument: str) -> bool:
 
 
 def _redirect(config: pytest.Config, args: list[str], named: set[str]) -> None:
+    from vitspec.guarding.made import one_run
+
     for index, argument in enumerate(args):
         if _is_impl(argument):
             args[index] = argument.replace("--impl", "--vit-impl", 1)
@@ -78,3 +81,6 @@ def _redirect(config: pytest.Config, args: list[str], named: set[str]) -> None:
             path, separator, test = argument.partition("::")
             args[index] = f"{SUITE.parent / path}{separator}{test}"
     config.pluginmanager.import_plugin(HOOKS)
+    run = ExitStack()
+    run.enter_context(one_run())  # before xdist starts its workers, which then share it
+    config.add_cleanup(run.close)

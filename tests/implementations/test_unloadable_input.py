@@ -134,12 +134,11 @@ def test_bad_fixed_arguments(tmp_path):
     assert "Cannot read the config file" in message("tests.models.idioms.nested_config", arguments=missing)
 
 
-def test_a_script_that_trains_is_told_from_a_hang_and_its_statement_is_shown(tmp_path):
-    load(NAMED, Settings())  # so that first imports do not count against the short limit
+def test_a_script_that_trains_is_stopped_and_its_statement_is_shown(tmp_path):
     training = "def train(net):\n    while True: net(torch.rand(1, 3, 32, 32)).sum().backward()\n"
     script = f"import torch\n{HEADER}{model()}{training}"
     (file := tmp_path / "train.py").write_text(f"{script}for epoch in range(3):\n    train(Net())\n")
-    told = message(str(file), time_limit=1)
+    told = message(str(file))
     assert "starts training" in told and f"train.py:{script.count(chr(10)) + 1} (`for epoch in range(3):`)" in told
     file.write_text(f'{script}if __name__ == "__main__":\n    train(Net())\n')
     assert load(str(file), Settings()).resizable

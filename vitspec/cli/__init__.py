@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 from vitspec.cli import gate, init, ports
+from vitspec.guarding.made import one_run
 from vitspec.workers.collector import whole_process
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -30,3 +31,4 @@ def main(
     Naming an implementation runs its code, with your rights.
     """
     context.with_resource(whole_process())
+    context.with_resource(one_run())

@@ -22,6 +22,7 @@ class Settings:
     locked: Facts | None = None  # this implementation's entry in the lock file
     like: str | None = None  # an implementation whose architecture this one must have
     in_process: bool = False  # with no worker, as a debugger needs
+    offline: bool = False  # vitspec chose this code and the user did not name it, so it may open no connection
     options: bool = False  # also judge the model with each boolean or enumerated argument changed
     is_option_case: bool = False  # this is one of those runs
     call_arguments: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `forward`

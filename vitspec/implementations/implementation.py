@@ -191,7 +191,7 @@ class Implementation:
 
     def at_defaults(self, settings: Settings, quick: bool, hollow: bool = False) -> Built:
         """Like `own`, for one run within `settings`. Raises Refusal if the constructor raises."""
-        plan = self.own_plan
+        plan, settings = self.own_plan, replace(settings, offline=self._settings.offline)
         values = plan.values(replace(self._probe, dropout=False))
         made = construct(plan.blueprint, values, settings.seed, settings, quick, hollow=hollow)
         call = plan.blueprint.spell(values)
@@ -211,8 +211,9 @@ class Implementation:
         slots, values = plan.blueprint.slots(), plan.values(replace(self._probe, dropout=False))
         small = {path for path, slot in slots.items() if REQUIRED not in (slot.stand_in, slot.default)}
         values = {path: value for path, value in values.items() if path not in small or path in plan.given}
+        limits = replace(limits or self._settings, offline=self._settings.offline)
         with _refusal_explained():
-            made = construct(plan.blueprint, values, self._settings.seed, limits or self._settings, exact=True)
+            made = construct(plan.blueprint, values, self._settings.seed, limits, exact=True)
         call = plan.blueprint.spell(values)
         suits = like and self.takes_any_image and not isinstance(run(made, like, self._settings), Exception)
         shape = like if like and suits else self._own_input(plan, made, call)

@@ -15,14 +15,17 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks import registry
 from vitspec.frameworks.translation import Translation
+from vitspec.guarding.hooks import watched
+from vitspec.guarding.watch import Stopped
 from vitspec.implementations.access import Access, Call
 from vitspec.implementations.arguments.blueprint import Blueprint
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.layers import with_layers
 from vitspec.implementations.arguments.signatures import of_callable
-from vitspec.implementations.finding.importing import resolve
+from vitspec.implementations.finding.importing import Resolved, resolve
 from vitspec.implementations.finding.outermost import outermost
 from vitspec.implementations.finding.registries import look_up
+from vitspec.implementations.finding.repositories import Repository
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.reaching.advice import OBJECT
 from vitspec.implementations.reaching.constructing import calibrated
@@ -46,14 +49,14 @@ def load(
     if isinstance(target, str):
         for file in (target, target.rpartition(":")[0]):  # a name within the file may follow
             refuse_lfs_pointer(Path(os.path.expanduser(file)))
-    found, names, taken = resolve(target, settings) if isinstance(target, str) else (target, (), ())
+    found, names, taken, untrained = resolve(target, settings) if isinstance(target, str) else Resolved(target, (), ())
     if (owner := owner_of(found)) is not None:
         names, found = (str(found.__name__),), owner
     settings = replace(settings, arguments={key: one for key, one in settings.arguments.items() if key not in taken})
     impl = target if isinstance(target, str) else getattr(target, "__name__", registry.kind_of(target).__name__)
     access = _access(names, settings)
 
-    def examine(candidate: Any, name: str = "") -> Calibration:
+    def examine(candidate: Any, settings: Settings, name: str = "") -> Calibration:
         blueprint = replace(_blueprint(candidate, impl, settings), access=access)
         for config in whole:
             blueprint = blueprint.having((config,), None)
@@ -61,10 +64,21 @@ def load(
             blueprint, settings, f"{impl}:{name}" if name else impl if isinstance(target, str) else OBJECT
         )
 
+    unnamed = replace(settings, offline=True)
+
+    def examine_unnamed(candidate: Any, name: str) -> Calibration:
+        try:
+            with watched(f"examining {name}", offline=True, contained=True):
+                return examine(candidate, unnamed, name)
+        except Stopped as stop:
+            if stop.connects:
+                stop.args = (f"{stop} To let it, name it: {impl}:{name}",)
+            raise
+
     if isinstance(found, ModuleType):
-        found, calibration = outermost(found, impl, examine, settings)
+        found, calibration = outermost(found, impl, examine_unnamed, unnamed)
     else:
-        calibration = examine(found)
+        calibration = examine(found, settings)
     while isinstance(found, partial):
         found = found.func
     reached = calibration.trial.plan.blueprint.access
@@ -74,9 +88,12 @@ def load(
         location = defined_at(found if inspect.isfunction(found) else built.source.kind)
         is_file = isinstance(target, str) and registry.is_model_file(target)  # which has weights, as a hub's model has
         return Implementation(impl, calibration, location, is_file=is_file)
+    repository = None
+    if untrained and isinstance(found, nn.Module):  # so that no command takes the weights that it was built with
+        repository = Repository(impl, Path.cwd(), why_no_weights=untrained)
     if reached.names or isinstance(found, nn.Module):
         found = type(reached.find(built)[0])
-    return Implementation(impl, calibration, defined_at(found))
+    return Implementation(impl, calibration, defined_at(found), repository)
 
 
 def owner_of(target: Any) -> Any:
@@ -90,7 +107,7 @@ def _access(names: tuple[str, ...], settings: Settings) -> Access:
 
 
 def _function(name: str, settings: Settings) -> Call:
-    found, names, _ = resolve(name, replace(settings, arguments={}))
+    found, names, *_ = resolve(name, replace(settings, arguments={}))
     if names or isinstance(found, type) or not callable(found):
         raise VitspecError(
             f"--vit-call {name} names no function. Write it as call.py:call, for `def call(model, images):` in call.py."

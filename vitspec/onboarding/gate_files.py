@@ -11,9 +11,7 @@ import tomlkit
 
 from vitspec.files import write_whole
 
-WORKFLOW = Path(".github/workflows/vitspec.yml")
-
-_TEMPLATE = Path(__file__).with_name(WORKFLOW.name)
+_TEMPLATE = Path(__file__).with_name("vitspec.yml")
 
 
 def add_implementations(path: Path, impls: Sequence[str]) -> None:
@@ -34,13 +32,39 @@ def add_implementations(path: Path, impls: Sequence[str]) -> None:
     write_whole(path, mark + text.encode().replace(b"\n", line_end[0] if line_end else b"\n"))
 
 
-def write_workflow(path: Path) -> bool:
+def workflow_path(root: Path) -> Path:
+    """GitHub reads workflows only at the top of the repository. There, each package of a monorepo gets its own."""
+    top = _top(root)
+    words = re.findall(r"\w+", root.relative_to(top).as_posix())
+    return top / ".github" / "workflows" / f"{'-'.join(['vitspec', *words])}.yml"
+
+
+def write_workflow(root: Path) -> bool:
     """Returns whether it names the source that this vitspec was installed from, as it can if that was a git URL."""
     text, source = _TEMPLATE.read_text(encoding="utf-8"), _git_source()
     if source:
         text = re.sub(r"  # Change this.*\n(  VITSPEC_SOURCE: ).*", lambda found: found[1] + source, text)
-    write_whole(path, re.sub(r"\A# Save as.*\n", "", text))
+    if root != (top := _top(root)):
+        text = _within(text, root.relative_to(top).as_posix())
+    write_whole(workflow_path(root), re.sub(r"\A# Save as.*\n", "", text))
     return source is not None
+
+
+def _top(root: Path) -> Path:
+    """In a worktree or a submodule, `.git` is a file."""
+    return next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+
+
+def _within(workflow: str, folder: str) -> str:
+    """`working-directory` holds for the `run` steps alone, so the paths of the upload need the folder too."""
+
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    defaults = f"    defaults:\n      run:\n        working-directory: {quoted(folder)}\n"
+    workflow = workflow.replace("    steps:\n", f"{defaults}    steps:\n")
+    workflow = workflow.replace("\nname: vitspec\n", f"\nname: {quoted(f'vitspec ({folder})')}\n")
+    return re.sub(r"(?m)^( +)(vitspec\.(html|json))$", lambda found: f"{found[1]}{folder}/{found[2]}", workflow)
 
 
 def _git_source() -> str | None:

@@ -3,181 +3,266 @@
 import ast
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from vitspec.compat import warnings_ignored
-from vitspec.errors import VitspecError
-from vitspec.implementations.finding import cells
-from vitspec.implementations.finding.signs import MATMUL, asks_for_weights, may_fetch, signs_of
-from vitspec.implementations.finding.statements import now
-from vitspec.locations import shown_path
+from vitspec.errors import VitspecError, one_line
+from vitspec.implementations.finding.notebook import cells
+from vitspec.implementations.finding.signs import MATMUL, Sign, Signs, signs_of
 
-MOST_BYTES = 100_000_000  # of one file; a notebook holds its outputs too
+# Of one file. A notebook holds its outputs too; parsing Python takes hundreds of bytes for each that is read.
+MOST_BYTES = {".py": 5_000_000, cells.SUFFIX: 100_000_000}
 
 _NOT_SOURCE = re.compile(
     r"\..*|__pycache__|node_modules|site-packages|build|dist|tests?|test_.*|conftest\.py|setup\.py"
 )
 _ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
-_TRAINS = re.compile(r".*\.(backward|fit|zero_grad)")
 _OF_A_LIBRARY = re.compile(".*(Block|Attention|Transformer|Encoder|ViT).*")  # what an imported class may be called
-
-Definition = ast.ClassDef | ast.FunctionDef
+_CALLS = ("forward", "call", "__call__")
 
 
 @dataclass(frozen=True)
 class Candidate:
     impl: str  # as it is written in pyproject.toml
-    obstacle: str | None = None  # why it is not to be imported or built
+    obstacle: str | None = None  # why its file could not be read
+    inner: tuple["Candidate", ...] = ()  # the ViTs that it holds, to try if it cannot be built without a download
 
 
 @dataclass(eq=False)
+class _Node:
+    """A class or a function; or, with no name, all the definitions that some name may stand for."""
+
+    name: str = ""
+    names: set[str] = field(default_factory=set)  # those that its code mentions
+    is_class: bool = False
+    bases: tuple[str, ...] = ()
+    required: int | None = None  # the arguments that its `forward` needs, `self` included, if it has one
+    uses: list["_Node"] = field(default_factory=list)
+    signs: Sign = Sign.NONE  # of its own code, and then of all that it uses
+
+
+@dataclass(frozen=True)
 class _File:
     path: Path
-    statements: list[ast.stmt]
-    definitions: dict[str, Definition] = field(init=False)
-    imported: dict[str, str] = field(init=False)  # each name, with the one that it has where it comes from
-
-    def __post_init__(self) -> None:
-        self.definitions = {one.name: one for one in self.statements if isinstance(one, Definition)}
-        imports = (one for node in self.statements for one in ast.walk(node) if isinstance(one, ast.ImportFrom))
-        self.imported = {name.asname or name.name: name.name for one in imports for name in one.names}
+    definitions: dict[str, _Node]
+    imported: dict[str, tuple[str, str]]  # each name, with the last word of its module and the name that it has there
 
 
 def candidates(root: Path) -> list[Candidate]:
-    files, found = [], []
+    """The time grows with the size of the repo, and no faster. A file that cannot be read costs only itself."""
+    files, unread = [], []
     for path in _sources(root):
         try:
             files.append(_read(path))
         except VitspecError as error:
-            found.append(Candidate(path.relative_to(root).as_posix(), str(error)))
-    repo = _Repo(files)
-    return [one for file in files for one in repo.candidates_in(file, _impl(file.path, root))] + found
+            unread.append(Candidate(path.relative_to(root).as_posix(), str(error)))
+    repo = _Repo(files, root)
+    found = []
+    for file in files:
+        if vits := [node for node in file.definitions.values() if repo.is_a_model(node, file)]:
+            found += repo.outermost(vits, file, _impl(file.path, root))
+    return found + unread
 
 
 def _sources(root: Path) -> Iterator[Path]:
-    for folder, folders, names in os.walk(root):
-        is_environment = Path(folder) != root and any(marker in (*folders, *names) for marker in _ENVIRONMENT)
-        folders[:] = [] if is_environment else sorted(one for one in folders if not _NOT_SOURCE.fullmatch(one))
-        for name in sorted(names) if not is_environment else ():
-            if name.endswith((".py", cells.SUFFIX)) and not _NOT_SOURCE.fullmatch(name):
-                yield from filter(Path.is_file, [Path(folder, name)])
+    """The files to read, in order, and the folders that cannot be listed. A link to a folder is not followed."""
+    pending = [root]
+    while pending:
+        folder = pending.pop()
+        try:
+            names = sorted(os.listdir(folder))
+        except OSError:
+            yield folder
+            continue
+        if folder != root and any(marker in names for marker in _ENVIRONMENT):
+            continue
+        folders = []
+        for name in names:
+            path = os.path.join(folder, name)
+            if _NOT_SOURCE.fullmatch(name):
+                continue
+            if os.path.isdir(path) and not os.path.islink(path):
+                folders.append(Path(path))
+            elif name.endswith(tuple(MOST_BYTES)) and os.path.isfile(path):
+                yield Path(path)
+        pending += reversed(folders)
 
 
 def _read(path: Path) -> _File:
-    if path.stat().st_size > MOST_BYTES:
-        raise VitspecError(f"It is larger than {MOST_BYTES // 10**6} MB, and was not read.")
-    if path.suffix == cells.SUFFIX:
-        return _File(path, [node for cell in cells.read_cells(path) for node in cell.tree.body])
     try:
+        if os.path.isdir(path):
+            raise VitspecError("The folder cannot be listed.")
+        if re.search("[\ud800-\udfff]", path.name):
+            raise VitspecError("Its name is not UTF-8, so pyproject.toml could not list it.")
+        if path.stat().st_size > (most := MOST_BYTES[path.suffix]):
+            raise VitspecError(f"It is larger than {most // 10**6} MB, and was not read.")
+        if path.suffix == cells.SUFFIX:
+            return _outline(path, [statement for cell in cells.read_cells(path) for statement in cell.tree.body])
         with warnings_ignored():
-            return _File(path, ast.parse(path.read_bytes()).body)
-    except (SyntaxError, ValueError, OSError) as error:
-        raise VitspecError(f"It cannot be read as Python: {error}.") from None
+            return _outline(path, ast.parse(path.read_bytes()).body)
+    except (RecursionError, MemoryError):
+        raise VitspecError("It is nested too deeply to be read.") from None
+    except (SyntaxError, ValueError, LookupError, OSError) as error:
+        raise VitspecError(f"It cannot be read as Python: {one_line(error)}.") from None
+
+
+def _outline(path: Path, statements: list[ast.stmt]) -> _File:
+    """All that the survey needs of a file. Its tree is not kept, since a large repo's would fill gigabytes."""
+    file = _File(path, {}, {})
+    for statement in statements:
+        names = set()
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name):
+                names.add(node.id)
+            elif isinstance(node, ast.Attribute):
+                names.add(node.attr)
+            elif isinstance(node, ast.arg):
+                names.add(node.arg)
+            elif isinstance(node, ast.MatMult):
+                names.add(MATMUL)
+            elif isinstance(node, ast.Subscript) and isinstance(key := getattr(node.slice, "value", None), str):
+                names.add(key[:100])  # of a config
+            elif isinstance(node, ast.ImportFrom):
+                module = (node.module or "").rpartition(".")[2]
+                file.imported.update({alias.asname or alias.name: (module, alias.name) for alias in node.names})
+        if isinstance(statement, ast.FunctionDef):
+            file.definitions[statement.name] = _Node(statement.name, names)
+        elif isinstance(statement, ast.ClassDef):
+            bases = tuple(map(ast.unparse, statement.bases))
+            file.definitions[statement.name] = _Node(statement.name, names, True, bases, _required(statement))
+    return file
+
+
+def _required(definition: ast.ClassDef) -> int | None:
+    methods = {member.name: member for member in definition.body if isinstance(member, ast.FunctionDef)}
+    for name in _CALLS:
+        if name in methods:
+            return len(methods[name].args.args) - len(methods[name].args.defaults)
+    return None
 
 
 def _impl(path: Path, root: Path) -> str:
     """By its module if it lies in a package, and else by its path, which lets it import its neighbours."""
     start = root / "src" if path.is_relative_to(root / "src") else root
     parts = path.relative_to(start).with_suffix("").parts
-    in_package = len(parts) > 1 and (start / parts[0] / "__init__.py").is_file() and all(map(str.isidentifier, parts))
-    if in_package and path.suffix == ".py":
+    in_package = len(parts) > 1 and os.path.isfile(start / parts[0] / "__init__.py")
+    if in_package and all(map(str.isidentifier, parts)) and path.suffix == ".py":
         return ".".join(parts).removesuffix(".__init__")
     return path.relative_to(root).as_posix()
 
 
 class _Repo:
-    def __init__(self, files: list[_File]) -> None:
-        self.homes = {node: file for file in files for node in file.definitions.values()}
-        self.by_name: dict[str, list[Definition]] = {}
-        for node in (node for node, file in self.homes.items() if file.path.suffix == ".py"):
-            self.by_name.setdefault(node.name, []).append(node)
-        self._names = {node: set(_names(node)) for node in self.homes}
+    """The graph of which definition uses which."""
 
-    def candidates_in(self, file: _File, module: str) -> Iterator[Candidate]:
-        vits = [node for node in file.definitions.values() if self._is_a_vit(node) and not self._only_wraps(node)]
-        fetching = [node for node in vits if self._fetches(node, frozenset())]
-        inner = {part for node in vits if node not in fetching for part in self._parts(node)}
-        script = self._script(file) if vits and file.path.suffix == ".py" else None
-        for node in (node for node in vits if node not in inner and not node.name.startswith("_")):
-            download = "Building it may download weights. List it yourself, if that is what you want."
-            yield Candidate(f"{module}:{node.name}", script or (download if node in fetching else None))
+    def __init__(self, files: list[_File], root: Path) -> None:
+        self._root = root
+        # By a name, a module or "", and a folder: the definitions of that name, in such a module, under that folder.
+        self._groups: dict[tuple[str, str, tuple[str, ...]], _Node] = defaultdict(_Node)
+        self._defined: set[str] = set()
+        self._classes: set[str] = set()
+        for file in files:
+            if file.path.suffix == ".py":
+                self._register(file)
+        for file in files:
+            for node in file.definitions.values():
+                self._link(node, file)
+        _spread_signs([node for file in files for node in file.definitions.values()] + list(self._groups.values()))
 
-    def _is_a_vit(self, node: Definition) -> bool:
-        reached = self._reached(node)
-        names = {name for one in reached for name in self._names[one]}
-        foreign = {name for one in reached for name in self._names[one] & self.homes[one].imported.keys()}
-        borrows_attention = any(_OF_A_LIBRARY.fullmatch(name) and name not in self.by_name for name in foreign)
-        signs = signs_of(names)
-        is_module = isinstance(node, ast.ClassDef) and bool(node.bases)
-        return is_module and signs.takes_images and (signs.attends or borrows_attention)
+    def _folders(self, file: _File) -> list[tuple[str, ...]]:
+        """Those that hold the file, the nearest first."""
+        parts = file.path.parts[len(self._root.parts) : -1]
+        return [parts[:length] for length in range(len(parts), -1, -1)]
 
-    def _only_wraps(self, node: Definition) -> bool:
-        """Whether it holds a ViT of the repo's, and is not called with images alone: a trainer, or two towers."""
-        forward = _method(node, "forward") or _method(node, "call") or _method(node, "__call__")
-        if forward is None:
-            inherits = any(self._resolve(ast.unparse(base), node) for base in getattr(node, "bases", ()))
-            takes_images = inherits or any("Sequential" in ast.unparse(base) for base in getattr(node, "bases", ()))
-        else:
-            takes_images = len(forward.args.args) - len(forward.args.defaults) <= 2
-        return not takes_images and any(map(self._is_a_vit, self._parts(node)))
+    def _register(self, file: _File) -> None:
+        module = file.path.parent.name if file.path.stem == "__init__" else file.path.stem
+        for name, node in file.definitions.items():
+            self._defined.add(name)
+            if node.is_class:
+                self._classes.add(name)
+            for folder in self._folders(file):
+                self._groups[name, module, folder].uses.append(node)
+                self._groups[name, "", folder].uses.append(node)
 
-    def _resolve(self, name: str, user: Definition) -> list[Definition]:
-        file = self.homes[user]
+    def _link(self, node: _Node, file: _File) -> None:
+        node.signs = signs_of(node.names).seen
+        for name in node.names:
+            if used := self._resolve(name, file):
+                node.uses.append(used)
+            elif name in file.imported and _OF_A_LIBRARY.fullmatch(name):
+                node.signs |= Sign.ATTENTION
+
+    def _resolve(self, name: str, file: _File) -> _Node | None:
+        """The file's own definition; else the nearest ones, in the module that it imports the name from if possible."""
         if name in file.definitions:
-            return [file.definitions[name]]
-        found = self.by_name.get(file.imported.get(name, name), [])
+            return file.definitions[name]
+        module, original = file.imported.get(name, ("", name))
         # As `layers.Block`, or after `import *`, only a class is told by its name alone.
-        return found if name in file.imported else [one for one in found if isinstance(one, ast.ClassDef)]
-
-    def _reached(self, node: Definition) -> list[Definition]:
-        found = [node]
-        for one in found:
-            found += {each for name in self._names[one] for each in self._resolve(name, one)} - set(found)
-        return found
-
-    def _parts(self, node: Definition) -> list[Definition]:
-        bases = {one for base in getattr(node, "bases", ()) for one in self._resolve(ast.unparse(base), node)}
-        return [one for one in self._reached(node)[1:] if one not in bases]
-
-    def _fetches(self, node: Definition, entered: frozenset[Definition]) -> bool:
-        function = node if isinstance(node, ast.FunctionDef) else _method(node, "__init__")
-
-        def callee_fetches(name: str) -> bool:
-            return any(self._fetches(one, entered | {node}) for one in self._resolve(name, node))
-
-        return function is not None and node not in entered and may_fetch(function, callee_fetches)
-
-    def _script(self, file: _File) -> str | None:
-        """What keeps a file from being imported: the first top-level statement that trains or downloads."""
-        for statement in file.statements:
-            is_guarded = isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
-            calls = [] if is_guarded or isinstance(statement, Definition) else _calls(now(statement))
-            own = [file.definitions.get(ast.unparse(call.func)) for call in calls]
-            functions = (each for one in own if isinstance(one, ast.FunctionDef) for each in self._reached(one))
-            inner = (call for one in functions if isinstance(one, ast.FunctionDef) for call in _calls(ast.walk(one)))
-            if any(_TRAINS.fullmatch(ast.unparse(one.func)) or asks_for_weights(one) for one in (*calls, *inner)):
-                return (
-                    f"Importing it would train or download, at {shown_path(str(file.path))}:{statement.lineno}. Put "
-                    'that statement, and the script code around it, under `if __name__ == "__main__":`.'
-                )
+        if original not in (self._defined if name in file.imported else self._classes):
+            return None
+        for key in (module, ""):
+            for folder in self._folders(file):
+                if group := self._groups.get((original, key, folder)):
+                    return group
         return None
 
+    def is_a_model(self, node: _Node, file: _File) -> bool:
+        """Whether it looks like a ViT, and is no trainer or pair of towers that only holds one."""
+        if not _is_a_vit(node):
+            return False
+        if node.required is None:
+            takes_images = any(self._resolve(base, file) or "Sequential" in base for base in node.bases)
+        else:
+            takes_images = node.required <= 2
+        return takes_images or not any(map(_is_a_vit, self._parts(node, file)))
 
-def _calls(nodes: Iterator[ast.AST]) -> list[ast.Call]:
-    return [one for one in nodes if isinstance(one, ast.Call)]
+    def outermost(self, vits: list[_Node], file: _File, module: str) -> list[Candidate]:
+        """Those of a file's ViTs that no other holds."""
+        holds: dict[_Node, list[_Node]] = {node: [] for node in vits}
+        if len(vits) > 1:
+            for node in vits:
+                parts = set(self._parts(node, file))
+                holds[node] = [other for other in vits if other in parts]
+
+        def among(nodes: list[_Node]) -> Iterator[Candidate]:
+            held = {part for node in nodes for part in holds[node]}
+            for node in nodes:
+                if node not in held and not node.name.startswith("_"):
+                    inner = [part for part in holds[node] if part in nodes]
+                    yield Candidate(f"{module}:{node.name}", inner=tuple(among(inner)))
+
+        return list(among(vits))
+
+    def _parts(self, node: _Node, file: _File) -> Iterator[_Node]:
+        """All that it uses, however indirectly, and that has to do with images; but not its base classes."""
+        bases = {self._resolve(base, file) for base in node.bases}
+        bases |= {member for group in bases if group and not group.name for member in group.uses}
+        pending, seen = [node], {node}
+        while pending:
+            for used in pending.pop().uses:
+                if used not in seen and Sign.IMAGES in used.signs:
+                    seen.add(used)
+                    pending.append(used)
+                    if used not in bases:
+                        yield used
 
 
-def _method(node: Definition, name: str) -> ast.FunctionDef | None:
-    return next((one for one in node.body if isinstance(one, ast.FunctionDef) and one.name == name), None)
+def _is_a_vit(node: _Node) -> bool:
+    return bool(node.bases) and Signs(node.signs).is_a_vit
 
 
-def _names(node: Definition) -> Iterator[str]:
-    for one in ast.walk(node):
-        if isinstance(one, ast.MatMult):
-            yield MATMUL
-        elif isinstance(one, ast.Subscript) and isinstance(one.slice, ast.Constant):
-            yield str(one.slice.value)  # the key of a config
-        elif isinstance(one, ast.Name | ast.Attribute | ast.arg):
-            yield one.id if isinstance(one, ast.Name) else one.attr if isinstance(one, ast.Attribute) else one.arg
+def _spread_signs(nodes: Iterable[_Node]) -> None:
+    """Give each node the signs of all that it uses. A node is taken up again only when it has gained one."""
+    pending = list(nodes)
+    users = defaultdict(list)
+    for node in pending:
+        for used in node.uses:
+            users[used].append(node)
+    while pending:
+        node = pending.pop()
+        for user in users[node]:
+            if node.signs not in user.signs:
+                user.signs |= node.signs
+                pending.append(user)

@@ -19,6 +19,7 @@ from typing import IO, Any, NoReturn
 from vitspec import scratch
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
+from vitspec.guarding.hooks import watched
 from vitspec.locations import where
 from vitspec.workers import coverage_relay, progress
 from vitspec.workers.memory import leaving_no_waste, resident
@@ -30,6 +31,7 @@ from vitspec.workers.preloading import imported_libraries, preload
 SHOW_STACK = getattr(signal, "SIGURG", None)
 LEAST_IMPORT_GB = 0.5  # twice what importing timm or transformers takes, however small the model
 LEAST_RUN_GB = 0.25  # vitspec's own work on the smallest model, with the pages of torch that it touches
+EXAMINING = "examining the model"  # which runs its code outside any step too: `state_dict`, `train`, `__del__`
 
 _exit = os._exit
 
@@ -108,16 +110,17 @@ def serve(brief: Brief, requests: IO[bytes], replies: IO[bytes]) -> NoReturn:
         while requests.peek(1):  # type: ignore[attr-defined]
             _parent.tell(_parent.status)
             with leaving_no_waste(), without_debug_modes():
-                _parent.tell(_answer(brief.host, *pickle.load(requests)))
+                _parent.tell(_answer(brief, *pickle.load(requests)))
     except BaseException:
         os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
     finally:
         _exit(1)
 
 
-def _answer(host: object, function: Any, arguments: tuple[Any, ...]) -> Reply:
+def _answer(brief: Brief, function: Any, arguments: tuple[Any, ...]) -> Reply:
     try:
-        reply = Reply(function(host, *arguments))
+        with watched(EXAMINING, brief.settings.offline):
+            reply = Reply(function(brief.host, *arguments))
     except VitspecError as error:
         reply = Reply(error=error)
     except Exception as error:  # vitspec's own, which may hold anything and so is sent as text

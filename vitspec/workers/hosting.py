@@ -15,8 +15,10 @@ import torch
 from vitspec.compat import warnings_ignored
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.guarding.hooks import watched
+from vitspec.guarding.made import one_run
 from vitspec.workers import coverage_relay, launching, progress
-from vitspec.workers.child import Brief, in_worker
+from vitspec.workers.child import EXAMINING, Brief, in_worker
 from vitspec.workers.messages import Reply, Step, receive_from_worker, send
 from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.preloading import library_of, preload
@@ -38,9 +40,10 @@ class Worker(Protocol[Host]):  # type: ignore[misc]
 def hosted(host: Host, target: object, settings: Settings) -> Iterator[Worker[Host]]:
     """`target` is the model. One that is named gets a process of its own; an object can only stay in this one."""
     if settings.in_process or in_worker() or not isinstance(target, str):
-        yield InProcess(host, target) if isinstance(target, str) else InProcess(host)
+        with one_run():
+            yield InProcess(host, target if isinstance(target, str) else "the model", settings.offline)
         return
-    with TemporaryDirectory(prefix="vitspec-") as scratch:
+    with one_run(), TemporaryDirectory(prefix="vitspec-") as scratch:
         measuring = coverage_relay.running_coverage()
         brief = Brief(host, settings, library_of(target), Path(scratch), measuring.config if measuring else None)
         with progress.showing(target, "loading the libraries"):
@@ -56,16 +59,16 @@ def exclusive() -> Iterator[None]:
     """One thread at a time, in torch's usual modes. The default dtype and `sys.stdout` belong to the whole process."""
     # The caller's `filterwarnings = error` would turn a library's deprecation into a crash of the model.
     no_autocast = torch.autocast("cpu", enabled=False)
-    with _lock, warnings_ignored(), torch.inference_mode(False), no_autocast, without_debug_modes():
+    with _lock, one_run(), warnings_ignored(), torch.inference_mode(False), no_autocast, without_debug_modes():
         yield
 
 
 class InProcess(Generic[Host]):
-    def __init__(self, host: Host, name: str = "the model") -> None:
-        self.host, self.name = host, name
+    def __init__(self, host: Host, name: str = "the model", offline: bool = False) -> None:
+        self.host, self.name, self.offline = host, name, offline
 
     def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
-        with exclusive(), progress.showing(self.name, "running"):
+        with exclusive(), progress.showing(self.name, "running"), watched(EXAMINING, self.offline):
             return function(self.host, *arguments)
 
 

@@ -22,10 +22,10 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, suggestion
 from vitspec.frameworks import registry
 from vitspec.frameworks.keras.backend import keras_on_torch
-from vitspec.implementations.finding import cells
-from vitspec.implementations.finding.notebooks import import_notebook
+from vitspec.guarding.scripts import guard_advice, statement_to_guard
+from vitspec.implementations.finding.notebook import cells
+from vitspec.implementations.finding.notebook.running import Imported, import_notebook
 from vitspec.implementations.running.guard import guarded
-from vitspec.implementations.running.scripts import guard_advice, statement_to_guard
 from vitspec.locations import is_installed, is_reference, is_users, raised_at, shown_path, where
 from vitspec.workers.child import in_worker
 
@@ -36,6 +36,7 @@ class Resolved(NamedTuple):
     found: Any  # a module, a class, a factory or a built model
     names: tuple[str, ...]  # what is to be looked up in the model, once that is built
     taken: tuple[str, ...]  # the fixed arguments that were a notebook's globals
+    untrained: str | None = None  # why a notebook's built model lacks the weights that it has in Jupyter
 
 
 def resolve(impl: str, settings: Settings) -> Resolved:
@@ -46,16 +47,17 @@ def resolve(impl: str, settings: Settings) -> Resolved:
     importlib.invalidate_caches()
     try:
         with guarded(settings, f"importing {source}", importing=True), keras_on_torch():
-            names, taken = list(filter(None, attribute.split("."))), tuple[str, ...]()
+            names, taken, untrained = list(filter(None, attribute.split("."))), tuple[str, ...](), None
             if registry.is_model_file(source):
                 return Resolved(registry.open_file(source), tuple(names), taken)
             if source.endswith(cells.SUFFIX):
-                found, taken = _import_notebook(Path(source).expanduser(), names[0] if names else "", settings)
+                asked = names[0] if names else ""
+                found, taken, untrained = _import_notebook(Path(source).expanduser(), asked, settings)
             else:
                 found = _import_unshadowed(source) if in_worker() else _import(source)
             while names and not _is_of_the_model(found, names[0]):
                 found = _attribute(found, names.pop(0), source)
-            return Resolved(found, tuple(names), taken)
+            return Resolved(found, tuple(names), taken, untrained)
     except VitspecError:
         raise
     except Exception as error:
@@ -72,7 +74,7 @@ def import_failure(source: str, error: Exception) -> VitspecError:
             f"{source} needs the module {error.name or error}{where(error)}, which is not installed. Install it in "
             f"the environment that runs vitspec{f': {command}' if command else '.'}"
         )
-    statement = statement_to_guard(reversed(list(walk_tb(error.__traceback__))))
+    statement = statement_to_guard((frame.f_code, line) for frame, line in reversed(list(walk_tb(error.__traceback__))))
     return VitspecError(
         f"Importing {source} raised {one_line(error)}{where(error)}. The module must import cleanly. "
         f"{guard_advice(statement) if statement != raised_at(error) else guard_advice(None)}"
@@ -177,10 +179,10 @@ def _import_dotted(source: str) -> Any:
     return found
 
 
-def _import_notebook(given: Path, asked: str, settings: Settings) -> tuple[Any, tuple[str, ...]]:
+def _import_notebook(given: Path, asked: str, settings: Settings) -> Imported:
     file = _existing(given, given.resolve(), "notebook")
     with _importable(file.parent, file.parent):
-        return import_notebook(file, asked, settings.arguments)
+        return import_notebook(file, asked, settings)
 
 
 def _existing(given: Path, file: Path, kind: str) -> Path:

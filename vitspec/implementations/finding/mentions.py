@@ -1,10 +1,8 @@
 """What the code of a class or function refers to, read without calling it."""
 
-import ast
 import dis
 import inspect
 from collections.abc import Iterator
-from textwrap import dedent
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,8 +10,7 @@ from torch import nn
 
 from vitspec.frameworks.registry import is_a_frameworks_own, is_foreign, is_model_kind
 from vitspec.implementations.arguments.signatures import constants_in, names_in
-from vitspec.implementations.finding.signs import MATMUL, Signs, may_fetch, signs_of
-from vitspec.locations import is_installed
+from vitspec.implementations.finding.signs import MATMUL, Signs, signs_of
 
 
 def is_model_class(value: Any) -> bool:
@@ -42,25 +39,7 @@ def mentions(owner: Any) -> Iterator[Any]:
 def signs(owner: Any) -> Signs:
     """Of a class or a factory."""
     names = (name for one in _reached(owner) for function in _functions(one) for name in _names(function.__code__))
-    return signs_of(names, _fetches(owner, frozenset()))
-
-
-def _fetches(owner: Any, entered: frozenset[Any]) -> bool:
-    """Calls are followed within the project, and no further."""
-    function = inspect.unwrap(owner.__init__ if inspect.isclass(owner) else owner)
-    if not inspect.isfunction(function) or function in entered:
-        return False
-    try:
-        node = ast.parse(dedent(inspect.getsource(function))).body[0]
-    except (OSError, SyntaxError):  # typed into a shell, or a lambda
-        return False
-
-    def callee_fetches(name: str) -> bool:
-        callee = function.__globals__.get(name)
-        is_own = callable(callee) and not is_installed(getattr(inspect.getmodule(callee), "__file__", None))
-        return is_own and _fetches(callee, entered | {function})
-
-    return isinstance(node, ast.FunctionDef) and may_fetch(node, callee_fetches)
+    return signs_of(names)
 
 
 def _reached(owner: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -13,6 +12,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import Misnamed, VitspecError
 from vitspec.frameworks.registry import is_a_frameworks_own, is_foreign, is_model
 from vitspec.frameworks.translation import Untranslated
+from vitspec.guarding.watch import Stopped
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.signatures import names_in
@@ -30,7 +30,7 @@ def outermost(module: ModuleType, impl: str, calibrate: Calibrate, settings: Set
     if wired := _the_one(_wired(module), impl, calibrate, settings):
         return wired
     try:
-        return _outermost_class(module, impl, calibrate, settings)
+        return _outermost_class(_classes_of(module, impl), impl, calibrate, settings)
     except (Misnamed, Untranslated):
         raise
     except VitspecError:
@@ -44,13 +44,19 @@ def outermost(module: ModuleType, impl: str, calibrate: Calibrate, settings: Set
 def _the_one(
     candidates: dict[str, Any], impl: str, calibrate: Calibrate, settings: Settings
 ) -> tuple[Any, Calibration] | None:
-    built = {}
+    built, stops = {}, []
     for name, candidate in candidates.items():
-        with suppress(VitspecError):
+        try:
             built[name] = calibrate(candidate, name)
+        except Stopped as stop:
+            stops.append(stop)
+        except VitspecError:
+            continue
     fitting = [name for name, each in built.items() if _is_transformer(each.trial, settings)]
     if len(fitting) > 1:
         raise _several(impl, fitting)
+    if stops and not fitting:
+        raise stops[0]
     return (candidates[fitting[0]], built[fitting[0]]) if fitting else None
 
 
@@ -68,18 +74,16 @@ def _several(impl: str, names: list[str]) -> VitspecError:
 
 
 def _factories(module: ModuleType) -> dict[str, Any]:
-    """Only functions that are named like one are called, since others may train or download."""
+    """Only functions that are named like one are called, since others may train for hours."""
     return {
         name: each
         for name, each in vars(module).items()
         if inspect.isfunction(each) and _defined_in(each, module) and any(map(is_model_class, mentions(each)))
-        if is_factory_name(name) and not signs(each).fetches
+        if is_factory_name(name)
     }
 
 
-def _outermost_class(
-    module: ModuleType, impl: str, calibrate: Calibrate, settings: Settings
-) -> tuple[Any, Calibration]:
+def _classes_of(module: ModuleType, impl: str) -> dict[str, Any]:
     candidates = _candidates(module)
     if not candidates:
         functions = [name for name, each in vars(module).items() if _defined_in(each, module) and name[0] != "_"]
@@ -88,7 +92,17 @@ def _outermost_class(
             f"{impl} defines no torch.nn.Module class, and none of Flax, Equinox or Keras. Name the module that does, "
             f"or a factory or a built model, as in {impl}:{example}."
         )
-    tiers, notes = _tiers(candidates)
+    return candidates
+
+
+def _looks_like_a_vit(candidate: Any) -> bool:
+    return inspect.isclass(candidate) and signs(candidate).is_a_vit
+
+
+def _outermost_class(
+    candidates: dict[str, Any], impl: str, calibrate: Calibrate, settings: Settings
+) -> tuple[Any, Calibration]:
+    tiers = _tiers(candidates)
     built: dict[str, Calibration] = {}
     errors: dict[str, VitspecError] = {}
     for tier in tiers:
@@ -97,13 +111,20 @@ def _outermost_class(
                 built[name] = calibrate(candidates[name], name)
             except VitspecError as error:
                 errors[name] = error
+        stopped = {name: error for name, error in errors.items() if isinstance(error, Stopped)}
+        # A class that wraps the ViT or inherits from it, and fetches a teacher or a text model, must not hide the ViT.
+        others = {name: each for name, each in candidates.items() if name not in stopped}
+        if any(stop.connects for stop in stopped.values()) and any(map(_looks_like_a_vit, others.values())):
+            found, calibration = _outermost_class(others, impl, calibrate, settings)
+            notes = [f"{name} {stop.deed}, so it was not built. Name it to check it." for name, stop in stopped.items()]
+            return found, replace(calibration, notes=(*calibration.notes, *notes))
         inner = {type(part) for each in built.values() for part in list(each.trial.made.whole.modules())[1:]}
         built = {
             name: each for name, each in built.items() if not any(candidates[name] is one for one in inner)
         } or built
         is_alone = sum(map(len, tiers)) == 1
         fitting = [name for name, each in built.items() if is_alone or _is_transformer(each.trial, settings)]
-        if fitting or any(signs(candidates[name]).is_a_vit for name in errors if inspect.isclass(candidates[name])):
+        if fitting or any(_looks_like_a_vit(candidates[name]) for name in errors):
             break
     if not fitting and errors:
         # The class with the most parts, or else the last, is the one whose trouble the user needs to hear of.
@@ -111,24 +132,24 @@ def _outermost_class(
     fitting = fitting or [name for name in tiers[0] if name in built] or list(built)
     if len(fitting) > 1:
         raise _several(impl, fitting)
-    notes += [f"{name} could not be built, so {fitting[0]} was chosen." for name in errors]
+    for name, failure in errors.items():
+        if isinstance(failure, Stopped) and not failure.connects and _looks_like_a_vit(candidates[name]):
+            raise failure
+    notes = [f"{name} could not be built, so {fitting[0]} was chosen." for name in errors]
     chosen = built[fitting[0]]
     return candidates[fitting[0]], replace(chosen, notes=(*chosen.notes, *notes))
 
 
-def _tiers(candidates: dict[str, Any]) -> tuple[list[list[str]], list[str]]:
-    """The classes to build, the likeliest first and the others only if need be, and notes on those left out."""
+def _tiers(candidates: dict[str, Any]) -> list[list[str]]:
+    """The classes to build: the likeliest first, and the others only if need be."""
+    roots = _roots(candidates)
     if any(map(is_model, candidates.values())):
-        return [_roots(candidates)], []
-    seen, everyone = {name: signs(each) for name, each in candidates.items()}, _roots(candidates)
-    # One that wraps the ViT, and fetches a teacher or a text model, must not hide the ViT.
-    harmless = _roots({name: each for name, each in candidates.items() if not seen[name].fetches})
-    vits = [name for name in harmless if seen[name].is_a_vit] or [one for one in everyone if seen[one].is_a_vit][-1:]
-    others = [name for name in harmless if name in everyone and name not in vits]
-    tiers = [vits, *([name for name in others if seen[name].attends == attends] for attends in (True, False))]
-    left = [name for name in everyone if seen[name].is_a_vit and name not in vits]
-    notes = [f"{name} may download weights, so it was not built. Name it to check it." for name in left]
-    return list(filter(None, tiers)) or [everyone[-1:]], notes
+        return [roots]
+    seen = {name: signs(candidates[name]) for name in roots}
+    vits = [name for name in roots if seen[name].is_a_vit]
+    attending = [name for name in roots if seen[name].attends and name not in vits]
+    others = [name for name in roots if not seen[name].attends]
+    return [tier for tier in (vits, attending, others) if tier]
 
 
 def _roots(candidates: dict[str, Any]) -> list[str]:

@@ -19,6 +19,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.frameworks import registry
 from vitspec.frameworks.translation import Order, traits_of
+from vitspec.guarding.hooks import watched
 from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.copies.copying import Copier
@@ -176,7 +177,14 @@ def _construct(
         model = Copier().copy(model)  # tensors that were made under inference_mode can take part in no backward pass
     with torch.random.fork_rng(devices=()):
         torch.default_generator.manual_seed(seed % 2**63)  # for a scaffold
-        return made_of(model, access, borrowed=not meter.seen)
+        made = made_of(model, access, borrowed=not meter.seen)
+    return replace(made, forward=partial(_call_offline, made.forward)) if settings.offline else made
+
+
+def _call_offline(forward: Call, model: nn.Module, images: torch.Tensor) -> Any:
+    """A class that vitspec picked stays offline under the settings of whichever run judges it."""
+    with watched("the forward pass", offline=True):
+        return forward(model, images)
 
 
 def _without_remote_code(blueprint: Blueprint) -> AbstractContextManager[None]:

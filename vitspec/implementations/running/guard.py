@@ -1,4 +1,4 @@
-"""Run a stranger's code so that it can neither hang the run nor leave its mark on the process."""
+"""Run a stranger's code so that it can neither hang the run, harm a file nor leave its mark on the process."""
 
 import os
 import random
@@ -18,9 +18,10 @@ import torch
 from vitspec.compat import default_device
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError, one_line
-from vitspec.implementations.running.scripts import guard_advice, is_training, statement_to_guard
+from vitspec.guarding.hooks import watched
+from vitspec.guarding.scripts import guard_advice, statement_to_guard
 from vitspec.implementations.running.silence import silenced
-from vitspec.locations import innermost, where
+from vitspec.locations import innermost, users_lines, where
 from vitspec.workers.child import announced
 from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.stops import GUARD_SCRIPTS, SMALLER_MODEL, capitalised, out_of_time
@@ -31,17 +32,17 @@ _FORKED_CUDA = re.compile(r"re-initialize CUDA in forked subprocess")
 _AGAIN = 1.0  # seconds between alarms, since a bare `except:` can swallow one
 
 
-class _OutOfTime(BaseException):
+class OutOfTime(BaseException):
     """Not an Exception, so that the model's own handlers let it through."""
 
     def __init__(self, frame: FrameType | None) -> None:
         frames = list(walk_stack(frame))
-        self.location, self.statement, self.trains = innermost(frames), statement_to_guard(frames), is_training(frames)
+        self.location, self.statement = innermost(frames), statement_to_guard(reversed(users_lines(frames)))
 
 
 @contextmanager
 def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator[None]:
-    """Limit the time of the enclosed code, silence it, and undo what it does to global state.
+    """Limit the time of the enclosed code, watch it, silence it, and undo what it does to global state.
 
     `doing` opens the sentence of an error: "importing vit.py", "the forward pass". Random generators are restored
     too, so two guarded passes draw the same numbers unless they are seeded inside.
@@ -51,16 +52,13 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
         with (
             announced(doing, seconds, importing),
             without_debug_modes(),
+            watched(doing, settings.offline, importing),
             _state_restored(),
             silenced(),
-            _time_limit(seconds),
+            time_limit(seconds),
         ):
             yield
-    except _OutOfTime as error:
-        if importing and error.trains:
-            raise VitspecError(
-                f"{subject} starts training, which was stopped after {seconds:g} s. {guard_advice(error.statement)}"
-            ) from None
+    except OutOfTime as error:
         stop = out_of_time(doing, settings, error.location)
         advice = f" Or is it a script? {guard_advice(error.statement)}" if importing and error.statement else ""
         raise VitspecError(f"{stop}{advice}") from None
@@ -87,15 +85,15 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
 
 
 @contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
+def time_limit(seconds: float) -> Iterator[None]:
     """The gentle stop, which leaves the process fit for more work. If it is ignored, a worker's parent ends it."""
     if not hasattr(signal, "SIGALRM") or threading.current_thread() is not threading.main_thread():
         yield
         return
-    raised: list[_OutOfTime] = []
+    raised: list[OutOfTime] = []
 
     def expire(number: int, frame: FrameType | None) -> None:
-        raised.append(_OutOfTime(frame))
+        raised.append(OutOfTime(frame))
         raise raised[-1]
 
     started = time.monotonic()

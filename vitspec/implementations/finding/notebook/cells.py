@@ -1,4 +1,4 @@
-"""Read a notebook's code cells as Python, without IPython's own syntax."""
+"""Read a notebook's code cells as Python. Magics that may bear on a model become calls, and the rest `pass`."""
 
 import ast
 import linecache
@@ -7,15 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import dedent
+from typing import Any
 
 from vitspec.compat import warnings_ignored
 from vitspec.errors import VitspecError, one_line
 from vitspec.locations import shown_path
 
 SUFFIX = ".ipynb"
+SKIP_TAG = "skip-execution"  # as `jupyter execute` knows it
+IPYTHON = "_ipython"  # the global through which a translated magic reaches `running._Magics`
 
-_IPYTHON = re.compile(r"\s*([%!?]|(pip|conda|cd|ls)\s|[\w, ]+=\s*[%!]|[\w.*]+\?\??\s*$)")
-_AROUND_PYTHON = re.compile(r"\s*%%(time|capture|prun)\b")  # other cell magics hold another language, or a file
+_IPYTHON = re.compile(r"\s*([%!?]|(pip|conda|cd|ls|mkdir|cp|mv|rm|cat)\s|[\w, ]+=\s*[%!]|[\w.*]+\?\??\s*$)")
+_AROUND_PYTHON = re.compile(r"\s*%%(time|timeit|capture|prun)\b")  # other cell magics hold another language, or a file
+_WRITES_FILE = re.compile(r"\s*%%(?:writefile|file) +([^-\s]\S*) *\n")
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,17 @@ def read_cells(path: Path) -> list[Cell]:
     try:
         with warnings_ignored():
             notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
-        sources = [cell.source if cell.cell_type == "code" else "" for cell in notebook.cells]
-    except (OSError, ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
+        sources = [_code_of(cell) for cell in notebook.cells]
+    except Exception as error:  # nbformat meets odd JSON with errors of every kind, AssertionError too
         raise VitspecError(
             f"{shown_path(str(path))} is no whole notebook: {one_line(error)[:200]}. Save it again from Jupyter."
         ) from None
     return [cell for number, source in enumerate(sources, 1) for cell in _parsed(f"{path}:cell {number}", source)]
+
+
+def _code_of(cell: Any) -> str:
+    is_skipped = cell.cell_type != "code" or SKIP_TAG in cell.get("metadata", {}).get("tags", ())
+    return "" if is_skipped else cell.source.replace("\r\n", "\n")
 
 
 def remember(filename: str, source: str) -> None:
@@ -46,8 +55,9 @@ def remember(filename: str, source: str) -> None:
 
 def _parsed(filename: str, source: str) -> Iterator[Cell]:
     """A line is taken for IPython's only once Python has refused it, since `% 2` may go on from the line before."""
-    source = source.replace("\r\n", "\n")
     remember(filename, source)
+    if written := _WRITES_FILE.match(source):
+        source = f"{IPYTHON}.writefile({written[1]!r}, {source[written.end() :]!r})"
     if source.lstrip().startswith("%%") and not _AROUND_PYTHON.match(source):
         return
     lines = dedent(source).split("\n")
@@ -56,6 +66,8 @@ def _parsed(filename: str, source: str) -> Iterator[Cell]:
             with warnings_ignored():
                 yield Cell(filename, ast.parse("\n".join(lines), filename))
             return
+        except (RecursionError, MemoryError):
+            raise VitspecError(f"{shown_path(filename)} is nested too deeply for Python. Split it up.") from None
         except (SyntaxError, ValueError) as error:
             # An open quote in a shell line may be noticed only later.
             refused = getattr(error, "lineno", None) or len(lines)
@@ -66,6 +78,24 @@ def _parsed(filename: str, source: str) -> Iterator[Cell]:
                 ) from None
             if place is None:
                 return  # it cannot have run in Jupyter either
-            goes_on, lines[place] = lines[place].endswith("\\"), re.sub(r"\S.*", "pass", lines[place], count=1)
+            goes_on, lines[place] = lines[place].endswith("\\"), _translated(lines[place])
+            goes_on = goes_on and not lines[place].endswith("\\")  # what `%time` times is Python
             while goes_on and (place := place + 1) < len(lines):
                 goes_on, lines[place] = lines[place].endswith("\\"), ""
+
+
+def _translated(line: str) -> str:
+    """A line of IPython's as Python. The result is never taken for IPython's again, unless it is shorter."""
+    code = line.lstrip()
+    indent = line[: len(line) - len(code)]
+    if timed := re.fullmatch(r"([\w, ]+=\s*)?%(?:time|timeit|prun)\s+([^-\s].*)", code):
+        return f"{indent}{timed[1] or ''}{timed[2]}"
+    if assigned := re.match(r"(\w[\w, ]*)=\s*[%!]", code):
+        return f"{indent}{assigned[1]}= {IPYTHON}.output()"
+    if script := re.match(r"%run\s+(?:-i\s+)?(\S+)", code):
+        return f"{indent}{IPYTHON}.run({script[1]!r})"
+    if variable := re.fullmatch(r"%(?:set_)?env\s+(\w+)\s*[= ]\s*(.*)", code):
+        return f"{indent}{IPYTHON}.environ[{variable[1]!r}] = {variable[2].strip()!r}"
+    if folder := re.fullmatch(r"%?cd\s+(.+)", code):
+        return f"{indent}{IPYTHON}.chdir({folder[1].strip()!r})"
+    return f"{indent}pass"

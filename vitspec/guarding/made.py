@@ -1,0 +1,57 @@
+"""Remember which files a run has made, for all of its processes. Only those may be written again."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_VARIABLE = "VITSPEC_MADE_FILES"  # names the list, so that workers inherit it, and those of pytest-xdist too
+
+_made_here: set[str] = set()
+
+
+@contextmanager
+def one_run() -> Iterator[None]:
+    """Enclose a command, a pytest session or a call from Python. Inside another run, it is a part of that."""
+    if current_run() is not None:
+        yield
+        return
+    descriptor, path = tempfile.mkstemp(prefix="vitspec-made-")
+    os.close(descriptor)
+    os.environ[_VARIABLE] = path
+    _made_here.clear()
+    try:
+        yield
+    finally:
+        _made_here.clear()
+        os.environ.pop(_VARIABLE, None)
+        Path(path).unlink(missing_ok=True)
+
+
+def current_run() -> str | None:
+    return os.environ.get(_VARIABLE)
+
+
+def note_made(path: str) -> None:
+    """Record that nothing is at this absolute path yet, and that the run is about to put a file or a folder there."""
+    if _is_within(path, _made_here):
+        return
+    _made_here.add(path)
+    if (run := current_run()) is not None:
+        with suppress(FileNotFoundError):  # a process may outlive its run
+            descriptor = os.open(run, os.O_WRONLY | os.O_APPEND)
+            os.write(descriptor, os.fsencode(path) + b"\0")
+            os.close(descriptor)
+
+
+def was_made(path: str) -> bool:
+    """Whether the run made what is at this absolute path, or a folder that it lies in."""
+    if not _is_within(path, _made_here) and (run := current_run()) is not None:
+        with suppress(FileNotFoundError):
+            _made_here.update(map(os.fsdecode, Path(run).read_bytes().split(b"\0")))
+    return _is_within(path, _made_here)
+
+
+def _is_within(path: str, places: set[str]) -> bool:
+    return path in places or any(str(folder) in places for folder in Path(path).parents)

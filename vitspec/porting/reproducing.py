@@ -43,6 +43,8 @@ def check_reproducible(side: Opened, progress: Progress, state: State | None = N
     held = side.saved - side.unwritten if is_loaded else side.saved
     images = images_for(side)
     ours, outputs = side.worker.call(Host.outside_tensors, weights, held, images)
+    if side.framework:  # a translation makes a tensor of each number in the code, such as an eps
+        ours = {key: tensor for key, tensor in ours.items() if tensor.name or tensor.value.ndim}
     if not ours:
         return []
     progress(f"Building {side.label} again, to see whether the tensors that no checkpoint holds come out the same")

@@ -8,8 +8,8 @@ from itertools import zip_longest
 from pathlib import Path
 from uuid import uuid4
 
-from vitspec.reporting.narrative import error_text, narrate, reason, totals
-from vitspec.reporting.terminal import render, told
+from vitspec.reporting.narrative import NOT_LOOKED_AT, error_text, narrate, not_looked_at, reason, totals
+from vitspec.reporting.terminal import plain, render, told
 from vitspec.results import Location, Result
 
 _LEVELS = {"ERROR": "error", "FAIL": "error", "WAIVED": "notice", "ACCEPTED": "notice"}
@@ -116,7 +116,10 @@ def _row(result: Result) -> str:
 
 
 def _story(result: Result, flags: Sequence[str]) -> str:
-    story = "\n\n".join(render(part).rstrip() for part in told(result, flags))
+    parts = [render(part).rstrip() for part in told(result, flags)]
+    if unseen := not_looked_at(result):
+        parts.append(render(plain(f"{NOT_LOOKED_AT}: {unseen}")))
+    story = "\n\n".join(parts)
     if not story:
         return ""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", story)), default=0))

@@ -118,7 +118,7 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> Generator[None]:
         # pytest would list each failure twice more, with no cause first. They still count in its last line.
         stats = terminalreporter.stats
-        listed = {kind: stats[kind] for kind in ("failed", "error") if kind in stats}
+        listed: dict[str, list[Any]] = {kind: stats[kind] for kind in ("failed", "error") if kind in stats}
         for kind, reports in listed.items():
             stats[kind] = [report for report in reports if report.nodeid not in self.tests]
         try:

@@ -198,7 +198,7 @@ def mismatched_shapes(report: dict[str, Any]) -> dict[str, tuple[int, ...]]:
 def remote_code_loaders() -> list[tuple[Any, str]]:
     """Each function through which transformers gets code from a repository, as its module and its name.
 
-    Kernels came with transformers 4.51, and transformers 5 put a function of its own before the one that loads them.
+    transformers 4.46 has no kernels, and later releases hold the function that loads them in different places.
     """
     places = {
         "transformers.dynamic_module_utils": ("get_cached_module_file",),

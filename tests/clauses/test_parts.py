@@ -175,8 +175,8 @@ def test_a_map_for_each_class_is_a_sound_output(examine, edited):
 
 
 def test_nothing_is_said_to_be_missing_beside_an_opaque_part(examine, edited):
-    no_positions = examine(edited(*STEM, "x = x + self.table", "pass"))
-    assert (no_positions.verdict, statuses(no_positions)["permutation.sensitive"]) == ("unverified", "unverified")
+    no_table = examine(edited("x = x + self.table", "x = (x * self.table).sinh()"))
+    assert (no_table.verdict, statuses(no_table)["permutation.sensitive"]) == ("unverified", "unverified")
     no_norm = examine(edited("self.last(self.layers(x))", "self.layers(x).cumsum(-1)"))
     assert statuses(no_norm)["structure.final-norm"] == "unverified"
 

@@ -125,6 +125,15 @@ SPOILERS = {
     "alias": (CONFIGURED + "\nsame = cfg", "same['power'] = VALUE", "-1", ""),
     "in a list": (CONFIGURED, "for each in [cfg]: each['power'] = VALUE", "-1", ""),
     "function": (f"{CONFIGURED}\n{HELPERS}", "done = tune(cfg, VALUE)", "-1", ""),
+    "bound method": (CONFIGURED + "\nupdate = cfg.update", "update(power=VALUE)", "-1", ""),
+    "lambda": (CONFIGURED, "list(map(lambda each: each.update(power=VALUE), [cfg]))", "-1", ""),
+    "another name": (f"{CONFIGURED}\n{HELPERS}", "for step in [tune]: step(cfg, VALUE)", "-1", ""),
+    "tensor": (
+        f"POWER = torch.tensor(-0.5)\n{POWERED.replace('POWER', 'float(POWER)')}",
+        "POWER.data.fill_(VALUE)",
+        "-1",
+        "",
+    ),
     "neighbour": (CONFIGURED + "\nimport helpers", "done = helpers.tune(cfg, VALUE)", "-1", ""),
     "decorator": (
         f"{CLASSES}\n{ADDS}before = Mixer.forward",
@@ -189,6 +198,7 @@ def test_one_that_cannot_be_run_is_named(name, examine, notebook, undone):
     [
         "POWER = !cat power.txt",
         "%run missing.py",
+        "POWER = -1\nprint f'newer syntax'",
         "from missing_settings import *",
         "while True: POWER = -1",
         "POWER = float(Path('power.txt').write_text('lost'))",
@@ -229,6 +239,7 @@ try:
     from google.colab import userdata
 except ImportError:
     !pip install -q colab
+    import torch, google.colab
 os.environ["WANDB_API_KEY"] = userdata.get("key")
 plt.rcParams["figure.dpi"] = 100
 torch.backends.cudnn.benchmark = False

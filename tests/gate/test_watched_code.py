@@ -292,3 +292,9 @@ def test_a_report_and_the_lock_keep_their_modes_and_links(repo, run):
     assert Path("report.json").is_symlink()
     for name in ("kept.json", "vitspec.lock"):
         assert "vit.py" in Path(name).read_text() and stat.S_IMODE(Path(name).stat().st_mode) == 0o640
+
+
+def test_a_stopped_download_leaves_nothing_that_looks_like_its_data(server):
+    with pytest.raises(VitspecError, match="would connect"):
+        execute(f"os.makedirs('data/pets')\nwith open('data/pets.zip', 'wb'): {server.connect}", offline=True)
+    assert not Path("data").exists()

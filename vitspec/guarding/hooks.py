@@ -110,7 +110,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _keeper(watch: Watch) -> Keeper:
-    return Keeper(watch.project, callers.is_librarys_choice)
+    return Keeper(watch.project, callers.is_librarys_choice, watch.new)
 
 
 def _check(watch: Watch, loss: Loss | None) -> None:
@@ -287,7 +287,9 @@ def _start_program(watch: Watch, call: Callable[[], Any], /, *_: Any, **__: Any)
             record(watch, Attempt(lines, loss, address))
 
     try:
-        return programs.supervised(call, Keeper(watch.project, lambda path: is_librarys), watch.offline, report)
+        return programs.supervised(
+            call, Keeper(watch.project, lambda path: is_librarys, watch.new), watch.offline, report
+        )
     except programs.CannotSupervise:
         if watch.offline and not is_librarys:
             refuse(watch, address="whatever the program that it starts asks for")

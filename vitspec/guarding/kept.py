@@ -33,6 +33,7 @@ class Keeper:
 
     project: str  # the working directory
     is_librarys_choice: Callable[[str], bool]  # whether a library chose this path itself, and was not given it
+    new: list[str]  # to which each new file and folder is added
 
     def opening(self, path: str, flags: int) -> Loss | None:
         if _NO_FILES.match(path):
@@ -40,7 +41,7 @@ class Keeper:
         file = os.path.realpath(path)
         if not os.path.exists(file):
             if flags & os.O_CREAT:
-                note_made(file)
+                self.creating(file)
             return None
         writes_in_place = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
         must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
@@ -49,9 +50,10 @@ class Keeper:
         return None
 
     def creating(self, path: str) -> None:
-        """For a folder or a link, which never takes the place of anything."""
+        """For a new file, a folder or a link, which takes the place of nothing."""
         if not os.path.lexists(entry := _entry(path)):
             note_made(entry)
+            self.new.append(entry)
 
     def removing(self, path: str) -> Loss | None:
         entry = _entry(path)

@@ -7,7 +7,7 @@ import mmap
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -62,11 +62,21 @@ class Watch:
     attempts: list[Attempt] = field(default_factory=list)
     stops: list[Stopped] = field(default_factory=list)  # of the watches inside this one
     appended: Appended = field(default_factory=Appended)
+    new: list[str] = field(default_factory=list)  # the files and folders that this step has made
     mailbox: mmap.mmap | None = None  # in which a forked child tells of its attempt
 
     def expect_child(self) -> None:
         if self.mailbox is None:
             self.mailbox = mmap.mmap(-1, _MESSAGE_BYTES)
+
+    def remove_empty(self) -> None:
+        """A download that was stopped leaves an empty folder or file, which the code would later take for the data."""
+        for path in reversed(self.new):
+            with suppress(OSError):
+                if os.path.isdir(path):
+                    os.rmdir(path)
+                elif os.path.getsize(path) == 0:
+                    os.unlink(path)
 
     def outcome(self) -> Stopped | None:
         self.attempts += [Attempt(lines, Loss("overwrite", path)) for path, lines in self.appended.restore()]
@@ -102,6 +112,8 @@ def watching(doing: str, offline: bool, importing: bool, contained: bool) -> Ite
         _late.clear()
         # The code may have caught the refusal, and then gone on or failed in some other way.
         if (stop := watch.outcome()) and not is_interrupted:
+            if stop.connects:
+                watch.remove_empty()
             if outer is not None and not contained:
                 outer.stops.append(stop)
             raise stop from None

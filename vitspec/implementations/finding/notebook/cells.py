@@ -4,6 +4,7 @@ import ast
 import linecache
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import dedent
@@ -44,6 +45,8 @@ def read_cells(path: Path) -> list[Cell]:
 
 
 def _code_of(cell: Any) -> str:
+    if cell.cell_type not in ("code", "markdown", "raw"):
+        raise ValueError(f"a cell has the type {cell.cell_type!r}")
     is_skipped = cell.cell_type != "code" or SKIP_TAG in cell.get("metadata", {}).get("tags", ())
     return "" if is_skipped else cell.source.replace("\r\n", "\n")
 
@@ -77,11 +80,22 @@ def _parsed(filename: str, source: str) -> Iterator[Cell]:
                     f"There is a syntax error at {shown_path(filename)}:{refused}: {error.args[0]}. Correct it first."
                 ) from None
             if place is None:
-                return  # it cannot have run in Jupyter either
+                yield Cell(filename, _in_doubt(lines))
+                return
             goes_on, lines[place] = lines[place].endswith("\\"), _translated(lines[place])
             goes_on = goes_on and not lines[place].endswith("\\")  # what `%time` times is Python
             while goes_on and (place := place + 1) < len(lines):
                 goes_on, lines[place] = lines[place].endswith("\\"), ""
+
+
+def _in_doubt(lines: list[str]) -> ast.Module:
+    """A cell that is no Python here may have run elsewhere. Its plain lines become statements that always fail."""
+    body: list[ast.stmt] = []
+    for number, line in enumerate(lines):
+        if re.match(r"(?!(import|from|def|class)\s)\w", line):
+            with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings_ignored():
+                body += ast.increment_lineno(ast.parse(f"if {IPYTHON}.unparsed(): {line}"), number).body
+    return ast.Module(body, [])
 
 
 def _translated(line: str) -> str:

@@ -12,16 +12,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from vitspec.implementations.finding.notebook.effects import Change, How
+from vitspec.implementations.finding.notebook.effects import IN_PLACE, Change, How
 from vitspec.implementations.finding.notebook.statements import EVERYTHING
 from vitspec.locations import is_installed, is_users
 
 _UNCHANGEABLE = (type(None), int, float, complex, str, bytes, range, PurePath, np.generic, torch.device, torch.dtype)
 _ARRAYS = (torch.Tensor, np.ndarray)
-_IN_PLACE = ("fill", "sort", "put", "shuffle", "copyto", "fill_diagonal")  # and torch's, which end in an underscore
 
 
-def damaged(change: Change, names: Mapping[str, Any], imported: Collection[str]) -> set[str]:
+def damaged(change: Change, names: Mapping[str, Any], imported: Mapping[str, str]) -> set[str]:
     """The names whose values can no longer be trusted. EVERYTHING is among them if a library was to be patched."""
     place = change.place
     if change.how is How.PERHAPS:
@@ -29,16 +28,22 @@ def damaged(change: Change, names: Mapping[str, Any], imported: Collection[str])
     if place.name == EVERYTHING:
         return {name for name, value in names.items() if not name.startswith("__") and not _is_a_librarys(value)}
     if change.how is How.BOUND:
-        return {place.name}
+        value = names.get(place.name)
+        is_imported_already = isinstance(value, ModuleType) and imported.get(place.name) == value.__name__
+        return set() if is_imported_already else {place.name}
     if place.name not in names:
         return set()
     target, is_exact = names[place.name], place.is_exact
     for step in place.steps:
+        if isinstance(target, _ARRAYS):  # `.data` and `.T` are other objects with the same memory
+            break
         try:
             target = getattr(target, step)
         except Exception:  # the statement itself might have added it
             is_exact = False
             break
+    if change.word == "__call__" and not isinstance(getattr(target, "__self__", sys), ModuleType):
+        target = target.__self__  # a bound method
     if change.how is How.INSIDE:
         target = target if isinstance(target, ModuleType) else inspect.getmodule(target)
     if not _could_change(target, is_exact, change, names, imported):
@@ -50,21 +55,22 @@ def damaged(change: Change, names: Mapping[str, Any], imported: Collection[str])
 
 
 def _could_change(
-    target: Any, is_exact: bool, change: Change, names: Mapping[str, Any], imported: Collection[str]
+    target: Any, is_exact: bool, change: Change, names: Mapping[str, Any], imported: Mapping[str, str]
 ) -> bool:
     if _is_unchangeable(target):
         return False
     if change.how in (How.SET, How.INSIDE):
         return True
-    if not is_exact and all(map(_is_unchangeable, _contents(target))):  # `plt.title(class_names[index])`
+    may_be_itself = is_exact or (change.how is How.CALLED and hasattr(target, change.word))
+    if not may_be_itself and all(map(_is_unchangeable, _contents(target))):  # `plt.title(class_names[index])`
         return False
-    is_in_place = change.word.endswith("_") or change.word in _IN_PLACE
+    is_in_place = change.word.endswith("_") or change.word in IN_PLACE
     if isinstance(target, _ARRAYS):
         return is_in_place
     if change.how is How.CALLED:
         called = target if change.word == "__call__" else getattr(target, change.word, None)
         return not isinstance(called, nn.Module)  # a forward pass
-    if isinstance(target, nn.Module | type) or is_in_place:
+    if is_in_place or (isinstance(target, nn.Module | type) and change.how is How.HANDED):
         return True
     # Plots and loggers are handed lists and configs all the time, and a library leaves those alone.
     if change.caller in names:

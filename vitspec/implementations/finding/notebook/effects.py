@@ -10,10 +10,12 @@ damage.py looks at the real objects before anything is given up.
 import ast
 import builtins
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from importlib.util import find_spec
 from pathlib import Path
 
 from torch import nn
@@ -46,13 +48,16 @@ _GIVES_A_PART = re.compile(
     r"get(_submodule|_parameter|_buffer)?|items|values|pop|setdefault|(named_)?(parameters|buffers|modules|children)"
     r"|train|eval|to|cpu|cuda|float|double|half|detach|view|reshape|numpy"
 )
-_CHANGES_AND_RETURNS = re.compile(r"pop\w*|(set|register|add)\w*|apply|\w+_")
+_CHANGES_ITS_OBJECT = re.compile(
+    r"pop\w*|(set|register|add)\w*|apply|update|append|extend|insert|remove|clear|sort|reverse|\w+_"
+)
+IN_PLACE = ("fill", "sort", "put", "shuffle", "copyto", "fill_diagonal", "setitem")  # and all that end in `_`
 _COPIES = ("copy", "deepcopy", "clone", "len", "int", "float", "str", "bool", "range", "sum", "repr", "open")
 _HOLDS_ITS_ARGUMENTS = ("append", "extend", "insert", "add", "update", "setdefault")
 _WRITES_A_FILE = re.compile(r"(save|dump|export|write|to_|copy|move)\w*")
 _SETS_UP_A_LIBRARY = re.compile(r"(?!set_default_(device|tensor))(set|use|enable|disable|register)_\w+|\w*seed|chdir")
 _REACH_ANY_NAME = ("exec", "eval", "globals", "locals")
-_CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
+_RUN_UNASKED = ("__init__", "__post_init__", "__new__", "__enter__", "__exit__")
 
 
 class How(Enum):
@@ -60,6 +65,7 @@ class How(Enum):
     SET = auto()  # an attribute or an item of the object is set or deleted
     CALLED = auto()  # one of its methods is called
     HANDED = auto()  # it is an argument of a call whose result is thrown away
+    LENT = auto()  # it is an argument of a call whose result is used
     INSIDE = auto()  # a function of the project's changes the globals of its own module
     PERHAPS = auto()  # the statement is worth running, but nothing is held against the object if it fails
 
@@ -85,7 +91,7 @@ class Change:
     place: Place
     how: How
     word: str = ""  # the attribute that is set, or the function or method that is called
-    caller: str = ""  # for HANDED, the name that the call begins with: `wandb` in `wandb.init(config=config)`
+    caller: str = ""  # for an argument, the name that the call begins with: `wandb` in `wandb.init(config=config)`
     by_keyword: bool = False
 
 
@@ -93,6 +99,7 @@ class Change:
 class _Origin:
     place: Place
     is_held: bool = False  # the value was made with it and may hold it, as `Trainer(model)` holds `model`
+    is_element: bool = False  # it is held since it was put into a list or a dict
 
 
 Aliases = dict[str, set[_Origin]]  # what each variable may stand for
@@ -132,7 +139,12 @@ class Effects:
     def _register(self, node: ast.AST) -> None:
         if isinstance(node, Definition):
             self._definitions.setdefault(node.name, []).append(node)
-        if isinstance(node, ast.ClassDef):
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                self._register_other_name(target, node.value)
+        elif isinstance(node, ast.For):
+            self._register_other_name(node.target, node.iter)
+        elif isinstance(node, ast.ClassDef):
             for member in node.body:
                 if isinstance(member, Function):
                     self._methods.setdefault(member.name, []).append(member)
@@ -143,6 +155,26 @@ class Effects:
         elif isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 self.imported[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+
+    def is_harmless_loan(self, change: Change) -> bool:
+        """Whether it only hands something to an installed library or an object, and its name tells of no change."""
+        if change.how not in (How.HANDED, How.LENT) or _CHANGES_ITS_OBJECT.fullmatch(change.word):
+            return False
+        if change.word in IN_PLACE or self.is_projects(change.caller):
+            return False
+        library = self.imported.get(change.caller, "builtins").partition(".")[0]
+        return library in sys.modules or find_spec(library) is not None
+
+    def _register_other_name(self, target: ast.expr, value: ast.expr) -> None:
+        """As in `step = lambda: ...` and `for step in (train, test):`."""
+        meant: list[Definition] = []
+        for element in value.elts if isinstance(value, ast.List | ast.Tuple) else [value]:
+            if isinstance(element, ast.Lambda):
+                meant.append(_as_function(element))
+            elif isinstance(element, ast.Name):
+                meant += self._definitions.get(element.id, ())
+        if meant and isinstance(target, ast.Name):
+            self._definitions.setdefault(target.id, []).extend(meant)
 
     def is_projects(self, name: str) -> bool:
         """Whether the name was imported from a module beside the notebook."""
@@ -178,7 +210,7 @@ class Effects:
                 for element in target.elts:
                     link(element.value if isinstance(element, ast.Starred) else element, inside)
             elif target is not None:  # `table["first"] = layer`
-                link(ast.Name(root(target)), _held(origins))
+                link(ast.Name(root(target)), _elements(origins))
 
         for node in nodes:
             if isinstance(node, ast.Assign):
@@ -191,7 +223,7 @@ class Effects:
             elif isinstance(node, ast.withitem):
                 link(node.optional_vars, self._origins(node.context_expr))
             elif isinstance(node, ast.Call) and called_name(node.func) in _HOLDS_ITS_ARGUMENTS:
-                link(ast.Name(root(node.func)), _held(self._origins(ast.List(node.args))))
+                link(ast.Name(root(node.func)), _elements(self._origins(ast.List(node.args))))
         return found
 
     def _origins(self, node: ast.AST) -> set[_Origin]:
@@ -221,9 +253,9 @@ class Effects:
         if isinstance(call.func, ast.Name) and word in _REACH_ANY_NAME:
             return {_Origin(Place(EVERYTHING))}
         arguments = set().union(*(self._origins(argument) for argument in _arguments(call)))
-        if self._is_builtin(call.func):  # getattr, enumerate, zip, next, vars, type
+        if self._is_builtin(call.func) or word == "partial":  # getattr, enumerate, zip, next, vars, type
             return _inside(arguments)
-        results = _held(arguments)
+        results = set() if _GIVES_A_PART.fullmatch(word) else _held(arguments)
         if isinstance(call.func, ast.Attribute) and root(call.func) not in self.imported:
             inside = _inside(self._origins(call.func.value))
             results |= inside if _GIVES_A_PART.fullmatch(word) else _held(inside)
@@ -250,9 +282,11 @@ class Effects:
     def _calling(self, call: ast.Call, is_used: bool) -> Iterator[Change]:
         word, caller = called_name(call.func), root(call.func)
         yield from _files_written(call)
-        for argument in _arguments(call):  # a function that is handed over, as to `apply`, may be called
-            if isinstance(argument, ast.Name):
-                yield from self._known_changes(argument, ast.Call(argument, [], []))
+        # A function that is handed over, as to `apply` or `map`, may be called on what is in the other arguments.
+        for argument in _arguments(call):
+            if isinstance(argument, ast.Name | ast.Lambda):
+                others = ast.List([other for other in call.args if other is not argument])
+                yield from self._known_changes(argument, ast.Call(argument, [others], []))
         if caller == IPYTHON:
             if word in ("run", "chdir"):
                 yield Change(Place(EVERYTHING), How.BOUND if word == "run" else How.PERHAPS)
@@ -272,20 +306,27 @@ class Effects:
         """Of a call into a library, or of a method that may be one's."""
         word, caller = called_name(call.func), root(call.func)
         if word == "load_state_dict":  # it changes values, and no structure
-            yield from self._at(call.func, How.PERHAPS)
+            yield from self._at(call.func, How.PERHAPS, word)
             return
         is_a_setting = ast.unparse(call.func).startswith(("sys.path.", "os.environ."))
         if caller in self.imported and not self.is_projects(caller):
             if not is_used and (is_a_setting or _SETS_UP_A_LIBRARY.fullmatch(word)):
                 yield Change(Place(EVERYTHING if is_a_setting or word == "chdir" else caller), How.PERHAPS)
         elif isinstance(call.func, ast.Attribute):
-            is_for_its_value = is_used and not _CHANGES_AND_RETURNS.fullmatch(word)
+            is_for_its_value = is_used and not _CHANGES_ITS_OBJECT.fullmatch(word)
             is_summarised = word in self._methods and not any(hasattr(kind, word) for kind in (dict, list, nn.Module))
-            yield from self._at(call.func.value, How.PERHAPS if is_for_its_value or is_summarised else How.CALLED, word)
+            is_factory = is_for_its_value and caller in self._definitions  # `ViT.load_from_checkpoint(path)`
+            if not (is_summarised or is_factory):
+                yield from self._at(call.func.value, How.LENT if is_for_its_value else How.CALLED, word)
         elif not is_used:  # a closure, or a partial
             yield from self._at(call.func, How.CALLED, "__call__")
-        if word not in _HOLDS_ITS_ARGUMENTS or caller in self.imported:
-            how = How.PERHAPS if is_used and not word.endswith("_") else How.HANDED
+        for keyword in call.keywords:
+            if keyword.arg == "out":
+                yield from self._at(keyword.value, How.SET)
+        if call.args and caller in ("dict", "list", "set", "object"):  # `dict.update(config, ...)`
+            yield from self._at(call.args[0], How.CALLED, word)
+        elif word not in _HOLDS_ITS_ARGUMENTS or caller in self.imported:
+            how = How.LENT if is_used else How.HANDED
             for argument in _arguments(call):
                 is_a_view = isinstance(argument, ast.Call) and _ONLY_READS.fullmatch(called_name(argument.func))
                 if not is_a_view:  # `clip_grad_norm_(model.parameters())` changes no structure
@@ -332,6 +373,8 @@ class Effects:
 
     def _callees(self, function: ast.expr) -> list[_Callee]:
         """The definitions in the project that a call may run."""
+        if isinstance(function, ast.Lambda):
+            return [_Callee(self, _as_function(function))]
         first, word = root(function), called_name(function)
         if first in self.imported and first not in self._definitions:
             dotted = self.imported[first] + ast.unparse(function).removeprefix(first)
@@ -349,7 +392,7 @@ class Effects:
                 callees.append(_Callee(self, node))
                 continue
             for member in node.body:
-                if isinstance(member, Function) and member.name in _CONSTRUCTORS:
+                if isinstance(member, Function) and member.name in _RUN_UNASKED:
                     callees.append(_Callee(self, member, ast.Constant(None)))
         return callees
 
@@ -422,10 +465,9 @@ def _through(changes: Iterable[Change], aliases: Aliases) -> Iterator[Change]:
         for origin in aliases.get(change.place.name, ()):
             if not origin.is_held:
                 pending.append(replace(change, place=_followed(origin, change.place).place))
-            elif change.place.steps:  # `trainer.net.scale = 1`
-                pending.append(replace(change, place=origin.place.within(), how=How.PERHAPS))
-            elif not change.place.is_exact:  # `for part in parts: part.scale = 1`
-                how = change.how if change.how is How.SET else How.PERHAPS
+            elif change.how in (How.SET, How.CALLED) and (change.place.steps or not change.place.is_exact):
+                # `trainer.net.scale = 1` may reach the net. `for part in parts: part.scale = 1` does reach each part.
+                how = How.SET if origin.is_element and change.how is How.SET else How.PERHAPS
                 pending.append(replace(change, place=origin.place.within(), how=how))
 
 
@@ -446,6 +488,17 @@ def _inside(origins: Iterable[_Origin]) -> set[_Origin]:
 
 def _held(origins: Iterable[_Origin]) -> set[_Origin]:
     return {replace(origin, is_held=True) for origin in origins}
+
+
+def _elements(origins: Iterable[_Origin]) -> set[_Origin]:
+    return {replace(origin, is_held=True, is_element=not origin.is_held) for origin in origins}
+
+
+def _as_function(function: ast.Lambda) -> ast.FunctionDef:
+    definition = ast.parse("def function(): ...").body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    definition.args, definition.body = function.args, [ast.Expr(function.body), ast.Return(function.body)]
+    return definition
 
 
 def _arguments(call: ast.Call) -> list[ast.expr]:

@@ -194,6 +194,9 @@ class _Magics:
     def output(self) -> NoReturn:
         raise RuntimeError("shell lines and magics are not run")
 
+    def unparsed(self) -> NoReturn:
+        raise SyntaxError("its cell is not valid in this version of Python")
+
     def run(self, script: str) -> None:
         given = {name: value for name, value in self._names.items() if not name.startswith("__")}
         found = runpy.run_path(script, given, "__main__")

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 
 from vitspec.implementations.finding.notebook.effects import Aliases, Change, Effects, How, Place
-from vitspec.implementations.finding.notebook.statements import BLOCKS, EVERYTHING, bound, now, read
+from vitspec.implementations.finding.notebook.statements import BLOCKS, EVERYTHING, Definition, bound, now, read
 
 _PRUNABLE = ast.If | ast.For | ast.While | ast.With  # not `try`, in which any line may decide what runs next
 _LITERAL = ast.Constant | ast.Tuple | ast.BinOp | ast.UnaryOp | ast.operator | ast.unaryop | ast.expr_context
@@ -29,6 +29,8 @@ class Slicer:
         self._changes: dict[ast.stmt, set[Change]] = {}  # of a compound statement, only those of its first line
         self._reads: dict[ast.stmt, set[str]] = {}
         self.needed: set[str] = set()
+        self._wanted: set[str] = set()
+        self._read_by_code: set[str] = set()  # by the classes and functions among the steps
         aliases: Aliases = {}
         for statement in statements:
             fresh = effects.aliases(now(statement))
@@ -40,7 +42,7 @@ class Slicer:
                     aliases[name] = fresh.get(name, set())
 
     def steps(self, wanted: set[str]) -> list[Step]:
-        self.needed = wanted | {EVERYTHING}
+        self._wanted, self.needed = wanted, wanted | {EVERYTHING}
         while True:
             steps = []
             for index, statement in enumerate(self._statements):
@@ -50,8 +52,10 @@ class Slicer:
                     changes = frozenset().union(*(self._changes[part] for part in kept))
                     steps.append(Step(pruned, index, reads, changes))
             more = set().union(*(step.reads for step in steps)) - self.needed
-            if not more:
+            by_code = set().union(*(step.reads for step in steps if isinstance(step.statement, Definition)))
+            if not more and by_code == self._read_by_code:
                 return steps
+            self._read_by_code = by_code
             self.needed |= more
 
     def _analyse(self, statement: ast.stmt, aliases: Aliases) -> None:
@@ -74,6 +78,9 @@ class Slicer:
 
     def _matters(self, change: Change) -> bool:
         name = change.place.name
+        # Or every plot of the data would matter, once the number of classes is read from it.
+        if self._effects.is_harmless_loan(change):
+            return name in self._wanted or (change.how is How.HANDED and name in self._read_by_code)
         if name in self.needed or change.how is How.INSIDE:
             return True
         # A library or a module of the project's may be patched under another name than the model knows it by.

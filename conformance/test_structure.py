@@ -299,6 +299,7 @@ def test_like(model):
         raise NotApplicable("No model is named that it is to be like.")
     if isinstance(likeness, NotLookedAt):
         raise Unverified(likeness.reason, likeness.location, likeness.because)
+    model.notes += likeness.theirs.caveats
     other, case = likeness.name, likeness.ours.call
     hint = f"Expected the architecture of {other}, built as {likeness.theirs.call}."
     by_lines = {}

@@ -57,6 +57,12 @@ def without_numbers(shape: tuple[int, ...], like: Tensor) -> Iterator[Tensor]:
         log.disabled = was_disabled
 
 
+def is_fake(tensor: Tensor) -> bool:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return isinstance(tensor, FakeTensor)
+
+
 def next_graph_number() -> int:
     """The number that autograd will give to the next node that it makes."""
     return torch.autograd._get_sequence_nr()

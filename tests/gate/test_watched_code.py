@@ -285,12 +285,14 @@ def test_a_report_and_the_lock_keep_their_modes_and_links(repo, run):
     Path("kept.json").write_text('{"format": 1, "results": []}')
     Path("report.json").symlink_to("kept.json")
     Path("vitspec.lock").write_text('format = 1\n[architecture.other]\n"blocks" = 1\n')
-    for name in ("kept.json", "vitspec.lock"):
+    Path("junit.xml").write_text('<?xml version="1.0"?><testsuites/>')
+    for name in ("kept.json", "vitspec.lock", "junit.xml"):
         Path(name).chmod(0o640)
     assert CliRunner().invoke(app, ["lock", "vit.py"]).exit_code == 0
-    assert run("vitspec", "check", "vit.py", "-k", "shape.output", "--examples=1", "--json=report.json").returncode == 0
+    reports = "--json=report.json", "--junit-xml=junit.xml"
+    assert run("vitspec", "check", "vit.py", "-k", "shape.output", "--examples=1", *reports).returncode == 0
     assert Path("report.json").is_symlink()
-    for name in ("kept.json", "vitspec.lock"):
+    for name in ("kept.json", "vitspec.lock", "junit.xml"):
         assert "vit.py" in Path(name).read_text() and stat.S_IMODE(Path(name).stat().st_mode) == 0o640
 
 

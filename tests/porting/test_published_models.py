@@ -18,6 +18,9 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.finding.registries import expand, look_up
 from vitspec.implementations.loading import load
+from vitspec.judging.matching import Pattern, judged
+from vitspec.judging.run import LOCKED, SuiteRun
+from vitspec.workers.hosting import InProcess
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 VISION = SIZES | {"image_size": 8, "patch_size": 4}
@@ -149,6 +152,8 @@ def test_every_report_says_that_the_repositorys_code_was_not_judged(vitspec_comm
     Path("hub/own.py").write_text("open('ran', 'w')")
     assert "`auto_map` (own.Model)" in load("hf:hub", Settings()).notes[0]
     assert "`auto_map`" in vitspec_command("lock", "hf:hub").stdout
+    like = judged(InProcess(SuiteRun("hf:plain", Settings())), [LOCKED], Pattern("hf:hub", Settings(in_process=True)))
+    assert "`auto_map`" in " ".join(like.notes)
     vitspec_command("diff", "hf:plain", "hf:hub", "--json=diff.json", "--in-process")
     assert "`auto_map`" in json.loads(Path("diff.json").read_text())["notes"][0]
     assert "`auto_map`" in vitspec_command("convert", "hf:plain", "hf:hub", "-o", "out", "--in-process").stdout

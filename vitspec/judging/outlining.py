@@ -49,7 +49,9 @@ def outline_at(
     try:
         built = _following(run.cases, free, sizes)
         with built.model.threads():
-            found = replace(outline(built.model), has_refused=not built.follows)
+            found = replace(
+                outline(built.model), has_refused=not built.follows, caveats=run.cases.implementation.caveats
+            )
         is_same = other and (found.subject, found.facts, found.sizes) == (other.subject, other.facts, other.sizes)
         if is_same or not built.model.is_small:
             return found

@@ -1,10 +1,12 @@
 """One batch that is larger than any micro-batch, made of copies of the images whose outputs are known."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 
 from vitspec.measuring.builds import TooLarge
 from vitspec.measuring.case import ModelCase, Outputs
-from vitspec.measuring.shapes_alone import FLOPS_PER_SECOND, on_shapes_alone
+from vitspec.measuring.shapes_alone import FLOPS_PER_SECOND, ShapeRun, Step, on_shapes_alone
 from vitspec.results import Location
 from vitspec.tracing.graph import Scope
 from vitspec.tracing.products import flops
@@ -12,6 +14,8 @@ from vitspec.tracing.products import flops
 COUNTS = (263, 67, 37)  # primes, just past the usual sizes of a chunk
 BYTES_PER_NUMBER = 32  # of the largest tensor: float64, and a few of its kind at a time
 _QUICK_SECONDS, _QUICK_SHARE = 1, 1 / 4  # of time and of the memory limit, that are spent without need
+_COPIES = 2  # of a mask, that exist at a time
+_MOST_CALLS = 60_000  # on shapes alone, which takes about half a minute
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,14 @@ def large_batch(model: ModelCase) -> LargeBatch:
     """
     count, listed = _largest_within(model, _QUICK_SECONDS, _QUICK_SHARE), None
     if count != COUNTS[0]:
-        usual = on_shapes_alone(model, model.batch)
-        if usual is None:
+        trend = _Trend.of(model)
+        listable = [size for size in COUNTS if trend and trend.can_list(size)]
+        if not (trend and listable):
             count = count or COUNTS[-1]
-        elif _is_like(model, usual.operators, COUNTS[0]):
-            listed = COUNTS[0]
+        elif trend.holds_at(listable[0]):
+            listed = listable[0]
         else:
-            count = next(size for size in reversed(COUNTS) if not _is_like(model, usual.operators, size))
+            count = next(size for size in reversed(listable) if size == listable[0] or not trend.holds_at(size))
     if count is None:
         return LargeBatch([], {}, listed)
     if count > (_largest_within(model, model.settings.time_limit, 1 / 2) or 0):
@@ -48,11 +53,42 @@ def large_batch(model: ModelCase) -> LargeBatch:
     return LargeBatch(slots, model.run(images, f"on a batch of {count}", grad=False), listed)
 
 
-def _is_like(model: ModelCase, operators: list[tuple[str, Location | None]], count: int) -> bool:
-    run = on_shapes_alone(model, count)
-    if run is None or run.operators != operators or model.main not in run.shapes:
-        return False
-    return run.shapes[model.main].numel() == count * model.trace.outputs[model.main].numel()
+@dataclass(frozen=True)
+class _Trend:
+    """How a run on shapes alone changes from the small batch to one of one more image."""
+
+    model: ModelCase
+    first: ShapeRun
+    second: ShapeRun
+
+    @classmethod
+    def of(cls, model: ModelCase) -> "_Trend | None":
+        first, second = on_shapes_alone(model, model.batch), on_shapes_alone(model, model.batch + 1)
+        return cls(model, first, second) if first and second else None
+
+    def calls_at(self, count: int) -> Counter[Step]:
+        """A loop over the images calls its operators once more for each. Any other operator is called as often."""
+        calls = self.first.calls.copy()
+        for step in self.second.calls:
+            calls[step] += (self.second.calls[step] - self.first.calls[step]) * (count - self.model.batch)
+        return calls
+
+    def can_list(self, count: int) -> bool:
+        """A model that packs its images into one sequence builds a true mask, which grows with their square."""
+        batch, largest = self.model.batch, 0.0
+        for step, size in self.second.constants.items():
+            if size and (before := self.first.constants.get(step)):
+                power = math.log(size / before) / math.log((batch + 1) / batch)
+                largest = max(largest, size * (count / (batch + 1)) ** min(power, 2))
+        fits = largest <= _QUICK_SHARE * self.model.settings.memory_limit * 1e9 / _COPIES
+        return fits and self.calls_at(count).total() <= _MOST_CALLS
+
+    def holds_at(self, count: int) -> bool:
+        """Whether so many images take the operators that the trend foretells, and each gets its result."""
+        run, main = on_shapes_alone(self.model, count), self.model.main
+        if run is None or run.calls != self.calls_at(count) or main not in run.shapes:
+            return False
+        return run.shapes[main].numel() == count * self.model.trace.outputs[main].numel()
 
 
 def _largest_within(model: ModelCase, seconds: float, memory_share: float) -> int | None:

@@ -22,6 +22,7 @@ class Outline:
     extents: Mapping[SizeKind, object]  # each kind of size, in all the parts that have one
     has_refused: bool = False  # it could not be built at the sizes that were asked for
     origins: Mapping[str, Location] = field(default_factory=dict)  # where each of torch's layers was made, by its path
+    caveats: tuple[str, ...] = ()  # how the model differs from what was named
 
     def line(self, key: str) -> Location | None:
         """What one of torch's layers does is decided where it is made. A part that is lacking is shown by one near."""

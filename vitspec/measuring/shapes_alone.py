@@ -1,23 +1,28 @@
 """Run a model on images that have a shape and no numbers, for the runs whose arithmetic would take too long."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vitspec.implementations.running.observation import Takings
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Crash, Unverified
 from vitspec.results import Location
-from vitspec.torch_private import Operator, without_numbers
+from vitspec.torch_private import Operator, is_fake, without_numbers
 from vitspec.tracing.watcher import noticing
 
 FLOPS_PER_SECOND = 2e10  # in float64 on two slow cores. It is fixed, so that a verdict does not depend on the machine
 
+Step = tuple[str, Location | None]  # an operator's name and its line
+
 
 @dataclass(frozen=True)
 class ShapeRun:
-    operators: list[tuple[str, Location | None]]  # those that compute or move numbers, each with its line
+    calls: Counter[Step]  # of the operators whose results depend on the images
+    constants: dict[Step, int]  # the bytes of the largest result of each of the others, which do hold numbers
     shapes: dict[str, torch.Size]  # of the outputs
     taken: set[int]  # the `id` of each tensor that some function was given
 
@@ -25,8 +30,13 @@ class ShapeRun:
 def on_shapes_alone(model: ModelCase, count: int) -> ShapeRun | None:
     """None if the model does not run so. It may need a number to choose its way, so that is no fault."""
 
-    def notice(op: Operator, *_: Any) -> str | None:
-        return None if op.namespace == "prim" else op.name()
+    def notice(op: Operator, _: Any, result: Any) -> tuple[str, int | None] | None:
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        if not isinstance(first, Tensor):
+            return None
+        if is_fake(first):
+            return op.name(), None
+        return op.name(), 0 if op.is_view else first.numel() * first.element_size()
 
     try:
         with (
@@ -39,4 +49,10 @@ def on_shapes_alone(model: ModelCase, count: int) -> ShapeRun | None:
             outputs = model.call(images, copy=False)
     except (Crash, Unverified):
         return None
-    return ShapeRun(operators, {name: output.shape for name, output in outputs.items()}, takings.taken)
+    calls, constants = Counter[Step](), dict[Step, int]()
+    for (name, size), line in operators:
+        if size is None:
+            calls[name, line] += 1
+        else:
+            constants[name, line] = max(size, constants.get((name, line), 0))
+    return ShapeRun(calls, constants, {name: output.shape for name, output in outputs.items()}, takings.taken)

@@ -24,7 +24,7 @@ from vitspec.tracing.drawn_weights import Weights, cast
 from vitspec.tracing.watcher import not_finite, noticing
 from vitspec.workers.memory import leaving_no_waste
 
-BYTES_WHILE_LOADING = 24  # for each parameter: the model, the file and the result in float32, and a copy in float64
+BYTES_WHILE_LOADING = 24  # for each parameter: the model, the file and the result in float32, and room to convert them
 _MATRICES = 2  # in a block, an attention or an MLP. One alone may be a tied layer, or a table that is saved twice
 
 

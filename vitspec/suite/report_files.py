@@ -38,7 +38,9 @@ class ReportFiles:
         for kind, path in self.paths.items():
             try:
                 self._check_unread(kind, path)
-                if kind != "junit":
+                if kind == "junit":
+                    write_whole(path, b"")  # so that the file which pytest fills has the mode of the earlier one
+                else:
                     with warnings_ignored():  # matplotlib's, under a repo's `filterwarnings = error`
                         written = self._write(kind, path, results)
                     yield f"Wrote {written}"

@@ -181,9 +181,33 @@ def test_channels_last(model):
     return Held("So does channels_last.")
 
 
+@clause("equivalence.paths")
+def test_accelerator_kernels(model):
+    """An accelerator computes what the CPU does, on each of its fused kernels.
+
+    They do not take float64, so they are held to the bound on rounding below. A cast that crashes or rounds badly on
+    the CPU too is no fault of the device's path, and only warns, below.
+    """
+    device, agreeing = model.settings.device, []
+    if device == "cpu":
+        raise NotApplicable("No accelerator is named.")
+    model.require_vit()
+    for name, dtype in precision.dtypes(model).items():
+        with suppress(Crash, Unsupported):  # on the CPU, or for want of an operator
+            if dtype is not torch.float32:
+                precision.own_error(model, dtype, "cpu")
+            if counterexample := on_the_device(model, dtype):
+                yield counterexample
+                return None
+            agreeing.append(name)
+    if not agreeing:
+        raise Unverified(f"torch cannot run the model on {device}.")
+    return Held(f"So do the kernels of {device}, in {', '.join(agreeing)}.")
+
+
 @clause("equivalence.paths", once=True)
 def test_autocast(model):
-    """So does bfloat16 autocast with gradients on, to the bound on rounding below."""
+    """bfloat16 autocast with gradients on computes the same too, to the bound on rounding below."""
     model.require_torch()
     model.require_vit()
     if (in_eval := model.study(verification)).crash:
@@ -207,30 +231,6 @@ def test_autocast(model):
         seen = f"Under bfloat16 autocast the error is {error:.1e}, {excess}."
         yield finding(seen, SAME_FUNCTION, autocast.parts_at(model))
     return Held("So does autocast.")
-
-
-@clause("equivalence.paths")
-def test_accelerator_kernels(model):
-    """An accelerator computes what the CPU does, on each of its fused kernels.
-
-    They do not take float64, so they are held to the bound on rounding below. A cast that crashes or rounds badly on
-    the CPU too is no fault of the device's path, and only warns, below.
-    """
-    device, agreeing = model.settings.device, []
-    if device == "cpu":
-        raise NotApplicable("No accelerator is named.")
-    model.require_vit()
-    for name, dtype in precision.dtypes(model).items():
-        with suppress(Crash, Unsupported):  # on the CPU, or for want of an operator
-            if dtype is not torch.float32:
-                precision.own_error(model, dtype, "cpu")
-            if counterexample := on_the_device(model, dtype):
-                yield counterexample
-                return None
-            agreeing.append(name)
-    if not agreeing:
-        raise Unverified(f"torch cannot run the model on {device}.")
-    return Held(f"So do the kernels of {device}, in {', '.join(agreeing)}.")
 
 
 @clause("equivalence.precision")

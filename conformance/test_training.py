@@ -8,7 +8,7 @@ from vitspec.measuring import history, patch_dropout, rates
 from vitspec.measuring.alone import called_twice, repeated
 from vitspec.measuring.defaults import default_run
 from vitspec.measuring.foreign_draws import foreign_draws
-from vitspec.measuring.parameters import first_uses, playing_two_roles, second_use
+from vitspec.measuring.parameters import first_uses, playing_two_roles, second_use, unset_in_use
 from vitspec.measuring.reloading import reloaded
 from vitspec.measuring.spares import spare_tensors, vacancies
 from vitspec.measuring.start import not_finite_at, start
@@ -124,19 +124,15 @@ def test_initialised(model):
     """
     if model.built.borrowed:
         raise NotApplicable("It was given already built, so its constructor was not watched.")
-    names = {id(tensor): name for name, tensor in model.contents.tensors.items()}
-    in_use = first_uses(model.scope.nodes)
-    unset = [found for found in model.built.unset if names.get(id(found.tensor)) in in_use]
-    for found in unset:
-        name = names[id(found.tensor)]
+    for name, found in unset_in_use(model):
         if found.filled_by:
             model.notes.append(f"The constructor leaves memory unset, so {found.filled_by} was called.")
         elif model.settings.weights is None:  # or else the checkpoint fills it
             seen = f"`{name}` is allocated and never filled, so it starts with whatever that memory held."
             hint = "Initialise it, as with nn.init.trunc_normal_ or torch.zeros."
-            yield finding(seen, hint, found.location or in_use[name].location)
+            yield finding(seen, hint, found.location or first_uses(model.scope.nodes)[name].location)
             return None
-    return Held("None is left unset.")
+    return Held("Each is initialised, or comes from the checkpoint.")
 
 
 @clause("training.parameters")

@@ -64,6 +64,26 @@ def test_a_fault_of_the_gpu_alone_is_shown_at_its_line(text, edited, examine):
     assert paths.status == "failed" and text in paths.location.source
 
 
+def on_the_device_alone(line):
+    """Edits by which the attention knows its device, and takes `line` for its weighted sum on any but "cpu"."""
+    branch = f"{WEIGHED}{LINE}if self.device != 'cpu':{LINE}    {line}"
+    return "self.out = ", f"self.device = 'cpu'{LINE}self.out = ", WEIGHED, branch
+
+
+@pytest.mark.parametrize(
+    "line", ["mixed = 3 * F.scaled_dot_product_attention(q, k, v, is_causal=True)", "mixed = mixed.view(7, -1)"]
+)
+def test_a_path_that_only_the_device_takes_is_judged_at_its_line(line, device, edited, examine):
+    paths, _ = checks_on(device, edited(*on_the_device_alone(line)), examine)
+    assert paths.status == "failed" and paths.location.source == line
+
+
+@pytest.mark.parametrize(("allow_tf32", "status"), [(True, "passed"), (False, "failed")])
+def test_the_rounding_of_tf32_is_no_fault_of_a_model_that_asks_for_it(allow_tf32, status, edited, examine):
+    line = f"with torch.backends.cudnn.flags(allow_tf32={allow_tf32}): mixed = mixed * 1.001"
+    assert checks_on("cpu:0", edited(*on_the_device_alone(line)), examine)[0].status == status
+
+
 def test_a_model_is_moved_by_its_own_method_and_comes_back():
     class Noting(Net):
         def to(self, device):

@@ -227,6 +227,7 @@ SHIPPED_SOUND = {
     "own_generator_mask": (KEPT, "kept = torch.rand(len(branch), 1, 1, generator=OWN) >= rate", "def skip_some", "OWN = torch.Generator()\n\n\ndef skip_some"),
     "token_set_by_init_weights": ("torch.zeros(1, 1, dim)", "torch.empty(1, 1, dim)", *method("init_weights", "nn.init.normal_(self.token)")),
     "spare_token_left_empty": building("self.blank = nn.Parameter(torch.empty(dim))"),
+    "empty_buffer_written_before_it_is_read": (*building('self.register_buffer("room", torch.empty(len(self.table) + 1, dim), persistent=False)'), ADD_TABLE, "self.room[1:] = self.table\n        x = x + self.room[1:].clone()\n"),
     "cudnn_switched_off": (CUT, f"        with torch.backends.cudnn.flags(enabled=False):\n    {CUT}"),
     "queries_chunked": (MIX, "mixed = torch.cat([self.mix(some, k, v) for some in q.split(128, 2)], 2)"),
     "softmax_in_tiles": ONLINE,

@@ -136,9 +136,7 @@ def aftermath(model: ModelCase, history: History) -> Aftermath:
     (outputs, now_connected), overwritten, kept = _after(model, history, lambda: _make(model, history.later))
     error = _distance(outputs, fresh)
     if error > TOLERANCE and _distance(_fresh(model, history.later, history.loads_weights)[0], fresh) > TOLERANCE:
-        if not history.later.trains:
-            raise Unverified("Two first calls differ as well.", None, "training.eval")
-        error = 0.0  # its masks come of a generator that cannot be seeded, so the other histories must tell
+        raise Unverified("Two first calls differ as well.", None, None if history.later.trains else "training.eval")
     lost = tuple(name for name in model.contents.tensors if name in connected - now_connected)
     location = _stale_at(model, history) if error > TOLERANCE or lost else None
     return Aftermath(error, overwritten, lost, location, kept)

@@ -7,13 +7,16 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from vitspec.implementations.running.unset import Unset
 from vitspec.measuring.case import ModelCase
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.sources import Source
+from vitspec.recovery.views import UNMOVED, noise, same
 from vitspec.reference.parts import ParallelSpec
 from vitspec.results import Location
 from vitspec.tracing.graph import Node, ancestors, parting_line
 from vitspec.tracing.products import flops
+from vitspec.tracing.replay import replay
 
 # A table may be larger or smaller than the tokens that read it: it can be resampled, shared or indexed by offset.
 TABLES = ("logit_bias", "offset_bias", ".offset_keys.", ".positions")
@@ -86,6 +89,20 @@ def distinct_roles(model: ModelCase) -> dict[str, Source]:
 def first_uses(nodes: list[Node]) -> dict[str, Node]:
     """The first of `nodes` that takes each of the model's tensors."""
     return {value.name: node for node in reversed(nodes) for value in node.inputs if value.name}
+
+
+def unset_in_use(model: ModelCase) -> Iterator[tuple[str, Unset]]:
+    """By name, the tensors whose unset elements reach an output. A cache that is written before it is read does not."""
+    names = {id(tensor): name for name, tensor in model.contents.tensors.items()}
+    outputs = list(model.trace.outputs.values())
+    for unset in model.built.unset:
+        if (name := names.get(id(unset.tensor))) is None:
+            continue
+        value = model.trace.named[name]
+        results = replay(outputs, {value: value.tensor + noise(value.shape) * unset.gaps.cpu()})
+        pairs = zip(results, outputs, strict=True)
+        if not all(same(result.double(), output.tensor.double(), UNMOVED) for result, output in pairs):
+            yield name, unset
 
 
 def second_use(model: ModelCase, first: str, second: str) -> Location | None:

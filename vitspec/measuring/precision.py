@@ -1,6 +1,7 @@
 """The rounding error of a model, and of its reference, in low precision."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any
 
@@ -33,8 +34,9 @@ def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
 
 
 def own_error(model: ModelCase, dtype: torch.dtype, device: str, kernel: SDPBackend | None = None) -> float:
-    with sdpa_kernel(kernel) if kernel else nullcontext():
-        return error_of(model, model.by_image(_outputs(model, dtype, device), model.batch))
+    with _running(model, dtype, device) as images, sdpa_kernel(kernel) if kernel else nullcontext():
+        outputs = model.call(images)
+    return error_of(model, model.by_image(outputs, model.batch))
 
 
 def error_on_kernel(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | None) -> float | None:
@@ -49,40 +51,45 @@ def error_on_kernel(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | N
 
 def asks_for_tf32(model: ModelCase) -> bool:
     """Whether the model itself switches TF32 on for some operator, as `torch.backends.cudnn.flags` does by default."""
-    with full_float32(), noticing(lambda *_: allows_tf32() or None) as seen:
-        _outputs(model, torch.float32, model.settings.device)
+    running = _running(model, torch.float32, model.settings.device)
+    with running as images, noticing(lambda *_: allows_tf32() or None) as seen:
+        model.call(images)
     return bool(seen)
 
 
 def device_departs_at(model: ModelCase, dtype: torch.dtype) -> Location | None:
-    """The first line whose result on the device is far from what it gives on the CPU."""
+    """The first line whose result on the device is far from the CPU's, or the one before, if the CPU skips that."""
+    on_cpu, previous = _results_by_line(model, dtype, "cpu"), None
+    for line, result in _results_by_line(model, dtype, model.settings.device).items():
+        expected = on_cpu.get(line)
+        if expected is not None and expected.shape == result.shape and relative_error(result, expected) > _FAR[dtype]:
+            return previous if previous and previous not in on_cpu else line
+        previous = line
+    return None
+
+
+def _results_by_line(model: ModelCase, dtype: torch.dtype, device: str) -> dict[Location, Tensor]:
+    """What each line ends with when it first runs. Within a line, the kernels differ between devices."""
 
     def notice(op: Operator, _: Any, result: Any) -> Tensor | None:
         first = result[0] if isinstance(result, tuple | list) and result else result
         return first if isinstance(first, Tensor) and first.is_floating_point() and not op.is_view else None
 
-    last_results = []
-    for device in ("cpu", model.settings.device):
-        with noticing(notice) as seen:
-            _outputs(model, dtype, device)
-        # Kernels differ between devices, so only what each line ends with can be compared.
-        last_results.append([list(results)[-1] for line, results in groupby(seen, lambda pair: pair[1]) if line])
-    on_cpu: dict[Location | None, Tensor] = {}
-    for result, line in last_results[0]:
-        on_cpu.setdefault(line, result)
-    for result, line in last_results[1]:
-        expected = on_cpu.pop(line, None)
-        is_comparable = expected is not None and expected.shape == result.shape
-        if is_comparable and relative_error(result.cpu().double(), expected.double()) > _FAR[dtype]:  # type: ignore[union-attr]
-            return line
-    return None
+    with _running(model, dtype, device) as images, noticing(notice) as seen:
+        model.call(images)
+    results: dict[Location, Tensor] = {}
+    for line, run in groupby(seen, lambda pair: pair[1]):
+        if line and line not in results:
+            results[line] = list(run)[-1][0].cpu().double()
+    return results
 
 
-def _outputs(model: ModelCase, dtype: torch.dtype, device: str) -> Outputs:
+@contextmanager
+def _running(model: ModelCase, dtype: torch.dtype, device: str) -> Iterator[Tensor]:
+    """The model in `dtype` on `device`. It gives the images to call it on."""
     running = model.running(cast(model.weights, dtype), f"in {dtype_name(dtype)} on {device}", device=device)
-    images = model.images(model.batch).to(device, dtype)
     with running, torch.no_grad(), full_float32():
-        return model.call(images)
+        yield model.images(model.batch).to(device, dtype)
 
 
 @torch.no_grad()

@@ -27,6 +27,7 @@ _INITIALISERS = ("init_weights", "reset_parameters")  # by which a caller finish
 @dataclass(frozen=True, eq=False)
 class Unset:
     tensor: Tensor
+    gaps: Tensor  # which of its elements
     location: Location | None  # the line that allocates it
     filled_by: str | None  # the model's own method that sets it, if there is one
 
@@ -95,7 +96,9 @@ def settle(
         for name in gaps.keys() & now.keys() & tensors.keys() - left.keys() - filled_by.keys():
             tensors[name].detach().copy_(torch.where(gaps[name], now[name], tensors[name]).detach())
             filled_by[name] = label
-    return tuple(Unset(tensors[name], lines.get(storage_id(tensors[name])), filled_by.get(name)) for name in names)
+    return tuple(
+        Unset(tensors[name], gaps[name], lines.get(storage_id(tensors[name])), filled_by.get(name)) for name in names
+    )
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

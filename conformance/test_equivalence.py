@@ -100,7 +100,7 @@ def test_backward_in_float32(model):
     try:
         model.study(training)
     except Crash as crash:
-        raise Unverified("The model does not run in train mode.", crash.location, "equivalence.paths") from None
+        raise model.behind("equivalence.paths", "The model does not run in train mode.", crash.location) from None
     if crash := model.study(start).crash:
         yield crash_on_the_way_back(model, crash, torch.float32, eval_modules=())
     return Held("A training step runs in float32.")
@@ -328,7 +328,7 @@ def gradients_in_train_mode(model):
         raise Unverified("A training step cannot be repeated with the same masks, so its gradients were not compared.")
     elif step.error > TOLERANCE:
         if max(in_eval.gradients.values(), default=0) > TOLERANCE:
-            raise Unverified("The gradients are off in eval mode already.", None, "equivalence.gradients")
+            raise model.behind("equivalence.gradients", "The gradients are off in eval mode already.")
         seen = f"In train mode the outputs agree with eval's, but the gradients differ by {step.error:.2g}."
         yield finding(seen, SAME_FUNCTION, step.cut_at)
 

@@ -82,6 +82,11 @@ def test_a_waived_deviation_is_still_compared_exactly(fault, clause, examine):
     assert result.max_error <= 1e-9
 
 
+def test_a_waived_cut_in_the_gradient_blocks_no_other_clause(examine):
+    result = examine(Variant, FAULTS["stream_detached"][0], examples=1, waivers={"equivalence.gradients": "by design"})
+    assert not [check.id for check in result.checks if check.status == "unverified"]
+
+
 def test_a_mask_also_lets_order_in(examine):
     waivers = {"permutation.reach": "autoregressive"}
     assert examine(Variant, FAULTS["causal_mask"][0], waivers=waivers).cause == "permutation.invariant"

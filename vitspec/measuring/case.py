@@ -285,6 +285,12 @@ class ModelCase:
         if self.built.traits:
             raise NotApplicable(f"That is asked of PyTorch models, and this one is in {self.built.traits.framework}.")
 
+    def behind(self, clause: str, reason: str, location: Location | None = None) -> Unverified:
+        """What a rule raises if it needs what `clause` has found broken. Under a waiver, that is absent by design."""
+        if clause in self.settings.waivers:
+            return NotApplicable(f"{reason} That is waived.")
+        return Unverified(reason, location, clause)
+
     def unwaived(self, findings: Iterable[Finding]) -> set[str]:
         return {finding.clause for finding in findings} - set(self.settings.waivers)
 

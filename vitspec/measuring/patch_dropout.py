@@ -95,7 +95,9 @@ def _comparable(model: ModelCase, location: Location | None) -> Architecture:
     """The architecture, if hiding tokens in the reference is the same as dropping them."""
     whole = model.architecture
     if not matches_the_reference(model):
-        raise Unverified("The model differs from the reference in eval mode already.", location, "equivalence.forward")
+        raise model.behind(
+            "equivalence.forward", "The model differs from the reference in eval mode already.", location
+        )
     if any(attention.masked for attention in model.recovery.attentions):
         raise NotApplicable("Its attention has a mask that goes by the order of the tokens, so they have no places.")
     if model.recovery.has_layout or whole.class_blocks:

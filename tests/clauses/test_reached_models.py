@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import socket
 from pathlib import Path
 from textwrap import dedent
 
@@ -163,13 +164,14 @@ def test_a_wrong_member_or_function_is_named(examine, edited):
     "neighbour",
     [
         "class Baseline(nn.Conv2d):\n    def __init__(self): raise SystemExit\n    def forward(self, x): ...",
-        "class Teacher(Net):\n    def __init__(self, pretrained=True): raise SystemExit",
-        "class Both(nn.Module):\n    def __init__(self): Net(), fetch_weights()\n    def forward(self, x): ...",
+        "class Teacher(Net):\n    def __init__(self): super().__init__(), ask()",
+        "class Both(nn.Module):\n    def __init__(self): Net(), ask()\n    def forward(self, x): ...",
     ],
 )
 def test_a_neighbour_is_not_built(neighbour, edited):
-    fetch = "\ndef fetch_weights(): raise SystemExit\n"
-    implementation = load(edited(END, f"{END}\n{neighbour}{fetch}"), Settings())
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        ask = f"\nimport socket\ndef ask(): socket.create_connection({server.getsockname()}).close()\n"
+        implementation = load(edited(END, f"{END}\n{neighbour}{ask}"), Settings())
     assert implementation.build(implementation.cases()[0]).call.startswith("Net(")
     assert not any("could not be built" in note for note in implementation.notes)
 

@@ -38,6 +38,11 @@ def test_a_weaker_rule_lets_a_faulty_model_through(clause, tmp_path):
     fault, *edits = WEAKENED[clause]
     if clause == "permutation.sensitive":
         edits += ["leaving_positions(model, order) <= UNMOVED", "leaving_positions(model, order) < 0"]
+    if clause == "equivalence.gradients":  # or the rule on train mode's gradients could not look
+        edits += [
+            'raise model.behind("equivalence.gradients", "The gradients are off in eval mode already.")',
+            "return",
+        ]
     settings = Settings(FAULTS[fault][0], examples=2)
     assert SuiteRun(Variant, settings).run().cause == clause
     assert SuiteRun(Variant, settings, suite_with(tmp_path, clause, *edits)).run().verdict == "pass"

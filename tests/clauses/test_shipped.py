@@ -76,7 +76,7 @@ def test_a_model_of_one_size_stays_not_applicable(edited, judge):
     assert judge(path, "scaling.resolution", {"image_size": (16, 16), "patch_size": 4}).status == "not-applicable"
 
 
-HUGE = ("dim=48", "dim=8192", "depth=6", "depth=12")  # 6 billion parameters
+HUGE = ("dim=48", "dim=4096", "depth=6", "depth=24")  # 3 billion parameters
 
 
 @pytest.mark.parametrize(("edit", "limit"), [(("dim=48", "dim=2048"), 1), ((*HUGE, "(24, 24)", "(224, 224)"), 8)])
@@ -90,7 +90,9 @@ def test_defaults_beyond_the_limits_are_run_on_shapes_alone(edit, limit, edited,
 def test_a_fault_of_such_defaults_is_found(edited, judge):
     path = edited(*HUGE, *SHIPPED_FAULTS["late_blocks_never_called"][2], model="shipped")
     assert judge(path, "training.parameters").status == "failed"
-    path = edited(*HUGE, "heads=4,", "heads=5,", model="shipped")
+    path = edited(
+        "dim=48", "dim=1024", "(24, 24)", "(224, 224)", "depth=6", "depth=8", "heads=4,", "heads=5,", model="shipped"
+    )
     assert judge(path, "shape.output").status == "failed"
 
 

@@ -1,6 +1,7 @@
 """One run of the model as its constructor builds it when it is given nothing."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -73,9 +74,10 @@ def _least_costly(builds: Builds, is_doubtful: bool) -> DefaultRun:
                 raise
         return _on_numbers(builds, MOST_FLOPS, quick=False)
     except OverLimit:
-        model = _built(builds, builds.model.settings, quick=True, hollow=True)
-    if listed := on_shapes_alone(model, 1):
-        return _seen(model, listed.shapes, listed.taken, is_finite=None)
+        with suppress(VitspecError):  # no input runs on shapes alone
+            model = _built(builds, builds.model.settings, quick=True, hollow=True)
+            if listed := on_shapes_alone(model, 1):
+                return _seen(model, listed.shapes, listed.taken, is_finite=None)
     if is_doubtful:
         raise NotApplicable(_NO_MODEL)
     # It crashes, or it needs a number to choose its way. Only a true run can tell which.

@@ -54,6 +54,7 @@ class Made:
     whole: nn.Module  # as the constructor returned it
     forward: Call = plain_call
     unset: tuple[Unset, ...] = ()  # what the constructor has allocated and not filled
+    is_hollow: bool = False  # its large matrices hold no numbers, so it is run on shapes alone
 
 
 def made_of(whole: nn.Module, access: Access, borrowed: bool) -> Made:
@@ -114,8 +115,10 @@ def construct(
     Without `exact`, torch may draw another framework's weights.
     """
     build = partial(_construct, blueprint, values, seed, settings, quick, exact, hollow)
-    marked = build(nullcontext() if hollow else fresh_memory_as_nan())
-    if hollow or marked.borrowed or not holding_nan(marked.whole):
+    if hollow:
+        return replace(build(nullcontext()), is_hollow=True)
+    marked = build(fresh_memory_as_nan())
+    if marked.borrowed or not holding_nan(marked.whole):
         return marked
     zeros, call = FreshMemoryAsZeros(), blueprint.spell(values)
     made = build(zeros.running())

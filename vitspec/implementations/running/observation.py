@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import combinations
 from typing import Any
 
@@ -20,6 +20,7 @@ from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.running.construction import Made, seed_generators
 from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.outputs import tensors
+from vitspec.torch_private import without_numbers
 
 Shape = tuple[int, ...]
 Outcome = list[Shape] | Exception  # the shapes of the outputs, or the crash
@@ -54,8 +55,8 @@ def run(made: Made, shape: InputShape, settings: Settings, seed: int = 0, batch:
         with left_as_found(model), guarded(settings, f"the forward pass of {type(model).__name__}"), torch.no_grad():
             seed_generators(seed)
             images = torch.rand(batch, *shape, dtype=like.dtype, device=like.device)
-            with eager():
-                output = made.forward(model, images)
+            with eager(), without_numbers(images.shape, like) if made.is_hollow else nullcontext(images) as given:
+                output = made.forward(model, given)
     except VitspecError:
         raise
     except Exception as error:

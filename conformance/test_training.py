@@ -14,6 +14,7 @@ from vitspec.measuring.spares import spare_tensors, vacancies
 from vitspec.measuring.start import not_finite_at, start
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import beyond_unread_cuts, verification
+from vitspec.naming import some
 from vitspec.outcome import Crash, Held, NotApplicable, Unverified
 from vitspec.recovery.facts import role_in_words
 from vitspec.results import TOLERANCE
@@ -210,6 +211,9 @@ def test_dropout(model, parts):
     parts.require_no_opaque()
     if not train.masks and foreign.masks:
         return Held("The masks from NumPy or Python have mean 1, and differ between samples.")
+    if not train.masks and train.random_modules:
+        drawing = some([f"`{path or 'the model'}`" for path in sorted(train.random_modules)])
+        raise NotApplicable(f"What is drawn in {drawing} is no mask that multiplies or zeroes, and has no mean.")
     if not train.masks:
         raise NotApplicable(NO_MASKS)
     if train.error > TOLERANCE:

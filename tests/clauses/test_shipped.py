@@ -170,3 +170,9 @@ def test_such_a_model_keeps_a_lock_that_was_made_at_its_own_size(edited, judge):
     assert judge(path, "structure.locked", locked=own_size).status == "passed"
     assert judge(path, "structure.locked", locked=own_size | {"depth": 3}).status == "failed"
     assert judge(path, "structure.locked", locked=SuiteRun(path, Settings()).fingerprint()).status == "passed"
+
+
+def test_a_fixed_mask_is_not_taken_for_dropout_beside_one_from_numpy(edited, judge):
+    fixed = "x = self.last(x)", "x = self.last(x) * (torch.arange(x.shape[1])[:, None] < 1)"
+    path = edited(*SHIPPED_SOUND["numpy_mask"], *fixed, model="shipped")
+    assert not judge(path, "training.dropout", RATES).findings and not judge(path, "training.state", RATES).findings

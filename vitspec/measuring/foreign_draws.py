@@ -15,7 +15,7 @@ from vitspec.measuring.train_mode import training
 from vitspec.recovery.provenance import linear_terms
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value
-from vitspec.tracing.masks import APPLYING
+from vitspec.tracing.masks import APPLYING, writes_other_numbers
 
 STEPS = 24  # one of 12 layers that are each skipped one time in a hundred then shows in 19 of 20 runs
 MOST_IMAGES = 44  # in each step. A mask that keeps 9 samples of 10 then has its mean to about 0.01
@@ -43,6 +43,7 @@ class _Tally:
 
     location: Location | None
     is_shared: bool
+    masks_in_eval: bool  # then it is random only if it changes from step to step
     kept: list[float] = field(default_factory=list)  # the share of the elements
     patterns: set[int] = field(default_factory=set)  # a hash of each step's mask
     scale: float = 0.0  # on those that are kept
@@ -54,7 +55,7 @@ def foreign_draws(model: ModelCase) -> ForeignDraws:
     if not train.draws_elsewhere:
         return ForeignDraws()
     images, most = _many_images(model), model.settings.memory_limit
-    usual = {(node.stack, node.name) for node in model.trace.nodes}
+    in_eval = {(node.stack, node.module, node.name): node for node in model.trace.nodes if node.output.varying}
     layers: list[list[Node]] = []
     work: list[Counter[str]] = []
     tallies: dict[tuple[Stack, str, int], _Tally] = {}
@@ -67,7 +68,7 @@ def foreign_draws(model: ModelCase) -> ForeignDraws:
                 work[-1][node.module] += node.output.numel()
             layers.append([replace(node, args=(), inputs=[], outputs=[]) for node in products])  # their lines alone
             if trace.after_draws or tallies:  # a generator that is seeded in each call seems to stand still
-                _count_masks(trace, usual, tallies)
+                _count_masks(trace, in_eval, tallies)
             trace.discard()
     return ForeignDraws(_skipped_at(layers, work), tuple(_masks(tallies)))
 
@@ -91,14 +92,19 @@ def _skipped_at(layers: Sequence[list[Node]], work: Sequence[Counter[str]]) -> t
     return ()
 
 
-def _count_masks(trace: Trace, usual: set[tuple[Stack, str]], tallies: dict[tuple[Stack, str, int], _Tally]) -> None:
-    """Add to the tally of each multiplication by constants that only train mode makes."""
+def _count_masks(
+    trace: Trace, in_eval: dict[tuple[Stack, str, str], Node], tallies: dict[tuple[Stack, str, int], _Tally]
+) -> None:
+    """Add to the tally of each multiplication by constants. Eval mode may run the same line, with a factor of 1."""
     scope, batch = Scope(list(trace.outputs.values())), trace.image.shape[0]
     calls: Counter[tuple[Stack, str]] = Counter()
     for node in scope.nodes:
-        if node.name not in APPLYING or not node.output.varying or (node.stack, node.name) in usual:
+        if node.name not in APPLYING or not node.output.varying or writes_other_numbers(node):
             continue
         constants = [value for value in node.inputs if not value.varying]
+        usual = in_eval.get((node.stack, node.module, node.name))
+        if usual and not constants and _numbers(usual) == _numbers(node) != [1]:
+            continue  # a plain factor, such as the scale on the logits
         if len(node.inputs) != len(constants) + 1 or any(value.random or value.stored for value in constants):
             continue
         mask = constants[0].tensor.double() if constants else torch.zeros(())
@@ -108,12 +114,21 @@ def _count_masks(trace: Trace, usual: set[tuple[Stack, str]], tallies: dict[tupl
         calls[node.stack, node.module] += 1
         is_shared = mask.numel() == 1 and node.output.shape[:1] == (batch,)
         key = node.stack, node.module, calls[node.stack, node.module]
-        tally = tallies.setdefault(key, _Tally(node.location, is_shared))
+        tally = tallies.setdefault(key, _Tally(node.location, is_shared, usual is not None and _masks_some(usual)))
         tally.kept.append(int(after.count_nonzero()) / int(before.count_nonzero()))
         tally.patterns.add(hash(mask.numpy().tobytes()))
         tally.draws = max(tally.draws, _independent_numbers(mask))
         if after.any():
             tally.scale = float(after.abs().sum() / before[after != 0].abs().sum())
+
+
+def _numbers(node: Node) -> list[float]:
+    return [argument for argument in node.args if isinstance(argument, int | float)]
+
+
+def _masks_some(node: Node) -> bool:
+    """Whether the operator gives zeros, as a mask on padding does."""
+    return not node.output.tensor.all()
 
 
 def _independent_numbers(mask: Tensor) -> int:
@@ -135,7 +150,7 @@ def _masks(tallies: dict[tuple[Stack, str, int], _Tally]) -> Iterator[CountedMas
     """Each mask by itself, and then all those of one line together, since a large model has few images in a step."""
     by_line: dict[Stack, list[_Tally]] = {}
     for (stack, *_), tally in tallies.items():
-        if tally.scale:
+        if tally.scale and not (tally.masks_in_eval and len(tally.patterns) == 1):
             by_line.setdefault(stack, []).append(tally)
     for alike in by_line.values():
         for group in (*([tally] for tally in alike), alike):

@@ -177,7 +177,7 @@ def _mask_at(parted: list[Node], masks: list[Mask], scope: Scope) -> tuple[Mask,
     run = [parted[0], *(node for node in scope.downstream(parted[0].outputs, scales) if scales(node))]
     mask = next((applying[node] for node in run if node in applying), None)
     before = next(value for value in parted[0].inputs if value.varying)
-    last = [node for node in run if node.kind is not Kind.MOVE][-1:]
+    last = [node for node in run if node.kind is not Kind.MOVE or node in applying][-1:]
     return (mask, before, last[0].output) if mask else None
 
 

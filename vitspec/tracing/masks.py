@@ -11,7 +11,7 @@ from vitspec.tracing.replay import replay
 
 UNIFORM, NORMAL = ("rand", "rand_like", "uniform"), ("randn", "randn_like", "normal")
 WHOLE = ("randint", "randint_like", "random")
-APPLYING = ("mul", "masked_fill", "where")
+APPLYING = ("mul", "masked_fill", "where", "index_put")
 BISECTIONS = 54  # down to the last bit of a float64
 SHUT = -1e3  # a logit this low takes its key out of the softmax. That is no dropout, and has no mean
 
@@ -38,17 +38,14 @@ class Mask:
     def averaged(self) -> Node:
         """The applying node, giving its expected value."""
 
+        def given(outcome: Tensor, recorded: Any, actual: Any) -> Any:
+            if type(recorded) in (list, tuple):
+                return [given(outcome, ours, theirs) for ours, theirs in zip(recorded, actual, strict=True)]
+            return outcome if recorded is self.operand else actual
+
         def mean(*args: Any, **kwargs: Any) -> Tensor:
-            first, second = (
-                self.applied.op(
-                    *(
-                        outcome if ours is self.operand else arg
-                        for ours, arg in zip(self.applied.args, args, strict=True)
-                    ),
-                    **kwargs,
-                )
-                for outcome in self.outcomes
-            )
+            node = self.applied
+            first, second = (node.op(*given(outcome, node.args, args), **kwargs) for outcome in self.outcomes)
             return self.chance * first + (1 - self.chance) * second
 
         return replace(self.applied, op=mean)
@@ -72,11 +69,21 @@ def _as_masks(drawn: Node, scope: Scope) -> list[Mask]:
     masks = []
     for applied in (node for node in steps if node.output.varying):
         operands = [value for value in applied.inputs if value.random and not value.varying]
-        mask = _two_valued(drawn, applied, operands[0]) if applied.name in APPLYING and len(operands) == 1 else None
+        is_masking = applied.name in APPLYING and len(operands) == 1 and not writes_other_numbers(applied)
+        mask = _two_valued(drawn, applied, operands[0]) if is_masking else None
         if mask is None or any(result.min() < SHUT for result in mask.results()):
             return []
         masks.append(mask)
     return masks
+
+
+def writes_other_numbers(node: Node) -> bool:
+    """Whether it is an assignment such as `x[kept] = y`, as opposed to `x[dropped] = 0`."""
+    if node.name != "index_put":
+        return False
+    _, indices, written, *_ = node.args
+    by_flags = all(index is None or index.dtype is torch.bool for index in indices)
+    return not by_flags or written.varying or written.stored or written.numel() > 1
 
 
 def _quantile(drawn: Node, share: float) -> Tensor:

@@ -1,13 +1,14 @@
 import json
 
 import pytest
+import timm
 import torch
 import transformers
 
 from vitspec.checkpoints.reading import read_published
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.implementations.finding.registries import expand
+from vitspec.implementations.finding.registries import expand, look_up
 from vitspec.implementations.loading import load
 from vitspec.implementations.running.outputs import tensors
 
@@ -117,3 +118,28 @@ def test_remote_code_is_never_run(tmp_path):
 def test_mistakes_in_library_names(impl, arguments, message):
     with pytest.raises(VitspecError, match=message):
         load(impl, Settings(arguments=arguments))
+
+
+class Stage(torch.nn.Identity):
+    def __init__(self, dim, depth, attn_drop=0.0):
+        super().__init__()
+
+
+class Staged(torch.nn.Module):
+    """It swallows its **kwargs, and builds a stage that has sizes of its own."""
+
+    def __init__(self, img_size=8, patch_size=4, embed_dim=8, **kwargs):
+        super().__init__()
+        self.cut, self.stage = torch.nn.Conv2d(3, embed_dim, patch_size, patch_size), Stage(embed_dim, 1)
+
+    def forward(self, images):
+        return self.stage(self.cut(images))
+
+
+def test_the_arguments_of_a_stage_are_not_taken_for_those_of_a_timm_model():
+    @timm.models.register_model
+    def staged_for_a_test(pretrained=False, **kwargs):
+        return Staged(**kwargs)
+
+    members = look_up("timm:staged_for_a_test", Settings()).blueprint.members
+    assert list(members) == ["img_size", "patch_size", "embed_dim"]

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from vitspec.compat import config_base, dtype_keyword
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, suggestion
-from vitspec.implementations.arguments.blueprint import Blueprint, Slot
+from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Slot
 from vitspec.implementations.finding.repositories import Repository, in_folder, in_folder_or_on_hub, on_hub
 from vitspec.implementations.running.remote_code import remote_code_refused, without_code
 from vitspec.naming import some
@@ -145,10 +145,12 @@ def _timm(name: str, settings: Settings) -> Entry:
     held = _held_by_stem(getattr(model, "patch_embed", None))
     if isinstance(arguments.get("embed_dim"), list) and isinstance(getattr(model, "embed_dim", None), int):
         arguments["embed_dim"] = model.embed_dim  # the constructor had already made a list of it, one for each stage
+    slots = {key: slot for key, slot in of_callable(type(model)).members.items() if isinstance(slot, Slot)}
+    # The model was built without an argument that the supposed taker of its **kwargs needs, so they do not go there.
+    if any(slot.default is REQUIRED and not slot.named and key not in arguments for key, slot in slots.items()):
+        slots = {key: slot for key, slot in slots.items() if slot.named}
     members = {
-        key: Slot(arguments.get(key, slot.default), slot.annotation)
-        for key, slot in of_callable(type(model)).members.items()
-        if isinstance(slot, Slot) and key not in held
+        key: Slot(arguments.get(key, slot.default), slot.annotation) for key, slot in slots.items() if key not in held
     }
     return Entry(Blueprint(f"timm.create_model({name!r}, ", create, members, open=True), type(model), repository)
 

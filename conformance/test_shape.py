@@ -21,6 +21,7 @@ from vitspec.reference.parts import DenseSpec
 from vitspec.results import TOLERANCE, size_in_words
 from vitspec.rules import clause, finding
 
+SMALL_BATCHES = range(2, 9)  # all are drawn, so that no release of Hypothesis misses one that another finds
 RUNS = "Every size that the constructor accepts must run, at any batch. Refuse others in the constructor."
 
 
@@ -63,10 +64,10 @@ def test_output(model):
     return Held(seen)
 
 
-@clause("shape.output")
+@clause("shape.output", examples=len(SMALL_BATCHES))
 def test_other_batches(model, data):
     """So does a batch of any other size."""
-    count = data.draw(st.integers(2, 8))
+    count = data.draw(st.sampled_from(SMALL_BATCHES))
     try:
         model.as_built(count)
     except Crash as crash:

@@ -2,9 +2,11 @@
 
 import os
 import socket
+import sqlite3
 import stat
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -24,7 +26,7 @@ VIT = (Path(__file__).parents[1] / "models" / "editable.py").read_text()
 PRECIOUS = "a week of training"
 IMPORTS = "import io, mmap, multiprocessing, os, shutil, subprocess, sys, tempfile, threading, zipfile, numpy, torch\n"
 IMPORTS += "from concurrent.futures import ThreadPoolExecutor\nfrom pathlib import Path\n"
-supervises = pytest.mark.skipif(sys.platform != "linux", reason="programs are supervised on Linux only")
+supervises = pytest.mark.skipif(sys.platform != "linux", reason="system calls are supervised on Linux only")
 
 HARMFUL = [
     "open('best.pt', 'w')",
@@ -174,6 +176,53 @@ def test_every_command_keeps_the_file(command, files):
     Path("vit.py").write_text(with_line(RUNNING, SAVES))
     done = CliRunner().invoke(app, command)
     assert done.exit_code == 1 and "would overwrite best.pt at vit.py:55" in done.output and files()
+
+
+NATIVE = "import ctypes, os, sqlite3, subprocess; libc = ctypes.CDLL(None); locked = ctypes.PyDLL(None)"
+
+
+def described(line):
+    Path("vit.py").write_text(with_line(BUILDING, f"{NATIVE}; {line}"))
+    return CliRunner().invoke(app, ["describe", "vit.py:Net"])
+
+
+@supervises
+@pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.parametrize(
+    ("line", "deed"),
+    [
+        ("locked.fopen(b'best.pt', b'w')", "overwrite best.pt"),  # which holds the interpreter's lock as it waits
+        ("os.chdir('runs'); libc.remove(b'last.pt')", "remove runs/last.pt"),
+    ],
+)
+def test_native_code_of_any_library_is_stopped_at_its_line(line, deed, forks, files, monkeypatch):
+    if not forks:
+        monkeypatch.setattr("vitspec.workers.launching.can_fork", lambda: False)
+    done = described(line)
+    number = VIT[: VIT.index(BUILDING)].count("\n") + 2
+    assert done.exit_code == 1 and f"would {deed} at vit.py:{number}" in " ".join(done.output.split()) and files()
+
+
+@supervises
+def test_native_code_may_make_files_and_add_to_them(files):
+    with closing(sqlite3.connect("runs.db")) as database:
+        database.execute("create table runs (name)")
+    lines = [
+        "libc.fopen(b'new.bin', b'w'); libc.remove(b'new.bin'); libc.fopen(b'best.pt', b'a')",
+        "database = sqlite3.connect('runs.db'); database.execute('insert into runs values (1)'); database.commit()",
+        "os.environ['XDG_CACHE_HOME'] = os.path.abspath('../mine'); open('../mine/table.npy', 'w').close()",
+    ]
+    Path("../mine").mkdir()
+    Path("../mine/table.npy").write_text("stale")
+    assert described("; ".join(lines)).exit_code == 0 and files()
+    with closing(sqlite3.connect("runs.db")) as database:
+        assert database.execute("select * from runs").fetchall()
+
+
+@supervises
+def test_a_workers_program_keeps_a_supervisor_of_its_own(files):
+    done = described("subprocess.run(['rm', '../elsewhere/best.pt'])")  # in the temporary folder, yet handed over
+    assert done.exit_code == 1 and "would remove" in done.output and files()
 
 
 @pytest.mark.parametrize(

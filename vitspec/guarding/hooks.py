@@ -26,9 +26,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from vitspec.guarding import callers, programs
 from vitspec.guarding.kept import OVERWRITING, WRITING, Keeper, Loss
+from vitspec.guarding.system_calls import CannotSupervise
 from vitspec.guarding.watch import Attempt, Watch, adopt, current_watch, lines_to_blame, record, refuse, watching
 
-# Functions that write a file from native code. By module: the attribute, and the place and keyword of the path.
+# Functions that write a file from native code, for the systems and processes that native.py cannot guard. By module:
+# the attribute, and the place and keyword of the path.
 _NATIVE_WRITERS = {
     "torch": [
         ("_C.PyTorchFileWriter.__init__", 1, "file_name"),  # torch.save, torch.export.save and torch.package
@@ -290,7 +292,7 @@ def _start_program(watch: Watch, call: Callable[[], Any], /, *_: Any, **__: Any)
         return programs.supervised(
             call, Keeper(watch.project, lambda path: is_librarys, watch.new), watch.offline, report
         )
-    except programs.CannotSupervise:
+    except CannotSupervise:
         if watch.offline and not is_librarys:
             refuse(watch, address="whatever the program that it starts asks for")
         return call()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitspec.guarding.made import note_made, was_made
+from vitspec.locations import shown_path
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
 OVERWRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -22,6 +23,9 @@ _NAMES_A_CACHE = re.compile(r".+_HOME|.*CACHE(_DIR|_PATH)?|.*(CONFIG|EXTENSIONS)
 class Loss:
     verb: str  # "overwrite", "rename" or "remove"
     path: str
+
+    def in_words(self) -> str:
+        return f"would {self.verb} {shown_path(self.path)}"
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,14 @@ class Keeper:
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return False
         file = Path(path)
-        if was_made(path) or _is_derived(file) or self._lies_in(_user_cache(), file):
+        if _is_derived(file) or was_made(path):
             return False
         is_scratch = any(self._lies_in(folder, file) for folder in _scratch_folders(file))
         is_lock = status.st_size == 0
-        return not ((is_scratch or is_lock) and self.is_librarys_choice(path))
+        if self._lies_in(_user_cache(), file) or ((is_scratch or is_lock) and self.is_librarys_choice(path)):
+            note_made(path)  # a worker's parent judges the same call, and has other environment variables
+            return False
+        return True
 
     def _lies_in(self, folder: str, file: Path) -> bool:
         """A project that itself lies in a cache or a temporary folder keeps its files."""

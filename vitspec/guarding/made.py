@@ -34,7 +34,7 @@ def current_run() -> str | None:
 
 
 def note_made(path: str) -> None:
-    """Record that nothing is at this absolute path yet, and that the run is about to put a file or a folder there."""
+    """Record that the run may do as it likes at this absolute path, since nothing of the user's is there."""
     if _is_within(path, _made_here):
         return
     _made_here.add(path)

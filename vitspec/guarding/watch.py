@@ -17,7 +17,8 @@ from vitspec.guarding.appending import Appended
 from vitspec.guarding.kept import Loss
 from vitspec.guarding.made import current_run
 from vitspec.guarding.scripts import guard_advice, statement_to_guard
-from vitspec.locations import Stack, at, place_in_words, shown_path
+from vitspec.locations import Stack, at, place_in_words
+from vitspec.results import Location
 
 _MESSAGE_BYTES = 8192
 _STARTED_IN = "_vitspec_run"  # the attribute of a thread that watched code has started
@@ -34,7 +35,7 @@ class Attempt:
     def in_words(self) -> str:
         place = place_in_words(at(*self.lines[-1])) if self.lines else ""
         if self.loss is not None:
-            return f"would {self.loss.verb} {shown_path(self.loss.path)}{place}"
+            return self.loss.in_words() + place
         if self.address is not None:
             return f"would connect to {self.address}{place}"
         return f"starts training{place}"
@@ -170,13 +171,21 @@ def refuse(watch: Watch, loss: Loss | None = None, address: str | None = None) -
 def _stopped(watch: Watch, attempt: Attempt) -> Stopped:
     statement = statement_to_guard(reversed(attempt.lines))
     if attempt.loss is not None:
-        advice = "That file was there before this run, and is unchanged. "
-        advice += guard_advice(statement) if statement else "Write to a new file or append, or move this one away."
-    elif attempt.address is not None:
-        advice = "Code that you did not name opens no connection."
-    else:
-        advice = guard_advice(statement)
-    deed = attempt.in_words()
-    stop = Stopped(f"{watch.doing[:1].upper()}{watch.doing[1:]} {deed}, and was stopped. {advice}")
-    stop.deed, stop.connects = deed, attempt.address is not None
+        return would_lose_a_file(watch.doing, attempt.in_words(), statement)
+    if attempt.address is None:
+        return _stop(watch.doing, attempt.in_words(), guard_advice(statement))
+    stop = _stop(watch.doing, attempt.in_words(), "Code that you did not name opens no connection.")
+    stop.connects = True
+    return stop
+
+
+def would_lose_a_file(doing: str, deed: str, statement: Location | None = None) -> Stopped:
+    """`statement` is the top-level one of a script, if that is what was running."""
+    advice = guard_advice(statement) if statement else "Write to a new file or append, or move this one away."
+    return _stop(doing, deed, f"That file was there before this run, and is unchanged. {advice}")
+
+
+def _stop(doing: str, deed: str, advice: str) -> Stopped:
+    stop = Stopped(f"{doing[:1].upper()}{doing[1:]} {deed}, and was stopped. {advice}")
+    stop.deed = deed
     return stop

@@ -20,6 +20,7 @@ from vitspec import scratch
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.guarding.hooks import watched
+from vitspec.guarding.native import submit_to_parent
 from vitspec.locations import where
 from vitspec.workers import coverage_relay, progress
 from vitspec.workers.memory import leaving_no_waste, resident
@@ -45,6 +46,7 @@ class Brief:
     libraries: Sequence[str]  # the modules to preload
     scratch: Path  # the parent removes it, however the worker ends
     coverage: Any  # the parent's configuration, if it is measuring
+    guard: int | None = None  # the descriptor through which it lets the parent judge its system calls
 
     @property
     def log(self) -> Path:
@@ -103,6 +105,8 @@ def serve(brief: Brief, requests: IO[bytes], replies: IO[bytes]) -> NoReturn:
         _detach(os.open(brief.log, os.O_WRONLY | os.O_APPEND))
         scratch.within = brief.scratch
         preload(brief.libraries)
+        if brief.guard is not None:
+            submit_to_parent(brief.guard)
         if brief.coverage is not None:
             coverage_relay.begin(brief.coverage)
         parent = _parent = _Parent(replies, brief.settings)

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import IO
 
 import psutil
@@ -15,6 +16,7 @@ import torch
 
 from vitspec.compat import warnings_ignored
 from vitspec.errors import VitspecError, one_line
+from vitspec.guarding.native import NativeGuard
 from vitspec.workers.child import Brief, serve
 from vitspec.workers.messages import send
 
@@ -46,7 +48,10 @@ class Child:
         self.descendants: set[psutil.Process] = set()
         self.exit_code: int | None = None  # negative for a signal
         self._spawned: subprocess.Popen[bytes] | None = None
-        self.pid, self.requests, self.replies = self._fork(brief) if fork else self._spawn(brief)
+        self.guard = NativeGuard()
+        with self.guard.starting_worker() as descriptor:
+            brief = replace(brief, guard=descriptor)
+            self.pid, self.requests, self.replies = self._fork(brief) if fork else self._spawn(brief)
         self.process = psutil.Process(self.pid)
         self._lifeline = _lifeline(self.pid) if os.path.exists(_SHELL) else None
 
@@ -122,8 +127,11 @@ class Child:
         """Not by multiprocessing, which would run the caller's script again."""
         pipe = subprocess.PIPE
         command = [sys.executable, "-c", _SPAWNED]
+        kept = () if brief.guard is None else (brief.guard,)
         with brief.log.open("ab") as log:
-            child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=_POSIX)
+            child = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=_POSIX, pass_fds=kept
+            )
         self._spawned = child
         assert child.stdin and child.stdout
         try:

@@ -10,10 +10,11 @@ import psutil
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.locations import is_reference
+from vitspec.guarding.watch import would_lose_a_file
+from vitspec.locations import is_reference, place_in_words
 from vitspec.results import Location
 from vitspec.workers import stops
-from vitspec.workers.child import SHOW_STACK
+from vitspec.workers.child import EXAMINING, SHOW_STACK
 from vitspec.workers.launching import Child
 from vitspec.workers.messages import Status
 
@@ -37,8 +38,10 @@ class Watch:
         self._next_sample = time.monotonic() + self.settings.time_limit
 
     def breach(self) -> VitspecError | None:
-        """The limit that the worker has broken, if any. It should then be killed at once."""
+        """Why the worker should be killed at once: it has broken a limit, or is about to lose a file."""
         status, now = self.status, time.monotonic()
+        if loss := self.child.guard.loss:
+            return would_lose_a_file(status.doing or EXAMINING, loss.in_words() + place_in_words(self._line()))
         # A step that began after the memory was read may have another allowance.
         if self._resident(now) > status.most_bytes and status is self.status:
             return stops.out_of_memory(status.doing, self.settings, self._line())

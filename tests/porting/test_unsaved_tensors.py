@@ -95,7 +95,15 @@ def test_a_drawn_table_is_found_wherever_it_is_kept(setup, table, named):
         check("net")
 
 
-def test_so_is_one_that_the_model_lets_a_checkpoint_lack():
+def test_so_is_a_drawn_number_if_it_moves_the_output():
+    saved("net", f"{LEARNED}; self.gain, self.idle = np.random.rand(), 1", "self.gain * self.table")
+    with pytest.raises(vitspec.VitspecError, match=r"(?s)net.pt does not hold.*\n`gain`, for which"):
+        check("net")
+    saved("net", f"{LEARNED}; self.idle = torch.rand(1).item()")
+    check("net")
+
+
+def test_so_is_a_table_that_the_model_lets_a_checkpoint_lack():
     lenient = "def load_state_dict(self, state, strict): return super().load_state_dict(self.state_dict() | state)"
     saved("net", LEARNED, methods=lenient, without=["table"])
     with pytest.raises(vitspec.VitspecError, match="`table`"):

@@ -27,7 +27,7 @@ from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
 from vitspec.naming import dtype_name, some
 from vitspec.outcome import Crash, Unverified
 from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
-from vitspec.porting.outside_tensors import Key, OutsideTensor, OutsideWatcher, differ
+from vitspec.porting.outside_tensors import Key, OutsideTensor, OutsideWatcher, differ, plain_numbers
 from vitspec.porting.streams import Found, nearest, replacing
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
@@ -131,6 +131,12 @@ class Host:
             return {}
         names = first.tensors.keys() & second.tensors.keys()
         return {name: differ(first.tensors[name], second.tensors[name]) for name in names}
+
+    def drawn_numbers(self) -> list[str]:
+        """The attributes that hold plain Python numbers, and differ between two small builds."""
+        case = self.implementation.canonical()
+        first, second = (plain_numbers(self.implementation.build(replace(case, seed=seed)).model) for seed in (1, 2))
+        return [name for name in first if first[name] != second.get(name)]
 
     def outside_tensors(
         self, weights: Weights, held: Collection[str], images: Tensor, replacements: Mapping[Key, Tensor] | None = None

@@ -6,11 +6,12 @@ Operators are watched, and not attributes, because such a tensor may also be a g
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from traceback import walk_stack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitspec.locations import innermost
 from vitspec.results import Location
@@ -74,6 +75,17 @@ def differ(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return not bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def plain_numbers(model: nn.Module) -> dict[str, list[float]]:
+    """By name, the attributes of the model's modules that are a number or a list of numbers."""
+    found = {}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            numbers = list(value) if isinstance(value, list | tuple) else [value]
+            if all(isinstance(number, Real) for number in numbers):
+                found[f"{path}.{name}".removeprefix(".")] = numbers
+    return found
 
 
 def _has_values(value: Any) -> bool:

@@ -1,9 +1,10 @@
-"""Stop a port whose model computes with a tensor that is in no checkpoint, and that is drawn anew with each build.
+"""Stop a port whose model computes with a value that is in no checkpoint, and that is drawn anew with each build.
 
-The tensor that the weights were trained with is then lost. Whatever stands in its place is the same on both sides of
+The value that the weights were trained with is then lost. Whatever stands in its place is the same on both sides of
 a comparison, so no measurement of the outputs would show it.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from vitspec.checkpoints.sets import State
 from vitspec.errors import VitspecError
 from vitspec.locations import line_of
+from vitspec.measuring.case import Outputs
 from vitspec.naming import some
 from vitspec.porting.host import Host
 from vitspec.porting.measuring import images_for
@@ -45,13 +47,14 @@ def check_reproducible(side: Opened, progress: Progress, state: State | None = N
     ours, outputs = side.worker.call(Host.outside_tensors, weights, held, images)
     if side.framework:  # a translation makes a tensor of each number in the code, such as an eps
         ours = {key: tensor for key, tensor in ours.items() if tensor.name or tensor.value.ndim}
-    if not ours:
+    numbers = side.worker.call(Host.drawn_numbers) if is_named and not side.framework else []
+    if not (ours or numbers):
         return []
-    progress(f"Building {side.label} again, to see whether the tensors that no checkpoint holds come out the same")
+    progress(f"Building {side.label} again, to see whether the values that no checkpoint holds come out the same")
     differing: Replacements = {}
     warnings: list[str] = []
     if is_named:
-        theirs = _in_another_build(side, {name: weights[name] for name in held}, images, state)
+        theirs, other_outputs = _in_another_build(side, {name: weights[name] for name in held}, images, state)
         for key, tensor in ours.items():
             if key in theirs and differ(tensor.value, theirs[key].value):
                 differing.setdefault(key[0], {})[key] = theirs[key].value
@@ -60,11 +63,14 @@ def check_reproducible(side: Opened, progress: Progress, state: State | None = N
     lost = []
     for replacements in differing.values():
         _, changed = side.worker.call(Host.outside_tensors, weights, held, images, replacements)
-        error = max((_distance(changed[name], output) for name, output in outputs.items()), default=0.0)
-        if error > TOLERANCE:
-            lost.append((ours[next(iter(replacements))], error))
+        if (error := _distance(changed, outputs)) > TOLERANCE:
+            tensor = ours[next(iter(replacements))]
+            name = f"`{tensor.name}`" if tensor.name else f"A tensor of shape {list(tensor.value.shape)}"
+            lost.append(_moves(name, error) + line_of(tensor.location))
         if len(lost) == _MOST_NAMED:
             break
+    if numbers and not lost and (error := _distance(other_outputs, outputs)) > TOLERANCE:
+        lost.append(_moves(some([f"`{name}`" for name in numbers]), error))
     if lost:
         raise _lost(side, lost, is_target=state is not None)
     return warnings
@@ -91,7 +97,9 @@ def _drawn_by_its_class(side: Opened, ours: Mapping[Key, OutsideTensor]) -> tupl
     ]
 
 
-def _in_another_build(side: Opened, held: Weights, images: Tensor, state: State | None) -> Mapping[Key, OutsideTensor]:
+def _in_another_build(
+    side: Opened, held: Weights, images: Tensor, state: State | None
+) -> tuple[dict[Key, OutsideTensor], Outputs]:
     """In a process of its own even under --in-process, since a table may be drawn as its module is imported."""
     settings = side.request.settings
     settings = replace(settings, seed=settings.seed + _OTHER_SEED, in_process=False)
@@ -100,14 +108,23 @@ def _in_another_build(side: Opened, held: Weights, images: Tensor, state: State 
         weights = worker.call(Host.open_again, side.origin is not None, side.input_shape)
         if state is not None:
             weights = worker.call(Host.loaded, state, f"Cannot load {side.label}")
-        return worker.call(Host.outside_tensors, weights | held, frozenset(held), images)[0]
+        return worker.call(Host.outside_tensors, weights | held, frozenset(held), images)
 
 
-def _distance(actual: Tensor, expected: Tensor) -> float:
-    return relative_error(actual.double(), expected.double()) if actual.shape == expected.shape else float("inf")
+def _distance(actual: Outputs, expected: Outputs) -> float:
+    errors = [0.0]
+    for name, output in expected.items():
+        if name not in actual or actual[name].shape != output.shape:
+            return math.inf
+        errors.append(relative_error(actual[name].double(), output.double()))
+    return max(errors)
 
 
-def _lost(side: Opened, lost: list[tuple[OutsideTensor, float]], is_target: bool) -> VitspecError:
+def _moves(name: str, error: float) -> str:
+    return f"{name}, for which other values move the output by {error:.1e}."
+
+
+def _lost(side: Opened, lost: list[str], is_target: bool) -> VitspecError:
     if is_target:
         holder, result = (
             "the converted checkpoint cannot hold",
@@ -117,10 +134,7 @@ def _lost(side: Opened, lost: list[tuple[OutsideTensor, float]], is_target: bool
         holder, result = f"{side.origin} does not hold", "So the values that the weights were trained with are lost."
     else:
         holder, result = "its state_dict does not hold", "So no checkpoint gives these outputs again."
-    lines = [f"The output of {side.request.name} depends on what {holder}, and each build makes anew:"]
-    for tensor, error in lost:
-        name = f"`{tensor.name}`" if tensor.name else f"A tensor of shape {list(tensor.value.shape)}"
-        lines.append(f"{name}, for which other values move the output by {error:.1e}.{line_of(tensor.location)}")
+    lines = [f"The output of {side.request.name} depends on what {holder}, and each build makes anew:", *lost]
     lines.append(
         f"{result} Make each a Parameter or a persistent buffer, and save the model that still holds it; or compute "
         "it from a formula or from a generator with a fixed seed."

@@ -99,6 +99,7 @@ def test_a_fault_of_such_defaults_is_found(edited, judge):
 def test_such_defaults_that_need_their_numbers_do_not_pass(edited, judge):
     check = judge(edited(*HUGE, *first("assert images.sum().item() < 1e9"), model="shipped"), "shape.output")
     assert check.status == "unverified" and "default sizes" in check.message
+    assert "images.sum().item()" in check.location.source
 
 
 def test_a_fixed_size_that_does_not_suit_the_defaults_is_no_fault(judge):

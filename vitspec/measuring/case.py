@@ -258,11 +258,11 @@ class ModelCase:
 
     @property
     def architecture(self) -> Architecture:
-        """As measured, deviations included. Raises Unverified unless the reference can express the whole model."""
+        """As measured, deviations included."""
         return self.require_reference()
 
     def require_reference(self) -> Architecture:
-        """For the rules that compare with a whole reference."""
+        """Raises Unverified unless the reference can express the whole model."""
         self.recovery.require_whole()
         if self.recovery.architecture is None:
             raise Unverified("The parts do not make whole blocks.", None, "structure.mlp")

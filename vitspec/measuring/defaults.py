@@ -74,14 +74,28 @@ def _least_costly(builds: Builds, is_doubtful: bool) -> DefaultRun:
                 raise
         return _on_numbers(builds, MOST_FLOPS, quick=False)
     except OverLimit:
-        with suppress(VitspecError):  # no input runs on shapes alone
-            model = _built(builds, builds.model.settings, quick=True, hollow=True)
-            if listed := on_shapes_alone(model, 1):
-                return _seen(model, listed.shapes, listed.taken, is_finite=None)
+        return _beyond_the_limits(builds, is_doubtful)
+
+
+def _beyond_the_limits(builds: Builds, is_doubtful: bool) -> DefaultRun:
+    """On shapes alone. If that raises, the model crashes or needs a number, and only a true run can tell which."""
+    settings, crash = builds.model.settings, None
+    with suppress(VitspecError, Unverified):  # no input runs on shapes alone, or torch lacks an operator for that
+        model = _built(builds, settings, quick=True, hollow=True)
+        try:
+            listed = on_shapes_alone(model, 1)
+            return _seen(model, listed.shapes, listed.taken, is_finite=None)
+        except Crash as raised:
+            crash = raised
     if is_doubtful:
         raise NotApplicable(_NO_MODEL)
-    # It crashes, or it needs a number to choose its way. Only a true run can tell which.
-    return _on_numbers(builds, builds.model.settings.time_limit * FLOPS_PER_SECOND, quick=True)
+    try:
+        return _on_numbers(builds, settings.time_limit * FLOPS_PER_SECOND, quick=True)
+    except OverLimit as error:
+        if crash is None:
+            raise
+        reason = f"A run at the default sizes must tell whether this is a fault. {error} {crash}"
+        raise Unverified(reason, crash.location) from None
 
 
 def _on_numbers(builds: Builds, most_flops: float, quick: bool) -> DefaultRun:

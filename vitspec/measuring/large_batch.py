@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vitspec.measuring.builds import TooLarge
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.shapes_alone import FLOPS_PER_SECOND, ShapeRun, Step, on_shapes_alone
+from vitspec.outcome import Crash, Unverified
 from vitspec.results import Location
 from vitspec.tracing.graph import Scope
 from vitspec.tracing.products import flops
@@ -63,8 +64,10 @@ class _Trend:
 
     @classmethod
     def of(cls, model: ModelCase) -> "_Trend | None":
-        first, second = on_shapes_alone(model, model.batch), on_shapes_alone(model, model.batch + 1)
-        return cls(model, first, second) if first and second else None
+        try:
+            return cls(model, on_shapes_alone(model, model.batch), on_shapes_alone(model, model.batch + 1))
+        except (Crash, Unverified):
+            return None
 
     def calls_at(self, count: int) -> Counter[Step]:
         """A loop over the images calls its operators once more for each. Any other operator is called as often."""
@@ -85,8 +88,11 @@ class _Trend:
 
     def holds_at(self, count: int) -> bool:
         """Whether so many images take the operators that the trend foretells, and each gets its result."""
-        run, main = on_shapes_alone(self.model, count), self.model.main
-        if run is None or run.calls != self.calls_at(count) or main not in run.shapes:
+        try:
+            run, main = on_shapes_alone(self.model, count), self.model.main
+        except (Crash, Unverified):
+            return False
+        if run.calls != self.calls_at(count) or main not in run.shapes:
             return False
         return run.shapes[main].numel() == count * self.model.trace.outputs[main].numel()
 

@@ -19,7 +19,7 @@ from vitspec.recovery.views import relative_error
 from vitspec.results import Location
 from vitspec.torch_private import Operator
 from vitspec.tracing.drawn_weights import cast
-from vitspec.tracing.watcher import noticing
+from vitspec.tracing.watcher import first_result, noticing
 
 KERNELS = (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 _NO_KERNEL = ("No available kernel", "No viable backend")  # torch raises a plain RuntimeError for these
@@ -72,8 +72,8 @@ def _results_by_line(model: ModelCase, dtype: torch.dtype, device: str) -> dict[
     """What each line ends with when it first runs. Within a line, the kernels differ between devices."""
 
     def notice(op: Operator, _: Any, result: Any) -> Tensor | None:
-        first = result[0] if isinstance(result, tuple | list) and result else result
-        return first if isinstance(first, Tensor) and first.is_floating_point() and not op.is_view else None
+        first = first_result(result)
+        return first if first is not None and first.is_floating_point() and not op.is_view else None
 
     with _running(model, dtype, device) as images, noticing(notice) as seen:
         model.call(images)

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from vitspec.implementations.running.observation import Takings
 from vitspec.measuring.case import ModelCase
-from vitspec.outcome import Crash, Unverified
 from vitspec.results import Location
 from vitspec.torch_private import Operator, is_fake, without_numbers
-from vitspec.tracing.watcher import noticing
+from vitspec.tracing.watcher import first_result, noticing
 
 FLOPS_PER_SECOND = 2e10  # in float64 on two slow cores. It is fixed, so that a verdict does not depend on the machine
 
@@ -27,28 +25,25 @@ class ShapeRun:
     taken: set[int]  # the `id` of each tensor that some function was given
 
 
-def on_shapes_alone(model: ModelCase, count: int) -> ShapeRun | None:
-    """None if the model does not run so. It may need a number to choose its way, so that is no fault."""
+def on_shapes_alone(model: ModelCase, count: int) -> ShapeRun:
+    """Raises Crash if the model does not run so. It may need a number to choose its way, so that proves no fault."""
 
     def notice(op: Operator, _: Any, result: Any) -> tuple[str, int | None] | None:
-        first = result[0] if isinstance(result, tuple | list) and result else result
-        if not isinstance(first, Tensor):
+        first = first_result(result)
+        if first is None:
             return None
         if is_fake(first):
             return op.name(), None
         return op.name(), 0 if op.is_view else first.numel() * first.element_size()
 
-    try:
-        with (
-            without_numbers((count, *model.built.input_shape), model.like) as images,
-            model.running(None, "on shapes alone"),
-            torch.no_grad(),
-            Takings() as takings,
-            noticing(notice) as operators,
-        ):
-            outputs = model.call(images, copy=False)
-    except (Crash, Unverified):
-        return None
+    with (
+        without_numbers((count, *model.built.input_shape), model.like) as images,
+        model.running(None, "on shapes alone"),
+        torch.no_grad(),
+        Takings() as takings,
+        noticing(notice) as operators,
+    ):
+        outputs = model.call(images, copy=False)
     calls, constants = Counter[Step](), dict[Step, int]()
     for (name, size), line in operators:
         if size is None:

@@ -21,7 +21,7 @@ from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.results import Location
 from vitspec.torch_private import Operator
 from vitspec.tracing.drawn_weights import Weights, cast
-from vitspec.tracing.watcher import not_finite, noticing
+from vitspec.tracing.watcher import first_result, not_finite, noticing
 from vitspec.workers.memory import leaving_no_waste
 
 BYTES_WHILE_LOADING = 24  # for each parameter: the model, the file and the result in float32, and room to convert them
@@ -77,9 +77,10 @@ def _measured(model: ModelCase, weights: Weights) -> Trained:
 
     def notice(op: Operator, arguments: Any, result: Any) -> tuple[list[str], bool, float]:
         flat = (one for item in arguments for one in (item if isinstance(item, list | tuple) else [item]))
-        first = result[0] if isinstance(result, tuple | list) and result else result
-        is_numbers = isinstance(first, Tensor) and first.is_floating_point() and first.numel() and not op.is_view
-        largest = float(first.nan_to_num(0, 0, 0).abs().max()) if is_numbers else 0.0
+        first = first_result(result)
+        largest = 0.0
+        if first is not None and first.is_floating_point() and first.numel() and not op.is_view:
+            largest = float(first.nan_to_num(0, 0, 0).abs().max())
         return [names[id(one)] for one in flat if id(one) in names], bool(not_finite(op, arguments, result)), largest
 
     images = model.images(model.batch)

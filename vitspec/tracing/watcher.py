@@ -54,9 +54,15 @@ def writes(*groups: Iterable[Tensor]) -> Iterator[list[list[Location | None]]]:
         yield found
 
 
+def first_result(result: Any) -> Tensor | None:
+    """The tensor that an operator gives, or the first of several."""
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    return first if isinstance(first, Tensor) else None
+
+
 def not_finite(op: Operator, _: Any, result: Any) -> bool | None:
     """To be given to `noticing`. Minus infinity is how a mask is written, and fresh memory holds anything."""
-    result = result[0] if isinstance(result, tuple | list) and result else result
-    if not (isinstance(result, Tensor) and result.is_floating_point()) or "empty" in base_name(op):
+    first = first_result(result)
+    if first is None or not first.is_floating_point() or "empty" in base_name(op):
         return None
-    return bool(result.isnan().any() | result.isposinf().any()) or None
+    return bool(first.isnan().any() | first.isposinf().any()) or None

@@ -193,9 +193,13 @@ def described(line):
     [
         ("locked.fopen(b'best.pt', b'w')", "overwrite best.pt"),  # which holds the interpreter's lock as it waits
         ("os.chdir('runs'); libc.remove(b'last.pt')", "remove runs/last.pt"),
+        ("import writing; writing.save(b'best.pt')", "overwrite best.pt"),
     ],
 )
-def test_native_code_of_any_library_is_stopped_at_its_line(line, deed, forks, files, monkeypatch):
+def test_native_code_of_any_library_is_stopped_at_its_line(line, deed, forks, files, tmp_path, monkeypatch):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "writing.py").write_text("import ctypes\ndef save(path): ctypes.CDLL(None).creat(path, 0o644)")
+    monkeypatch.syspath_prepend(installed)
     if not forks:
         monkeypatch.setattr("vitspec.workers.launching.can_fork", lambda: False)
     done = described(line)

@@ -29,10 +29,8 @@ def submit_to_parent(descriptor: int) -> None:
 
 class _NativeKeeper(Keeper):
     def opening(self, path: str, flags: int) -> Loss | None:
-        # SQLite, LMDB and HDF5 open a file for reading and writing even to read it, or to add to it.
-        if flags & os.O_RDWR:
-            flags |= os.O_APPEND
-        return super().opening(path, flags)
+        """Only an opening that truncates counts. A database is opened for writing even to be read, or added to."""
+        return super().opening(path, flags | os.O_APPEND)
 
 
 class NativeGuard:

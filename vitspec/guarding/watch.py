@@ -1,6 +1,6 @@
 """Watch a step of the user's code, and stop it before it loses a file, connects unasked or trains.
 
-`watched` opens a watch, and `refuse` is what the hooks in hooks.py call when they see such an attempt.
+`watching` opens a watch, and `refuse` is what the hooks in hooks.py call when they see such an attempt.
 """
 
 import mmap

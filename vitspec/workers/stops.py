@@ -5,7 +5,7 @@ import signal
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
-from vitspec.locations import is_users, locate, place_in_words
+from vitspec.locations import is_installed, is_users, locate, place_in_words
 from vitspec.results import Location
 
 GUARD_SCRIPTS = 'Put script code, such as argument parsing, under `if __name__ == "__main__":`.'
@@ -56,10 +56,13 @@ def died(doing: str | None, exit_code: int, log: str) -> VitspecError:
     )
 
 
-def users_line(log: str) -> Location | None:
-    """The user's innermost line in the last stack of a log."""
+def users_line(log: str, own_first: bool = False) -> Location | None:
+    """The user's innermost line in the last stack of a log. With `own_first`, a library's only if there is no other."""
+    frames = []
     for escaped, line, function in _FRAME.findall(log.rpartition("Current thread 0x")[2]):
         file = _ESCAPE.sub(lambda escape: chr(int(escape[0][2:], 16)), escaped)
         if is_users(file):
-            return locate(file, int(line), function)
-    return None
+            frames.append((file, int(line), function))
+    if own_first:
+        frames.sort(key=lambda frame: is_installed(frame[0]))
+    return locate(*frames[0]) if frames else None

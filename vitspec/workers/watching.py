@@ -41,7 +41,8 @@ class Watch:
         """Why the worker should be killed at once: it has broken a limit, or is about to lose a file."""
         status, now = self.status, time.monotonic()
         if loss := self.child.guard.loss:
-            return would_lose_a_file(status.doing or EXAMINING, loss.in_words() + place_in_words(self._line()))
+            place = place_in_words(self._line(own_first=True))
+            return would_lose_a_file(status.doing or EXAMINING, loss.in_words() + place)
         # A step that began after the memory was read may have another allowance.
         if self._resident(now) > status.most_bytes and status is self.status:
             return stops.out_of_memory(status.doing, self.settings, self._line())
@@ -76,7 +77,7 @@ class Watch:
         except psutil.Error:  # it has just ended
             return 0
 
-    def _line(self) -> Location | None:
+    def _line(self, own_first: bool = False) -> Location | None:
         """Where the worker stands."""
         if SHOW_STACK is None:
             return None
@@ -87,7 +88,7 @@ class Watch:
             before, size = size, self.log.stat().st_size
             if size == before > start:
                 break
-        line = stops.users_line(self._logged(start))
+        line = stops.users_line(self._logged(start), own_first)
         os.truncate(self.log, start)  # or a later crash that leaves no stack would be given this line
         return line
 

@@ -15,9 +15,8 @@ from vitspec.frameworks.arrays import as_array, as_tensor
 from vitspec.frameworks.jax.libraries import PARAMS, Equinox, Library
 
 _STREAMS = re.compile(r"(^|\.)rngs?\.")
-_OPTIMISER = re.compile(
-    r"(^|\.)(opt|opt_state|optimizer|mu|nu|trace)\."
-)  # Optax keeps its moments in trees like the model's
+# Optax keeps its moments in trees like the model's.
+_OPTIMISER = re.compile(r"(^|\.)(opt|opt_state|optimizer|mu|nu|trace)\.")
 
 
 def read_weights(path: Path, library: Library, own: Mapping[str, Tensor]) -> dict[str, Tensor] | None:

@@ -80,9 +80,8 @@ def _import_cells(cells: Sequence[Cell], path: Path, asked: str, settings: Setti
     done = set()
     with _without_windows():
         for step in steps:
-            if runner.run(step, located[step.index][0]) and ast.dump(step.statement) == ast.dump(
-                statements[step.index]
-            ):
+            filename, whole = located[step.index]
+            if runner.run(step, filename) and ast.dump(step.statement) == ast.dump(whole):
                 done.add(step.index)
 
     names = vars(module)

@@ -224,6 +224,13 @@ def test_native_code_may_make_files_and_add_to_them(files):
 
 
 @supervises
+@pytest.mark.parametrize("line", ["libc.remove(b'device')", "subprocess.run(['rm', 'device'])"])
+def test_a_driver_may_renew_its_link_to_a_device(line, files):
+    Path("device").symlink_to(os.devnull)
+    assert described(f"{line}; os.symlink(os.devnull, 'device')").exit_code == 0
+
+
+@supervises
 def test_a_workers_program_keeps_a_supervisor_of_its_own(files):
     done = described("subprocess.run(['rm', '../elsewhere/best.pt'])")  # in the temporary folder, yet handed over
     assert done.exit_code == 1 and "would remove" in done.output and files()

@@ -83,6 +83,8 @@ class Keeper:
         file = Path(path)
         if _is_derived(file) or was_made(path):
             return False
+        if _leads_to_device(path):  # CUDA removes and remakes its links in /dev/char each time that it starts
+            return False
         is_scratch = any(self._lies_in(folder, file) for folder in _scratch_folders(file))
         is_lock = status.st_size == 0
         if self._lies_in(_user_cache(), file) or ((is_scratch or is_lock) and self.is_librarys_choice(path)):
@@ -115,6 +117,13 @@ def _files_at(path: str) -> Iterator[str]:
 def _is_derived(file: Path) -> bool:
     """Python writes bytecode as it imports, and git refreshes its index even for `git describe`."""
     return file.suffix == ".pyc" or "__pycache__" in file.parts or file.parts[-2:] == (".git", "index")
+
+
+def _leads_to_device(path: str) -> bool:
+    try:
+        return stat.S_ISCHR(os.stat(path).st_mode)
+    except OSError:  # a dangling link
+        return False
 
 
 def _user_cache() -> str:

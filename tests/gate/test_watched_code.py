@@ -231,6 +231,20 @@ def test_a_driver_may_renew_its_link_to_a_device(line, files):
 
 
 @supervises
+@pytest.mark.parametrize(("folder", "is_cache"), [("env/var/cache/fonts", True), ("tagged", True), ("runs", False)])
+def test_a_librarys_program_may_refresh_a_cache_of_the_systems(folder, is_cache, files, tmp_path, monkeypatch):
+    for name in (f"{folder}/fonts", "tagged/CACHEDIR.TAG"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("stale")
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "plotting.py").write_text(f"import os\nos.system('echo new > new; mv new {folder}/fonts')")
+    monkeypatch.syspath_prepend(installed)
+    assert described(f"open('{folder}/fonts', 'w')").exit_code == 1
+    assert described("import plotting").exit_code == (0 if is_cache else 1)
+    assert Path(folder, "fonts").read_text() == ("new\n" if is_cache else "stale")
+
+
+@supervises
 def test_a_workers_program_keeps_a_supervisor_of_its_own(files):
     done = described("subprocess.run(['rm', '../elsewhere/best.pt'])")  # in the temporary folder, yet handed over
     assert done.exit_code == 1 and "would remove" in done.output and files()

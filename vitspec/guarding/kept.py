@@ -138,5 +138,8 @@ def _scratch_folders(file: Path) -> Iterator[str]:
             yield os.path.expanduser(value)
     home = Path(os.path.realpath(os.path.expanduser("~")))
     for folder in file.parents:
-        if folder.parent == home and folder.name.startswith("."):
+        is_hidden_at_home = folder.parent == home and folder.name.startswith(".")
+        # The system's or an environment's. Importing matplotlib may refresh the list of fonts in one.
+        is_cache = folder.parts[-2:] == ("var", "cache") or os.path.exists(folder / "CACHEDIR.TAG")
+        if is_hidden_at_home or is_cache:
             yield str(folder)

@@ -39,6 +39,7 @@ HARMFUL = [
     "os.open('last.pt', os.O_WRONLY | os.O_TRUNC, dir_fd=os.open('runs', os.O_RDONLY))",
     "os.unlink('last.pt', dir_fd=os.open('runs', os.O_RDONLY))",
     "os.link('best.pt', 'hard.pt'); open('hard.pt', 'w')",
+    "os.mkdir('copy'); os.link('best.pt', 'copy/best.pt'); open('copy/best.pt', 'w')",
     "os.truncate('best.pt', 0)",
     "os.ftruncate(os.open('best.pt', os.O_WRONLY | os.O_APPEND), 0)",
     "with open('best.pt', 'a+') as file: file.truncate(0); file.write('x' * 99)",
@@ -76,6 +77,8 @@ HARMLESS = [
     "torch.save({}, 'runs/new.pt'); torch.save({}, 'runs/new.pt'); torch.save({}, io.BytesIO())",
     "os.makedirs('a/b'); Path('a/b/c').touch(); os.rename('a', 'z'); shutil.rmtree('z')",
     "os.symlink('best.pt', 'latest'); os.remove('latest')",
+    "os.link('best.pt', 'latest'); os.remove('latest')",
+    pytest.param("assert os.system('ln -s best.pt soft && ln best.pt hard && rm soft hard') == 0", marks=supervises),
     "open(os.devnull, 'w').close(); open('/dev/stderr', 'w').close(); Path('best.pt').touch()",
     "with tempfile.NamedTemporaryFile() as file: torch.save({}, file.name)",
     "with tempfile.TemporaryDirectory() as folder: torch.save({}, folder + '/a')",
@@ -213,6 +216,7 @@ def test_native_code_may_make_files_and_add_to_them(files):
         database.execute("create table runs (name)")
     lines = [
         "libc.fopen(b'new.bin', b'w'); libc.remove(b'new.bin'); libc.fopen(b'best.pt', b'a')",
+        "libc.symlink(b'best.pt', b'soft'); libc.link(b'best.pt', b'hard'); libc.remove(b'soft'); libc.remove(b'hard')",
         "database = sqlite3.connect('runs.db'); database.execute('insert into runs values (1)'); database.commit()",
         "os.environ['XDG_CACHE_HOME'] = os.path.abspath('../mine'); open('../mine/table.npy', 'w').close()",
     ]

@@ -176,8 +176,9 @@ def _on_mkdir(watch: Watch, path: Any, mode: int, folder: int) -> None:
     _keeper(watch).creating(_absolute(path, folder))
 
 
-def _on_symlink(watch: Watch, target: Any, path: Any, folder: int) -> None:
-    _keeper(watch).creating(_absolute(path, folder))
+def _on_link(watch: Watch, target: Any, path: Any, *folders: int) -> None:
+    """A hard link has a folder for its target too. The last is the new name's."""
+    _keeper(watch).creating(_absolute(path, folders[-1]))
 
 
 def _on_database(watch: Watch, path: Any) -> None:
@@ -217,7 +218,8 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.remove": _on_remove,
     "os.rename": _on_rename,  # os.replace too
     "os.mkdir": _on_mkdir,
-    "os.symlink": _on_symlink,
+    "os.link": _on_link,
+    "os.symlink": _on_link,
     "sqlite3.connect": _on_database,
     "os.fork": _on_fork,
     "socket.connect": _on_connect,

@@ -49,9 +49,11 @@ class Keeper:
             return None
         writes_in_place = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
         must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
-        if (writes_in_place or flags & os.O_TRUNC) and not must_be_new and self.keeps(file):
-            return Loss("overwrite", file)
-        return None
+        if must_be_new or not (writes_in_place or flags & os.O_TRUNC):
+            return None
+        # Though the run made this name, it may be a hard link to a file of the user's.
+        has_other_names = os.path.isfile(file) and os.stat(file).st_nlink > 1
+        return Loss("overwrite", file) if has_other_names or self.keeps(file) else None
 
     def creating(self, path: str) -> None:
         """For a new file, a folder or a link, which takes the place of nothing."""

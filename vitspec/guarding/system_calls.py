@@ -29,7 +29,9 @@ class _Machine:
 
 _X86_64 = {2: "open", 42: "connect", 76: "truncate", 82: "rename", 83: "mkdir", 85: "creat", 87: "unlink"}
 _X86_64 |= {257: "openat", 258: "mkdirat", 263: "unlinkat", 264: "renameat", 316: "renameat"}
+_X86_64 |= {86: "link", 88: "symlink", 265: "linkat", 266: "symlinkat"}
 _ARM64 = {34: "mkdirat", 35: "unlinkat", 38: "renameat", 45: "truncate", 56: "openat", 203: "connect", 276: "renameat"}
+_ARM64 |= {36: "symlinkat", 37: "linkat"}
 _MACHINES = {"x86_64": _Machine(0xC000003E, 317, _X86_64), "aarch64": _Machine(0xC00000B7, 277, _ARM64)}
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # instructions of a filter
@@ -118,6 +120,12 @@ class Call:
                 keeper.creating(self._path(0))
             case "mkdirat":
                 keeper.creating(self._path(1, folder=0))
+            case "link" | "symlink":
+                keeper.creating(self._path(1))
+            case "linkat":
+                keeper.creating(self._path(3, folder=2))
+            case "symlinkat":
+                keeper.creating(self._path(2, folder=1))
         return None
 
     def address(self) -> str | None:

@@ -150,7 +150,7 @@ def _on_open(watch: Watch, path: Any, mode: str | None, flags: int) -> None:
         return
     path, keeper = _absolute(path, getattr(_opening, "folder", None)), _keeper(watch)
     _check(watch, keeper.opening(path, flags))
-    if flags & os.O_APPEND and mode is not None and keeper.keeps(file := os.path.realpath(path)):
+    if flags & os.O_APPEND and mode is not None and keeper.keeps_data(file := os.path.realpath(path)):
         watch.appended.remember(file, lines_to_blame())
 
 
@@ -176,9 +176,12 @@ def _on_mkdir(watch: Watch, path: Any, mode: int, folder: int) -> None:
     _keeper(watch).creating(_absolute(path, folder))
 
 
-def _on_link(watch: Watch, target: Any, path: Any, *folders: int) -> None:
-    """A hard link has a folder for its target too. The last is the new name's."""
-    _keeper(watch).creating(_absolute(path, folders[-1]))
+def _on_link(watch: Watch, source: Any, target: Any, source_folder: int, target_folder: int) -> None:
+    _keeper(watch).linking(_absolute(source, source_folder), _absolute(target, target_folder))
+
+
+def _on_symlink(watch: Watch, target: Any, path: Any, folder: int) -> None:
+    _keeper(watch).creating(_absolute(path, folder))
 
 
 def _on_database(watch: Watch, path: Any) -> None:
@@ -219,7 +222,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.rename": _on_rename,  # os.replace too
     "os.mkdir": _on_mkdir,
     "os.link": _on_link,
-    "os.symlink": _on_link,
+    "os.symlink": _on_symlink,
     "sqlite3.connect": _on_database,
     "os.fork": _on_fork,
     "socket.connect": _on_connect,

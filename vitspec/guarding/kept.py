@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitspec.guarding.made import note_made, was_made
+from vitspec.guarding.made import note_linked, note_made, was_linked, was_made
 from vitspec.locations import shown_path
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
@@ -49,17 +49,21 @@ class Keeper:
             return None
         writes_in_place = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
         must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
-        if must_be_new or not (writes_in_place or flags & os.O_TRUNC):
-            return None
-        # Though the run made this name, it may be a hard link to a file of the user's.
-        has_other_names = os.path.isfile(file) and os.stat(file).st_nlink > 1
-        return Loss("overwrite", file) if has_other_names or self.keeps(file) else None
+        if (writes_in_place or flags & os.O_TRUNC) and not must_be_new and self.keeps_data(file):
+            return Loss("overwrite", file)
+        return None
 
     def creating(self, path: str) -> None:
         """For a new file, a folder or a link, which takes the place of nothing."""
         if not os.path.lexists(entry := _entry(path)):
             note_made(entry)
             self.new.append(entry)
+
+    def linking(self, source: str, target: str) -> None:
+        """For a hard link."""
+        if not _NO_FILES.match(source) and not was_made(os.path.realpath(source)):
+            note_linked(source)
+        self.creating(target)
 
     def removing(self, path: str) -> Loss | None:
         entry = _entry(path)
@@ -73,6 +77,10 @@ class Keeper:
             return Loss("overwrite", target)
         self.creating(target)
         return None
+
+    def keeps_data(self, file: str) -> bool:
+        """Whether what the file holds must stay as it is, even if the run made this name for it."""
+        return self.keeps(file) or was_linked(file)
 
     def keeps(self, path: str) -> bool:
         """Whether there is a file or a link at the path, and it must stay as it is."""
@@ -124,7 +132,7 @@ def _is_derived(file: Path) -> bool:
 def _leads_to_device(path: str) -> bool:
     try:
         return stat.S_ISCHR(os.stat(path).st_mode)
-    except OSError:  # a dangling link
+    except OSError:  # `Path.is_char_device` would raise for a link into a folder that is closed to us
         return False
 
 

@@ -53,5 +53,22 @@ def was_made(path: str) -> bool:
     return _is_within(path, _made_here)
 
 
+def note_linked(path: str) -> None:
+    """Record that the run gives a further name to a file that it did not make. The name is the run's, the data not."""
+    with suppress(OSError):  # then no link is made either
+        note_made(_link_to(path))
+
+
+def was_linked(path: str) -> bool:
+    """Whether this is any name of a file that `note_linked` was given."""
+    return os.path.isfile(path) and was_made(_link_to(path))
+
+
+def _link_to(path: str) -> str:
+    """An entry for the list that is the same for all names of a file, and that no absolute path can equal."""
+    status = os.stat(path)
+    return f"link to {status.st_dev}:{status.st_ino}"
+
+
 def _is_within(path: str, places: set[str]) -> bool:
     return path in places or any(str(folder) in places for folder in Path(path).parents)

@@ -120,10 +120,12 @@ class Call:
                 keeper.creating(self._path(0))
             case "mkdirat":
                 keeper.creating(self._path(1, folder=0))
-            case "link" | "symlink":
-                keeper.creating(self._path(1))
+            case "link":
+                keeper.linking(self._path(0), self._path(1))
             case "linkat":
-                keeper.creating(self._path(3, folder=2))
+                keeper.linking(self._path(1, folder=0), self._path(3, folder=2))
+            case "symlink":
+                keeper.creating(self._path(1))
             case "symlinkat":
                 keeper.creating(self._path(2, folder=1))
         return None

@@ -1,6 +1,6 @@
 """Files that users have stored keep working. Never rewrite those in stored/: add a migration, and a newer file.
 
-Those named 7956195 were written by that commit, for the models in stored/released.py.
+Those named after a commit were written by it, for the models in stored/released.py.
 """
 
 import json
@@ -44,6 +44,12 @@ def test_a_released_lock_holds_and_would_be_written_again(name):
     locked = LOCK[f"released:{name}"]
     assert against(locked, name).status == "passed"
     assert SuiteRun(getattr(released, name), Settings()).fingerprint() == pytest.approx(locked, abs=1e-3)
+
+
+def test_a_released_lock_holds_though_it_is_too_shallow_for_the_late_blocks():
+    locked = read_lock(STORED / "01e12f8.lock")["released:late_norms"]
+    assert against(locked, "late_norms").status == "passed"
+    assert against({**locked, "blocks.2.mlp.activation": "relu"}, "late_norms").status == "failed"
 
 
 def test_an_absent_key_reads_as_its_default():

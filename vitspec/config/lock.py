@@ -13,6 +13,7 @@ from vitspec.folding import fold_blocks, unfold_blocks
 from vitspec.results import Facts
 
 FORMAT = 1
+LEAST_DEPTH = "drawn.least_depth"  # the key of the depth at which a model was locked, if it needed more than others
 _HEADER = (
     "# Written by `vitspec lock`. Commit it: the clause structure.locked compares each model with its entry.\n"
     "# A model that takes sizes is built at one small, fixed size; `defaults.*` are its constructor's own.\n"
@@ -44,6 +45,8 @@ def read_lock(path: Path) -> Lock:
         for key, value in facts.items():
             if not isinstance(value, str | int | float):
                 raise VitspecError(f"{path}: {key} of {name} must be a text, a number, true or false. {_HINT}")
+        if type(facts.get(LEAST_DEPTH, 0)) is not int:
+            raise VitspecError(f"{path}: {LEAST_DEPTH} of {name} must be a whole number. {_HINT}")
     return {name: unfold_blocks(facts) for name, facts in entries.items()}
 
 

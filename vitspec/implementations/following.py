@@ -104,6 +104,8 @@ def _at(plan: Plan, sizes: Sizes) -> Plan:
         "depth": {Role.DEPTH},
     }
     reached = {name: size for name, roles in held.items() if plan.varies(roles) and (size := getattr(sizes, name))}
+    if "depth" in reached and not plan.keeping({Role.DEPTH}).varies({Role.DEPTH}):
+        reached["depth"] = max(reached["depth"], plan.least_depth)  # or its later blocks would not be compared
     plan = plan.observing(**reached)
     ratio = sizes.hidden / sizes.width if sizes.hidden and sizes.width else None
     values = {

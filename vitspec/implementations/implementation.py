@@ -75,6 +75,7 @@ class Built:
     forward: Call = plain_call
     access: Access = field(default_factory=Access)
     unset: tuple[Unset, ...] = ()
+    least_depth: int = 0  # of the plan that it was built by
 
     @property
     def traits(self) -> Traits | None:
@@ -222,7 +223,8 @@ class Implementation:
     def _built(self, plan: Plan, size: Size, values: Values, made: Made, shape: InputShape) -> Built:
         call, declared = plan.blueprint.spell(values), self._declared(plan, size, values)
         access = plan.blueprint.access
-        return Built(made.model, shape, call, declared, made.borrowed, made.whole, made.forward, access, made.unset)
+        built = Built(made.model, shape, call, declared, made.borrowed, made.whole, made.forward, access, made.unset)
+        return replace(built, least_depth=plan.least_depth)
 
     def _own_input(self, plan: Plan, made: Made, call: str) -> InputShape:
         held, model, access = plan.held, made.model, plan.blueprint.access

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from vitspec.config.lock import LEAST_DEPTH
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.implementations.implementation import Draw, Implementation
@@ -47,14 +49,16 @@ class Cases:
         return Builds(self.implementation, self.drawn[0], self.model(self.drawn[0]))
 
     def as_locked(self) -> "Cases":
-        """Format 1 has locked a model at its own size where a config's default is a class, and that lock must hold."""
-        members, locked = self.implementation.plan.blueprint.members, self.settings.locked or {}
+        """At the lock's depth. Format 1 has locked a model at its own size where a config's default is a class."""
+        plan, locked = self.implementation.plan, self.settings.locked or {}
+        members, least_depth = plan.blueprint.members, int(locked.get(LEAST_DEPTH, 0))
         configs = (name for name, member in members.items() if getattr(member, "is_class_default", False))
         whole = [name for name in configs if not any(key.startswith(f"defaults.{name}.") for key in locked)]
-        if not whole:
+        if not whole and least_depth == plan.least_depth:
             return self
+        implementation = load(self.target, self.settings, whole) if whole else self.implementation
         earlier = Cases(self.target, self.settings, self.suite)
-        earlier.implementation = load(self.target, self.settings, whole)
+        earlier.implementation = implementation.with_plan(replace(implementation.plan, least_depth=least_depth))
         return earlier
 
     @cached_property

@@ -9,6 +9,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from vitspec.config.lock import LEAST_DEPTH
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.fact_changes import Change, differing, readout_in_words
 from vitspec.recovery.facts import default_facts, flatten, is_computed, part_facts, site_of
@@ -26,6 +27,8 @@ def fingerprint(model: ModelCase) -> Facts:
     recovery.require_read()
     facts = flatten(recovery.architecture) if recovery.architecture else part_facts(recovery.parts)
     accepted = {f"accepted.{part.name}": behaviour(part) for part in recovery.accepted}
+    if model.built.least_depth:
+        facts = {**facts, LEAST_DEPTH: model.built.least_depth}
     return {**facts, **accepted, **defaults, **dict(_tables(model)), **dict(_computations(model)), **_layouts(model)}
 
 

@@ -44,23 +44,26 @@ class Family:
                     needs.append(len(indices))
         return max(needs)
 
-    def value(self, path: Path, role: Role, size: FamilySize, sizes: Mapping[Role, Any]) -> Any:
+    def value(self, path: Path, role: Role, size: FamilySize, sizes: Mapping[Role, Any], least_depth: int) -> Any:
         """For one of `roles`, in the form of its example. `sizes` are those of the first stage."""
         example = self.examples[path]
         if not isinstance(example, tuple | list):
             return self.stage_count(size) if role is Role.STAGE_COUNT else sizes[role]
-        entries = self._entries(path, role, size, sizes)
+        entries = self._entries(path, role, size, sizes, least_depth)
         entries = entries[: self.stage_count(size)] if path in self.staged else entries
         return list(entries) if isinstance(example, list) else tuple(entries)
 
-    def _entries(self, path: Path, role: Role, size: FamilySize, sizes: Mapping[Role, Any]) -> list[Any]:
+    def _entries(
+        self, path: Path, role: Role, size: FamilySize, sizes: Mapping[Role, Any], least_depth: int
+    ) -> list[Any]:
         example, depth = self.examples[path], sizes[Role.DEPTH]
         match role:
             case Role.WIDTH | Role.HEADS | Role.HEAD_SIZE:
                 return [sizes[role] * factor for factor in self._growth(role, example)]
             case Role.DEPTH:  # two blocks where there were two, since every second one may be shifted
                 deepest = example.index(max(example[: self.stage_count(size)]))
-                return [min(count, depth if place == deepest else 2) for place, count in enumerate(example)]
+                others = max(least_depth, 2)
+                return [min(count, depth if place == deepest else others) for place, count in enumerate(example)]
             case Role.WINDOW if path not in self.staged:
                 return [2, *size.window][-len(example) :]
             case Role.WINDOW | Role.SHIFT:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Values
@@ -30,6 +31,7 @@ class Plan:
     oblong: bool = False  # whether non-square images can be asked for
     free_width: bool = False  # whether the width may differ from heads x head size
     family: Family = PLAIN
+    least_depth: int = 0  # with fewer blocks, the model leaves out steps that it takes at its own depth
 
     @property
     def varied(self) -> dict[Path, Role]:
@@ -162,7 +164,7 @@ class Plan:
             Role.PIXELS: channels * math.prod(self.patch(size)),
             Role.CHANNELS: channels,
             Role.WIDTH: width,
-            Role.DEPTH: held.depth or max(size.depth, self.family.least_depth(self.given)),
+            Role.DEPTH: held.depth or max(size.depth, self.least_depth, self.family.least_depth(self.given)),
             Role.HEADS: heads,
             Role.HEAD_SIZE: head_size,
             Role.INNER: heads * head_size,
@@ -186,8 +188,9 @@ class Plan:
 
     def values(self, size: Size) -> dict[Path, Any]:
         sizes, slots = self.sizes(size), self.blueprint.slots()
+        of_family = partial(self.family.value, size=extended(size), sizes=sizes, least_depth=self.least_depth)
         drawn = {
-            path: self.family.value(path, role, extended(size), sizes) if path in self.family.roles else sizes[role]
+            path: of_family(path, role) if path in self.family.roles else sizes[role]
             for path, role in self.varied.items()
             if role is not Role.DROPOUT or size.dropout or slots[path].default is REQUIRED
         }

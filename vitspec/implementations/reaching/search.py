@@ -11,6 +11,7 @@ from vitspec.implementations.access import Access, Channels
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.arguments.calibration import Calibration, calibrate
 from vitspec.implementations.arguments.learning import corrected, with_defaults_learned
+from vitspec.implementations.arguments.least_depth import with_least_depth
 from vitspec.implementations.arguments.roles import PATCH
 from vitspec.implementations.arguments.trials import NeverRan, Trial
 from vitspec.implementations.finding.processors import through_processor
@@ -38,7 +39,7 @@ def reach(blueprint: Blueprint, given: Values, settings: Settings, impl: str) ->
             break
         calibration, notes = better, [*notes, *lesson.notes]
     told = (*how_it_was_reached(calibration.trial, named), *notes)
-    return replace(calibration, notes=(*told, *calibration.notes))
+    return with_least_depth(replace(calibration, notes=(*told, *calibration.notes)))
 
 
 def _first_running(blueprint: Blueprint, given: Values, settings: Settings, impl: str) -> Calibration:

@@ -8,6 +8,8 @@ from tests.models.shipped_edits import SHIPPED_FAULTS
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 from vitspec.measuring.case import recovered
+from vitspec.measuring.long_sequence import long_reading
+from vitspec.recovery.walk import recover
 from vitspec.tracing import numbering
 from vitspec.tracing.drawn_weights import Overlapping, cast, draw
 from vitspec.tracing.graph import Released, run_path
@@ -90,6 +92,19 @@ def factory(edited, *edits, more=""):
 def test_thousands_of_patches_can_be_shuffled(judge, edited):
     sizes = LARGE | {"image_size": 56, "patch_size": 1, "dim": 8, "heads": 1, "depth": 1}
     assert judge(edited(), "permutation.invariant", sizes).status == "passed"
+
+
+@pytest.mark.parametrize("has_table", [False, True])
+def test_a_long_sequence_is_read_again_for_a_table_of_pairs_and_not_for_wide_weights(edited, monkeypatch, has_table):
+    wide = "nn.Linear(dim, 2 * dim), nn.Linear(2 * dim, dim)", "nn.Linear(dim, 20_000), nn.Linear(20_000, dim)"
+    table = "weights = scores.softmax(-1)", "weights = (scores + torch.zeros(scores.shape[-2:])).softmax(-1)"
+    cases = SuiteRun(edited(*wide, *table * has_table), Settings(examples=1)).cases
+    assert cases.builds.model.recovery.is_plain
+
+    readings = []
+    monkeypatch.setattr("vitspec.measuring.case.recover", lambda *given: readings.append(given) or recover(*given))
+    assert long_reading(cases.builds).unknown is None
+    assert len(readings) == has_table
 
 
 def test_a_trace_keeps_a_part_of_its_numbers_and_can_give_all(case):

@@ -19,7 +19,8 @@ from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import UNMOVED, Segment, noise, relative_error
 from vitspec.results import Finding, Location
 from vitspec.tracing.differences import occurs
-from vitspec.tracing.graph import Trace
+from vitspec.tracing.graph import Node, Trace, Value
+from vitspec.tracing.products import flops
 
 SIDE = 23  # 529 patches. It is odd, so that no chunk of a power of two is a set of whole rows
 SHORT_SIDE = 17  # 289 patches, for a model that is always read again, or that has little memory
@@ -99,7 +100,7 @@ def long_reading(builds: Builds) -> LongReading:
     if long is short:
         return seen
     try:
-        if _steps(long.trace) == _steps(short.trace) and not _has_pair_table(long.trace, patches):
+        if _steps(long.trace) == _steps(short.trace) and not _has_pair_table(long.trace, short.trace, patches):
             return seen
         if len(long.trace.nodes) > _MOST_OPERATORS:
             raise Unverified(f"Among {seen.tokens} tokens it takes other steps, and too many to be read.")
@@ -230,6 +231,13 @@ def _steps(trace: Trace) -> tuple[object, ...]:
     return steps, sum(map(is_bilinear, trace.nodes))
 
 
-def _has_pair_table(trace: Trace, tokens: int) -> bool:
-    inputs = (value for node in trace.nodes if node.output.varying for value in node.inputs)
-    return any(not value.varying and value.numel() >= tokens**2 for value in inputs)
+def _has_pair_table(long: Trace, short: Trace, tokens: int) -> bool:
+    """A wide layer's weights may be as many as the pairs of tokens, but do not grow with them."""
+    weights = {(node.stack, value.shape) for node, value in _constants(short) if flops(node)}
+    tables = (value for node, value in _constants(long) if (node.stack, value.shape) not in weights)
+    return any(table.numel() >= tokens**2 for table in tables)
+
+
+def _constants(trace: Trace) -> list[tuple[Node, Value]]:
+    """The tensors that do not depend on the image, each with an operator in which it meets one that does."""
+    return [(node, value) for node in trace.nodes if node.output.varying for value in node.inputs if not value.varying]

@@ -222,9 +222,18 @@ class Implementation:
 
     def _built(self, plan: Plan, size: Size, values: Values, made: Made, shape: InputShape) -> Built:
         call, declared = plan.blueprint.spell(values), self._declared(plan, size, values)
-        access = plan.blueprint.access
-        built = Built(made.model, shape, call, declared, made.borrowed, made.whole, made.forward, access, made.unset)
-        return replace(built, least_depth=plan.least_depth)
+        return Built(
+            made.model,
+            shape,
+            call,
+            declared,
+            borrowed=made.borrowed,
+            whole=made.whole,
+            forward=made.forward,
+            access=plan.blueprint.access,
+            unset=made.unset,
+            least_depth=plan.least_depth,
+        )
 
     def _own_input(self, plan: Plan, made: Made, call: str) -> InputShape:
         held, model, access = plan.held, made.model, plan.blueprint.access

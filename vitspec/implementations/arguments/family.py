@@ -32,7 +32,7 @@ class Family:
     def stage_count(self, size: FamilySize) -> int:
         return min(size.stages, self.stages) if self.fewer_stages else self.stages
 
-    def least_depth(self, given: Mapping[Path, Any]) -> int:
+    def depth_for_indices(self, given: Mapping[Path, Any]) -> int:
         """The number of blocks that the lists of block indices call for."""
         needs = [0]
         for path, role in self.roles.items() if self.stages == 1 else ():

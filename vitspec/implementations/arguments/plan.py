@@ -164,7 +164,7 @@ class Plan:
             Role.PIXELS: channels * math.prod(self.patch(size)),
             Role.CHANNELS: channels,
             Role.WIDTH: width,
-            Role.DEPTH: held.depth or max(size.depth, self.least_depth, self.family.least_depth(self.given)),
+            Role.DEPTH: held.depth or max(size.depth, self.least_depth, self.family.depth_for_indices(self.given)),
             Role.HEADS: heads,
             Role.HEAD_SIZE: head_size,
             Role.INNER: heads * head_size,

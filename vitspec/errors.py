@@ -1,9 +1,12 @@
 """The error that users see in place of a traceback."""
 
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from traceback import extract_tb
+
+RAISE_BUGS = "VITSPEC_RAISE_BUGS"  # set by vitspec's own tests, and inherited by the processes that they start
 
 
 class VitspecError(Exception):
@@ -39,7 +42,18 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
 
 
+def raise_under_tests(error: BaseException) -> None:
+    """Call this wherever an error of vitspec's own is caught.
+
+    A user is better served by an unverified part than by a traceback. But a test that expects `unverified` would then
+    pass on a bug as well, so under the tests the error goes on.
+    """
+    if os.environ.get(RAISE_BUGS):
+        raise error
+
+
 def internal_error(error: BaseException) -> str:
-    """An error of vitspec's own, with the last of its lines that ran."""
+    """Describe a caught error of vitspec's own, with the last of its lines that ran. Under the tests, raise it."""
+    raise_under_tests(error)
     ours = [frame for frame in extract_tb(error.__traceback__) if Path(__file__).parent in Path(frame.filename).parents]
     return f"internal error at {Path(ours[-1].filename).name}:{ours[-1].lineno}: {one_line(error)}"

@@ -14,13 +14,13 @@ from torch import nn
 
 from vitspec.config.lock import LEAST_DEPTH
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError, one_line
+from vitspec.errors import VitspecError, one_line, raise_under_tests
 from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase, recovered
-from vitspec.outcome import Crash, is_refuted
+from vitspec.outcome import Crash, Unverified, is_refuted
 from vitspec.recovery.reading import SingleToken
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
@@ -107,7 +107,10 @@ class Cases:
                 return lone + sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
         except VitspecError:
             raise
-        except Exception:  # the clauses meet the same, and report it
+        except (Crash, Unverified):  # the clauses meet the same, and report it
+            return if_unread
+        except Exception as error:
+            raise_under_tests(error)
             return if_unread
 
     def model(self, case: Draw) -> ModelCase:

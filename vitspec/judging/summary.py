@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 
 from vitspec.catalogue import CLAUSES
-from vitspec.errors import internal_error
+from vitspec.errors import VitspecError, internal_error
 from vitspec.implementations.harness import Harness
 from vitspec.implementations.running.scaffold import SCAFFOLD
 from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.layer import Layer
 from vitspec.measuring.verification import verification
-from vitspec.outcome import findings_of
+from vitspec.outcome import Crash, Unverified, findings_of
 from vitspec.recovery import facts
 from vitspec.recovery.measurements import Windowed
 from vitspec.recovery.part import PATCHES
@@ -86,7 +86,9 @@ def _parts(model: ModelCase, recovery: Recovery) -> Iterator[PartReport]:
         try:
             with model.threads():
                 errors = dict(model.study(compare_parts).errors)
-        except Exception as error:  # the clauses have told of it already
+        except (Crash, Unverified, VitspecError) as error:  # the clauses have told of it already
+            trouble = f"it could not be compared with the reference ({error})"
+        except Exception as error:
             trouble = f"it could not be compared with the reference ({internal_error(error)})"
     found = list(model.deviations)
     for outcomes in model.outcomes.values():

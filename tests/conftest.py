@@ -1,0 +1,5 @@
+import os
+
+from vitspec.errors import RAISE_BUGS
+
+os.environ[RAISE_BUGS] = "1"

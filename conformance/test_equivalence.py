@@ -17,7 +17,7 @@ from vitspec.measuring.train_gradients import train_gradients
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import detached_at, matches_the_reference, verification
 from vitspec.naming import dtype_name, some
-from vitspec.outcome import Crash, Held, NotApplicable, Unsupported, Unverified
+from vitspec.outcome import Agreement, Crash, Held, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.measurements import Rotations, Softmax
 from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, size_in_words
@@ -47,7 +47,7 @@ def test_forward(model, parts):
         seen = f"The model first leaves the reference at `{first.name}`, by {first.error:.2g}; at worst by {worst:.2g}."
         yield finding(seen, f"Expected agreement to {TOLERANCE:g}.", first.location)
     parts.require_read()
-    model.error = worst
+    yield Agreement(worst)
     if not model.study(verification).gradients:
         raise Unverified("On other weights and images, the model does not do what it did when it was traced.")
     return Held(f"{len(stages)} stages and outputs match the reference to {worst:.1e}.")
@@ -76,7 +76,7 @@ def test_gradients(model, parts):
     """
     backward = model.study(verification)
     if backward.crash:
-        yield crash_on_the_way_back(model, backward.crash, torch.float64, eval_modules=None)
+        yield crash_on_the_way_back(model, backward.crash, torch.float64, train=False)
         return
     model.require_vit()
     wrong = [name for name, error in backward.gradients.items() if error > TOLERANCE]
@@ -102,7 +102,7 @@ def test_backward_in_float32(model):
     except Crash as crash:
         raise model.behind("equivalence.paths", "The model does not run in train mode.", crash.location) from None
     if crash := model.study(start).crash:
-        yield crash_on_the_way_back(model, crash, torch.float32, eval_modules=())
+        yield crash_on_the_way_back(model, crash, torch.float32, train=True)
     return Held("A training step runs in float32.")
 
 
@@ -119,10 +119,11 @@ def test_kernels(model):
         runs.append(("On one image under no_grad", False, 1))
     for path, grad, count in runs:
         images = model.images(model.batch)[-count:]
-        outputs = model.by_image(model.run(images, path.lower(), grad=grad), count)
+        run = model.in_float64(images, path.lower(), grad=grad)
+        outputs = model.by_image(model.outputs(run), count)
         error = max(relative_error(outputs[name], explicit[name][-count:]) for name in explicit)
         if error > TOLERANCE:
-            location = path_departs_at(model.record(images, path.lower(), grad=grad), model.record(images, ""))
+            location = path_departs_at(model.record(run), model.record(model.in_float64(images, "")))
             yield finding(f"{path}, the output differs by {error:.2g}.", SAME_FUNCTION, location)
             return
     return Held("Fused and explicit attention agree, as do grad and no-grad.")
@@ -303,14 +304,14 @@ def test_rotary_angles(model, builds):
     return Held(f"Rotary angles on a {size_in_words(large.built.input_shape[1:])} image keep their precision.")
 
 
-def crash_on_the_way_back(model, crash, dtype, eval_modules):
+def crash_on_the_way_back(model, crash, dtype, train):
     """The finding for a backward pass that raises, at the line of the forward pass that is to blame."""
     if crash.location:
         return crash.finding("A model must be trainable: correct this backward.")
-    if location := overwrites_at(model, dtype, eval_modules):
+    if location := overwrites_at(model, dtype, train):
         hint = "This line overwrites a tensor that the backward pass needs. Compute a new tensor instead."
     else:
-        location = cannot_go_back_at(model, dtype, eval_modules)
+        location = cannot_go_back_at(model, dtype, train)
         hint = "A model must be trainable: give this step a derivative, or detach it."
     return finding(str(crash), hint, location, case=crash.case)
 

@@ -14,7 +14,7 @@ from vitspec.measuring.large_batch import large_batch, loses_images_at
 from vitspec.measuring.long_sequence import long_model
 from vitspec.measuring.masking import with_own_draws
 from vitspec.measuring.options import acts_alike
-from vitspec.outcome import Crash, Held, NotApplicable, Unverified
+from vitspec.outcome import Crash, Held, NotApplicable, Note, Unverified
 from vitspec.recovery.measurements import Placed, Readout, Selection, Tiles
 from vitspec.recovery.views import same
 from vitspec.reference.parts import DenseSpec
@@ -52,7 +52,11 @@ def test_output(model):
     name, classes = model.main or floats[0], model.built.declared.get("classes")
     many, one, location = many[name], one[name], trace.outputs[name].location
     seen = f"A batch of {count} gives {list(many.shape)}, and a batch of 1 gives {list(one.shape)}."
-    if not many.isfinite().all() and (tensor := not_finite_by_design(model)):
+    is_finite = bool(many.isfinite().all())
+    tensor = None if is_finite else not_finite_by_design(model)
+    if not (is_finite or tensor):
+        yield Note("As constructed the model returns NaN or infinity: is a tensor left uninitialised?")
+    if tensor:
         seen = f"With its own weights the output has NaN or infinite values, as has `{tensor}`."
         yield finding(seen, "Initialise or load finite weights.", location)
     elif one.ndim < many.ndim:
@@ -286,5 +290,4 @@ def not_finite_by_design(model):
         bad = ~tensor.isfinite()
         if name in model.contents.trainable and (bad.any() if model.built.borrowed else bad.all()):
             return name
-    model.notes.append("As constructed the model returns NaN or infinity: is a tensor left uninitialised?")
     return None

@@ -13,7 +13,7 @@ from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.locations import line_of
 from vitspec.measuring import options, rates
 from vitspec.measuring.fingerprint import changes
-from vitspec.outcome import Held, NotApplicable, NotLookedAt, Unverified
+from vitspec.outcome import Held, NotApplicable, Note, NotLookedAt, Unverified
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.measurements import (
     Block,
@@ -244,7 +244,7 @@ def test_options(model, parts, builds):
     if not followed:
         raise NotApplicable(unseen if untold else "No argument has a plain meaning.")
     if untold:
-        model.notes.append(unseen)
+        yield Note(unseen)
     return Held(f"Every block follows {', '.join(followed)}.")
 
 
@@ -292,14 +292,14 @@ def test_locked(model):
 
 
 @clause("structure.locked")
-def test_like(model):
+def test_like(model, likeness):
     """The architecture is that of the model that `--vit-like` names, whatever the two call their parts."""
-    likeness = model.likeness
     if likeness is None:
         raise NotApplicable("No model is named that it is to be like.")
     if isinstance(likeness, NotLookedAt):
         raise Unverified(likeness.reason, likeness.location, likeness.because)
-    model.notes += likeness.theirs.caveats
+    for caveat in likeness.theirs.caveats:
+        yield Note(caveat)
     other, case = likeness.name, likeness.ours.call
     hint = f"Expected the architecture of {other}, built as {likeness.theirs.call}."
     by_lines = {}

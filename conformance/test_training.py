@@ -15,7 +15,7 @@ from vitspec.measuring.start import not_finite_at, start
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import beyond_unread_cuts, verification
 from vitspec.naming import some
-from vitspec.outcome import Crash, Held, NotApplicable, Unverified
+from vitspec.outcome import Crash, Held, NotApplicable, Note, Unverified
 from vitspec.recovery.facts import role_in_words
 from vitspec.results import TOLERANCE
 from vitspec.rules import clause, finding
@@ -99,7 +99,7 @@ def test_parameters(model, parts):
         yield finding(seen, hint, second_use(model, first, second), follows=MISWIRED)
     if spare and not model.built.access.is_of_a_part:  # whose other parts are not spare
         patterns = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in spare)
-        model.notes.append(f"Spare parameters, which no result depends on: {', '.join(patterns)}.")
+        yield Note(f"Spare parameters, which no result depends on: {', '.join(patterns)}.")
     parts.require_read()
     return Held(f"{len(live.keys() & trainable)} tensors are registered, saved and used once.")
 
@@ -127,7 +127,7 @@ def test_initialised(model):
         raise NotApplicable("It was given already built, so its constructor was not watched.")
     for name, found in unset_in_use(model):
         if found.filled_by:
-            model.notes.append(f"The constructor leaves memory unset, so {found.filled_by} was called.")
+            yield Note(f"The constructor leaves memory unset, so {found.filled_by} was called.")
         elif model.settings.weights is None:  # or else the checkpoint fills it
             seen = f"`{name}` is allocated and never filled, so it starts with whatever that memory held."
             hint = "Initialise it, as with nn.init.trunc_normal_ or torch.zeros."

@@ -14,7 +14,7 @@ def test_finite(builds):
 
     A run that diverged still saves its checkpoint, and that still loads.
     """
-    run = builds.study(trained)
+    run = trained(builds)
     if run.not_finite:
         names = some([f"`{name}`" for name in run.not_finite])
         seen = f"In the checkpoint, {names} {'holds' if len(run.not_finite) == 1 else 'hold'} NaN or infinity."
@@ -57,6 +57,6 @@ def test_blocks_differ(builds):
 
 def measured(builds):
     try:
-        return builds.study(trained)
+        return trained(builds)
     except Crash as crash:
         raise Unverified("The model crashes on its trained weights.", crash.location, "weights.finite") from None

@@ -1,7 +1,7 @@
 """The three ways in which a rule can end: held, broken, or not looked at."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vitspec.errors import internal_error, one_line
 from vitspec.locations import is_deliberate, raised_at
@@ -9,14 +9,36 @@ from vitspec.results import Finding, Location
 
 
 @dataclass(frozen=True)
-class Held:
+class Note:
+    """Something that a rule has noticed, which the user should hear of and which decides no verdict."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The worst error against the reference, once all of a model has been compared with it."""
+
+    error: float
+
+
+Remark = Note | Agreement
+
+
+@dataclass(frozen=True)
+class _Ending:
+    remarks: tuple[Remark, ...] = field(default=(), kw_only=True)  # that the rule has yielded on its way
+
+
+@dataclass(frozen=True)
+class Held(_Ending):
     """The rule looked, and found no counterexample."""
 
     seen: str
 
 
 @dataclass(frozen=True)
-class Broken:
+class Broken(_Ending):
     findings: tuple[Finding, ...]
 
     @property
@@ -25,7 +47,7 @@ class Broken:
 
 
 @dataclass(frozen=True)
-class NotLookedAt:
+class NotLookedAt(_Ending):
     """The rule did not look. That keeps its clause from passing, unless there was nothing to look at."""
 
     reason: str

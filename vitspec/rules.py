@@ -12,10 +12,10 @@ from hypothesis.errors import HypothesisException
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import VitspecError
-from vitspec.outcome import Broken, Crash, Held, NotLookedAt, Outcome, Unverified, findings_of, unreadable
+from vitspec.outcome import Broken, Crash, Held, NotLookedAt, Outcome, Remark, Unverified, findings_of, unreadable
 from vitspec.results import Finding, Location
 
-Test = Callable[..., Generator[Finding, None, Held | None] | Held]
+Test = Callable[..., Generator[Finding | Remark, None, Held | None] | Held]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Rule:
     clause: str
     test: Test
     examples: int  # that Hypothesis draws at each size, if the test takes `data`
-    needs: tuple[str, ...]  # its arguments: some of `parts`, `model`, `builds` and `data`
+    needs: tuple[str, ...]  # its arguments: some of `parts`, `model`, `builds`, `likeness` and `data`
     once: bool = False  # it runs at the smallest size alone, as one that takes `builds` always does
 
     @property
@@ -37,23 +37,23 @@ class Rule:
 
     def run(self, **given: Callable[[], Any]) -> Outcome:
         """Each of `given` makes an argument. A counterexample stands, even if the rule then cannot look further."""
-        findings: list[Finding] = []
+        yielded: list[Finding | Remark] = []
         outcome: Outcome = NotLookedAt(f"The rule `{self.name}` ended without saying what it saw.")
         try:
-            returned = _drain(self.test(**{name: given[name]() for name in self.needs}), findings)
+            returned = _drain(self.test(**{name: given[name]() for name in self.needs}), yielded)
             if isinstance(returned, Held) and returned.seen:
                 outcome = returned
         except Unverified as unverified:
             outcome = unverified.outcome
         except Crash as crash:
-            findings.append(crash.finding())
+            yielded.append(crash.finding())
         except (VitspecError, HypothesisException):
             raise
         except Exception as error:
             outcome = unreadable(error)
-        if findings:
-            return Broken(tuple(replace(found, clause=self.clause) for found in findings))
-        return outcome
+        findings = tuple(replace(item, clause=self.clause) for item in yielded if isinstance(item, Finding))
+        remarks = tuple(item for item in yielded if not isinstance(item, Finding))
+        return replace(Broken(findings) if findings else outcome, remarks=remarks)
 
 
 Rules = tuple[Rule, ...]
@@ -101,11 +101,11 @@ def deviations(rules: Rules, parts: object) -> list[Finding]:
     return [found for found in findings_of(outcomes) if not found.only_warns]
 
 
-def _drain(steps: object, findings: list[Finding]) -> object:
-    """Run a rule to its end. What it yields is added to `findings`, and what it returns is returned."""
+def _drain(steps: object, yielded: list[Finding | Remark]) -> object:
+    """Run a rule to its end. What it yields is added to `yielded`, and what it returns is returned."""
     while isinstance(steps, Generator):
         try:
-            findings.append(next(steps))
+            yielded.append(next(steps))
         except StopIteration as end:
             return end.value
     return steps

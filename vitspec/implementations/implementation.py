@@ -25,11 +25,12 @@ from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.reaching.advice import no_input
 from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
 from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes
-from vitspec.implementations.running.observation import is_unfinished, run
+from vitspec.implementations.running.observation import run
 from vitspec.implementations.running.unset import Unset
 from vitspec.implementations.sizes import Size, stream
 from vitspec.locations import where
 from vitspec.results import Location, size_in_words
+from vitspec.tracing.weights import is_unfinished
 
 _FEWEST_CASES = 3
 _DRAWS_PER_CASE = 4

@@ -29,9 +29,9 @@ from vitspec.implementations.finding.repositories import Repository
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.reaching.advice import OBJECT
 from vitspec.implementations.reaching.constructing import calibrated
-from vitspec.implementations.running.guard import guarded
 from vitspec.lfs import refuse_lfs_pointer
 from vitspec.locations import defined_at, where
+from vitspec.running.guard import guarded
 
 
 def load(

@@ -20,7 +20,8 @@ from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase, recovered
-from vitspec.outcome import Crash, Unverified, is_refuted
+from vitspec.measuring.likeness import Likeness
+from vitspec.outcome import Crash, NotLookedAt, Outcome, Unverified, is_refuted
 from vitspec.recovery.reading import SingleToken
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
@@ -37,6 +38,7 @@ class Cases:
         self._loaded = loaded
         self.target, self.settings, self.suite = target, settings, suite
         self.models: dict[Draw, ModelCase] = {}
+        self._outcomes: dict[ModelCase, dict[str, dict[str, Outcome]]] = {}  # by clause and rule
 
     @cached_property
     def implementation(self) -> Implementation:
@@ -115,12 +117,33 @@ class Cases:
 
     def model(self, case: Draw) -> ModelCase:
         if case not in self.models:
-            model = ModelCase(
-                self.implementation.build(case), self.settings, case.seed, case.batch, load_rules(self.suite)
+            implementation = self.implementation
+            self.models[case] = ModelCase(
+                implementation.build(case),
+                self.settings,
+                case.seed,
+                case.batch,
+                load_rules(self.suite),
+                implementation.location,
+                implementation.defaults(),
             )
-            model.defaults, model.location = self.implementation.defaults(), self.implementation.location
-            self.models[case] = model
         return self.models[case]
+
+    def judged(
+        self, clause: str, case: Draw, builds: Builds | None = None, likeness: Likeness | NotLookedAt | None = None
+    ) -> dict[str, Outcome]:
+        """Return how each rule of a clause ends at one size. The rules run once, however often that is asked."""
+        by_clause = self._outcomes.setdefault(self.model(case), {})
+        if clause not in by_clause:
+            by_clause[clause] = judge(clause, self.model(case), builds, likeness)
+        return by_clause[clause]
+
+    def outcomes_of(self, model: ModelCase) -> list[Outcome]:
+        """List how each rule that has run on this model has ended, in the order in which they ran."""
+        outcomes: list[Outcome] = []
+        for by_rule in self._outcomes.get(model, {}).values():
+            outcomes += by_rule.values()
+        return outcomes
 
     def shrunk(self, clause: str, case: Draw) -> Draw:
         """Go on from the smallest drawn size that fails, one size at a time."""
@@ -130,7 +153,7 @@ class Cases:
             while budget > 0:
                 for smaller in islice(self.implementation.smaller(case), budget):
                     budget -= 1
-                    if is_refuted(judge(clause, self.model(smaller)).values()):
+                    if is_refuted(self.judged(clause, smaller).values()):
                         case = smaller
                         break
                 else:

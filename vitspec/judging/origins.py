@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from vitspec import locations
-from vitspec.measuring.case import ModelCase, first_trace
+from vitspec.measuring.case import ModelCase, trace_one_image
 from vitspec.naming import enclosing
 from vitspec.recovery.views import NEARLY
 from vitspec.results import Finding, Location
@@ -146,7 +146,8 @@ class Origins:
 
     def _helper_called_at(self, finding: Finding, location: Location, all_found: Sequence[Finding]) -> Location | None:
         """If the line also runs without fault, then the caller that leads to it only in the faulty runs."""
-        trace, depth = self.model.studied(first_trace), len(location.stack)
+        traced, depth = self.model.studied(trace_one_image), len(location.stack)
+        trace = traced.respelled.trace if traced and traced.respelled else None
         faulty = {one.location.stack for one in all_found if one.location}
         for node in trace.nodes if trace and finding.stage is not None else ():
             stack = tuple((code.co_filename, line) for code, line in node.stack)

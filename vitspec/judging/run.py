@@ -11,10 +11,10 @@ from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import name_of
 from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import Draw, Implementation
+from vitspec.judging import remarks
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.causes import explained
 from vitspec.judging.checks import check_of, with_findings
-from vitspec.judging.clauses import judge
 from vitspec.judging.option_cases import Change, as_case, changes, with_options
 from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
@@ -106,17 +106,14 @@ class SuiteRun:
         failing = self.cases.models[self._failing[own_cause]] if own_cause in self._failing else None
         was_read = failing and (failing.studied(recovered) or not any(model.studied(recovered) for model in drawn))
         shown = failing if failing and was_read else _representative(drawn)
-        errors = [model.error for model in drawn if model.error is not None]
-        variants = tuple(dict.fromkeys(variant for model in drawn for variant in model.variants))
-        notes = (*self.cases.implementation.notes, *dict.fromkeys(note for model in drawn for note in model.notes))
         return Result(
             self.name,
             tuple(checks),
             None,
             cause,
-            max(errors, default=None),
-            summary(shown, variants),
-            notes,
+            remarks.worst_error(self.cases),
+            summary(shown, findings_of(self.cases.outcomes_of(shown)), remarks.training_variants(self.cases)),
+            remarks.notes(self.cases),
             self.settings.seed,
             unused,
             tuple(as_case(change, result) for change, result in options),
@@ -147,12 +144,10 @@ class SuiteRun:
             self.cases.models[cases[0]] = locked.model(locked.canonical)
         elif clause == LOCKED or all(rule.once for rule in load_rules(self.cases.suite) if rule.clause == clause):
             cases = cases[:1]
-        if clause == LOCKED:
-            self.cases.model(cases[0]).likeness = self.likeness
         with scratch_storage():
             for case in cases:
                 builds = self.cases.builds if case == self.cases.drawn[0] else None
-                by_size.append(judge(clause, self.cases.model(case), builds))
+                by_size.append(self.cases.judged(clause, case, builds, self.likeness))
                 if is_refuted(by_size[-1].values()):
                     self._failing[clause] = case
                     break
@@ -171,9 +166,9 @@ class SuiteRun:
         if check.status == "failed" and not check.because and check.id != LOCKED:
             case = self._failing[check.id] = self.cases.shrunk(check.id, case)
         model = self.cases.models[case]
-        draws = self.cases.builds.draws
-        origins = Origins(model, lambda call: self.cases.implementation.build(draws.get(call or "", case)).model)
-        findings = origins.added_to(findings_of(model.outcomes[check.id].values()))
+        builds = self.cases.builds
+        origins = Origins(model, lambda call: self.cases.implementation.build(builds.draw_of(call) or case).model)
+        findings = origins.added_to(findings_of(self.cases.judged(check.id, case).values()))
         return replace(with_findings(check, findings), case=findings[0].case or model.built.call)
 
     def _unused_accepts(self) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """What was seen of a model at one size, as plain values for the reports."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,25 +13,25 @@ from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.layer import Layer
 from vitspec.measuring.verification import verification
-from vitspec.outcome import Crash, Unverified, findings_of
+from vitspec.outcome import Crash, Unverified
 from vitspec.recovery import facts
 from vitspec.recovery.measurements import Windowed
 from vitspec.recovery.part import PATCHES
 from vitspec.recovery.parts.patches import pixels_read
 from vitspec.recovery.recovered import Recovery
 from vitspec.reference.parts import StemSpec
-from vitspec.results import TOLERANCE, ModelSummary, PartReport, PartStatus, StageReport, WindowView
+from vitspec.results import TOLERANCE, Finding, ModelSummary, PartReport, PartStatus, StageReport, WindowView
 from vitspec.tracing import products
 
 
-def summary(model: ModelCase, training_variants: tuple[str, ...] = ()) -> ModelSummary:
+def summary(model: ModelCase, findings: Sequence[Finding], training_variants: tuple[str, ...] = ()) -> ModelSummary:
     """From the studies made so far. It starts only the one without which no part could be called verified."""
     recovery, verified = model.studied(recovered), model.studied(verification)
     images = StageReport("images", (1, *model.built.input_shape))
     harness = model.built.access.harness
     if recovery is None:
         return ModelSummary(model.built.call, stages=(images,), is_layer=harness is not None)
-    parts, compared = tuple(_parts(model, recovery)), model.studied(compare_parts)
+    parts, compared = tuple(_parts(model, recovery, findings)), model.studied(compare_parts)
     seen = tuple(StageReport(name, (1, *view.shape), None, view.location) for name, view in recovery.stages.items())
     stages = (verified.stages if verified else ()) or (compared.stages if compared else ()) or seen
     whole = recovery.architecture
@@ -78,7 +78,7 @@ def _of_the_layer(whole: ModelSummary, recovery: Recovery, harness: Harness) -> 
     )
 
 
-def _parts(model: ModelCase, recovery: Recovery) -> Iterator[PartReport]:
+def _parts(model: ModelCase, recovery: Recovery, findings: Sequence[Finding]) -> Iterator[PartReport]:
     verified, errors, trouble = model.studied(verification), {}, ""
     if verified and verified.stages and all((stage.error or 0) <= TOLERANCE for stage in verified.stages):
         errors = dict.fromkeys(recovery.parts, 0.0)  # so each part of the reference had the model's own input
@@ -90,9 +90,7 @@ def _parts(model: ModelCase, recovery: Recovery) -> Iterator[PartReport]:
             trouble = f"it could not be compared with the reference ({error})"
         except Exception as error:
             trouble = f"it could not be compared with the reference ({internal_error(error)})"
-    found = list(model.deviations)
-    for outcomes in model.outcomes.values():
-        found += findings_of(outcomes.values())
+    found = (*model.deviations, *findings)
     faulty = {one.stage for one in found if CLAUSES[one.clause].must and one.clause not in model.settings.waivers}
     for part in recovery.parts:
         status: PartStatus = "verified"

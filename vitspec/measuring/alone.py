@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.numerics import distance
 from vitspec.outcome import Crash
-from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE
 from vitspec.tracing.graph import MEAN_DROPOUT
-from vitspec.tracing.promotion import Float64
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,10 @@ def called_twice(model: ModelCase) -> Repeated:
 def repeated(model: ModelCase, repeats: int) -> Repeated:
     """Calls in eval mode, with dropout left as it is. They stop at the first that differs."""
     images, error = model.images(model.batch) if model.crash_alone else last_image(model), 0.0
-    with model.running(model.weights, "when it is called again"), Float64(mean_dropout=False).running():
-        first = {name: output.detach().clone() for name, output in model.call(images).items()}
+    with model.session(model.in_float64(images, "when it is called again", mean_dropout=False)) as session:
+        first = {name: output.detach().clone() for name, output in session.call().items()}
         for _ in range(repeats):
-            for name, output in model.call(images).items():
-                if name not in first or output.shape != first[name].shape:
-                    return Repeated(first, float("inf"))
-                error = max(error, relative_error(output.detach().double(), first[name].double()))
+            error = max(error, distance(session.call(), first))
             if error > TOLERANCE:
                 break
     return Repeated(first, error)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
 from vitspec.results import Location
+from vitspec.running.runner import Run
 from vitspec.torch_private import Operator, base_name
-from vitspec.tracing.watcher import noticing
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,11 @@ def _angles(
         place = {"sin": 0, "cos": 0, "polar": 1}.get(base_name(op))
         return None if place is None else args[place].double()
 
-    module, images = model.built.model, model.images(1 + bool(model.crash_alone)).to(model.like.device, dtype)
-    with model.running(None, f"after .to({dtype})"), torch.no_grad():
-        if dtype != model.like.dtype:
+    module, images = model.built.model, model.images(2 if model.crash_alone else 1)
+    with model.session(Run(images, f"after .to({dtype})", grad=False)) as session:
+        if dtype != model.contents.like.dtype:
             module.to(dtype)
         if made_real := tuple(name for name in turns if not module.get_buffer(name).is_complex()):
             return [], made_real
-        with noticing(notice) as seen:
-            model.call(images)
+        _, seen = session.watch(notice, images.to(model.contents.like.device, dtype))
     return seen, ()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -12,11 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from vitspec.compat import full_float32
 from vitspec.measuring.case import ModelCase, Outputs
-from vitspec.measuring.precision import images_in, rms_error
+from vitspec.measuring.precision import images_in
 from vitspec.measuring.verification import bound_outputs
+from vitspec.numerics import rms_error
 from vitspec.results import Location
+from vitspec.running.runner import Run, Session
 from vitspec.torch_private import Mode, Operator, base_name, written_by
-from vitspec.tracing.drawn_weights import Weights, cast
+from vitspec.tracing.drawn_weights import Weights
 from vitspec.tracing.graph import substitute
 from vitspec.tracing.watcher import not_finite, noticing
 
@@ -57,42 +59,42 @@ class _ProductsInFloat32(Mode):
         return substitute(result, lambda tensor: tensor.to(dtype), Tensor)
 
 
+def _mixed(model: ModelCase, dtype: torch.dtype | None, when: str, weights: Weights) -> Run:
+    return Run(model.images(model.batch), when, weights, torch.float32, autocast=dtype, device=model.settings.device)
+
+
 @contextmanager
-def _running(
-    model: ModelCase, weights: Weights, when: str, eval_modules: Collection[str] | None = None
-) -> Iterator[None]:
-    device = model.settings.device
-    running = model.running(cast(weights, torch.float32), when, eval_modules, device)
-    with running, full_float32(), _products(model):
-        yield
+def _session(model: ModelCase, run: Run) -> Iterator[Session]:
+    with model.session(run) as session, full_float32(), _products(model):
+        yield session
 
 
 def _products(model: ModelCase) -> AbstractContextManager[Any]:
     return nullcontext() if model.is_small or model.settings.device != "cpu" else _ProductsInFloat32()
 
 
-def _outputs(model: ModelCase, images: Tensor, dtype: torch.dtype) -> Outputs:
-    """To be called while the model runs. A crash that comes of the CPU's shorter lists of operators is no crash."""
-    device = torch.device(model.settings.device).type
-    with torch.autocast(device, dtype):
-        with suppress(*[RuntimeError] * (device == "cpu")):
-            return model.call(images)
-        with _AsOnAGpu():
-            return model.call(images)
+def _outputs(session: Session) -> Outputs:
+    """Call the model. A crash that comes of the CPU's shorter lists of operators is no crash."""
+    if torch.device(session.run.device).type == "cpu":
+        with suppress(RuntimeError):
+            return session.call()
+    with _AsOnAGpu():
+        return session.call()
 
 
 def under_autocast(model: ModelCase, eval_modules: Collection[str] | None = None) -> Mixed:
     """In bfloat16, forwards and backwards. With `eval_modules`, all other modules are in train mode."""
-    images, is_finite = images_in(model, torch.float32), dict[str, bool]()
+    is_finite: dict[str, bool] = {}
 
     def take(name: str, gradient: Tensor) -> None:
         is_finite[name] = is_finite.get(name, True) and bool(gradient.isfinite().all())
 
-    when = "under bfloat16 autocast" if eval_modules is None else "under bfloat16 autocast in train mode"
-    with _running(model, model.weights, when, eval_modules), model.contents.taking_gradients(take):
-        outputs = _outputs(model, images, torch.bfloat16)
-        if sums := [output.float().square().sum() for output in outputs.values() if output.requires_grad]:
-            torch.stack(sums).sum().backward()
+    run = _mixed(model, torch.bfloat16, "under bfloat16 autocast", model.weights)
+    if eval_modules is not None:
+        run = replace(run, when="under bfloat16 autocast in train mode", train=True, eval_modules=eval_modules)
+    with _session(model, run) as session, model.contents.taking_gradients(take):
+        outputs = _outputs(session)
+        session.backward([output.float().square().sum() for output in outputs.values() if output.requires_grad])
     connected = frozenset(name for name in is_finite if is_finite[name])
     return Mixed({name: output.detach() for name, output in outputs.items()}, connected)
 
@@ -101,9 +103,10 @@ def under_autocast(model: ModelCase, eval_modules: Collection[str] | None = None
 def errors_with_large_logits(model: ModelCase) -> tuple[float, float]:
     """Under float16 autocast, the model's and the reference's."""
     device, weights, images = model.settings.device, _sharpened(model), images_in(model, torch.float32)
-    exact = model.by_image(model.run(images.cpu().double(), "with large logits", weights, grad=False), len(images))
-    with _running(model, weights, "under float16 autocast"), torch.no_grad():
-        actual = _outputs(model, images, torch.float16)
+    exact = model.run(model.images(model.batch), "with large logits", weights=weights, grad=False)
+    exact = model.by_image(exact, len(images))
+    with _session(model, _with_large_logits(model, weights)) as session:
+        actual = _outputs(session)
     reference = model.reference(weights).to(device, torch.float32)
     with torch.autocast(torch.device(device).type, torch.float16, cache_enabled=False), _products(model):
         expected = bound_outputs(model.recovery.outputs, reference.stages(images))
@@ -112,20 +115,24 @@ def errors_with_large_logits(model: ModelCase) -> tuple[float, float]:
 
 def overflows_at(model: ModelCase) -> Location | None:
     """The first line that gives NaN or infinity in that run."""
-    images = images_in(model, torch.float32)
-    with _running(model, _sharpened(model), "under float16 autocast"), torch.no_grad(), noticing(not_finite) as seen:
-        _outputs(model, images, torch.float16)
+    with _session(model, _with_large_logits(model, _sharpened(model))) as session, noticing(not_finite) as seen:
+        _outputs(session)
     return seen[0][1] if seen else None
 
 
 def parts_at(model: ModelCase) -> Location | None:
     """The first line at which a run under autocast takes another way than one without."""
-    images, runs = images_in(model, torch.float32), []
-    for call in (model.call, lambda images: _outputs(model, images, torch.bfloat16)):
-        with _running(model, model.weights, "under autocast"), noticing(lambda *_: True) as seen:
-            call(images)
+    runs = []
+    for dtype in (None, torch.bfloat16):
+        run = _mixed(model, dtype, "under autocast", model.weights)
+        with _session(model, run) as session, noticing(lambda *_: True) as seen:
+            _outputs(session)
         runs.append([line for line, _ in groupby(line for _, line in seen)])
     return next((theirs for ours, theirs in zip(*runs, strict=False) if ours != theirs), model.trace.downcast_at)
+
+
+def _with_large_logits(model: ModelCase, weights: Weights) -> Run:
+    return replace(_mixed(model, torch.float16, "under float16 autocast", weights), grad=False)
 
 
 def _sharpened(model: ModelCase) -> Weights:

@@ -1,7 +1,6 @@
 """The line of the forward pass that makes a backward pass raise, whose own traceback shows none."""
 
-from collections.abc import Collection
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Crash
 from vitspec.results import Location
+from vitspec.running.runner import Run
 from vitspec.torch_private import Operator, next_graph_number, number_in_graph, storage_id, written_by
-from vitspec.tracing.drawn_weights import cast
-from vitspec.tracing.promotion import Float64
-from vitspec.tracing.watcher import noticing
 
 
-def overwrites_at(model: ModelCase, dtype: torch.dtype, eval_modules: Collection[str] | None) -> Location | None:
+def overwrites_at(model: ModelCase, dtype: torch.dtype, train: bool) -> Location | None:
     """The first line that writes to a tensor which autograd has kept for the backward pass."""
     kept: dict[int, Tensor] = {}
 
@@ -30,31 +27,23 @@ def overwrites_at(model: ModelCase, dtype: torch.dtype, eval_modules: Collection
     def notice(op: Operator, arguments: Any, _: Any) -> bool | None:
         return any(storage_id(tensor) in kept for tensor in written_by(op, arguments, {})) or None
 
-    with (
-        model.running(cast(model.weights, dtype), "on a batch", eval_modules),
-        Float64().running() if dtype is torch.float64 else nullcontext(),
-        saved_tensors_hooks(keep, lambda tensor: tensor),
-        noticing(notice) as writes,
-    ):
-        model.call(model.images(model.batch).to(dtype).requires_grad_())
+    run = Run(model.images(model.batch).requires_grad_(), "on a batch", model.weights, dtype, train=train)
+    with model.session(run) as session, saved_tensors_hooks(keep, lambda tensor: tensor):
+        _, writes = session.watch(notice)
     return writes[0][1] if writes else None
 
 
-def cannot_go_back_at(model: ModelCase, dtype: torch.dtype, eval_modules: Collection[str] | None) -> Location | None:
+def cannot_go_back_at(model: ModelCase, dtype: torch.dtype, train: bool) -> Location | None:
     """The line that has made the node of the autograd graph at which the backward pass stops."""
     started: list[int] = []
     numbers: list[tuple[int, Location | None]] = []
-    with (
-        suppress(Crash),
-        model.running(cast(model.weights, dtype), "in the backward pass", eval_modules),
-        Float64().running() if dtype is torch.float64 else nullcontext(),
-    ):
-        with noticing(lambda *_: next_graph_number()) as numbers:
-            outputs = model.call(model.images(model.batch).to(dtype).requires_grad_())
+    run = Run(model.images(model.batch).requires_grad_(), "in the backward pass", model.weights, dtype, train=train)
+    with suppress(Crash), model.session(run) as session:
+        outputs, numbers = session.watch(lambda *_: next_graph_number())
         total = torch.stack([output.sum() for output in outputs.values() if output.requires_grad]).sum()
         for node in _graph(total):
             node.register_prehook(partial(lambda number, _: started.append(number), number_in_graph(node)))
-        total.backward()
+        session.backward([total])
     return next((line for number, line in numbers if started and number > started[-1]), None)
 
 

@@ -31,7 +31,7 @@ def batch(model: ModelCase) -> Batch:
     single, count = model.trace, model.batch
     images = model.images(count)
     try:
-        trace = model.record(images.clone().requires_grad_(), f"on a batch of {count}")
+        trace = model.record(model.in_float64(images.clone().requires_grad_(), f"on a batch of {count}"))
     except Crash as crash:
         raise Unverified("The model does not run on a batch.", crash.location, "shape.output") from None
     outputs = model.by_image({name: value.tensor for name, value in trace.outputs.items()}, count)
@@ -59,13 +59,14 @@ def mixer_of_a_graph(model: ModelCase) -> Node | None:
         return None
     for count in dict.fromkeys((model.batch, 2, 3, 4)) if model.built.traits else ():
         with suppress(Crash):
-            trace = model.record(images := model.images(count), "on a batch")
+            images = model.images(count)
+            trace = model.record(model.in_float64(images, "on a batch"))
             return _first_mixer(trace, list(trace.outputs.values()), images, model.images(2, salt=1))
     return None
 
 
 def slot_enters_at(model: ModelCase) -> Location | None:
-    copies = model.record(model.images(1)[[0] * model.batch], "on a batch")
+    copies = model.record(model.in_float64(model.images(1)[[0] * model.batch], "on a batch"))
     parted = departures(copies.outputs.values(), model.trace)
     if not parted:
         return None

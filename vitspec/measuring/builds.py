@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from vitspec.implementations.arguments.switches import Switch, switches_of
 from vitspec.implementations.arguments.vocabulary import settled, spellings
 from vitspec.implementations.implementation import Built, Draw, Implementation
 from vitspec.implementations.running.construction import Refusal
-from vitspec.measuring.case import ModelCase
+from vitspec.measuring.case import ModelCase, Pixels
 from vitspec.measuring.studies import Studies, Study
 from vitspec.outcome import Crash, Unverified
 
@@ -25,24 +25,34 @@ class TooLarge(Unverified):
     """A further build or run would not keep to the limits."""
 
 
+@dataclass(frozen=True, eq=False)
 class Builds:
     """This is the `builds` that a rule is given. `model` is the one at the smallest drawn size."""
 
-    def __init__(self, implementation: Implementation, draw: Draw, model: ModelCase) -> None:
-        self.implementation, self.draw, self.model = implementation, draw, model
-        self.draws: dict[str, Draw] = {}  # by the constructor call, which a finding names
-        self._made: dict[Draw, ModelCase | Crash] = {draw: model}
-        self._studies = Studies()
+    implementation: Implementation
+    draw: Draw
+    model: ModelCase
+    _draws: dict[str, Draw] = field(default_factory=dict, repr=False)  # by the constructor call, which a finding names
+    _made: dict[Draw, ModelCase | Crash] = field(default_factory=dict, init=False, repr=False)
+    _studies: Studies = field(default_factory=Studies, init=False, repr=False)
+
+    def draw_of(self, call: str | None) -> Draw | None:
+        """Return the draw from which this constructor call was made, if it is that of a further build."""
+        return self._draws.get(call or "")
+
+    def studied(self, function: Callable[["Builds"], Study]) -> Study | None:
+        """Return the result of a study, if it has been made."""
+        return self._studies.made(function)
 
     @cached_property
-    def options(self) -> list[Option]:
+    def options(self) -> tuple[Option, ...]:
         plan = self.implementation.plan
-        return [] if self.model.built.borrowed else list(options_of(plan, plan.values(self.draw.size)))
+        return () if self.model.built.borrowed else tuple(options_of(plan, plan.values(self.draw.size)))
 
     @cached_property
-    def switches(self) -> list[Switch]:
+    def switches(self) -> tuple[Switch, ...]:
         plan = self.implementation.plan
-        return list(switches_of(plan, plan.values(self.draw.size), self.model.built.home))
+        return tuple(switches_of(plan, plan.values(self.draw.size), self.model.built.home))
 
     @property
     def class_counts(self) -> dict[Path, int]:
@@ -77,15 +87,19 @@ class Builds:
         """The same, around the model with other fields of its `Size`. Raises Crash if that does not run."""
         model = self.changed(**sizes)
         model.as_built(model.batch)
-        other = Builds(self.implementation, replace(self.draw, size=replace(self.draw.size, **sizes)), model)
-        other.draws = self.draws
-        return other
+        draw = replace(self.draw, size=replace(self.draw.size, **sizes))
+        return Builds(self.implementation, draw, model, self._draws)
 
     def case_of(self, built: Built, seed: int | None = None) -> ModelCase:
+        """Make a case of another build of the model, which takes over what is known of its pixels and draws."""
         model = self.model
-        case = ModelCase(built, model.settings, model.seed if seed is None else seed, model.batch, model.rules)
-        case.location, case.as_pixels, case.draws = model.location, model.as_pixels, model.draws
-        return case
+        return replace(
+            model,
+            built=built,
+            seed=model.seed if seed is None else seed,
+            known_pixels=Pixels(model.pixels.convert),
+            known_draws=model.draws,
+        )
 
     def _is_own(self, draw: Draw) -> bool:
         """Whether `draw` asks for the model that is already there, as any size does of a model that takes none."""
@@ -101,7 +115,7 @@ class Builds:
             return crash
         except OverLimit as error:
             raise TooLarge(str(error)) from None
-        self.draws[case.built.call] = draw
+        self._draws[case.built.call] = draw
         if case.is_small:  # a large one must not outlast its use
             self._made[draw] = case
         return case

@@ -2,47 +2,41 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitspec.compat import eager
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import Built
-from vitspec.implementations.running.construction import seed_generators
-from vitspec.implementations.running.guard import guarded
-from vitspec.implementations.running.outputs import tensors
 from vitspec.measuring.batch_axis import split_batch
-from vitspec.measuring.likeness import Likeness
 from vitspec.measuring.studies import Studies, Study
 from vitspec.measuring.threads import suitable_threads
-from vitspec.outcome import Crash, NotApplicable, NotLookedAt, Outcome, Unsupported, Unverified
+from vitspec.numerics import Outputs as Outputs
+from vitspec.numerics import noise
+from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.outputs import is_loss, main_output
 from vitspec.recovery.part import ATTENTION
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.spellings import Respelled, respell
-from vitspec.recovery.views import noise
 from vitspec.recovery.walk import recover
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.assembly import AssembledViT
-from vitspec.reference.parts import PoolSpec, walk
 from vitspec.results import Facts, Finding, Location, size_in_words
 from vitspec.rules import Rules, deviations
-from vitspec.tracing.drawn_weights import Overlapping, Weights, copied
-from vitspec.tracing.draws import Draw, SameDraw, returned_draws
+from vitspec.running.runner import Run, Runner, Session
+from vitspec.tracing.drawn_weights import Overlapping, Weights, cast, copied
+from vitspec.tracing.draws import Draw, returned_draws
 from vitspec.tracing.first_image import first_image
 from vitspec.tracing.graph import Kind, Node, Scope, Trace
-from vitspec.tracing.promotion import Float64
 from vitspec.tracing.watcher import writes
 from vitspec.tracing.weights import ModelContents
-
-Outputs = dict[str, Tensor]
 
 # Parameters. A larger model gets more threads, and is run in ways that spare memory. Every rule looks at any size.
 SMALL_MODEL = 2_000_000
@@ -64,28 +58,71 @@ class Writes:
     weights_at: tuple[Location | None, ...]
 
 
+@dataclass(frozen=True)
+class FirstTrace:
+    """What came of tracing one image."""
+
+    respelled: Respelled | None  # None if the model runs on no batch either
+    crash_alone: Crash | None = None  # then the trace is that of the first image of a batch
+    squeezed_at: Location | None = None  # the last `squeeze()` before that crash
+    draws: tuple[Draw, ...] = ()  # of a model that masks by design
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """The numbers that a model's images are to hold."""
+
+    convert: Callable[[Tensor], Tensor] = PIXEL_RANGES[0]  # from normal noise
+    gives_no_negatives: bool = False  # some map that the model returns for them, as built, is never negative
+
+
+@dataclass(frozen=True, eq=False)
 class ModelCase:
-    def __init__(self, built: Built, settings: Settings, seed: int = 0, batch: int = 2, rules: Rules = ()) -> None:
-        self.built, self.settings, self.seed, self.batch = built, settings, seed, batch
-        self.fixed_batch = (built.traits and built.traits.fixed_batch) or 1  # the least that it truly runs on
-        if built.traits:
-            self.settings = replace(settings, device="cpu")
-            self.batch = self.fixed_batch if self.fixed_batch > 1 else batch
-        self.contents, self.rules = ModelContents(built.model, built.forward), rules
-        self.crash_alone: Crash | None = None  # on a single image, once that has been traced
-        self.squeezed_at: Location | None = None  # the last `squeeze()` before that crash
-        self.error: float | None = None  # the worst against the reference, once all of the model is compared
-        self.outcomes: dict[str, dict[str, Outcome]] = {}  # by clause and rule
-        self.notes: list[str] = []
-        self.defaults: Facts = {}  # of the size arguments, for the lock
-        self.likeness: Likeness | NotLookedAt | None = None  # under --vit-like
-        self.location: Location | None = None  # of the constructor
-        self.variants: list[str] = []  # those that show only in training
-        self.draws: list[Draw] = []  # of a model that masks by design: once it is traced, every image gets these
-        self.respelled: Respelled | None = None  # its trace, once there is one
-        self._studies = Studies()
-        self._is_never_negative = False  # some map that it returns, as built; `as_pixels` finds out
-        self.is_small = sum(tensor.numel() for tensor in self.contents.tensors.values()) < SMALL_MODEL
+    """This is the `model` that a rule is given. What is measured of it is kept by `study`, and nothing else changes."""
+
+    built: Built
+    settings: Settings
+    seed: int = 0
+    batch: int = 2
+    rules: Rules = ()
+    location: Location | None = None  # of the constructor
+    defaults: Facts = field(default_factory=dict)  # of the size arguments, for the lock
+    # What another case of the same model has found out, and need not be found again.
+    known_pixels: Pixels | None = None
+    known_draws: tuple[Draw, ...] = ()
+    fixed_weights: Mapping[str, Tensor] = field(default_factory=dict)  # in place of drawn ones
+    _studies: Studies = field(default_factory=Studies, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.built.traits:  # a model of another framework runs on the CPU, and perhaps at one batch size alone
+            object.__setattr__(self, "settings", replace(self.settings, device="cpu"))
+            if self.fixed_batch > 1:
+                object.__setattr__(self, "batch", self.fixed_batch)
+
+    @property
+    def fixed_batch(self) -> int:
+        """The least number of images that the model truly runs on."""
+        return (self.built.traits and self.built.traits.fixed_batch) or 1
+
+    @cached_property
+    def contents(self) -> ModelContents:
+        return ModelContents(self.built.model, self.built.forward)
+
+    @cached_property
+    def is_small(self) -> bool:
+        return sum(tensor.numel() for tensor in self.contents.tensors.values()) < SMALL_MODEL
+
+    @property
+    def crash_alone(self) -> Crash | None:
+        """The crash on a single image, once that has been traced."""
+        traced = self.studied(trace_one_image)
+        return traced.crash_alone if traced else None
+
+    @property
+    def draws(self) -> tuple[Draw, ...]:
+        """The random choice of a model that masks by design. Once it has been traced, every image gets this one."""
+        traced = self.studied(trace_one_image)
+        return traced.draws if traced and traced.respelled else self.known_draws
 
     def study(self, function: Callable[["ModelCase"], Study]) -> Study:
         """`function(self)`, computed once. If the model crashed in it, the crash is raised again."""
@@ -93,26 +130,27 @@ class ModelCase:
 
     def studied(self, function: Callable[["ModelCase"], Study]) -> Study | None:
         """The result of a study, if it has been made."""
-        result = self._studies.get(function)
-        return None if isinstance(result, Exception) else result
+        return self._studies.made(function)
 
     def forget(self) -> None:
         """Let go of the trace and of all that was read from it."""
-        if trace := self.studied(first_trace):
-            trace.discard()
+        traced = self.studied(trace_one_image)
+        if traced and traced.respelled:
+            traced.respelled.trace.discard()
         self._studies.clear()
-        self.respelled = None
 
     @cached_property
     def weights(self) -> Weights:
         """A ReLU at the end, as in a depth head, may be off everywhere. Such a draw shows nothing, so it is redrawn."""
         images, weights = self.images(1), self.draw()
+        attempts = _REDRAWS if self.pixels.gives_no_negatives else 0
         with suppress(Crash, Unverified):  # the trace meets the same, and reports it
-            for attempt in range(1, _REDRAWS * self._is_never_negative):
-                if all(output.any() for output in self.run(images, "on a batch of 1", weights).values()):
+            for attempt in range(1, attempts):
+                outputs = self.outputs(Run(images, "on a batch of 1", weights, torch.float64))
+                if all(output.any() for output in outputs.values()):
                     break
                 weights = self.draw(10_000 * attempt)
-        return weights
+        return weights | dict(self.fixed_weights) if self.fixed_weights else weights
 
     def draw(self, salt: int = 0) -> Weights:
         return self.contents.draw(self.seed + salt, overlapping=not self.is_small)
@@ -132,55 +170,42 @@ class ModelCase:
         """The first image is the same for any count. `size` replaces its last sides."""
         own = self.built.input_shape
         shape, first = (*own[: len(own) - len(size)], *size), self.seed + 1000 * salt
-        return self.as_pixels(torch.stack([noise(shape, first + n) for n in range(count)]))
+        return self.pixels.convert(torch.stack([noise(shape, first + n) for n in range(count)]))
 
     @cached_property
-    def as_pixels(self) -> Callable[[Tensor], Tensor]:
+    def pixels(self) -> Pixels:
         """Normal noise stays as it is, unless the model checks the range of its pixels."""
+        if self.known_pixels:
+            return self.known_pixels
         for convert in PIXEL_RANGES:
             try:
-                with self.running(None, ""), torch.no_grad():
-                    outputs = self.call(convert(noise((1, *self.built.input_shape))).to(self.like)).values()
-                maps = [one for one in outputs if one.is_floating_point() and one.ndim > 2]
-                self._is_never_negative = any((one >= 0).all() for one in maps)
-                return convert
+                outputs = self.outputs(Run(convert(noise((1, *self.built.input_shape))), grad=False))
             except Crash as crash:
-                if not crash.is_refusal:
-                    break
+                if crash.is_refusal:
+                    continue
+                break
             except Unsupported:
                 break
-        return PIXEL_RANGES[0]
-
-    @property
-    def like(self) -> Tensor:
-        """A tensor with the model's own dtype and device."""
-        return next((one for one in self.contents.tensors.values() if one.is_floating_point()), torch.empty(0))
+            maps = [output for output in outputs.values() if output.is_floating_point() and output.ndim > 2]
+            return Pixels(convert, any((output >= 0).all() for output in maps))
+        return Pixels()
 
     def threads(self) -> AbstractContextManager[None]:
         return suitable_threads(self.is_small)
 
     @contextmanager
-    def running(
-        self,
-        weights: Mapping[str, Tensor] | None,
-        when: str,
-        eval_modules: Collection[str] | None = None,
-        device: str = "cpu",
-    ) -> Iterator[None]:
-        """Lend the model `weights`, on `device`. Whatever it raises inside becomes a Crash that says `when`.
-
-        It is in eval mode; or, if `eval_modules` is given, in train mode but for the modules at those paths.
-        """
-        if isinstance(weights, Overlapping) and self.changes_weights(trains=eval_modules is not None):
-            weights = copied(weights)
-        lent = self.contents.lent(weights, eval_modules is not None, device)
+    def session(self, run: Run) -> Iterator[Session]:
+        """Open a session of the runner. Whatever the model raises inside becomes a Crash that says `run.when`."""
+        if run.dtype is torch.float64 and len(run.images) == 1 and self.crash_alone:
+            raise Unverified("The model does not run on a single image.", self.crash_alone.location, "shape.output")
+        if isinstance(run.weights, Overlapping) and self.changes_weights(run.train):
+            run = replace(run, weights=copied(cast(run.weights, run.dtype or torch.float64)))
+        if run.draws is None:
+            run = replace(run, draws=self.draws)
+        when = run.when
         try:
-            with guarded(self.settings, "the forward pass"), lent:
-                for path in eval_modules or ():
-                    self.contents.modules[path].training = False
-                seed_generators(self.seed)
-                with torch.enable_grad(), SameDraw(self.draws) if self.draws else nullcontext():
-                    yield
+            with Runner(self.contents, self.settings, self.seed).session(run) as session:
+                yield session
         except Untranslated as missing:
             raise Unverified(str(missing), missing.location) from None
         except (VitspecError, Unverified):
@@ -191,38 +216,34 @@ class ModelCase:
                 raise Unsupported(f"torch cannot run the model {when}: {one_line(error)}", crash.location) from None
             raise crash from None
 
-    def call(self, images: Tensor, copy: bool = True) -> Outputs:
-        with eager():
-            return tensors(self.built.forward(self.built.model, images.clone() if copy else images))
+    def outputs(self, run: Run) -> Outputs:
+        """Make one call, and return the outputs without their graph."""
+        with self.session(run) as session:
+            return {name: output.detach() for name, output in session.call().items()}
 
-    def run(self, images: Tensor, when: str, weights: Weights | None = None, grad: bool = True) -> Outputs:
-        """The outputs in float64, in eval mode. Without `grad`, a model may take another path."""
-        self._require_batch(len(images))
-        with self.running(weights or self.weights, when), Float64().running(), torch.set_grad_enabled(grad):
-            return {name: output.detach() for name, output in self.call(images).items()}
+    def in_float64(self, images: Tensor, when: str, **changes: Any) -> Run:
+        """Describe the run that most measurements make: on drawn weights, in float64. `changes` are fields of `Run`."""
+        return replace(Run(images, when, self.weights, torch.float64), **changes)
 
-    def record(
-        self,
-        images: Tensor,
-        when: str,
-        *,
-        split: bool = False,
-        grad: bool = True,
-        eval_modules: Collection[str] | None = None,
-        nodes: list[Node] | None = None,
-    ) -> Trace:
-        self._require_batch(len(images))
-        with self.running(self.weights, when, eval_modules), torch.set_grad_enabled(grad):
-            return self.contents.trace(
-                images, mean_dropout=eval_modules is None, split=split, most_gb=self.settings.memory_limit, nodes=nodes
-            )
+    def in_training(self, images: Tensor, when: str, eval_modules: Collection[str] = (), **changes: Any) -> Run:
+        """Describe a run on drawn weights, in float64 and in train mode, with each dropout mask as it is drawn."""
+        run = self.in_float64(images, when, train=True, eval_modules=eval_modules, mean_dropout=False)
+        return replace(run, **changes)
+
+    def run(self, images: Tensor, when: str, **changes: Any) -> Outputs:
+        """Return the outputs of the run that `in_float64` describes."""
+        return self.outputs(self.in_float64(images, when, **changes))
+
+    def record(self, run: Run, split: bool = False, nodes: list[Node] | None = None) -> Trace:
+        """Trace one call."""
+        with self.session(run) as session:
+            return session.trace(split, nodes)
 
     def as_built(self, count: int, grad: bool = False, size: Sequence[int] = ()) -> Outputs:
-        """With the model's own weights and dtype, as its user would run it."""
-        images = self.images(count, size=size).to(self.like)
-        when = f"on a batch of {count} {size_in_words(images.shape[2:])} image{'s' * (count > 1)}"
-        with self.running(None, when), torch.set_grad_enabled(grad):
-            return self.call(images)
+        """Run the model as its user would, with its own weights and dtype."""
+        images = self.images(count, size=size)
+        when = f"on a batch of {count} {size_in_words(images.shape[2:])} {'images' if count > 1 else 'image'}"
+        return self.outputs(Run(images, when, grad=grad))
 
     def prime(self) -> None:
         """Run it as its user does. A global cache that began in float64 would give other digits."""
@@ -253,8 +274,8 @@ class ModelCase:
         return self.study(recovered)
 
     @cached_property
-    def deviations(self) -> list[Finding]:
-        return deviations(self.rules, self.recovery)
+    def deviations(self) -> tuple[Finding, ...]:
+        return tuple(deviations(self.rules, self.recovery))
 
     @property
     def architecture(self) -> Architecture:
@@ -301,13 +322,10 @@ class ModelCase:
 
     def squeezed_before(self, crash: Crash) -> Location | None:
         """The last `squeeze()` with no axis before a crash on a single image: it takes the batch axis too."""
-        with suppress(Crash):
-            self.study(first_trace)
-        return self.squeezed_at if self.crash_alone and str(self.crash_alone.location) == str(crash.location) else None
-
-    def _require_batch(self, count: int) -> None:
-        if count == 1 and self.crash_alone:
-            raise Unverified("The model does not run on a single image.", self.crash_alone.location, "shape.output")
+        traced = self.study(trace_one_image)
+        if traced.crash_alone and str(traced.crash_alone.location) == str(crash.location):
+            return traced.squeezed_at
+        return None
 
     def by_image(self, outputs: Outputs, count: int) -> Outputs:
         """The outputs that depend on the image, but for a loss, each as [count, *its shape for one image]."""
@@ -322,50 +340,58 @@ class ModelCase:
 
 
 def _writes_in_eval_mode(model: ModelCase) -> Writes:
-    return _writes(model, None)
+    return _writes(model, Run(model.images(model.batch), "on a batch", grad=False))
 
 
 def _writes_in_train_mode(model: ModelCase) -> Writes:
-    return _writes(model, ())
+    return _writes(model, Run(model.images(model.batch), "in train mode", train=True, grad=False))
 
 
-def _writes(model: ModelCase, eval_modules: Collection[str] | None) -> Writes:
-    images = model.images(model.batch).to(model.like)
+def _writes(model: ModelCase, run: Run) -> Writes:
+    images = run.images.to(model.contents.like)
     given, weights = images.clone(), [model.contents.tensors[name] for name in model.contents.trainable]
-    running = model.running(None, "on a batch" if eval_modules is None else "in train mode", eval_modules)
     # The change of mode is watched too, since that is when an adapter may be merged.
-    with writes([given], weights) as (to_image, to_weights), running, torch.no_grad():
-        model.call(given, copy=False)
+    with writes([given], weights) as (to_image, to_weights), model.session(run) as session:
+        session.call(given)
     return Writes(() if torch.equal(given, images) else tuple(to_image) or (None,), tuple(to_weights))
 
 
 def first_trace(model: ModelCase) -> Trace:
-    model.respelled = respell(_of_one_image(model))
-    trace = model.respelled.trace
-    model.draws = [(node.name, node.output.tensor) for node in returned_draws(trace)]
-    return trace
+    """Return the trace of one image, or raise the Crash of a model that cannot be traced."""
+    traced = model.study(trace_one_image)
+    if traced.respelled is None:
+        assert traced.crash_alone is not None
+        raise traced.crash_alone
+    return traced.respelled.trace
 
 
-def _of_one_image(model: ModelCase) -> Trace:
-    """A model that crashes on a single image is read on the first image of a batch."""
-    ran: list[Node] = []
+def trace_one_image(model: ModelCase) -> FirstTrace:
+    """Trace a single image. A model that crashes on one is read on the first image of a batch."""
     if model.fixed_batch > 1 and (trace := _first_of_a_batch(model, model.fixed_batch)):
-        return trace
+        return _rewritten(trace)
+    ran: list[Node] = []
+    run = model.in_float64(model.images(1).requires_grad_(), "on a batch of 1")
     try:
-        return model.record(model.images(1).requires_grad_(), "on a batch of 1", split=True, nodes=ran)
+        return _rewritten(model.record(run, split=True, nodes=ran))
     except Crash as crash:
-        model.crash_alone = crash
+        crash_alone = crash
     squeezes = [node for node in ran if node.name == "squeeze" and len(node.args) == 1 and node.output.varying]
-    model.squeezed_at = squeezes[-1].location if squeezes else None
+    squeezed_at = squeezes[-1].location if squeezes else None
     for count in dict.fromkeys((2, model.batch)):
         if trace := _first_of_a_batch(model, count):
-            return trace
-    raise model.crash_alone
+            return replace(_rewritten(trace), crash_alone=crash_alone, squeezed_at=squeezed_at)
+    return FirstTrace(None, crash_alone, squeezed_at)
+
+
+def _rewritten(trace: Trace) -> FirstTrace:
+    respelled = respell(trace)
+    draws = tuple((node.name, node.output.tensor) for node in returned_draws(respelled.trace))
+    return FirstTrace(respelled, draws=draws)
 
 
 def _first_of_a_batch(model: ModelCase, count: int) -> Trace | None:
     try:
-        batch = model.record(model.images(count).requires_grad_(), "on a batch", split=True)
+        batch = model.record(model.in_float64(model.images(count).requires_grad_(), "on a batch"), split=True)
     except Crash:
         return None
     return first_image(batch, model.images(count - 1, salt=1))
@@ -385,12 +411,8 @@ def first_not_finite(model: ModelCase) -> Node | None:
 
 
 def recovered(model: ModelCase) -> Recovery:
-    assert model.trace and model.respelled
-    recovery = recover(model.respelled).accepting(model.settings.accept)
-    if not recovery.accepted and any(map(recovery.opaque_at, model.settings.accept)):
-        model.notes.append("`accept` has no effect, since no attention of this model was verified in full.")
-    pools = (spec for part in recovery.parts for spec in walk(part.spec) if isinstance(spec, PoolSpec))
-    for count in (len(one.tokens) for spec in pools for one in spec.parts if one.how == "mean" and one.patches):
-        if count > 1:  # a single one is the class token, which many models take in
-            model.notes.append(f"The mean takes in {count} tokens that are no patches. Registers are usually left out.")
-    return recovery
+    """Read the model's parts from its trace."""
+    assert model.trace  # which raises Unverified if there is none
+    respelled = model.study(trace_one_image).respelled
+    assert respelled is not None
+    return recover(respelled).accepting(model.settings.accept)

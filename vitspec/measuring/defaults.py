@@ -20,6 +20,7 @@ from vitspec.measuring.shapes_alone import FLOPS_PER_SECOND, on_shapes_alone
 from vitspec.measuring.threads import suitable_threads
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.measurements import Tiles
+from vitspec.running.runner import Run
 
 BYTES_AT_REST = 16  # for each parameter: float32, a constructor's temporary copies, and room for the activations
 BYTES_PER_PAIR = 256  # of tokens: 16 heads, and four float32 tensors from the scores to the weights
@@ -110,9 +111,10 @@ def _on_numbers(builds: Builds, most_flops: float, quick: bool) -> DefaultRun:
         raise too_large from None
     if 2 * BYTES_PER_PAIR * _tokens(builds, model.built.input_shape[1:]) ** 2 > settings.memory_limit * 1e9:
         raise too_large
-    images = model.images(1).to(model.like)
-    with model.running(None, "with its default arguments"), torch.no_grad(), Takings() as takings:
-        outputs = model.call(images)
+    with model.session(Run(model.images(1), "with its default arguments", grad=False)) as session:
+        images = session.images()
+        with Takings() as takings:
+            outputs = session.call(images)
     is_finite = all(bool(output.isfinite().all()) for output in outputs.values())
     return _seen(model, {name: output.shape for name, output in outputs.items()}, takings.taken, is_finite)
 

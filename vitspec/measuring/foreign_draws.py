@@ -54,14 +54,14 @@ def foreign_draws(model: ModelCase) -> ForeignDraws:
     train = model.study(training)
     if not train.draws_elsewhere:
         return ForeignDraws()
-    images, most = _many_images(model), model.settings.memory_limit
+    run = model.in_training(_many_images(model), "in train mode", train.eval_modules - train.random_modules)
     in_eval = {(node.stack, node.module, node.name): node for node in model.trace.nodes if node.output.varying}
     layers: list[list[Node]] = []
     work: list[Counter[str]] = []
     tallies: dict[tuple[Stack, str, int], _Tally] = {}
-    with model.running(model.weights, "in train mode", train.eval_modules - train.random_modules):
+    with model.session(run) as session:
         for _ in range(STEPS):
-            trace = model.contents.trace(images, mean_dropout=False, split=False, most_gb=most)
+            trace = session.trace()
             products = [node for node in trace.nodes if node.kind is Kind.PRODUCT]
             work.append(Counter())
             for node in products:

@@ -1,25 +1,26 @@
 """What one call leaves behind: in the caller's tensors, and in the model for the next call."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from vitspec.implementations.running.construction import seed_generators
 from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.numerics import distance
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.measurements import Tiles
-from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
+from vitspec.running.guard import seed_generators
+from vitspec.running.runner import Run, Session
 from vitspec.tracing.differences import departures
-from vitspec.tracing.drawn_weights import Weights, copied
+from vitspec.tracing.drawn_weights import copied
 from vitspec.tracing.draws import OneGenerator
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
 from vitspec.tracing.masks import Mask, random_draws
-from vitspec.tracing.promotion import Float64
 
 Later = TypeVar("Later")
 
@@ -30,19 +31,12 @@ _GRIDS = ((2, 3), (3, 2))  # as many patches, which a cache that is keyed by the
 
 
 @dataclass(frozen=True)
-class Call:
-    images: Tensor
-    grad: bool = False  # with a backward pass
-    trains: bool = False
-
-
-@dataclass(frozen=True)
 class History:
     """Some earlier call, and then the call that is compared with the same one on a fresh model."""
 
     words: str
-    earlier: Call
-    later: Call
+    earlier: Run
+    later: Run
     loads_weights: bool = False
 
 
@@ -57,13 +51,12 @@ class Aftermath:
 
 def reused_masks(model: ModelCase) -> tuple[int, list[Location | None]]:
     """How many masks torch draws in a training step, and the lines at which a later step applies the same."""
-    images, most = model.images(model.batch), model.settings.memory_limit
     count, reused = 0, list[Location | None]()
-    with model.running(model.weights, "in a second training step", eval_modules=()):
-        earlier = model.contents.trace(images, mean_dropout=False, split=False, most_gb=most)
+    with model.session(model.in_training(model.images(model.batch), "in a second training step")) as session:
+        earlier = session.trace()
         states = _generator_states(earlier)
         for _ in range(_LATER_STEPS):
-            later = model.contents.trace(images, mean_dropout=False, split=False, most_gb=most)
+            later = session.trace()
             states |= _generator_states(later)
             masks = random_draws(Scope(list(earlier.outputs.values())))[0]
             count, reused = max(count, len(masks)), reused + _applied_again(masks, later, states)
@@ -100,31 +93,38 @@ def _generator_states(trace: Trace) -> dict[Node, Tensor]:
 
 def histories(model: ModelCase) -> Iterator[History]:
     """A cache may serve inference alone, so most are without gradients."""
+
+    def call_on(count: int, salt: int = 0, size: Sequence[int] = ()) -> Run:
+        return model.in_float64(model.images(count, salt, size), "on a batch", grad=False)
+
     count = model.batch
-    images, others, more = model.images(count), model.images(count, salt=3), model.images(count + 1)
-    step, other_step = Call(images, grad=True, trains=True), Call(others, grad=True, trains=True)
-    yield History("a call on other images", Call(others), Call(images))
-    yield History("a call on a larger batch", Call(more), Call(others))
-    yield History("a call on a smaller batch", Call(others), Call(more))
-    yield History("a call and then load_state_dict", Call(others), Call(images), loads_weights=True)
-    yield History("a call under no_grad", Call(others), Call(images, grad=True))
-    yield History("a call in eval mode", Call(others), step)
-    yield History("a training step", other_step, Call(images))
+    usual, other, larger_batch = call_on(count), call_on(count, salt=3), call_on(count + 1)
+    step, other_step = replace(usual, grad=True, train=True), replace(other, grad=True, train=True)
+    yield History("a call on other images", other, usual)
+    yield History("a call on a larger batch", larger_batch, other)
+    yield History("a call on a smaller batch", other, larger_batch)
+    yield History("a call and then load_state_dict", other, usual, loads_weights=True)
+    yield History("a call under no_grad", other, replace(usual, grad=True))
+    yield History("a call in eval mode", other, step)
+    yield History("a training step", other_step, usual)
     yield History("a training step and then load_state_dict", other_step, step, loads_weights=True)
-    for tiles in (tiles for tiles in model.recovery.measured(Tiles) if len(tiles.grid) == 2):
+    for tiles in model.recovery.measured(Tiles):
+        if len(tiles.grid) != 2:
+            continue
         sizes = [(rows * tiles.size[0], columns * tiles.size[1]) for rows, columns in _GRIDS]
-        wide, tall = (Call(model.images(count, size=size)) for size in sizes)
+        wide, tall = call_on(count, size=sizes[0]), call_on(count, size=sizes[1])
         with suppress(Crash):  # it takes no such size
             words = f"a call on {sizes[0][0]}x{sizes[0][1]} images"
             _fresh(model, wide)
-            yield History(words, wide, Call(images))
+            yield History(words, wide, usual)
             _fresh(model, tall)
             yield History(words, wide, tall)
         with suppress(Crash):
             size = (tiles.grid[0] + 1) * tiles.size[0], (tiles.grid[1] + 1) * tiles.size[1]
-            _fresh(model, larger := Call(model.images(count, size=size)))
-            yield History("a call at its own image size", Call(images), larger)
-            yield History(f"a call on {size[0]}x{size[1]} images", larger, Call(images))
+            larger = call_on(count, size=size)
+            _fresh(model, larger)
+            yield History("a call at its own image size", usual, larger)
+            yield History(f"a call on {size[0]}x{size[1]} images", larger, usual)
 
 
 def aftermath(model: ModelCase, history: History) -> Aftermath:
@@ -133,78 +133,73 @@ def aftermath(model: ModelCase, history: History) -> Aftermath:
         fresh, connected = _fresh(model, history.later, history.loads_weights)
     except Crash as crash:
         raise Unverified("The model crashes on a first call.", crash.location, "equivalence.paths") from None
-    (outputs, now_connected), overwritten, kept = _after(model, history, lambda: _make(model, history.later))
+    (outputs, now_connected), overwritten, kept = _after(model, history, _step)
     error = _distance(outputs, fresh)
     if error > TOLERANCE and _distance(_fresh(model, history.later, history.loads_weights)[0], fresh) > TOLERANCE:
-        raise Unverified("Two first calls differ as well.", None, None if history.later.trains else "training.eval")
+        raise Unverified("Two first calls differ as well.", None, None if history.later.train else "training.eval")
     lost = tuple(name for name in model.contents.tensors if name in connected - now_connected)
     location = _stale_at(model, history) if error > TOLERANCE or lost else None
     return Aftermath(error, overwritten, lost, location, kept)
 
 
-def _lending(
-    model: ModelCase, weights: Weights, call: Call, when: str, loads_weights: bool = False
-) -> AbstractContextManager[None]:
-    """Lend the model copies of `weights`. A large one gets copies only if they are going to be written to."""
+def _on_copies(model: ModelCase, run: Run, loads_weights: bool = False) -> AbstractContextManager[Session]:
+    """Open a session on copies of the weights. A large model gets copies only if they are going to be written to."""
+    assert run.weights is not None
     if model.is_small or loads_weights or model.changes_weights(trains=False) or model.changes_weights(trains=True):
-        weights = copied(weights)
-    return model.running(weights, when, () if call.trains else None)
+        run = replace(run, weights=copied(run.weights))
+    return model.session(run)
 
 
-def _fresh(model: ModelCase, call: Call, loads_weights: bool = False) -> tuple[Outputs, set[str]]:
+def _fresh(model: ModelCase, run: Run, loads_weights: bool = False) -> tuple[Outputs, set[str]]:
     """Loading may rebuild a cache, so it does that too where the other model does, if only with its own weights."""
-    with _lending(model, model.weights, call, "on a batch", loads_weights):
+    with _on_copies(model, run, loads_weights) as session:
         if loads_weights:
             model.built.model.load_state_dict(model.built.model.state_dict())
-        return _make(model, call)
+        return _step(session)
 
 
-def _after(model: ModelCase, history: History, then: Callable[[], Later]) -> tuple[Later, bool, tuple[str, ...]]:
+def _after(model: ModelCase, history: History, then: Callable[[Session], Later]) -> tuple[Later, bool, tuple[str, ...]]:
     """What `then` gives after the earlier call; whether it changed that call's outputs; and what that call set."""
     module, weights, state = model.built.model, model.weights, None
     if history.loads_weights:
-        with model.running(weights, "when it is saved"):
+        with model.session(replace(history.earlier, when="when it is saved", train=False)):
             state = module.state_dict()
             held = {id(one) for one in module.state_dict(keep_vars=True).values()}
         other, tensors = model.draw(OTHER_WEIGHTS), model.contents.tensors
         # Only what a checkpoint holds can be loaded again.
         weights = {name: other[name] if id(one) in held else weights[name] for name, one in tensors.items()}
-    with _lending(model, weights, history.earlier, f"after {history.words}", history.loads_weights):
+    earlier = replace(history.earlier, when=f"after {history.words}", weights=weights)
+    with _on_copies(model, earlier, history.loads_weights) as session:
         before, statistics = _attributes(model), [(one, one.clone()) for one in module.buffers()]
-        returned = _make(model, history.earlier, copies=False)[0]
+        returned = _step(session, copies=False)[0]
         copies = {name: one.clone() for name, one in returned.items()}
         kept = tuple(name for name, mark in _attributes(model).items() if mark != before.get(name))
         with torch.no_grad():
-            for buffer, content in statistics if history.earlier.trains else ():
+            for buffer, content in statistics if earlier.train else ():
                 if not torch.equal(buffer, content):  # running statistics are meant to change in training
                     buffer.copy_(content)
         if state is not None:
             module.load_state_dict(state)
-        if history.later.trains != history.earlier.trains:
-            model.contents.set_mode(history.later.trains)
-        return then(), state is None and _distance(returned, copies) > 0, kept
+        session.go_on_with(history.later)
+        return then(session), state is None and _distance(returned, copies) > 0, kept
 
 
-def _make(model: ModelCase, call: Call, copies: bool = True) -> tuple[Outputs, set[str]]:
-    """The outputs, and the tensors that then get a gradient."""
+def _step(session: Session, copies: bool = True) -> tuple[Outputs, set[str]]:
+    """Call the model, and go backwards too if the run has gradients. Return the outputs, and what got one."""
     connected: set[str] = set()
-    seed_generators(model.seed)
+    seed_generators(session.runner.seed)
     with (
-        model.contents.taking_gradients(lambda name, _: connected.add(name)),
-        OneGenerator() if call.trains else nullcontext(),
-        Float64().running(),
-        torch.set_grad_enabled(call.grad),
+        session.runner.contents.taking_gradients(lambda name, _: connected.add(name)),
+        OneGenerator() if session.run.train else nullcontext(),
     ):
-        outputs = model.call(call.images)
-        if sums := [output.sum() for output in outputs.values() if output.requires_grad and call.grad]:
-            torch.stack(sums).sum().backward()
+        outputs = session.call()
+        if session.run.grad:
+            session.backward([output.sum() for output in outputs.values() if output.requires_grad])
     return {name: one.detach().clone() if copies else one.detach() for name, one in outputs.items()}, connected
 
 
 def _distance(actual: Outputs, expected: Outputs) -> float:
-    if {name: one.shape for name, one in actual.items()} != {name: one.shape for name, one in expected.items()}:
-        return float("inf")
-    return max((relative_error(actual[name].double(), one.double()) for name, one in expected.items()), default=0)
+    return distance(actual, expected) if actual.keys() == expected.keys() else math.inf
 
 
 def _attributes(model: ModelCase) -> dict[str, object]:
@@ -226,14 +221,12 @@ def _attributes(model: ModelCase) -> dict[str, object]:
 def _stale_at(model: ModelCase, history: History) -> Location | None:
     """The first line that uses a tensor from the earlier call, or else that gives other numbers."""
 
-    def trace() -> Trace:
+    def trace(session: Session) -> Trace:
         seed_generators(model.seed)
-        images, most = history.later.images, model.settings.memory_limit
-        with torch.set_grad_enabled(history.later.grad):
-            return model.contents.trace(images, mean_dropout=True, split=False, most_gb=most)
+        return session.trace()
 
-    with _lending(model, model.weights, history.later, "on a batch"):
-        fresh = trace()
+    with _on_copies(model, history.later) as session:
+        fresh = trace(session)
     later = _after(model, history, trace)[0]
     usual = {node.stack for node in fresh.nodes if _takes_a_stranger(node.inputs)}
     strange = [node for node in later.nodes if node.stack not in usual and _takes_a_stranger(node.inputs)]

@@ -108,15 +108,18 @@ def _largest_within(model: ModelCase, seconds: float, memory_share: float) -> in
 def loses_images_at(model: ModelCase) -> Location | None:
     """The first line after which the stream has no whole share for each image."""
     slots = model.study(large_batch).slots
-    trace = model.record(model.images(model.batch)[slots], "on a large batch", grad=False)
+    trace = model.record(model.in_float64(model.images(model.batch)[slots], "on a large batch", grad=False))
     cuts = Scope(list(trace.outputs.values())).cuts([trace.image], lambda _: True)
     return next((cut.location for cut in cuts if cut.numel() % len(slots)), None)
 
 
 def reordered_at(model: ModelCase) -> Location | None:
     """The first line that joins more pieces than on a small batch, or else that does not run on one."""
-    slots, usual = model.study(large_batch).slots, model.record(model.images(model.batch), "on a batch", grad=False)
-    trace = model.record(model.images(model.batch)[slots], "on a large batch", grad=False)
+    slots, usual = (
+        model.study(large_batch).slots,
+        model.record(model.in_float64(model.images(model.batch), "on a batch", grad=False)),
+    )
+    trace = model.record(model.in_float64(model.images(model.batch)[slots], "on a large batch", grad=False))
     known = {(node.stack, node.name, len(node.inputs)) for node in usual.nodes}
     fresh = [node for node in trace.nodes if (node.stack, node.name, len(node.inputs)) not in known]
     return next((node.location for node in sorted(fresh, key=lambda node: node.name != "cat")), None)

@@ -200,7 +200,7 @@ def _at(builds: Builds, side: int) -> ModelCase:
             return model
         else:
             long = builds.case_of(replace(model.built, input_shape=_larger_input(model, side)))
-        long.batch = 2
+        long = replace(long, batch=2)
         long.as_built(1 + bool(model.crash_alone))
     except Crash as crash:
         # A default that was not understood, such as a window or a greatest length, may rule that size out.

@@ -17,12 +17,8 @@ class OwnDraws:
 
 
 def with_own_draws(model: ModelCase) -> OwnDraws:
-    single, images, same_draws = model.trace, model.images(model.batch), model.draws
-    model.draws = []
-    try:
-        batch = model.record(images, "on a batch")
-    finally:
-        model.draws = same_draws
+    single, images = model.trace, model.images(model.batch)
+    batch = model.record(model.in_float64(images, "on a batch", draws=()))
     alone, together = returned_draws(single), [node.output.tensor for node in returned_draws(batch)]
     if len(alone) != 1:
         raise Unverified("The patches come of several draws, which cannot be dealt out to the images of a batch.")

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from vitspec.implementations.arguments.options import Sets
-from vitspec.implementations.running.construction import seed_generators
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.train_mode import training
@@ -59,9 +58,7 @@ def selections(builds: Builds) -> Iterator[Selection]:
 
 def _selection(model: ModelCase, images: Tensor, eval_modules: frozenset[str], step: int) -> Selection | None:
     """Of one training step. None if all the tokens enter the first block."""
-    with model.running(model.weights, "in train mode", eval_modules):
-        seed_generators(model.seed + step)
-        trace = model.contents.trace(images, mean_dropout=False, split=False, most_gb=model.settings.memory_limit)
+    trace = model.record(model.in_training(images, "in train mode", eval_modules, seed=model.seed + step))
     scope = Scope([value for value in trace.outputs.values() if value.varying and value.is_floating_point()])
     masks, others = random_draws(scope)
     picks = [node for node in scope.downstream([node.output for node in others], _is_constant) if node.output.varying]

@@ -14,12 +14,13 @@ from vitspec.measuring.batch import batch
 from vitspec.measuring.case import ModelCase, Outputs
 from vitspec.measuring.verification import bound_outputs
 from vitspec.naming import dtype_name
+from vitspec.numerics import rms_error
 from vitspec.outcome import Crash
 from vitspec.recovery.views import relative_error
 from vitspec.results import Location
+from vitspec.running.runner import Run, Session
 from vitspec.torch_private import Operator
-from vitspec.tracing.drawn_weights import cast
-from vitspec.tracing.watcher import first_result, noticing
+from vitspec.tracing.watcher import first_result
 
 KERNELS = (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 _NO_KERNEL = ("No available kernel", "No viable backend")  # torch raises a plain RuntimeError for these
@@ -34,8 +35,8 @@ def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
 
 
 def own_error(model: ModelCase, dtype: torch.dtype, device: str, kernel: SDPBackend | None = None) -> float:
-    with _running(model, dtype, device) as images, sdpa_kernel(kernel) if kernel else nullcontext():
-        outputs = model.call(images)
+    with _session(model, dtype, device) as session, sdpa_kernel(kernel) if kernel else nullcontext():
+        outputs = session.call()
     return error_of(model, model.by_image(outputs, model.batch))
 
 
@@ -51,9 +52,8 @@ def error_on_kernel(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | N
 
 def asks_for_tf32(model: ModelCase) -> bool:
     """Whether the model itself switches TF32 on for some operator, as `torch.backends.cudnn.flags` does by default."""
-    running = _running(model, torch.float32, model.settings.device)
-    with running as images, noticing(lambda *_: allows_tf32() or None) as seen:
-        model.call(images)
+    with _session(model, torch.float32, model.settings.device) as session:
+        _, seen = session.watch(lambda *_: allows_tf32() or None)
     return bool(seen)
 
 
@@ -75,8 +75,8 @@ def _results_by_line(model: ModelCase, dtype: torch.dtype, device: str) -> dict[
         first = first_result(result)
         return first if first is not None and first.is_floating_point() and not op.is_view else None
 
-    with _running(model, dtype, device) as images, noticing(notice) as seen:
-        model.call(images)
+    with _session(model, dtype, device) as session:
+        _, seen = session.watch(notice)
     results: dict[Location, Tensor] = {}
     for line, run in groupby(seen, lambda pair: pair[1]):
         if line and line not in results:
@@ -85,11 +85,11 @@ def _results_by_line(model: ModelCase, dtype: torch.dtype, device: str) -> dict[
 
 
 @contextmanager
-def _running(model: ModelCase, dtype: torch.dtype, device: str) -> Iterator[Tensor]:
-    """The model in `dtype` on `device`. It gives the images to call it on."""
-    running = model.running(cast(model.weights, dtype), f"in {dtype_name(dtype)} on {device}", device=device)
-    with running, torch.no_grad(), full_float32():
-        yield model.images(model.batch).to(device, dtype)
+def _session(model: ModelCase, dtype: torch.dtype, device: str) -> Iterator[Session]:
+    when = f"in {dtype_name(dtype)} on {device}"
+    run = Run(model.images(model.batch), when, model.weights, dtype, device=device, grad=False)
+    with model.session(run) as session, full_float32():
+        yield session
 
 
 @torch.no_grad()
@@ -106,9 +106,3 @@ def images_in(model: ModelCase, dtype: torch.dtype) -> Tensor:
 def error_of(model: ModelCase, outputs: Outputs) -> float:
     """Of the outputs for the first images of the batch, against float64."""
     return rms_error(outputs, {name: one[: len(outputs[name])] for name, one in model.study(batch).outputs.items()})
-
-
-def rms_error(outputs: Outputs, exact: Outputs) -> float:
-    """Luck moves a root mean square less than a maximum."""
-    errors = torch.stack([(outputs[name].cpu().double() - exact[name]).norm() / exact[name].norm() for name in exact])
-    return float(errors.max().nan_to_num(float("inf")))

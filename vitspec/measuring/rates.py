@@ -104,7 +104,8 @@ def is_switched_off(option: Option, builds: Builds) -> bool:
 
 
 def _drops(model: ModelCase) -> Drops:
-    trace = model.record(images := model.images(model.batch), "in train mode", eval_modules=())
+    images = model.images(model.batch)
+    trace = model.record(model.in_training(images, "in train mode"))
     scope, main = Scope(list(trace.outputs.values())), main_output(trace)
     masks, others = random_draws(scope)
     spine = Spine(trace, trace.outputs[main] if main else trace.image)

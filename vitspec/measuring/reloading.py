@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from vitspec.measuring.builds import Builds
-from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import first_uses
 from vitspec.naming import some
+from vitspec.numerics import distance
 from vitspec.outcome import NotApplicable
-from vitspec.recovery.views import relative_error
 from vitspec.results import TOLERANCE, Location
+from vitspec.running.runner import Session
 from vitspec.tracing.differences import departures
 from vitspec.tracing.drawn_weights import copied
-from vitspec.tracing.promotion import Float64
 
 OTHER_SEED = 15485863  # added to the seed
 
@@ -39,16 +39,15 @@ def reloaded(builds: Builds) -> Reloaded:
         raise NotApplicable(f"It was given already built, so there is no fresh model to load.{unsaved}")
     twin = builds.changed(seed=model.seed + OTHER_SEED)
     images = model.images(model.batch if model.crash_alone else 1)
-    with model.running(model.weights, "when it is saved"):
+    with model.session(model.in_float64(images, "when it is saved")):
         state = model.built.model.state_dict()
-    with _loaded(model, state):  # since loading may also rebuild a cache
-        expected = _outputs(model, images)
-    with _loaded(twin, state):
-        actual = _outputs(twin, images)
-        error = max(relative_error(actual[name], one) for name, one in expected.items())
+    with _loaded(model, state, images) as session:  # since loading may also rebuild a cache
+        expected = {name: output.detach() for name, output in session.call().items()}
+    with _loaded(twin, state, images) as session:
+        error = distance(session.call(), expected)
         if error <= TOLERANCE:
             return Reloaded(error)
-        trace = twin.contents.trace(images, mean_dropout=True, split=True, most_gb=model.settings.memory_limit)
+        trace = session.trace(split=True)
     theirs = twin.contents.tensors
     differing = tuple(
         name for name in outside if name in theirs and not torch.equal(theirs[name], model.contents.tensors[name])
@@ -58,12 +57,7 @@ def reloaded(builds: Builds) -> Reloaded:
 
 
 @contextmanager
-def _loaded(model: ModelCase, state: Mapping[str, Any]) -> Iterator[None]:
-    with model.running(copied(model.weights), "after load_state_dict"):
+def _loaded(model: ModelCase, state: Mapping[str, Any], images: Tensor) -> Iterator[Session]:
+    with model.session(model.in_float64(images, "after load_state_dict", weights=copied(model.weights))) as session:
         model.built.model.load_state_dict(state)
-        yield
-
-
-def _outputs(model: ModelCase, images: Tensor) -> Outputs:
-    with Float64().running():
-        return {name: one.detach().double() for name, one in model.call(images).items()}
+        yield session

@@ -29,7 +29,7 @@ def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     """None if the model refuses that size. The blocks are read only if they hold positions."""
     try:
         model.as_built(1, size=size)  # first as its user would, as in `ModelCase.prime`
-        trace = model.record(model.images(1, size=size), "at another size", split=True)
+        trace = model.record(model.in_float64(model.images(1, size=size), "at another size"), split=True)
     except Crash:
         return None
     return recover(

@@ -9,8 +9,9 @@ import torch
 from vitspec.implementations.running.observation import Takings
 from vitspec.measuring.case import ModelCase
 from vitspec.results import Location
+from vitspec.running.runner import Run
 from vitspec.torch_private import Operator, is_fake, without_numbers
-from vitspec.tracing.watcher import first_result, noticing
+from vitspec.tracing.watcher import first_result
 
 FLOPS_PER_SECOND = 2e10  # in float64 on two slow cores. It is fixed, so that a verdict does not depend on the machine
 
@@ -37,13 +38,11 @@ def on_shapes_alone(model: ModelCase, count: int) -> ShapeRun:
         return op.name(), 0 if op.is_view else first.numel() * first.element_size()
 
     with (
-        without_numbers((count, *model.built.input_shape), model.like) as images,
-        model.running(None, "on shapes alone"),
-        torch.no_grad(),
+        without_numbers((count, *model.built.input_shape), model.contents.like) as images,
+        model.session(Run(images, "on shapes alone", grad=False)) as session,
         Takings() as takings,
-        noticing(notice) as operators,
     ):
-        outputs = model.call(images, copy=False)
+        outputs, operators = session.watch(notice, images)
     calls, constants = Counter[Step](), dict[Step, int]()
     for (name, size), line in operators:
         if size is None:

@@ -20,6 +20,7 @@ from vitspec.recovery.part import Part
 from vitspec.recovery.views import noise, same
 from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, GraphSpec, MlpSpec, walk
 from vitspec.results import Location
+from vitspec.running.runner import Run
 from vitspec.tracing.graph import Kind, ancestors, common_module
 
 _SETS_UP = re.compile("init|reset|load|decay|freeze|repr")  # methods that name a layer without meaning to call it
@@ -152,7 +153,7 @@ def _lies_in(name: str, module: str) -> bool:
 def _does(model: ModelCase, path: str, width: int) -> str | None:
     """Whether a module is a "norm" or a "scale" of tokens of that width."""
     x, module = noise((1, 3, width)), model.contents.modules.get(path)
-    with suppress(Crash), model.running(model.weights, "alone"), torch.no_grad():
+    with suppress(Crash), model.session(Run(x, "alone", model.weights, grad=False)) as session, session.computing():
         once, twice = module(x), module(2 * x)  # type: ignore[misc]
         if same(twice, once, _SCALE_FREE) and not same(module(x.flip(1)), once):  # type: ignore[misc]
             return "norm"

@@ -1,7 +1,7 @@
 """The first steps of training, from the weights that the constructor gives."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,8 +11,9 @@ from vitspec.measuring.verification import verification
 from vitspec.outcome import Crash
 from vitspec.recovery.views import largest, noise
 from vitspec.results import Location
+from vitspec.running.runner import Run
 from vitspec.tracing.drawn_weights import Weights, copied
-from vitspec.tracing.watcher import not_finite, noticing
+from vitspec.tracing.watcher import not_finite
 
 MOST_STEPS = 8  # each zero on the way back costs one: a head, LayerScale, a projection. Dropped branches cost more
 STEP = 1e-3  # Adam's first step moves each weight by its learning rate, whatever the size of the gradient
@@ -33,19 +34,21 @@ def start(model: ModelCase) -> Start:
     still, held = set(model.study(verification).moving), model.contents.tensors
     count = BATCH if model.is_small else 2
     batches = [model.images(count, salt=step).float() for step in range(MOST_STEPS if model.is_small else 1)]
-    with model.running(_constructed(model), "in a first training step", eval_modules=()):
+    run = Run(batches[0], "in a first training step", _constructed(model), torch.float32, train=True)
+    with model.session(run) as session:
         for step in range(1, MOST_STEPS + 1):
-            outputs = [one for one in model.call(batches[step % len(batches)]).values() if one.is_floating_point()]
+            session.go_on_with(replace(run, images=batches[step % len(batches)]))
+            outputs = [output for output in session.call().values() if output.is_floating_point()]
             if not all(one.isfinite().all() for one in outputs):
                 return Start(step, is_finite=False)
             if sums := [(one * noise(one.shape, step).to(one)).sum() for one in outputs if one.requires_grad]:
                 try:
-                    torch.stack(sums).sum().backward()
+                    session.backward(sums)
                 except (VitspecError, MemoryError):
                     raise
                 except Exception as error:
                     return Start(step, crash=Crash(error, "in the backward pass, in float32", model.built.call))
-            gradients = {name: one.grad for name, one in held.items() if one.is_leaf and one.grad is not None}
+            gradients = session.gradients()
             sizes = {name: largest(gradient) for name, gradient in gradients.items()}
             if bad := tuple(name for name, size in sizes.items() if not math.isfinite(size)):
                 return Start(step, not_finite=bad)
@@ -62,12 +65,9 @@ def start(model: ModelCase) -> Start:
 def not_finite_at(model: ModelCase) -> Location | None:
     """The first line of a first call that gives NaN or infinity."""
     images = model.images(BATCH if model.is_small else 2, salt=1).float()
-    with (
-        model.running(_constructed(model), "in train mode", eval_modules=()),
-        torch.no_grad(),
-        noticing(not_finite) as seen,
-    ):
-        model.call(images)
+    run = Run(images, "in train mode", _constructed(model), torch.float32, train=True, grad=False)
+    with model.session(run) as session:
+        _, seen = session.watch(not_finite)
     return seen[0][1] if seen else None
 
 

@@ -20,3 +20,8 @@ class Studies(dict[Callable[..., Any], Any]):
         if isinstance(self[function], Exception):
             raise self[function]
         return self[function]
+
+    def made(self, function: Callable[[Any], Study]) -> Study | None:
+        """Return the result of a function that has been asked for and was not stopped, and otherwise None."""
+        result = self.get(function)
+        return None if isinstance(result, Exception) else result

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,7 +15,6 @@ from vitspec.recovery.views import largest, noise, same
 from vitspec.results import Location
 from vitspec.tracing.draws import OneGenerator
 from vitspec.tracing.graph import Stack, Trace, parting_line
-from vitspec.tracing.promotion import Float64
 from vitspec.tracing.replay import replay
 
 
@@ -31,20 +30,17 @@ def train_gradients(model: ModelCase) -> TrainGradients:
     train, in_eval = model.study(training), model.study(verification)
     # A large model's gradients and activations must fit side by side.
     images = model.images(model.batch if model.is_small or model.crash_alone or model.fixed_batch > 1 else 1)
+    run = model.in_training(images, "in train mode", train.eval_modules)
     with OneGenerator():
-        trace = model.record(images, "in train mode", eval_modules=train.eval_modules)
+        trace = model.record(run)
     directions = {name: noise(trace.outputs[name].shape, n) for n, name in enumerate(train.compared)}
-    running = model.running(model.weights, "in a training step", train.eval_modules)
-    with running, OneGenerator(), Float64(mean_dropout=False).running():
-        returned = model.call(images)
+    with model.session(replace(run, when="in a training step")) as session, OneGenerator():
+        returned = session.call()
         outputs = {name: returned[name] for name in train.compared if name in returned}
         # An attention map may be returned detached, for plotting.
         outputs = {name: one for name, one in outputs.items() if one.requires_grad} or outputs
-        if (total := projection(outputs, directions)).requires_grad:
-            total.backward()
-        actual = {
-            name: one.grad for name, one in model.contents.tensors.items() if one.is_leaf and one.grad is not None
-        }
+        session.backward([projection(outputs, directions)])
+        actual = session.gradients()
     due = beyond_unread_cuts(model) & in_eval.connected
     errors = _against_replay(
         trace, outputs, directions, [name for name in model.contents.tensors if name in due], actual

@@ -44,6 +44,7 @@ class Training:
     compared: tuple[str, ...]  # the outputs of train mode that stand for those of eval
     touched: frozenset[str]  # the model's tensors that some operator takes
     error: float  # against eval mode
+    variants: tuple[str, ...]  # those that show only in training
     draws_elsewhere: bool  # from Python's generator or NumPy's, or for Python's control flow
     departs_at: Location | None = None
     detour: Location | None = None  # where train mode takes another route, as through checkpoints
@@ -53,7 +54,7 @@ class Training:
 
 def training(model: ModelCase) -> Training:
     images, unread = model.images(model.batch), _kept_in_eval(model)
-    trace, eval_modules, draws_elsewhere = _with_masks_alone(model, images, unread)
+    trace, eval_modules, draws_elsewhere, variants = _with_masks_alone(model, images, unread)
     scope = Scope([value for value in trace.outputs.values() if value.varying])
     masks = random_draws(scope)[0]
     returned = {
@@ -64,6 +65,8 @@ def training(model: ModelCase) -> Training:
     outputs = list(returned.values())
     means = replay(outputs, {trace.image: images}, path=path) if masks else [value.tensor for value in outputs]
     error, compared = _against_eval(model, dict(zip(returned, means, strict=True)))
+    if list(returned) != list(model.study(batch).outputs):
+        variants.append("other outputs in train mode")
     spine = Spine(trace, returned[compared[0]]) if masks else None
     train = Training(
         len(masks),
@@ -75,6 +78,7 @@ def training(model: ModelCase) -> Training:
         compared,
         frozenset(value.name for node in trace.nodes for value in node.inputs if value.name),
         error,
+        tuple(variants),
         draws_elsewhere,
     )
     if error <= TOLERANCE:
@@ -84,7 +88,7 @@ def training(model: ModelCase) -> Training:
 
     values = [node.output for node in path]
     mean_of = dict(zip(values, replay(values, {trace.image: images}, path=path), strict=True)) | {trace.image: images}
-    in_eval = model.record(images, "on a batch")
+    in_eval = model.record(model.in_float64(images, "on a batch"))
     parted = departures([returned[name] for name in compared], in_eval, lambda one: mean_of.get(one, one.tensor))
     if not parted and list(returned) != list(model.study(batch).outputs):
         return replace(train, error=0.0)  # it returns what eval mode goes on to combine
@@ -100,19 +104,20 @@ def training(model: ModelCase) -> Training:
     return replace(train, mask_mean=mean, mask_at=mask.applied.location)
 
 
-def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tuple[Trace, set[str], bool]:
+def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tuple[Trace, set[str], bool, list[str]]:
     """Patch dropout and the like have no mean to stand in for them, so their modules stay in eval mode."""
     eval_modules, draws_elsewhere = set(unread), False
+    variants: list[str] = []
     in_eval = {node.stack for node in model.trace.nodes if node.kind is Kind.RANDOM}
     while True:
-        trace = model.record(images.clone().requires_grad_(), "in train mode", eval_modules=eval_modules)
+        trace = model.record(model.in_training(images.clone().requires_grad_(), "in train mode", eval_modules))
         others = random_draws(Scope([value for value in trace.outputs.values() if value.varying]))[1]
         others = [node for node in others if not (model.draws and node.stack in in_eval)]
         # What is drawn whatever the mode, and changes no result, as an id for a log may be, is no concern here.
         steers = [node for node in steering(trace) if node.stack not in in_eval and "" not in eval_modules]
         others, draws_elsewhere = others + steers, draws_elsewhere or bool(steers)
         if not others:
-            return trace, eval_modules, draws_elsewhere
+            return trace, eval_modules, draws_elsewhere, variants
         if "" in eval_modules:
             raise Unverified("The model makes random choices whatever its mode.", others[0].location, "training.eval")
         tried = set(eval_modules)
@@ -121,7 +126,7 @@ def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tup
             while module in tried and module:
                 module = module.rpartition(".")[0]
             eval_modules.add(module if module in model.contents.modules else "")
-            model.variants.append(f"train-only randomness in {node.location.function if node.location else module}")
+            variants.append(f"train-only randomness in {node.location.function if node.location else module}")
 
 
 def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, ...]]:
@@ -145,8 +150,6 @@ def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, .
         if found and (min(found)[0] <= TOLERANCE or name in means or name == model.main):
             errors.append(min(found)[0])
             compared += min(found)[1]
-    if not is_alike:
-        model.variants.append("other outputs in train mode")
     return max(errors), tuple(dict.fromkeys(compared))
 
 
@@ -186,9 +189,9 @@ def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[
     if not masks:
         return ()
     try:
-        other = _draws(model.record(model.images(1), "in train mode", eval_modules=eval_modules))
+        other = _draws(model.record(model.in_training(model.images(1), "in train mode", eval_modules)))
     except (Crash, Unverified):  # a batch norm needs several images in train mode
-        other = _draws(model.record(model.images(model.batch + 1), "in train mode", eval_modules=eval_modules))
+        other = _draws(model.record(model.in_training(model.images(model.batch + 1), "in train mode", eval_modules)))
     together: Counter[object] = Counter()
     for node in {mask.drawn for mask in masks}:
         together[node.stack] += node.output.numel()

@@ -19,9 +19,10 @@ from vitspec.measuring.threads import suitable_threads
 from vitspec.naming import enclosing
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.results import Location
+from vitspec.running.runner import Run
 from vitspec.torch_private import Operator
-from vitspec.tracing.drawn_weights import Weights, cast
-from vitspec.tracing.watcher import first_result, not_finite, noticing
+from vitspec.tracing.drawn_weights import Weights
+from vitspec.tracing.watcher import first_result, not_finite
 from vitspec.workers.memory import leaving_no_waste
 
 BYTES_WHILE_LOADING = 24  # for each parameter: the model, the file and the result in float32, and room to convert them
@@ -46,9 +47,23 @@ class Trained:
     twins: tuple[tuple[str, str], ...] | None  # modules with the same weights; None if none have the same shapes
 
 
-@leaving_no_waste()
+@dataclass(frozen=True)
+class CheckpointRun:
+    notes: tuple[str, ...]  # on how the file was read, which hold even if the model then crashes
+    result: Trained | Crash | Unverified
+
+
 def trained(builds: Builds) -> Trained:
-    """A checkpoint that cannot be used is an error of the whole run, as it is in `diff`."""
+    """Return what the model does on its checkpoint, or raise what stopped it."""
+    result = builds.study(run_on_checkpoint).result
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+@leaving_no_waste()
+def run_on_checkpoint(builds: Builds) -> CheckpointRun:
+    """Load the checkpoint and run it. One that cannot be used is an error of the whole run, as it is in `diff`."""
     settings, implementation = builds.model.settings, builds.implementation
     if settings.weights is None or settings.is_option_case:
         raise NotApplicable("No checkpoint was given.")
@@ -64,12 +79,14 @@ def trained(builds: Builds) -> Trained:
         ) from None
     checkpoint = Checkpoint(Path(settings.weights), settings.weights_key)
     chosen = read_checkpoint(model.built.model, checkpoint, model.built.whole)
-    builds.model.notes += chosen.notes
     weights = loading.loaded(model.contents, chosen.state, f"Cannot load {settings.weights} into {model.built.call}")
     if not model.built.borrowed:
         loading.keep_packed_weights(model.built.model, chosen.state)
-    with suitable_threads(model.is_small):
-        return _measured(model, weights)
+    try:
+        with suitable_threads(model.is_small):
+            return CheckpointRun(tuple(chosen.notes), _measured(model, weights))
+    except (Crash, Unverified) as problem:
+        return CheckpointRun(tuple(chosen.notes), problem.with_traceback(None))
 
 
 def _measured(model: ModelCase, weights: Weights) -> Trained:
@@ -84,10 +101,9 @@ def _measured(model: ModelCase, weights: Weights) -> Trained:
         return [names[id(one)] for one in flat if id(one) in names], bool(not_finite(op, arguments, result)), largest
 
     images = model.images(model.batch)
-    with model.running(cast(weights, torch.float32), "on its trained weights"), torch.no_grad():
+    with model.session(Run(images, "on its trained weights", weights, torch.float32, grad=False)) as session:
         names |= {id(tensor): name for name, tensor in model.contents.tensors.items()}
-        with noticing(notice) as steps:
-            outputs = model.call(images.float())
+        outputs, steps = session.watch(notice)
     first_uses = {name: location for (taken, _, _), location in reversed(steps) for name in taken}
     unusual = [location for (_, is_unusual, _), location in steps if is_unusual]
     is_finite = all(bool(one.isfinite().all()) for one in outputs.values())
@@ -112,12 +128,8 @@ def _measured(model: ModelCase, weights: Weights) -> Trained:
 
 def _overflows(model: ModelCase, weights: Weights, images: Tensor, by_design: set[str]) -> list[Location | None]:
     """The lines that give an infinity in float16 alone. A norm can make a finite and wrong result of one."""
-    with (
-        model.running(cast(weights, torch.float16), "in float16"),
-        torch.no_grad(),
-        noticing(not_finite) as seen,
-    ):
-        model.call(images.half())
+    with model.session(Run(images, "in float16", weights, torch.float16, grad=False)) as session:
+        _, seen = session.watch(not_finite)
     return [location for _, location in seen if str(location) not in by_design]
 
 

@@ -15,9 +15,9 @@ from vitspec.recovery.reading import Binding
 from vitspec.recovery.views import UNMOVED, TensorView, largest, noise, relative_error
 from vitspec.reference.assembly import AssembledViT
 from vitspec.results import TOLERANCE, AttentionMaps, Location, StageReport
+from vitspec.running.runner import Run
 from vitspec.tracing.drawn_weights import Weights
 from vitspec.tracing.graph import Kind, Value
-from vitspec.tracing.promotion import Float64
 from vitspec.workers.memory import return_free_pages
 
 
@@ -167,9 +167,8 @@ def gradient_pass(
     """The model's outputs, the gradients of their projection on `directions`, and any crash on the way back."""
     given, outputs, gradients = images.clone().requires_grad_(), None, {}
     try:
-        # The backward pass runs inside the mode too, since a checkpointed block runs forwards again there.
-        with model.running(weights, "in the backward pass"), Float64().running():
-            returned = model.call(given)
+        with model.session(Run(given, "in the backward pass", weights, torch.float64)) as session:
+            returned = session.call()
             try:
                 outputs = model.by_image(returned, len(images))
                 if model.recovery.architecture:  # whose loss is each image's, and counts as often
@@ -178,11 +177,10 @@ def gradient_pass(
             except Unverified as unverified:
                 problem = unverified
             else:
-                total = projection(outputs, directions)
-                if total.requires_grad:
-                    total.backward()
-                held = model.contents.tensors | {"the input": given}
-                gradients = {name: one.grad for name, one in held.items() if one.is_leaf and one.grad is not None}
+                session.backward([projection(outputs, directions)])
+                gradients = session.gradients()
+                if given.grad is not None:
+                    gradients["the input"] = given.grad
     except Crash as crash:
         if outputs is None:
             raise Unverified("The model does not run on a batch.", crash.location, "shape.output") from None

@@ -1,9 +1,9 @@
 """All of a port that needs the model itself. It lives in the model's process, and answers with plain values."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -20,7 +20,6 @@ from vitspec.implementations.finding.registries import pretrained_files
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.loading import load
-from vitspec.implementations.running.construction import seed_generators
 from vitspec.locations import line_of
 from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
@@ -32,9 +31,10 @@ from vitspec.porting.streams import Found, nearest, replacing
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
 from vitspec.rules import load_rules
+from vitspec.running.guard import seed_generators
+from vitspec.running.runner import Run, Session
 from vitspec.torch_private import unwinding
 from vitspec.tracing.drawn_weights import Weights, cast
-from vitspec.tracing.promotion import Float64
 from vitspec.tracing.trust import check_tracing
 from vitspec.tracing.weights import ModelContents
 from vitspec.workers.child import unhurried
@@ -97,7 +97,7 @@ class Host:
             frozenset(contents.trainable),
             frozenset(loading.saved_names(contents)),
             built.input_shape,
-            str(next(built.model.parameters(), self.case.like).device),
+            str(next(built.model.parameters(), self.case.contents.like).device),
             built.borrowed,
             self.case.is_small,
             built.access.harness is not None,
@@ -148,7 +148,7 @@ class Host:
         crashes = []
         for batch in (images[:1], images):
             try:
-                return self._watched(weights, held, batch.to(self.case.like), replacements or {})
+                return self._watched(weights, held, batch, replacements or {})
             except Crash as crash:
                 crashes.append(crash)
         raise Unrecovered(f"Cannot run {self.label} ({self.request.name}). {crashes[0]}{line_of(crashes[0].location)}")
@@ -159,14 +159,16 @@ class Host:
         case = ModelCase(self.case.built, self.case.settings, self.case.seed)  # without the draws that recovery kept
         tensors = case.contents.tensors
         own = {name: weights[name].to(tensor) for name, tensor in tensors.items()}
-        with case.threads(), case.running(own, f"on a batch of {len(images)}"), torch.no_grad():
+        run = Run(images, f"on a batch of {len(images)}", own, grad=False)
+        with case.threads(), case.session(run) as session:
             # A table may be drawn at the first call. What each call draws, such as a mask, is made alike.
-            case.call(images)
+            session.call()
             seed_generators(0)
             named = ModelContents(case.built.model).tensors
-            watcher = OutsideWatcher([images, *(tensors[name] for name in held)], named, replacements)
+            given = session.images()
+            watcher = OutsideWatcher([given, *(tensors[name] for name in held)], named, replacements)
             with unwinding(), watcher:
-                outputs = case.call(images)
+                outputs = session.call(given)
         return watcher.found, outputs
 
     def recover(self) -> Recovered:
@@ -205,8 +207,8 @@ class Host:
     def run(self, weights: Weights, images: Tensor, dtype: torch.dtype = torch.float64) -> Outputs:
         """A dropout that is left on in eval mode must show."""
         try:
-            with self._running(weights, len(images), dtype):
-                return self.case.call(images.to(dtype))
+            with self._session(weights, images, dtype) as session:
+                return session.call()
         except Crash as crash:
             raise Unrecovered(
                 f"Cannot run {self.label} ({self.request.name}) in {dtype_name(dtype)}. "
@@ -216,7 +218,7 @@ class Host:
     def run_somehow(self, weights: Weights, images: Tensor) -> Returned:
         """As a batch in float64 if it can. Quantised kernels take only float32, and a traced model only one image."""
         first: Exception | None = None
-        for is_batched, dtype in product((True, False), dict.fromkeys((torch.float64, self.case.like.dtype))):
+        for is_batched, dtype in product((True, False), dict.fromkeys((torch.float64, self.case.contents.like.dtype))):
             try:
                 runs = [self.run(weights, part, dtype) for part in ([images] if is_batched else images.split(1))]
             except (Unrecovered, Unverified) as problem:
@@ -246,8 +248,8 @@ class Host:
         """Where the model comes nearest to each of another's streams."""
         if self._untranslated:  # torch sees nothing of what it computes
             return dict.fromkeys(streams, Found())
-        with self._running(weights, len(images), dtype):
-            return nearest(lambda: self.case.call(images.to(dtype)), streams, enough)
+        with self._session(weights, images, dtype) as session:
+            return nearest(session.call, streams, enough)
 
     def replacing(
         self, weights: Weights, images: Tensor, found: Mapping[str, Found], given: Outputs
@@ -255,28 +257,29 @@ class Host:
         """For each image, the outputs and the streams that arrive, with the given streams in place of its own."""
         runs = []
         for number, image in enumerate(images.split(1)):
-            with self._running(weights, 1, torch.float64):
+            with self._session(weights, image, torch.float64) as session:
                 streams = {name: batch[number] for name, batch in given.items()}
-                runs.append(replacing(partial(self.case.call, image), found, streams))
+                runs.append(replacing(session.call, found, streams))
         return runs
 
     @contextmanager
-    def _running(self, weights: Weights, count: int, dtype: torch.dtype) -> Iterator[None]:
-        case, is_wide = self.case, dtype is torch.float64
-        own = {name: weights[name].to(one.dtype) for name, one in case.contents.tensors.items() if not is_wide}
-        running = case.running(cast(weights, dtype) if is_wide else own, f"on a batch of {count}")
-        promoted = Float64(mean_dropout=False).running() if is_wide else nullcontext()
-        with case.threads(), running, promoted, torch.no_grad():
-            yield
+    def _session(self, weights: Weights, images: Tensor, dtype: torch.dtype) -> Iterator[Session]:
+        """Open a session without gradients: in float64, or else with each tensor in its own dtype."""
+        run = Run(images, f"on a batch of {len(images)}", weights, dtype, grad=False, mean_dropout=False)
+        if dtype is not torch.float64:
+            own = {name: weights[name].to(tensor.dtype) for name, tensor in self.case.contents.tensors.items()}
+            run = replace(run, weights=own, dtype=None)
+        with self.case.threads(), self.case.session(run) as session, session.computing():
+            yield session
 
     def _recovered(self) -> Recovered:
-        traced = ModelCase(self.case.built, self.case.settings, self.case.seed, rules=load_rules())
+        fixed = cast(self._untrained, torch.float64)
+        traced = ModelCase(self.case.built, self.case.settings, self.case.seed, rules=load_rules(), fixed_weights=fixed)
         opening = f"The architecture of {self.label} ({self.request.name}) was not recovered."
         if missing := self._untranslated:
             raise Unrecovered(f"{opening} {missing.what} is not translated.")
         try:
             with traced.threads():
-                traced.weights = traced.weights | cast(self._untrained, torch.float64)
                 traced.study(first_trace)
                 architecture, recovery = traced.architecture, traced.recovery
         except Crash as crash:
@@ -292,7 +295,7 @@ class Host:
             raise Unrecovered(
                 " ".join([opening, *(told or [f"{unverified}{line_of(unverified.outcome.location)}"])])
             ) from None
-        self.case.draws = traced.draws
+        self.case = replace(self.case, known_pixels=traced.pixels, known_draws=traced.draws)
         # A loss is of the whole batch, and follows from the prediction.
         outputs = {name: one for name, one in recovery.outputs.items() if not is_loss(traced.trace.outputs[name])}
         return Recovered(

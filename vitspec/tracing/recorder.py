@@ -16,12 +16,12 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from vitspec import torch_private as private
 from vitspec.errors import VitspecError
-from vitspec.implementations.running.outputs import tensors
 from vitspec.locations import at, lines_in, place_in
 from vitspec.torch_private import Operator
 from vitspec.tracing import operators
 from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Released, Stack, Trace, Value, substitute
 from vitspec.tracing.operators import Geometry, geometry
+from vitspec.tracing.outputs import tensors
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.thrift import Thrift
 

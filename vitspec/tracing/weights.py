@@ -11,20 +11,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from vitspec.implementations.access import Call, plain_call
-from vitspec.implementations.running.observation import HOOK_TABLES
+from vitspec.frameworks.translation import Translation
 from vitspec.tracing.drawn_weights import Weights, cast, draw
 from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.recorder import record
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
+# A model may hook itself in its first call, and note that in an attribute. The two must be undone together.
+_HOOK_TABLES = tuple(name for name in vars(nn.Module()) if name.startswith("_forward_"))
+_TABLES = ("_parameters", "_buffers", "_modules", *_HOOK_TABLES)
+
+
+def is_unfinished(model: nn.Module) -> bool:
+    """Tell whether a model has layers that get their parameters only in its first call."""
+    return model.is_unfinished if isinstance(model, Translation) else any(map(is_lazy, model.parameters()))
+
+
+def _plain_call(model: nn.Module, images: Tensor) -> Any:
+    return model(images)
 
 
 class ModelContents:
     """Every module and tensor that a model holds, registered or not."""
 
-    def __init__(self, model: nn.Module, forward: Call = plain_call) -> None:
+    def __init__(self, model: nn.Module, forward: Callable[[nn.Module, Tensor], Any] = _plain_call) -> None:
         self.model, self.forward = model, forward
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.tensors: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
@@ -39,6 +49,14 @@ class ModelContents:
         if 2 * frozen > sum(tensor.numel() for tensor in parameters.values()):
             self.trainable |= {name for name, tensor in parameters.items() if tensor.is_floating_point()}
 
+    @property
+    def like(self) -> Tensor:
+        """Return a tensor that has the dtype and the device of the model's weights."""
+        for tensor in self.tensors.values():
+            if tensor.is_floating_point():
+                return tensor
+        return torch.empty(0)
+
     def own(self, dtype: torch.dtype = torch.float64) -> Weights:
         return cast({name: tensor.detach() for name, tensor in self.tensors.items()}, dtype)
 
@@ -46,11 +64,21 @@ class ModelContents:
         return draw(self.tensors, self.trainable, seed, overlapping)
 
     @contextmanager
-    def lent(self, weights: Mapping[str, Tensor] | None, training: bool = False, device: str = "cpu") -> Iterator[None]:
-        """The model with `weights` on `device`, in eval or train mode. All is undone afterwards.
+    def lent(
+        self,
+        weights: Mapping[str, Tensor] | None,
+        training: bool = False,
+        device: str = "cpu",
+        is_first_look: bool = False,
+    ) -> Iterator[None]:
+        """Swap `weights` in, on `device`, and set eval or train mode. All is undone afterwards.
 
-        With None for `weights` it has its own, and stays where it is.
+        With None for `weights` the model has its own, and stays where it is. At a first look the mode is set without
+        the model's own `train`, which may merge an adapter for good, and a layer that makes its parameters on first
+        use keeps them, with the attributes that go with them.
         """
+        was_unfinished = is_first_look and is_unfinished(self.model)
+        parameter_count = len(list(self.model.parameters())) if is_first_look else 0
         home = next((tensor.device for tensor in self.tensors.values() if tensor.is_floating_point()), None)
         states = [(table, dict(table) if table else None) for table in self._tables]
         modes = [(module, module.training) for module in self.modules.values()]
@@ -68,7 +96,11 @@ class ModelContents:
                     tensor.data = weights[name]
             if weights is not None and home and (str(home), device) != ("cpu", "cpu"):
                 self._move(home, device)
-            self.set_mode(training)
+            if is_first_look:
+                for module in self.modules.values():
+                    module.training = training
+            else:
+                self.set_mode(training)
             yield
         finally:
             torch.clear_autocast_cache()  # inside an outer autocast, even a disabled one, it would outlast the weights
@@ -78,6 +110,8 @@ class ModelContents:
                 tensor.data = data
                 if tensor.is_leaf:
                     tensor.requires_grad_(requires_grad).grad = grad
+            if was_unfinished or (is_first_look and parameter_count != len(list(self.model.parameters()))):
+                states = []
             # What a forward pass has cached would be in the wrong dtype, and from the wrong weights.
             for table, before in states:
                 if table or before:

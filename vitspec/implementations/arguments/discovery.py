@@ -15,7 +15,7 @@ from vitspec.implementations.arguments.signatures import entries, namespace_of, 
 from vitspec.implementations.arguments.trials import NeverRan, climb
 from vitspec.implementations.arguments.vocabulary import evident, meanings
 from vitspec.implementations.running.construction import Refusal
-from vitspec.implementations.running.guard import guarded
+from vitspec.running.guard import guarded
 
 _CONFIG_NAME = re.compile(
     r"(.*_)?(config|configs|configuration|cfg|conf|args|opts?|options|h?params|hps?|settings|kwargs)"

@@ -1,7 +1,7 @@
 """Tell whether a module is one layer that maps tokens to tokens, and what a block would add around it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import islice, product
@@ -19,10 +19,10 @@ from vitspec.implementations.access import Access, Call
 from vitspec.implementations.arguments.roles import IMAGE
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.harness import Harness, Order
-from vitspec.implementations.running.guard import guarded
-from vitspec.implementations.running.observation import left_as_found
+from vitspec.implementations.running.observation import first_look
 from vitspec.implementations.running.scaffold import run_layer
 from vitspec.implementations.running.stages import ATTENDING
+from vitspec.tracing.weights import ModelContents
 
 _SIDES = (3, 4, 7, 8, 14, 2)  # of the grid, for a layer that takes only one. The probe's comes first
 _OTHER_GRID = (5, 6)
@@ -62,8 +62,7 @@ def as_layer(trial: Trial, access: Access, settings: Settings) -> Access | None:
     call = partial(access.call, method=method)
     told = trial.plan.geometry(trial.size)[0][:1] if trial.plan.has(IMAGE) else ()  # as a layer's resolution
     sides = dict.fromkeys([*(side for side in told if side <= _LONGEST_SIDE), *_SIDES])
-    with left_as_found(layer), guarded(settings, f"the forward pass of {type(layer).__name__}"), torch.no_grad():
-        torch.manual_seed(0)
+    with first_look(layer, settings, images=torch.empty(0)) as session, session.computing():
         for side, prefix, order, width_of in product(sides, (0, 1), (Order.TOKENS, Order.MAP), _widths(layer)):
             harness = Harness(width_of, order, prefix)
             if (tokens := _taken(harness, call, layer, (side, side))) is not None:
@@ -148,14 +147,11 @@ def _are_same(first: Tensor | None, second: Tensor | None) -> bool:
     return first.shape == second.shape and bool((first - second).abs().max() <= _SAME * first.abs().max())
 
 
-@contextmanager
-def _matrices(layer: nn.Module, like: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Lend the layer other matrices."""
-    own = [(one, one.data) for one in layer.parameters() if one.ndim > 1 and one.is_floating_point()]
-    try:
-        for parameter, data in own:
-            parameter.data = like(data)
-        yield
-    finally:
-        for parameter, data in own:
-            parameter.data = data
+def _matrices(layer: nn.Module, like: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    """Swap other matrices in for the layer's own."""
+    contents = ModelContents(layer)
+    weights = {name: tensor.detach() for name, tensor in contents.tensors.items()}
+    for name, parameter in layer.named_parameters():
+        if parameter.ndim > 1 and parameter.is_floating_point():
+            weights[name] = like(weights[name])
+    return contents.lent(weights, device=str(contents.like.device), is_first_look=True)

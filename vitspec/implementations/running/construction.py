@@ -1,14 +1,12 @@
 """Call a constructor: seeded, guarded, and stopped before it outgrows the memory limit."""
 
 import math
-import random
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -23,11 +21,11 @@ from vitspec.guarding.hooks import watched
 from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.copies.copying import Copier
-from vitspec.implementations.running.guard import guarded
 from vitspec.implementations.running.remote_code import remote_code_refused
 from vitspec.implementations.running.scaffold import Scaffold
 from vitspec.implementations.running.stand_ins import StandIns
 from vitspec.implementations.running.unset import FreshMemoryAsZeros, Unset, fresh_memory_as_nan, holding_nan, settle
+from vitspec.running.guard import guarded, seed_generators
 
 # The model's own weights, one set of float64 gradients, and activations. ViT-L/16 at 224 pixels takes 19.
 BYTES_PER_PARAMETER = 24
@@ -215,9 +213,3 @@ def _too_big(call: str, count: int, settings: Settings) -> OverLimit:
         f"parameters, and checking takes about {BYTES_PER_PARAMETER} bytes for each. Raise the limit with "
         "--vit-memory-limit GB, or name a class or factory that takes its sizes as arguments."
     )
-
-
-def seed_generators(seed: int) -> None:
-    torch.default_generator.manual_seed(seed % 2**63)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)

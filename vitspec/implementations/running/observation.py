@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from itertools import combinations
 from typing import Any
 
@@ -12,22 +12,21 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from vitspec.compat import eager
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.translation import Translation
+from vitspec.implementations.access import Call, plain_call
 from vitspec.implementations.layouts import InputShape
-from vitspec.implementations.running.construction import Made, seed_generators
-from vitspec.implementations.running.guard import guarded
-from vitspec.implementations.running.outputs import tensors
+from vitspec.implementations.running.construction import Made
+from vitspec.running.runner import Run, Runner, Session
 from vitspec.torch_private import without_numbers
+from vitspec.tracing.weights import ModelContents
+from vitspec.tracing.weights import is_unfinished as is_unfinished
 
 Shape = tuple[int, ...]
 Outcome = list[Shape] | Exception  # the shapes of the outputs, or the crash
 
 _WIDEST_STEM = 32  # beyond this, strides that run side by side are being counted twice
-# A model may hook itself in its first call, and note that in an attribute. The two must be undone together.
-HOOK_TABLES = tuple(name for name in vars(nn.Module()) if name.startswith("_forward_"))
 
 
 class Takings(TorchFunctionMode):
@@ -44,60 +43,41 @@ class Takings(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def run(made: Made, shape: InputShape, settings: Settings, seed: int = 0, batch: int = 2) -> Outcome:
+def run(
+    made: Made,
+    shape: InputShape,
+    settings: Settings,
+    seed: int = 0,
+    batch: int = 2,
+    watcher: AbstractContextManager[Any] | None = None,
+) -> Outcome:
     """One forward pass that leaves the model as it was, but for lazy layers.
 
-    It is of two images by default, because a stray squeeze() breaks a batch of one at every size.
+    It is of two images by default, because a stray squeeze() breaks a batch of one at every size. `watcher` is
+    entered around the call alone.
     """
-    model = made.model
-    like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
+    images = torch.rand(batch, *shape, generator=torch.Generator().manual_seed(seed % 2**63), device="cpu")
     try:
-        with left_as_found(model), guarded(settings, f"the forward pass of {type(model).__name__}"), torch.no_grad():
-            seed_generators(seed)
-            images = torch.rand(batch, *shape, dtype=like.dtype, device=like.device)
-            with eager(), without_numbers(images.shape, like) if made.is_hollow else nullcontext(images) as given:
-                output = made.forward(model, given)
+        with first_look(made.model, settings, images, seed, made.forward) as session, ExitStack() as stack:
+            given = session.images()
+            if made.is_hollow:
+                given = stack.enter_context(without_numbers(given.shape, given))
+            if watcher is not None:
+                stack.enter_context(watcher)
+            outputs = session.call(given)
     except VitspecError:
         raise
     except Exception as error:
         return error
-    return [tuple(tensor.shape) for tensor in tensors(output).values()]
+    return [tuple(tensor.shape) for tensor in outputs.values()]
 
 
-@contextmanager
-def left_as_found(model: nn.Module) -> Iterator[None]:
-    modules = list(model.modules())
-    # A layer that makes its parameters on first use must keep the attributes that go with them.
-    settled = not is_unfinished(model)
-    count = len(list(model.parameters()))
-    attributes = [(module.training, dict(vars(module))) for module in modules]  # torch.compile's mode is a property
-    tables = (vars(module).get(name) for module in modules for name in HOOK_TABLES)
-    hooks = [(table, dict(table)) for table in tables if isinstance(table, dict)]
-    buffers = [(module, name, each) for module in modules for name, each in module.named_buffers(recurse=False)]
-    contents = [None if is_lazy(each) else each.clone() for _, _, each in buffers]
-    for module in modules:
-        module.training = False  # not eval(), which a model may override
-    try:
-        yield
-    finally:
-        settled = settled and count == len(list(model.parameters()))
-        for module, (training, before) in zip(modules, attributes, strict=True):
-            module.training = training
-            if settled:
-                vars(module).clear()
-                vars(module).update(before)
-        for table, before in hooks if settled else ():
-            table.clear()
-            table.update(before)
-        for (module, name, buffer), content in zip(buffers, contents, strict=True):
-            if content is not None:
-                if not torch.equal(buffer, content):
-                    buffer.detach().copy_(content)
-                vars(module).get("_buffers", {})[name] = buffer  # a traced module keeps them in C++
-
-
-def is_unfinished(model: nn.Module) -> bool:
-    return model.is_unfinished if isinstance(model, Translation) else any(map(is_lazy, model.parameters()))
+def first_look(
+    model: nn.Module, settings: Settings, images: torch.Tensor, seed: int = 0, forward: Call = plain_call
+) -> AbstractContextManager[Session]:
+    """Open a session without gradients on a model as it was built, whose lazy layers may not be finished yet."""
+    runner = Runner(ModelContents(model, forward), settings, seed)
+    return runner.session(Run(images, grad=False, is_first_look=True), f"the forward pass of {type(model).__name__}")
 
 
 def shapes(model: nn.Module) -> list[Shape]:

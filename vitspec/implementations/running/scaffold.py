@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vitspec.implementations.access import Call
 from vitspec.implementations.harness import Harness, Order
-from vitspec.implementations.running.outputs import tensors
+from vitspec.tracing.outputs import tensors
 
 SCAFFOLD = "scaffold"  # the path of all that is not the user's
 

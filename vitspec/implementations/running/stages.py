@@ -38,8 +38,8 @@ class _Steps(TorchFunctionMode):
 
 def steps_of(made: Made, shape: InputShape, settings: Settings) -> list[Step] | None:
     """None if the model crashes."""
-    with _Steps() as watch:
-        outcome = run(made, shape, settings, settings.seed, _BATCH)
+    watch = _Steps()
+    outcome = run(made, shape, settings, settings.seed, _BATCH, watch)
     return None if isinstance(outcome, Exception) else [*watch.steps, *(("output", each) for each in outcome)]
 
 

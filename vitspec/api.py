@@ -1,10 +1,14 @@
-"""vitspec from Python: for a notebook, or for a repo's own tests."""
+"""vitspec from Python: for a notebook, or for a repo's own tests.
+
+The signatures spell out their options for editors and type checkers. Each function hands all of its arguments to
+`from_keywords`, which picks and checks the options that config/settings.py declares for it.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +17,7 @@ from torch import nn
 
 from vitspec.catalogue import CLAUSES
 from vitspec.checkpoints.sets import Checkpoint
-from vitspec.config.options import apply, check_tolerance, check_weights, validate
+from vitspec.config.options import check_tolerance, check_weights, from_keywords
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import name_of
@@ -54,18 +58,7 @@ def describe(
     its own unless `in_process` is set. Print the description, or make it the last line of a notebook cell. Raises
     `VitspecError` if the model cannot be run.
     """
-    settings = _settings(
-        input=input_shape,
-        arguments=arguments,
-        accept=accept,
-        examples=1,
-        seed=seed,
-        time_limit=time_limit,
-        memory_limit=memory_limit,
-        in_process=in_process,
-        call_arguments=call_arguments,
-        call=call,
-    )
+    settings = replace(from_keywords("describe", locals()), examples=1)
     return Description(_examined(model, settings, lambda worker: worker.call(SuiteRun.describe)))
 
 
@@ -99,26 +92,9 @@ def assert_conforms(
     cannot be run.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    settings = _settings(
-        waive=waive,
-        accept=accept,
-        strict=strict,
-        options=options,
-        weights=None if weights is None else fspath(weights),
-        weights_key=weights_key,
-        input=input_shape,
-        arguments=arguments,
-        examples=examples,
-        seed=seed,
-        device=device,
-        time_limit=time_limit,
-        memory_limit=memory_limit,
-        in_process=in_process,
-        call_arguments=call_arguments,
-        call=call,
-    )
+    settings = from_keywords("assert_conforms", locals())
     with _working_on([] if like is None else [like], settings) as others:
-        pattern = next((Pattern(kept.model, settings) for kept in others), None)
+        pattern = Pattern(others[0].model, settings) if others else None
         result = _examined(model, settings, lambda worker: judged(worker, list(CLAUSES), pattern))
     if result.verdict != "pass":
         raise AssertionError(f"{result.impl} does not conform.\n\n{render(summary([result], flags=None))}")
@@ -147,15 +123,7 @@ def assert_equivalent(
     """
     __tracebackhide__ = True
     check_tolerance(tolerance)
-    settings = _settings(
-        input=input_shape,
-        seed=seed,
-        time_limit=time_limit,
-        memory_limit=memory_limit,
-        in_process=in_process,
-        call_arguments=call_arguments,
-        call=call,
-    )
+    settings = from_keywords("assert_equivalent", locals())
     try:
         with _working_on([model_a, model_b], settings) as (a, b):
             first, second = Request(a.model, settings), Request(b.model, settings)
@@ -188,16 +156,7 @@ def to_reference(
     `stages` gives all else. Raises `VitspecError` if the two do not agree in float64, or if the model has a deviation
     that is not in `waive`. A built module is left as it was.
     """
-    settings = _settings(
-        waive=waive,
-        input=input_shape,
-        arguments=arguments,
-        time_limit=time_limit,
-        memory_limit=memory_limit,
-        in_process=in_process,
-        call_arguments=call_arguments,
-        call=call,
-    )
+    settings = from_keywords("to_reference", locals())
     with _working_on([model], settings) as (kept,):
         request = Request(kept.model, settings, _checkpoint(weights, weights_key))
         reference, caveats = verified_reference(request, dtype)
@@ -232,32 +191,19 @@ def from_pretrained(
     `num_classes` gives a new head, and another `image_size` resamples the positions. Raises `VitspecError` with the
     difference and its line if `ViT` cannot compute what the model does.
     """
-    settings = _settings(
-        input=input_shape,
-        arguments=arguments,
-        time_limit=time_limit,
-        memory_limit=memory_limit,
-        in_process=in_process,
-        call_arguments=call_arguments,
-        call=call,
-    )
+    settings = from_keywords("from_pretrained", locals())
     check_weights(weights, weights_key)
     rates = {"drop": drop, "attn_drop": attn_drop, "drop_path": drop_path}
     asked = {"num_classes": num_classes, "image_size": image_size, "pool": pool, "dynamic_size": dynamic_size, **rates}
-    with _working_on([named(model) if isinstance(model, str | PathLike) else model], settings) as (kept,):
+    asked = {key: value for key, value in asked.items() if value is not None}
+    if isinstance(model, str | PathLike):
+        model = named(model)
+    with _working_on([model], settings) as (kept,):
         request = Request(kept.model, settings, _checkpoint(weights, weights_key))
-        vit, caveats = pretrained_vit(request, {key: value for key, value in asked.items() if value is not None})
+        vit, caveats = pretrained_vit(request, asked)
     for caveat in caveats:
         warnings.warn(caveat, stacklevel=2)
     return vit
-
-
-def _settings(**options: Any) -> Settings:
-    table = {key.replace("_", "-"): value for key, value in options.items() if value is not None}
-    validate(table, "The options")
-    settings = apply(Settings(), table)
-    check_weights(settings.weights, settings.weights_key)
-    return settings
 
 
 def _checkpoint(path: str | PathLike[str] | None, key: str | None) -> Checkpoint | None:
@@ -272,19 +218,26 @@ def _examined(model: nn.Module | str, settings: Settings, question: Callable[[Wo
         result = question(worker)
     if result.error is not None:
         raise VitspecError(result.error)
-    return result if kept.caveat is None else replace(result, notes=(*result.notes, kept.caveat))
+    if kept.caveat is not None:
+        result = replace(result, notes=(*result.notes, kept.caveat))
+    return result
 
 
 @contextmanager
 def _working_on(models: Sequence[nn.Module | str], settings: Settings) -> Iterator[list[Kept]]:
-    """Each built model as a copy. One that has none is told of afterwards, when warnings are no longer ignored."""
+    """Give a copy of each built model to work on.
+
+    The warning about a model that cannot be copied comes afterwards, when warnings are no longer ignored.
+    """
     with exclusive(), ExitStack() as stack:
         if models:
             stack.enter_context(showing(" and ".join(map(name_of, models)), "loading"))
-        kept = [stack.enter_context(safely(model, settings)) for model in models]
-        yield kept
-    for caveat in filter(None, (one.caveat for one in kept)):
+        copies = [stack.enter_context(safely(model, settings)) for model in models]
+        yield copies
+    for kept in copies:
+        if not kept.caveat:
+            continue
         try:
-            warnings.warn(caveat, stacklevel=1)
+            warnings.warn(kept.caveat, stacklevel=1)
         except UserWarning:  # under `filterwarnings = error`, which must not fail a model that conforms
-            warnings.showwarning(caveat, UserWarning, __file__, 0)
+            warnings.showwarning(kept.caveat, UserWarning, __file__, 0)

@@ -19,7 +19,7 @@ _PROJECT_FILES = {
     "a file of settings": ".toml .ini .cfg .yaml .yml",
     "a lock file": ".lock",
 }
-_CHECKPOINTS = {"a checkpoint": ".safetensors .pt .pth .ckpt .bin .npy .npz .onnx .pkl .h5"}
+_CHECKPOINT_SUFFIXES = ".safetensors .pt .pth .ckpt .bin .npy .npz .onnx .pkl .h5"
 _RESERVED = ("pyproject.toml", "vitspec.lock")  # the next run would read these, even if this one found none
 _HUB_FILES = ("config.json", "model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*")
 _REPORT = re.compile(
@@ -29,39 +29,42 @@ _HEAD_BYTES = 1024
 
 
 def named_files(impl: str, settings: Settings) -> Iterator[Path]:
-    """The files that a model's name and arguments point to. What else its code reads, only `Readers` can tell."""
+    """Yield the files that a model's name and arguments point to. Only `Readers` can tell what else it reads."""
     if impl.startswith("hf:"):
         folder = Path(os.path.expanduser(impl.removeprefix("hf:")))
-        yield from (file for pattern in _HUB_FILES for file in folder.glob(pattern))
+        for pattern in _HUB_FILES:
+            yield from folder.glob(pattern)
     yield from map(Path, _texts([settings.arguments, settings.weights]))
 
 
 def check_checkpoint_path(path: Path, inputs: Iterable[Path]) -> None:
+    """Raise VitspecError if a checkpoint at `path` would replace a file of the project or one of the `inputs`."""
     _check_kind(path, _PROJECT_FILES)
     _check_unnamed(path, inputs)
 
 
 def is_checkpoint_name(path: Path) -> bool:
-    return path.suffix.lower() in _CHECKPOINTS["a checkpoint"].split()
+    return path.suffix.lower() in _CHECKPOINT_SUFFIXES.split()
 
 
 def check_report_path(path: Path, inputs: Iterable[Path]) -> None:
+    """Raise VitspecError if a report at `path` would replace a file of the project, an input or a binary file."""
     if is_report(path):
         return
     if os.path.isfile(path) or path.name in _RESERVED:
-        _check_kind(path, _PROJECT_FILES | _CHECKPOINTS)
+        _check_kind(path, _PROJECT_FILES | {"a checkpoint": _CHECKPOINT_SUFFIXES})
         _check_unnamed(path, inputs)
         if b"\0" in _head(path):
             raise _refusal(path, "a binary file, such as a checkpoint")
 
 
 def is_report(path: Path) -> bool:
-    """Whether it is the JSON, HTML or JUnit report of an earlier run."""
+    """Tell whether a file is the JSON, HTML or JUnit report of an earlier run."""
     return bool(_REPORT.search(_head(path)))
 
 
 def remove_report(path: Path) -> None:
-    """That of an earlier run must not pass for this one's."""
+    """Remove the report of an earlier run, so that it cannot pass for this one's. Leave any other file."""
     if is_report(path):
         with suppress(OSError):  # it cannot be written then either, which is told at the end
             remove_until_written(path)
@@ -85,10 +88,13 @@ class Readers:
                 self._watches[path] = libc.inotify_add_watch(self._events, os.fsencode(path), self._ACCESS_OR_OPEN)
 
     def check_unread(self, path: Path) -> None:
+        """Raise VitspecError if the file has been read since the watch began."""
         with suppress(BlockingIOError):
             while self._events >= 0:
                 events = self._EVENT.iter_unpack(os.read(self._events, 256 * self._EVENT.size))
-                self._read.update(watch for watch, mask, *_ in events if mask & self._ACCESS_OR_OPEN)
+                for watch, mask, *_ in events:
+                    if mask & self._ACCESS_OR_OPEN:
+                        self._read.add(watch)
         if self._watches.get(path) in self._read:
             raise _refusal(path, "a file that was read during this run")
 
@@ -99,7 +105,7 @@ class Readers:
 
 
 def _check_kind(path: Path, kinds: Mapping[str, str]) -> None:
-    """A write follows a link, so its target counts too."""
+    """Refuse a path whose suffix is of one of these kinds. A write follows a link, so its target counts too."""
     suffixes = {path.suffix.lower(), Path(os.path.realpath(path)).suffix.lower()}
     for kind, endings in kinds.items():
         if not suffixes.isdisjoint(endings.split()):
@@ -125,8 +131,11 @@ def _head(path: Path) -> bytes:
 
 
 def _texts(value: Any) -> Iterator[str]:
+    """Yield every string in nested tables and lists."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _texts(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _texts(item)

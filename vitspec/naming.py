@@ -8,20 +8,27 @@ _FEW = 4
 
 
 def folded(names: Iterable[str]) -> str:
-    """Every name, with those that differ only in their block as one: "blocks.0-3,7.mlp.fc1.bias"."""
-    blocks: dict[tuple[str, ...], set[int]] = {}
+    """List names, and write those that differ only in their block as one: "blocks.0-3,7.mlp.fc1.bias"."""
+    blocks: dict[tuple[str, ...], set[int]] = {}  # by the text before and after the block's number
     for name in names:
-        blocks.setdefault(tuple(_BLOCK.split(name, maxsplit=1)), set()).update(map(int, _BLOCK.findall(name)[:1]))
-    return ", ".join(_runs(numbers).join(parts) for parts, numbers in blocks.items())
+        around = tuple(_BLOCK.split(name, maxsplit=1))
+        numbers = blocks.setdefault(around, set())
+        number = _BLOCK.search(name)
+        if number:
+            numbers.add(int(number[0]))
+    return ", ".join(_runs(numbers).join(around) for around, numbers in blocks.items())
 
 
 def some(names: Collection[str], separator: str = ", ", most: int = _FEW) -> str:
-    rest = len(names) - most
-    return separator.join(list(names)[:most]) + (f" and {rest} more" if rest > 0 else "")
+    """List the first few names, and count the others: "a, b, c, d and 3 more"."""
+    listed = separator.join(list(names)[:most])
+    if len(names) > most:
+        listed += f" and {len(names) - most} more"
+    return listed
 
 
 def enclosing(path: str) -> list[str]:
-    """Each leading run of a dotted path's parts, the whole path last."""
+    """List the modules on the way to a dotted path: "a.b.c" gives "a", "a.b" and "a.b.c"."""
     names = path.split(".")
     return [".".join(names[:length]) for length in range(1, len(names) + 1)]
 
@@ -31,6 +38,13 @@ def dtype_name(dtype: object) -> str:
 
 
 def _runs(numbers: set[int]) -> str:
-    starts = sorted(number for number in numbers if number - 1 not in numbers)
-    ends = sorted(number for number in numbers if number + 1 not in numbers)
-    return ",".join(f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))
+    """Write {0, 1, 2, 3, 7} as "0-3,7"."""
+    runs = []
+    for start in sorted(numbers):
+        if start - 1 in numbers:
+            continue
+        end = start
+        while end + 1 in numbers:
+            end += 1
+        runs.append(f"{start}-{end}" if end > start else str(start))
+    return ",".join(runs)

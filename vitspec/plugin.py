@@ -7,32 +7,23 @@ from pathlib import Path
 import pytest
 
 from vitspec import SUITE
+from vitspec.config.settings import ALL_OPTIONS, PYTEST_ORDER, in_order
 
 HOOKS = "vitspec.suite.hooks"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("vitspec", "vitspec: pytest conformance --impl mypkg.vit").addoption
-    add("--vit-impl", action="append", metavar="IMPL", help="A model to check (repeatable); also spelled --impl.")
-    add("--vit-arg", action="append", metavar="KEY=VALUE", help="A fixed constructor or config argument (repeatable).")
-    add("--vit-call-arg", action="append", metavar="KEY=VALUE", help="A further argument of forward (repeatable).")
-    add("--vit-call", metavar="FILE.py:FUNCTION", help="A function(model, images) that makes the call.")
-    add("--vit-accept", action="append", metavar="PATH=REASON", help="Vouch for an opaque part (repeatable).")
-    add("--vit-weights", metavar="FILE", help="Also run the model, at its own size, on this checkpoint.")
-    add("--vit-weights-key", metavar="KEY", help="Which of several sets of weights in it to take.")
-    add("--vit-like", metavar="IMPL", help="Fail a model whose architecture is not this one's.")
-    add("--vit-json", metavar="FILE", help="Write the results as JSON.")
-    add("--vit-html", metavar="FILE", help="Write the results as one self-contained page.")
-    add("--vit-html-dir", metavar="DIR", help="Write an index, and a page for each model.")
-    add("--vit-examples", type=int, metavar="N", help="How many distinct sizes to draw.")
-    add("--vit-seed", type=int, metavar="N", help="The seed of every draw.")
-    add("--vit-device", metavar="DEVICE", help="Where the paths and precision clauses run, such as cuda.")
-    add("--vit-strict", action="store_true", default=None, help="Fail on warnings and on waivers no longer needed.")
-    add("--vit-options", action="store_true", default=None, help="Also check each flag or choice, changed in turn.")
-    add("--vit-input", metavar="C,H,W", help="The shape of one image, clip or signal, where it cannot be worked out.")
-    add("--vit-time-limit", type=float, metavar="SECONDS", help="For one import, construction or forward pass.")
-    add("--vit-memory-limit", type=float, metavar="GB", help="Refuse or stop a model that needs more.")
-    add("--vit-in-process", action="store_true", default=None, help="Run the models in pytest's own process.")
+    group = parser.getgroup("vitspec", "vitspec: pytest conformance --impl mypkg.vit")
+    for option in in_order(ALL_OPTIONS.values(), PYTEST_ORDER):
+        if option.help is None:
+            continue
+        flag_type = option.kind.flag_type
+        if flag_type is bool:
+            group.addoption(option.pytest_flag, action="store_true", default=None, help=option.help)
+        elif flag_type is list:
+            group.addoption(option.pytest_flag, action="append", metavar=option.metavar, help=option.help)
+        else:
+            group.addoption(option.pytest_flag, type=flag_type, metavar=option.metavar, help=option.help)
 
 
 @pytest.hookimpl(wrapper=True)

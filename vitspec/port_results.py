@@ -87,17 +87,22 @@ class Comparison:
 
     @property
     def mismatches(self) -> list[Mismatch]:
-        return [*(one for part in self.parts for one in part.mismatches), *self.roundings]
+        found: list[Mismatch] = []
+        for part in self.parts:
+            found += part.mismatches
+        return [*found, *self.roundings]
 
     @property
     def output_error(self) -> float | None:
-        return max((one.error for one in self.outputs), default=None)
+        return max((output.error for output in self.outputs), default=None)
 
     @property
     def verdict(self) -> Literal["equivalent", "not equivalent", "unverified"]:
         error = self.output_error
-        if error is None or error > self.tolerance:
-            return "unverified" if error is None and self.unread else "not equivalent"
+        if error is None:
+            return "unverified" if self.unread else "not equivalent"
+        if error > self.tolerance:
+            return "not equivalent"
         if self.is_tolerance_given:
             return "unverified" if self.is_blind else "equivalent"
         if self.diverges or self.decisive or self.doubts:
@@ -130,5 +135,6 @@ class Refusal(VitspecError):
 
     def __init__(self, obstacles: Iterable[Difference], reasons: Iterable[str] = ()) -> None:
         self.obstacles, self.reasons = tuple(obstacles), tuple(reasons)
-        told = [*(f"{one.what}: {one.a} in A, {one.b} in B." for one in self.obstacles), *self.reasons]
+        told = [f"{obstacle.what}: {obstacle.a} in A, {obstacle.b} in B." for obstacle in self.obstacles]
+        told += self.reasons
         super().__init__(f"B cannot express A. {' '.join(told)}")

@@ -12,10 +12,11 @@ Verdict = Literal["pass", "fail", "unverified", "error"]
 Facts = Mapping[str, str | int | float | bool]  # an architecture, flattened: {"blocks.0.attn.heads": 3, ...}
 
 TOLERANCE = 1e-9  # float64 rounding through a deep ViT stays near 1e-14; a float32 constant shows at 1e-8
+NOT_SELECTED = "not selected"  # what reports say of a clause that `-k` left out
 
 
 def size_in_words(sides: Iterable[int]) -> str:
-    """A size, as in "14x14"."""
+    """Write a size as reports do, as in "14x14"."""
     return "x".join(map(str, sides))
 
 
@@ -74,6 +75,24 @@ class Check:
     sizes: int = 0  # how many distinct sizes it was judged on
     waiver: str | None = None  # the reason given; on a check that is not "waived", the waiver was not needed
     not_looked_at: tuple[Omission, ...] = ()
+    is_left_out: bool = False  # the run was not asked for this clause
+
+
+def left_out(clause: str) -> Check:
+    """Make the check of a clause that the run was not asked for, as under `-k`."""
+    return Check(clause, "unverified", NOT_SELECTED, is_left_out=True)
+
+
+def is_selected(check: Check) -> bool:
+    """Tell whether the run was asked to judge this clause."""
+    return not check.is_left_out and (check.status, check.message) != ("unverified", NOT_SELECTED)
+
+
+def is_blocking(check: Check) -> bool:
+    """Tell whether this check stands in the way of exit code 0."""
+    if check.status == "unverified":
+        return CLAUSES[check.id].must and is_selected(check)
+    return check.status == "failed"
 
 
 @dataclass(frozen=True)
@@ -162,5 +181,6 @@ class Result:
             return "error"
         if any(check.status == "failed" for check in self.checks):
             return "fail"
-        unverified = any(check.status == "unverified" and CLAUSES[check.id].must for check in self.checks)
-        return "unverified" if unverified or not self.checks else "pass"
+        if any(check.status == "unverified" and CLAUSES[check.id].must for check in self.checks):
+            return "unverified"
+        return "pass" if self.checks else "unverified"

@@ -7,7 +7,7 @@ import pytest
 
 from vitspec.compat import tomllib
 from vitspec.config.options import from_command_line
-from vitspec.config.plan import Plan
+from vitspec.config.plan import RunPlan
 from vitspec.config.project import load_project
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
@@ -132,6 +132,6 @@ def test_a_wildcard_stands_for_files_from_a_subfolder_too(repo, monkeypatch):
     (repo / "pyproject.toml").write_text('[tool.vitspec]\nimplementations = ["zoo/**/*.py:ViT", "none/*.py"]')
     monkeypatch.chdir(repo / "zoo")
     project = load_project()
-    *found, none = Plan(project, project.implementations, {}, {}).jobs(expand)
+    *found, none = RunPlan(project, project.implementations, {}, {}).jobs(expand)
     assert [job.impl for job in found] == ["a.py:ViT", "b.py:ViT", "more/c.py:ViT"]
     assert none.error.startswith("No file matches ../none/*.py")

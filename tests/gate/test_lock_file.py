@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vitspec.config.lock import changes, entry_for, read_lock, update_lock
-from vitspec.config.plan import Plan
+from vitspec.config.plan import RunPlan
 from vitspec.config.project import load_project
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
@@ -74,13 +74,13 @@ def test_an_entry_is_found_under_other_spellings(name, entry):
 
 
 def test_a_model_without_its_own_entry_is_told_so(repo):
-    own, borrower, stranger = Plan(load_project(), ["pkg/vit.py", "pkg.vit:ViT", "new"], {}, {"pkg.vit": FACTS}).jobs(
-        expand
-    )
+    own, borrower, stranger = RunPlan(
+        load_project(), ["pkg/vit.py", "pkg.vit:ViT", "new"], {}, {"pkg.vit": FACTS}
+    ).jobs(expand)
     assert (own.settings.locked, own.lock_note) == (FACTS, None)
     assert borrower.settings.locked == FACTS and "Compared with pkg.vit" in borrower.lock_note
     assert stranger.settings.locked is None and "has no entry for new. Run" in stranger.lock_note
-    (renamed,) = Plan(load_project(), ["new"], {}, {"pkg.vit": FACTS}).jobs(expand)
+    (renamed,) = RunPlan(load_project(), ["new"], {}, {"pkg.vit": FACTS}).jobs(expand)
     assert "has no entry for new, only for pkg.vit" in renamed.lock_note
 
 

@@ -6,7 +6,7 @@ import pytest
 from gate_samples import SCALE_BY_WIDTH, failing, passing, unloadable, write_model
 
 from vitspec.errors import VitspecError
-from vitspec.suite.page_folder import PageFolder, page_name
+from vitspec.suite.report_files import PageFolder, page_name
 
 NAMES = ["a/vit.py", "a/ViT.py", "a-vit.py", "../<b>&index.py:Net", "index", "模型", "deep/" * 80 + "vit.py"]
 
@@ -72,7 +72,7 @@ def test_a_run_writes_the_folder_and_ends_with_a_row_for_each_model(repo, run):
     for name in names:
         page = (repo / "pages" / page_name(name)).read_text(encoding="utf-8")
         assert f"<title>vitspec: {name}" in page and (
-            name == "c/vit.py" or [one for one in names if one in page] == [name]
+            name == "c/vit.py" or [other for other in names if other in page] == [name]
         )
     *_, a, b, c, wrote, _ = done.stdout.splitlines()
     assert [row.split()[:2] for row in (a, b, c)] == [[names[0], "unverified"], [names[1], "fail"], [names[2], "error"]]

@@ -11,7 +11,8 @@ import sys
 
 def test_nothing_heavy_is_loaded(request):
     assert request.config.getoption("impl", "theirs") == "theirs"
-    assert sorted(name for name in sys.modules if name.startswith("vitspec")) == ["vitspec", "vitspec.plugin"]
+    loaded = sorted(name.removeprefix("vitspec.") for name in sys.modules if name.startswith("vitspec."))
+    assert loaded == ["catalogue", "config", "config.kinds", "config.settings", "errors", "plugin"]
     assert not {"torch", "rich", "hypothesis", "matplotlib"} & set(sys.modules)
 """
 

@@ -12,13 +12,13 @@ from gate_samples import CASE, FACTS, LINE, failing, model_summary, passing, res
 from markdown_it import MarkdownIt
 
 from vitspec.catalogue import CLAUSES
+from vitspec.folding import fold_roles
 from vitspec.reporting import github
 from vitspec.reporting.description import Description
-from vitspec.reporting.facts import fold_roles
 from vitspec.reporting.html import html_report
 from vitspec.reporting.json_report import json_report
 from vitspec.reporting.terminal import render, summary
-from vitspec.results import Check, Finding, Location, Omission, OptionCase, PartReport
+from vitspec.results import Check, Finding, Location, Omission, OptionCase, PartReport, left_out
 
 AWKWARD = "<b id=x>[bold]a|b[/bold] `c` ``` *d* $e$ 100%,f: [g](h)"
 
@@ -73,10 +73,16 @@ def test_each_independent_finding_of_a_clause_is_shown():
 
 def test_a_failure_is_shown_when_its_cause_was_not_selected():
     result = result_with(
-        Check("scaling.attention", "unverified", "not selected"),
+        left_out("scaling.attention"),
         Check("equivalence.forward", "failed", "Outputs differ.", because="scaling.attention"),
     )
     assert "\n\nFAIL equivalence.forward\n  Outputs differ." in render(summary([result]))
+
+
+def test_a_clause_that_was_left_out_is_known_by_its_mark_whatever_its_words():
+    reworded = replace(left_out("scaling.attention"), message="Left out by -k.")
+    assert "the selected clauses hold" in render(summary([result_with(reworded)]))
+    assert "the selected clauses hold" not in render(summary([result_with(replace(reworded, is_left_out=False))]))
 
 
 def test_a_lost_thread_is_told_once():

@@ -1,14 +1,16 @@
-"""What the subcommands share: options, exit codes, and the way that they print."""
+"""What the subcommands share: their flags, their exit codes, and the way that they print."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console, RenderableType
-from typer import Option
 
 from vitspec.compat import warnings_ignored
+from vitspec.config.settings import ALL_OPTIONS, COMMAND_ORDER, RunOption, in_order
 from vitspec.errors import VitspecError
 from vitspec.reporting.terminal import plain, render
 
@@ -17,48 +19,59 @@ FAILED, BAD_SETUP = 1, 4  # pytest's exit codes for the same
 IMPL_HELP = (
     "mypkg.vit, vit.py, vit.ipynb, vit.py:ViT, clip.py:Clip.visual, model.onnx, timm:NAME, torchvision:NAME or hf:REPO."
 )
-KEY_HELP = "Which of several sets of weights in a checkpoint to take, such as model_ema."
-Arguments = Annotated[
-    list[str] | None, Option("--arg", "--vit-arg", metavar="KEY=VALUE", help="A fixed constructor or config argument.")
-]
-CallArguments = Annotated[
-    list[str] | None,
-    Option("--call-arg", "--vit-call-arg", metavar="KEY=VALUE", help="A further argument of forward."),
-]
-CallFunction = Annotated[
-    str | None,
-    Option("--call", "--vit-call", metavar="FILE.py:FUNCTION", help="A function(model, images) that makes the call."),
-]
-Accept = Annotated[
-    list[str] | None, Option("--accept", "--vit-accept", metavar="PATH=REASON", help="Vouch for an opaque part.")
-]
-Input = Annotated[
-    str | None, Option("--input", "--vit-input", metavar="C,H,W", help="One image's shape, if it cannot be worked out.")
-]
-Seed = Annotated[int | None, Option("--seed", "--vit-seed", metavar="N", help="The seed of every draw.")]
-TimeLimit = Annotated[
-    float | None,
-    Option("--time-limit", "--vit-time-limit", metavar="SECONDS", help="For one import, construction or forward pass."),
-]
-MemoryLimit = Annotated[
-    float | None,
-    Option("--memory-limit", "--vit-memory-limit", metavar="GB", help="Refuse or stop a model that needs more."),
-]
-InProcess = Annotated[
-    bool, Option("--in-process", "--vit-in-process", help="Run the model in this process, as a debugger needs.")
-]
+
+Command = Callable[..., None]
 
 
-def common_options(
-    seed: int | None, input: str | None, time_limit: float | None, memory_limit: float | None, in_process: bool
-) -> dict[str, Any]:
-    """By their keys in `[tool.vitspec]`. None stands for an option that was not given."""
-    limits = {"time-limit": time_limit, "memory-limit": memory_limit}
-    return {"seed": seed, "input": input, **limits, "in-process": in_process or None}
+def with_options(command: Command, listed_after: Mapping[str, str] | None = None) -> Command:
+    """Give a command the flags of the options that name it in config/settings.py.
+
+    typer reads a command's flags from its signature. So the function that is returned has the command's own parameters
+    and one for each option. It hands the values of those to the command as one mapping, `given`.
+
+    `--help` lists the command's own flags first. `listed_after` maps any that it lists later to the key of an option.
+    """
+    listed_after = listed_after or {}
+    own = dict(signature(command).parameters)
+    del own["given"]
+    offered = [option for option in ALL_OPTIONS.values() if command.__name__ in option.commands]
+
+    parameters = [own[name] for name in own if name not in listed_after]
+    for option in in_order(offered, COMMAND_ORDER):
+        parameters.append(_parameter_for(option))
+        parameters += [own[name] for name, key in listed_after.items() if key == option.key]
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        given = {}
+        for option in offered:
+            value = values.pop(_parameter_name(option))
+            if value is not False:  # a switch that was left out must not turn off one that pyproject.toml sets
+                given[option.flag] = value
+        command(given=given, **values)
+
+    by_keyword = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters]
+    vars(run)["__signature__"] = Signature(by_keyword)
+    return run
 
 
-def call_options(call: str | None, call_arg: list[str] | None) -> dict[str, Any]:
-    return {"call": call, "call-arg": call_arg or None}
+def _parameter_name(option: RunOption) -> str:
+    return f"vit_{option.keyword}"
+
+
+def _parameter_for(option: RunOption) -> Parameter:
+    flag = typer.Option(
+        f"--{option.flag}", option.pytest_flag, metavar=option.metavar, help=option.command_help or option.help
+    )
+    value_type: Any
+    if option.kind.flag_type is bool:
+        value_type, default = bool, False
+    elif option.kind.flag_type is list:
+        value_type, default = list[str] | None, None
+    else:
+        value_type, default = option.kind.flag_type | None, None
+    annotation = Annotated[value_type, flag]
+    return Parameter(_parameter_name(option), Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 @contextmanager

@@ -2,19 +2,19 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import methodcaller
 from textwrap import indent
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
-from vitspec.cli.common import BAD_SETUP, FAILED, MemoryLimit, TimeLimit, plain_errors, show
+from vitspec.cli.common import BAD_SETUP, FAILED, plain_errors, show
 from vitspec.cli.gate import examined
 from vitspec.config.lock import Lock, entry_for
-from vitspec.config.options import from_command_line
+from vitspec.config.options import GivenFlags, from_command_line
 from vitspec.config.plan import Job
 from vitspec.config.project import Project, load_project
 from vitspec.errors import VitspecError, one_line
@@ -24,15 +24,17 @@ from vitspec.reporting.terminal import plain
 from vitspec.results import Result
 from vitspec.workers.collector import importing_for_good
 
+if TYPE_CHECKING:
+    from vitspec.onboarding.survey import Candidate
+
 
 def init(
+    given: GivenFlags,
     workflow: Annotated[
         bool | None,
         Option("--workflow/--no-workflow", help="Write the GitHub workflow too. By default, ask on a terminal."),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List what would be imported, and stop.")] = False,
-    time_limit: TimeLimit = None,
-    memory_limit: MemoryLimit = None,
 ) -> None:
     """Find the repo's ViTs, try each, and list them under [tool.vitspec] in pyproject.toml.
 
@@ -42,48 +44,67 @@ def init(
     """
     with plain_errors(BAD_SETUP):
         project = load_project()
-        options = from_command_line(None, {"time-limit": time_limit, "memory-limit": memory_limit})
+        options = from_command_line(None, given)
     with importing_for_good():  # the collector would go through all of torch again for every few files
         from vitspec.onboarding.survey import candidates
 
         everything = candidates(project.root)
-    listed: Lock = {impl: {} for impl in project.table.get("implementations", ())}
-    found = [candidate for candidate in everything if entry_for(candidate.impl, listed) is None]
-    unreached = {candidate.impl: candidate.obstacle for candidate in found if candidate.obstacle}
-    impls = [candidate.impl for candidate in found if not candidate.obstacle]
-    _tell("These look like ViTs, and will be imported:" if impls else "No further class looks like a ViT.", impls)
-    reached = []
+    found = [candidate for candidate in everything if not _is_listed(candidate.impl, project)]
+    readable = [candidate for candidate in found if not candidate.obstacle]
+    obstacles = {candidate.impl: candidate.obstacle for candidate in found if candidate.obstacle}
+    if readable:
+        _tell("These look like ViTs, and will be imported:", [candidate.impl for candidate in readable])
+    else:
+        _tell("No further class looks like a ViT.")
     project.make_importable()
-    pending = [] if dry_run else [candidate for candidate in found if not candidate.obstacle]
-    tried = set()
+    if dry_run:
+        _tell_obstacles(obstacles)
+        return
+    reached, more_obstacles = _try_each(readable, project, options)
+    _tell_obstacles(obstacles | more_obstacles)
+    with plain_errors(BAD_SETUP):
+        _write_table(project, reached)
+        _offer_workflow(project, workflow)
+
+
+def _is_listed(impl: str, project: Project) -> bool:
+    """Tell whether pyproject.toml has a model already, under any name that would share its entry in the lock."""
+    listed: Lock = {name: {} for name in project.table.get("implementations", ())}
+    return entry_for(impl, listed) is not None
+
+
+def _try_each(
+    candidates: Sequence["Candidate"], project: Project, options: Mapping[str, Any]
+) -> tuple[list[str], dict[str, str]]:
+    """Check each candidate at one size. Return the models that were reached, and why each other was not."""
+    reached, obstacles, tried = [], {}, set()
+    pending = list(candidates)
     while pending:
         candidate = pending.pop(0)
-        if (impl := candidate.impl) in tried or entry_for(impl, listed) is not None:
+        impl = candidate.impl
+        if impl in tried or _is_listed(impl, project):
             continue
         tried.add(impl)
         typed = project.as_typed(impl)
         try:
-            result = _tried(Job(typed, replace(project.settings(typed, options), offline=True)))
+            result = _described(Job(typed, replace(project.settings(typed, options), offline=True)))
         except Stopped as stop:
-            unreached[impl] = str(stop)
+            obstacles[impl] = str(stop)
             if stop.connects:  # it may fetch a teacher or a text model, and hold a ViT that needs neither
-                unreached[impl] += " List it yourself, if that is what you want."
+                obstacles[impl] += " List it yourself, if that is what you want."
                 pending = [*candidate.inner, *pending]
             continue
-        if obstacle := _obstacle(result):
-            unreached[impl] = obstacle
+        obstacle = _obstacle(result)
+        if obstacle:
+            obstacles[impl] = obstacle
         elif not result.summary.is_layer:
             reached.append(impl)
             cause = "" if result.verdict == "pass" else f" ({reason(result)})"
             _tell(f"{impl}: {result.verdict} at one size{cause}")
-    for impl, why in unreached.items():
-        _tell(f"Not reached: {impl}", [why])
-    if not dry_run:
-        with plain_errors(BAD_SETUP):
-            _write(project, reached, workflow)
+    return reached, obstacles
 
 
-def _tried(job: Job) -> Result:
+def _described(job: Job) -> Result:
     try:
         return examined(job, methodcaller("describe"))
     except Stopped:
@@ -101,29 +122,45 @@ def _obstacle(result: Result) -> str | None:
     return result.error
 
 
-def _write(project: Project, reached: Sequence[str], workflow: bool | None) -> None:
-    from vitspec.onboarding.gate_files import add_implementations, workflow_path, write_workflow
+def _write_table(project: Project, reached: Sequence[str]) -> None:
+    """List the models in pyproject.toml, unless it has a list. Exit if the repo then has no model to gate."""
+    from vitspec.onboarding.gate_files import add_implementations
 
-    path, is_set = project.root / "pyproject.toml", "implementations" in project.table
-    if is_set:
-        more = " To gate these too, add them to the list:" * bool(reached)
-        _tell(f"{path} has its implementations already, and was left as it is.{more}", reached)
+    path = project.root / "pyproject.toml"
+    gated = reached
+    if "implementations" in project.table:
+        gated = project.implementations
+        news = f"{path} has its implementations already, and was left as it is."
+        if reached:
+            news += " To gate these too, add them to the list:"
+        _tell(news, reached)
     elif reached:
         add_implementations(path, reached)
         _tell(f"Wrote [tool.vitspec] in {path}. Run `vitspec check` to gate it.")
-    if not (project.implementations if is_set else reached):
+    if not gated:
         _tell("There is no model to gate, so nothing was written. Try one by name: vitspec check path/to/vit.py")
         raise typer.Exit(FAILED)
+
+
+def _offer_workflow(project: Project, is_wanted: bool | None) -> None:
+    """Write the GitHub workflow if it is wanted. If no flag has said, ask on a terminal."""
+    from vitspec.onboarding.gate_files import workflow_path, write_workflow
+
     target = workflow_path(project.root)
     shown = os.path.relpath(target).replace(os.sep, "/")
     if os.path.lexists(target):
         _tell(f"{shown} is there already, and was left as it is.")
-    elif workflow or (workflow is None and sys.stdin.isatty() and typer.confirm(f"Write {shown}?")):
+    elif is_wanted or (is_wanted is None and sys.stdin.isatty() and typer.confirm(f"Write {shown}?")):
         has_source = write_workflow(project.root)
         todo = "" if has_source else " Set its VITSPEC_SOURCE to the git URL that you got vitspec from."
         _tell(f"Wrote {shown}.{todo}")
-    elif workflow is None:
+    elif is_wanted is None:
         _tell(f"For GitHub Actions, `vitspec init --workflow` writes {shown}.")
+
+
+def _tell_obstacles(obstacles: Mapping[str, str]) -> None:
+    for impl, why in obstacles.items():
+        _tell(f"Not reached: {impl}", [why])
 
 
 def _tell(title: str, lines: Sequence[str] = ()) -> None:

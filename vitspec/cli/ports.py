@@ -1,34 +1,19 @@
 """`diff` and `convert`."""
 
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from threading import current_thread, main_thread
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from vitspec.cli.common import (
-    BAD_SETUP,
-    FAILED,
-    IMPL_HELP,
-    KEY_HELP,
-    CallArguments,
-    CallFunction,
-    InProcess,
-    Input,
-    MemoryLimit,
-    Seed,
-    TimeLimit,
-    call_options,
-    common_options,
-    plain_errors,
-    show,
-)
-from vitspec.config.options import check_tolerance, check_weights, from_command_line
+from vitspec.cli.common import BAD_SETUP, FAILED, IMPL_HELP, plain_errors, show
+from vitspec.config.options import GivenFlags, check_tolerance, check_weights, from_command_line
 from vitspec.config.project import load_project
+from vitspec.config.settings import MODEL_OPTIONS
 from vitspec.destinations import Readers, check_report_path, remove_report
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
@@ -40,6 +25,7 @@ if TYPE_CHECKING:
     from vitspec.checkpoints.sets import Checkpoint
     from vitspec.porting.messages import Request
 
+KEY_HELP = MODEL_OPTIONS["weights-key"].command_help
 First = Annotated[str, Argument(metavar="A", help=IMPL_HELP)]
 Second = Annotated[str, Argument(metavar="B", help="Another, in any of those forms.")]
 ForBoth = Annotated[
@@ -56,6 +42,7 @@ ForSecond = Annotated[
 
 
 def diff(
+    given: GivenFlags,
     a: First,
     b: Second,
     weights: Annotated[
@@ -78,13 +65,6 @@ def diff(
     arg: ForBoth = None,
     arg_a: ForFirst = None,
     arg_b: ForSecond = None,
-    seed: Seed = None,
-    input: Input = None,
-    time_limit: TimeLimit = None,
-    memory_limit: MemoryLimit = None,
-    in_process: InProcess = False,
-    call_arg: CallArguments = None,
-    call: CallFunction = None,
 ) -> None:
     """Compare two implementations on the same weights, or check a finished conversion.
 
@@ -92,7 +72,6 @@ def diff(
     each, exact rewrites are equivalent, and the first part that really differs is named. Exits 0 if the two are
     equivalent, 1 if they are not or cannot be compared, and 4 if an option is wrong.
     """
-    given = common_options(seed, input, time_limit, memory_limit, in_process) | call_options(call, call_arg)
     if json:
         remove_report(json)
     with plain_errors(FAILED):
@@ -100,27 +79,21 @@ def diff(
         from vitspec.porting.output_files import files_read_by
         from vitspec.reporting.ports import comparison_text
     with plain_errors(BAD_SETUP):
-        first, later = (weights[0], weights[1:]) if weights else (None, [])
-        seconds = [*later, *([weights_b] if weights_b else [])]
-        if len(seconds) > 1:
-            raise VitspecError("There is one checkpoint for each side: --weights-a FILE and --weights-b FILE.")
-        if drawn and (first or seconds or as_built):
+        first, second = _path_for_each_side(weights or [], weights_b)
+        if drawn and (first or second or as_built):
             raise VitspecError("--drawn uses no other weights. Leave out either it or the other options for weights.")
         check_tolerance(tolerance)
-        second = next(iter(seconds), None)
         check_weights(first or second, weights_key)
-        own_a, own_b = (
-            _checkpoint(*one, weights_key, bool(first and second)) for one in ((first, key_a), (second, key_b))
-        )
-        ours = _request(a, [*(arg or ()), *(arg_a or ())], given, own_a)
-        theirs = _request(b, [*(arg or ()), *(arg_b or ())], given, own_b)
+        has_two = bool(first and second)
+        own_a = _checkpoint(first, key_a, weights_key, has_two)
+        own_b = _checkpoint(second, key_b, weights_key, has_two)
+        ours = _request(a, given, arg, arg_a, own_a)
+        theirs = _request(b, given, arg, arg_b, own_b)
         if json:
             check_report_path(json, [*files_read_by(ours), *files_read_by(theirs)])
     with plain_errors(FAILED), closing(Readers([json] if json else [])) as readers:
         try:
-            comparison = compare(
-                ours, theirs, "drawn" if drawn else "own" if as_built else "given", _progress, tolerance
-            )
+            comparison = compare(ours, theirs, _source_of_weights(drawn, as_built), _progress, tolerance)
         except VitspecError as error:
             _write_report(json, readers, comparison_json(Comparison((a, b), ("", ""), "none"), str(error)))
             raise
@@ -130,6 +103,7 @@ def diff(
 
 
 def convert(
+    given: GivenFlags,
     a: First,
     b: Second,
     output: Annotated[
@@ -151,26 +125,18 @@ def convert(
     arg: ForBoth = None,
     arg_a: ForFirst = None,
     arg_b: ForSecond = None,
-    seed: Seed = None,
-    input: Input = None,
-    time_limit: TimeLimit = None,
-    memory_limit: MemoryLimit = None,
-    in_process: InProcess = False,
-    call_arg: CallArguments = None,
-    call: CallFunction = None,
 ) -> None:
     """Write A's weights under B's names and layouts, and verify the result.
 
     Exits 0 if the file was written, warnings or not, 1 if it was not, and 4 if an option is wrong.
     """
-    given = common_options(seed, input, time_limit, memory_limit, in_process) | call_options(call, call_arg)
     with plain_errors(FAILED):
         from vitspec.porting import conversion, output_files
         from vitspec.porting.fine_tuning import Changes
         from vitspec.reporting.ports import conversion_text, refusal_text
     with plain_errors(BAD_SETUP):
-        ours = _request(a, [*(arg or ()), *(arg_a or ())], given, _checkpoint(weights, weights_key))
-        theirs = _request(b, [*(arg or ()), *(arg_b or ())], given, None)
+        ours = _request(a, given, arg, arg_a, _checkpoint(weights, weights_key))
+        theirs = _request(b, given, arg, arg_b, None)
         output_files.check_destination(output, force, ours, theirs)
     changes, paths = Changes(new_head, resample_positions), output_files.files_at(output, theirs)
     with plain_errors(FAILED), _tidy_termination(), closing(Readers(paths)) as readers:
@@ -190,21 +156,47 @@ def convert(
     show(conversion_text(done))
 
 
+def _path_for_each_side(weights: Sequence[Path], weights_b: Path | None) -> tuple[Path | None, Path | None]:
+    """Tell A's checkpoint from B's, which is either a second `--weights` or `--weights-b`."""
+    if len(weights) > 2 or (len(weights) == 2 and weights_b):
+        raise VitspecError("There is one checkpoint for each side: --weights-a FILE and --weights-b FILE.")
+    if len(weights) == 2:
+        return weights[0], weights[1]
+    if weights:
+        return weights[0], weights_b
+    return None, weights_b
+
+
+def _source_of_weights(drawn: bool, as_built: bool) -> Literal["drawn", "own", "given"]:
+    if drawn:
+        return "drawn"
+    return "own" if as_built else "given"
+
+
 def _checkpoint(
     path: Path | None, key: str | None, shared_key: str | None = None, has_two: bool = False
 ) -> "Checkpoint | None":
-    """`shared_key` was given for no side in particular."""
+    """Name one side's checkpoint, if it has one. `shared_key` was given for no side in particular."""
     from vitspec.checkpoints.sets import Checkpoint
 
     check_weights(path, key)
-    is_shared = key is None and shared_key is not None
-    return Checkpoint(path, shared_key if is_shared else key, is_shared and has_two) if path else None
+    if path is None:
+        return None
+    if key is None and shared_key is not None:
+        return Checkpoint(path, shared_key, has_two)
+    return Checkpoint(path, key, False)
 
 
 def _request(
-    impl: str, assignments: Sequence[str], given: Mapping[str, Any], checkpoint: "Checkpoint | None"
+    impl: str,
+    given: GivenFlags,
+    for_both: Sequence[str] | None,
+    for_this_side: Sequence[str] | None,
+    checkpoint: "Checkpoint | None",
 ) -> "Request":
+    """Gather what one side's worker needs. `for_both` and `for_this_side` are constructor arguments, as KEY=VALUE."""
     project = load_project()
+    assignments = [*(for_both or ()), *(for_this_side or ())]
     settings = project.settings(impl, from_command_line(assignments, given))
     project.make_importable()
     from vitspec.implementations.arguments.layers import with_layers

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
-from vitspec.config.options import is_table
+from vitspec.config.kinds import is_table
 from vitspec.config.project import dotted
 from vitspec.errors import VitspecError
 from vitspec.files import read_toml, write_whole
@@ -24,7 +25,7 @@ Lock = Mapping[str, Facts]  # by the implementation's name
 
 
 def read_lock(path: Path) -> Lock:
-    """The entries, or none if there is no lock file."""
+    """Read and check the entries of a lock file. There are none if the file does not exist."""
     if not path.exists():
         return {}
     try:
@@ -40,38 +41,50 @@ def read_lock(path: Path) -> Lock:
     if not (isinstance(entries, dict) and entries):
         raise VitspecError(f'{path} has no [architecture."NAME"] table. {_HINT}')
     for name, facts in entries.items():
-        if not (is_table(facts) and facts):
-            raise VitspecError(f"{path}: the entry for {name} holds no facts. {_HINT}")
-        for key, value in facts.items():
-            if not isinstance(value, str | int | float):
-                raise VitspecError(f"{path}: {key} of {name} must be a text, a number, true or false. {_HINT}")
-        if type(facts.get(LEAST_DEPTH, 0)) is not int:
-            raise VitspecError(f"{path}: {LEAST_DEPTH} of {name} must be a whole number. {_HINT}")
+        _check_entry(path, name, facts)
     return {name: unfold_blocks(facts) for name, facts in entries.items()}
 
 
+def _check_entry(path: Path, name: str, facts: Any) -> None:
+    if not (is_table(facts) and facts):
+        raise VitspecError(f"{path}: the entry for {name} holds no facts. {_HINT}")
+    for key, value in facts.items():
+        if not isinstance(value, str | int | float):
+            raise VitspecError(f"{path}: {key} of {name} must be a text, a number, true or false. {_HINT}")
+    if type(facts.get(LEAST_DEPTH, 0)) is not int:
+        raise VitspecError(f"{path}: {LEAST_DEPTH} of {name} must be a whole number. {_HINT}")
+
+
 def update_lock(path: Path, fresh: Lock) -> None:
-    """Write these entries in place of theirs under any spelling, and keep the others."""
-    replaced = set(map(dotted, fresh))
-    kept = {name: facts for name, facts in read_lock(path).items() if dotted(name) not in replaced}
-    entries = {name: dict(sorted(fold_blocks(facts).items())) for name, facts in sorted({**kept, **fresh}.items())}
+    """Write fresh entries in place of those for the same models under any spelling, and keep the others."""
+    replaced = {dotted(name) for name in fresh}
+    lock = {name: facts for name, facts in read_lock(path).items() if dotted(name) not in replaced}
+    lock.update(fresh)
+    entries = {}
+    for name in sorted(lock):
+        entries[name] = dict(sorted(fold_blocks(lock[name]).items()))
     write_whole(path, _HEADER + tomli_w.dumps({"format": FORMAT, "architecture": entries}))
 
 
 def entry_for(name: str, lock: Lock) -> str | None:
-    """The entry that governs an implementation: its own, else the only one for its module or for a class in it."""
+    """Find the entry that governs a model: its own, or else the only one for its module or for a class in it."""
     wanted = dotted(name)
-    same = [entry for entry in lock if dotted(entry) == wanted]
-    related = [entry for entry in lock if _is_member(wanted, dotted(entry)) or _is_member(dotted(entry), wanted)]
-    return same[0] if same else related[0] if len(related) == 1 else None
+    related = []
+    for entry in lock:
+        spelling = dotted(entry)
+        if spelling == wanted:
+            return entry
+        if _is_member(wanted, spelling) or _is_member(spelling, wanted):
+            related.append(entry)
+    return related[0] if len(related) == 1 else None
 
 
 def changes(before: Facts, after: Facts) -> list[str]:
-    moves = {
-        key: f"{before.get(key, 'absent')} -> {after.get(key, 'absent')}"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key)
-    }
+    """List the facts that differ, as in "norm_eps: 1e-06 -> 1e-05"."""
+    moves = {}
+    for key in {**before, **after}:
+        if before.get(key) != after.get(key):
+            moves[key] = f"{before.get(key, 'absent')} -> {after.get(key, 'absent')}"
     return [f"{key}: {move}" for key, move in fold_blocks(moves).items()]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +24,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     project: Project
     impls: Sequence[str]  # wildcards are still unexpanded, since that imports their library
     command_line: Mapping[str, Any]
@@ -48,31 +48,49 @@ class Plan:
         return self.project.settings(impl, self.command_line)
 
     def jobs(self, expand: Expand) -> list[Job]:
+        """Make one job for each model, with its entry in the lock and the model that it is to be like."""
         self.project.make_importable()
-        found = {job.impl: job for impl in self.impls for job in self._expanded(impl, expand)}
+        jobs = self._expanded(expand)
+        if self.lock:
+            jobs = self._with_lock_entries(jobs)
+        likes: dict[str, Job] = {}
+        for index, job in enumerate(jobs):
+            name = job.settings.like
+            if name:
+                if name not in likes:
+                    likes[name] = Job(name, self.settings(name))
+                jobs[index] = replace(job, like=likes[name])
+        return jobs
+
+    def _expanded(self, expand: Expand) -> list[Job]:
+        """Make a job for each model that the names stand for. One that is named twice gets one job."""
+        jobs = {}
+        for pattern in self.impls:
+            try:
+                impls = expand(pattern)
+            except VitspecError as error:
+                jobs[pattern] = Job(pattern, self.settings(pattern), error=str(error))
+                continue
+            for impl in impls:
+                jobs[impl] = Job(impl, self.settings(impl))
+        return list(jobs.values())
+
+    def _with_lock_entries(self, jobs: Sequence[Job]) -> list[Job]:
         # An entry that no model of this run has may be that of one which was renamed.
-        taken = {entry_for(self.project.name(impl), self.lock) for impl in found}
+        taken = {entry_for(self.project.name(job.impl), self.lock) for job in jobs}
         spare = [entry for entry in self.lock if entry not in taken]
-        jobs = [self._with_lock(job, spare) if self.lock and job.error is None else job for job in found.values()]
-        names = {job.settings.like for job in jobs}
-        likes = {name: Job(name, self.settings(name)) for name in names if name}
-        return [replace(job, like=likes.get(job.settings.like or "")) for job in jobs]
+        return [self._with_lock_entry(job, spare) for job in jobs]
 
-    def _expanded(self, pattern: str, expand: Expand) -> Iterator[Job]:
-        try:
-            impls = expand(pattern)
-        except VitspecError as error:
-            yield Job(pattern, self.settings(pattern), error=str(error))
-        else:
-            yield from (Job(impl, self.settings(impl)) for impl in impls)
-
-    def _with_lock(self, job: Job, spare: Sequence[str]) -> Job:
-        impl = job.impl
-        name, hint = self.project.name(impl), f"Run `vitspec lock {shlex.quote(impl)}` to give it an entry of its own."
+    def _with_lock_entry(self, job: Job, spare: Sequence[str]) -> Job:
+        if job.error is not None:
+            return job
+        name = self.project.name(job.impl)
         entry = entry_for(name, self.lock)
+        hint = f"Run `vitspec lock {shlex.quote(job.impl)}` to give it an entry of its own."
         if entry is None:
             others = f", only for {', '.join(spare)}" if spare else ""
-            note = f"Not locked: {LOCK_FILE} has no entry for {name}{others}. {hint}"
-            return replace(job, lock_note=note)
-        borrowed = None if dotted(entry) == dotted(name) else f"Compared with {entry} in {LOCK_FILE}. {hint}"
-        return Job(impl, replace(job.settings, locked=self.lock[entry]), lock_note=borrowed)
+            return replace(job, lock_note=f"Not locked: {LOCK_FILE} has no entry for {name}{others}. {hint}")
+        job = replace(job, settings=replace(job.settings, locked=self.lock[entry]))
+        if dotted(entry) != dotted(name):
+            job = replace(job, lock_note=f"Compared with {entry} in {LOCK_FILE}. {hint}")
+        return job

@@ -9,7 +9,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitspec.reporting.facts import by_part, fold_roles
+from vitspec.folding import by_part, fold_roles
 from vitspec.reporting.narrative import error_text, file_line, overview, shape_text
 from vitspec.reporting.terminal import captioned, plain, render, told
 from vitspec.results import Facts, PartReport, Result
@@ -28,7 +28,9 @@ class Description:
 
     @property
     def parts(self) -> tuple[PartReport, ...]:
-        """Each has a `name`, `kind`, `status`, `module` and `location`."""
+        """The model's parts, in the order of the forward pass. Each has a `name`, `kind`, `status`, `module` and
+        `location`.
+        """
         return self.result.summary.parts
 
     def __rich__(self) -> RenderableType:
@@ -47,23 +49,27 @@ class Description:
         yield plain(self.result.impl, "bold")
         yield from captioned(overview(self.result))
         yield Text()
-        yield from _table(
-            ("Part", "Kind", "Status", "Module", "Line", "Why"),
-            ((p.name, p.kind, p.status, p.module, file_line(p.location), p.reason) for p in summary.parts),
-        )
+
+        parts = []
+        for part in summary.parts:
+            parts.append((part.name, part.kind, part.status, part.module, file_line(part.location), part.reason))
+        yield from _table(("Part", "Kind", "Status", "Module", "Line", "Why"), parts)
         yield from _table(("Of", "Architecture"), by_part(summary.architecture).items())
-        yield from _table(
-            ("Stage", "Shape", "Error", "Line"),
-            ((s.name, shape_text(s.shape), error_text(s.error), file_line(s.location)) for s in summary.stages),
-        )
+
+        stages = []
+        for stage in summary.stages:
+            stages.append((stage.name, shape_text(stage.shape), error_text(stage.error), file_line(stage.location)))
+        yield from _table(("Stage", "Shape", "Error", "Line"), stages)
         yield from _table(("Parameter", "Role"), fold_roles(summary.roles).items())
-        yield from list(told(self.result, flags=None)) or [Text("No findings at this size.")]
+
+        findings = list(told(self.result, flags=None))
+        yield from findings or [Text("No findings at this size.")]
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[RenderableType]:
-    columns = (Column(header, overflow="fold", no_wrap=header == headers[0]) for header in headers)
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[RenderableType]:
+    """Lay out a table with a blank line after it, or nothing if it has no rows."""
+    columns = [Column(header, overflow="fold", no_wrap=header == headers[0]) for header in headers]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
-        table.add_row(*(plain(str(cell)) for cell in row))
-    if table.row_count:
-        yield from (table, Text())
+        table.add_row(*[plain(str(cell)) for cell in row])
+    return [table, Text()] if table.row_count else []

@@ -21,7 +21,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Group:
+class BoxGroup:
     block: str  # empty outside the blocks
     boxes: list[Box]
 
@@ -30,12 +30,16 @@ class Group:
         return bool(self.block) and any(box.look in ("failed", "differs") for box in self.boxes)
 
 
-def diagram(summary: ModelSummary) -> list[Group]:
-    """A stage is green only if it matches the reference and its part is verified.
+def diagram(summary: ModelSummary) -> list[BoxGroup]:
+    """Lay out a box for each stage of a model, grouped by block.
 
-    A part that has no stage, as when the reference cannot express its fault, gets a box of its own.
+    A stage is green only if it matches the reference and its part is verified. A part that has no stage, as when the
+    reference cannot express its fault, gets a box of its own at its place in the forward pass.
     """
-    owners = {stage: part for part in summary.parts for stage in part.stages}
+    owners = {}
+    for part in summary.parts:
+        for name in part.stages:
+            owners[name] = part
     drawn = {owners[stage.name] for stage in summary.stages if stage.name in owners}
     waiting = [part for part in summary.parts if part.status != "verified" and part not in drawn]
     boxes: list[Box] = []
@@ -45,7 +49,7 @@ def diagram(summary: ModelSummary) -> list[Group]:
             boxes.append(_of_a_part(waiting.pop(0)))
         boxes.append(_of_a_stage(stage, owner, stage.name == summary.diverges))
     boxes += map(_of_a_part, waiting)
-    return [Group(block, list(group)) for block, group in groupby(boxes, _block)]
+    return [BoxGroup(block, list(group)) for block, group in groupby(boxes, _block)]
 
 
 def _of_a_part(part: PartReport) -> Box:

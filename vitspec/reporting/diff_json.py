@@ -10,14 +10,16 @@ FORMAT = 1
 
 
 def comparison_json(comparison: Comparison, error: str | None = None) -> str:
-    """`error` says why the models could not be compared."""
+    """Write a comparison as JSON. `error` says why the models could not be compared."""
     output_error = comparison.output_error
+    if output_error is not None and not math.isfinite(output_error):
+        output_error = None
     return as_json(
         {
             "format": FORMAT,
             "equivalent": comparison.equivalent,
             "verdict": comparison.verdict if error is None else "error",
-            "output_error": output_error if output_error is not None and math.isfinite(output_error) else None,
+            "output_error": output_error,
             "diverges": comparison.diverges.name if comparison.diverges else None,
             "tolerance": comparison.tolerance,
             "precision": comparison.precision,
@@ -25,11 +27,11 @@ def comparison_json(comparison: Comparison, error: str | None = None) -> str:
             "a": comparison.names[0],
             "b": comparison.names[1],
             "weights": comparison.weights,
-            "differences": [_difference(one) for one in comparison.differences],
-            "parts": [_part(one) for one in comparison.parts],
+            "differences": [_difference(difference) for difference in comparison.differences],
+            "parts": [_part(part) for part in comparison.parts],
             "consequences": comparison.consequences,
-            "stages": [{"name": one.name, "error": one.error} for one in comparison.stages],
-            "outputs": [{"name": one.output, "error": one.error} for one in comparison.outputs],
+            "stages": [{"name": stage.name, "error": stage.error} for stage in comparison.stages],
+            "outputs": [{"name": stage.output, "error": stage.error} for stage in comparison.outputs],
             "notes": [*comparison.unread, *comparison.doubts, *comparison.notes],
             "error": error,
         }
@@ -37,12 +39,17 @@ def comparison_json(comparison: Comparison, error: str | None = None) -> str:
 
 
 def _difference(difference: Difference) -> dict[str, Any]:
-    values = {"what": difference.what, "a": difference.a, "b": difference.b, "effect": difference.effect.name.lower()}
-    return values | {"places": [_place(one) for one in difference.places]}
+    return {
+        "what": difference.what,
+        "a": difference.a,
+        "b": difference.b,
+        "effect": difference.effect.name.lower(),
+        "places": [_place(where) for where in difference.places],
+    }
 
 
 def _part(part: PartDifference) -> dict[str, Any]:
-    tensors = [_tensor(one) for one in part.mismatches]
+    tensors = [_tensor(mismatch) for mismatch in part.mismatches]
     return _place(part.place) | {"stage": part.stage, "error": part.error, "tensors": tensors}
 
 

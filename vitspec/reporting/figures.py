@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,7 @@ _styled = style.context(["default", {"font.size": 9, "axes.spines.top": False, "
 
 @_styled
 def error_by_stage(stages: Sequence[StageReport], diverges: str | None) -> str:
+    """Plot each stage's error on a log scale, and mark the first stage that leaves the reference."""
     names = [stage.name for stage in stages if stage.error is not None]
     measured = np.array([stage.error for stage in stages if stage.error is not None], dtype=float)
     ceiling = float(np.clip(measured[np.isfinite(measured)].max(initial=1.0), 1.0, 1e30))
@@ -41,13 +43,14 @@ def error_by_stage(stages: Sequence[StageReport], diverges: str | None) -> str:
         axes.axvline(first, color=_BAD, linewidth=1, alpha=0.5)
         side = "left" if first < len(names) / 2 else "right"
         axes.text(first, ceiling * 30, f" first divergence: {diverges} ", color=_BAD, ha=side)
-    step = -(-len(names) // _MOST_LABELS)
+    step = math.ceil(len(names) / _MOST_LABELS)
     axes.set_xticks(range(0, len(names), step), names[::step], rotation=35, ha="right", rotation_mode="anchor")
     return _data_uri(figure)
 
 
 @_styled
 def pixels_by_token(pixel_tokens: Sequence[Sequence[int]]) -> str:
+    """Draw the image with each pixel in the colour of the token that reads it."""
     tokens = np.array(pixel_tokens)
     # Steps of the golden ratio keep the hues of neighbouring tokens apart, along a row and down a column.
     colours = hsv_to_rgb(np.stack([tokens * 0.618 % 1, 0.3 + tokens % 3 * 0.1, np.full(tokens.shape, 0.95)], axis=-1))
@@ -70,6 +73,7 @@ def pixels_by_token(pixel_tokens: Sequence[Sequence[int]]) -> str:
 
 @_styled
 def attention_side_by_side(maps: AttentionMaps) -> str:
+    """Draw one head's weights in the model and in the reference, and their difference."""
     model, reference = np.array(maps.model), np.array(maps.reference)
     both = np.concatenate([model.ravel(), reference.ravel()])
     # One scale for both, and not from zero: random weights give nearly flat maps.
@@ -90,13 +94,16 @@ def attention_side_by_side(maps: AttentionMaps) -> str:
 
 @_styled
 def windows_by_block(views: Sequence[WindowView]) -> str:
+    """Draw what one patch can attend to in each block, and beside a wrong window the one that was expected."""
     panels = []
     for view in views[:_MOST_WINDOWS]:
-        is_off = view.model != view.expected
-        panels += [(view.name, view.model, view.query, _BAD if is_off else _GOOD)]
-        panels += [("expected", view.expected, view.query, _QUIET)] * is_off
+        if view.model == view.expected:
+            panels.append((view.name, view.model, view.query, _GOOD))
+        else:
+            panels.append((view.name, view.model, view.query, _BAD))
+            panels.append(("expected", view.expected, view.query, _QUIET))
     columns = min(len(panels), _PANELS_IN_A_ROW)
-    rows = -(-len(panels) // columns)
+    rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(1.7 * columns, 1.8 * rows), layout="constrained")
     for number, (title, seen, (row, column), colour) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)

@@ -4,15 +4,14 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from pathlib import Path
 from uuid import uuid4
 
-from vitspec.reporting.narrative import NOT_LOOKED_AT, error_text, narrate, not_looked_at, reason, totals
+from vitspec.reporting.narrative import NOT_LOOKED_AT, Label, error_text, narrate, not_looked_at, reason, totals
 from vitspec.reporting.terminal import plain, render, told
 from vitspec.results import Location, Result
 
-_LEVELS = {"ERROR": "error", "FAIL": "error", "WAIVED": "notice", "ACCEPTED": "notice"}
+_LEVELS = {Label.ERROR: "error", Label.FAIL: "error", Label.WAIVED: "notice", Label.ACCEPTED: "notice"}
 _MARKS = {"pass": "✅", "fail": "❌", "unverified": "❔", "error": "💥"}
 # GitHub's limits for one step. It drops further annotations and characters without a word, and a larger summary whole.
 _MOST_ANNOTATIONS = 10  # of each level
@@ -39,12 +38,10 @@ class _Annotation:
 
 
 def annotations(results: Sequence[Result], workspace: Path, flags: Sequence[str] = ()) -> Iterator[str]:
-    """The workflow commands. If a level has more than GitHub shows, its last annotation lists those left over."""
+    """Yield the workflow commands. If a level has more than GitHub shows, its last annotation lists those left over."""
     by_model = [list(_annotations_of(result, workspace, flags)) for result in results]
     for level in ("error", "warning", "notice"):
-        of_level = [[annotation for annotation in own if annotation.level == level] for own in by_model]
-        # Each model's first finding is its cause, so it goes before any model's second.
-        ranked = [annotation for rank in zip_longest(*of_level) for annotation in rank if annotation]
+        ranked = _ranked(by_model, level)
         if len(ranked) > _MOST_ANNOTATIONS:
             ranked, rest = ranked[: _MOST_ANNOTATIONS - 1], ranked[_MOST_ANNOTATIONS - 1 :]
             lines = [f"GitHub shows only {_MOST_ANNOTATIONS} of a kind. The log has these too:"]
@@ -54,26 +51,41 @@ def annotations(results: Sequence[Result], workspace: Path, flags: Sequence[str]
             yield annotation.command()
 
 
+def _ranked(by_model: Sequence[Sequence[_Annotation]], level: str) -> list[_Annotation]:
+    """Order the annotations of one level. A model's first finding is its cause, so it goes before any second one."""
+    numbered: list[tuple[int, _Annotation]] = []
+    for of_one_model in by_model:
+        of_level = [annotation for annotation in of_one_model if annotation.level == level]
+        numbered += enumerate(of_level)
+    numbered.sort(key=lambda pair: pair[0])
+    return [annotation for _, annotation in numbered]
+
+
 def _annotations_of(result: Result, workspace: Path, flags: Sequence[str]) -> Iterator[_Annotation]:
     for item in narrate(result, flags):
-        blocks = item.label == "UNVERIFIED" and result.verdict == "unverified"
-        level = "error" if blocks else _LEVELS.get(item.label, "warning")
+        level = _LEVELS.get(item.label, "warning")
+        if item.label is Label.UNVERIFIED and result.verdict == "unverified":
+            level = "error"  # it is what fails the step
+        title = f"{item.label.value} {item.title}"
+        if result.error is None:
+            title += f" ({result.impl})"
         details = [f"{caption}: {text}" for caption, text in item.details]
-        title = f"{item.label} {item.title}" + (f" ({result.impl})" if result.error is None else "")
         for finding in item.findings:
-            origin = f"Comes from {finding.origin}: {finding.origin.source}" if finding.origin else ""
-            message = "\n".join(filter(None, [finding.seen, finding.expected, origin, *details]))
+            lines = [finding.seen, finding.expected]
+            if finding.origin:
+                lines.append(f"Comes from {finding.origin}: {finding.origin.source}")
+            message = "\n".join(filter(None, [*lines, *details]))
             yield _Annotation(level, title, message, _position(finding.location, workspace))
 
 
 def without_commands(text: str) -> str:
-    """Text for the log, in which no line is taken for a workflow command."""
+    """Wrap a text for the log, so that none of its lines is taken for a workflow command."""
     token = uuid4().hex
     return f"::stop-commands::{token}\n{text}\n::{token}::"
 
 
 def step_summary(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
-    """Markdown that fits into what is left of the step's summary. It says what it has no room for.
+    """Write Markdown that fits into what is left of the step's summary. It says what it has no room for.
 
     The table comes before any model's findings, and a model that does not pass before one that does.
     """
@@ -82,7 +94,8 @@ def step_summary(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
     total = f"\n{totals(results)}\n" if len(results) > 1 else ""
     room -= _size(head + total)
     urgent = sorted(range(len(results)), key=lambda index: results[index].verdict == "pass")
-    rows, stories = list(map(_row, results)), [_story(result, flags) for result in results]
+    rows = [_row(result) for result in results]
+    stories = [_story(result, flags) for result in results]
     lacking = []
     for kind, texts in (("rows", rows), ("findings", stories)):
         dropped = 0
@@ -90,7 +103,8 @@ def step_summary(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
             if not texts[index] or _size(texts[index]) <= room:
                 room -= _size(texts[index])
             else:
-                texts[index], dropped = "", dropped + 1
+                texts[index] = ""
+                dropped += 1
         if dropped:
             lacking.append(f"the {kind} of {dropped} of the models")
     closing = ""
@@ -101,9 +115,10 @@ def step_summary(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
 
 
 def _room_in_summary() -> int:
-    """The step's earlier commands have written to the same file."""
+    """Count the bytes that the summary can still take. The step's earlier commands have written to the same file."""
     path = os.environ.get("GITHUB_STEP_SUMMARY", "")
-    return _MOST_SUMMARY_BYTES - (os.path.getsize(path) if os.path.isfile(path) else 0)
+    used = os.path.getsize(path) if os.path.isfile(path) else 0
+    return _MOST_SUMMARY_BYTES - used
 
 
 def _size(text: str) -> int:
@@ -117,30 +132,38 @@ def _row(result: Result) -> str:
 
 def _story(result: Result, flags: Sequence[str]) -> str:
     parts = [render(part).rstrip() for part in told(result, flags)]
-    if unseen := not_looked_at(result):
+    unseen = not_looked_at(result)
+    if unseen:
         parts.append(render(plain(f"{NOT_LOOKED_AT}: {unseen}")))
     story = "\n\n".join(parts)
     if not story:
         return ""
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", story)), default=0))
+    fence = "```"
+    while fence in story:
+        fence += "`"
     return f"\n### {_inline(result.impl)}\n\n{fence}text\n{story}\n{fence}\n"
 
 
 def _position(location: Location | None, workspace: Path) -> dict[str, str]:
-    """GitHub wants a path from the top of the repository, wherever the step runs."""
+    """Give an annotation its file and line. GitHub wants a path from the top of the repository."""
     if location is None:
         return {}
     file, in_cell = re.subn(r":cell \d+$", "", location.file)
     path, workspace = Path(file).resolve(), workspace.resolve()
     if not path.is_relative_to(workspace):
         return {}
-    # The checkout may lie in a folder of the workspace.
-    inside = [folder for folder in reversed(path.parents) if folder.is_relative_to(workspace)]
-    top = next((folder for folder in inside if (folder / ".git").exists()), workspace)
-    position = {"file": path.relative_to(top).as_posix()}
+    position = {"file": path.relative_to(_checkout(path, workspace)).as_posix()}
     if not in_cell:  # a line of a cell is no line of the notebook's file
         position["line"] = str(location.line)
     return position
+
+
+def _checkout(path: Path, workspace: Path) -> Path:
+    """Find the outermost git checkout around a file. It may lie in a folder of the workspace."""
+    for folder in reversed(path.parents):
+        if folder.is_relative_to(workspace) and (folder / ".git").exists():
+            return folder
+    return workspace
 
 
 def _escape_data(text: str) -> str:
@@ -152,5 +175,5 @@ def _escape_property(text: str) -> str:
 
 
 def _inline(text: str) -> str:
-    """Markdown that shows exactly this text: any ASCII punctuation may be escaped with a backslash."""
+    """Write Markdown that shows exactly this text. Any ASCII punctuation may be escaped with a backslash."""
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))

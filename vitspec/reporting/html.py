@@ -7,9 +7,9 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vitspec.catalogue import CLAUSES
+from vitspec.folding import by_part, fold_roles
 from vitspec.reporting import figures
 from vitspec.reporting.diagram import diagram
-from vitspec.reporting.facts import by_part, fold_roles
 from vitspec.reporting.narrative import error_text, narrate, overview, reason, totals
 from vitspec.results import ModelSummary, Result
 
@@ -26,6 +26,7 @@ class Plots:
 
 
 def html_report(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
+    """Make one page for these results. Of a sweep, the models that fail get plots first, and those that pass last."""
     illustrated = sorted(results, key=lambda result: (result.verdict != "fail", result.verdict == "pass"))
     plots = {result.impl: _plots(result.summary) for result in illustrated[:MOST_ILLUSTRATED]}
     stories = {result.impl: narrate(result, flags) for result in results}
@@ -33,7 +34,7 @@ def html_report(results: Sequence[Result], flags: Sequence[str] = ()) -> str:
 
 
 def html_index(results: Sequence[Result], pages: Mapping[str, str]) -> str:
-    """`pages` has the address of each model's own page."""
+    """Make the page that lists the models. `pages` has the address of each model's own page."""
     return _environment().get_template("index.html").render(results=results, pages=pages)
 
 
@@ -53,10 +54,13 @@ def _environment() -> Environment:
 
 
 def _plots(summary: ModelSummary) -> Plots:
-    measured = any(stage.error is not None for stage in summary.stages)
-    return Plots(
-        figures.error_by_stage(summary.stages, summary.diverges) if measured else None,
-        figures.pixels_by_token(summary.pixel_tokens) if summary.pixel_tokens else None,
-        figures.attention_side_by_side(summary.attention) if summary.attention else None,
-        figures.windows_by_block(summary.windows) if summary.windows else None,
-    )
+    errors = pixels = attention = windows = None
+    if any(stage.error is not None for stage in summary.stages):
+        errors = figures.error_by_stage(summary.stages, summary.diverges)
+    if summary.pixel_tokens:
+        pixels = figures.pixels_by_token(summary.pixel_tokens)
+    if summary.attention:
+        attention = figures.attention_side_by_side(summary.attention)
+    if summary.windows:
+        windows = figures.windows_by_block(summary.windows)
+    return Plots(errors, pixels, attention, windows)

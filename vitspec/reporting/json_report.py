@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vitspec.catalogue import CLAUSES
-from vitspec.results import Check, Finding, Location, PartReport, Result
+from vitspec.results import Check, Finding, Location, OptionCase, PartReport, Result, StageReport
 
 FORMAT = 1
 
@@ -33,18 +33,25 @@ def _result(result: Result) -> dict[str, Any]:
         "architecture": summary.architecture,
         "variants": summary.variants,
         "parts": [_part(part) for part in summary.parts],
-        "stages": [
-            {"name": stage.name, "shape": stage.shape, "error": stage.error, "location": place(stage.location)}
-            for stage in summary.stages
-        ],
+        "stages": [_stage(stage) for stage in summary.stages],
         "diverges": summary.diverges,
         "notes": result.notes,
         "unused_accept": list(result.unused_accepts),
-        "options": [
-            {"argument": one.argument, "value": one.value, "verdict": one.verdict, "reason": one.reason or None}
-            for one in result.options
-        ],
+        "options": [_option(option) for option in result.options],
         "checks": [_check(check) for check in result.checks],
+    }
+
+
+def _stage(stage: StageReport) -> dict[str, Any]:
+    return {"name": stage.name, "shape": stage.shape, "error": stage.error, "location": place(stage.location)}
+
+
+def _option(option: OptionCase) -> dict[str, Any]:
+    return {
+        "argument": option.argument,
+        "value": option.value,
+        "verdict": option.verdict,
+        "reason": option.reason or None,
     }
 
 
@@ -97,9 +104,11 @@ def place(location: Location | None) -> str | None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, and null would say that nothing was measured."""
+    """Write each NaN or infinity as a text. JSON has neither, and null would say that nothing was measured."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value

@@ -4,14 +4,24 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import PurePath
 from textwrap import shorten
 
 from vitspec.catalogue import CLAUSES
 from vitspec.naming import some
-from vitspec.results import Check, Finding, Location, OptionCase, PartReport, Result
+from vitspec.results import (
+    NOT_SELECTED,
+    Check,
+    Finding,
+    Location,
+    OptionCase,
+    PartReport,
+    Result,
+    is_blocking,
+    is_selected,
+)
 
-NOT_SELECTED = "not selected"  # the message of a clause that `-k` left out
 SELECTED_HOLD = "the selected clauses hold; the others were not run"
 NOT_LOOKED_AT = "Not looked at"
 _NAMED = 3  # clauses in a title, or parts in a line; more are only counted
@@ -23,52 +33,74 @@ _STATUS_WORDS = {
 }
 
 
+class Label(Enum):
+    """The kinds of item, each with the word that reports put before it."""
+
+    ERROR = "ERROR"
+    FAIL = "FAIL"
+    UNVERIFIED = "UNVERIFIED"
+    WARN = "WARN"
+    WAIVED = "WAIVED"
+    ACCEPTED = "ACCEPTED"
+    UNUSED_WAIVER = "UNUSED WAIVER"
+    UNUSED_ACCEPT = "UNUSED ACCEPT"
+
+
 @dataclass(frozen=True)
 class Item:
     """One thing to tell: a fault with what follows from it, a part that was not read, a waiver."""
 
-    label: str  # ERROR, FAIL, UNVERIFIED, WARN, WAIVED, ACCEPTED, UNUSED WAIVER or UNUSED ACCEPT
+    label: Label
     title: str
     findings: tuple[Finding, ...]
     details: tuple[tuple[str, str], ...] = ()  # caption and text
-
-    @property
-    def is_brief(self) -> bool:
-        """Whether it is a warning that changes no result at the model's own size."""
-        return self.label == "WARN" and CLAUSES[self.title].is_brief
+    is_brief: bool = False  # a warning that changes no result at the model's own size, and so takes one line
 
 
 def narrate(result: Result, flags: Sequence[str] | None = ()) -> list[Item]:
-    """The cause first. `flags` are the options that a replay needs; None if no command can replay it."""
+    """List what there is to tell of a result, the cause first.
+
+    `flags` are the options that a replay needs. They are None if no command can replay the run.
+    """
     if result.error is not None:
-        return [Item("ERROR", result.impl, (Finding("", result.error),))]
+        return [Item(Label.ERROR, result.impl, (Finding("", result.error),))]
     checks = [check for check in result.checks if is_selected(check)]
     leaders = [check for check in checks if root_cause(result, check) is check]
-    failed = sorted((check for check in leaders if check.status == "failed"), key=lambda c: c.id != result.cause)
-    return [
-        *(fault(result, check, flags) for check in failed),
-        *_unverified(result, [check for check in leaders if check.status == "unverified"]),
-        *(fault(result, check, flags) for check in leaders if check.status == "warned"),
-        *_waivers(checks),
-        *_accepted(result),
-    ]
+    failed = sorted(_with_status(leaders, "failed"), key=lambda check: check.id != result.cause)
+
+    items = [fault(result, check, flags) for check in failed]
+    items += _unverified(result, _with_status(leaders, "unverified"))
+    items += [fault(result, check, flags) for check in _with_status(leaders, "warned")]
+    items += _waivers(checks)
+    items += _accepted(result)
+    return items
 
 
 def fault(result: Result, check: Check, flags: Sequence[str] | None) -> Item:
+    """Tell of a clause that failed or warned: its findings, how to replay it, and the clauses that follow from it."""
+    clause = CLAUSES[check.id]
     followers = [other for other in result.checks if other is not check and root_cause(result, other) is check]
-    has_one_size = check.id == "structure.locked" or CLAUSES[check.id].needs_weights
-    details = {
-        "Case" if has_one_size else "Smallest case": check.case,
-        "Replay": None if flags is None else _replay(result, check, flags),
-        "Also failing because of this": ", ".join(c.id for c in followers if c.status in ("failed", "warned")),
-        "Not judged because of this": _names([c for c in followers if c.status == "unverified"]),
-    }
-    label = "FAIL" if check.status == "failed" else "WARN"
-    return Item(label, check.id, _findings(check), tuple((key, text) for key, text in details.items() if text))
+    also_failing = _with_status(followers, "failed", "warned")
+    not_judged = _with_status(followers, "unverified")
+
+    details = []
+    if check.case:
+        has_one_size = check.id == "structure.locked" or clause.needs_weights
+        details.append(("Case" if has_one_size else "Smallest case", check.case))
+    if flags is not None:
+        details.append(("Replay", _replay(result, check, flags)))
+    if also_failing:
+        details.append(("Also failing because of this", ", ".join(other.id for other in also_failing)))
+    if not_judged:
+        details.append(("Not judged because of this", _names(not_judged)))
+
+    if check.status == "failed":
+        return Item(Label.FAIL, check.id, _findings(check), tuple(details))
+    return Item(Label.WARN, check.id, _findings(check), tuple(details), clause.is_brief)
 
 
 def root_cause(result: Result, check: Check) -> Check:
-    """The failed check at the end of the chain of `because`: the check itself if nothing reported explains it."""
+    """Follow the chain of `because` to the failed check at its end. That is `check` if nothing reported explains it."""
     failed = {other.id: other for other in result.checks if other.status == "failed"}
     failed.pop(check.id, None)
     while check.id != result.cause and check.because in failed:
@@ -76,40 +108,37 @@ def root_cause(result: Result, check: Check) -> Check:
     return check
 
 
-def is_selected(check: Check) -> bool:
-    return (check.status, check.message) != ("unverified", NOT_SELECTED)
-
-
-def is_blocking(check: Check) -> bool:
-    """Whether this check stands in the way of exit code 0."""
-    unverified = check.status == "unverified" and CLAUSES[check.id].must and is_selected(check)
-    return check.status == "failed" or unverified
-
-
 def is_partial(result: Result) -> bool:
-    """Whether only the clauses that `-k` left out stand between this result and a pass."""
+    """Tell whether only the clauses that `-k` left out stand between this result and a pass."""
     return result.verdict == "unverified" and not any(map(is_blocking, result.checks))
 
 
 def overview(result: Result) -> dict[str, str]:
-    """Captioned lines about the model. The call comes first, since the architecture has its sizes."""
+    """Sum up a model in captioned lines. The call comes first, since the architecture has its sizes."""
     summary = result.summary
+    built_as = summary.case
     sizes = max((check.sizes for check in result.checks), default=0)
+    if built_as and sizes > 1:
+        built_as += f", one of {sizes} cases"
+    variants = "; ".join(summary.variants)
+    if summary.architecture and not variants:
+        variants = "none"
     rows = {
-        "Built as": summary.case + (f", one of {sizes} cases" if summary.case and sizes > 1 else ""),
+        "Built as": built_as,
         "Architecture": summary.headline,
         "Parts": parts_in_words(summary.parts),
-        "Variants": "; ".join(summary.variants) or ("none" if summary.architecture else ""),
+        "Variants": variants,
         "Worst error": error_text(result.max_error),
         "Clauses": tally(result) if result.error is None else "",
         NOT_LOOKED_AT: not_looked_at(result),
     }
-    rows |= {f"Option {n}": _option_words(one) for n, one in enumerate(result.options, 1)}
+    for number, option in enumerate(result.options, 1):
+        rows[f"Option {number}"] = _option_words(option)
     return {caption: text for caption, text in rows.items() if text}
 
 
 def not_looked_at(result: Result) -> str:
-    """Why rules did not look, where the status and the message of their clause do not tell of it."""
+    """Say why rules did not look, where the status and the message of their clause do not tell of it."""
     reasons = []
     for check in result.checks:
         if check.status in ("passed", "waived") or (check.status == "unverified" and not check.because):
@@ -118,55 +147,75 @@ def not_looked_at(result: Result) -> str:
 
 
 def reason(result: Result) -> str:
-    """A line for a table: what is wrong, or else what sets the model apart from the plain ViT."""
+    """Say in a line what is wrong with a model, or else what sets it apart from the plain ViT."""
     if result.error is not None:
         return " ".join(result.error.split())
-    if cause := next((check for check in result.checks if check.id == result.cause), None):
-        return f"{cause.id} at {cause.location}" if cause.location else cause.id
+    for check in result.checks:
+        if check.id == result.cause:
+            return f"{check.id} at {check.location}" if check.location else check.id
     if is_partial(result):
         return SELECTED_HOLD
-    if any(part.status == "opaque" for part in result.summary.parts) and len(result.summary.parts) > 1:
-        return parts_in_words(result.summary.parts)
-    if blocking := next(filter(is_blocking, result.checks), None):
-        return " ".join(blocking.message.split())
-    excused = (f"{check.status} {check.id}" for check in result.checks if check.status in ("warned", "waived"))
-    accepted = (f"accepted {part.name}" for part in result.summary.parts if part.status == "accepted")
-    return "; ".join([*excused, *accepted, *result.summary.variants]) or "the plain ViT"
+    parts = result.summary.parts
+    if len(parts) > 1 and any(part.status == "opaque" for part in parts):
+        return parts_in_words(parts)
+    for check in result.checks:
+        if is_blocking(check):
+            return " ".join(check.message.split())
+    remarks = [f"{check.status} {check.id}" for check in _with_status(result.checks, "warned", "waived")]
+    remarks += [f"accepted {part.name}" for part in parts if part.status == "accepted"]
+    remarks += result.summary.variants
+    return "; ".join(remarks) or "the plain ViT"
 
 
 def parts_in_words(parts: Sequence[PartReport]) -> str:
-    """As in "11 of 12 parts verified; `stem` (model.py:31) is not recognised"."""
-    told = [f"{sum(part.status == 'verified' for part in parts)} of {len(parts)} parts verified"] if parts else []
-    for status, (one, several) in _STATUS_WORDS.items():
-        if alike := [part for part in parts if part.status == status]:
-            names = [f"`{part.name}`" + (f" ({file_line(part.location)})" if part.location else "") for part in alike]
-            told.append(f"{some(names, most=_NAMED)} {one if len(alike) == 1 else several}")
-    return "; ".join(told)
+    """Sum up a model's parts, as in "11 of 12 parts verified; `stem` (model.py:31) is not recognised"."""
+    if not parts:
+        return ""
+    verified = sum(part.status == "verified" for part in parts)
+    phrases = [f"{verified} of {len(parts)} parts verified"]
+    for status, (singular, plural) in _STATUS_WORDS.items():
+        names = [_part_words(part) for part in parts if part.status == status]
+        if names:
+            verb = singular if len(names) == 1 else plural
+            phrases.append(f"{some(names, most=_NAMED)} {verb}")
+    return "; ".join(phrases)
 
 
 def file_line(location: Location | None) -> str:
-    """Without the folders, which for a library would fill the line."""
+    """Write a location without its folders, which for a library would fill the line."""
     return "" if location is None else f"{PurePath(location.file).name}:{location.line}"
 
 
 def tally(result: Result) -> str:
+    """Count a model's clauses by their status, as in "30 passed, 6 not selected"."""
     counts = Counter(check.status if is_selected(check) else NOT_SELECTED for check in result.checks)
     return ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
 
 def totals(results: Sequence[Result]) -> str:
+    """Count the models of a run by their verdict, as in "3 models: 2 pass, 1 fail"."""
     counts = Counter(result.verdict for result in results)
-    return f"{len(results)} model{'s' * (len(results) != 1)}: " + ", ".join(
-        f"{count} {verdict}" for verdict, count in counts.most_common()
-    )
+    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    noun = "model" if len(results) == 1 else "models"
+    return f"{len(results)} {noun}: {verdicts}"
 
 
 def error_text(error: float | None) -> str:
-    return "" if error is None else f"{error:.1e}" if error else "0"
+    if error is None:
+        return ""
+    return f"{error:.1e}" if error else "0"
 
 
 def shape_text(shape: Sequence[int]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def _with_status(checks: Sequence[Check], *statuses: str) -> list[Check]:
+    return [check for check in checks if check.status in statuses]
+
+
+def _part_words(part: PartReport) -> str:
+    return f"`{part.name}` ({file_line(part.location)})" if part.location else f"`{part.name}`"
 
 
 def _option_words(option: OptionCase) -> str:
@@ -183,38 +232,48 @@ def _names(checks: Sequence[Check]) -> str:
 
 
 def _unverified(result: Result, checks: Sequence[Check]) -> Iterator[Item]:
-    """Clauses that are unverified for one reason are told once."""
+    """Tell of unverified clauses, once for all that have the same reason."""
     groups: dict[str, list[Check]] = {}
     for check in checks:
         groups.setdefault(check.message, []).append(check)
-    parts = result.summary.parts
-    can_accept = any((part.kind, part.status) == ("attention", "verified") for part in parts)
     for message, group in groups.items():
-        names = [
-            one.name for one in parts if can_accept and one.status == "opaque" and one.location == group[0].location
-        ]
-        details = [("If you vouch for it", f"--vit-accept {shlex.quote(f'{name}=REASON')}") for name in names[:1]]
-        finding = Finding(group[0].id, message, location=group[0].location)
-        yield Item("UNVERIFIED", _names(group), (finding,), tuple(details))
+        first = group[0]
+        details = []
+        part = _acceptable_part(result.summary.parts, first.location)
+        if part is not None:
+            entry = shlex.quote(f"{part.name}=REASON")
+            details.append(("If you vouch for it", f"--vit-accept {entry}"))
+        finding = Finding(first.id, message, location=first.location)
+        yield Item(Label.UNVERIFIED, _names(group), (finding,), tuple(details))
+
+
+def _acceptable_part(parts: Sequence[PartReport], location: Location | None) -> PartReport | None:
+    """Find the opaque part at a location. Accepting one has no effect unless some attention was verified."""
+    if any(part.kind == "attention" and part.status == "verified" for part in parts):
+        for part in parts:
+            if part.status == "opaque" and part.location == location:
+                return part
+    return None
 
 
 def _accepted(result: Result) -> Iterator[Item]:
-    for part in (part for part in result.summary.parts if part.accepted):
-        finding = Finding("", f"Not verified: {part.reason}.", location=part.location)
-        yield Item("ACCEPTED", part.name, (finding,), (("Reason", part.accepted),))
+    for part in result.summary.parts:
+        if part.accepted:
+            finding = Finding("", f"Not verified: {part.reason}.", location=part.location)
+            yield Item(Label.ACCEPTED, part.name, (finding,), (("Reason", part.accepted),))
     for path, why in result.unused_accepts.items():
         finding = Finding("", "This entry of `accept` matches no opaque part.", "Remove it.")
-        yield Item("UNUSED ACCEPT", path, (finding,), (("Reason", why),))
+        yield Item(Label.UNUSED_ACCEPT, path, (finding,), (("Reason", why),))
 
 
 def _waivers(checks: Sequence[Check]) -> Iterator[Item]:
     for check in checks:
         details = (("Reason", check.waiver or ""),)
         if check.status == "waived":
-            yield Item("WAIVED", check.id, _findings(check), details)
+            yield Item(Label.WAIVED, check.id, _findings(check), details)
         elif check.waiver is not None and check.status in ("passed", "not-applicable"):
             finding = Finding(check.id, "This waiver is no longer needed.", "Remove it.")
-            yield Item("UNUSED WAIVER", check.id, (finding,), details)
+            yield Item(Label.UNUSED_WAIVER, check.id, (finding,), details)
 
 
 def _replay(result: Result, check: Check, flags: Sequence[str]) -> str:

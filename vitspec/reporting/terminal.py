@@ -14,6 +14,7 @@ from vitspec.reporting.narrative import (
     NOT_LOOKED_AT,
     SELECTED_HOLD,
     Item,
+    Label,
     error_text,
     is_partial,
     narrate,
@@ -24,12 +25,12 @@ from vitspec.reporting.narrative import (
 )
 from vitspec.results import Location, Result
 
-_STYLES = {
-    "pass": "bold green",
-    "fail": "bold red",
-    "error": "bold red",
-    "waived": "bold cyan",
-    "accepted": "bold cyan",
+_VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold red", "unverified": "bold yellow"}
+_LABEL_STYLES = {  # the other labels are yellow
+    Label.ERROR: "bold red",
+    Label.FAIL: "bold red",
+    Label.WAIVED: "bold cyan",
+    Label.ACCEPTED: "bold cyan",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CAPTION = 14  # columns
@@ -45,11 +46,12 @@ def render(renderable: RenderableType, width: int = 120, colour: bool = False) -
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text that cannot move the cursor or change the terminal's colours."""
+    """Make a text that cannot move the cursor or change the terminal's colours."""
     return Text(_CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style)
 
 
 def summary(results: Sequence[Result], flags: Sequence[str] | None = (), verbose: bool = False) -> RenderableType:
+    """Lay out the end of a run: all about its one model, or else each model's findings and a table of verdicts."""
     if len(results) == 1:
         (result,) = results
         rows = captioned({"Model": result.impl, **overview(result)})
@@ -57,7 +59,8 @@ def summary(results: Sequence[Result], flags: Sequence[str] | None = (), verbose
     parts: list[RenderableType] = [plain(totals(results), "bold"), Text()]
     for result in results:
         story = list(told(result, flags, verbose))
-        if verbose and (unseen := not_looked_at(result)):
+        unseen = not_looked_at(result)
+        if verbose and unseen:
             story += captioned({NOT_LOOKED_AT: f"{unseen}\n"})
         if story:
             parts += [plain(f"--- {result.impl} ---", "bold"), *story]
@@ -65,11 +68,15 @@ def summary(results: Sequence[Result], flags: Sequence[str] | None = (), verbose
 
 
 def told(result: Result, flags: Sequence[str] | None, verbose: bool = True) -> Iterator[Text]:
-    items = narrate(result, flags)
-    brief = [] if verbose else [item for item in items if item.is_brief]
-    yield from (item_text(item) for item in items if item not in brief)
+    """Yield a paragraph for each item of a result. Unless `verbose`, brief warnings share one, a line each."""
+    brief = []
+    for item in narrate(result, flags):
+        if item.is_brief and not verbose:
+            brief.append(_in_a_line(item))
+        else:
+            yield item_text(item)
     if brief:
-        yield Text("\n").join([*map(_in_a_line, brief), Text()])
+        yield Text("\n").join([*brief, Text()])
     if result.notes:
         yield plain("".join(f"Note: {note}\n" for note in result.notes))
 
@@ -78,31 +85,42 @@ def item_text(item: Item) -> Text:
     lines = []
     for finding, following in zip_longest(item.findings, item.findings[1:]):
         location = finding.location
-        lines.append(Text.assemble(label(item.label), " ", plain(item.title, "bold"), plain(_place(location))))
+        lines.append(_heading(item, _place(location)))
         if location and location.source:
             lines.append(plain(f"    {location.source}", "cyan"))
-        if origin := finding.origin:
-            lines += [plain(f"  Comes from{_place(origin)}"), plain(f"    {origin.source}", "cyan")]
-        advice = "" if following and following.expected == finding.expected else finding.expected
+        if finding.origin:
+            lines.append(plain(f"  Comes from{_place(finding.origin)}"))
+            lines.append(plain(f"    {finding.origin.source}", "cyan"))
+        advice = finding.expected
+        if following and following.expected == advice:
+            advice = ""  # it is given once, after the last finding that it is for
         lines += [plain(f"  {line}") for line in f"{finding.seen}\n{advice}".splitlines() if line]
     lines += [plain(f"  {caption}: {text}") for caption, text in item.details]
     return Text("\n").join([*lines, Text()])
 
 
 def progress(result: Result, done: int, total: int) -> Text:
-    why = shorten(reason(result), _PROGRESS_REASON, placeholder=" ...") if result.verdict != "pass" else ""
+    """Write the line that a sweep prints when one of its models has been judged."""
+    why = ""
+    if result.verdict != "pass":
+        why = shorten(reason(result), _PROGRESS_REASON, placeholder=" ...")
     count = f"[{done:>{len(str(total))}}/{total}] "
-    return Text.assemble(
-        count, label(f"{result.verdict:<10}"), " ", plain(" ".join(result.impl.split())), plain(f"  {why}", "dim")
-    )
+    verdict = Text(f"{result.verdict:<10}", _VERDICT_STYLES[result.verdict])
+    return Text.assemble(count, verdict, " ", plain(" ".join(result.impl.split())), plain(f"  {why}", "dim"))
 
 
-def captioned(rows: Mapping[str, str]) -> Iterator[Text]:
-    return (plain(f"{caption:<{_CAPTION}}{text}") for caption, text in rows.items())
+def captioned(rows: Mapping[str, str]) -> list[Text]:
+    """Write a line for each row, with the texts in a column beside the captions."""
+    return [plain(f"{caption:<{_CAPTION}}{text}") for caption, text in rows.items()]
 
 
-def label(word: str) -> Text:
-    return Text(word, _STYLES.get(word.strip().lower(), "bold yellow"))
+def verdict_line(verdict: Text, why: str = "") -> Text:
+    return Text.assemble(f"{'Verdict':<{_CAPTION}}", verdict, why)
+
+
+def _heading(item: Item, rest: str) -> Text:
+    label = Text(item.label.value, _LABEL_STYLES.get(item.label, "bold yellow"))
+    return Text.assemble(label, " ", plain(item.title, "bold"), plain(rest))
 
 
 def _place(location: Location | None) -> str:
@@ -116,14 +134,12 @@ def _place(location: Location | None) -> str:
 def _in_a_line(item: Item) -> Text:
     first = item.findings[0]
     place = f"   {first.location}" if first.location else ""
-    return Text.assemble(
-        label(item.label), " ", plain(item.title, "bold"), plain(f"{place}   {' '.join(first.seen.split())}")
-    )
+    return _heading(item, f"{place}   {' '.join(first.seen.split())}")
 
 
 def _verdict(result: Result) -> Text:
     why = SELECTED_HOLD if is_partial(result) else result.cause or ""
-    return Text.assemble(f"{'Verdict':<{_CAPTION}}", label(result.verdict.upper()), f"  {why}")
+    return verdict_line(Text(result.verdict.upper(), _VERDICT_STYLES[result.verdict]), f"  {why}")
 
 
 def _sweep_table(results: Sequence[Result]) -> Table:
@@ -137,5 +153,6 @@ def _sweep_table(results: Sequence[Result]) -> Table:
         expand=True,
     )
     for result in results:
-        table.add_row(plain(result.impl), label(result.verdict), error_text(result.max_error), plain(reason(result)))
+        verdict = Text(result.verdict, _VERDICT_STYLES[result.verdict])
+        table.add_row(plain(result.impl), verdict, error_text(result.max_error), plain(reason(result)))
     return table

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def examine(job: Job, clauses: Sequence[str], full_trace: bool, terminal: TextIO | None) -> Result:
+    """Judge one model. Whatever goes wrong becomes the `error` of its result."""
     if job.error is not None:
         return not_examined(job.impl, job.error)
     try:
@@ -38,7 +39,9 @@ def examine(job: Job, clauses: Sequence[str], full_trace: bool, terminal: TextIO
     except Exception as error:  # a fault of vitspec's own must not cost a sweep its other models
         detail = traceback.format_exc() if full_trace else "Run pytest with --full-trace to see where."
         return not_examined(job.impl, f"vitspec itself failed on this model, with {one_line(error)}\n{detail}")
-    return result if job.lock_note is None else _with_lock_note(result, job.lock_note, job)
+    if job.lock_note is not None:
+        result = _with_lock_note(result, job.lock_note, job)
+    return result
 
 
 @cache
@@ -54,21 +57,32 @@ def _prepare(host: object) -> None:
 
 @cache
 def _share_the_cores() -> None:
-    """Each xdist worker would otherwise start a thread for every core, and they would spin waiting for each other."""
+    """Divide torch's threads among xdist's workers, which would otherwise spin waiting for each other."""
     import torch
 
-    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    workers = os.environ.get("PYTEST_XDIST_WORKER_COUNT")
+    if workers:
         torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
 
 
 def _with_lock_note(result: Result, note: str, job: Job) -> Result:
-    """A renamed model must not slip out of its lock unnoticed, even if it is like the model that it should be."""
-    strict = job.settings.strict
-    unlocked = Check("structure.locked", "unverified" if strict else "not-applicable", note)
-    replaced = ("not-applicable", "passed") if strict and job.settings.locked is None else ("not-applicable",)
-    checks = (unlocked if check.id == unlocked.id and check.status in replaced else check for check in result.checks)
+    """Say in a result that its model has no entry of its own in the lock file.
+
+    A renamed model must not slip out of its lock unnoticed. So under `strict` the clause is unverified, even if it
+    passed because the model is like the one that it should be.
+    """
+    unlocked = Check("structure.locked", "unverified" if job.settings.strict else "not-applicable", note)
+    replaced = ["not-applicable"]
+    if job.settings.strict and job.settings.locked is None:
+        replaced.append("passed")
+    checks = []
+    for check in result.checks:
+        if check.id == unlocked.id and check.status in replaced:
+            check = unlocked
+        checks.append(check)
     return replace(result, checks=tuple(checks), notes=(*result.notes, note))
 
 
 def not_examined(impl: str, error: str) -> Result:
-    return Result(impl, tuple(Check(id, "unverified", "The model was not examined.") for id in CLAUSES), error)
+    checks = [Check(clause, "unverified", "The model was not examined.") for clause in CLAUSES]
+    return Result(impl, tuple(checks), error)

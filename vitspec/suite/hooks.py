@@ -11,27 +11,25 @@ import pytest
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.lock import read_lock
-from vitspec.config.options import check_weights, from_command_line
-from vitspec.config.plan import Plan
+from vitspec.config.options import GivenFlags, as_pytest_flags, check_weights, from_command_line
+from vitspec.config.plan import RunPlan
 from vitspec.config.project import load_project
+from vitspec.config.settings import IMPLEMENTATIONS, MODEL_OPTIONS, REPLAY_ORDER, in_order
 from vitspec.errors import VitspecError
-from vitspec.suite.nodes import RUN, ClauseItem, Family, Run
+from vitspec.suite.ledger import owed_clauses
+from vitspec.suite.nodes import RUN, ClauseItem, Family, SharedRun
 from vitspec.suite.reporter import OWED, Reporter, attach
-from vitspec.suite.selection import owed_clauses
 from vitspec.workers.collector import importing_for_good, whole_process
 
 REPORTER = pytest.StashKey[Reporter]()
-# A replay names the seed itself.
-_VALUED = ("examples", "device", "input", "call", "time-limit", "memory-limit", "weights", "weights-key", "like")
-_FLAGS = ("strict", "options", "in-process")
 _LISTINGS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
-    """A conftest can end a run with exit code 0 before there is a session to account for."""
-    is_all = all(Path(path.partition("::")[0]).is_relative_to(SUITE) for path in config.args)
-    with whole_process() if is_all else nullcontext():
+    """Fail a run that a conftest ended with exit code 0 before there was a session to account for."""
+    is_only_the_suite = all(Path(path.partition("::")[0]).is_relative_to(SUITE) for path in config.args)
+    with whole_process() if is_only_the_suite else nullcontext():
         code = yield
     reporter = config.stash.get(REPORTER, None)
     if code == pytest.ExitCode.OK and _judges(config) and not (reporter and reporter.passed):
@@ -44,7 +42,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.help:
         return
     try:
-        run = config.stash[RUN] = Run(_plan(config), _replay_flags(config))
+        run = config.stash[RUN] = SharedRun(_plan(config), _replay_flags(config))
         if _judges(config):
             config.stash[REPORTER] = Reporter(config, run)
             config.pluginmanager.register(config.stash[REPORTER])
@@ -53,32 +51,35 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _judges(config: pytest.Config) -> bool:
-    """Whether this process answers for the verdicts: it is no worker of xdist's, and was not asked only for a list."""
-    return not (hasattr(config, "workerinput") or any(getattr(config.option, name, None) for name in _LISTINGS))
+    """Tell whether this process answers for the verdicts. A worker of xdist's does not, nor a run that only lists."""
+    if hasattr(config, "workerinput"):
+        return False
+    return not any(getattr(config.option, name, None) for name in _LISTINGS)
 
 
-def _plan(config: pytest.Config) -> Plan:
+def _given_flags(config: pytest.Config) -> GivenFlags:
+    with_flags = [option for option in MODEL_OPTIONS.values() if option.help is not None]
+    return {option.flag: config.getoption(option.pytest_flag) for option in with_flags}
+
+
+def _plan(config: pytest.Config) -> RunPlan:
     project = load_project()
-    given = {key: config.getoption(f"--vit-{key}") for key in (*_VALUED, *_FLAGS, "seed", "accept", "call-arg")}
+    command_line = from_command_line(None, _given_flags(config))
     if getattr(config.option, "usepdb", False) or getattr(config.option, "trace", False):
-        given["in-process"] = True  # a debugger needs the terminal
-    own_repo = ["vitspec"] if project.root.resolve() == SUITE.parent else []
-    impls = config.option.vit_impl or project.implementations or own_repo
-    plan = Plan(project, impls, from_command_line(config.option.vit_arg, given), read_lock(project.lock_path))
-    for settings in map(plan.settings, impls):
+        command_line["in-process"] = True  # a debugger needs the terminal
+    impls = config.getoption(IMPLEMENTATIONS.pytest_flag) or project.implementations
+    if not impls and project.root.resolve() == SUITE.parent:
+        impls = ["vitspec"]  # in vitspec's own checkout, the suite judges the reference
+    plan = RunPlan(project, impls, command_line, read_lock(project.lock_path))
+    for impl in impls:
+        settings = plan.settings(impl)
         check_weights(settings.weights, settings.weights_key)
     return plan
 
 
 def _replay_flags(config: pytest.Config) -> list[str]:
-    given = {key: config.getoption(f"--vit-{key}") for key in _VALUED}
-    return [
-        *(f"--vit-arg={assignment}" for assignment in config.option.vit_arg or ()),
-        *(f"--vit-call-arg={assignment}" for assignment in config.option.vit_call_arg or ()),
-        *(f"--vit-accept={entry}" for entry in config.option.vit_accept or ()),
-        *(f"--vit-{key}={value}" for key, value in given.items() if value is not None),
-        *(f"--vit-{key}" for key in _FLAGS if config.getoption(f"--vit-{key}")),
-    ]
+    replayed = [option for option in MODEL_OPTIONS.values() if option.is_replayed]
+    return as_pytest_flags(_given_flags(config), in_order(replayed, REPLAY_ORDER))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -100,13 +101,18 @@ def pytest_collect_file(
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Run the repo's own tests first, and then the clauses of each model together."""
     if not any(isinstance(item, ClauseItem) for item in items):
         return
     models = {job.impl: index for index, job in enumerate(config.stash[RUN].jobs)}
-    clauses = {id: index for index, id in enumerate(CLAUSES)}
-    items.sort(
-        key=lambda item: (models[item.job.impl], clauses[item.clause]) if isinstance(item, ClauseItem) else (-1, 0)
-    )
+    clauses = {clause: index for index, clause in enumerate(CLAUSES)}
+
+    def rank(item: pytest.Item) -> tuple[int, int]:
+        if isinstance(item, ClauseItem):
+            return models[item.job.impl], clauses[item.clause]
+        return -1, 0
+
+    items.sort(key=rank)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

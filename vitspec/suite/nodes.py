@@ -10,20 +10,20 @@ import pytest
 
 from vitspec.catalogue import CLAUSES
 from vitspec.compat import warnings_ignored
-from vitspec.config.plan import Job, Plan
+from vitspec.config.plan import Job, RunPlan
 from vitspec.errors import VitspecError
-from vitspec.reporting.narrative import fault, is_blocking, root_cause
+from vitspec.reporting.narrative import fault, root_cause
 from vitspec.reporting.terminal import item_text, render
-from vitspec.results import Check, Result
+from vitspec.results import Check, Result, is_blocking
 from vitspec.rules import rules_in
 from vitspec.suite.examiner import examine
 from vitspec.workers.memory import release_memory
 
 
-class Run:
+class SharedRun:
     """What the tests of one process share."""
 
-    def __init__(self, plan: Plan, flags: Sequence[str]) -> None:
+    def __init__(self, plan: RunPlan, flags: Sequence[str]) -> None:
         self.plan = plan
         self.flags = flags  # the options that a replay needs
         self.terminal: TextIO | None = None  # for progress, past pytest's capture
@@ -37,13 +37,15 @@ class Run:
         return self.plan.jobs(expand)
 
 
-RUN = pytest.StashKey[Run]()
+RUN = pytest.StashKey[SharedRun]()
 
 
 def impl_of(nodeid: str) -> str | None:
-    """The implementation in a test's id, or None if the test is not one of the suite's."""
+    """Read the implementation from a test's id. It is None if the test is not one of the suite's."""
     path, _, name = nodeid.partition("::")
-    return name.partition("[")[2].removesuffix("]") if path.startswith("conformance/") and "[" in name else None
+    if not (path.startswith("conformance/") and "[" in name):
+        return None
+    return name.partition("[")[2].removesuffix("]")
 
 
 def clause_of(nodeid: str) -> str:
@@ -55,6 +57,8 @@ def file_of(clause: str) -> str:
 
 
 class Family(pytest.File):
+    """A file of the suite, which holds the rules of one family of clauses."""
+
     def collect(self) -> Iterator["ClauseItem"]:
         run = self.config.stash[RUN]
         with warnings_ignored():
@@ -69,14 +73,17 @@ class Family(pytest.File):
                 yield item
 
     def _clauses(self) -> dict[str, int]:
-        """Each with the line of its first rule. One that has no rule is still owed, and ends unverified."""
-        lines = {id: 1 for id in CLAUSES if file_of(id) == self.path.name}
+        """Give each clause of this file the line of its first rule. One with no rule is still owed, and unverified."""
+        lines = {clause: 1 for clause in CLAUSES if file_of(clause) == self.path.name}
         with suppress(VitspecError):  # this torch cannot be traced, which is then told as each model's error
-            lines |= {rule.clause: rule.test.__code__.co_firstlineno for rule in reversed(rules_in(self.path))}
+            for rule in reversed(rules_in(self.path)):
+                lines[rule.clause] = rule.test.__code__.co_firstlineno
         return lines
 
 
 class ClauseItem(pytest.Item):
+    """The test of one clause for one model."""
+
     def __init__(self, *, clause: str, line: int, job: Job, **node: Any) -> None:
         super().__init__(**node)
         self.clause, self.line = clause, line
@@ -93,29 +100,33 @@ class ClauseItem(pytest.Item):
         if result.error is not None and self.examined:
             self.status = "error"
             pytest.fail(result.error, pytrace=False)
-        check = next(check for check in result.checks if check.id == self.clause)
-        self.status = check.status if result.error is None else "unverified"
+        checks = {check.id: check for check in result.checks}
+        check = checks[self.clause]
         self.user_properties += [("not_looked_at", omission.reason) for omission in check.not_looked_at]
         if result.error is not None:
+            self.status = "unverified"
             pytest.skip("unverified: the model could not be examined.")
-        elif check.status != "passed":
+        self.status = check.status
+        if check.status != "passed":
             self._conclude(result, check)
 
     def _result(self) -> Result:
+        """Get the model's result. The first of its tests to run examines it, for all of its selected clauses."""
         run = self.config.stash[RUN]
-        results = run.results
-        if self.job.impl not in results:
-            tests = [
-                item.clause for item in self.session.items if isinstance(item, ClauseItem) and item.job is self.job
-            ]
-            results[self.job.impl] = self.examined = examine(
-                self.job, tests, self.config.option.fulltrace, run.terminal
-            )
-            if self.job.settings.in_process and len(run.jobs) > 1:
-                release_memory()  # or the largest model of a sweep sets the cost of all that follow it
-        return results[self.job.impl]
+        if self.job.impl in run.results:
+            return run.results[self.job.impl]
+        clauses = []
+        for item in self.session.items:
+            if isinstance(item, ClauseItem) and item.job is self.job:
+                clauses.append(item.clause)
+        self.examined = examine(self.job, clauses, self.config.option.fulltrace, run.terminal)
+        run.results[self.job.impl] = self.examined
+        if self.job.settings.in_process and len(run.jobs) > 1:
+            release_memory()  # or the largest model of a sweep sets the cost of all that follow it
+        return self.examined
 
     def _conclude(self, result: Result, check: Check) -> None:
+        """Fail or skip the test of a clause that did not pass."""
         cause = root_cause(result, check)
         if check.status == "failed" and cause is check:
             pytest.fail(render(item_text(fault(result, check, self.config.stash[RUN].flags))), pytrace=False)
@@ -123,5 +134,7 @@ class ClauseItem(pytest.Item):
             pytest.fail(f"Because of {cause.id}: {check.message}", pytrace=False)
         elif is_blocking(check) and cause is check:
             pytest.fail(f"unverified: {check.message}", pytrace=False)
+        elif check.status == "waived":
+            pytest.skip(f"waived: {check.waiver}")
         else:
-            pytest.skip(f"{check.status}: {check.waiver if check.status == 'waived' else check.message}")
+            pytest.skip(f"{check.status}: {check.message}")

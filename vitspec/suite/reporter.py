@@ -15,8 +15,8 @@ from rich.console import RenderableType
 from vitspec.reporting import github, terminal
 from vitspec.results import Result
 from vitspec.suite.examiner import not_examined
-from vitspec.suite.ledger import Ledger
-from vitspec.suite.nodes import ClauseItem, Run, clause_of, impl_of
+from vitspec.suite.ledger import ClauseLedger
+from vitspec.suite.nodes import ClauseItem, SharedRun, clause_of, impl_of
 from vitspec.suite.report_files import ReportFiles
 from vitspec.workers.progress import is_terminal
 
@@ -31,10 +31,23 @@ def attach(report: pytest.TestReport, item: ClauseItem) -> None:
         vars(report)["vitspec_result"] = base64.b64encode(pickle.dumps(item.examined)).decode()
 
 
+def _result_on(report: pytest.TestReport, impl: str) -> Result | None:
+    """Take a model's result off the report of the test that examined it, or that failed before it could."""
+    packed = vars(report).pop("vitspec_result", None)
+    if packed:
+        return pickle.loads(base64.b64decode(packed))
+    if report.failed:  # the model killed xdist's worker, or another plugin stopped the test
+        crash = getattr(report.longrepr, "reprcrash", None)
+        return not_examined(impl, crash.message if crash else report.longreprtext)
+    return None
+
+
 class Reporter:
-    def __init__(self, config: pytest.Config, run: Run) -> None:
+    """The plugin that answers for the verdicts, in the one process that hears of every test."""
+
+    def __init__(self, config: pytest.Config, run: SharedRun) -> None:
         self.config, self.run = config, run
-        self.files, self.ledger = ReportFiles(config, run), Ledger()
+        self.files, self.ledger = ReportFiles(config, run), ClauseLedger()
         self.tests: dict[str, str] = {}  # the selected tests' ids, in order, each with its implementation
         self.remarks: list[str] = []
         self.interrupted = self.passed = False
@@ -55,32 +68,38 @@ class Reporter:
         self._select(ids)
         if self.ledger.owed is None:  # until a worker ends, and tells what was dropped too
             self.ledger.owed = {}
-            for id, impl in self.tests.items():
-                self.ledger.owed.setdefault(impl, {})[clause_of(id)] = ""
+            for nodeid, impl in self.tests.items():
+                self.ledger.owed.setdefault(impl, {})[clause_of(nodeid)] = None
 
-    def _select(self, ids: Iterable[str]) -> None:
-        self.tests = {id: impl for id in ids if (impl := impl_of(id)) is not None}
-        if self.tests and (reporter := self._terminal()):
+    def _select(self, nodeids: Iterable[str]) -> None:
+        self.tests = {}
+        for nodeid in nodeids:
+            impl = impl_of(nodeid)
+            if impl is not None:
+                self.tests[nodeid] = impl
+        reporter = self._terminal()
+        if self.tests and reporter:
             reporter.showfspath = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        impl, received = self.tests.get(report.nodeid), self.ledger.received
-        if impl is not None and report.skipped and not getattr(report, "vitspec_status", ""):
+        impl = self.tests.get(report.nodeid)
+        if impl is None:
+            return
+        if report.skipped and not getattr(report, "vitspec_status", ""):
             why = report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else "xfail"
             reason = f"a conftest or a plugin skipped them ({why})"
             self.ledger.skipped.setdefault(impl, {})[clause_of(report.nodeid)] = reason
-        if impl is None or impl in received:
+        if impl in self.ledger.received:
             return
-        if packed := vars(report).pop("vitspec_result", None):
-            received[impl] = pickle.loads(base64.b64decode(packed))
-        elif report.failed:  # the model killed xdist's worker, or another plugin stopped the test
-            crash = getattr(report.longrepr, "reprcrash", None)
-            received[impl] = not_examined(impl, crash.message if crash else report.longreprtext)
-        else:
-            return
-        total = len(set(self.tests.values()))
-        if total > 1 and (reporter := self._terminal()):
-            reporter.write_line(self._render(terminal.progress(received[impl], len(received), total)))
+        result = _result_on(report, impl)
+        if result is not None:
+            self.ledger.received[impl] = result
+            self._show_progress(result)
+
+    def _show_progress(self, result: Result) -> None:
+        total, reporter = len(set(self.tests.values())), self._terminal()
+        if total > 1 and reporter:
+            reporter.write_line(self._render(terminal.progress(result, len(self.ledger.received), total)))
             reporter.flush()
 
     @pytest.hookimpl(tryfirst=True)
@@ -108,11 +127,18 @@ class Reporter:
             self.passed = code == pytest.ExitCode.OK
 
     def _conclude(self, code: int) -> int:
+        """Write the reports, and turn pytest's exit code into the run's."""
         self.remarks += self.ledger.remarks()
-        self.remarks += self.files.abandon() if self.interrupted else self.files.write(self.ledger.results)
+        if self.interrupted:
+            self.remarks.append(self.files.abandon())
+        else:
+            self.remarks += self.files.write(self.ledger.results)
         if self.files.refused:
             return pytest.ExitCode.USAGE_ERROR
-        return code or self.ledger.exit_code() or (0 if self.files.complete else pytest.ExitCode.USAGE_ERROR)
+        code = code or self.ledger.exit_code()
+        if code == pytest.ExitCode.OK and not self.files.complete:
+            return pytest.ExitCode.USAGE_ERROR
+        return code
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> Generator[None]:
@@ -127,17 +153,22 @@ class Reporter:
             stats.update(listed)
 
         # Models that an interrupted sweep never reached are only counted, so that they do not bury the others.
-        if results := [result for result in self.ledger.results if result.impl in self.ledger.received]:
+        results = [result for result in self.ledger.results if result.impl in self.ledger.received]
+        if results:
             terminalreporter.write_sep("=", "vitspec")
             text = self._render(terminal.summary(results, self.run.flags, self.config.get_verbosity() > 0))
+            if os.environ.get("GITHUB_ACTIONS") == "true":
+                text = self._for_github(text, results)
             # Line by line, since pytest escapes all of a text, its line ends too, if one character cannot be encoded.
-            for line in (self._for_github(text, results) if _on_github() else text).split("\n"):
+            for line in text.split("\n"):
                 terminalreporter.write_line(line)
         for remark in self.remarks:
             terminalreporter.write_line(remark)
 
     def _for_github(self, text: str, results: Sequence[Result]) -> str:
-        if (path := os.environ.get("GITHUB_STEP_SUMMARY")) and not self.interrupted:
+        """Add to the step's summary, and put the annotations before the text for the log."""
+        path = os.environ.get("GITHUB_STEP_SUMMARY")
+        if path and not self.interrupted:
             with open(path, "a", encoding="utf-8", errors="backslashreplace") as summary:
                 summary.write(github.step_summary(results, self.run.flags))
         workspace = Path(os.environ.get("GITHUB_WORKSPACE", "."))
@@ -150,7 +181,3 @@ class Reporter:
         writer = self.config.get_terminal_writer()
         width = writer.fullwidth if sys.stdout.isatty() else max(writer.fullwidth, _LOG_WIDTH)
         return terminal.render(renderable, width, writer.hasmarkup)
-
-
-def _on_github() -> bool:
-    return os.environ.get("GITHUB_ACTIONS") == "true"

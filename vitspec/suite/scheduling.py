@@ -14,7 +14,9 @@ class ModelScheduling(LoadScopeScheduling):
     def remove_node(self, node: Any) -> str | None:
         # A model that killed its worker would kill each replacement too, until xdist gave up on the whole run.
         workload = self.assigned_work[node]
-        unfinished = [test for tests in workload.values() for test, done in tests.items() if not done]
+        unfinished = []
+        for tests in workload.values():
+            unfinished += [test for test, done in tests.items() if not done]
         if unfinished:
             del workload[self._split_scope(unfinished[0])]
         super().remove_node(node)

@@ -10,15 +10,23 @@ each of the drawn sizes, and ends in one of three ways:
     not looked at  it raises `Unverified` with the reason, which keeps its clause from passing; or `NotApplicable`,
                    if its subject does not exist. Reports list both. A rule that ends in any other way has not looked.
 
-A model's size may change how a rule looks, and never whether. A rule takes:
+On its way it may also yield a `Note`, for what the user should hear of and what decides no verdict, or an `Agreement`,
+which is the worst error against the reference. A model's size may change how a rule looks, and never whether.
 
-    parts   what was measured of the model's parts. `parts.of(Logits)` gives each such measurement, and then leaves the
-            clause unverified if a part that was not read may hold another. `parts.violations(clause)` gives the
-            faults that leave nothing to measure, such as heads that are split across tokens.
-    model   the model itself, to be run in float64 on drawn weights.
-    builds  further builds of it: with other arguments, on a large grid, at its defaults. A rule that takes this, or
-            that says `once`, runs at the smallest size alone.
-    data    Hypothesis's `st.data()`. A draw that fails is shrunk.
+A rule names what it takes as its arguments, and writes to none of them:
+
+    parts     what was measured of the model's parts. `parts.of(Logits)` gives each such measurement, and then leaves
+              the clause unverified if a part that was not read may hold another. `parts.violations(clause)` gives the
+              faults that leave nothing to measure, such as heads that are split across tokens.
+    model     the model itself, to be run in float64 on drawn weights. `model.study(measure)` makes a measurement
+              once, for all the rules that ask for it.
+    builds    further builds of it: with other arguments, on a large grid, at its defaults. A rule that takes this, or
+              that says `once`, runs at the smallest size alone.
+    likeness  its architecture beside that of the model that `--vit-like` names. It is None if none is named, and a
+              `NotLookedAt` if either could not be read.
+    data      Hypothesis's `st.data()`. A draw that fails is shrunk.
+
+All else that a rule uses comes from `vitspec.toolkit`, which lists it by subject.
 
 Clauses are *must* unless they say *should*. B is the batch, P the side of a patch, N the number of patches, T = N +
 prefix tokens, D the width, d the size of a head and K the number of classes.

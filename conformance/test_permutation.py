@@ -5,22 +5,44 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from vitspec.measuring import geometry, resolution, shuffling
-from vitspec.measuring.alone import last_alone
-from vitspec.measuring.batch import batch, mixer_of_a_graph, slot_enters_at
-from vitspec.measuring.large_batch import large_batch, reordered_at
-from vitspec.measuring.long_sequence import has_index_of_the_grid, long_model, long_reading
-from vitspec.measuring.placeless import placeless_tokens
-from vitspec.outcome import Crash, Held, NotApplicable, Unverified
-from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
-from vitspec.recovery.fitting.softmax import is_causal
-from vitspec.recovery.measurements import Positions, Reach, Rotations, Selection, Tiles
-from vitspec.recovery.views import UNMOVED, relative_error
-from vitspec.results import TOLERANCE, size_in_words
-from vitspec.rules import clause, finding, of_the_case
+from vitspec.toolkit import (
+    ANGLE,
+    RELATIVE,
+    TOLERANCE,
+    UNMOVED,
+    Crash,
+    Held,
+    NotApplicable,
+    Positions,
+    Reach,
+    Rotations,
+    Selection,
+    Tiles,
+    Unverified,
+    batch,
+    clause,
+    distance,
+    finding,
+    geometry,
+    has_index_of_the_grid,
+    is_causal,
+    large_batch,
+    largest,
+    last_alone,
+    long_model,
+    long_reading,
+    mixer_of_a_graph,
+    of_the_case,
+    reordered_at,
+    resolution,
+    select_images,
+    shuffling,
+    size_in_words,
+    slot_enters_at,
+)
 
-MOST_DRAWN_PLACES = 256
-ROOMY_GRID = (8, 8)
+MOST_DRAWN_PLACES = 256  # Hypothesis has no room to draw thousands one by one
+ROOMY_GRID = (8, 8)  # it has patches that a few convolutions see no edge from
 NO_GRID = "No table or index shows a grid."
 BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
 
@@ -33,19 +55,24 @@ def test_batch(model):
     """
     mixed = "The images of a batch are mixed with each other."
     hint = "Each image must be computed alone: check the axis of each softmax, mean and reshape on this line."
-    if mixer := model.study(mixer_of_a_graph):
+    mixer = model.study(mixer_of_a_graph)
+    if mixer:
         yield finding(mixed, hint, mixer.location)
         return
     together = model.study(batch)
     if together.mixes:
-        alike = (one for one in model.recovery.violations("permutation.reach") if one.location == together.mixed_at)
-        hint = next((f"{one.seen} {one.expected}" for one in alike), hint)
+        for violation in model.recovery.violations("permutation.reach"):
+            if violation.location == together.mixed_at:
+                hint = f"{violation.seen} {violation.expected}"
+                break
         yield finding(mixed, hint, together.mixed_at)
         return
     require_no_random_choice(model)
     first = {name: model.trace.outputs[name].tensor for name in together.outputs}
-    for slot, alone in ((0, first), (model.batch - 1, model.study(last_alone))):
-        error = max((relative_error(rows[slot], alone[name]) for name, rows in together.outputs.items()), default=0)
+    returned = model.study(last_alone)
+    last = {name: returned[name] for name in together.outputs}
+    for slot, alone in ((0, first), (model.batch - 1, last)):
+        error = distance(select_images(together.outputs, slot), alone)
         if error > TOLERANCE:
             seen = f"An image's output in slot {slot} of {model.batch} differs by {error:.2g} from its output alone."
             yield finding(seen, BY_SLOT, slot_enters_at(model))
@@ -60,8 +87,7 @@ def test_any_batch(model, data):
     slots = st.sampled_from(range(model.batch))
     chosen = data.draw(st.lists(slots, min_size=model.batch, max_size=model.batch))
     outputs = model.by_image(model.run(model.images(model.batch)[chosen], "on a batch"), model.batch)
-    expected = model.study(batch).outputs
-    error = max((relative_error(outputs[name], rows[chosen]) for name, rows in expected.items()), default=0)
+    error = distance(outputs, select_images(model.study(batch).outputs, chosen))
     if error > TOLERANCE:
         seen = f"In a batch of the images {chosen}, their outputs differ by {error:.2g} from those in the first order."
         yield finding(seen, BY_SLOT, slot_enters_at(model))
@@ -70,7 +96,7 @@ def test_any_batch(model, data):
 
 @clause("permutation.batch", once=True)
 def test_large_batch(model):
-    """So do they in a batch of hundreds, which a model may cut into micro-batches and put together in another order."""
+    """An image gives the same result in a batch of hundreds, which a model may cut up and join in another order."""
     require_no_random_choice(model)
     try:
         large = model.study(large_batch)
@@ -82,7 +108,7 @@ def test_large_batch(model):
         return Held(f"A batch of {large.listed} takes the same operators as a small one.")
     outputs = model.by_image(large.outputs, len(large.slots))
     own = model.by_image(model.run(model.images(model.batch), "under no_grad", grad=False), model.batch)
-    error = max((relative_error(outputs[name], rows[large.slots]) for name, rows in own.items()), default=0)
+    error = distance(outputs, select_images(own, large.slots))
     if error > TOLERANCE:
         seen = f"In a batch of {len(large.slots)}, outputs differ by {error:.2g} from those in one of {model.batch}."
         yield finding(seen, "Each image must come out in the slot that it went into.", reordered_at(model))
@@ -104,7 +130,8 @@ def test_reach(parts):
             stage=parts.stage_at(leak.location),
         )
     for reach in parts.of(Reach):
-        if hidden := int((~reach.visible).sum()):
+        hidden = int((~reach.visible).sum())
+        if hidden:
             mask = "A causal mask" if is_causal(reach.visible) else "A mask"
             seen = f"{mask} hides {hidden} of {reach.visible.numel()} token pairs."
             yield reach.finding(seen, "In a ViT every token attends to every other. Remove the mask.")
@@ -113,7 +140,7 @@ def test_reach(parts):
 
 @clause("permutation.reach")
 def test_every_patch_counts(model, parts):
-    """Where the gradient is zero, which may only be a `detach`, another patch in that place changes the output."""
+    """Every patch counts: where its gradient is zero, as behind a `detach`, another patch changes the output."""
     parts.require_read()
     model.require_vit()
     tiles = parts.one(Tiles)
@@ -127,10 +154,14 @@ def test_every_patch_counts(model, parts):
 
 @clause("permutation.reach")
 def test_long_reach(builds):
-    """So can it among hundreds of tokens. Attention in chunks may cut up the queries, but each needs all the keys."""
+    """Every token can attend to every other among hundreds of tokens too.
+
+    Attention in chunks may cut up the queries, but each needs all the keys.
+    """
     long = builds.study(long_reading)
-    for found in (one for one in long.deviations if one.clause == "permutation.reach"):
-        yield finding(f"Among {long.tokens} tokens: {found.seen}", found.expected, found.location, case=long.case)
+    for found in long.deviations:
+        if found.clause == "permutation.reach":
+            yield finding(f"Among {long.tokens} tokens: {found.seen}", found.expected, found.location, case=long.case)
     if long.stray and not (long.stray.is_global or long.stray.is_windowed):
         heard = min(int(group.sum()) for group in long.stray.groups)
         seen = f"Among {long.tokens} tokens, a patch reaches only {heard} patches: attention is cut up by token count."
@@ -174,12 +205,12 @@ def test_swaps_show(model, parts, data):
     order[first], order[second] = second, first
     if shuffling.leaving_positions(model, order) <= UNMOVED:
         parts.require_whole()  # an unread part may drop both by design
-        kept = next((one.kept.sort().values for one in parts.measured(Selection)), range(count))
+        selections = parts.measured(Selection)
+        kept = selections[0].kept.sort().values if selections else range(count)
         places = " and ".join(str(place(int(kept[patch]), positions.grid)) for patch in (first, second))
         location = parts.sites.get("relative_bias") or positions.location
-        yield finding(
-            f"Swapping the patches at {places} changes nothing.", "Positions must tell all patches apart.", location
-        )
+        seen = f"Swapping the patches at {places} changes nothing."
+        yield finding(seen, "Positions must tell all patches apart.", location)
     return Held("Swaps show.")
 
 
@@ -191,7 +222,10 @@ def test_positions_beside_unread_parts(model, parts):
 
 @clause("permutation.sensitive")
 def test_positions_away_from_the_edges(parts, builds):
-    """It must do so on a grid that has an inside. On a tiny one, a convolution's padding tells all places apart."""
+    """A part that was not read gives positions on a grid that has an inside, too.
+
+    On a tiny grid, a convolution's padding tells all places apart.
+    """
     require_unread_positions(parts)
     try:
         wide = builds.changed(grid=ROOMY_GRID)
@@ -206,21 +240,18 @@ def test_rotations_are_relative(parts):
     """Rotary positions turn q and k alike, leave the prefix alone, and grow evenly along rows and columns."""
     yield from parts.violations("permutation.invariant")
     for rotation in parts.of(Rotations):
-        if (rotation.query - rotation.key).abs().max() > ANGLE:
-            still = [
-                name
-                for name, one in (("queries", rotation.query), ("keys", rotation.key))
-                if (one - 1).abs().max() < ANGLE
-            ]
-            seen = f"The {still[0]} are not rotated." if still else "Queries and keys are rotated by different angles."
+        if largest(rotation.query - rotation.key) > ANGLE:
+            if largest(rotation.query - 1) < ANGLE:
+                seen = "The queries are not rotated."
+            elif largest(rotation.key - 1) < ANGLE:
+                seen = "The keys are not rotated."
+            else:
+                seen = "Queries and keys are rotated by different angles."
             yield rotation.finding(seen, f"Rotate both by the same angles. {RELATIVE}")
-        if rotation.prefix and (rotation.query[: rotation.prefix] - 1).abs().max() > ANGLE:
+        if largest(rotation.query[: rotation.prefix] - 1) > ANGLE:
             seen = "A class or register token is rotated, as if it lay somewhere in the image."
             yield rotation.finding(seen, "Rotate the patch tokens only.")
-        plane = rotation.query[rotation.prefix :].unflatten(0, rotation.grid) if rotation.grid else None
-        lines = [plane.movedim(axis, 0) for axis in range(len(rotation.grid or ()))]
-        steps = [(line[1:] / line[:-1]).flatten(0, -2) for line in lines]
-        if any(step.numel() and (step - step[:1]).abs().max() > ANGLE for step in steps):
+        if rotation.grid and not grows_evenly(rotation):
             seen = f"The rotary angles do not grow evenly along each axis of the {size_in_words(rotation.grid)} grid."
             yield rotation.finding(seen, f"The table may be built for rows and columns swapped. {RELATIVE}")
     if not parts.measured(Rotations):
@@ -248,9 +279,10 @@ def test_invariant(model, parts, data):
                 yield finding(seen, "Only positions and windows may tell tokens apart.", part.location)
                 return None
         return Held("Within each branch, order enters through the positions and the windows alone.")
-    if (error := shuffling.without_positions(model, order)) > TOLERANCE:
+    error = shuffling.without_positions(model, order)
+    if error > TOLERANCE:
         seen = f"With positions taken out of play, shuffling the patches still changes the output, by {error:.2g}."
-        earlier = next((one.location for one in model.deviations), None)
+        earlier = model.deviations[0].location if model.deviations else None
         yield finding(seen, "Only positions may tell tokens apart.", earlier)
     return Held("Order enters through the positions alone.")
 
@@ -267,7 +299,10 @@ def test_geometry(model, parts):
 
 @clause("permutation.geometry", once=True)
 def test_geometry_of_other_grids(model, parts):
-    """So should those that the model makes for a wide or a tall image, where its constructor knows only squares."""
+    """The table and the index that a model makes for a wide or a tall image *should* fit that grid.
+
+    Its constructor may know only squares.
+    """
     tiles, seen = parts.one(Tiles), None
     resolution.require_other_counts(model)
     for grid in ((3, 5), (5, 3)):
@@ -281,12 +316,23 @@ def test_geometry_of_other_grids(model, parts):
 
 @clause("permutation.geometry")
 def test_geometry_of_a_large_grid(builds):
-    """So should an index on a grid of hundreds of patches, which has more offsets than a byte can count."""
+    """A relative index *should* fit a grid of hundreds of patches, which has more offsets than a byte can count."""
     if not has_index_of_the_grid(builds.model):
         raise NotApplicable("No relative index grows with the grid.")
     builds.study(long_reading)
     large = builds.study(long_model)
     return (yield from of_the_case(large.built.call, misfits(large, large.recovery)))
+
+
+def grows_evenly(rotation):
+    """Tell whether a step along an axis of the grid turns the queries by the same angles, wherever it is taken."""
+    plane = rotation.query[rotation.prefix :].unflatten(0, rotation.grid)
+    for axis in range(len(rotation.grid)):
+        line = plane.movedim(axis, 0)
+        steps = (line[1:] / line[:-1]).flatten(0, -2)
+        if largest(steps - steps[:1]) > ANGLE:
+            return False
+    return True
 
 
 def require_unread_positions(parts):
@@ -295,8 +341,10 @@ def require_unread_positions(parts):
 
 
 def without_places(model, parts):
+    """Judge whether the parts that were not read tell the tokens apart."""
     require_unread_positions(parts)
-    if found := placeless_tokens(model):
+    found = shuffling.placeless_tokens(model)
+    if found:
         seen = f"{found.tokens} of {found.of} tokens reach the first block with the same position, and shuffling them "
         seen += "there changes nothing, so the model cannot see where a patch lies."
         hint = "Add a table of positions to the tokens, and keep the result."
@@ -305,16 +353,18 @@ def without_places(model, parts):
 
 
 def orders(count):
-    """Hypothesis shrinks an order that it draws place by place, and has no room for thousands of places."""
+    """Return a strategy for the orders of so many places. A short order is drawn place by place, so that it shrinks."""
     if count <= MOST_DRAWN_PLACES:
         return st.permutations(range(count)).map(torch.tensor)
     return st.integers(0, 2**32).map(lambda seed: torch.randperm(count, generator=torch.Generator().manual_seed(seed)))
 
 
 def misfits(model, parts):
-    grid, seen = parts.one(Tiles).grid, []
+    """Judge whether the table of positions and each relative index are laid out for the grid that they serve."""
+    grid = parts.one(Tiles).grid
     table = parts.weights[resolution.TABLE].read(model.weights)
     prefix = len(table) - math.prod(grid)
+    seen = []
     layout = geometry.table_layout(table[prefix:], grid, prefix) if len(grid) == 2 else None
     if layout == geometry.Layout(grid[-1]):
         seen.append("The position table's rows are the image's.")
@@ -322,16 +372,21 @@ def misfits(model, parts):
         how = "is shifted by the prefix tokens" if layout.shift else f"is laid out for rows of {layout.columns} patches"
         hint = "Build it row by row, as meshgrid(rows, columns, indexing='ij') does, with the prefix in its place."
         yield finding(f"On a {size_in_words(grid)} grid, the position table {how}.", hint, parts.sites.get("positions"))
+
+    hint = "The index of an offset is (down + rows - 1) * (2 * columns - 1) + right + columns - 1."
     for index in geometry.relative_indices(parts, model.weights):
-        layout, where = geometry.index_layout(index.bias, index.grid), f"On a {size_in_words(index.grid)} {index.of}"
-        hint = "The index of an offset is (down + rows - 1) * (2 * columns - 1) + right + columns - 1."
-        if layout and layout != geometry.Layout(index.grid[1]):
-            yield finding(
-                f"{where}, the relative index is laid out for {size_in_words(index.grid[::-1])}.", hint, index.location
-            )
-        elif layout and (pair := geometry.confused_offsets(index.bias, index.grid, index.is_met)):
+        layout = geometry.index_layout(index.bias, index.grid)
+        if layout is None:
+            continue
+        where = f"On a {size_in_words(index.grid)} {index.of}"
+        if layout != geometry.Layout(index.grid[1]):
+            transposed = size_in_words(index.grid[::-1])
+            yield finding(f"{where}, the relative index is laid out for {transposed}.", hint, index.location)
+            continue
+        pair = geometry.confused_offsets(index.bias, index.grid, index.is_met)
+        if pair:
             yield finding(f"{where}, the offsets {pair[0]} and {pair[1]} share an entry.", hint, index.location)
-        elif layout:
+        else:
             seen.append("The relative bias goes by the offset.")
     if not seen:
         raise NotApplicable(NO_GRID)
@@ -339,9 +394,11 @@ def misfits(model, parts):
 
 
 def place(patch, grid):
+    """Return the row and the column of the patch that has this number."""
     return tuple(map(int, torch.unravel_index(torch.tensor(patch), grid)))
 
 
 def require_no_random_choice(model):
-    if drawn := model.stray_draw:
+    drawn = model.stray_draw
+    if drawn:
         raise Unverified("No images are mixed, but random choices hide any dependence on the slot.", drawn.location)

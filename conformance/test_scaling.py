@@ -5,15 +5,30 @@ from contextlib import suppress
 
 from hypothesis import strategies as st
 
-from vitspec.measuring import resolution
-from vitspec.measuring.batch import batch
-from vitspec.measuring.parameters import flops_formula, parameter_counts
-from vitspec.outcome import Crash, Held, NotApplicable, Unverified
-from vitspec.recovery.fitting.softmax import overflows_at
-from vitspec.recovery.measurements import Block, Logits, Softmax, Tiles
-from vitspec.recovery.views import NEARLY, same
-from vitspec.reference.parts import BranchSpec, ParallelSpec
-from vitspec.rules import clause, deviations, finding, of_the_case
+from vitspec.toolkit import (
+    NEARLY,
+    Block,
+    BranchSpec,
+    Crash,
+    Held,
+    Logits,
+    NotApplicable,
+    ParallelSpec,
+    Softmax,
+    Tiles,
+    Unverified,
+    batch,
+    clause,
+    deviations,
+    finding,
+    flops_formula,
+    largest,
+    of_the_case,
+    overflows_at,
+    parameter_counts,
+    resolution,
+    same,
+)
 
 LOGIT_RANGES = (30, 300, 3000)  # exp overflows float64 at 710
 LONGEST_SIDE = 32  # patches: 512 pixels at a patch of 16
@@ -34,16 +49,19 @@ def test_attention(parts):
     yield from parts.violations("scaling.attention")
     for logits in parts.of(Logits):
         size = logits.head_size
-        if not (logits.is_free or math.isclose(logits.scale, size**-0.5, rel_tol=NEARLY)):
+        if logits.is_free or math.isclose(logits.scale, size**-0.5, rel_tol=NEARLY):
+            continue
+        heads = heads_that_fit(logits) if logits.heads == 1 else None
+        if heads:
+            seen = f"The attention has one head of {size}, and its logits are scaled as for {heads} heads."
+            expected = "Split the features into heads, or else scale by the size of this one."
+            yield logits.finding(seen, expected, follows=("scaling.parameters",))
+        else:
             seen = f"Attention logits are scaled by {logits.scale:.4g}{likely_slip(logits)}."
             expected = f"Expected {size**-0.5:.4g} = 1/sqrt({size}), the size of one head. Use head_size ** -0.5, once."
-            if logits.heads == 1 and (heads := heads_that_fit(logits)):
-                seen = f"The attention has one head of {size}, and its logits are scaled as for {heads} heads."
-                expected = "Split the features into heads, or else scale by the size of this one."
-                yield logits.finding(seen, expected, follows=("scaling.parameters",))
-            else:
-                yield logits.finding(seen, expected, constant=logits.scale)
-    if (first := parts.one(Logits)).is_free:
+            yield logits.finding(seen, expected, constant=logits.scale)
+    first = parts.one(Logits)
+    if first.is_free:
         return Held("The factor is a learned temperature, or that of cosine attention.")
     return Held(f"The factor is {first.scale:.4g} = 1/sqrt({first.head_size}).")
 
@@ -70,13 +88,14 @@ def test_softmax(parts):
 
 @clause("scaling.softmax", examples=len(LOGIT_RANGES))
 def test_large_logits(parts, data):
-    """They stay finite for logits in the thousands.
+    """The attention weights stay finite for logits in the thousands.
 
     A bare `exp` overflows once training has sharpened the logits.
     """
     spread = data.draw(st.sampled_from(LOGIT_RANGES))
     for softmax in parts.of(Softmax):
-        if node := overflows_at(softmax, spread):
+        node = overflows_at(softmax, spread)
+        if node:
             seen = f"The attention weights are not finite for logits of about {spread}: exp overflows."
             yield softmax.finding(seen, SUBTRACT, node.location)
     return Held("They do not overflow.")
@@ -88,33 +107,23 @@ def test_arguments(model, parts):
 
     An argument that is accepted and ignored builds another model than the one in the experiment's config.
     """
-    observed = {"patch": ({tiles.size for tiles in parts.measured(Tiles) if not tiles.is_stem}, "patch_size")}
-    branches = [part for part in parts.parts if part.kind == "attention"]
-    # In a pyramid an argument may stand for one stage, so only a stack of like blocks is held to it.
-    is_stack = all(isinstance(part.spec, BranchSpec | ParallelSpec) for part in branches)
-    if is_stack and len({part.start.stream for part in branches}) == 1:
-        observed |= {
-            "width": ({branches[0].start.stream.width}, "width"),
-            "depth": (
-                {len(branches)} if all(one.after_attention == "mlp" for one in parts.measured(Block)) else set(),
-                None,
-            ),
-            "heads": ({attention.heads for attention in parts.attentions}, "blocks.0.attn"),
-            "head_size": ({attention.head_size for attention in parts.attentions}, "blocks.0.attn"),
-        }
-    compared = [size for size, (values, _) in observed.items() if values and size in model.built.declared]
-    if not compared:
-        raise NotApplicable("No argument sets a size that all blocks share.")
-    for size in compared:
-        declared, (values, site) = model.built.declared[size], observed[size]
+    followed = []
+    for size, values, site in measured_sizes(parts):
+        declared = model.built.declared.get(size)
+        if not values or declared is None:
+            continue
+        followed.append(declared.argument)
         if values != {declared.value}:
-            asked, found = f"{size.replace('_', ' ')} {declared.value}", " and ".join(map(str, sorted(values)))
+            asked = f"{size.replace('_', ' ')} {declared.value}"
+            found = " and ".join(map(str, sorted(values)))
             seen = f"The argument `{declared.argument}` asks for {asked}, but the model has {found}."
             # Blocks go missing with many a fault, but the other sizes only with these.
             follows = () if size == "depth" else ("shape.patches", "structure.heads")
             location = parts.sites.get(site, model.location)
             yield finding(seen, "Pass the argument on to where it is needed.", location, follows=follows)
-    return Held(f"The model follows {', '.join(model.built.declared[size].argument for size in compared)}.")
+    if not followed:
+        raise NotApplicable("No argument sets a size that all blocks share.")
+    return Held(f"The model follows {', '.join(followed)}.")
 
 
 @clause("scaling.parameters")
@@ -155,51 +164,76 @@ def test_resolution(model, data):
 
 @clause("scaling.resolution")
 def test_telling_resolutions(model):
-    """So it should on a larger, a smaller, a square and the transposed grid: some models take only one of them."""
+    """Positions *should* be resampled in 2-D on a larger, a smaller, a square and the transposed grid.
+
+    Some models take only one of them.
+    """
     rows, columns = flat_grid(model)
-    smaller, square = (max(rows - 2, 2), max(columns - 1, 2)), (min(rows, columns) + 2,) * 2
-    grids = [(rows + 1, columns + 3), smaller, square, (columns, rows), (2 * rows, 2 * columns)]
-    if model.recovery.is_plain:
-        grids.pop()  # twice its own is for the models that few other grids suit
+    smaller = (max(rows - 2, 2), max(columns - 1, 2))
+    side = min(rows, columns) + 2
+    grids = [(rows + 1, columns + 3), smaller, (side, side), (columns, rows)]
+    if not model.recovery.is_plain:  # few other grids may suit it
+        grids.append((2 * rows, 2 * columns))
     return (yield from resamples_in_two_dimensions(model, grids))
 
 
 @clause("scaling.resolution")
 def test_as_many_patches(builds):
-    """If it runs on some other number of patches, it should tell its own grid from a wide or a tall one of as many."""
+    """A model that takes other numbers of patches *should* tell its grid from a wide or a tall one of as many."""
     model = builds.model
     resolution.require_other_counts(model)
     with suppress(Crash):
         model = builds.changed(grid=(4, 4))
     count = model.architecture.patches
-    columns = next((count // side for side in range(2, count) if count % side == 0), 1)
+    divisors = [side for side in range(2, count) if count % side == 0]
+    columns = max(divisors, default=1)
     grids = [(count // columns, columns), (columns, count // columns)]
     return (yield from of_the_case(model.built.call, resamples_in_two_dimensions(model, grids)))
 
 
 @clause("scaling.resolution")
 def test_every_side(builds):
-    """If it runs on some other number of patches, it should run on each side of up to 32, or refuse it in words.
+    """A model that takes other numbers of patches *should* run on each side of up to 32, or refuse it in words.
 
     This is on a table of the model's own size, since a factor such as 15 / 11 rounds down for some tables only.
     """
     resolution.require_other_counts(builds.model)
-    patch, model = builds.model.architecture.patch_size, resolution.with_own_table(builds)
-    rows, columns = (length // side for length, side in zip(model.built.input_shape[1:], patch, strict=True))
-    sides = range(2, LONGEST_SIDE + 1)
-    oblongs = [grid for side in sides for grid in ((side, 2), (2, side))]
-    takes_oblongs = not (crash := resolution.crash_at(model, patch, (2, 3))) or not crash.is_refusal
-    for grid in oblongs if takes_oblongs else [(side, side) for side in sides]:
-        if (crash := resolution.crash_at(model, patch, grid)) and not crash.is_refusal:
-            seen = (
-                f"A model of {rows}x{columns} patches runs on some other grids, but not on {grid[0]}x{grid[1]}. {crash}"
-            )
-            yield finding(seen, f"{RESAMPLE} Or refuse such an image.", crash.location, case=model.built.call)
-            return None
+    patch = builds.model.architecture.patch_size
+    model = resolution.with_own_table(builds)
+    _, height, width = model.built.input_shape
+    rows, columns = height // patch[0], width // patch[1]
+    crash = resolution.crash_at(model, patch, (2, 3))
+    refuses_oblongs = crash is not None and crash.is_refusal
+    for side in range(2, LONGEST_SIDE + 1):
+        grids = [(side, side)] if refuses_oblongs else [(side, 2), (2, side)]
+        for grid in grids:
+            crash = resolution.crash_at(model, patch, grid)
+            if crash and not crash.is_refusal:
+                seen = f"A model of {rows}x{columns} patches runs on some other grids, but not on {grid[0]}x{grid[1]}."
+                hint = f"{RESAMPLE} Or refuse such an image."
+                yield finding(f"{seen} {crash}", hint, crash.location, case=model.built.call)
+                return None
     return Held(f"Each side of up to {LONGEST_SIDE} patches runs, or is refused.")
 
 
+def measured_sizes(parts):
+    """Yield each size that an argument may set, the values that the model shows for it, and the site of its line."""
+    yield "patch", {tiles.size for tiles in parts.measured(Tiles) if not tiles.is_stem}, "patch_size"
+    # In a pyramid an argument may stand for one stage, so only a stack of like blocks is held to it.
+    branches = [part for part in parts.parts if part.kind == "attention"]
+    if not all(isinstance(part.spec, BranchSpec | ParallelSpec) for part in branches):
+        return
+    if len({part.start.stream for part in branches}) != 1:
+        return
+    yield "width", {branches[0].start.stream.width}, "width"
+    if all(block.after_attention == "mlp" for block in parts.measured(Block)):
+        yield "depth", {len(branches)}, None
+    yield "heads", {attention.heads for attention in parts.attentions}, "blocks.0.attn"
+    yield "head_size", {attention.head_size for attention in parts.attentions}, "blocks.0.attn"
+
+
 def flat_grid(model):
+    """Return the model's rows and columns of patches, or raise if it has no table that can be read on a plane."""
     whole = model.architecture
     if len(whole.grid) < 2 or (whole.positions == "none" and not model.recovery.is_plain):
         raise NotApplicable("It has no table of positions for a plane.")
@@ -211,29 +245,36 @@ def flat_grid(model):
 
 
 def resamples_in_two_dimensions(model, grids):
+    """Judge what becomes of the positions on each of these grids, leaving out those that the model refuses."""
     whole, accepted = model.architecture, []
     flat_grid(model)
     if model.built.traits and model.built.traits.takes_any_image and not model.study(resolution.takes_other_counts):
         raise NotApplicable("Its table is made for the first image that it is given.")
-    for grid in dict.fromkeys(grid for grid in grids if grid != whole.grid):
+    for grid in dict.fromkeys(grids):
+        if grid == whole.grid:
+            continue
         height, width = grid[0] * whole.patch_size[0], grid[1] * whole.patch_size[1]
-        if (other := resolution.read_at(model, (height, width))) is None:
+        other = resolution.read_at(model, (height, width))
+        if other is None:
             continue
         if resolution.is_resized(other) and not resolution.is_resized(model.recovery):
             return Held(f"A {height}x{width} image is resized or padded to the model's own size.")
         # Coarser or finer positions may repeat without being wrong, so they are left to the ramps below.
-        known = {"permutation.sensitive", *(one.clause for one in model.deviations)}
-        if new := next((one for one in deviations(model.rules, other) if one.clause not in known), None):
-            yield finding(f"At {height}x{width}: {new.seen}", new.expected, new.location)
-            return None
+        known = {found.clause for found in model.deviations} | {"permutation.sensitive"}
+        for found in deviations(model.rules, other):
+            if found.clause not in known:
+                yield finding(f"At {height}x{width}: {found.seen}", found.expected, found.location)
+                return None
         if other.measured(Tiles) and other.measured(Tiles)[0].grid != grid:
             continue  # a stem has made another grid of it
         if other.opaque:
             unknown = other.opaque[0].unknown
             raise Unverified(f"Not recognised at {height}x{width}: {unknown.reason}.", unknown.location)
-        if (count := len(resolution.table(model, other))) != whole.prefix_tokens + grid[0] * grid[1]:
+        count = len(resolution.table(model, other))
+        if count != whole.prefix_tokens + grid[0] * grid[1]:
             raise Unverified(f"At {height}x{width} the model has {count} tokens.", other.sites.get("positions"))
-        if problem := next(misplacements(model, other, grid), None):
+        problem = misplacement(model, other, grid)
+        if problem:
             seen = f"Going from a {whole.grid[0]}x{whole.grid[1]} grid to {grid[0]}x{grid[1]}, {problem}."
             yield finding(seen, RESAMPLE, resolution.resampled_at(other))
             return None
@@ -243,34 +284,41 @@ def resamples_in_two_dimensions(model, grids):
     return Held(f"Positions go rows to rows on grids of {', '.join(accepted)}.")
 
 
-def misplacements(model, other, grid):
+def misplacement(model, other, grid):
+    """Say what is wrong with the positions in `other`, the parts as they were read on `grid`, or return None."""
     whole = model.architecture
     if not same(resolution.prefix_tokens(model, other), resolution.prefix_tokens(model, model.recovery)):
-        yield "the positions of the prefix tokens change"
+        return "the positions of the prefix tokens change"
     if whole.positions == "none":
-        return
-    before, after = (resolution.table(model, one)[whole.prefix_tokens :] for one in (model.recovery, other))
+        return None
+    before = resolution.table(model, model.recovery)[whole.prefix_tokens :]
+    after = resolution.table(model, other)[whole.prefix_tokens :]
     count = min(len(before), len(after))
     if grid[1] != whole.grid[1] and count > min(grid[1], whole.grid[1]) and same(after[:count], before[:count]):
-        yield "the table is sliced as one long row, so patches get the positions of others"
+        return "the table is sliced as one long row, so patches get the positions of others"
     for ramp, axis, length in zip(resolution.ramps(model, other, grid), ("rows", "columns"), whole.grid, strict=False):
         line = ramp[:, 0, 0]
         if ramp.min() < -1 - RIPPLE:
-            yield "prefix rows of the table leak into the patches' positions"
-        if (ramp - ramp[:, :1, :1]).abs().max() > LEVEL:
-            yield f"the table's {axis} do not stay {axis}: it is resampled in 1-D, or with the two sides swapped"
+            return "prefix rows of the table leak into the patches' positions"
+        if largest(ramp - ramp[:, :1, :1]) > LEVEL:
+            return f"the table's {axis} do not stay {axis}: it is resampled in 1-D, or with the two sides swapped"
         if length > 1 and (line.diff().min() < -RIPPLE or line[-1] - line[0] < RIPPLE):
-            yield f"the table's {axis} lose their order"
+            return f"the table's {axis} lose their order"
+    return None
 
 
 def heads_that_fit(logits):
-    """The number of heads for which the scale would be right."""
-    heads = logits.head_size * logits.scale**2
-    is_whole = math.isclose(heads, round(heads), rel_tol=2 * NEARLY) and 1 < round(heads) < logits.head_size
-    return round(heads) if is_whole and logits.head_size % round(heads) == 0 else None
+    """Return the number of heads for which the scale would be right, or None if there is no such number."""
+    exact = logits.head_size * logits.scale**2
+    heads = round(exact)
+    is_whole = math.isclose(exact, heads, rel_tol=2 * NEARLY)  # a square has twice the error
+    if is_whole and 1 < heads < logits.head_size and logits.head_size % heads == 0:
+        return heads
+    return None
 
 
 def likely_slip(logits):
+    """Return the words for the common mistake that gives this scale, or none if no mistake does."""
     size, heads, tokens, width = logits.head_size, logits.heads, logits.tokens, logits.width
     slips = {
         ": there is no scale": 1.0,
@@ -284,4 +332,7 @@ def likely_slip(logits):
         f" = 1/{width}, the model's width": 1 / width,
         f" = sqrt({width}), the model's width, inverted": width**0.5,
     }
-    return next((text for text, value in slips.items() if math.isclose(logits.scale, value, rel_tol=NEARLY)), "")
+    for words, scale in slips.items():
+        if math.isclose(logits.scale, scale, rel_tol=NEARLY):
+            return words
+    return ""

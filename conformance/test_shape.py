@@ -6,20 +6,31 @@ from dataclasses import replace
 import torch
 from hypothesis import strategies as st
 
-from vitspec.measuring.batch import mixer_of_a_graph
-from vitspec.measuring.batch_axis import split_batch
-from vitspec.measuring.case import first_not_finite, first_trace
-from vitspec.measuring.defaults import default_run
-from vitspec.measuring.large_batch import large_batch, loses_images_at
-from vitspec.measuring.long_sequence import long_model
-from vitspec.measuring.masking import with_own_draws
-from vitspec.measuring.options import acts_alike
-from vitspec.outcome import Crash, Held, NotApplicable, Note, Unverified
-from vitspec.recovery.measurements import Placed, Readout, Selection, Tiles
-from vitspec.recovery.views import same
-from vitspec.reference.parts import DenseSpec
-from vitspec.results import TOLERANCE, size_in_words
-from vitspec.rules import clause, finding
+from vitspec.toolkit import (
+    TOLERANCE,
+    Crash,
+    Held,
+    NotApplicable,
+    Note,
+    Placed,
+    Selection,
+    Tiles,
+    Unverified,
+    clause,
+    default_run,
+    finding,
+    first_not_finite,
+    first_trace,
+    large_batch,
+    long_model,
+    loses_images_at,
+    mixer_of_a_graph,
+    options,
+    same,
+    size_in_words,
+    split_batch,
+    with_own_draws,
+)
 
 SMALL_BATCHES = range(2, 9)  # all are drawn, so that no release of Hypothesis misses one that another finds
 RUNS = "Every size that the constructor accepts must run, at any batch. Refuse others in the constructor."
@@ -34,43 +45,48 @@ def test_output(model):
     """
     count = model.batch
     try:
-        many, one = model.as_built(count), model.as_built(1)
+        of_a_batch, of_one_image = model.as_built(count), model.as_built(1)
     except Crash as crash:
         follows = ("permutation.batch",) if model.study(mixer_of_a_graph) else ()
         yield replace(crash.finding(RUNS, origin=model.squeezed_before(crash)), follows=follows)
         return
     trace = traced(model)
-    if node := model.study(first_not_finite):
+    node = model.study(first_not_finite)
+    if node:
         seen = f"The output has NaN or infinite values; the first come from `{node.name}`."
         yield finding(seen, "Look for 0/0, or a root or log of a negative.", node.location)
         return
-    floats = [name for name, tensor in many.items() if tensor.is_floating_point()]
+    floats = [name for name, tensor in of_a_batch.items() if tensor.is_floating_point()]
     if not floats:
         location = trace.nodes[-1].location if trace.nodes else None
         yield finding("The model returns no floating-point tensor.", "Return logits or features.", location)
         return
-    name, classes = model.main or floats[0], model.built.declared.get("classes")
-    many, one, location = many[name], one[name], trace.outputs[name].location
-    seen = f"A batch of {count} gives {list(many.shape)}, and a batch of 1 gives {list(one.shape)}."
-    is_finite = bool(many.isfinite().all())
-    tensor = None if is_finite else not_finite_by_design(model)
-    if not (is_finite or tensor):
+
+    name = model.main or floats[0]
+    many, single, location = of_a_batch[name], of_one_image[name], trace.outputs[name].location
+    if not many.isfinite().all():
+        tensor = not_finite_by_design(model)
+        if tensor:
+            seen = f"With its own weights the output has NaN or infinite values, as has `{tensor}`."
+            yield finding(seen, "Initialise or load finite weights.", location)
+            return
         yield Note("As constructed the model returns NaN or infinity: is a tensor left uninitialised?")
-    if tensor:
-        seen = f"With its own weights the output has NaN or infinite values, as has `{tensor}`."
-        yield finding(seen, "Initialise or load finite weights.", location)
-    elif one.ndim < many.ndim:
+
+    seen = f"A batch of {count} gives {list(many.shape)}, and a batch of 1 gives {list(single.shape)}."
+    classes = model.built.declared.get("classes")
+    leading_axes = many.shape[:2] if many.ndim > 3 else many.shape  # a dense head gives a map for each class
+    if single.ndim < many.ndim:
         yield finding(seen, "The batch axis must stay at size 1 too. Give `squeeze` its axis.", location)
-    elif split_batch(many, one.shape, count) is None or (many.ndim < 3 and len(many) != count):
+    elif split_batch(many, single.shape, count) is None or (many.ndim < 3 and len(many) != count):
         yield finding(seen, "Expected one result for each image: [B, K], or a backbone's features.", location)
-    elif classes and many.shape[: 2 if many.ndim > 3 else None] != (count, classes.value):  # or a map for each class
+    elif classes and leading_axes != (count, classes.value):
         yield finding(seen, f"Expected [{count}, {classes.value}], since {classes.argument}={classes.value}.", location)
     return Held(seen)
 
 
 @clause("shape.output", examples=len(SMALL_BATCHES))
 def test_other_batches(model, data):
-    """So does a batch of any other size."""
+    """The model runs on a small batch of any size."""
     count = data.draw(st.sampled_from(SMALL_BATCHES))
     try:
         model.as_built(count)
@@ -81,7 +97,7 @@ def test_other_batches(model, data):
 
 @clause("shape.output", once=True)
 def test_large_batch(model):
-    """So does a batch of hundreds, which a model may cut into micro-batches."""
+    """A batch of hundreds, which a model may cut into micro-batches, gives one result for each image."""
     try:
         large = model.study(large_batch)
     except Crash as crash:
@@ -91,12 +107,10 @@ def test_large_batch(model):
         return
     count, single = len(large.slots), model.trace.outputs[model.main].shape
     if count and split_batch(large.outputs[model.main], single, count) is None:
-        seen = (
-            f"A batch of {count} gives {list(large.outputs[model.main].shape)}, and a batch of 1 gives {list(single)}."
-        )
-        yield finding(
-            seen, "Expected one result for each image, those of a last, shorter chunk too.", loses_images_at(model)
-        )
+        shape = large.outputs[model.main].shape
+        seen = f"A batch of {count} gives {list(shape)}, and a batch of 1 gives {list(single)}."
+        hint = "Expected one result for each image, those of a last, shorter chunk too."
+        yield finding(seen, hint, loses_images_at(model))
     if large.listed:
         return Held(f"So does a batch of {large.listed}, on shapes alone.")
     return Held(f"So does a batch of {count}.")
@@ -104,7 +118,7 @@ def test_large_batch(model):
 
 @clause("shape.output")
 def test_long_sequence(builds):
-    """So does an image of hundreds of patches."""
+    """The model runs on an image of hundreds of patches."""
     try:
         long = builds.study(long_model)
     except Crash as crash:
@@ -115,29 +129,32 @@ def test_long_sequence(builds):
 
 @clause("shape.output")
 def test_defaults(model, builds):
-    """So does the model that the constructor builds when it is given nothing, which is the one that most people get."""
+    """The model that the constructor builds when it is given nothing runs too. It is the one that most people get."""
     try:
         run = builds.study(default_run)
     except Crash as crash:
         yield crash.finding("The constructor's own defaults must give a model that runs.")
         return None
     shape, usual = run.shapes.get(model.main), model.trace.outputs[model.main]
-    if shape and (len(shape) != usual.ndim or (run.classes and len(shape) == 2 and shape[1] != run.classes.value)):
-        seen = f"With the default arguments one image gives {list(shape)}; at a small size, {list(usual.shape)}."
-        yield finding(seen, "Expected [B, K] at every size.", usual.location, case=run.case)
-    return Held(
-        "So do the default sizes." if run.is_finite is not None else "So do the default sizes, on shapes alone."
-    )
+    if shape:
+        has_other_classes = run.classes and len(shape) == 2 and shape[1] != run.classes.value
+        if len(shape) != usual.ndim or has_other_classes:
+            seen = f"With the default arguments one image gives {list(shape)}; at a small size, {list(usual.shape)}."
+            yield finding(seen, "Expected [B, K] at every size.", usual.location, case=run.case)
+    if run.is_finite is None:
+        return Held("So do the default sizes, on shapes alone.")
+    return Held("So do the default sizes.")
 
 
 @clause("shape.output")
 def test_class_count(model, builds):
     """A class count that the constructor itself names decides K, where the model ends in a linear head."""
-    output, readouts = model.trace.outputs[model.main], model.recovery.measured(Readout)
-    if classes := model.built.declared.get("classes"):
+    output = model.trace.outputs[model.main]
+    has_head = options.ends_in_a_linear_head(model.recovery)
+    classes = model.built.declared.get("classes")
+    if classes:
         return Held(f"K follows `{classes.argument}`.")  # as the first rule has seen, since the sizes are drawn
-    ends_in_a_head = any(isinstance(step, DenseSpec) for readout in readouts for step in readout.steps[-1:])
-    if not (builds.class_counts and output.ndim == 2 and ends_in_a_head):
+    if not (builds.class_counts and output.ndim == 2 and has_head):
         raise NotApplicable("No argument names the class count of a linear head.")
     asked = output.shape[1] + 2
     for path in builds.class_counts:
@@ -145,11 +162,10 @@ def test_class_count(model, builds):
             other = builds.changed({path: asked})
         except Crash:
             continue  # so the constructor looks at it
-        if acts_alike(model, other):
+        if options.acts_alike(model, other):
             seen = f"With {path[0]}={asked} one image gives {list(output.shape)}: the argument changes nothing."
-            yield finding(
-                seen, "Pass it on to the head.", output.location, case=other.built.call, argument=(path[0], repr(asked))
-            )
+            argument = (path[0], repr(asked))
+            yield finding(seen, "Pass it on to the head.", output.location, case=other.built.call, argument=argument)
     return Held("The class count takes effect.")
 
 
@@ -161,14 +177,13 @@ def test_stages(parts):
     """
     yield from parts.violations("shape.stages")
     parts.require_read()
-    shapes = (
-        list(view.shape)
-        for name, view in parts.stages.items()
-        if not name.startswith("blocks.") or name.endswith(".input")
-    )
-    maps = (list(view.shape) for name, view in parts.stages.items() if name.endswith(".maps"))
-    weights = next((f", with attention weights {shape}" for shape in maps), "")
-    return Held(f"For each image: {' -> '.join(map(str, ['its pixels', *shapes]))}{weights}.")
+    shapes, weights = ["its pixels"], ""
+    for name, view in parts.stages.items():
+        if not name.startswith("blocks.") or name.endswith(".input"):
+            shapes.append(str(list(view.shape)))
+        if name.endswith(".maps") and not weights:
+            weights = f", with attention weights {list(view.shape)}"
+    return Held(f"For each image: {' -> '.join(shapes)}{weights}.")
 
 
 @clause("shape.patches")
@@ -195,7 +210,8 @@ def test_grid(parts):
     keep the shape, and still train.
     """
     yield from parts.violations("shape.grid")
-    if not (placed := dict.fromkeys(one.what for one in parts.of(Placed))):
+    placed = dict.fromkeys(step.what for step in parts.of(Placed))
+    if not placed:
         raise NotApplicable("The tokens are never laid out, merged or restored.")
     return Held(f"Each token keeps its place through {', '.join(placed)}.")
 
@@ -203,7 +219,8 @@ def test_grid(parts):
 @clause("shape.grid")
 def test_selection(parts):
     """A model that keeps some patches at random returns masks and indices that say which, by their places."""
-    if not (found := parts.measured(Selection)):
+    found = parts.measured(Selection)
+    if not found:
         raise NotApplicable("No patches are drawn.")
     for drawn in found:
         is_kept = torch.isin(torch.arange(drawn.patches), drawn.kept)
@@ -215,9 +232,8 @@ def test_selection(parts):
                     yield drawn.finding(seen, "Put it back in the order of the grid.", output.location)
             elif not output.is_floating_point() and not tells_of(told, drawn.kept, is_kept):
                 seen = f"The indices `{name}` neither list the kept patches nor put them back in their places."
-                yield drawn.finding(
-                    seen, "The order that restores is the inverse of the shuffle: its argsort.", output.location
-                )
+                hint = "The order that restores is the inverse of the shuffle: its argsort."
+                yield drawn.finding(seen, hint, output.location)
     return Held("What is returned of the draw fits the patches that were kept.")
 
 
@@ -226,7 +242,8 @@ def test_draws_of_a_batch(model):
     """In a batch, each image is masked and restored by its own draw."""
     if not model.recovery.measured(Selection):
         raise NotApplicable("No patches are drawn.")
-    if (parted := with_own_draws(model)).error > TOLERANCE:
+    parted = with_own_draws(model)
+    if parted.error > TOLERANCE:
         seen = f"In a batch, an image's output differs by {parted.error:.2g} from what its own draw gives it alone."
         yield finding(seen, "Index each image with its own row of the indices.", parted.location)
     return Held("Each image of a batch keeps to its own draw.")
@@ -243,8 +260,9 @@ def test_refusal(model, parts):
         raise NotApplicable("It does not cut an image into tiles.")
     for axis, line in ((-2, "row"), (-1, "column")):
         size = list(tiles.image[-2:])
-        size[axis] += tiles.size[axis] > 1
-        image, other = (model.images(1, salt, size=size) for salt in (0, 1))
+        if tiles.size[axis] > 1:
+            size[axis] += 1
+        image, other = model.images(1, size=size), model.images(1, salt=1, size=size)
         try:
             plain = model.run(image, "on a ragged image")
         except Crash:
@@ -256,16 +274,18 @@ def test_refusal(model, parts):
                 if parts.measured(Selection):
                     raise NotApplicable("It masks patches, so it may ignore an edge by design.")
                 seen = f"A {size[0]}x{size[1]} image is accepted, and its {name} {line} of pixels is ignored."
-                yield finding(
-                    seen, "Raise an error if the image does not divide into patches, or pad it.", tiles.location
-                )
+                hint = "Raise an error if the image does not divide into patches, or pad it."
+                yield finding(seen, hint, tiles.location)
                 return None
         fates.append(f"A {size[0]}x{size[1]} image is padded or resized: its edges are read.")
     return Held(" ".join(fates))
 
 
 def tells_of(indices, kept, is_kept):
-    """They may restore the order, be the order of the shuffle, or list only the kept places or only the others."""
+    """Tell whether returned indices fit the patches that were kept.
+
+    They may restore the order, be the order of the shuffle, or list only the kept places or only the others.
+    """
     if len(indices) != len(is_kept):
         is_list = len(indices) in (len(kept), len(is_kept) - len(kept)) and indices.max() < len(is_kept)
         return not is_list or is_kept[indices].all() or not is_kept[indices].any()
@@ -273,6 +293,7 @@ def tells_of(indices, kept, is_kept):
 
 
 def traced(model):
+    """Return the trace of one image, or raise what keeps a model that runs from being traced."""
     try:
         trace = model.study(first_trace)
         if not model.crash_alone:
@@ -285,9 +306,14 @@ def traced(model):
 
 
 def not_finite_by_design(model):
-    """Memory from torch.empty holds anything, so a verdict on some of a new tensor's elements would not repeat."""
+    """Return the name of a trainable tensor that was given NaN or infinite values, if there is one.
+
+    Memory from torch.empty holds anything, so a verdict on some of a new tensor's elements would not repeat.
+    """
     for name, tensor in model.contents.tensors.items():
-        bad = ~tensor.isfinite()
-        if name in model.contents.trainable and (bad.any() if model.built.borrowed else bad.all()):
-            return name
+        if name in model.contents.trainable:
+            bad = ~tensor.isfinite()
+            is_by_design = bad.any() if model.built.borrowed else bad.all()
+            if is_by_design:
+                return name
     return None

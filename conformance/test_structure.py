@@ -1,44 +1,57 @@
 """Structure: the parts of a block and of the head, and how they are joined."""
 
 import math
+from collections import namedtuple
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 
 import torch
 
-from vitspec.implementations.arguments.blueprint import literal
-from vitspec.implementations.arguments.options import RATES, WIDTHS, Sets
-from vitspec.implementations.arguments.vocabulary import settled
-from vitspec.locations import line_of
-from vitspec.measuring import options, rates
-from vitspec.measuring.fingerprint import changes
-from vitspec.outcome import Held, NotApplicable, Note, NotLookedAt, Unverified
-from vitspec.recovery.facts import site_of
-from vitspec.recovery.measurements import (
+from vitspec.toolkit import (
+    NEARLY,
+    RATES,
+    WIDTHS,
+    ActivationSpec,
     Block,
     BranchNorm,
     BranchSum,
+    DenseSpec,
     FinalNorm,
+    Held,
     Mlp,
     Norm,
+    NotApplicable,
+    Note,
+    NotLookedAt,
     Pooled,
     Projections,
     Readout,
+    Sets,
+    Unverified,
     Windowed,
+    changes,
+    clause,
+    finding,
+    line_of,
+    literal,
+    options,
+    rates,
+    settled,
+    site_of,
 )
-from vitspec.recovery.views import NEARLY
-from vitspec.reference.parts import ActivationSpec, DenseSpec
-from vitspec.rules import clause, finding
 
 SUM = "Expected x = x + branch(norm(x))."
 PRE_NORM = "A ViT is pre-norm: x = x + branch(norm(x))."
 BLOCK = "A block is attention, then an MLP."
 PASS_ON = "Pass the argument on to every block, or remove it."
 MOST_CONTRASTS = 8  # a model of another family differs nearly everywhere
-COARSEST_ROUNDING = 512
+COARSEST_ROUNDING = 512  # the largest multiple that an MLP's width is taken to be rounded to
 GATED = 3.1  # how far a gated MLP may rescale the width that is asked for: by 2/3, by a half, or by both
 ROUNDED = 1e-2  # a model in bfloat16 holds the start of LayerScale to 0.4%
+
+# With an option at `value`, the model `trial` has `shown` something else.
+Miss = namedtuple("Miss", ["value", "trial", "shown"])
 
 
 @clause("structure.heads")
@@ -66,7 +79,8 @@ def test_windows(parts):
     back by a plain reshape, and a shift that is never undone, keep every shape.
     """
     yield from parts.violations("structure.windows")
-    if not (kinds := dict.fromkeys(one.windows.words() for one in parts.of(Windowed) if one.windows)):
+    kinds = dict.fromkeys(attention.windows.words() for attention in parts.of(Windowed) if attention.windows)
+    if not kinds:
         raise NotApplicable("Every attention takes all the tokens at once.")
     return Held(f"The grid is tiled by {' and by '.join(kinds)}, and each goes back to its place.")
 
@@ -86,9 +100,8 @@ def test_residual(parts):
             yield total.finding(seen, f"{SUM} Do not overwrite x with norm(x).", origin=total.normalised_at)
         elif abs(total.skip_weight - 1) > NEARLY:
             twice = ", as if it were added twice" if abs(total.skip_weight - 2) < NEARLY else ""
-            yield total.finding(
-                f"Around the {total.branch}, the stream has weight {total.skip_weight:.4g}{twice}.", SUM
-            )
+            seen = f"Around the {total.branch}, the stream has weight {total.skip_weight:.4g}{twice}."
+            yield total.finding(seen, SUM)
         if abs(total.branch_weight - 1) > NEARLY:
             seen = f"The {total.branch} is added with weight {total.branch_weight:.4g}, not 1."
             yield total.finding(seen, SUM, constant=total.branch_weight)
@@ -116,9 +129,8 @@ def test_norm(parts):
             yield norm.finding(seen, PRE_NORM)
         elif norm.second_at:
             seen = f"Two norms in a row come before the {norm.branch}."
-            yield norm.finding(
-                seen, "One is enough, unless released weights have both.", norm.second_at, only_warns=True
-            )
+            hint = "One is enough, unless released weights have both."
+            yield norm.finding(seen, hint, norm.second_at, only_warns=True)
     return Held("Each branch starts with a norm over one token.")
 
 
@@ -147,9 +159,8 @@ def test_mlp(parts):
     yield from parts.violations("structure.mlp")
     for mlp in parts.of(Mlp):
         if mlp.activation.name == "identity":
-            seen = "There is no non-linearity between the MLP's two layers" + (
-                "." if mlp.gated else ", so they act as one."
-            )
+            effect = "" if mlp.gated else ", so they act as one"
+            seen = f"There is no non-linearity between the MLP's two layers{effect}."
             yield mlp.finding(seen, "Apply GELU, or another activation, to the first layer's output.")
     if not parts.measured(Mlp):
         raise NotApplicable("There is no MLP.")
@@ -177,13 +188,13 @@ def test_pooling(parts):
     """
     yield from parts.violations("structure.readout")
     for pooled in parts.of(Pooled):
-        hint = (
-            "Read the class token where it was put."
-            if pooled.prefix
-            else "There is no class token, so pool the patches."
-        )
-        for patch in (token - pooled.prefix for token in pooled.tokens if token >= pooled.prefix):
-            yield pooled.finding(f"The head reads patch {patch} as if it were a class token.", hint)
+        if pooled.prefix:
+            hint = "Read the class token where it was put."
+        else:
+            hint = "There is no class token, so pool the patches."
+        for token in pooled.tokens:
+            if token >= pooled.prefix:
+                yield pooled.finding(f"The head reads patch {token - pooled.prefix} as if it were a class token.", hint)
     if not parts.measured(Pooled):
         raise NotApplicable("It returns its tokens, and pools none.")
     return Held("No patch is read as a class token.")
@@ -197,9 +208,12 @@ def test_logits(parts):
     """
     for readout in parts.of(Readout):
         dense = [number for number, step in enumerate(readout.steps) if isinstance(step, DenseSpec)]
-        last = list(zip(readout.steps, readout.lines, strict=True))[dense[-1] + 1 if dense else 0 :]
-        for step, line in ((step, line) for step, line in last if isinstance(step, ActivationSpec)):
-            is_log_probability = step.name == "log_softmax" and len(last) == 1
+        after_the_head = max(dense, default=-1) + 1
+        last_steps = readout.steps[after_the_head:]
+        for step, line in zip(last_steps, readout.lines[after_the_head:], strict=True):
+            if not isinstance(step, ActivationSpec):
+                continue
+            is_log_probability = step.name == "log_softmax" and len(last_steps) == 1
             is_pooler = step.name == "tanh" and dense and readout.may_be_features  # BERT's: a linear layer and tanh
             if not (is_log_probability or is_pooler or step.name == "unit length"):
                 what = "probabilities" if step.name == "softmax" else f"logits that have gone through {step.name}"
@@ -214,7 +228,8 @@ def test_final_norm(parts):
 
     In a pre-norm model nothing else bounds the stream, which grows with depth.
     """
-    if not (norm := parts.one(FinalNorm)).found:
+    norm = parts.one(FinalNorm)
+    if not norm.found:
         seen = "No norm stands between the last block and the head."
         yield norm.finding(seen, "Nothing else bounds a pre-norm stream. Add a LayerNorm.")
     return Held("A norm follows the last block.")
@@ -228,17 +243,18 @@ def test_options(model, parts, builds):
     and any that then falls short is tried again alone.
     """
     model.require_vit()
-    found, together = [one for one in builds.options if one.sets not in RATES], options.all_changed(builds)
+    together = options.all_changed(builds)
     followed, untold = [], []
-    for option in found:
-        holds = not misses(option, option.value, model)
-        if holds and option.others and not option.is_fixed:
-            holds = (
-                together and options.moves(option, model, together) and not misses(option, option.others[0], together)
-            )
+    for option in builds.options:
+        if option.sets in RATES:
+            continue
+        holds = holds_among_the_others(option, model, together)
         if not holds:
             holds = yield from judged_alone(option, builds)
-        (followed if holds else untold).append(option.name)
+        if holds:
+            followed.append(option.name)
+        else:
+            untold.append(option.name)
     parts.require_read()
     unseen = f"No block shows {', '.join(untold)}, which may mean another part or give way to another argument."
     if not followed:
@@ -256,17 +272,16 @@ def test_rates(model, parts, builds):
     """
     model.require_vit()
     found = builds.study(rates.drops_by_rate)
-    on_weights = any(mask.site == rates.WEIGHTS for drops in found.values() for mask in drops.masks)
+    on_weights = any(rates.WEIGHTS in drops.sites for drops in found.values())
     for option, drops in found.items():
         if drops.masks:
-            seen, location = misplaced(option, drops, on_weights, parts), drops.masks[0].location
+            fault, location = misplaced(option, drops, on_weights, parts), drops.masks[0].location
+        elif may_be_idle(option, drops, parts, builds):
+            continue
         else:
-            is_idle = drops.has_other_randomness or option.may_be_unused or is_for_an_absent_head(option, parts)
-            seen = None if is_idle or rates.is_switched_off(option, builds) else "changes nothing in train mode"
-            site = "attn" if option.is_of_attention else "mlp_residual" if option.sets is Sets.DROP_PATH else "mlp"
-            location = site_of(f"blocks.0.{site}", parts.sites) or model.location
-        if seen:
-            seen, argument = f"`{option.name}={rates.RATE}` {seen}.", (option.name, repr(rates.RATE))
+            fault, location = "changes nothing in train mode", site_of(due_site(option), parts.sites) or model.location
+        if fault:
+            seen, argument = f"`{option.name}={rates.RATE}` {fault}.", (option.name, repr(rates.RATE))
             yield finding(seen, PASS_ON, location, case=drops.case, argument=argument)
     parts.require_read()
     if not found:
@@ -303,9 +318,9 @@ def test_like(model, likeness):
     other, case = likeness.name, likeness.ours.call
     hint = f"Expected the architecture of {other}, built as {likeness.theirs.call}."
     by_lines = {}
-    for one in likeness.contrasts():
-        seen = f"{one.name} is {one.ours} here, and {one.theirs} in {other}."
-        by_lines.setdefault((one.location, one.their_location), []).append(seen)
+    for contrast in likeness.contrasts():
+        seen = f"{contrast.name} is {contrast.ours} here, and {contrast.theirs} in {other}."
+        by_lines.setdefault((contrast.location, contrast.their_location), []).append(seen)
     if len(by_lines) > MOST_CONTRASTS:
         hint += f" They differ in {len(by_lines)} places, and these are the first."
     for (ours, theirs), seen in list(by_lines.items())[:MOST_CONTRASTS]:
@@ -318,69 +333,138 @@ def test_like(model, likeness):
     return Held(f"The architecture is that of {other}, built as {likeness.theirs.call}.")
 
 
+def holds_among_the_others(option, model, together):
+    """Tell whether the blocks follow an option as it stands, and also in `together`, where all options are changed."""
+    if misses(option, option.value, model):
+        return False
+    if option.is_fixed or not option.others:
+        return True
+    if together is None:
+        return False
+    return options.moves(option, model, together) and not misses(option, option.others[0], together)
+
+
 def misses(option, value, model, may_round=False):
-    """What the model shows that is not what `value` asks for. With `may_round`, a narrow MLP may be rounded too."""
+    """List what the model shows that is not what `value` asks for. With `may_round`, a narrow MLP may be rounded."""
     asked = option.asks_for(value)
-    found = [] if asked is None else options.shown(option.sets, model)
+    if asked is None:
+        return []
+    found = options.shown(option.sets, model)
     if option.sets in (Sets.LAYER_SCALE, Sets.HAS_LAYER_SCALE) and asked:
-        # It may be on the attentions alone, or on the MLPs.
-        found = [one for kind in (found[::2], found[1::2]) if any(each.value for each in kind) for one in kind] or found
-    return [one for one in found if not is_as_asked(option, asked, one, may_round)]
+        found = of_the_scaled_branches(found)
+    return [Miss(value, model, shown) for shown in found if not is_as_asked(option, asked, shown, may_round)]
 
 
-def is_as_asked(option, asked, one, may_round):
+def of_the_scaled_branches(found):
+    """Leave out the attentions, or the MLPs, if LayerScale is only on the others. The two alternate in `found`."""
+    scaled = []
+    for branches in (found[::2], found[1::2]):
+        if any(shown.value for shown in branches):
+            scaled += branches
+    return scaled or found
+
+
+def is_as_asked(option, asked, shown, may_round):
+    """Tell whether what one part shows is the value that an option asks for."""
     if option.sets in WIDTHS:
-        width = asked * (one.width if option.sets is Sets.RATIO else 1)
-        # Only on a wide MLP can rounding be told from a slip. It is to a multiple of a power of two.
-        rounding = min(one.value & -one.value, COARSEST_ROUNDING) if may_round or width > options.WIDE_MLP / 2 else 1
-        return abs(one.value - width) < rounding or (one.is_gated and 1 / GATED <= one.value / width <= GATED)
+        width = asked * shown.width if option.sets is Sets.RATIO else asked
+        rounding = 1
+        if may_round or width > options.WIDE_MLP / 2:  # only on a wide MLP can rounding be told from a slip
+            power_of_two = shown.value & -shown.value  # the largest that divides the width
+            rounding = min(power_of_two, COARSEST_ROUNDING)
+        return abs(shown.value - width) < rounding or (shown.is_gated and 1 / GATED <= shown.value / width <= GATED)
     if isinstance(asked, float):
-        return one.value is not None and math.isclose(one.value, asked, rel_tol=ROUNDED)
-    return one.value == asked
+        return shown.value is not None and math.isclose(shown.value, asked, rel_tol=ROUNDED)
+    return shown.value == asked
 
 
 def judged_alone(option, builds):
-    """Yields the findings of one option at several values, and returns whether the blocks were seen to follow it."""
+    """Yield the findings of one option at several values, and return whether the blocks were seen to follow it."""
     alone = options.tried_alone(option, builds)
     if alone.crash:
         seen = f"With `{option.name}={not option.value}`: {alone.crash}"
         yield finding(seen, "Both values of a flag must work.", alone.crash.location, case=alone.crash.case)
     # One that takes no other value is still held to the one that it has, if it can only mean the blocks.
-    trials = alone.trials or ([(option.value, builds.model)] if option.is_sure else [])
-    missed = [(value, trial, one) for value, trial in trials for one in misses(option, value, trial, may_round=True)]
+    if not alone.trials and option.is_sure:
+        alone = replace(alone, trials=((option.value, builds.model),))
+    missed = []
+    for value, trial in alone.trials:
+        missed += misses(option, value, trial, may_round=True)
     if not missed:
-        return any(option.asks_for(value) is not None and options.shown(option.sets, trial) for value, trial in trials)
-    if any(one.is_main for *_, one in missed) and is_excused(option, replace(alone, trials=tuple(trials)), missed):
+        for value, trial in alone.trials:
+            if option.asks_for(value) is not None and options.shown(option.sets, trial):
+                return True
         return False
-    value, trial, one = min(missed, key=lambda miss: not miss[2].is_main)
-    if alone.usual and (plainer := misses(option, *alone.usual)):
-        (value, trial), one = alone.usual, plainer[0]
-    hint = PASS_ON if one.is_main else "Pass it on to this norm too, unless that is meant to differ."
-    seen, argument = f"With `{option.name}={literal(value)}`, {one.words(option.sets)}.", (option.name, repr(value))
-    yield finding(seen, hint, one.location, case=trial.built.call, argument=argument, only_warns=not one.is_main)
+
+    in_the_blocks = [miss for miss in missed if miss.shown.is_main]
+    if in_the_blocks and is_excused(option, alone, missed):
+        return False
+    at_a_usual_value = misses(option, *alone.usual) if alone.usual else []  # which makes a plainer message
+    value, trial, shown = (at_a_usual_value or in_the_blocks or missed)[0]
+    seen = f"With `{option.name}={literal(value)}`, {shown.words(option.sets)}."
+    hint = PASS_ON if shown.is_main else "Pass it on to this norm too, unless that is meant to differ."
+    argument = (option.name, repr(value))
+    yield finding(seen, hint, shown.location, case=trial.built.call, argument=argument, only_warns=not shown.is_main)
     return False
 
 
 def is_excused(option, alone, missed):
-    """An option may mean another part of the model, have names of its own, or give way to another argument."""
-    recovery = alone.builds.model.recovery
-    is_whole = not recovery.opaque and (recovery.is_one_stack or not recovery.architecture)
+    """Tell whether there is a sound reason why the blocks do not show what an option asks for."""
+    if gives_way_to_a_given_switch(option, alone):
+        return True
+    if alone.moves_the_blocks:
+        return (
+            may_mean_one_stage_or_an_unread_part(alone)
+            or falls_back_on_unknown_names(option, missed)
+            or may_be_another_width(option)
+        )
+    return (
+        acts_outside_the_blocks(option, alone)
+        or option.may_be_unused
+        or alone.takes_other_names
+        or alone.acts_beside_another
+    )
+
+
+def gives_way_to_a_given_switch(option, alone):
+    """Tell whether the blocks follow the option once a flag or a choice that the user has given is changed."""
     for trials in alone.without_given_switches():
         with suppress(Unverified):
             if all(options.shown(option.sets, trial) and not misses(option, value, trial) for value, trial in trials):
                 return True
-    if alone.moves_the_blocks:
-        # A name that the model does not know may fall back on some other activation.
-        is_fallback = isinstance(option.value, str) and all(value != option.value for value, *_ in missed)
-        knows_some = len({value for value, *_ in missed}) < len(option.others) if is_fallback else False
-        return not is_whole or knows_some or (option.sets is Sets.HIDDEN and not settled(option.path))
-    is_elsewhere = not (is_whole and option.is_sure) and alone.changes_anything
-    return is_elsewhere or option.may_be_unused or alone.takes_other_names or alone.acts_beside_another
+    return False
+
+
+def may_mean_one_stage_or_an_unread_part(alone):
+    """Tell whether the model has more than one stack of blocks, or a part that was not read."""
+    parts = alone.builds.model.recovery
+    if parts.opaque:
+        return True
+    return parts.architecture is not None and not parts.is_one_stack
+
+
+def falls_back_on_unknown_names(option, missed):
+    """Tell whether it follows its own name and some others. One that it does not know may give any activation."""
+    values = [miss.value for miss in missed]
+    if not isinstance(option.value, str) or option.value in values:
+        return False
+    return len(set(values)) < len(option.others)
+
+
+def may_be_another_width(option):
+    """Tell whether the option's name leaves it open that it is the width of something else than the MLP."""
+    return option.sets is Sets.HIDDEN and not settled(option.path)
+
+
+def acts_outside_the_blocks(option, alone):
+    """Tell whether the option changes something, and need not mean the blocks that were read."""
+    must_mean_the_blocks = option.is_sure and not may_mean_one_stage_or_an_unread_part(alone)
+    return not must_mean_the_blocks and alone.changes_anything
 
 
 def misplaced(option, drops, on_weights, parts):
-    """`on_weights` tells whether any rate reaches the attention weights."""
-    sites, blocks = {mask.site for mask in drops.masks}, {mask.block for mask in drops.masks} - {None}
+    """Say how a rate's masks are out of place, or return None. `on_weights` tells whether any reaches the weights."""
+    sites = drops.sites
     by_sample = [mask.by_sample for mask in drops.masks]
     if option.sets is Sets.DROP_PATH and not any(by_sample):
         return "drops single elements, and not the whole branch of a sample"
@@ -391,11 +475,27 @@ def misplaced(option, drops, on_weights, parts):
         return "does not reach the attention weights"
     if option.is_beside_attention and sites == {rates.WEIGHTS}:
         return "reaches the attention weights alone"
-    lacking = set(range(drops.rises, drops.blocks)) - blocks
-    return f"reaches some blocks, but not block {min(lacking)}" if blocks and lacking and parts.is_one_stack else None
+    blocks = {mask.block for mask in drops.masks} - {None}
+    first = 1 if drops.rises else 0  # a rate that rises may start from 0
+    lacking = set(range(first, drops.blocks)) - blocks
+    if blocks and lacking and parts.is_one_stack:
+        return f"reaches some blocks, but not block {min(lacking)}"
+    return None
 
 
-def is_for_an_absent_head(option, parts):
-    """A backbone may share its config with a classifier."""
-    has_head = any(isinstance(step, DenseSpec) for readout in parts.measured(Readout) for step in readout.steps[-1:])
-    return option.is_of_head and not has_head
+def may_be_idle(option, drops, parts, builds):
+    """Tell whether there is a sound reason why a rate brings about no mask."""
+    # A backbone may share its config with a classifier.
+    is_for_an_absent_head = option.is_of_head and not options.ends_in_a_linear_head(parts)
+    if drops.has_other_randomness or option.may_be_unused or is_for_an_absent_head:
+        return True
+    return rates.is_switched_off(option, builds)
+
+
+def due_site(option):
+    """Return the place in the first block at which a rate's mask is most likely to belong."""
+    if option.is_of_attention:
+        return "blocks.0.attn"
+    if option.sets is Sets.DROP_PATH:
+        return "blocks.0.mlp_residual"
+    return "blocks.0.mlp"

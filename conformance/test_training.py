@@ -3,23 +3,39 @@
 import math
 import re
 
-from vitspec.implementations.arguments.options import Sets
-from vitspec.measuring import history, patch_dropout, rates
-from vitspec.measuring.alone import called_twice, repeated
-from vitspec.measuring.defaults import default_run
-from vitspec.measuring.foreign_draws import foreign_draws
-from vitspec.measuring.parameters import first_uses, playing_two_roles, second_use, unset_in_use
-from vitspec.measuring.reloading import reloaded
-from vitspec.measuring.spares import spare_tensors, vacancies
-from vitspec.measuring.start import not_finite_at, start
-from vitspec.measuring.train_mode import training
-from vitspec.measuring.verification import beyond_unread_cuts, verification
-from vitspec.naming import some
-from vitspec.outcome import Crash, Held, NotApplicable, Note, Unverified
-from vitspec.recovery.facts import role_in_words
-from vitspec.results import TOLERANCE
-from vitspec.rules import clause, finding
-from vitspec.tracing.graph import MEAN_DROPOUT, Kind
+from vitspec.toolkit import (
+    MEAN_DROPOUT,
+    TOLERANCE,
+    Crash,
+    Held,
+    Kind,
+    NotApplicable,
+    Note,
+    Sets,
+    Unverified,
+    beyond_unread_cuts,
+    called_twice,
+    clause,
+    default_run,
+    finding,
+    first_uses,
+    foreign_draws,
+    history,
+    not_finite_at,
+    patch_dropout,
+    playing_two_roles,
+    rates,
+    repeated,
+    role_in_words,
+    second_use,
+    some,
+    spare_tensors,
+    start,
+    training,
+    uncalled_layers,
+    unset_in_use,
+    verification,
+)
 
 REPEATS = 24  # where random numbers are drawn: a drop rate of 0.1 on one sample then shows in 9 of 10 sizes
 MISWIRED = ("structure.heads", "structure.mlp")  # a layer called in place of another has two roles, and the other none
@@ -35,26 +51,32 @@ def test_eval_mode(model):
 
     Functional dropout ignores `model.eval()` unless it is told, and adds noise to every reported metric.
     """
-    if dropouts := [node for node in model.scope.nodes if node.name == MEAN_DROPOUT]:
-        for node in dropouts:
-            yield finding("Dropout stays on in eval mode.", BY_MODE, node.location)
+    dropouts = [node for node in model.scope.nodes if node.name == MEAN_DROPOUT]
+    for node in dropouts:
+        yield finding("Dropout stays on in eval mode.", BY_MODE, node.location)
+    if dropouts:
         raise Unverified("Two calls differ by their masks already.")
+
     # A draw that reaches no output may still steer Python's control flow.
-    drawn = next((node for node in (*model.scope.nodes, *model.trace.nodes) if node.kind is Kind.RANDOM), None)
-    error = (repeated(model, REPEATS) if drawn and not model.draws else model.study(called_twice)).change
-    if error <= TOLERANCE:
-        return Held(
-            f"Two calls in eval mode give the same output{', given the draw that it returns' * bool(model.draws)}."
-        )
+    draws = [node for node in (*model.scope.nodes, *model.trace.nodes) if node.kind is Kind.RANDOM]
+    calls = repeated(model, REPEATS) if draws and not model.draws else model.study(called_twice)
+    if calls.change <= TOLERANCE:
+        given = ", given the draw that it returns" if model.draws else ""
+        return Held(f"Two calls in eval mode give the same output{given}.")
     if any(value.random and not value.varying for value in model.trace.outputs.values()):
-        raise Unverified("The model masks tokens at random by design: it returns its choice.", drawn.location)
-    hint = BY_MODE if drawn else "It keeps state between calls, or draws from Python's or NumPy's generator."
-    if drawn and drawn.name.startswith(("randn", "normal", "uniform")):
+        raise Unverified("The model masks tokens at random by design: it returns its choice.", draws[0].location)
+
+    if draws and draws[0].name.startswith(("randn", "normal", "uniform")):
         hint = "Make a random tensor or a layer once, in __init__; or tie the noise to self.training."
-    location = drawn.location if drawn else None
-    if not drawn and (written := model.writes(trains=False).weights_at):
-        hint, location = "This line changes a weight in place. Compute a new tensor instead.", written[0]
-    yield finding(f"Two calls in eval mode differ by {error:.2g}.", hint, location)
+        location = draws[0].location
+    elif draws:
+        hint, location = BY_MODE, draws[0].location
+    elif model.writes(trains=False).weights_at:
+        hint = "This line changes a weight in place. Compute a new tensor instead."
+        location = model.writes(trains=False).weights_at[0]
+    else:
+        hint, location = "It keeps state between calls, or draws from Python's or NumPy's generator.", None
+    yield finding(f"Two calls in eval mode differ by {calls.change:.2g}.", hint, location)
 
 
 @clause("training.parameters")
@@ -75,7 +97,9 @@ def test_parameters(model, parts):
     for node in model.trace.unregistered:
         seen = "A trainable tensor is made in the forward pass, or lives outside the model."
         yield finding(seen, "Make it an nn.Parameter in __init__.", node.location)
-    tensors, live, touched = model.contents.tensors, first_uses(model.scope.nodes), first_uses(model.trace.nodes)
+    tensors = model.contents.tensors
+    touched = first_uses(model.trace.nodes)
+    live = first_uses(model.scope.nodes)  # those on the way to an output
     trainable = [name for name in tensors if name in model.contents.trainable]
     registered = {id(tensor) for tensor in model.built.model.parameters()}
     saved = {id(tensor) for tensor in model.built.model.state_dict(keep_vars=True).values()}
@@ -84,7 +108,7 @@ def test_parameters(model, parts):
     spare = spare_tensors(model)
     idle = [name for name in trainable if name in touched and name not in live and name not in spare]
     if model.built.access.is_chosen:  # which may leave a head's result aside
-        last = max((node.order for part in parts.parts if part.branches for node in part.nodes), default=math.inf)
+        last = end_of_the_blocks(parts)
         idle = [name for name in idle if touched[name].order < last]
 
     hint = "Use nn.Parameter for a tensor, and nn.ModuleList for a list of modules."
@@ -92,7 +116,8 @@ def test_parameters(model, parts):
     yield from about(model, unsaved, "is missing from the state dict.", "A checkpoint must hold all that is trained.")
     hint = "Is a result overwritten or not assigned?"
     yield from about(model, idle, "is computed with, but the result never reaches the output.", hint, MISWIRED)
-    if shared := next(playing_two_roles(model), None):
+    shared = next(playing_two_roles(model), None)
+    if shared:
         name, first, second = shared
         seen = f"`{name}` plays two roles: {role_in_words(first)}, and {role_in_words(second)}."
         hint = "Give each part its own module. `[layer] * n` repeats one layer."
@@ -106,7 +131,7 @@ def test_parameters(model, parts):
 
 @clause("training.parameters")
 def test_connected(model):
-    """Each of them is connected to the autograd graph."""
+    """Each trainable tensor in use is connected to the autograd graph."""
     model.require_vit()
     backward = model.study(verification)
     if backward.crash:
@@ -141,9 +166,9 @@ def test_layers_are_called(model, builds):
     """A layer that is built and never called is spare, unless it fits a place that nothing else fills."""
     model.require_vit()
     classes = next(iter(builds.class_counts.values()), None)
-    for vacancy in vacancies(model, spare_tensors(model), classes):
-        seen = f"`{vacancy.name}` is built and never called, and nothing else stands in the place of {vacancy.place}."
-        yield finding(seen, "Call it here, or remove it.", vacancy.location)
+    for layer in uncalled_layers(model, spare_tensors(model), classes):
+        seen = f"`{layer.name}` is built and never called, and nothing else stands in the place of {layer.place}."
+        yield finding(seen, "Call it here, or remove it.", layer.location)
         return None
     return Held("No spare layer fits an empty place.")
 
@@ -168,7 +193,7 @@ def test_reloaded(model, builds):
     A random table in a plain attribute is drawn anew with every model, so a checkpoint means nothing to the next.
     """
     model.require_vit()
-    again = reloaded(builds)
+    again = history.reloaded(builds)
     if again.error > TOLERANCE:
         why = f": `{again.unsaved[0]}` is not in it, and differs from one build to the next" if again.unsaved else ""
         seen = f"A fresh model that has loaded the state dict gives another output, by {again.error:.2g}{why}."
@@ -186,12 +211,13 @@ def test_dropout(model, parts):
     """
     model.require_vit()
     train = model.study(training)
-    if found := misplaced(train):
+    found = misplaced(train)
+    if found:
         yield found
         return None
     foreign = model.study(foreign_draws)
-    for location in foreign.skipped_at:
-        yield finding("One random draw skips a layer for the whole batch.", FOR_EACH, location)
+    if foreign.skipped_at:
+        yield finding("One random draw skips a layer for the whole batch.", FOR_EACH, foreign.skipped_at[0])
         return None
     for mask in foreign.masks:
         if mask.is_shared:
@@ -205,7 +231,7 @@ def test_dropout(model, parts):
         seen = f"In training, a mask has mean {train.mask_mean:.4g} where it is applied, so eval sees another scale."
         yield finding(seen, "Divide by the probability of keeping, once.", train.mask_at)
     for mask in train.shared:
-        # In JAX, sharing the attention's mask is an established way to save random numbers.
+        # In JAX, and so in what is ported or exported from it, the attention's mask is shared to save random numbers.
         is_usual = mask.is_of_token_pairs and model.built.traits is not None
         yield finding("One random mask is drawn for the whole batch.", FOR_EACH, mask.location, only_warns=is_usual)
     parts.require_no_opaque()
@@ -223,27 +249,28 @@ def test_dropout(model, parts):
 
 @clause("training.dropout")
 def test_rates(model, parts, builds):
-    """It drops as often as its argument says. A rate may also rise from block to block, up to that."""
+    """A mask drops as often as its argument says. A rate may also rise from block to block, up to that."""
     model.require_vit()
     found = builds.study(rates.drops_by_rate)
     for option, drops in found.items():
-        asked = [mask for mask in drops.masks if any(abs(one - rates.RATE) <= rates.ROUNDING for one in mask.rates)]
-        wrong = [] if drops.rises else [mask for mask in drops.masks if mask not in asked]
-        # Dropout may be weaker at some sites. Where the blocks lie in stages, each may have its own.
-        if (asked and option.sets is Sets.DROPOUT) or not parts.is_one_stack:
-            wrong = [mask for mask in wrong if mask.rates[0] >= 1 - rates.RATE - rates.ROUNDING]
-        if out_of_place := misplaced(drops, drops.case):
+        out_of_place = misplaced(drops, drops.case)
+        doubled = [mask for mask in drops.masks if mask.is_doubled]
+        wrong = at_other_rates(option, drops, parts)
+        if out_of_place:
             yield out_of_place
-        elif doubled := next((mask for mask in drops.masks if mask.is_doubled), None):
+        elif doubled:
             seen = f"With `{option.name}={rates.RATE}`, the attention weights go through dropout twice."
-            yield finding(seen, "Drop them once.", doubled.location, case=drops.case)
+            yield finding(seen, "Drop them once.", doubled[0].location, case=drops.case)
         elif wrong:
-            by_block = f"; block by block, {', '.join(f'{some[0]:.3g}' for some in drops.by_block)}"
             seen = f"With `{option.name}={rates.RATE}`, a mask drops {wrong[0].rates[0]:.3g} of the time"
+            if wrong[0].block is not None:
+                seen += "; block by block, " + ", ".join(f"{possible[0]:.3g}" for possible in drops.by_block)
             hint = "Expected that rate, or one that rises to it. Keep with 1 - rate."
-            yield finding(f"{seen}{by_block * (wrong[0].block is not None)}.", hint, wrong[0].location, case=drops.case)
+            yield finding(f"{seen}.", hint, wrong[0].location, case=drops.case)
+    if not found:
+        raise NotApplicable("No argument is a rate.")
     if not any(drops.masks for drops in found.values()):
-        raise NotApplicable("No rate brings about a mask of torch's here." if found else "No argument is a rate.")
+        raise NotApplicable("No rate brings about a mask of torch's here.")
     return Held("Each has the rate that is asked for.")
 
 
@@ -269,9 +296,11 @@ def test_callers_tensors(model):
     """A call leaves the caller's image as it was. Otherwise a second view, a teacher or the next epoch gets another."""
     model.require_vit()
     for trains in (False, True):
-        for location in model.writes(trains).image_at[:1]:
-            seen = f"A call{' in train mode' * trains} changes the caller's image in place."
-            yield finding(seen, "Make a new tensor: x = (x - mean) / std.", location)
+        lines = model.writes(trains).image_at
+        if lines:
+            call = "A call in train mode" if trains else "A call"
+            seen = f"{call} changes the caller's image in place."
+            yield finding(seen, "Make a new tensor: x = (x - mean) / std.", lines[0])
             return None
     return Held("The caller's image is left as it was.")
 
@@ -286,7 +315,7 @@ def test_history(model):
     hint = "Compute it in each call, or key the cache by all that it depends on, the weights too."
     for earlier in history.histories(model):
         try:
-            after = history.aftermath(model, earlier)
+            after = history.state_leak(model, earlier)
         except Crash as crash:
             yield crash.finding(hint)
             return None
@@ -328,28 +357,28 @@ def test_start(model):
     A zero head or a zero LayerScale only delays the others. Two zero layers in a row wait for each other for ever.
     """
     model.require_vit()
-    if crash := model.study(verification).crash:
+    crash = model.study(verification).crash
+    if crash:
         raise Unverified("The backward pass crashes.", crash.location, "equivalence.gradients")
     run = model.study(start)
     if run.crash:
         raise Unverified("The backward pass crashes.", run.crash.location, "equivalence.gradients")
     if not run.is_finite:
         seen = f"From the constructor's weights, the output has NaN or infinite values in step {run.steps}."
-        yield finding(
-            seen, "Look for a tensor that is left uninitialised, or a division by zero.", not_finite_at(model)
-        )
+        hint = "Look for a tensor that is left uninitialised, or a division by zero."
+        yield finding(seen, hint, not_finite_at(model))
     hint = "Is the root or the norm of a zero token taken? Add an eps under the root."
     yield from about(model, run.not_finite, f"has a gradient that is not finite in step {run.steps}.", hint)
     hint = "Start at most one layer of each product at zero, and let the gradient reach it in train mode."
-    yield from about(
-        model, run.still, f"has not moved after {run.steps} steps of training.", hint, ("equivalence.paths",)
-    )
-    return Held(f"Every tensor in use has moved after {run.steps} step{'s' * (run.steps > 1)}.")
+    seen = f"has not moved after {run.steps} steps of training."
+    yield from about(model, run.still, seen, hint, follows=("equivalence.paths",))
+    steps = "1 step" if run.steps == 1 else f"{run.steps} steps"
+    return Held(f"Every tensor in use has moved after {steps}.")
 
 
 @clause("training.start")
 def test_start_at_the_defaults(model, builds):
-    """At the default sizes too, the output should be finite as constructed."""
+    """As constructed at its default sizes, the model *should* give a finite output."""
     model.require_vit()
     run = at_the_defaults(builds)
     if run.is_finite is None:
@@ -367,18 +396,47 @@ def at_the_defaults(builds):
         raise Unverified("The model does not run at its default sizes.", crash.location, "shape.output") from None
 
 
+def end_of_the_blocks(parts):
+    """Return the number of the last operator of any branch, or infinity if no branch was read."""
+    orders = []
+    for part in parts.parts:
+        if part.branches:
+            orders += [node.order for node in part.nodes]
+    return max(orders, default=math.inf)
+
+
 def misplaced(masks, case=None):
-    for location in masks.on_logits:
+    """Return a finding if a mask lies on the logits or on the stream."""
+    if masks.on_logits:
         seen = "Dropout acts on the logits, before the softmax, so a dropped key keeps a weight."
-        return finding(seen, "Drop the attention weights, after the softmax.", location, case=case)
-    for location in masks.on_stream:
+        return finding(seen, "Drop the attention weights, after the softmax.", masks.on_logits[0], case=case)
+    if masks.on_stream:
         seen = "A random mask acts on the stream that skips the branches."
-        return finding(seen, "Put it on the branch alone: x = x + drop(branch(norm(x))).", location, case=case)
+        hint = "Put it on the branch alone: x = x + drop(branch(norm(x)))."
+        return finding(seen, hint, masks.on_stream[0], case=case)
     return None
 
 
+def at_other_rates(option, drops, parts):
+    """List the masks that do not drop as often as the option asks."""
+    if drops.rises:
+        return []
+    wrong = [mask for mask in drops.masks if not has_the_asked_rate(mask)]
+    # Dropout may be weaker at some sites. Where the blocks lie in stages, each may have its own.
+    is_met_somewhere = len(wrong) < len(drops.masks)
+    if (is_met_somewhere and option.sets is Sets.DROPOUT) or not parts.is_one_stack:
+        return [mask for mask in wrong if mask.rates[0] >= 1 - rates.RATE - rates.ROUNDING]
+    return wrong
+
+
+def has_the_asked_rate(mask):
+    return any(abs(rate - rates.RATE) <= rates.ROUNDING for rate in mask.rates)
+
+
 def about(model, names, seen, hint, follows=()):
-    """One finding for all the tensors `names`, at the line that uses the first."""
+    """Yield one finding for all the tensors `names`, if there are any, at the line that uses the first."""
     if names:
-        others, use = f" (and {len(names) - 1} more)" * (len(names) > 1), first_uses(model.trace.nodes).get(names[0])
-        yield finding(f"`{names[0]}`{others} {seen}", hint, use.location if use else model.location, follows=follows)
+        others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+        use = first_uses(model.trace.nodes).get(names[0])
+        location = use.location if use else model.location
+        yield finding(f"`{names[0]}`{others} {seen}", hint, location, follows=follows)

@@ -1,9 +1,6 @@
 """Weights: the model at its own size, on the checkpoint that `--weights` names."""
 
-from vitspec.measuring.trained import Overflow, trained
-from vitspec.naming import some
-from vitspec.outcome import Crash, Held, NotApplicable, Unverified
-from vitspec.rules import clause, finding
+from vitspec.toolkit import Crash, Held, NotApplicable, Overflow, Unverified, clause, finding, some, trained
 
 FLOAT16_MAX = 65504
 
@@ -17,7 +14,8 @@ def test_finite(builds):
     run = trained(builds)
     if run.not_finite:
         names = some([f"`{name}`" for name in run.not_finite])
-        seen = f"In the checkpoint, {names} {'holds' if len(run.not_finite) == 1 else 'hold'} NaN or infinity."
+        hold = "holds" if len(run.not_finite) == 1 else "hold"
+        seen = f"In the checkpoint, {names} {hold} NaN or infinity."
         yield finding(seen, "Use an earlier checkpoint.", run.first_uses.get(run.not_finite[0]), case=run.case)
     elif not run.is_output_finite:
         seen = "On the trained weights, the output has NaN or infinite values in float32."
@@ -28,13 +26,17 @@ def test_finite(builds):
 
 @clause("weights.range")
 def test_float16(builds):
-    """On them, no activation *should* overflow float16. Training grows a few channels far beyond the others."""
+    """On the trained weights, no activation *should* overflow float16.
+
+    Training grows a few channels far beyond the others.
+    """
     run = measured(builds)
     if not run.is_output_finite:
         raise Unverified("The output is not finite in float32.", None, "weights.finite")
     if isinstance(run.overflow, Overflow):
-        size = f" In float32 this line reaches {run.overflow.largest:.2g}." * (run.overflow.largest > FLOAT16_MAX)
-        seen = f"On the trained weights, an activation overflows float16, which ends at {FLOAT16_MAX}.{size}"
+        seen = f"On the trained weights, an activation overflows float16, which ends at {FLOAT16_MAX}."
+        if run.overflow.largest > FLOAT16_MAX:
+            seen += f" In float32 this line reaches {run.overflow.largest:.2g}."
         yield finding(seen, "Run it in bfloat16, or keep this step in float32.", run.overflow.location, case=run.case)
     elif run.overflow:
         raise Unverified(str(run.overflow))
@@ -49,9 +51,10 @@ def test_blocks_differ(builds):
         raise NotApplicable("No two of its modules have the same shapes.")
     if run.twins:
         pairs = some([f"`{second}` and `{first}`" for first, second in run.twins], "; ")
-        inside = (location for name, location in run.first_uses.items() if name.startswith(f"{run.twins[0][1]}."))
+        _, copy = run.twins[0]
+        inside = [location for name, location in run.first_uses.items() if name.startswith(f"{copy}.")]
         hint = "Was one block copied over another, or were all built from one and never trained?"
-        yield finding(f"In the checkpoint, {pairs} hold identical weights.", hint, [*inside][-1], case=run.case)
+        yield finding(f"In the checkpoint, {pairs} hold identical weights.", hint, inside[-1], case=run.case)
     return Held("No two blocks hold the same weights.")
 
 

@@ -15,7 +15,7 @@ from vitspec.rules import load_rules
 
 # clause -> (a fault that breaks it, a piece of its rule, a weaker one)
 WEAKENED = {
-    "shape.output": ("one_class_too_many", "!= (count, classes.value):", "< (count, classes.value):"),
+    "shape.output": ("one_class_too_many", "axes != (count, classes.value):", "axes < (count, classes.value):"),
     "permutation.sensitive": ("positions_off_by_one", "if not len(positions.twins):", "if len(positions.twins) < 2:"),
     "scaling.attention": ("scale_by_width", "size**-0.5, rel_tol=NEARLY", "size**-0.5, rel_tol=0.9"),
     "structure.residual": ("branch_halved", "abs(total.branch_weight - 1) > NEARLY", "total.branch_weight <= 0"),

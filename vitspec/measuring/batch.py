@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vitspec.measuring.case import ModelCase, Outputs, first_trace
+from vitspec.measuring.case import ModelCase, first_trace
+from vitspec.numerics import Outputs, distance, relative_error
 from vitspec.outcome import Crash, Unverified
-from vitspec.results import TOLERANCE, Location
+from vitspec.results import Location
+from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.differences import departures
-from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, ancestors, between
+from vitspec.tracing.draws import returned_draws
+from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Scope, Stack, Trace, Value, ancestors, between
 from vitspec.tracing.products import flops
 from vitspec.tracing.replay import replay
 from vitspec.tracing.slots import keeps_images_apart
@@ -25,6 +28,11 @@ class Batch:
     flops: int
     wasteful_at: Location | None  # a product that is thrown away, or that grows faster than the batch
     route: list[tuple[Stack, bool]]
+
+
+def select_images(outputs: Outputs, slots: int | slice | list[int]) -> Outputs:
+    """Return what each output holds for the images in these slots of the batch."""
+    return {name: rows[slots] for name, rows in outputs.items()}
 
 
 def batch(model: ModelCase) -> Batch:
@@ -139,3 +147,62 @@ def _wasteful(trace: Trace, single: Trace, count: int) -> Location | None:
     products = (node for node in trace.nodes if node.kind is Kind.PRODUCT and node.output.varying)
     wasteful = (node for node in products if node not in live or together[node.stack] > count * alone[node.stack])
     return next((node.location for node in wasteful), None)
+
+
+@dataclass(frozen=True)
+class Repeated:
+    first: Outputs
+    change: float  # how far further calls get from the first
+
+
+def last_image(model: ModelCase) -> Tensor:
+    return model.images(model.batch)[-1:]
+
+
+def last_alone(model: ModelCase) -> Outputs:
+    if not (model.is_small or model.crash_alone or any(node.name == MEAN_DROPOUT for node in model.trace.nodes)):
+        with suppress(Crash):  # which may be of the second call
+            return model.study(called_twice).first
+    return model.run(last_image(model), "on a batch of 1")
+
+
+def called_twice(model: ModelCase) -> Repeated:
+    return repeated(model, 1)
+
+
+def repeated(model: ModelCase, repeats: int) -> Repeated:
+    """Calls in eval mode, with dropout left as it is. They stop at the first that differs."""
+    images, error = model.images(model.batch) if model.crash_alone else last_image(model), 0.0
+    with model.session(model.in_float64(images, "when it is called again", mean_dropout=False)) as session:
+        first = {name: output.detach().clone() for name, output in session.call().items()}
+        for _ in range(repeats):
+            error = max(error, distance(session.call(), first))
+            if error > TOLERANCE:
+                break
+    return Repeated(first, error)
+
+
+@dataclass(frozen=True)
+class OwnDraws:
+    error: float
+    location: Location | None  # of the first line that picks tokens by the draw
+
+
+def with_own_draws(model: ModelCase) -> OwnDraws:
+    single, images = model.trace, model.images(model.batch)
+    batch = model.record(model.in_float64(images, "on a batch", draws=()))
+    alone, together = returned_draws(single), [node.output.tensor for node in returned_draws(batch)]
+    if len(alone) != 1:
+        raise Unverified("The patches come of several draws, which cannot be dealt out to the images of a batch.")
+    shape, numbers = (
+        alone[0].output.shape,
+        [one for drawn in together for one in drawn.view(-1, alone[0].output.numel())],
+    )
+    outputs = model.by_image({name: value.tensor for name, value in batch.outputs.items()}, len(images))
+    errors = [0.0]
+    for slot, image in enumerate(images):
+        given = {single.image: image[None], alone[0].output: numbers[slot % len(numbers)].view(shape)}
+        expected = replay([single.outputs[name] for name in outputs], given)
+        errors += [relative_error(rows[slot], one) for rows, one in zip(outputs.values(), expected, strict=True)]
+    picks = (node for node in model.scope.nodes if node.output.random and node.output.varying)
+    return OwnDraws(max(errors), next(picks).location)

@@ -14,8 +14,7 @@ from vitspec.implementations.arguments.switches import Switch, switches_of
 from vitspec.implementations.arguments.vocabulary import settled, spellings
 from vitspec.implementations.implementation import Built, Draw, Implementation
 from vitspec.implementations.running.construction import Refusal
-from vitspec.measuring.case import ModelCase, Pixels
-from vitspec.measuring.studies import Studies, Study
+from vitspec.measuring.case import ModelCase, Pixels, Studies, Study
 from vitspec.outcome import Crash, Unverified
 
 Changes = Mapping[Path, Any]

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from vitspec.measuring.case import ModelCase
+from vitspec.numerics import relative_error
 from vitspec.recovery.part import Part
 from vitspec.recovery.rebuilding import build_part
-from vitspec.recovery.views import TensorView, relative_error
+from vitspec.recovery.views import TensorView
 from vitspec.reference.parts import ChainSpec
 from vitspec.reference.parts.base import IMAGES, called
 from vitspec.reference.watching import watching
-from vitspec.results import TOLERANCE, AttentionMaps, StageReport
+from vitspec.results import AttentionMaps, StageReport
+from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.replay import replay
 
 FRESH = 7919  # added to the seed, for weights that recovery never saw

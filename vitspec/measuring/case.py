@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import Built
 from vitspec.measuring.batch_axis import split_batch
-from vitspec.measuring.studies import Studies, Study
 from vitspec.measuring.threads import suitable_threads
 from vitspec.numerics import Outputs as Outputs
 from vitspec.numerics import noise
@@ -48,6 +47,27 @@ PIXEL_RANGES: tuple[Callable[[Tensor], Tensor], ...] = (
 )
 # torch tells of a missing kernel only in words.
 _NOT_IN_TORCH = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*on CPU|no rule registered for HOP")
+
+Study = TypeVar("Study")
+
+
+class Studies(dict[Callable[..., Any], Any]):
+    """The result of each function that has been asked for, or what stopped it."""
+
+    def of(self, function: Callable[[Any], Study], subject: object) -> Study:
+        if function not in self:
+            try:
+                self[function] = function(subject)
+            except (Crash, Unverified) as problem:
+                self[function] = problem.with_traceback(None)
+        if isinstance(self[function], Exception):
+            raise self[function]
+        return self[function]
+
+    def made(self, function: Callable[[Any], Study]) -> Study | None:
+        """Return the result of a function that has been asked for and was not stopped, and otherwise None."""
+        result = self.get(function)
+        return None if isinstance(result, Exception) else result
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Re
 from vitspec.implementations.running.observation import Takings
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
-from vitspec.measuring.shapes_alone import FLOPS_PER_SECOND, on_shapes_alone
+from vitspec.measuring.large_batch import FLOPS_PER_SECOND, on_shapes_alone
 from vitspec.measuring.threads import suitable_threads
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.measurements import Tiles

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery.recovered import Recovery
-from vitspec.recovery.views import NEARLY
 from vitspec.reference.parts import AttentionSpec
 from vitspec.results import Location
+from vitspec.tolerances import NEARLY
 
 Offset = tuple[int, int]
 

@@ -1,21 +1,25 @@
 """What one call leaves behind: in the caller's tensors, and in the model for the next call."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from vitspec.measuring.case import ModelCase, Outputs
-from vitspec.numerics import distance
-from vitspec.outcome import Crash, Unverified
+from vitspec.measuring.builds import Builds
+from vitspec.measuring.case import ModelCase
+from vitspec.measuring.parameters import first_uses
+from vitspec.naming import some
+from vitspec.numerics import Outputs, distance
+from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.measurements import Tiles
-from vitspec.results import TOLERANCE, Location
+from vitspec.results import Location
 from vitspec.running.guard import seed_generators
 from vitspec.running.runner import Run, Session
+from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.differences import departures
 from vitspec.tracing.drawn_weights import copied
 from vitspec.tracing.draws import OneGenerator
@@ -29,6 +33,8 @@ _LATER_STEPS = 2  # a cache may be filled, or a generator seeded, only at the en
 _NEVER = 1e-12
 _GRIDS = ((2, 3), (3, 2))  # as many patches, which a cache that is keyed by their number takes for the same
 
+OTHER_SEED = 15485863  # added to the seed
+
 
 @dataclass(frozen=True)
 class History:
@@ -41,7 +47,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Aftermath:
+class StateLeak:
     error: float
     overwritten: bool  # the later call has changed what the earlier one returned
     lost: tuple[str, ...]  # the tensors that get a gradient on a fresh model, and none now
@@ -127,7 +133,7 @@ def histories(model: ModelCase) -> Iterator[History]:
             yield History(f"a call on {size[0]}x{size[1]} images", larger, usual)
 
 
-def aftermath(model: ModelCase, history: History) -> Aftermath:
+def state_leak(model: ModelCase, history: History) -> StateLeak:
     """Raises Crash if the model crashes only after the earlier call, and Unverified if it does so without."""
     try:
         fresh, connected = _fresh(model, history.later, history.loads_weights)
@@ -139,7 +145,7 @@ def aftermath(model: ModelCase, history: History) -> Aftermath:
         raise Unverified("Two first calls differ as well.", None, None if history.later.train else "training.eval")
     lost = tuple(name for name in model.contents.tensors if name in connected - now_connected)
     location = _stale_at(model, history) if error > TOLERANCE or lost else None
-    return Aftermath(error, overwritten, lost, location, kept)
+    return StateLeak(error, overwritten, lost, location, kept)
 
 
 def _on_copies(model: ModelCase, run: Run, loads_weights: bool = False) -> AbstractContextManager[Session]:
@@ -235,3 +241,44 @@ def _stale_at(model: ModelCase, history: History) -> Location | None:
 
 def _takes_a_stranger(inputs: list[Value]) -> bool:
     return any(value.node is None and value.name is None and not value.varying for value in inputs)
+
+
+@dataclass(frozen=True)
+class Reloaded:
+    error: float  # against the model that was saved
+    unsaved: tuple[str, ...] = ()  # the tensors in use that differ between the two
+    location: Location | None = None
+
+
+def reloaded(builds: Builds) -> Reloaded:
+    model = builds.model
+    saved, live = model.built.model.state_dict(keep_vars=True).values(), first_uses(model.scope.nodes)
+    saved_ids = set(map(id, saved))
+    outside = [name for name, one in model.contents.tensors.items() if name in live and id(one) not in saved_ids]
+    if model.built.borrowed:
+        unsaved = f" No state dict holds {some([f'`{name}`' for name in outside])}." if outside else ""
+        raise NotApplicable(f"It was given already built, so there is no fresh model to load.{unsaved}")
+    twin = builds.changed(seed=model.seed + OTHER_SEED)
+    images = model.images(model.batch if model.crash_alone else 1)
+    with model.session(model.in_float64(images, "when it is saved")):
+        state = model.built.model.state_dict()
+    with _loaded(model, state, images) as session:  # since loading may also rebuild a cache
+        expected = {name: output.detach() for name, output in session.call().items()}
+    with _loaded(twin, state, images) as session:
+        error = distance(session.call(), expected)
+        if error <= TOLERANCE:
+            return Reloaded(error)
+        trace = session.trace(split=True)
+    theirs = twin.contents.tensors
+    differing = tuple(
+        name for name in outside if name in theirs and not torch.equal(theirs[name], model.contents.tensors[name])
+    )
+    parted = [live[name] for name in differing] or departures(trace.outputs.values(), model.trace)
+    return Reloaded(error, differing, parted[0].location if parted else None)
+
+
+@contextmanager
+def _loaded(model: ModelCase, state: Mapping[str, Any], images: Tensor) -> Iterator[Session]:
+    with model.session(model.in_float64(images, "after load_state_dict", weights=copied(model.weights))) as session:
+        model.built.model.load_state_dict(state)
+        yield session

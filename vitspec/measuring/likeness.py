@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vitspec.implementations.following import SizeKind, Sizes
-from vitspec.measuring.fact_changes import differing, readout_in_words
+from vitspec.measuring.fingerprint import differing, readout_in_words
 from vitspec.recovery.facts import line_behind
 from vitspec.results import Facts, Location
 

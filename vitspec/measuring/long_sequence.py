@@ -10,14 +10,16 @@ from torch import Tensor
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.resolution import is_resized
+from vitspec.numerics import noise, relative_error
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.part import ATTENTION, MLP, NORM, TOKENS, Part
 from vitspec.recovery.reading import Unrecognised
 from vitspec.recovery.rebuilding import build_part
 from vitspec.recovery.spine import is_bilinear
-from vitspec.recovery.views import UNMOVED, Segment, noise, relative_error
+from vitspec.recovery.views import Segment
 from vitspec.results import Finding, Location
+from vitspec.tolerances import UNMOVED
 from vitspec.tracing.differences import occurs
 from vitspec.tracing.graph import Node, Trace, Value
 from vitspec.tracing.products import flops

@@ -11,13 +11,15 @@ from vitspec.implementations.arguments.options import WIDTHS, Option, Sets
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import first_uses
+from vitspec.numerics import same
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.facts import site_of
-from vitspec.recovery.measurements import Norm
+from vitspec.recovery.measurements import Norm, Readout
 from vitspec.recovery.part import READOUT, Part
-from vitspec.recovery.views import same
-from vitspec.reference.parts import AttentionSpec, BranchSpec, MlpSpec
-from vitspec.results import TOLERANCE, Location
+from vitspec.recovery.recovered import Recovery
+from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, MlpSpec
+from vitspec.results import Location
+from vitspec.tolerances import TOLERANCE
 
 WIDE_MLP = 3870  # several of any multiple that a width is rounded to
 _UNEVEN_HEAD = 12  # the width is then no power of two, so that its multiples do not pass for rounding
@@ -46,6 +48,12 @@ def shown(sets: Sets, model: ModelCase) -> list[Shown]:
     """In the order of the forward pass, from each part that was read in full."""
     found = [one for part in model.recovery.parts if part.spec for one in _of_part(sets, part, model)]
     return [one for one in found if one.location] if model.built.access.harness else found  # a scaffold has no lines
+
+
+def ends_in_a_linear_head(parts: Recovery) -> bool:
+    """Tell whether the last step to the main output is a linear layer, without which a head's options mean nothing."""
+    last_steps = [readout.steps[-1] for readout in parts.measured(Readout) if readout.steps]
+    return any(isinstance(step, DenseSpec) for step in last_steps)
 
 
 def acts_alike(first: ModelCase, second: ModelCase) -> bool:
@@ -79,7 +87,7 @@ def all_changed(builds: Builds) -> ModelCase | None:
 
 
 @dataclass(frozen=True)
-class Alone:
+class OptionTrials:
     """One option at several values. The costlier questions about it are answered when they are asked."""
 
     option: Option
@@ -133,16 +141,16 @@ class Alone:
         return None
 
 
-def tried_alone(option: Option, builds: Builds) -> Alone:
+def tried_alone(option: Option, builds: Builds) -> OptionTrials:
     if option.sets not in WIDTHS:
         trials, crash = _trials(option, builds, option.others)
-        return Alone(option, builds, ((option.value, builds.model), *trials) if trials else (), crash)
+        return OptionTrials(option, builds, ((option.value, builds.model), *trials) if trials else (), crash)
     with suppress(Crash):
         builds = builds.resized(head_size=_UNEVEN_HEAD)
     trials, _ = _trials(option, builds, (_wide(option, builds.model),))  # a narrow MLP may be rounded to anything
     if not any(_shows_an_mlp(option, trial) for _, trial in trials):  # as when a ratio divides, and leaves none
         trials, _ = _trials(option, builds, option.others)
-    return Alone(option, builds, tuple(trials), None)
+    return OptionTrials(option, builds, tuple(trials), None)
 
 
 def _trials(

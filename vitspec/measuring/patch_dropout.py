@@ -12,9 +12,9 @@ from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import matches_the_reference
+from vitspec.numerics import noise
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.spine import is_bilinear
-from vitspec.recovery.views import noise
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.results import Location
@@ -29,7 +29,7 @@ BATCH = 6  # so that a class token that can be dropped is dropped in some image.
 
 
 @dataclass(frozen=True)
-class Selection:
+class KeptPatches:
     tokens: int  # that enter the first block
     patches: list[int]  # that reach the output, for each image
     keeps_places: bool
@@ -38,7 +38,7 @@ class Selection:
     case: str
 
 
-def selections(builds: Builds) -> Iterator[Selection]:
+def selections(builds: Builds) -> Iterator[KeptPatches]:
     """One for each module that, in train mode, passes on only some of the patches. A rate for that is switched on."""
     model = builds.model
     on = {one.path: RATE for one in builds.options if one.sets is Sets.PATCH_DROPOUT and not one.is_fixed}
@@ -56,7 +56,7 @@ def selections(builds: Builds) -> Iterator[Selection]:
                 break
 
 
-def _selection(model: ModelCase, images: Tensor, eval_modules: frozenset[str], step: int) -> Selection | None:
+def _selection(model: ModelCase, images: Tensor, eval_modules: frozenset[str], step: int) -> KeptPatches | None:
     """Of one training step. None if all the tokens enter the first block."""
     trace = model.record(model.in_training(images, "in train mode", eval_modules, seed=model.seed + step))
     scope = Scope([value for value in trace.outputs.values() if value.varying and value.is_floating_point()])
@@ -76,7 +76,7 @@ def _selection(model: ModelCase, images: Tensor, eval_modules: frozenset[str], s
     ends = [node.output for node in path if node.output.shape[-1:] == expected.shape[-1:]]
     keeps_places = occurs(expected, replay(ends, {trace.image: images}, path=path))
     trace.discard()
-    return Selection(
+    return KeptPatches(
         tokens, kept.sum(1).tolist(), keeps_places, picks[0].location, whole.prefix_tokens, model.built.call
     )
 

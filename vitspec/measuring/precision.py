@@ -1,30 +1,42 @@
 """The rounding error of a model, and of its reference, in low precision."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from vitspec.compat import allows_tf32, full_float32
 from vitspec.measuring.batch import batch
-from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.measuring.case import ModelCase
 from vitspec.measuring.verification import bound_outputs
 from vitspec.naming import dtype_name
-from vitspec.numerics import rms_error
+from vitspec.numerics import Outputs, relative_error, rms_error
 from vitspec.outcome import Crash
-from vitspec.recovery.views import relative_error
 from vitspec.results import Location
 from vitspec.running.runner import Run, Session
-from vitspec.torch_private import Operator
-from vitspec.tracing.watcher import first_result
+from vitspec.torch_private import Mode, Operator, base_name, written_by
+from vitspec.tracing.drawn_weights import Weights
+from vitspec.tracing.graph import substitute
+from vitspec.tracing.watcher import first_result, not_finite, noticing
 
 KERNELS = (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 _NO_KERNEL = ("No available kernel", "No viable backend")  # torch raises a plain RuntimeError for these
 _FAR = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # beyond the rounding of a few operators
+
+SHARPENING = 10.0  # on both q and k. Drawn weights give logits of about 0.3, so these are of about 30
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+# torch's autocast gives these float32 or one dtype on CUDA, and leaves some of them as they are on a CPU.
+_CAST_ON_A_GPU = {
+    *("tensordot", "dot", "vdot", "bilinear", "addcmul", "addcdiv", "index_put", "scatter_add", "mv", "addmv", "addr"),
+    *("layer_norm", "rms_norm", "group_norm", "softmax", "log_softmax", "sum", "cumsum", "norm", "normalize"),
+    *("exp", "log", "pow", "rsqrt", "reciprocal", "logsumexp", "interpolate"),
+}
 
 
 def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
@@ -106,3 +118,154 @@ def images_in(model: ModelCase, dtype: torch.dtype) -> Tensor:
 def error_of(model: ModelCase, outputs: Outputs) -> float:
     """Of the outputs for the first images of the batch, against float64."""
     return rms_error(outputs, {name: one[: len(outputs[name])] for name, one in model.study(batch).outputs.items()})
+
+
+@dataclass(frozen=True)
+class Mixed:
+    outputs: Outputs
+    connected: frozenset[str]  # the tensors that get a finite gradient
+
+
+class _AsOnAGpu(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _CAST_ON_A_GPU:
+            args = [one.float() if isinstance(one, Tensor) and one.is_floating_point() else one for one in args]
+        return func(*args, **kwargs or {})
+
+
+class _ProductsInFloat32(Mode):
+    """Give 16-bit products as a GPU does: summed in float32, and rounded once. Many a CPU takes minutes over them."""
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = {argument.dtype for argument in args if isinstance(argument, Tensor)}
+        if base_name(op) not in _PRODUCTS or dtypes not in ({torch.bfloat16}, {torch.float16}):
+            return op(*args, **kwargs or {})
+        if written_by(op, args, kwargs or {}):
+            return op(*args, **kwargs or {})
+        (dtype,) = dtypes
+        result = op(*substitute(args, Tensor.float, Tensor), **kwargs or {})
+        return substitute(result, lambda tensor: tensor.to(dtype), Tensor)
+
+
+def _mixed(model: ModelCase, dtype: torch.dtype | None, when: str, weights: Weights) -> Run:
+    return Run(model.images(model.batch), when, weights, torch.float32, autocast=dtype, device=model.settings.device)
+
+
+@contextmanager
+def _mixed_session(model: ModelCase, run: Run) -> Iterator[Session]:
+    with model.session(run) as session, full_float32(), _products(model):
+        yield session
+
+
+def _products(model: ModelCase) -> AbstractContextManager[Any]:
+    return nullcontext() if model.is_small or model.settings.device != "cpu" else _ProductsInFloat32()
+
+
+def _outputs(session: Session) -> Outputs:
+    """Call the model. A crash that comes of the CPU's shorter lists of operators is no crash."""
+    if torch.device(session.run.device).type == "cpu":
+        with suppress(RuntimeError):
+            return session.call()
+    with _AsOnAGpu():
+        return session.call()
+
+
+def under_autocast(model: ModelCase, eval_modules: Collection[str] | None = None) -> Mixed:
+    """In bfloat16, forwards and backwards. With `eval_modules`, all other modules are in train mode."""
+    is_finite: dict[str, bool] = {}
+
+    def take(name: str, gradient: Tensor) -> None:
+        is_finite[name] = is_finite.get(name, True) and bool(gradient.isfinite().all())
+
+    run = _mixed(model, torch.bfloat16, "under bfloat16 autocast", model.weights)
+    if eval_modules is not None:
+        run = replace(run, when="under bfloat16 autocast in train mode", train=True, eval_modules=eval_modules)
+    with _mixed_session(model, run) as session, model.contents.taking_gradients(take):
+        outputs = _outputs(session)
+        session.backward([output.float().square().sum() for output in outputs.values() if output.requires_grad])
+    connected = frozenset(name for name in is_finite if is_finite[name])
+    return Mixed({name: output.detach() for name, output in outputs.items()}, connected)
+
+
+@torch.no_grad()
+def errors_with_large_logits(model: ModelCase) -> tuple[float, float]:
+    """Under float16 autocast, the model's and the reference's."""
+    device, weights, images = model.settings.device, _sharpened(model), images_in(model, torch.float32)
+    exact = model.run(model.images(model.batch), "with large logits", weights=weights, grad=False)
+    exact = model.by_image(exact, len(images))
+    with _mixed_session(model, _with_large_logits(model, weights)) as session:
+        actual = _outputs(session)
+    reference = model.reference(weights).to(device, torch.float32)
+    with torch.autocast(torch.device(device).type, torch.float16, cache_enabled=False), _products(model):
+        expected = bound_outputs(model.recovery.outputs, reference.stages(images))
+    return rms_error(model.by_image(actual, len(images)), exact), rms_error(expected, exact)
+
+
+def float16_overflows_at(model: ModelCase) -> Location | None:
+    """The first line that gives NaN or infinity in that run."""
+    with _mixed_session(model, _with_large_logits(model, _sharpened(model))) as session, noticing(not_finite) as seen:
+        _outputs(session)
+    return seen[0][1] if seen else None
+
+
+def autocast_departs_at(model: ModelCase) -> Location | None:
+    """The first line at which a run under autocast takes another way than one without."""
+    runs = []
+    for dtype in (None, torch.bfloat16):
+        run = _mixed(model, dtype, "under autocast", model.weights)
+        with _mixed_session(model, run) as session, noticing(lambda *_: True) as seen:
+            _outputs(session)
+        runs.append([line for line, _ in groupby(line for _, line in seen)])
+    return next((theirs for ours, theirs in zip(*runs, strict=False) if ours != theirs), model.trace.downcast_at)
+
+
+def _with_large_logits(model: ModelCase, weights: Weights) -> Run:
+    return replace(_mixed(model, torch.float16, "under float16 autocast", weights), grad=False)
+
+
+def _sharpened(model: ModelCase) -> Weights:
+    factors: dict[str, Tensor] = {}
+    for role, source in model.recovery.weights.items():
+        for piece in source.pieces if role.endswith(("attn.query.weight", "attn.key.weight")) else ():
+            if isinstance(piece.origin, str):
+                factor = factors.setdefault(piece.origin, torch.ones(model.weights[piece.origin].shape))
+                factor.view(-1)[piece.index[piece.index >= 0]] = SHARPENING
+    return model.weights | {name: model.weights[name] * factor for name, factor in factors.items()}
+
+
+@dataclass(frozen=True)
+class Angles:
+    error: float  # in radians, at worst
+    location: Location | None
+    made_real: tuple[str, ...]  # the complex tensors of which the cast has left the real part alone
+
+
+def angles_in_bfloat16(model: ModelCase) -> Angles:
+    """The model's own `to` makes the cast, since it may keep some tensors as they are."""
+    module = model.built.model
+    turns = [name for name, one in module.named_buffers() if one.is_complex()]
+    exact, _ = _angles(model, torch.float32, ())
+    rounded, made_real = _angles(model, torch.bfloat16, turns)
+    errors = [
+        (float((ours - theirs).abs().max()), line)
+        for (ours, line), (theirs, _) in zip(rounded, exact, strict=False)
+        if ours.shape == theirs.shape and ours.numel()
+    ]
+    return Angles(*max(errors, key=lambda pair: pair[0], default=(0.0, None)), made_real)
+
+
+def _angles(
+    model: ModelCase, dtype: torch.dtype, turns: Any
+) -> tuple[list[tuple[Tensor, Location | None]], tuple[str, ...]]:
+    def notice(op: Operator, args: Any, _: Any) -> Tensor | None:
+        place = {"sin": 0, "cos": 0, "polar": 1}.get(base_name(op))
+        return None if place is None else args[place].double()
+
+    module, images = model.built.model, model.images(2 if model.crash_alone else 1)
+    with model.session(Run(images, f"after .to({dtype})", grad=False)) as session:
+        if dtype != model.contents.like.dtype:
+            module.to(dtype)
+        if made_real := tuple(name for name in turns if not module.get_buffer(name).is_complex()):
+            return [], made_real
+        _, seen = session.watch(notice, images.to(model.contents.like.device, dtype))
+    return seen, ()

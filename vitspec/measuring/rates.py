@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from vitspec.implementations.arguments.options import Option, Sets
-from vitspec.measuring import dropout
 from vitspec.measuring.builds import Builds, Changes
 from vitspec.measuring.case import ModelCase
+from vitspec.measuring.train_mode import masks_on_logits, masks_on_stream
 from vitspec.outcome import Crash
 from vitspec.recovery.outputs import main_output
 from vitspec.recovery.spine import Spine
@@ -45,6 +45,10 @@ class Drops:
     case: str
     on_stream: tuple[Location | None, ...]
     on_logits: tuple[Location | None, ...]
+
+    @property
+    def sites(self) -> set[Site]:
+        return {mask.site for mask in self.masks}
 
     @property
     def by_block(self) -> list[tuple[float, ...]]:
@@ -113,7 +117,7 @@ def _drops(model: ModelCase) -> Drops:
     for mask in masks:
         by_draw.setdefault(mask.drawn, []).append(mask)
     found = tuple(_drop(some, masks, spine, len(images)) for some in by_draw.values())
-    places = tuple(dropout.on_stream(masks, spine)), tuple(dropout.on_logits(masks, spine))
+    places = tuple(masks_on_stream(masks, spine)), tuple(masks_on_logits(masks, spine))
     has_others = bool(others or steering(trace))
     trace.discard()
     return Drops(found, len(spine.attentions), has_others, model.built.call, *places)

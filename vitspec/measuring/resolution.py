@@ -8,15 +8,16 @@ from torch import Tensor
 
 from vitspec.measuring.builds import Builds, TooLarge
 from vitspec.measuring.case import ModelCase
+from vitspec.numerics import same
 from vitspec.outcome import Crash, NotApplicable
 from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.parts.patches import Resampled
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.spellings import respell
-from vitspec.recovery.views import NEARLY, same
 from vitspec.recovery.walk import recover
 from vitspec.reference.parts import PadSpec, ResampleSpec, StemSpec
 from vitspec.results import Location
+from vitspec.tolerances import NEARLY
 from vitspec.tracing.graph import Value
 from vitspec.tracing.numbering import numbered
 

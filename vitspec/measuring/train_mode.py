@@ -1,7 +1,7 @@
 """One trace in train mode, compared with eval once each random mask is replaced by its mean."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from vitspec import locations
-from vitspec.measuring import dropout
 from vitspec.measuring.batch import batch, route
 from vitspec.measuring.batch_axis import split_batch
-from vitspec.measuring.case import ModelCase, Outputs
+from vitspec.measuring.case import ModelCase
+from vitspec.numerics import Outputs, noise, relative_error, same
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.provenance import linear_terms
-from vitspec.recovery.spine import Spine
-from vitspec.recovery.views import relative_error
-from vitspec.results import TOLERANCE, Location
+from vitspec.recovery.spine import Spine, skipping
+from vitspec.results import Location
+from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.differences import departures
-from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between
+from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between, common_caller, no_product, reads
 from vitspec.tracing.masks import Mask, random_draws, steering
 from vitspec.tracing.replay import replay
 
@@ -71,8 +71,8 @@ def training(model: ModelCase) -> Training:
     train = Training(
         len(masks),
         _shared_by_the_batch(model, masks, eval_modules),
-        tuple(dropout.on_stream(masks, spine)) if spine else (),
-        tuple(dropout.on_logits(masks, spine)) if spine else (),
+        tuple(masks_on_stream(masks, spine)) if spine else (),
+        tuple(masks_on_logits(masks, spine)) if spine else (),
         frozenset(eval_modules),
         frozenset(eval_modules - unread),
         compared,
@@ -212,3 +212,54 @@ def _draws(trace: Trace) -> Counter[object]:
     for node in Scope(list(trace.outputs.values())).nodes:
         counts[node.stack] += node.output.numel() * (node.kind is Kind.RANDOM)
     return counts
+
+
+def masks_on_logits(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | None]:
+    """The masks that lie between an attention's scores and its softmax."""
+    for mask in masks:
+        if any(spine.scores_of(mixed) == mask.applied.output.level for mixed in spine.attentions):
+            later = spine.scope.downstream(mask.applied.outputs, no_product)
+            if any("softmax" in node.name or node.name == "exp" for node in later):
+                yield mask.applied.location
+
+
+def masks_on_stream(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | None]:
+    """The masks between two branches that change what goes past them.
+
+    Being on that path is not enough: `x + mask * (block(x) - x)` lets x through whatever is drawn.
+    """
+    sums = [(node, older) for node in spine.scope.nodes if (older := skipping(node))]
+    for mask in masks if spine.attentions else ():
+        applied = mask.applied
+        start = next((cut for cut in reversed(spine.cuts) if cut.order < applied.order), None)
+        end = next((cut for cut in spine.cuts if cut.order >= applied.order), None)
+        if start is None or end is None:
+            continue
+        follows_block = end.node is not applied or any(reads(start, node.outputs) for node, _ in sums)
+        is_skipped = any(node.output is end or reads(older, [end]) for node, older in sums)
+        # After the last block it is the head's dropout, unless it takes all of a sample.
+        is_by_sample = mask.drawn.output.numel() <= len(spine.trace.image.tensor)
+        if (
+            follows_block
+            and (is_skipped or (is_by_sample and applied.output.level >= spine.attentions[0]))
+            and _changes_the_skip(mask, start, end)
+        ):
+            beside = start.node if end.node is applied else end.node
+            yield common_caller(beside, applied) if beside else applied.location
+
+
+def _changes_the_skip(mask: Mask, start: Value, end: Value) -> bool:
+    """With every branch held still, whether the way from `start` to `end` depends on what is drawn."""
+    reached = {start, mask.drawn.output}
+    path: list[Node] = []
+    for node in between(reached, [end]):
+        if node.kind is not Kind.PRODUCT and not reached.isdisjoint(node.inputs):
+            path.append(node)
+            reached.update(node.outputs)
+    nudged = start.tensor + noise(start.shape)
+    gains = [
+        replay([end], {start: nudged, mask.drawn.output: draws}, path=path)[0]
+        - replay([end], {start: start.tensor, mask.drawn.output: draws}, path=path)[0]
+        for draws in mask.draws
+    ]
+    return not same(gains[0] + 1, gains[1] + 1)

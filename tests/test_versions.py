@@ -31,6 +31,26 @@ def test_a_function_has_its_qualified_name(function):
     assert compat.qualified_name(function.__code__) == function.__qualname__
 
 
+CRASHES = """import faulthandler, os, sys
+faulthandler.enable()
+def kernel():
+    print("bad kernel", file=sys.stderr, flush=True)
+    os.abort()
+if os.name == "posix":
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+kernel()
+"""
+
+
+def test_the_stack_of_a_real_crash_is_read_and_told_from_the_last_words(tmp_path):
+    script = tmp_path / "é模😀.py"  # faulthandler has an escape of another length for each of these
+    script.write_text(CRASHES)
+    log = subprocess.run([sys.executable, script], capture_output=True, text=True).stderr
+    assert compat.dumped_frames(log) == [(str(script), 5, "kernel"), (str(script), 9, "<module>")]
+    assert compat.lines_beside_dumps(log) == ["bad kernel"]
+
+
 def unchanged(self, op, args, kwargs):
     return op, args, kwargs
 

@@ -1,8 +1,12 @@
-"""All that differs between the supported versions of Python and of the libraries. Each entry names the change."""
+"""All that differs between the supported versions of Python and of the libraries. Each entry names the change.
+
+Whatever reads their wording belongs here too, since any release may change that.
+"""
 
 import ast
 import linecache
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -26,23 +30,56 @@ __all__ = ["tomllib"]
 # pytest 8.4 added a flag for this; the variable works in every version.
 NO_PLUGIN_AUTOLOAD = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 
+# How faulthandler words a stack. It writes in ASCII, with escapes for the other characters of a file's name.
+_DUMPED_THREAD = "Current thread 0x"
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_DUMPED_LINE = re.compile(r"\s|$|Fatal Python error|Current thread|Thread 0x|Stack \(|Extension modules")
+_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+
+
+def dumped_frames(log: str) -> list[tuple[str, int, str]]:
+    """Return the file, line and function of each frame in the last stack that faulthandler wrote, innermost first."""
+    last_stack = log.rpartition(_DUMPED_THREAD)[2]
+    frames = []
+    for escaped_file, line, function in _DUMPED_FRAME.findall(last_stack):
+        file = _ESCAPE.sub(lambda escape: chr(int(escape[0][2:], 16)), escaped_file)
+        frames.append((file, int(line), function))
+    return frames
+
+
+def lines_beside_dumps(log: str) -> list[str]:
+    """Return the lines of a process's standard error that faulthandler did not write."""
+    return [line for line in log.splitlines() if not _DUMPED_LINE.match(line)]
+
+
+@contextmanager
+def _replaced(holder: Any, name: str, stand_in: Any) -> Iterator[None]:
+    """Replace an attribute of a library's module or class while the enclosed code runs."""
+    original = getattr(holder, name)
+    setattr(holder, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(holder, name, original)
+
 
 @contextmanager
 def warnings_ignored() -> Iterator[None]:
-    """Python 3.11 added `catch_warnings(action=...)`."""
+    """Ignore all warnings of the enclosed code. Python 3.11 added `catch_warnings(action=...)`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 
 
 def check_jax() -> None:
-    """JAX 0.8 added `enable_x64`."""
-    if not hasattr(jax := import_module("jax"), "enable_x64"):
+    """Raise unless JAX is new enough. JAX 0.8 added `enable_x64`."""
+    jax = import_module("jax")
+    if not hasattr(jax, "enable_x64"):
         raise VitspecError(f"vitspec needs JAX 0.8 or newer, not {jax.__version__}. Run: pip install 'vitspec[jax]'")
 
 
 def qualified_name(code: CodeType) -> str:
-    """A function's name as in `Attention.forward`. Python 3.11 added `co_qualname`; before it, the file is read."""
+    """Return a function's name as in `Attention.forward`. Before Python 3.11 added `co_qualname`, the file is read."""
     if sys.version_info >= (3, 11):
         return code.co_qualname
     names = _qualified_names("".join(linecache.getlines(code.co_filename)))
@@ -51,7 +88,7 @@ def qualified_name(code: CodeType) -> str:
 
 @cache
 def _qualified_names(source: str) -> dict[tuple[int, str], str]:
-    """Each function of a file, by its first line and its plain name."""
+    """Return the qualified name of each function in a file, by its first line and its plain name."""
     names = {}
     try:
         pending: list[tuple[ast.AST, str]] = [(ast.parse(source), "")]
@@ -63,40 +100,43 @@ def _qualified_names(source: str) -> dict[tuple[int, str], str]:
             prefix += f"{node.name}."
         elif isinstance(node, ast.FunctionDef | ast.Lambda):
             name = getattr(node, "name", "<lambda>")
-            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-            names[first, name] = prefix + name
+            decorators = getattr(node, "decorator_list", [])
+            first_line = min(part.lineno for part in [node, *decorators])
+            names[first_line, name] = prefix + name
             prefix += f"{name}.<locals>."
-        pending += ((child, prefix) for child in ast.iter_child_nodes(node))
+        for child in ast.iter_child_nodes(node):
+            pending.append((child, prefix))
     return names
 
 
 @contextmanager
 def eager() -> Iterator[None]:
-    """Run compiled and scripted models as they are written. torch 2.6 added `set_stance`."""
+    """Run compiled and scripted models as they are written."""
     import torch
 
     with ExitStack() as stack:
         stack.enter_context(torch.jit.optimized_execution(False))
         if "torch._dynamo" in sys.modules:  # or nothing is compiled, and asking would take seconds to import it
-            stance = getattr(torch.compiler, "set_stance", None)
             try:
-                stack.enter_context(stance("force_eager") if stance else _no_frame_hook())
+                stack.enter_context(_compilation_off())
             except Exception as error:  # it would be taken for a crash of the model
                 raise untraceable(torch.__version__, f"switching off torch.compile raised {one_line(error)}") from None
         yield
 
 
-@contextmanager
-def _no_frame_hook() -> Iterator[None]:
-    """What that stance does. Dynamo's `disable` setting would mark the user's code as not to be compiled, for good."""
+def _compilation_off() -> AbstractContextManager[Any]:
+    """Switch off torch.compile. torch 2.6 added `set_stance`, and before it the same is done by hand.
+
+    Dynamo's `disable` setting would not do: it marks the user's code as not to be compiled, for good.
+    """
+    import torch
+
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
     from torch._dynamo import eval_frame
 
-    install = eval_frame._maybe_set_eval_frame
-    vars(eval_frame)["_maybe_set_eval_frame"] = lambda callback: install(None)
-    try:
-        yield
-    finally:
-        vars(eval_frame)["_maybe_set_eval_frame"] = install
+    install_hook = eval_frame._maybe_set_eval_frame
+    return _replaced(eval_frame, "_maybe_set_eval_frame", lambda callback: install_hook(None))
 
 
 @contextmanager
@@ -109,7 +149,8 @@ def full_float32() -> Iterator[None]:
     import torch
 
     backends: Any = torch.backends
-    parents, leaves = [], []
+    parents = []
+    leaves = []
     if hasattr(backends, "fp32_precision"):
         parents = [backends, backends.cudnn]
         leaves = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
@@ -131,7 +172,7 @@ def full_float32() -> Iterator[None]:
 
 
 def allows_tf32() -> bool:
-    """Whether a GPU may round float32 products to TF32 just now, by the newer flags if torch has them."""
+    """Tell whether a GPU may round float32 products to TF32 just now, by the newer flags if torch has them."""
     import torch
 
     backends: Any = torch.backends
@@ -141,22 +182,27 @@ def allows_tf32() -> bool:
 
 
 def default_device() -> Any:
-    """In torch 2.5, `get_default_device` crashes once the default has been set and then taken back."""
+    """Return the default device. In torch 2.5, `get_default_device` crashes once it has been set and taken back."""
     import torch
 
     return torch.empty(0).device
 
 
 def hypothesis_home() -> Path:
-    """Older releases of Hypothesis return the folder itself, and newer ones an object that holds it."""
+    """Return Hypothesis's folder. Older releases give the folder itself, and newer ones an object that holds it."""
     from hypothesis.configuration import storage_directory
 
     storage: Any = storage_directory(intent_to_write=False)
-    return storage if isinstance(storage, Path) else storage.home_directory
+    if isinstance(storage, Path):
+        return storage
+    return storage.home_directory
 
 
 def outside_any_property() -> AbstractContextManager[None]:
-    """Later releases of Hypothesis refuse to run inside a property test of the user's, and have no public way out."""
+    """Hide from Hypothesis that a property test of the user's is running.
+
+    Later releases refuse to run inside one, and have no public way out.
+    """
     from hypothesis.control import _current_build_context
 
     return _current_build_context.with_value(None)
@@ -164,39 +210,61 @@ def outside_any_property() -> AbstractContextManager[None]:
 
 @contextmanager
 def no_constants_from_source() -> Iterator[None]:
-    """Later releases of Hypothesis parse each module from outside site-packages, and draw the numbers in it."""
-    provider: Any = getattr(sys.modules.get("hypothesis.internal.conjecture.providers"), "HypothesisProvider", None)
+    """Keep later releases of Hypothesis from parsing each module outside site-packages, to draw the numbers in it."""
+    providers = sys.modules.get("hypothesis.internal.conjecture.providers")
+    provider = getattr(providers, "HypothesisProvider", None)
     with ExitStack() as stack:
-        if original := getattr(provider, "_maybe_draw_constant", None):
-            provider._maybe_draw_constant = lambda *arguments, **options: None
-            stack.callback(setattr, provider, "_maybe_draw_constant", original)
+        if hasattr(provider, "_maybe_draw_constant"):
+            stack.enter_context(_replaced(provider, "_maybe_draw_constant", lambda *arguments, **options: None))
         yield
 
 
 def config_base(transformers: Any) -> Any:
-    """The base class of every config, which transformers 5 renamed."""
-    return transformers.PreTrainedConfig if _is_fifth(transformers) else transformers.PretrainedConfig
+    """Return the base class of every config, which transformers 5 renamed."""
+    if _major_version(transformers) >= 5:
+        return transformers.PreTrainedConfig
+    return transformers.PretrainedConfig
 
 
 def image_processor_names(transformers: Any) -> dict[str, str | None]:
-    """By model type, those that work on tensors. transformers 4 has a pair for each, and 5 a table by backend."""
+    """Return the name of each model type's image processor that works on tensors.
+
+    transformers 4 has a pair of processors for each type, and transformers 5 a table by backend.
+    """
     table = import_module(f"{transformers.__name__}.models.auto.image_processing_auto").IMAGE_PROCESSOR_MAPPING_NAMES
-    return {kind: one.get("torchvision") if isinstance(one, dict) else one[-1] for kind, one in table.items()}
+    names = {}
+    for model_type, processors in table.items():
+        if isinstance(processors, dict):
+            names[model_type] = processors.get("torchvision")
+        else:
+            names[model_type] = processors[-1]
+    return names
 
 
 def dtype_keyword(transformers: Any) -> str:
-    """The argument of `from_pretrained` that sets the precision, which transformers 5 renamed."""
-    return "dtype" if _is_fifth(transformers) else "torch_dtype"
+    """Return the argument of `from_pretrained` that sets the precision, which transformers 5 renamed."""
+    if _major_version(transformers) >= 5:
+        return "dtype"
+    return "torch_dtype"
 
 
 def mismatched_shapes(report: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """The stored shape of each tensor that did not fit `from_pretrained`. Late releases of transformers 4 give none."""
-    entries = [(entry, ()) if isinstance(entry, str) else entry for entry in report["mismatched_keys"]]
-    return {entry[0]: tuple(entry[1]) for entry in entries}
+    """Return the stored shape of each tensor that did not fit `from_pretrained`.
+
+    Late releases of transformers 4 give only the names, and the shapes are then empty.
+    """
+    shapes: dict[str, tuple[int, ...]] = {}
+    for entry in report["mismatched_keys"]:
+        if isinstance(entry, str):
+            shapes[entry] = ()
+        else:
+            name, stored_shape, *_ = entry
+            shapes[name] = tuple(stored_shape)
+    return shapes
 
 
 def remote_code_loaders() -> list[tuple[Any, str]]:
-    """Each function through which transformers gets code from a repository, as its module and its name.
+    """Return each function through which transformers gets code from a repository, as its module and its name.
 
     transformers 4.46 has no kernels, and later releases hold the function that loads them in different places.
     """
@@ -213,12 +281,12 @@ def remote_code_loaders() -> list[tuple[Any, str]]:
     return loaders
 
 
-def _is_fifth(transformers: Any) -> bool:
-    return int(transformers.__version__.partition(".")[0]) >= 5
+def _major_version(library: Any) -> int:
+    return int(library.__version__.partition(".")[0])
 
 
 def matches_keywords(item: Any, expression: str) -> bool:
-    """Whether `-k expression` selects a test. pytest has no public way to ask."""
+    """Tell whether `-k expression` selects a test. pytest has no public way to ask."""
     from _pytest.mark import KeywordMatcher
     from _pytest.mark.expression import Expression
 
@@ -226,18 +294,22 @@ def matches_keywords(item: Any, expression: str) -> bool:
 
 
 def matches_markers(item: Any, expression: str) -> bool:
-    """The same for `-m`, whose matcher later releases of pytest make from the markers and not from the test."""
+    """Tell whether `-m expression` selects a test. Later releases of pytest make the matcher from its markers."""
     from _pytest import mark
     from _pytest.mark.expression import Expression
 
-    kind: Any = mark.MarkMatcher
-    matcher = kind.from_markers(item.iter_markers()) if hasattr(kind, "from_markers") else kind.from_item(item)
+    matcher_class: Any = mark.MarkMatcher
+    if hasattr(matcher_class, "from_markers"):
+        matcher = matcher_class.from_markers(item.iter_markers())
+    else:
+        matcher = matcher_class.from_item(item)
     return Expression.compile(expression).evaluate(matcher)
 
 
 def discard_junit(config: Any) -> None:
-    """Keep pytest from writing its JUnit file, for which it has no public way either."""
+    """Keep pytest from writing its JUnit file, for which it has no public way."""
     from _pytest.junitxml import xml_key
 
-    if writer := config.stash.get(xml_key, None):
+    writer = config.stash.get(xml_key, None)
+    if writer is not None:
         writer.logfile = os.devnull

@@ -11,7 +11,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from traceback import walk_tb
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from vitspec import SUITE
@@ -21,7 +21,7 @@ from vitspec.results import Location
 _PACKAGE = Path(__file__).parent
 _MOST_LINES = 5
 _ASSERTING = ("_assert", "_check_with")  # torch's functions that raise on a model's behalf
-_LIBRARY = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _FRAMEWORKS = ("torch", "jax", "jaxlib", "flax", "equinox", "keras")
 _PLUMBING = (*_FRAMEWORKS, "einops", "jaxtyping", "beartype", "numpy", "hypothesis", "_pytest", "pluggy", "psutil")
 
@@ -48,52 +48,92 @@ class Place:
 
     @property
     def location(self) -> Location | None:
-        return at(*self.stack[-1], self.module) if self.stack else None
+        if not self.stack:
+            return None
+        return at(*self.stack[-1], self.module)
 
 
 def run_at(place: Place, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """To all that looks at frames, the lines of `place` are running while `function` is."""
+    """Call `function` so that, to all that looks at frames, the lines of `place` are running meanwhile."""
     return function(*args, **kwargs)
 
 
+_RUN_AT_CODE = inspect.unwrap(run_at).__code__  # a run-time type checker may have wrapped it
+
+
 def place_in(frame: FrameType) -> Place | None:
-    return frame.f_locals.get("place") if frame.f_code is run_at.__code__ else None
+    """Return the place that a frame of `run_at` stands for, or None for any other frame."""
+    if frame.f_code is _RUN_AT_CODE:
+        return frame.f_locals.get("place")
+    return None
 
 
 def lines_in(frame: FrameType, line: int) -> Stack:
-    """The user's lines that a frame stands for."""
-    if place := place_in(frame):
+    """Return the user's lines that a frame stands for: its own, those of a translated step, or none."""
+    place = place_in(frame)
+    if place is not None:
         return place.stack
-    return ((frame.f_code, line),) if is_users(frame.f_code.co_filename) else ()
+    if is_users(frame.f_code.co_filename):
+        return ((frame.f_code, line),)
+    return ()
 
 
 def users_lines(frames: Iterable[tuple[FrameType, int]]) -> Stack:
-    """Of frames that run from the inside out."""
-    return tuple(one for frame, line in reversed(list(frames)) for one in lines_in(frame, line))
+    """Return the user's lines, outermost first, among frames that run from the inside out."""
+    lines: list[Line] = []
+    for frame, line in reversed(list(frames)):
+        lines += lines_in(frame, line)
+    return tuple(lines)
 
 
 @cache
 def _plumbing_folders() -> tuple[str, ...]:
-    found = (find_spec(name) for name in _PLUMBING)
-    return tuple(os.path.dirname(spec.origin) + os.sep for spec in found if spec and spec.origin)
+    folders = []
+    for name in _PLUMBING:
+        spec = find_spec(name)
+        if spec and spec.origin:
+            folders.append(os.path.dirname(spec.origin) + os.sep)
+    return tuple(folders)
 
 
 @cache
 def is_users(filename: str) -> bool:
-    """Whether a file belongs to the model under test. The reference counts, since it can be that model."""
+    """Tell whether a file belongs to the model under test, be it the project's or a library's such as timm.
+
+    The reference counts, since it can be that model. Python, the frameworks and the rest of vitspec do not.
+    """
     if filename.startswith("<") or filename.startswith(_plumbing_folders()):
         return False
     path = Path(filename)
     if path.is_relative_to(_PACKAGE) or path.is_relative_to(SUITE):
         return path.is_relative_to(_PACKAGE / "reference") and path.name != "checking.py"
-    return not path.is_relative_to(_LIBRARY) or "site-packages" in path.parts
+    return not path.is_relative_to(_STANDARD_LIBRARY) or "site-packages" in path.parts
 
 
 def is_installed(filename: str | None) -> bool:
-    return filename is not None and not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
+    if filename is None:
+        return False
+    folders = Path(filename).parts
+    return "site-packages" in folders or "dist-packages" in folders
+
+
+def is_projects(filename: str) -> bool:
+    """Tell whether a file is the user's own, as opposed to that of a library which they have installed."""
+    return is_users(filename) and not is_installed(filename)
+
+
+def project_file(module: object) -> str | None:
+    """Return the file of a module that is the project's own, and None for any other module or object."""
+    if not isinstance(module, ModuleType):
+        return None
+    file = vars(module).get("__file__")  # `getattr` would wake a lazy module
+    if file and is_projects(file):
+        return file
+    return None
 
 
 def is_reference(filename: str) -> bool:
+    """Tell whether a file lies anywhere in vitspec's own package."""
     return Path(filename).absolute().is_relative_to(_PACKAGE)
 
 
@@ -104,23 +144,23 @@ def at(code: CodeType | Recorded, line: int, module: str = "") -> Location:
 
 
 def running(stack: Sequence[Line], module: str = "") -> Location:
-    """The innermost of some running lines, which remembers those that can be read here."""
+    """Return the location of the innermost of some running lines. It remembers those that can be read here."""
     readable = tuple((code.co_filename, line) for code, line in stack if isinstance(code, CodeType))
     return replace(at(*stack[-1], module), stack=readable)
 
 
 def raised_at(error: BaseException) -> Location | None:
-    """The user's innermost line in a traceback."""
+    """Return the user's innermost line in an error's traceback."""
     return innermost(reversed(list(walk_tb(error.__traceback__))))
 
 
 def is_deliberate(error: BaseException) -> bool:
-    """Whether the model's own `raise` or `assert` made it, as opposed to an operator or a slip of Python."""
+    """Tell whether the model's own `raise` or `assert` made an error, and not an operator or a slip of Python."""
     last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
     if last is None:
         return False
+    while last.tb_next is not None:
+        last = last.tb_next
     code = last.tb_frame.f_code
     is_own = is_users(code.co_filename) or is_reference(code.co_filename) or code.co_name in _ASSERTING
     is_scripted = type(error).__module__ == "torch.jit"  # an operator's error comes out of a script as it is
@@ -128,26 +168,39 @@ def is_deliberate(error: BaseException) -> bool:
 
 
 def innermost(frames: Iterable[tuple[FrameType, int]]) -> Location | None:
-    """The first of the user's lines among frames that run from the inside out."""
-    return next((at(*lines[-1]) for frame, line in frames if (lines := lines_in(frame, line))), None)
+    """Return the first of the user's lines among frames that run from the inside out."""
+    for frame, line in frames:
+        lines = lines_in(frame, line)
+        if lines:
+            return at(*lines[-1])
+    return None
 
 
 def where(error: BaseException) -> str:
-    """The user's line in a traceback, as the end of a sentence."""
+    """Return the user's line in an error's traceback, as the end of a sentence."""
     return place_in_words(raised_at(error))
 
 
 def place_in_words(location: Location | None) -> str:
-    return f" at {location} (`{location.source}`)" if location else ""
+    """Word a location as the end of a sentence: " at vit.py:12 (`x = x + pos`)"."""
+    if location is None:
+        return ""
+    return f" at {location} (`{location.source}`)"
 
 
 def line_of(location: Location | None) -> str:
-    return f"\n  {location}   {location.source}" if location else ""
+    """Word a location as a further, indented line of a message."""
+    if location is None:
+        return ""
+    return f"\n  {location}   {location.source}"
 
 
 def defined_at(target: Any) -> Location | None:
-    """Where a function, or a class's constructor, begins. A dataclass has none of its own, so its call stands in."""
-    for function in (target.__init__, target.__call__) if inspect.isclass(target) else (target,):
+    """Return where a function, or a class's constructor, begins. A dataclass has none, so its call stands in."""
+    functions = [target]
+    if inspect.isclass(target):
+        functions = [target.__init__, target.__call__]
+    for function in functions:
         code = getattr(inspect.unwrap(function), "__code__", None)
         if code and is_users(code.co_filename):
             return at(code, code.co_firstlineno)
@@ -159,15 +212,25 @@ def locate(filename: str, line: int, function: str, module: str = "") -> Locatio
 
 
 def shown_path(filename: str) -> str:
-    path, folder = Path(filename).absolute(), Path.cwd()
-    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
+    """Return a path as messages show it: from the working directory if it lies there, and with forward slashes."""
+    path = Path(filename).absolute()
+    folder = Path.cwd()
+    if path.is_relative_to(folder):
+        path = path.relative_to(folder)
+    return path.as_posix()
 
 
 def _source(filename: str, line: int) -> str:
-    """The line, and the next few if it leaves a bracket open."""
-    text = ""
-    for number in range(line, line + _MOST_LINES):
-        text += " " * bool(text) + linecache.getline(filename, number).strip()
-        if text.count("(") <= text.count(")"):
+    """Return the text of a line, joined with the next few if it leaves a bracket open."""
+    text = linecache.getline(filename, line).strip()
+    if not _leaves_a_bracket_open(text):
+        return text
+    for number in range(line + 1, line + _MOST_LINES):
+        text += " " + linecache.getline(filename, number).strip()
+        if not _leaves_a_bracket_open(text):
             break
-    return text.replace("( ", "(").replace(" )", ")") if number > line else text
+    return text.replace("( ", "(").replace(" )", ")")
+
+
+def _leaves_a_bracket_open(text: str) -> bool:
+    return text.count("(") > text.count(")")

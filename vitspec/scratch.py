@@ -14,7 +14,10 @@ within: Path | None = None  # in a worker, the folder that its parent removes
 
 @contextmanager
 def scratch_storage() -> Iterator[None]:
-    """Even with no database, Hypothesis caches in ./.hypothesis. The user's own tests get that folder back."""
+    """Give Hypothesis a temporary folder for the enclosed code, and the user's own tests their folder back afterwards.
+
+    Even with no database, Hypothesis caches in ./.hypothesis.
+    """
     home = hypothesis_home()
     with TemporaryDirectory(prefix="vitspec-", dir=within) as folder:
         set_hypothesis_home_dir(folder)

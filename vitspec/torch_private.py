@@ -26,6 +26,8 @@ except (ImportError, AttributeError) as error:
 
 
 class Mode(TorchDispatchMode):
+    """The base of vitspec's dispatch modes."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default wraps every mode in a dynamo guard, whose import takes 2 s
@@ -33,7 +35,10 @@ class Mode(TorchDispatchMode):
 
 @contextmanager
 def unwinding() -> Iterator[None]:
-    """A RecursionError can strike while a mode is being left, which would leave it on for the whole process."""
+    """Take off afterwards any dispatch mode that the enclosed code has left on.
+
+    A RecursionError can strike while a mode is being left, which would leave it on for the whole process.
+    """
     depth = torch._C._len_torch_dispatch_stack()
     try:
         yield
@@ -44,13 +49,14 @@ def unwinding() -> Iterator[None]:
 
 @contextmanager
 def without_numbers(shape: tuple[int, ...], like: Tensor) -> Iterator[Tensor]:
-    """A fake tensor. What is computed from it has only a shape, and all else is computed as usual."""
+    """Give a fake tensor. What is computed from it has only a shape, and all else is computed as usual."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fake = torch.empty(shape, dtype=like.dtype, device=like.device)
     log = logging.getLogger(FakeTensorMode.__module__)  # it logs each error that it raises
-    was_disabled, log.disabled = log.disabled, True
+    was_disabled = log.disabled
+    log.disabled = True
     try:
         yield fake
     finally:
@@ -64,7 +70,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def next_graph_number() -> int:
-    """The number that autograd will give to the next node that it makes."""
+    """Return the number that autograd will give to the next node that it makes."""
     return torch.autograd._get_sequence_nr()
 
 
@@ -77,13 +83,13 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def pinned(tensor: Tensor) -> object:
-    """While the result lives, no other storage gets this one's id. Its memory is freed all the same."""
+    """Return an object that keeps any other storage from getting this tensor's id. The memory is freed all the same."""
     return StorageWeakRef(tensor.untyped_storage())
 
 
 @cache
 def base_name(op: Operator) -> str:
-    """The name without overload or underscores: `add` for `aten.add_.Tensor`."""
+    """Return an operator's name without overload or underscores: `add` for `aten.add_.Tensor`."""
     return op._schema.name.partition("::")[2].strip("_")
 
 
@@ -94,33 +100,48 @@ def writes_first_argument(op: Operator) -> bool:
 
 
 def written_by(op: Operator, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that this call writes to."""
+    """Return the tensors that a call of an operator writes to."""
     if not op._schema.is_mutable:
         return []
-    arguments = op._schema.arguments
-    given = dict(zip((one.name for one in arguments), args, strict=False)) | kwargs
-    items = [given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write]
-    flat = (one for item in items for one in (item if isinstance(item, list | tuple) else [item]))
-    return [one for one in flat if isinstance(one, Tensor)]
+    written = []
+    for position, argument in enumerate(op._schema.arguments):
+        if not (argument.alias_info and argument.alias_info.is_write):
+            continue
+        if argument.name in kwargs:
+            value = kwargs[argument.name]
+        elif position < len(args):
+            value = args[position]
+        else:
+            continue
+        if isinstance(value, list | tuple):
+            written += [item for item in value if isinstance(item, Tensor)]
+        elif isinstance(value, Tensor):
+            written.append(value)
+    return written
 
 
 @cache
 def is_composite(op: Operator) -> bool:
-    has_kernel, keys = torch._C._dispatch_has_kernel_for_dispatch_key, torch._C.DispatchKey
-    known = torch._C._dispatch_has_kernel(op.name())
-    return known and has_kernel(op.name(), keys.CompositeImplicitAutograd) and not has_kernel(op.name(), keys.CPU)
+    """Tell whether an operator is made of other operators, and has no kernel of its own for the CPU."""
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    keys = torch._C.DispatchKey
+    return has_kernel(op.name(), keys.CompositeImplicitAutograd) and not has_kernel(op.name(), keys.CPU)
 
 
 def decompose(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    """By the C++ kernel: `op.decompose` prefers a Python one, which imports sympy."""
+    """Run a composite operator by its C++ kernel. `op.decompose` prefers a Python one, which imports sympy."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def explicit_attention(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False, **options: Any
 ) -> Tensor:
-    """What FUSED_ATTENTION computes, as separate operators."""
-    mask, scale, grouped = options.get("attn_mask"), options.get("scale"), query.shape[1] != key.shape[1]
-    return aten._scaled_dot_product_attention_math(
-        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
-    )[0]
+    """Compute what FUSED_ATTENTION does, as separate operators."""
+    mask = options.get("attn_mask")
+    is_grouped = query.shape[1] != key.shape[1]
+    output, _weights = aten._scaled_dot_product_attention_math(
+        query, key, value, mask, dropout_p, is_causal, scale=options.get("scale"), enable_gqa=is_grouped
+    )
+    return output

@@ -170,7 +170,8 @@ def test_nothing_that_a_model_starts_outlives_it(repo):
     starts += "if __import__('os').fork() == 0: pass"  # this child goes on into vitspec's own code
     vitspec.assert_conforms(write_model(repo / "vit.py", on_import(starts)).name, examples=1)
     started = [psutil.Process(pid) for pid in map(int, (repo / "pids").read_text().split()) if psutil.pid_exists(pid)]
-    assert [one for one in psutil.wait_procs(started, timeout=5)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
+    _, remaining = psutil.wait_procs(started, timeout=5)
+    assert [process for process in remaining if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
 @forks

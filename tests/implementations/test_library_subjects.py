@@ -38,7 +38,7 @@ def test_library_models_run_at_drawn_sizes(impl, declared):
         built = implementation.build(case)
         assert built.declared.keys() == declared
         assert sum(parameter.numel() for parameter in built.model.parameters()) < 3e6
-        assert all(len(each) == 2 for each in tensors(built.model(torch.randn(2, *built.input_shape))).values())
+        assert all(len(output) == 2 for output in tensors(built.model(torch.randn(2, *built.input_shape))).values())
 
 
 def test_a_registry_model_keeps_its_other_options_and_knows_its_own_size():
@@ -52,7 +52,7 @@ def test_a_registry_model_keeps_its_other_options_and_knows_its_own_size():
 def test_heads_times_head_size_sometimes_differs_from_the_width():
     implementation = load("vit_pytorch.vit", Settings())
     sizes = [implementation.build(case).declared for case in implementation.cases()]
-    assert {each["heads"].value * each["head_size"].value == each["width"].value for each in sizes} == {True, False}
+    assert {size["heads"].value * size["head_size"].value == size["width"].value for size in sizes} == {True, False}
 
 
 def test_wildcards():

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial, reduce, wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -24,13 +24,14 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from vitspec.guarding import callers, programs
-from vitspec.guarding.kept import OVERWRITING, WRITING, Keeper, Loss
+from vitspec.guarding import callers
+from vitspec.guarding.kept import OVERWRITING, WRITING, FileKeeper, Loss
+from vitspec.guarding.supervision import UnwatchedThread, supervise_programs
 from vitspec.guarding.system_calls import CannotSupervise
 from vitspec.guarding.watch import Attempt, Watch, adopt, current_watch, lines_to_blame, record, refuse, watching
 
-# Functions that write a file from native code, for the systems and processes that native.py cannot guard. By module:
-# the attribute, and the place and keyword of the path.
+# Functions that write a file from native code, for the systems and processes that supervision.py cannot guard.
+# By module: the attribute, and the place and keyword of the path.
 _NATIVE_WRITERS = {
     "torch": [
         ("_C.PyTorchFileWriter.__init__", 1, "file_name"),  # torch.save, torch.export.save and torch.package
@@ -46,7 +47,7 @@ _NATIVE_WRITERS = {
     "h5py": [("h5f.create", 0, "name")],
     "cv2": [("imwrite", 0, "filename")],
 }
-_STARTERS = [
+_PROGRAM_STARTERS = [
     (subprocess.Popen, "__init__"),
     (multiprocessing.util, "spawnv_passfds"),
     (os, "system"),
@@ -66,20 +67,23 @@ def watched(doing: str, offline: bool = False, importing: bool = False, containe
     `contained`. `doing` opens the error's sentence: "importing vit.py", "the forward pass".
     """
     _install()
-    steps = register_optimizer_step_pre_hook(lambda *_: _check_training()) if importing else nullcontext()
-    with steps, watching(doing, offline, importing, contained):
+    optimiser_hook: AbstractContextManager[Any] = nullcontext()
+    if importing:
+        optimiser_hook = register_optimizer_step_pre_hook(lambda *_: _check_training())
+    with optimiser_hook, watching(doing, offline, importing, contained):
         yield
 
 
 @cache
 def _install() -> None:
+    """Install the audit hook and the wrappers, once for the life of the process."""
     sys.addaudithook(_audit)
     sys.meta_path.insert(0, _WrapOnImport())
     for name in _NATIVE_WRITERS.keys() & sys.modules.keys():
         _wrap_writers(name, sys.modules[name])
     _wrap(sys.modules["torch.autograd"], "_engine_run_backward", _backward)  # of `backward` and of `grad`
     _wrap(threading.Thread, "start", _start_thread)
-    for holder, name in _STARTERS:
+    for holder, name in _PROGRAM_STARTERS:
         if hasattr(holder, name):
             _wrap(holder, name, _start_program)
     if os.open in os.supports_dir_fd:
@@ -88,7 +92,10 @@ def _install() -> None:
 
 
 def _wrap(holder: Any, name: str, around: Callable[..., Any]) -> None:
-    """Have `around(watch, call, *args, **kwargs)` stand in for a function while a watch is open."""
+    """Have `around(watch, call, *args, **kwargs)` stand in for a function while a watch is open.
+
+    `call()` runs the function itself, on those same arguments.
+    """
     original = getattr(holder, name)
 
     @wraps(original)
@@ -104,30 +111,35 @@ def _wrap(holder: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Pass an audit event to its handler. Python calls this for every event, so it must give up early."""
     handler = _HANDLERS.get(event)
-    if handler is None or (event == "open" and not arguments[2] & WRITING):
+    if handler is None:
         return
-    if (watch := current_watch()) is not None:
+    if event == "open" and not arguments[2] & WRITING:
+        return
+    watch = current_watch()
+    if watch is not None:
         handler(watch, *arguments)
 
 
-def _keeper(watch: Watch) -> Keeper:
-    return Keeper(watch.project, callers.is_librarys_choice, watch.new)
+def _keeper(watch: Watch) -> FileKeeper:
+    return FileKeeper(watch.project, callers.is_librarys_choice, watch.new_paths)
 
 
 def _check(watch: Watch, loss: Loss | None) -> None:
+    """Refuse the change that is about to be made, if it would lose a file."""
     if loss is not None:
         refuse(watch, loss)
 
 
 def _absolute(path: Any, folder: int | None = None) -> str:
-    """Without `normpath`, which is wrong for a `..` after a link."""
+    """Make a path absolute, from the working directory or from the folder with this descriptor."""
     start = os.getcwd() if folder is None or folder < 0 else _path_of(folder)
-    return os.path.join(start, os.fsdecode(path))
+    return os.path.join(start, os.fsdecode(path))  # without `normpath`, which is wrong for a `..` after a link
 
 
 def _path_of(descriptor: int) -> str:
-    """The path of an open file or folder. The result names no file if there is none, or if the system cannot tell."""
+    """Return the path of an open file or folder. It names no file if there is none, or if the system cannot tell."""
     with suppress(OSError):
         if sys.platform == "darwin":
             import fcntl
@@ -148,10 +160,13 @@ def _open_in_folder(watch: Watch, call: Callable[[], int], /, *_: Any, dir_fd: i
 def _on_open(watch: Watch, path: Any, mode: str | None, flags: int) -> None:
     if isinstance(path, int):  # it is open already
         return
-    path, keeper = _absolute(path, getattr(_opening, "folder", None)), _keeper(watch)
+    path = _absolute(path, getattr(_opening, "folder", None))
+    keeper = _keeper(watch)
     _check(watch, keeper.opening(path, flags))
-    if flags & os.O_APPEND and mode is not None and keeper.keeps_data(file := os.path.realpath(path)):
-        watch.appended.remember(file, lines_to_blame())
+    if flags & os.O_APPEND and mode is not None:  # `os.open` has no mode
+        file = os.path.realpath(path)
+        if keeper.keeps_data(file):
+            watch.appended.remember(file, lines_to_blame())
 
 
 def _on_truncate(watch: Watch, file: Any, length: int) -> None:
@@ -199,8 +214,11 @@ def _on_connect(watch: Watch, connection: socket.socket, address: Any) -> None:
 
 
 def _on_lookup(watch: Watch, host: str | bytes | None, *_: Any) -> None:
-    """Looking up a name asks a server, unless it is this machine's or is an address already."""
-    if not watch.offline or not host or (name := os.fsdecode(host)) in ("localhost", socket.gethostname()):
+    """Refuse to look up a name offline. That asks a server, unless it is this machine's or is an address already."""
+    if not watch.offline or not host:
+        return
+    name = os.fsdecode(host)
+    if name in ("localhost", socket.gethostname()):
         return
     try:
         ipaddress.ip_address(name)
@@ -271,20 +289,29 @@ def _backward(watch: Watch, call: Callable[[], Any], /, *_: Any, **__: Any) -> A
 
 
 def _check_training() -> None:
-    """A library may trace a backward pass as it starts, and vitspec runs one to check a model's file."""
+    """Refuse a backward pass or an optimiser's step that the user's code makes while it is being imported."""
     watch = current_watch()
-    if watch is not None and watch.importing and lines_to_blame() and not callers.is_library_starting():
+    if watch is None or not watch.importing:
+        return
+    # vitspec runs a backward pass itself to check a model's file, and a library may trace one as it starts.
+    if lines_to_blame() and not callers.is_library_starting():
         refuse(watch)
 
 
 def _start_thread(watch: Watch, call: Callable[[], None], thread: threading.Thread, /) -> None:
-    if not isinstance(thread, programs.OwnThread):
+    if not isinstance(thread, UnwatchedThread):
         adopt(thread, watch)
     call()
 
 
 def _start_program(watch: Watch, call: Callable[[], Any], /, *_: Any, **__: Any) -> Any:
-    lines, is_librarys = lines_to_blame(), not callers.is_projects_call()
+    """Start a program under supervision, if it is the user's code that starts it.
+
+    A library may start programs as it is imported. They are supervised only offline, and their connections then fail
+    without stopping the step. Where nothing can be supervised, the project's own programs are refused offline.
+    """
+    lines = lines_to_blame()
+    is_librarys = not callers.is_projects_call()
     is_starting = callers.is_library_starting()
     if not lines or (is_starting and not watch.offline):
         return call()
@@ -293,10 +320,9 @@ def _start_program(watch: Watch, call: Callable[[], Any], /, *_: Any, **__: Any)
         if loss is not None or not is_starting:
             record(watch, Attempt(lines, loss, address))
 
+    keeper = FileKeeper(watch.project, lambda path: is_librarys, watch.new_paths)
     try:
-        return programs.supervised(
-            call, Keeper(watch.project, lambda path: is_librarys, watch.new), watch.offline, report
-        )
+        return supervise_programs(call, keeper, watch.offline, report)
     except CannotSupervise:
         if watch.offline and not is_librarys:
             refuse(watch, address="whatever the program that it starts asks for")

@@ -1,4 +1,7 @@
-"""Remember which files a run has made, for all of its processes. Only those may be written again."""
+"""Remember which files a run has made, for all of its processes. Only those may be written again.
+
+The list is a temporary file of paths, each ended by a zero byte, to which every process of the run appends.
+"""
 
 import os
 import tempfile
@@ -8,7 +11,7 @@ from pathlib import Path
 
 _VARIABLE = "VITSPEC_MADE_FILES"  # names the list, so that workers inherit it, and those of pytest-xdist too
 
-_made_here: set[str] = set()
+_made_here: set[str] = set()  # as much of the list as this process has written or read
 
 
 @contextmanager
@@ -30,6 +33,7 @@ def one_run() -> Iterator[None]:
 
 
 def current_run() -> str | None:
+    """Return the path of the run's list, which also tells one run from another, or None outside a run."""
     return os.environ.get(_VARIABLE)
 
 
@@ -38,7 +42,8 @@ def note_made(path: str) -> None:
     if _is_within(path, _made_here):
         return
     _made_here.add(path)
-    if (run := current_run()) is not None:
+    run = current_run()
+    if run is not None:
         with suppress(FileNotFoundError):  # a process may outlive its run
             descriptor = os.open(run, os.O_WRONLY | os.O_APPEND)
             os.write(descriptor, os.fsencode(path) + b"\0")
@@ -46,8 +51,11 @@ def note_made(path: str) -> None:
 
 
 def was_made(path: str) -> bool:
-    """Whether the run made what is at this absolute path, or a folder that it lies in."""
-    if not _is_within(path, _made_here) and (run := current_run()) is not None:
+    """Tell whether the run made what is at this absolute path, or a folder that it lies in."""
+    if _is_within(path, _made_here):
+        return True
+    run = current_run()
+    if run is not None:  # another process may have made it
         with suppress(FileNotFoundError):
             _made_here.update(map(os.fsdecode, Path(run).read_bytes().split(b"\0")))
     return _is_within(path, _made_here)
@@ -60,12 +68,12 @@ def note_linked(path: str) -> None:
 
 
 def was_linked(path: str) -> bool:
-    """Whether this is any name of a file that `note_linked` was given."""
+    """Tell whether this is any name of a file that `note_linked` was given."""
     return os.path.isfile(path) and was_made(_link_to(path))
 
 
 def _link_to(path: str) -> str:
-    """An entry for the list that is the same for all names of a file, and that no absolute path can equal."""
+    """Return an entry for the list that is the same for all names of a file, and that no absolute path can equal."""
     status = os.stat(path)
     return f"link to {status.st_dev}:{status.st_ino}"
 

@@ -4,24 +4,30 @@ import ast
 import linecache
 from collections.abc import Iterable
 
-from vitspec.locations import Line, is_installed, is_users, locate, place_in_words
+from vitspec.locations import Line, is_projects, locate, place_in_words
 from vitspec.results import Location
 
 
 def statement_to_guard(lines: Iterable[Line]) -> Location | None:
-    """The top-level statement that is running, in the innermost of the project's modules that is being imported.
+    """Return the top-level statement that is running, in the innermost of the project's modules being imported.
 
     The lines run from the inside out.
     """
     for code, line in lines:
         file = code.co_filename
-        if code.co_name == "<module>" and is_users(file) and not is_installed(file):
-            try:
-                starts = [node.lineno for node in ast.parse("".join(linecache.getlines(file))).body]
-            except SyntaxError:  # the file has changed since it ran
-                starts = []
-            return locate(file, max((start for start in starts if start <= line), default=line), "<module>")
+        if code.co_name == "<module>" and is_projects(file):
+            return locate(file, _start_of_statement(file, line), "<module>")
     return None
+
+
+def _start_of_statement(file: str, line: int) -> int:
+    """Return the first line of the top-level statement that holds this line."""
+    try:
+        statements = ast.parse("".join(linecache.getlines(file))).body
+    except SyntaxError:  # the file has changed since it ran
+        return line
+    starts = [statement.lineno for statement in statements if statement.lineno <= line]
+    return max(starts, default=line)
 
 
 def guard_advice(statement: Location | None) -> str:

@@ -16,39 +16,95 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
-from vitspec.guarding.kept import OVERWRITING, WRITING, Keeper, Loss
+from vitspec.guarding.kept import OVERWRITING, WRITING, FileKeeper, Loss
 
 
 @dataclass(frozen=True)
 class _Machine:
     architecture: int  # AUDIT_ARCH_*
-    seccomp: int
-    calls: dict[int, str]
+    seccomp: int  # the number of that system call
+    calls: dict[int, str]  # those to pause, by number
 
 
-_X86_64 = {2: "open", 42: "connect", 76: "truncate", 82: "rename", 83: "mkdir", 85: "creat", 87: "unlink"}
-_X86_64 |= {257: "openat", 258: "mkdirat", 263: "unlinkat", 264: "renameat", 316: "renameat"}
-_X86_64 |= {86: "link", 88: "symlink", 265: "linkat", 266: "symlinkat"}
-_ARM64 = {34: "mkdirat", 35: "unlinkat", 38: "renameat", 45: "truncate", 56: "openat", 203: "connect", 276: "renameat"}
-_ARM64 |= {36: "symlinkat", 37: "linkat"}
-_MACHINES = {"x86_64": _Machine(0xC000003E, 317, _X86_64), "aarch64": _Machine(0xC00000B7, 277, _ARM64)}
+_X86_64_CALLS = {
+    2: "open",
+    42: "connect",
+    76: "truncate",
+    82: "rename",
+    83: "mkdir",
+    85: "creat",
+    87: "unlink",
+    257: "openat",
+    258: "mkdirat",
+    263: "unlinkat",
+    264: "renameat",
+    316: "renameat",  # renameat2, whose paths are in the same places
+    86: "link",
+    88: "symlink",
+    265: "linkat",
+    266: "symlinkat",
+}
+_ARM64_CALLS = {
+    34: "mkdirat",
+    35: "unlinkat",
+    38: "renameat",
+    45: "truncate",
+    56: "openat",
+    203: "connect",
+    276: "renameat",  # renameat2
+    36: "symlinkat",
+    37: "linkat",
+}
+_MACHINES = {"x86_64": _Machine(0xC000003E, 317, _X86_64_CALLS), "aarch64": _Machine(0xC00000B7, 277, _ARM64_CALLS)}
+_FIRST_KERNEL = (5, 8)  # which tells the supervisor when the last program has ended
 
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # instructions of a filter
-_ALLOW, _ASK = 0x7FFF0000, 0x7FC00000
-_NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16  # in struct seccomp_data
-_FLAGS_OF = {"open": 1, "openat": 2}  # which argument holds the flags
-_NO_NEW_PRIVILEGES, _SET_FILTER, _CONTINUE = 38, 1, 1
-_NEW_LISTENER, _FULL_SPEED = 8, 4  # without the second, kernels before 5.16 slow a filtered thread's arithmetic
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+# The operations of a filter, and what it may return.
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+_ALLOW = 0x7FFF0000  # SECCOMP_RET_ALLOW
+_ASK = 0x7FC00000  # SECCOMP_RET_USER_NOTIF
+
+# What a filter reads: offsets in struct seccomp_data, and which argument holds the flags of an opening.
+_NUMBER_AT = 0
+_ARCHITECTURE_AT = 4
+_ARGUMENTS_AT = 16
+_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
+
+# Adding a filter.
+_NO_NEW_PRIVILEGES = 38  # PR_SET_NO_NEW_PRIVS
+_SET_FILTER = 1  # SECCOMP_SET_MODE_FILTER
+_NEW_LISTENER = 8  # SECCOMP_FILTER_FLAG_NEW_LISTENER
+_FULL_SPEED = 4  # SECCOMP_FILTER_FLAG_SPEC_ALLOW; without it, kernels before 5.16 slow a filtered thread's arithmetic
+
+# Answering a paused call.
+_RECEIVE = 0xC0502100  # SECCOMP_IOCTL_NOTIF_RECV
+_SEND = 0xC0182101  # SECCOMP_IOCTL_NOTIF_SEND
+_CONTINUE = 1  # SECCOMP_USER_NOTIF_FLAG_CONTINUE
 _QUESTION = struct.Struct("QIIiIQ6Q")  # struct seccomp_notif
 _ANSWER = struct.Struct("QqiI")  # struct seccomp_notif_resp
 _WORKING_DIRECTORY = -100  # AT_FDCWD
 _LONGEST_PATH = 4096
-_FIRST_KERNEL = (5, 8)  # which tells the supervisor when the last program has ended
+
+
+class _Instruction(NamedTuple):
+    """One step of a filter, as in struct sock_filter."""
+
+    operation: int
+    constant: int
+    skip_if_true: int = 0  # a number of instructions
+    skip_if_false: int = 0
+
+    def packed(self) -> bytes:
+        return struct.pack("HBBI", self.operation, self.skip_if_true, self.skip_if_false, self.constant)
 
 
 class Answer(Enum):
+    """What becomes of a paused system call."""
+
     GO_ON = auto()
     FAIL = auto()
     STAY_PAUSED = auto()
@@ -68,21 +124,13 @@ def _kernel() -> tuple[int, ...]:
 
 
 def add_filter() -> int:
-    """Filter the calling thread for good. Returns the descriptor from which the paused calls are read."""
+    """Filter the calling thread for good, and return the descriptor from which the paused calls are read."""
     if not can_filter():
         raise CannotSupervise
     machine = _MACHINES[platform.machine()]
-    # An instruction is its code, how many to skip if it is true and if it is false, and a constant.
-    allow, ask = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _ASK)
-    steps = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_IF_EQUAL, 1, 0, machine.architecture), allow, (_LOAD, 0, 0, _NUMBER_AT)]
-    for number, name in machine.calls.items():
-        decision = [ask]
-        if name in _FLAGS_OF:
-            decision = [(_LOAD, 0, 0, _ARGUMENTS_AT + 8 * _FLAGS_OF[name]), (_IF_ANY_BIT, 0, 1, WRITING), ask, allow]
-        steps += [(_IF_EQUAL, 0, len(decision), number), *decision]
-    steps.append(allow)
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    instructions = _filter_for(machine)
+    code = ctypes.create_string_buffer(b"".join(instruction.packed() for instruction in instructions))
+    program = struct.pack("HP", len(instructions), ctypes.addressof(code))  # struct sock_fprog
     libc = ctypes.CDLL(None)
     libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     numbers = machine.seccomp, _SET_FILTER, _NEW_LISTENER | _FULL_SPEED
@@ -92,15 +140,46 @@ def add_filter() -> int:
     return listener
 
 
+def _filter_for(machine: _Machine) -> list[_Instruction]:
+    """Write the filter, which the kernel runs before each system call. As Python, it would be:
+
+    if architecture != machine.architecture:
+        return ALLOW
+    if number == OPENAT:  # and likewise for `open`, so that reading a file costs nothing
+        return ASK if flags & WRITING else ALLOW
+    if number == UNLINK:  # and likewise for each other call of the machine's table
+        return ASK
+    return ALLOW
+    """
+    allow = _Instruction(_RETURN, _ALLOW)
+    ask = _Instruction(_RETURN, _ASK)
+    instructions = [
+        _Instruction(_LOAD, _ARCHITECTURE_AT),
+        _Instruction(_IF_EQUAL, machine.architecture, skip_if_true=1),
+        allow,
+        _Instruction(_LOAD, _NUMBER_AT),
+    ]
+    for number, name in machine.calls.items():
+        decision = [ask]
+        if name in _FLAGS_ARGUMENT:
+            load_flags = _Instruction(_LOAD, _ARGUMENTS_AT + 8 * _FLAGS_ARGUMENT[name])
+            decision = [load_flags, _Instruction(_IF_ANY_BIT, WRITING, skip_if_false=1), ask, allow]
+        instructions.append(_Instruction(_IF_EQUAL, number, skip_if_false=len(decision)))
+        instructions += decision
+    instructions.append(allow)
+    return instructions
+
+
 @dataclass(frozen=True)
-class Call:
+class SystemCall:
     """A paused system call of another process. Its methods raise OSError if that process's memory cannot be read."""
 
     name: str
     pid: int
     arguments: list[int]
 
-    def loss(self, keeper: Keeper) -> Loss | None:
+    def loss(self, keeper: FileKeeper) -> Loss | None:
+        """Hand the call's paths to the keeper, and return what it would lose."""
         match self.name:
             case "open":
                 return keeper.opening(self._path(0), self.arguments[1])
@@ -131,18 +210,26 @@ class Call:
         return None
 
     def address(self) -> str | None:
-        """Where a `connect` leads, unless that is a socket in the file system."""
+        """Return where a `connect` leads. A socket in the file system, and any other call, have no address."""
         if self.name != "connect":
             return None
-        raw = self._read(1, 24)
-        family, port = int.from_bytes(raw[:2], sys.byteorder), int.from_bytes(raw[2:4], "big")
-        if family not in (socket.AF_INET, socket.AF_INET6):
-            return None
-        return f"{socket.inet_ntop(family, raw[4:8] if family == socket.AF_INET else raw[8:24])}:{port}"
+        raw = self._read(1, 24)  # struct sockaddr_in or sockaddr_in6
+        family = int.from_bytes(raw[:2], sys.byteorder)
+        port = int.from_bytes(raw[2:4], "big")
+        if family == socket.AF_INET:
+            return f"{socket.inet_ntop(family, raw[4:8])}:{port}"
+        if family == socket.AF_INET6:
+            return f"{socket.inet_ntop(family, raw[8:24])}:{port}"
+        return None
 
     def _path(self, place: int, folder: int | None = None) -> str:
-        """The absolute path in the argument at `place`. `folder` is the place of the descriptor that it starts from."""
-        descriptor = _WORKING_DIRECTORY if folder is None else ctypes.c_int(self.arguments[folder]).value
+        """Return the path in the argument at `place`, made absolute.
+
+        `folder` is the place of the descriptor that a relative path starts from, if the call has one.
+        """
+        descriptor = _WORKING_DIRECTORY
+        if folder is not None:
+            descriptor = ctypes.c_int(self.arguments[folder]).value
         path = os.fsdecode(self._read(place, _LONGEST_PATH).partition(b"\0")[0])
         if os.path.isabs(path):
             return path
@@ -150,22 +237,27 @@ class Call:
         return os.path.join(os.readlink(f"/proc/{self.pid}/{start}"), path)
 
     def _read(self, place: int, count: int) -> bytes:
+        """Read the bytes that the argument at `place` points to."""
         with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), count, self.arguments[place])
 
 
-def supervise(listener: int, judge: Callable[[Call], Answer]) -> None:
+def supervise(listener: int, judge: Callable[[SystemCall], Answer]) -> None:
     """Answer the paused calls until the last filtered thread has ended, and close the listener."""
     import fcntl
 
-    names, poll = _MACHINES[platform.machine()].calls, select.poll()
+    names = _MACHINES[platform.machine()].calls
+    poll = select.poll()
     poll.register(listener, select.POLLIN)
     try:
-        while poll.poll()[0][1] & select.POLLIN:
+        while True:
+            _, events = poll.poll()[0]
+            if not events & select.POLLIN:
+                return
             with suppress(OSError):  # the caller was killed or interrupted while it waited
                 question = fcntl.ioctl(listener, _RECEIVE, bytes(_QUESTION.size))
                 key, pid, _, number, _, _, *arguments = _QUESTION.unpack(question)
-                answer = judge(Call(names[number], pid, arguments))
+                answer = judge(SystemCall(names[number], pid, arguments))
                 if answer is Answer.GO_ON:
                     fcntl.ioctl(listener, _SEND, _ANSWER.pack(key, 0, 0, _CONTINUE))
                 elif answer is Answer.FAIL:

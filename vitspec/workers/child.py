@@ -20,11 +20,11 @@ from vitspec import scratch
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.guarding.hooks import watched
-from vitspec.guarding.native import submit_to_parent
+from vitspec.guarding.supervision import submit_to_parent
 from vitspec.locations import where
 from vitspec.workers import coverage_relay, progress
 from vitspec.workers.memory import leaving_no_waste, resident
-from vitspec.workers.messages import Reply, Status, Step, send
+from vitspec.workers.messages import Progress, Reply, Status, send
 from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.preloading import imported_libraries, preload
 
@@ -34,11 +34,11 @@ LEAST_IMPORT_GB = 0.5  # twice what importing timm or transformers takes, howeve
 LEAST_RUN_GB = 0.25  # vitspec's own work on the smallest model, with the pages of torch that it touches
 EXAMINING = "examining the model"  # which runs its code outside any step too: `state_dict`, `train`, `__del__`
 
-_exit = os._exit
+_exit = os._exit  # the real one, which `_detach` replaces for the model's code
 
 
 @dataclass(frozen=True)
-class Brief:
+class WorkerSetup:
     """What a worker starts with. A forked one inherits it, so the host then need not be one that can be pickled."""
 
     host: object
@@ -50,17 +50,29 @@ class Brief:
 
     @property
     def log(self) -> Path:
-        """Where the worker writes its stack, and C code its last words."""
+        """The file to which the worker writes its stack, and C code its last words."""
         return self.scratch / "log"
 
 
 class _Parent:
-    def __init__(self, replies: IO[bytes], settings: Settings) -> None:
-        self.replies, self.settings, self.pid = replies, settings, os.getpid()
-        self.status = Status(None, most_bytes=resident() + 1e9 * max(settings.memory_limit, LEAST_RUN_GB))
+    """The worker's line to its parent. It remembers the status that it last sent."""
 
-    def tell(self, message: Status | Step | Reply) -> None:
-        if os.getpid() != self.pid:  # the model has forked, and its child has wandered back into vitspec's code
+    def __init__(self, replies: IO[bytes], settings: Settings) -> None:
+        self.replies = replies
+        self.settings = settings
+        self.worker_pid = os.getpid()
+        self.status = Status(None, most_bytes=resident() + self.allowance(LEAST_RUN_GB))
+
+    def allowance(self, least_gb: float) -> float:
+        """Return the memory limit in bytes, raised to `least_gb` if it is lower."""
+        return 1e9 * max(self.settings.memory_limit, least_gb)
+
+    def tell_progress(self, words: str | None) -> None:
+        if words:
+            self.tell(Progress(words))
+
+    def tell(self, message: Status | Progress | Reply) -> None:
+        if os.getpid() != self.worker_pid:  # the model has forked, and its child has wandered back into vitspec's code
             _exit(0)
         if isinstance(message, Status):
             self.status = message
@@ -77,54 +89,66 @@ def in_worker() -> bool:
 @contextmanager
 def announced(doing: str, seconds: float, importing: bool) -> Iterator[None]:
     """Have the parent keep the time of the enclosed step. What an import takes is not charged to the model's run."""
-    progress.report(doing if importing or seconds == math.inf else None)  # a forward pass is a part of some step
+    if importing or seconds == math.inf:
+        progress.report(doing)
+    else:
+        progress.report(None)  # a forward pass is a part of some longer step
     if _parent is None:
         yield
         return
-    outer, before = _parent.status, resident() if importing else 0
-    step = Status(doing, min(time.monotonic() + seconds, outer.deadline), outer.most_bytes)
+    outer = _parent.status
+    most_bytes = outer.most_bytes
     if importing:
-        step = replace(step, most_bytes=before + 1e9 * max(_parent.settings.memory_limit, LEAST_IMPORT_GB))
-    _parent.tell(step)
+        bytes_before = resident()
+        most_bytes = bytes_before + _parent.allowance(LEAST_IMPORT_GB)
+    deadline = min(time.monotonic() + seconds, outer.deadline)
+    _parent.tell(Status(doing, deadline, most_bytes))
     try:
         yield
     finally:
-        _parent.tell(replace(outer, most_bytes=outer.most_bytes + resident() - before) if importing else outer)
+        if importing:
+            outer = replace(outer, most_bytes=outer.most_bytes + resident() - bytes_before)
+        _parent.tell(outer)
 
 
 def unhurried(doing: str, importing: bool = False) -> AbstractContextManager[None]:
-    """For vitspec's own use of the network or the disk, which has no time limit."""
+    """Announce a step without a time limit, for vitspec's own use of the network or the disk."""
     return announced(doing, math.inf, importing)
 
 
-def serve(brief: Brief, requests: IO[bytes], replies: IO[bytes]) -> NoReturn:
-    """Never returns: a forked worker must not go on to run its parent's code, or its exit handlers."""
+def serve(setup: WorkerSetup, requests: IO[bytes], replies: IO[bytes]) -> NoReturn:
+    """Answer the parent's requests until it closes the pipe, and then end the process.
+
+    This never returns: a forked worker must not go on to run its parent's code, or its exit handlers.
+    """
     global _parent
     try:
         gc.freeze()  # a collection would write to, and so copy, every page that is shared with the parent
-        _detach(os.open(brief.log, os.O_WRONLY | os.O_APPEND))
-        scratch.within = brief.scratch
-        preload(brief.libraries)
-        if brief.guard is not None:
-            submit_to_parent(brief.guard)
-        if brief.coverage is not None:
-            coverage_relay.begin(brief.coverage)
-        parent = _parent = _Parent(replies, brief.settings)
-        progress.relay_to(lambda words: parent.tell(Step(words)) if words else None)
+        _detach(os.open(setup.log, os.O_WRONLY | os.O_APPEND))
+        scratch.within = setup.scratch
+        preload(setup.libraries)
+        if setup.guard is not None:
+            submit_to_parent(setup.guard)
+        if setup.coverage is not None:
+            coverage_relay.begin(setup.coverage)
+        _parent = _Parent(replies, setup.settings)
+        progress.relay_to(_parent.tell_progress)
         while requests.peek(1):  # type: ignore[attr-defined]
             _parent.tell(_parent.status)
             with leaving_no_waste(), without_debug_modes():
-                _parent.tell(_answer(brief, *pickle.load(requests)))
+                # In one expression, so that no variable keeps a request's or a reply's tensors alive.
+                _parent.tell(_answer(setup, *pickle.load(requests)))
     except BaseException:
         os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
     finally:
         _exit(1)
 
 
-def _answer(brief: Brief, function: Any, arguments: tuple[Any, ...]) -> Reply:
+def _answer(setup: WorkerSetup, function: Any, arguments: tuple[Any, ...]) -> Reply:
+    """Call `function(host, *arguments)` under a watch, and turn its result or its error into a reply."""
     try:
-        with watched(EXAMINING, brief.settings.offline):
-            reply = Reply(function(brief.host, *arguments))
+        with watched(EXAMINING, setup.settings.offline):
+            reply = Reply(function(setup.host, *arguments))
     except VitspecError as error:
         reply = Reply(error=error)
     except Exception as error:  # vitspec's own, which may hold anything and so is sent as text
@@ -138,8 +162,9 @@ def _answer(brief: Brief, function: Any, arguments: tuple[Any, ...]) -> Reply:
 def _detach(log: int) -> None:
     """Leave the parent's terminal and signal handlers, and have a crash write its stack to the log."""
     null = os.open(os.devnull, os.O_RDWR)
-    for source, stream in ((null, 0), (null, 1), (log, 2)):
-        os.dup2(source, stream)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    os.dup2(log, 2)
     sys.stdout = sys.stderr = open(null, "w", encoding="utf-8", closefd=False)  # noqa: SIM115
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGINT, signal.default_int_handler)

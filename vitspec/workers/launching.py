@@ -16,8 +16,8 @@ import torch
 
 from vitspec.compat import warnings_ignored
 from vitspec.errors import VitspecError, one_line
-from vitspec.guarding.native import NativeGuard
-from vitspec.workers.child import Brief, serve
+from vitspec.guarding.supervision import NativeGuard
+from vitspec.workers.child import WorkerSetup, serve
 from vitspec.workers.messages import send
 
 _POSIX = os.name == "posix"
@@ -35,25 +35,27 @@ serve(pickle.load(requests), requests, replies)
 
 
 def can_fork() -> bool:
-    """Neither macOS's system libraries nor CUDA nor JAX's threads work again after a fork."""
-    if (bridge := sys.modules.get("jax._src.xla_bridge")) and bridge.backends_are_initialized():
+    """Tell whether a fork would work. Neither macOS's system libraries nor CUDA nor JAX's threads do after one."""
+    jax_bridge = sys.modules.get("jax._src.xla_bridge")
+    if jax_bridge and jax_bridge.backends_are_initialized():
         return False
     return hasattr(os, "fork") and sys.platform != "darwin" and not torch.cuda.is_initialized()
 
 
-class Child:
+class WorkerProcess:
     """A worker's process. It leads a session of its own, so Ctrl-C reaches only the parent, which then ends it."""
 
-    def __init__(self, brief: Brief, fork: bool) -> None:
+    def __init__(self, setup: WorkerSetup, fork: bool) -> None:
         self.descendants: set[psutil.Process] = set()
         self.exit_code: int | None = None  # negative for a signal
         self._spawned: subprocess.Popen[bytes] | None = None
         self.guard = NativeGuard()
         with self.guard.starting_worker() as descriptor:
-            brief = replace(brief, guard=descriptor)
-            self.pid, self.requests, self.replies = self._fork(brief) if fork else self._spawn(brief)
+            setup = replace(setup, guard=descriptor)
+            start = self._fork if fork else self._spawn
+            self.pid, self.requests, self.replies = start(setup)
         self.process = psutil.Process(self.pid)
-        self._lifeline = _lifeline(self.pid) if os.path.exists(_SHELL) else None
+        self._lifeline = _start_lifeline(self.pid) if os.path.exists(_SHELL) else None
 
     def is_alive(self) -> bool:
         if self._spawned is not None:
@@ -68,15 +70,21 @@ class Child:
             time.sleep(0.005)
 
     def find_descendants(self) -> None:
-        """They are remembered, since one whose own parent has ended can no longer be found."""
+        """Add the processes that the worker has started since the last search, and tell the lifeline of them.
+
+        They are remembered, since one whose own parent has ended can no longer be found.
+        """
         with suppress(psutil.Error):
-            known = {one for one in self.descendants if one.is_running()}
-            before, self.descendants = self.descendants, known | set(self.process.children(recursive=True))
+            before = self.descendants
+            still_running = {process for process in before if process.is_running()}
+            self.descendants = still_running | set(self.process.children(recursive=True))
             if self.descendants != before and self._lifeline and self._lifeline.stdin:
+                pids = " ".join(str(process.pid) for process in self.descendants)
                 with suppress(OSError):  # somebody has killed it
-                    self._lifeline.stdin.write(" ".join(str(one.pid) for one in self.descendants).encode() + b"\n")
+                    self._lifeline.stdin.write(pids.encode() + b"\n")
 
     def kill(self) -> None:
+        """End the worker and its descendants, and close its pipes. A second call does nothing."""
         if self.replies.closed:
             return
         self.find_descendants()
@@ -97,46 +105,52 @@ class Child:
         pid, status = os.waitpid(self.pid, options)
         self.exit_code = os.waitstatus_to_exitcode(status) if pid else None
 
-    def _fork(self, brief: Brief) -> tuple[int, IO[bytes], IO[bytes]]:
-        (from_parent, to_child), (from_child, to_parent) = os.pipe(), os.pipe()
+    def _fork(self, setup: WorkerSetup) -> tuple[int, IO[bytes], IO[bytes]]:
+        """Fork the worker, and return its process id and the pipes to and from it."""
+        from_parent, to_child = os.pipe()
+        from_child, to_parent = os.pipe()
 
         def fork() -> int:
-            if pid := os.fork():
+            pid = os.fork()
+            if pid != 0:
                 return pid
             try:
                 os.setsid()
                 os.close(to_child)
                 os.close(from_child)
-                serve(brief, open(from_parent, "rb"), open(to_parent, "wb"))  # noqa: SIM115
+                serve(setup, open(from_parent, "rb"), open(to_parent, "wb"))  # noqa: SIM115
             finally:
                 os._exit(1)
 
         # From a new thread. OpenMP keeps a pool for each thread, and a child would wait for ever on one that the
         # caller has used, since a fork does not copy the pool's threads.
-        usual = threading.stack_size(_STACK_BYTES)
+        usual_size = threading.stack_size(_STACK_BYTES)
         try:
             with warnings_ignored(), ThreadPoolExecutor(1) as thread:
                 pid = thread.submit(fork).result()
         finally:
-            threading.stack_size(usual)
+            threading.stack_size(usual_size)
             os.close(from_parent)
             os.close(to_parent)
         return pid, open(to_child, "wb"), open(from_child, "rb")  # noqa: SIM115
 
-    def _spawn(self, brief: Brief) -> tuple[int, IO[bytes], IO[bytes]]:
-        """Not by multiprocessing, which would run the caller's script again."""
+    def _spawn(self, setup: WorkerSetup) -> tuple[int, IO[bytes], IO[bytes]]:
+        """Start the worker in a new interpreter, and return its process id and the pipes to and from it.
+
+        multiprocessing is not used, since it would run the caller's script again.
+        """
         pipe = subprocess.PIPE
         command = [sys.executable, "-c", _SPAWNED]
-        kept = () if brief.guard is None else (brief.guard,)
-        with brief.log.open("ab") as log:
+        inherited = () if setup.guard is None else (setup.guard,)
+        with setup.log.open("ab") as log:
             child = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=_POSIX, pass_fds=kept
+                command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=_POSIX, pass_fds=inherited
             )
         self._spawned = child
         assert child.stdin and child.stdout
         try:
             send(child.stdin, sys.path)
-            send(child.stdin, brief)
+            send(child.stdin, setup)
         except (pickle.PicklingError, TypeError) as error:
             child.kill()
             child.communicate()
@@ -146,15 +160,13 @@ class Child:
         return child.pid, child.stdin, child.stdout
 
 
-def _lifeline(group: int) -> "subprocess.Popen[bytes]":
-    """Kills the worker's process group when told to end, or when its input does: the parent has died, even of SIGKILL.
+def _start_lifeline(group: int) -> subprocess.Popen[bytes]:
+    """Start a shell that kills the worker's process group when it reads "end", or when its input ends.
 
-    Each other line of input lists the worker's descendants, which may have left the group.
+    That happens when the parent has died, even of SIGKILL. Each other line of input lists the worker's descendants,
+    which may have left the group.
     """
     null = subprocess.DEVNULL
-    command = [
-        _SHELL,
-        "-c",
-        f'others=; while read line && [ "$line" != end ]; do others=$line; done; kill -9 -{group} $others',
-    ]
+    script = f'others=; while read line && [ "$line" != end ]; do others=$line; done; kill -9 -{group} $others'
+    command = [_SHELL, "-c", script]
     return subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=null, stderr=null, start_new_session=True)

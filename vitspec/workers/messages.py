@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vitspec.errors import VitspecError
 
-_READABLE = {*sys.stdlib_module_names, "vitspec", "torch", "numpy", "cloudpickle"}
+_READABLE_PACKAGES = {*sys.stdlib_module_names, "vitspec", "torch", "numpy", "cloudpickle"}
 _OPERATOR_MODULES = ("torch._ops", "torch.ops")
 
 
@@ -27,7 +27,7 @@ class Status:
 
 
 @dataclass(frozen=True)
-class Step:
+class Progress:
     """How far vitspec's own work has come, for the terminal."""
 
     words: str
@@ -35,6 +35,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Reply:
+    """The result or the error of one call."""
+
     value: Any = None
     error: Exception | None = None
     traceback: str | None = None  # of an error that is a fault of vitspec's
@@ -43,27 +45,31 @@ class Reply:
 
 
 def send(pipe: IO[bytes], message: object) -> None:
-    _Writer(pipe).dump(message)
+    _MessageWriter(pipe).dump(message)
     pipe.flush()
 
 
-def receive_from_worker(pipe: IO[bytes]) -> Status | Step | Reply:
-    return _Reader(pipe).load()
+def receive_from_worker(pipe: IO[bytes]) -> Status | Progress | Reply:
+    return _MessageReader(pipe).load()
 
 
-class _Writer(cloudpickle.Pickler):
+class _MessageWriter(cloudpickle.Pickler):
+    """Pickles tensors without a copy, and torch's operators by name."""
+
     def reducer_override(self, item: Any) -> Any:
         if type(item) is Tensor:
             return _reduce_tensor(item)
         if type(item).__module__.startswith(_OPERATOR_MODULES) and not isinstance(item, type):
-            return _operator, (str(item),)
+            return _operator_named, (str(item),)
         return super().reducer_override(item)
 
 
-class _Reader(pickle.Unpickler):
+class _MessageReader(pickle.Unpickler):
+    """Refuses the classes of the model's own modules."""
+
     def find_class(self, module: str, name: str) -> Any:
         # Unpickling imports, and the model's code must never run in the parent.
-        if module.partition(".")[0] not in _READABLE:
+        if module.partition(".")[0] not in _READABLE_PACKAGES:
             raise VitspecError(
                 f"The result holds an object of the model's own ({module}.{name}), which cannot leave its process. "
                 "Add --vit-in-process."
@@ -72,16 +78,18 @@ class _Reader(pickle.Unpickler):
 
 
 def _reduce_tensor(tensor: Tensor) -> Any:
-    """Straight from its memory into the pipe. torch's own way keeps a second copy of every tensor until the end."""
+    """Pickle a tensor straight from its memory. torch's own way keeps a second copy of every tensor until the end."""
     if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.is_cpu or not tensor.numel():
         return NotImplemented
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy().data), tensor.dtype, tuple(tensor.shape))
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    flat = dense.as_strided((tensor.numel(),), (1,))
+    content = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
+    return _rebuild_tensor, (content, tensor.dtype, tuple(tensor.shape))
 
 
-def _tensor(content: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _rebuild_tensor(content: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(content, dtype=dtype).view(shape)
 
 
-def _operator(name: str) -> Any:
+def _operator_named(name: str) -> Any:
     return reduce(getattr, name.split("."), torch.ops)

@@ -8,20 +8,23 @@ import torch
 
 @contextmanager
 def without_debug_modes() -> Iterator[None]:
-    """Neither switch changes what a model computes. Both are as they were afterwards, whoever has set them since."""
-    before = _modes()
-    _set_modes((0, False))
+    """Switch off deterministic algorithms and anomaly detection. Neither changes what a model computes.
+
+    Both are as they were afterwards, whoever has set them since.
+    """
+    determinism, detects_anomalies = _current_modes()
+    _set_modes(determinism=0, detects_anomalies=False)
     try:
         yield
     finally:
-        _set_modes(before)
+        _set_modes(determinism, detects_anomalies)
 
 
-def _modes() -> tuple[int, bool]:
+def _current_modes() -> tuple[int, bool]:
     return torch.get_deterministic_debug_mode(), torch.is_anomaly_enabled()
 
 
-def _set_modes(modes: tuple[int, bool]) -> None:
-    if modes != _modes():
-        torch.set_deterministic_debug_mode(modes[0])
-        torch.set_anomaly_enabled(modes[1], torch.is_anomaly_check_nan_enabled())
+def _set_modes(determinism: int, detects_anomalies: bool) -> None:
+    if (determinism, detects_anomalies) != _current_modes():
+        torch.set_deterministic_debug_mode(determinism)
+        torch.set_anomaly_enabled(detects_anomalies, torch.is_anomaly_check_nan_enabled())

@@ -5,12 +5,13 @@ that brings its own copy of timm still gets that one, and no model can tell what
 """
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 from vitspec.compat import warnings_ignored
 from vitspec.locations import is_installed
@@ -18,25 +19,32 @@ from vitspec.workers.collector import importing_for_good
 
 _LIBRARIES = ("timm", "torchvision", "transformers")
 # By the first word of `--impl`. transformers is lazy, so the module that costs the seconds is named.
-_NEEDED = {"timm": "timm", "torchvision": "torchvision"} | dict.fromkeys(
-    ("hf", "transformers"), "transformers.modeling_utils"
-)
+_MODULE_TO_PRELOAD = {
+    "timm": "timm",
+    "torchvision": "torchvision",
+    "hf": "transformers.modeling_utils",
+    "transformers": "transformers.modeling_utils",
+}
 _LATE_IN_TORCH = "torch.fx.experimental.symbolic_shapes"  # with sympy; a backward pass would import it in each worker
 
 
 class _Shelf(MetaPathFinder, Loader):
+    """Holds the modules of each shelved library, and hands them all back when the library is imported."""
+
     def __init__(self) -> None:
         self.libraries: dict[str, dict[str, ModuleType]] = {}
 
     def put(self, library: str) -> None:
-        names = [name for name in sys.modules if _root(name) == library]
-        self.libraries[library] = {name: sys.modules.pop(name) for name in names}
+        self.libraries[library] = pop_modules({library})
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name in self.libraries else None
-        if spec is None or spec.origin != self.libraries[name][name].__file__:
+        if name not in self.libraries:
+            return None
+        shelved_package = self.libraries[name][name]
+        spec = PathFinder.find_spec(name)
+        if spec is None or spec.origin != shelved_package.__file__:
             return None
         spec.loader = self
         return spec
@@ -60,32 +68,46 @@ def shelving() -> Iterator[None]:
                 _SHELF.put(library)
 
 
+def pop_modules(packages: Collection[str]) -> dict[str, Any]:
+    """Take these packages and all their submodules out of `sys.modules`, and return them."""
+    names = [name for name in list(sys.modules) if package_of(name) in packages]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def package_of(module: str) -> str:
+    """Return the first word of a module's name: `timm` for `timm.models.deit`."""
+    return module.partition(".")[0]
+
+
 def library_of(impl: str) -> list[str]:
-    """What to preload for an implementation whose name begins with a library."""
-    first = impl.replace(":", ".").partition(".")[0]
-    return [_NEEDED[first]] if first in _NEEDED else []
+    """Return the modules to preload for an implementation whose name begins with a library."""
+    first_word = package_of(impl.replace(":", "."))
+    if first_word in _MODULE_TO_PRELOAD:
+        return [_MODULE_TO_PRELOAD[first_word]]
+    return []
 
 
 def imported_libraries() -> tuple[str, ...]:
-    """The modules of the installed libraries that this process has imported."""
-    installed = {library for library in _LIBRARIES if is_installed(getattr(sys.modules.get(library), "__file__", None))}
-    return tuple(name for name in list(sys.modules) if _root(name) in installed)
+    """Return the modules of the installed libraries that this process has imported."""
+    installed = set()
+    for library in _LIBRARIES:
+        file = getattr(sys.modules.get(library), "__file__", None)
+        if is_installed(file):
+            installed.add(library)
+    return tuple(name for name in list(sys.modules) if package_of(name) in installed)
 
 
 def preload(modules: Iterable[str]) -> None:
+    """Import those of the modules that belong to an installed library, and shelve them."""
     installed = {"torch", *filter(_is_preloadable, _LIBRARIES)}
     with shelving(), warnings_ignored(), importing_for_good():
         for name in (_LATE_IN_TORCH, *modules):
-            if _root(name) in installed and name not in sys.modules:
+            if package_of(name) in installed and name not in sys.modules:
                 with suppress(Exception):  # the worker then meets the same error, and reports it as its model's
                     import_module(name)
 
 
-def _root(name: str) -> str:
-    return name.partition(".")[0]
-
-
 def _is_preloadable(library: str) -> bool:
-    """A copy in the user's own folders is their code, which the parent never runs."""
+    """Tell whether an import finds an installed copy. One in the user's folders is code that the parent never runs."""
     spec = PathFinder.find_spec(library)
     return spec is not None and is_installed(spec.origin)

@@ -1,6 +1,7 @@
 """One line on a terminal that says what is being done to a model, and is gone afterwards. A log gets nothing."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,26 +11,40 @@ from typing import TextIO
 
 _INTERVAL = 0.1  # seconds between drawings of one step
 _LONGEST_NAME = 40
+
 # The text begins at the cursor, is cut at the edge, and leaves the cursor where it was: pytest -v may be in mid-line.
-_BEFORE, _AFTER = "\x1b7\x1b[?7l", "\x1b[K\x1b[?7h\x1b8"
+# rich cannot do that. It has no code to save the cursor, and its live displays erase the whole line.
+_SAVE_CURSOR = "\x1b7"
+_RESTORE_CURSOR = "\x1b8"
+_WRAPPING_OFF = "\x1b[?7l"
+_WRAPPING_ON = "\x1b[?7h"
+_ERASE_TO_THE_EDGE = "\x1b[K"
+_NOT_PRINTABLE = re.compile(r"[^ -~]")
 
 
-class _Line:
+class _StatusLine:
     def __init__(self, name: str, terminal: TextIO) -> None:
-        self.name = name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
-        self.terminal, self.step = terminal, ""
-        self.start = self.drawn = time.monotonic()
+        if len(name) > _LONGEST_NAME:
+            name = "..." + name[-(_LONGEST_NAME - len("...")) :]
+        self.name = name
+        self.terminal = terminal
+        self.step = ""
+        self.started_at = self.drawn_at = time.monotonic()
 
     def show(self, step: str | None) -> None:
+        """Draw a new step at once, and one that goes on only now and then."""
         now = time.monotonic()
-        if step not in (None, self.step) or now > self.drawn + _INTERVAL:
-            self.step, self.drawn = step or self.step, now
-            self.write(f"[{now - self.start:.0f} s] {self.name}: {self.step}")
+        is_new = step is not None and step != self.step
+        if is_new or now > self.drawn_at + _INTERVAL:
+            self.step = step or self.step
+            self.drawn_at = now
+            self.write(f"[{now - self.started_at:.0f} s] {self.name}: {self.step}")
 
     def write(self, text: str) -> None:
-        printable = "".join(one if " " <= one <= "~" else "?" for one in text)
+        printable = _NOT_PRINTABLE.sub("?", text)
+        drawing = _SAVE_CURSOR + _WRAPPING_OFF + printable + _ERASE_TO_THE_EDGE + _WRAPPING_ON + _RESTORE_CURSOR
         with suppress(OSError):  # a terminal that has gone must not end the run
-            self.terminal.write(f"{_BEFORE}{printable}{_AFTER}")
+            self.terminal.write(drawing)
             self.terminal.flush()
 
 
@@ -38,7 +53,7 @@ _listener: ContextVar[Callable[[str | None], None] | None] = ContextVar("listene
 
 
 def is_terminal(stream: TextIO | None) -> bool:
-    """Whether it is one that moves its cursor as asked."""
+    """Tell whether a stream leads to a terminal that moves its cursor as asked."""
     moves = os.environ.get("TERM") != "dumb" and (os.name != "nt" or "WT_SESSION" in os.environ)
     return moves and stream is not None and not stream.closed and stream.isatty()
 
@@ -50,7 +65,7 @@ def showing(name: str, step: str, terminal: TextIO | None = None) -> Iterator[No
     if _listener.get() or not is_terminal(terminal):
         yield
         return
-    line = _Line(name, terminal)
+    line = _StatusLine(name, terminal)
     token = _listener.set(line.show)
     try:
         line.show(step)
@@ -61,10 +76,12 @@ def showing(name: str, step: str, terminal: TextIO | None = None) -> Iterator[No
 
 
 def report(step: str | None) -> None:
-    """`step` begins now. With None, the last one goes on."""
-    if listener := _listener.get():
+    """Say that `step` begins now or, with None, that the last one goes on."""
+    listener = _listener.get()
+    if listener is not None:
         listener(step)
 
 
 def relay_to(listener: Callable[[str | None], None]) -> None:
+    """Send all that is reported from now on to `listener`, and to no terminal."""
     _listener.set(listener)

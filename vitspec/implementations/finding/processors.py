@@ -20,50 +20,73 @@ _SIZES = {
 _AS_THEY_ARE = {"do_resize": False, "do_rescale": False, "do_normalize": False, "do_convert_rgb": False}
 
 
+class Unfit(ValueError):
+    """An image that the processor would have resized."""
+
+
 @dataclass(frozen=True)
 class Processed:
+    """Calls a tower on images, which its processor only cuts into patches: it neither resizes nor normalises them."""
+
     processor: Any
 
     def __call__(self, model: Any, images: Tensor, **arguments: Any) -> Any:
-        sizes = {own: getattr(model.config, name) for own, name in _SIZES.items() if hasattr(model.config, name)}
-        sizes = {name: size for name, size in sizes.items() if hasattr(self.processor, name)}
-        patch = model.config.patch_size
-        count = (images.shape[-2] // patch) * (images.shape[-1] // patch)
-        sizes |= {"max_num_patches": count} if hasattr(self.processor, "max_num_patches") else {}
-        cell = patch * _cell(model.config)
-        if images.shape[-2] % cell or images.shape[-1] % cell:
+        inputs = self._patches_and_grid(model.config, images)
+        first, *others = parameters_of(model)
+        further = {}
+        for parameter in others:
+            if parameter.default is parameter.empty and parameter.name not in arguments:
+                further[parameter.name] = inputs[_key_that_ends_alike(inputs, parameter.name)]
+        output = model(**{first.name: inputs["pixel_values"]}, **further, **arguments)
+        if not isinstance(output, dict):
+            output = {"output": output}
+        return {name: _by_image(value, len(images)) for name, value in output.items()}
+
+    def _patches_and_grid(self, config: Any, images: Tensor) -> dict[str, Any]:
+        """Return what the processor makes of the images at the config's sizes, without its padding."""
+        height, width = images.shape[-2:]
+        patch_count = (height // config.patch_size) * (width // config.patch_size)
+        sizes = {}
+        for processors_name, configs_name in _SIZES.items():
+            if hasattr(config, configs_name) and hasattr(self.processor, processors_name):
+                sizes[processors_name] = getattr(config, configs_name)
+        if hasattr(self.processor, "max_num_patches"):
+            sizes["max_num_patches"] = patch_count
+        cell = config.patch_size * _patches_per_cell(config)
+        if height % cell or width % cell:
             raise Unfit(f"the image processor gives only multiples of {cell} pixels")
         made = self.processor(images, return_tensors="pt", input_data_format="channels_first", **sizes, **_AS_THEY_ARE)
-        # Without the padding. A grid has a row for each image, and no axis that is longer than the patches.
-        inputs = {key: one[:, :count] if _is_padded(one, made["pixel_values"]) else one for key, one in made.items()}
-        first, *others = parameters_of(model)
-        required = (one.name for one in others if one.default is one.empty and one.name not in arguments)
-        further = {name: inputs[max(inputs, key=lambda key: _shared_ending(key, name))] for name in required}
-        output = model(**{first.name: inputs["pixel_values"]}, **further, **arguments)
-        return {name: _by_image(one, len(images)) for name, one in _named(output).items()}
+        inputs = dict(made.items())
+        for key, value in made.items():
+            # A grid has a row for each image, and no axis that is longer than the patches.
+            if _is_padded(value, made["pixel_values"]):
+                inputs[key] = value[:, :patch_count]
+        return inputs
 
     def __str__(self) -> str:
         return type(self.processor).__name__
 
 
-class Unfit(ValueError):
-    """An image that the processor would have resized."""
-
-
 def through_processor(model: nn.Module, access: Access) -> Access | None:
-    """None unless it is a model of transformers that has patches, and whose family has a processor for tensors."""
-    package, config = type(model).__module__.split("."), getattr(model, "config", None)
+    """Return a way to call the model through its image processor.
+
+    There is one only for a model of transformers that has patches, and whose family has a processor for tensors.
+    """
+    package = type(model).__module__.split(".")
+    config = getattr(model, "config", None)
     if package[:2] != ["transformers", "models"] or not isinstance(getattr(config, "patch_size", None), int):
         return None
     transformers = sys.modules["transformers"]
-    kind = getattr(transformers, image_processor_names(transformers).get(package[2]) or "", None)
-    if kind is None or not access.lacking(model):
+    name = image_processor_names(transformers).get(package[2])
+    processor_class = getattr(transformers, name or "", None)
+    if processor_class is None or not access.lacking(model):
         return None
-    return replace(access, function=Processed(kind()), cell=_cell(config), windows_in_pixels=True)
+    function = Processed(processor_class())
+    return replace(access, function=function, cell=_patches_per_cell(config), windows_in_pixels=True)
 
 
-def _cell(config: Any) -> int:
-    """The patches along a side that are merged into one token."""
+def _patches_per_cell(config: Any) -> int:
+    """Return how many patches along a side are merged into one token."""
     return getattr(config, "spatial_merge_size", None) or getattr(config, "pooling_kernel_size", None) or 1
 
 
@@ -71,17 +94,15 @@ def _is_padded(value: Any, pixels: Tensor) -> bool:
     return isinstance(value, Tensor) and pixels.ndim == 3 and value.shape[:2] == pixels.shape[:2]
 
 
-def _shared_ending(first: str, second: str) -> int:
-    return len(commonprefix([first[::-1], second[::-1]]))
+def _key_that_ends_alike(inputs: dict[str, Any], name: str) -> str:
+    """Return the processor's key for an argument of the tower: `image_grid_thw` for `grid_thw`."""
+    return max(inputs, key=lambda key: len(commonprefix([key[::-1], name[::-1]])))
 
 
-def _named(output: Any) -> dict[str, Any]:
-    return dict(output) if isinstance(output, dict) else {"output": output}
-
-
-def _by_image(value: Any, count: int) -> Any:
-    """These towers return the tokens of all the images in one row."""
+def _by_image(value: Any, image_count: int) -> Any:
+    """Give an output a batch axis. These towers return the tokens of all the images in one row."""
     if isinstance(value, list | tuple):
-        return [_by_image(one, count) for one in value]
-    is_packed = isinstance(value, Tensor) and value.ndim == 2 and len(value) != count
-    return value.unflatten(0, (count, -1)) if is_packed else value
+        return [_by_image(item, image_count) for item in value]
+    if isinstance(value, Tensor) and value.ndim == 2 and len(value) != image_count:
+        return value.unflatten(0, (image_count, -1))
+    return value

@@ -14,7 +14,7 @@ from glob import glob
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vitspec.compat import config_base, dtype_keyword
 from vitspec.config.settings import Settings
@@ -25,16 +25,16 @@ from vitspec.implementations.running.remote_code import remote_code_refused, wit
 from vitspec.naming import some
 from vitspec.workers.preloading import shelving
 
-if TYPE_CHECKING:
-    from torch import nn
-
 _DEPTH_ENTRIES = ("out_features", "out_indices", "stage_names")  # of a hub's config; they name the last block
+_LABEL_ENTRIES = ("id2label", "label2id")  # they name each class
 _WIDTHS = ("embed_dim", "num_heads")
 _TIMM_SOURCES = {"hf-hub": on_hub, "hf_hub": on_hub, "local-dir": in_folder}  # as timm.create_model spells them
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A model that a library knows by name."""
+
     blueprint: Blueprint
     kind: type  # the model's class
     repository: Repository | None = None  # if it has published weights
@@ -42,37 +42,40 @@ class Entry:
 
 
 def expand(impl: str) -> list[str]:
-    """The names that a wildcard matches, among timm's models or among files; anything else as it is."""
-    registry, colon, pattern = impl.partition(":")
-    if "*" in registry and not os.path.exists(registry):  # as pyproject.toml has it, where no shell expands it
-        if not (files := sorted(filter(os.path.isfile, glob(registry, recursive=True)))):
-            raise VitspecError(f"No file matches {registry}. Paths start from {os.getcwd()}.")
-        return [f"{Path(file).as_posix()}{colon}{pattern}" for file in files]
-    if registry != "timm" or not _is_timm_pattern(pattern):
-        return [impl]
-    with shelving():
-        return [f"timm:{name}" for name in _timm_matches(pattern)]
+    """Return the names that a wildcard matches, among files or among timm's models. Any other name stays as it is."""
+    source, colon, rest = impl.partition(":")
+    if "*" in source and not os.path.exists(source):  # as pyproject.toml has it, where no shell expands it
+        files = sorted(filter(os.path.isfile, glob(source, recursive=True)))
+        if not files:
+            raise VitspecError(f"No file matches {source}. Paths start from {os.getcwd()}.")
+        return [f"{Path(file).as_posix()}{colon}{rest}" for file in files]
+    if source == "timm" and _is_timm_pattern(rest):
+        with shelving():
+            return [f"timm:{name}" for name in _timm_matches(rest)]
+    return [impl]
 
 
 def repository_of(impl: str) -> Repository | None:
-    """The folder or the Hub's repository that an implementation's name points to, if any. Nothing is fetched."""
+    """Return the folder or the Hub's repository that an implementation's name points to, if any. Nothing is fetched."""
     registry, _, name = impl.partition(":")
     source, _, place = name.partition(":")
     if registry == "timm" and source in _TIMM_SOURCES:
         return _TIMM_SOURCES[source](impl, place)
-    return in_folder_or_on_hub(impl, name) if impl.startswith("hf:") else None
+    if impl.startswith("hf:"):
+        return in_folder_or_on_hub(impl, name)
+    return None
 
 
 def look_up(impl: str, settings: Settings) -> Entry | None:
-    """None if `impl` names no registry."""
+    """Find a model in the registry that `impl` begins with. Return None if it begins with none."""
     registry, colon, name = impl.partition(":")
-    loader = {"timm": _timm, "torchvision": _torchvision, "hf": _hub}.get(registry)
-    if not (loader and colon):
+    finders = {"timm": _timm_entry, "torchvision": _torchvision_entry, "hf": _transformers_entry}
+    if not colon or registry not in finders:
         return None
     from vitspec.workers.child import unhurried
 
     with unhurried(f"looking up {impl}", importing=True):
-        return loader(name, settings)
+        return finders[registry](name, settings)
 
 
 def _library(name: str) -> Any:
@@ -85,12 +88,12 @@ def _library(name: str) -> Any:
 
 
 def _is_timm_pattern(name: str) -> bool:
-    """After a source, as in `local-dir:runs/[old]`, those characters are part of a path."""
+    """Tell whether a name has a wildcard. After a source, as in `local-dir:runs/[old]`, it is part of a path."""
     return ":" not in name and not set("*?[").isdisjoint(name)
 
 
 def _timm_matches(pattern: str) -> list[str]:
-    """Architectures or, if the pattern has a dot, architectures with the tags of their weights."""
+    """Return the architectures that match a pattern; with the tags of their weights, if the pattern has a dot."""
     has_tag = "." in pattern
     names: list[str] = _library("timm").list_models(pattern, include_tags=has_tag)
     if not names:
@@ -100,7 +103,7 @@ def _timm_matches(pattern: str) -> list[str]:
 
 
 def _registered_in_timm(name: str) -> str:
-    """The one architecture, with or without a tag, that a name or a pattern stands for."""
+    """Return the one architecture, with or without a tag, that a name or a pattern stands for."""
     timm = _library("timm")
     if _is_timm_pattern(name):
         matches = _timm_matches(name)
@@ -123,46 +126,66 @@ def _registered_in_timm(name: str) -> str:
     return name
 
 
-def _timm(name: str, settings: Settings) -> Entry:
-    from vitspec.implementations.arguments.signatures import of_callable
-
-    timm, repository = _library("timm"), repository_of(f"timm:{name}")
+def _timm_entry(name: str, settings: Settings) -> Entry:
+    """Describe a call of `timm.create_model`, whose arguments default to what the named model is built with."""
+    timm = _library("timm")
+    repository = repository_of(f"timm:{name}")
     if repository is None:
-        name = created = _registered_in_timm(name)
+        name = _registered_in_timm(name)
+        create = partial(timm.create_model, name)
     else:
-        architecture = repository.config().get("architecture")
-        if not isinstance(architecture, str):
-            raise VitspecError(
-                f"The config of timm:{name} has no `architecture`, so timm did not save it. For a model of "
-                f"transformers, write hf:{name.partition(':')[2]}."
-            )
-        if not timm.is_model(architecture):
-            raise VitspecError(f"timm:{name} is a {architecture}, which timm {timm.__version__} lacks. Upgrade timm.")
+        _check_saved_by_timm(name, repository)
         # The model is built many times, and timm would ask the Hub for its config each time.
-        created = f"local-dir:{repository.config_path().parent.absolute()}"
-    create: Callable[..., Any] = partial(timm.create_model, created)
+        create = partial(timm.create_model, f"local-dir:{repository.config_path().parent.absolute()}")
     model, arguments = _sketch(create, f"timm:{name}", settings)
-    held = _held_by_stem(getattr(model, "patch_embed", None))
-    if isinstance(arguments.get("embed_dim"), list) and isinstance(getattr(model, "embed_dim", None), int):
-        arguments["embed_dim"] = model.embed_dim  # the constructor had already made a list of it, one for each stage
-    slots = {key: slot for key, slot in of_callable(type(model)).members.items() if isinstance(slot, Slot)}
-    # The model was built without an argument that the supposed taker of its **kwargs needs, so they do not go there.
-    if any(slot.default is REQUIRED and not slot.named and key not in arguments for key, slot in slots.items()):
-        slots = {key: slot for key, slot in slots.items() if slot.named}
-    members = {
-        key: Slot(arguments.get(key, slot.default), slot.annotation) for key, slot in slots.items() if key not in held
-    }
+    members = _timm_arguments(model, arguments)
     return Entry(Blueprint(f"timm.create_model({name!r}, ", create, members, open=True), type(model), repository)
 
 
-def _held_by_stem(embedding: Any) -> tuple[str, ...]:
-    """timm's convolutional stems are made for one patch and, unless a projection follows them, for one width."""
+def _check_saved_by_timm(name: str, repository: Repository) -> None:
+    timm = _library("timm")
+    architecture = repository.config().get("architecture")
+    if not isinstance(architecture, str):
+        raise VitspecError(
+            f"The config of timm:{name} has no `architecture`, so timm did not save it. For a model of "
+            f"transformers, write hf:{name.partition(':')[2]}."
+        )
+    if not timm.is_model(architecture):
+        raise VitspecError(f"timm:{name} is a {architecture}, which timm {timm.__version__} lacks. Upgrade timm.")
+
+
+def _timm_arguments(model: Any, received: dict[str, Any]) -> dict[str, Slot]:
+    """Return the arguments of a timm model's class that may be changed, with the values it received as defaults."""
+    from vitspec.implementations.arguments.signatures import of_callable
+
+    if isinstance(received.get("embed_dim"), list) and isinstance(getattr(model, "embed_dim", None), int):
+        # The constructor had already made a list of it, one for each stage.
+        received = received | {"embed_dim": model.embed_dim}
+    slots = {key: slot for key, slot in of_callable(type(model)).members.items() if isinstance(slot, Slot)}
+    # The model was built without an argument that the supposed taker of its **kwargs needs, so they do not go there.
+    if any(slot.default is REQUIRED and not slot.named and key not in received for key, slot in slots.items()):
+        slots = {key: slot for key, slot in slots.items() if slot.named}
+    fixed = _fixed_by_stem(getattr(model, "patch_embed", None))
+    arguments = {}
+    for key, slot in slots.items():
+        if key not in fixed:
+            arguments[key] = Slot(received.get(key, slot.default), slot.annotation)
+    return arguments
+
+
+def _fixed_by_stem(embedding: Any) -> tuple[str, ...]:
+    """Return the arguments that a convolutional stem of timm's is made for, and that cannot be changed.
+
+    Such a stem is made for one patch size and, unless a projection follows it, for one width.
+    """
     if not hasattr(embedding, "backbone"):
         return ()
-    return ("patch_size",) if hasattr(getattr(embedding, "proj", None), "weight") else ("patch_size", *_WIDTHS)
+    if hasattr(getattr(embedding, "proj", None), "weight"):
+        return ("patch_size",)
+    return ("patch_size", *_WIDTHS)
 
 
-def _torchvision(name: str, settings: Settings) -> Entry:
+def _torchvision_entry(name: str, settings: Settings) -> Entry:
     from vitspec.implementations.arguments.signatures import of_callable
 
     models = _library("torchvision").models
@@ -180,8 +203,12 @@ def _torchvision(name: str, settings: Settings) -> Entry:
     return Entry(of_callable(partial(models.VisionTransformer, **own)), type(model))
 
 
-def _sketch(create: Callable[[], "nn.Module"], impl: str, settings: Settings) -> tuple["nn.Module", dict[str, Any]]:
-    """A model without storage, and the arguments that its constructor received."""
+def _sketch(create: Callable[[], Any], impl: str, settings: Settings) -> tuple[Any, dict[str, Any]]:
+    """Build a model without storage, and return it with the arguments that its constructor received.
+
+    A library's factory keeps those to itself. So they are read from the constructor's frame, at the moment when it sets
+    its first submodule.
+    """
     import torch
     from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -189,15 +216,10 @@ def _sketch(create: Callable[[], "nn.Module"], impl: str, settings: Settings) ->
 
     received: dict[int, dict[str, Any]] = {}
 
-    def note(module: "nn.Module", name: str, child: "nn.Module | None") -> None:
+    def note(module: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
         if id(module) not in received:
             # These locals include `self`, which keeps the id from being reused.
-            received[id(module)] = arguments = {"self": module}
-            frame: FrameType | None = sys._getframe(1)
-            while frame and not (len(arguments) > 1 and frame.f_code.co_name != "__init__"):
-                if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module:
-                    arguments.update({**frame.f_locals, **arguments})
-                frame = frame.f_back
+            received[id(module)] = _constructors_locals(module, sys._getframe(1))
 
     try:
         with (
@@ -211,19 +233,27 @@ def _sketch(create: Callable[[], "nn.Module"], impl: str, settings: Settings) ->
     return model, received.get(id(model), {})
 
 
-def _hub(name: str, settings: Settings) -> Entry:
-    from vitspec.implementations.arguments.signatures import of_callable, towers_of
+def _constructors_locals(module: object, frame: FrameType | None) -> dict[str, Any]:
+    """Return the variables of the module's running constructors. A base class's come before those of a subclass."""
+    variables = {"self": module}
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            if frame.f_locals.get("self") is module:
+                for name, value in frame.f_locals.items():
+                    variables.setdefault(name, value)
+        elif len(variables) > 1:  # this is the constructors' caller
+            break
+        frame = frame.f_back
+    return variables
 
-    transformers, repository = _library("transformers"), in_folder_or_on_hub(f"hf:{name}", name)
-    if "architecture" in (entries := repository.config()) and "architectures" not in entries:
-        source = "local-dir" if isinstance(repository.place, Path) else "hf-hub"
-        raise VitspecError(f"hf:{name} was saved by timm. Write timm:{source}:{name}.")
-    at_revision = {"revision": repository.revision} if repository.revision else {}
-    try:
-        saved, _ = config_base(transformers).get_config_dict(str(repository.place), **at_revision)
-    except (OSError, ValueError) as error:
-        raise VitspecError(f"Cannot read the config of hf:{name}: {one_line(error)}") from None
-    saved, removed = without_code(saved)
+
+def _transformers_entry(name: str, settings: Settings) -> Entry:
+    """Describe the class of transformers that a repository's config names. The repository's own code is never run."""
+    from vitspec.implementations.arguments.signatures import of_callable
+
+    transformers = _library("transformers")
+    repository = in_folder_or_on_hub(f"hf:{name}", name)
+    saved, removed = without_code(_saved_config(name, repository))
     saved, quantisation = _without_quantisation(saved)
     architectures = saved.get("architectures") or []
     kind = getattr(transformers, architectures[0], None) if architectures else None
@@ -235,23 +265,8 @@ def _hub(name: str, settings: Settings) -> Entry:
     blueprint = of_callable(kind)
     config = blueprint.members["config"]
     assert isinstance(config, Blueprint)
-    try:
-        with remote_code_refused():
-            own = kind.config_class(**saved)
-    except Exception as error:  # each config class checks its entries in its own way
-        raise VitspecError(f"{kind.config_class.__name__} refuses the config of hf:{name}: {one_line(error)}") from None
+    config = _starting_from_saved(config, kind.config_class, saved, name, repository)
 
-    def configure(**changes: Any) -> Any:
-        stale = [*(_DEPTH_ENTRIES if "num_hidden_layers" in changes else ())]
-        stale += ["id2label", "label2id"] if "num_labels" in changes else []
-        return kind.config_class(**{key: value for key, value in saved.items() if key not in stale} | changes)
-
-    keys = (*config.members, *saved, "attn_implementation")
-    members = {key: Slot(getattr(own, key, None), stray=key not in config.members) for key in keys}
-    source = name if isinstance(repository.place, Path) else repository.place
-    revision = f"revision={repository.revision!r}, " if repository.revision else ""
-    opening = f"AutoConfig.from_pretrained({source!r}, {revision}"
-    config = replace(config, opening=opening, make=configure, members={**members, **towers_of(own)})
     caveats = _caveats(repository.impl, kind, removed)
     repository = replace(repository, weights_file=saved.get("transformers_weights"))
     if quantisation:
@@ -261,9 +276,55 @@ def _hub(name: str, settings: Settings) -> Entry:
     return Entry(blueprint.having(("config",), config), kind, repository, tuple(caveats))
 
 
+def _saved_config(name: str, repository: Repository) -> dict[str, Any]:
+    """Return the entries of a repository's config, as transformers reads them."""
+    entries = repository.config()
+    if "architecture" in entries and "architectures" not in entries:
+        source = "local-dir" if isinstance(repository.place, Path) else "hf-hub"
+        raise VitspecError(f"hf:{name} was saved by timm. Write timm:{source}:{name}.")
+    at_revision = {"revision": repository.revision} if repository.revision else {}
+    try:
+        saved, _ = config_base(_library("transformers")).get_config_dict(str(repository.place), **at_revision)
+    except (OSError, ValueError) as error:
+        raise VitspecError(f"Cannot read the config of hf:{name}: {one_line(error)}") from None
+    return saved
+
+
+def _starting_from_saved(
+    config: Blueprint, config_class: Any, saved: dict[str, Any], name: str, repository: Repository
+) -> Blueprint:
+    """Make the blueprint of a config class start from the saved entries, in place of the class's defaults."""
+    from vitspec.implementations.arguments.signatures import towers_of
+
+    try:
+        with remote_code_refused():
+            saved_config = config_class(**saved)
+    except Exception as error:  # each config class checks its entries in its own way
+        raise VitspecError(f"{config_class.__name__} refuses the config of hf:{name}: {one_line(error)}") from None
+
+    def configure(**changes: Any) -> Any:
+        stale: list[str] = []
+        if "num_hidden_layers" in changes:
+            stale += _DEPTH_ENTRIES
+        if "num_labels" in changes:
+            stale += _LABEL_ENTRIES
+        entries = {key: value for key, value in saved.items() if key not in stale}
+        return config_class(**(entries | changes))
+
+    members = {}
+    for key in (*config.members, *saved, "attn_implementation"):
+        members[key] = Slot(getattr(saved_config, key, None), stray=key not in config.members)
+    source = name if isinstance(repository.place, Path) else repository.place
+    opening = f"AutoConfig.from_pretrained({source!r}, "
+    if repository.revision:
+        opening += f"revision={repository.revision!r}, "
+    return replace(config, opening=opening, make=configure, members={**members, **towers_of(saved_config)})
+
+
 def _without_quantisation(saved: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """A config without its quantiser, which may fetch kernels, and the name of that quantiser."""
-    kept, method = {}, None
+    """Return a config without its quantiser, which may fetch kernels, and the name of that quantiser."""
+    kept = {}
+    method = None
     for key, value in saved.items():
         if key == "quantization_config" and value:
             method = str(value.get("quant_method", key) if isinstance(value, Mapping) else value)
@@ -276,7 +337,7 @@ def _without_quantisation(saved: Mapping[str, Any]) -> tuple[dict[str, Any], str
 
 
 def _caveats(impl: str, kind: type, removed: Mapping[str, Any]) -> list[str]:
-    """What to say of the entries of a config that name code, none of which was run."""
+    """Return what to say of the entries of a config that name code, none of which was run."""
     caveats = []
     for path, value in removed.items():
         if not value:
@@ -297,11 +358,13 @@ def _caveats(impl: str, kind: type, removed: Mapping[str, Any]) -> list[str]:
 
 
 def pretrained_files(model: Any, arguments: Mapping[str, Any]) -> dict[str, bytes]:
-    """What `save_pretrained` writes, the config last, once `from_pretrained` has given the same tensors back."""
+    """Return the files that `save_pretrained` writes, the config last, once `from_pretrained` has read them back."""
     import torch
 
-    state, kind = model.state_dict(), type(model)
-    own = {key: value for key, value in arguments.items() if key in {*inspect.signature(kind).parameters} - {"config"}}
+    state = model.state_dict()
+    kind = type(model)
+    parameters = inspect.signature(kind).parameters
+    own = {key: value for key, value in arguments.items() if key in parameters and key != "config"}
     widest = torch.float64 if model.dtype is torch.float64 else torch.float32
     precision = {dtype_keyword(_library("transformers")): widest}
     with TemporaryDirectory(prefix="vitspec-") as folder:
@@ -311,11 +374,14 @@ def pretrained_files(model: Any, arguments: Mapping[str, Any]) -> dict[str, byte
                 opened, report = kind.from_pretrained(folder, output_loading_info=True, **precision, **own)
         except Exception as error:  # safetensors, the disk and the config each raise their own kinds
             raise VitspecError(f"transformers cannot save {kind.__name__} and open it: {one_line(error)}") from None
-        back = opened.state_dict()
-        changed = (key for key in state if key not in back or not back[key].equal(state[key].to(back[key].dtype)))
-        if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"], *changed}):
+        read_back = opened.state_dict()
+        wrong = {*report["missing_keys"], *report["unexpected_keys"]}
+        for key, tensor in state.items():
+            if key not in read_back or not read_back[key].equal(tensor.to(read_back[key].dtype)):
+                wrong.add(key)
+        if wrong:
             raise VitspecError(
-                f"from_pretrained does not give back what was saved of {kind.__name__}: {some(wrong)}. "
+                f"from_pretrained does not give back what was saved of {kind.__name__}: {some(sorted(wrong))}. "
                 "Nothing was written. Name a .safetensors file instead."
             )
         paths = sorted(Path(folder).iterdir(), key=lambda path: path.suffix == ".json")

@@ -14,6 +14,8 @@ CONFIG = "config.json"
 
 @dataclass(frozen=True)
 class Repository:
+    """A folder, or a repository on the Hub, that holds a model's config and weights."""
+
     impl: str  # as the user named it
     place: Path | str  # a folder, or a name on the Hub
     revision: str | None = None  # a branch, a tag or a commit
@@ -21,9 +23,10 @@ class Repository:
     why_no_weights: str | None = None  # if its config shows that they cannot be read
 
     def file(self, name: str) -> Path | None:
-        """The path of one of its files, which is downloaded if need be. None if it has no such file."""
+        """Return the path of one of its files, which is downloaded if need be, or None if it has no such file."""
         if isinstance(self.place, Path):
-            return self.place / name if (self.place / name).is_file() else None
+            path = self.place / name
+            return path if path.is_file() else None
         from huggingface_hub import hf_hub_download
         from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -40,11 +43,11 @@ class Repository:
 
     def config_path(self) -> Path:
         path = self.file(CONFIG)
-        if path is None and isinstance(self.place, Path):
+        if path is not None:
+            return path
+        if isinstance(self.place, Path):
             raise VitspecError(f"The folder {self.place} has no {CONFIG}. Give the folder that the model was saved to.")
-        if path is None:
-            raise VitspecError(f"{self.impl} has no {CONFIG}, so it names no architecture.")
-        return path
+        raise VitspecError(f"{self.impl} has no {CONFIG}, so it names no architecture.")
 
     def config(self) -> dict[str, Any]:
         path = self.config_path()
@@ -60,7 +63,7 @@ class Repository:
         return entries
 
     def _is_known_to_lack(self, name: str) -> bool:
-        """The cache remembers that a file was not there, which is all that can be asked without a connection."""
+        """Tell whether the cache remembers that a file was not there. Without a connection, nothing else can."""
         from huggingface_hub import try_to_load_from_cache
 
         return try_to_load_from_cache(str(self.place), name, revision=self.revision) is not None
@@ -71,7 +74,7 @@ def in_folder(impl: str, folder: str) -> Repository:
 
 
 def on_hub(impl: str, name: str) -> Repository:
-    """`name` is `owner/model`, or `owner/model@revision`."""
+    """Return the Hub's repository of this name, which is `owner/model` or `owner/model@revision`."""
     repository, at, revision = name.partition("@")
     if not repository or (at and not revision):
         raise VitspecError(f"{impl} is incomplete. Write owner/model, or owner/model@revision.")
@@ -79,7 +82,7 @@ def on_hub(impl: str, name: str) -> Repository:
 
 
 def in_folder_or_on_hub(impl: str, name: str) -> Repository:
-    """A folder of that name comes first, as in transformers."""
+    """Return the folder of this name if there is one, as transformers does, and otherwise the Hub's repository."""
     if name.startswith((".", "/", "~")) or os.path.isdir(name):
         return in_folder(impl, name)
     return on_hub(impl, name)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Flag, auto
-from functools import cache, reduce
-from operator import or_
+from functools import cache
 
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH
 from vitspec.implementations.arguments.vocabulary import meanings
@@ -25,6 +24,8 @@ _SCRIPT = re.compile("^_|train|fit|test|eval|load|run|main|save|export|predict|i
 
 
 class Sign(Flag):
+    """What a name hints at. Attention is either a fused layer or function, or a product together with a softmax."""
+
     NONE = 0
     ATTENTION = auto()
     PRODUCT = auto()
@@ -34,6 +35,8 @@ class Sign(Flag):
 
 @dataclass(frozen=True)
 class Signs:
+    """All the hints in some code, and what they add up to."""
+
     seen: Sign
 
     @property
@@ -46,12 +49,16 @@ class Signs:
 
 
 def is_factory_name(name: str) -> bool:
+    """Tell whether a function is named as one that builds a model, and not as one that trains or runs it."""
     return bool(_FACTORY.search(name.lower())) and not _SCRIPT.search(name.lower())
 
 
 def signs_of(names: Iterable[str]) -> Signs:
-    """`names` are those in a class's code and in that of its parts."""
-    return Signs(reduce(or_, set(map(_sign_of, names)), Sign.NONE))
+    """Add up the hints of the names in a class's code and in that of its parts."""
+    seen = Sign.NONE
+    for sign in set(map(_sign_of, names)):
+        seen |= sign
+    return Signs(seen)
 
 
 @cache

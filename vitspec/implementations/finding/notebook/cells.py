@@ -3,7 +3,6 @@
 import ast
 import linecache
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +17,11 @@ SUFFIX = ".ipynb"
 SKIP_TAG = "skip-execution"  # as `jupyter execute` knows it
 IPYTHON = "_ipython"  # the global through which a translated magic reaches `running._Magics`
 
-_IPYTHON = re.compile(r"\s*([%!?]|(pip|conda|cd|ls|mkdir|cp|mv|rm|cat)\s|[\w, ]+=\s*[%!]|[\w.*]+\?\??\s*$)")
+_IPYTHON_LINE = re.compile(r"\s*([%!?]|(pip|conda|cd|ls|mkdir|cp|mv|rm|cat)\s|[\w, ]+=\s*[%!]|[\w.*]+\?\??\s*$)")
 _AROUND_PYTHON = re.compile(r"\s*%%(time|timeit|capture|prun)\b")  # other cell magics hold another language, or a file
 _WRITES_FILE = re.compile(r"\s*%%(?:writefile|file) +([^-\s]\S*) *\n")
+_DEFINES_A_CLASS = re.compile(r"^\s*class\s", re.MULTILINE)
+_PLAIN_LINE = re.compile(r"(?!(import|from|def|class)\s)\w")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Cell:
 
 
 def read_cells(path: Path) -> list[Cell]:
-    """Cells count from 1, text cells included."""
+    """Return the cells of a notebook, parsed. They count from 1, text cells included."""
     import nbformat
 
     try:
@@ -41,65 +42,96 @@ def read_cells(path: Path) -> list[Cell]:
         raise VitspecError(
             f"{shown_path(str(path))} is no whole notebook: {one_line(error)[:200]}. Save it again from Jupyter."
         ) from None
-    return [cell for number, source in enumerate(sources, 1) for cell in _parsed(f"{path}:cell {number}", source)]
+    cells = []
+    for number, source in enumerate(sources, 1):
+        filename = f"{path}:cell {number}"
+        remember(filename, source)
+        tree = _parse_cell(filename, source)
+        if tree is not None:
+            cells.append(Cell(filename, tree))
+    return cells
 
 
 def _code_of(cell: Any) -> str:
     if cell.cell_type not in ("code", "markdown", "raw"):
         raise ValueError(f"a cell has the type {cell.cell_type!r}")
-    is_skipped = cell.cell_type != "code" or SKIP_TAG in cell.get("metadata", {}).get("tags", ())
-    return "" if is_skipped else cell.source.replace("\r\n", "\n")
+    if cell.cell_type != "code" or SKIP_TAG in cell.get("metadata", {}).get("tags", ()):
+        return ""
+    return cell.source.replace("\r\n", "\n")
 
 
 def remember(filename: str, source: str) -> None:
-    """For tracebacks, locations and `inspect`. With no time of change, the entry is never taken to be stale."""
-    linecache.cache[filename] = len(source), None, [f"{line}\n" for line in source.split("\n")], filename
+    """Keep the source of code that is in no file, for tracebacks, locations and `inspect`."""
+    lines = [f"{line}\n" for line in source.split("\n")]
+    changed_at = None  # so the entry is never taken to be stale
+    linecache.cache[filename] = len(source), changed_at, lines, filename
 
 
-def _parsed(filename: str, source: str) -> Iterator[Cell]:
-    """A line is taken for IPython's only once Python has refused it, since `% 2` may go on from the line before."""
-    remember(filename, source)
-    if written := _WRITES_FILE.match(source):
+def _parse_cell(filename: str, source: str) -> ast.Module | None:
+    """Parse a cell, translating IPython's lines one by one. Return None for a cell in another language.
+
+    A line is taken for IPython's only once Python has refused it, since `% 2` may go on from the line before.
+    """
+    written = _WRITES_FILE.match(source)
+    if written:
         source = f"{IPYTHON}.writefile({written[1]!r}, {source[written.end() :]!r})"
     if source.lstrip().startswith("%%") and not _AROUND_PYTHON.match(source):
-        return
+        return None
     lines = dedent(source).split("\n")
     while True:
         try:
             with warnings_ignored():
-                yield Cell(filename, ast.parse("\n".join(lines), filename))
-            return
+                return ast.parse("\n".join(lines), filename)
         except (RecursionError, MemoryError):
             raise VitspecError(f"{shown_path(filename)} is nested too deeply for Python. Split it up.") from None
         except (SyntaxError, ValueError) as error:
-            # An open quote in a shell line may be noticed only later.
             refused = getattr(error, "lineno", None) or len(lines)
-            place = next((n for n in reversed(range(min(refused, len(lines)))) if _IPYTHON.match(lines[n])), None)
-            if place is None and re.search(r"^\s*class\s", source, re.MULTILINE):
+            index = _last_ipython_line(lines[:refused])  # an open quote in a shell line may be noticed only later
+            if index is not None:
+                _translate_in_place(lines, index)
+            elif _DEFINES_A_CLASS.search(source):
                 raise VitspecError(
                     f"There is a syntax error at {shown_path(filename)}:{refused}: {error.args[0]}. Correct it first."
                 ) from None
-            if place is None:
-                yield Cell(filename, _in_doubt(lines))
-                return
-            goes_on, lines[place] = lines[place].endswith("\\"), _translated(lines[place])
-            goes_on = goes_on and not lines[place].endswith("\\")  # what `%time` times is Python
-            while goes_on and (place := place + 1) < len(lines):
-                goes_on, lines[place] = lines[place].endswith("\\"), ""
+            else:
+                return _in_doubt(lines)
+
+
+def _last_ipython_line(lines: list[str]) -> int | None:
+    for index in reversed(range(len(lines))):
+        if _IPYTHON_LINE.match(lines[index]):
+            return index
+    return None
+
+
+def _translate_in_place(lines: list[str], index: int) -> None:
+    """Translate a line of IPython's, and blank those that continue it after a backslash. Line numbers are kept."""
+    is_continued = lines[index].endswith("\\")
+    lines[index] = _translated(lines[index])
+    if lines[index].endswith("\\"):  # what `%time` times is Python
+        return
+    while is_continued and index + 1 < len(lines):
+        index += 1
+        is_continued = lines[index].endswith("\\")
+        lines[index] = ""
 
 
 def _in_doubt(lines: list[str]) -> ast.Module:
-    """A cell that is no Python here may have run elsewhere. Its plain lines become statements that always fail."""
+    """Turn the plain lines of a cell that is no Python here into statements that always fail.
+
+    The cell may have run elsewhere, so what it would have changed cannot be trusted.
+    """
     body: list[ast.stmt] = []
-    for number, line in enumerate(lines):
-        if re.match(r"(?!(import|from|def|class)\s)\w", line):
+    for index, line in enumerate(lines):
+        if _PLAIN_LINE.match(line):
             with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings_ignored():
-                body += ast.increment_lineno(ast.parse(f"if {IPYTHON}.unparsed(): {line}"), number).body
+                tree = ast.parse(f"if {IPYTHON}.unparsed(): {line}")
+                body += ast.increment_lineno(tree, index).body
     return ast.Module(body, [])
 
 
 def _translated(line: str) -> str:
-    """A line of IPython's as Python. The result is never taken for IPython's again, unless it is shorter."""
+    """Return a line of IPython's as Python. The result is never taken for IPython's again, unless it is shorter."""
     code = line.lstrip()
     indent = line[: len(line) - len(code)]
     if timed := re.fullmatch(r"([\w, ]+=\s*)?%(?:time|timeit|prun)\s+([^-\s].*)", code):

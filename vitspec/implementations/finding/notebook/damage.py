@@ -12,51 +12,74 @@ import numpy as np
 import torch
 from torch import nn
 
-from vitspec.implementations.finding.notebook.effects import IN_PLACE, Change, How
+from vitspec.implementations.finding.notebook.changes import AccessPath, How, Mutation
+from vitspec.implementations.finding.notebook.effects import IN_PLACE
 from vitspec.implementations.finding.notebook.statements import EVERYTHING
-from vitspec.locations import is_installed, is_users
+from vitspec.locations import project_file
 
 _UNCHANGEABLE = (type(None), int, float, complex, str, bytes, range, PurePath, np.generic, torch.device, torch.dtype)
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-def damaged(change: Change, names: Mapping[str, Any], imported: Mapping[str, str]) -> set[str]:
-    """The names whose values can no longer be trusted. EVERYTHING is among them if a library was to be patched."""
-    place = change.place
+def damaged(change: Mutation, names: Mapping[str, Any], imported: Mapping[str, str]) -> set[str]:
+    """Return the globals whose values can no longer be trusted, since this change may have been left undone.
+
+    `names` are the notebook's globals as they are now. EVERYTHING is returned if a library was to be patched.
+    """
+    path = change.path
     if change.how is How.PERHAPS:
         return set()
-    if place.name == EVERYTHING:
-        return {name for name, value in names.items() if not name.startswith("__") and not _is_a_librarys(value)}
+    own = without_dunders(names)
+    if path.name == EVERYTHING:
+        return {name for name, value in own.items() if not _is_a_librarys(value)}
     if change.how is How.BOUND:
-        value = names.get(place.name)
-        is_imported_already = isinstance(value, ModuleType) and imported.get(place.name) == value.__name__
-        return set() if is_imported_already else {place.name}
-    if place.name not in names:
+        value = names.get(path.name)
+        is_imported_already = isinstance(value, ModuleType) and imported.get(path.name) == value.__name__
+        return set() if is_imported_already else {path.name}
+    if path.name not in names:
         return set()
-    target, is_exact = names[place.name], place.is_exact
-    for step in place.steps:
-        if isinstance(target, _ARRAYS):  # `.data` and `.T` are other objects with the same memory
-            break
-        try:
-            target = getattr(target, step)
-        except Exception:  # the statement itself might have added it
-            is_exact = False
-            break
-    if change.word == "__call__" and not isinstance(getattr(target, "__self__", sys), ModuleType):
-        target = target.__self__  # a bound method
+
+    target, is_exact = _object_at(path, names)
+    if change.word == "__call__" and hasattr(target, "__self__") and not isinstance(target.__self__, ModuleType):
+        target = target.__self__  # it was a bound method
     if change.how is How.INSIDE:
-        target = target if isinstance(target, ModuleType) else inspect.getmodule(target)
+        target = _module_of(target)
     if not _could_change(target, is_exact, change, names, imported):
         return set()
     if _is_a_librarys(target):
         replaces_code = inspect.isclass(target) or callable(getattr(target, change.word, None))
         return {EVERYTHING} if change.how is How.SET and replaces_code else set()
-    return {name for name, value in names.items() if not name.startswith("__") and _reaches(value, target)}
+    return {name for name, value in own.items() if _reaches(value, target)}
+
+
+def without_dunders(names: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a module's globals without Python's own, such as `__builtins__`."""
+    return {name: value for name, value in names.items() if not name.startswith("__")}
+
+
+def _object_at(path: AccessPath, names: Mapping[str, Any]) -> tuple[Any, bool]:
+    """Follow a path as far as it leads. Return the object there, and whether it is the very one that is meant."""
+    target = names[path.name]
+    for attribute in path.attributes:
+        if isinstance(target, _ARRAYS):  # `.data` and `.T` are other objects with the same memory
+            break
+        try:
+            target = getattr(target, attribute)
+        except Exception:  # the statement itself might have added it
+            return target, False
+    return target, path.is_exact
+
+
+def _module_of(value: Any) -> ModuleType | None:
+    if isinstance(value, ModuleType):
+        return value
+    return inspect.getmodule(value)
 
 
 def _could_change(
-    target: Any, is_exact: bool, change: Change, names: Mapping[str, Any], imported: Mapping[str, str]
+    target: Any, is_exact: bool, change: Mutation, names: Mapping[str, Any], imported: Mapping[str, str]
 ) -> bool:
+    """Tell from the real object whether a change that the syntax allows could have happened to it."""
     if _is_unchangeable(target):
         return False
     if change.how in (How.SET, How.INSIDE):
@@ -74,8 +97,7 @@ def _could_change(
         return True
     # Plots and loggers are handed lists and configs all the time, and a library leaves those alone.
     if change.caller in names:
-        caller = names[change.caller]
-        return _is_projects_module(caller if isinstance(caller, ModuleType) else inspect.getmodule(caller))
+        return project_file(_module_of(names[change.caller])) is not None
     return change.caller in imported and not change.by_keyword
 
 
@@ -93,23 +115,23 @@ def _contents(value: Any) -> Collection[Any]:
     return [value]
 
 
-def _is_projects_module(value: Any) -> bool:
-    file = vars(value).get("__file__") if isinstance(value, ModuleType) else None
-    return file is not None and is_users(file) and not is_installed(file)
-
-
 def _is_a_librarys(value: Any) -> bool:
-    """Whether it is a module, a class or a function that the project did not write."""
+    """Tell whether a value is a module, a class or a function that the project did not write."""
     if isinstance(value, ModuleType):
-        return not _is_projects_module(value)
+        return project_file(value) is None
     if inspect.isclass(value) or inspect.isroutine(value):
-        return not _is_projects_module(sys.modules.get(getattr(value, "__module__", None) or ""))
+        module = sys.modules.get(getattr(value, "__module__", None) or "")
+        return project_file(module) is None
     return False
 
 
 def _reaches(start: Any, target: Any) -> bool:
-    """Whether an object is the target or holds it. What a function reads from the globals is missed when it runs."""
-    pending, seen = [start], set()
+    """Tell whether an object is the target or holds it.
+
+    A notebook's function does not count as holding the globals: one that was left out is missed when the function runs.
+    """
+    pending = [start]
+    seen = set()
     while pending:
         value = pending.pop()
         if value is target:

@@ -35,9 +35,12 @@ def gate(repo, run):
         ({"addopts": "--deselect=conformance"}, "--deselect dropped them"),
         ({"addopts": "--ignore-glob=/*conformance/test_*"}, "kept their file from being collected"),
         ({"addopts": "--setup-only"}, "its tests were never called"),
-        ({"conftest": MODIFY + "    items[:] = [one for one in items if 'sum' in one.name]"}, "a hook of a conftest"),
         (
-            {"conftest": MODIFY + "    [one.add_marker(pytest.mark.skip('no GPU')) for one in items]"},
+            {"conftest": MODIFY + "    items[:] = [item for item in items if 'sum' in item.name]"},
+            "a hook of a conftest",
+        ),
+        (
+            {"conftest": MODIFY + "    [item.add_marker(pytest.mark.skip('no GPU')) for item in items]"},
             "skipped them (no GPU)",
         ),
         ({"conftest": "def pytest_runtestloop():\n    return True"}, "its tests were never called"),
@@ -54,15 +57,18 @@ def test_a_model_that_was_dropped_is_an_error(repo, gate, setup, reason):
     "setup",
     [
         {"addopts": "--deselect=conformance/test_shape.py::shape.refusal"},
-        {"conftest": MODIFY + "    items[:] = [one for one in items if 'refusal' not in one.name]"},
-        {"conftest": MODIFY + "    [one.add_marker('skip') for one in items if 'refusal' in one.name]"},
+        {"conftest": MODIFY + "    items[:] = [item for item in items if 'refusal' not in item.name]"},
+        {"conftest": MODIFY + "    [item.add_marker('skip') for item in items if 'refusal' in item.name]"},
     ],
 )
 def test_one_dropped_clause_is_enough_even_within_a_k(repo, gate, setup):
     done = gate("-k", "shape", impls=["good.py"], **setup)
     assert done.returncode == 1 and "Not judged: 1 of the clauses of good.py" in done.stdout, done.stdout
     result = results_in(repo / "report.json")["good.py"]
-    assert [check_of(result, one)["status"] for one in ("shape.output", "shape.refusal")] == ["passed", "unverified"]
+    assert [check_of(result, clause)["status"] for clause in ("shape.output", "shape.refusal")] == [
+        "passed",
+        "unverified",
+    ]
 
 
 def test_a_run_of_the_last_failures_is_no_pass(repo, gate):
@@ -78,7 +84,7 @@ def test_a_conftest_that_ends_the_run_early_does_not_pass(gate):
 
 
 def test_an_expected_failure_is_still_a_failure(gate):
-    assert gate(conftest=MODIFY + "    [one.add_marker('xfail') for one in items]").returncode == 1
+    assert gate(conftest=MODIFY + "    [item.add_marker('xfail') for item in items]").returncode == 1
 
 
 def test_a_k_that_leaves_only_the_repos_own_tests_judges_nothing(gate):

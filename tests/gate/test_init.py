@@ -67,7 +67,7 @@ def test_init_and_check_gate_both_vits(scratch, run):
     (scratch / "src/pkg/layers.py").write_text(LAYERS.replace("self.size**-0.5", "1"))
     assert run("vitspec", "check", "-k", "scaling.attention", "--examples=1", "--json=report.json").returncode == 1
     results = json.loads((scratch / "report.json").read_text())["results"]
-    assert {one["impl"]: one["cause"] for one in results} == {
+    assert {result["impl"]: result["cause"] for result in results} == {
         "pkg.small:Small": None,
         "pkg.vit:Net": "scaling.attention",
     }

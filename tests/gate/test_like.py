@@ -141,7 +141,9 @@ def test_another_architecture_fails(pattern, model, expected):
 
 def test_the_lines_of_layers_are_sought_only_in_a_model_that_differs():
     theirs = BY_RATIO.call(outline_at, frozenset(), None)
-    same, deeper = (outline_at(SuiteRun(one, Settings()), (), theirs.sizes, theirs) for one in (by_grid, three_deep))
+    same, deeper = (
+        outline_at(SuiteRun(model, Settings()), (), theirs.sizes, theirs) for model in (by_grid, three_deep)
+    )
     assert not same.origins and "blocks.2.mlp.fc1" in deeper.origins
 
 
@@ -187,7 +189,7 @@ def test_the_setting_shows_both_lines_and_leaves_the_lock_in_force(repo, run, mo
     (repo / "vitspec.lock").write_text('format = 1\n[architecture."elsewhere"]\ndepth = 1\n')
     monkeypatch.chdir(repo / "work")
     done = run("vitspec", "check", "renamed.py", "other.py", "-k", "locked", "--json", "out.json")
-    renamed, other = (check_of(one, "structure.locked") for one in results_in(repo / "work/out.json").values())
+    renamed, other = (check_of(result, "structure.locked") for result in results_in(repo / "work/out.json").values())
     assert done.returncode == 1 and renamed["status"] == "unverified" and "Not locked" in renamed["message"]
     assert other["status"] == "failed" and other["location"].startswith("other.py:")
     finding = other["findings"][0]

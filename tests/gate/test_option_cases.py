@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from gate_samples import check_of
 
 import vitspec
 
@@ -29,11 +30,11 @@ def check(tmp_path):
 def test_a_fault_behind_an_option_fails_as_a_case_of_its_own(check):
     done, result = check(SKIPS_A_PATCH, "--options", *SHAPES)
     assert (done.returncode, result["cause"]) == (1, "structure.readout")
-    assert [(one["argument"], one["value"], one["verdict"]) for one in result["options"]] == [
+    assert [(option["argument"], option["value"], option["verdict"]) for option in result["options"]] == [
         ("qkv_bias", "False", "pass"),
         ("pool", "'mean'", "fail"),
     ]
-    readout = next(one for one in result["checks"] if one["id"] == "structure.readout")
+    readout = check_of(result, "structure.readout")
     assert "pool='mean'" in readout["case"]
     assert "With pool='mean': The mean covers 3 of the 4" in done.stdout
     assert "--vit-options" in next(line for line in done.stdout.splitlines() if "Replay" in line)
@@ -75,7 +76,7 @@ def test_the_verdict_leads_and_a_harmless_warning_takes_one_line(check):
     assert (done.returncode, lines[0].split()) == (0, ["Verdict", "PASS"])
     assert [line for line in lines if line.startswith("WARN shape.refusal") and "row of pixels is ignored" in line]
     assert "Replay" not in done.stdout
-    assert next(one["status"] for one in result["checks"] if one["id"] == "shape.refusal") == "warned"
+    assert check_of(result, "shape.refusal")["status"] == "warned"
 
 
 @pytest.mark.parametrize(("option", "label", "code"), [("-v", "WARN", 0), ("--strict", "FAIL", 1)])

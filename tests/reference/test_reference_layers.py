@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from vitspec import Attention, Block, DropPath, Mlp, PatchEmbed
-from vitspec.reference.parts.flexible_attention import FlexibleAttention
+from vitspec.reference.parts import AttentionSpec, Stream
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_fused_and_explicit_attention_agree_in_value_and_gradient(scramble, opti
 
 
 def test_both_attention_paths_add_the_logit_bias(scramble):
-    layer, x = scramble(FlexibleAttention(12, 3, scale=0.5, head_size=4)), torch.randn(2, 5, 12).double()
+    layer, x = scramble(AttentionSpec(3, 4, 4, scale=0.5).build(Stream(1, (2, 2), 12))), torch.randn(2, 5, 12).double()
     first_two_alone = layer(x, x[:, :2])
     layer.logit_bias = torch.tensor([0, 0, -math.inf, -math.inf, -math.inf]).double().expand(3, 5, 5)
     for layer.fused in (True, False):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
@@ -11,7 +11,7 @@ from vitspec.naming import folded
 from vitspec.port_results import Difference, Effect, Place
 from vitspec.porting.pairing import Pair, tail
 from vitspec.porting.sides import POSITIONS, Side
-from vitspec.recovery.facts import line_behind
+from vitspec.recovery.facts import line_behind, stored_fields, stored_value, with_stored_value
 from vitspec.recovery.views import NEARLY, same
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
@@ -100,16 +100,11 @@ def has_rounded_constants(a: Side, b: Side) -> bool:
     return any(_is_rounding(change) for change in _walk("", a.architecture, b.architecture))
 
 
-def key_bias_is_idle(spec: specs.AttentionSpec) -> bool:
-    """It adds the same to all the logits of a query, unless the keys are normalised or turned."""
-    return spec.key_norm is None and spec.rotary is None
-
-
 def part_at(architecture: Architecture, path: str) -> Any:
     spec: Any = architecture
     for name in path.split("."):
         is_body = isinstance(spec, specs.BranchSpec) and name == spec.name
-        spec = spec[int(name)] if name.isdigit() else getattr(spec, "body" if is_body else name)
+        spec = spec[int(name)] if name.isdigit() else stored_value(spec, "body" if is_body else name)
     return spec
 
 
@@ -117,9 +112,12 @@ def norms_within(path: str, item: Any) -> Iterator[tuple[str, specs.NormSpec]]:
     """Each with its path, in a part or a tuple of parts that lies at `path`."""
     if isinstance(item, specs.NormSpec):
         yield path, item
-    inside = enumerate(item) if isinstance(item, tuple) else vars(item).items() if is_dataclass(item) else ()
-    for name, inner in inside:
-        yield from norms_within(f"{path}.{name}".lstrip("."), inner)
+    if isinstance(item, tuple):
+        for number, inner in enumerate(item):
+            yield from norms_within(f"{path}.{number}".lstrip("."), inner)
+    elif is_dataclass(item):
+        for field in stored_fields(item):
+            yield from norms_within(f"{path}.{field.name}".lstrip("."), field.value)
 
 
 def _changes(a: Side, b: Side) -> Iterator[_Change]:
@@ -138,9 +136,9 @@ def _changes(a: Side, b: Side) -> Iterator[_Change]:
 def _walk(path: str, a: Any, b: Any, owners: tuple[Any, Any] = (None, None)) -> Iterator[_Change]:
     if a == b:
         return
-    if type(a) is type(b) and is_dataclass(a) and not isinstance(a, specs.ActivationSpec | specs.PoolSpec):
-        for name in (one.name for one in fields(a)):
-            yield from _walk(f"{path}.{name}".lstrip("."), getattr(a, name), getattr(b, name), (a, b))
+    if _have_same_fields(a, b):
+        for ours, theirs in zip(stored_fields(a), stored_fields(b), strict=True):
+            yield from _walk(f"{path}.{ours.name}".lstrip("."), ours.value, theirs.value, (a, b))
     elif isinstance(a, tuple) and isinstance(b, tuple) and not all(isinstance(item, int) for item in (*a, *b)):
         is_chain = not any(isinstance(item, tuple | specs.BlockSpec) for item in (*a, *b))
         if not is_chain and len(a) != len(b) and "." in path:  # the blocks and the outputs are counted elsewhere
@@ -154,6 +152,13 @@ def _walk(path: str, a: Any, b: Any, owners: tuple[Any, Any] = (None, None)) -> 
     else:
         yield _Change(path, a, b, owners)
         yield from _shifts_within(path, a, b)
+
+
+def _have_same_fields(a: Any, b: Any) -> bool:
+    """Tell whether two specs are of one kind, and so can be compared field by field."""
+    if type(a) is not type(b) or not is_dataclass(a) or isinstance(a, specs.ActivationSpec | specs.PoolSpec):
+        return False
+    return [field.name for field in stored_fields(a)] == [field.name for field in stored_fields(b)]
 
 
 def _shifts_within(path: str, a: Any, b: Any) -> Iterator[_Change]:
@@ -182,7 +187,7 @@ def _what(change: _Change) -> str:
 
 def _effect(change: _Change) -> Effect:
     name = change.path.rpartition(".")[2]
-    if name == "key_bias" and all(map(key_bias_is_idle, change.owners)):
+    if name == "key_bias" and all(attention.key_bias_is_idle for attention in change.owners):
         return Effect.NONE
     if name in _SHIFTS or all(
         isinstance(one, specs.ActivationSpec) and one.name in GELUS for one in (change.a, change.b)
@@ -266,4 +271,4 @@ def _with(spec: Any, path: Sequence[str], value: Any) -> Any:
     name, *rest = path
     if name.isdigit():
         return tuple(_with(item, rest, value) if number == int(name) else item for number, item in enumerate(spec))
-    return replace(spec, **{name: _with(getattr(spec, name), rest, value)})
+    return with_stored_value(spec, name, _with(stored_value(spec, name), rest, value))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vitspec.checkpoints.loading import usual_dtype
-from vitspec.porting.differences import has_rounded_constants, key_bias_is_idle, part_at
+from vitspec.porting.differences import has_rounded_constants, part_at
 from vitspec.porting.rounding import FLOAT64_ROUNDING
 from vitspec.porting.sides import POSITIONS, PREFIX, Mapped, Side
 from vitspec.recovery.sources import leaves_of
@@ -218,7 +218,7 @@ def is_idle_key_bias(side: Mapped, role: str) -> bool:
     spec = (
         part_at(side.architecture, path) if isinstance(side, Side) else getattr(side.branches.get(path), "body", None)
     )
-    return spec is not None and key_bias_is_idle(spec)
+    return spec is not None and spec.key_bias_is_idle
 
 
 def _distance(actual: Tensor, expected: Tensor, role: str) -> float:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from vitspec.recovery.part import Part
 from vitspec.recovery.sources import Source, WeightMap
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture
+from vitspec.reference.parts.attention_steps import STEPS
 from vitspec.reference.parts.base import chosen
 from vitspec.results import Facts, Location, size_in_words
 
@@ -35,6 +36,93 @@ _SHOWN_BY = {
     "image_size": "patch_embed",
     "depth": "blocks.0.attn_residual",
 }
+
+
+@dataclass(frozen=True)
+class StoredField:
+    """One field of a spec, as locks and diffs have it."""
+
+    name: str  # in the paths of a diff
+    value: Any
+    default: Any  # a lock leaves the field out at this value; MISSING if it always has it
+    key: str = ""  # in a lock, if that is not its name
+
+
+def stored_fields(spec: Any) -> list[StoredField]:
+    """List a spec's fields in the form and the order of format 1. Only an attention's differ from the dataclass's."""
+    if isinstance(spec, specs.AttentionSpec):
+        return _attention_fields(spec)
+    return [
+        StoredField(field.name, getattr(spec, field.name), field.default, field.metadata.get("key", ""))
+        for field in fields(spec)
+    ]
+
+
+def stored_value(spec: Any, name: str) -> Any:
+    return {field.name: field.value for field in stored_fields(spec)}[name]
+
+
+def with_stored_value(spec: Any, name: str, value: Any) -> Any:
+    """Return a spec with another value in a field that it has, or in a step that is stored as its setting."""
+    if isinstance(spec, specs.AttentionSpec) and name in STEPS:
+        return spec.with_steps(**{name: value})
+    return replace(spec, **{name: value})
+
+
+def _attention_fields(spec: specs.AttentionSpec) -> list[StoredField]:
+    """Format 1 has an attention's steps as flat fields among its others. A later row is stored under its name.
+
+    Only an attention that takes such a row has its field, so a diff tells of another kind of attention.
+    """
+    steps = {step.name: step.setting for step in spec.steps}
+    rotary, query_bias = steps.pop("query_rotary", None), steps.pop("offset_keys", None)
+    steps.pop("key_rotary", None)
+    steps.pop("value_blend", None)
+
+    def own(name: str, default: Any = MISSING) -> StoredField:
+        return StoredField(name, getattr(spec, name), default)
+
+    def step(name: str, default: Any) -> StoredField:
+        return StoredField(name, steps.pop(name, default), default)
+
+    stored = [
+        own("heads"),
+        own("head_size"),
+        own("value_size"),
+        own("scale"),
+        own("query_bias", True),
+        own("key_bias", True),
+        own("value_bias", True),
+        step("query_norm", None),
+        step("key_norm", None),
+        StoredField("rotary", rotary.axes if rotary else None, None),
+        step("relative_bias", False),
+        step("masked", False),
+        step("inner_norm", None),
+        own("projection", True),
+        own("projection_bias", True),
+        own("key_heads", None),
+        own("value_heads", None),
+        step("value_norm", None),
+        step("temperature", False),
+        own("cosine", False),
+        StoredField("learned_angles", bool(rotary and rotary.learned), False),
+        own("windows", None),
+        step("offset_bias", False),
+        StoredField("offset_keys", query_bias.axes if query_bias else (), ()),
+        StoredField("query_term_without_temperature", bool(query_bias and query_bias.skips_temperature), False),
+        own("value_residual", False),
+        own("pooling", None),
+        step("value_gate", None),
+        own("hides_self", False),
+    ]
+    is_re_attention = "mix_weights" in steps and "mix_logits" not in steps
+    for name in ("mix_logits", "mix_weights"):
+        if name in steps:
+            stored.append(StoredField(f"{name}_bias", steps.pop(name).bias, MISSING))
+    if is_re_attention:
+        stored.append(StoredField("mix_norm", steps.pop("mix_norm", None), MISSING))
+    return stored + [StoredField(name, setting, MISSING) for name, setting in steps.items()]
 
 
 def flatten(architecture: Architecture) -> Facts:
@@ -191,20 +279,21 @@ def _flat(path: str, item: Any, defaults: bool = False) -> Iterator[tuple[str, A
         return f"{path}.{name}".lstrip(".")
 
     if defaults and is_dataclass(item) and not isinstance(item, specs.ActivationSpec | specs.PoolSpec):
-        for one in fields(item):
-            key = under(one.metadata.get("key", one.name))
-            yield from () if one.default is MISSING else _flat(key, one.default)
-            yield from _flat(key, getattr(item, one.name), defaults)
+        for field in stored_fields(item):
+            key = under(field.key or field.name)
+            if field.default is not MISSING:
+                yield from _flat(key, field.default)
+            yield from _flat(key, field.value, defaults)
     elif defaults:
         for number, inner in enumerate(item) if isinstance(item, tuple) else ():
             yield from _flat(under(number), inner, defaults)
     elif isinstance(item, specs.ActivationSpec | specs.PoolSpec):
         yield path, item.words()
     elif is_dataclass(item):
-        for one in fields(item):
-            key, value = one.metadata.get("key", one.name), getattr(item, one.name)
-            if key in _ALWAYS_WRITTEN or value != one.default:
-                yield from _flat(under(key), value)
+        for field in stored_fields(item):
+            key = field.key or field.name
+            if key in _ALWAYS_WRITTEN or field.value != field.default:
+                yield from _flat(under(key), field.value)
     elif isinstance(item, tuple) and item and isinstance(item[0], int):
         yield path, size_in_words(item)
     elif isinstance(item, tuple):

@@ -10,8 +10,8 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Stage
 from vitspec.reference.model import ViT
 from vitspec.reference.parts import BlockSpec, ChainSpec, GraphSpec, NormSpec, PixelLossSpec, walk
-from vitspec.reference.parts.attention import FIRST_VALUES
 from vitspec.reference.parts.base import IMAGES, Earlier, StepSequence
+from vitspec.reference.parts.flexible_attention import FIRST_VALUES
 from vitspec.reference.parts.norm import optional_norm
 
 

@@ -14,8 +14,11 @@ Images = Float[
     Tensor, "batch channels={self.takes(images)[0]} height={self.takes(images)[1]} width={self.takes(images)[2]}"
 ]
 Tokens = Float[Tensor, "batch tokens width={self.dim}"]
+Context = Float[Tensor, "batch keys width={self.dim}"]
 Queries = Float[Tensor, "batch heads queries size"]
 Keys = Float[Tensor, "batch heads keys size"]
+Values = Float[Tensor, "batch heads keys value_size"]
+Results = Float[Tensor, "batch heads queries value_size"]
 Mask = Bool[Tensor, "batch keys"] | Bool[Tensor, "batch queries keys"]
 Visible = Bool[Tensor, "batch 1 #queries keys"]
 

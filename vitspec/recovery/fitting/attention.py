@@ -1,9 +1,10 @@
 """One attention layer, from its projected q, k and v to the merged heads and their projection."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,40 +14,25 @@ from vitspec.recovery.fitting.features import Prepared, plain_factor, prepare, p
 from vitspec.recovery.fitting.heads import Scores, Side, ValueProduct, read_scores, read_value_product, shared_heads
 from vitspec.recovery.fitting.linear import POOLED, Linear, Misaligned, linear_after
 from vitspec.recovery.fitting.norms import fit_norm, is_identity, not_a_norm
-from vitspec.recovery.fitting.offsets import Queries
-from vitspec.recovery.fitting.softmax import read_softmax, scaling_line
+from vitspec.recovery.fitting.offsets import ProjectedQueries
+from vitspec.recovery.fitting.route import Route, read_route
+from vitspec.recovery.fitting.softmax import SoftmaxFit, read_softmax, scaling_line
 from vitspec.recovery.fitting.value_residual import read_blend, read_gated_blend
 from vitspec.recovery.fitting.windows import last_reordering
 from vitspec.recovery.measurements import Logits, Projections
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
-from vitspec.recovery.views import NEARLY, Segment, TensorView, earliest, scrambled_at
-from vitspec.reference.parts import AttentionSpec, NormSpec
-from vitspec.reference.parts.attention import FIRST_VALUES
+from vitspec.recovery.sources import Source
+from vitspec.recovery.views import EXACT, NEARLY, Segment, TensorView, earliest, scrambled_at
+from vitspec.reference.parts import AttentionSpec
+from vitspec.reference.parts.attention_steps import STEPS, Elementwise, Slot
+from vitspec.reference.parts.flexible_attention import FIRST_VALUES
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
 from vitspec.tracing.numbering import is_serial
 
 HEADS = "structure.heads"
 _UNIT_EPS = 1e-9  # below this, a norm's eps only guards a division, as that of F.normalize does
-
-
-@dataclass(frozen=True, eq=False)
-class Route:
-    """The way from the scores to the weights on the values. Each view is [heads, windows, one side, the other]."""
-
-    logits: TensorView  # where the stretch that holds the softmax begins
-    maps: TensorView | None  # where it ends, if that is not at the values
-    last: TensorView  # from here on, elements keep their places
-    factor: float = 1.0  # on the scores, before `logits`
-    vary: Callable[[AttentionSpec], AttentionSpec] = lambda spec: spec
-
-
-FindRoute = Callable[[Reading, str, TensorView], Route]
-
-
-def direct(reading: Reading, part: str, scores: TensorView) -> Route:
-    return Route(scores, None, scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +44,7 @@ class Layers:
     mixes: Sequence[Node]  # of the weights and the values
     after: Sequence[Node]  # the next linear layers, which may be its projection
     beside: Sequence[Node] = ()  # of the queries and a table, to be added to the scores
-    find_route: FindRoute = direct
+    mixings: Sequence[Sequence[Node]] = ()  # each level of linear layers between the scores and the mixes
     gate: Sequence[Node] = ()  # beside the first, for a blend of values
 
 
@@ -72,129 +58,136 @@ class Inputs:
     count: int  # of the queries that are tokens; any further rows are padding
 
 
+@dataclass(frozen=True, eq=False)
+class _Wiring:
+    """Who meets whom, as the labels show it. Heads that share their keys lie side by side."""
+
+    scores: Scores
+    route: Route
+    mix: ValueProduct
+    query: Side
+    key: Side
+    key_run: int  # how many heads in a row share their keys
+    value_run: int
+    is_rotated: bool
+    order: Tensor  # [heads or 1, size]: the places of a head, with rotated pairs side by side
+    columns: dict[str, Tensor]  # for "query", "key" and "value", [heads, size]: the projection's outputs that make it
+
+
+@dataclass(frozen=True, eq=False)
+class _Scale:
+    """All the factors on q·k, wherever the model applies them."""
+
+    fixed: float
+    temperature: Source | None  # [heads]
+    location: Location | None
+
+
 def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) -> tuple[AttentionSpec, TensorView]:
-    """The spec, as yet without what follows the heads, and the merged heads [queries, heads * size]."""
-    where = layers.scores[0].location
-    scores, route, mix = _wiring(reading, part, inputs, layers)
-    query, key = scores.sides[::-1] if mix.swapped else scores.sides
-    heads, size = query.low.shape
-    key_step, value_step = shared_heads(key, mix, where)
-    key_side, values = key.every(key_step), mix.every(value_step)
-    rotated = rotary.is_rotated(query) or rotary.is_rotated(key)
-    if rotated and size % 2:
-        raise Unrecognised("queries or keys whose features are mixed", where)
-    order, *paired = rotary.pair_up(query, key, where) if rotated else (torch.arange(size)[None], query.low, key.low)
-    made = {
-        "query": (inputs.queries, paired[0]),
-        "key": (inputs.context, paired[1][::key_step]),
-        "value": (inputs.context, values.columns),
+    """Read an attention from its projections to its merged heads, with whichever steps it takes on the way.
+
+    Returns the spec, as yet without what follows the heads, and the merged heads [queries, heads * size]. The source of
+    each weight goes into `reading` under a name that begins with `part`, and so does all that is measured.
+
+    Take a model that computes, with 4 heads of size 8:
+
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
+        logits = self.q_norm(q) @ k.mT * self.temperature
+        mixed = (logits * 8**-0.5 + self.table).softmax(-1) @ v
+
+    1. *Wiring.* Labels go from the result of `qkv` to the operands of the two products. They show which 8 of its 96
+       columns make each head of q, k and v, and which tokens meet. Weights that meet the wrong values show here. The
+       steps on the logits and on the weights are read on the way, since labels must pass through them.
+    2. *Queries and keys.* The stretch from a head's columns to its operand is run on noise. That of q equals a norm,
+       which becomes the step `query_norm`. That of k changes nothing.
+    3. *Softmax.* The stretch from the scores to the weights is run on noise too. It equals a softmax over the keys with
+       the factor 8**-0.5, a learned factor for each head, and a table that is added.
+    4. *Scale.* The factors that 2 and 3 found are multiplied, so it does not matter where the model applies them. The
+       learned one becomes the step `temperature`.
+    5. *Values.* Their stretch is nothing here. It may be a norm, or a blend with the first block's values.
+    6. *Bias.* The table becomes the step `relative_bias`. A mask or a partition would become windows here.
+    7. *Rotations* come last, since their angles are stored window by window.
+
+    A stretch that equals no known step raises `Unrecognised`, and one that is plainly a slip raises `Violation`. The
+    order above decides which of two faults is named.
+    """
+    wiring = _read_wiring(reading, part, inputs, layers)
+    where, (heads, size) = layers.scores[0].location, wiring.query.low.shape
+    projections = {
+        "query": (inputs.queries, wiring.columns["query"]),
+        "key": (inputs.context, wiring.columns["key"]),
+        "value": (inputs.context, wiring.columns["value"]),
     }
-    named = dict(zip(("queries", "keys", "values"), made.values(), strict=True))
-    measure_projections(reading, named, layers.mixes[0].location)
-    after_query, after_key = (
-        prepare(reading, f"{part}.after_{name}", layer.gives[:, at.flatten()], operand, len(at), rotated)
-        for (name, (layer, at)), operand in zip(
-            made.items(), (_in_order(query, order), _in_order(key_side, order[::key_step])), strict=False
-        )
-    )
+    in_words = dict(zip(("queries", "keys", "values"), projections.values(), strict=True))
+    measure_projections(reading, in_words, layers.mixes[0].location)
 
-    def by_query(view: TensorView, swapped: bool = mix.swapped) -> TensorView:
-        index, order = (view.index.mT if swapped else view.index).flatten(1, 2), query.members.flatten().argsort()
-        index = index if len(order) == index.shape[1] and is_serial(order) else index[:, order]
-        return reading.interned(TensorView(view.values, index[:, : inputs.count]))
-
-    if route.maps and not is_identity(late := Segment(by_query(route.last), by_query(mix.weights, False))):
-        raise Unrecognised("attention weights that are changed just before they meet the values", late.location)
-    terms = {node.output: torch.zeros(node.output.shape, dtype=torch.float64) for node in layers.beside}
-    to_weights = Segment(
-        by_query(route.logits), by_query(route.maps) if route.maps else by_query(mix.weights, False), terms
-    )
-    keys = key.members.repeat_interleave(query.members.shape[1], 0)[query.members.flatten().argsort()][: inputs.count]
-    softmax = read_softmax(reading, to_weights, keys, scores.is_cut or not inputs.start.is_first_grid)
-    scale = after_query.factor * after_key.factor * route.factor * softmax.factor
-    to_logits = between(scores.view.values, route.logits.values)
-    line = scaling_line([*after_query.segment.path, *after_key.segment.path, *to_logits, *to_weights.path]) or where
-    learned = [one for one in (softmax.temperature, after_query.temperature, after_key.temperature) if one]
-    temperature = learned[0] if learned else None
-    if len(learned) > 1 or (temperature and (temperature.shape != (heads,) or (route.maps and softmax.temperature))):
-        raise Unrecognised("learned factors on the logits that are not one temperature", line)
-    cosine = _is_cosine(after_query, after_key, scale, size, temperature is not None)
-    reading.measure(
-        Logits(line, scale, size, heads, inputs.count, inputs.start.stream.width, cosine or bool(temperature))
-    )
-    operand = TensorView(values.values.values, values.values.index.flatten(1))
-    to_values = Segment(inputs.context.gives[:, values.columns.flatten()], operand)
-    blend = next((node for node in to_values.path if node in reading.spine.blends), None)
-    gate = None
-    if layers.gate:
-        gating = linear_after(inputs.start.view, layers.gate, reading.spine.scope)
-        if not gating.reads.read().equal(inputs.context.reads.read()):
-            raise Unrecognised("a gate on the values that reads other tokens than they do", gating.location)
-        blend, value_norm, gate = layers.gate[0], None, read_gated_blend(reading, part, to_values, gating, heads)
-    elif blend:
-        value_norm = read_blend(reading, part, to_values, blend, len(values.columns))
-    else:
-        value_norm = prepare_values(reading, f"{part}.after_value", to_values, len(values.columns))
-    if part == FIRST_VALUES.removesuffix(".values") and value_step == 1 and not scores.is_cut:
-        reading.spine.first_values = operand
+    query, key = _read_queries_and_keys(reading, part, inputs, wiring)
+    pairs = _read_pairs(reading, inputs, layers, wiring)
+    scale = _read_scale(wiring, query, key, pairs, where)
+    has_temperature = scale.temperature is not None
+    cosine = _is_cosine(query, key, scale.fixed, size, has_temperature)
+    width = inputs.start.stream.width
+    reading.measure(Logits(scale.location, scale.fixed, size, heads, inputs.count, width, cosine or has_temperature))
+    value_steps = _read_values(reading, part, inputs, layers, wiring)
 
     reading.assign(part, where)
-    reading.assign(f"{part}.scale", line)
-    reading.assign(f"{part}.after_query.temperature", line, factors=temperature)
-    biases = [layer.assign(reading, f"{part}.{name}", at.flatten()) for name, (layer, at) in made.items()]
-    spec = replace(
-        AttentionSpec(heads, size, mix.columns.shape[1], scale, biases[0], biases[1], biases[2]),
-        query_norm=after_query.norm,
-        key_norm=after_key.norm,
-        value_norm=value_norm,
-        key_heads=heads // key_step if key_step > 1 else None,
-        value_heads=heads // value_step if value_step > 1 else None,
-        temperature=temperature is not None,
+    reading.assign(f"{part}.scale", scale.location)
+    reading.assign(f"{part}.{STEPS['temperature'].path}", scale.location, factors=scale.temperature)
+    has_bias = {}
+    for name, (layer, columns) in projections.items():
+        has_bias[name] = layer.assign(reading, f"{part}.{name}", columns.flatten())
+    spec = AttentionSpec(
+        heads=heads,
+        head_size=size,
+        value_size=wiring.mix.columns.shape[1],
+        scale=scale.fixed,
+        query_bias=has_bias["query"],
+        key_bias=has_bias["key"],
+        value_bias=has_bias["value"],
+        key_heads=heads // wiring.key_run if wiring.key_run > 1 else None,
+        value_heads=heads // wiring.value_run if wiring.value_run > 1 else None,
         cosine=cosine,
-        value_residual=blend is not None,
-        value_gate=gate,
     )
-    as_projected = after_query.segment.end.read()[: inputs.count].unflatten(1, (heads, size)) / after_query.factor
-    pairs = logits.Pairs(to_weights, softmax, keys, scores.is_cut, _cutting_line(inputs, query) or where, where)
-    queries = Queries(as_projected, inputs.queries.gives, paired[0])
+    spec = spec.with_steps(
+        query_norm=query.norm, key_norm=key.norm, temperature=has_temperature, **value_steps, **wiring.route.steps
+    )
+
+    queries = _projected_queries(reading, inputs, wiring, query, scale)
     spec, layout = logits.read_terms(reading, part, spec, inputs.start, pairs, layers.beside, queries)
-    if after_query.rotation and after_key.rotation:
-        turned = [(after_query.rotation, _in_order(query, order)), (after_key.rotation, _in_order(key, order))]
+    if query.rotation and key.rotation:
+        turned = [
+            (query.rotation, _in_order(wiring.query, wiring.order)),
+            (key.rotation, _in_order(wiring.key, wiring.order)),
+        ]
         spec = rotary.assign_rotations(reading, part, spec, inputs.start, turned, layout)
-    if route.maps and (layout or layers.beside or inputs.queries is not inputs.context):
-        raise Unrecognised("heads that are mixed, in an attention that is not of all tokens to all", where)
-    if blend and (layout or layers.beside or route.maps or inputs.queries is not inputs.context):
-        raise Unrecognised("value residuals in an attention that is not a plain one", blend.location)
-    return route.vary(spec), mix.gives
+    return spec, wiring.mix.gives
 
 
 def read_projection(
     reading: Reading, part: str, spec: AttentionSpec, merged: TensorView, nodes: Sequence[Node], scope: Scope
 ) -> tuple[AttentionSpec, Linear]:
+    """Read the linear layer after the merged heads, and any norm before it. Returns the spec with both."""
     try:
         projection = linear_after(merged, nodes, scope)
     except Misaligned as misaligned:
         raise merge_fault(merged, misaligned) from misaligned
-    inner: NormSpec | None = None
     segment = Segment(merged, projection.reads)
     if not is_identity(segment):
-        if fit := fit_norm(reading, segment):
-            inner = fit.assign(reading, f"{part}.inner_norm")
-        elif (factor := plain_factor(segment)) is not None:
-            seen = f"The output of attention is scaled by {factor:.4g}."
-            raise Violation("scaling.attention", seen, "The scale belongs on the logits.", segment.location)
-        else:
-            raise not_a_norm(reading, segment, "between attention and its projection")
-    return replace(spec, inner_norm=inner, projection_bias=projection.assign(reading, f"{part}.proj")), projection
+        fit = fit_norm(reading, segment)
+        if fit is None:
+            raise _bad_output_step(reading, segment)
+        spec = spec.with_steps(inner_norm=fit.assign(reading, f"{part}.inner_norm"))
+    return replace(spec, projection_bias=projection.assign(reading, f"{part}.proj")), projection
 
 
 def merge_fault(merged: TensorView, misaligned: Misaligned) -> Unrecognised:
+    """Explain why the rows that follow the heads are not the tokens, each with its heads side by side."""
     if misaligned.how == POOLED:
+        path = Segment(merged, TensorView.whole(misaligned.operand)).path
+        reducing = [node for node in path if node.kind is Kind.OTHER]
+        location = reducing[0].location if reducing else misaligned.location
         seen, hint = "The heads are summed or averaged.", "Put them side by side: [B, T, heads * d]."
-        reducing = (
-            node for node in Segment(merged, TensorView.whole(misaligned.operand)).path if node.kind is Kind.OTHER
-        )
-        return Violation(HEADS, seen, hint, next((node.location for node in reducing), misaligned.location))
+        return Violation(HEADS, seen, hint, location)
     seen = f"Heads are merged across tokens: the next layer reads {misaligned.how}."
     hint = "Move the heads back behind the tokens before merging: x.transpose(1, 2).reshape(B, T, D)."
     return Violation(HEADS, seen, hint, scrambled_at(merged, misaligned.operand) or misaligned.location)
@@ -202,7 +195,9 @@ def merge_fault(merged: TensorView, misaligned: Misaligned) -> Unrecognised:
 
 def measure_projections(reading: Reading, made: Mapping[str, tuple[Linear, Tensor]], location: Location | None) -> None:
     """Number the rows of the model's own weights that make q, k and v. `made` has the layer and the columns of each."""
-    origins: list[str | Value] = [piece.origin for layer, _ in made.values() for piece in layer.weight.pieces]
+    origins: list[str | Value] = []
+    for layer, _ in made.values():
+        origins += [piece.origin for piece in layer.weight.pieces]
     rows = {}
     for name, (layer, columns) in made.items():
         identity = torch.zeros(layer.weight.shape[0], dtype=torch.long)
@@ -210,54 +205,187 @@ def measure_projections(reading: Reading, made: Mapping[str, tuple[Linear, Tenso
             firsts = piece.parts[0][:, 0]
             identity = torch.where(firsts >= 0, firsts * len(origins) + origins.index(piece.origin), identity)
         rows[name] = identity[columns.flatten()]
-    last = list(made.values())[-1][0]
-    repeated = [name for name, own in rows.items() if len(own.unique()) < len(own)]
+    last, _ = list(made.values())[-1]
+    repeated = [name for name, numbers in rows.items() if len(numbers.unique()) < len(numbers)]
     if repeated and "queries" not in repeated:
         raise Unrecognised(f"heads that share the weights of their {' and '.join(repeated)}", last.location)
-    pairs = combinations(made.values(), 2)
-    is_reused = any(first is second and torch.isin(ours, theirs).any() for (first, ours), (second, theirs) in pairs)
-    reading.measure(Projections(last.nodes[-1].location, rows, location if is_reused else None))
+    reused_at = None
+    for (layer, columns), (other_layer, other_columns) in combinations(made.values(), 2):
+        if layer is other_layer and torch.isin(columns, other_columns).any():
+            reused_at = location
+    reading.measure(Projections(last.nodes[-1].location, rows, reused_at))
 
 
-def _wiring(reading: Reading, part: str, inputs: Inputs, layers: Layers) -> tuple[Scores, Route, ValueProduct]:
-    """With the heads that share their keys side by side."""
-    start, is_padded = inputs.start, len(inputs.queries.gives.index) > inputs.count
-    scores = read_scores(inputs.queries.gives, inputs.context.gives, layers.scores, start.is_first_grid, is_padded)
+def _read_wiring(reading: Reading, part: str, inputs: Inputs, layers: Layers) -> _Wiring:
+    where = layers.scores[0].location
+    is_padded = len(inputs.queries.gives.index) > inputs.count
+    projected = inputs.queries.gives, inputs.context.gives
+    scores = read_scores(*projected, layers.scores, inputs.start.is_first_grid, is_padded)
+    route, mix = _follow_to_values(reading, part, inputs, layers, scores)
+    first_columns = scores.sides[not mix.swapped].low[:, 0]
+    by_keys = (first_columns[:, None] == first_columns).long().argmax(1).argsort(stable=True)
+    if not (by_keys.diff() == 1).all():  # the reference has the heads that share their keys side by side
+        scores = scores.with_heads(by_keys)
+        route, mix = _follow_to_values(reading, part, inputs, layers, scores)
 
-    def onwards(scores: Scores) -> tuple[Scores, Route, ValueProduct]:
-        route = layers.find_route(reading, part, scores.view)
-        members = scores.sides[0].members, scores.sides[1].members
-        return scores, route, read_value_product(inputs.context.gives, route.last, members, layers.mixes)
+    query, key = scores.sides[::-1] if mix.swapped else scores.sides
+    key_run, value_run = shared_heads(key, mix, where)
+    size = query.low.shape[1]
+    is_rotated = rotary.is_rotated(query) or rotary.is_rotated(key)
+    order, query_columns, key_columns = torch.arange(size)[None], query.low, key.low
+    if is_rotated:
+        if size % 2:
+            raise Unrecognised("queries or keys whose features are mixed", where)
+        order, query_columns, key_columns = rotary.pair_up(query, key, where)
+    columns = {"query": query_columns, "key": key_columns[::key_run], "value": mix.columns[::value_run]}
+    return _Wiring(scores, route, mix, query, key, key_run, value_run, is_rotated, order, columns)
 
-    found = onwards(scores)
-    keys = scores.sides[not found[2].swapped].low[:, 0]
-    order = (keys[:, None] == keys).long().argmax(1).argsort(stable=True)
-    return found if (order.diff() == 1).all() else onwards(scores.with_heads(order))
+
+def _follow_to_values(
+    reading: Reading, part: str, inputs: Inputs, layers: Layers, scores: Scores
+) -> tuple[Route, ValueProduct]:
+    route = read_route(reading, part, scores.view, layers.mixings)
+    members = scores.sides[0].members, scores.sides[1].members
+    return route, read_value_product(inputs.context.gives, route.last, members, layers.mixes)
+
+
+def _read_queries_and_keys(reading: Reading, part: str, inputs: Inputs, wiring: _Wiring) -> tuple[Prepared, Prepared]:
+    def read(name: str, layer: Linear, operand: TensorView) -> Prepared:
+        columns = wiring.columns[name]
+        projected = layer.gives[:, columns.flatten()]
+        return prepare(reading, f"{part}.after_{name}", projected, operand, len(columns), wiring.is_rotated)
+
+    query = read("query", inputs.queries, _in_order(wiring.query, wiring.order))
+    key = read("key", inputs.context, _in_order(wiring.key.every(wiring.key_run), wiring.order[:: wiring.key_run]))
+    return query, key
+
+
+def _read_pairs(reading: Reading, inputs: Inputs, layers: Layers, wiring: _Wiring) -> logits.Pairs:
+    """Lay the logits and the weights out as [heads, queries, keys], and read the softmax between them."""
+    route, mix, where = wiring.route, wiring.mix, layers.scores[0].location
+    token_order = wiring.query.members.flatten().argsort()
+
+    def by_query(view: TensorView, is_swapped: bool) -> TensorView:
+        index = (view.index.mT if is_swapped else view.index).flatten(1, 2)
+        if len(token_order) != index.shape[1] or not is_serial(token_order):
+            index = index[:, token_order]
+        return reading.interned(TensorView(view.values, index[:, : inputs.count]))
+
+    weights = by_query(mix.weights, False)
+    if route.maps:
+        late = Segment(by_query(route.last, mix.swapped), weights)
+        if not is_identity(late):
+            raise Unrecognised("attention weights that are changed just before they meet the values", late.location)
+        weights = by_query(route.maps, mix.swapped)
+    terms = {node.output: torch.zeros(node.output.shape, dtype=torch.float64) for node in layers.beside}
+    segment = Segment(by_query(route.logits, mix.swapped), weights, terms)
+    keys = wiring.key.members.repeat_interleave(wiring.query.members.shape[1], 0)[token_order][: inputs.count]
+    softmax = read_softmax(reading, segment, keys, wiring.scores.is_cut or not inputs.start.is_first_grid)
+    cut_at = _cutting_line(inputs, wiring.query) or where
+    return logits.Pairs(segment, softmax, keys, wiring.scores.is_cut, cut_at, where)
+
+
+def _read_scale(wiring: _Wiring, query: Prepared, key: Prepared, pairs: logits.Pairs, where: Location | None) -> _Scale:
+    route, softmax = wiring.route, pairs.softmax
+    to_logits = between(wiring.scores.view.values, route.logits.values)
+    line = scaling_line([*query.segment.path, *key.segment.path, *to_logits, *pairs.segment.path]) or where
+    places = softmax.temperature, route.temperature, query.temperature, key.temperature
+    learned = [source for source in places if source]
+    temperature = learned[0] if learned else None
+    is_per_head = temperature is None or temperature.shape == wiring.query.low.shape[:1]
+    if len(learned) > 1 or not is_per_head:
+        raise Unrecognised("learned factors on the logits that are not one temperature", line)
+    _check_late_factors(route, softmax, line)
+    return _Scale(query.factor * key.factor * route.factor * softmax.factor, temperature, line)
+
+
+def _check_late_factors(route: Route, softmax: SoftmaxFit, line: Location | None) -> None:
+    """The reference applies all factors before the steps on the logits. Only a linear step lets a plain one through."""
+    kinds = [STEPS[name] for name in route.steps if STEPS[name].slot is Slot.LOGITS]
+    if kinds and softmax.temperature:
+        raise Unrecognised("learned factors on the logits that are not one temperature", line)
+    is_scaled_late = not math.isclose(softmax.factor, 1, rel_tol=EXACT)
+    if is_scaled_late and any(isinstance(kind, Elementwise) for kind in kinds):
+        raise Unrecognised("logits that are scaled after a step that is not linear", line)
+
+
+def _read_values(reading: Reading, part: str, inputs: Inputs, layers: Layers, wiring: _Wiring) -> dict[str, Any]:
+    """Return the settings of the steps on the values. The first attention's values are noted for later blends."""
+    values = wiring.mix.every(wiring.value_run)
+    heads = len(values.columns)
+    operand = TensorView(values.values.values, values.values.index.flatten(1))
+    segment = Segment(inputs.context.gives[:, values.columns.flatten()], operand)
+    blends = [node for node in segment.path if node in reading.spine.blends]
+    steps: dict[str, Any]
+    if layers.gate:
+        gate = linear_after(inputs.start.view, layers.gate, reading.spine.scope)
+        if not gate.reads.read().equal(inputs.context.reads.read()):
+            raise Unrecognised("a gate on the values that reads other tokens than they do", gate.location)
+        steps = {"value_gate": read_gated_blend(reading, part, segment, gate, len(wiring.query.low))}
+    elif blends:
+        steps = {"value_norm": read_blend(reading, part, segment, blends[0], heads), "value_blend": True}
+    else:
+        steps = {"value_norm": prepare_values(reading, f"{part}.after_value", segment, heads)}
+    has_padding = wiring.scores.is_cut and operand.shape[0] > inputs.count
+    if f"{part}.values" == FIRST_VALUES and wiring.value_run == 1 and not has_padding:
+        reading.spine.first_values = operand
+    return steps
+
+
+def _projected_queries(
+    reading: Reading, inputs: Inputs, wiring: _Wiring, query: Prepared, scale: _Scale
+) -> ProjectedQueries:
+    """Take the factors off the traced queries, which leaves them as the reference has them."""
+    values = query.segment.end.read()[: inputs.count].unflatten(1, wiring.query.low.shape) / query.factor
+    temperature, names = None, set()
+    if scale.temperature:
+        temperature, names = scale.temperature.read(reading.weights), scale.temperature.names
+        if query.temperature:
+            values = values / temperature[:, None]
+    return ProjectedQueries(values, inputs.queries.gives, wiring.columns["query"], temperature, names)
+
+
+def _bad_output_step(reading: Reading, segment: Segment) -> Unrecognised:
+    factor = plain_factor(segment)
+    if factor is None:
+        return not_a_norm(reading, segment, "between attention and its projection")
+    seen = f"The output of attention is scaled by {factor:.4g}."
+    return Violation("scaling.attention", seen, "The scale belongs on the logits.", segment.location)
 
 
 def _in_order(side: Side, order: Tensor) -> TensorView:
+    """Lay out an operand as [tokens, heads * size], with the places of each head in that order."""
     index = side.operand.index
     return TensorView(side.operand.values, index.gather(2, order.expand_as(index)).flatten(1))
 
 
-def _is_cosine(query: Prepared, key: Prepared, scale: float, size: int, is_learned: bool) -> bool:
-    """Both have unit length, and a factor sharpens their product. With no factor, or too small a one, it is a slip."""
+def _is_cosine(query: Prepared, key: Prepared, scale: float, size: int, has_temperature: bool) -> bool:
+    """Tell whether q and k have unit length, and a factor sharpens their product. Too small a one is a slip."""
     is_unit = math.isclose(scale * size, 1, rel_tol=NEARLY)  # then any learned gain is that factor
-    norms = [
-        one.norm.norm for one in (query, key) if one.norm and (is_unit or not one.norm.norm.gain or one.gain_is_by_head)
-    ]
-    if sum(norm.kind == "rms" and not norm.bias and (norm.eps < _UNIT_EPS or norm.eps_outside) for norm in norms) < 2:
-        return False
+    gains = []
+    for side in (query, key):
+        if side.norm is None:
+            return False
+        norm = side.norm.norm
+        keeps_direction = is_unit or not norm.gain or side.gain_is_by_head
+        gives_unit_length = norm.kind == "rms" and not norm.bias and (norm.eps < _UNIT_EPS or norm.eps_outside)
+        if not (keeps_direction and gives_unit_length):
+            return False
+        gains.append(norm.gain)
+    if has_temperature or (is_unit and all(gains)) or query.gain_is_by_head or key.gain_is_by_head:
+        return True
     is_usual = any(math.isclose(scale, usual, rel_tol=NEARLY) for usual in (size**-0.5, 1))
-    is_learned = is_learned or (is_unit and all(norm.gain for norm in norms))
-    return is_learned or query.gain_is_by_head or key.gain_is_by_head or (scale * size > 1 + NEARLY and not is_usual)
+    return scale * size > 1 + NEARLY and not is_usual
 
 
 def _cutting_line(inputs: Inputs, query: Side) -> Location | None:
-    """The line that deals the tokens out to their windows, before their projection or else after it."""
+    """Find the line that deals the tokens out to their windows, before their projection or else after it."""
+    windows, slots = query.members.shape
+    if windows == 1:
+        return None
     for start, end in ((earliest(inputs.start.view), inputs.queries.reads), (inputs.queries.gives, query.operand)):
-        path = between(start.values, end.values) if len(query.members) > 1 else []
-        moves = (node for node in path if node.kind is Kind.MOVE and node.output.ndim > 2)
-        if cut := [node for node in moves if node.output.shape[-2] == query.members.shape[1]]:
-            return last_reordering([node for node in path if node.order <= cut[0].order], start.labels(path))
+        path = between(start.values, end.values)
+        for number, node in enumerate(path):
+            if node.kind is Kind.MOVE and node.output.ndim > 2 and node.output.shape[-2] == slots:
+                return last_reordering(path[: number + 1], start.labels(path))
     return None

@@ -123,8 +123,8 @@ def read_attention_pool(
         projected.assign(reading, f"{part}.attn.{name}", at.flatten())
         for name, at in (("key", columns), ("value", mix.columns))
     ]
-    spec = AttentionSpec(heads, size, mix.columns.shape[1], scale, query_bias, biases[0], biases[1], key_norm=key.norm)
-    spec = replace(spec, value_norm=value_norm)
+    spec = AttentionSpec(heads, size, mix.columns.shape[1], scale, query_bias, biases[0], biases[1])
+    spec = spec.with_steps(key_norm=key.norm, value_norm=value_norm)
     if not after or mix.gives.shape[1] != projected.reads.shape[1] != after[0].output.numel():
         raise Unrecognised("attention pooling with no projection back to the width", mixes[0].location)
     spec, projection = attention.read_projection(reading, f"{part}.attn", spec, mix.gives, after, scope)

@@ -1,7 +1,7 @@
 """Recognise rotary positions: neighbouring features of q and k turned as pairs, by an angle for each token."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.sources import Source, computed
 from vitspec.recovery.views import Segment, TensorView, noise, places, same
 from vitspec.reference.parts import AttentionSpec
+from vitspec.reference.parts.attention_steps import RotarySpec
 from vitspec.reference.windows import PADDING
 from vitspec.results import Location
 
@@ -103,7 +104,8 @@ def assign_rotations(
     for site in ("rotary", f"{part}.rotary"):
         reading.assign(site, query.location)
     axes = _turning_axes(phases[0][shown][prefix:].unflatten(0, grid)) if grid else "on an unknown grid"
-    return replace(spec, rotary=axes, learned_angles=reading.is_learned(query.cos) or reading.is_learned(key.cos))
+    setting = RotarySpec(axes, learned=reading.is_learned(query.cos) or reading.is_learned(key.cos))
+    return spec.with_steps(query_rotary=setting, key_rotary=setting)
 
 
 def _sees_unknown(layout: Layout) -> bool:

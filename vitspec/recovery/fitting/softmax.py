@@ -11,7 +11,7 @@ from vitspec.recovery.measurements import Softmax
 from vitspec.recovery.provenance import expand, scalar
 from vitspec.recovery.reading import Reading, SingleToken, Unrecognised, Violation
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import NEARLY, Segment, noise, same
+from vitspec.recovery.views import NEARLY, Constant, Segment, noise, same
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, takes_weights
 from vitspec.tracing.replay import first_overflow
@@ -74,10 +74,18 @@ def _temperature(reading: Reading, segment: Segment) -> Source | None:
         return None
     found, *others = [constant for constant in segment.constants("mul", "div") if constant.value.learned]
     is_late = any(node.order < found.node.order and node.kind is Kind.OTHER for node in segment.path)
-    if others or is_late or (found.index != found.index[:, :1, :1]).any() or found.index.min() < 0:
+    if others or is_late or found.index.min() < 0 or not _is_per_head(found):
         raise Unrecognised("a learned factor on the attention logits or weights", found.node.location)
     source = expand(found.value, found.index[:, 0, 0])
     return source if found.node.name == "mul" else source.through(torch.reciprocal, reading.trace.named)
+
+
+def _is_per_head(factor: Constant) -> bool:
+    """Tell whether a factor is one number for each head. It may have been copied for each window."""
+    if (factor.index == factor.index[:, :1, :1]).all():
+        return True
+    numbers = factor.value.tensor.take(factor.index)
+    return bool((numbers == numbers[:, :1, :1]).all())
 
 
 def overflows_at(softmax: Softmax, spread: float) -> Node | None:

@@ -1,7 +1,5 @@
 """Values that are blended with those of the first block (Zhou et al., 2024)."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -12,41 +10,41 @@ from vitspec.recovery.reading import Reading, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, earliest, noise, same
 from vitspec.reference.parts import HeadNormSpec
-from vitspec.reference.parts.attention import FIRST_VALUES, GateSpec
-from vitspec.tracing.graph import Kind, Node, Scope, between, no_product, takes_weights
+from vitspec.reference.parts.attention_steps import GateSpec
+from vitspec.reference.parts.flexible_attention import FIRST_VALUES
+from vitspec.tracing.graph import Kind, Node, Scope, between, no_product, reads, takes_weights
 
 
 def read_blend(reading: Reading, part: str, own: Segment, blend: Node, heads: int) -> HeadNormSpec | None:
-    """`own` goes from the projection to the values that are weighed, by way of `blend`. Returns their norm, if any."""
+    """Read the two shares of a blend of values. Returns the norm that the block's own values have before it, if any.
+
+    `own` goes from the projection to the values that are weighed, by way of `blend`.
+    """
     unknown = Unrecognised("values that are blended with something other than the first block's", blend.location)
-    first = reading.spine.first_values
-    if first is None or first.shape != own.end.shape:
-        raise unknown
-    first = reading.taps[FIRST_VALUES] = earliest(first)
-    scope = Scope(own.end.values, min(value.order for value in own.start.values))
-    cuts = [cut for cut in scope.cuts(own.start.values, no_product) if cut.order < blend.order]
-    last_norm = max((node.order for node in own.path if node.kind is Kind.OTHER), default=-1)
-    ends = [own.start.at(cut) for cut in cuts if cut.order >= last_norm] if last_norm >= 0 else [own.start]
-    for end in (end for end in reversed(ends) if end.is_complete):
+    first = _tap_first_values(reading, own, unknown)
+    for end in _possible_ends_of_norm(own, blend):
         try:
             norm = prepare_values(reading, f"{part}.after_value", Segment(own.start, end), heads)
         except Unrecognised:
             continue  # the norm ends before this place
-        shares = [_share(reading, one, other, own.end, heads) for one, other in ((end, first), (first, end))]
-        if not (shares[0] and shares[1]) or not _is_sum(end, first, own.end):
+        own_share = _share(reading, end, first, own.end, heads)
+        first_share = _share(reading, first, end, own.end, heads)
+        if not (own_share and first_share and _is_sum(end, first, own.end)):
             break
-        reading.assign(part, None, own_share=shares[0], first_share=shares[1])
+        reading.assign(part, None, own_share=own_share, first_share=first_share)
         return norm
     raise unknown
 
 
 def read_gated_blend(reading: Reading, part: str, own: Segment, gate: Linear, heads: int) -> GateSpec:
-    """`own` goes from the projection to the values that are weighed, and `gate` gives a number for each head."""
+    """Read a blend whose shares are the sigmoid of `gate`, which gives a number for each token and head.
+
+    `own` goes from the projection to the values that are weighed.
+    """
     unknown = Unrecognised("values that are gated, and not between their own and the first block's", gate.location)
-    first = reading.spine.first_values
-    if first is None or first.shape != own.end.shape or gate.gives.shape[1] != heads:
+    if gate.gives.shape[1] != heads:
         raise unknown
-    first = reading.taps[FIRST_VALUES] = earliest(first)
+    first = _tap_first_values(reading, own, unknown)
     x, y, logits = noise(first.shape), noise(first.shape, seed=1), noise(gate.gives.shape, seed=2)
     blended = Segment(own.start, own.end, first.fill(y) | gate.gives.fill(logits))(x)
     share = logits.sigmoid().repeat_interleave(first.shape[1] // heads, dim=1)
@@ -57,32 +55,59 @@ def read_gated_blend(reading: Reading, part: str, own: Segment, gate: Linear, he
     raise unknown
 
 
+def _tap_first_values(reading: Reading, own: Segment, unknown: Unrecognised) -> TensorView:
+    """Note that the part reads the first block's values, and return them. Raises `unknown` unless they fit its own."""
+    first = reading.spine.first_values
+    if first is None or first.shape != own.end.shape:
+        raise unknown
+    reading.taps[FIRST_VALUES] = earliest(first)
+    return reading.taps[FIRST_VALUES]
+
+
+def _possible_ends_of_norm(own: Segment, blend: Node) -> list[TensorView]:
+    """List the places before the blend at which a norm on the values may end, the latest first."""
+    reductions = [node.order for node in own.path if node.kind is Kind.OTHER]
+    ends = [own.start]
+    if reductions:
+        scope = Scope(own.end.values, min(value.order for value in own.start.values))
+        cuts = scope.cuts(own.start.values, no_product)
+        ends = [own.start.at(cut) for cut in cuts if max(reductions) <= cut.order < blend.order]
+    return [end for end in reversed(ends) if end.is_complete]
+
+
 def _is_sum(own: TensorView, first: TensorView, total: TensorView) -> bool:
+    def blended(own_values: Tensor, first_values: Tensor) -> Tensor:
+        return Segment(own, total, first.fill(first_values))(own_values)
+
     x, y = noise(own.shape), noise(own.shape, seed=1)
-    both, ours, theirs = (Segment(own, total, first.fill(b))(a) for a, b in ((x, y), (x, y * 0), (x * 0, y)))
-    return same(both, ours + theirs)
+    return same(blended(x, y), blended(x, y * 0) + blended(x * 0, y))
 
 
 def _share(reading: Reading, term: TensorView, other: TensorView, total: TensorView, heads: int) -> Source | None:
-    """[heads]: the weight of `term`, which is a plain number, one of the model's, or 1 less that."""
+    """Find the weight [heads] of `term` in a blend. It is a plain number, one of the model's, or 1 less that."""
     segment = Segment(term, total, other.fill(torch.zeros(other.shape, dtype=torch.float64)))
     x = noise(term.shape)
     weight = (segment(x) / x)[0].view(heads, -1)[:, 0]
     if not same(segment(x), x * weight.repeat_interleave(term.shape[1] // heads)):
         return None
-    learned = list(_learned(segment, heads))
-    options = [*learned, *(one.through(_rest, reading.trace.named) for one in learned)]
-    found = next((one for one in options if same(one.read(reading.weights), weight)), None)
-    is_plain = not takes_weights(between(term.values, total.values))
-    return found or (Source.constant(weight) if is_plain else None)
+    learned = _learned_factors(segment, heads)
+    rests = [share.through(_rest, reading.trace.named) for share in learned]
+    for share in learned + rests:
+        if same(share.read(reading.weights), weight):
+            return share
+    # The first block's values also reach the blend through all the layers between, whose weights are no share.
+    direct = [node for node in between(term.values, total.values) if reads(node.output, term.values)]
+    return None if takes_weights(direct) else Source.constant(weight)
 
 
 def _rest(share: Tensor) -> Tensor:
     return 1 - share
 
 
-def _learned(segment: Segment, heads: int) -> Iterator[Source]:
+def _learned_factors(segment: Segment, heads: int) -> list[Source]:
+    factors = []
     for constant in segment.constants("mul", "lerp"):
         index = constant.index[0].view(heads, -1)[:, 0]
         if constant.value.learned and index.min() >= 0:
-            yield expand(constant.value, index)
+            factors.append(expand(constant.value, index))
+    return factors

@@ -13,15 +13,9 @@ from vitspec.recovery.parts import (
     parallel,
     patches,
     pooled_keys,
-    re_attention,
     readout,
     stem,
-    talking_heads,
     tokens,
 )
 
-RECOGNISERS = (
-    *(patches, stem, tokens, input_norm, neck),
-    *(class_blocks, pooled_keys, attention, talking_heads, re_attention, mlp, parallel),
-    readout,
-)
+RECOGNISERS = (patches, stem, tokens, input_norm, neck, class_blocks, pooled_keys, attention, mlp, parallel, readout)

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from vitspec.recovery.fitting import attention, miswired, windows
 from vitspec.recovery.fitting.attention import Inputs, Layers
 from vitspec.recovery.fitting.branches import Branch, close_branch, open_branch
 from vitspec.recovery.fitting.linear import POOLED, SCRAMBLED, Linear, Misaligned, linear_as_it_lies, operand_values
 from vitspec.recovery.fitting.residual import check_alignment, find_join, joining_node
+from vitspec.recovery.fitting.route import has_reduction
 from vitspec.recovery.measurements import Projections
 from vitspec.recovery.opaque import OF_ATTENTION
 from vitspec.recovery.part import ATTENTION, Part
 from vitspec.recovery.reading import Reading, SingleToken, Unrecognised, Violation
 from vitspec.recovery.region import Region
+from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView
 from vitspec.reference.parts import AttentionSpec
 from vitspec.tracing import products
@@ -22,44 +25,80 @@ KIND = ATTENTION
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:
-    if region.is_linear(True, False, False):
-        return read_branch(region, reading, by_level(region))
-    if region.is_linear(True, False) and region.start.level + 2 not in region.spine.attentions:
-        _check_weights_are_used(region.products(2)[0], region.spine.scope)
+    """Read the attention that begins here, with any of the steps in `attention_steps.STEPS`."""
+    spine, scored = region.spine, region.start.level + 2
+    if not region.is_linear(True, False):
+        return None
+    mixed = _level_of_mixes(spine, scored)
+    if mixed != scored + 1 and scored not in spine.attentions:
+        _check_weights_are_used(spine.products(scored)[0], spine.scope)
+    if mixed is None or not (region.follows_part or region.start is region.fork) or region.stream is None:
+        return None
+    mixings = [spine.products(level) for level in range(scored + 1, mixed)]
+    layers = sort_layers(
+        spine, region.products(1), spine.products(scored), mixings, spine.products(mixed), spine.products(mixed + 1)
+    )
+    if not has_room_for_softmax(layers):
+        return None
+    for node in (*layers.scores, *layers.mixes):
+        if products.is_linear(node):
+            raise Unrecognised("a branch that runs beside attention", node.location)
+    inputs, block = open_attention(region, reading, layers), f"blocks.{region.blocks_before}"
+    early = [node.output for node in (*layers.first, *layers.scores)]
+    for node in layers.after:
+        if reads(products.activation(node), early):
+            reason = "attention whose result is gated, renormalised or joined by another branch"
+            raise Unrecognised(reason, node.location)
+    return close_branch(region, reading, block, read_body(reading, f"{block}.attn", inputs, layers))
+
+
+def sort_layers(
+    spine: Spine,
+    first: Sequence[Node],
+    scores: Sequence[Node],
+    mixings: Sequence[Sequence[Node]],
+    mixes: Sequence[Node],
+    after: Sequence[Node],
+) -> Layers:
+    """Take an attention's products level by level, and set apart a gate on the values and terms of the logits."""
+    later_operands: list[Value] = []
+    for node in chain(*mixings, mixes):
+        later_operands += products.operands(node)
+    beside = []
+    for node in scores:
+        if products.is_linear(node) and any(reads(operand, node.outputs) for operand in later_operands):
+            beside.append(node)
+    gate = [node for node in first if spine.blends and _is_a_gate(node, spine.scope)]
+    first = [node for node in first if node not in gate]
+    scores = [node for node in scores if node not in beside]
+    return Layers(first, scores, mixes, after, beside, mixings, gate)
+
+
+def has_room_for_softmax(layers: Layers) -> bool:
+    """Tell a single mixing of heads from the linear layer that another design has between its two products."""
+    if len(layers.mixings) != 1:
+        return True
+    return has_reduction([node.output for node in layers.scores], layers.mixes)
+
+
+def _level_of_mixes(spine: Spine, scored: int) -> int | None:
+    """Find the level at which the weights meet the values. Only mixings of heads may lie between."""
+    if scored + 1 in spine.bilinear:
+        return scored + 1
+    for mixed in spine.attentions:
+        if spine.scores_of(mixed) == scored:
+            return mixed
     return None
 
 
-def by_level(region: Region, layers_between: int = 0, find_route: attention.FindRoute = attention.direct) -> Layers:
-    """A variant with linear layers between its scores and its values passes their number, and the way through them."""
-    first, scores, mixes, after = (region.products(n) for n in (1, 2, 3 + layers_between, 4 + layers_between))
-    operands = [operand for node in mixes for operand in products.operands(node)]
-    beside = [node for node in scores if products.is_linear(node) and any(reads(one, node.outputs) for one in operands)]
-    gate = [node for node in first if region.spine.blends and _is_a_gate(node, region.spine.scope)]
-    first, scores = [node for node in first if node not in gate], [node for node in scores if node not in beside]
-    return Layers(first, scores, mixes, after, beside, find_route, gate)
-
-
 def _is_a_gate(layer: Node, scope: Scope) -> bool:
-    """Whether its result goes into a sigmoid and into nothing else but its bias."""
+    """Tell whether a layer's result goes into a sigmoid, and into nothing else but its bias."""
     steps = computing(scope.downstream(layer.outputs, lambda node: node.kind is Kind.MOVE or node.name == "add"))
     return {step.name for step in steps} - {"add"} == {"sigmoid"}
 
 
-def read_branch(region: Region, reading: Reading, layers: Layers) -> Part | None:
-    if not (region.follows_part or region.start is region.fork) or region.stream is None:
-        return None
-    if other := next(filter(products.is_linear, (*layers.scores, *layers.mixes)), None):
-        raise Unrecognised("a branch that runs beside attention", other.location)
-    inputs, block = open_attention(region, reading, layers), f"blocks.{region.blocks_before}"
-    for node in layers.after:
-        if reads(products.activation(node), [one.output for one in (*layers.first, *layers.scores)]):
-            raise Unrecognised(
-                "attention whose result is gated, renormalised or joined by another branch", node.location
-            )
-    return close_branch(region, reading, block, read_body(reading, f"{block}.attn", inputs, layers))
-
-
 def open_attention(region: Region, reading: Reading, layers: Layers) -> Inputs:
+    """Read the layer that makes q, k and v from the stream."""
     start = region.stream
     assert start is not None
     if start.stream.tokens < 2:
@@ -75,43 +114,63 @@ def open_attention(region: Region, reading: Reading, layers: Layers) -> Inputs:
 
 
 def read_body(reading: Reading, role: str, inputs: Inputs, layers: Layers) -> Branch:
-    """From the projections to the branch's result. Past a fault of the heads, it goes on to the last layer."""
+    """Read from the projections to the branch's result.
+
+    After a fault in the heads, the branch has no body, but its last layer is still read, so that its norm and its sum
+    can be judged too.
+    """
     scope, stream, after = reading.spine.scope, inputs.start.view, layers.after
     projects = bool(after) and not any(reads(value, stream.values) for value in operand_values(after))
-    spec: AttentionSpec | None = None
+    spec: AttentionSpec | None
     try:
-        heads, merged = attention.read_attention(reading, role, inputs, layers)
-        check_padding(heads, inputs.queries, inputs.count)
-        if projects:
-            spec, gives = _projected(reading, role, heads, merged, inputs.count, after)
-        else:
-            gives = merged[: inputs.count] if heads.windows else _unprojected(stream[: inputs.count], merged, scope)
-            spec = replace(heads, projection=False, projection_bias=False)
-        if spec.windows and (join := joining_node(gives, scope)):
-            windows.check_return(reading, stream, gives, join)
+        spec, gives = _read_to_result(reading, role, inputs, layers, projects)
     except Violation as violation:
         miswired.measure_logits(reading, layers.scores, stream.shape)
         miswired.measure_softmax(reading, layers.scores, layers.mixes, violation)
-        rows = layers.scores[0].output.shape[-1]
-        if not projects or violation.clause == windows.CLAUSE or not rows == inputs.count == len(inputs.queries.order):
+        is_among_all = layers.scores[0].output.shape[-1] == inputs.count == len(inputs.queries.order)
+        if not projects or violation.clause == windows.CLAUSE or not is_among_all:
             raise
         unread = [kind for kind in OF_ATTENTION if not reading.has(kind)]
-        reading.give_up(violation, *unread, *[Projections] * (violation.clause == attention.HEADS))
+        if violation.clause == attention.HEADS:
+            unread.append(Projections)
+        reading.give_up(violation, *unread)
         spec, gives = None, linear_as_it_lies(after, inputs.queries.order, scope).gives
     return Branch("attn", spec, inputs.queries, gives, "proj" if projects else None, layers.scores[0].location)
 
 
-def check_padding(spec: AttentionSpec, first: Linear, count: int) -> None:
-    if len(first.order) > count and (
-        not spec.windows or (spec.windows.sees_padding and first.reads[count:].read().any())
-    ):
-        raise Unrecognised("attention to padding that is not zeros, or that fills no window", first.location)
+def _read_to_result(
+    reading: Reading, role: str, inputs: Inputs, layers: Layers, projects: bool
+) -> tuple[AttentionSpec, TensorView]:
+    scope, stream, count = reading.spine.scope, inputs.start.view, inputs.count
+    spec, merged = attention.read_attention(reading, role, inputs, layers)
+    _check_padding(spec, inputs.queries, count)
+    if projects:
+        spec, gives = _projected(reading, role, spec, merged, count, layers.after)
+    else:
+        spec = replace(spec, projection=False, projection_bias=False)
+        gives = merged[:count] if spec.windows else _unprojected(stream[:count], merged, scope)
+    if spec.windows:
+        join = joining_node(gives, scope)
+        if join:
+            windows.check_return(reading, stream, gives, join)
+    return spec, gives
+
+
+def _check_padding(spec: AttentionSpec, first: Linear, count: int) -> None:
+    """The reference pads only to fill windows, and with zeros. That matters wherever the padding gets a weight."""
+    if len(first.order) <= count:
+        return
+    if spec.windows:
+        is_weighed = spec.windows.sees_padding or spec.may_weigh_masked_keys
+        if not (is_weighed and first.reads[count:].read().any()):
+            return
+    raise Unrecognised("attention to padding that is not zeros, or that fills no window", first.location)
 
 
 def _projected(
     reading: Reading, role: str, heads: AttentionSpec, merged: TensorView, count: int, after: Sequence[Node]
 ) -> tuple[AttentionSpec, TensorView]:
-    """The padding may be cut off before the projection or after it."""
+    """Read the projection after the heads. Any padding may be cut off before it or after it."""
     takes_padding = products.activation(after[0]).numel() >= merged.index.numel()
     rows = merged if takes_padding else merged[:count]
     try:
@@ -139,15 +198,23 @@ def _unprojected(stream: TensorView, merged: TensorView, scope: Scope) -> Tensor
 
 
 def _next_step(values: Sequence[Value], scope: Scope) -> Node | None:
-    path = scope.downstream(values, lambda node: node.kind is Kind.MOVE)
-    return next((node for node in path if node.kind is not Kind.MOVE), None)
+    """Find the first operator that computes with `values`, and does not just move them."""
+    for node in scope.downstream(values, lambda node: node.kind is Kind.MOVE):
+        if node.kind is not Kind.MOVE:
+            return node
+    return None
 
 
 def _check_weights_are_used(scores: Node, scope: Scope) -> None:
-    for node in (node for node in scope.downstream(scores.outputs, no_product) if "softmax" in node.name):
-        later = scope.downstream(node.outputs, lambda step: step.kind is not Kind.OTHER)
-        step = next((step for step in later if step.kind in (Kind.OTHER, Kind.PRODUCT)), None)
-        if step and step.name == "sum" and step.output.numel() < node.output.numel():
-            seen = "The attention weights are summed over the keys by themselves, so they never weigh the values."
-            hint = "In an einsum, the weights' keys and the values' tokens must have the same letter."
-            raise Violation("permutation.reach", seen, hint, step.location)
+    """Raise if the result of a softmax is summed by itself, as a wrong letter in an einsum makes it."""
+    for softmax in scope.downstream(scores.outputs, no_product):
+        if "softmax" not in softmax.name:
+            continue
+        for step in scope.downstream(softmax.outputs, lambda node: node.kind is not Kind.OTHER):
+            if step.kind not in (Kind.OTHER, Kind.PRODUCT):
+                continue
+            if step.name == "sum" and step.output.numel() < softmax.output.numel():
+                seen = "The attention weights are summed over the keys by themselves, so they never weigh the values."
+                hint = "In an einsum, the weights' keys and the values' tokens must have the same letter."
+                raise Violation("permutation.reach", seen, hint, step.location)
+            break

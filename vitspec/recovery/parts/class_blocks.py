@@ -18,8 +18,9 @@ from vitspec.recovery.region import Region
 from vitspec.recovery.spine import Spine, is_bilinear
 from vitspec.recovery.views import TensorView
 from vitspec.reference.parts import AttentionSpec, BlockSpec, ClassBlocksSpec, MlpSpec
+from vitspec.results import Location
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Value, between
+from vitspec.tracing.graph import Kind, Node, Value, between
 
 KIND = ATTENTION
 ROLE = "class_blocks"
@@ -132,7 +133,15 @@ def _attention(reading: Reading, path: str, start: StreamView, token: TensorView
     body = branch.body
     if isinstance(body, AttentionSpec) and (body.masked or (body.relative_bias and path.startswith(ROLE))):
         raise Unrecognised("a bias or a mask on the logits of the class token alone", scores[0].location)
+    if isinstance(body, AttentionSpec) and body.value_residual:
+        raise Unrecognised("value residuals in an attention that is not a plain one", _blend_line(spine, mixes))
     return replace(branch, first=context)
+
+
+def _blend_line(spine: Spine, mixes: Sequence[Node]) -> Location | None:
+    """Find the line at which the values of these products are blended with the first block's."""
+    blends = [node for node in spine.blends if node.order < mixes[0].order]
+    return max(blends, key=lambda node: node.order).location
 
 
 def _first_rows(layer: Linear, count: int) -> Linear:

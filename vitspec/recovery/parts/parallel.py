@@ -6,15 +6,14 @@ from itertools import combinations
 
 import torch
 
-from vitspec.recovery.fitting.attention import Layers, direct, read_attention
+from vitspec.recovery.fitting.attention import Layers, read_attention
 from vitspec.recovery.fitting.branches import Branch, open_branch, with_norms, with_sum
 from vitspec.recovery.fitting.linear import Linear, linear_after
 from vitspec.recovery.fitting.mlp import CLAUSE, hidden_features, read_mlp
 from vitspec.recovery.fitting.norms import is_identity
 from vitspec.recovery.fitting.residual import PLAIN, Join
 from vitspec.recovery.part import ATTENTION, MLP, Part
-from vitspec.recovery.parts import talking_heads
-from vitspec.recovery.parts.attention import open_attention, read_body
+from vitspec.recovery.parts.attention import has_room_for_softmax, open_attention, read_body
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.region import Region
 from vitspec.recovery.spine import is_bilinear
@@ -104,11 +103,11 @@ def _strands(region: Region, end: Value) -> list[_Strand]:
             by_level = [[node for node in inner if node.output.level == level + ahead] for ahead in range(1, 5)]
             span = mixes[0].output.level - level
             scores = [node for node in by_level[1] if is_bilinear(node)]
-            if span not in (3, 5) or not scores:
-                return []
-            route = talking_heads.route_through(*by_level[2:]) if span == 5 else direct
             terms = [node for node in by_level[1] if node not in scores]
-            found.append(_Strand(last, Layers(by_level[0], scores, mixes, [last], terms, route), by_level[0]))
+            layers = Layers(by_level[0], scores, mixes, [last], terms, mixings=by_level[2 : span - 1])
+            if span not in (3, 4, 5) or not scores or not has_room_for_softmax(layers):
+                return []
+            found.append(_Strand(last, layers, by_level[0]))
         found += [_Strand(last, None, first)] * bool(first)
     return sorted(found, key=lambda strand: strand.attention is None)
 

@@ -84,7 +84,7 @@ class StepSequence(nn.Sequential, ReadsEarlier):
 
 
 def called(module: nn.Module, x: Tensor, earlier: Earlier) -> Tensor:
-    return module(x, earlier) if isinstance(module, ReadsEarlier) else module(x)
+    return module(x, earlier=earlier) if isinstance(module, ReadsEarlier) else module(x)
 
 
 def walk(item: Any) -> Iterator[PartSpec]:

@@ -185,7 +185,7 @@ class FlexibleBlock(ReadsEarlier):
 
     def values(self, x: Tensor) -> Tensor:
         """Those of its attention, for later blocks to blend with theirs."""
-        return self.attn.after_value(self.attn.value(self.attn_residual.read(self.before(x))))
+        return self.attn.values(self.attn_residual.read(self.before(x)))
 
     def _beside(self, name: str, x: Tensor) -> list[Tensor]:
         return [branch(x) for branch, spec in zip(self.beside, self.spec.beside, strict=True) if spec.name == name]

@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -47,9 +48,9 @@ def test_wrong_images(tiny, images, expected):
         # Without the check, these two would broadcast in silence.
         (Attention(6, 2), [(2, 5, 6), (1, 4, 6)], "Attention.forward: `context` has 1 on axis `batch`, expected 2"),
         (
-            Attention(6, 2).weights,
-            [(4, 2, 5, 3), (4, 1, 5, 3)],
-            "Attention.weights: `key` has 1 on axis `heads`, expected 2",
+            Attention(6, 2).attend,
+            [(4, 2, 5, 3), (4, 1, 5, 3), (4, 2, 5, 3)],
+            "Attention.attend: `key` has 1 on axis `heads`, expected 2",
         ),
         (Mlp(6), [(2, 5, 7)], "Mlp.forward: `x` has 7 on axis `width`, expected 6"),
         (Mlp(6), [()], "Mlp.forward: `x` has shape [], expected the axes [*batch, width]"),
@@ -78,10 +79,14 @@ def test_keyword_arguments_are_checked():
         ("patch_embed", lambda y: y[:, 1:], "TokenEmbed.forward: `patches` has 5 on axis `patches`, expected 6"),
         ("token_embed.drop", lambda y: y[:, 1:], "TokenEmbed.forward: the result has 6 on axis `tokens`, expected 7"),
         ("blocks.1.attn.proj", lambda y: y[:, :1], "Attention.forward: the result has 1 on axis `tokens`, expected 7"),
-        ("blocks.1.attn.maps", lambda y: y[..., :2], "Attention.weights: the result has 2 on axis `keys`, expected 7"),
+        (
+            "blocks.1.attn.maps",
+            lambda y: y[:, :, :2],
+            "Attention.attend: the result has 2 on axis `queries`, expected 7",
+        ),
         ("blocks.1.mlp.fc2", lambda y: y[..., :1], "Mlp.forward: the result has 1 on axis `width`, expected 24"),
         ("blocks.1.mlp.fc2", lambda y: y[0], "Mlp.forward: the result has [7] on axis `*batch`, expected [5, 7]"),
-        ("blocks.1.output", lambda y: y[:, :3], "Block.forward: the result has 3 on axis `tokens`, expected 7"),
+        ("blocks.1.mlp", lambda y: y * 1j, "Block.forward: the result has dtype torch.complex64, expected a floating"),
     ],
 )
 def test_a_wrong_result_names_the_innermost_layer(tiny, images, part, spoil, expected):
@@ -120,6 +125,30 @@ def test_a_block_checks_what_a_hook_makes_of_a_result(spoil, expected):
     block = Block(6, 2)
     block.attn.register_forward_hook(lambda _part, _inputs, output: spoil(output))
     assert expected in message(block, zeros(2, 5, 6))
+
+
+def test_a_block_checks_a_scripted_part_and_leaves_no_hook_behind():
+    block = Block(6, 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that TorchScript is deprecated
+        block.mlp = torch.jit.script(nn.Linear(6, 1))
+    assert "the result has 1 on axis `width`, expected 6" in message(block, zeros(2, 5, 6))
+    assert not any(module._forward_hooks for module in block.modules())
+
+
+def test_the_import_hook_of_jaxtyping_works_over_the_package(pytestconfig):
+    script = """
+import jaxtyping, torch
+with jaxtyping.install_import_hook(["vitspec"], "beartype.beartype"):
+    import vitspec
+    model = vitspec.ViT(32, 8, embed_dim=24, depth=1, num_heads=2, dynamic_size=True)
+    windows = vitspec.WindowAttention(8, 2, window_size=3, shift=1)
+assert model.stages(torch.randn(2, 3, 32, 40))["output"].shape == (2, 1000)
+assert windows(torch.randn(2, 4, 5, 8)).shape == (2, 4, 5, 8)
+vitspec.Mlp("wide")
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert "TypeCheckError" in run.stderr and "in_features" in run.stderr, run.stderr
 
 
 def test_the_path_starts_at_a_model_that_is_not_checked_itself():

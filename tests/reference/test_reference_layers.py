@@ -40,17 +40,18 @@ def test_both_attention_paths_add_the_logit_bias(scramble):
         torch.testing.assert_close(layer(x), first_two_alone)
 
 
-def test_a_subclass_may_form_its_own_weights_without_knowing_of_masks():
+def test_a_subclass_may_attend_in_its_own_way():
     class Uniform(Attention):
-        def weights(self, query, key):
-            return torch.full((*query.shape[:3], key.shape[2]), 1 / key.shape[2])
+        def attend(self, query, key, value, visible):
+            return value.mean(dim=2, keepdim=True).expand_as(query)
 
     layer, x = Uniform(12, 3, fused=False), torch.randn(2, 5, 12)
     torch.testing.assert_close(layer(x)[:, 0], layer.proj(layer.value(x).mean(dim=1)))
 
 
 def test_attention_weights_are_a_distribution_over_keys():
-    weights = Attention(12, num_heads=3).weights(torch.randn(2, 3, 5, 4), torch.randn(2, 3, 7, 4))
+    picking_each_key = torch.eye(7).expand(2, 3, 7, 7)
+    weights = Attention(12, num_heads=3).attend(torch.randn(2, 3, 5, 4), torch.randn(2, 3, 7, 4), picking_each_key)
     assert weights.shape == (2, 3, 5, 7)
     assert weights.min() > 0
     torch.testing.assert_close(weights.sum(dim=-1), torch.ones(2, 3, 5))

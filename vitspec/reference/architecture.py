@@ -65,16 +65,17 @@ class Architecture(PartSpec):
 
     @property
     def stream(self) -> Stream:
-        """The one that enters the first block."""
+        """The stream that enters the first block."""
         return self.token_embed.output(self.embedding.output(self.image))
 
     @property
     def last_stream(self) -> Stream:
-        """The one that the readouts take."""
+        """The stream that the readouts take."""
         *_, (last, before) = self.with_inputs()
         return last.output(before)
 
     def with_inputs(self) -> Iterator[tuple[BlockSpec | ClassBlocksSpec, Stream]]:
+        """Yield each block, and last any class blocks, with the stream that it takes."""
         stream = self.stream
         for block in self.blocks:
             yield block, stream
@@ -83,11 +84,13 @@ class Architecture(PartSpec):
             yield self.class_blocks, stream
 
     def in_usual_order(self) -> tuple["Architecture", list[int]]:
-        """With the main readout's steps in their usual order, and the place that each had before."""
+        """Put the main readout's steps in their usual order. Also returns the place that each had before."""
         main, *others = self.readouts
         order = ChainSpec(main).usual_order()
         return replace(self, readouts=(tuple(main[place] for place in order), *others)), order
 
     def _corrected(self, clauses: Collection[str]) -> "Architecture":
+        if "structure.readout" not in clauses:
+            return self
         main = ChainSpec(self.readouts[0]).giving_logits(self.last_stream.prefix).steps
-        return replace(self, readouts=(main, *self.readouts[1:])) if "structure.readout" in clauses else self
+        return replace(self, readouts=(main, *self.readouts[1:]))

@@ -7,16 +7,21 @@ from torch import Tensor, nn
 
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import Stage
-from vitspec.reference.model import ViT
+from vitspec.reference.layers import OutputOf, Stage
+from vitspec.reference.model import Encoded, ViT
 from vitspec.reference.parts import BlockSpec, ChainSpec, GraphSpec, NormSpec, PixelLossSpec, walk
 from vitspec.reference.parts.base import IMAGES, Earlier, StepSequence
 from vitspec.reference.parts.flexible_attention import FIRST_VALUES
 from vitspec.reference.parts.norm import optional_norm
 
+Samples = Float[Tensor, "batch *sample"]  # noqa: F821
+AnyOutputs = Float[Tensor, "batch *features"]  # noqa: F821
+
 
 class AssembledViT(ViT):
     """The reference for any architecture. It returns the main output; `stages` has the rest as `outputs.N`."""
+
+    STAGES = {"patches": OutputOf("patch_embed"), "tokens": OutputOf("token_embed")}
 
     map_places: Tensor | None  # to return a map: for each of its elements, the place among the main output's tokens
 
@@ -26,31 +31,35 @@ class AssembledViT(ViT):
         self.patch_embed = whole.embedding.build(whole.image)  # type: ignore[assignment]
         self.token_embed = whole.token_embed.build(whole.embedding.output(whole.image))
         self.input_norm = optional_norm(whole.input_norm, whole.width)
-        built = [(spec, spec.build(stream)) for spec, stream in whole.with_inputs()]
-        self.blocks = nn.Sequential(*(module for spec, module in built if isinstance(spec, BlockSpec)))
-        self.class_blocks = built[-1][1] if whole.class_blocks else nn.Identity()
+        self.blocks = nn.Sequential()
+        self.class_blocks: nn.Module = nn.Identity()
+        for spec, stream in whole.with_inputs():
+            if isinstance(spec, BlockSpec):
+                self.blocks.append(spec.build(stream))
+            else:
+                self.class_blocks = spec.build(stream)
         self.readouts = nn.ModuleList(ChainSpec(steps).build(whole.last_stream) for steps in whole.readouts)
-        self.patches, self.tokens = Stage(), Stage()
-        self.outputs = nn.ModuleList(Stage() for _ in architecture.readouts)
+        self.outputs = nn.ModuleList(Stage() for _ in whole.readouts)
         self.register_buffer("map_places", None, persistent=False)
 
     @shape_checked
-    def forward(self, images: Float[Tensor, "batch *sample"]) -> Float[Tensor, "batch *features"]:  # noqa: F821
+    def forward(self, images: Samples) -> AnyOutputs:
         x, earlier = self._through_blocks(images)
-        main, *_ = [stage(readout(x, earlier)) for stage, readout in zip(self.outputs, self.readouts, strict=True)]
-        return self._laid_out(main)
+        outputs = [stage(readout(x, earlier)) for stage, readout in zip(self.outputs, self.readouts, strict=True)]
+        return self._laid_out(outputs[0])
 
     @shape_checked
-    def forward_features(self, images: Float[Tensor, "batch *sample"]) -> Float[Tensor, "batch tokens width"]:  # noqa: F821
-        """The tokens after the last block, and after the norms with which the main readout begins."""
-        return self._main_steps(slice(self._final_norms))(self._through_blocks(images)[0])
+    def forward_features(self, images: Samples) -> Encoded:
+        """Return the tokens after the last block, and after the norms with which the main readout begins."""
+        x, _ = self._through_blocks(images)
+        return self._main_steps(slice(self._final_norms))(x)
 
     @shape_checked
-    def forward_head(self, x: Float[Tensor, "batch tokens width"]) -> Float[Tensor, "batch *features"]:  # type: ignore[override]  # noqa: F821
-        """The rest of the main readout."""
-        steps = walk(self.architecture.readouts[0])
-        if any(isinstance(step, PixelLossSpec) or (isinstance(step, GraphSpec) and step.taps) for step in steps):
-            raise ValueError("this model's head also reads earlier stages, so it cannot be called apart")
+    def forward_head(self, x: Encoded) -> AnyOutputs:  # type: ignore[override]
+        """Run the rest of the main readout."""
+        for step in walk(self.architecture.readouts[0]):
+            if isinstance(step, PixelLossSpec) or (isinstance(step, GraphSpec) and step.taps):
+                raise ValueError("this model's head also reads earlier stages, so it cannot be called apart")
         return self._laid_out(self._main_steps(slice(self._final_norms, None))(x))
 
     @property
@@ -61,13 +70,15 @@ class AssembledViT(ViT):
         return StepSequence(*list(self.readouts[0].children())[some])
 
     def _through_blocks(self, images: Tensor) -> tuple[Tensor, Earlier]:
+        """Return the stream after the last block, and the stages on the way that a later part may read."""
         earlier = {IMAGES: images.movedim(1 + self.architecture.channel_axis, 1)}
-        earlier["tokens"] = self.tokens(self.token_embed(self.patches(self.patch_embed(earlier[IMAGES]))))
+        earlier["tokens"] = self.token_embed(self.patch_embed(earlier[IMAGES]))
         x = self.input_norm(earlier["tokens"])
         if any(block.attn.value_residual for block in self.architecture.blocks):
             earlier[FIRST_VALUES] = self.blocks[0].values(x)  # type: ignore[operator]
         for number, block in enumerate(self.blocks):
-            x = earlier[f"blocks.{number}.output"] = block(x, earlier)
+            x = block(x, earlier)
+            earlier[f"blocks.{number}.output"] = x
         return self.class_blocks(x), earlier
 
     def _laid_out(self, main: Tensor) -> Tensor:

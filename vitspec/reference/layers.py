@@ -1,6 +1,7 @@
 """The layers of the plain ViT."""
 
 from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +9,17 @@ from einops import einsum, rearrange, repeat
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from vitspec.reference.checking import ShapeError, keeping_shape, shape_checked
+from vitspec.reference.checking import ShapeError, parts_keep_shape, shape_checked
 
+# A name stands for one size throughout a call, and `name={...}` ties it to a size of the layer's.
 Images = Float[
-    Tensor, "batch channels={self.takes(images)[0]} height={self.takes(images)[1]} width={self.takes(images)[2]}"
+    Tensor,
+    "batch"
+    " channels={self.expects(images).channels}"
+    " height={self.expects(images).height}"
+    " width={self.expects(images).width}",
 ]
+Patches = Float[Tensor, "batch patches width={self.dim}"]
 Tokens = Float[Tensor, "batch tokens width={self.dim}"]
 Context = Float[Tensor, "batch keys width={self.dim}"]
 Queries = Float[Tensor, "batch heads queries size"]
@@ -23,13 +30,36 @@ Mask = Bool[Tensor, "batch keys"] | Bool[Tensor, "batch queries keys"]
 Visible = Bool[Tensor, "batch 1 #queries keys"]
 
 
-def pair(size: int | tuple[int, int]) -> tuple[int, int]:
+class ImageShape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+
+def pair(size: int | Sequence[int]) -> tuple[int, int]:
+    """Turn a size that is given as one number, or as two, into a height and a width."""
     height, width = (size, size) if isinstance(size, int) else size
     return height, width
 
 
-class Stage(nn.Identity):
-    """Names the tensor that passes through it, for `ViT.stages`."""
+class InputOf(NamedTuple):
+    path: str
+
+
+class OutputOf(NamedTuple):
+    path: str  # "" for the module itself
+
+
+class Staged(nn.Module):
+    """A module that names some of its intermediate tensors. `ViT.watch` collects them with hooks."""
+
+    STAGES: ClassVar[dict[str, InputOf | OutputOf]] = {}
+
+
+class Stage(nn.Identity, Staged):
+    """A place for such a hook, where no layer takes or gives the tensor. The stage has this module's name."""
+
+    STAGES = {"": OutputOf("")}
 
 
 class PatchEmbed(nn.Module):
@@ -37,8 +67,8 @@ class PatchEmbed(nn.Module):
 
     def __init__(
         self,
-        image_size: int | tuple[int, int] = 224,
-        patch_size: int | tuple[int, int] = 16,
+        image_size: int | Sequence[int] = 224,
+        patch_size: int | Sequence[int] = 16,
         in_channels: int = 3,
         embed_dim: int = 768,
         dynamic_size: bool = False,
@@ -52,18 +82,21 @@ class PatchEmbed(nn.Module):
         self.num_patches = (self.height // rows) * (self.width // columns)
         self.proj = nn.Linear(in_channels * rows * columns, embed_dim)
 
-    def takes(self, images: Tensor) -> Sequence[int]:
-        """The channels, height and width that these images must have."""
+    def expects(self, images: Tensor) -> ImageShape:
+        """Return the shape that these images must have. With `dynamic_size`, any that divides into patches will do."""
         height, width = map(int, images.shape[2:]) if self.dynamic_size else self.image_size
         rows, columns = self.patch_size
         if not (height and width) or height % rows or width % columns:
             raise ShapeError(f"a {height}x{width} image does not divide into {rows}x{columns} patches")
-        return self.in_channels, height, width
+        return ImageShape(self.in_channels, height, width)
 
     @shape_checked
-    def forward(self, images: Images) -> Float[Tensor, "batch patches width={self.dim}"]:
-        tiles = rearrange(images, "b c (h p) (w q) -> b (h w) (c p q)", p=self.patch_size[0], q=self.patch_size[1])
-        return self.proj(tiles)
+    def forward(self, images: Images) -> Patches:
+        return self.proj(self.tiles(images))
+
+    def tiles(self, images: Tensor) -> Tensor:
+        rows, columns = self.patch_size
+        return rearrange(images, "b c (h p) (w q) -> b (h w) (c p q)", p=rows, q=columns)
 
 
 class TokenEmbed(nn.Module):
@@ -116,40 +149,42 @@ class Attention(nn.Module):
         self.proj: nn.Module = nn.Linear(num_heads * head_size, dim)
         self.proj_drop = nn.Dropout(proj_drop)
 
+    @shape_checked
+    def forward(self, x: Tokens, context: Context | None = None, mask: Mask | None = None) -> Tokens:
+        context = x if context is None else context
+        query = self.split_heads(self.query(x))
+        key = self.split_heads(self.key(context))
+        value = self.split_heads(self.value(context))
+        visible = None if mask is None else self.visible(query, key, mask)
+        attend = self.attend_fused if self.fused else self.attend
+        merged = rearrange(attend(query, key, value, visible), "b h t d -> b t (h d)")
+        return self.proj_drop(self.proj(merged))
+
+    @shape_checked
+    def attend(self, query: Queries, key: Keys, value: Values, visible: Visible | None = None) -> Results:
+        """Compute softmax(q·k / sqrt(d)) v for each head."""
+        logits = einsum(query, key, "b h q d, b h k d -> b h q k") * self.scale
+        if visible is None:
+            weights = logits.softmax(dim=-1)
+        else:  # a row that is all -inf would give NaN
+            weights = logits.masked_fill(~visible, torch.finfo(logits.dtype).min).softmax(dim=-1) * visible
+        return einsum(self.attn_drop(self.maps(weights)), value, "b h q k, b h k d -> b h q d")
+
+    def attend_fused(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
+        """Compute what `attend` does with PyTorch's kernel, which never holds all the weights at once."""
+        drop = self.attn_drop.p if self.training else 0.0
+        if visible is None:
+            return F.scaled_dot_product_attention(query, key, value, None, drop, scale=self.scale)
+        sees = visible.any(dim=-1, keepdim=True)  # kernels differ in what they give for a query that sees nothing
+        return F.scaled_dot_product_attention(query, key, value, visible | ~sees, drop, scale=self.scale) * sees
+
     def split_heads(self, x: Tensor) -> Tensor:
         return rearrange(x, "b t (h d) -> b h t d", h=self.num_heads)
 
     @shape_checked
     def visible(self, query: Queries, key: Keys, mask: Mask) -> Visible:
+        """Hold a mask to the numbers of queries and keys, and give it the axes of the logits."""
         return rearrange(mask, "b k -> b 1 1 k" if mask.ndim == 2 else "b q k -> b 1 q k")
-
-    @shape_checked
-    def weights(
-        self, query: Queries, key: Keys, visible: Visible | None = None
-    ) -> Float[Tensor, "batch heads queries keys"]:
-        logits = einsum(query, key, "b h q d, b h k d -> b h q k") * self.scale
-        if visible is None:
-            return self.maps(logits.softmax(dim=-1))
-        # A row that is all -inf would give NaN.
-        return self.maps(logits.masked_fill(~visible, torch.finfo(logits.dtype).min).softmax(dim=-1) * visible)
-
-    @shape_checked
-    def forward(
-        self, x: Tokens, context: Float[Tensor, "batch keys width={self.dim}"] | None = None, mask: Mask | None = None
-    ) -> Tokens:
-        context = x if context is None else context
-        query, key, value = map(self.split_heads, (self.query(x), self.key(context), self.value(context)))
-        visible = None if mask is None else self.visible(query, key, mask)
-        drop = self.attn_drop.p if self.training else 0.0
-        if not self.fused:
-            weights = self.weights(query, key) if visible is None else self.weights(query, key, visible)
-            mixed = einsum(self.attn_drop(weights), value, "b h q k, b h k d -> b h q d")
-        elif visible is None:
-            mixed = F.scaled_dot_product_attention(query, key, value, None, drop, scale=self.scale)
-        else:  # kernels differ in what they give for a query that sees nothing
-            sees = visible.any(dim=-1, keepdim=True)
-            mixed = F.scaled_dot_product_attention(query, key, value, visible | ~sees, drop, scale=self.scale) * sees
-        return self.proj_drop(self.proj(rearrange(mixed, "b h t d -> b t (h d)")))
 
 
 class Mlp(nn.Module):
@@ -191,11 +226,14 @@ class DropPath(nn.Module):
         if not self.training or self.drop_prob == 0:
             return x
         keep = 1 - self.drop_prob
-        return x * (x.new_empty(x.shape[:1] + (1,) * (x.ndim - 1)).bernoulli_(keep) / keep)
+        per_sample = x.shape[:1] + (1,) * (x.ndim - 1)
+        return x * (x.new_empty(per_sample).bernoulli_(keep) / keep)
 
 
-class Block(nn.Module):
+class Block(Staged):
     """Attention, then an MLP. Each reads a normalised copy of the stream and adds its result to the stream."""
+
+    STAGES = {"attended": InputOf("norm2"), "output": OutputOf("")}
 
     def __init__(
         self,
@@ -217,12 +255,11 @@ class Block(nn.Module):
         self.norm2 = norm_layer(dim)
         self.mlp = Mlp(dim, int(dim * mlp_ratio), act_layer=act_layer, drop=drop)
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()  # spares two shape checks
-        self.attended, self.output = Stage(), Stage()
 
     @shape_checked
+    @parts_keep_shape("norm1", "attn", "norm2", "mlp", "drop_path")
     def forward(self, x: Tokens, mask: Mask | None = None) -> Tokens:
-        parts = self.norm1, self.attn, self.norm2, self.mlp, self.drop_path
-        norm1, attn, norm2, mlp, drop_path = map(keeping_shape, parts)
         masking = {} if mask is None else {"mask": mask}  # an attention of one's own need not take one
-        x = self.attended(x + drop_path(attn(norm1(x), **masking)))
-        return self.output(x + drop_path(mlp(norm2(x))))
+        x = x + self.drop_path(self.attn(self.norm1(x), **masking))
+        x = x + self.drop_path(self.mlp(self.norm2(x)))
+        return x

@@ -1,5 +1,7 @@
 """The layers of a pyramid such as Swin. They take and give maps [B, H, W, D]."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange, repeat
@@ -20,8 +22,8 @@ class WindowAttention(nn.Module):
         self,
         dim: int,
         num_heads: int = 8,
-        window_size: int | tuple[int, int] = 7,
-        shift: int | tuple[int, int] = 0,
+        window_size: int | Sequence[int] = 7,
+        shift: int | Sequence[int] = 0,
         qkv_bias: bool = True,
         attn_drop: float = 0.0,
         proj_drop: float = 0.0,
@@ -46,7 +48,8 @@ class WindowAttention(nn.Module):
         query, key, value = rearrange(self.qkv(windows), "b t (three h d) -> three b h t d", three=3, h=self.num_heads)
         allowed = repeat(self.windows.allowed(grid).to(x.device), "windows q k -> (b windows) 1 q k", b=batch)
         bias = torch.where(allowed, self.offset_bias[:, self.windows.offsets()], -torch.inf)
-        mixed = F.scaled_dot_product_attention(query, key, value, bias, self.attn_drop if self.training else 0.0)
+        drop = self.attn_drop if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(query, key, value, bias, drop)
         merged = self.windows.merge(rearrange(mixed, "b h t d -> b t (h d)"), grid)
         return self.proj_drop(self.proj(rearrange(merged, "b (h w) d -> b h w d", h=rows)))
 

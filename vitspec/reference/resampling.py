@@ -3,11 +3,10 @@
 import torch
 import torch.nn.functional as F
 from einops import rearrange, repeat
-from jaxtyping import Float
 from torch import Tensor
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.layers import PatchEmbed, TokenEmbed
+from vitspec.reference.layers import PatchEmbed, Patches, TokenEmbed, Tokens
 
 
 class ResamplingTokenEmbed(TokenEmbed):
@@ -18,9 +17,8 @@ class ResamplingTokenEmbed(TokenEmbed):
         self.image_size, self.patch_size = tiles.image_size, tiles.patch_size
 
     @shape_checked
-    def forward(  # type: ignore[override]  # the number of patches does not tell their grid
-        self, patches: Float[Tensor, "batch patches width={self.dim}"], image_size: tuple[int, int]
-    ) -> Float[Tensor, "batch tokens width={self.dim}"]:
+    def forward(self, patches: Patches, image_size: tuple[int, int]) -> Tokens:  # type: ignore[override]
+        """The image's size is needed too, since the number of patches does not tell their grid."""
         positions = resampled(self.positions, len(self.prefix), self._grid(self.image_size), self._grid(image_size))
         prefix = repeat(self.prefix, "t d -> b t d", b=patches.shape[0])
         return self.drop(torch.cat([prefix, patches], dim=1) + positions)
@@ -30,10 +28,11 @@ class ResamplingTokenEmbed(TokenEmbed):
 
 
 def resampled(table: Tensor, prefix: int, before: tuple[int, ...], after: tuple[int, ...]) -> Tensor:
-    """[prefix + patches, width] on the grid `after`. The prefix keeps its rows, and each frame of a clip its own."""
+    """Resample a table [prefix + patches, width] to another grid, frame by frame. The prefix keeps its rows."""
     if before == after:
         return table
-    (rows, columns), size = (1, *before)[-2:], (1, *after)[-2:]
+    rows, columns = (1, *before)[-2:]  # a signal is a map of one row
+    size = (1, *after)[-2:]
     maps = rearrange(table[prefix:], "(frames h w) d -> frames d h w", h=rows, w=columns)
     wide = maps.to(torch.promote_types(maps.dtype, torch.float32))  # the CPU has no such kernel for half precision
     maps = F.interpolate(wide, size, mode="bicubic", antialias=True).to(table.dtype)

@@ -24,23 +24,24 @@ class Windows:
 
     @classmethod
     def plain(cls, size: tuple[int, ...], shift: tuple[int, ...] | None = None) -> "Windows":
+        """Make windows of neighbouring tokens, with no padding in front."""
         return cls(size, shift or (0,) * len(size), (0,) * len(size), (False,) * len(size))
 
     def slots(self, grid: tuple[int, ...]) -> Int[Tensor, "windows slots"]:
-        """The token in each slot of each window, both row by row."""
+        """Return the token in each slot of each window, both row by row."""
         tokens = torch.arange(math.prod(grid)).view(grid)
-        ends = [(first, -(first + side) % size) for first, side, size in zip(self.before, grid, self.size, strict=True)]
-        return self._cut(F.pad(tokens, [amount for pair in reversed(ends) for amount in pair], value=PADDING))
+        amounts: list[int] = []
+        for before, after in zip(self.before, self._after(grid), strict=True):
+            amounts = [before, after, *amounts]  # F.pad begins with the last axis
+        return self._cut(F.pad(tokens, amounts, value=PADDING))
 
     def allowed(self, grid: tuple[int, ...]) -> Bool[Tensor, "windows queries keys"]:
-        """Tokens that the shift has brought round an edge see only each other."""
-        sides = [
-            first + side + -(first + side) % n for first, side, n in zip(self.before, grid, self.size, strict=True)
-        ]
-        came_round = torch.meshgrid(
-            *(torch.arange(side) < shift for side, shift in zip(sides, self.shift, strict=True)), indexing="ij"
-        )
-        region = self._cut(torch.stack([one * 2**axis for axis, one in enumerate(came_round)]).sum(0))
+        """Tell which slots may see which. Tokens that the shift has brought round an edge see only each other."""
+        came_round = []
+        for before, side, after, shift in zip(self.before, grid, self._after(grid), self.shift, strict=True):
+            came_round.append(torch.arange(before + side + after) < shift)
+        bits = [along * 2**axis for axis, along in enumerate(torch.meshgrid(*came_round, indexing="ij"))]
+        region = self._cut(torch.stack(bits).sum(0))
         allowed = region[:, :, None] == region[:, None, :]
         if self.sees_padding:
             return allowed
@@ -48,32 +49,51 @@ class Windows:
         return allowed & (is_token[:, :, None] == is_token[:, None, :])  # so that no row of padding is left empty
 
     def offsets(self, axes: tuple[int, ...] | None = None) -> Int[Tensor, "queries keys"]:
-        """For each pair of slots, a number for its offset along `axes`, from 0 to `offset_count`."""
+        """Number each pair of slots by its offset along `axes`, or along all, from 0 to `offset_count`."""
         places = torch.unravel_index(torch.arange(math.prod(self.size)), self.size)
         number = torch.zeros(len(places[0]), len(places[0]), dtype=torch.long)
-        for axis in range(len(self.size)) if axes is None else axes:
-            number = number * (2 * self.size[axis] - 1) + places[axis][:, None] - places[axis] + self.size[axis] - 1
+        for axis in self._chosen(axes):
+            offset = places[axis][:, None] - places[axis] + self.size[axis] - 1
+            number = number * (2 * self.size[axis] - 1) + offset
         return number
 
     def offset_count(self, axes: tuple[int, ...] | None = None) -> int:
-        return math.prod(2 * size - 1 for axis, size in enumerate(self.size) if axes is None or axis in axes)
+        return math.prod(2 * self.size[axis] - 1 for axis in self._chosen(axes))
 
     def split(self, x: Float[Tensor, "batch tokens width"], grid: tuple[int, ...]) -> Float[Tensor, "all slots width"]:
+        """Make each window an item of the batch, with zeros for its padding."""
         with_zeros = F.pad(x, (0, 0, 0, 1))  # as its last token, which PADDING picks
         return rearrange(with_zeros[:, self.slots(grid)], "b windows slots d -> (b windows) slots d")
 
     def merge(self, x: Float[Tensor, "all slots width"], grid: tuple[int, ...]) -> Float[Tensor, "batch tokens width"]:
+        """Put the tokens of `split` back in their places, without the padding."""
         slots = self.slots(grid)
         x = rearrange(x, "(b windows) slots d -> b (windows slots) d", windows=len(slots))
         return x[:, slots.flatten().argsort()[-math.prod(grid) :]]
 
     def words(self) -> str:
-        kind = "strided " * any(self.strided) + "shifted " * any(self.shift + self.before)
-        return f"{kind}windows of {'x'.join(map(str, self.size))}"
+        words = f"windows of {'x'.join(map(str, self.size))}"
+        if any(self.shift + self.before):
+            words = f"shifted {words}"
+        if any(self.strided):
+            words = f"strided {words}"
+        return words
+
+    def _after(self, grid: tuple[int, ...]) -> list[int]:
+        """Return the padding behind the grid, along each axis."""
+        return [-(before + side) % size for before, side, size in zip(self.before, grid, self.size, strict=True)]
+
+    def _chosen(self, axes: tuple[int, ...] | None) -> tuple[int, ...]:
+        return tuple(range(len(self.size))) if axes is None else axes
 
     def _cut(self, padded: Tensor) -> Tensor:
-        axes = range(padded.ndim)
-        split = " ".join(f"(slot{n} window{n})" if self.strided[n] else f"(window{n} slot{n})" for n in axes)
-        windows, slots = (" ".join(f"{name}{n}" for n in axes) for name in ("window", "slot"))
-        rolled = padded.roll([-shift for shift in self.shift], list(axes))
-        return rearrange(rolled, f"{split} -> ({windows}) ({slots})", **{f"slot{n}": self.size[n] for n in axes})
+        """Roll a padded grid and cut it into [windows, slots]."""
+        sides, windows, slots = [], [], []
+        for axis, is_strided in enumerate(self.strided):
+            window, slot = f"window{axis}", f"slot{axis}"
+            sides.append(f"({slot} {window})" if is_strided else f"({window} {slot})")
+            windows.append(window)
+            slots.append(slot)
+        rolled = padded.roll([-shift for shift in self.shift], list(range(padded.ndim)))
+        pattern = f"{' '.join(sides)} -> ({' '.join(windows)}) ({' '.join(slots)})"
+        return rearrange(rolled, pattern, **dict(zip(slots, self.size, strict=True)))

@@ -48,25 +48,26 @@ class PartSpec:
         return stream
 
     def flops(self, stream: Stream) -> int:
-        """For one image: two for each multiplication in a matrix product."""
+        """Count the FLOPs for one image: two for each multiplication in a matrix product."""
         return 0
 
     def words(self) -> str:
         return self.step
 
     def variants(self, stream: Stream) -> list[str]:
-        """Each choice of its own in which it differs from the plain ViT."""
+        """Name each choice of the part's own in which it differs from the plain ViT."""
         return []
 
     def without_deviations(self: Spec, clauses: Collection[str]) -> Spec:
-        """The part as the specification has it, wherever it or a part inside it deviates under one of `clauses`."""
+        """Return the part as the specification has it, wherever it or an inner part deviates under `clauses`."""
 
         def inside(item: Any) -> Any:
             if isinstance(item, tuple):
                 return tuple(map(inside, item))
             return item.without_deviations(clauses) if isinstance(item, PartSpec) else item
 
-        return replace(self, **{one.name: inside(getattr(self, one.name)) for one in fields(self)})._corrected(clauses)
+        corrected = {field.name: inside(getattr(self, field.name)) for field in fields(self)}
+        return replace(self, **corrected)._corrected(clauses)
 
     def _corrected(self: Spec, clauses: Collection[str]) -> Spec:
         return self
@@ -77,6 +78,8 @@ class ReadsEarlier(nn.Module):
 
 
 class StepSequence(nn.Sequential, ReadsEarlier):
+    """An `nn.Sequential` that hands the earlier stages to the modules that read them."""
+
     def forward(self, x: Tensor, earlier: Earlier = None) -> Tensor:
         for module in self:
             x = called(module, x, earlier)
@@ -84,16 +87,20 @@ class StepSequence(nn.Sequential, ReadsEarlier):
 
 
 def called(module: nn.Module, x: Tensor, earlier: Earlier) -> Tensor:
+    """Call a module on the stream, with the earlier stages if it reads them."""
     return module(x, earlier=earlier) if isinstance(module, ReadsEarlier) else module(x)
 
 
 def walk(item: Any) -> Iterator[PartSpec]:
-    """Every part in a part or in a tuple of parts, each before those that it holds."""
+    """Yield every part in a part or in a tuple of parts, each before those that it holds."""
     if isinstance(item, PartSpec):
         yield item
-    for inner in item if isinstance(item, tuple) else vars(item).values() if isinstance(item, PartSpec) else ():
-        yield from walk(inner)
+        yield from walk(tuple(vars(item).values()))
+    elif isinstance(item, tuple):
+        for inner in item:
+            yield from walk(inner)
 
 
 def chosen(options: Mapping[str, object]) -> list[str]:
+    """List the names whose values are true."""
     return [name for name, holds in options.items() if holds]

@@ -26,7 +26,11 @@ class ClassBlocksSpec(PartSpec):
 
     def flops(self, stream: Stream) -> int:
         stream, alone = self.output(stream), Stream(1, (0,), stream.width)
-        return sum(block.attn.flops(stream, queries=1) + block.mlp.flops(alone) for block in self.blocks if block.mlp)
+        total = 0
+        for block in self.blocks:
+            if block.mlp:
+                total += block.attn.flops(stream, queries=1) + block.mlp.flops(alone)
+        return total
 
     def words(self) -> str:
         return f"{len(self.blocks)} class-attention blocks"
@@ -47,8 +51,12 @@ class ClassBlock(nn.Module):
     @shape_checked
     def forward(self, x: Tokens) -> Tokens:
         # The wiring sees all the tokens, since its norm is the keys' too. Only the first token of its result is kept.
-        token = self.attn_residual(x, lambda read: self.attn(read[:, :1], read).expand_as(read))[:, :1]
-        return torch.cat([self.output(self.mlp_residual(self.attended(token), self.mlp)), x[:, 1:]], dim=1)
+        token = self.attended(self.attn_residual(x, self._attend_from_first)[:, :1])
+        token = self.output(self.mlp_residual(token, self.mlp))
+        return torch.cat([token, x[:, 1:]], dim=1)
+
+    def _attend_from_first(self, tokens: Tensor) -> Tensor:
+        return self.attn(tokens[:, :1], tokens).expand_as(tokens)
 
 
 class ClassBlocks(nn.Module):

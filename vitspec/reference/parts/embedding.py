@@ -12,7 +12,7 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Images, PatchEmbed, TokenEmbed
 from vitspec.reference.parts.base import PartSpec, Stream, chosen
 from vitspec.reference.parts.graph import GraphSpec
-from vitspec.reference.parts.maps import PadSpec, Sides, UnfoldSpec
+from vitspec.reference.parts.maps import PadSpec, Sides, UnfoldSpec, cell_axes
 from vitspec.reference.parts.masking import MaskedTokenEmbed
 from vitspec.reference.parts.norm import NormSpec, Scale, optional_norm
 
@@ -28,13 +28,15 @@ class PatchSpec(PartSpec):
     copies: tuple[Sides, ...] = ()  # if each tile is read several times: how far from it each copy is taken
 
     def variants(self, stream: Stream) -> list[str]:
-        is_shifted = any(map(any, self.copies))
-        return chosen({f"{len(self.copies)} {'shifted ' * is_shifted}copies of each patch": self.copies})
+        if not self.copies:
+            return []
+        is_shifted = any(any(shift) for shift in self.copies)
+        return [f"{len(self.copies)} {'shifted copies' if is_shifted else 'copies'} of each patch"]
 
 
 @dataclass(frozen=True)
 class PatchEmbedSpec(PartSpec):
-    """The stream that it takes is the image: a grid of pixels, as wide as there are channels."""
+    """One projection of tiles. The stream that it takes is the image: a grid of pixels, a channel a feature."""
 
     patch_size: tuple[int, ...]
     width: int
@@ -106,7 +108,7 @@ class TokenSpec(PartSpec):
 
 
 class FlexiblePatchEmbed(PatchEmbed):
-    """With a norm or a scaling on either side of the projection."""
+    """A `PatchEmbed` with a norm or a scaling on either side of the projection."""
 
     before: nn.Module
     after: nn.Module
@@ -117,8 +119,7 @@ class FlexiblePatchEmbed(PatchEmbed):
 
     @shape_checked
     def forward(self, images: Images) -> Float[Tensor, "batch patches={self.num_patches} width={self.dim}"]:
-        tiles = rearrange(images, "b c (h p) (w q) -> b (h w) (c p q)", p=self.patch_size[0], q=self.patch_size[1])
-        return self.after(self.proj(self.before(tiles)))
+        return self.after(self.proj(self.before(self.tiles(images))))
 
 
 class BoxEmbed(nn.Module):
@@ -138,11 +139,13 @@ class BoxEmbed(nn.Module):
 
 
 def shifted_tiles(pixels: Tensor, size: Sides, shifts: tuple[Sides, ...]) -> Tensor:
-    """[batch, patches, copies * channels * tile]. Beyond the image's edge there are zeros."""
-    copies = [PadSpec(tuple(-step for step in shift), shift).apply(pixels) for shift in shifts]
-    sizes = {f"p{axis}": side for axis, side in enumerate(size)}
-    sides, grid = " ".join(f"(g{n} p{n})" for n in range(len(size))), " ".join(f"g{n}" for n in range(len(size)))
-    return rearrange(copies, f"copy b c {sides} -> b ({grid}) (copy c {' '.join(sizes)})", **sizes)
+    """Cut shifted copies of the pixels into [batch, patches, copies * channels * tile], with zeros beyond the edge."""
+    copies = []
+    for shift in shifts:
+        opposite = tuple(-step for step in shift)
+        copies.append(PadSpec(opposite, shift).apply(pixels))
+    axes = cell_axes(size)
+    return rearrange(copies, f"copy b c {axes.fine} -> b ({axes.coarse}) (copy c {axes.within})", **axes.sizes)
 
 
 class Stem(nn.Module):

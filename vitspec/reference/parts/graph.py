@@ -43,7 +43,10 @@ class JoinSpec(PartSpec):
 
 @dataclass(frozen=True)
 class GraphSpec(PartSpec):
-    """Results are numbered: the stream is 0, the taps follow, and then the steps. The last one is given."""
+    """Steps that read each other's results, of which the last is given.
+
+    Results are numbered: the stream is 0, the taps follow, and then the steps.
+    """
 
     steps: tuple[PartSpec, ...]
     reads: tuple[tuple[int, ...], ...]  # for each step
@@ -61,13 +64,17 @@ class GraphSpec(PartSpec):
         return sum(step.flops(before) for step, before in self.with_inputs(stream))
 
     def words(self) -> str:
-        kinds = ", ".join(dict.fromkeys(step.step for step in self.steps if not isinstance(step, JoinSpec)))
-        stages = " and ".join(tap.stage for tap in self.taps)
-        return f"{len(self.steps)} steps ({kinds})" + (f" that also read {stages}" if stages else "")
+        kinds = [step.step for step in self.steps if not isinstance(step, JoinSpec)]
+        words = f"{len(self.steps)} steps ({', '.join(dict.fromkeys(kinds))})"
+        if self.taps:
+            words += f" that also read {' and '.join(tap.stage for tap in self.taps)}"
+        return words
 
     def with_inputs(self, stream: Stream) -> Iterator[tuple[PartSpec, Stream]]:
+        """Yield each step with the first of the streams that it reads."""
         streams = self._streams(stream)
-        return ((step, streams[reads[0]]) for step, reads in zip(self.steps, self.reads, strict=True))
+        for step, reads in zip(self.steps, self.reads, strict=True):
+            yield step, streams[reads[0]]
 
     def _streams(self, stream: Stream) -> list[Stream]:
         streams = [stream, *(tap.stream for tap in self.taps)]
@@ -86,8 +93,10 @@ class Join(nn.Module):
         self.how = how
 
     def forward(self, *parts: Tensor) -> Tensor:
-        if self.how in ("sum", "product"):
-            return sum(parts[1:], parts[0]) if self.how == "sum" else math.prod(parts[1:], start=parts[0])
+        if self.how == "sum":
+            return sum(parts[1:], parts[0])
+        if self.how == "product":
+            return math.prod(parts[1:], start=parts[0])
         if self.how == "tokens":
             return torch.cat(parts, dim=1)
         tokens = max(part.shape[1] for part in parts)
@@ -104,9 +113,12 @@ class Graph(ReadsEarlier):
     def forward(
         self, x: AnyTokens, earlier: Earlier = None
     ) -> Float[Tensor, "batch tokens={self.gives.tokens} width={self.gives.width}"]:
-        results = [x, *(_as_tokens(earlier or {}, tap.stage) for tap in self.spec.taps)]
+        results = [x]
+        for tap in self.spec.taps:
+            results.append(_as_tokens(earlier or {}, tap.stage))
         for step, reads in zip(self.steps, self.spec.reads, strict=True):
-            results.append(step(*(results[number] for number in reads)))
+            inputs = [results[number] for number in reads]
+            results.append(step(*inputs))
         return results[-1]
 
 

@@ -36,32 +36,31 @@ class ChainSpec(PartSpec):
         return ", ".join(step.words() for step in self.steps)
 
     def giving_logits(self, prefix: int) -> "ChainSpec":
-        """The chain without a last activation, and with the usual pooling in place of one that picks out a patch."""
-        usual = Pooling("token", (0,)) if prefix else Pooling("mean", (), patches=True)
-        steps = [
-            PoolSpec(tuple(usual if max(part.tokens, default=-1) >= prefix else part for part in step.parts))
-            if isinstance(step, PoolSpec)
-            else step
-            for step in self.steps
-        ]
+        """Return the chain without a last activation, and with the usual pooling wherever one picks out a patch."""
+        steps = [_without_single_patches(step, prefix) for step in self.steps]
         while steps and isinstance(steps[-1], ActivationSpec):
             steps.pop()
         return ChainSpec(tuple(steps))
 
     def usual_order(self) -> list[int]:
-        """The places of the steps, with a pooling moved to just behind the norms as far as that changes no result."""
+        """List the steps' places, with the first pooling moved to just behind the norms where that changes no result.
+
+        Picking one token commutes with any step on single tokens, and a mean with linear layers. So (token 0, norm,
+        linear) gives [1, 0, 2], and (norm, linear, mean) gives [0, 2, 1].
+        """
         order = list(range(len(self.steps)))
         for place, step in enumerate(self.steps):
-            if isinstance(step, PoolSpec) and len(step.parts) == 1 and step.parts[0].how != "max":
-                picks = step.parts[0].how == "token"
-                passed = (DenseSpec, ActivationSpec, NormSpec) if picks else (DenseSpec,)
-                while place and isinstance(self.steps[order[place - 1]], passed):
-                    place -= 1
-                    order[place], order[place + 1] = order[place + 1], order[place]
-                while picks and place + 1 < len(order) and isinstance(self.steps[order[place + 1]], NormSpec):
-                    order[place], order[place + 1] = order[place + 1], order[place]
-                    place += 1
-                break
+            if not isinstance(step, PoolSpec) or len(step.parts) != 1 or step.parts[0].how == "max":
+                continue
+            picks = step.parts[0].how == "token"
+            commuting = (DenseSpec, ActivationSpec, NormSpec) if picks else (DenseSpec,)
+            pooling = order.pop(place)
+            while place and isinstance(self.steps[order[place - 1]], commuting):
+                place -= 1
+            while picks and place < len(order) and isinstance(self.steps[order[place]], NormSpec):
+                place += 1
+            order.insert(place, pooling)
+            break
         return order
 
     def _with_inputs(self, stream: Stream) -> Iterator[tuple[PartSpec, Stream]]:
@@ -120,7 +119,8 @@ class AverageSpec(AnyPoolSpec):
         return sum(ChainSpec(head).flops(stream) for head in self.heads)
 
     def words(self) -> str:
-        return f"the average of {' and '.join(f'({ChainSpec(head).words()})' for head in self.heads)}"
+        heads = [f"({ChainSpec(head).words()})" for head in self.heads]
+        return f"the average of {' and '.join(heads)}"
 
 
 class ResidualMlp(nn.Module):
@@ -144,3 +144,15 @@ class Average(nn.Module):
     @shape_checked
     def forward(self, x: Float[Tensor, "batch tokens width"]) -> Float[Tensor, "batch outputs"]:
         return reduce([head(x) for head in self.heads], "heads b k -> b k", "mean")
+
+
+def _without_single_patches(step: PartSpec, prefix: int) -> PartSpec:
+    """Replace each pooling that picks out a patch by the class token, or by the mean if there is no such token."""
+    if not isinstance(step, PoolSpec):
+        return step
+    usual = Pooling("token", (0,)) if prefix else Pooling("mean", (), patches=True)
+    parts = []
+    for part in step.parts:
+        picks_patch = any(token >= prefix for token in part.tokens)
+        parts.append(usual if picks_patch else part)
+    return PoolSpec(tuple(parts))

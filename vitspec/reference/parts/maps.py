@@ -1,9 +1,8 @@
 """The steps that see where a patch lies. Each takes and gives tokens, and lays them out on the grid in between."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
-from vitspec.reference.parts.base import PartSpec, Stream
+from vitspec.reference.parts.base import PartSpec, Stream, chosen
 
 Sides = tuple[int, ...]  # a number for each axis of the grid
 
@@ -24,7 +23,7 @@ class MapSpec(PartSpec):
         raise NotImplementedError
 
     def tensors(self, stream: Stream) -> dict[str, tuple[int, ...]]:
-        """The shape of each that it holds."""
+        """Return the shape of each tensor that the step holds, by name."""
         return {}
 
     def build(self, stream: Stream) -> nn.Module:
@@ -60,24 +59,28 @@ class ConvSpec(MapSpec):
     step = "convolution"
 
     def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
-        convolve: Callable[..., Tensor] = getattr(F, f"conv{'_transpose' * bool(self.extra)}{len(self.kernel)}d")
-        options = {"output_padding": self.extra} if self.extra else {}
-        weights = tensors["weight"], tensors.get("bias")
-        return convolve(x, *weights, self.stride, self.padding, groups=self.groups, dilation=self.dilation, **options)
+        weight, bias, rank = tensors["weight"], tensors.get("bias"), len(self.kernel)
+        if self.extra:
+            convolve = getattr(F, f"conv_transpose{rank}d")
+            return convolve(x, weight, bias, self.stride, self.padding, self.extra, self.groups, self.dilation)
+        return getattr(F, f"conv{rank}d")(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def tensors(self, stream: Stream) -> dict[str, tuple[int, ...]]:
         first, second = (stream.width, self.outputs) if self.extra else (self.outputs, stream.width)
-        return {"weight": (first, second // self.groups, *self.kernel)} | (
-            {"bias": (self.outputs,)} if self.bias else {}
-        )
+        shapes = {"weight": (first, second // self.groups, *self.kernel)}
+        if self.bias:
+            shapes["bias"] = (self.outputs,)
+        return shapes
 
     def output(self, stream: Stream) -> Stream:
-        kernel = zip(self.kernel, self.dilation, self.padding, strict=True)
-        reach = [gap * (size - 1) + 1 - 2 * padding for size, gap, padding in kernel]
-        axes = list(zip(stream.grid, reach, self.stride, self.extra or reach, strict=True))
-        if self.extra:
-            return Stream(0, tuple((side - 1) * step + span + more for side, span, step, more in axes), self.outputs)
-        return Stream(0, tuple((side - span) // step + 1 for side, span, step, _ in axes), self.outputs)
+        grid = []
+        for axis, (side, stride) in enumerate(zip(stream.grid, self.stride, strict=True)):
+            reach = self.dilation[axis] * (self.kernel[axis] - 1) + 1 - 2 * self.padding[axis]
+            if self.extra:
+                grid.append((side - 1) * stride + reach + self.extra[axis])
+            else:
+                grid.append((side - reach) // stride + 1)
+        return Stream(0, tuple(grid), self.outputs)
 
     def flops(self, stream: Stream) -> int:
         places = stream.patches if self.extra else self.output(stream).patches
@@ -86,7 +89,7 @@ class ConvSpec(MapSpec):
 
 @dataclass(frozen=True)
 class GroupNormSpec(MapSpec):
-    """Over all places and a group of channels. With a group for each channel it is an instance norm."""
+    """A norm over all places and a group of channels. With a group for each channel it is an instance norm."""
 
     groups: int
     eps: float
@@ -99,7 +102,7 @@ class GroupNormSpec(MapSpec):
         return torch.group_norm(x, self.groups, tensors.get("weight"), tensors.get("bias"), self.eps)
 
     def tensors(self, stream: Stream) -> dict[str, tuple[int, ...]]:
-        return {name: (stream.width,) for name, has in (("weight", self.gain), ("bias", self.bias)) if has}
+        return dict.fromkeys(chosen({"weight": self.gain, "bias": self.bias}), (stream.width,))
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ class ResampleSpec(MapSpec):
 
 @dataclass(frozen=True)
 class PadSpec(MapSpec):
-    """A negative amount crops."""
+    """Padding around the map. A negative amount crops it."""
 
     before: Sides
     after: Sides
@@ -154,7 +157,9 @@ class PadSpec(MapSpec):
     step = "padding"
 
     def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
-        amounts = [amount for pair in zip(self.before[::-1], self.after[::-1], strict=True) for amount in pair]
+        amounts: list[int] = []
+        for before, after in zip(self.before, self.after, strict=True):
+            amounts = [before, after, *amounts]  # F.pad begins with the last axis
         if self.fill in ("zeros", "lowest"):
             return F.pad(x, amounts, value=0 if self.fill == "zeros" else -math.inf)
         return F.pad(x, amounts, self.fill)
@@ -173,7 +178,7 @@ class MergeSpec(MapSpec):
 
     def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
         missing = tuple(-side % size for side, size in zip(x.shape[2:], self.cell, strict=True))
-        fine, coarse, within, sizes = _cells(self.cell)
+        fine, coarse, within, sizes = cell_axes(self.cell)
         x = PadSpec((0,) * len(missing), missing).apply(x)
         return rearrange(x, f"b d {fine} -> b ({within} d) {coarse}", **sizes)
 
@@ -217,7 +222,7 @@ class SpreadSpec(MapSpec):
     step = "spreading"
 
     def apply(self, x: Tensor, **tensors: Tensor) -> Tensor:
-        fine, coarse, within, sizes = _cells(self.cell)
+        fine, coarse, within, sizes = cell_axes(self.cell)
         features = f"(d {within})" if self.by_channel else f"({within} d)"
         return rearrange(x, f"b {features} {coarse} -> b d {fine}", **sizes)
 
@@ -226,8 +231,17 @@ class SpreadSpec(MapSpec):
         return Stream(0, grid, stream.width // math.prod(self.cell))
 
 
-def _cells(cell: Sides) -> tuple[str, str, str, dict[str, int]]:
-    """The axes of a fine grid, of the coarse one and of a cell as einops patterns, and the sizes of the last."""
+class CellAxes(NamedTuple):
+    """The axes of a grid that is divided into cells, as einops patterns. The examples are for a cell of 2x3."""
+
+    fine: str  # "(g0 p0) (g1 p1)"
+    coarse: str  # "g0 g1"
+    within: str  # "p0 p1"
+    sizes: dict[str, int]  # {"p0": 2, "p1": 3}
+
+
+def cell_axes(cell: Sides) -> CellAxes:
     sizes = {f"p{axis}": size for axis, size in enumerate(cell)}
     fine = " ".join(f"(g{axis} p{axis})" for axis in range(len(cell)))
-    return fine, " ".join(f"g{axis}" for axis in range(len(cell))), " ".join(sizes), sizes
+    coarse = " ".join(f"g{axis}" for axis in range(len(cell)))
+    return CellAxes(fine, coarse, " ".join(sizes), sizes)

@@ -77,7 +77,7 @@ class Restore(nn.Module):
 
 
 class PixelLoss(ReadsEarlier):
-    """It gives each image's loss. A model returns their mean."""
+    """The loss of each image. A model returns their mean."""
 
     def __init__(self, spec: PixelLossSpec, stream: Stream) -> None:
         super().__init__()
@@ -92,9 +92,10 @@ class PixelLoss(ReadsEarlier):
             pixels = pixels.unflatten(2, (-1, images.shape[1])).mT.flatten(2)
         if self.spec.eps is not None:
             pixels = (pixels - pixels.mean(-1, keepdim=True)) / (pixels.var(-1, keepdim=True) + self.spec.eps).sqrt()
-        return reduce((x[:, self.prefix :] - pixels)[:, self.kept == 0] ** 2, "b t pixels -> b 1", "mean")
+        errors = (x[:, self.prefix :] - pixels)[:, self.kept == 0]
+        return reduce(errors**2, "b t pixels -> b 1", "mean")
 
 
 def _with_prefix(kept: Tensor, prefix: int) -> Tensor:
-    """The numbers of the tokens that are kept."""
+    """Return the numbers of the tokens that are kept: the prefix, and the patches that `kept` marks."""
     return torch.cat([kept.new_ones(prefix), kept]).nonzero().flatten()

@@ -65,4 +65,6 @@ class FlexibleMlp(nn.Module):
     @shape_checked
     def forward(self, x: Features) -> Features:
         hidden = self.act(self.convolution(self.fc1(x)))
-        return self.fc2(self.inner_norm(hidden if self.gate is None else hidden * self.gate(x)))
+        if self.gate is not None:
+            hidden = hidden * self.gate(x)
+        return self.fc2(self.inner_norm(hidden))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.parts.base import Features, PartSpec, Stream, chosen
@@ -39,8 +39,9 @@ class NormSpec(PartSpec):
         )
 
     def _corrected(self, clauses: Collection[str]) -> "NormSpec":
-        plain = replace(self, unbiased=False, eps_outside=self.eps_outside and self.kind == "rms")
-        return plain if "structure.norm" in clauses else self
+        if "structure.norm" not in clauses:
+            return self
+        return replace(self, unbiased=False, eps_outside=self.eps_outside and self.kind == "rms")
 
 
 def optional_norm(spec: NormSpec | None, dim: int) -> nn.Module:
@@ -63,9 +64,9 @@ class Norm(nn.Module):
         variance = (x * x).sum(dim=-1, keepdim=True) / (self.dim - self.spec.unbiased)
         if not self.spec.eps:  # a token of padding may be all zeros
             variance = variance.clamp(min=torch.finfo(variance.dtype).tiny)
-        x = x / (variance.sqrt() + self.spec.eps if self.spec.eps_outside else (variance + self.spec.eps).sqrt())
-        x = x if self.weight is None else x * self.weight
-        return x if self.bias is None else x + self.bias
+        if self.spec.eps_outside:
+            return _affine(x / (variance.sqrt() + self.spec.eps), self.weight, self.bias)
+        return _affine(x / (variance + self.spec.eps).sqrt(), self.weight, self.bias)
 
 
 class Scale(nn.Module):
@@ -79,5 +80,12 @@ class Scale(nn.Module):
 
     @shape_checked
     def forward(self, x: Features) -> Features:
-        x = x if self.weight is None else x * self.weight
-        return x if self.bias is None else x + self.bias
+        return _affine(x, self.weight, self.bias)
+
+
+def _affine(x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor:
+    if gain is not None:
+        x = x * gain
+    if bias is not None:
+        x = x + bias
+    return x

@@ -21,7 +21,10 @@ class Pooling:
     patches: bool = False  # and all the patches
 
     def words(self) -> str:
-        tokens = " and ".join([*(f"token {token}" for token in self.tokens), *["patches"] * self.patches])
+        names = [f"token {token}" for token in self.tokens]
+        if self.patches:
+            names.append("patches")
+        tokens = " and ".join(names)
         return tokens if self.how == "token" else f"{self.how} of {tokens}"
 
 
@@ -83,10 +86,12 @@ class Pool(nn.Module):
 
     def __init__(self, spec: PoolSpec, prefix: int, tokens: int) -> None:
         super().__init__()
-        self.parts = [
-            ("max" if part.how == "max" else "mean", [*part.tokens, *(range(prefix, tokens) if part.patches else ())])
-            for part in spec.parts
-        ]
+        self.parts: list[tuple[str, list[int]]] = []  # each reduction, with the tokens that it is over
+        for part in spec.parts:
+            chosen = list(part.tokens)
+            if part.patches:
+                chosen += range(prefix, tokens)
+            self.parts.append(("max" if part.how == "max" else "mean", chosen))
 
     @shape_checked
     def forward(self, x: Float[Tensor, "batch tokens width"]) -> Float[Tensor, "batch pooled"]:

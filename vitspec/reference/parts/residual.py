@@ -102,9 +102,11 @@ class BlockSpec(PartSpec):
 
     @property
     def branches(self) -> list[BranchSpec]:
-        """Its own."""
-        mlp = [BranchSpec("mlp", self.mlp, self.mlp_residual)] if self.mlp and self.mlp_residual else []
-        return [BranchSpec("attn", self.attn, self.attn_residual), *mlp]
+        """The block's own attention and MLP, without the branches beside them."""
+        branches = [BranchSpec("attn", self.attn, self.attn_residual)]
+        if self.mlp and self.mlp_residual:
+            branches.append(BranchSpec("mlp", self.mlp, self.mlp_residual))
+        return branches
 
     def variants(self, stream: Stream) -> list[str]:
         return chosen({"parallel branches": self.parallel or self.beside})
@@ -121,7 +123,7 @@ class Residual(nn.Module):
         self.scale = Scale(dim) if spec.layer_scale else nn.Identity()
 
     def read(self, x: Tensor) -> Tensor:
-        """What the branch is given."""
+        """Return what the branch is given: the stream, after any norms that come first."""
         return x if self.spec.placement.endswith("post") else self.second_norm(self.norm(x))
 
     @shape_checked
@@ -150,15 +152,20 @@ class Parallel(nn.Module):
         super().__init__()
         self.spec, self.dim, self.beside = spec, stream.width, nn.ModuleDict()
         for branch, path in zip(spec.branches, spec.paths, strict=True):
-            for name, module in (
-                {path.split(".")[1]: branch.build(stream)} if path else _modules(branch, stream)
-            ).items():
-                (self.beside if path else self).add_module(name, module)
+            if path:
+                self.beside[path.split(".")[1]] = branch.build(stream)
+            else:
+                for name, module in _modules(branch, stream).items():
+                    self.add_module(name, module)
 
     @shape_checked
     def forward(self, x: Tokens) -> Tokens:
-        names = (f"{path}{branch.name}" for branch, path in zip(self.spec.branches, self.spec.paths, strict=True))
-        return _added(x, [self.get_submodule(f"{name}_residual")(x, self.get_submodule(name)) for name in names])
+        results = []
+        for branch, path in zip(self.spec.branches, self.spec.paths, strict=True):
+            body = self.get_submodule(f"{path}{branch.name}")
+            residual = self.get_submodule(f"{path}{branch.name}_residual")
+            results.append(residual(x, body))
+        return _added(x, results)
 
 
 class FlexibleBlock(ReadsEarlier):
@@ -176,15 +183,17 @@ class FlexibleBlock(ReadsEarlier):
     @shape_checked
     def forward(self, given: Float[Tensor, "batch given given_width"], earlier: Earlier = None) -> Tokens:
         x = self.input(self.before(given, earlier))
-        attended = [self.attn_residual(x, lambda read: called(self.attn, read, earlier)), *self._beside("attn", x)]
+        results = [self.attn_residual(x, lambda read: called(self.attn, read, earlier)), *self._beside("attn", x)]
         if not self.spec.parallel:
-            x, attended = self.attended(_added(x, attended)), []
+            x = self.attended(_added(x, results))
+            results = []
         if self.spec.mlp is None:
             return x
-        return self.output(_added(x, [*attended, self.mlp_residual(x, self.mlp), *self._beside("mlp", x)]))
+        results += [self.mlp_residual(x, self.mlp), *self._beside("mlp", x)]
+        return self.output(_added(x, results))
 
     def values(self, x: Tensor) -> Tensor:
-        """Those of its attention, for later blocks to blend with theirs."""
+        """Compute the values of the block's attention, for later blocks to blend with theirs."""
         return self.attn.values(self.attn_residual.read(self.before(x)))
 
     def _beside(self, name: str, x: Tensor) -> list[Tensor]:
@@ -196,5 +205,8 @@ def _modules(spec: BranchSpec, stream: Stream) -> dict[str, nn.Module]:
 
 
 def _added(x: Tensor, results: list[Tensor]) -> Tensor:
-    """Each result holds the stream `x`, which is to count once."""
-    return sum((result - x for result in results[1:]), results[0])
+    """Sum the results of branches side by side. Each holds the stream `x`, which is to count once."""
+    total = results[0]
+    for result in results[1:]:
+        total = total + (result - x)
+    return total

@@ -28,7 +28,7 @@ class AffineSpec(PartSpec):
 
 @dataclass(frozen=True)
 class BatchNormSpec(PartSpec):
-    """As in eval mode, on its running statistics."""
+    """A batch norm as in eval mode, on its running statistics."""
 
     eps: float
     gain: bool = True
@@ -80,11 +80,9 @@ class TakeSpec(PartSpec):
         return Pick(self.tokens or range(stream.prefix, stream.tokens), axis=1)
 
     def output(self, stream: Stream) -> Stream:
-        return (
-            Stream(len(self.tokens), (0,) * len(stream.grid), stream.width)
-            if self.tokens
-            else replace(stream, prefix=0)
-        )
+        if self.tokens:
+            return Stream(len(self.tokens), (0,) * len(stream.grid), stream.width)
+        return replace(stream, prefix=0)
 
 
 @dataclass(frozen=True)
@@ -97,8 +95,10 @@ class ChannelsSpec(PartSpec):
     step = "choice of channels"
 
     def build(self, stream: Stream) -> nn.Module:
-        runs = zip(self.starts, self.lengths, strict=True)
-        return Pick([channel for start, length in runs for channel in range(start, start + length)], axis=2)
+        channels: list[int] = []
+        for start, length in zip(self.starts, self.lengths, strict=True):
+            channels += range(start, start + length)
+        return Pick(channels, axis=2)
 
     def output(self, stream: Stream) -> Stream:
         return replace(stream, width=sum(self.lengths))

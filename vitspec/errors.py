@@ -22,6 +22,7 @@ class Misnamed(VitspecError):
 
 
 def untraceable(version: str, problem: str) -> VitspecError:
+    """Make the error for a torch on which tracing does not work as vitspec relies on."""
     return VitspecError(
         f"Tracing cannot be trusted on torch {version}, so no model is judged: {problem}. Upgrade vitspec, or install "
         "a torch that its README lists as tested. If a conftest or a plugin patches torch, leave that out."
@@ -33,20 +34,22 @@ def cannot_read(path: Path, error: OSError) -> VitspecError:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence, with a space before it, that offers the choices near a mistyped word, if any are."""
     near = get_close_matches(word, list(choices), n=3)
     return f" Did you mean {' or '.join(near)}?" if near else ""
 
 
 def one_line(error: BaseException) -> str:
+    """Return an error's type and the start of its message, on one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
 
 
 def raise_under_tests(error: BaseException) -> None:
-    """Call this wherever an error of vitspec's own is caught.
+    """Raise a caught error of vitspec's own again, if the tests are running.
 
     A user is better served by an unverified part than by a traceback. But a test that expects `unverified` would then
-    pass on a bug as well, so under the tests the error goes on.
+    pass on a bug as well, so call this wherever such an error is caught.
     """
     if os.environ.get(RAISE_BUGS):
         raise error

@@ -33,11 +33,12 @@ _AGAIN = 1.0  # seconds between alarms, since a bare `except:` can swallow one
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, so that the model's own handlers let it through."""
+    """The time limit has passed. This is not an Exception, so that the model's own handlers let it through."""
 
     def __init__(self, frame: FrameType | None) -> None:
         frames = list(walk_stack(frame))
-        self.location, self.statement = innermost(frames), statement_to_guard(reversed(users_lines(frames)))
+        self.location = innermost(frames)
+        self.statement = statement_to_guard(reversed(users_lines(frames)))
 
 
 @contextmanager
@@ -59,9 +60,10 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
         ):
             yield
     except OutOfTime as error:
-        stop = out_of_time(doing, settings, error.location)
-        advice = f" Or is it a script? {guard_advice(error.statement)}" if importing and error.statement else ""
-        raise VitspecError(f"{stop}{advice}") from None
+        message = str(out_of_time(doing, settings, error.location))
+        if importing and error.statement:
+            message += f" Or is it a script? {guard_advice(error.statement)}"
+        raise VitspecError(message) from None
     except SystemExit as error:
         raise VitspecError(f"{subject} called sys.exit({error.code!r}){where(error)}. {GUARD_SCRIPTS}") from None
     except (AssertionError, RuntimeError, MemoryError) as error:
@@ -86,7 +88,10 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """The gentle stop, which leaves the process fit for more work. If it is ignored, a worker's parent ends it."""
+    """Raise `OutOfTime` in the enclosed code after some seconds, and resume any outer timer afterwards.
+
+    This is the gentle stop, which leaves the process fit for more work. If it is ignored, a worker's parent ends it.
+    """
     if not hasattr(signal, "SIGALRM") or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -119,7 +124,8 @@ def seed_generators(seed: int) -> None:
 
 @contextmanager
 def _state_restored() -> Iterator[None]:
-    generators = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    """Put back the random generators, torch's defaults, the grad mode and the working directory afterwards."""
+    torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
     dtype, device, grad = torch.get_default_dtype(), default_device(), torch.is_grad_enabled()
     folder = os.getcwd()
     try:
@@ -131,6 +137,6 @@ def _state_restored() -> Iterator[None]:
             torch.set_default_device(None if device.type == "cpu" else device)
         torch.set_default_dtype(dtype)
         torch.set_grad_enabled(grad)
-        torch.set_rng_state(generators[0])
-        np.random.set_state(generators[1])
-        random.setstate(generators[2])
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

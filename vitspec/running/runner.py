@@ -55,6 +55,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Runner:
+    """Runs one model under the limits of the settings, and leaves the model and the process as it found them."""
+
     contents: ModelContents
     settings: Settings
     seed: int = 0

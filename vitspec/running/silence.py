@@ -11,8 +11,11 @@ from vitspec.compat import warnings_ignored
 
 
 class _Void(io.RawIOBase):
-    """It cannot be closed. A stream that a model wraps around it would close it when dropped, and a logging handler
-    that was made during an import keeps the stream that it found."""
+    """A stream that discards everything, and cannot be closed.
+
+    A stream that a model wraps around it would close it when dropped, and a logging handler that was made during an
+    import keeps the stream that it found.
+    """
 
     _null = -1
 
@@ -39,6 +42,7 @@ def _sink() -> TextIO:
 
 @contextmanager
 def silenced() -> Iterator[None]:
+    """Give the enclosed code no input and no command line, and discard what it prints and warns."""
     before = sys.stdin, sys.stdout, sys.stderr, sys.argv
     sys.stdin, sys.stdout, sys.stderr, sys.argv = io.StringIO(), _sink(), _sink(), sys.argv[:1]
     try:

@@ -1,4 +1,4 @@
-"""Draw the weights that a model is lent. As constructed, zeros would hide whole branches."""
+"""Draw the weights that are swapped into a model. Among its initial ones, zeros would hide whole branches."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -19,12 +19,14 @@ _STEP = 10_007  # from one window to the next. It is a prime and longer than a r
 
 @dataclass(frozen=True)
 class _Window:
+    """The stretch of a pool of random numbers that serves as one matrix."""
+
     bound: float  # of its numbers, which names its pool
     start: int
     shape: torch.Size
 
     def of(self, pools: Mapping[float, Tensor]) -> Tensor:
-        """With a storage of its own, by which a trace tells it from the others."""
+        """Return the window as a tensor with a storage object of its own, by which a trace tells it from others."""
         pool = pools[self.bound]
         memory = pool[self.start : self.start + self.shape.numel()].view(torch.uint8).numpy()
         return torch.frombuffer(memory, dtype=pool.dtype).view(self.shape)
@@ -38,11 +40,13 @@ class Overlapping(Weights):
     """
 
     def __init__(self, others: Mapping[str, Tensor], windows: Mapping[str, _Window], pools: Mapping[float, Tensor]):
-        super().__init__({**others, **{name: window.of(pools) for name, window in windows.items()}})
+        super().__init__(others)
+        for name, window in windows.items():
+            self[name] = window.of(pools)
         self._windows, self._pools = windows, pools
 
     def cast(self, dtype: torch.dtype) -> "Overlapping":
-        others = cast({name: one for name, one in self.items() if name not in self._windows}, dtype)
+        others = cast({name: tensor for name, tensor in self.items() if name not in self._windows}, dtype)
         return Overlapping(others, self._windows, {bound: pool.to(dtype) for bound, pool in self._pools.items()})
 
     def __or__(self, changed: Any) -> "Overlapping":  # type: ignore[override]
@@ -51,23 +55,31 @@ class Overlapping(Weights):
 
 
 def draw(tensors: Mapping[str, Tensor], trainable: Collection[str], seed: int, overlapping: bool = False) -> Weights:
-    """Fresh float64 values for the `trainable` ones, and copies of the rest."""
+    """Draw fresh float64 values for the `trainable` tensors, and copy the rest.
+
+    With `overlapping`, the large matrices share their memory: see `Overlapping`.
+    """
     generator = torch.Generator().manual_seed(seed)
-    large = (name for name, one in tensors.items() if name in trainable and one.numel() >= LEAST_OVERLAPPING)
-    windows = _windows({name: tensors[name] for name in large if overlapping and _is_matrix(tensors[name])})
-    others = {
-        name: draw_like(one.detach(), generator) if name in trainable else _cast(one.detach()).clone()
-        for name, one in tensors.items()
-        if name not in windows
-    }
+    windows: dict[str, _Window] = {}
+    others = {}
+    for name, tensor in tensors.items():
+        if name not in trainable:
+            others[name] = _cast(tensor.detach()).clone()
+        elif overlapping and tensor.numel() >= LEAST_OVERLAPPING and _is_matrix(tensor):
+            windows[name] = _Window(_bound(tensor), len(windows) * _STEP, tensor.shape)
+        else:
+            others[name] = draw_like(tensor.detach(), generator)
+    if not windows:
+        return others
     lengths: dict[float, int] = defaultdict(int)
     for window in windows.values():
         lengths[window.bound] = max(lengths[window.bound], window.start + window.shape.numel())
     pools = {bound: _uniform((length,), generator).mul_(bound).double() for bound, length in lengths.items()}
-    return Overlapping(others, windows, pools) if windows else others
+    return Overlapping(others, windows, pools)
 
 
 def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw a tensor in the role that `like` seems to have: a matrix, a gain near 1, or a vector such as a bias."""
     uniform = _uniform(like.shape, generator)
     if _is_matrix(like):
         return uniform.mul_(_bound(like)).double()
@@ -78,20 +90,15 @@ def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def cast(weights: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
+    """Return the weights on the CPU, with those in floating point in `dtype`."""
     if isinstance(weights, Overlapping):
         return weights.cast(dtype)
     return {name: _cast(tensor, dtype) for name, tensor in weights.items()}
 
 
 def copied(weights: Mapping[str, Tensor]) -> Weights:
-    """Weights that may be written to."""
+    """Copy the weights, so that they may be written to."""
     return {name: tensor.clone() for name, tensor in weights.items()}
-
-
-def _windows(matrices: Mapping[str, Tensor]) -> dict[str, _Window]:
-    return {
-        name: _Window(_bound(one), number * _STEP, one.shape) for number, (name, one) in enumerate(matrices.items())
-    }
 
 
 def _uniform(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -109,6 +116,7 @@ def _is_matrix(like: Tensor) -> bool:
 
 
 def _bound(matrix: Tensor) -> float:
+    """Return the bound of a uniform draw whose deviation is MATRIX_GAIN / sqrt(fan in)."""
     rows = next(side for side in matrix.shape if side > 1)
     return float(MATRIX_GAIN * (3 * rows / matrix.numel()) ** 0.5)
 

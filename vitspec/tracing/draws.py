@@ -6,14 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from vitspec.torch_private import Mode, Operator, base_name
-from vitspec.tracing.graph import Kind, Node, Scope, Trace
+from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
 from vitspec.tracing.replay import carries_numbers
 
 Draw = tuple[str, Tensor]  # an operator's name, and what it gave for one image
 
 
 def returned_draws(trace: Trace) -> list[Node]:
-    """The draws that only choose among the tokens, in a model that returns its choice. Empty in any other."""
+    """List the draws of a model that chooses among its tokens at random and returns its choice, as MAE does.
+
+    The list is empty for any other model.
+    """
     if not any(value.random and not value.varying for value in trace.outputs.values()):
         return []
     scope = Scope(list(trace.outputs.values()))
@@ -22,10 +25,13 @@ def returned_draws(trace: Trace) -> list[Node]:
 
 
 def only_chooses(draws: Sequence[Node], scope: Scope) -> bool:
-    """Whether the draws reach the tokens through indices alone. Noise, or a jitter of the positions, does not."""
-    drawn = {value for node in draws for value in node.outputs if carries_numbers(value)}
-    for node in (node for node in scope.nodes if not drawn.isdisjoint(node.inputs)):
+    """Tell whether the draws reach the tokens through indices alone. Noise, or a jitter of positions, does not."""
+    drawn: set[Value] = set()
+    for node in draws:
         drawn.update(filter(carries_numbers, node.outputs))
+    for node in scope.nodes:
+        if not drawn.isdisjoint(node.inputs):
+            drawn.update(filter(carries_numbers, node.outputs))
     return not any(value.varying for value in drawn)
 
 
@@ -48,10 +54,12 @@ class SameDraw(Mode):
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         for name, drawn in self.draws:
-            if (
-                name == base_name(op)
-                and result.ndim == drawn.ndim
-                and result.shape[drawn.ndim > 1 :] == drawn.shape[drawn.ndim > 1 :]
-            ):
+            if name == base_name(op) and _differs_only_in_batch(result, drawn):
                 return result.copy_(drawn)
         return result
+
+
+def _differs_only_in_batch(result: Tensor, drawn: Tensor) -> bool:
+    if drawn.ndim <= 1:  # it has no batch axis
+        return result.shape == drawn.shape
+    return result.shape[1:] == drawn.shape[1:]

@@ -7,74 +7,96 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitspec.tolerances import TOLERANCE, UNMOVED
 from vitspec.tracing.graph import Node, Trace, Value, substitute
 from vitspec.tracing.replay import replay
 
 
 @dataclass(frozen=True)
-class _Slot:
-    """The first image's share of an axis that the batch is folded into, as its outer or its inner factor."""
+class _BatchAxis:
+    """The axis that a batch is folded into: as its outer factor in [B * N, D], or as its inner one in [N * B, D]."""
 
     axis: int
-    count: int
+    count: int  # of images
     is_outer: bool
 
+    @property
+    def unfolded(self) -> int:
+        """Return the place of the batch's own axis, once the two factors are apart."""
+        return self.axis if self.is_outer else self.axis + 1
+
     def narrow(self, tensor: Tensor) -> Tensor:
-        split = tensor.unflatten(self.axis, (self.count, -1) if self.is_outer else (-1, self.count))
-        return split.select(self.axis + (not self.is_outer), 0)
+        """Take the first image's share out of a tensor of the whole batch."""
+        factors = (self.count, -1) if self.is_outer else (-1, self.count)
+        return tensor.unflatten(self.axis, factors).select(self.unfolded, 0)
 
     def widen(self, tensor: Tensor) -> Tensor:
-        copies = [tensor] * self.count
-        return torch.stack(copies, self.axis + (not self.is_outer)).flatten(self.axis, self.axis + 1)
+        """Make a tensor of the whole batch out of copies of one image's share."""
+        return torch.stack([tensor] * self.count, self.unfolded).flatten(self.axis, self.axis + 1)
 
 
 def first_image(trace: Trace, others: Tensor) -> Trace | None:
-    """`others` are new images for the other slots. None if some value has no share that is the first image's alone."""
-    varying = [trace.image, *(value for node in trace.nodes for value in node.outputs if value.varying)]
-    varied = replay(varying, {trace.image: torch.cat([trace.image.tensor[:1], others])})
-    slots: dict[Value, _Slot] = {}
-    for value, tensor in zip(varying, varied, strict=True):
-        changed = ~torch.isclose(tensor, value.tensor, rtol=1e-9, atol=1e-12, equal_nan=True)
+    """Cut the trace of a batch down to its first image. Return None if some value has no share of that image alone.
+
+    The trace is replayed with `others` in place of all the images but the first. What stays the same in each value
+    is the first image's share.
+    """
+    varying = [trace.image]
+    for node in trace.nodes:
+        varying += [value for value in node.outputs if value.varying]
+    replayed = replay(varying, {trace.image: torch.cat([trace.image.tensor[:1], others])})
+    axes: dict[Value, _BatchAxis] = {}
+    twins: dict[Value, Value] = {}
+    for value, tensor in zip(varying, replayed, strict=True):
+        recorded = value.tensor
+        changed = ~torch.isclose(tensor, recorded, rtol=TOLERANCE, atol=UNMOVED, equal_nan=True)
         if changed.any():
-            if (slot := _slot_of(changed, len(others) + 1)) is None:
+            axis = _find_batch_axis(changed, len(others) + 1)
+            if axis is None:
                 return None
-            slots[value] = slot
-    twins = {
-        value: replace(value, held=slots[value].narrow(value.tensor) if value in slots else value.tensor)
-        for value in varying
-    }
-    nodes = {node: _narrowed(node, twins, slots) if node.output.varying else node for node in trace.nodes}
-    outputs = {name: twins.get(value, value) for name, value in trace.outputs.items()}
-    unregistered = [nodes[node] for node in trace.unregistered]
+            axes[value] = axis
+            recorded = axis.narrow(recorded)
+        twins[value] = replace(value, held=recorded)
+
+    nodes = {}
+    for node in trace.nodes:
+        nodes[node] = _narrowed(node, twins, axes) if node.output.varying else node
     return replace(
-        trace, image=twins[trace.image], nodes=list(nodes.values()), outputs=outputs, unregistered=unregistered
+        trace,
+        image=twins[trace.image],
+        nodes=list(nodes.values()),
+        outputs={name: twins.get(value, value) for name, value in trace.outputs.items()},
+        unregistered=[nodes[node] for node in trace.unregistered],
     )
 
 
-def _slot_of(changed: Tensor, count: int) -> _Slot | None:
-    axes = (axis for axis, length in enumerate(changed.shape) if length % count == 0)
-    slots = (_Slot(axis, count, is_outer) for axis in axes for is_outer in (True, False))
-    return next((slot for slot in slots if not slot.narrow(changed).any()), None)
+def _find_batch_axis(changed: Tensor, count: int) -> _BatchAxis | None:
+    """Find an axis along which the first of `count` images has a share in which nothing has `changed`."""
+    for axis, length in enumerate(changed.shape):
+        if length % count:
+            continue
+        for is_outer in (True, False):
+            candidate = _BatchAxis(axis, count, is_outer)
+            if not candidate.narrow(changed).any():
+                return candidate
+    return None
 
 
-def _narrowed(node: Node, twins: dict[Value, Value], slots: dict[Value, _Slot]) -> Node:
-    """The same operator, run on copies of its inputs for the whole batch."""
+def _narrowed(node: Node, twins: dict[Value, Value], axes: dict[Value, _BatchAxis]) -> Node:
+    """Return a node for one image, which runs the recorded operator on a whole batch of copies of it."""
 
-    def each(step: Callable[[_Slot, Tensor], Tensor], recorded: Any, given: Any) -> Any:
+    def each(step: Callable[[_BatchAxis, Tensor], Tensor], recorded: Any, given: Any) -> Any:
         if isinstance(recorded, Value):
-            return step(slots[recorded], given) if recorded in slots else given
-        return (
-            [each(step, *pair) for pair in zip(recorded, given, strict=False)]
-            if isinstance(recorded, list | tuple)
-            else given
-        )
+            return step(axes[recorded], given) if recorded in axes else given
+        if isinstance(recorded, list | tuple):
+            return [each(step, *pair) for pair in zip(recorded, given, strict=False)]
+        return given
 
     def op(*args: Any, **kwargs: Any) -> Any:
-        result = node.op(
-            *each(_Slot.widen, node.args, args),
-            **{key: each(_Slot.widen, node.kwargs[key], item) for key, item in kwargs.items()},
-        )
-        return each(_Slot.narrow, node.output if isinstance(result, Tensor) else node.outputs, result)
+        wide_args = each(_BatchAxis.widen, node.args, args)
+        wide_kwargs = {key: each(_BatchAxis.widen, node.kwargs[key], item) for key, item in kwargs.items()}
+        result = node.op(*wide_args, **wide_kwargs)
+        return each(_BatchAxis.narrow, node.output if isinstance(result, Tensor) else node.outputs, result)
 
     def renamed(item: Any) -> Any:
         return substitute(item, lambda value: twins.get(value, value))

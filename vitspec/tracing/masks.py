@@ -1,4 +1,13 @@
-"""Find the dropout masks in a trace, and put each one's mean in its place."""
+"""Find the dropout masks in a trace, and put each one's mean in its place.
+
+A mask is known by what it does, since models spell dropout in many ways. In
+
+    keep = (0.9 + torch.rand(batch, 1, 1)).floor()
+    x = x * keep
+
+`rand` is the node that is `drawn`, `mul` is the one that is `applied`, and `keep` is its `operand`. Whatever is drawn,
+the operand has one of two `outcomes`, and bisection finds the chance of each.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +27,8 @@ SHUT = -1e3  # a logit this low takes its key out of the softmax. That is no dro
 
 @dataclass(frozen=True, eq=False)
 class Mask:
+    """A random draw that reaches an activation as one of two outcomes."""
+
     drawn: Node
     applied: Node
     operand: Value
@@ -26,17 +37,19 @@ class Mask:
     draws: tuple[Tensor, Tensor]  # what is drawn for each outcome
 
     def results(self) -> list[Tensor]:
-        """Of the applying node on its recorded inputs, for each outcome."""
-        node = self.applied
-        return [node.run(lambda value: one if value is self.operand else value.tensor)[0] for one in self.outcomes]  # noqa: B023
+        """Run the applying node on its recorded inputs, once for each outcome."""
+        return [self._result_of(outcome) for outcome in self.outcomes]
+
+    def _result_of(self, outcome: Tensor) -> Tensor:
+        return self.applied.run(lambda value: outcome if value is self.operand else value.tensor)[0]
 
     def rates(self) -> list[float]:
-        """The chance of the outcome that gives zeros. If neither does, either may be the drop."""
+        """List the chance of the outcome that gives zeros. If neither does, either may be the drop, so list both."""
         chances = [self.chance, 1 - self.chance]
         return [chance for chance, result in zip(chances, self.results(), strict=True) if not result.any()] or chances
 
     def averaged(self) -> Node:
-        """The applying node, giving its expected value."""
+        """Return a copy of the applying node that gives its expected value."""
 
         def given(outcome: Tensor, recorded: Any, actual: Any) -> Any:
             if type(recorded) in (list, tuple):
@@ -52,25 +65,32 @@ class Mask:
 
 
 def random_draws(scope: Scope) -> tuple[list[Mask], list[Node]]:
-    """The masks, and the random operators that are something else: a shuffle, a jitter, added noise."""
+    """Return the masks, and the random operators that are something else: a shuffle, a jitter, added noise."""
     masks, others = [], []
     for node in scope.nodes:
-        if node.kind is Kind.RANDOM:
-            found = _as_masks(node, scope)
+        if node.kind is not Kind.RANDOM:
+            continue
+        found = _as_masks(node, scope)
+        if found:
             masks += found
-            others += [] if found else [node]
+        else:
+            others.append(node)
     return masks, others
 
 
 def _as_masks(drawn: Node, scope: Scope) -> list[Mask]:
+    """Return a mask for each place where a draw meets an activation, or none unless it is a mask in all of them."""
     steps = list(scope.downstream(drawn.outputs, lambda node: not node.output.varying))
     if drawn.output.varying or any(node.kind not in (Kind.MOVE, Kind.POINTWISE) for node in steps):
         return []
     masks = []
-    for applied in (node for node in steps if node.output.varying):
+    for applied in steps:
+        if not applied.output.varying:
+            continue
         operands = [value for value in applied.inputs if value.random and not value.varying]
-        is_masking = applied.name in APPLYING and len(operands) == 1 and not writes_other_numbers(applied)
-        mask = _two_valued(drawn, applied, operands[0]) if is_masking else None
+        if applied.name not in APPLYING or len(operands) != 1 or writes_other_numbers(applied):
+            return []
+        mask = _two_valued(drawn, applied, operands[0])
         if mask is None or any(result.min() < SHUT for result in mask.results()):
             return []
         masks.append(mask)
@@ -78,7 +98,7 @@ def _as_masks(drawn: Node, scope: Scope) -> list[Mask]:
 
 
 def writes_other_numbers(node: Node) -> bool:
-    """Whether it is an assignment such as `x[kept] = y`, as opposed to `x[dropped] = 0`."""
+    """Tell whether a node is an assignment such as `x[kept] = y`, as opposed to `x[dropped] = 0`."""
     if node.name != "index_put":
         return False
     _, indices, written, *_ = node.args
@@ -87,7 +107,7 @@ def writes_other_numbers(node: Node) -> bool:
 
 
 def _quantile(drawn: Node, share: float) -> Tensor:
-    """The operator's result, filled with the number that this share of its draws lie below."""
+    """Return a random operator's result, filled with the number that this share of its draws lie below."""
     shares = torch.full(drawn.output.shape, share, dtype=torch.float64)
     numbers: list[float] = [arg for arg in drawn.args if isinstance(arg, int | float)]
     given = numbers + [0.0, 1.0][len(numbers) :]  # an argument at its default is not recorded
@@ -104,36 +124,52 @@ def _quantile(drawn: Node, share: float) -> Tensor:
 
 
 def _two_valued(drawn: Node, applied: Node, operand: Value) -> Mask | None:
-    def given(share: float) -> Tensor:
-        """The operand, were every draw at this quantile."""
+    """Return the mask if the operand has one outcome for all draws below some quantile, and another above it."""
+
+    def operand_at(share: float) -> Tensor:
         return replay([operand], {drawn.output: _quantile(drawn, share)})[0]
 
+    def mask_between(first: float, second: float, chance: float) -> Mask:
+        outcomes = operand_at(first), operand_at(second)
+        return Mask(drawn, applied, operand, outcomes, chance, (_quantile(drawn, first), _quantile(drawn, second)))
+
     if drawn.name == "bernoulli":
-        chances = [arg for arg in (*drawn.args, *drawn.kwargs.values()) if isinstance(arg, float | Value)]
-        chance = chances[-1] if chances else 0.5
-        if isinstance(chance, Value):
-            if chance.tensor.min() != chance.tensor.max():
-                return None
-            chance = float(chance.tensor.max())
-        return Mask(drawn, applied, operand, (given(1), given(0)), chance, (_quantile(drawn, 1), _quantile(drawn, 0)))
-    bounds = [arg for arg in drawn.args if isinstance(arg, int | float)]
-    if drawn.name not in UNIFORM + NORMAL + WHOLE or (drawn.name in WHOLE and not bounds):
+        chance = _bernoulli_chance(drawn)
+        return None if chance is None else mask_between(1.0, 0.0, chance)
+    if drawn.name not in UNIFORM + NORMAL + WHOLE:
         return None
+    if drawn.name in WHOLE and not any(isinstance(arg, int | float) for arg in drawn.args):
+        return None  # it has no bounds
+
     low, high = 2.0**-BISECTIONS, 1 - 2.0**-52
-    outcomes, draws = (given(low), given(high)), (_quantile(drawn, low), _quantile(drawn, high))
+    mask = mask_between(low, high, chance=high)
     for _ in range(BISECTIONS):
-        middle = given((low + high) / 2)
-        if torch.equal(middle, outcomes[0]):
-            low = (low + high) / 2
-        elif torch.equal(middle, outcomes[1]):
-            high = (low + high) / 2
+        middle = (low + high) / 2
+        outcome = operand_at(middle)
+        if torch.equal(outcome, mask.outcomes[0]):
+            low = middle
+        elif torch.equal(outcome, mask.outcomes[1]):
+            high = middle
         else:
             return None
-    return Mask(drawn, applied, operand, outcomes, high, draws)
+    return replace(mask, chance=high)
+
+
+def _bernoulli_chance(drawn: Node) -> float | None:
+    """Return the chance that a `bernoulli` node gives 1, or None if that differs among its elements."""
+    chances = [arg for arg in (*drawn.args, *drawn.kwargs.values()) if isinstance(arg, float | Value)]
+    if not chances:
+        return 0.5
+    if isinstance(chances[-1], float):
+        return chances[-1]
+    lowest, highest = chances[-1].tensor.aminmax()
+    return float(highest) if lowest == highest else None
 
 
 def steering(trace: Trace) -> list[Node]:
-    """The draws that may steer Python's control flow. One that meets an activation and is then lost does nothing."""
+    """List the draws that may steer Python's control flow. One that meets an activation and is lost does nothing."""
     draws = [node for node in trace.nodes if node.kind is Kind.RANDOM]
-    meeting = set(ancestors(node.output for node in trace.nodes if node.output.varying)) if draws else set()
-    return [*(node for node in draws if node not in meeting), *trace.after_draws]
+    if draws:
+        meeting = set(ancestors(node.output for node in trace.nodes if node.output.varying))
+        draws = [node for node in draws if node not in meeting]
+    return [*draws, *trace.after_draws]

@@ -16,32 +16,36 @@ _counts: dict[tuple[int, torch.dtype], Tensor] = {}
 
 
 def _counting(count: int, dtype: torch.dtype) -> Tensor:
-    """From 0 up to `count` itself, so that labels can begin at 1."""
-    if (numbers := _counts.get((count, dtype))) is None:
+    """Return the numbers from 0 up to `count` itself, so that labels can begin at 1."""
+    if (count, dtype) not in _counts:
         if len(_counts) >= _SIZES_KEPT:
             forget_numbers()
         with torch.inference_mode(False):
-            numbers = _counts[count, dtype] = torch.arange(count + 1, dtype=dtype, device="cpu")
-    return numbers
+            _counts[count, dtype] = torch.arange(count + 1, dtype=dtype, device="cpu")
+    return _counts[count, dtype]
 
 
 def forget_numbers() -> None:
+    """Free the memory of the shared numbers."""
     _counts.clear()
 
 
 def serial(shape: Sequence[int], first: int = 0, dtype: torch.dtype = torch.long) -> Tensor:
-    """The numbers from `first` on, row by row."""
+    """Return an index tensor that counts from `first` on, row by row."""
     count = torch.Size(shape).numel()
     numbers = _counting(count, dtype)
-    return (numbers[first : first + count] if first in (0, 1) else numbers[:count] + first).view(tuple(shape))
+    if first in (0, 1):
+        return numbers[first : first + count].view(tuple(shape))
+    return (numbers[:count] + first).view(tuple(shape))
 
 
 def numbered(shape: Sequence[int], first: int = 1) -> Tensor:
-    """Labels for each element. They are floats, which every operator takes; 0 means no label."""
+    """Return a label for each element. Labels are floats, which every operator takes, and 0 means no label."""
     return serial(shape, first, torch.float64)
 
 
 def is_serial(numbers: Tensor, first: int = 0) -> bool:
+    """Tell whether a tensor counts from `first` on, row by row."""
     count = numbers.numel()
     if not count or numbers[(0,) * numbers.ndim] != first or numbers[(-1,) * numbers.ndim] != first + count - 1:
         return False
@@ -50,7 +54,7 @@ def is_serial(numbers: Tensor, first: int = 0) -> bool:
 
 
 def as_integers(labels: Tensor) -> Tensor:
-    """Labels that have only been viewed since they were given out need no conversion."""
+    """Convert labels to an index tensor. Those that were only viewed since `numbered` made them need no copy."""
     count = labels.untyped_storage().nbytes() // labels.element_size() - 1
     given = _counts.get((count, labels.dtype))
     if given is None or storage_id(given) != storage_id(labels):
@@ -59,5 +63,5 @@ def as_integers(labels: Tensor) -> Tensor:
 
 
 def shared(index: Tensor) -> Tensor:
-    """The same index. If it only counts, it takes no memory of its own."""
+    """Return an equal index tensor, which takes no memory of its own if it only counts."""
     return serial(index.shape) if is_serial(index) else index

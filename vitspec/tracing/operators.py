@@ -11,6 +11,7 @@ from vitspec.torch_private import INNER_CONVOLUTION, Operator, aten, base_name, 
 from vitspec.tracing.graph import Kind
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride, offset
+Number = int | float | complex
 
 PRODUCTS = {"mm", "bmm", "mv", "convolution", "addmm", "baddbmm", "addmv"}
 RESHAPES = {"view", "unsafe_view", "reshape_alias"}
@@ -29,6 +30,7 @@ FILLERS |= {"new_empty_strided", "rand_like", "randn_like", "randint_like", "zer
 
 @cache
 def kind_of(op: Operator) -> Kind:
+    """Sort an operator by how the elements of its result depend on those of its arguments."""
     name = base_name(op)
     if name in PRODUCTS:
         return Kind.PRODUCT
@@ -38,26 +40,36 @@ def kind_of(op: Operator) -> Kind:
         return Kind.MOVE
     if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
         return Kind.RANDOM
-    # Not every in-place or activation operator carries the tag.
+    if torch.Tag.pointwise in op.tags or name in UNTAGGED:
+        return Kind.POINTWISE
+    if name in ("max", "min"):  # of two tensors these are pointwise, and of one they reduce
+        return Kind.OTHER
+    # Not every in-place or activation operator carries the tag, so ask its other overloads.
     packet = getattr(aten, name, op.overloadpacket)
-    tagged = any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
-    pointwise = torch.Tag.pointwise in op.tags or (tagged and name not in ("max", "min")) or name in UNTAGGED
-    return Kind.POINTWISE if pointwise else Kind.OTHER
+    for overload in packet.overloads():
+        if torch.Tag.pointwise in getattr(packet, overload).tags:
+            return Kind.POINTWISE
+    return Kind.OTHER
 
 
 def geometry(tensor: Tensor) -> Geometry:
+    """Return where a tensor's elements lie in its storage."""
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
 def repeatable(op: Operator, first: Any, result: Any) -> Callable[..., Any]:
-    """`op` as a function that writes to nothing, and does not depend on the strides of its first argument."""
+    """Return `op` as a function that writes to nothing, and does not depend on the strides of its first argument.
+
+    `first` and `result` are that argument and the result of the recorded call. A `view` becomes a `reshape`, say,
+    since a replay may hand it the same numbers in another layout.
+    """
     name = base_name(op)
     if name in RESHAPES:
         shape = result.shape
         return lambda tensor, *_: tensor.reshape(shape)
-    if name in ("as_strided", "squeeze", "unsqueeze", "t", "transpose") and (name == "as_strided" or not op.is_view):
-        layouts = [geometry(first)], geometry(result)
-        return lambda tensor, *_, **__: overlay([tensor], *layouts)
+    if name == "as_strided" or (name in ("squeeze", "unsqueeze", "t", "transpose") and not op.is_view):
+        before, after = geometry(first), geometry(result)
+        return lambda tensor, *_, **__: overlay([tensor], [before], after)
     if name == "view_as_complex":
         return lambda tensor: torch.complex(*tensor.unbind(-1))
     if name == "to_copy" and first.is_floating_point() and result.is_floating_point():
@@ -69,9 +81,7 @@ def repeatable(op: Operator, first: Any, result: Any) -> Callable[..., Any]:
 
 def overlay(tensors: list[Tensor], written: list[Geometry], read: Geometry) -> Tensor:
     """Lay `tensors` into one storage, later over earlier, and read a view of it."""
-    end = max(
-        offset + 1 + sum((n - 1) * step for n, step in zip(*rest, strict=True)) for *rest, offset in [*written, read]
-    )
+    end = max(map(_end_of, [*written, read]))
     places = torch.arange(end)
     storage = tensors[0].new_zeros(end)
     for tensor, layout in zip(tensors, written, strict=True):
@@ -79,9 +89,24 @@ def overlay(tensors: list[Tensor], written: list[Geometry], read: Geometry) -> T
     return storage[places.as_strided(*read)]
 
 
-def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    product = left @ right if alpha == 1 else (left @ right) * alpha
-    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+def _end_of(layout: Geometry) -> int:
+    """Return the length of the shortest storage that holds a view."""
+    size, stride, last = layout
+    for length, step in zip(size, stride, strict=True):
+        last += (length - 1) * step
+    return last + 1
+
+
+def _scaled(tensor: Tensor, factor: Number) -> Tensor:
+    """Multiply a tensor by a number, with no operator for a factor of 1."""
+    return tensor if factor == 1 else tensor * factor
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    product = _scaled(left @ right, alpha)
+    if beta == 0:
+        return product
+    return product + _scaled(bias, beta)
 
 
 def _convolution(images: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
@@ -94,8 +119,11 @@ def _layer_norm(x: Tensor, shape: list[int], gain: Tensor | None, bias: Tensor |
     if gain is None and bias is None:
         return None
     x, *statistics = aten.native_layer_norm(x, shape, None, None, eps)
-    x = x if gain is None else x * gain
-    return (x if bias is None else x + bias), *statistics
+    if gain is not None:
+        x = x * gain
+    if bias is not None:
+        x = x + bias
+    return x, *statistics
 
 
 def _group_norm(x: Tensor, gain: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
@@ -103,21 +131,39 @@ def _group_norm(x: Tensor, gain: Tensor | None, bias: Tensor | None, *options: A
         return None
     x, *statistics = aten.native_group_norm(x, None, None, *options)
     by_channel = (-1, *[1] * (x.ndim - 2))
-    x = x if gain is None else x * gain.reshape(by_channel)
-    return (x if bias is None else x + bias.reshape(by_channel)), *statistics
+    if gain is not None:
+        x = x * gain.reshape(by_channel)
+    if bias is not None:
+        x = x + bias.reshape(by_channel)
+    return x, *statistics
 
 
 def contracted(left: Tensor, right: Tensor, axes: list[int] | None, keepdim: bool = False) -> Tensor | None:
-    """`(left * right).sum(axes)` as a matrix product, if it is one: each side has an axis that the other lacks."""
+    """Compute `(left * right).sum(axes)` as a matrix product, or return None if it is none.
+
+    It is one if each side has an axis that the other lacks, and both have the summed axes: [N, 1, D] and [1, M, D],
+    summed over the last.
+    """
     rank = max(left.ndim, right.ndim)
-    left, right = (one.reshape([1] * (rank - one.ndim) + list(one.shape)) for one in (left, right))
-    sides, summed = list(zip(left.shape, right.shape, strict=True)), [axis % rank for axis in axes or ()]
-    outer = any(ours > 1 == theirs for ours, theirs in sides) and any(theirs > 1 == ours for ours, theirs in sides)
-    if not (outer and summed and all(sides[axis][0] == sides[axis][1] for axis in summed)):
+    left = left.reshape([1] * (rank - left.ndim) + list(left.shape))
+    right = right.reshape([1] * (rank - right.ndim) + list(right.shape))
+    summed = [axis % rank for axis in axes or ()]
+    has_rows = has_columns = False
+    shape_with_ones = []
+    for axis, (left_length, right_length) in enumerate(zip(left.shape, right.shape, strict=True)):
+        if axis in summed:
+            if left_length != right_length:
+                return None
+            shape_with_ones.append(1)
+        else:
+            has_rows |= left_length > 1 and right_length == 1
+            has_columns |= right_length > 1 and left_length == 1
+            shape_with_ones.append(max(left_length, right_length))
+    if not (summed and has_rows and has_columns):
         return None
     every = list(range(rank))
     product = torch.einsum(left, every, right, every, [axis for axis in every if axis not in summed])
-    return product.reshape([1 if axis in summed else max(sides[axis]) for axis in every]) if keepdim else product
+    return product.reshape(shape_with_ones) if keepdim else product
 
 
 # Operators that hide a weight, written out so that recovery meets one spelling. None leaves the call as it is.
@@ -130,5 +176,5 @@ SPLITS: dict[Operator, Callable[..., Any]] = {
     INNER_CONVOLUTION: lambda *arguments: _convolution(*arguments[:9]),
     aten.native_layer_norm.default: _layer_norm,
     aten.native_group_norm.default: _group_norm,
-    aten.addcmul.default: lambda x, a, b, *, value=1: x + (a * b if value == 1 else a * b * value),
+    aten.addcmul.default: lambda x, a, b, *, value=1: x + _scaled(a * b, value),
 }

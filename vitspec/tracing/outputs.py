@@ -10,12 +10,14 @@ _DEEPEST = 6  # output objects can refer to themselves
 
 
 def tensors(output: Any) -> dict[str, Tensor]:
-    """The tensors of an output in order, by dotted name: "output", "logits", "output.1", "hidden_states.0"."""
+    """Return the tensors of an output in order, by dotted name: "output", "logits", "output.1", "hidden_states.0"."""
     return {_name(path): tensor for path, tensor in _walk(output, ())}
 
 
 def _name(path: tuple[str, ...]) -> str:
-    return ".".join(path if path and not path[0].isdigit() else ("output", *path))
+    if not path or path[0].isdigit():
+        path = ("output", *path)
+    return ".".join(path)
 
 
 def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
@@ -27,6 +29,7 @@ def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
+    """List what a container or an output object holds, each with its key, index or field name."""
     if isinstance(value, type | nn.Module):
         return []
     if isinstance(value, Mapping):

@@ -10,21 +10,23 @@ from vitspec.tracing.graph import Kind, Node, Value
 
 
 def operands(node: Node) -> tuple[Value, Value]:
+    """Return the two factors of a product, without any bias."""
     first = 1 if node.name in ("addmm", "baddbmm", "addmv") else 0
     return node.args[first], node.args[first + 1]
 
 
 def is_linear(node: Node) -> bool:
-    """A linear layer has one constant side. Attention has none."""
+    """Tell whether a product has one constant side, as a linear layer does. Attention has none."""
     return sum(value.varying for value in operands(node)) == 1
 
 
 def activation(node: Node) -> Value:
+    """Return the side of a linear layer that depends on the image."""
     return next(value for value in operands(node) if value.varying)
 
 
 def is_plain(node: Node) -> bool:
-    """False for a grouped, dilated or transposed convolution."""
+    """Tell whether a product is anything but a grouped, dilated or transposed convolution."""
     if node.name != "convolution":
         return True
     dilation, transposed, _, groups = node.args[5:9]
@@ -32,12 +34,12 @@ def is_plain(node: Node) -> bool:
 
 
 def is_spatial(node: Node) -> bool:
-    """Whether it is a convolution that reads several places at once."""
+    """Tell whether a product is a convolution that reads several places at once."""
     return node.name == "convolution" and node.args[1].shape[2:].numel() > 1
 
 
 def rows(node: Node, side: int, tensor: Tensor) -> Tensor:
-    """A tensor shaped like operand `side`, as [G, rows, K] with the summed axis last."""
+    """Lay out a tensor that is shaped like operand `side` (0 or 1) as [G, rows, K], with the summed axis last."""
     if node.name == "convolution":
         return tensor.flatten(1)[None] if side else _windows(node, tensor)
     if side:
@@ -46,26 +48,29 @@ def rows(node: Node, side: int, tensor: Tensor) -> Tensor:
 
 
 def row_width(node: Node) -> int:
-    """How many numbers a linear layer reads for each result."""
+    """Count the numbers that a linear layer reads for each result."""
     side = operands(node).index(activation(node))
     return rows_shape(node, 1 - side)[-1]
 
 
 def rows_shape(node: Node, side: int) -> torch.Size:
-    """That of `rows` for operand `side`, whose numbers are not needed for it."""
+    """Return the shape that `rows` gives for operand `side`, without reading that operand's numbers."""
     return rows(node, side, torch.zeros((), dtype=torch.bool).expand(operands(node)[side].shape)).shape
 
 
 def results(node: Node, side: int, tensor: Tensor) -> Tensor:
-    """A tensor shaped like the output, as [G, rows of operand `side`, rows of the other]."""
+    """Lay out a tensor that is shaped like the output as [G, rows of operand `side`, rows of the other]."""
     if node.name == "convolution":
         tensor = tensor.movedim(1, -1).flatten(0, -2)
-    tensor = tensor[:, None] if tensor.ndim == 1 else tensor
-    tensor = tensor if tensor.ndim == 3 else tensor[None]
+    if tensor.ndim == 1:
+        tensor = tensor[:, None]
+    if tensor.ndim != 3:
+        tensor = tensor[None]
     return tensor.mT if side else tensor
 
 
 def flops(node: Node) -> int:
+    """Count the multiplications and additions of a product. Any other node counts as 0."""
     if node.kind is not Kind.PRODUCT:
         return 0
     left, right = (value.shape for value in operands(node))
@@ -76,9 +81,15 @@ def flops(node: Node) -> int:
 
 
 def _windows(node: Node, images: Tensor) -> Tensor:
+    """Cut out the window that a convolution reads at each place, as [1, places, channels * kernel]."""
     kernel = node.args[1].shape[2:]
-    strides, padding = (list(option) * (len(kernel) // len(option)) for option in node.args[3:5])
-    images = F.pad(images, [amount for amount in reversed(padding) for _ in range(2)])
+    rank = len(kernel)
+    # A single number stands for all the axes.
+    strides, padding = (list(option) * (rank // len(option)) for option in node.args[3:5])
+    both_ends = []
+    for amount in reversed(padding):
+        both_ends += [amount, amount]
+    images = F.pad(images, both_ends)
     for axis, (size, stride) in enumerate(zip(kernel, strides, strict=True)):
         images = images.unfold(2 + axis, size, stride)
-    return images.movedim(1, 1 + len(kernel)).flatten(1 + len(kernel)).flatten(0, -2)[None]
+    return images.movedim(1, 1 + rank).flatten(1 + rank).flatten(0, -2)[None]

@@ -10,21 +10,30 @@ from torch import Tensor
 from vitspec.compat import eager
 from vitspec.torch_private import Mode, Operator, aten, unwinding, writes_first_argument
 
-WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64) | {
-    torch.complex64: torch.complex128
+WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
 }
 
 
 def _widen(item: Any) -> Any:
+    """Return an operator's argument with each tensor and each dtype in it widened."""
     if isinstance(item, Tensor):
         return item.to(WIDER[item.dtype]) if item.dtype in WIDER else item
     if isinstance(item, torch.dtype):
         return WIDER.get(item, item)
-    return type(item)(map(_widen, item)) if type(item) in (list, tuple) else item
+    if type(item) in (list, tuple):
+        return type(item)(map(_widen, item))
+    return item
 
 
 class Float64(Mode):
-    """With `mean_dropout`, a dropout mask is replaced by its mean, so that one left on in eval hides no other fault."""
+    """The dispatch mode that widens the arguments of every operator, so that `x.half()` gives float64 too.
+
+    With `mean_dropout`, a dropout mask is replaced by its mean, so that one left on in eval hides no other fault.
+    """
 
     def __init__(self, mean_dropout: bool = True) -> None:
         super().__init__()
@@ -35,18 +44,25 @@ class Float64(Mode):
         return op(*self.widened(op, args), **kwargs)
 
     def rewrite(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Operator, Any, dict[str, Any]]:
+        """Return the call to make in place of this one: with wide keyword arguments, or a dropout mask's mean."""
         if self.mean_dropout and op is aten.bernoulli_.float:
-            return aten.fill_.Scalar, (args[0], args[1] if len(args) > 1 else 0.5), {}
-        return op, args, {key: _widen(value) for key, value in kwargs.items()} if kwargs else kwargs
+            chance = args[1] if len(args) > 1 else 0.5
+            return aten.fill_.Scalar, (args[0], chance), {}
+        if kwargs:
+            kwargs = {key: _widen(value) for key, value in kwargs.items()}
+        return op, args, kwargs
 
     def widened(self, op: Operator, args: Any) -> Any:
-        # A view or a write must keep to the storage that it was given.
+        """Widen an operator's positional arguments. A view or a write must keep to the storage that it was given."""
         if op.is_view:
             return args
-        return (args[0], *_widen(args[1:])) if writes_first_argument(op) else _widen(args)
+        if writes_first_argument(op):
+            return (args[0], *_widen(args[1:]))
+        return _widen(args)
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Switch the mode on, with float64 as the default dtype and with nothing compiled."""
         before = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:

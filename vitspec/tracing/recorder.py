@@ -1,4 +1,32 @@
-"""Record the operators of one forward pass, each with the user's line that ran it."""
+"""Record the operators of one forward pass, each with the user's line that ran it.
+
+torch shows a dispatch mode every operator that runs. The recorder is such a mode: it runs the operator, and adds a
+`Node` for it to a graph in which each `Value` is written once. With `split`, this model
+
+    def forward(self, x):
+        y = F.linear(x.float(), self.weight, self.bias)  # line 2
+        y[0].mul_(2)                                     # line 3
+        return y.relu()                                  # line 4
+
+is recorded as
+
+    v1 = t(weight)        line 2    the cast is left out, since everything runs in float64
+    v2 = mm(x, v1)        line 2    torch ran one `addmm`, which is split so that the bias has an operator of its own
+    v3 = add(v2, bias)    line 2
+    v4 = select(v3, 0, 0) line 3
+    v5 = mul(v4, 2)       line 3    torch wrote in place; v3 and v4 keep a copy of what they held
+    v6 = overlay(v3, v5)  line 4    what `y` holds now, made when `y` is next read
+    v7 = relu(v6)         line 4
+
+Three things make this harder than listing the operators:
+
+- One tensor can have many Python objects, so a tensor is known by its storage and geometry (`_Storage`).
+- A write through one view changes all the others. `_copy_before_write` keeps the past of each, and `value` works out
+  its present.
+- Recovery should meet one spelling of each thing, so `_apply` writes fused operators out.
+
+All of this runs for every operator of every traced model, so a call or an allocation here shows in the benchmarks.
+"""
 
 import random
 import sys
@@ -23,97 +51,159 @@ from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Released, Stack, Tra
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.outputs import tensors
 from vitspec.tracing.promotion import Float64
-from vitspec.tracing.thrift import Thrift
+from vitspec.tracing.thrift import RecomputePolicy
 
 Item = TypeVar("Item")
+
+_OVERWRITING = ("fill", "bernoulli", "random")  # in place, these replace every element without reading it
 
 
 @dataclass
 class _Storage:
-    """Tensors are known by storage and geometry, since one tensor can have many Python objects."""
+    """What the recorder knows of one block of memory, which any number of tensors may view.
+
+    After `y = x + 1; y[0].mul_(2)`, the storage of `y` has two views and one write. The view `y[0]` has seen that
+    write. The view `y` has seen none, so its value is out of date.
+    """
 
     pin: object  # so that its address is not reused
-    views: dict[tuple[Geometry, torch.dtype], tuple[Value, int]] = field(default_factory=dict)  # and writes seen
-    sharing: list[Value] = field(default_factory=list)
-    writes: list[tuple[Value, Geometry]] = field(default_factory=list)
+    # The latest value of each view, and how many of the writes that value has seen.
+    views: dict[tuple[Geometry, torch.dtype], tuple[Value, int]] = field(default_factory=dict)
+    sharing: list[Value] = field(default_factory=list)  # the values whose numbers the next write would change
+    writes: list[tuple[Value, Geometry]] = field(default_factory=list)  # what was written where, in order
 
 
 class _Recorder(Float64):
-    def __init__(self, paths: Mapping[int, str], mean_dropout: bool, split: bool, most_gb: float) -> None:
+    """The dispatch mode that builds the graph. `record` explains the arguments."""
+
+    def __init__(
+        self, modules: Mapping[str, nn.Module], nodes: list[Node], mean_dropout: bool, split: bool, most_gb: float
+    ) -> None:
         super().__init__(mean_dropout)
-        self.paths, self.split = paths, split
+        self.paths: dict[int, str] = {}  # by the module's id. One that has several paths goes by the first
+        for path, module in modules.items():
+            self.paths.setdefault(id(module), path)
+        self.split = split
         self.most_gb, self.held_gb = most_gb, 0.0
-        self.thrift = Thrift()
-        self.nodes: list[Node] = []
-        self.unregistered: list[Node] = []
+        self.recompute_policy = RecomputePolicy()
         self.storages: dict[int, _Storage] = {}
-        self.outermost = sys._getframe(1)
-        self.caller: tuple[Stack, str] = (), ""
-        self.nested = False
-        self.downcast: Stack = ()
+        self.outermost: FrameType | None = None  # the frame that calls the model, above which no line is the model's
+        self.caller: tuple[Stack, str] = (), ""  # the lines and the module that run the present operator
+        self.is_writing_out = False  # the operators that arrive are the steps of one that the model has called
+        self.zero_products: set[Value] = set()  # the results of `spare * 0`
+        self.generator_states = None if mean_dropout else _generator_states()
+
+        # These end up in the `Trace`, which explains them.
+        self.nodes = nodes
+        self.unregistered: list[Node] = []
         self.zeroed: list[Value] = []
-        self.zeros: set[Value] = set()
+        self.downcast: Stack = ()
         self.after_draws: list[Node] = []
-        self.generators = None if mean_dropout else _other_generators()
+
+    # From an operator to its nodes
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        asked = op
+        """Run and record one operator. torch calls this in place of the operator, with the mode switched off."""
         if kwargs and kwargs.get("dtype") in (torch.float16, torch.bfloat16) and not self.downcast:
-            self.downcast = self._caller()[0]
+            self.downcast = self._find_caller()[0]
+        called = op
         op, args, kwargs = self.rewrite(op, args, kwargs or {})
-        if op is not asked:
+        if op is not called:  # the draw of a dropout mask has become a fill with the chance to keep an element
             result = self.__torch_dispatch__(op, types, args, kwargs)
             if 0 < args[1] < 1:
                 self.nodes[-1].name = MEAN_DROPOUT
             return result
-        if self.nested:
+        if self.is_writing_out:
             return self._apply(op, args, kwargs)
-        self.caller = self._caller()
-        first = len(self.nodes)
+
+        self.caller = self._find_caller()
+        count_before = len(self.nodes)
         given = [(tensor, self.value(tensor)) for tensor in _all_of(Tensor, args) if tensor.is_floating_point()]
         result = self._apply(op, args, kwargs)
-        if len(self.nodes) > first and private.base_name(op) not in operators.FILLERS:
-            node = self.nodes[-1]
-            node.detached = any((value.varying or value.learned) and not t.requires_grad for t, value in given)
-            if any(t.requires_grad and t.is_leaf and not (v.stored or v.varying) for t, v in given):
-                self.unregistered.append(node)
+        if len(self.nodes) > count_before and private.base_name(op) not in operators.FILLERS:
+            self._note_gradients(self.nodes[-1], given)
         return result
 
+    def _note_gradients(self, node: Node, given: list[tuple[Tensor, Value]]) -> None:
+        """Note on a node where autograd and the graph disagree about the tensors that its operator was given.
+
+        A tensor that comes from the image or a weight and carries no gradient was detached on the way. A leaf that
+        does carry one, and comes from neither, is trainable but out of any optimiser's reach.
+        """
+        is_detached = is_unregistered = False
+        for tensor, value in given:
+            if not tensor.requires_grad:
+                is_detached = is_detached or value.varying or value.learned
+            elif tensor.is_leaf and not (value.stored or value.varying):
+                is_unregistered = True
+        node.detached = is_detached
+        if is_unregistered:
+            self.unregistered.append(node)
+
     def _apply(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator as the plainer steps that it stands for, if it has any, and else record it as it is."""
         if op is private.FUSED_ATTENTION:
             # The kernel's own result fixes the memory layout, on which the model's next `view` may rely.
             result = op(*self.widened(op, args), **kwargs)
-            with self._inside():
+            with self._writing_out():
                 result[0].copy_(private.explicit_attention(*args, **kwargs))
             return result
-        if private.is_composite(op) or (self.split and op in operators.SPLITS):
-            with self._inside():
-                result = operators.SPLITS.get(op, partial(private.decompose, op))(*args, **kwargs)
-            if result is not None:
-                return result
-        if self.split and op is private.aten.sum.dim_IntList and (result := self._as_product(*args)) is not None:
-            return result
-        return self._record(op, args, kwargs)
 
-    def _as_product(self, terms: Tensor, *options: Any) -> Tensor | None:
+        result = None
+        if private.is_composite(op) or (self.split and op in operators.SPLITS):
+            write_out = operators.SPLITS.get(op) or partial(private.decompose, op)
+            with self._writing_out():
+                result = write_out(*args, **kwargs)
+        elif self.split and op is private.aten.sum.dim_IntList:
+            result = self._sum_as_product(*args)
+        if result is None:
+            result = self._record(op, args, kwargs)
+        return result
+
+    def _sum_as_product(self, terms: Tensor, *options: Any) -> Tensor | None:
+        """Record a sum such as `(q[:, None] * k[None]).sum(-1)` as the matrix product that it is, or return None."""
         node = self.value(terms).node
         if node is None or node.name != "mul" or len(node.inputs) != 2 or not node.output.varying:
             return None
-        left, right = (self._live(value) for value in node.inputs)
-        if [self.value(left), self.value(right)] != node.inputs or not all(map(Value.is_floating_point, node.inputs)):
+        left, right = map(self._live_tensor, node.inputs)
+        if [self.value(left), self.value(right)] != node.inputs:
             return None  # one of them has been written to since
-        with self._inside():
+        if not (left.is_floating_point() and right.is_floating_point()):
+            return None
+        with self._writing_out():
             product = operators.contracted(left, right, *options)
-            return None if product is None else product.contiguous()
+            if product is None:
+                return None
+            return product.contiguous()
 
-    def _live(self, value: Value) -> Tensor:
-        """A tensor that further operators can take for `value`."""
+    def _live_tensor(self, value: Value) -> Tensor:
+        """Return a tensor that further operators can take for `value`, even if its numbers were released."""
         tensor = value.tensor
         if tensor is not value.held:
-            self._bind(tensor := tensor.clone(), value)
+            tensor = tensor.clone()
+            self._bind(tensor, value)
         return tensor
 
+    @contextmanager
+    def _writing_out(self) -> Iterator[None]:
+        """Switch the mode on again, to record the steps of one operator. They all get that operator's line."""
+        before, self.is_writing_out = self.is_writing_out, True
+        try:
+            with self:
+                yield
+        finally:
+            self.is_writing_out = before
+
     def _record(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator, and add the node that computes the same without writing to anything.
+
+        The node mostly has the operator's own name and arguments. The exceptions keep false inputs out of the graph:
+
+            y.copy_(x)             copy(x)    what `y` held is gone
+            torch.zeros_like(x)    no input   only the shape of `x` is read
+            weight.sum() * 0       zeros()    models do this to keep a spare weight in the autograd graph
+            x + weight.sum() * 0   copy(x)
+        """
         name, kind = private.base_name(op), operators.kind_of(op)
         values = substitute(args, self.value, Tensor)
         options = {key: substitute(item, self.value, Tensor) for key, item in kwargs.items() if key != "out"}
@@ -121,38 +211,50 @@ class _Recorder(Float64):
         if private.writes_first_argument(op) and torch.Tag.inplace_view not in op.tags:
             written = args[0]
         if isinstance(written, Tensor):
-            self._preserve(written)
-        first = values[0].held if values and isinstance(values[0], Value) else None
-        first = args[0].detach() if isinstance(first, Released) else first
+            self._copy_before_write(written)
+        first = None  # the first argument with its present geometry, which the operator may change in place
+        if values and isinstance(values[0], Value):
+            first = values[0].held
+            if isinstance(first, Released):
+                first = args[0].detach()
+
         result = op(*self.widened(op, args), **kwargs)
         results = list(_all_of(Tensor, [result]))
-        if not results or (written is None and all(self._is_current(one) for one in results)):
+        if not results or (written is None and all(map(self._is_current, results))):
             return result  # a view that changes nothing, such as `detach`
 
         function = op.overloadpacket if "out" in kwargs else operators.repeatable(op, first, result)
+        spare = None
         if name == "copy":
             function, values, options = torch.broadcast_to, (values[1], tuple(result.shape)), {}
-        elif name in operators.FILLERS or (name in ("fill", "bernoulli", "random") and written is not None):
-            values = (first, *values[1:])  # its contents are never read, so it is no input
-        elif name == "mul" and (spare := _times_zero(*values)):
+        elif name in operators.FILLERS or (name in _OVERWRITING and written is not None):
+            values = (first, *values[1:])
+        elif name == "mul":
+            spare = _spare_times_zero(*values)
+            if spare is not None:
+                function, name, values = partial(torch.zeros, result.shape, dtype=result.dtype), "zeros", ()
+        elif name == "add" and not options:
+            term = self._only_term(values)
+            if term is not None:
+                function, name, kind, values = torch.broadcast_to, "copy", Kind.MOVE, (term, tuple(result.shape))
+
+        node = self._add_node(function, name, kind, values, options, results, is_written=written is not None)
+        if spare is not None:
             self.zeroed.append(spare)
-            function, name, values = partial(torch.zeros, result.shape, dtype=result.dtype), "zeros", ()
-        elif name == "add" and not options and (other := self._added_to_zeros(values)):
-            function, name, kind, values = torch.broadcast_to, "copy", Kind.MOVE, (other, tuple(result.shape))
-        node = self._add(function, name, kind, values, options, results, is_written=written is not None)
-        if name == "zeros" and private.base_name(op) == "mul":
-            self.zeros.add(node.output)
+            self.zero_products.add(node.output)
         if isinstance(written, Tensor):
-            storage = self._storage(written)
-            storage.writes.append((node.output, geometry(written)))
+            self._storage(written).writes.append((node.output, geometry(written)))
             self._bind(written, node.output)
         return result
 
-    def _added_to_zeros(self, terms: Any) -> Value | None:
-        others = [term for term in terms if term not in self.zeros]
-        return others[0] if len(others) == 1 and isinstance(others[0], Value) else None
+    def _only_term(self, terms: Any) -> Value | None:
+        """Return `x` for the terms of `x + spare * 0`, and None for those of any other sum."""
+        others = [term for term in terms if term not in self.zero_products]
+        if len(others) == 1 and isinstance(others[0], Value):
+            return others[0]
+        return None
 
-    def _add(
+    def _add_node(
         self,
         op: Callable[..., Any],
         name: str,
@@ -162,52 +264,92 @@ class _Recorder(Float64):
         results: list[Tensor],
         is_written: bool,
     ) -> Node:
-        is_new = not self._storage(results[0]).views
+        """Append a node to the graph, with a value for each result that inherits what the inputs depend on."""
+        is_new_memory = not self._storage(results[0]).views
         inputs = list(_all_of(Value, [args, list(kwargs.values())]))
         node = Node(len(self.nodes), op, name, kind, tuple(args), kwargs, inputs, *self.caller)
         node.has_graph = torch.is_grad_enabled()
-        varying = any(value.varying for value in inputs)
-        stored, learned = any(value.stored for value in inputs), any(value.learned for value in inputs)
-        is_random = kind is Kind.RANDOM or any(value.random for value in inputs)
-        level = max((value.level for value in inputs), default=0) + (varying and kind is Kind.PRODUCT)
+
+        varying = stored = learned = False
+        is_random = kind is Kind.RANDOM
+        level = 0
+        for value in inputs:
+            varying |= value.varying
+            stored |= value.stored
+            learned |= value.learned
+            is_random |= value.random
+            if value.level > level:
+                level = value.level
+        if varying and kind is Kind.PRODUCT:
+            level += 1
         for result in results:
-            node.outputs.append(Value(result.detach(), node, None, varying, stored, learned, is_random, level))
-            self.register(result, node.outputs[-1])
+            value = Value(result.detach(), node, None, varying, stored, learned, is_random, level)
+            node.outputs.append(value)
+            self._register(result, value)
         self.nodes.append(node)
-        is_released = self.thrift.releases(node, is_view=not (is_new or is_written))
-        if is_new:
-            self._count(results[0], is_kept=not is_released)
-        if self.generators is not None and varying and (now := _other_generators()) != self.generators:
-            self.generators = now
-            self.after_draws.append(node)
+
+        is_released = self.recompute_policy.release_if_cheap(node, is_view=not (is_new_memory or is_written))
+        if is_new_memory:
+            self._count_memory(results[0], is_kept=not is_released)
+        if self.generator_states is not None and varying:
+            states = _generator_states()
+            if states != self.generator_states:
+                self.generator_states = states
+                self.after_draws.append(node)
         return node
 
-    def register(self, tensor: Tensor, value: Value) -> Value:
-        self._storage(tensor).sharing.append(value)
-        self._bind(tensor, value)
-        return value
+    def _find_caller(self) -> tuple[Stack, str]:
+        """Return the user's running lines, outermost first, and the path of the innermost running module.
 
-    def leaf(self, tensor: Tensor, value: Value) -> Value:
-        """A tensor that no recorded operator has made."""
-        if value.name is None and not self._storage(tensor).views:
-            self._count(tensor, is_kept=True)
-        return self.register(tensor, value)
+        A module is known by the `self` of a running method, which needs no hooks and also sees `layer.forward(x)`.
+        """
+        frame: FrameType | None = sys._getframe(1)
+        lines: Stack = ()
+        path = None
+        while frame and frame is not self.outermost:
+            lines = lines_in(frame, frame.f_lineno) + lines
+            if path is None:
+                place, code = place_in(frame), frame.f_code
+                if place:  # a step of a translated model
+                    path = place.module
+                elif code.co_argcount and code.co_varnames[0] == "self":
+                    path = self.paths.get(id(frame.f_locals.get("self")))
+            frame = frame.f_back
+        return lines, path or ""
 
-    def saved(self, tensor: Tensor) -> Tensor | Value:
-        """What autograd is to keep for a backward pass, in place of a tensor that the trace may have let go."""
-        return self.value(tensor) if self._is_current(tensor) else tensor
+    # From a tensor to its value
 
     def value(self, tensor: Tensor) -> Value:
+        """Return the value that stands for what a tensor holds now.
+
+        A tensor that was never seen becomes a constant. If its storage has been written to through another view since
+        it was last seen, an `overlay` node is added, which lays those writes over its earlier value.
+        """
         storage, layout = self._storage(tensor), geometry(tensor)
-        known, seen = storage.views.get((layout, tensor.dtype), (None, 0))
+        known, writes_seen = storage.views.get((layout, tensor.dtype), (None, 0))
         if known is None:
-            return self.leaf(tensor, Value(tensor.detach()))
-        if seen == len(storage.writes):
+            return self.add_leaf(tensor, Value(tensor.detach()))
+        if writes_seen == len(storage.writes):
             return known
-        # Another view of this storage has been written to since.
-        layers = [(known, layout), *storage.writes[seen:]]
-        args = [value for value, _ in layers], [place for _, place in layers], layout
-        return self._add(operators.overlay, "overlay", Kind.MOVE, args, {}, [tensor], is_written=True).output
+        layers, places = [known], [layout]
+        for value, place in storage.writes[writes_seen:]:
+            layers.append(value)
+            places.append(place)
+        args = layers, places, layout
+        return self._add_node(operators.overlay, "overlay", Kind.MOVE, args, {}, [tensor], is_written=True).output
+
+    def add_leaf(self, tensor: Tensor, value: Value) -> Value:
+        """Give a value to a tensor that no recorded operator has made: a weight, the image or a constant."""
+        if value.name is None and not self._storage(tensor).views:
+            self._count_memory(tensor, is_kept=True)
+        self._register(tensor, value)
+        return value
+
+    def save_for_backward(self, tensor: Tensor) -> Tensor | Value:
+        """Hand autograd a tensor's value to keep, so that it does not hold on to numbers that the trace releases."""
+        if self._is_current(tensor):
+            return self.value(tensor)
+        return tensor
 
     def _storage(self, tensor: Tensor) -> _Storage:
         key = private.storage_id(tensor)
@@ -215,83 +357,77 @@ class _Recorder(Float64):
             self.storages[key] = _Storage(private.pinned(tensor))
         return self.storages[key]
 
-    def _count(self, tensor: Tensor, is_kept: bool) -> None:
-        """One that is let go has to fit too, each time that it is computed again."""
+    def _register(self, tensor: Tensor, value: Value) -> None:
+        """Bind a new value to the tensor whose memory it shares."""
+        self._storage(tensor).sharing.append(value)
+        self._bind(tensor, value)
+
+    def _bind(self, tensor: Tensor, value: Value) -> None:
+        """Make `value` stand for the tensor, until the next write to its storage."""
+        storage = self._storage(tensor)
+        storage.views[geometry(tensor), tensor.dtype] = value, len(storage.writes)
+
+    def _is_current(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor has a value that has seen every write to its storage."""
+        storage = self._storage(tensor)
+        _, writes_seen = storage.views.get((geometry(tensor), tensor.dtype), (None, -1))
+        return writes_seen == len(storage.writes)
+
+    def _copy_before_write(self, written: Tensor) -> None:
+        """Move the values that share a tensor's storage to one copy of it, so that they keep what they held."""
+        storage = self._storage(written)
+        copy = None
+        for value in storage.sharing:
+            if isinstance(value.held, Tensor):
+                if copy is None:
+                    copy = written.untyped_storage().clone()
+                size, stride, offset = geometry(value.held)
+                value.held = value.held.new_empty(0).set_(copy, offset, size, stride)  # type: ignore[arg-type]
+        storage.sharing.clear()
+
+    def _count_memory(self, tensor: Tensor, is_kept: bool) -> None:
+        """Stop the trace at the memory limit. A released tensor has to fit too, whenever it is computed again."""
         size_gb = tensor.untyped_storage().nbytes() / 1e9
         is_over = self.held_gb + size_gb > self.most_gb
-        self.held_gb += size_gb * is_kept
+        if is_kept:
+            self.held_gb += size_gb
         if is_over:
             raise VitspecError(
                 f"One forward pass holds more than the memory limit of {self.most_gb:g} GB, and was stopped. Raise "
                 "the limit with --vit-memory-limit GB, or name a class or factory that takes sizes as arguments."
             )
 
-    def _bind(self, tensor: Tensor, value: Value) -> None:
-        storage = self._storage(tensor)
-        storage.views[geometry(tensor), tensor.dtype] = value, len(storage.writes)
 
-    def _is_current(self, tensor: Tensor) -> bool:
-        storage = self._storage(tensor)
-        return storage.views.get((geometry(tensor), tensor.dtype), (None, -1))[1] == len(storage.writes)
-
-    def _preserve(self, written: Tensor) -> None:
-        """Copy on write: the values recorded so far keep what they held."""
-        storage = self._storage(written)
-        holding = [value for value in storage.sharing if isinstance(value.held, Tensor)]
-        copy = written.untyped_storage().clone() if holding else None
-        for value in holding:
-            size, stride, offset = geometry(value.tensor)
-            value.held = value.tensor.new_empty(0).set_(copy, offset, size, stride)  # type: ignore[arg-type]
-        storage.sharing.clear()
-
-    @contextmanager
-    def _inside(self) -> Iterator[None]:
-        before, self.nested = self.nested, True
-        try:
-            with self:
-                yield
-        finally:
-            self.nested = before
-
-    def _caller(self) -> tuple[Stack, str]:
-        frame: FrameType | None = sys._getframe(1)
-        lines: Stack = ()
-        path = None
-        while frame and frame is not self.outermost:
-            code, lines = frame.f_code, lines_in(frame, frame.f_lineno) + lines
-            if path is None and (place := place_in(frame)):
-                path = place.module
-            if path is None and code.co_argcount and code.co_varnames[0] == "self":
-                path = self.paths.get(id(frame.f_locals.get("self")))
-            frame = frame.f_back
-        return lines, path or ""
-
-
-def _restored(saved: Tensor | Value) -> Tensor:
+def _load_for_backward(saved: Tensor | Value) -> Tensor:
     return saved.tensor if isinstance(saved, Value) else saved
 
 
-def _other_generators() -> tuple[object, ...]:
+def _generator_states() -> tuple[object, ...]:
+    """Return the states of Python's and NumPy's generators, whose draws no dispatch mode sees."""
     _, keys, *position = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), position
 
 
-def _times_zero(*factors: Any) -> Value | None:
-    """The other factor if one is a plain 0, and that is a weight or a sum over all. A whole branch is no spare."""
+def _spare_times_zero(*factors: Any) -> Value | None:
+    """Return the spare in `spare * 0`, or None for any other product.
+
+    A spare is a weight, or a single number such as the sum of an unused head. A whole branch is no spare.
+    """
     for factor, other in (factors, factors[::-1]):
         is_spare = isinstance(other, Value) and other.learned and (not other.varying or other.numel() == 1)
-        if is_spare and _is_zero(factor):
+        if is_spare and _is_constant_zero(factor):
             return other
     return None
 
 
-def _is_zero(factor: Any) -> bool:
+def _is_constant_zero(factor: Any) -> bool:
     if isinstance(factor, Value):
         return not (factor.varying or factor.stored or factor.random or factor.tensor.any())
     return factor == 0
 
 
 def _all_of(kind: type[Item], items: Any) -> Iterator[Item]:
+    """Yield the items of one type, from lists and tuples at any depth."""
     for item in items:
         if isinstance(item, kind):
             yield item
@@ -311,41 +447,45 @@ def record(
     most_gb: float,
     nodes: list[Node],
 ) -> Trace:
-    """Run `model` in float64. With `split`, biases and gains get operators of their own.
+    """Call `model` on `images` in float64, and return the graph of all that it has computed.
 
-    The operators are added to `nodes` as they run, so that the caller has those before a crash too.
+    `named` are the model's tensors, of which those in `trainable` count as learned, and `modules` are its modules by
+    path. With `mean_dropout`, each dropout mask is replaced by its mean. With `split`, biases and gains get operators
+    of their own. A trace that would hold more than `most_gb` is stopped with a VitspecError. The operators are added
+    to `nodes` as they run, so that the caller has those before a crash too.
     """
-    recorder = _Recorder(
-        {id(module): path for path, module in reversed(list(modules.items()))}, mean_dropout, split, most_gb
-    )
-    recorder.nodes = nodes
-    leaves = {
-        name: recorder.leaf(tensor, Value(tensor.detach(), name=name, stored=True, learned=name in trainable))
-        for name, tensor in named.items()
-    }
+    recorder = _Recorder(modules, nodes, mean_dropout, split, most_gb)
+    leaves = {}
+    for name, tensor in named.items():
+        value = Value(tensor.detach(), name=name, stored=True, learned=name in trainable)
+        leaves[name] = recorder.add_leaf(tensor, value)
     given = images.clone()  # a model may write to its input
-    image = recorder.leaf(given, Value(given.detach(), varying=True))
-    fast_path = torch.backends.mha.get_fastpath_enabled()
+    image = recorder.add_leaf(given, Value(given.detach(), varying=True))
+
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole block as one operator
+    recorder.outermost = sys._getframe()
     try:
-        with recorder.running(), saved_tensors_hooks(recorder.saved, _restored):
+        with recorder.running(), saved_tensors_hooks(recorder.save_for_backward, _load_for_backward):
             returned = model(given)
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-        del recorder.outermost
-    outputs = {name: recorder.value(tensor) for name, tensor in tensors(returned).items()}
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        recorder.outermost = None  # the frame and the recorder would keep each other alive
+
+    outputs, detached = {}, []
     for name, tensor in tensors(returned).items():
-        outputs[name].held = tensor.detach()
-    downcast_at = at(*recorder.downcast[-1]) if recorder.downcast else None
-    detached = [name for name, tensor in tensors(returned).items() if not tensor.requires_grad]
+        outputs[name] = recorder.value(tensor)
+        outputs[name].held = tensor.detach()  # it may have been released
+        if not tensor.requires_grad:
+            detached.append(name)
     return Trace(
-        image,
-        leaves,
-        recorder.nodes,
-        outputs,
-        recorder.unregistered,
-        detached,
-        recorder.zeroed,
-        downcast_at,
-        recorder.after_draws,
+        image=image,
+        named=leaves,
+        nodes=nodes,
+        outputs=outputs,
+        unregistered=recorder.unregistered,
+        detached=detached,
+        zeroed=recorder.zeroed,
+        downcast_at=at(*recorder.downcast[-1]) if recorder.downcast else None,
+        after_draws=recorder.after_draws,
     )

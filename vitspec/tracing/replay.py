@@ -1,4 +1,8 @@
-"""Run part of a recorded graph again: on other numbers, or on labels that show where each element goes."""
+"""Run part of a recorded graph again: on other numbers, or on labels that show where each element goes.
+
+Labels are an index tensor in floats: a number for each element, with 0 for none. Sent through `x.flip(0)`, the labels
+[1, 2, 3] come out as [3, 2, 1], whatever the model's spelling of that move.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,14 +17,22 @@ Edits = Mapping[Value, Callable[[Tensor], Tensor]]
 def replay(
     targets: Sequence[Value], given: Mapping[Value, Tensor], edits: Edits | None = None, path: list[Node] | None = None
 ) -> list[Tensor]:
-    """`targets`, had the `given` values been otherwise. Each of `edits` is applied to its value once computed."""
-    return run_path(between(given, targets) if path is None else path, given, targets, edits)
+    """Compute what `targets` would be, had the `given` values been otherwise.
+
+    Each of `edits` is applied to its value once that is computed. `path` saves the search for the nodes between.
+    """
+    if path is None:
+        path = between(given, targets)
+    return run_path(path, given, targets, edits)
 
 
 def first_overflow(path: list[Node], given: Mapping[Value, Tensor]) -> Node:
-    """The first node that gives NaN or +inf, or else the last. A mask may give -inf."""
-    results = zip(path, replay([node.output for node in path], given, path=path), strict=True)
-    return next((node for node, result in results if (result.isnan() | result.isposinf()).any()), path[-1])
+    """Return the first node of `path` that gives NaN or +inf, or else the last. A mask may give -inf."""
+    results = replay([node.output for node in path], given, path=path)
+    for node, result in zip(path, results, strict=True):
+        if (result.isnan() | result.isposinf()).any():
+            return node
+    return path[-1]
 
 
 def follow(seeds: Mapping[Value, Tensor], path: Sequence[Node]) -> dict[Value, Tensor]:
@@ -34,7 +46,7 @@ def follow(seeds: Mapping[Value, Tensor], path: Sequence[Node]) -> dict[Value, T
 
 
 def move(node: Node, labels: Mapping[Value, Tensor], dtype: torch.dtype = torch.float64) -> list[Tensor]:
-    """What a node that only moves elements does to their labels."""
+    """Run a node that only moves elements on their labels. An input that has none gets zeros of `dtype`."""
 
     def lookup(value: Value) -> Tensor:
         if value in labels:
@@ -49,11 +61,12 @@ def move(node: Node, labels: Mapping[Value, Tensor], dtype: torch.dtype = torch.
 
 
 def carries_numbers(value: Value) -> bool:
-    """As opposed to indices and conditions."""
+    """Tell whether a value holds real or complex numbers, as opposed to indices or conditions."""
     return value.is_floating_point() or value.is_complex()
 
 
 def _carry(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
+    """Return the labels of a node's outputs, or none if its elements do not each come from one place."""
     shape = node.output.shape
     if not carries_numbers(node.output) or node.kind is Kind.PRODUCT:
         return []
@@ -68,4 +81,6 @@ def _carry(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
         for other in others:
             first = torch.maximum(first, other)
         return [first.expand(shape)]
-    return [first.reshape(shape)] if first.numel() == shape.numel() else []  # or a reduction of one element
+    if first.numel() == shape.numel():  # a norm, a softmax, or a reduction of one element
+        return [first.reshape(shape)]
+    return []

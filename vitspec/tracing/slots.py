@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Trace, Value, between
+from vitspec.tracing.graph import Kind, Node, Trace, Value, between, last_uses
 from vitspec.tracing.replay import carries_numbers, move
 
 _MARK = torch.uint8
@@ -22,29 +22,30 @@ _BY_MAP = ("convolution", "avg_pool2d", "adaptive_avg_pool2d", "max_pool2d_with_
 
 
 class _NoProof(Exception):
-    pass
+    """Two slots meet, or an operator's reach is not known."""
 
 
 def keeps_images_apart(trace: Trace, targets: Iterable[Value]) -> bool:
-    """True if no element on the way to `targets` can hold something of two images. False says nothing."""
+    """Return True if no element on the way to `targets` can hold something of two images. False says nothing."""
     image, path = trace.image, between([trace.image], targets)
     if image.shape[0] > torch.iinfo(_MARK).max:
         return False
     slots = torch.arange(1, image.shape[0] + 1, dtype=_MARK)
     marks = {image: slots.view(-1, *[1] * (image.ndim - 1)).expand(image.shape)}
-    last_use = {value: node for node in path for value in node.inputs}
+    last_use = last_uses(path)
     try:
         for node in path:
             marks.update(zip(node.outputs, _carried(node, marks), strict=False))
-            for value in (value for value in node.inputs if last_use[value] is node):
-                marks.pop(value, None)
+            for value in node.inputs:
+                if last_use[value] is node:
+                    marks.pop(value, None)
     except (_NoProof, RuntimeError):  # not every operator that moves elements takes bytes
         return False
     return True
 
 
 def _carried(node: Node, marks: Mapping[Value, Tensor]) -> list[Tensor]:
-    """The marks of the node's outputs, or of the first alone."""
+    """Return the marks of a node's outputs, or of the first alone."""
     varying, shape = [value for value in node.inputs if value.varying], node.output.shape
     if not all(value in marks for value in varying):
         raise _NoProof
@@ -53,20 +54,28 @@ def _carried(node: Node, marks: Mapping[Value, Tensor]) -> list[Tensor]:
     if node.kind is Kind.MOVE and node.name not in _MAY_ADD_UP and all(map(carries_numbers, varying)):
         return move(node, marks, _MARK)
     if node.kind is Kind.PRODUCT and node.name != "convolution" and set(varying) <= set(products.operands(node)):
-        sides = enumerate(products.operands(node))
-        rows = {side: _over(products.rows(node, side, marks[one]), [-1]) for side, one in sides if one.varying}
-        paired = reduce(_joined, (one.mT if side else one for side, one in rows.items()))
-        return [
-            paired.expand(products.results(node, 0, torch.zeros((), dtype=_MARK).expand(shape)).shape).reshape(shape)
-        ]
+        return [_of_product(node, marks)]
     if varying != [node.args[0]]:
         raise _NoProof
     reached = _over(marks[varying[0]], _axes(node))
     return [reached.reshape(shape) if node.name in _REDUCING else reached.expand(shape)]
 
 
+def _of_product(node: Node, marks: Mapping[Value, Tensor]) -> Tensor:
+    """Return the marks of a matrix product, each element of which reads one row on the left and one column."""
+    left, right = products.operands(node)
+    sides = []
+    if left.varying:
+        sides.append(_over(products.rows(node, 0, marks[left]), [-1]))
+    if right.varying:
+        sides.append(_over(products.rows(node, 1, marks[right]), [-1]).mT)
+    shape = node.output.shape
+    as_matrices = products.results(node, 0, torch.zeros((), dtype=_MARK).expand(shape)).shape
+    return reduce(_joined, sides).expand(as_matrices).reshape(shape)
+
+
 def _axes(node: Node) -> Sequence[int]:
-    """Those of its first argument along which each result may read."""
+    """Return the axes of a node's first argument along which each result may read."""
     rank = node.args[0].ndim
     if node.name == "native_layer_norm":
         return range(rank - len(node.args[1]), rank)
@@ -80,6 +89,7 @@ def _axes(node: Node) -> Sequence[int]:
 
 
 def _over(marks: Tensor, axes: Sequence[int]) -> Tensor:
+    """Reduce marks along some axes to the one slot that is present there, or 0. Two slots end the proof."""
     highest = marks.amax(list(axes), keepdim=True)
     # Taking 1 off wraps 0 round, so this is the lowest slot that is present.
     if not torch.equal((marks - 1).amin(list(axes), keepdim=True) + 1, highest):
@@ -88,4 +98,5 @@ def _over(marks: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:
+    """Return the marks of elements that each read one element of `first` and one of `second`."""
     return _over(torch.stack(torch.broadcast_tensors(first, second)), [0])[0]

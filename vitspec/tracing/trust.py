@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vitspec.errors import one_line, untraceable
+from vitspec.numerics import noise, same
 from vitspec.torch_private import aten
 from vitspec.tracing.graph import MEAN_DROPOUT, Kind
 from vitspec.tracing.promotion import Float64
@@ -23,7 +24,7 @@ _PRODUCTS = 5  # the convolution, two linear layers, and the two products of att
 
 
 class _Known(nn.Module):
-    """One of each step that the recorder has to see through. It calls operators, which no user patches."""
+    """A model with one of each step that the recorder has to see through. It calls operators, which no user patches."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,7 +44,7 @@ class _Known(nn.Module):
 
 @cache
 def check_tracing() -> None:
-    """Raises VitspecError if traces on this torch cannot be trusted."""
+    """Raise a VitspecError if traces on this torch cannot be trusted."""
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad():
             problem = next(_problems(), None)
@@ -54,11 +55,11 @@ def check_tracing() -> None:
 
 
 def _problems() -> Iterator[str]:
+    """Trace the known model, and yield each thing that is wrong with its trace."""
     contents = ModelContents(_Known())
-    generator = torch.Generator().manual_seed(0)
-    seen, fresh = torch.randn(2, 1, 1, 1, _TOKENS, dtype=torch.float64, generator=generator)
+    seen, fresh = noise((2, 1, 1, 1, _TOKENS))
     with contents.lent(contents.draw(0)):
-        trace = contents.trace(seen.requires_grad_(), mean_dropout=True, split=True, most_gb=1)
+        trace = contents.trace(seen.requires_grad_(), mean_dropout=True, split=True, most_gb=1.0)
         expected = contents.model(fresh, plainly=True).detach()
         with Float64().running():
             promoted = contents.model(fresh).detach()
@@ -74,11 +75,7 @@ def _problems() -> Iterator[str]:
         yield "gradients were taken to be cut where they are not"
     if any(trace.named["own.bias"] in node.inputs for node in products):
         yield "a bias was not told apart from its product"
-    if not _agree(promoted, expected):
+    if not same(promoted, expected, _ROUNDING):
         yield "a cast to float32 was not left out"
-    if not _agree(replay([output], {trace.image: fresh})[0], expected):
+    if not same(replay([output], {trace.image: fresh})[0], expected, _ROUNDING):
         yield "a trace gave other numbers than its model when it was run again"
-
-
-def _agree(actual: Tensor, expected: Tensor) -> bool:
-    return bool((actual - expected).abs().max() <= _ROUNDING * expected.abs().max())

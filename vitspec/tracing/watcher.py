@@ -22,14 +22,15 @@ class _Watcher(Mode, Generic[Seen]):
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if (noticed := self.notice(op, args, result)) is not None:
+        noticed = self.notice(op, args, result)
+        if noticed is not None:
             self.seen.append((noticed, innermost(walk_stack(None))))
         return result
 
 
 @contextmanager
 def noticing(notice: Callable[[Operator, Any, Any], Seen | None]) -> Iterator[list[tuple[Seen, Location | None]]]:
-    """`notice` gets each operator, its arguments and its result. What it returns is listed with the user's line."""
+    """Show `notice` each operator, its arguments and its result, and list what it returns with the user's line."""
     with unwinding(), _Watcher(notice) as watcher:
         yield watcher.seen
 
@@ -47,22 +48,26 @@ class _WriteWatcher(Mode):
 
 @contextmanager
 def writes(*groups: Iterable[Tensor]) -> Iterator[list[list[Location | None]]]:
-    """For each group of tensors, the user's lines that write to one of them."""
+    """List, for each group of tensors, the user's lines that write to one of them."""
     found: list[list[Location | None]] = [[] for _ in groups]
-    by_storage = {storage_id(one): lines for group, lines in zip(groups, found, strict=True) for one in group}
+    by_storage = {}
+    for group, lines in zip(groups, found, strict=True):
+        for tensor in group:
+            by_storage[storage_id(tensor)] = lines
     with unwinding(), _WriteWatcher(by_storage):
         yield found
 
 
 def first_result(result: Any) -> Tensor | None:
-    """The tensor that an operator gives, or the first of several."""
-    first = result[0] if isinstance(result, tuple | list) and result else result
-    return first if isinstance(first, Tensor) else None
+    """Return the tensor that an operator gives, or the first of several."""
+    if isinstance(result, tuple | list) and result:
+        result = result[0]
+    return result if isinstance(result, Tensor) else None
 
 
 def not_finite(op: Operator, _: Any, result: Any) -> bool | None:
-    """To be given to `noticing`. Minus infinity is how a mask is written, and fresh memory holds anything."""
+    """Notice an operator that gives NaN or +inf. Minus infinity is how a mask is written."""
     first = first_result(result)
-    if first is None or not first.is_floating_point() or "empty" in base_name(op):
+    if first is None or not first.is_floating_point() or "empty" in base_name(op):  # fresh memory holds anything
         return None
     return bool(first.isnan().any() | first.isposinf().any()) or None

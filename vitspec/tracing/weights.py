@@ -1,4 +1,4 @@
-"""Lend a model other weights for a while, and give it back as it was."""
+"""Find all that a model holds, swap other weights into it for a while, and leave it as it was."""
 
 import inspect
 from collections import deque
@@ -24,7 +24,9 @@ _TABLES = ("_parameters", "_buffers", "_modules", *_HOOK_TABLES)
 
 def is_unfinished(model: nn.Module) -> bool:
     """Tell whether a model has layers that get their parameters only in its first call."""
-    return model.is_unfinished if isinstance(model, Translation) else any(map(is_lazy, model.parameters()))
+    if isinstance(model, Translation):
+        return model.is_unfinished
+    return any(map(is_lazy, model.parameters()))
 
 
 def _plain_call(model: nn.Module, images: Tensor) -> Any:
@@ -32,7 +34,11 @@ def _plain_call(model: nn.Module, images: Tensor) -> Any:
 
 
 class ModelContents:
-    """Every module and tensor that a model holds, registered or not."""
+    """Every module and tensor that a model holds, registered or not.
+
+    One that is not registered is named by the way to it, as in `blocks[0].weight` for a plain list of layers.
+    `forward` says how the model is called on images.
+    """
 
     def __init__(self, model: nn.Module, forward: Callable[[nn.Module, Tensor], Any] = _plain_call) -> None:
         self.model, self.forward = model, forward
@@ -40,7 +46,7 @@ class ModelContents:
         self.tensors: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
         self.registered = set(self.tensors)
         self._find_unregistered()
-        # A lazy layer that is never called has no values to lend.
+        # A lazy layer that is never called has no values to swap.
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if not is_lazy(tensor)}
         parameters = {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
         self.trainable = {name for name, tensor in self.tensors.items() if tensor.requires_grad}
@@ -58,9 +64,11 @@ class ModelContents:
         return torch.empty(0)
 
     def own(self, dtype: torch.dtype = torch.float64) -> Weights:
+        """Return the model's present tensors on the CPU, in `dtype`. They may share the model's memory."""
         return cast({name: tensor.detach() for name, tensor in self.tensors.items()}, dtype)
 
     def draw(self, seed: int, overlapping: bool = False) -> Weights:
+        """Draw float64 weights that can be swapped in for the model's own."""
         return draw(self.tensors, self.trainable, seed, overlapping)
 
     @contextmanager
@@ -77,23 +85,8 @@ class ModelContents:
         the model's own `train`, which may merge an adapter for good, and a layer that makes its parameters on first
         use keeps them, with the attributes that go with them.
         """
-        was_unfinished = is_first_look and is_unfinished(self.model)
-        parameter_count = len(list(self.model.parameters())) if is_first_look else 0
-        home = next((tensor.device for tensor in self.tensors.values() if tensor.is_floating_point()), None)
-        states = [(table, dict(table) if table else None) for table in self._tables]
-        modes = [(module, module.training) for module in self.modules.values()]
-        leaves = [(name, tensor) for name, tensor in self.tensors.items() if tensor.is_leaf]
-        saved = [(tensor, tensor.data, tensor.grad, tensor.requires_grad) for _, tensor in leaves]
-        try:
-            for name, tensor in leaves:
-                tensor.grad = None
-                data = tensor.data if weights is None else weights[name]
-                tensor.data = data if isinstance(tensor, nn.Parameter) else data.clone()  # buffers get written to
-                tensor.requires_grad_(name in self.trainable)
-            for name, tensor in self.tensors.items():
-                if not tensor.is_leaf and weights is not None:
-                    saved.append((tensor, tensor.data, None, True))
-                    tensor.data = weights[name]
+        home = self._home()
+        with self._attributes_restored(is_first_look), self._tensors_swapped(weights):
             if weights is not None and home and (str(home), device) != ("cpu", "cpu"):
                 self._move(home, device)
             if is_first_look:
@@ -102,6 +95,30 @@ class ModelContents:
             else:
                 self.set_mode(training)
             yield
+
+    def _home(self) -> torch.device | None:
+        """Return the device of the model's weights, if it has any."""
+        for tensor in self.tensors.values():
+            if tensor.is_floating_point():
+                return tensor.device
+        return None
+
+    @contextmanager
+    def _tensors_swapped(self, weights: Mapping[str, Tensor] | None) -> Iterator[None]:
+        """Swap the data of each tensor and not the tensor itself, so that ties and other references to it hold."""
+        leaves = {name: tensor for name, tensor in self.tensors.items() if tensor.is_leaf}
+        saved = [(tensor, tensor.data, tensor.grad, tensor.requires_grad) for tensor in leaves.values()]
+        try:
+            for name, tensor in leaves.items():
+                tensor.grad = None
+                data = tensor.data if weights is None else weights[name]
+                tensor.data = data if isinstance(tensor, nn.Parameter) else data.clone()  # buffers get written to
+                tensor.requires_grad_(name in self.trainable)
+            for name, tensor in self.tensors.items():
+                if not tensor.is_leaf and weights is not None:
+                    saved.append((tensor, tensor.data, None, True))
+                    tensor.data = weights[name]
+            yield
         finally:
             torch.clear_autocast_cache()  # inside an outer autocast, even a disabled one, it would outlast the weights
             for tensor, data, grad, requires_grad in saved:
@@ -109,14 +126,32 @@ class ModelContents:
                     tensor.grad = None
                 tensor.data = data
                 if tensor.is_leaf:
-                    tensor.requires_grad_(requires_grad).grad = grad
-            if was_unfinished or (is_first_look and parameter_count != len(list(self.model.parameters()))):
-                states = []
-            # What a forward pass has cached would be in the wrong dtype, and from the wrong weights.
-            for table, before in states:
-                if table or before:
-                    table.clear()
-                    table.update(before or ())
+                    tensor.requires_grad_(requires_grad)
+                    tensor.grad = grad
+
+    @contextmanager
+    def _attributes_restored(self, keeps_new_layers: bool) -> Iterator[None]:
+        """Put back each module's attributes, hooks and mode afterwards.
+
+        What a forward pass has cached would be in the wrong dtype, and from the wrong weights. With
+        `keeps_new_layers`, a model that has got parameters in the meantime keeps all but its mode.
+        """
+        was_unfinished = keeps_new_layers and is_unfinished(self.model)
+        parameter_count = len(list(self.model.parameters())) if keeps_new_layers else 0
+        saved = []
+        for module in self.modules.values():
+            for table in _tables_of(module):
+                saved.append((table, dict(table) if table else None))  # most are empty, and need no copy
+        modes = [(module, module.training) for module in self.modules.values()]
+        try:
+            yield
+        finally:
+            has_grown = keeps_new_layers and parameter_count != len(list(self.model.parameters()))
+            if not (was_unfinished or has_grown):
+                for table, before in saved:
+                    if table or before:
+                        table.clear()
+                        table.update(before or ())
             for module, mode in modes:
                 if module.training != mode:  # a scripted module keeps it in C++
                     module.training = mode
@@ -132,7 +167,8 @@ class ModelContents:
         for module in self.modules.values():
             for name, held in list(vars(module).items()):
                 if isinstance(held, str | torch.device) and str(held) in (str(home), home.type):
-                    vars(module)[name], is_told = type(held)(device), True
+                    vars(module)[name] = type(held)(device)
+                    is_told = True
         if is_told:
             for tensor in self.tensors.values():
                 tensor.data = tensor.data.to(device)
@@ -153,7 +189,7 @@ class ModelContents:
             yield
 
     def set_mode(self, training: bool) -> None:
-        """By the model's own `train`, and on the modules in plain lists too, which that does not reach."""
+        """Set train or eval mode by the model's own `train`, and on modules in plain lists, which that misses."""
         try:
             self.model.train(training)
         except NotImplementedError:  # an exported program has one mode
@@ -178,14 +214,12 @@ class ModelContents:
             nodes=[] if nodes is None else nodes,
         )
 
-    @property
-    def _tables(self) -> list[dict[str, Any]]:
-        """Those in which a forward pass may cache something."""
-        return [table for module in self.modules.values() for table in _tables_of(module)]
-
     def _find_unregistered(self) -> None:
+        """Add the tensors and modules that hide in plain attributes, lists and dicts, each by its shortest path."""
         seen = {id(item) for item in (*self.modules.values(), *self.tensors.values())}
-        pending = deque(item for path, module in self.modules.items() for item in _held(path, module))
+        pending: deque[tuple[str, Any]] = deque()
+        for path, module in self.modules.items():
+            pending += _attributes(path, module)
         while pending:
             path, item = pending.popleft()
             if id(item) in seen or not isinstance(item, Tensor | nn.Module | list | tuple | dict):
@@ -197,18 +231,25 @@ class ModelContents:
                 self.modules[path] = item
                 children = (*item.named_parameters(recurse=False), *item.named_buffers(recurse=False))
                 pending += [(f"{path}.{name}", child) for name, child in (*children, *item.named_children())]
-                pending += _held(path, item)
+                pending += _attributes(path, item)
             else:
                 entries = item.items() if isinstance(item, dict) else enumerate(item)
                 pending += [(f"{path}[{key!r}]", entry) for key, entry in entries]
 
 
-def _held(path: str, module: nn.Module) -> list[tuple[str, Any]]:
+def _attributes(path: str, module: nn.Module) -> list[tuple[str, Any]]:
+    """List the attributes that a module's own code has set, each with its path."""
     return [(f"{path}.{name}".lstrip("."), item) for name, item in vars(module).items() if name not in _BOOKKEEPING]
 
 
-def _tables_of(module: nn.Module) -> list[dict[str, Any]]:
+def _tables_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """List the dicts of a module in which a forward pass may cache something."""
     attributes = vars(module)
-    own = (attributes[name] for name in attributes.keys() - _BOOKKEEPING if type(attributes[name]) is dict)
-    tables = (attributes, *map(attributes.get, _TABLES), *own)
-    return [table for table in tables if isinstance(table, dict)]  # a scripted module's are no dicts
+    tables = [attributes]
+    for name in _TABLES:
+        if isinstance(attributes.get(name), dict):  # a scripted module's are no dicts
+            tables.append(attributes[name])
+    for name in attributes.keys() - _BOOKKEEPING:
+        if type(attributes[name]) is dict:
+            tables.append(attributes[name])
+    return tables

@@ -382,7 +382,7 @@ class _Recorder(Float64):
                 if copy is None:
                     copy = written.untyped_storage().clone()
                 size, stride, offset = geometry(value.held)
-                value.held = value.held.new_empty(0).set_(copy, offset, size, stride)  # type: ignore[arg-type]
+                value.held = value.held.new_empty(0).set_(copy, offset, size, stride)
         storage.sharing.clear()
 
     def _count_memory(self, tensor: Tensor, is_kept: bool) -> None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from vitspec.tracing.recorder import record
+from vitspec.numerics import noise
 from vitspec.tracing.slots import keeps_images_apart
 
 WEIGHT = torch.ones(4, 4, dtype=torch.float64)
@@ -42,17 +42,16 @@ MIXED = {
 }
 
 
-def is_proved(function):
-    images = torch.randn(2, 2, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    trace = record(function, images, {}, (), {}, mean_dropout=True, split=False, most_gb=1, nodes=[])
+def is_proved(traced, function):
+    trace = traced(function, noise((2, 2, 4, 4)), split=False)
     return keeps_images_apart(trace, trace.outputs.values())
 
 
 @pytest.mark.parametrize("name", APART)
-def test_usual_layers_are_proved(name):
-    assert is_proved(APART[name])
+def test_usual_layers_are_proved(name, traced):
+    assert is_proved(traced, APART[name])
 
 
 @pytest.mark.parametrize("name", MIXED)
-def test_nothing_that_mixes_is_proved(name):
-    assert not is_proved(MIXED[name])
+def test_nothing_that_mixes_is_proved(name, traced):
+    assert not is_proved(traced, MIXED[name])

@@ -4,7 +4,7 @@ import importlib
 
 from hypothesis import strategies as st
 
-from vitspec.judging.drawing import for_drawn_examples
+from vitspec.judging.clauses import for_drawn_examples
 from vitspec.outcome import Held
 from vitspec.scratch import scratch_storage
 

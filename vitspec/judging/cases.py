@@ -34,6 +34,8 @@ PYRAMID_CASES = 3
 
 
 class Cases:
+    """The sizes of one implementation. Each is built once, and each clause is judged on it once."""
+
     def __init__(self, target: Target, settings: Settings, suite: Path, loaded: Implementation | None = None) -> None:
         self._loaded = loaded
         self.target, self.settings, self.suite = target, settings, suite
@@ -51,62 +53,83 @@ class Cases:
         return Builds(self.implementation, self.drawn[0], self.model(self.drawn[0]))
 
     def as_locked(self) -> "Cases":
-        """At the lock's depth. Format 1 has locked a model at its own size where a config's default is a class."""
+        """Return the cases as the lock has built them, which are these unless it used another depth or size.
+
+        Format 1 has locked a model at its own size where a config's default is a class.
+        """
         plan, locked = self.implementation.plan, self.settings.locked or {}
-        members, least_depth = plan.blueprint.members, int(locked.get(LEAST_DEPTH, 0))
-        configs = (name for name, member in members.items() if getattr(member, "is_class_default", False))
-        whole = [name for name in configs if not any(key.startswith(f"defaults.{name}.") for key in locked)]
-        if not whole and least_depth == plan.least_depth:
+        least_depth = int(locked.get(LEAST_DEPTH, 0))
+        kept_whole = []
+        for name, member in plan.blueprint.members.items():
+            has_locked_defaults = any(key.startswith(f"defaults.{name}.") for key in locked)
+            if getattr(member, "is_class_default", False) and not has_locked_defaults:
+                kept_whole.append(name)
+        if not kept_whole and least_depth == plan.least_depth:
             return self
-        implementation = load(self.target, self.settings, whole) if whole else self.implementation
+        implementation = load(self.target, self.settings, kept_whole) if kept_whole else self.implementation
         earlier = Cases(self.target, self.settings, self.suite)
         earlier.implementation = implementation.with_plan(replace(implementation.plan, least_depth=least_depth))
         return earlier
 
     @cached_property
     def canonical(self) -> Draw:
-        implementation = self.implementation
-        return self._large_enough(implementation.canonical()) if implementation.resizable else self.drawn[0]
+        """Return the one size at which the model is locked and compared with others."""
+        if not self.implementation.resizable:
+            return self.drawn[0]
+        return self._large_enough(self.implementation.canonical())
 
     @cached_property
     def drawn(self) -> list[Draw]:
-        """Smallest first. Those of a pyramid cost more, so it gets fewer."""
+        """List the sizes to judge, smallest first. Those of a pyramid cost more, so it gets fewer."""
         cases = self.implementation.cases()
         if not self.implementation.resizable:
             return cases
-        if (first := self._large_enough(cases[0])) != cases[0]:
-            oblong = [case for case in cases if len(set(self.implementation.plan.input_shape(case.size)[-2:])) > 1]
-            cases = [first, *map(self._large_enough, dict.fromkeys([*cases[1:PYRAMID_CASES], *oblong[:1]]))]
-            cases = list(dict.fromkeys(cases))
+        first = self._large_enough(cases[0])
+        if first != cases[0]:
+            oblong = [case for case in cases if self._is_oblong(case)]
+            further = dict.fromkeys([*cases[1:PYRAMID_CASES], *oblong[:1]])
+            cases = list(dict.fromkeys([first, *map(self._large_enough, further)]))
         if not self._has_layout(first):
             return cases
         # At some sizes a late stage or a shifted window may have a single token all the same.
         return [case for case in cases if not self._single_token_attentions(case)] or cases
+
+    def _is_oblong(self, case: Draw) -> bool:
+        sides = self.implementation.plan.input_shape(case.size)[-2:]
+        return len(set(sides)) > 1
 
     def _has_layout(self, case: Draw) -> bool:
         recovery = self.model(case).studied(recovered)
         return recovery is not None and recovery.has_layout
 
     def _large_enough(self, case: Draw) -> Draw:
-        """A pyramid leaves a small image one token, which shows nothing of its attention. So enlarge the image."""
-        options = {case: self._single_token_attentions(case)}
+        """Enlarge the image until as few attentions as possible have a single token, which shows nothing of them.
+
+        A pyramid leaves a small image one token in its last stage. The models of the sizes not taken are dropped.
+        """
+        counts = {case: self._single_token_attentions(case)}
         for factor in (2, 4, 8):
-            if not min(options.values()) or (larger := self.implementation.enlarged(case, factor)) is None:
+            if min(counts.values()) == 0:
                 break
-            options[larger] = self._single_token_attentions(larger, if_unread=options[case])
-        best = min(options, key=options.__getitem__)
-        self.models = {one: model for one, model in self.models.items() if one == best or one not in options}
+            larger = self.implementation.enlarged(case, factor)
+            if larger is None:
+                break
+            counts[larger] = self._single_token_attentions(larger, if_unread=counts[case])
+        best = min(counts, key=counts.__getitem__)
+        for tried in counts:
+            if tried != best:
+                self.models.pop(tried, None)
         return best
 
     def _single_token_attentions(self, case: Draw, if_unread: int = 0) -> int:
+        """Count the attentions that have a single token at this size. If the model is not read, give `if_unread`."""
         try:
-            with (model := self.model(case)).threads():
+            model = self.model(case)
+            with model.threads():
                 with suppress(Crash):  # first as its user runs it, so that no global cache starts out in float64
                     model.as_built(model.batch)
-                # Over one key, torch may take the weighted sum with no product, and only the softmax shows it.
-                unread = (node for part in model.recovery.opaque for node in part.nodes if "softmax" in node.name)
-                lone = any(node.output.shape[node.args[1]] == 1 for node in unread)
-                return lone + sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
+                count = sum(isinstance(part.unknown, SingleToken) for part in model.recovery.parts)
+                return count + _has_softmax_over_one_key(model)
         except VitspecError:
             raise
         except (Crash, Unverified):  # the clauses meet the same, and report it
@@ -116,6 +139,7 @@ class Cases:
             return if_unread
 
     def model(self, case: Draw) -> ModelCase:
+        """Return the model at one size, which is built when it is first asked for."""
         if case not in self.models:
             implementation = self.implementation
             self.models[case] = ModelCase(
@@ -146,7 +170,7 @@ class Cases:
         return outcomes
 
     def shrunk(self, clause: str, case: Draw) -> Draw:
-        """Go on from the smallest drawn size that fails, one size at a time."""
+        """Shrink a size at which a clause fails, one step at a time, for as long as it still fails."""
         budget = 0 if case == self.drawn[0] else SHRINK_STEPS
         # A limit that is met while shrinking takes nothing from the failure already found.
         with suppress(VitspecError), scratch_storage():
@@ -161,7 +185,17 @@ class Cases:
         return case
 
 
+def _has_softmax_over_one_key(model: ModelCase) -> bool:
+    """Look in the opaque parts. Over one key, torch may take the weighted sum with no product, so it is not read."""
+    for part in model.recovery.opaque:
+        for node in part.nodes:
+            if "softmax" in node.name and node.output.shape[node.args[1]] == 1:
+                return True
+    return False
+
+
 def check_device(device: str) -> None:
+    """Raise a VitspecError if this machine has no such device."""
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:

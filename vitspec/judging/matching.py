@@ -8,7 +8,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.following import SizeArguments, SizeKind, Sizes
 from vitspec.judging.cases import Target
-from vitspec.judging.outlining import liken, loads, outline_at, size_arguments_of
+from vitspec.judging.outlining import loads, outline_at, set_likeness, size_arguments_of
 from vitspec.judging.run import LOCKED, SuiteRun
 from vitspec.measuring.likeness import Likeness, Outline
 from vitspec.outcome import NotLookedAt, Unverified
@@ -34,18 +34,19 @@ class Pattern:
         return SuiteRun(self.target, self.settings).name
 
     def call(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Call a function of outlining.py on this model in its own process, unless the answer is known."""
         key = function, *arguments
         if key not in self._answers:
             try:
-                self._answers[key] = self._asked(function, arguments)
+                self._answers[key] = self._ask(function, arguments)
             except VitspecError as error:
                 self._answers[key] = VitspecError(f"Cannot compare it with {self.name}. {error}")
         if isinstance(self._answers[key], VitspecError):
             raise self._answers[key]
         return self._answers[key]
 
-    def _asked(self, function: Callable[..., Answer], arguments: tuple[Any, ...]) -> Answer:
-        """Arguments that are set for all the models may have names that this one lacks."""
+    def _ask(self, function: Callable[..., Answer], arguments: tuple[Any, ...]) -> Answer:
+        """Ask a worker. Arguments that are set for all the models are dropped if this one does not load with them."""
         bare = replace(self.settings, arguments={}, call_arguments={}, call=None)
         if bare != self.settings:
             with hosted(SuiteRun(self.target, self.settings), self.target, self.settings) as worker:
@@ -57,34 +58,53 @@ class Pattern:
 
 
 def judged(model: Worker[SuiteRun], clauses: Sequence[str], pattern: Pattern | None) -> Result:
-    """All the clauses run before any is reported, since only then is it known which failure explains which."""
-    if pattern and LOCKED in clauses and model.call(SuiteRun.check_all, [one for one in clauses if one != LOCKED]):
-        try:
-            likeness: Likeness | NotLookedAt = _matched(model, pattern)
-        except Unverified as unverified:
-            likeness = unverified.outcome
-        except VitspecError as error:
-            likeness = NotLookedAt(str(error))
-        model.call(liken, likeness)
+    """Judge a model in its worker, and compare it with `pattern` if there is one.
+
+    All the clauses run before any is reported, since only then is it known which failure explains which.
+    """
+    if pattern and LOCKED in clauses:
+        others = [clause for clause in clauses if clause != LOCKED]
+        if model.call(SuiteRun.check_all, others):
+            model.call(set_likeness, _likeness(model, pattern))
     return model.call(SuiteRun.run, clauses)
 
 
-def _matched(model: Worker[SuiteRun], pattern: Pattern) -> Likeness:
-    """A size that both take as an argument is set alike, and small. Any other keeps its default, if it has one.
+def _likeness(model: Worker[SuiteRun], pattern: Pattern) -> Likeness | NotLookedAt:
+    try:
+        return _matched(model, pattern)
+    except Unverified as unverified:
+        return unverified.outcome
+    except VitspecError as error:
+        return NotLookedAt(str(error))
 
-    If a size then differs, that might come of how the two were built, so they are compared at their defaults.
+
+def _matched(model: Worker[SuiteRun], pattern: Pattern) -> Likeness:
+    """Build both models at the same sizes, and compare them.
+
+    A size that both take as an argument is set alike, and small. Any other keeps its default, if it has one. If a
+    size then differs, that might come of how the two were built, so they are compared at their defaults.
     """
     theirs, ours = pattern.call(size_arguments_of), model.call(size_arguments_of)
     free = both = ours.kinds & theirs.kinds
     if SizeKind.WIDTH in both:  # beside another width, an MLP's that is given as a number means nothing
-        free |= {SizeKind.MLP} & (ours.kinds | theirs.kinds)
-    if free and not (small := _side_by_side(model, pattern, free, both)).sizes_apart:
-        pairs = (ours, theirs), (theirs, ours)
-        if not (SizeKind.MLP in free and any(_has_another_mlp(*pair, small.ours.sizes) for pair in pairs)):
+        free = both | ({SizeKind.MLP} & (ours.kinds | theirs.kinds))
+    if free:
+        small = _side_by_side(model, pattern, free, both)
+        sizes = small.ours.sizes
+        hides_an_mlp = SizeKind.MLP in free and (
+            _has_another_mlp(ours, theirs, sizes) or _has_another_mlp(theirs, ours, sizes)
+        )
+        if not small.sizes_apart and not hides_an_mlp:
             return replace(small, other_defaults=_other_defaults(ours, theirs, free))
+
     found = _side_by_side(model, pattern, frozenset(), ours.required & theirs.required)
-    unset = (arguments.required for arguments, one in ((ours, found.ours), (theirs, found.theirs)) if one.has_refused)
-    if apart := sorted({kind.value for kinds in unset for kind in kinds & found.sizes_apart}):
+    refused: set[SizeKind] = set()
+    if found.ours.has_refused:
+        refused |= ours.required
+    if found.theirs.has_refused:
+        refused |= theirs.required
+    apart = sorted(kind.value for kind in refused & found.sizes_apart)
+    if apart:
         raise Unverified(
             f"It could not be built with the {' and '.join(apart)} of {pattern.name}. Fix their sizes with `arguments`."
         )
@@ -94,16 +114,23 @@ def _matched(model: Worker[SuiteRun], pattern: Pattern) -> Likeness:
 def _side_by_side(
     model: Worker[SuiteRun], pattern: Pattern, free: frozenset[SizeKind], both: frozenset[SizeKind]
 ) -> Likeness:
-    """The model follows the pattern's sizes, and the pattern those that the model cannot change. `both` can be set."""
-    for start in (None, _SECOND_SIZES) if both else (None,):
-        theirs = _read(pattern, free, start)
+    """Let the model follow the pattern's sizes, and the pattern those that the model cannot change.
+
+    `free` are the kinds of size to set, and `both` those that each of the two can set. Models that look alike at the
+    first sizes are compared at others too.
+    """
+    starts: list[Sizes | None] = [None]
+    if both:
+        starts.append(_SECOND_SIZES)
+    for start in starts:
+        theirs = _outline_of(pattern, free, start)
         ours = model.call(outline_at, free, theirs.sizes, theirs)
         if isinstance(ours, NotLookedAt):
             raise Unverified(ours.reason, ours.location, ours.because)
         found = Likeness(pattern.name, ours, theirs)
         ignores_an_argument = found.sizes_apart & both and not ours.has_refused
         if ours.sizes != theirs.sizes and not ignores_an_argument:
-            found = replace(found, theirs=_read(pattern, free, ours.sizes))
+            found = replace(found, theirs=_outline_of(pattern, free, ours.sizes))
         if any(found.contrasts()) or ours.has_refused:
             break
     return found
@@ -112,20 +139,23 @@ def _side_by_side(
 def _other_defaults(
     ours: SizeArguments, theirs: SizeArguments, free: frozenset[SizeKind]
 ) -> dict[str, tuple[Any, Any]]:
-    known = free & ours.defaults.keys() & theirs.defaults.keys()
-    both = {kind.value: (ours.defaults[kind], theirs.defaults[kind]) for kind in known}
-    return {words: (first, second) for words, (first, second) in sorted(both.items()) if first != second}
+    """Return both defaults of each size that was set alike for the comparison, where they differ."""
+    differing = {}
+    for kind in free & ours.defaults.keys() & theirs.defaults.keys():
+        if ours.defaults[kind] != theirs.defaults[kind]:
+            differing[kind.value] = ours.defaults[kind], theirs.defaults[kind]
+    return dict(sorted(differing.items()))
 
 
-def _has_another_mlp(one: SizeArguments, other: SizeArguments, sizes: Sizes) -> bool:
-    """Whether the default MLP width of one is not that which the other, with no such argument, would have."""
-    hidden, width = one.defaults.get(SizeKind.MLP), one.defaults.get(SizeKind.WIDTH)
+def _has_another_mlp(model: SizeArguments, other: SizeArguments, sizes: Sizes) -> bool:
+    """Tell whether a model's default MLP width is not what the `other`, which has no such argument, would have."""
+    hidden, width = model.defaults.get(SizeKind.MLP), model.defaults.get(SizeKind.WIDTH)
     if SizeKind.MLP in other.kinds or not (hidden and width and sizes.hidden and sizes.width):
         return False
     return hidden not in (sizes.hidden, sizes.hidden * width / sizes.width)
 
 
-def _read(pattern: Pattern, *request: Any) -> Outline:
+def _outline_of(pattern: Pattern, *request: Any) -> Outline:
     found = pattern.call(outline_at, *request)
     if isinstance(found, NotLookedAt):
         place = f" ({found.location})" if found.location else ""

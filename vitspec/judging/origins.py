@@ -1,4 +1,9 @@
-"""Find the line to change, where that is not the line that ran the faulty operator."""
+"""Find the line to change, where that is not the line that ran the faulty operator.
+
+A wrong scale shows at `scores = q @ k.mT * self.scale`, but it is mended at `self.scale = dim**-0.5` in the
+constructor. To find such lines the model is built once more, under a profiler that notes who made each module and
+who set each of its numbers.
+"""
 
 import ast
 import linecache
@@ -15,8 +20,8 @@ from torch import nn
 from vitspec import locations
 from vitspec.measuring.case import ModelCase, trace_one_image
 from vitspec.naming import enclosing
-from vitspec.recovery.views import NEARLY
 from vitspec.results import Finding, Location
+from vitspec.tolerances import NEARLY
 from vitspec.tracing.weights import ModelContents
 
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)  # a scale may divide, go on both q and k, or have its root taken where it is used
@@ -34,35 +39,60 @@ class _Construction:
     callers: dict[nn.Module, list[tuple[Location, Mapping[str, Any]]]] = field(default_factory=dict)  # innermost first
 
     def notice(self, frame: FrameType, event: str, _: object) -> None:
+        """Note a call of `nn.Module`'s constructor or `__setattr__`. This is a function for `sys.setprofile`."""
         if event == "call" and frame.f_code is nn.Module.__init__.__code__:
-            self.made[frame.f_locals["self"]] = locations.innermost(walk_stack(frame))
-            users = ((one, line) for one, line in walk_stack(frame) if locations.is_users(one.f_code.co_filename))
-            self.callers[frame.f_locals["self"]] = [
-                (locations.at(one.f_code, line), _arguments(one)) for one, line in users
-            ]
+            module = frame.f_locals["self"]
+            self.made[module] = locations.innermost(walk_stack(frame))
+            self.callers[module] = []
+            for caller, line in walk_stack(frame):
+                if locations.is_users(caller.f_code.co_filename):
+                    self.callers[module].append((locations.at(caller.f_code, line), _arguments(caller)))
         elif event == "call" and frame.f_code is nn.Module.__setattr__.__code__:
             given = frame.f_locals
             if isinstance(given["value"], float):
                 self.numbers[given["self"], given["name"]] = locations.innermost(walk_stack(frame))
 
+    def constructed_for(self, path: str) -> nn.Module | None:
+        """Return the module whose constructor has made the one at `path`.
+
+        That is mostly the module itself. But nn.TransformerEncoder holds copies of the layer that it was given, and
+        for anything inside such a copy this returns the layer that was copied.
+        """
+        module = self.modules.get(path)
+        while module is not None and module not in self.callers and path:
+            for original in self.callers:
+                if type(original) is type(module) and any(original.children()):
+                    return original
+            path = path.rpartition(".")[0]
+            module = self.modules.get(path)
+        return module
+
 
 class Origins:
+    """Finds the origins of the findings on one model."""
+
     def __init__(self, model: ModelCase, rebuild: Callable[[str | None], nn.Module]) -> None:
-        """`rebuild` takes a finding's `case`."""
+        """`rebuild` builds the model again for a finding's `case`, or for None as it was built."""
         self.model, self.rebuild = model, rebuild
         self._watched: dict[str | None, _Construction] = {}
 
     def added_to(self, findings: Sequence[Finding]) -> tuple[Finding, ...]:
-        """One finding for each thing seen at each line, with its origin."""
-        distinct = {(one.seen, str(one.location)): one for one in reversed(findings)}
-        kept = [one for one in findings if distinct[one.seen, str(one.location)] is one]
-        return tuple(replace(one, origin=self._origin(one, findings)) for one in kept)
+        """Return one finding for each thing that was seen at each line, with its origin."""
+        distinct: dict[tuple[str, str], Finding] = {}
+        for finding in findings:
+            distinct.setdefault((finding.seen, str(finding.location)), finding)
+        return tuple(replace(finding, origin=self._origin(finding, findings)) for finding in distinct.values())
 
     def of_torch_layers(self) -> dict[str, Location]:
-        """By its path, the line that made each of torch's own layers that holds no other."""
-        seen = self._construction()
-        leaves = {path: one for path, one in seen.modules.items() if _is_torchs(one) and not any(one.children())}
-        return {path: line for path, one in leaves.items() if (line := seen.made.get(one))}
+        """Return, by its path, the line that made each of torch's own layers that holds no other."""
+        construction = self._construction()
+        lines = {}
+        for path, module in construction.modules.items():
+            if _is_torchs(module) and not any(module.children()):
+                line = construction.made.get(module)
+                if line:
+                    lines[path] = line
+        return lines
 
     def _origin(self, finding: Finding, all_found: Sequence[Finding]) -> Location | None:
         location, origin = finding.location, finding.origin
@@ -74,7 +104,7 @@ class Origins:
         return None if str(origin) == str(location) else origin
 
     def _construction(self, case: str | None = None) -> _Construction:
-        """The model is built once more, and watched."""
+        """Build the model once more, and return what was seen of its constructors."""
         if case not in self._watched:
             seen = self._watched[case] = _Construction()
             # A profiler that is running could not be put back.
@@ -87,77 +117,104 @@ class Origins:
         return self._watched[case]
 
     def _argument_lost_at(self, finding: Finding, location: Location) -> Location | None:
-        """On the way to the layer that lacks it, the line in the last constructor that still had the argument."""
+        """Find the line in the last constructor that still had an argument, on the way to the layer that lacks it."""
         assert finding.argument is not None
-        seen, (name, text), path = self._construction(finding.case), finding.argument, location.module
-        while (module := seen.modules.get(path)) is not None and module not in seen.callers and path:
-            # nn.TransformerEncoder holds copies of the layer that it was given.
-            if alike := next((one for one in seen.callers if type(one) is type(module) and any(one.children())), None):
-                module = alike
-                break
-            path = path.rpartition(".")[0]
-
-        def holds(key: str, value: Any) -> bool:
-            if isinstance(value, Mapping):
-                return repr(dict(value).get(name)) == text
-            if isinstance(value, bool):  # any flag has one of these two values
-                return repr(value) == text and key.split("_")[-1] == name.split("_")[-1]
-            is_config = not isinstance(value, nn.Module) and name in getattr(value, "__dict__", ())
-            return (
-                repr(vars(value)[name]) == text
-                if is_config
-                else not isinstance(value, nn.Module) and repr(value) == text
-            )
-
-        callers = seen.callers.get(module, []) if module is not None else []
-        holding = ((line, given) for line, given in callers if any(holds(*pair) for pair in given.items()))
-        line, given = next(holding, (None, {}))
-        # If the running module's own constructor had it, the line that ran is the one to change.
-        return None if any(value is module for value in given.values()) else line
+        name, text = finding.argument
+        construction = self._construction(finding.case)
+        module = construction.constructed_for(location.module)
+        if module is None:
+            return None
+        for line, given in construction.callers.get(module, []):
+            if any(_holds_argument(key, value, name, text) for key, value in given.items()):
+                # If the running module's own constructor had it, the line that ran is the one to change.
+                is_own_constructor = any(value is module for value in given.values())
+                return None if is_own_constructor else line
+        return None
 
     def _constant_set_at(self, finding: Finding, location: Location) -> Location | None:
+        """Find the line that set a wrong constant: an attribute of the running module, or else a local variable."""
+        if not finding.constant:
+            return None
         filename, line = location.stack[-1]
-        statements = _statements_up_to(filename, line) if finding.constant else []
-        if not (statements and finding.constant):
+        statements = _statements_up_to(filename, line)
+        if not statements:
             return None
         local = _assignment_of_factor(statements)
-        module = self._construction().modules.get(location.module)
-        for name in (node.attr for node in ast.walk(local or statements[-1]) if isinstance(node, ast.Attribute)):
-            value = vars(module).get(name) if module else None
-            options = [value**power for power in _POWERS] if isinstance(value, float) and value > 0 else []
-            if module and any(math.isclose(one, finding.constant, rel_tol=NEARLY) for one in options):
-                return self._construction().numbers.get((module, name))
-        return locations.locate(filename, local.lineno, location.function, location.module) if local else None
+        construction = self._construction()
+        module = construction.modules.get(location.module)
+        if module:
+            for node in ast.walk(local or statements[-1]):
+                if isinstance(node, ast.Attribute) and _gives(vars(module).get(node.attr), finding.constant):
+                    return construction.numbers.get((module, node.attr))
+        if local is None:
+            return None
+        return locations.locate(filename, local.lineno, location.function, location.module)
 
     def _layer_made_at(self, finding: Finding, location: Location) -> Location | None:
-        """What happens inside one of torch's own layers is decided by the arguments that it was made with."""
-        paths, modules = reversed(enclosing(location.module)), self.model.contents.modules
-        for path in (path for path in paths if _is_torchs(modules.get(path))):
-            layer = modules[path]
-            has_flags = isinstance(layer, nn.MultiheadAttention | nn.TransformerEncoderLayer)
-            if finding.clause in (_BY_FLAG if has_flags else _BY_DIM if hasattr(layer, "dim") else ()):
-                made = self._construction().made
-                # nn.TransformerEncoder holds copies of the layer that it was given.
-                alike = {line for other, line in made.items() if type(other) is type(layer)}
-                return made.get(self._construction().modules.get(path, layer)) or (
-                    alike.pop() if len(alike) == 1 else None
-                )
+        """Find the line that made one of torch's own layers, whose arguments decide what happens inside it."""
+        for path in reversed(enclosing(location.module)):
+            layer = self.model.contents.modules.get(path)
+            if layer is None or finding.clause not in _clauses_decided_by(layer):
+                continue
+            construction = self._construction()
+            line = construction.made.get(construction.modules.get(path, layer))
+            if line:
+                return line
+            # nn.TransformerEncoder holds copies of the layer that it was given.
+            alike = {line for other, line in construction.made.items() if type(other) is type(layer)}
+            return alike.pop() if len(alike) == 1 else None
         return None
 
     def _helper_called_at(self, finding: Finding, location: Location, all_found: Sequence[Finding]) -> Location | None:
-        """If the line also runs without fault, then the caller that leads to it only in the faulty runs."""
-        traced, depth = self.model.studied(trace_one_image), len(location.stack)
-        trace = traced.respelled.trace if traced and traced.respelled else None
-        faulty = {one.location.stack for one in all_found if one.location}
-        for node in trace.nodes if trace and finding.stage is not None else ():
+        """Find the call that leads to a faulty line, if another call of the same function reaches it without fault."""
+        traced = self.model.studied(trace_one_image)
+        if not (traced and traced.respelled) or finding.stage is None:
+            return None
+        depth = len(location.stack)
+        faulty = {other.location.stack for other in all_found if other.location}
+        for node in traced.respelled.trace.nodes:
             stack = tuple((code.co_filename, line) for code, line in node.stack)
-            if stack[-1:] == location.stack[-1:] and len(stack) == depth and stack not in faulty:
-                place = max(n for n in range(depth) if stack[n] != location.stack[n])
-                code, (filename, line) = node.stack[place][0], location.stack[place]
-                lines = code.co_lines() if isinstance(code, CodeType) and code.co_filename == filename else ()
-                if line in (number for *_, number in lines):
-                    return locations.at(code, line)
+            if stack[-1:] != location.stack[-1:] or len(stack) != depth or stack in faulty:
+                continue
+            parting = max(level for level in range(depth) if stack[level] != location.stack[level])
+            code = node.stack[parting][0]
+            filename, line = location.stack[parting]
+            if isinstance(code, CodeType) and _has_line(code, filename, line):
+                return locations.at(code, line)
         return None
+
+
+def _holds_argument(key: str, value: Any, name: str, text: str) -> bool:
+    """Tell whether a constructor's argument `key` carries the user's argument `name`, whose repr is `text`."""
+    if isinstance(value, Mapping):
+        return repr(dict(value).get(name)) == text
+    if isinstance(value, bool):  # any flag has one of these two values
+        return repr(value) == text and key.split("_")[-1] == name.split("_")[-1]
+    if isinstance(value, nn.Module):
+        return False
+    if name in getattr(value, "__dict__", ()):  # a config
+        return repr(vars(value)[name]) == text
+    return repr(value) == text
+
+
+def _gives(attribute: object, constant: float) -> bool:
+    """Tell whether an attribute is a number of which a usual power is the constant."""
+    if not (isinstance(attribute, float) and attribute > 0):
+        return False
+    return any(math.isclose(attribute**power, constant, rel_tol=NEARLY) for power in _POWERS)
+
+
+def _clauses_decided_by(layer: nn.Module) -> tuple[str, ...]:
+    """Return the clauses that a wrong argument of one of torch's own layers can break."""
+    if not _is_torchs(layer):
+        return ()
+    if isinstance(layer, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+        return _BY_FLAG
+    return _BY_DIM if hasattr(layer, "dim") else ()
+
+
+def _has_line(code: CodeType, filename: str, line: int) -> bool:
+    return code.co_filename == filename and any(number == line for _, _, number in code.co_lines())
 
 
 def _is_torchs(module: object) -> bool:
@@ -165,43 +222,54 @@ def _is_torchs(module: object) -> bool:
 
 
 def _arguments(frame: FrameType) -> dict[str, Any]:
-    """Of a comprehension, which has none, the names that it takes from the function around it."""
+    """Return a frame's arguments. A comprehension has none, so add the names it takes from the function around it."""
     code = frame.f_code
     names = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars)
     return {name: frame.f_locals[name] for name in names if name in frame.f_locals}
 
 
 def _statements_up_to(filename: str, line: int) -> list[ast.stmt]:
-    """The simple statements of the function around a line, the last being the one that holds it."""
+    """List the simple statements of the function around a line, the last being the one that holds it."""
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:  # the file has changed since it ran
         return []
-    around = [
-        one
-        for one in ast.walk(tree)
-        if isinstance(one, ast.FunctionDef) and one.lineno <= line <= (one.end_lineno or 0)
-    ]
-    inside = ast.walk(around[-1]) if around else ()
-    simple = (one for one in inside if isinstance(one, ast.Assign | ast.AugAssign | ast.Return | ast.Expr))
-    return sorted((one for one in simple if one.lineno <= line), key=lambda one: one.lineno)
+    function = None
+    for node in ast.walk(tree):  # from the outside in, so the last is the innermost
+        if isinstance(node, ast.FunctionDef) and node.lineno <= line <= (node.end_lineno or 0):
+            function = node
+    if function is None:
+        return []
+    statements: list[ast.stmt] = []
+    for node in ast.walk(function):
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.Return | ast.Expr) and node.lineno <= line:
+            statements.append(node)
+    return sorted(statements, key=lambda statement: statement.lineno)
 
 
 def _assignment_of_factor(statements: Sequence[ast.stmt]) -> ast.Assign | None:
-    """The only assignment, by a power or a root, to a name that the last statement multiplies or divides by."""
+    """Find the only assignment, by a power or a root, to a name that the last statement multiplies or divides by."""
+    earlier = [statement for statement in statements[:-1] if isinstance(statement, ast.Assign)]
     for name in _factors(statements[-1]):
-        earlier = [one for one in statements[:-1] if isinstance(one, ast.Assign)]
-        assigning = [one for one in earlier if name in map(ast.unparse, one.targets)]
-        nodes = list(ast.walk(assigning[0].value)) if len(assigning) == 1 else []
+        assignments = [statement for statement in earlier if name in map(ast.unparse, statement.targets)]
+        if len(assignments) != 1:
+            continue
+        nodes = list(ast.walk(assignments[0].value))
         is_root = any(isinstance(node, ast.Pow) or "sqrt" in getattr(node, "attr", "") for node in nodes)
         if is_root and not any(isinstance(node, ast.MatMult) for node in nodes):
-            return assigning[0]
+            return assignments[0]
     return None
 
 
 def _factors(statement: ast.stmt) -> Iterator[str]:
+    """Yield the names that a statement multiplies or divides by, or passes as a keyword argument."""
     for node in ast.walk(statement):
-        operands: list[ast.expr] = [node.value] if isinstance(node, ast.keyword | ast.AugAssign) else []
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
+        if isinstance(node, ast.keyword | ast.AugAssign):
+            operands = [node.value]
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
             operands = [node.right, node.left]
-        yield from (one.id for one in operands if isinstance(one, ast.Name))
+        else:
+            continue
+        for operand in operands:
+            if isinstance(operand, ast.Name):
+                yield operand.id

@@ -21,18 +21,22 @@ from vitspec.rules import load_rules
 
 @dataclass(frozen=True)
 class _Follower:
+    """A model that was built to follow the sizes of another."""
+
     model: ModelCase
     rebuild: Callable[[], Built]
     follows: bool  # the constructor took the sizes that were asked for
 
 
 def loads(run: SuiteRun) -> bool:
+    """Tell whether the run's target can be loaded with its settings."""
     with suppress(VitspecError, Untranslated):
         return bool(run.cases.implementation)
     return False
 
 
 def size_arguments_of(run: SuiteRun) -> SizeArguments:
+    """Return the kinds of size that the run's model takes as arguments, and their defaults."""
     try:
         return size_arguments(run.cases.implementation.plan)
     except Untranslated as missing:
@@ -42,20 +46,20 @@ def size_arguments_of(run: SuiteRun) -> SizeArguments:
 def outline_at(
     run: SuiteRun, free: Collection[SizeKind], sizes: Sizes | None, other: Outline | None = None
 ) -> Outline | NotLookedAt:
-    """The outline of the model as `_following` builds it, or else why it was not read.
+    """Build the model with the `free` kinds of size as in `sizes`, and return its outline or why it was not read.
 
     The lines that made its layers cost another build, which is saved if nothing sets it apart from `other`.
     """
     try:
         built = _following(run.cases, free, sizes)
         with built.model.threads():
-            found = replace(
-                outline(built.model), has_refused=not built.follows, caveats=run.cases.implementation.caveats
-            )
+            found = outline(built.model)
+        found = replace(found, has_refused=not built.follows, caveats=run.cases.implementation.caveats)
         is_same = other and (found.subject, found.facts, found.sizes) == (other.subject, other.facts, other.sizes)
         if is_same or not built.model.is_small:
             return found
-        return replace(found, origins=Origins(built.model, lambda _: built.rebuild().model).of_torch_layers())
+        origins = Origins(built.model, lambda _: built.rebuild().model)
+        return replace(found, origins=origins.of_torch_layers())
     except Unverified as unverified:
         return unverified.outcome
     except VitspecError:
@@ -64,12 +68,13 @@ def outline_at(
         return unreadable(error)
 
 
-def liken(run: SuiteRun, likeness: Likeness | NotLookedAt) -> None:
+def set_likeness(run: SuiteRun, likeness: Likeness | NotLookedAt) -> None:
+    """Give a run the comparison by which it is to judge `structure.locked`."""
     run.likeness = likeness
 
 
 def _following(cases: Cases, free: Collection[SizeKind], sizes: Sizes | None) -> _Follower:
-    """The model with the `free` kinds of size as in `sizes`, or else small, and the others at their defaults."""
+    """Build the model with the `free` kinds of size as in `sizes`, or else small, and the rest at their defaults."""
     own = cases.implementation
     first = None if kinds_taken(own.plan) else cases.drawn[0]
     for plan, follows in plans(own.plan, free, sizes):
@@ -78,6 +83,7 @@ def _following(cases: Cases, free: Collection[SizeKind], sizes: Sizes | None) ->
         other = Cases(cases.target, cases.settings, cases.suite)
         other.implementation = own.with_plan(plan)
         with suppress(VitspecError, Crash):
-            (model := other.model(other.canonical)).as_built(model.batch)
+            model = other.model(other.canonical)
+            model.as_built(model.batch)
             return _Follower(model, partial(other.implementation.build, other.canonical), follows)
     return _Follower(ModelCase(own.own(), cases.settings, rules=load_rules(cases.suite)), own.own, follows=False)

@@ -14,8 +14,10 @@ def notes(cases: Cases) -> tuple[str, ...]:
     for model in cases.models.values():
         found += _notes_on_parts(model)
         found += [remark.text for remark in _remarks(cases, model) if isinstance(remark, Note)]
-    if cases.settings.weights is not None and (checkpoint := cases.builds.studied(run_on_checkpoint)):
-        found += checkpoint.notes
+    if cases.settings.weights is not None:
+        checkpoint = cases.builds.studied(run_on_checkpoint)
+        if checkpoint:
+            found += checkpoint.notes
     return (*cases.implementation.notes, *dict.fromkeys(found))
 
 
@@ -31,7 +33,8 @@ def training_variants(cases: Cases) -> tuple[str, ...]:
     """List the variants that only train mode has shown, at any size."""
     variants: list[str] = []
     for model in cases.models.values():
-        if in_training := model.studied(training):
+        in_training = model.studied(training)
+        if in_training:
             variants += in_training.variants
     return tuple(dict.fromkeys(variants))
 

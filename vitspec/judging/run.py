@@ -13,8 +13,7 @@ from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import Draw, Implementation
 from vitspec.judging import remarks
 from vitspec.judging.cases import Cases, Target
-from vitspec.judging.causes import explained
-from vitspec.judging.checks import check_of, with_findings
+from vitspec.judging.checks import check_of, explained, with_findings
 from vitspec.judging.option_cases import Change, as_case, changes, with_options
 from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
@@ -23,8 +22,7 @@ from vitspec.measuring.fingerprint import fingerprint
 from vitspec.measuring.likeness import Likeness
 from vitspec.measuring.verification import verification
 from vitspec.outcome import NotLookedAt, Unverified, findings_of, is_refuted
-from vitspec.reporting.narrative import NOT_SELECTED
-from vitspec.results import Check, Facts, Result
+from vitspec.results import Check, Facts, Result, left_out
 from vitspec.rules import load_rules
 from vitspec.scratch import scratch_storage
 
@@ -33,7 +31,7 @@ _NOT_EXAMINED = "The model could not be examined."
 
 
 class SuiteRun:
-    """Bad input is never raised: it ends in `error`, and in a result that says so."""
+    """One run of the suite on one implementation. Bad input is never raised: it ends in `error`, and in the result."""
 
     def __init__(
         self, target: Target, settings: Settings, suite: Path = SUITE, loaded: Implementation | None = None
@@ -49,21 +47,21 @@ class SuiteRun:
         self._option_runs: list[tuple[Change, Result | None]] | None = None
 
     def check(self, clause: str) -> Check:
-        if clause not in self._checks:
+        """Judge a clause, unless that has been done or the model cannot be examined."""
+        if clause not in self._checks and self.error is None and self._untranslated is None:
             try:
-                if self._untranslated:
-                    raise self._untranslated
-                if self.error is None:
-                    self._checks[clause] = self._judge(clause)
+                self._checks[clause] = self._judge(clause)
             except Untranslated as missing:
                 self._untranslated = missing
-                self._checks[clause] = Check(clause, "unverified", str(missing), location=missing.location)
             except VitspecError as error:
                 self.error = str(error)
+        if clause not in self._checks and self._untranslated is not None:
+            location = self._untranslated.location
+            self._checks[clause] = Check(clause, "unverified", str(self._untranslated), location=location)
         return self._checks.get(clause) or Check(clause, "unverified", _NOT_EXAMINED)
 
     def check_all(self, clauses: Iterable[str]) -> bool:
-        """Whether the model could be examined."""
+        """Judge these clauses, and tell whether the model could be examined."""
         for clause in clauses:
             self.check(clause)
         return self.error is None and self._untranslated is None
@@ -73,11 +71,12 @@ class SuiteRun:
         return self.result()
 
     def describe(self) -> Result:
-        """Every clause, at one size."""
+        """Judge every clause at a single size."""
         self.settings = self.cases.settings = replace(self.settings, examples=1)
         return self.run()
 
     def fingerprint(self) -> Facts:
+        """Return the facts that a lock keeps of the model's architecture."""
         try:
             return fingerprint(self.cases.model(self.cases.canonical))
         except Unverified as unverified:
@@ -85,27 +84,24 @@ class SuiteRun:
             raise VitspecError(f"The architecture of {self.name} was not recovered. {unverified}{location}") from None
 
     def result(self) -> Result:
-        missing = NOT_SELECTED if self.error is None else _NOT_EXAMINED
-        judged = [self._checks.get(one) or Check(one, "unverified", missing) for one in CLAUSES]
-        options = self._judge_options() if self.settings.options and self.error is None and self.cases.models else []
-        judged_too = [(change, result) for change, result in options if result]
-        unused = {
-            path: reason
-            for path, reason in self._unused_accepts().items()
-            if all(path in result.unused_accepts for _, result in judged_too if result.error is None)
-        }
-        is_strict = self.settings.strict and not self.settings.is_option_case
-        cause, checks = explained(list(map(_failing_for_unused, judged)) if unused and is_strict else judged)
-        if self.error is not None or not self.cases.models:
-            return Result(self.name, tuple(checks), self.error, cause, seed=self.settings.seed)
-        drawn = list(self.cases.models.values())
-        checks = list(map(self._reported, checks))
-        own_cause = cause
-        if judged_too:
-            cause, checks = with_options(cause, checks, judged_too)
-        failing = self.cases.models[self._failing[own_cause]] if own_cause in self._failing else None
-        was_read = failing and (failing.studied(recovered) or not any(model.studied(recovered) for model in drawn))
-        shown = failing if failing and was_read else _representative(drawn)
+        """Make the result of the clauses that have been judged so far."""
+        judged = [self._check_so_far(clause) for clause in CLAUSES]
+        is_examined = self.error is None and bool(self.cases.models)
+        options = self._judge_options() if is_examined and self.settings.options else []
+        option_results = [(change, result) for change, result in options if result]
+        unused = self._unused_accepts([result for _, result in option_results])
+        if unused and self.settings.strict and not self.settings.is_option_case:
+            judged = [_failing_for_unused(check) for check in judged]
+        own_cause, checks = explained(judged)
+        if not is_examined:
+            return Result(self.name, tuple(checks), self.error, own_cause, seed=self.settings.seed)
+
+        drawn = list(self.cases.models.values())  # before shrinking adds others
+        checks = [self._with_case_and_origins(check) for check in checks]
+        cause = own_cause
+        if option_results:
+            cause, checks = with_options(own_cause, checks, option_results)
+        shown = self._model_to_show(own_cause, drawn)
         return Result(
             self.name,
             tuple(checks),
@@ -119,31 +115,54 @@ class SuiteRun:
             tuple(as_case(change, result) for change, result in options),
         )
 
+    def _check_so_far(self, clause: str) -> Check:
+        if clause in self._checks:
+            return self._checks[clause]
+        if self.error is None:
+            return left_out(clause)
+        return Check(clause, "unverified", _NOT_EXAMINED)
+
+    def _model_to_show(self, cause: str | None, drawn: list[ModelCase]) -> ModelCase:
+        """Choose the model to summarise: the one that fails, unless only others were recovered."""
+        if cause in self._failing:
+            failing = self.cases.models[self._failing[cause]]
+            if failing.studied(recovered) or not any(model.studied(recovered) for model in drawn):
+                return failing
+        return _representative(drawn)
+
     def _judge_options(self) -> list[tuple[Change, Result | None]]:
-        """The same clauses, for each change that the constructor does not refuse."""
+        """Judge the same clauses under each change of an option. One that the constructor refuses has no result."""
         if self._option_runs is None:
             self._option_runs = []
             for change in changes(self.cases.builds, self.settings):
-                other = SuiteRun(self.target, change.settings, self.cases.suite)
-                is_refused = change.crash is not None and change.crash.is_refusal
-                for clause in () if is_refused else self._checks:
-                    other.check(clause)
-                self._option_runs.append((change, None if is_refused else other.result()))
+                result = None
+                if change.crash is None or not change.crash.is_refusal:
+                    result = SuiteRun(self.target, change.settings, self.cases.suite).run(self._checks)
+                self._option_runs.append((change, result))
         return self._option_runs
 
     @property
     def name(self) -> str:
         return name_of(self.target)
 
-    def _judge(self, clause: str) -> Check:
-        """The sizes were drawn once for all clauses, smallest first, so that each is built and traced once."""
-        cases, by_size = self.cases.drawn, []
+    def _sizes_for(self, clause: str) -> list[Draw]:
+        """List the sizes at which a clause is judged. All clauses share them, so that each is built and traced once."""
+        drawn = self.cases.drawn
         if clause == LOCKED and self.settings.locked is not None:
             locked = self.cases.as_locked()
-            cases = [locked.canonical if locked is self.cases else replace(locked.canonical, seed=-1)]
-            self.cases.models[cases[0]] = locked.model(locked.canonical)
-        elif clause == LOCKED or all(rule.once for rule in load_rules(self.cases.suite) if rule.clause == clause):
-            cases = cases[:1]
+            case = locked.canonical
+            if locked is not self.cases:
+                case = replace(case, seed=-1)  # built another way, it must not be taken for one of the drawn
+            self.cases.models[case] = locked.model(locked.canonical)
+            return [case]
+        if clause == LOCKED or all(rule.once for rule in load_rules(self.cases.suite) if rule.clause == clause):
+            return drawn[:1]
+        return drawn
+
+    def _judge(self, clause: str) -> Check:
+        """Judge a clause at each of its sizes, smallest first, up to the first that refutes it."""
+        cases = self._sizes_for(clause)
+        by_size = []
         with scratch_storage():
             for case in cases:
                 builds = self.cases.builds if case == self.cases.drawn[0] else None
@@ -158,8 +177,8 @@ class SuiteRun:
                 model.prime()
         return check_of(clause, by_size, self.settings, self.cases.implementation.enough)
 
-    def _reported(self, check: Check) -> Check:
-        """With the smallest case that was found to fail, and the origin of each finding."""
+    def _with_case_and_origins(self, check: Check) -> Check:
+        """Return a check with the smallest case that is found to fail, and with the origin of each finding."""
         if check.id not in self._failing or check.status == "unverified":
             return check
         case = self._failing[check.id]
@@ -171,15 +190,22 @@ class SuiteRun:
         findings = origins.added_to(findings_of(self.cases.judged(check.id, case).values()))
         return replace(with_findings(check, findings), case=findings[0].case or model.built.call)
 
-    def _unused_accepts(self) -> dict[str, str]:
-        """The entries that match no opaque part at any size."""
-        read = [recovery for model in self.cases.models.values() if (recovery := model.studied(recovered))]
-        entries = self.settings.accept.items() if read else ()
-        return {path: reason for path, reason in entries if not any(one.opaque_at(path) for one in read)}
+    def _unused_accepts(self, option_results: list[Result]) -> dict[str, str]:
+        """Return the entries of `accept` that match no opaque part, at any size and under any option."""
+        recoveries = list(filter(None, (model.studied(recovered) for model in self.cases.models.values())))
+        if not recoveries:
+            return {}
+        unused = {}
+        for path, reason in self.settings.accept.items():
+            if any(recovery.opaque_at(path) for recovery in recoveries):
+                continue
+            if all(path in result.unused_accepts for result in option_results if result.error is None):
+                unused[path] = reason
+        return unused
 
 
 def _representative(models: list[ModelCase]) -> ModelCase:
-    """The first with an opaque part, if any has one; but rather one in which some attention was read."""
+    """Choose the model that shows most: one in which some attention was read, and then one with an opaque part."""
 
     def merit(model: ModelCase) -> tuple[bool, bool, bool]:
         recovery = model.studied(recovered)
@@ -193,7 +219,7 @@ def _representative(models: list[ModelCase]) -> ModelCase:
 
 
 def _failing_for_unused(check: Check) -> Check:
-    """Like a waiver that is not needed, such an entry fails a strict run."""
+    """Fail `equivalence.forward` for an unused entry of `accept`, as a strict run fails a needless waiver."""
     message = "An entry of `accept` matches no opaque part, so it is no longer needed. Remove it."
     is_due = (check.id, check.status) == ("equivalence.forward", "passed")
     return replace(check, status="failed", message=message) if is_due else check

@@ -16,7 +16,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.numerics import noise, same
 from vitspec.running.runner import Run, Runner
-from vitspec.tracing.watcher import not_finite
+from vitspec.tracing.watcher import not_finite, writes
 from vitspec.tracing.weights import ModelContents
 
 X = noise((3, 4))
@@ -238,3 +238,16 @@ def test_the_limits_are_those_of_the_settings():
         runner_of(Model(lambda model, x: x.repeat(100, 100)), memory_limit=1e-4).session(Run(X)) as session,
     ):
         session.trace()
+
+
+def test_a_write_to_a_watched_tensor_comes_with_its_line():
+    def step(model, x):
+        model.norm.running_mean[1:].add_(1)
+        return x
+
+    model = Model(step)
+    with runner_of(model).session(Run(X)) as session, writes(model.buffers(), model.parameters()) as found:
+        session.call()
+    to_buffers, to_parameters = found
+    assert [location.source for location in to_buffers] == ["model.norm.running_mean[1:].add_(1)"]
+    assert to_parameters == []

@@ -1,5 +1,6 @@
 """Look at the operators of a run in the model's own dtypes, which a trace would replace by float64."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from traceback import walk_stack
@@ -24,7 +25,7 @@ class _Watcher(Mode, Generic[Seen]):
         result = op(*args, **kwargs or {})
         noticed = self.notice(op, args, result)
         if noticed is not None:
-            self.seen.append((noticed, innermost(walk_stack(None))))
+            self.seen.append((noticed, innermost(walk_stack(sys._getframe()))))
         return result
 
 
@@ -42,7 +43,7 @@ class _WriteWatcher(Mode):
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for storage in self.lines.keys() & map(storage_id, written_by(op, args, kwargs or {})):
-            self.lines[storage].append(innermost(walk_stack(None)))
+            self.lines[storage].append(innermost(walk_stack(sys._getframe())))
         return op(*args, **kwargs or {})
 
 

@@ -103,7 +103,7 @@ def test_old_keys_that_the_model_knows(tmp_path):
         return torchvision.models.VisionTransformer(16, 4, 1, 3, 24, 48)
 
     state = trained(build()).state_dict()
-    old = {key.replace("mlp.0.", "mlp.linear_1.").replace("mlp.3.", "mlp.linear_2."): one for key, one in state.items()}
+    old = {key.replace("mlp.0.", "mlp.linear_1.").replace("mlp.3.", "mlp.linear_2."): state[key] for key in state}
     torch.save(old, tmp_path / "old.pth")
     assert bits(weights_in(tmp_path / "old.pth", build())) == bits(state)
 

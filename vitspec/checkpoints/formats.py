@@ -20,7 +20,7 @@ USUAL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_mod
 
 
 def read_content(path: Path) -> Any:
-    """A table of tensors, or whatever torch.save was given. An index gives the tensors of all its shards."""
+    """Return a table of tensors, or whatever torch.save was given. An index gives the tensors of all its shards."""
     file = file_at(path)
     if file.suffix != ".json":
         return _read_file(file)
@@ -34,7 +34,7 @@ def read_content(path: Path) -> Any:
 
 
 def file_at(path: Path) -> Path:
-    """`path` itself or, for a folder, the checkpoint or the index of shards in it."""
+    """Return `path` itself or, for a folder, the checkpoint or the index of shards in it."""
     if not path.is_dir():
         return path
     for name in USUAL_FILES:
@@ -50,6 +50,7 @@ def file_at(path: Path) -> Path:
 
 
 def shard_names(index: Path) -> list[str]:
+    """Return the names of the files that an index of shards lists, each once."""
     refuse_lfs_pointer(index)
     try:
         content = json.loads(index.read_bytes())
@@ -57,10 +58,15 @@ def shard_names(index: Path) -> list[str]:
         raise cannot_read(index, error) from error
     except (ValueError, RecursionError) as error:
         raise _damaged(index, error) from None
-    files = content.get("weight_map") if isinstance(content, dict) else None
-    if not (isinstance(files, dict) and files and all(isinstance(name, str) for name in files.values())):
+    if not isinstance(content, dict) or not _is_weight_map(content.get("weight_map")):
         raise VitspecError(f"{index} is no index of shards: it lacks a `weight_map` from tensors to files.")
-    return list(dict.fromkeys(files.values()))
+    return list(dict.fromkeys(content["weight_map"].values()))
+
+
+def _is_weight_map(files: Any) -> bool:
+    if not isinstance(files, dict) or not files:
+        return False
+    return all(isinstance(name, str) for name in files.values())
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -72,7 +78,7 @@ def shards_of(index: Path) -> list[Path]:
 
 
 def _read_file(path: Path) -> Any:
-    """The content tells the format, since people give any suffix to any of them."""
+    """Read one file. Its content tells its format, since people give any suffix to any of them."""
     refuse_lfs_pointer(path)
     try:
         with path.open("rb") as file:
@@ -98,7 +104,7 @@ def _holds_only_arrays(path: Path) -> bool:
 
 
 def _read_arrays(path: Path) -> dict[str, Tensor]:
-    """The numeric arrays of an .npz file. Those of text or of pickled objects are no weights, and are left."""
+    """Read the numeric arrays of an .npz file. Those of text or of pickled objects are no weights, and are left."""
     tensors = {}
     with np.load(path, allow_pickle=False) as arrays:
         for name in arrays:

@@ -12,7 +12,7 @@ import zipfile
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import OrderedDict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
@@ -29,7 +29,7 @@ _SYSTEM_BUILTINS = ("eval", "exec", "compile", "open", "__import__")
 _LEGACY_PICKLES = 4  # before torch 1.6: a magic number, a version, facts of the system, and the content
 
 
-class Unread:
+class UnreadObject:
     """Takes the place of an object whose own class is never called. Each subclass has the name of such a class."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -42,10 +42,10 @@ class Unread:
         return f"{type(self).__module__}.{type(self).__name__}"
 
 
-class _Survey(pickle.Unpickler):
+class _NameLister(pickle.Unpickler):
     """A first pass, which builds no tensor. It lists the names in a pickle, and sees which of them hold items."""
 
-    def __init__(self, file: IO[bytes], containers: dict[Global, type | None]) -> None:
+    def __init__(self, file: Any, containers: dict[Global, type | None]) -> None:
         super().__init__(file, encoding="utf-8")
         self.containers = containers
 
@@ -56,25 +56,27 @@ class _Survey(pickle.Unpickler):
         containers = self.containers
         containers.setdefault((module, name), None)
 
-        class Recorder(Unread):
+        class Filled(UnreadObject):
+            """Notes whether the pickle fills objects of this class as it would a dict or a list."""
+
             def __setitem__(self, key: Any, value: Any) -> None:
                 containers[module, name] = OrderedDict
 
             def extend(self, items: Any) -> None:
                 containers[module, name] = list
 
-            def __call__(self, *arguments: Any) -> "Recorder":
+            def __call__(self, *arguments: Any) -> UnreadObject:
                 return self
 
-        return Recorder
+        return Filled
 
 
 def unpickled(path: Path) -> Any:
-    """The content of a file from torch.save. Raises VitspecError if it is intact but cannot be read safely."""
+    """Return the content of a file from torch.save. Raises VitspecError if it is intact but cannot be read safely."""
     containers = _names_in(path)
     stand_ins: list[Any] = []
     for stored, container in containers.items():
-        module, name = NAME_MAPPING.get(stored, (IMPORT_MAPPING.get(stored[0], stored[0]), stored[1]))
+        module, name = _in_python_3(stored)
         if _acts_on_the_system(module, name):
             raise pickled_code(path, f"{module}.{name}")
         # Protocol 2 has the names of Python 2, of which torch translates only some.
@@ -86,7 +88,8 @@ def unpickled(path: Path) -> Any:
             with path.open("rb") as file:  # given a path, torch would go by its suffix
                 return torch.load(file, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-            protocol = re.search(r"pickle protocol (\d+)", " ".join(str(warning.message) for warning in warned))
+            messages = " ".join(str(warning.message) for warning in warned)
+            protocol = re.search(r"pickle protocol (\d+)", messages)
             if "TorchScript archive" in str(error):
                 raise pickled_code(path, "TorchScript archive") from None
             if protocol and "Unsupported operand" in str(error):
@@ -94,7 +97,8 @@ def unpickled(path: Path) -> Any:
                     f"{path} is in pickle protocol {protocol[1]}, which torch cannot read without running code. "
                     + RESAVE
                 ) from None
-            if not isinstance(error, RuntimeError) and (unknown := _unknown_to_torch(containers)):
+            unknown = _unknown_to_torch(containers)
+            if unknown and not isinstance(error, RuntimeError):
                 raise pickled_code(path, ", ".join(unknown)) from None
             raise
 
@@ -104,7 +108,7 @@ def pickled_code(path: Path, what: str) -> VitspecError:
 
 
 def _names_in(path: Path) -> dict[Global, type | None]:
-    """Each class or function that the file names, with the kind of container that its objects are filled as."""
+    """Return each class or function that the file names, with the kind of container that its objects are filled as."""
     containers: dict[Global, type | None] = {}
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
@@ -113,13 +117,21 @@ def _names_in(path: Path) -> dict[Global, type | None]:
             with zipfile.ZipFile(file) as archive:
                 folder = archive.namelist()[0].partition("/")[0]
                 with archive.open(f"{folder}/data.pkl") as content:
-                    _Survey(content, containers).load()
-        elif _Survey(file, containers).load() == torch.serialization.MAGIC_NUMBER:
+                    _NameLister(content, containers).load()
+        elif _NameLister(file, containers).load() == torch.serialization.MAGIC_NUMBER:
             for _ in range(_LEGACY_PICKLES - 1):
-                _Survey(file, containers).load()
+                _NameLister(file, containers).load()
         else:
             raise VitspecError(f"{path} is a plain pickle, and not a file from torch.save. {RESAVE}")
     return containers
+
+
+def _in_python_3(stored: Global) -> Global:
+    """Return the module and the name that Python 3 has for what a pickle may name as Python 2 did."""
+    if stored in NAME_MAPPING:
+        return NAME_MAPPING[stored]
+    module, name = stored
+    return IMPORT_MAPPING.get(module, module), name
 
 
 def _acts_on_the_system(module: str, name: str) -> bool:
@@ -127,14 +139,14 @@ def _acts_on_the_system(module: str, name: str) -> bool:
 
 
 def _stand_in(module: str, name: str, container: type | None) -> type:
-    """A class for torch to call in place of the named one. torch prefers its own, for the names that it knows."""
+    """Make a class for torch to call in place of the named one. torch prefers its own, for the names it knows."""
     members: dict[str, Any] = {"__module__": module}
     if container:  # torch fills only the plain containers, and a table of any class may hold the weights
         members["__new__"] = lambda *arguments: container()
-    return type(name, (Unread,), members)
+    return type(name, (UnreadObject,), members)
 
 
 def _unknown_to_torch(names: dict[Global, type | None]) -> list[str]:
-    """The names that a plain state_dict does not have."""
+    """Return the names that a plain state_dict does not have."""
     usual = ("torch", "torch._utils", "torch._tensor", "torch.storage", "collections")
     return [f"{module}.{name}" for module, name in names if module not in usual]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,28 +23,32 @@ _SMALL_FOLDER = 10_000  # files. A folder with more is no checkpoint, and its re
 
 
 def read_checkpoint(model: nn.Module, checkpoint: Checkpoint, whole: nn.Module | None = None) -> Chosen:
-    """The entries of the checkpoint that are the model's. `whole` is what was built, if `model` is a part of it."""
+    """Return the checkpoint's entries that are the model's. `whole` is what was built, if `model` is a part of it."""
+    if whole is None:
+        whole = model
     with unhurried(f"reading {checkpoint.path}"):
         content = _content(model, checkpoint.path)
         chosen = choose(content, model.state_dict(), checkpoint)
-        whole = model if whole is None else whole
         if is_of_transformers(whole) and (_lacking(model, chosen.state) or _is_from_save_pretrained(whole, checkpoint)):
             chosen = _as_transformers_reads(model, whole, content, checkpoint)
         own = model.state_dict(keep_vars=True)
-        beside = [*chosen.beside, *(key for key in chosen.state if key not in own)]
-        state = dequantised(chosen.state, own, beside, checkpoint.path)
+        spare = [key for key in chosen.state if key not in own]
+        state = dequantised(chosen.state, own, [*chosen.beside, *spare], checkpoint.path)
     return replace(chosen, state=state)
 
 
 def read_published(model: nn.Module, repository: Repository, whole: nn.Module | None) -> Chosen:
-    """A repository's weights, in float32 or wider. As in transformers, they may hold more than the class uses."""
-    whole = model if whole is None else whole
+    """Read a repository's weights, in float32 or wider. As in transformers, they may hold more than a class uses."""
+    if whole is None:
+        whole = model
     if repository.why_no_weights:
         raise VitspecError(f"Cannot load the weights of {repository.impl}: {repository.why_no_weights}")
     with unhurried(f"fetching the weights of {repository.impl}"):
         path = _fetched(repository)
     chosen = read_checkpoint(model, Checkpoint(path, is_published=True), whole)
-    own, state, spare = model.state_dict(), {}, []
+    own = model.state_dict()
+    state = {}
+    spare = []
     for key, tensor in chosen.state.items():
         if key not in own and is_of_transformers(whole):
             spare.append(key)
@@ -58,6 +63,7 @@ def read_published(model: nn.Module, repository: Repository, whole: nn.Module | 
 
 
 def _fetched(repository: Repository) -> Path:
+    """Fetch a repository's checkpoint, with all its shards if it is an index, and return its path."""
     names = USUAL_FILES if repository.weights_file is None else (repository.weights_file,)
     for name in names:
         path = repository.file(name)
@@ -74,10 +80,10 @@ def _fetched(repository: Repository) -> Path:
 
 
 def _content(model: nn.Module, path: Path) -> Any:
-    """A model of another framework also reads that framework's formats, of which some are folders."""
+    """Read a checkpoint. A model of another framework also reads its own formats, of which some are folders."""
     if isinstance(model, Translation):
         refuse_lfs_pointer(path)
-        for file, _ in zip(path.rglob("*"), range(_SMALL_FOLDER), strict=False):
+        for file in islice(path.rglob("*"), _SMALL_FOLDER):
             refuse_lfs_pointer(file)
         state = model.source.read_weights(path)
         if state is not None:
@@ -86,19 +92,23 @@ def _content(model: nn.Module, path: Path) -> Any:
 
 
 def _lacking(model: nn.Module, state: State) -> int:
+    """Count the keys of the model's state_dict that `state` does not have."""
     return len(model.state_dict().keys() - state.keys())
 
 
 def _is_from_save_pretrained(whole: nn.Module, checkpoint: Checkpoint) -> bool:
-    """Such a file may have the model's keys and still hold a tensor in another layout."""
+    """Return whether transformers wrote the file. It may then have the model's keys, but tensors in other layouts."""
     file = file_at(checkpoint.path)
     is_in_folder = file.name in USUAL_FILES and file.with_name("config.json").is_file()
     return checkpoint.is_published or (is_in_folder and type(whole).__module__.startswith("transformers."))
 
 
 def _as_transformers_reads(model: nn.Module, whole: nn.Module, content: Any, checkpoint: Checkpoint) -> Chosen:
-    paths = [path for path, module in whole.named_modules() if module is model]
-    prefix = f"{paths[0]}." if paths and paths[0] else ""
+    """Choose the weights of `model` after `from_pretrained` has renamed them for `whole`, of which it may be a part."""
+    prefix = ""
+    for path, module in whole.named_modules():
+        if module is model and path:
+            prefix = f"{path}."
 
     def of_the_model(stored: Mapping[str, Any]) -> State:
         try:
@@ -111,11 +121,13 @@ def _as_transformers_reads(model: nn.Module, whole: nn.Module, content: Any, che
         return {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
 
     # The weights are the whole file if save_pretrained wrote it. A training script may have put them under a key.
-    candidates = []
+    whole_file = None
     if checkpoint.key is None and all(isinstance(entry, Tensor) for entry in content.values()):
-        candidates.append(Chosen(of_the_model(content)))
-        if not _lacking(model, candidates[0].state) and _is_from_save_pretrained(whole, checkpoint):
-            return candidates[0]
+        whole_file = Chosen(of_the_model(content))
+        if not _lacking(model, whole_file.state) and _is_from_save_pretrained(whole, checkpoint):
+            return whole_file
     found = choose(content, whole.state_dict(), checkpoint)
-    candidates.insert(0, replace(found, state=of_the_model(found.state)))
-    return min(candidates, key=lambda chosen: _lacking(model, chosen.state))
+    found = replace(found, state=of_the_model(found.state))
+    if whole_file is not None and _lacking(model, whole_file.state) < _lacking(model, found.state):
+        return whole_file
+    return found

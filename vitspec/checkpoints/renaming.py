@@ -25,15 +25,19 @@ def is_of_transformers(model: nn.Module) -> bool:
 
 
 def renamed(model: Any, stored: Mapping[str, Any]) -> State:
-    """The tensors of `stored` under the keys of the model's state_dict, in the dtypes in which they were stored.
+    """Return the tensors of `stored` under the keys of the model's state_dict, in their stored dtypes.
 
     Those that the model has no place for keep a key of their own, and those that `stored` lacks are left out.
     """
     tensors = {key: tensor for key, tensor in stored.items() if isinstance(tensor, Tensor)}
-    dtypes, own = _stored_dtypes(model, tensors), model.state_dict()
+    dtypes = _stored_dtypes(model, tensors)
+    own = model.state_dict()
     widest = torch.float64 if torch.float64 in dtypes.values() else torch.float32
     # transformers 4 cannot put integer codes into a parameter. They get their dtype back below.
-    values = {key: tensor if tensor.dtype in _KEPT else tensor.to(widest) for key, tensor in tensors.items()}
+    values = dict(tensors)
+    for key, tensor in tensors.items():
+        if tensor.dtype not in _KEPT:
+            values[key] = tensor.to(widest)
     state, report = _through_from_pretrained(model, values, widest)
     for key, tensor in state.items():
         if key in dtypes:
@@ -49,28 +53,34 @@ def renamed(model: Any, stored: Mapping[str, Any]) -> State:
 
 
 def _stored_dtypes(model: Any, tensors: State) -> dict[str, torch.dtype]:
-    """For each floating-point entry of the model that comes from `tensors`, the dtype that it has there.
+    """Return, for each floating-point entry of the model that comes from `tensors`, the dtype that it has there.
 
     from_pretrained casts all to one dtype, int8 codes too, and makes up those that the class lets a file lack. So it
     is first given tensors that are filled with a number for their dtype, which shows where each has gone.
     """
     dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors.values()))
     longest = max((tensor.numel() for tensor in tensors.values()), default=0)
-    fills = {dtype: torch.full([longest], _FIRST_MARK + dtypes.index(dtype), dtype=torch.float32) for dtype in dtypes}
+    fills = {}  # the marks of one dtype all share this memory
+    for number, dtype in enumerate(dtypes):
+        fills[dtype] = torch.full([longest], _FIRST_MARK + number, dtype=torch.float32)
     marks = {key: fills[tensor.dtype][: tensor.numel()].view(tensor.shape) for key, tensor in tensors.items()}
+
+    state, _ = _through_from_pretrained(model, marks, torch.float32)
     found = {}
-    for key, marked in _through_from_pretrained(model, marks, torch.float32)[0].items():
-        if marked.is_floating_point() and marked.numel():
-            lowest, highest = (float(bound) - _FIRST_MARK for bound in marked.aminmax())
-            if lowest == highest and lowest in range(len(dtypes)):
-                found[key] = dtypes[int(lowest)]
-            elif lowest >= 0:  # it was joined from several
-                found[key] = torch.float32
+    for key, marked in state.items():
+        if not marked.is_floating_point() or not marked.numel():
+            continue
+        lowest = float(marked.min()) - _FIRST_MARK
+        highest = float(marked.max()) - _FIRST_MARK
+        if lowest == highest and lowest in range(len(dtypes)):
+            found[key] = dtypes[int(lowest)]
+        elif lowest >= 0:  # it was joined from several
+            found[key] = torch.float32
     return found
 
 
 def _through_from_pretrained(model: Any, tensors: State, dtype: torch.dtype) -> tuple[State, dict[str, Any]]:
-    """The entries of a new model of the same class that it took from `tensors`, and transformers' report."""
+    """Load `tensors` into a new model of the same class. Return the entries it took, and transformers' report."""
     options = {dtype_keyword(sys.modules["transformers"]): dtype, "ignore_mismatched_sizes": True}
     with remote_code_refused(), silenced(), torch.random.fork_rng(devices=()):
         other, report = type(model).from_pretrained(

@@ -133,7 +133,7 @@ def test_flax_weights_go_to_timm_and_a_slip_in_the_port_is_named(tmp_path):
     path, random = edited(tmp_path, "linen_vit"), np.random.default_rng(0)
     model, images = imported(path).Model(), random.standard_normal((2, 12, 12, 3), np.float32)
     shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), images, train=False))
-    variables = jax.tree.map(lambda one: 0.3 * random.standard_normal(one.shape, np.float32), shapes)
+    variables = jax.tree.map(lambda leaf: 0.3 * random.standard_normal(leaf.shape, np.float32), shapes)
     state = {"step": 3, "params": variables["params"], "opt_state": {"mu": jax.tree.map(abs, variables["params"])}}
     (saved := tmp_path / "state.msgpack").write_bytes(serialization.to_bytes(state))
     sizes = dict(img_size=12, patch_size=4, embed_dim=16, depth=2, num_heads=2, mlp_ratio=1.5, num_classes=5)
@@ -177,7 +177,7 @@ def test_checkpoints_as_each_library_saves_them(tmp_path):
     model = imported(path).Model(rngs=nnx.Rngs(7))
     parameters = nnx.state(model, nnx.Param)
     PyTreeCheckpointer().save(tmp_path / "orbax", parameters)
-    np.savez(tmp_path / "a.npz", **{"/".join(map(str, key)): one[...] for key, one in nnx.to_flat_state(parameters)})
+    np.savez(tmp_path / "a.npz", **{"/".join(map(str, key)): leaf[...] for key, leaf in nnx.to_flat_state(parameters)})
     for file in ("orbax", "a.npz"):
         assert np.array_equal(loaded(path, file)["layers.0.up.kernel"], model.layers[0].up.kernel[...])
     (tmp_path / "cut.npz").write_bytes((tmp_path / "a.npz").read_bytes()[:500])
@@ -232,6 +232,6 @@ def test_a_linen_module_with_its_variables_becomes_the_reference(tmp_path):
     model, images = imported(edited(tmp_path, "linen_vit")).Model(), torch.rand(2, 3, 8, 8)
     given = images.movedim(1, -1).numpy()
     shapes, random = jax.eval_shape(lambda: model.init(jax.random.key(0), given, train=False)), np.random.default_rng(0)
-    variables = jax.tree.map(lambda one: 0.3 * random.standard_normal(one.shape, np.float32), shapes)
+    variables = jax.tree.map(lambda leaf: 0.3 * random.standard_normal(leaf.shape, np.float32), shapes)
     expected = jax.jit(lambda: model.apply(variables, given, train=False))()
     assert np.allclose(vitspec.to_reference((model, variables))(images).detach(), expected, atol=1e-5)

@@ -24,7 +24,7 @@ GROUPS = {
         jnp.take_along_axis(x, jnp.argsort(x, 2), 2), x.at[:, jnp.array([1, 9])].get(mode="fill", fill_value=2.0),
         x.at[:, jnp.array([1, 9])].get(mode="clip"), x.at[:, 1].set(x[:, 0]), x.at[jnp.array([0, 0, 7]), 2].add(x[1, :3]),
         lax.dynamic_slice(x, (0, 3, 1, 0), (2, 2, 2, 3)), lax.dynamic_update_slice(x, x[:1, :2], (5, 1, 0, 0)),
-        jax.vmap(lambda one, at: one[at])(x, jnp.array([2, 3])), *lax.top_k(x, 2), jnp.sort(x, 1), x.argmax(2), x.argmin(0)
+        jax.vmap(lambda sample, at: sample[at])(x, jnp.array([2, 3])), *lax.top_k(x, 2), jnp.sort(x, 1), x.argmax(2), x.argmin(0)
     """,
     "reductions and products": """
         x.sum((0, 2)), x.max(1), x.min((1, 3)), x.prod((0, 3)), x.var(-1), (x > 0).all(0), (x > 0).any(3), x.cumsum(1),
@@ -41,7 +41,7 @@ GROUPS = {
     "control": """
         *lax.scan(lambda total, row: (total * row + 1, total), x[0, 0], x[1], reverse=True),
         lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x), lax.switch(1, [jnp.sin, jnp.exp], x), jax.checkpoint(jnp.tanh)(x),
-        lax.fori_loop(0, 3, lambda n, one: one * n + x, x), x * lax.while_loop(lambda n: n < 9, lambda n: 2 * n, 1),
+        lax.fori_loop(0, 3, lambda n, total: total * n + x, x), x * lax.while_loop(lambda n: n < 9, lambda n: 2 * n, 1),
         x @ jnp.linalg.inv(jnp.eye(3) + 0.25), x * jax.random.normal(jax.random.key(1), (3,)),
         jnp.where(jax.random.bernoulli(key, 0.7, x.shape), x, 0)
     """,
@@ -52,7 +52,7 @@ GROUPS = {
 def test_primitives_agree_with_jax(group):
     import jax
 
-    from vitspec.frameworks.jax.program import Program, Slot
+    from vitspec.frameworks.jax.jaxprs import JaxValue, translate
     from vitspec.frameworks.jax.proving import prove
 
     def convolved(x, *arguments, **options):
@@ -65,5 +65,5 @@ def test_primitives_agree_with_jax(group):
     with jax.enable_x64(True):
         function = eval(f"lambda x, key: ({GROUPS[group]})", names)
         closed = jax.make_jaxpr(function)(jax.numpy.zeros((2, 4, 6, 3)), jax.random.key(0))
-        assert Program(closed, [Slot(), Slot(is_fresh=True)], wide=True).steps
+        assert translate(closed, [JaxValue(), JaxValue(is_fresh_key=True)], wide=True).program.instructions
         prove(closed, {})

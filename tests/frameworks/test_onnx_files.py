@@ -27,8 +27,10 @@ def saved(content, path, change=None, location=None):
         change(proto.graph)
     path.parent.mkdir(exist_ok=True)
     onnx.save(proto, path, save_as_external_data=location is not None, location="model.data")
-    for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
-        entry.value = location if entry.key == "location" else entry.value
+    for tensor in proto.graph.initializer:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = location
     path.write_bytes(proto.SerializeToString())
     return str(path)
 
@@ -86,7 +88,7 @@ def test_an_unknown_operator_is_unverified_with_its_name_and_place(tmp_path, con
 @onnx_needed
 def test_a_tensor_that_does_not_fit_is_named(tmp_path, content):
     def change(graph):
-        tensor = next(one for one in graph.initializer if list(one.dims) == [24, 96])
+        tensor = next(tensor for tensor in graph.initializer if list(tensor.dims) == [24, 96])
         tensor.dims[:], names[:] = [96, 24], [tensor.name]
 
     names = []

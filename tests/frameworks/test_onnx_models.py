@@ -110,7 +110,7 @@ def test_a_finding_has_the_recorded_line_or_else_the_node(tmp_path, dynamo, plac
 def test_a_wrong_translation_is_an_error(tmp_path):
     path = exported(small_timm(), tmp_path / "model.onnx", opset_version=20)
     wrong = {"Gelu": lambda x, approximate="none": nn.functional.gelu(x, approximate="tanh")}
-    with patch.dict("vitspec.frameworks.onnx.program._FUNCTIONS", wrong):
+    with patch.dict("vitspec.frameworks.onnx.graph._FUNCTIONS", wrong):
         result = judged(path)
     assert result.verdict == "error" and "disagrees with onnxruntime" in result.error
 
@@ -121,7 +121,7 @@ def test_diff_against_the_export_names_a_transposed_initialiser(tmp_path):
     path = exported(model := small_timm(), tmp_path / "model.onnx")
     vitspec.assert_equivalent(model, path, own_weights=True)
     proto = onnx.load(path)
-    square = [one for one in proto.graph.initializer if list(one.dims) == [24, 24]][1]
+    square = [tensor for tensor in proto.graph.initializer if list(tensor.dims) == [24, 24]][1]
     square.raw_data = np.ascontiguousarray(onnx.numpy_helper.to_array(square).T).tobytes()
     onnx.save(proto, path)
     with pytest.raises(AssertionError, match=rf"(?s){square.name} \(block 1 .* is transposed.*Diverges at +blocks\.1"):
@@ -139,7 +139,7 @@ def test_diff_gives_the_error_of_a_quantised_file(tmp_path):
     path, int8 = exported(small_timm(), tmp_path / "model.onnx", batch=1), str(tmp_path / "int8.onnx")
     # With weights of 8 whole bits, the kernel saturates on processors that have AVX2 and no VNNI.
     quantize_dynamic(path, int8, op_types_to_quantize=["MatMul"], reduce_range=True)
-    comparison = compare(*(Request(one, Settings(in_process=True)) for one in (path, int8)))
+    comparison = compare(*(Request(file, Settings(in_process=True)) for file in (path, int8)))
     assert (comparison.verdict, comparison.precision, comparison.diverges) == ("not equivalent", "float32", None)
     assert 1e-5 < comparison.output_error < 0.1 and "DynamicQuantizeLinear" in comparison.unread[0]
 

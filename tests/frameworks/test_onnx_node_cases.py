@@ -43,8 +43,7 @@ def outputs_of(case, path, wide):
     """The case's tensors are stored in the file, so that their types are read as a model's would be."""
     import onnx
 
-    from vitspec.frameworks.onnx.places import Places
-    from vitspec.frameworks.onnx.program import Program
+    from vitspec.frameworks.onnx.graph import graph_of
     from vitspec.frameworks.onnx.reading import read
 
     proto, others = onnx.load_model_from_string(case.model.SerializeToString()), {}
@@ -56,10 +55,8 @@ def outputs_of(case, path, wide):
         proto.graph.initializer.append(value if is_proto else onnx.numpy_helper.from_array(np.asarray(value)))
         proto.graph.initializer[-1].name = declared.name
     onnx.save(proto, path)
-    file = read(path)
-    program = Program(file, file.proto.graph, Places(path.name))
-    program.widen(list(program.stored))
-    return program.run({name: as_torch(value) for name, value in others.items()}, wide)
+    program = graph_of(read(path)).program(wide)
+    return program.run({name: as_torch(value) for name, value in others.items()})
 
 
 def assert_right(actual, expected, case, wide):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from foreign_helpers import needs
 
-from vitspec.frameworks.constants import unrounded
+from vitspec.frameworks.arrays import unrounded
 
 # `x` is float[2,4,6,6]. Each line gives `y`, and may read the constants below.
 CONSTANTS = """
@@ -92,10 +92,9 @@ def test_an_operator_agrees_with_onnxruntime(tmp_path, nodes):
     import onnx
     import onnx.parser
 
-    from vitspec.frameworks.onnx.places import Places
-    from vitspec.frameworks.onnx.program import Program
+    from vitspec.frameworks.onnx.graph import graph_of
     from vitspec.frameworks.onnx.reading import read
-    from vitspec.frameworks.onnx.runtime import Runtime
+    from vitspec.frameworks.onnx.runtime import OnnxRuntime
 
     head = '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>'
     proto = onnx.parser.parse_model(
@@ -103,8 +102,8 @@ def test_an_operator_agrees_with_onnxruntime(tmp_path, nodes):
     )
     onnx.save(proto, tmp_path / "one.onnx")
     file, x = read(tmp_path / "one.onnx"), torch.randn(2, 4, 6, 6, generator=torch.Generator().manual_seed(0))
-    ours = Program(file, file.proto.graph, Places("one.onnx")).run({"x": x}, wide=False)
-    torch.testing.assert_close(ours, Runtime(file).run({"x": x.numpy()}), rtol=1e-4, atol=1e-4)
+    ours = graph_of(file).program(wide=False).run({"x": x})
+    torch.testing.assert_close(ours, OnnxRuntime(file).run({"x": x.numpy()}), rtol=1e-4, atol=1e-4)
 
 
 MEANT = [

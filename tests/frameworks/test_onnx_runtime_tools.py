@@ -130,7 +130,7 @@ def test_rotary_tables_in_float16_are_judged_without_their_rounding(tmp_path):
 def test_an_unrounded_table_stays_within_its_rounding(is_stored_as_angles):
     from onnx.helper import make_node
 
-    from vitspec.frameworks.onnx.graph import Graph
+    from vitspec.frameworks.onnx.dataflow import Dataflow
     from vitspec.frameworks.onnx.rotary_tables import unrounded_tables
 
     rows, columns = torch.meshgrid(torch.arange(14.0), torch.arange(9.0), indexing="ij")
@@ -140,7 +140,7 @@ def test_an_unrounded_table_stays_within_its_rounding(is_stored_as_angles):
     exact = {"angles": angles} if is_stored_as_angles else {"cos": angles.cos(), "sin": angles.sin()}
     nodes = [make_node("Cos", ["angles"], ["cos"])] if is_stored_as_angles else []
     nodes += [make_node("Mul", ["x", name], [f"x {name}"]) for name in ("cos", "sin")]
-    restored = unrounded_tables({name: table.half() for name, table in exact.items()}, Graph(nodes, "x"))
+    restored = unrounded_tables({name: table.half() for name, table in exact.items()}, Dataflow(nodes, "x"))
 
     for name, table in exact.items():
         assert (restored[name] - table).abs().max() <= torch.finfo(torch.float16).eps * table.abs().max()

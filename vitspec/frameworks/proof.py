@@ -2,23 +2,28 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from vitspec.errors import VitspecError
+from vitspec.errors import VitspecError, one_line
+from vitspec.locations import where
 from vitspec.results import TOLERANCE
 
 Value = TypeVar("Value")
 
 MULTIPLE = 30  # of the rounding error that torch itself makes in the model's own dtypes
+_LEAST_GAIN = 0.25  # a weight whose entries all exceed this is a gain or a variance, and is drawn around 1
 
 
 def unwatched(work: Callable[[], Value]) -> Value:
-    """Out of sight of the recorder, and with gradients on: torch keeps all its modes for each thread."""
+    """Call `work` out of sight of the recorder, and with gradients on.
+
+    It runs in a thread of its own, since torch keeps all its modes for each thread.
+    """
     answer: Future[Value] = Future()
     threads = torch.get_num_threads()
 
@@ -33,39 +38,64 @@ def unwatched(work: Callable[[], Value]) -> Value:
     return answer.result()
 
 
-def noise(shape: tuple[int, ...], seed: int) -> Tensor:
+def noise(shape: Sequence[int], seed: int) -> Tensor:
     return torch.randn(shape, dtype=torch.float32, generator=torch.Generator().manual_seed(seed))
 
 
-def drawn_like(weight: Tensor, seed: int) -> Tensor:
-    """As constructed, zeros would hide whole branches from a proof."""
+def redrawn(tensors: Mapping[str, Tensor], learned: Collection[str]) -> dict[str, Tensor]:
+    """Return `tensors` with the `learned` ones drawn anew. As constructed, zeros would hide branches from a proof."""
+    drawn = dict(tensors)
+    for seed, (name, tensor) in enumerate(tensors.items(), 1):
+        if name in learned:
+            drawn[name] = _drawn_like(tensor, seed).to(tensor.dtype)
+    return drawn
+
+
+def _drawn_like(weight: Tensor, seed: int) -> Tensor:
+    if weight.min() > _LEAST_GAIN:
+        return 1 + 0.1 * noise(weight.shape, seed)
     sides = [side for side in weight.shape if side > 1]
-    if len(sides) < 2 or weight.min() > 0.25:
-        return (bool(weight.min() > 0.25) + 0.1 * noise(weight.shape, seed)).to(weight.dtype)
+    if len(sides) < 2:
+        return 0.1 * noise(weight.shape, seed)
     fan_in = weight.numel() / min(sides[0], sides[-1])  # at most, whichever end the outputs are at
-    return (noise(weight.shape, seed) / math.sqrt(fan_in)).to(weight.dtype)
+    return noise(weight.shape, seed) / math.sqrt(fan_in)
 
 
 def distance(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> tuple[float, str]:
-    """The largest difference over the largest entry, and the tensor that has it. NaN agrees with NaN."""
-    sizes = (float(one.double().nan_to_num(0, 0, 0).abs().max()) for one in expected.values() if one.numel())
-    largest, errors = max(sizes, default=0) or 1, {"": 0.0}
-    for name, theirs in expected.items():
-        ours, theirs = actual[name].detach().double(), theirs.double()
+    """Return the largest difference over the largest entry, and the name of its tensor. NaN agrees with NaN."""
+    largest_entry = 0.0
+    for tensor in expected.values():
+        if tensor.numel():
+            largest_entry = max(largest_entry, float(tensor.double().nan_to_num(0, 0, 0).abs().max()))
+
+    worst_error, worst_name = 0.0, ""
+    for name in expected:
+        ours = actual[name].detach().double()
+        theirs = expected[name].double()
         if ours.shape != theirs.shape:
             return math.inf, name
-        apart = (ours - theirs).masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
-        errors[name] = float(apart.abs().nan_to_num(math.inf).max()) / largest if apart.numel() else 0.0
-    worst = max(errors, key=errors.__getitem__)
-    return errors[worst], worst
+        if not ours.numel():
+            continue
+        agrees = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        difference = (ours - theirs).masked_fill_(agrees, 0)
+        error = float(difference.abs().nan_to_num(math.inf).max()) / (largest_entry or 1)
+        if error > worst_error:
+            worst_error, worst_name = error, name
+    return worst_error, worst_name
 
 
 def require_agreement(
     ours: Mapping[str, Tensor], native: Mapping[str, Tensor], rounded: Callable[[], Mapping[str, Tensor]], runtime: str
 ) -> None:
-    """`ours` is in float64. `rounded` gives the same in the dtypes that the runtime used, and so sets the bar."""
+    """Raise VitspecError unless the translation's results in float64, `ours`, agree with the runtime's.
+
+    `rounded` gives the translation's results in the dtypes that the runtime used, and so sets the bar.
+    """
     error, name = distance(ours, native)
-    if error > TOLERANCE and not error <= MULTIPLE * distance(rounded(), ours)[0] < math.inf:
+    if error <= TOLERANCE:
+        return
+    rounding_error, _ = distance(rounded(), ours)
+    if not error <= MULTIPLE * rounding_error < math.inf:
         raise mistranslated(runtime, f"{name} is off by {error:.2g}")
 
 
@@ -74,3 +104,8 @@ def mistranslated(runtime: str, how: str) -> VitspecError:
         f"vitspec's translation of the model disagrees with {runtime}: {how}. That says nothing about the model, so "
         "it was not judged. Please report it as a fault of vitspec."
     )
+
+
+def crashed_alone(runtime: str, crash: Exception) -> VitspecError:
+    """Return the error for a translation that crashes where the model's own runtime does not."""
+    return mistranslated(runtime, f"only it raises {one_line(crash)}{where(crash)}")

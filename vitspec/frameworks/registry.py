@@ -19,7 +19,8 @@ from vitspec.frameworks.keras.backend import keras_on_torch
 from vitspec.frameworks.translation import Order, translation_of
 
 # The extra that brings each package. A framework's folder has the name of its extra.
-EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "keras": "keras"} | dict.fromkeys(("jax", "flax", "equinox"), "jax")
+EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "keras": "keras", "jax": "jax", "flax": "jax", "equinox": "jax"}
+# The framework of each base class of models, by the module and the name of that class.
 _BASES = {
     ("flax.linen", "Module"): "jax",
     ("flax.nnx", "Module"): "jax",
@@ -27,7 +28,9 @@ _BASES = {
     ("keras", "Layer"): "keras",
     ("vitspec.frameworks.onnx.reading", "OnnxFile"): "onnx",
 }
-_FILES = {".onnx": "onnx", ".keras": "keras"}
+# By a file's suffix: its framework, and the module of that framework's folder whose `read` opens it.
+_FILES = {".onnx": ("onnx", "reading"), ".keras": ("keras", "model")}
+# The names under which JAX's libraries take a random key.
 KEYS = ("key", "rng", "rngs", "prng", "prng_key", "rng_key", "random_key")
 
 
@@ -42,15 +45,18 @@ class Given:
 
 
 def framework_of(kind: Any) -> str | None:
-    """Of a model class."""
-    for (module, name), framework in _BASES.items() if inspect.isclass(kind) else ():
-        if (base := getattr(sys.modules.get(module), name, None)) and issubclass(kind, base):
+    """Return the framework of a foreign model's class, or None for anything else."""
+    if not inspect.isclass(kind):
+        return None
+    for (module, name), framework in _BASES.items():
+        base = getattr(sys.modules.get(module), name, None)
+        if base and issubclass(kind, base):
             return framework
     return None
 
 
 def is_model_kind(kind: Any) -> bool:
-    """In any framework, torch included."""
+    """Return whether this is a class of models in any framework, torch included."""
     return inspect.isclass(kind) and (issubclass(kind, nn.Module) or framework_of(kind) is not None)
 
 
@@ -63,91 +69,128 @@ def is_foreign(model: Any) -> bool:
 
 
 def kind_of(model: Any) -> type:
-    """A linen module comes in a pair with its variables."""
-    is_pair = isinstance(model, tuple) and len(model) == 2 and isinstance(model[1], Mapping)
-    return type(model[0]) if is_pair and hasattr(model[0], "apply") and framework_of(type(model[0])) else type(model)
+    """Return a model's class. A linen module may come in a pair with its variables."""
+    if isinstance(model, tuple) and len(model) == 2:
+        module, variables = model
+        if isinstance(variables, Mapping) and hasattr(module, "apply") and framework_of(type(module)):
+            return type(module)
+    return type(model)
 
 
 def name_of(target: object) -> str:
-    """Of a model as it was named or handed over."""
-    return target if isinstance(target, str) else getattr(target, "__name__", kind_of(target).__name__)
+    """Return the name of a model, whether it was named in a string or handed over as an object."""
+    if isinstance(target, str):
+        return target
+    return getattr(target, "__name__", kind_of(target).__name__)
 
 
 def is_a_frameworks_own(kind: Any) -> bool:
-    return kind.__module__.partition(".")[0] in EXTRAS
+    """Return whether a class or function comes from Flax, Keras or the like, and not from the user."""
+    return _top_package(kind.__module__) in EXTRAS
 
 
 def install_command(package: str) -> str | None:
-    extra = EXTRAS.get(package.partition(".")[0])
-    return extra and f"pip install 'vitspec[{extra}]'"
+    """Return the command that installs a package, if one of vitspec's extras brings it."""
+    extra = EXTRAS.get(_top_package(package))
+    if extra is None:
+        return None
+    return f"pip install 'vitspec[{extra}]'"
 
 
 def is_model_file(name: str) -> bool:
-    """A dotted module name may end like one."""
+    """Return whether a name is that of a saved model. A dotted module name, such as torch.onnx, may end like one."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in _FILES:
         return False
-    package = name.partition(".")[0]
-    return path.is_file() or not (package.isidentifier() and _is_package(package))
+    return path.is_file() or not _is_package(_top_package(name))
 
 
 def open_file(name: str) -> Any:
+    """Read a saved model with its framework."""
     path = Path(name).expanduser()
     if not path.is_file():
-        near = suggestion(path.name, (each.name for each in path.parent.glob(f"*{path.suffix}")))
-        raise VitspecError(f"There is no file {name}.{near or f' Paths start from {Path.cwd()}.'}")
-    framework = _FILES[path.suffix.lower()]
-    for package in (package for package, extra in EXTRAS.items() if extra == framework and not find_spec(package)):
-        raise VitspecError(f"{name} needs {package}, which is not installed. Run: {install_command(package)}")
-    return import_module(f"vitspec.frameworks.{framework}.reading").read(path)
+        neighbours = [neighbour.name for neighbour in path.parent.glob(f"*{path.suffix}")]
+        hint = suggestion(path.name, neighbours) or f" Paths start from {Path.cwd()}."
+        raise VitspecError(f"There is no file {name}.{hint}")
+    framework, reader = _FILES[path.suffix.lower()]
+    for package, extra in EXTRAS.items():
+        if extra == framework and not find_spec(package):
+            raise VitspecError(f"{name} needs {package}, which is not installed. Run: {install_command(package)}")
+    return import_module(f"vitspec.frameworks.{framework}.{reader}").read(path)
 
 
 def untranslated_model(name: str, arguments: Mapping[str, Any]) -> Any:
-    """A module that gives the outputs of a file by its own runtime. None unless it is an ONNX file."""
-    if not (is_model_file(name) and _FILES[Path(name).suffix.lower()] == "onnx"):
+    """Return a module that gives the outputs of an ONNX file by its own runtime, or None for any other name."""
+    if not is_model_file(name) or Path(name).suffix.lower() != ".onnx":
         return None
-    return import_module("vitspec.frameworks.onnx.native").NativeModel(open_file(name), arguments)
+    file = open_file(name)
+    return import_module("vitspec.frameworks.onnx.runtime").NativeModel(file, arguments)
 
 
 def key_arguments(make: Any) -> list[str]:
-    """Those of a JAX constructor or factory that take a random key, which vitspec supplies."""
+    """Return the arguments of a JAX constructor or factory that take a random key, which vitspec supplies."""
     target = make.func if isinstance(make, partial) else make
-    if inspect.isfunction(target):
-        is_of_jax = any(EXTRAS.get(_package_of(one)) == "jax" for one in list(target.__globals__.values()))
-    else:
-        is_of_jax = framework_of(target) == "jax"
-    if not is_of_jax:
+    if not _is_written_in_jax(target):
         return []
-    names = inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters
-    return [name for name in names if name in KEYS and name not in getattr(make, "keywords", ())]
+    if inspect.isclass(target):
+        target = target.__init__
+    bound = getattr(make, "keywords", ())
+    return [name for name in inspect.signature(target).parameters if name in KEYS and name not in bound]
 
 
 def build(make: Any, assemble: Callable[..., Any], order: Order) -> Any:
-    """A torch module, if what `assemble` gives is a model at all. It takes any keys by name, and calls `make`."""
-    if keys := key_arguments(make):
-        return _folder("jax").with_keys(assemble, keys, order)
+    """Build a model, and return it as a torch module. What is no foreign model is returned as it is.
+
+    `assemble` calls `make` with its arguments, and with any random keys that it is given by name.
+    """
+    keys = key_arguments(make)
+    if keys:
+        return _model_module("jax").with_keys(assemble, keys, order)
     with keras_on_torch():
         model = assemble()
-    if framework := framework_of(kind_of(model)):
-        return translation_of(_folder(framework).source_of(model, replace(order, is_given=isinstance(make, Given))))
-    return model
+    framework = framework_of(kind_of(model))
+    if framework is None:
+        return model
+    order = replace(order, is_given=isinstance(make, Given))
+    return translation_of(_model_module(framework).source_of(model, order))
 
 
-def _folder(framework: str) -> Any:
+def _model_module(framework: str) -> Any:
+    """Import the model.py of a framework's folder, and with it the framework."""
     if framework == "jax":
         check_jax()
     return import_module(f"vitspec.frameworks.{framework}.model")
 
 
-def _package_of(value: Any) -> str:
+def _is_written_in_jax(target: Any) -> bool:
+    """Return whether this is a JAX model's class, or a function whose module uses JAX."""
+    if not inspect.isfunction(target):
+        return framework_of(target) == "jax"
+    return any(map(_comes_from_jax, list(target.__globals__.values())))
+
+
+def _comes_from_jax(value: Any) -> bool:
     if isinstance(value, ModuleType):
-        return vars(value).get("__name__", "").partition(".")[0]
-    if framework_of(value) == "jax":
-        return "jax"
-    return (value.__module__ or "").partition(".")[0] if inspect.isclass(value) or inspect.isfunction(value) else ""
+        module = vars(value).get("__name__", "")
+    elif framework_of(value) == "jax":
+        return True
+    elif inspect.isclass(value) or inspect.isfunction(value):
+        module = value.__module__ or ""
+    else:
+        return False
+    return EXTRAS.get(_top_package(module)) == "jax"
+
+
+def _top_package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _is_package(name: str) -> bool:
-    spec = None if name in sys.modules else find_spec(name)
-    folders = (Path(name), Path("src", name))
-    return name in sys.modules or bool(spec and spec.submodule_search_locations) or any(map(Path.is_dir, folders))
+    if not name.isidentifier():
+        return False
+    if name in sys.modules:
+        return True
+    spec = find_spec(name)
+    if spec and spec.submodule_search_locations:
+        return True
+    return Path(name).is_dir() or Path("src", name).is_dir()

@@ -1,7 +1,7 @@
-"""A Flax or Equinox model as a torch module: traced by JAX for each input, and run by torch."""
+"""A Flax or Equinox model as a torch module: traced by JAX for each kind of input, and run by torch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,31 +12,49 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vitspec.errors import VitspecError, one_line
+from vitspec.errors import VitspecError
 from vitspec.frameworks import proof
-from vitspec.frameworks.arrays import as_tensor
-from vitspec.frameworks.calling import Convention, under_its_convention
-from vitspec.frameworks.constants import is_computed
+from vitspec.frameworks.arrays import as_tensor, in_float64, is_computed
 from vitspec.frameworks.jax import checkpoints
-from vitspec.frameworks.jax.building import first_weights
-from vitspec.frameworks.jax.indexing import OutOfRange
-from vitspec.frameworks.jax.libraries import Arrays, Call, Equinox, Library, Linen, keys_for, library_of
-from vitspec.frameworks.jax.program import Program, Slot
+from vitspec.frameworks.jax.jaxprs import JaxValue, TranslatedJaxpr, translate
+from vitspec.frameworks.jax.libraries import Arrays, Equinox, Library, Linen, ModelCall, keys_for, library_of
+from vitspec.frameworks.jax.primitives import OutOfRange
 from vitspec.frameworks.jax.proving import prove
 from vitspec.frameworks.registry import is_foreign
-from vitspec.frameworks.translation import Order, Traits, Translation, Untranslated, translation_of
-from vitspec.locations import raised_at, where
+from vitspec.frameworks.translation import (
+    Convention,
+    Order,
+    Traits,
+    Translation,
+    Untranslated,
+    known_convention,
+    translation_of,
+    under_its_convention,
+)
+from vitspec.locations import raised_at
 from vitspec.naming import dtype_name
 
-_BATCHED = (Convention(True), Convention(False))
-_SINGLE = (Convention(False, one_image=True), Convention(True, one_image=True))
+_BATCHED = (Convention(channels_last=True), Convention(channels_last=False))
+_SINGLE = (Convention(channels_last=False, one_image=True), Convention(channels_last=True, one_image=True))
+_READS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)  # which only a true run can give it
 
 
 @dataclass(frozen=True)
-class Traced:
-    closed: Any  # of the arrays, the images and a key
-    outputs: Any  # their tree
-    program: Program
+class _TracedCall:
+    """The model's call for one shape, set of dtypes and mode."""
+
+    closed: Any  # a jaxpr of the arrays, the images and a key
+    output_tree: Any
+    translated: TranslatedJaxpr
+
+
+@dataclass(frozen=True)
+class _FirstCall:
+    """The model after a first call under one convention, which decides the variables of a linen module."""
+
+    tensors: dict[str, Tensor]
+    library: Library
+    traced: _TracedCall
 
 
 @contextmanager
@@ -46,39 +64,21 @@ def _on_the_cpu() -> Iterator[None]:
 
 
 @contextmanager
-def _traceable() -> Iterator[None]:
+def _refusing_untraceable_code() -> Iterator[None]:
     try:
         yield
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+    except _READS_A_VALUE as error:
         what = f"Code that jax.jit cannot trace ({type(error).__name__})"
         raise Untranslated(what, raised_at(error)) from None
 
 
-@_on_the_cpu()
-def with_keys(assemble: Callable[..., Any], arguments: list[str], order: Order) -> Any:
-    """Call a constructor that takes keys."""
-    built: list[Any] = []
-
-    def make(key: Any) -> Arrays:
-        # What does not depend on the key stays a true array, since it may be kept in a cache or a closure.
-        with jax.ensure_compile_time_eval():
-            model = assemble(**keys_for(arguments, key))
-        built[:] = [library_of(model) if is_foreign(model) else model]
-        return built[0].arrays if is_foreign(model) else {}
-
-    weights = first_weights(make, order)
-    return translation_of(JaxModel(built[0], weights, order)) if isinstance(built[0], Library) else built[0]
-
-
-def source_of(model: Any, order: Order) -> "JaxModel":
-    library = library_of(model)
-    order.check_size(sum(np.size(one) for one in library.arrays.values()))
-    return JaxModel(library, {name: as_tensor(one) for name, one in library.arrays.items()}, order)
-
-
 class JaxModel:
+    """The ForeignModel of JAX. Its weights are tensors, and JAX sees only their shapes and dtypes."""
+
     def __init__(self, library: Library, weights: dict[str, Tensor], order: Order) -> None:
-        self.library, self.order, self.kind = library, order, library.kind
+        self.library = library
+        self.order = order
+        self.kind = library.kind
         self.tensors = self._as_parameters(weights)
         self.traits = Traits(
             "JAX",
@@ -87,11 +87,11 @@ class JaxModel:
             takes_any_image=not weights,
             borrowed=order.is_given and bool(weights),
         )
-        self._traced: dict[object, Traced] = {}
+        self._traced: dict[object, _TracedCall] = {}
 
     def attach(self, root: Translation) -> None:
-        for path, numbers in self.library.numbers.items():
-            root.mirror(path, numbers)
+        for path, attributes in self.library.attributes.items():
+            root.mirror(path, attributes)
         for name, tensor in self.tensors.items():
             root.hold(name, tensor)
 
@@ -100,143 +100,230 @@ class JaxModel:
             return checkpoints.read_weights(path, self.library, self.tensors)
 
     def run(self, root: Translation, images: Tensor) -> Any:
-        # JAX takes one mode for the whole model.
-        training = all(module.training for module in root.modules())
-        kinds = images.shape, *(one.dtype for one in (images, *self.tensors.values()))
-        key = kinds, training
-        with _on_the_cpu(), _traceable():
-            if root.is_unfinished:
-                self._traced[kinds, False] = self._first(root, images)
-            if key not in self._traced:
-                self._traced[key] = self._trace(images, training)
-        traced, given = self._traced[key], [*self.tensors.values(), images]
-        if traced.program.wide:
-            given = [one.double() if one.is_floating_point() else one for one in given]
+        with _on_the_cpu(), _refusing_untraceable_code():
+            traced = self._traced_for(root, images)
+        given = [*self.tensors.values(), images]
+        if images.dtype is torch.float64:
+            given = [in_float64(tensor) for tensor in given]
         try:
-            outputs = traced.program.run(given)
+            outputs = traced.translated.run(given)
         except (RuntimeError, TypeError, ValueError, IndexError) as crash:
             if isinstance(crash, OutOfRange | NotImplementedError) or "DefaultCPUAllocator" in str(crash):
                 raise  # the model's slip, or a limit of torch's that the caller knows
-            raise proof.mistranslated("JAX", f"only it raises {one_line(crash)}{where(crash)}") from None
-        return traced.outputs.unflatten(outputs)
+            raise proof.crashed_alone("JAX", crash) from None
+        return traced.output_tree.unflatten(outputs)
 
-    def _first(self, root: Translation, images: Tensor) -> Traced:
-        """Find out how the model takes its images. A linen module makes its variables now."""
-        library, is_lazy = self.library, not self.tensors
-        conventions = (*_SINGLE, *_BATCHED) if library.takes_one_image else (*_BATCHED, *_SINGLE)
+    def _traced_for(self, root: Translation, images: Tensor) -> _TracedCall:
+        """Return the call for these images and the present mode, which is traced only if it is new."""
+        training = all(module.training for module in root.modules())  # JAX takes one mode for the whole model
+        dtypes = [tensor.dtype for tensor in self.tensors.values()]
+        signature = (images.shape, images.dtype, *dtypes)
+        if root.is_unfinished:
+            self._traced[signature, False] = self._first_call(root, images)
+        if (signature, training) not in self._traced:
+            convention = known_convention(self.order, self.kind)
+            assert convention is not None
+            self._traced[signature, training] = self._trace(convention, self.tensors, images, training)
+        return self._traced[signature, training]
 
-        @_traceable()
-        def attempt(convention: Convention) -> tuple[dict[str, Tensor], Library, Traced]:
-            tensors = self._initialised(images, convention) if is_lazy else self.tensors
-            return tensors, copy(library), self._trace_as(convention, tensors, images, False)
+    def _first_call(self, root: Translation, images: Tensor) -> _TracedCall:
+        """Find out how the model takes its images, in eval mode. A linen module makes its variables now."""
 
-        def is_plausible(convention: Convention, result: tuple[Any, Any, Traced]) -> bool:
-            closed, leading = result[2].closed, images.shape[2 if convention.channels_last else 1]
-            # A model that wants a batch takes the first axis of a single image for one.
-            keeps_it = convention.one_image and any(
-                one.shape[1:2] == (leading,) for one in closed.out_avals if one.ndim > 2
-            )
-            return not keeps_it and _channels_read(closed) in (None, images.shape[1])
+        @_refusing_untraceable_code()
+        def attempt(convention: Convention) -> _FirstCall:
+            tensors = self.tensors or self._initialised(images, convention)
+            # The library is copied, since the next attempt may give it other variables.
+            return _FirstCall(tensors, copy(self.library), self._trace(convention, tensors, images, training=False))
 
-        self.tensors, self.library, traced = under_its_convention(
-            self.order, self.kind, conventions, attempt, is_plausible
-        )
+        def is_plausible(convention: Convention, call: _FirstCall) -> bool:
+            return _reads_images_as_meant(call.traced.closed, convention, images)
+
+        conventions = (*_SINGLE, *_BATCHED) if self.library.takes_one_image else (*_BATCHED, *_SINGLE)
+        first = under_its_convention(self.order, self.kind, conventions, attempt, is_plausible)
+        self.tensors = first.tensors
+        self.library = first.library
         if not self.tensors:
             raise VitspecError(f"{self.kind.__name__} has no parameters, so it is not a ViT. Name the model itself.")
-        for name in _frozen_tables(traced.closed, self.tensors) if isinstance(library, Equinox) else ():
-            self.tensors[name] = self.tensors[name].detach()
+        if isinstance(self.library, Equinox):
+            for name in _frozen_tables(first.traced.closed, self.tensors):
+                self.tensors[name] = self.tensors[name].detach()
         self.attach(root)
-        return traced
-
-    @property
-    def _convention(self) -> Convention | None:
-        return self.order.memory.get((self.kind, self.order.names))
+        return first.traced
 
     def _initialised(self, images: Tensor, convention: Convention) -> dict[str, Tensor]:
+        """Return the tensors that a linen module makes for such images. The other libraries make none in a call."""
         library = self.library
         if not isinstance(library, Linen):
             return {}
-        blank = np.zeros((1, *images.shape[1:]) if convention.one_image else images.shape, np.float32)
-        blank = np.moveaxis(blank, 1, -1) if convention.channels_last else blank
+        batch = 1 if convention.one_image else len(images)
+        blank = np.zeros((batch, *images.shape[1:]), np.float32)
+        if convention.channels_last:
+            blank = np.moveaxis(blank, 1, -1)
+        if convention.one_image:
+            blank = blank[0]
 
         def make(key: Any) -> Arrays:
-            return library.init(
-                Call(self.order, False), jax.numpy.asarray(blank[0] if convention.one_image else blank), key
-            )
+            return library.init(ModelCall(self.order, training=False), jax.numpy.asarray(blank), key)
 
-        return self._as_parameters(first_weights(make, self.order))
+        return self._as_parameters(_first_weights(make, self.order))
 
     def _as_parameters(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        trainable = self.library.trainable
-        return {
-            name: nn.Parameter(one) if name in trainable and one.is_floating_point() else one
-            for name, one in weights.items()
-        }
+        tensors = dict(weights)
+        for name, tensor in weights.items():
+            if name in self.library.trainable and tensor.is_floating_point():
+                tensors[name] = nn.Parameter(tensor)
+        return tensors
 
-    def _trace(self, images: Tensor, training: bool) -> Traced:
-        assert self._convention is not None
-        return self._trace_as(self._convention, self.tensors, images, training)
-
-    def _trace_as(
+    def _trace(
         self, convention: Convention, tensors: Mapping[str, Tensor], images: Tensor, training: bool
-    ) -> Traced:
-        call, wide = Call(self.order, training), images.dtype is torch.float64
+    ) -> _TracedCall:
+        """Trace the model as a function of its arrays, a batch with the channels first, and a key, and translate it."""
+        call = ModelCall(self.order, training)
 
-        def one_call(arrays: list[Any], given: Any, key: Any) -> Any:
+        def apply(arrays: list[Any], given: Any, key: Any) -> Any:
             return self.library.apply(dict(zip(tensors, arrays, strict=True)), call, given, key)
 
-        def traced_by_vitspec(arrays: list[Any], batch: Any, key: Any) -> Any:
-            given = jax.numpy.moveaxis(batch, 1, -1) if convention.channels_last else batch
+        def traced_by_vitspec(arrays: list[Any], batch: Any, key: Any) -> Any:  # `place_of` looks for this name
+            if convention.channels_last:
+                batch = jax.numpy.moveaxis(batch, 1, -1)
             if convention.one_image:
-                return jax.vmap(one_call, (None, 0, 0))(arrays, given, jax.random.split(key, len(given)))
-            return one_call(arrays, given, key)
+                return jax.vmap(apply, (None, 0, 0))(arrays, batch, jax.random.split(key, len(batch)))
+            return apply(arrays, batch, key)
 
-        def traced_with(x64: bool) -> tuple[Any, Any]:
-            arrays = [_abstract(one, x64) for one in (*tensors.values(), images)]
+        def jaxpr_and_shapes(x64: bool) -> tuple[Any, Any]:
+            arrays = [_abstract(tensor, x64) for tensor in tensors.values()]
+            batch = _abstract(images, x64)
             with jax.enable_x64(x64):
-                return jax.make_jaxpr(traced_by_vitspec, return_shape=True)(arrays[:-1], arrays[-1], _key())
+                key = jax.eval_shape(jax.random.key, 0)
+                return jax.make_jaxpr(traced_by_vitspec, return_shape=True)(arrays, batch, key)
 
+        wide = images.dtype is torch.float64
+        x64 = wide
         try:
-            x64, (closed, shapes) = wide, traced_with(wide)
+            closed, shapes = jaxpr_and_shapes(x64)
         except (TypeError, ValueError):
             if not wide:
                 raise
-            x64, (closed, shapes) = False, traced_with(False)  # it insists on float32, as a loop's carry may
+            x64 = False  # it insists on float32, as a loop's carry may
+            closed, shapes = jaxpr_and_shapes(x64)
+        translated = proof.unwatched(lambda: self._translate_and_prove(closed, tensors, wide, x64))
+        return _TracedCall(closed, jax.tree.structure(shapes), translated)
 
-        def translated() -> Program:
-            with _on_the_cpu(), jax.enable_x64(x64):
-                program = Program(closed, [*(Slot() for _ in range(len(tensors) + 1)), Slot(is_fresh=True)], wide)
-                proven = self.order.memory.setdefault((self.kind, "proven"), set())
-                if wide and not program.forms <= proven:
-                    prove(closed, tensors)
-                    proven |= program.forms
-                return program
+    def _translate_and_prove(
+        self, closed: Any, tensors: Mapping[str, Tensor], wide: bool, x64: bool
+    ) -> TranslatedJaxpr:
+        """Translate a call. One in float64 is proved if it uses a primitive in a form that no earlier proof had."""
+        weights = [JaxValue() for _ in tensors]
+        images, key = JaxValue(), JaxValue(is_fresh_key=True)
+        with _on_the_cpu(), jax.enable_x64(x64):
+            translated = translate(closed, [*weights, images, key], wide)
+            proven = self.order.memory.setdefault((self.kind, "proven"), set())
+            if wide and not translated.forms <= proven:
+                prove(closed, tensors)
+                proven.update(translated.forms)
+        return translated
 
-        return Traced(closed, jax.tree.structure(shapes), proof.unwatched(translated))
+
+def source_of(model: Any, order: Order) -> JaxModel:
+    library = library_of(model)
+    order.check_size(sum(int(np.size(array)) for array in library.arrays.values()))
+    return JaxModel(library, {name: as_tensor(array) for name, array in library.arrays.items()}, order)
 
 
-def _key() -> Any:
-    return jax.eval_shape(jax.random.key, 0)
+@_on_the_cpu()
+def with_keys(assemble: Callable[..., Any], arguments: list[str], order: Order) -> Any:
+    """Call a constructor whose `arguments` take random keys, and return its model as a torch module.
+
+    What is no foreign model is returned as it is.
+    """
+    built: Any = None
+
+    def make(key: Any) -> Arrays:
+        nonlocal built
+        # What does not depend on the key stays a true array, since it may be kept in a cache or a closure.
+        with jax.ensure_compile_time_eval():
+            built = assemble(**keys_for(arguments, key))
+        if not is_foreign(built):
+            return {}
+        built = library_of(built)
+        return built.arrays
+
+    weights = _first_weights(make, order)
+    if isinstance(built, Library):
+        return translation_of(JaxModel(built, weights, order))
+    return built
+
+
+def _first_weights(make: Callable[[Any], Arrays], order: Order) -> dict[str, Tensor]:
+    """Return the arrays that `make` draws from a key, as tensors.
+
+    XLA compiles each initialiser anew at each size, which is slow. So unless the order is for the exact weights, `make`
+    is only traced, and torch draws the numbers by its translation.
+    """
+    names: list[str] = []
+
+    def traced_by_vitspec(key: Any) -> list[Any]:  # `place_of` looks for this name
+        arrays = make(key)
+        names[:] = arrays
+        return list(arrays.values())
+
+    key = jax.random.key(order.seed % 2**31)
+    try:
+        closed = jax.make_jaxpr(traced_by_vitspec)(key)
+    except _READS_A_VALUE:
+        closed = None
+    if closed is not None:
+        order.check_size(sum(array.size for array in closed.out_avals))
+        if not order.exact:
+            with suppress(Untranslated):
+                drawn = proof.unwatched(lambda: _drawn_by_torch(closed))
+                return dict(zip(names, drawn, strict=True))
+    return {name: as_tensor(array) for name, array in make(key).items()}
+
+
+@torch.no_grad()
+def _drawn_by_torch(closed: Any) -> list[Tensor]:
+    tensors = translate(closed, [JaxValue(is_fresh_key=True)], wide=False).run([])
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
 def _abstract(tensor: Tensor, x64: bool) -> Any:
+    """Return a tensor's shape and dtype for JAX, which has 64 bits only if `x64`."""
     name = dtype_name(tensor.dtype)
-    return jax.ShapeDtypeStruct(tuple(tensor.shape), jax.numpy.dtype(name if x64 else name.replace("64", "32")))
+    if not x64:
+        name = name.replace("64", "32")
+    return jax.ShapeDtypeStruct(tuple(tensor.shape), jax.numpy.dtype(name))
 
 
-def _channels_read(closed: Any) -> int | None:
-    """By the first convolution, if that comes before any other product. It takes any axis for the channels."""
+def _reads_images_as_meant(closed: Any, convention: Convention, images: Tensor) -> bool:
+    """Return whether a call that could be traced has taken each axis of the images for what it is."""
+    if convention.one_image:
+        # A model that wants a batch takes the first axis of a single image for one, and keeps it in its output.
+        first_side = images.shape[2] if convention.channels_last else images.shape[1]
+        for output in closed.out_avals:
+            if output.ndim > 2 and output.shape[1] == first_side:
+                return False
+    # A convolution takes any axis for the channels. The first tells which, if it comes before any other product.
     for equation in closed.jaxpr.eqns:
         if equation.primitive.name == "dot_general":
             break
         if equation.primitive.name == "conv_general_dilated":
-            return equation.invars[0].aval.shape[equation.params["dimension_numbers"].lhs_spec[1]]
-    return None
+            channel_axis = equation.params["dimension_numbers"].lhs_spec[1]
+            return equation.invars[0].aval.shape[channel_axis] == images.shape[1]
+    return True
 
 
-def _frozen_tables(closed: Any, tensors: Mapping[str, Tensor]) -> Iterator[str]:
-    """Equinox has no buffers. A table that is not to train goes through `stop_gradient` before every use."""
-    for (name, tensor), var in zip(tensors.items(), closed.jaxpr.invars, strict=False):
-        uses = {one.primitive.name for one in closed.jaxpr.eqns if any(atom is var for atom in one.invars)}
-        if uses == {"stop_gradient"} and is_computed(tensor):
-            yield name
+def _frozen_tables(closed: Any, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Return the names of the computed tables that go through `stop_gradient` before every use.
+
+    Equinox has no buffers, so that is how a model keeps a table from training.
+    """
+    readers: dict[int, set[str]] = {}  # the primitives that read each variable, by its id
+    for equation in closed.jaxpr.eqns:
+        for atom in equation.invars:
+            readers.setdefault(id(atom), set()).add(equation.primitive.name)
+    names = []
+    for (name, tensor), variable in zip(tensors.items(), closed.jaxpr.invars, strict=False):
+        if readers.get(id(variable)) == {"stop_gradient"} and is_computed(tensor):
+            names.append(name)
+    return names

@@ -13,19 +13,25 @@ from typing import Any
 
 from vitspec.locations import users_lines
 
-WIRED_AT = "_vitspec_wired_at"
+WIRED_AT = "_vitspec_wired_at"  # the attribute of an operation that holds the lines that wired it
 _SETTINGS = {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "cpu"}
 
 
-class _Finder(MetaPathFinder):
+class _KerasFinder(MetaPathFinder):
+    """Gives the import of `keras` a _KerasLoader."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name == "keras" else None
+        if name != "keras":
+            return None
+        spec = PathFinder.find_spec(name)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader)
+            spec.loader = _KerasLoader(spec.loader)
         return spec
 
 
-class _Loader(Loader):
+class _KerasLoader(Loader):
+    """Imports Keras with the environment variables that choose its backend, and then restores them."""
+
     def __init__(self, own: Loader) -> None:
         self.own = own
 
@@ -38,15 +44,19 @@ class _Loader(Loader):
             self.own.exec_module(module)
         finally:
             for name, value in before.items():
-                os.environ.pop(name) if value is None else os.environ.update({name: value})
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
         _note_wiring()
 
 
 @contextmanager
 def keras_on_torch() -> Iterator[None]:
-    """For code that may import Keras, or build a functional model. Keras itself is not imported for it."""
+    """Surround code that may import Keras, or build a functional model. Keras itself is not imported for it."""
     _note_wiring()
-    sys.meta_path.insert(0, finder := _Finder())
+    finder = _KerasFinder()
+    sys.meta_path.insert(0, finder)
     try:
         yield
     finally:
@@ -54,7 +64,7 @@ def keras_on_torch() -> Iterator[None]:
 
 
 def _note_wiring() -> None:
-    """A functional model runs none of its author's lines when it is called."""
+    """Make operations remember the lines that wire them. A functional model runs none of those when it is called."""
     for name in ("Operation", "Layer"):
         kind: Any = getattr(sys.modules.get("keras"), name, None)
         if kind and not hasattr(kind.symbolic_call, WIRED_AT):

@@ -7,19 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitspec.frameworks.onnx.layers import attention, convolution, gemm, layer_norm, rms_norm
-from vitspec.frameworks.onnx.operators import OPERATORS, Unwritten
+from vitspec.frameworks.onnx.operators import OPERATORS, UnsupportedForm
 
 _ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "Elu", "HardSigmoid", "HardSwish", "Softplus")
 
 
 def _activated(x: Tensor, activation: str, parameters: Sequence[float]) -> Tensor:
-    """`parameters` are the activation's alpha and beta, or the bounds of a Clip."""
+    """Apply a fused activation. `parameters` are the activation's alpha and beta, or the bounds of a Clip."""
     if not activation:
         return x
     if activation == "Clip":
         return x.clamp(*parameters)
     if activation not in _ACTIVATIONS:
-        raise Unwritten(f"activation={activation}")
+        raise UnsupportedForm(f"activation={activation}")
     if activation == "HardSwish":  # whose parameters are always the same
         return F.hardswish(x)
     return OPERATORS[activation](x, **dict(zip(("alpha", "beta"), parameters, strict=False)))
@@ -51,7 +51,7 @@ def _fused_convolution(
     **attributes: Any,
 ) -> Tensor:
     result = convolution(x, weight, bias, **attributes)
-    return _activated(result if skip is None else result + skip, activation, activation_params)
+    return _activated(_plus(result, skip), activation, activation_params)
 
 
 def _fused_matmul(
@@ -65,8 +65,9 @@ def _fused_matmul(
     transBatchB: int = 0,
     scales_left: bool = False,
 ) -> Tensor:
-    """`transBatch` says that the rows are the first axis, as in [tokens, batch, features].
+    """Multiply two stacks of matrices.
 
+    `transBatch` says that the rows are the first axis, as in [tokens, batch, features].
     `scales_left` is no attribute of the file's. It says that `alpha` is to be applied before the product.
     """
     if scales_left and alpha != 1:
@@ -79,7 +80,9 @@ def _fused_matmul(
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else x + bias
+    if bias is None:
+        return x
+    return x + bias
 
 
 def _skip_layer_norm(
@@ -91,6 +94,7 @@ def _skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> list[Tensor | None]:
+    """Return the norm of a sum, and that sum as the fourth output. The two statistics between are left out."""
     total = _plus(x, bias) + skip
     return [layer_norm(total, gain, shift, epsilon=epsilon), None, None, total]
 
@@ -115,9 +119,9 @@ def _multi_head_attention(
     unidirectional: int = 0,
     mask_filter_value: float = 0.0,
 ) -> Tensor:
-    """`bias` holds those of the three projections, one after another."""
+    """Attend with projected inputs. `bias` holds the biases of the three projections, one after another."""
     if padding_mask is not None:
-        raise Unwritten("a padding mask")
+        raise UnsupportedForm("a padding mask")
     if bias is not None:
         width = queries.shape[-1]
         queries = queries + bias[:width]
@@ -142,7 +146,7 @@ def _projected_attention(
     mask_filter_value: float = 0.0,
 ) -> Tensor:
     if past is not None:
-        raise Unwritten("a cache of keys")
+        raise UnsupportedForm("a cache of keys")
     q, k, v = gemm(x, weight, bias).split(qkv_hidden_sizes or weight.shape[1] // 3, -1)
     return _multi_head_attention(
         q, k, v, None, padding_mask, logit_bias, num_heads=num_heads, scale=scale, unidirectional=unidirectional

@@ -15,8 +15,9 @@ from onnx import NodeProto
 from torch import Tensor
 
 from vitspec.frameworks import proof
-from vitspec.frameworks.onnx.graph import ATTENTIONS, CONVOLUTIONS, PRODUCTS, SKIP_NORMS, Graph
-from vitspec.frameworks.onnx.program import Edits
+from vitspec.frameworks.arrays import has_equal_rows
+from vitspec.frameworks.onnx.dataflow import ATTENTIONS, CONVOLUTIONS, PRODUCTS, SKIP_NORMS, Dataflow
+from vitspec.frameworks.program import Edits
 from vitspec.results import TOLERANCE
 
 _SUMS = {"Add", "Sub", "Sum"}
@@ -24,106 +25,130 @@ _SWAPS = 4  # of one patch with those that look like it. In windows, only some o
 _ROUNDING = 1e-12  # of the largest output, in float64. A patch among thousands moves it by far more
 
 
-Run = Callable[[list[str], Edits], list[Tensor]]  # the outputs in float64, on drawn weights but for those named
+def faulty_as_held(
+    learned: Mapping[str, Tensor], flow: Dataflow, run: Callable[[list[str], Edits], list[Tensor]], batch: int
+) -> list[str]:
+    """Return the names of the `learned` tensors that hide the image, or the places of its patches.
 
-
-def faulty_as_held(learned: Mapping[str, Tensor], graph: Graph, run: Run, batch: int) -> list[str]:
-    """The names of the `learned` tensors that hide the image, or the places of its patches."""
-    embedding = _embedding(graph)
-    hiding = [name for name, tensor in learned.items() if not tensor.any() and _multiplies(name, embedding, graph)]
+    `run` gives the graph's outputs in float64, on weights that are drawn but for those whose names it is given.
+    """
+    embedding = _embedding_nodes(flow)
+    hiding = []
+    tables = []
+    for name, tensor in learned.items():
+        if not tensor.any() and _multiplies(name, embedding, flow):
+            hiding.append(name)
+        if _may_give_positions(name, tensor, flow) and _repeats_itself(tensor):
+            tables.append(name)
     projections = [node for node in embedding if node.op_type in PRODUCTS]
-    tables = [name for name in learned if _may_give_positions(name, learned[name], graph)]
-    tables = [name for name in tables if _repeats_itself(learned[name])]
     if tables and projections and _confuses_patches(projections[-1], partial(run, tables), batch):
         return hiding + tables
     return hiding
 
 
-def _embedding(graph: Graph) -> list[NodeProto]:
-    """The nodes before the first attention through which all that is known of the image must pass."""
-    nodes, last_read = [], max((number for number, _ in graph.uses[graph.image]), default=0)
-    for number, node in enumerate(graph.nodes):
-        if node.output[0] not in graph.varying:
+def _embedding_nodes(flow: Dataflow) -> list[NodeProto]:
+    """Return the nodes before the first attention through which all that is known of the image must pass."""
+    nodes = []
+    last_reader = _last_reader(flow.image, flow)  # of any value so far that depends on the image
+    for number, node in enumerate(flow.nodes):
+        if node.output[0] not in flow.varying:
             continue
-        operands = [name for name in node.input[:2] if name in graph.varying]
-        if node.op_type in (*ATTENTIONS, "Softmax") or (node.op_type in PRODUCTS and len(operands) == 2):
+        varying_operands = [name for name in node.input[:2] if name in flow.varying]
+        multiplies_two_values = node.op_type in PRODUCTS and len(varying_operands) == 2
+        if node.op_type in ATTENTIONS or node.op_type == "Softmax" or multiplies_two_values:
             break
-        if last_read <= number:
+        if last_reader <= number:  # nothing goes around this node
             nodes.append(node)
         for name in filter(None, node.output):
-            last_read = max([last_read, *(reader for reader, _ in graph.uses[name])])
+            last_reader = max(last_reader, _last_reader(name, flow))
     return nodes
 
 
-def _multiplies(name: str, nodes: list[NodeProto], graph: Graph) -> bool:
-    """Whether the tensor is the kernel or the gain of one of these nodes."""
-    for use in graph.uses[name]:
-        for number, place in graph.ends(use):
-            node = graph.nodes[number]
-            if node.op_type in PRODUCTS or node.op_type == "Mul":
-                is_factor = place < 2
-            else:
-                is_factor = node.op_type.endswith("Normalization") and place == (2 if node.op_type in SKIP_NORMS else 1)
-            if is_factor and node in nodes:
-                return True
+def _last_reader(name: str, flow: Dataflow) -> int:
+    return max((use.number for use in flow.uses[name]), default=0)
+
+
+def _multiplies(name: str, nodes: list[NodeProto], flow: Dataflow) -> bool:
+    """Return whether a tensor is the kernel or the gain of one of these nodes."""
+    for node, position in flow.destinations(flow.uses[name]):
+        if node.op_type in PRODUCTS or node.op_type == "Mul":
+            is_factor = position < 2
+        elif node.op_type in SKIP_NORMS:
+            is_factor = position == 2
+        else:
+            is_factor = node.op_type.endswith("Normalization") and position == 1
+        if is_factor and node in nodes:
+            return True
     return False
 
 
-def _may_give_positions(name: str, tensor: Tensor, graph: Graph) -> bool:
-    """Whether it is a table that is looked up, or added to the tokens or the logits, or a gate on such a table."""
-    for use in graph.uses[name]:
-        user = graph.nodes[use[0]]
+def _may_give_positions(name: str, tensor: Tensor, flow: Dataflow) -> bool:
+    """Return whether a tensor is a table that is looked up, or added to the tokens or the logits, or a gate on one."""
+    has_rows = tensor.numel() > tensor.shape[-1]
+    for use in flow.uses[name]:
+        user = flow.nodes[use.number]
         is_looked_up = user.op_type == "Gather"
-        is_gate = user.op_type == "Mul" and user.output[0] not in graph.varying
-        for number, place in graph.ends(use):
-            kind = graph.nodes[number].op_type
-            is_added = kind in _SUMS or (kind in SKIP_NORMS and place < 2) or (kind in ATTENTIONS and place > 2)
-            if is_looked_up or (is_added and (is_gate or tensor.numel() > tensor.shape[-1])):
+        is_gate = user.op_type == "Mul" and user.output[0] not in flow.varying
+        for node, position in flow.destinations([use]):
+            if is_looked_up or (_is_added(node, position) and (is_gate or has_rows)):
                 return True
     return False
+
+
+def _is_added(node: NodeProto, position: int) -> bool:
+    if node.op_type in SKIP_NORMS:
+        return position < 2
+    if node.op_type in ATTENTIONS:
+        return position > 2
+    return node.op_type in _SUMS
 
 
 def _repeats_itself(table: Tensor) -> bool:
-    """Whether two of its rows are as good as equal, with the features first or last. Else it is as good as drawn."""
+    """Return whether two rows are as good as equal, with the features first or last. Else it is as good as drawn."""
     numbers = (table.double().squeeze() / TOLERANCE).round()
-    layouts = [numbers.reshape(len(numbers), -1).T, numbers.reshape(-1, numbers.shape[-1])]
-    return any(len(rows.unique(dim=0)) < len(rows) for rows in layouts)
+    if_features_first = numbers.reshape(len(numbers), -1).T
+    if_features_last = numbers.reshape(-1, numbers.shape[-1])
+    return has_equal_rows(if_features_first) or has_equal_rows(if_features_last)
 
 
 def _confuses_patches(projection: NodeProto, run: Callable[[Edits], list[Tensor]], batch: int) -> bool:
-    """Whether two of the tokens that `projection` gives can change places, and only reorder the outputs.
+    """Return whether two of the tokens that `projection` gives can change places, and only reorder the outputs.
 
     If all tokens are made equal, two such places get the same gradient. That finds them in one backward pass, and a
     swap on a real image then confirms it.
     """
-    axis = 1 if projection.op_type in CONVOLUTIONS else -1
+    feature_axis = 1 if projection.op_type in CONVOLUTIONS else -1
 
     def outputs_with(change: Callable[[Tensor], Tensor]) -> Tensor:
-        """All the outputs' numbers in ascending order, when the tokens [count, features] are changed so."""
+        """Return all the outputs' numbers in ascending order, when the tokens [count, features] are changed so."""
 
         def edit(tokens: Tensor) -> Tensor:
-            rows = tokens.movedim(axis, -1)
-            return change(rows.reshape(-1, rows.shape[-1])).reshape(rows.shape).movedim(-1, axis)
+            features_last = tokens.movedim(feature_axis, -1)
+            changed = change(features_last.reshape(-1, features_last.shape[-1]))
+            return changed.reshape(features_last.shape).movedim(-1, feature_axis)
 
-        return torch.cat([output.double().flatten() for output in run({projection.output[0]: edit})]).sort().values
+        outputs = run({projection.output[0]: edit})
+        return torch.cat([output.double().flatten() for output in outputs]).sort().values
 
     equal_tokens: list[Tensor] = []
 
-    def made_equal(rows: Tensor) -> Tensor:
-        equal_tokens.append(proof.noise(rows.shape[1:], 0).double().repeat(len(rows), 1).requires_grad_())
+    def made_equal(tokens: Tensor) -> Tensor:
+        token = proof.noise(tokens.shape[1:], 0).double()
+        equal_tokens.append(token.repeat(len(tokens), 1).requires_grad_())
         return equal_tokens[0]
 
     total = outputs_with(made_equal).sin().sum()
     if not total.requires_grad:
         return False
     (gradient,) = torch.autograd.grad(total, equal_tokens, materialize_grads=True)
-    gradient = gradient[: len(gradient) // batch]
-    marks = gradient @ proof.noise(gradient.shape[1:], 1).double()
-    twins = ((marks[:, None] - marks).abs() <= _ROUNDING * marks.abs().max()).triu(1).nonzero()
+    gradient = gradient[: len(gradient) // batch]  # of the first image
+    marks = gradient @ proof.noise(gradient.shape[1:], 1).double()  # one number for each token's gradient
+    is_alike = (marks[:, None] - marks).abs() <= _ROUNDING * marks.abs().max()
+    twins = is_alike.triu(1).nonzero()
     if not len(twins):
         return False
     with torch.no_grad():
-        plain = outputs_with(lambda rows: rows)
+        plain = outputs_with(lambda tokens: tokens)
         for pair in twins[:_SWAPS]:
             swapped = outputs_with(partial(_swapped, pair))
             if (swapped - plain).abs().max() <= _ROUNDING * plain.abs().max():
@@ -131,5 +156,5 @@ def _confuses_patches(projection: NodeProto, run: Callable[[Edits], list[Tensor]
     return False
 
 
-def _swapped(pair: Tensor, rows: Tensor) -> Tensor:
-    return rows.index_copy(0, pair, rows[pair.flip(0)])
+def _swapped(pair: Tensor, tokens: Tensor) -> Tensor:
+    return tokens.index_copy(0, pair, tokens[pair.flip(0)])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitspec.frameworks.onnx.operators import Unwritten
+from vitspec.frameworks.onnx.operators import UnsupportedForm, torchs_padding
 from vitspec.frameworks.onnx.resizing import resize
 
 Sides = Sequence[int] | None
@@ -24,28 +24,46 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    product = _times((left.mT if transA else left) @ (right.mT if transB else right), alpha)
-    return product if bias is None else product + _times(bias, beta)
+    if transA:
+        left = left.mT
+    if transB:
+        right = right.mT
+    product = _times(left @ right, alpha)
+    if bias is None:
+        return product
+    return product + _times(bias, beta)
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
+    """Multiply by a factor, and leave no step in the trace if that is 1."""
+    if factor == 1:
+        return x
+    return x * factor
 
 
 def _padded(
-    x: Tensor, spans: Sequence[int], strides: Sequence[int], pads: Sides, auto_pad: str, fill: float = 0
+    x: Tensor, spans: Sequence[int], strides: Sequence[int], pads: Sides, auto_pad: str, fill: float = 0.0
 ) -> tuple[Tensor, list[int]]:
-    """The input, and the padding on both sides that is left to torch's own operator."""
+    """Return the input of a window that covers `spans`, and the padding that is left to torch's own operator.
+
+    torch pads both sides of an axis alike. Any other padding is applied here.
+    """
     rank = len(spans)
-    before, after = (list(pads[:rank]), list(pads[rank:])) if pads else ([0] * rank, [0] * rank)
     if auto_pad.startswith("SAME"):
-        axes = zip(x.shape[2:], spans, strides, strict=True)
-        totals = [max((math.ceil(n / step) - 1) * step + span - n, 0) for n, span, step in axes]
-        before, after = [total // 2 for total in totals], [total - total // 2 for total in totals]
-        before, after = (after, before) if auto_pad == "SAME_LOWER" else (before, after)
+        before, after = [], []
+        for length, span, stride in zip(x.shape[2:], spans, strides, strict=True):
+            total = max((math.ceil(length / stride) - 1) * stride + span - length, 0)
+            before.append(total // 2)
+            after.append(total - total // 2)
+        if auto_pad == "SAME_LOWER":
+            before, after = after, before
+    elif pads:
+        before, after = list(pads[:rank]), list(pads[rank:])
+    else:
+        return x, [0] * rank
     if before == after:
         return x, before
-    return F.pad(x, [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair], value=fill), [0] * rank
+    return F.pad(x, torchs_padding(before, after), value=fill), [0] * rank
 
 
 def convolution(
@@ -60,10 +78,12 @@ def convolution(
     pads: Sides = None,
     strides: Sides = None,
 ) -> Tensor:
-    ones = [1] * (weight.ndim - 2)
-    spans = [(side - 1) * gap + 1 for side, gap in zip(weight.shape[2:], dilations or ones, strict=True)]
-    x, padding = _padded(x, spans, strides or ones, pads, auto_pad)
-    return getattr(F, f"conv{len(ones)}d")(x, weight, bias, strides or ones, padding, dilations or ones, group)
+    rank = weight.ndim - 2
+    strides = strides or [1] * rank
+    dilations = dilations or [1] * rank
+    spans = [(side - 1) * dilation + 1 for side, dilation in zip(weight.shape[2:], dilations, strict=True)]
+    x, padding = _padded(x, spans, strides, pads, auto_pad)
+    return getattr(F, f"conv{rank}d")(x, weight, bias, strides, padding, dilations, group)
 
 
 def _transposed_convolution(
@@ -79,9 +99,10 @@ def _transposed_convolution(
     pads: Sides = None,
     strides: Sides = None,
 ) -> Tensor:
-    rank, pads = weight.ndim - 2, list(pads or ())
+    rank = weight.ndim - 2
+    pads = list(pads or ())
     if auto_pad.startswith("SAME") or pads[:rank] != pads[rank:]:
-        raise Unwritten("uneven padding")
+        raise UnsupportedForm("uneven padding")
     function = getattr(F, f"conv_transpose{rank}d")
     return function(x, weight, bias, strides or 1, pads[:rank] or 0, output_padding or 0, group, dilations or 1)
 
@@ -99,16 +120,17 @@ def _pool(is_max: bool) -> Callable[..., Tensor]:
         storage_order: int = 0,
         strides: Sides = None,
     ) -> Tensor:
-        rank, strides = len(kernel_shape), strides or [1] * len(kernel_shape)
+        rank = len(kernel_shape)
+        strides = strides or [1] * rank
         if set(dilations or [1]) != {1}:
-            raise Unwritten("dilations")
-        fill = -math.inf if is_max else 0
+            raise UnsupportedForm("dilations")
+        fill = -math.inf if is_max else 0.0
         given, padding = _padded(x, kernel_shape, strides, pads, auto_pad, fill)
         if any(2 * amount > side for amount, side in zip(padding, kernel_shape, strict=True)):  # which torch refuses
-            given = F.pad(x, [amount for amount in reversed(padding) for _ in range(2)], value=fill)
+            given = F.pad(x, torchs_padding(padding, padding), value=fill)
             padding = [0] * rank
         if given is not x and ceil_mode:
-            raise Unwritten("ceil_mode, and padding that is uneven or wide")
+            raise UnsupportedForm("ceil_mode, and padding that is uneven or wide")
         if is_max:
             return getattr(F, f"max_pool{rank}d")(given, kernel_shape, strides, padding, ceil_mode=bool(ceil_mode))
         function = getattr(F, f"avg_pool{rank}d")
@@ -126,11 +148,15 @@ def layer_norm(
     x: Tensor, gain: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     scaled = F.layer_norm(x, x.shape[axis:], eps=epsilon) * gain
-    return scaled if bias is None else scaled + bias
+    if bias is None:
+        return scaled
+    return scaled + bias
 
 
 def rms_norm(x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    return x * (x.square().mean(list(range(axis % x.ndim, x.ndim)), keepdim=True) + epsilon).rsqrt() * gain
+    axes = list(range(axis % x.ndim, x.ndim))
+    mean_square = x.square().mean(axes, keepdim=True)
+    return x * (mean_square + epsilon).rsqrt() * gain
 
 
 def _batch_norm(
@@ -149,14 +175,26 @@ def _batch_norm(
     return F.batch_norm(x, mean, variance, gain, bias, eps=epsilon)
 
 
-def _dropout(x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int = 0) -> Tensor:
-    if training_mode is not None and training_mode.item() and (ratio is None or ratio.item()):
-        raise Unwritten("training_mode on, as a model has it that was exported without eval()")
+def _dropout(
+    x: Tensor, ratio: Tensor | float | None = None, training_mode: Tensor | None = None, *, seed: int = 0
+) -> Tensor:
+    if training_mode is not None and training_mode.item() and (ratio is None or float(ratio)):
+        raise UnsupportedForm("training_mode on, as a model has it that was exported without eval()")
     return x
 
 
 def _heads_of(x: Tensor, count: int) -> Tensor:
-    return x.unflatten(-1, (count, -1)).transpose(1, 2) if x.ndim == 3 else x
+    """Split [batch, tokens, features] into [batch, heads, tokens, size], unless that is done already."""
+    if x.ndim != 3:
+        return x
+    return x.unflatten(-1, (count, -1)).transpose(1, 2)
+
+
+def _laid_out_like(original: Tensor, heads: Tensor) -> Tensor:
+    """Join the heads again, if `_heads_of` had to split `original`."""
+    if original.ndim != 3:
+        return heads
+    return heads.transpose(1, 2).flatten(2)
 
 
 def attention(
@@ -173,21 +211,25 @@ def attention(
     softmax_precision: int = 0,
     qk_matmul_output_mode: int = 0,
 ) -> Tensor:
-    q, k, v = _heads_of(queries, q_num_heads), _heads_of(keys, kv_num_heads), _heads_of(values, kv_num_heads)
+    q = _heads_of(queries, q_num_heads)
+    k = _heads_of(keys, kv_num_heads)
+    v = _heads_of(values, kv_num_heads)
     if k.shape[1] != q.shape[1]:
-        k, v = (one.repeat_interleave(q.shape[1] // k.shape[1], 1) for one in (k, v))
+        group_size = q.shape[1] // k.shape[1]
+        k = k.repeat_interleave(group_size, 1)
+        v = v.repeat_interleave(group_size, 1)
     logits = q @ k.mT * (scale or q.shape[-1] ** -0.5)
-    logits = (logits / softcap).tanh() * softcap if softcap else logits
+    if softcap:
+        logits = (logits / softcap).tanh() * softcap
     if mask is not None:
         if mask.ndim and mask.shape[-1] not in (1, k.shape[-2]):
-            raise Unwritten("a mask for only some of the keys")
+            raise UnsupportedForm("a mask for only some of the keys")
         logits = logits.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else logits + mask
     if is_causal:
         logits = logits.masked_fill(torch.ones(logits.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     # A query whose keys are all masked gets zeros, as in torch's own attention, where a softmax would give NaN.
     weights = logits.softmax(-1) if mask is None else torch.ops.aten._safe_softmax(logits, -1)
-    mixed = weights @ v
-    return mixed.transpose(1, 2).flatten(2) if queries.ndim == 3 else mixed
+    return _laid_out_like(queries, weights @ v)
 
 
 def _rotary(
@@ -202,11 +244,18 @@ def _rotary(
 ) -> Tensor:
     heads = _heads_of(x, num_heads)
     size = rotary_embedding_dim or heads.shape[-1]
-    cos, sin = ((one if positions is None else one[positions])[:, None, :, : size // 2] for one in (cos, sin))
-    first, second = (heads[..., :size:2], heads[..., 1:size:2]) if interleaved else heads[..., :size].chunk(2, -1)
-    turned = torch.stack([cos * first - sin * second, sin * first + cos * second], -1 if interleaved else -2)
-    whole = torch.cat([turned.flatten(-2), heads[..., size:]], -1)
-    return whole.transpose(1, 2).flatten(2) if x.ndim == 3 else whole
+    if positions is not None:
+        cos, sin = cos[positions], sin[positions]
+    cos = cos[:, None, :, : size // 2]
+    sin = sin[:, None, :, : size // 2]
+    if interleaved:
+        first, second = heads[..., :size:2], heads[..., 1:size:2]
+        pair_axis = -1
+    else:
+        first, second = heads[..., :size].chunk(2, -1)
+        pair_axis = -2
+    turned = torch.stack([cos * first - sin * second, sin * first + cos * second], pair_axis)
+    return _laid_out_like(x, torch.cat([turned.flatten(-2), heads[..., size:]], -1))
 
 
 LAYERS: dict[str, Callable[..., Any]] = {

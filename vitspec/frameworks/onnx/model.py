@@ -1,7 +1,7 @@
 """An ONNX file as a torch module."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,66 +14,48 @@ from torch import Tensor, nn
 from vitspec.catalogue import CLAUSES
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks import proof
-from vitspec.frameworks.arrays import as_array, as_tensor, torch_dtype
-from vitspec.frameworks.onnx.graph import Graph
+from vitspec.frameworks.arrays import as_array, as_tensor, in_float64, torch_dtype
+from vitspec.frameworks.onnx.dataflow import Dataflow
+from vitspec.frameworks.onnx.graph import graph_of
 from vitspec.frameworks.onnx.held import faulty_as_held
-from vitspec.frameworks.onnx.inputs import inputs_of, whole_batches
-from vitspec.frameworks.onnx.places import Places
-from vitspec.frameworks.onnx.program import Edits, Program
-from vitspec.frameworks.onnx.reading import OnnxFile
+from vitspec.frameworks.onnx.reading import GraphInputs, OnnxFile, inputs_of, whole_batches
+from vitspec.frameworks.onnx.rewriting import rewrite
 from vitspec.frameworks.onnx.rotary_tables import unrounded_tables
-from vitspec.frameworks.onnx.runtime import Runtime
-from vitspec.frameworks.onnx.unfusing import put_terms_back
-from vitspec.frameworks.onnx.weights import Weight, take_weights, with_equal_values
-from vitspec.frameworks.translation import Order, Traits, Translation
+from vitspec.frameworks.onnx.runtime import OnnxRuntime
+from vitspec.frameworks.onnx.weights import StoredWeight, take_weights, with_equal_values
+from vitspec.frameworks.program import Edits
+from vitspec.frameworks.translation import Order, Traits, Translation, fixed_shape
 from vitspec.locations import where
 from vitspec.naming import some
 
 _NOT_TRAINED = "An ONNX file holds the forward pass in eval mode, and nothing of training."
 _ONE_IMAGE = "The file's batch is fixed at 1. Export it with a dynamic batch to check that images do not mix."
-_LEFT_OUT = {
-    **dict.fromkeys((one for one in CLAUSES if one.startswith("training.")), _NOT_TRAINED),
-    "equivalence.gradients": _NOT_TRAINED,
-    "equivalence.paths": "An ONNX file has one path. Which kernels run it is the runtime's choice.",
-    "equivalence.precision": "An ONNX file's rounding is that of the runtime's kernels.",
-}
-
-
-def source_of(file: OnnxFile, order: Order) -> "OnnxModel":
-    if order.names or order.function:
-        raise VitspecError(f"{file.path} is one graph, so neither a part of it nor --vit-call can be given.")
-    if "model" not in file.cache:
-        order.check_size(sum(math.prod(one.dims) for one in file.proto.graph.initializer))
-        file.cache["model"] = proof.unwatched(lambda: OnnxModel(file, order.arguments))
-    return file.cache["model"]
 
 
 class OnnxModel:
+    """The ForeignModel of ONNX. It is proved against onnxruntime on its first call at each size."""
+
     def __init__(self, file: OnnxFile, arguments: Mapping[str, Any]) -> None:
         self.kind = OnnxFile
-        self.inputs, self.runtime = inputs_of(file, arguments), Runtime(file)
-        self.program = Program(file, file.proto.graph, Places(str(file.path)))
-        put_terms_back(self.program, self._graph())
-        self.weights: dict[str, Weight] = {}
-        self.tensors: dict[str, Tensor] = {}  # which are lent other values
-        self.own: dict[str, Tensor] = {}
-        for name, weight in take_weights(self.program, self.inputs.name, self.inputs.batch):
+        self.inputs = inputs_of(file, arguments)
+        self.runtime = OnnxRuntime(file)
+        self.graph = graph_of(file)
+        rewrite(self.graph, self.inputs.name)
+
+        self.weights: dict[str, StoredWeight] = {}  # their tensors are the module's, which get other values swapped in
+        self.in_file: dict[str, Tensor] = {}  # the values that those tensors have in the file
+        for name, weight in take_weights(self.graph, self.inputs.name, self.inputs.batch).items():
             self._take(name, weight)
-        fixed = {name: tensor for name, tensor in self.own.items() if name not in self._learned()}
-        for name, table in unrounded_tables(fixed, self._graph()).items():
-            self._take(name, Weight(table, partial(_unless_wide, fixed[name].dtype)))
-        self.program.widen(list(self.program.stored))
+        learned = self._learned()
+        fixed = {name: tensor for name, tensor in self.in_file.items() if name not in learned}
+        for name, table in unrounded_tables(fixed, self._dataflow()).items():
+            self._take(name, StoredWeight(table, partial(_rounded_unless_wide, fixed[name].dtype)))
+        self.program = self.graph.program(wide=False)  # in the file's own dtypes
+        self.wide_program = self.graph.program(wide=True)
         self.proven: set[object] = set()
-        batch = self.inputs.batch
-        self.traits = Traits(
-            "ONNX",
-            _LEFT_OUT | ({"permutation.batch": _ONE_IMAGE} if batch == 1 else {}),
-            fixed_batch=batch,
-            sample_shape=self.inputs.fixed_sample,
-            borrowed=True,
-            notes=(f"The clauses on training do not apply. {_NOT_TRAINED}", *[_ONE_IMAGE] * (batch == 1)),
-        )
-        shared = with_equal_values(self._learned())
+
+        self.traits = _traits(self.inputs)
+        shared = with_equal_values(learned)
         self._note(shared, "These tensors equal earlier ones, and whether the model shares them was not checked")
         queries = [name for name, weight in self.weights.items() if weight.has_folded_scale]
         self._note(queries, "The exporter has folded the attention's scale into a query, so it was not checked")
@@ -84,115 +66,166 @@ class OnnxModel:
             listed = some([f"`{name}`" for name in names])
             self.traits = replace(self.traits, notes=(*self.traits.notes, f"{text}: {listed}."))
 
-    def _graph(self) -> Graph:
-        return Graph([step.node for step in self.program.steps], self.inputs.name)
+    def _dataflow(self) -> Dataflow:
+        return Dataflow(self.graph.protos, self.inputs.name)
 
-    def _take(self, name: str, weight: Weight) -> None:
-        self.weights[name], self.tensors[name], self.own[name] = weight, weight.tensor, weight.tensor.detach()
+    def _take(self, name: str, weight: StoredWeight) -> None:
+        self.weights[name] = weight
+        self.in_file[name] = weight.tensor.detach()
 
     def _learned(self) -> dict[str, Tensor]:
-        """The values that the file holds for the tensors that are drawn anew."""
-        return {name: self.own[name] for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
+        """Return the values that the file holds for the tensors that are drawn anew."""
+        learned = {}
+        for name, weight in self.weights.items():
+            if isinstance(weight.tensor, nn.Parameter):
+                learned[name] = self.in_file[name]
+        return learned
 
     def attach(self, root: Translation) -> None:
-        for name, tensor in self.tensors.items():
-            root.hold(name, tensor)
+        for name, weight in self.weights.items():
+            root.hold(name, weight.tensor)
 
     def read_weights(self, path: Path) -> None:
         raise VitspecError(f"{self.runtime.file.path} holds its own weights, so {path} cannot be loaded into it.")
 
     def run(self, root: Translation, images: Tensor) -> Any:
-        given = self.inputs.arranged(images)
-        fixed = self.inputs.batch or len(given)
-        if (key := (given.shape[1:], fixed == 1)) not in self.proven:
-            proof.unwatched(lambda: self._prove((self.inputs.batch or min(fixed, 2), *given.shape[1:])))
-            self.proven.add(key)
+        images = self.inputs.arranged(images)
+        size = self.inputs.batch or len(images)
+        kind_of_input = (images.shape[1:], size == 1)
+        if kind_of_input not in self.proven:
+            proved_size = self.inputs.batch or min(size, 2)
+            proof.unwatched(partial(self._prove, (proved_size, *images.shape[1:])))
+            self.proven.add(kind_of_input)
         if root.is_unfinished:  # the first proof may have found that a parameter must keep its values
             self.attach(root)
-        if fixed == len(given):
-            outputs = self._once(given, self.tensors)
+
+        tensors = {name: weight.tensor for name, weight in self.weights.items()}
+        if size == len(images):
+            outputs = self._run_once(images, tensors)
         else:
-            parts = [
-                [(output, kept) for output in self._once(batch, self.tensors)]
-                for batch, kept in whole_batches(given, fixed)
-            ]
-            outputs = [_joined(ones, fixed) for ones in zip(*parts, strict=True)]
-        return outputs[0] if len(outputs) == 1 else dict(zip(self.program.outputs, outputs, strict=True))
+            outputs = self._run_in_batches(images, tensors, size)
+        if len(outputs) == 1:
+            return outputs[0]
+        return dict(zip(self.graph.outputs, outputs, strict=True))
 
-    def _once(self, given: Tensor, tensors: Mapping[str, Tensor], edits: Edits | None = None) -> list[Tensor]:
-        wide = given.dtype is torch.float64
-        others = {name: as_tensor(one) for name, one in self.inputs.others.items()}
-        values = {
-            **others,
-            **tensors,
-            self.inputs.name: given if wide else given.to(torch_dtype(self.inputs.dtype)),
-        }
-        if wide:
-            values = {name: one.double() if one.is_floating_point() else one for name, one in values.items()}
-        return self.program.run(values | self._as_stored({name: values[name] for name in tensors}), wide, edits)
+    def _run_in_batches(self, images: Tensor, tensors: Mapping[str, Tensor], size: int) -> list[Tensor]:
+        """Run a graph whose batch is fixed at `size` on any number of images."""
+        runs = []
+        counts = []
+        for batch, count in whole_batches(images, size):
+            runs.append(self._run_once(batch, tensors))
+            counts.append(count)
+        return [_joined(parts, counts, size) for parts in zip(*runs, strict=True)]
 
-    def _as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: self.weights[name].as_stored(tensor) for name, tensor in tensors.items()}
+    def _run_once(self, images: Tensor, tensors: Mapping[str, Tensor], edits: Edits | None = None) -> list[Tensor]:
+        """Run the translation on these weights. It runs in float64 if the images are, and else in the file's dtypes."""
+        values = {name: as_tensor(array) for name, array in self.inputs.others.items()}
+        values.update(tensors)
+        if images.dtype is torch.float64:
+            program = self.wide_program
+            values = {name: in_float64(tensor) for name, tensor in values.items()}
+        else:
+            program = self.program
+            images = images.to(torch_dtype(self.inputs.dtype))
+        values[self.inputs.name] = images
+        for name in tensors:
+            values[name] = self.weights[name].as_stored(values[name])
+        return program.run(values, edits)
 
     def _prove(self, shape: tuple[int, ...]) -> None:
-        """On the file as it is, and the first time on drawn weights too. A crash that both have is the model's."""
-        is_float = np.issubdtype(self.inputs.dtype, np.floating)
-        pixels = proof.noise(shape, 0) if is_float else (255 * proof.noise(shape, 0).sigmoid()).floor()
+        """Hold the translation to onnxruntime on the file's own weights, and the first time on drawn weights too."""
+        pixels = proof.noise(shape, 0)
+        if not np.issubdtype(self.inputs.dtype, np.floating):
+            pixels = (255 * pixels.sigmoid()).floor()
         fed = {**self.inputs.others, self.inputs.name: as_array(pixels, self.inputs.dtype)}
-        given = as_tensor(fed[self.inputs.name]).float()
-        self._compare(given, self.own, lambda: self.runtime.run(fed))
-        if not self.proven:
-            own = self.own
-            drawn = {
-                name: proof.drawn_like(own[name], seed) if isinstance(one, nn.Parameter) else own[name]
-                for seed, (name, one) in enumerate(self.tensors.items(), 1)
-            }
-            whole = self.program.stored | self._as_stored(drawn)
-            nodes = [step.node for step in self.program.steps]
-            self._compare(given, drawn, lambda: self.runtime.run_with(fed, nodes, whole))
-            self._keep_faulty_tensors(given.double(), drawn)
+        images = as_tensor(fed[self.inputs.name]).float()
+        self._compare(images, self.in_file, lambda: self.runtime.run(fed))
+        if self.proven:
+            return
+
+        drawn = proof.redrawn(self.in_file, self._learned())
+        stored = dict(self.graph.stored)
+        for name, tensor in drawn.items():
+            stored[name] = self.weights[name].as_stored(tensor)
+        self._compare(images, drawn, lambda: self.runtime.run_with(fed, self.graph.protos, stored))
+        self._keep_faulty_tensors(images.double(), drawn)
 
     def _keep_faulty_tensors(self, images: Tensor, drawn: Mapping[str, Tensor]) -> None:
         """Make buffers of the parameters whose fault a draw would hide. That takes images of a size that runs."""
+        batch = self.inputs.batch or 1
 
         def run(kept: list[str], edits: Edits) -> list[Tensor]:
-            return self._once(images, {**drawn, **{name: self.own[name] for name in kept}}, edits)
+            tensors = dict(drawn)
+            for name in kept:
+                tensors[name] = self.in_file[name]
+            return self._run_once(images[:batch], tensors, edits)
 
-        batch = self.inputs.batch or 1
-        images = images[:batch]
-        faulty = faulty_as_held(self._learned(), self._graph(), run, batch)
+        faulty = faulty_as_held(self._learned(), self._dataflow(), run, batch)
         self._note(faulty, "Judged on the zeros or repeated rows that the file holds, as it may before training")
         for name in faulty:
-            self._take(name, replace(self.weights[name], tensor=self.own[name].clone()))
+            self._take(name, replace(self.weights[name], tensor=self.in_file[name].clone()))
 
     @torch.no_grad()
-    def _compare(self, given: Tensor, tensors: Mapping[str, Tensor], native: Callable[[], list[Tensor]]) -> None:
+    def _compare(self, images: Tensor, tensors: Mapping[str, Tensor], native: Callable[[], list[Tensor]]) -> None:
+        """Raise unless the translation on these weights agrees with `native`. A crash that both have is the model's."""
+
         def named(outputs: list[Tensor]) -> dict[str, Tensor]:
-            return {f"the output `{name}`": one for name, one in zip(self.program.outputs, outputs, strict=True)}
+            return {f"the output `{name}`": output for name, output in zip(self.graph.outputs, outputs, strict=True)}
 
         try:
-            ours = named(self._once(given.double(), tensors))
+            ours = named(self._run_once(images.double(), tensors))
         except VitspecError:
             raise
         except Exception as crash:
-            if _fails(native, crash):
+            if _crashes_too(native, crash):
                 raise
-            raise proof.mistranslated("onnxruntime", f"only it raises {one_line(crash)}{where(crash)}") from None
+            raise proof.crashed_alone("onnxruntime", crash) from None
         try:
             theirs = named(native())
         except VitspecError:
             raise
         except Exception as error:
             raise proof.mistranslated("onnxruntime", f"only onnxruntime raises {one_line(error)}") from None
-        proof.require_agreement(ours, theirs, lambda: named(self._once(given, tensors)), "onnxruntime")
+        proof.require_agreement(ours, theirs, lambda: named(self._run_once(images, tensors)), "onnxruntime")
 
 
-def _unless_wide(dtype: torch.dtype, table: Tensor) -> Tensor:
-    return table if table.dtype is torch.float64 else table.to(dtype)
+def source_of(file: OnnxFile, order: Order) -> OnnxModel:
+    if order.names or order.function:
+        raise VitspecError(f"{file.path} is one graph, so neither a part of it nor --vit-call can be given.")
+    if file.model is None:
+        order.check_size(sum(math.prod(tensor.dims) for tensor in file.proto.graph.initializer))
+        file.model = proof.unwatched(lambda: OnnxModel(file, order.arguments))
+    return file.model
 
 
-def _fails(native: Callable[[], list[Tensor]], crash: Exception) -> bool:
-    """At running. A file that does not even load is no model."""
+def _traits(inputs: GraphInputs) -> Traits:
+    left_out = {clause: _NOT_TRAINED for clause in CLAUSES if clause.startswith("training.")}
+    left_out["equivalence.gradients"] = _NOT_TRAINED
+    left_out["equivalence.paths"] = "An ONNX file has one path. Which kernels run it is the runtime's choice."
+    left_out["equivalence.precision"] = "An ONNX file's rounding is that of the runtime's kernels."
+    notes = [f"The clauses on training do not apply. {_NOT_TRAINED}"]
+    if inputs.batch == 1:
+        left_out["permutation.batch"] = _ONE_IMAGE
+        notes.append(_ONE_IMAGE)
+    return Traits(
+        "ONNX",
+        left_out,
+        fixed_batch=inputs.batch,
+        sample_shape=fixed_shape(inputs.sample),
+        borrowed=True,
+        notes=tuple(notes),
+    )
+
+
+def _rounded_unless_wide(dtype: torch.dtype, table: Tensor) -> Tensor:
+    """Round a table to the dtype that the file has for it, unless the run is in float64."""
+    if table.dtype is torch.float64:
+        return table
+    return table.to(dtype)
+
+
+def _crashes_too(native: Callable[[], list[Tensor]], crash: Exception) -> bool:
+    """Return whether onnxruntime crashes at running. A file that it cannot even load is no model, and is refused."""
     try:
         native()
     except VitspecError as refusal:
@@ -202,10 +235,15 @@ def _fails(native: Callable[[], list[Tensor]], crash: Exception) -> bool:
     return False
 
 
-def _joined(parts: tuple[tuple[Tensor, int], ...], fixed: int) -> Tensor:
-    shape = parts[0][0].shape
-    folded = 0 if len(shape) > 1 and shape[0] % fixed == 0 else None  # as with windows
-    axis = next((axis for axis, side in enumerate(shape) if side == fixed), folded)
-    if axis is None:
-        return torch.stack([output for output, _ in parts])
-    return torch.cat([output.narrow(axis, 0, kept * shape[axis] // fixed) for output, kept in parts], axis)
+def _joined(parts: Sequence[Tensor], counts: Sequence[int], size: int) -> Tensor:
+    """Join what one output was for each batch of `size` images, of which only the first `counts` were real."""
+    shape = parts[0].shape
+    if size in shape:
+        axis = shape.index(size)
+    elif len(shape) > 1 and shape[0] % size == 0:  # the batch is folded with another axis, as with windows
+        axis = 0
+    else:
+        return torch.stack(list(parts))
+    rows_per_image = shape[axis] // size
+    real = [part.narrow(axis, 0, count * rows_per_image) for part, count in zip(parts, counts, strict=True)]
+    return torch.cat(real, axis)

@@ -9,24 +9,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vitspec.frameworks.program import divide, top_k
+
 Axes = Tensor | Sequence[int] | None  # an attribute in older opsets, and an input in later ones
 
 
-class Unwritten(Exception):
+class UnsupportedForm(Exception):
     """The operator is translated, but not with these attributes."""
 
 
 def listed(values: Any) -> list[Any]:
-    return [] if values is None else values.reshape(-1).tolist() if isinstance(values, Tensor) else list(values)
+    """Return an input or an attribute as a list of numbers, which is empty if the node leaves it out."""
+    if values is None:
+        return []
+    if isinstance(values, Tensor):
+        return values.reshape(-1).tolist()
+    return list(values)
 
 
-def _divide(left: Tensor, right: Tensor) -> Tensor:
-    return left / right if left.is_floating_point() else torch.div(left, right, rounding_mode="trunc")
+def torchs_padding(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    """Put the amounts by which the last axes are padded into the order of `F.pad`, which starts at the last."""
+    amounts: list[int] = []
+    for pair in zip(reversed(before), reversed(after), strict=True):
+        amounts += pair
+    return amounts
 
 
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
-    is_plain = exponent.numel() == 1 and exponent.ndim <= base.ndim
-    return (base ** (exponent.item() if is_plain else exponent)).to(base.dtype)
+    if exponent.numel() == 1 and exponent.ndim <= base.ndim:  # a plain number, as a torch model would have it
+        return (base ** exponent.item()).to(base.dtype)
+    return (base**exponent).to(base.dtype)
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -38,43 +50,61 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return reduced
 
 
-def _extreme(is_max: bool) -> Callable[[Tensor, list[int], bool], Tensor]:
-    def extreme(x: Tensor, axes: list[int], keep: bool) -> Tensor:
-        if x.numel():
-            return x.amax(axes, keep) if is_max else x.amin(axes, keep)
-        # The maximum of nothing is the lowest value of the type, and the minimum the highest.
-        lowest, highest = -math.inf, math.inf
-        if x.dtype is torch.bool:
-            lowest, highest = False, True
-        elif not x.is_floating_point():
-            lowest, highest = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
-        return x.new_full(x.sum(axes, keep).shape, lowest if is_max else highest)
+def _largest(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if x.numel():
+        return x.amax(axes, keep)
+    lowest, _ = _bounds(x.dtype)  # the maximum of nothing
+    return x.new_full(x.sum(axes, keep).shape, lowest)
 
-    return extreme
+
+def _smallest(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if x.numel():
+        return x.amin(axes, keep)
+    _, highest = _bounds(x.dtype)  # the minimum of nothing
+    return x.new_full(x.sum(axes, keep).shape, highest)
+
+
+def _bounds(dtype: torch.dtype) -> tuple[int | float, int | float]:
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    if dtype is torch.bool:
+        return False, True
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
 
 
 def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
-    """At least in float32, since in float16 the sum overflows long before its logarithm."""
+    """Reduce in float32 or wider, since in float16 the sum overflows long before its logarithm."""
     return x.to(torch.promote_types(x.dtype, torch.float32)).logsumexp(axes, keep)
 
 
 def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
-    return reduce(lambda one, axis: one.prod(axis, keep), sorted((axis % x.ndim for axis in axes), reverse=True), x)
+    counted_from_first = [axis % x.ndim for axis in axes]
+    for axis in sorted(counted_from_first, reverse=True):
+        x = x.prod(axis, keep)
+    return x
 
 
 def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    return x.reshape([x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(listed(shape))])
+    sides = listed(shape)
+    for axis, side in enumerate(sides):
+        if side == 0 and not allowzero:  # which means "as it is"
+            sides[axis] = x.shape[axis]
+    return x.reshape(sides)
 
 
 def _unsqueeze(x: Tensor, axes: Axes) -> Tensor:
     rank = x.ndim + len(listed(axes))
-    return reduce(Tensor.unsqueeze, sorted(axis % rank for axis in listed(axes)), x)
+    for axis in sorted(axis % rank for axis in listed(axes)):
+        x = x.unsqueeze(axis)
+    return x
 
 
 def _squeeze(x: Tensor, axes: Axes = None) -> Tensor:
     if any(x.shape[axis] != 1 for axis in listed(axes)):
         raise ValueError(f"Cannot squeeze the axes {listed(axes)} of {list(x.shape)}")
-    return x.squeeze() if axes is None else x.squeeze(listed(axes))
+    if axes is None:
+        return x.squeeze()
+    return x.squeeze(listed(axes))
 
 
 def _slice(x: Tensor, starts: Axes, ends: Axes, axes: Axes = None, steps: Axes = None) -> Tensor:
@@ -84,7 +114,7 @@ def _slice(x: Tensor, starts: Axes, ends: Axes, axes: Axes = None, steps: Axes =
         taken = range(*slice(*span).indices(x.shape[axis]))
         if taken.step > 0:
             x = x.movedim(axis, 0)[taken.start : taken.stop : taken.step].movedim(0, axis)
-        else:
+        else:  # torch's slices cannot run backwards
             x = x.index_select(axis, torch.tensor(list(taken), dtype=torch.int64))
     return x
 
@@ -94,51 +124,68 @@ def _split(x: Tensor, split: Axes = None, *, axis: int = 0, num_outputs: int) ->
 
 
 def _split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Any]:
-    if split is None:
-        return [x.split(1, axis) if keepdims else x.unbind(axis)]
-    return [x.split(split.tolist(), axis)]
+    """Return a list of one output, which is the sequence."""
+    if split is not None:
+        return [x.split(split.tolist(), axis)]
+    if keepdims:
+        return [x.split(1, axis)]
+    return [x.unbind(axis)]
 
 
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if indices.ndim == 0:
         return x.select(axis, int(indices))
-    places: list[Any] = [slice(None)] * (axis % x.ndim)
-    return x[tuple(places + [indices.long()])]
+    whole_axes: list[Any] = [slice(None)] * (axis % x.ndim)
+    return x[(*whole_axes, indices.long())]
 
 
 def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    ranges = (torch.arange(n).reshape(-1, *[1] * (indices.ndim - 2 - axis)) for axis, n in enumerate(x.shape))
-    return x[(*list(ranges)[:batch_dims], *indices.unbind(-1))] if batch_dims else x[indices.unbind(-1)]
+    batch_indices = []
+    for axis in range(batch_dims):
+        later_axes = [1] * (indices.ndim - 2 - axis)
+        batch_indices.append(torch.arange(x.shape[axis]).reshape(-1, *later_axes))
+    return x[(*batch_indices, *indices.unbind(-1))]
 
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     if reduction not in ("none", "add"):
-        raise Unwritten(f"reduction={reduction}")
+        raise UnsupportedForm(f"reduction={reduction}")
     return x.index_put(indices.unbind(-1), updates, accumulate=reduction == "add")
 
 
 def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     if reduction not in ("none", "add"):
-        raise Unwritten(f"reduction={reduction}")
-    return (x.scatter if reduction == "none" else x.scatter_add)(axis, indices.long() % x.shape[axis], updates)
+        raise UnsupportedForm(f"reduction={reduction}")
+    scatter = x.scatter if reduction == "none" else x.scatter_add
+    return scatter(axis, indices.long() % x.shape[axis], updates)
 
 
 def _pad(
     x: Tensor, pads: Tensor, constant_value: Tensor | None = None, axes: Axes = None, *, mode: str = "constant"
 ) -> Tensor:
-    amounts, padded = listed(pads), [axis % x.ndim for axis in listed(axes)] or range(x.ndim)
-    by_axis = {axis: (amounts[n], amounts[n + len(padded)]) for n, axis in enumerate(padded)}
-    first = min((axis for axis, pair in by_axis.items() if any(pair)), default=x.ndim)
-    flat = [amount for axis in reversed(range(first, x.ndim)) for amount in by_axis.get(axis, (0, 0))]
-    if not flat:
+    amounts = listed(pads)  # all those before an axis, and then all those after
+    padded_axes = listed(axes) or range(x.ndim)
+    before, after = [0] * x.ndim, [0] * x.ndim
+    for number, axis in enumerate(padded_axes):
+        before[axis] = amounts[number]
+        after[axis] = amounts[number + len(padded_axes)]
+    changed_axes = [axis for axis in range(x.ndim) if before[axis] or after[axis]]
+    if not changed_axes:
         return x
+    first = changed_axes[0]
+    padding = torchs_padding(before[first:], after[first:])
+
     # A negative amount crops. A constant is padded before that, since more may be cropped than the axis has.
-    added, cropped = [max(amount, 0) for amount in flat], [min(amount, 0) for amount in flat]
+    added = [max(amount, 0) for amount in padding]
+    cropped = [min(amount, 0) for amount in padding]
     if mode == "constant":
-        x = F.pad(x, added, value=(listed(constant_value) or [0])[0])
-        return F.pad(x, cropped) if any(cropped) else x
+        fill = listed(constant_value) or [0]
+        x = F.pad(x, added, value=fill[0])
+        if any(cropped):
+            x = F.pad(x, cropped)
+        return x
     if x.ndim - first > 3:
-        raise Unwritten(f"mode={mode} on more than three axes")
+        raise UnsupportedForm(f"mode={mode} on more than three axes")
     if any(cropped):
         x = F.pad(x, cropped)
     mode = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
@@ -149,7 +196,9 @@ def _pad(
 
 
 def _constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
-    return torch.zeros(listed(shape)) if value is None else torch.full(listed(shape), value.item(), dtype=value.dtype)
+    if value is None:
+        return torch.zeros(listed(shape))
+    return torch.full(listed(shape), value.item(), dtype=value.dtype)
 
 
 def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
@@ -157,21 +206,33 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 
 def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    return x if low is None and high is None else x.clamp(*(None if one is None else one.item() for one in (low, high)))
+    bounds = {}
+    if low is not None:
+        bounds["min"] = low.item()
+    if high is not None:
+        bounds["max"] = high.item()
+    if not bounds:
+        return x
+    return x.clamp(bounds.get("min"), bounds.get("max"))
 
 
 def _trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    return (x.triu if upper else x.tril)(0 if k is None else int(k))
+    diagonal = 0 if k is None else int(k)
+    if upper:
+        return x.triu(diagonal)
+    return x.tril(diagonal)
 
 
 def _cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     along = int(axis)
     sums = x.flip(along).cumsum(along).flip(along) if reverse else x.cumsum(along)
-    return (sums - x if exclusive else sums).to(x.dtype)
+    if exclusive:
+        sums = sums - x
+    return sums.to(x.dtype)
 
 
 def _top(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Sequence[Tensor]:
-    return [one.narrow(axis, 0, int(k)) for one in x.sort(dim=axis, descending=bool(largest), stable=True)]
+    return top_k(x, int(k), axis, bool(largest))
 
 
 def _arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
@@ -186,8 +247,9 @@ def _space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
 
 
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    by_channel = x if mode == "CRD" else x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
-    return F.pixel_shuffle(by_channel, blocksize)
+    if mode != "CRD":  # torch has the channel first, and then the row and the column within a block
+        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return F.pixel_shuffle(x, blocksize)
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -200,20 +262,32 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
 
 _UNARY = "Abs Neg Sqrt Reciprocal Exp Log Sin Cos Tan Atan Erf Floor Ceil Round Sign Tanh Sigmoid Relu IsNaN"
 _BINARY: dict[str, Any] = {
-    **{"Add": torch.add, "Sum": torch.add, "Sub": torch.sub, "Mul": torch.mul, "MatMul": torch.matmul},
-    **{"Max": torch.maximum, "Min": torch.minimum, "Equal": torch.eq, "Less": torch.lt, "Greater": torch.gt},
-    **{"LessOrEqual": torch.le, "GreaterOrEqual": torch.ge},
-    **{"And": torch.logical_and, "Or": torch.logical_or, "Xor": torch.logical_xor},
+    "Add": torch.add,
+    "Sum": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "MatMul": torch.matmul,
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+    "Equal": torch.eq,
+    "Less": torch.lt,
+    "Greater": torch.gt,
+    "LessOrEqual": torch.le,
+    "GreaterOrEqual": torch.ge,
+    "And": torch.logical_and,
+    "Or": torch.logical_or,
+    "Xor": torch.logical_xor,
 }
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _unary(getattr(torch, name.lower())) for name in _UNARY.split()},
     **{name: _binary(function) for name, function in _BINARY.items()},
     "Identity": lambda x: [x],  # one output, even if it is a sequence
+    "CastLike": lambda x, like, **_: x.to(like.dtype),  # its attributes bear only on float8
     "Not": _unary(torch.logical_not),
     "IsInf": lambda x, *, detect_negative=1, detect_positive=1: (
         (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
     ),
-    "Div": _divide,
+    "Div": divide,
     "Pow": _power,
     "Mod": lambda left, right, *, fmod=0: left.fmod(right) if fmod else left % right,
     "Mean": lambda *operands: reduce(torch.add, operands) / len(operands),
@@ -222,8 +296,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "ReduceMean": _reduction(torch.mean),
     "ReduceSum": _reduction(torch.sum),
-    "ReduceMax": _reduction(_extreme(is_max=True)),
-    "ReduceMin": _reduction(_extreme(is_max=False)),
+    "ReduceMax": _reduction(_largest),
+    "ReduceMin": _reduction(_smallest),
     "ReduceProd": _reduction(_product),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceSumSquare": _reduction(lambda x, *over: x.square().sum(*over)),

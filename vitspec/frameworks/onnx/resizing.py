@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitspec.frameworks.onnx.operators import Axes, Unwritten, listed
+from vitspec.frameworks.onnx.operators import Axes, UnsupportedForm, listed
 
 # torch's name for each way of picking the nearest element, by ONNX's coordinates and rounding.
 _NEAREST = {
@@ -24,22 +24,22 @@ _NEAREST = {
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     length: int
     new_length: int
     scale: float  # new_length / length, unless the node gives a scale that leaves a fraction of an element
 
 
 @dataclass(frozen=True)
-class _Filter:
+class _ResamplingFilter:
     is_cubic: bool
     cubic_coefficient: float
     coordinates: str
     antialias: bool
     exclude_outside: bool
 
-    def is_torchs(self, axis: _Axis) -> bool:
-        """Whether `F.interpolate` gives the same along this axis."""
+    def is_torchs(self, axis: _ResizedAxis) -> bool:
+        """Return whether `F.interpolate` gives the same along this axis."""
         if self.coordinates not in ("half_pixel", "pytorch_half_pixel", "align_corners"):
             return False
         if axis.scale == 1:
@@ -54,8 +54,8 @@ class _Filter:
         reaches_outside = self.is_cubic or (self.antialias and axis.scale < 1)
         return not reaches_outside or self.exclude_outside == self.antialias
 
-    def matrix(self, axis: _Axis) -> Tensor:
-        """[new_length, length]: the weight of each old element in each new one."""
+    def matrix(self, axis: _ResizedAxis) -> Tensor:
+        """Return the weight of each old element in each new one, as [new_length, length]."""
         stretch = max(1 / axis.scale, 1) if self.antialias else 1
         reach = math.ceil(2 * stretch) + 1
         taps = torch.arange(-reach, axis.length + reach)
@@ -73,8 +73,8 @@ class _Filter:
         weights = weights / weights.sum(1, keepdim=True)
         return weights.new_zeros(axis.new_length, axis.length).index_add(1, inside, weights)
 
-    def _centres(self, axis: _Axis) -> Tensor:
-        """Where each new element lies among the old ones."""
+    def _centres(self, axis: _ResizedAxis) -> Tensor:
+        """Return where each new element lies among the old ones."""
         places = torch.arange(axis.new_length, dtype=torch.float64)
         match self.coordinates:
             case "pytorch_half_pixel" | "align_corners" if axis.new_length == 1:
@@ -85,7 +85,7 @@ class _Filter:
                 return places * (axis.length - 1) / (axis.new_length - 1)
             case "asymmetric":
                 return places / axis.scale
-        raise Unwritten(f"coordinate_transformation_mode={self.coordinates}")
+        raise UnsupportedForm(f"coordinate_transformation_mode={self.coordinates}")
 
 
 def resize(
@@ -105,18 +105,18 @@ def resize(
     axes: Sequence[int] | None = None,
 ) -> Tensor:
     if keep_aspect_ratio_policy != "stretch":
-        raise Unwritten(f"keep_aspect_ratio_policy={keep_aspect_ratio_policy}")
+        raise UnsupportedForm(f"keep_aspect_ratio_policy={keep_aspect_ratio_policy}")
     by_size = bool(listed(sizes))
-    every_axis = [_Axis(length, length, 1.0) for length in x.shape]
+    every_axis = [_ResizedAxis(length, length, 1.0) for length in x.shape]
     for number, wanted in zip(axes or range(x.ndim), listed(sizes) or listed(scales), strict=True):
         length = x.shape[number]
         if by_size:
-            every_axis[number] = _Axis(length, wanted, wanted / length)
+            every_axis[number] = _ResizedAxis(length, wanted, wanted / length)
         else:
-            every_axis[number] = _Axis(length, math.floor(length * wanted), wanted)
+            every_axis[number] = _ResizedAxis(length, math.floor(length * wanted), wanted)
     spatial = every_axis[2:]
     if not 1 <= len(spatial) <= 3 or any(axis.scale != 1 for axis in every_axis[:2]):
-        raise Unwritten("other axes than the last ones")
+        raise UnsupportedForm("other axes than the last ones")
     size: dict[str, Any] = {"scale_factor": [axis.scale for axis in spatial]}
     if by_size:
         size = {"size": [axis.new_length for axis in spatial]}
@@ -124,18 +124,19 @@ def resize(
     coordinates = coordinate_transformation_mode
     if mode == "nearest":
         if (coordinates, nearest_mode) not in _NEAREST:
-            raise Unwritten(f"mode=nearest, {coordinates} and {nearest_mode}")
+            raise UnsupportedForm(f"mode=nearest, {coordinates} and {nearest_mode}")
         return F.interpolate(x, **size, mode=_NEAREST[coordinates, nearest_mode])
-    resampling = _Filter(mode == "cubic", cubic_coeff_a, coordinates, bool(antialias), bool(exclude_outside))
+    resampling = _ResamplingFilter(mode == "cubic", cubic_coeff_a, coordinates, bool(antialias), bool(exclude_outside))
     has_kernel = len(spatial) == 2 or not (resampling.is_cubic or antialias)
     if has_kernel and all(resampling.is_torchs(axis) for axis in spatial):
-        name = ("", "bi", "tri")[len(spatial) - 1] + mode
+        name = ("", "bi", "tri")[len(spatial) - 1] + mode  # such as "bilinear"
         # On the CPU, torch cannot antialias in half precision.
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         corners = coordinates == "align_corners"
         return F.interpolate(wide, **size, mode=name, align_corners=corners, antialias=bool(antialias)).to(x.dtype)
     if not x.is_floating_point():
-        raise Unwritten(f"mode={mode} on whole numbers")
+        raise UnsupportedForm(f"mode={mode} on whole numbers")
     for number, axis in enumerate(spatial, 2):
-        x = (x.movedim(number, -1) @ resampling.matrix(axis).T.to(x.dtype)).movedim(-1, number)
+        resampled = x.movedim(number, -1) @ resampling.matrix(axis).T.to(x.dtype)
+        x = resampled.movedim(-1, number)
     return x

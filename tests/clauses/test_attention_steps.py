@@ -186,8 +186,15 @@ def test_a_fault_inside_a_combination_is_found(cause, edits, examine, written):
     [
         (*TALKING_IN_WINDOWS, " @ v)", ".tanh() @ v)"),
         tempered_query_bias("self.scale * q @ k.mT * t + bias.tanh()"),
+        (
+            "families/shifted",
+            *holding("span = 2", MIXINGS),
+            "logits + self.offsets[self.lookup].permute(2, 0, 1)",
+            mixed("before", "logits + self.offsets[self.lookup].permute(2, 0, 1)"),
+            *("logits.softmax(-1)", mixed("after", "logits.softmax(-1)")),
+        ),
     ],
-    ids=["on the weights", "on the query bias"],
+    ids=["on the weights", "on the query bias", "a bias before the mixing"],
 )
 def test_an_unknown_step_inside_a_combination_is_opaque(edits, examine, written):
     result = examine(written(*edits), examples=1, clauses=TO_EQUIVALENCE)

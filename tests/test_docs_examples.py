@@ -61,6 +61,7 @@ def run_examples(page):
     return text
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, tmp_path, monkeypatch):
     if page == "docs/libraries.md":
@@ -69,6 +70,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     run_examples(page)
 
 
+@pytest.mark.full
 def test_the_tutorial_prints_what_it_shows(capsys):
     text, printed = run_examples("docs/tutorial.md"), capsys.readouterr().out
     shape_error, finding = blocks("text", text)
@@ -81,6 +83,7 @@ def test_no_command_of_the_readme_is_left_out():
     assert {words[0] for words in commands()} == {"pip", "pytest", "vitspec", "scripts/demo", "scripts/test"}
 
 
+@pytest.mark.full
 def test_the_scripts_run_in_a_checkout(checkout):
     (demo,), (test,) = commands("scripts/demo"), commands("scripts/test")
     assert re.search(r"^Verdict +PASS", run(demo, checkout), re.MULTILINE)
@@ -88,6 +91,7 @@ def test_the_scripts_run_in_a_checkout(checkout):
     assert " passed" in run([*test, "-n0", "tests/gate/test_config_table.py"], checkout)
 
 
+@pytest.mark.full
 def test_the_finding_is_real(checkout):
     (block,) = blocks("console")
     command, _, shown = block[1].partition("\n")
@@ -95,6 +99,7 @@ def test_the_finding_is_real(checkout):
     assert "Attention where it diverges" in (checkout / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.full
 def test_the_commands_run_in_a_model_repo(tmp_path):
     (model := tmp_path / "mypkg/vit.py").parent.mkdir()
     model.write_text((ROOT / "docs/examples/vit.py").read_text().replace("dim**-0.5", "(dim // heads) ** -0.5"))

@@ -1,7 +1,9 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from tests.clauses.tiers import CHEAP
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
@@ -13,8 +15,9 @@ MODELS = Path(__file__).parents[1] / "models"
 def examine():
     def run(target, arguments=None, examples=2, clauses=CLAUSES, **settings):
         suite_run = SuiteRun(target, Settings(arguments or {}, examples, **settings))
-        for clause in (clause for clause in CLAUSES if clause in clauses):
-            suite_run.check(clause)
+        for clause in CLAUSES:
+            if clause in clauses:
+                suite_run.check(clause)
         return suite_run.result()
 
     return run
@@ -30,7 +33,36 @@ def judge(examine):
     return run
 
 
-@pytest.fixture(params=["small", "large"])
+def narrowed(result, clauses):
+    """The result with the checks of these clauses alone, so that those which did not run leave its verdict alone."""
+    return replace(result, checks=tuple(check for check in result.checks if check.id in clauses))
+
+
+@pytest.fixture
+def examine_sound(examine, all_clauses):
+    """For `in_both_tiers`. The quick tier runs the cheap clauses and those in `also`, at one size."""
+
+    def run(target, arguments=None, examples=2, also=()):
+        if all_clauses:
+            return examine(target, arguments, examples)
+        clauses = CHEAP.union(also)
+        return narrowed(examine(target, arguments, 1, clauses), clauses)
+
+    return run
+
+
+@pytest.fixture
+def examine_fault(examine, all_clauses):
+    """For `in_both_tiers`. The quick tier runs only the clauses that the fault is to break."""
+
+    def run(target, broken, arguments=None, examples=2, **settings):
+        clauses = CLAUSES if all_clauses else broken
+        return narrowed(examine(target, arguments, examples, clauses, **settings), clauses)
+
+    return run
+
+
+@pytest.fixture(params=["small", pytest.param("large", marks=pytest.mark.full)])
 def route(request, monkeypatch):
     """With "large", a tiny model is treated as one of millions of parameters is."""
     if request.param == "large":

@@ -21,12 +21,14 @@ def test_a_model_without_positions_fails_behind_an_accepted_stem(stem, end, edit
     assert check.status == "failed" and "cannot see where a patch lies" in check.message and check.location
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("stem", STEMS)
 def test_one_with_positions_passes(stem, edited, examine):
     result = examine(edited(*STEMS[stem]), examples=1, accept=ACCEPT)
     assert result.verdict == "pass" and "accepted" in {part.status for part in result.summary.parts}
 
 
+@pytest.mark.full
 def test_positions_may_lie_inside_the_accepted_part(edited, examine):
     result = examine(edited(ADDED, "x = (x * self.table).sinh()"), examples=1, accept=ACCEPT)
     assert result.verdict == "pass" and "accepted" in {part.status for part in result.summary.parts}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.clauses.tiers import in_both_tiers
 from tests.models.families.edits import FAULTY, LEGITIMATE, MODELS, source
 from vitspec.reporting.html import html_report
 
@@ -35,28 +36,33 @@ def written(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")  # a project may treat warnings as errors
-@pytest.mark.parametrize("name", [name for name in SOUND if name not in OPAQUE])
-def test_a_sound_model_passes(name, written, examine):
-    result = examine(written(name), examples=1)
-    assert result.verdict == "pass", [(one.id, one.message) for one in result.checks if one.status != "passed"]
+@in_both_tiers([name for name in SOUND if name not in OPAQUE], always_all=["shifted", "stem", "autoencoder", "clip"])
+def test_a_sound_model_passes(name, written, examine_sound):
+    result = examine_sound(written(name), examples=1)
+    assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status != "passed"]
     assert result.max_error <= 1e-9
     warned = [check.id for check in result.checks if check.status == "warned"]
-    is_doubled, has_rotary = name == "stem-two-norms-in-a-row", name.startswith("recent")
-    assert set(warned) <= {"equivalence.precision"} if has_rotary else warned == ["structure.norm"] * is_doubled
+    if name.startswith("recent"):  # which has rotary positions
+        assert set(warned) <= {"equivalence.precision"}
+    elif name == "stem-two-norms-in-a-row":
+        assert warned == ["structure.norm"]
+    else:
+        assert not warned
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTY if name not in OPAQUE])
-def test_a_fault_is_the_cause_at_its_line(name, written, examine):
+@in_both_tiers([name for name in FAULTY if name not in OPAQUE])
+def test_a_fault_is_the_cause_at_its_line(name, written, examine_fault):
+    fault = FAULTY[name]
     # On the smallest grids, a run of tokens is a rectangle too.
-    result, fault = examine(written(name), examples=4 if name.endswith("by-token-count") else 2), FAULTY[name]
+    result = examine_fault(written(name), fault.clauses, examples=4 if name.endswith("by-token-count") else 2)
     assert result.verdict == "fail" and result.cause in fault.clauses
     cause = next(check for check in result.checks if check.id == result.cause)
     assert IN_A_HELPER.get(name, fault.inside) in cause.location.function
 
 
-@pytest.mark.parametrize("name", OPAQUE)
-def test_what_is_not_read_is_unverified(name, written, examine):
-    assert examine(written(name), examples=1).verdict == "unverified"
+@in_both_tiers(OPAQUE)
+def test_what_is_not_read_is_unverified(name, written, examine_sound):
+    assert examine_sound(written(name), examples=1).verdict == "unverified"
 
 
 def test_the_page_shows_a_window_beside_the_one_expected(written, examine):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.clauses.tiers import in_both_tiers
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 
@@ -104,10 +105,10 @@ def roots(result):
     return {check.id for check in result.checks if check.status == "failed" and not check.because}
 
 
-@pytest.mark.parametrize("name", SLIPS)
-def test_a_slip_is_named_and_shown(name, examine, edited):
+@in_both_tiers(SLIPS)
+def test_a_slip_is_named_and_shown(name, examine_fault, edited):
     cause, words, line, *edits = SLIPS[name]
-    result = examine(edited(*edits), examples=4)
+    result = examine_fault(edited(*edits), [cause], examples=4)
     assert result.cause == cause, [check for check in result.checks if check.status in ("failed", "unverified")][:1]
     check = check_of(result, cause)
     assert words in check.message
@@ -125,6 +126,7 @@ def test_consequences_are_folded_under_the_cause(examine, edited):
     assert result.summary.diverges == "blocks.0.attn.maps"
 
 
+@pytest.mark.full
 def test_independent_faults_are_all_reported(examine, edited):
     result = examine(
         edited(
@@ -145,13 +147,12 @@ def test_independent_faults_are_all_reported(examine, edited):
     assert "post-norm" in check_of(result, "structure.norm").message
 
 
-def test_a_failure_shrinks_to_the_smallest_size_that_shows_it(examine, edited):
-    result = examine(edited("self.size**-0.5", "8**-0.5"), examples=6)
-    assert check_of(result, "scaling.attention").case.startswith(
-        "Net(image_size=4, patch_size=2, dim=24, depth=2, heads=2"
-    )
+def test_a_failure_shrinks_to_the_smallest_size_that_shows_it(judge, edited):
+    check = judge(edited("self.size**-0.5", "8**-0.5"), "scaling.attention", examples=6)
+    assert check.case.startswith("Net(image_size=4, patch_size=2, dim=24, depth=2, heads=2")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -175,18 +176,21 @@ def test_a_model_that_runs_but_cannot_be_traced_is_not_failed(examine, edited):
     assert "cannot be traced in float64" in check_of(result, "shape.output").message
 
 
+@pytest.mark.full
 def test_a_crash_only_under_autograd_is_the_models_own(examine, edited):
     result = examine(edited("x = x + self.table", f"self.table.mul_(1){LINE}x = x + self.table"))
     assert result.cause == "shape.output"
     assert "mul_" in check_of(result, "shape.output").location.source
 
 
+@pytest.mark.full
 def test_endless_recursion_leaves_torch_as_it_was(examine, edited):
     recursion = "weights @ v if len(x) == 2 else self(x)"
     assert examine(edited("weights @ v", recursion), examples=1).cause == "shape.output"
     assert torch.ones(1, dtype=torch.float32).exp().dtype == torch.float32
 
 
+@pytest.mark.full
 def test_a_pooling_softmax_along_the_wrong_axis_does_not_pass(examine, edited):
     layer = f"self.score = nn.Linear(dim, 1){LINE}self.head ="
     result = examine(edited("self.head =", layer, "x[:, 0]", "(self.score(x).softmax(-1) * x).sum(1)"))
@@ -194,17 +198,20 @@ def test_a_pooling_softmax_along_the_wrong_axis_does_not_pass(examine, edited):
     assert "self.score" in check_of(result, "structure.readout").location.source
 
 
+@pytest.mark.full
 def test_the_same_seed_gives_the_same_result(examine, edited):
     path = edited(SCALE, "scores")
-    assert examine(path, seed=3) == examine(path, seed=3)
-    assert examine(path, seed=3).max_error != examine(path, seed=4).max_error
+    first = examine(path, seed=3)
+    assert first == examine(path, seed=3)
+    assert first.max_error != examine(path, seed=4).max_error
 
 
-def test_a_statement_on_several_lines_is_shown_whole(examine, edited):
-    result = examine(edited("scores.softmax(-1)", f"torch.softmax({LINE}scores,{LINE}dim=-2{LINE})"))
-    assert check_of(result, "scaling.softmax").location.source == "weights = torch.softmax(scores, dim=-2)"
+def test_a_statement_on_several_lines_is_shown_whole(judge, edited):
+    path = edited("scores.softmax(-1)", f"torch.softmax({LINE}scores,{LINE}dim=-2{LINE})")
+    assert judge(path, "scaling.softmax").location.source == "weights = torch.softmax(scores, dim=-2)"
 
 
+@pytest.mark.full
 def test_a_pass_that_outgrows_the_memory_limit_is_stopped(examine, edited):
     sizes = {"image_size": 64, "patch_size": 2, "dim": 8, "heads": 2, "depth": 2}
     result = examine(edited(), sizes, examples=1, memory_limit=0.02)
@@ -212,8 +219,8 @@ def test_a_pass_that_outgrows_the_memory_limit_is_stopped(examine, edited):
     assert "One forward pass holds more than the memory limit of 0.02 GB" in result.error
 
 
-def test_a_lock_names_a_changed_readout_as_a_whole(examine, edited):
+def test_a_lock_names_a_changed_readout_as_a_whole(judge, edited):
     locked = SuiteRun(edited(), Settings()).fingerprint()
     moved = edited("self.last(self.layers(x))", "self.layers(x)", "x[:, 0]", "self.last(x[:, 1:].mean(1))")
-    (finding,) = check_of(examine(moved, locked=locked), "structure.locked").findings
+    (finding,) = judge(moved, "structure.locked", locked=locked).findings
     assert finding.seen == "The readout was (norm, token 0, linear), and is now (mean of patches, norm, linear)."

@@ -73,6 +73,7 @@ def test_layers_are_compared_but_not_ported():
         vitspec.to_reference(Mixer(16, 2))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("impl", ["timm.layers:Mlp", "timm.models.swin_transformer:SwinTransformerBlock"])
 def test_layers_of_a_library(impl, examine):
     result = examine(impl, examples=1)

@@ -6,6 +6,8 @@ import torch
 import transformers
 from timm.models.vision_transformer import ParallelScalingBlock
 
+pytestmark = pytest.mark.full
+
 PASSING = (
     "timm.models.vision_transformer:VisionTransformer",
     "timm.models.deit:VisionTransformerDistilled",
@@ -64,9 +66,9 @@ def test_is_outside_the_specification(impl, examine):
     assert UNVERIFIED[impl] in result.checks[1].message
 
 
-def test_resampled_positions_go_rows_to_rows(examine):
-    result = examine("timm:vit_small_patch14_reg4_dinov2", {"dynamic_img_size": True})
-    assert next(check.status for check in result.checks if check.id == "scaling.resolution") == "passed"
+def test_resampled_positions_go_rows_to_rows(judge):
+    check = judge("timm:vit_small_patch14_reg4_dinov2", "scaling.resolution", {"dynamic_img_size": True}, examples=2)
+    assert check.status == "passed"
 
 
 def test_a_layer_can_be_given_as_text(examine):

@@ -1,6 +1,6 @@
 """A finding's origin is the line to change, where that is not the line that ran."""
 
-import pytest
+from tests.clauses.tiers import in_both_tiers
 
 LINE = "\n        "
 SCALE = "scores * self.size**-0.5"
@@ -58,10 +58,13 @@ ORIGINS = {
 }
 
 
-@pytest.mark.parametrize("name", ORIGINS)
-def test_the_origin_is_the_line_to_change(name, examine, edited):
+@in_both_tiers(ORIGINS)
+def test_the_origin_is_the_line_to_change(name, examine_fault, edited):
     cause, line, *edits = ORIGINS[name]
-    result = examine(f"{edited(*edits)}:Net")
+    result = examine_fault(f"{edited(*edits)}:Net", [cause])
     assert result.cause == cause
     origin = next(check.findings[0].origin for check in result.checks if check.id == cause)
-    assert line in origin.source if line else origin is None
+    if line is None:
+        assert origin is None
+    else:
+        assert line in origin.source

@@ -8,6 +8,7 @@ from vitspec.judging.run import SuiteRun
 
 LINE = "\n        "
 NO_SCALE = ("scores * self.size**-0.5", "scores * 1")
+BRANCHES = {"blocks.0.attn", "blocks.0.mlp", "blocks.1.attn", "blocks.1.mlp"}
 LAYERS = "x = self.last(self.layers(x))"
 STEM = (
     "nn.Conv2d(3, dim, patch_size, patch_size)",
@@ -78,30 +79,37 @@ def roots(result):
 
 
 @pytest.mark.parametrize("name", UNKNOWN)
-def test_an_unknown_part_blinds_nothing_else(name, examine, edited):
+def test_an_unknown_part_is_opaque_and_the_blocks_are_verified(name, examine, edited):
     part, *edits = UNKNOWN[name]
-    sound = examine(edited(*edits), {"depth": 2})
+    result = examine(edited(*edits), {"depth": 2}, examples=1, clauses=["equivalence.forward"])
+    assert with_status(result, "opaque")[0] == part
+    assert set(with_status(result, "verified")) >= BRANCHES
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_an_unknown_part_blinds_nothing_else_and_accepting_it_hides_no_fault(name, examine, edited):
+    part, *edits = UNKNOWN[name]
+    sound_file, faulty_file = edited(*edits), edited(*edits, *NO_SCALE)
+    sound = examine(sound_file, {"depth": 2})
     assert (sound.verdict, sound.max_error) == ("unverified", None)
     assert with_status(sound, "opaque")[0] == part
-    assert {"blocks.0.attn", "blocks.0.mlp", "blocks.1.attn", "blocks.1.mlp"} <= set(with_status(sound, "verified"))
+    assert set(with_status(sound, "verified")) >= BRANCHES
     assert statuses(sound)["scaling.attention"] == "passed"
     assert {clause for clause, status in statuses(sound).items() if status == "warned"} <= {"shape.refusal"}
 
-    faulty = examine(edited(*edits, *NO_SCALE), {"depth": 2})
+    faulty = examine(faulty_file, {"depth": 2})
     assert roots(faulty) == {"scaling.attention"}
     assert with_status(faulty, "failed") == ["blocks.0.attn", "blocks.1.attn"]
 
-
-@pytest.mark.parametrize("name", UNKNOWN)
-def test_an_accepted_part_lets_the_rest_pass_and_hides_no_fault(name, examine, edited):
-    edits = UNKNOWN[name][1:]
-    accept = dict.fromkeys(with_status(examine(edited(*edits), {"depth": 2}), "opaque"), "ours")
-    result = examine(edited(*edits), {"depth": 2}, accept=accept)
+    accept = dict.fromkeys(with_status(sound, "opaque"), "ours")
+    result = examine(sound_file, {"depth": 2}, accept=accept)
     assert result.verdict == "pass", [check for check in result.checks if check.status in ("failed", "unverified")]
     assert with_status(result, "accepted") == list(accept) and result.max_error <= 1e-9
-    assert examine(edited(*edits, *NO_SCALE), accept=accept).cause == "scaling.attention"
+    assert examine(faulty_file, accept=accept).cause == "scaling.attention"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("cause", "edits"),
     [
@@ -141,6 +149,7 @@ OTHER_MLPS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", OTHER_MLPS)
 def test_an_unknown_mlp_is_no_fault(name, examine, edited):
     result = examine(edited(*OTHER_MLPS[name]), {"depth": 2})
@@ -151,6 +160,7 @@ def test_an_unknown_mlp_is_no_fault(name, examine, edited):
 POWER_MEAN = ("x[:, 0]", "x.clamp(min=1e-6).pow(3).mean(1).pow(1 / 3)")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("cause", "edits"),
     [
@@ -164,39 +174,45 @@ def test_a_fault_at_the_edge_of_an_accepted_part_shows(cause, edits, examine, ed
     assert roots(examine(edited(*edits), accept={"*": "ours"})) == {cause}
 
 
+@pytest.mark.full
 def test_an_ignored_argument_is_a_fault_of_its_own(examine, edited):
     result = examine(edited("Mixer(dim, heads)\n", "Mixer(dim, 1)\n", "x + self.down", "x + 0.5 * self.down"))
     assert roots(result) == {"scaling.parameters", "structure.residual"}
 
 
+@pytest.mark.full
 def test_a_map_for_each_class_is_a_sound_output(examine, edited):
     result = examine(edited("self.head(pooled)", "self.head(x[:, 1:]).mT[..., None]"))
     assert result.verdict == "pass"
 
 
-def test_nothing_is_said_to_be_missing_beside_an_opaque_part(examine, edited):
+@pytest.mark.full
+def test_nothing_is_said_to_be_missing_beside_an_opaque_part(examine, judge, edited):
     no_table = examine(edited("x = x + self.table", "x = (x * self.table).sinh()"))
     assert (no_table.verdict, statuses(no_table)["permutation.sensitive"]) == ("unverified", "unverified")
-    no_norm = examine(edited("self.last(self.layers(x))", "self.layers(x).cumsum(-1)"))
-    assert statuses(no_norm)["structure.final-norm"] == "unverified"
+    no_norm = edited("self.last(self.layers(x))", "self.layers(x).cumsum(-1)")
+    assert judge(no_norm, "structure.final-norm", examples=2).status == "unverified"
 
 
-def test_an_opaque_part_with_a_softmax_may_be_an_attention(examine, edited):
+def test_an_opaque_part_with_a_softmax_may_be_an_attention(judge, edited):
     mixing = "x = x + (torch.cdist(x, x).softmax(-1)[..., None] * x[:, None]).mean(2)"
-    assert statuses(examine(edited(*between(mixing))))["scaling.attention"] == "unverified"
+    assert judge(edited(*between(mixing)), "scaling.attention", examples=2).status == "unverified"
 
 
+@pytest.mark.full
 def test_an_attention_with_a_fault_and_a_table_may_hold_the_positions(examine, edited):
     table = "scores + torch.arange(x.shape[1] ** 2).view(x.shape[1], -1).sin()"
     result = examine(edited("x = x + self.table", "pass", "scores.softmax(-1)", f"({table}).softmax(-2)"))
     assert roots(result) == {"scaling.softmax"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("impl", ["timm:levit_128s", "transformers:MobileViTModel", "vit_pytorch.simple_vit_with_fft"])
 def test_a_hybrid_of_unknown_design_raises_no_alarm(impl, examine):
     assert examine(impl, examples=1).verdict == "unverified"
 
 
+@pytest.mark.full
 def test_a_step_that_is_blind_to_order_cannot_hold_the_positions(examine, edited):
     assert (
         examine(edited(*UNKNOWN["a step on each token"][1:], "x = x + self.table", "pass")).cause
@@ -211,6 +227,7 @@ def test_nothing_is_accepted_unless_an_attention_is_verified(examine, edited):
     assert any("`accept` has no effect" in note for note in result.notes)
 
 
+@pytest.mark.full
 def test_an_entry_that_matches_nothing_is_reported_and_fails_a_strict_run(examine, edited):
     path = edited(
         "x = self.cut(", "assert not any(n % self.cut.stride[0] for n in images.shape[2:])\n        x = self.cut("
@@ -237,6 +254,7 @@ def test_the_lock_notices_a_change_in_an_accepted_part_and_beside_it(examine, ed
     assert "blocks.*.mlp.activation was gelu, and is now relu" in against("F.gelu", "F.relu").message
 
 
+@pytest.mark.full
 def test_res_post_norm_is_one_cause_and_exact_once_waived(examine, edited):
     path = edited(
         *("self.mixer(self.first(x))", "self.first(self.mixer(x))"),
@@ -247,16 +265,20 @@ def test_res_post_norm_is_one_cause_and_exact_once_waived(examine, edited):
     assert waived.verdict == "pass" and waived.max_error <= 1e-9
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("token_first", [False, True])
 def test_a_model_that_crashes_on_one_image_is_read_on_a_batch(token_first, examine, edited):
     squeezed = ("self.cut(images).flatten(2).mT", "self.cut(images).flatten(2).mT.squeeze()")
-    layout = ("self.up(self.second(x))", "self.up(self.second(x).transpose(0, 1)).transpose(0, 1)") * token_first
+    layout = ()
+    if token_first:
+        layout = ("self.up(self.second(x))", "self.up(self.second(x).transpose(0, 1)).transpose(0, 1)")
     alone = examine(edited(*squeezed, *layout))
     assert roots(alone) == {"shape.output"} and not with_status(alone, "opaque")
     assert statuses(alone)["equivalence.forward"] == "passed"
     assert roots(examine(edited(*squeezed, *layout, *NO_SCALE))) == {"shape.output", "scaling.attention"}
 
 
+@pytest.mark.full
 def test_a_pyramid_is_given_images_that_leave_it_several_tokens(examine, edited):
     path = edited(*between("x = F.avg_pool1d(x.mT, 16, ceil_mode=True).mT"), "x[:, 0]", "x.mean(1)")
     assert examine(path, {"depth": 2}, examples=12, accept={"between": "ours"}).verdict == "pass"

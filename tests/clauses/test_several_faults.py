@@ -1,13 +1,15 @@
 """One fault does not hide the next, and an unknown part hides none."""
 
+import pytest
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.models.composer import FAULTS, SWEEP, Recipe, compose, plantings, recipes
 
 
+@pytest.mark.full
 @settings(
-    max_examples=25 * SWEEP,
+    max_examples=60 * SWEEP,
     derandomize=True,
     database=None,
     deadline=None,
@@ -26,8 +28,10 @@ def test_all_the_faults_are_reported_and_nothing_else(examine, recipe, planting,
     def shows(fault, clause, seen):
         return clause == FAULTS[fault][0] and FAULTS[fault][1] in seen
 
-    assert all(any(shows(fault, *one) for one in reported) for fault in faults), reported
-    assert all(any(shows(fault, *one) for fault in faults) for one in reported), reported
+    for fault in faults:
+        assert any(shows(fault, clause, seen) for clause, seen in reported), (fault, reported)
+    for clause, seen in reported:
+        assert any(shows(fault, clause, seen) for fault in faults), (clause, seen)
     assert result.verdict == ("fail" if faults else "unverified" if unknown else "pass")
     if "batch_centred" not in faults:  # on one image, that is an unknown step
         assert any(part.reason for part in result.summary.parts) == bool(unknown)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.clauses.tiers import CHEAP
 from tests.models.shipped import Net
 from tests.models.shipped_edits import SHIPPED_FAULTS, SHIPPED_SOUND, first, resampling
 from vitspec.catalogue import CLAUSES
@@ -11,6 +12,20 @@ from vitspec.judging.run import SuiteRun
 
 OBLONG = {"image_size": (8, 20), "patch_size": 4}
 RATES = {"dropout": 0.2, "drop_path": 0.2}
+# The sound edits that each costly clause bears on.
+BEARING = {
+    "shape.output": "queries_chunked softmax_in_tiles micro_batches large_batch_refused pixels_checked auxiliary_head",
+    "permutation.batch": "micro_batches large_batch_refused",
+    "structure.options": """
+        width_rounded width_overrides_ratio flag_beside_another rate_beside_a_flag start_in_a_norms_gain
+        one_drop_path_rate eps_from_float32""",
+    "equivalence.paths": "checkpoint_behind_a_frozen_stem auxiliary_head scripted_mlp deterministic",
+    "equivalence.precision": "cudnn_switched_off angles_in_float32",
+    "training.dropout": """
+        one_drop_path_rate drop_path_on_a_whole_block whole_numbers numpy_mask assigned_mask python_mask
+        own_generator_mask keys_dropped_before_the_softmax patch_dropout patch_dropout_behind_a_stem""",
+    "training.state": "running_statistics cache_keyed_by_its_weights empty_buffer_written_before_it_is_read",
+}
 
 
 def arguments_for(name):
@@ -31,12 +46,29 @@ def test_a_fault_breaks_its_clause_at_its_line(name, edited, judge, route):
     assert any(text in line.source for line in (found.location, found.origin) if line), (found.location, found.origin)
 
 
+def objections_to(name, clauses, edited, examine):
+    """The id and the message of each of these clauses that does not simply hold for a sound edit."""
+    arguments = {}
+    if name.startswith("offsets"):
+        arguments = OBLONG
+    elif name.endswith(("mask", "numbers")):
+        arguments = RATES
+    result = examine(edited(*SHIPPED_SOUND[name], model="shipped"), arguments, 1, clauses)
+    assert not torch.are_deterministic_algorithms_enabled()
+    judged = [check for check in result.checks if check.id in clauses]
+    return [(check.id, check.message) for check in judged if check.status not in ("passed", "not-applicable")]
+
+
+@pytest.mark.parametrize("name", SHIPPED_SOUND)
+def test_a_sound_model_passes_the_clauses_that_bear_on_it(name, edited, examine):
+    costly = [clause for clause, names in BEARING.items() if name in names.split()]
+    assert objections_to(name, CHEAP.union(costly), edited, examine) == []
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("name", SHIPPED_SOUND)
 def test_a_sound_model_passes_in_silence(name, edited, examine, route):
-    arguments = OBLONG if name.startswith("offsets") else RATES if name.endswith(("mask", "numbers")) else {}
-    result = examine(edited(*SHIPPED_SOUND[name], model="shipped"), arguments, examples=1)
-    assert [(one.id, one.message) for one in result.checks if one.status not in ("passed", "not-applicable")] == []
-    assert not torch.are_deterministic_algorithms_enabled()
+    assert objections_to(name, CLAUSES, edited, examine) == []
 
 
 def test_the_new_clauses_look_at_the_sound_model(examine):
@@ -53,6 +85,7 @@ def test_the_smallest_case_is_the_build_that_shows_the_fault(edited, judge):
     assert judge(edited(*SHIPPED_FAULTS["defaults_crash"][2], model="shipped"), "shape.output").case == "Net()"
 
 
+@pytest.mark.full
 def test_an_eps_that_misses_the_final_norm_only_warns(edited, judge):
     path = edited("nn.LayerNorm(dim, norm_eps)", "nn.LayerNorm(dim)", model="shipped")
     check = judge(path, "structure.options")
@@ -60,6 +93,7 @@ def test_an_eps_that_misses_the_final_norm_only_warns(edited, judge):
     assert judge(path, "structure.options", strict=True).status == "failed"
 
 
+@pytest.mark.full
 def test_a_new_clause_can_be_waived(edited, examine):
     path = edited(*SHIPPED_FAULTS["activation_fixed"][2], model="shipped")
     assert examine(path, examples=1).cause == "structure.options"
@@ -79,6 +113,7 @@ def test_a_model_of_one_size_stays_not_applicable(edited, judge):
 HUGE = ("dim=48", "dim=4096", "depth=6", "depth=24")  # 3 billion parameters
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("edit", "limit"), [(("dim=48", "dim=2048"), 1), ((*HUGE, "(24, 24)", "(224, 224)"), 8)])
 def test_defaults_beyond_the_limits_are_run_on_shapes_alone(edit, limit, edited, examine):
     result = examine(edited(*edit, model="shipped"), examples=1, memory_limit=limit)
@@ -87,6 +122,7 @@ def test_defaults_beyond_the_limits_are_run_on_shapes_alone(edit, limit, edited,
     assert checks["training.start"].status == "unverified" and "too large" in checks["training.start"].message
 
 
+@pytest.mark.full
 def test_a_fault_of_such_defaults_is_found(edited, judge):
     path = edited(*HUGE, *SHIPPED_FAULTS["late_blocks_never_called"][2], model="shipped")
     assert judge(path, "training.parameters").status == "failed"
@@ -96,6 +132,7 @@ def test_a_fault_of_such_defaults_is_found(edited, judge):
     assert judge(path, "shape.output").status == "failed"
 
 
+@pytest.mark.full
 def test_such_defaults_that_need_their_numbers_do_not_pass(edited, judge):
     check = judge(edited(*HUGE, *first("assert images.sum().item() < 1e9"), model="shipped"), "shape.output")
     assert check.status == "unverified" and "default sizes" in check.message
@@ -106,6 +143,7 @@ def test_a_fixed_size_that_does_not_suit_the_defaults_is_no_fault(judge):
     assert judge(Net, "shape.output", {"heads": 5}).status == "passed"
 
 
+@pytest.mark.full
 def test_registers_in_the_mean_get_a_note(edited, examine):
     edit = ("zeros(1, 1, dim)", "zeros(1, 3, dim)", "x[:, 1:].mean(1)", "x.mean(1)")
     result = examine(edited(*edit, model="shipped"), {"pool": "mean"}, examples=1)
@@ -113,11 +151,13 @@ def test_registers_in_the_mean_get_a_note(edited, examine):
     assert [note for note in result.notes if "takes in 3 tokens" in note]
 
 
+@pytest.mark.full
 def test_one_head_with_the_scale_of_several_is_blamed_on_the_split(edited, examine):
     result = examine(edited("(3, self.heads, -1)", "(3, 1, -1)"), examples=1)
     assert result.cause == "scaling.parameters"
 
 
+@pytest.mark.full
 def test_a_traced_model_passes(examine):
     model = Net((8, 8), depth=2).eval()
     model.forward = lambda images: model.head(model.last(model.layers[1](model.layers[0](embed(images))))[:, 0])
@@ -129,6 +169,7 @@ def test_a_traced_model_passes(examine):
     assert examine(torch.jit.trace(model, torch.randn(2, 3, 8, 8)), examples=1, input_shape=(3, 8, 8)).verdict == "pass"
 
 
+@pytest.mark.full
 def test_a_kernel_that_torch_lacks_is_unverified(edited, examine):
     imports = "from torch.nn.attention.flex_attention import flex_attention\nfrom torch import nn"
     path = edited("from torch import nn", imports, "self.mix(q, k, v)", "flex_attention(q, k, v)", model="shipped")
@@ -156,6 +197,7 @@ CONFIG_AS_DEFAULT = (
 )
 
 
+@pytest.mark.full
 def test_a_dataclass_as_the_default_is_a_config(edited, examine):
     result = examine(edited(*CONFIG_AS_DEFAULT, "config.depth", "Sizes.depth + 1"), examples=1)
     assert result.cause == "scaling.parameters"
@@ -173,6 +215,7 @@ def test_such_a_model_keeps_a_lock_that_was_made_at_its_own_size(edited, judge):
     assert judge(path, "structure.locked", locked=SuiteRun(path, Settings()).fingerprint()).status == "passed"
 
 
+@pytest.mark.full
 def test_a_fixed_mask_is_not_taken_for_dropout_beside_one_from_numpy(edited, judge):
     fixed = "x = self.last(x)", "x = self.last(x) * (torch.arange(x.shape[1])[:, None] < 1)"
     path = edited(*SHIPPED_SOUND["numpy_mask"], *fixed, model="shipped")

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
+from tests.clauses.tiers import in_both_tiers
 from tests.models import outside
 from tests.models.catalogue import IDIOMS, OUTSIDE, VARIANTS
 from tests.models.composed_families import Family, compose_family, families
@@ -73,6 +74,17 @@ LISTED = {
     "patch_dropout": "train-only randomness",
     "many_at_once": "LayerScale; SwiGLU",
 }
+# The costly clause that bears on an argument of `Variant`.
+BEARING = {
+    "fused": "equivalence.paths",
+    "rotary": "equivalence.precision",
+    "pad": "shape.output",
+    "returns": "shape.output",
+    "dropout": "training.dropout",
+    "attention_dropout": "training.dropout",
+    "drop_path": "training.dropout",
+    "patch_dropout": "training.dropout",
+}
 # The words of the reason, and the status of each part at a depth of 2: verified (v) or opaque (?).
 MET = {
     "LinearAttentionViT": ("renormalised", "vv?v?vv"),
@@ -84,22 +96,27 @@ def statuses(result):
     return {check.id: check.status for check in result.checks}
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_a_variant_is_verified_and_listed(name, examine):
-    result = examine(Variant, VARIANTS[name])
+@in_both_tiers(VARIANTS, always_all=["many_at_once", "fused_attention_dropout", "resize_bicubic"])
+def test_a_variant_is_verified_and_listed(name, examine_sound):
+    also = [BEARING[argument] for argument in VARIANTS[name] if argument in BEARING]
+    result = examine_sound(Variant, VARIANTS[name], also=also)
     assert set(statuses(result).values()) <= {"passed", "not-applicable"}, statuses(result)
     assert result.max_error <= 1e-9
     listed = "; ".join(result.summary.variants)
-    assert LISTED[name] in listed if name in LISTED else not listed
+    if name in LISTED:
+        assert LISTED[name] in listed
+    else:
+        assert not listed
 
 
-@pytest.mark.parametrize("name", IDIOMS)
-def test_an_idiom_passes(name, examine):
-    result = examine(f"tests.models.idioms.{name}", examples=4)
+@in_both_tiers(IDIOMS)
+def test_an_idiom_passes(name, examine_sound):
+    result = examine_sound(f"tests.models.idioms.{name}", examples=4)
     assert result.verdict == "pass"
     assert result.max_error <= 1e-9
 
 
+@pytest.mark.full
 def test_the_reference_passes_at_twelve_distinct_sizes(examine):
     result = examine("vitspec", examples=12)
     once = {"structure.options", "training.state", "training.start"}
@@ -107,9 +124,9 @@ def test_the_reference_passes_at_twelve_distinct_sizes(examine):
     assert (result.verdict, result.summary.variants) == ("pass", ())
 
 
-@pytest.mark.parametrize("name", OUTSIDE)
-def test_another_design_is_unverified_with_its_reason(name, examine):
-    result = examine(getattr(outside, name), {} if name == "PlainCNN" else {"depth": 2})
+@in_both_tiers(OUTSIDE)
+def test_another_design_is_unverified_with_its_reason(name, examine_sound):
+    result = examine_sound(getattr(outside, name), {} if name == "PlainCNN" else {"depth": 2})
     forward = next(check for check in result.checks if check.id == "equivalence.forward")
     reason, parts = MET[name]
     assert (result.verdict, forward.status) == ("unverified", "unverified")
@@ -120,8 +137,9 @@ def test_another_design_is_unverified_with_its_reason(name, examine):
     assert "warned" not in statuses(result).values()
 
 
+@pytest.mark.full
 @settings(
-    max_examples=12 * SWEEP,
+    max_examples=25 * SWEEP,
     derandomize=True,
     database=None,
     deadline=None,
@@ -135,12 +153,13 @@ def test_a_composed_model_passes(examine, recipe, seed):
     assert sound.max_error <= 1e-9
 
 
+@pytest.mark.full
 @settings(
-    max_examples=12 * SWEEP,
+    max_examples=25 * SWEEP,
     derandomize=True,
     database=None,
     deadline=None,
-    phases=[Phase.generate],
+    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=[HealthCheck.too_slow],
 )
 @given(recipes(), families(), st.integers(0, 1000))
@@ -164,7 +183,9 @@ def test_an_instance_is_left_as_it_was(examine):
     model.register_forward_hook(lambda *_: calls.append(1))
 
     def state():
-        tensors = [(one.data_ptr(), one.dtype, one.requires_grad, one.grad, one.tolist()) for one in model.parameters()]
+        tensors = []
+        for weight in model.parameters():
+            tensors.append((weight.data_ptr(), weight.dtype, weight.requires_grad, weight.grad, weight.tolist()))
         return tensors, [module.training for module in model.modules()], torch.get_rng_state().tolist()
 
     before = state()

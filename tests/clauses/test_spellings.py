@@ -1,6 +1,6 @@
 """Unusual ways to write a correct ViT. None may raise an alarm."""
 
-import pytest
+from tests.clauses.tiers import in_both_tiers
 
 FIRST_NORM = "self.first(x))"
 TABLE = "self.table = nn.Parameter(torch.randn(side * side + 1, dim))"
@@ -179,11 +179,20 @@ SPELLINGS = {
         "x + self.down(hidden) * ((0.8 + torch.rand(len(x), 1, 1)).floor() / 0.8 if self.training else 1)",
     ),
 }
+# The costly clauses that bear on a spelling.
+BEARING = {
+    "softmax in float32": ["equivalence.precision"],
+    "checkpoints in training": ["equivalence.paths"],
+    "a required class count that a backbone ignores": ["shape.output"],
+    "a decoder to pixels": ["shape.output"],
+    "a table that is cached in a dict": ["training.state"],
+    "stochastic depth by floor": ["training.dropout"],
+}
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_is_accepted(name, examine, edited):
-    result = examine(edited(*SPELLINGS[name]))
+@in_both_tiers(SPELLINGS)
+def test_is_accepted(name, examine_sound, edited):
+    result = examine_sound(edited(*SPELLINGS[name]), also=BEARING.get(name, ()))
     assert result.verdict == "pass", [check for check in result.checks if check.status in ("failed", "unverified")][:2]
     assert result.max_error <= 1e-9
     assert {check.id for check in result.checks if check.status == "warned"} <= {"shape.refusal"}

@@ -9,7 +9,7 @@ from vitspec.catalogue import CLAUSES
 from vitspec.tracing.weights import ModelContents
 
 WEIGHTS = [clause for clause in CLAUSES if clause.startswith("weights.")]
-STATE = {key: one.float() for key, one in ModelContents(Variant(depth=3)).draw(1).items()}
+STATE = {key: tensor.float() for key, tensor in ModelContents(Variant(depth=3)).draw(1).items()}
 NAN, WEIGHT = torch.tensor(torch.nan), "blocks.1.attention.v.weight"
 
 
@@ -73,6 +73,7 @@ def test_a_checkpoint_of_another_model_is_an_error(checks):
     assert "it lacks blocks.2" in checks(Variant(depth=2).state_dict())
 
 
+@pytest.mark.full
 def test_from_python(tmp_path):
     torch.save(STATE | {WEIGHT: STATE[WEIGHT] * NAN}, tmp_path / "a.pt")
     with pytest.raises(AssertionError, match=f"(?s)FAIL weights.finite.*{WEIGHT}"):

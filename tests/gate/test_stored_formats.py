@@ -89,6 +89,7 @@ def test_a_family_passes_its_released_lock(name):
     assert check.status == "passed", check.message
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", CHANGED)
 def test_a_changed_family_fails_its_released_lock(name, tmp_path):
     edit, words = CHANGED[name]

@@ -48,6 +48,7 @@ def test_a_class_token_that_b_lacks_goes_into_its_position():
     assert agree(source, target) < 1e-6
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", [{"interpolate": "bicubic"}, {"image_size": 24}])
 def test_positions_that_a_resamples(options):
     source, target, large = variant(interpolate="bicubic"), Variant(**options), images((3, 24, 24))
@@ -82,6 +83,7 @@ def test_tensors_without_a_role_are_named_on_both_sides():
     assert (target.mask_token == 7).all()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -104,6 +106,7 @@ def test_a_shift_explains_the_whole_error(options):
     assert once_matched < 1e-12 < 1e-4 < as_it_stands
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("first", "second", "named"),
     [

@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import timm
@@ -19,12 +19,14 @@ from vitspec.judging.run import SuiteRun
 from vitspec.porting.comparison import compare_sides
 
 
+@cache
 def family(name):
     """The model's class, and the shape of one input at its defaults."""
     kind = importlib.import_module(f"tests.models.families.{name}").Net
     return kind, load(kind, Settings()).own().input_shape
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", MODELS)
 def test_weights_arrive_bit_for_bit_and_a_slip_among_roundings_is_named(name):
     kind, shape = family(name)
@@ -53,6 +55,7 @@ def test_the_reference_computes_what_the_model_does(name):
         assert torch.equal(reference.forward_head(tokens), reference(images(shape)))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["shifted", "dense", "autoencoder"])
 def test_a_model_passes_its_own_lock_and_no_other(name):
     kind, _ = family(name)
@@ -61,6 +64,7 @@ def test_a_model_passes_its_own_lock_and_no_other(name):
     assert SuiteRun(family("pooled")[0], locked).check("structure.locked").status == "failed"
 
 
+@pytest.mark.full
 def test_swin_goes_from_timm_to_torchvision_and_back():
     sizes, shape = dict(embed_dim=8, depths=[2, 2], num_heads=[2, 4], num_classes=5), (3, 16, 24)
     in_timm = partial(timm.models.SwinTransformer, shape[1:], 2, window_size=2, **sizes)

@@ -34,6 +34,7 @@ def changed(state, before):
     return {key for key in state if key not in before or bits({key: state[key]}) != bits({key: before[key]})}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("build", "classes", "heads"),
     [
@@ -74,6 +75,7 @@ def test_positions_are_resampled_as_timm_does(size, options):
     assert note.startswith(f"pos_embed is resampled from 4x4 to {grid[0]}x{grid[1]} patches")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", [{"positions": "sincos_1d"}, VARIANTS["rotary_interleaved"]])
 def test_positions_that_are_computed_stay_as_b_computes_them(options):
     source, target = trained(Variant(**options)), Variant(image_size=24, **options)
@@ -85,6 +87,7 @@ def test_positions_that_are_computed_stay_as_b_computes_them(options):
     assert error(target.double().eval()(images((3, 24, 24))), own.double()(images((3, 24, 24)))) < 1e-9
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "changes", "flags"),
     [
@@ -102,6 +105,7 @@ def test_a_refusal_names_the_flags_that_would_help(options, changes, flags):
     assert {word.rstrip(".") for word in str(refusal.value).split() if word.startswith("--")} == flags
 
 
+@pytest.mark.full
 def test_a_relative_table_of_another_size_is_refused_and_one_for_the_same_windows_is_copied():
     options = VARIANTS["relative_bias"]
     a, b = side(Variant(**options)), side(Variant(image_size=24, **options), "B", (3, 24, 24))

@@ -28,6 +28,7 @@ def of_timm(**options):
     return trained(timm.models.VisionTransformer(**SIZES | options))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "build",
     [
@@ -51,6 +52,7 @@ def test_the_result_is_a_plain_trainable_vit_that_computes_the_same(build):
     assert bits(source.state_dict()) == before
 
 
+@pytest.mark.full
 def test_a_hub_folder_with_a_new_head_and_another_size(tmp_path):
     source = trained(transformers.ViTForImageClassification(transformers.ViTConfig(**CONFIG)))
     source.save_pretrained(tmp_path)
@@ -62,6 +64,7 @@ def test_a_hub_folder_with_a_new_head_and_another_size(tmp_path):
     )
 
 
+@pytest.mark.full
 def test_positions_are_resampled_as_timm_does_and_the_head_follows_the_callers_seed():
     source, wide = of_timm(dynamic_img_size=True, reg_tokens=1), images((3, 12, 24), torch.float32)
     heads = []
@@ -82,6 +85,7 @@ def test_the_same_number_of_classes_keeps_the_head_and_zero_removes_it():
     assert error(pooled, source.forward_features(IMAGES)[:, 1:].mean(dim=1)) < 1e-5
 
 
+@pytest.mark.full
 def test_a_named_model_needs_its_checkpoint(tmp_path):
     name, source = "timm.models.vision_transformer:VisionTransformer", of_timm().half()
     with pytest.raises(VitspecError, match="comes with no weights. Give a checkpoint with weights=FILE"):
@@ -102,6 +106,7 @@ def test_a_name_as_transformers_takes_it_gets_advice(tmp_path, monkeypatch):
         from_pretrained("model.pt")
 
 
+@pytest.mark.full
 def test_a_backbones_pooler_is_left_behind_with_a_warning():
     source = trained(transformers.ViTModel(transformers.ViTConfig(**CONFIG)))
     with pytest.warns(UserWarning, match="no place for these tensors of ViTModel.*pooler.dense.weight"):
@@ -126,6 +131,7 @@ def with_another_last_eps():
     return model
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
@@ -146,6 +152,7 @@ def test_what_vit_cannot_express_is_named(build, expected):
         from_pretrained(build())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

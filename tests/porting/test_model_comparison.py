@@ -22,6 +22,7 @@ def small_timm():
     return timm.models.VisionTransformer(16, 4, num_classes=5, embed_dim=24, depth=2, num_heads=3, mlp_ratio=2)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", SAME_ARCHITECTURE)
 def test_spellings_of_one_function_are_equivalent(name):
     comparison = compared(Variant(), SAME_ARCHITECTURE[name]())
@@ -29,6 +30,7 @@ def test_spellings_of_one_function_are_equivalent(name):
     assert max(stage.error for stage in (*comparison.stages, *comparison.outputs)) < 1e-12
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", [{"qkv_bias": "qv"}, {"prefix_positions": False}, {"dropout": 0.5}])
 def test_choices_that_change_no_function(options):
     assert compared(Variant(), Variant(**options)).equivalent
@@ -64,6 +66,7 @@ def test_the_same_change_in_all_blocks_is_told_once():
     assert place.in_b.source.endswith("# fault: scale_by_width")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "fault",
     [
@@ -113,6 +116,7 @@ def change(name, edit):
     return lambda model: model.get_parameter(name).copy_(edit(model.get_parameter(name).clone()))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("slip", "tensor", "problem"),
     [
@@ -154,6 +158,7 @@ def test_heads_in_another_order_are_the_same_function():
     assert "differ to no effect" in comparison.notes[0]
 
 
+@pytest.mark.full
 def test_assert_equivalent_compares_the_code_unless_asked_for_the_weights():
     source, target = variant(), small_timm()
     vitspec.assert_equivalent(source, target)
@@ -170,6 +175,7 @@ def test_assert_equivalent_raises_the_text_of_the_diff():
         vitspec.assert_equivalent(Variant(), Variant(fault="softmax_over_queries"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("own_weights", [False, True])
 def test_the_users_models_are_left_as_they_were(own_weights):
     first, second = variant().half().train(), trained(Variant(), 1).half().eval()

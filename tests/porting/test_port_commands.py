@@ -23,6 +23,7 @@ def checkpoint(tmp_path):
     torch.save({"state_dict": variant().half().state_dict()}, tmp_path / "a.pth")
 
 
+@pytest.mark.full
 def test_convert_then_follow_the_advice_then_diff(vitspec_command, tmp_path):
     both = (VARIANT, TORCHVISION, "--weights", "a.pth", "--arg-a", "norm_eps=1e-12", *SMALL)
     converted = vitspec_command("convert", *both, "-o", "b.safetensors")
@@ -38,17 +39,20 @@ def test_convert_then_follow_the_advice_then_diff(vitspec_command, tmp_path):
     assert vitspec_command("diff", *both, "--weights-b", "b.safetensors", *advice).exit_code == 0
 
 
+@pytest.mark.full
 def test_advice_for_a_flavour_of_gelu(vitspec_command):
     converted = vitspec_command(*CONVERT, "--arg-a", "activation=gelu_tanh")
     assert converted.exit_code == 0
     assert "--arg-b activation=gelu_tanh" in converted.stdout
 
 
+@pytest.mark.full
 def test_advice_is_given_only_if_it_works(vitspec_command):
     converted = vitspec_command(*CONVERT, "--arg-b", "fault=eps_ignored")
     assert "No constructor argument was found" in converted.stdout
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
@@ -64,6 +68,7 @@ def test_diff_says_which_weights_it_used(vitspec_command, options, weights):
     assert (result.exit_code, f"Weights       {weights}\n" in result.stdout) == (0, True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("key", "stage"), [("blocks.1.attention.v.weight", "blocks.1.attended"), ("embedding.class_token", "tokens")]
 )
@@ -87,6 +92,7 @@ def test_it_never_overwrites_unasked(vitspec_command, tmp_path):
     assert bits(load_file(tmp_path / "b.safetensors")) == bits(variant().half().state_dict())
 
 
+@pytest.mark.full
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_write_leaves_no_file(vitspec_command, tmp_path, monkeypatch, number):
@@ -99,6 +105,7 @@ def test_an_interrupted_write_leaves_no_file(vitspec_command, tmp_path, monkeypa
     assert os.listdir(tmp_path) == ["a.pth"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
@@ -156,6 +163,7 @@ def test_diff_writes_json_whatever_the_outcome(vitspec_command, tmp_path):
     assert [key for key in differing if f"`{key}`" not in manual] == []
 
 
+@pytest.mark.full
 def test_a_folder_that_from_pretrained_opens(vitspec_command, tmp_path):
     import transformers
 

@@ -22,6 +22,8 @@ from vitspec.judging.matching import Pattern, judged
 from vitspec.judging.run import LOCKED, SuiteRun
 from vitspec.workers.hosting import InProcess
 
+pytestmark = pytest.mark.full
+
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 VISION = SIZES | {"image_size": 8, "patch_size": 4}
 KERNEL = "kernels-community/flash-attn"

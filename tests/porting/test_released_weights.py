@@ -24,7 +24,7 @@ from vitspec.porting.comparison import compare_sides
 from vitspec.porting.conversion import port
 from vitspec.tracing.promotion import Float64
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.full]
 
 VIT, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
 MATCHED = partial(nn.LayerNorm, eps=1e-12)

@@ -87,12 +87,14 @@ def test_an_exact_rewrite_is_equivalent_and_is_listed(options, folds, listed):
     assert [note for note in comparison.notes if "to no effect" not in note] == []
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("like", "queries"), [({"prefix": 3}, 1), ({"prefix": 2}, 2), ({"has_table": True}, 1)])
 def test_a_last_block_that_computes_only_what_is_read(like, queries):
     assert compared({"last_queries": queries}, like=like).equivalent
     vitspec.assert_conforms(rw.Net(last_queries=queries, **like), examples=1, input_shape=(3, 16, 16))
 
 
+@pytest.mark.full
 def test_a_rewrite_across_parts_is_equivalent_from_either_side():
     options = {"affine": False, "gains": False, "rms": True}
     plain = holding(rewritten({}), "A")
@@ -102,6 +104,7 @@ def test_a_rewrite_across_parts_is_equivalent_from_either_side():
     assert compared(options, rw.norms, rw.gains).diverges.name == "blocks.0.attn.maps"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("key", "change", "part", "problem"),
     [
@@ -156,6 +159,7 @@ def test_another_eps_is_not_equivalent_and_hides_no_slip():
     assert [part.place.part for part in slipped.parts] == ["blocks.2.mlp"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("gain", [1e-7, 0])
 def test_a_faint_branch_hides_no_difference_of_architecture(gain):
     a, b = (rewritten({}, edit("blocks.1.gains", lambda w, _: w * gain)) for _ in range(2))
@@ -172,6 +176,7 @@ def test_a_zero_head_hides_no_slip():
     assert (comparison.output_error, comparison.equivalent) == (0, False)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_explained_and_a_tolerance_decides(dtype):
     folds, name = (*ALL_FOLDS, to_half(dtype)), str(dtype).removeprefix("torch.")
@@ -192,6 +197,7 @@ def test_under_a_tolerance_a_difference_is_listed_and_does_not_decide():
     assert (comparison.equivalent, [one.what for one in comparison.differences]) == (True, ["norm eps"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "stage"),
     [
@@ -213,6 +219,7 @@ def without_the_half(**options):
     return model
 
 
+@pytest.mark.full
 def test_a_rewrite_that_is_not_read_is_proved_against_the_parts_of_the_other_side():
     a, b = rewritten({}), without_the_half()
     for comparison in (as_built(a, b), as_built(b, a)):
@@ -226,6 +233,7 @@ def test_a_rewrite_that_is_not_read_is_proved_against_the_parts_of_the_other_sid
     assert as_built(a, clamped).verdict == "unverified"
 
 
+@pytest.mark.full
 def test_a_norm_that_no_small_stream_reaches_leaves_it_unverified():
     a, b = rewritten({}), without_the_half()
     for model, eps in ((a, 1e-12), (b, 1e-9)):
@@ -235,6 +243,7 @@ def test_a_norm_that_no_small_stream_reaches_leaves_it_unverified():
     assert (comparison.verdict, "`blocks.1.output` agrees, but" in comparison.unread[-1]) == ("unverified", True)
 
 
+@pytest.mark.full
 def test_models_with_an_unknown_part_get_the_number_and_no_proof():
     like = {"smooths": True}
     a, b = rewritten({}, like=like), rewritten({"affine": False}, rw.norms, like=like)
@@ -248,6 +257,7 @@ def test_models_with_an_unknown_part_get_the_number_and_no_proof():
     assert as_built(a, rewritten({}, to_half(torch.float16), like=like)).explained_by == "float16"
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore")
 def test_a_quantised_model_is_run_as_it_can_be():
     model = rewritten({})
@@ -259,6 +269,7 @@ def test_a_quantised_model_is_run_as_it_can_be():
     vitspec.assert_equivalent(model, quantised, own_weights=True, tolerance=0.1, input_shape=(3, 16, 16))
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore")
 def test_the_checkpoint_of_a_quantised_model_is_what_runs(tmp_path):
     model = rewritten({})

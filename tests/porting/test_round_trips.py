@@ -66,6 +66,7 @@ def drawn_state(model, seed, dtype):
     }
 
 
+@pytest.mark.full
 @settings(SEEDED, max_examples=2)
 @given(seed=st.integers(0, 2**16), dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -79,6 +80,7 @@ def test_every_pair_of_spellings_there_and_back(name, seed, dtype):
         assert bits(back.state) == bits(state), other
 
 
+@pytest.mark.full
 def test_every_pair_of_spellings_computes_the_same():
     models = {name: SPELLINGS[name]().double().eval() for name in SPELLINGS}
     sources = {name: holding(spelled(name), drawn_state(spelled(name), 3, torch.float32)) for name in SPELLINGS}
@@ -89,6 +91,7 @@ def test_every_pair_of_spellings_computes_the_same():
         assert error(actual, expected) < 1e-9, (first, second)
 
 
+@pytest.mark.full
 @settings(SEEDED, max_examples=10)
 @given(recipes(), recipes())
 def test_composed_spellings_there_and_back(first, second):
@@ -102,6 +105,7 @@ def test_composed_spellings_there_and_back(first, second):
     assert bits(home.state_dict()) == bits(source.state_dict())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_variant_converts_to_itself(name):
     options = VARIANTS[name]

@@ -110,6 +110,7 @@ def test_so_is_a_table_that_the_model_lets_a_checkpoint_lack():
         check("net")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("setup", "table", "methods"),
     [
@@ -131,12 +132,14 @@ def test_a_table_that_comes_back_is_converted(setup, table, methods, vitspec_com
     assert error(target(images), source(images)) < 1e-5
 
 
+@pytest.mark.full
 def test_so_does_one_that_the_model_fills_when_it_is_asked_to():
     saved("net", UNSET, methods="def init_weights(self): self.table.copy_(torch.arange(32.0).sin().view(SHAPE))")
     reference = vitspec.to_reference("net.py", weights="net.pt", input_shape=SHAPE)
     assert reference.token_embed.positions.flatten().equal(torch.arange(32.0).sin())
 
 
+@pytest.mark.full
 def test_every_port_stops(vitspec_command):
     saved("a", PLAIN), saved("b", LEARNED)
     done = vitspec_command("convert", "a.py", "b.py", "--weights=a.pt", "--input=3,8,8", "-o", "out.safetensors")
@@ -150,6 +153,7 @@ def test_every_port_stops(vitspec_command):
             port("a.py", weights="a.pt", input_shape=SHAPE)
 
 
+@pytest.mark.full
 def test_a_built_model_that_is_given_a_checkpoint(recwarn):
     drawn, computed, shared = saved("a", PLAIN), saved("b", SINES), saved("c", "pass", "DRAWN")
     with pytest.raises(vitspec.VitspecError, match="`table`"):
@@ -162,12 +166,14 @@ def test_a_built_model_that_is_given_a_checkpoint(recwarn):
         vitspec.to_reference(shared, weights="c.pt", input_shape=SHAPE)
 
 
+@pytest.mark.full
 def test_a_target_whose_drawn_table_would_be_lost(vitspec_command):
     saved("a", LEARNED), saved("b", f"{LEARNED}; self.offset = torch.randn(SHAPE)", "self.table + self.offset")
     done = vitspec_command("convert", "a.py", "b.py", "--weights=a.pt", "--input=3,8,8", "-o", "out.safetensors")
     assert (done.exit_code, "`offset`" in done.stderr, Path("out.safetensors").exists()) == (1, True, False)
 
 
+@pytest.mark.full
 def test_a_head_of_zeros_hides_nothing(vitspec_command):
     zeros = f"{LEARNED}; nn.init.zeros_(self.head.weight)"
     first = saved("a", zeros)

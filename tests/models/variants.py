@@ -2,6 +2,7 @@
 
 `catalogue.VARIANTS` and `catalogue.FAULTS` hold the settings. The layers are in `parts/`. Every fault has exactly
 one line that ends in a comment with its name; where the fault is an omission, that is the line that omits.
+`fault_lines` says where each must be shown.
 """
 
 from types import SimpleNamespace

@@ -1,5 +1,7 @@
 """What a finding says, where it points, and which one leads."""
 
+import sys
+
 import pytest
 import torch
 
@@ -186,7 +188,12 @@ def test_a_crash_only_under_autograd_is_the_models_own(examine, edited):
 @pytest.mark.full
 def test_endless_recursion_leaves_torch_as_it_was(examine, edited):
     recursion = "weights @ v if len(x) == 2 else self(x)"
-    assert examine(edited("weights @ v", recursion), examples=1).cause == "shape.output"
+    usual_limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(400)  # each level is traced
+    try:
+        assert examine(edited("weights @ v", recursion), examples=1).cause == "shape.output"
+    finally:
+        sys.setrecursionlimit(usual_limit)
     assert torch.ones(1, dtype=torch.float32).exp().dtype == torch.float32
 
 

@@ -39,6 +39,8 @@ class Held(_Ending):
 
 @dataclass(frozen=True)
 class Broken(_Ending):
+    """The rule has found counterexamples."""
+
     findings: tuple[Finding, ...]
 
     @property
@@ -60,7 +62,7 @@ Outcome = Held | Broken | NotLookedAt
 
 
 def gravest(outcomes: Iterable[Outcome]) -> Outcome:
-    """The first of the outcomes that matter most for a verdict."""
+    """Return the first of the outcomes that matter most for a verdict."""
     return min(outcomes, key=_rank)
 
 
@@ -73,7 +75,7 @@ def _rank(outcome: Outcome) -> int:
 
 
 def findings_of(outcomes: Iterable[Outcome]) -> tuple[Finding, ...]:
-    """The findings of all the broken rules, in the order of the forward pass."""
+    """Return the findings of all the broken rules, in the order of the forward pass."""
     findings: list[Finding] = []
     for outcome in outcomes:
         if isinstance(outcome, Broken):
@@ -82,12 +84,12 @@ def findings_of(outcomes: Iterable[Outcome]) -> tuple[Finding, ...]:
 
 
 def is_refuted(outcomes: Iterable[Outcome]) -> bool:
-    """Whether there is a counterexample that does more than warn. Looking further then changes no verdict."""
+    """Tell whether there is a counterexample that does more than warn. Looking further then changes no verdict."""
     return any(isinstance(outcome, Broken) and not outcome.only_warns for outcome in outcomes)
 
 
 def unreadable(error: Exception) -> NotLookedAt:
-    """A model that defeats vitspec's own code must not stop its other clauses, or the other models."""
+    """Return the outcome for a model that defeats vitspec's own code, which must not stop the other clauses."""
     return NotLookedAt(f"vitspec could not read this model ({internal_error(error)})")
 
 

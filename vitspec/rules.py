@@ -36,7 +36,7 @@ class Rule:
         return self.needs == ("parts",)
 
     def run(self, **given: Callable[[], Any]) -> Outcome:
-        """Each of `given` makes an argument. A counterexample stands, even if the rule then cannot look further."""
+        """Run the rule, on the arguments that `given` makes. A counterexample stands even if it then cannot go on."""
         yielded: list[Finding | Remark] = []
         outcome: Outcome = NotLookedAt(f"The rule `{self.name}` ended without saying what it saw.")
         try:
@@ -53,7 +53,9 @@ class Rule:
             outcome = unreadable(error)
         findings = tuple(replace(item, clause=self.clause) for item in yielded if isinstance(item, Finding))
         remarks = tuple(item for item in yielded if not isinstance(item, Finding))
-        return replace(Broken(findings) if findings else outcome, remarks=remarks)
+        if findings:
+            outcome = Broken(findings)
+        return replace(outcome, remarks=remarks)
 
 
 Rules = tuple[Rule, ...]
@@ -70,6 +72,7 @@ def clause(id: str, examples: int = 2, once: bool = False) -> Callable[[Test], R
 
 
 def finding(seen: str, expected: str, location: Location | None = None, **more: Any) -> Finding:
+    """Make a finding for a rule to yield. It gets its clause from the rule."""
     return Finding("", seen, expected, location, **more)
 
 
@@ -84,7 +87,11 @@ def of_the_case(case: str, steps: Generator[Finding, None, Held | None]) -> Gene
 
 @cache
 def load_rules(folder: Path = SUITE) -> Rules:
-    return tuple(rule for path in sorted(folder.glob("test_*.py")) for rule in rules_in(path))
+    """Return the rules of every file of the specification, in order."""
+    rules: list[Rule] = []
+    for path in sorted(folder.glob("test_*.py")):
+        rules += rules_in(path)
+    return tuple(rules)
 
 
 @cache
@@ -96,7 +103,7 @@ def rules_in(path: Path) -> Rules:
 
 
 def deviations(rules: Rules, parts: object) -> list[Finding]:
-    """All that the structural rules find in a model's parts, in the order of the forward pass."""
+    """Return all that the structural rules find in a model's parts, in the order of the forward pass."""
     outcomes = [rule.run(parts=lambda: parts) for rule in rules if rule.is_structural]
     return [found for found in findings_of(outcomes) if not found.only_warns]
 

@@ -9,6 +9,7 @@ from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 from vitspec.measuring.case import recovered
 from vitspec.measuring.long_sequence import long_reading
+from vitspec.measuring.verification import ModelCall, errors_against_replay
 from vitspec.recovery.walk import recover
 from vitspec.tracing import numbering
 from vitspec.tracing.drawn_weights import Overlapping, cast, draw
@@ -120,6 +121,22 @@ def test_recovery_writes_to_no_shared_numbers(case, monkeypatch):
     monkeypatch.setattr("vitspec.recovery.walk.forget_numbers", lambda: seen.extend(numbering._counts.values()))
     assert recovered(case).architecture and seen
     assert all(torch.equal(numbers, torch.arange(len(numbers)).to(numbers)) for numbers in seen)
+
+
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_a_replay_finds_a_wrong_gradient_and_one_that_is_not_a_number(edited, in_turn):
+    model = SuiteRun(edited(), Settings(examples=1)).cases.builds.model
+    outputs = {name: value.tensor for name, value in model.trace.outputs.items()}
+    call = ModelCall({}, outputs, {name: torch.ones_like(output) for name, output in outputs.items()})
+    with model.session(model.in_float64(model.images(1), "")) as session:
+        session.backward([2 * output.sum() for output in session.call().values()])
+        gradients = session.gradients()
+    weights = {name: model.weights[name] for name in gradients}
+    wrong, not_a_number = list(gradients)[:2]
+    gradients[wrong] += 1
+    gradients[not_a_number].view(-1)[0] = torch.nan
+    errors = errors_against_replay(model.trace, [call, call], weights, gradients, in_turn)
+    assert {name for name, error in errors.items() if error > 1e-9} == {wrong, not_a_number}
 
 
 def test_overlapping_matrices_differ_and_share_their_memory():

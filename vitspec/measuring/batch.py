@@ -1,4 +1,4 @@
-"""One trace of a batch, and what it shows: whether images mix, and what the products cost."""
+"""A small batch against its images alone: whether images mix, whether a slot matters, and what the products cost."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from vitspec.measuring.by_part import replayed_outputs
 from vitspec.measuring.case import ModelCase, first_trace
-from vitspec.numerics import Outputs, distance, relative_error
+from vitspec.numerics import Outputs, distance
 from vitspec.outcome import Crash, Unverified
 from vitspec.results import Location
 from vitspec.tolerances import TOLERANCE
@@ -22,12 +23,14 @@ from vitspec.tracing.slots import keeps_images_apart
 
 @dataclass(frozen=True)
 class Batch:
+    """What one trace of a batch shows."""
+
     outputs: Outputs  # by image, with attention written out
     mixes: bool
     mixed_at: Location | None
     flops: int
     wasteful_at: Location | None  # a product that is thrown away, or that grows faster than the batch
-    route: list[tuple[Stack, bool]]
+    route: list[tuple[Stack, bool]]  # as `route` gives it
 
 
 def select_images(outputs: Outputs, slots: int | slice | list[int]) -> Outputs:
@@ -36,6 +39,7 @@ def select_images(outputs: Outputs, slots: int | slice | list[int]) -> Outputs:
 
 
 def batch(model: ModelCase) -> Batch:
+    """Trace a batch in float64, and keep what the rules need of it."""
     single, count = model.trace, model.batch
     images = model.images(count)
     try:
@@ -44,28 +48,29 @@ def batch(model: ModelCase) -> Batch:
         raise Unverified("The model does not run on a batch.", crash.location, "shape.output") from None
     outputs = model.by_image({name: value.tensor for name, value in trace.outputs.items()}, count)
     mixer = _first_mixer(trace, [trace.outputs[name] for name in outputs], images, model.images(2, salt=1))
-    cost = sum(flops(node) for node in trace.nodes if node.output.varying)
     study = Batch(
-        outputs,
-        mixer is not None,
-        mixer.location if mixer else None,
-        cost,
-        _wasteful(trace, single, count),
-        route(trace),
+        outputs=outputs,
+        mixes=mixer is not None,
+        mixed_at=mixer.location if mixer else None,
+        flops=_flops_by_line(trace).total(),
+        wasteful_at=_wasteful_at(trace, single, count),
+        route=route(trace),
     )
     trace.discard()
     return study
 
 
 def mixer_of_a_graph(model: ModelCase) -> Node | None:
-    """Where a graph that runs on no single image mixes those of the batch that it does run on.
+    """Find where a graph that runs on no single image mixes those of the batch that it does run on.
 
     An exporter writes the number of tokens into a graph. If attention runs along the batch, that is the batch's size.
     """
     with suppress(Crash):
         model.study(first_trace)
         return None
-    for count in dict.fromkeys((model.batch, 2, 3, 4)) if model.built.traits else ():
+    if not model.built.traits:
+        return None
+    for count in dict.fromkeys((model.batch, 2, 3, 4)):
         with suppress(Crash):
             images = model.images(count)
             trace = model.record(model.in_float64(images, "on a batch"))
@@ -74,52 +79,68 @@ def mixer_of_a_graph(model: ModelCase) -> Node | None:
 
 
 def slot_enters_at(model: ModelCase) -> Location | None:
+    """Find the first line at which copies of one image in a batch get other numbers than that image alone."""
     copies = model.record(model.in_float64(model.images(1)[[0] * model.batch], "on a batch"))
     parted = departures(copies.outputs.values(), model.trace)
     if not parted:
         return None
+    # Beside a mask's huge numbers, a wrong logit shows only after the softmax, so the operators before it count too.
+    constants = []
+    for node in ancestors([parted[0].output]):
+        if node.output.varying and node.output.level == parted[0].output.level:
+            constants += [value for value in node.inputs if not value.varying and not value.learned]
     # A mask or an index that is built for the batch is at fault where it gets its batch axis.
     alone = {(node.stack, node.name, node.output.shape) for node in model.trace.nodes}
-    # Beside a mask's huge numbers, a wrong logit shows only after the softmax.
-    near = (node for node in ancestors([parted[0].output]) if node.output.level == parted[0].output.level)
-    constants = (value for node in near if node.output.varying for value in node.inputs if not value.varying)
-    built = ancestors(value for value in constants if not value.learned)
-    grown = (node for node in built if (node.stack, node.name, node.output.shape) not in alone)
-    return next(grown, parted[0]).location
+    for node in ancestors(constants):
+        if (node.stack, node.name, node.output.shape) not in alone:
+            return node.location
+    return parted[0].location
 
 
 def route(trace: Trace) -> list[tuple[Stack, bool]]:
-    """The lines that lead to each product, and those at which the gradient is cut."""
+    """List the lines that lead to each product, and those at which the gradient is cut."""
     return [(node.stack, node.detached) for node in trace.nodes if node.kind is Kind.PRODUCT or node.detached]
 
 
 def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Tensor) -> Node | None:
-    """An element that changes with the first image and also with the last holds something of both."""
+    """Find the operator that mixes the images of a traced batch, or return None if none does.
+
+    The trace is replayed twice: with the first image exchanged for one of `others`, and with the last. An element that
+    changes both times holds something of both images. The values that all of the stream passes through are searched
+    first, and then the operators between the last clean one and the first mixed one.
+    """
     if keeps_images_apart(trace, outputs):
         return None
     variations = [images.clone(), images.clone()]
     variations[0][0], variations[1][-1] = others
 
     def owners(values: list[Value]) -> Iterator[tuple[Value, Tensor, Tensor]]:
-        first, last = (replay(values, {trace.image: variation}) for variation in variations)
+        """Yield each value, with the elements that change with the first image and those that do with the last."""
+        first = replay(values, {trace.image: variations[0]})
+        last = replay(values, {trace.image: variations[1]})
         for value, ours, theirs in zip(values, first, last, strict=True):
             recorded = value.tensor
             noticed = TOLERANCE * recorded.abs().nan_to_num(posinf=0, neginf=0).max()
             yield value, (ours - recorded).abs() > noticed, (theirs - recorded).abs() > noticed
 
     def first_mixed(values: list[Value]) -> Value | None:
-        return next((value for value, first, last in owners(values) if (first & last).any()), None)
+        for value, first, last in owners(values):
+            if (first & last).any():
+                return value
+        return None
 
     # Only what reaches the stream counts: a product over all pairs of images may keep just its diagonal.
-    cuts = [cut for output in outputs[:1] for cut in Scope([output]).cuts([trace.image], lambda _: True)]
+    cuts = list(Scope(outputs[:1]).cuts([trace.image], lambda _: True)) if outputs else []
     watched = [value for value in dict.fromkeys([*cuts, *outputs]) if value.is_floating_point()]
-    if not watched or (mixed := first_mixed(watched)) is None:
+    mixed = first_mixed(watched) if watched else None
+    if mixed is None:
         return None
     clean = [value for value in cuts if value.order < mixed.order][-1:] or [trace.image]
     inside = [node.output for node in between(clean, [mixed]) if node.output.is_floating_point()]
     culprit = first_mixed(inside) or mixed
     # If the stream had lost its batch axis already, the operator that mixes is not to blame.
-    for value, first, last in reversed(list(owners([value for value in watched if value.order < mixed.order]))):
+    earlier = [value for value in watched if value.order < mixed.order]
+    for value, first, last in reversed(list(owners(earlier))):
         if _has_batch_axis(first, last, len(images)):
             break
         culprit = value
@@ -127,40 +148,51 @@ def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Ten
 
 
 def _has_batch_axis(first: Tensor, last: Tensor, count: int) -> bool:
-    """`first` and `last` mark the elements that come from those two of `count` images."""
+    """Tell whether some axis keeps apart the elements that `first` and `last` mark, of two of `count` images."""
     for axis, length in enumerate(first.shape):
-        ours, theirs = (marks.movedim(axis, 0).reshape(length, -1).any(dim=1) for marks in (first, last))
+        ours = first.movedim(axis, 0).reshape(length, -1).any(dim=1)
+        theirs = last.movedim(axis, 0).reshape(length, -1).any(dim=1)
         if length % count == 0 and ours.sum() * count <= length and not (ours & theirs).any():
             return True
     return False
 
 
-def _wasteful(trace: Trace, single: Trace, count: int) -> Location | None:
-    def by_line(nodes: list[Node]) -> Counter[object]:
-        costs: Counter[object] = Counter()
-        for node in nodes:
-            costs[node.stack] += flops(node) * node.output.varying
-        return costs
+def _flops_by_line(trace: Trace) -> Counter[Stack]:
+    costs: Counter[Stack] = Counter()
+    for node in trace.nodes:
+        if node.output.varying:
+            costs[node.stack] += flops(node)
+    return costs
 
-    alone, together = by_line(single.nodes), by_line(trace.nodes)
+
+def _wasteful_at(trace: Trace, single: Trace, count: int) -> Location | None:
+    """Find the first product that is thrown away, or that costs more than `count` times as much as on one image."""
+    alone, together = _flops_by_line(single), _flops_by_line(trace)
     live = set(Scope(list(trace.outputs.values())).nodes)
-    products = (node for node in trace.nodes if node.kind is Kind.PRODUCT and node.output.varying)
-    wasteful = (node for node in products if node not in live or together[node.stack] > count * alone[node.stack])
-    return next((node.location for node in wasteful), None)
+    products = [node for node in trace.nodes if node.kind is Kind.PRODUCT and node.output.varying]
+    for node in products:
+        if node not in live or together[node.stack] > count * alone[node.stack]:
+            return node.location
+    return None
 
 
 @dataclass(frozen=True)
 class Repeated:
+    """What the same call gives when it is made several times."""
+
     first: Outputs
     change: float  # how far further calls get from the first
 
 
 def last_image(model: ModelCase) -> Tensor:
+    """Return the image that is run by itself. It is always the same one, so that rules can share its runs."""
     return model.images(model.batch)[-1:]
 
 
 def last_alone(model: ModelCase) -> Outputs:
-    if not (model.is_small or model.crash_alone or any(node.name == MEAN_DROPOUT for node in model.trace.nodes)):
+    """Run the last image of the batch by itself, on the model's own kernels."""
+    has_dropout = any(node.name == MEAN_DROPOUT for node in model.trace.nodes)
+    if not (model.is_small or model.crash_alone or has_dropout):  # a large model saves a run
         with suppress(Crash):  # which may be of the second call
             return model.study(called_twice).first
     return model.run(last_image(model), "on a batch of 1")
@@ -171,8 +203,9 @@ def called_twice(model: ModelCase) -> Repeated:
 
 
 def repeated(model: ModelCase, repeats: int) -> Repeated:
-    """Calls in eval mode, with dropout left as it is. They stop at the first that differs."""
-    images, error = model.images(model.batch) if model.crash_alone else last_image(model), 0.0
+    """Repeat a call in eval mode, with dropout left as it is, and stop at the first result that differs."""
+    images = model.images(model.batch) if model.crash_alone else last_image(model)
+    error = 0.0
     with model.session(model.in_float64(images, "when it is called again", mean_dropout=False)) as session:
         first = {name: output.detach().clone() for name, output in session.call().items()}
         for _ in range(repeats):
@@ -189,20 +222,21 @@ class OwnDraws:
 
 
 def with_own_draws(model: ModelCase) -> OwnDraws:
+    """Compare a batch in which each image has a draw of its own with each image alone, given that draw."""
     single, images = model.trace, model.images(model.batch)
-    batch = model.record(model.in_float64(images, "on a batch", draws=()))
-    alone, together = returned_draws(single), [node.output.tensor for node in returned_draws(batch)]
-    if len(alone) != 1:
+    together = model.record(model.in_float64(images, "on a batch", draws=()))
+    draws_alone = returned_draws(single)
+    if len(draws_alone) != 1:
         raise Unverified("The patches come of several draws, which cannot be dealt out to the images of a batch.")
-    shape, numbers = (
-        alone[0].output.shape,
-        [one for drawn in together for one in drawn.view(-1, alone[0].output.numel())],
-    )
-    outputs = model.by_image({name: value.tensor for name, value in batch.outputs.items()}, len(images))
-    errors = [0.0]
+    draw = draws_alone[0].output
+    numbers: list[Tensor] = []  # for each image, or once for all
+    for node in returned_draws(together):
+        numbers += node.output.tensor.view(-1, draw.numel()).unbind()
+    outputs = model.by_image({name: value.tensor for name, value in together.outputs.items()}, len(images))
+    error = 0.0
     for slot, image in enumerate(images):
-        given = {single.image: image[None], alone[0].output: numbers[slot % len(numbers)].view(shape)}
-        expected = replay([single.outputs[name] for name in outputs], given)
-        errors += [relative_error(rows[slot], one) for rows, one in zip(outputs.values(), expected, strict=True)]
-    picks = (node for node in model.scope.nodes if node.output.random and node.output.varying)
-    return OwnDraws(max(errors), next(picks).location)
+        given = {single.image: image[None], draw: numbers[slot % len(numbers)].view(draw.shape)}
+        expected = replayed_outputs(single, outputs, given)
+        error = max(error, distance(select_images(outputs, slot), expected))
+    picks = [node for node in model.scope.nodes if node.output.random and node.output.varying]
+    return OwnDraws(error, picks[0].location)

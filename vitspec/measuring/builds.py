@@ -45,11 +45,15 @@ class Builds:
 
     @cached_property
     def options(self) -> tuple[Option, ...]:
+        """The arguments that have a plain meaning, such as a dropout rate or the MLP's ratio."""
+        if self.model.built.borrowed:
+            return ()
         plan = self.implementation.plan
-        return () if self.model.built.borrowed else tuple(options_of(plan, plan.values(self.draw.size)))
+        return tuple(options_of(plan, plan.values(self.draw.size)))
 
     @cached_property
     def switches(self) -> tuple[Switch, ...]:
+        """The other values that the constructor's flags and choices can take, each with its argument's path."""
         plan = self.implementation.plan
         return tuple(switches_of(plan, plan.values(self.draw.size), self.model.built.home))
 
@@ -58,8 +62,11 @@ class Builds:
         """The constructor's own parameters that can only mean the number of classes, with their values."""
         plan = self.implementation.plan
         slots, values = plan.blueprint.slots(), plan.values(self.draw.size)
-        paths = (path for path, role in plan.roles.items() if role is Role.CLASSES and settled(path))
-        return {path: values.get(path, slots[path].default) for path in paths if len(path) == 1 and slots[path].named}
+        counts: dict[Path, int] = {}
+        for path, role in plan.roles.items():
+            if role is Role.CLASSES and settled(path) and len(path) == 1 and slots[path].named:
+                counts[path] = values.get(path, slots[path].default)
+        return counts
 
     @property
     def takes_its_mlp(self) -> bool:
@@ -68,13 +75,14 @@ class Builds:
         return any(re.fullmatch("(mlp|ffn?|block)(layer|fn|cls|class|type)", spellings(path)[-1]) for path in slots)
 
     def study(self, function: Callable[["Builds"], Study]) -> Study:
-        """`function(self)`, computed once."""
+        """Return `function(self)`, which is computed once."""
         return self._studies.of(function, self)
 
     def changed(self, changes: Changes | None = None, seed: int | None = None, **sizes: Any) -> ModelCase:
-        """With other arguments, or other fields of its `Size`. Raises Crash if the constructor raises."""
+        """Build the model with other arguments, or other fields of its `Size`. Raise Crash if that raises."""
         draw = replace(self.draw, size=replace(self.draw.size, **sizes), changes=tuple((changes or {}).items()))
-        draw = draw if seed is None else replace(draw, seed=seed)
+        if seed is not None:
+            draw = replace(draw, seed=seed)
         if self._is_own(draw):
             return self.model
         found = self._made.get(draw) or self._build(draw)
@@ -83,7 +91,7 @@ class Builds:
         return found
 
     def resized(self, **sizes: Any) -> "Builds":
-        """The same, around the model with other fields of its `Size`. Raises Crash if that does not run."""
+        """Return the builds around the model with other fields of its `Size`. Raise Crash if that does not run."""
         model = self.changed(**sizes)
         model.as_built(model.batch)
         draw = replace(self.draw, size=replace(self.draw.size, **sizes))
@@ -101,7 +109,7 @@ class Builds:
         )
 
     def _is_own(self, draw: Draw) -> bool:
-        """Whether `draw` asks for the model that is already there, as any size does of a model that takes none."""
+        """Tell whether `draw` asks for the model that is there already, as any size does if it takes none."""
         if draw.changes or draw.seed != self.draw.seed:
             return False
         return self.implementation.identity(draw.size) == self.implementation.identity(self.draw.size)

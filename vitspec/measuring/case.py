@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
@@ -33,7 +34,7 @@ from vitspec.running.runner import Run, Runner, Session
 from vitspec.tracing.drawn_weights import Overlapping, Weights, cast, copied
 from vitspec.tracing.draws import Draw, returned_draws
 from vitspec.tracing.first_image import first_image
-from vitspec.tracing.graph import Kind, Node, Scope, Trace
+from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
 from vitspec.tracing.watcher import writes
 from vitspec.tracing.weights import ModelContents
 
@@ -55,6 +56,7 @@ class Studies(dict[Callable[..., Any], Any]):
     """The result of each function that has been asked for, or what stopped it."""
 
     def of(self, function: Callable[[Any], Study], subject: object) -> Study:
+        """Return `function(subject)`, which is computed once. If it was stopped, the same is raised again."""
         if function not in self:
             try:
                 self[function] = function(subject)
@@ -114,6 +116,8 @@ class ModelCase:
     _studies: Studies = field(default_factory=Studies, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "defaults", MappingProxyType(dict(self.defaults)))
+        object.__setattr__(self, "fixed_weights", MappingProxyType(dict(self.fixed_weights)))
         if self.built.traits:  # a model of another framework runs on the CPU, and perhaps at one batch size alone
             object.__setattr__(self, "settings", replace(self.settings, device="cpu"))
             if self.fixed_batch > 1:
@@ -145,11 +149,11 @@ class ModelCase:
         return traced.draws if traced and traced.respelled else self.known_draws
 
     def study(self, function: Callable[["ModelCase"], Study]) -> Study:
-        """`function(self)`, computed once. If the model crashed in it, the crash is raised again."""
+        """Return `function(self)`, which is computed once. If the model crashed in it, the crash is raised again."""
         return self._studies.of(function, self)
 
     def studied(self, function: Callable[["ModelCase"], Study]) -> Study | None:
-        """The result of a study, if it has been made."""
+        """Return the result of a study, if it has been made."""
         return self._studies.made(function)
 
     def forget(self) -> None:
@@ -161,7 +165,10 @@ class ModelCase:
 
     @cached_property
     def weights(self) -> Weights:
-        """A ReLU at the end, as in a depth head, may be off everywhere. Such a draw shows nothing, so it is redrawn."""
+        """The drawn weights that most runs swap in.
+
+        A ReLU at the end, as in a depth head, may be off everywhere. Such a draw shows nothing, so it is redrawn.
+        """
         images, weights = self.images(1), self.draw()
         attempts = _REDRAWS if self.pixels.gives_no_negatives else 0
         with suppress(Crash, Unverified):  # the trace meets the same, and reports it
@@ -173,28 +180,30 @@ class ModelCase:
         return weights | dict(self.fixed_weights) if self.fixed_weights else weights
 
     def draw(self, salt: int = 0) -> Weights:
+        """Draw fresh weights. Each salt gives others."""
         return self.contents.draw(self.seed + salt, overlapping=not self.is_small)
 
     def writes(self, trains: bool) -> Writes:
-        """On its own weights and in its own dtype, where a cast is no copy."""
+        """Return what a call changes in place, on the model's own weights and dtype, where a cast is no copy."""
         return self.study(_writes_in_train_mode if trains else _writes_in_eval_mode)
 
     def changes_weights(self, trains: bool) -> bool:
-        """Whether a call in that mode may write to the tensors that are lent."""
+        """Tell whether a call in that mode may write to the swapped-in weights."""
         try:
             return bool(self.writes(trains).weights_at)
         except (Crash, Unverified):  # the run that follows meets the same, and reports it
             return True
 
     def images(self, count: int, salt: int = 0, size: Sequence[int] = ()) -> Tensor:
-        """The first image is the same for any count. `size` replaces its last sides."""
+        """Draw a batch, whose first image is the same for any count. `size` replaces the last sides of its shape."""
         own = self.built.input_shape
-        shape, first = (*own[: len(own) - len(size)], *size), self.seed + 1000 * salt
-        return self.pixels.convert(torch.stack([noise(shape, first + n) for n in range(count)]))
+        shape = (*own[: len(own) - len(size)], *size)
+        first_seed = self.seed + 1000 * salt
+        return self.pixels.convert(torch.stack([noise(shape, first_seed + slot) for slot in range(count)]))
 
     @cached_property
     def pixels(self) -> Pixels:
-        """Normal noise stays as it is, unless the model checks the range of its pixels."""
+        """The numbers that the images hold: normal noise, unless the model checks the range of its pixels."""
         if self.known_pixels:
             return self.known_pixels
         for convert in PIXEL_RANGES:
@@ -272,21 +281,24 @@ class ModelCase:
 
     @property
     def trace(self) -> Trace:
-        """Of one image. If there is none, `shape.output` says why."""
+        """The trace of one image. If there is none, this raises Unverified, and `shape.output` says why."""
         try:
             trace = self.study(first_trace)
         except Crash as crash:
             raise Unverified("The model could not be traced at this size.", crash.location, "shape.output") from None
-        if node := self.study(first_not_finite):
+        node = self.study(first_not_finite)
+        if node:
             raise Unverified("The model's output is not finite.", node.location, "shape.output")
         return trace
 
     @cached_property
     def main(self) -> str | None:
+        """The name of the output that holds the logits or the features."""
         return main_output(self.trace)
 
     @cached_property
     def scope(self) -> Scope:
+        """The operators of the trace that reach an output."""
         return Scope(list(self.trace.outputs.values()))
 
     @property
@@ -295,15 +307,16 @@ class ModelCase:
 
     @cached_property
     def deviations(self) -> tuple[Finding, ...]:
+        """All that the structural rules find in the model's parts."""
         return tuple(deviations(self.rules, self.recovery))
 
     @property
     def architecture(self) -> Architecture:
-        """As measured, deviations included."""
+        """The architecture as it was measured, deviations included."""
         return self.require_reference()
 
     def require_reference(self) -> Architecture:
-        """Raises Unverified unless the reference can express the whole model."""
+        """Return the architecture, or raise Unverified unless the reference can express the whole model."""
         self.recovery.require_whole()
         if self.recovery.architecture is None:
             raise Unverified("The parts do not make whole blocks.", None, "structure.mlp")
@@ -312,51 +325,64 @@ class ModelCase:
     @property
     def stray_draw(self) -> Node | None:
         """A random operator that reaches an output in eval mode, unless it is a choice that the model returns."""
-        return next((node for node in self.scope.nodes if node.kind is Kind.RANDOM and not self.draws), None)
+        for node in self.scope.nodes:
+            if node.kind is Kind.RANDOM and not self.draws:
+                return node
+        return None
 
     def require_vit(self) -> None:
-        """For the clauses that would take the ways of another kind of model for faults."""
+        """Raise unless the model has attention and is deterministic. The ways of another kind would pass for faults."""
         if not any(part.kind == ATTENTION and part.start for part in self.recovery.parts):
             self.recovery.require_whole()
-        if drawn := self.stray_draw:
+        drawn = self.stray_draw
+        if drawn:
             raise Unverified("The model makes random choices in eval mode.", drawn.location, "training.eval")
 
     def require_torch(self) -> None:
-        """For the rules on what only torch can do to a model, or a model to it."""
+        """Raise NotApplicable for a model of another framework, in a rule on what only torch can do."""
         if self.built.traits:
             raise NotApplicable(f"That is asked of PyTorch models, and this one is in {self.built.traits.framework}.")
 
     def behind(self, clause: str, reason: str, location: Location | None = None) -> Unverified:
-        """What a rule raises if it needs what `clause` has found broken. Under a waiver, that is absent by design."""
+        """Return what to raise if a rule needs what `clause` has found broken. Under a waiver, that is by design."""
         if clause in self.settings.waivers:
             return NotApplicable(f"{reason} That is waived.")
         return Unverified(reason, location, clause)
 
     def unwaived(self, findings: Iterable[Finding]) -> set[str]:
+        """Return the clauses of these findings that the user has not waived."""
         return {finding.clause for finding in findings} - set(self.settings.waivers)
 
     def reference(self, weights: Mapping[str, Tensor]) -> AssembledViT:
-        """With the model's variants and its waived deviations, and no others."""
+        """Build the reference on these weights, with the model's variants and waived deviations, and no others."""
         architecture = self.architecture.without_deviations(self.unwaived(self.deviations))
         return build_reference(architecture, self.recovery.weights, weights)
 
     def squeezed_before(self, crash: Crash) -> Location | None:
-        """The last `squeeze()` with no axis before a crash on a single image: it takes the batch axis too."""
+        """Find the last `squeeze()` with no axis before a crash on a single image: it takes the batch axis too."""
         traced = self.study(trace_one_image)
         if traced.crash_alone and str(traced.crash_alone.location) == str(crash.location):
             return traced.squeezed_at
         return None
 
     def by_image(self, outputs: Outputs, count: int) -> Outputs:
-        """The outputs that depend on the image, but for a loss, each as [count, *its shape for one image]."""
+        """Return the outputs that depend on the image, but for a loss, each as [count, *its shape for one image]."""
         split = {}
-        for name, value in self.trace.outputs.items():
-            if value.varying and value.is_floating_point() and not is_loss(value):
-                one = split_batch(outputs[name], value.shape, count) if name in outputs else None
-                if one is None:
-                    raise Unverified(f"The output `{name}` has no batch axis.", value.location, "shape.output")
-                split[name] = one
+        for name, value in per_image_outputs(self.trace).items():
+            rows = split_batch(outputs[name], value.shape, count) if name in outputs else None
+            if rows is None:
+                raise Unverified(f"The output `{name}` has no batch axis.", value.location, "shape.output")
+            split[name] = rows
         return split
+
+
+def per_image_outputs(trace: Trace) -> dict[str, Value]:
+    """Return the floating-point outputs that depend on the image, but for a loss."""
+    outputs = {}
+    for name, value in trace.outputs.items():
+        if value.varying and value.is_floating_point() and not is_loss(value):
+            outputs[name] = value
+    return outputs
 
 
 def _writes_in_eval_mode(model: ModelCase) -> Writes:
@@ -373,7 +399,9 @@ def _writes(model: ModelCase, run: Run) -> Writes:
     # The change of mode is watched too, since that is when an adapter may be merged.
     with writes([given], weights) as (to_image, to_weights), model.session(run) as session:
         session.call(given)
-    return Writes(() if torch.equal(given, images) else tuple(to_image) or (None,), tuple(to_weights))
+    if torch.equal(given, images):
+        return Writes((), tuple(to_weights))
+    return Writes(tuple(to_image) or (None,), tuple(to_weights))  # a write through NumPy shows no line
 
 
 def first_trace(model: ModelCase) -> Trace:
@@ -387,8 +415,10 @@ def first_trace(model: ModelCase) -> Trace:
 
 def trace_one_image(model: ModelCase) -> FirstTrace:
     """Trace a single image. A model that crashes on one is read on the first image of a batch."""
-    if model.fixed_batch > 1 and (trace := _first_of_a_batch(model, model.fixed_batch)):
-        return _rewritten(trace)
+    if model.fixed_batch > 1:
+        trace = _first_of_a_batch(model, model.fixed_batch)
+        if trace:
+            return _rewritten(trace)
     ran: list[Node] = []
     run = model.in_float64(model.images(1).requires_grad_(), "on a batch of 1")
     try:
@@ -398,7 +428,8 @@ def trace_one_image(model: ModelCase) -> FirstTrace:
     squeezes = [node for node in ran if node.name == "squeeze" and len(node.args) == 1 and node.output.varying]
     squeezed_at = squeezes[-1].location if squeezes else None
     for count in dict.fromkeys((2, model.batch)):
-        if trace := _first_of_a_batch(model, count):
+        trace = _first_of_a_batch(model, count)
+        if trace:
             return replace(_rewritten(trace), crash_alone=crash_alone, squeezed_at=squeezed_at)
     return FirstTrace(None, crash_alone, squeezed_at)
 
@@ -418,16 +449,13 @@ def _first_of_a_batch(model: ModelCase, count: int) -> Trace | None:
 
 
 def first_not_finite(model: ModelCase) -> Node | None:
-    """Where a NaN or an infinity in an output comes from."""
+    """Follow a NaN or an infinity in an output back to the operator that it comes from."""
+    source = None
     bad = [value for value in model.study(first_trace).outputs.values() if not value.tensor.isfinite().all()]
-    if not bad:
-        return None
-    value = bad[0]
-    while value.node and (
-        earlier := [one for one in value.node.inputs if one.node and not one.tensor.isfinite().all()]
-    ):
-        value = earlier[0]
-    return value.node
+    while bad and bad[0].node:
+        source = bad[0].node
+        bad = [value for value in source.inputs if value.node and not value.tensor.isfinite().all()]
+    return source
 
 
 def recovered(model: ModelCase) -> Recovery:

@@ -39,7 +39,10 @@ class DefaultRun:
 
 
 def default_run(builds: Builds) -> DefaultRun:
-    """Raises Crash, NotApplicable if there is no such model, or Unverified if it cannot be run within the limits."""
+    """Build the model at its default sizes, and run one image.
+
+    Raise Crash, NotApplicable if there is no such model, or Unverified if it cannot be run within the limits.
+    """
     implementation = builds.implementation
     plan, slots = implementation.plan, implementation.plan.blueprint.slots()
     if not implementation.resizable or builds.model.settings.is_option_case:
@@ -65,10 +68,11 @@ def default_run(builds: Builds) -> DefaultRun:
 
 
 def _least_costly(builds: Builds, is_doubtful: bool) -> DefaultRun:
-    """What a quick build shows to be wrong, a true one must show too. One that is too large for either is hollow."""
+    """Try a quick build first, and a true one if that shows anything wrong. One too large for both runs on shapes."""
     try:
         try:
-            if (run := _on_numbers(builds, MOST_FLOPS, quick=True)).is_finite:
+            run = _on_numbers(builds, MOST_FLOPS, quick=True)
+            if run.is_finite:
                 return run
         except Crash:
             if is_doubtful:
@@ -79,7 +83,7 @@ def _least_costly(builds: Builds, is_doubtful: bool) -> DefaultRun:
 
 
 def _beyond_the_limits(builds: Builds, is_doubtful: bool) -> DefaultRun:
-    """On shapes alone. If that raises, the model crashes or needs a number, and only a true run can tell which."""
+    """Run on shapes alone. If that raises, the model crashes or needs a number, and only a true run tells which."""
     settings, crash = builds.model.settings, None
     with suppress(VitspecError, Unverified):  # no input runs on shapes alone, or torch lacks an operator for that
         model = _built(builds, settings, quick=True, hollow=True)
@@ -100,7 +104,7 @@ def _beyond_the_limits(builds: Builds, is_doubtful: bool) -> DefaultRun:
 
 
 def _on_numbers(builds: Builds, most_flops: float, quick: bool) -> DefaultRun:
-    """Raises OverLimit if it would take more than `most_flops`, or than the memory limit."""
+    """Run one image, or raise OverLimit if that would take more than `most_flops`, or than the memory limit."""
     settings = builds.model.settings
     too_large = OverLimit("It would not keep to the limits. Raise --vit-time-limit and --vit-memory-limit.")
     tokens = _tokens(builds, _supposed(builds).image or _USUAL_IMAGE)
@@ -127,36 +131,48 @@ def _built(builds: Builds, limits: Settings, quick: bool, hollow: bool = False) 
 
 
 def _seen(model: ModelCase, shapes: dict[str, torch.Size], taken_ids: set[int], is_finite: bool | None) -> DefaultRun:
-    parameters = dict(model.built.model.named_parameters())
-    blocks = {name: found[0] for name in parameters if (found := re.match(r".*?\.\d+(?=\.)", name))}
-    taken = [name for name in blocks if id(parameters[name]) in taken_ids]
-    run, kinds = {blocks[name] for name in taken}, set(map(_kind, taken))
-    skipped = dict.fromkeys(block for name, block in blocks.items() if block not in run and _kind(name) in kinds)
     return DefaultRun(
-        model.built.call,
-        {name: tuple(shape) for name, shape in shapes.items()},
-        model.built.declared.get("classes"),
-        is_finite,
-        tuple(skipped),
+        case=model.built.call,
+        shapes={name: tuple(shape) for name, shape in shapes.items()},
+        classes=model.built.declared.get("classes"),
+        is_finite=is_finite,
+        skipped=_skipped_blocks(model, taken_ids),
     )
 
 
+def _skipped_blocks(model: ModelCase, taken_ids: set[int]) -> tuple[str, ...]:
+    """List the numbered modules, such as `blocks.11`, of which no parameter is taken, though those of others are."""
+    blocks, called, kinds = {}, set(), set()
+    for name, parameter in model.built.model.named_parameters():
+        numbered = re.match(r".*?\.\d+(?=\.)", name)
+        if numbered:
+            blocks[name] = numbered[0]
+            if id(parameter) in taken_ids:
+                called.add(numbered[0])
+                kinds.add(_kind(name))
+    skipped = [block for name, block in blocks.items() if block not in called and _kind(name) in kinds]
+    return tuple(dict.fromkeys(skipped))
+
+
 def _supposed(builds: Builds) -> Held:
-    """The default sizes, even those behind **kwargs, which are good enough for an estimate."""
+    """Return the default sizes, even those behind **kwargs, which are good enough for an estimate."""
     plan, held = builds.implementation.plan, Held()
     slots = plan.blueprint.slots()
     for path, role in plan.roles.items():
-        if (value := plan.given.get(path, slots[path].default)) is not None and value is not REQUIRED:
+        value = plan.given.get(path, slots[path].default)
+        if value is not None and value is not REQUIRED:
             held = held.with_argument(role, value)
     return held
 
 
 def _tokens(builds: Builds, image: tuple[int, ...]) -> int:
-    tiles = next(iter(builds.model.recovery.measured(Tiles)), None)
-    patch = _supposed(builds).patch or (tiles.size if tiles else _FINEST_PATCH)
+    """Estimate how many tokens the default patch size makes of an image."""
+    tiles = builds.model.recovery.measured(Tiles)
+    patch = _supposed(builds).patch or (tiles[0].size if tiles else _FINEST_PATCH)
     image, patch = (1, *image)[-2:], (1, *patch)[-2:]  # of one frame
     return max(image[0] // patch[0] * (image[1] // patch[1]), 1)
 
 
 def _kind(name: str) -> str:
+    """Put N for the block's number in a parameter's name."""
     return re.sub(r"\d+(?=\.)", "N", name, count=1)

@@ -1,6 +1,5 @@
 """What draws by NumPy or Python do in training. A trace takes such numbers for constants, so steps are counted."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from vitspec import locations
 from vitspec.measuring.case import ModelCase
-from vitspec.measuring.train_mode import training
+from vitspec.measuring.train_mode import training, varying_input
 from vitspec.recovery.provenance import linear_terms
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value
@@ -51,13 +50,14 @@ class _Tally:
 
 
 def foreign_draws(model: ModelCase) -> ForeignDraws:
+    """Trace many training steps, and count which layers run in each and what each multiplication lets through."""
     train = model.study(training)
     if not train.draws_elsewhere:
         return ForeignDraws()
     run = model.in_training(_many_images(model), "in train mode", train.eval_modules - train.random_modules)
     in_eval = {(node.stack, node.module, node.name): node for node in model.trace.nodes if node.output.varying}
     layers: list[list[Node]] = []
-    work: list[Counter[str]] = []
+    work: list[Counter[str]] = []  # for each step, the elements of each module's products
     tallies: dict[tuple[Stack, str, int], _Tally] = {}
     with model.session(run) as session:
         for _ in range(STEPS):
@@ -74,19 +74,24 @@ def foreign_draws(model: ModelCase) -> ForeignDraws:
 
 
 def _many_images(model: ModelCase) -> Tensor:
+    """Repeat the batch as often as fits the memory that the trace of one step may take."""
     size = sum(node.output.nbytes for node in model.trace.nodes if node.output.varying)
     count = min(MOST_IMAGES, int(model.settings.memory_limit * 1e9 * _SHARE / size))
     return torch.cat([model.images(model.batch)] * max(count // model.batch, 1))
 
 
 def _skipped_at(layers: Sequence[list[Node]], work: Sequence[Counter[str]]) -> tuple[Location | None, ...]:
-    """A layer that runs on some images of a step, and not on all, shows that each image has a draw of its own."""
+    """Find the line that calls a layer in some steps and not in others, for the whole batch at once.
+
+    A layer that runs on some images of a step, and not on all, shows that each image has a draw of its own.
+    """
     fullest = max(layers, key=len)
     for module in {node.module for node in fullest}:
         if len({step[module] for step in work}) > 2:
             return ()
     for step in work:
-        if lost := [node for node in fullest if node.module not in step]:
+        lost = [node for node in fullest if node.module not in step]
+        if lost:
             shared = commonprefix([node.stack for node in lost])
             return (locations.at(*shared[-1]) if shared else lost[0].location,)
     return ()
@@ -108,7 +113,8 @@ def _count_masks(
         if len(node.inputs) != len(constants) + 1 or any(value.random or value.stored for value in constants):
             continue
         mask = constants[0].tensor.double() if constants else torch.zeros(())
-        before, after = (value.tensor.flatten() for value in _scalings_around(node, scope))
+        first, last = _scalings_around(node, scope)
+        before, after = first.tensor.flatten(), last.tensor.flatten()
         if len(mask.unique()) > 2 or len(before) != len(after) or not before.any():
             continue
         calls[node.stack, node.module] += 1
@@ -127,38 +133,50 @@ def _numbers(node: Node) -> list[float]:
 
 
 def _masks_some(node: Node) -> bool:
-    """Whether the operator gives zeros, as a mask on padding does."""
+    """Tell whether the operator gives zeros, as a mask on padding does."""
     return not node.output.tensor.all()
 
 
 def _independent_numbers(mask: Tensor) -> int:
-    """A mask for each sample may have been repeated along the other axes."""
-    return math.prod(side for axis, side in enumerate(mask.shape) if (mask != mask.narrow(axis, 0, 1)).any())
+    """Count the numbers that were drawn for a mask. One for each sample may have been repeated along the other axes."""
+    count = 1
+    for axis, side in enumerate(mask.shape):
+        if (mask != mask.narrow(axis, 0, 1)).any():
+            count *= side
+    return count
 
 
 def _scalings_around(node: Node, scope: Scope) -> tuple[Value, Value]:
-    """The values before and after the run of plain factors that `node` lies in."""
-    before, after = next(value for value in node.inputs if value.varying), node.output
+    """Return the values before and after the run of plain factors that `node` lies in."""
+    before = varying_input(node)
     while before.node and len(linear_terms(before.node)) == 1:
-        before = next(value for value in before.node.inputs if value.varying)
-    while len(users := scope.users.get(after, [])) == 1 and len(linear_terms(users[0])) == 1:
+        before = varying_input(before.node)
+    after = node.output
+    while True:
+        users = scope.users.get(after, [])
+        if len(users) != 1 or len(linear_terms(users[0])) != 1:
+            return before, after
         after = users[0].output
-    return before, after
 
 
 def _masks(tallies: dict[tuple[Stack, str, int], _Tally]) -> Iterator[CountedMask]:
-    """Each mask by itself, and then all those of one line together, since a large model has few images in a step."""
+    """Yield each mask by itself, and then all those of one line together, since a large model has few images."""
     by_line: dict[Stack, list[_Tally]] = {}
     for (stack, *_), tally in tallies.items():
         if tally.scale and not (tally.masks_in_eval and len(tally.patterns) == 1):
             by_line.setdefault(stack, []).append(tally)
     for alike in by_line.values():
-        for group in (*([tally] for tally in alike), alike):
+        groups = [[tally] for tally in alike] + [alike]
+        for group in groups:
             if any(min(tally.kept) < 1 for tally in group):
                 yield _pooled(group)
 
 
 def _pooled(group: Sequence[_Tally]) -> CountedMask:
+    """Estimate the mean of some masks from all their steps.
+
+    A mask that keeps an element at the scale s, and has a mean of 1, has the variance s - 1.
+    """
     count = sum(tally.draws * len(tally.kept) for tally in group)
     total = sum(tally.draws * sum(tally.kept) * tally.scale for tally in group)
     variance = sum(tally.draws * len(tally.kept) * max(tally.scale - 1, 0) for tally in group)

@@ -1,5 +1,6 @@
 """Which grid a table of positions, or an index of offsets, was laid out for."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from vitspec.numerics import largest, relative_error
 from vitspec.recovery.recovered import Recovery
 from vitspec.reference.parts import AttentionSpec
 from vitspec.results import Location
@@ -14,6 +16,7 @@ from vitspec.tolerances import NEARLY
 
 Offset = tuple[int, int]
 
+_ALIKE = 10 * NEARLY  # a table may be made in float32, and several of its entries are added up here
 _FEWEST_PATCHES = 6  # in fewer, any table fits some layout
 _FEATURES = 64  # of a table, spread over its width, are enough to show its layout
 
@@ -32,6 +35,8 @@ class Layout:
 
 @dataclass(frozen=True, eq=False)
 class RelativeIndex:
+    """The relative bias of one attention, as each pair of patches gets it."""
+
     bias: Tensor  # [heads, patches, patches]
     grid: tuple[int, int]
     of: str  # what has that grid
@@ -40,29 +45,36 @@ class RelativeIndex:
 
 
 def relative_indices(parts: Recovery, weights: Mapping[str, Tensor]) -> Iterator[RelativeIndex]:
-    """Of each attention with a relative bias on a grid or in a window of two axes."""
-    for part in (part for part in parts.parts if part.start and part.start.has_grid):
-        assert part.start is not None
-        location, stream = part.reading.sites.get("relative_bias", part.location), part.start.stream
-        for name, spec in ((name, branch.body) for name, branch in part.branches):
-            if not isinstance(spec, AttentionSpec) or len(stream.grid) != 2 or spec.pooling:
+    """Yield the relative bias of each attention that has one on a grid, or in a window, of two axes."""
+    for part in parts.parts:
+        if not (part.start and part.start.has_grid and len(part.start.stream.grid) == 2):
+            continue
+        stream = part.start.stream
+        location = part.reading.sites.get("relative_bias", part.location)
+        for name, branch in part.branches:
+            spec = branch.body
+            if not isinstance(spec, AttentionSpec) or spec.pooling:
                 continue
             rows, columns = spec.windows.size if spec.windows else stream.grid
+            of = "window" if spec.windows else "grid"
             if spec.offset_bias and spec.windows:
                 table = parts.weights[f"{name}.offset_bias"].read(weights)
-                yield RelativeIndex(
-                    table[:, spec.windows.offsets()], (rows, columns), "window", location, bool(table.all())
-                )
+                bias = table[:, spec.windows.offsets()]
+                yield RelativeIndex(bias, (rows, columns), of, location, is_met=bool(table.all()))
             elif spec.relative_bias:
                 bias = parts.weights[f"{name}.logit_bias"].read(weights)[:, stream.prefix :, stream.prefix :]
-                yield RelativeIndex(
-                    bias.nan_to_num(neginf=0), (rows, columns), "window" if spec.windows else "grid", location, True
-                )
+                yield RelativeIndex(bias.nan_to_num(neginf=0), (rows, columns), of, location, is_met=True)
 
 
 def table_layout(table: Tensor, grid: tuple[int, int], prefix: int) -> Layout | None:
-    """The layout that a table [patches, width] shows, its own grid's if that fits. None if it shows no grid at all."""
-    table = table[:, :: -(-table.shape[1] // _FEATURES) | 1] if table.shape[1] > _FEATURES else table
+    """Return the layout that a table [patches, width] shows: its own grid's if that fits, or None if none does.
+
+    In a sin-cos table each feature follows the row alone or the column alone. If one follows `n // 2` where the grid
+    has rows of 3 patches, the table is `Layout(columns=2)`: it was built with the two sides swapped.
+    """
+    if table.shape[1] > _FEATURES:
+        stride = math.ceil(table.shape[1] / _FEATURES) | 1  # odd, so that it meets both sines and cosines
+        table = table[:, ::stride]
     own, transposed = Layout(grid[1]), Layout(grid[0])
     if min(grid) < 2 or _is_alike(table, table[:1]):
         return None
@@ -70,74 +82,97 @@ def table_layout(table: Tensor, grid: tuple[int, int], prefix: int) -> Layout | 
         return own
     if len(table) < _FEWEST_PATCHES:
         return None
-    if other := next((one for one in _other_layouts(grid, prefix) if _is_by_axis(table, one)), None):
-        return other
-    # Sums of a row's vector and a column's, and features that mix the two axes, as Fourier features do.
-    fits = [one for one in (own, transposed) if _is_sum(table, one)]
-    return next(iter(fits or [one for one in (own, transposed) if _is_relative(table @ table.T, one)]), None)
+    for layout in _other_layouts(grid, prefix):
+        if _is_by_axis(table, layout):
+            return layout
+    for layout in (own, transposed):
+        if _is_sum(table, layout):
+            return layout
+    for layout in (own, transposed):
+        if _is_relative(table @ table.T, layout):  # as with Fourier features, which mix the two axes
+            return layout
+    return None
 
 
 def index_layout(bias: Tensor, grid: tuple[int, int]) -> Layout | None:
-    """The same for a bias [heads, patches, patches]: the layout in which it depends on the offset alone."""
-    layouts = (Layout(grid[1]), Layout(grid[0])) if min(grid) > 1 else ()
-    return next((one for one in layouts if _is_relative(bias.movedim(0, -1), one)), None)
+    """Return the layout in which a bias [heads, patches, patches] depends on the offset alone, if there is one."""
+    if min(grid) < 2:
+        return None
+    for layout in (Layout(grid[1]), Layout(grid[0])):
+        if _is_relative(bias.movedim(0, -1), layout):
+            return layout
+    return None
 
 
 def confused_offsets(bias: Tensor, grid: tuple[int, int], is_met: bool = True) -> tuple[Offset, Offset] | None:
-    """Two offsets that share an entry by accident.
+    """Find two offsets that share an entry of the bias by accident.
 
     Entries are also shared by design: by distance, by buckets, or beyond a clip. All of those treat left as right and
     up as down, so that the mirror images of two such offsets share an entry too.
     """
     rows, columns = grid
-    entries = {
-        (down, right): bias[:, max(down, 0) * columns + max(right, 0), max(-down, 0) * columns + max(-right, 0)]
-        for down in range(1 - rows, rows)
-        for right in range(1 - columns, columns)
-    }
+    entries = {}
+    for down in range(1 - rows, rows):
+        for right in range(1 - columns, columns):
+            query = max(down, 0) * columns + max(right, 0)
+            key = max(-down, 0) * columns + max(-right, 0)
+            entries[down, right] = bias[:, query, key]
     groups: dict[tuple[float, ...], list[Offset]] = {}
     for offset, entry in entries.items():
         if is_met or entry.any():
             groups.setdefault(tuple(entry.tolist()), []).append(offset)
-    for first, second in (pair for group in groups.values() for pair in pairwise(group)):
-        mirrored = (((a * first[0], b * first[1]), (a * second[0], b * second[1])) for a, b in ((1, -1), (-1, 1)))
-        if not all(_is_alike(entries[one], entries[other]) for one, other in mirrored):
-            return first, second
+    for group in groups.values():
+        for first, second in pairwise(group):
+            left_as_right = _is_alike(entries[first[0], -first[1]], entries[second[0], -second[1]])
+            up_as_down = _is_alike(entries[-first[0], first[1]], entries[-second[0], second[1]])
+            if not (left_as_right and up_as_down):
+                return first, second
     return None
 
 
 def _other_layouts(grid: tuple[int, int], prefix: int) -> Iterator[Layout]:
-    yield Layout(grid[0])
-    yield from (Layout(grid[1], shift) for shift in (prefix, -prefix) if 0 < prefix < grid[1])
-    yield from map(Layout, range(2, grid[0] * grid[1] - 1))
+    """Yield the wrong layouts that a table may have, the likeliest first."""
+    rows, columns = grid
+    yield Layout(rows)
+    if 0 < prefix < columns:
+        yield Layout(columns, prefix)
+        yield Layout(columns, -prefix)
+    for length in range(2, rows * columns - 1):
+        yield Layout(length)
 
 
 def _is_alike(actual: Tensor, expected: Tensor) -> bool:
-    return bool(((actual - expected).abs() <= 10 * NEARLY * expected.abs().max()).all())
+    """Tell whether two tensors agree. Unlike in `same`, the expected one is broadcast."""
+    return relative_error(actual, expected) <= _ALIKE
 
 
 def _is_by_axis(table: Tensor, layout: Layout) -> bool:
-    """Whether each feature depends on the row alone or on the column alone. Entries shifted out do not count."""
-    places = layout.places(len(table))
+    """Tell whether each feature depends on the row alone or on the column alone. Entries shifted out do not count."""
+    rows, columns = layout.places(len(table))
+    most = _ALIKE * largest(table)
     inside = slice(max(-layout.shift, 0), len(table) - max(layout.shift, 0))
-    table, most = table[inside], 10 * NEARLY * table.abs().max()
-    rows, columns = (((table - _firsts(table, place[inside])).abs() <= most).all(0) for place in places)
-    return bool((rows | columns).all() and not rows.all() and not columns.all())
+    table = table[inside]
+    by_row = ((table - _firsts(table, rows[inside])).abs() <= most).all(0)
+    by_column = ((table - _firsts(table, columns[inside])).abs() <= most).all(0)
+    return bool((by_row | by_column).all() and not by_row.all() and not by_column.all())
 
 
 def _is_sum(table: Tensor, layout: Layout) -> bool:
+    """Tell whether each entry is the sum of a vector for its row and one for its column."""
     plane = table.unflatten(0, (-1, layout.columns))
     return _is_alike(plane[:, :1] + plane[:1] - plane[0, 0], plane)
 
 
 def _is_relative(pairs: Tensor, layout: Layout) -> bool:
-    """Whether what is given for each pair of patches, [patches, patches, ...], depends on their offset alone."""
-    rows, columns = (place[:, None] - place for place in layout.places(len(pairs)))
-    offsets = (rows * 2 * layout.columns + columns).flatten()
+    """Tell whether what each pair of patches is given, [patches, patches, ...], depends on their offset alone."""
+    rows, columns = layout.places(len(pairs))
+    down, right = rows[:, None] - rows, columns[:, None] - columns
+    offsets = (down * 2 * layout.columns + right).flatten()
     return _is_alike(_firsts(pairs.flatten(0, 1), offsets - offsets.min()), pairs.flatten(0, 1))
 
 
 def _firsts(entries: Tensor, groups: Tensor) -> Tensor:
-    """For each entry, the first one of its group."""
-    numbers = torch.arange(len(groups))
-    return entries[torch.full((int(groups.max()) + 1,), len(groups)).scatter_reduce(0, groups, numbers, "amin")[groups]]
+    """Replace each entry by the first one of its group."""
+    first_of_group = torch.full((int(groups.max()) + 1,), len(groups))
+    first_of_group = first_of_group.scatter_reduce(0, groups, torch.arange(len(groups)), "amin")
+    return entries[first_of_group[groups]]

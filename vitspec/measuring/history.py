@@ -1,4 +1,4 @@
-"""What one call leaves behind: in the caller's tensors, and in the model for the next call."""
+"""What a model carries from one call to the next, and what a state dict fails to carry to a fresh model."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ Later = TypeVar("Later")
 
 OTHER_WEIGHTS = 104729  # added to the seed
 _LATER_STEPS = 2  # a cache may be filled, or a generator seeded, only at the end of the first
-_NEVER = 1e-12
+_NEVER = 1e-12  # a chance so small that two equal masks are no accident
 _GRIDS = ((2, 3), (3, 2))  # as many patches, which a cache that is keyed by their number takes for the same
 
 OTHER_SEED = 15485863  # added to the seed
@@ -48,6 +48,8 @@ class History:
 
 @dataclass(frozen=True)
 class StateLeak:
+    """How a call differs, after an earlier one, from the same call on a fresh model."""
+
     error: float
     overwritten: bool  # the later call has changed what the earlier one returned
     lost: tuple[str, ...]  # the tensors that get a gradient on a fresh model, and none now
@@ -56,8 +58,9 @@ class StateLeak:
 
 
 def reused_masks(model: ModelCase) -> tuple[int, list[Location | None]]:
-    """How many masks torch draws in a training step, and the lines at which a later step applies the same."""
-    count, reused = 0, list[Location | None]()
+    """Return how many masks torch draws in a training step, and the lines at which a later step applies the same."""
+    count = 0
+    reused: list[Location | None] = []
     with model.session(model.in_training(model.images(model.batch), "in a second training step")) as session:
         earlier = session.trace()
         states = _generator_states(earlier)
@@ -65,7 +68,8 @@ def reused_masks(model: ModelCase) -> tuple[int, list[Location | None]]:
             later = session.trace()
             states |= _generator_states(later)
             masks = random_draws(Scope(list(earlier.outputs.values())))[0]
-            count, reused = max(count, len(masks)), reused + _applied_again(masks, later, states)
+            count = max(count, len(masks))
+            reused += _applied_again(masks, later, states)
             earlier.discard()
             earlier = later
             if not states:  # nothing is drawn at all
@@ -75,6 +79,7 @@ def reused_masks(model: ModelCase) -> tuple[int, list[Location | None]]:
 
 
 def _applied_again(masks: list[Mask], second: Trace, states: dict[Node, Tensor]) -> list[Location | None]:
+    """List the lines at which the `second` step applies one of these masks again, drawn anew or not."""
     later = {(node.stack, node.module): node for node in reversed(second.nodes) if node.kind is Kind.RANDOM}
     applied = {(node.stack, node.module) for node in second.nodes}
 
@@ -92,13 +97,13 @@ def _applied_again(masks: list[Mask], second: Trace, states: dict[Node, Tensor])
 
 
 def _generator_states(trace: Trace) -> dict[Node, Tensor]:
-    """For each draw, the present state of its generator."""
+    """Return the present state of the generator of each draw."""
     draws = [node for node in trace.nodes if node.kind is Kind.RANDOM]
     return {node: (node.kwargs.get("generator") or torch.default_generator).get_state() for node in draws}
 
 
 def histories(model: ModelCase) -> Iterator[History]:
-    """A cache may serve inference alone, so most are without gradients."""
+    """Yield the pairs of calls to try. A cache may serve inference alone, so most are without gradients."""
 
     def call_on(count: int, salt: int = 0, size: Sequence[int] = ()) -> Run:
         return model.in_float64(model.images(count, salt, size), "on a batch", grad=False)
@@ -134,15 +139,21 @@ def histories(model: ModelCase) -> Iterator[History]:
 
 
 def state_leak(model: ModelCase, history: History) -> StateLeak:
-    """Raises Crash if the model crashes only after the earlier call, and Unverified if it does so without."""
+    """Compare the later call of a history with the same call on a fresh model.
+
+    Raise Crash if the model crashes only after the earlier call, and Unverified if it does so without.
+    """
     try:
         fresh, connected = _fresh(model, history.later, history.loads_weights)
     except Crash as crash:
         raise Unverified("The model crashes on a first call.", crash.location, "equivalence.paths") from None
     (outputs, now_connected), overwritten, kept = _after(model, history, _step)
     error = _distance(outputs, fresh)
-    if error > TOLERANCE and _distance(_fresh(model, history.later, history.loads_weights)[0], fresh) > TOLERANCE:
-        raise Unverified("Two first calls differ as well.", None, None if history.later.train else "training.eval")
+    if error > TOLERANCE:
+        again, _ = _fresh(model, history.later, history.loads_weights)
+        if _distance(again, fresh) > TOLERANCE:
+            because = None if history.later.train else "training.eval"
+            raise Unverified("Two first calls differ as well.", None, because)
     lost = tuple(name for name in model.contents.tensors if name in connected - now_connected)
     location = _stale_at(model, history) if error > TOLERANCE or lost else None
     return StateLeak(error, overwritten, lost, location, kept)
@@ -157,7 +168,7 @@ def _on_copies(model: ModelCase, run: Run, loads_weights: bool = False) -> Abstr
 
 
 def _fresh(model: ModelCase, run: Run, loads_weights: bool = False) -> tuple[Outputs, set[str]]:
-    """Loading may rebuild a cache, so it does that too where the other model does, if only with its own weights."""
+    """Make a first call. Loading may rebuild a cache, so it loads its own weights if the other model loads any."""
     with _on_copies(model, run, loads_weights) as session:
         if loads_weights:
             model.built.model.load_state_dict(model.built.model.state_dict())
@@ -165,29 +176,41 @@ def _fresh(model: ModelCase, run: Run, loads_weights: bool = False) -> tuple[Out
 
 
 def _after(model: ModelCase, history: History, then: Callable[[Session], Later]) -> tuple[Later, bool, tuple[str, ...]]:
-    """What `then` gives after the earlier call; whether it changed that call's outputs; and what that call set."""
+    """Make the earlier call of a history, and let `then` make the later one in the same session.
+
+    Return what `then` gives, whether it has changed the earlier call's outputs, and the attributes which that call set.
+    If the history loads weights, the earlier call runs on others, and the usual ones are loaded after it.
+    """
     module, weights, state = model.built.model, model.weights, None
     if history.loads_weights:
         with model.session(replace(history.earlier, when="when it is saved", train=False)):
             state = module.state_dict()
-            held = {id(one) for one in module.state_dict(keep_vars=True).values()}
-        other, tensors = model.draw(OTHER_WEIGHTS), model.contents.tensors
-        # Only what a checkpoint holds can be loaded again.
-        weights = {name: other[name] if id(one) in held else weights[name] for name, one in tensors.items()}
+            saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+        other, weights = model.draw(OTHER_WEIGHTS), dict(weights)
+        for name, tensor in model.contents.tensors.items():
+            if id(tensor) in saved:  # only what a checkpoint holds can be loaded again
+                weights[name] = other[name]
     earlier = replace(history.earlier, when=f"after {history.words}", weights=weights)
     with _on_copies(model, earlier, history.loads_weights) as session:
-        before, statistics = _attributes(model), [(one, one.clone()) for one in module.buffers()]
-        returned = _step(session, copies=False)[0]
-        copies = {name: one.clone() for name, one in returned.items()}
+        before = _attributes(model)
+        statistics = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        returned, _ = _step(session, copies=False)
+        copies = {name: output.clone() for name, output in returned.items()}
         kept = tuple(name for name, mark in _attributes(model).items() if mark != before.get(name))
-        with torch.no_grad():
-            for buffer, content in statistics if earlier.train else ():
-                if not torch.equal(buffer, content):  # running statistics are meant to change in training
-                    buffer.copy_(content)
+        if earlier.train:  # running statistics are meant to change in training
+            _restore(statistics)
         if state is not None:
             module.load_state_dict(state)
         session.go_on_with(history.later)
-        return then(session), state is None and _distance(returned, copies) > 0, kept
+        later = then(session)
+        return later, state is None and _distance(returned, copies) > 0, kept
+
+
+@torch.no_grad()
+def _restore(buffers: list[tuple[Tensor, Tensor]]) -> None:
+    for buffer, content in buffers:
+        if not torch.equal(buffer, content):
+            buffer.copy_(content)
 
 
 def _step(session: Session, copies: bool = True) -> tuple[Outputs, set[str]]:
@@ -201,31 +224,37 @@ def _step(session: Session, copies: bool = True) -> tuple[Outputs, set[str]]:
         outputs = session.call()
         if session.run.grad:
             session.backward([output.sum() for output in outputs.values() if output.requires_grad])
-    return {name: one.detach().clone() if copies else one.detach() for name, one in outputs.items()}, connected
+    outputs = {name: output.detach() for name, output in outputs.items()}
+    if copies:
+        outputs = {name: output.clone() for name, output in outputs.items()}
+    return outputs, connected
 
 
 def _distance(actual: Outputs, expected: Outputs) -> float:
+    """Return the `distance`, where an output too many counts as well."""
     return distance(actual, expected) if actual.keys() == expected.keys() else math.inf
 
 
 def _attributes(model: ModelCase) -> dict[str, object]:
-    """A mark for each attribute and buffer, which changes when that is set, filled or written to."""
+    """Return a mark for each attribute and buffer, which changes when that is set, filled or written to."""
+    marks = {}
+    for path, module in model.contents.modules.items():
+        for name, item in (*vars(module).items(), *module.named_buffers(recurse=False)):
+            if name != "_buffers":
+                marks[f"{path}.{name}".lstrip(".")] = _mark(item)
+    return marks
 
-    def mark(item: object) -> object:
-        if isinstance(item, Tensor):
-            return id(item), item._version
-        return (id(item), len(item)) if isinstance(item, dict | list) else id(item)
 
-    return {
-        f"{path}.{name}".lstrip("."): mark(item)
-        for path, module in model.contents.modules.items()
-        for name, item in (*vars(module).items(), *module.named_buffers(recurse=False))
-        if name != "_buffers"
-    }
+def _mark(item: object) -> object:
+    if isinstance(item, Tensor):
+        return id(item), item._version
+    if isinstance(item, dict | list):
+        return id(item), len(item)
+    return id(item)
 
 
 def _stale_at(model: ModelCase, history: History) -> Location | None:
-    """The first line that uses a tensor from the earlier call, or else that gives other numbers."""
+    """Find the first line that uses a tensor from the earlier call, or else that gives other numbers."""
 
     def trace(session: Session) -> Trace:
         seed_generators(model.seed)
@@ -236,10 +265,12 @@ def _stale_at(model: ModelCase, history: History) -> Location | None:
     later = _after(model, history, trace)[0]
     usual = {node.stack for node in fresh.nodes if _takes_a_stranger(node.inputs)}
     strange = [node for node in later.nodes if node.stack not in usual and _takes_a_stranger(node.inputs)]
-    return next((node.location for node in (*strange, *departures(later.outputs.values(), fresh))), None)
+    suspects = strange or departures(later.outputs.values(), fresh)
+    return suspects[0].location if suspects else None
 
 
 def _takes_a_stranger(inputs: list[Value]) -> bool:
+    """Tell whether some input is neither made in this call, nor a weight, nor the image."""
     return any(value.node is None and value.name is None and not value.varying for value in inputs)
 
 
@@ -251,10 +282,11 @@ class Reloaded:
 
 
 def reloaded(builds: Builds) -> Reloaded:
+    """Build the model anew from another seed, give it this one's state dict, and compare the two."""
     model = builds.model
-    saved, live = model.built.model.state_dict(keep_vars=True).values(), first_uses(model.scope.nodes)
-    saved_ids = set(map(id, saved))
-    outside = [name for name, one in model.contents.tensors.items() if name in live and id(one) not in saved_ids]
+    saved = {id(tensor) for tensor in model.built.model.state_dict(keep_vars=True).values()}
+    ours, live = model.contents.tensors, first_uses(model.scope.nodes)
+    outside = [name for name, tensor in ours.items() if name in live and id(tensor) not in saved]
     if model.built.borrowed:
         unsaved = f" No state dict holds {some([f'`{name}`' for name in outside])}." if outside else ""
         raise NotApplicable(f"It was given already built, so there is no fresh model to load.{unsaved}")
@@ -270,9 +302,7 @@ def reloaded(builds: Builds) -> Reloaded:
             return Reloaded(error)
         trace = session.trace(split=True)
     theirs = twin.contents.tensors
-    differing = tuple(
-        name for name in outside if name in theirs and not torch.equal(theirs[name], model.contents.tensors[name])
-    )
+    differing = tuple(name for name in outside if name in theirs and not torch.equal(theirs[name], ours[name]))
     parted = [live[name] for name in differing] or departures(trace.outputs.values(), model.trace)
     return Reloaded(error, differing, parted[0].location if parted else None)
 

@@ -1,4 +1,7 @@
-"""One batch that is larger than any micro-batch, made of copies of the images whose outputs are known."""
+"""One batch that is larger than any micro-batch, made of copies of the images whose outputs are known.
+
+Where its arithmetic would take too long, the model runs on images that have a shape and no numbers.
+"""
 
 import math
 from collections import Counter
@@ -39,7 +42,10 @@ class ShapeRun:
 
 
 def on_shapes_alone(model: ModelCase, count: int) -> ShapeRun:
-    """Raises Crash if the model does not run so. It may need a number to choose its way, so that proves no fault."""
+    """Run the model on `count` images without numbers, and list its operators.
+
+    Raise Crash if it does not run so. It may need a number to choose its way, so that proves no fault.
+    """
 
     def notice(op: Operator, _: Any, result: Any) -> tuple[str, int | None] | None:
         first = first_result(result)
@@ -77,7 +83,8 @@ def large_batch(model: ModelCase) -> LargeBatch:
     A model that takes other operators there works in chunks, and is run on the least batch that shows it. Raises
     Crash, or TooLarge if that would not keep to the limits.
     """
-    count, listed = _largest_within(model, _QUICK_SECONDS, _QUICK_SHARE), None
+    count = _largest_within(model, _QUICK_SECONDS, _QUICK_SHARE)
+    listed = None
     if count != COUNTS[0]:
         trend = _Trend.of(model)
         listable = [size for size in COUNTS if trend and trend.can_list(size)]
@@ -86,7 +93,11 @@ def large_batch(model: ModelCase) -> LargeBatch:
         elif trend.holds_at(listable[0]):
             listed = listable[0]
         else:
-            count = next(size for size in reversed(listable) if size == listable[0] or not trend.holds_at(size))
+            count = listable[0]
+            for size in reversed(listable[1:]):
+                if not trend.holds_at(size):
+                    count = size
+                    break
     if count is None:
         return LargeBatch([], {}, listed)
     if count > (_largest_within(model, model.settings.time_limit, 1 / 2) or 0):
@@ -94,6 +105,7 @@ def large_batch(model: ModelCase) -> LargeBatch:
             f"A batch of {count} is needed to see whether the model works in chunks, and would not keep to the limits. "
             "Raise --vit-time-limit and --vit-memory-limit."
         )
+    # The order has no short period, so that chunks which change places show.
     slots = [(number * number + number // model.batch) % model.batch for number in range(count)]
     images = model.images(model.batch)[slots]
     return LargeBatch(slots, model.run(images, f"on a batch of {count}", grad=False), listed)
@@ -115,24 +127,31 @@ class _Trend:
             return None
 
     def calls_at(self, count: int) -> Counter[Step]:
-        """A loop over the images calls its operators once more for each. Any other operator is called as often."""
+        """Foretell how often each operator is called on `count` images.
+
+        A loop over the images calls its operators once more for each. Any other operator is called as often as before.
+        """
         calls = self.first.calls.copy()
         for step in self.second.calls:
             calls[step] += (self.second.calls[step] - self.first.calls[step]) * (count - self.model.batch)
         return calls
 
     def can_list(self, count: int) -> bool:
-        """A model that packs its images into one sequence builds a true mask, which grows with their square."""
+        """Tell whether a run of `count` images on shapes alone keeps to the limits.
+
+        A model that packs its images into one sequence builds a true mask, which grows with their square.
+        """
         batch, largest = self.model.batch, 0.0
         for step, size in self.second.constants.items():
-            if size and (before := self.first.constants.get(step)):
+            before = self.first.constants.get(step)
+            if size and before:
                 power = math.log(size / before) / math.log((batch + 1) / batch)
                 largest = max(largest, size * (count / (batch + 1)) ** min(power, 2))
         fits = largest <= _QUICK_SHARE * self.model.settings.memory_limit * 1e9 / _COPIES
         return fits and self.calls_at(count).total() <= _MOST_CALLS
 
     def holds_at(self, count: int) -> bool:
-        """Whether so many images take the operators that the trend foretells, and each gets its result."""
+        """Tell whether so many images take the operators that the trend foretells, and each gets its result."""
         try:
             run, main = on_shapes_alone(self.model, count), self.model.main
         except (Crash, Unverified):
@@ -143,28 +162,31 @@ class _Trend:
 
 
 def _largest_within(model: ModelCase, seconds: float, memory_share: float) -> int | None:
+    """Return the largest of `COUNTS` that is estimated to keep to this time and this share of the memory limit."""
     nodes = model.trace.nodes
-    work, largest = sum(map(flops, nodes)), max(node.output.numel() for node in nodes if node.output.varying)
+    work = sum(flops(node) for node in nodes)
+    largest = max(node.output.numel() for node in nodes if node.output.varying)
     by_time = seconds * FLOPS_PER_SECOND / max(work, 1)
     by_memory = memory_share * model.settings.memory_limit * 1e9 / BYTES_PER_NUMBER / largest
-    return next((count for count in COUNTS if count <= min(by_time, by_memory)), None)
+    return max((count for count in COUNTS if count <= min(by_time, by_memory)), default=None)
 
 
 def loses_images_at(model: ModelCase) -> Location | None:
-    """The first line after which the stream has no whole share for each image."""
+    """Find the first line after which the stream of the large batch has no whole share for each image."""
     slots = model.study(large_batch).slots
     trace = model.record(model.in_float64(model.images(model.batch)[slots], "on a large batch", grad=False))
-    cuts = Scope(list(trace.outputs.values())).cuts([trace.image], lambda _: True)
-    return next((cut.location for cut in cuts if cut.numel() % len(slots)), None)
+    for cut in Scope(list(trace.outputs.values())).cuts([trace.image], lambda _: True):
+        if cut.numel() % len(slots):
+            return cut.location
+    return None
 
 
 def reordered_at(model: ModelCase) -> Location | None:
-    """The first line that joins more pieces than on a small batch, or else that does not run on one."""
-    slots, usual = (
-        model.study(large_batch).slots,
-        model.record(model.in_float64(model.images(model.batch), "on a batch", grad=False)),
-    )
-    trace = model.record(model.in_float64(model.images(model.batch)[slots], "on a large batch", grad=False))
-    known = {(node.stack, node.name, len(node.inputs)) for node in usual.nodes}
-    fresh = [node for node in trace.nodes if (node.stack, node.name, len(node.inputs)) not in known]
-    return next((node.location for node in sorted(fresh, key=lambda node: node.name != "cat")), None)
+    """Find the first line that joins more pieces than on a small batch, or else that does not run on one."""
+    slots, images = model.study(large_batch).slots, model.images(model.batch)
+    small = model.record(model.in_float64(images, "on a batch", grad=False))
+    large = model.record(model.in_float64(images[slots], "on a large batch", grad=False))
+    known = {(node.stack, node.name, len(node.inputs)) for node in small.nodes}
+    fresh = [node for node in large.nodes if (node.stack, node.name, len(node.inputs)) not in known]
+    suspects = [node for node in fresh if node.name == "cat"] or fresh
+    return suspects[0].location if suspects else None

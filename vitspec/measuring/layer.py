@@ -15,6 +15,7 @@ class Layer:
 
     @property
     def parts(self) -> list[Part]:
+        """The parts that run a line of the user's code."""
         return [part for part in self.recovery.parts if any(node.stack for node in part.nodes)]
 
     def words(self) -> str:
@@ -22,6 +23,8 @@ class Layer:
         return f"one layer, of {kinds}"
 
     def own_facts(self, facts: Facts) -> Facts:
-        ends = (".", "_residual.")[: 2 - self.harness.lacks_norm]
-        scopes = tuple(f"{part.name}{end}" for part in self.parts for end in ends)
-        return {key: fact for key, fact in facts.items() if key.startswith(scopes)}
+        """Leave out the facts of the scaffold, which supplies the norm and the sum of a layer that lacks them."""
+        scopes = [f"{part.name}." for part in self.parts]
+        if not self.harness.lacks_norm:
+            scopes += [f"{part.name}_residual." for part in self.parts]
+        return {key: fact for key, fact in facts.items() if key.startswith(tuple(scopes))}

@@ -2,17 +2,45 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
 
 from vitspec.implementations.following import SizeKind, Sizes
-from vitspec.measuring.fingerprint import differing, readout_in_words
+from vitspec.measuring.fingerprint import differing
 from vitspec.recovery.facts import line_behind
 from vitspec.results import Facts, Location
+
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
+
+
+class FrozenMapping(Mapping[Key, Entry]):
+    """A read-only copy of a mapping. Unlike a `MappingProxyType`, it can be sent from one worker to another."""
+
+    def __init__(self, entries: Mapping[Key, Entry]) -> None:
+        self._entries = dict(entries)
+
+    def __getitem__(self, key: Key) -> Entry:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def _freeze_dicts(record: Any) -> None:
+    for attribute in fields(record):
+        value = getattr(record, attribute.name)
+        if isinstance(value, dict):
+            object.__setattr__(record, attribute.name, FrozenMapping(value))
 
 
 @dataclass(frozen=True)
 class Outline:
+    """What `--vit-like` compares of one model."""
+
     call: str
     subject: str  # a whole model, or which kind of layer
     facts: Facts
@@ -24,11 +52,18 @@ class Outline:
     origins: Mapping[str, Location] = field(default_factory=dict)  # where each of torch's layers was made, by its path
     caveats: tuple[str, ...] = ()  # how the model differs from what was named
 
+    def __post_init__(self) -> None:
+        _freeze_dicts(self)
+
     def line(self, key: str) -> Location | None:
-        """What one of torch's layers does is decided where it is made. A part that is lacking is shown by one near."""
-        near = (line for name, line in reversed(list(self.sites.items())) if name.split(".")[:2] == key.split(".")[:2])
-        line = line_behind(key, self.sites) or next(near, None)
-        return self.origins.get(line.module, line) if line else None
+        """Find the line that decides a fact. For one of torch's layers, that is where it is made."""
+        line = line_behind(key, self.sites)
+        if line is None:  # a part that is lacking is shown by the last one of its block
+            near = [site for name, site in self.sites.items() if name.split(".")[:2] == key.split(".")[:2]]
+            if not near:
+                return None
+            line = near[-1]
+        return self.origins.get(line.module, line)
 
 
 @dataclass(frozen=True)
@@ -51,30 +86,31 @@ class Likeness:
     theirs: Outline
     other_defaults: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # of sizes that were set alike
 
+    def __post_init__(self) -> None:
+        _freeze_dicts(self)
+
     @property
     def sizes_apart(self) -> frozenset[SizeKind]:
+        """The kinds of size that both models have, and in which they differ."""
         ours, theirs = self.ours.extents, self.theirs.extents
         return frozenset(kind for kind in ours.keys() & theirs.keys() if ours[kind] != theirs[kind])
 
     def contrasts(self) -> Iterator[Contrast]:
+        """Yield each fact in which the two differ, but for those that merely follow from another."""
         ours, theirs = self.ours, self.theirs
         if ours.subject != theirs.subject:
             yield self._contrast("What is checked", "blocks.0.attn", ours.subject, theirs.subject)
             return
-        facts = [ours.facts, theirs.facts]
-        if (first := readout_in_words(ours.facts)) != (second := readout_in_words(theirs.facts)):
-            steps = (key for key in {**facts[0], **facts[1]} if re.fullmatch(r"readouts\.0\.\d+\.(step|is)", key))
-            moved = next(key for key in steps if facts[0].get(key) != facts[1].get(key))
-            yield self._contrast("The readout", moved, f"({first})", f"({second})")
-            facts = [{key: fact for key, fact in one.items() if not key.startswith("readouts.")} for one in facts]
         defaults = {**theirs.defaults, **ours.defaults}
-        found = differing(facts[0], facts[1], defaults)
-        resized = {one.name.removesuffix("head_size") for one in found if one.name.endswith(".head_size")}
-        for one in found:
-            if re.sub(r"(value_size|scale)$", "", one.name) not in resized:  # these merely follow
-                key = one.keys[0]
-                values = (defaults.get(key, "absent") if fact is None else fact for fact in (one.before, one.after))
-                yield self._contrast(one.name, key.removeprefix("tables."), *values)
+        found = differing(ours.facts, theirs.facts, defaults)
+        resized = {change.name.removesuffix("head_size") for change in found if change.name.endswith(".head_size")}
+        for change in found:
+            if re.sub(r"(value_size|scale)$", "", change.name) in resized:
+                continue
+            if_absent = defaults.get(change.key, "absent")
+            here = if_absent if change.before is None else change.before
+            there = if_absent if change.after is None else change.after
+            yield self._contrast(change.name, change.key.removeprefix("tables."), here, there)
 
     def _contrast(self, name: str, key: str, ours: object, theirs: object) -> Contrast:
         return Contrast(name, ours, theirs, self.ours.line(key), self.theirs.line(key))

@@ -1,6 +1,7 @@
 """One model with hundreds of tokens, at which code that works in chunks takes more than one."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,7 @@ from vitspec.recovery.part import ATTENTION, MLP, NORM, TOKENS, Part
 from vitspec.recovery.reading import Unrecognised
 from vitspec.recovery.rebuilding import build_part
 from vitspec.recovery.spine import is_bilinear
-from vitspec.recovery.views import Segment
+from vitspec.recovery.views import Segment, TensorView
 from vitspec.results import Finding, Location
 from vitspec.tolerances import UNMOVED
 from vitspec.tracing.differences import occurs
@@ -46,15 +47,17 @@ class Stray:
     @property
     def is_windowed(self) -> bool:
         """Whether each group is some rows by some columns, as a window or a regular stride is."""
-        crossed = (group.any(1, keepdim=True) & group.any(0) for group in self.groups)
-        is_regular = all(
-            torch.equal(one, group) and group.sum() > 1 for one, group in zip(crossed, self.groups, strict=True)
-        )
-        return is_regular and not self.is_global
+        for group in self.groups:
+            rows_by_columns = group.any(1, keepdim=True) & group.any(0)
+            if group.sum() < 2 or not torch.equal(group, rows_by_columns):
+                return False
+        return not self.is_global
 
 
 @dataclass(frozen=True)
 class LongReading:
+    """What a model does among hundreds of tokens that it does not among a few."""
+
     case: str
     tokens: int
     deviations: tuple[Finding, ...] = ()  # of other clauses than those on a few tokens
@@ -68,7 +71,10 @@ class LongReading:
 
 
 def long_model(builds: Builds) -> ModelCase:
-    """Built for a large grid or, if no argument says so, given a large image. Raises Crash or NotApplicable."""
+    """Build the model for a large grid or, if no argument says so, give it a large image.
+
+    Raise Crash if that does not run, and NotApplicable if the model refuses every such size.
+    """
     model = builds.model
     if token_count(model) >= (SIDE if model.recovery.is_plain else SHORT_SIDE) ** 2:
         return model
@@ -79,15 +85,18 @@ def long_model(builds: Builds) -> ModelCase:
 
 
 def token_count(model: ModelCase) -> int:
-    """As the first block of the model gets them, or else as its first attention does."""
+    """Count the tokens that the first block of the model gets, or else that its first attention does."""
     streams = [part.start.stream for part in model.recovery.parts if part.kind == ATTENTION and part.start]
     if streams:
         return streams[0].tokens
-    return next((max(node.output.shape[-2:]) for node in model.scope.nodes if is_bilinear(node)), 1)
+    for node in model.scope.nodes:
+        if is_bilinear(node):
+            return max(node.output.shape[-2:])
+    return 1
 
 
 def long_reading(builds: Builds) -> LongReading:
-    """A model that takes the same steps on many tokens as on a few is not read again."""
+    """Read the model again on many tokens, unless it takes the same steps there as on a few."""
     short = builds.model
     if not short.recovery.attentions:
         short.recovery.require_whole()
@@ -109,8 +118,8 @@ def long_reading(builds: Builds) -> LongReading:
         if is_resized(long.recovery) and not is_resized(short.recovery):
             raise NotApplicable("It resizes a larger image to its own size, and so takes no longer sequence.")
         # Positions may repeat on a grid that is far larger than the model's own.
-        known = {"permutation.sensitive", *(one.clause for one in short.deviations)}
-        seen = replace(seen, deviations=tuple(one for one in long.deviations if one.clause not in known))
+        known = {found.clause for found in short.deviations} | {"permutation.sensitive"}
+        seen = replace(seen, deviations=tuple(found for found in long.deviations if found.clause not in known))
         unread = {(part.module, str(part.location)) for part in short.recovery.opaque}
         opaque = [part for part in long.recovery.opaque if (part.module, str(part.location)) not in unread]
         if not opaque or _ends_like_the_reference(long, short):
@@ -123,53 +132,67 @@ def long_reading(builds: Builds) -> LongReading:
 
 
 def has_index_of_the_grid(model: ModelCase) -> bool:
-    """Whether some attention has a relative bias that grows with the grid, as that of a window does not."""
+    """Tell whether some attention has a relative bias that grows with the grid, as that of a window does not."""
     return any(attention.relative_bias and not attention.windows for attention in model.recovery.attentions)
 
 
 def _can_be_compared(short: ModelCase) -> bool:
-    """Whether the reference's blocks take any number of tokens."""
-    by_place = any(one.rotary or one.relative_bias or one.value_residual for one in short.recovery.attentions)
-    return short.recovery.is_plain and not by_place
+    """Tell whether the reference's blocks take any number of tokens."""
+    for attention in short.recovery.attentions:
+        if attention.rotary or attention.relative_bias or attention.value_residual:
+            return False
+    return short.recovery.is_plain
 
 
 @torch.no_grad()
 def _ends_like_the_reference(long: ModelCase, short: ModelCase) -> bool:
-    """Whether the tokens become what the blocks that were read on a few would make of them, in whatever way."""
-    tokens = next((part.end for part in long.recovery.parts if part.kind == TOKENS), None)
+    """Tell whether the tokens become what the blocks that were read on a few would make of them, in whatever way."""
+    embeddings = [part for part in long.recovery.parts if part.kind == TOKENS]
+    tokens = embeddings[0].end if embeddings else None
     if tokens is None or not _can_be_compared(short):
         return False
     x = tokens.view.read()[None]
-    for part in (part for part in short.recovery.parts if part.kind in (NORM, ATTENTION, MLP) and part.spec):
-        assert part.spec is not None
-        x = build_part(part.spec, tokens.stream, part.role, part.reading.sources, long.weights)(x)
+    for part in short.recovery.parts:
+        if part.kind in (NORM, ATTENTION, MLP) and part.spec:
+            x = build_part(part.spec, tokens.stream, part.role, part.reading.sources, long.weights)(x)
     return occurs(x, (node.output.tensor for node in long.scope.nodes))
 
 
 @torch.no_grad()
 def _stray(part: Part, long: ModelCase, short: ModelCase) -> Stray | None:
-    """None unless the part begins with an attention that is added to the stream."""
+    """Probe a part that is opaque on many tokens. Return None unless it begins with an attention added to the stream.
+
+    The first patch is replaced by other noise, and then the last. The patches whose results move have heard of it.
+    """
     earlier = long.recovery.parts[: long.recovery.parts.index(part)]
-    if part.kind != ATTENTION or not earlier or (before := earlier[-1].end) is None:
+    before = earlier[-1].end if earlier else None
+    if part.kind != ATTENTION or before is None:
         return None
-    start = before.view.values[-1]
-    cuts = (cut for cut in part.reading.spine.cuts if cut.level > start.level)
-    after = next((before.view.at(cut) for cut in cuts if cut.numel() == before.view.index.numel()), None)
-    known = [one for one in short.recovery.parts if one.kind == ATTENTION][
-        sum(one.kind == ATTENTION for one in earlier) :
-    ]
-    if after is None or not after.is_complete or not known:
+    after = _next_stream(part, before.view)
+    number = sum(other.kind == ATTENTION for other in earlier)
+    known = [other for other in short.recovery.parts if other.kind == ATTENTION]
+    if after is None or not after.is_complete or number >= len(known):
         return None
-    step, stream, x = Segment(before.view, after), before.stream, noise(before.view.shape)
-    result, groups = step(x), []
+
+    attend, stream, x = Segment(before.view, after), before.stream, noise(before.view.shape)
+    result, groups = attend(x), []
     for token in (stream.prefix, stream.tokens - 1):
-        moved = (step(x.index_copy(0, torch.tensor([token]), noise(x[:1].shape, 1))) - result).abs().amax(1)
+        changed = x.index_copy(0, torch.tensor([token]), noise(x[:1].shape, 1))
+        moved = (attend(changed) - result).abs().amax(1)
         groups.append((moved[stream.prefix :] > UNMOVED).view(stream.grid))
-    like, error = known[0], None
+    like, error = known[number], None
     if like.spec and _can_be_compared(short):
         reference = build_part(like.spec, stream, like.role, like.reading.sources, long.weights)
         error = relative_error(result, reference(x[None])[0])
     return Stray(part.location, tuple(groups), error)
+
+
+def _next_stream(part: Part, before: TensorView) -> TensorView | None:
+    """Return the stream where it next has the size of `before`, after some product."""
+    for cut in part.reading.spine.cuts:
+        if cut.level > before.values[-1].level and cut.numel() == before.index.numel():
+            return before.at(cut)
+    return None
 
 
 class _Refused(Exception):
@@ -177,21 +200,27 @@ class _Refused(Exception):
 
 
 def _sides(builds: Builds) -> list[int]:
-    """The sides of the square grids to try, in turn."""
+    """List the sides of the square grids to try, in turn."""
     model, own = builds.model, builds.implementation.own_grid
     if not model.recovery.is_plain:  # windows and pyramids may need a multiple of the grid that is known to suit them
         known = builds.implementation.plan.geometry(builds.draw.size)[2]
-        known = known if known[0] > 1 else builds.draw.size.grid  # a signal is as long as the drawn grid has cells
+        if known[0] <= 1:
+            known = builds.draw.size.grid  # a signal is as long as the drawn grid has cells
         tokens_per_cell = max(token_count(model) // math.prod(known), 1)  # a clip has several frames
         least = SHORT_SIDE / tokens_per_cell**0.5
         return [math.ceil(least / known[0]) * known[0]]
-    side = SHORT_SIDE if has_index_of_the_grid(model) else min(max((SIDE, *(own or ()))), LONGEST_SIDE)
+    side = SIDE
+    if has_index_of_the_grid(model):
+        side = SHORT_SIDE
+    elif own:
+        side = min(max(SIDE, *own), LONGEST_SIDE)
     bytes_per_pair = sum(attention.heads for attention in model.recovery.attentions[:2]) * BYTES_PER_PAIR
     longest = [length for length in (side, side + 1) if length**4 * bytes_per_pair <= model.settings.memory_limit * 1e9]
     return list(dict.fromkeys([*longest, SHORT_SIDE, SHORT_SIDE + 1]))
 
 
 def _at(builds: Builds, side: int) -> ModelCase:
+    """Return the model on a square grid of that side, or raise _Refused if it need not take one."""
     model, plan = builds.model, builds.implementation.plan
     own_shape, shape = model.built.input_shape, plan.input_shape(replace(builds.draw.size, grid=(side, side)))
     is_asked = math.prod(shape) > math.prod(own_shape)
@@ -203,7 +232,7 @@ def _at(builds: Builds, side: int) -> ModelCase:
         else:
             long = builds.case_of(replace(model.built, input_shape=_larger_input(model, side)))
         long = replace(long, batch=2)
-        long.as_built(1 + bool(model.crash_alone))
+        long.as_built(2 if model.crash_alone else 1)
     except Crash as crash:
         # A default that was not understood, such as a window or a greatest length, may rule that size out.
         if crash.is_refusal or not is_asked or plan.obscure() or not model.recovery.is_plain:
@@ -213,33 +242,43 @@ def _at(builds: Builds, side: int) -> ModelCase:
 
 
 def _larger_input(model: ModelCase, side: int) -> tuple[int, ...]:
-    """An image of `side` patches each way; or, where not every grid may suit, a whole multiple of the model's own."""
-    shape, tiles = model.built.input_shape, next(iter(model.recovery.measured(Tiles)), None)
+    """Return the shape of `side` patches each way; or, where not every grid may suit, a multiple of its own."""
+    shape, tiles = model.built.input_shape, model.recovery.measured(Tiles)
     if model.recovery.is_plain and tiles:
-        return shape[0], side * tiles.size[0], side * tiles.size[1]
+        return shape[0], side * tiles[0].size[0], side * tiles[0].size[1]
     growth = SHORT_SIDE**2 / token_count(model)
     if len(shape) == 2:
         return shape[0], shape[1] * math.ceil(growth)
-    return *shape[:-2], *(length * math.ceil(growth**0.5) for length in shape[-2:])
+    factor = math.ceil(growth**0.5)
+    return *shape[:-2], shape[-2] * factor, shape[-1] * factor
 
 
 def _steps(trace: Trace) -> tuple[object, ...]:
-    """A loop over patches takes the same steps however often it runs, but an attention in chunks has more products."""
-    steps = {
-        (node.stack, node.name, tuple(arg for arg in node.args if isinstance(arg, float)))
-        for node in trace.nodes
-        if node.output.varying
-    }
+    """Return what two traces share if they do the same on other numbers of tokens.
+
+    A loop over patches takes the same steps however often it runs, but an attention in chunks has more products.
+    """
+    steps = set()
+    for node in trace.nodes:
+        if node.output.varying:
+            factors = tuple(argument for argument in node.args if isinstance(argument, float))
+            steps.add((node.stack, node.name, factors))
     return steps, sum(map(is_bilinear, trace.nodes))
 
 
 def _has_pair_table(long: Trace, short: Trace, tokens: int) -> bool:
-    """A wide layer's weights may be as many as the pairs of tokens, but do not grow with them."""
+    """Tell whether the long trace has a constant for each pair of tokens, such as a mask.
+
+    A wide layer's weights may be as many as the pairs, but do not grow with them.
+    """
     weights = {(node.stack, value.shape) for node, value in _constants(short) if flops(node)}
     tables = (value for node, value in _constants(long) if (node.stack, value.shape) not in weights)
     return any(table.numel() >= tokens**2 for table in tables)
 
 
-def _constants(trace: Trace) -> list[tuple[Node, Value]]:
-    """The tensors that do not depend on the image, each with an operator in which it meets one that does."""
-    return [(node, value) for node in trace.nodes if node.output.varying for value in node.inputs if not value.varying]
+def _constants(trace: Trace) -> Iterator[tuple[Node, Value]]:
+    """Yield the tensors that do not depend on the image, each with an operator in which it meets one that does."""
+    for node in trace.nodes:
+        for value in node.inputs:
+            if node.output.varying and not value.varying:
+                yield node, value

@@ -11,7 +11,7 @@ from vitspec.implementations.arguments.options import WIDTHS, Option, Sets
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import first_uses
-from vitspec.numerics import same
+from vitspec.numerics import distance
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.measurements import Norm, Readout
@@ -28,6 +28,8 @@ _RIVALS = {Sets.RATIO: Sets.HIDDEN, Sets.HIDDEN: Sets.RATIO, Sets.EPS: Sets.NORM
 
 @dataclass(frozen=True)
 class Shown:
+    """What one part shows of the thing that an option sets."""
+
     where: str  # in words
     value: Any
     location: Location | None
@@ -45,9 +47,14 @@ class Shown:
 
 
 def shown(sets: Sets, model: ModelCase) -> list[Shown]:
-    """In the order of the forward pass, from each part that was read in full."""
-    found = [one for part in model.recovery.parts if part.spec for one in _of_part(sets, part, model)]
-    return [one for one in found if one.location] if model.built.access.harness else found  # a scaffold has no lines
+    """List what each part that was read in full shows of `sets`, in the order of the forward pass."""
+    found: list[Shown] = []
+    for part in model.recovery.parts:
+        if part.spec:
+            found += _of_part(sets, part, model)
+    if model.built.access.harness:
+        return [seen for seen in found if seen.location]  # a scaffold has no lines
+    return found
 
 
 def ends_in_a_linear_head(parts: Recovery) -> bool:
@@ -57,33 +64,38 @@ def ends_in_a_linear_head(parts: Recovery) -> bool:
 
 
 def acts_alike(first: ModelCase, second: ModelCase) -> bool:
-    """Whether two builds from one seed start from the same tensors, and compute the same on drawn ones."""
+    """Tell whether two builds from one seed start from the same tensors, and compute the same on drawn ones."""
     ours, theirs = first.contents.tensors, second.contents.tensors
     if ours.keys() != theirs.keys() or not all(torch.equal(ours[name], theirs[name]) for name in ours):
         return False
-    outputs = first.trace.outputs, second.trace.outputs
-    return outputs[0].keys() == outputs[1].keys() and all(
-        same(one.tensor.double(), outputs[1][name].tensor.double(), TOLERANCE) for name, one in outputs[0].items()
-    )
+    actual = {name: value.tensor for name, value in first.trace.outputs.items()}
+    expected = {name: value.tensor for name, value in second.trace.outputs.items()}
+    return actual.keys() == expected.keys() and distance(actual, expected) <= TOLERANCE
 
 
 def moves(option: Option, before: ModelCase, after: ModelCase) -> bool:
-    """Whether the blocks show something else."""
-    first, second = ([one.value for one in shown(option.sets, each) if one.is_main] for each in (before, after))
-    return first != second
+    """Tell whether the blocks of two builds show something else of what the option sets."""
+
+    def values(model: ModelCase) -> list[Any]:
+        return [seen.value for seen in shown(option.sets, model) if seen.is_main]
+
+    return values(before) != values(after)
 
 
 def all_changed(builds: Builds) -> ModelCase | None:
-    """With all the options changed that can be at once. None if it does not take that, or is then not recognised."""
-    free = [one for one in builds.options if one.others and not one.is_fixed]
+    """Change all the options that can be at once. Return None if the model refuses that, or is then not recognised."""
+    free = [option for option in builds.options if option.others and not option.is_fixed]
     # Two flags that changed together could stand in for each other, and a norm of the caller's brings its own eps.
-    apart = [one for one in free if isinstance(one.value, bool)][1:]
-    apart += [one for one in free if one.sets is Sets.NORM and any(other.sets is Sets.EPS for other in free)]
+    apart = [option for option in free if isinstance(option.value, bool)][1:]
+    if any(option.sets is Sets.EPS for option in free):
+        apart += [option for option in free if option.sets is Sets.NORM]
     try:
-        together = builds.changed({one.path: one.others[0] for one in free if one not in apart})
-        return together if len(together.recovery.opaque) <= len(builds.model.recovery.opaque) else None
+        together = builds.changed({option.path: option.others[0] for option in free if option not in apart})
+        if len(together.recovery.opaque) > len(builds.model.recovery.opaque):
+            return None
     except (Crash, Unverified):
         return None
+    return together
 
 
 @dataclass(frozen=True)
@@ -106,7 +118,9 @@ class OptionTrials:
     @property
     def takes_other_names(self) -> bool:
         """Whether one of the texts that the model's code compares it with has an effect."""
-        for path, value in self.builds.switches if isinstance(self.option.value, str) else ():
+        if not isinstance(self.option.value, str):
+            return False
+        for path, value in self.builds.switches:
             with suppress(Crash, Unverified):
                 if path == self.option.path and not acts_alike(self.builds.model, self.builds.changed({path: value})):
                     return True
@@ -116,25 +130,31 @@ class OptionTrials:
     def acts_beside_another(self) -> bool:
         """Whether it moves the blocks once some other argument is changed."""
         option, builds = self.option, self.builds
-        rivals = [(one.path, None) for one in builds.options if one.sets is _RIVALS.get(option.sets)]
-        for path, value in (*rivals, *(switch for switch in builds.switches if switch[0] != option.path)):
+        rivals = [(rival.path, None) for rival in builds.options if rival.sets is _RIVALS.get(option.sets)]
+        switches = [(path, value) for path, value in builds.switches if path != option.path]
+        for path, value in (*rivals, *switches):
             with suppress(Crash, Unverified):
-                pair = (builds.changed({path: value, option.path: one}) for one in (option.value, self.trials[-1][0]))
-                if moves(option, *pair):
+                before = builds.changed({path: value, option.path: option.value})
+                after = builds.changed({path: value, option.path: self.trials[-1][0]})
+                if moves(option, before, after):
                     return True
-        is_gated = any(one.is_gated for one in shown(option.sets, builds.model))
+        # A gated MLP that an argument gives as a class may have an activation of its own.
+        is_gated = any(seen.is_gated for seen in shown(option.sets, builds.model))
         return option.sets is Sets.ACTIVATION and is_gated and builds.takes_its_mlp
 
     def without_given_switches(self) -> Iterator[list[tuple[Any, ModelCase]]]:
-        """The same trials, with each flag or choice of the user's changed in turn: it may override some blocks."""
-        for path, value in self.builds.switches:
+        """Yield the same trials with each flag or choice of the user's changed in turn: it may override some blocks."""
+        for path, switched in self.builds.switches:
             if path != self.option.path and path in self.builds.implementation.plan.given:
                 with suppress(Crash):
-                    yield [(one, self.builds.changed({path: value, self.option.path: one})) for one, _ in self.trials]
+                    trials = []
+                    for value, _ in self.trials:
+                        trials.append((value, self.builds.changed({path: switched, self.option.path: value})))
+                    yield trials
 
     @property
     def usual(self) -> tuple[Any, ModelCase] | None:
-        """For an MLP's width, a value such as people give."""
+        """For an MLP's width, a trial at a value such as people give."""
         with suppress(Crash):
             if self.option.sets in WIDTHS:
                 return self.option.others[0], self.builds.changed({self.option.path: self.option.others[0]})
@@ -142,9 +162,12 @@ class OptionTrials:
 
 
 def tried_alone(option: Option, builds: Builds) -> OptionTrials:
+    """Build the model with one option at other values, and all the other options as they are."""
     if option.sets not in WIDTHS:
         trials, crash = _trials(option, builds, option.others)
-        return OptionTrials(option, builds, ((option.value, builds.model), *trials) if trials else (), crash)
+        if trials:
+            trials.insert(0, (option.value, builds.model))
+        return OptionTrials(option, builds, tuple(trials), crash)
     with suppress(Crash):
         builds = builds.resized(head_size=_UNEVEN_HEAD)
     trials, _ = _trials(option, builds, (_wide(option, builds.model),))  # a narrow MLP may be rounded to anything
@@ -156,7 +179,7 @@ def tried_alone(option: Option, builds: Builds) -> OptionTrials:
 def _trials(
     option: Option, builds: Builds, values: tuple[Any, ...]
 ) -> tuple[list[tuple[Any, ModelCase]], Crash | None]:
-    """The model at each value at which it runs, and the crash of a flag that is no refusal."""
+    """Return the model at each value at which it runs, and the crash of a flag that is no refusal."""
     trials, crash = [], None
     for value in values:
         try:
@@ -176,18 +199,21 @@ def _shows_an_mlp(option: Option, trial: ModelCase) -> bool:
 
 
 def _wide(option: Option, model: ModelCase) -> float:
-    """A width, or a ratio, that is no round number."""
+    """Return a width, or a ratio, that gives a wide MLP and is no round number."""
     if option.sets is Sets.HIDDEN:
         return WIDE_MLP + 10
-    whole = WIDE_MLP // next((one.width for one in shown(option.sets, model)), WIDE_MLP) | 1
+    mlps = shown(option.sets, model)
+    stream_width = mlps[0].width if mlps else WIDE_MLP
+    whole = (WIDE_MLP // stream_width) | 1  # made odd
     return whole if isinstance(option.others[0], int) else whole + 0.9
 
 
 def _of_part(sets: Sets, part: Part, model: ModelCase) -> Iterator[Shown]:
     own = [branch.residual.norm for _, branch in part.branches]
     if sets in (Sets.EPS, Sets.NORM):
-        for norm in (one for one in part.reading.measurements if isinstance(one, Norm)):
-            is_main = any(norm.spec is one for one in own)
+        norms = [measured for measured in part.reading.measurements if isinstance(measured, Norm)]
+        for norm in norms:
+            is_main = any(norm.spec is spec for spec in own)
             if is_main or sets is Sets.EPS or part.kind == READOUT:
                 value = norm.spec.eps if sets is Sets.EPS else norm.spec.kind
                 yield Shown(f"a norm of `{part.name}`", value, norm.location, is_main)
@@ -209,19 +235,31 @@ def _of_branch(sets: Sets, part: Part, name: str, spec: BranchSpec, model: Model
             kind = "gelu" if "gelu" in mlp.activation.name else mlp.activation.name
             yield of(kind, f"{name}.activation", mlp.gated)
         case Sets.MLP_BIAS, MlpSpec() as mlp:
-            yield from (of(mlp.first_bias, f"{name}.fc1"), of(mlp.second_bias, f"{name}.fc2"))
+            yield of(mlp.first_bias, f"{name}.fc1")
+            yield of(mlp.second_bias, f"{name}.fc2")
         case Sets.QKV_BIAS | Sets.QUERY_BIAS | Sets.VALUE_BIAS | Sets.ANY_BIAS, AttentionSpec() as attention:
-            yield from [of(attention.query_bias, f"{name}.query")] * (sets is not Sets.VALUE_BIAS)
-            yield from [of(attention.value_bias, f"{name}.value")] * (sets is not Sets.QUERY_BIAS)
+            if sets is not Sets.VALUE_BIAS:
+                yield of(attention.query_bias, f"{name}.query")
+            if sets is not Sets.QUERY_BIAS:
+                yield of(attention.value_bias, f"{name}.value")
         case Sets.PROJECTION_BIAS, AttentionSpec() as attention if attention.projection:
             yield of(attention.projection_bias, f"{name}.proj")
         case Sets.QK_NORM, AttentionSpec() as attention:
-            yield from (of(norm is not None, name) for norm in (attention.query_norm, attention.key_norm))
+            yield of(attention.query_norm is not None, name)
+            yield of(attention.key_norm is not None, name)
         case Sets.HAS_LAYER_SCALE, _:
             yield of(spec.residual.layer_scale, residual)
         case Sets.LAYER_SCALE, _:
-            source = model.recovery.weights.get(f"{residual}.scale.weight")
-            own_values = {one: model.contents.tensors[one].detach().cpu() for one in source.names} if source else {}
-            start = float(source.read(own_values).double().mean()) if source else None
-            uses = [node.location for one, node in first_uses(list(part.nodes)).items() if one in own_values]
-            yield Shown(f"`{name}`", start, uses[0] if uses else site_of(residual, sites))
+            yield _start_of_layer_scale(part, name, model)
+
+
+def _start_of_layer_scale(part: Part, branch: str, model: ModelCase) -> Shown:
+    """Read the value that the constructor gives to a branch's LayerScale, which is None if it has none."""
+    site = site_of(f"{branch}_residual", model.recovery.sites)
+    source = model.recovery.weights.get(f"{branch}_residual.scale.weight")
+    if not source:
+        return Shown(f"`{branch}`", None, site)
+    constructed = {name: model.contents.tensors[name].detach().cpu() for name in source.names}
+    start = float(source.read(constructed).double().mean())
+    uses = [node.location for name, node in first_uses(list(part.nodes)).items() if name in constructed]
+    return Shown(f"`{branch}`", start, uses[0] if uses else site)

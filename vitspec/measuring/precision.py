@@ -1,6 +1,6 @@
-"""The rounding error of a model, and of its reference, in low precision."""
+"""Rounding errors in low precision, the model's and the reference's: on each kernel, under autocast, and in angles."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -16,7 +16,7 @@ from vitspec.measuring.batch import batch
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.verification import bound_outputs
 from vitspec.naming import dtype_name
-from vitspec.numerics import Outputs, relative_error, rms_error
+from vitspec.numerics import Outputs, largest, relative_error, rms_error
 from vitspec.outcome import Crash
 from vitspec.results import Location
 from vitspec.running.runner import Run, Session
@@ -40,20 +40,25 @@ _CAST_ON_A_GPU = {
 
 
 def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
+    """Return the dtypes below float64 that the model can be run in, by name."""
     on_cpu = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-    if traits := model.built.traits:
+    traits = model.built.traits
+    if traits:
         return {name: dtype for name, dtype in on_cpu.items() if dtype in traits.dtypes}
-    return on_cpu if model.settings.device == "cpu" else on_cpu | {"float16": torch.float16}
+    if model.settings.device == "cpu":
+        return on_cpu
+    return on_cpu | {"float16": torch.float16}
 
 
 def own_error(model: ModelCase, dtype: torch.dtype, device: str, kernel: SDPBackend | None = None) -> float:
+    """Return the model's error in `dtype` on a device, against its own result in float64."""
     with _session(model, dtype, device) as session, sdpa_kernel(kernel) if kernel else nullcontext():
         outputs = session.call()
     return error_of(model, model.by_image(outputs, model.batch))
 
 
 def error_on_kernel(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | None) -> float | None:
-    """None if the kernel does not take this dtype and size."""
+    """Return the error on one attention kernel of the device, or None if that does not take this dtype and size."""
     try:
         return own_error(model, dtype, model.settings.device, kernel)
     except Crash as crash:
@@ -63,14 +68,14 @@ def error_on_kernel(model: ModelCase, dtype: torch.dtype, kernel: SDPBackend | N
 
 
 def asks_for_tf32(model: ModelCase) -> bool:
-    """Whether the model itself switches TF32 on for some operator, as `torch.backends.cudnn.flags` does by default."""
+    """Tell whether the model itself switches TF32 on anywhere, as `torch.backends.cudnn.flags` does by default."""
     with _session(model, torch.float32, model.settings.device) as session:
         _, seen = session.watch(lambda *_: allows_tf32() or None)
     return bool(seen)
 
 
 def device_departs_at(model: ModelCase, dtype: torch.dtype) -> Location | None:
-    """The first line whose result on the device is far from the CPU's, or the one before, if the CPU skips that."""
+    """Find the first line whose result on the device is far from the CPU's, or the one before if the CPU skips it."""
     on_cpu, previous = _results_by_line(model, dtype, "cpu"), None
     for line, result in _results_by_line(model, dtype, model.settings.device).items():
         expected = on_cpu.get(line)
@@ -81,11 +86,13 @@ def device_departs_at(model: ModelCase, dtype: torch.dtype) -> Location | None:
 
 
 def _results_by_line(model: ModelCase, dtype: torch.dtype, device: str) -> dict[Location, Tensor]:
-    """What each line ends with when it first runs. Within a line, the kernels differ between devices."""
+    """Return what each line ends with when it first runs. Within a line, the kernels differ between devices."""
 
     def notice(op: Operator, _: Any, result: Any) -> Tensor | None:
         first = first_result(result)
-        return first if first is not None and first.is_floating_point() and not op.is_view else None
+        if first is None or not first.is_floating_point() or op.is_view:
+            return None
+        return first
 
     with _session(model, dtype, device) as session:
         _, seen = session.watch(notice)
@@ -106,6 +113,7 @@ def _session(model: ModelCase, dtype: torch.dtype, device: str) -> Iterator[Sess
 
 @torch.no_grad()
 def reference_error(model: ModelCase, dtype: torch.dtype) -> float:
+    """Return the reference's error in `dtype`, on the model's weights and device."""
     with full_float32():
         stages = model.reference(model.weights).to(model.settings.device, dtype).stages(images_in(model, dtype))
     return error_of(model, bound_outputs(model.recovery.outputs, stages))
@@ -116,21 +124,31 @@ def images_in(model: ModelCase, dtype: torch.dtype) -> Tensor:
 
 
 def error_of(model: ModelCase, outputs: Outputs) -> float:
-    """Of the outputs for the first images of the batch, against float64."""
-    return rms_error(outputs, {name: one[: len(outputs[name])] for name, one in model.study(batch).outputs.items()})
+    """Return the error of the outputs of the batch, by image, against the model's own in float64."""
+    return rms_error(outputs, model.study(batch).outputs)
 
 
 @dataclass(frozen=True)
 class Mixed:
+    """What a run under autocast gives."""
+
     outputs: Outputs
     connected: frozenset[str]  # the tensors that get a finite gradient
 
 
 class _AsOnAGpu(TorchFunctionMode):
+    """Give float32 to the functions that autocast gives it to on CUDA."""
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _CAST_ON_A_GPU:
-            args = [one.float() if isinstance(one, Tensor) and one.is_floating_point() else one for one in args]
+            args = [_in_float32(argument) for argument in args]
         return func(*args, **kwargs or {})
+
+
+def _in_float32(argument: Any) -> Any:
+    if isinstance(argument, Tensor) and argument.is_floating_point():
+        return argument.float()
+    return argument
 
 
 class _ProductsInFloat32(Mode):
@@ -158,7 +176,9 @@ def _mixed_session(model: ModelCase, run: Run) -> Iterator[Session]:
 
 
 def _products(model: ModelCase) -> AbstractContextManager[Any]:
-    return nullcontext() if model.is_small or model.settings.device != "cpu" else _ProductsInFloat32()
+    if model.is_small or model.settings.device != "cpu":
+        return nullcontext()
+    return _ProductsInFloat32()
 
 
 def _outputs(session: Session) -> Outputs:
@@ -171,7 +191,7 @@ def _outputs(session: Session) -> Outputs:
 
 
 def under_autocast(model: ModelCase, eval_modules: Collection[str] | None = None) -> Mixed:
-    """In bfloat16, forwards and backwards. With `eval_modules`, all other modules are in train mode."""
+    """Run forwards and backwards under bfloat16 autocast. With `eval_modules`, all others are in train mode."""
     is_finite: dict[str, bool] = {}
 
     def take(name: str, gradient: Tensor) -> None:
@@ -189,7 +209,7 @@ def under_autocast(model: ModelCase, eval_modules: Collection[str] | None = None
 
 @torch.no_grad()
 def errors_with_large_logits(model: ModelCase) -> tuple[float, float]:
-    """Under float16 autocast, the model's and the reference's."""
+    """Return the model's and the reference's error under float16 autocast, on weights that give large logits."""
     device, weights, images = model.settings.device, _sharpened(model), images_in(model, torch.float32)
     exact = model.run(model.images(model.batch), "with large logits", weights=weights, grad=False)
     exact = model.by_image(exact, len(images))
@@ -202,21 +222,25 @@ def errors_with_large_logits(model: ModelCase) -> tuple[float, float]:
 
 
 def float16_overflows_at(model: ModelCase) -> Location | None:
-    """The first line that gives NaN or infinity in that run."""
+    """Find the first line that gives NaN or infinity under float16 autocast with large logits."""
     with _mixed_session(model, _with_large_logits(model, _sharpened(model))) as session, noticing(not_finite) as seen:
         _outputs(session)
     return seen[0][1] if seen else None
 
 
 def autocast_departs_at(model: ModelCase) -> Location | None:
-    """The first line at which a run under autocast takes another way than one without."""
+    """Find the first line at which a run under autocast takes another way than one without."""
     runs = []
     for dtype in (None, torch.bfloat16):
         run = _mixed(model, dtype, "under autocast", model.weights)
         with _mixed_session(model, run) as session, noticing(lambda *_: True) as seen:
             _outputs(session)
-        runs.append([line for line, _ in groupby(line for _, line in seen)])
-    return next((theirs for ours, theirs in zip(*runs, strict=False) if ours != theirs), model.trace.downcast_at)
+        lines = [line for _, line in seen]
+        runs.append([line for line, _ in groupby(lines)])
+    for plain, mixed in zip(*runs, strict=False):
+        if plain != mixed:
+            return mixed
+    return model.trace.downcast_at
 
 
 def _with_large_logits(model: ModelCase, weights: Weights) -> Run:
@@ -224,9 +248,12 @@ def _with_large_logits(model: ModelCase, weights: Weights) -> Run:
 
 
 def _sharpened(model: ModelCase) -> Weights:
+    """Return the drawn weights, with the elements that make queries and keys scaled up."""
     factors: dict[str, Tensor] = {}
     for role, source in model.recovery.weights.items():
-        for piece in source.pieces if role.endswith(("attn.query.weight", "attn.key.weight")) else ():
+        if not role.endswith(("attn.query.weight", "attn.key.weight")):
+            continue
+        for piece in source.pieces:
             if isinstance(piece.origin, str):
                 factor = factors.setdefault(piece.origin, torch.ones(model.weights[piece.origin].shape))
                 factor.view(-1)[piece.index[piece.index >= 0]] = SHARPENING
@@ -241,22 +268,26 @@ class Angles:
 
 
 def angles_in_bfloat16(model: ModelCase) -> Angles:
-    """The model's own `to` makes the cast, since it may keep some tensors as they are."""
-    module = model.built.model
-    turns = [name for name, one in module.named_buffers() if one.is_complex()]
+    """Measure what `.to(torch.bfloat16)` does to the angles of rotary positions.
+
+    The model's own `to` makes the cast, since it may keep some tensors as they are.
+    """
+    complex_buffers = [name for name, buffer in model.built.model.named_buffers() if buffer.is_complex()]
     exact, _ = _angles(model, torch.float32, ())
-    rounded, made_real = _angles(model, torch.bfloat16, turns)
-    errors = [
-        (float((ours - theirs).abs().max()), line)
-        for (ours, line), (theirs, _) in zip(rounded, exact, strict=False)
-        if ours.shape == theirs.shape and ours.numel()
-    ]
-    return Angles(*max(errors, key=lambda pair: pair[0], default=(0.0, None)), made_real)
+    rounded, made_real = _angles(model, torch.bfloat16, complex_buffers)
+    errors = []
+    for (ours, line), (theirs, _) in zip(rounded, exact, strict=False):
+        if ours.shape == theirs.shape and ours.numel():
+            errors.append((largest(ours - theirs), line))
+    error, location = max(errors, key=lambda pair: pair[0], default=(0.0, None))
+    return Angles(error, location, made_real)
 
 
 def _angles(
-    model: ModelCase, dtype: torch.dtype, turns: Any
+    model: ModelCase, dtype: torch.dtype, complex_buffers: Sequence[str]
 ) -> tuple[list[tuple[Tensor, Location | None]], tuple[str, ...]]:
+    """Return the angles of each sin, cos and polar with its line, and the buffers that the cast has made real."""
+
     def notice(op: Operator, args: Any, _: Any) -> Tensor | None:
         place = {"sin": 0, "cos": 0, "polar": 1}.get(base_name(op))
         return None if place is None else args[place].double()
@@ -265,7 +296,8 @@ def _angles(
     with model.session(Run(images, f"after .to({dtype})", grad=False)) as session:
         if dtype != model.contents.like.dtype:
             module.to(dtype)
-        if made_real := tuple(name for name in turns if not module.get_buffer(name).is_complex()):
+        made_real = tuple(name for name in complex_buffers if not module.get_buffer(name).is_complex())
+        if made_real:
             return [], made_real
         _, seen = session.watch(notice, images.to(model.contents.like.device, dtype))
     return seen, ()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 from vitspec.implementations.arguments.options import Option, Sets
@@ -39,6 +40,8 @@ class Drop:
 
 @dataclass(frozen=True)
 class Drops:
+    """The masks of one build in train mode."""
+
     masks: tuple[Drop, ...]
     blocks: int
     has_other_randomness: bool  # which may be the rate's doing, and has no rate to measure
@@ -53,34 +56,42 @@ class Drops:
     @property
     def by_block(self) -> list[tuple[float, ...]]:
         """For each block, the rates that its masks may have; 0 if it has none."""
-        found = (
-            {rate for mask in self.masks if mask.block == block for rate in mask.rates} for block in range(self.blocks)
-        )
-        return [tuple(sorted(rates)) or (0.0,) for rates in found]
+        found: list[set[float]] = [set() for _ in range(self.blocks)]
+        for mask in self.masks:
+            if mask.block is not None:
+                found[mask.block].update(mask.rates)
+        return [tuple(sorted(rates or {0.0})) for rates in found]
 
     @property
     def rises(self) -> bool:
         """Whether the rate grows from block to block, up to RATE or to one step below it."""
-        rates = [some[0] for some in self.by_block]
-        grows = all(before < after for before, after in zip(rates, rates[1:], strict=False))
+        rates = [possible[0] for possible in self.by_block]
+        grows = all(before < after for before, after in pairwise(rates))
         return len(rates) > 1 and grows and RATE * (1 - 1 / len(rates)) - ROUNDING <= rates[-1] <= RATE + ROUNDING
 
 
 def drops_by_rate(builds: Builds) -> Mapping[Option, Drops]:
-    """Each rate in turn is RATE, and the others are 0. One that is refused, or fixed at 0, is left out."""
-    rates = (one for one in builds.options if one.sets in (Sets.DROPOUT, Sets.DROP_PATH))
-    found = ((one, drops_of(one, builds)) for one in rates if one.value or not one.is_fixed)
-    return {option: drops for option, drops in found if drops}
+    """Set each rate in turn to RATE, and the others to 0. One that is refused, or fixed at 0, is left out."""
+    found = {}
+    for option in _options(builds, Sets.DROPOUT, Sets.DROP_PATH):
+        if option.value or not option.is_fixed:
+            drops = drops_of(option, builds)
+            if drops:
+                found[option] = drops
+    return found
+
+
+def _options(builds: Builds, *kinds: Sets) -> list[Option]:
+    return [option for option in builds.options if option.sets in kinds]
 
 
 def drops_of(option: Option, builds: Builds, beside: Changes | None = None) -> Drops | None:
-    """The masks that are there with this rate, and not without."""
-    rates = (one for one in builds.options if one.sets in (Sets.DROPOUT, Sets.DROP_PATH, Sets.PATCH_DROPOUT))
-    none = {one.path: 0.0 for one in rates} | dict(beside or {})
+    """Return the masks that are there with this rate and not without, or None if either build crashes."""
+    rates = _options(builds, Sets.DROPOUT, Sets.DROP_PATH, Sets.PATCH_DROPOUT)
+    all_off = {rate.path: 0.0 for rate in rates} | dict(beside or {})
     try:
-        without, with_it = (
-            builds.changed(changes, depth=DEPTH).study(_drops) for changes in (none, none | {option.path: RATE})
-        )
+        without = builds.changed(all_off, depth=DEPTH).study(_drops)
+        with_it = builds.changed(all_off | {option.path: RATE}, depth=DEPTH).study(_drops)
     except Crash:
         return None
     fresh = tuple(drop for drop in with_it.masks if drop not in without.masks)
@@ -88,15 +99,15 @@ def drops_of(option: Option, builds: Builds, beside: Changes | None = None) -> D
 
 
 def with_all_rates(builds: Builds) -> ModelCase:
-    """The model as it stands, if it has no rates or refuses them."""
-    rates = (one for one in builds.options if one.sets in (Sets.DROPOUT, Sets.DROP_PATH) and not one.is_fixed)
+    """Build the model with every rate at RATE. Return it as it stands if it has no rates, or refuses them."""
+    rates = _options(builds, Sets.DROPOUT, Sets.DROP_PATH)
     with suppress(Crash):
-        return builds.changed({one.path: RATE for one in rates})
+        return builds.changed({rate.path: RATE for rate in rates if not rate.is_fixed})
     return builds.model
 
 
 def is_switched_off(option: Option, builds: Builds) -> bool:
-    """Whether the rate acts beside a flag that speaks of dropout, or that adds layers. A kernel's flag does neither."""
+    """Tell whether the rate acts beside a flag that speaks of dropout or adds layers, as a kernel's flag does not."""
     for path, value in builds.switches:
         with suppress(Crash):
             adds = builds.changed({path: value}).contents.tensors.keys() - builds.model.contents.tensors.keys()
@@ -116,22 +127,37 @@ def _drops(model: ModelCase) -> Drops:
     by_draw: dict[Node, list[Mask]] = {}
     for mask in masks:
         by_draw.setdefault(mask.drawn, []).append(mask)
-    found = tuple(_drop(some, masks, spine, len(images)) for some in by_draw.values())
-    places = tuple(masks_on_stream(masks, spine)), tuple(masks_on_logits(masks, spine))
-    has_others = bool(others or steering(trace))
+    drops = Drops(
+        masks=tuple(_drop(of_a_draw, masks, spine, len(images)) for of_a_draw in by_draw.values()),
+        blocks=len(spine.attentions),
+        has_other_randomness=bool(others or steering(trace)),
+        case=model.built.call,
+        on_stream=tuple(masks_on_stream(masks, spine)),
+        on_logits=tuple(masks_on_logits(masks, spine)),
+    )
     trace.discard()
-    return Drops(found, len(spine.attentions), has_others, model.built.call, *places)
+    return drops
 
 
-def _drop(masks: list[Mask], others: list[Mask], spine: Spine, batch: int) -> Drop:
+def _drop(masks: list[Mask], all_masks: list[Mask], spine: Spine, batch: int) -> Drop:
+    """Place the `masks` of one draw in a block and at a site, by their level: how many products lie before them."""
     applied, last = masks[0].applied, spine.last_sum
-    level, rates = applied.output.level, tuple(sorted({round(rate, 9) for mask in masks for rate in mask.rates()}))
-    begun = [mixed for mixed in spine.attentions if spine.scores_of(mixed) - 1 <= level]
+    level = applied.output.level
+    possible: set[float] = set()
+    for mask in masks:
+        possible.update(round(rate, 9) for rate in mask.rates())
+    rates = tuple(sorted(possible))
     by_sample = masks[0].drawn.output.numel() <= batch
+    begun = [mixed for mixed in spine.attentions if spine.scores_of(mixed) - 1 <= level]
     if not begun or (last is not None and applied.order > last.order and not by_sample):
         return Drop(rates, None, "outside", by_sample, applied.location)
-    is_attention = spine.scores_of(begun[-1]) <= level <= begun[-1] + 1  # a parallel MLP lies before the scores
-    site: Site = "MLP" if not is_attention else WEIGHTS if level < begun[-1] else "attention"
-    earlier = [one.applied.output for one in others if one not in masks and one.applied.output.level == level]
-    is_doubled = site == WEIGHTS and bool(earlier) and reads(applied.output, earlier)
+
+    scores, mixed = spine.scores_of(begun[-1]), begun[-1]
+    site: Site = "MLP"  # a parallel one lies before the scores
+    if scores <= level < mixed:
+        site = WEIGHTS
+    elif scores <= level <= mixed + 1:
+        site = "attention"
+    beside = [mask.applied.output for mask in all_masks if mask not in masks and mask.applied.output.level == level]
+    is_doubled = site == WEIGHTS and bool(beside) and reads(applied.output, beside)
     return Drop(rates, len(begun) - 1, site, by_sample, applied.location, is_doubled)

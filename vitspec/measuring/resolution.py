@@ -27,27 +27,30 @@ FAR_OFF = -100.0  # what the prefix rows of a ramp hold
 
 
 def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
-    """None if the model refuses that size. The blocks are read only if they hold positions."""
+    """Read the model on an image of that size, or return None if it refuses it.
+
+    The blocks are read only if they hold positions.
+    """
     try:
         model.as_built(1, size=size)  # first as its user would, as in `ModelCase.prime`
         trace = model.record(model.in_float64(model.images(1, size=size), "at another size"), split=True)
     except Crash:
         return None
-    return recover(
-        respell(trace), embedding_only=not any(one.rotary or one.relative_bias for one in model.recovery.attentions)
-    )
+    in_blocks = any(attention.rotary or attention.relative_bias for attention in model.recovery.attentions)
+    return recover(respell(trace), embedding_only=not in_blocks)
 
 
 def crash_at(model: ModelCase, patch: tuple[int, ...], grid: Sequence[int]) -> Crash | None:
+    """Run the model on a grid of such patches, and return its crash if there is one."""
     try:
-        model.as_built(1 + bool(model.crash_alone), size=(grid[0] * patch[0], grid[1] * patch[1]))
+        model.as_built(2 if model.crash_alone else 1, size=(grid[0] * patch[0], grid[1] * patch[1]))
     except Crash as crash:
         return crash
     return None
 
 
 def require_other_counts(model: ModelCase) -> None:
-    """Raises NotApplicable unless the model is made for any grid: it runs on some other number of patches."""
+    """Raise NotApplicable unless the model is made for any grid: it runs on some other number of patches."""
     tiles = model.recovery.one(Tiles)
     if len(tiles.grid) != 2:
         raise NotApplicable("Its patches lie on no grid of rows and columns.")
@@ -58,28 +61,29 @@ def require_other_counts(model: ModelCase) -> None:
 
 
 def with_own_table(builds: Builds) -> ModelCase:
-    """The small model, with as many patches as the constructor gives by default."""
+    """Build the small model with as many patches as the constructor gives by default, if that can be done."""
     with suppress(Crash, TooLarge):
-        if grid := builds.implementation.own_grid:
+        grid = builds.implementation.own_grid
+        if grid:
             return builds.changed(grid=grid)
     return builds.model
 
 
 def takes_other_counts(model: ModelCase) -> bool:
-    """Whether a model with a grid of rows and columns runs on some other number of patches than its own."""
+    """Tell whether a model with a grid of rows and columns runs on some other number of patches than its own."""
     tiles = model.recovery.one(Tiles)
     rows, columns = tiles.grid
-    grids = [(rows + 1, columns + 1), (2 * rows, 2 * columns), (min(rows, columns) + 2,) * 2, (max(rows - 1, 1),) * 2]
+    larger, smaller = min(rows, columns) + 2, max(rows - 1, 1)
+    grids = [(rows + 1, columns + 1), (2 * rows, 2 * columns), (larger, larger), (smaller, smaller)]
     others = [grid for grid in grids if grid[0] * grid[1] not in (1, rows * columns)]
     return any(crash_at(model, tiles.size, grid) is None for grid in others)
 
 
 def is_resized(other: Recovery) -> bool:
+    """Tell whether the image is resized or padded before it is cut into patches."""
     first = other.parts[0]
-    resizes = isinstance(first.spec, StemSpec) and any(
-        isinstance(one, ResampleSpec | PadSpec) for one in first.spec.graph.steps
-    )
-    return resizes or isinstance(first.unknown, Resampled)
+    steps = first.spec.graph.steps if isinstance(first.spec, StemSpec) else ()
+    return any(isinstance(step, ResampleSpec | PadSpec) for step in steps) or isinstance(first.unknown, Resampled)
 
 
 def table(model: ModelCase, recovery: Recovery) -> Tensor:
@@ -87,15 +91,21 @@ def table(model: ModelCase, recovery: Recovery) -> Tensor:
 
 
 def prefix_tokens(model: ModelCase, recovery: Recovery) -> Tensor:
-    """With their positions: a row that is split off the table looks like a part of the token."""
+    """Return the prefix tokens plus their positions: a row that is split off the table looks like part of one."""
     tokens = recovery.weights["token_embed.prefix"].read(model.weights)
     return tokens + table(model, recovery)[: len(tokens)]
 
 
 def ramps(model: ModelCase, other: Recovery, grid: tuple[int, int]) -> Iterator[Tensor]:
-    """What the model makes of a table that holds each patch's row, and then of one that holds its column.
+    """Yield what the model makes on `grid` of a table that holds each patch's row, and then of one with its column.
 
-    Each is [that axis, the other axis, width]. There are none if the table is computed anew for each grid.
+    Each is [that axis, the other axis, width]. A table that is resampled in 2-D stays level along the other axis:
+
+        0 0 0               0.0 0.0                  0.0 0.0
+        1 1 1    becomes    0.5 0.5    and not       0.0 1.0
+                            1.0 1.0                  1.0 1.0
+
+    There are none if the table is computed anew for each grid.
     """
     whole, own, resized = model.architecture, model.recovery.weights[TABLE], other.weights[TABLE]
     if len(own.names) != 1 or resized.names != own.names:
@@ -115,5 +125,8 @@ def ramps(model: ModelCase, other: Recovery, grid: tuple[int, int]) -> Iterator[
 
 
 def resampled_at(other: Recovery) -> Location | None:
-    computed = (piece.origin.location for piece in other.weights[TABLE].pieces if isinstance(piece.origin, Value))
-    return next(computed, None) or other.sites.get("positions")
+    """Find the line that computes the table for another size, or else the one that adds it."""
+    computed = [piece.origin.location for piece in other.weights[TABLE].pieces if isinstance(piece.origin, Value)]
+    if computed and computed[0]:
+        return computed[0]
+    return other.sites.get("positions")

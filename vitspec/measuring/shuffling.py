@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitspec.measuring.by_part import replayed
+from vitspec.measuring.by_part import replayed, replayed_outputs
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.verification import verification
-from vitspec.numerics import relative_error, same
+from vitspec.numerics import Outputs, compare, distance, same
 from vitspec.outcome import NotApplicable
 from vitspec.recovery.across import equal_rows
 from vitspec.recovery.measurements import Selection, Tiles
@@ -24,12 +24,12 @@ from vitspec.tracing.replay import Edits, replay
 
 
 def without_positions(model: ModelCase, order: Tensor) -> float:
-    """The change when the patches take their rows of the table along, and rotations and relative biases are undone."""
+    """Measure the change when patches take their rows of the table along, and rotations and biases are undone."""
     return _change(model, model.recovery.stages["tokens"], order, model.recovery.remove_positions)
 
 
 def leaving_positions(model: ModelCase, order: Tensor) -> float:
-    """The change when the patches move, and the positions stay where they are."""
+    """Measure the change in the outputs when the patches move, and the positions stay where they are."""
     return _change(model, _patches(model).view, order, {})
 
 
@@ -38,56 +38,65 @@ def patch_count(model: ModelCase) -> int:
 
 
 def without_gradient(model: ModelCase, tiles: Tiles) -> list[int]:
-    """The patches on whose pixels the gradient is zero, of those that a model which masks has kept."""
-    gradient, patch = model.study(verification).input_gradient, _patch_of_pixels(model, tiles)
+    """List the patches on whose pixels the gradient is zero, of those that a model which masks has kept."""
+    gradient = model.study(verification).input_gradient
     sizes = torch.zeros(math.prod(tiles.grid), dtype=torch.float64)
-    sizes = sizes if gradient is None else sizes.index_add(0, patch.flatten(), gradient.flatten())
-    kept = next((one.kept.tolist() for one in model.recovery.measured(Selection)), range(len(sizes)))
-    return [number for number in sorted(kept) if sizes[number] == 0]
+    if gradient is not None:
+        sizes = sizes.index_add(0, _patch_of_pixels(model, tiles).flatten(), gradient.flatten())
+    selections = model.recovery.measured(Selection)
+    kept = selections[0].kept.tolist() if selections else range(len(sizes))
+    return [patch for patch in sorted(kept) if sizes[patch] == 0]
 
 
 def with_another_patch(model: ModelCase, tiles: Tiles, patch: int) -> float:
-    """The change when one patch comes from another image."""
+    """Measure the change in the outputs when one patch comes from another image."""
     image = torch.where(_patch_of_pixels(model, tiles) == patch, model.images(1, salt=1), model.images(1))
     outputs = model.run(image, "on a batch of 1")
-    return max(relative_error(outputs[name], model.trace.outputs[name].tensor) for name in _compared(model))
+    return distance(outputs, _compared(model))
 
 
 def within_windows(model: ModelCase, rank: Tensor) -> Iterator[tuple[Part, float]]:
-    """For each branch alone, without positions: how far a shuffle within its windows is from shuffling its result.
+    """Yield each branch, with how far a shuffle of its input within its windows is from that shuffle of its result.
 
-    `rank` orders the patches, and each takes the place of the next in its window.
+    Each runs alone, without positions. `rank` orders the patches, and each takes the place of the next in its window.
     """
     for part in model.recovery.parts:
         inside = list(walk(part.spec))
-        if not (part.branches and part.start and part.end) or any(
-            isinstance(one, GraphSpec | ConvSpec) for one in inside
-        ):
+        has_convolution = any(isinstance(spec, GraphSpec | ConvSpec) for spec in inside)
+        if not (part.branches and part.start and part.end) or has_convolution:
             continue
         start, end, stream = part.start.view, part.end.view, part.start.stream
-        windows = {one.windows for one in inside if isinstance(one, AttentionSpec)} or {None}
+        windows = {spec.windows for spec in inside if isinstance(spec, AttentionSpec)} or {None}
         if len(windows) > 1 or part.reading.taps or start.shape != end.shape or start.shape[0] != stream.tokens:
             continue
         order = torch.arange(stream.tokens)
         for members in _groups(windows.pop(), stream):
             cycle = members[rank[members % len(rank)].argsort(stable=True)]
             order[cycle] = cycle.roll(1)
-        x, edits = start.read(), model.recovery.remove_positions
-        plain, shuffled = (end.read(replay(end.values, start.fill(one), edits)) for one in (x, x[order]))
-        yield part, relative_error(shuffled, plain[order])
+        yield part, _equivariance_error(start, end, order, model.recovery.remove_positions)
+
+
+def _equivariance_error(start: TensorView, end: TensorView, order: Tensor, edits: Edits) -> float:
+    def branch(x: Tensor) -> Tensor:
+        return end.read(replay(end.values, start.fill(x), edits))
+
+    return compare(lambda x: branch(x[order]), lambda x: branch(x)[order], start.read())
 
 
 def _groups(windows: Windows | None, stream: Stream) -> list[Tensor]:
-    """The patches that attend to each other."""
+    """List the groups of patches that attend to each other."""
     if windows is None:
         return [torch.arange(stream.prefix, stream.tokens)]
     slots = windows.slots(stream.grid)
     seen = windows.allowed(stream.grid) & (slots != PADDING)[:, None]
-    return [tokens[row] for tokens, rows in zip(slots, seen, strict=True) for row in rows.unique(dim=0) if row.any()]
+    groups = []
+    for tokens, rows in zip(slots, seen, strict=True):
+        groups += [tokens[row] for row in rows.unique(dim=0) if row.any()]
+    return groups
 
 
 def _patch_of_pixels(model: ModelCase, tiles: Tiles) -> Tensor:
-    """Laid out like one image."""
+    """Return the number of the patch that each pixel lies in, laid out like one image."""
     image, patch = model.recovery.parts[0].start, torch.zeros(tiles.image, dtype=torch.long)
     assert image is not None
     places = torch.meshgrid(*map(torch.arange, tiles.image), indexing="ij")
@@ -97,47 +106,54 @@ def _patch_of_pixels(model: ModelCase, tiles: Tiles) -> Tensor:
 
 
 def _patches(model: ModelCase) -> StreamView:
-    """The patches that are kept, as they are just before the prefix and the positions join them."""
-    start = next(part.start for part in model.recovery.parts if part.kind == TOKENS and part.start)
-    for kept in (one.kept.sort().values for one in model.recovery.measured(Selection)):
-        return StreamView(start.view[kept], Stream(0, (1, len(kept)), start.stream.width))
-    return start
+    """Return the patches that are kept, as they are just before the prefix and the positions join them."""
+    start = [part.start for part in model.recovery.parts if part.kind == TOKENS and part.start][0]
+    selections = model.recovery.measured(Selection)
+    if not selections:
+        return start
+    kept = selections[0].kept.sort().values
+    return StreamView(start.view[kept], Stream(0, (1, len(kept)), start.stream.width))
 
 
-def _compared(model: ModelCase) -> list[str]:
-    """The outputs, but for hidden states and attention maps."""
-    bound, outputs = model.recovery.outputs, model.trace.outputs.items()
-    floats = (name for name, value in outputs if value.varying and value.is_floating_point())
-    return [name for name in floats if name not in bound or bound[name].is_readout]
+def _compared(model: ModelCase) -> Outputs:
+    """Return the traced outputs that depend on the image, but for hidden states and attention maps."""
+    bound, outputs = model.recovery.outputs, {}
+    for name, value in model.trace.outputs.items():
+        if value.varying and value.is_floating_point() and (name not in bound or bound[name].is_readout):
+            outputs[name] = value.tensor
+    return outputs
 
 
 def _change(model: ModelCase, view: TensorView, order: Tensor, edits: Edits) -> float:
-    """Outputs that have a row for each token are put in the same order before they are compared."""
+    """Put the patches of `view` in this order, replay the rest of the model, and measure the change in its outputs.
 
-    def rows(count: int) -> Tensor:
-        prefix = count - len(order)
-        return torch.cat([torch.arange(prefix), order + prefix])
+    Outputs that have a row for each token are put in the same order before they are compared.
+    """
 
-    names = _compared(model)
-    values, x = [model.trace.outputs[name] for name in names], view.read()
-    after = dict(zip(names, replay(values, view.fill(x[rows(len(x))]), edits), strict=True))
-    before = dict(
-        zip(names, replay(values, view.fill(x), edits) if edits else [one.tensor for one in values], strict=True)
-    )
-    for part in (part for part in model.recovery.parts if part.kind == READOUT):
-        stream, is_dense = (
-            part.end.stream if part.end else None,
-            any(isinstance(one, GraphSpec) for one in walk(part.spec)),
-        )
-        for name, binding in part.reading.outputs.items():
-            if stream and stream.patches == len(order) and not is_dense:
-                laid = before[name].new_zeros(stream.tokens, stream.width).put(binding.index, before[name])
-                before[name] = laid[rows(stream.tokens)].take(binding.index)
-    return max(relative_error(after[name], before[name]) for name in names)
+    def shuffled(tokens: Tensor) -> Tensor:
+        prefix = len(tokens) - len(order)
+        return tokens[torch.cat([torch.arange(prefix), order + prefix])]
+
+    x, before = view.read(), _compared(model)
+    after = replayed_outputs(model.trace, before, view.fill(shuffled(x)), edits)
+    if edits:
+        before = replayed_outputs(model.trace, before, view.fill(x), edits)
+    for part in model.recovery.parts:
+        if part.kind != READOUT or part.end is None:
+            continue
+        stream = part.end.stream
+        is_dense = any(isinstance(spec, GraphSpec) for spec in walk(part.spec))
+        if stream.patches == len(order) and not is_dense:
+            for name, binding in part.reading.outputs.items():
+                tokens = before[name].new_zeros(stream.tokens, stream.width).put(binding.index, before[name])
+                before[name] = shuffled(tokens).take(binding.index)
+    return distance(after, before)
 
 
 @dataclass(frozen=True)
 class Placeless:
+    """Tokens that a model cannot tell apart by their place."""
+
     tokens: int  # that have one position, and whose order changes no output
     of: int  # all that enter the block
     location: Location | None  # where they enter it
@@ -150,10 +166,12 @@ def placeless_tokens(model: ModelCase) -> Placeless | None:
     On an image of one colour, only a position or a padded edge can make one token differ from another. Those that
     are then equal are shuffled on an ordinary image. If no output changes either, nothing later tells them apart.
     """
-    first = next((part for part in model.recovery.parts if part.kind == ATTENTION and part.start), None)
-    if first is None or first.start is None:
+    attentions = [part for part in model.recovery.parts if part.kind == ATTENTION and part.start]
+    if not attentions:
         model.recovery.require_whole()
         raise NotApplicable("There is no attention.")
+    first = attentions[0]
+    assert first.start is not None
     view, image = first.start.view, model.images(1)
     colour = image.flatten(2)[..., 0].view(1, -1, *[1] * (image.ndim - 2))
     on_one_colour = replayed(model, [view], model.weights, colour.expand_as(image).contiguous())[view]

@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def suitable_threads(is_small: bool) -> Iterator[None]:
-    """For a small model, a second thread costs more than it gives."""
+    """Run a small model on one thread, since a second costs it more than it gives."""
     before = torch.get_num_threads()
     torch.set_num_threads(1 if is_small else before)
     try:

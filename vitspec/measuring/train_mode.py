@@ -1,9 +1,10 @@
-"""One trace in train mode, compared with eval once each random mask is replaced by its mean."""
+"""One trace in train mode: where its random masks lie, and whether it equals eval mode with each at its mean."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from types import CodeType
 
 import torch
 from torch import Tensor
@@ -11,10 +12,9 @@ from torch import Tensor
 from vitspec import locations
 from vitspec.measuring.batch import batch, route
 from vitspec.measuring.batch_axis import split_batch
-from vitspec.measuring.case import ModelCase
+from vitspec.measuring.case import ModelCase, per_image_outputs
 from vitspec.numerics import Outputs, noise, relative_error, same
 from vitspec.outcome import Crash, Unverified
-from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.spine import Spine, skipping
 from vitspec.results import Location
@@ -27,7 +27,7 @@ from vitspec.tracing.replay import replay
 
 @dataclass(frozen=True)
 class SharedMask:
-    """One that is drawn for the whole batch."""
+    """A mask that is drawn once for the whole batch."""
 
     location: Location | None
     is_of_token_pairs: bool  # one matrix of queries and keys, for every image and head
@@ -35,6 +35,8 @@ class SharedMask:
 
 @dataclass(frozen=True)
 class Training:
+    """What train mode does, and how it differs from eval mode."""
+
     masks: int
     shared: tuple[SharedMask, ...]
     on_stream: tuple[Location | None, ...]
@@ -53,59 +55,85 @@ class Training:
 
 
 def training(model: ModelCase) -> Training:
+    """Trace a batch in train mode, replay it with each random mask at its mean, and compare that with eval mode."""
     images, unread = model.images(model.batch), _kept_in_eval(model)
     trace, eval_modules, draws_elsewhere, variants = _with_masks_alone(model, images, unread)
     scope = Scope([value for value in trace.outputs.values() if value.varying])
-    masks = random_draws(scope)[0]
-    returned = {
-        name: one for name, one in trace.outputs.items() if one.varying and one.is_floating_point() and not is_loss(one)
-    }
+    masks, _ = random_draws(scope)
+    returned = per_image_outputs(trace)
     averaged = {mask.applied: mask.averaged() for mask in masks}
     path = [averaged.get(node, node) for node in between([trace.image], returned.values())]
     outputs = list(returned.values())
     means = replay(outputs, {trace.image: images}, path=path) if masks else [value.tensor for value in outputs]
     error, compared = _against_eval(model, dict(zip(returned, means, strict=True)))
-    if list(returned) != list(model.study(batch).outputs):
+    has_other_outputs = list(returned) != list(model.study(batch).outputs)
+    if has_other_outputs:
         variants.append("other outputs in train mode")
     spine = Spine(trace, returned[compared[0]]) if masks else None
     train = Training(
-        len(masks),
-        _shared_by_the_batch(model, masks, eval_modules),
-        tuple(masks_on_stream(masks, spine)) if spine else (),
-        tuple(masks_on_logits(masks, spine)) if spine else (),
-        frozenset(eval_modules),
-        frozenset(eval_modules - unread),
-        compared,
-        frozenset(value.name for node in trace.nodes for value in node.inputs if value.name),
-        error,
-        tuple(variants),
-        draws_elsewhere,
+        masks=len(masks),
+        shared=_shared_by_the_batch(model, masks, eval_modules),
+        on_stream=tuple(masks_on_stream(masks, spine)) if spine else (),
+        on_logits=tuple(masks_on_logits(masks, spine)) if spine else (),
+        eval_modules=frozenset(eval_modules),
+        random_modules=frozenset(eval_modules - unread),
+        compared=compared,
+        touched=_touched(trace),
+        error=error,
+        variants=tuple(variants),
+        draws_elsewhere=draws_elsewhere,
     )
     if error <= TOLERANCE:
         train = replace(train, detour=_detour(trace, set(model.study(batch).route)))
         trace.discard()
         return train
 
+    # The two differ: find the first operator at which they do, and the mask that explains it, if one does.
     values = [node.output for node in path]
     mean_of = dict(zip(values, replay(values, {trace.image: images}, path=path), strict=True)) | {trace.image: images}
     in_eval = model.record(model.in_float64(images, "on a batch"))
-    parted = departures([returned[name] for name in compared], in_eval, lambda one: mean_of.get(one, one.tensor))
-    if not parted and list(returned) != list(model.study(batch).outputs):
+    parted = departures([returned[name] for name in compared], in_eval, lambda value: mean_of.get(value, value.tensor))
+    if not parted and has_other_outputs:
         return replace(train, error=0.0)  # it returns what eval mode goes on to combine
-    found = _mask_at(parted, masks, scope)
-    train = replace(train, departs_at=parted[0].location if parted else None)
-    unknown = {(node.stack, node.module) for part in model.recovery.opaque for node in part.nodes}
-    if found is None and parted and (parted[0].stack, parted[0].module) in unknown:
-        raise Unverified("A part that is not recognised computes something else in train mode.", train.departs_at)
-    if found is None:
+    if not parted:
         return train
-    mask, before, after = found
-    mean = float(mean_of[after].abs().sum() / mean_of[before].abs().sum())
-    return replace(train, mask_mean=mean, mask_at=mask.applied.location)
+    train = replace(train, departs_at=parted[0].location)
+    found = _mask_at(parted[0], masks, scope)
+    if found:
+        mask, before, after = found
+        mean = float(mean_of[after].abs().sum() / mean_of[before].abs().sum())
+        return replace(train, mask_mean=mean, mask_at=mask.applied.location)
+    if _is_in_an_opaque_part(model, parted[0]):
+        raise Unverified("A part that is not recognised computes something else in train mode.", train.departs_at)
+    return train
+
+
+def varying_input(node: Node) -> Value:
+    """Return the first input of an operator that depends on the image."""
+    return [value for value in node.inputs if value.varying][0]
+
+
+def _touched(trace: Trace) -> frozenset[str]:
+    names: set[str] = set()
+    for node in trace.nodes:
+        names.update(value.name for value in node.inputs if value.name)
+    return frozenset(names)
+
+
+def _is_in_an_opaque_part(model: ModelCase, node: Node) -> bool:
+    """Tell whether an operator of another trace has the line and the module of one that was not recognised."""
+    for part in model.recovery.opaque:
+        if any((other.stack, other.module) == (node.stack, node.module) for other in part.nodes):
+            return True
+    return False
 
 
 def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tuple[Trace, set[str], bool, list[str]]:
-    """Patch dropout and the like have no mean to stand in for them, so their modules stay in eval mode."""
+    """Trace train mode, with more and more modules kept in eval mode until all that is drawn is a mask.
+
+    Patch dropout and the like have no mean to stand in for them. If the module that draws still does so in eval mode,
+    its parent is tried. Return the trace, those modules, whether a draw steers Python, and the variants seen.
+    """
     eval_modules, draws_elsewhere = set(unread), False
     variants: list[str] = []
     in_eval = {node.stack for node in model.trace.nodes if node.kind is Kind.RANDOM}
@@ -115,7 +143,8 @@ def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tup
         others = [node for node in others if not (model.draws and node.stack in in_eval)]
         # What is drawn whatever the mode, and changes no result, as an id for a log may be, is no concern here.
         steers = [node for node in steering(trace) if node.stack not in in_eval and "" not in eval_modules]
-        others, draws_elsewhere = others + steers, draws_elsewhere or bool(steers)
+        if steers:
+            others, draws_elsewhere = others + steers, True
         if not others:
             return trace, eval_modules, draws_elsewhere, variants
         if "" in eval_modules:
@@ -130,7 +159,7 @@ def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tup
 
 
 def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, ...]]:
-    """The error, and the outputs that it is of.
+    """Return how far the outputs of train mode are from eval's, and those of them that stand for eval's.
 
     A model may return more in train mode, such as each of two heads. Then one of them, or a mean, is eval's output.
     """
@@ -139,53 +168,79 @@ def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, .
     errors: list[float] = []
     compared: list[str] = []
     for name, rows in expected.items():
-        single = model.trace.outputs[name].shape
-        split = {key: one for key, mean in means.items() if (one := split_batch(mean, single, len(rows))) is not None}
-        keys = [key for key in split if key == name or not is_alike]
-        choices = dict.fromkeys([*combinations(keys, 1), *combinations(keys, 2), *[tuple(keys)] * bool(keys)])
-        found = [(relative_error(torch.stack([split[key] for key in one]).mean(0), rows), one) for one in choices]
-        if not found and (is_alike or name == model.main):
-            raise Unverified("In train mode the model returns other outputs than in eval mode.")
+        candidates = {}
+        for key, mean in means.items():
+            split = split_batch(mean, model.trace.outputs[name].shape, len(rows))
+            if split is not None and (key == name or not is_alike):
+                candidates[key] = split
+        if not candidates:
+            if is_alike or name == model.main:
+                raise Unverified("In train mode the model returns other outputs than in eval mode.")
+            continue
+        error, keys = _closest_mean(candidates, rows)
         # A further output of eval's, such as its features, need not be among them.
-        if found and (min(found)[0] <= TOLERANCE or name in means or name == model.main):
-            errors.append(min(found)[0])
-            compared += min(found)[1]
+        if error <= TOLERANCE or name in means or name == model.main:
+            errors.append(error)
+            compared += keys
     return max(errors), tuple(dict.fromkeys(compared))
 
 
+def _closest_mean(candidates: Outputs, expected: Tensor) -> tuple[float, tuple[str, ...]]:
+    """Try each candidate, the mean of each two and that of all. Return the least error, and the names that give it."""
+    choices = dict.fromkeys([*combinations(candidates, 1), *combinations(candidates, 2), tuple(candidates)])
+    found = []
+    for keys in choices:
+        mean = torch.stack([candidates[key] for key in keys]).mean(0)
+        found.append((relative_error(mean, expected), keys))
+    return min(found)
+
+
 def _kept_in_eval(model: ModelCase) -> set[str]:
-    """The modules that stay in eval mode: batch norms, and those that run only opaque parts, which may hold one."""
+    """Return the modules that stay in eval mode: batch norms, and those with only opaque parts, which may hold one."""
     norms = {node.module for node in model.scope.nodes if "batch_norm" in node.name}
-    read = {node.module for part in model.recovery.parts if not part.unknown for node in part.nodes}
-    return ({node.module for part in model.recovery.opaque for node in part.nodes} - read - {""}) | norms
+    read: set[str] = set()
+    opaque: set[str] = set()
+    for part in model.recovery.parts:
+        modules = {node.module for node in part.nodes}
+        if part.unknown:
+            opaque |= modules
+        else:
+            read |= modules
+    return (opaque - read - {""}) | norms
 
 
 def _detour(trace: Trace, in_eval: Collection[tuple[Stack, bool]]) -> Location | None:
-    """The first line that only train mode takes on its way to a product, or to a cut in the gradient."""
-    lines = {line for stack, _ in in_eval for line in stack}
-    for stack, _ in (step for step in route(trace) if step not in in_eval and step[0]):
-        return locations.at(*next((line for line in stack if line not in lines), stack[-1]))
+    """Find the first line that only train mode takes on its way to a product, or to a cut in the gradient."""
+    usual: set[tuple[CodeType, int]] = set()
+    for stack, _ in in_eval:
+        usual.update(stack)
+    for stack, is_cut in route(trace):
+        if stack and (stack, is_cut) not in in_eval:
+            new = [line for line in stack if line not in usual]
+            code, number = new[0] if new else stack[-1]
+            return locations.at(code, number)
     return None
 
 
-def _mask_at(parted: list[Node], masks: list[Mask], scope: Scope) -> tuple[Mask, Value, Value] | None:
-    """The mask, if any, in the first run of scalings that departs from eval; and the values around that run."""
+def _mask_at(parted: Node, masks: list[Mask], scope: Scope) -> tuple[Mask, Value, Value] | None:
+    """Find the mask, if any, in the run of scalings that begins at `parted`, and the values around that run."""
     applying = {mask.applied: mask for mask in masks}
 
     def scales(node: Node) -> bool:
         return node in applying or node.kind is Kind.MOVE or len(linear_terms(node)) == 1
 
-    if not parted or not scales(parted[0]):
+    if not scales(parted):
         return None
-    run = [parted[0], *(node for node in scope.downstream(parted[0].outputs, scales) if scales(node))]
-    mask = next((applying[node] for node in run if node in applying), None)
-    before = next(value for value in parted[0].inputs if value.varying)
-    last = [node for node in run if node.kind is not Kind.MOVE or node in applying][-1:]
-    return (mask, before, last[0].output) if mask else None
+    run = [parted] + [node for node in scope.downstream(parted.outputs, scales) if scales(node)]
+    applied = [node for node in run if node in applying]
+    if not applied:
+        return None
+    last = [node for node in run if node.kind is not Kind.MOVE or node in applying][-1]
+    return applying[applied[0]], varying_input(parted), last.output
 
 
 def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[str]) -> tuple[SharedMask, ...]:
-    """A mask that differs between samples draws more numbers for more samples."""
+    """Find the masks that draw no more numbers for more samples, and so do not differ between them."""
     if not masks:
         return ()
     try:
@@ -200,22 +255,25 @@ def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[
 
 
 def _is_of_token_pairs(mask: Mask) -> bool:
+    """Tell whether a mask has one number for each query and key, and lies on weights whose rows have one sum."""
     drawn, dropped = mask.drawn.output.tensor, mask.applied.output.tensor
     if dropped.ndim < 4 or not 1 < drawn.numel() == dropped.shape[-2:].numel():
         return False
-    weights = next(value.tensor for value in mask.applied.inputs if value.varying).sum(-1)
-    return relative_error(weights, weights.mean().expand_as(weights)) <= TOLERANCE
+    sums = varying_input(mask.applied).tensor.sum(-1)
+    return same(sums, sums.mean().expand_as(sums), TOLERANCE)
 
 
 def _draws(trace: Trace) -> Counter[object]:
+    """Count the random numbers that each line draws."""
     counts: Counter[object] = Counter()
     for node in Scope(list(trace.outputs.values())).nodes:
-        counts[node.stack] += node.output.numel() * (node.kind is Kind.RANDOM)
+        if node.kind is Kind.RANDOM:
+            counts[node.stack] += node.output.numel()
     return counts
 
 
 def masks_on_logits(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | None]:
-    """The masks that lie between an attention's scores and its softmax."""
+    """Yield the lines of the masks that lie between an attention's scores and its softmax."""
     for mask in masks:
         if any(spine.scores_of(mixed) == mask.applied.output.level for mixed in spine.attentions):
             later = spine.scope.downstream(mask.applied.outputs, no_product)
@@ -224,32 +282,36 @@ def masks_on_logits(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | 
 
 
 def masks_on_stream(masks: Sequence[Mask], spine: Spine) -> Iterator[Location | None]:
-    """The masks between two branches that change what goes past them.
+    """Yield the lines of the masks between two branches that change what goes past them.
 
     Being on that path is not enough: `x + mask * (block(x) - x)` lets x through whatever is drawn.
     """
-    sums = [(node, older) for node in spine.scope.nodes if (older := skipping(node))]
-    for mask in masks if spine.attentions else ():
+    if not spine.attentions:
+        return
+    sums = {}  # each residual sum, with the stream that it adds to
+    for node in spine.scope.nodes:
+        older = skipping(node)
+        if older:
+            sums[node] = older
+    for mask in masks:
         applied = mask.applied
-        start = next((cut for cut in reversed(spine.cuts) if cut.order < applied.order), None)
-        end = next((cut for cut in spine.cuts if cut.order >= applied.order), None)
-        if start is None or end is None:
+        earlier = [cut for cut in spine.cuts if cut.order < applied.order]
+        later = [cut for cut in spine.cuts if cut.order >= applied.order]
+        if not earlier or not later:
             continue
-        follows_block = end.node is not applied or any(reads(start, node.outputs) for node, _ in sums)
-        is_skipped = any(node.output is end or reads(older, [end]) for node, older in sums)
+        start, end = earlier[-1], later[0]
+        follows_block = end.node is not applied or any(reads(start, node.outputs) for node in sums)
+        is_skipped = any(node.output is end or reads(older, [end]) for node, older in sums.items())
         # After the last block it is the head's dropout, unless it takes all of a sample.
         is_by_sample = mask.drawn.output.numel() <= len(spine.trace.image.tensor)
-        if (
-            follows_block
-            and (is_skipped or (is_by_sample and applied.output.level >= spine.attentions[0]))
-            and _changes_the_skip(mask, start, end)
-        ):
+        drops_a_sample = is_by_sample and applied.output.level >= spine.attentions[0]
+        if follows_block and (is_skipped or drops_a_sample) and _changes_the_skip(mask, start, end):
             beside = start.node if end.node is applied else end.node
             yield common_caller(beside, applied) if beside else applied.location
 
 
 def _changes_the_skip(mask: Mask, start: Value, end: Value) -> bool:
-    """With every branch held still, whether the way from `start` to `end` depends on what is drawn."""
+    """Tell whether the way from `start` to `end` depends on what is drawn, with every branch held still."""
     reached = {start, mask.drawn.output}
     path: list[Node] = []
     for node in between(reached, [end]):
@@ -257,9 +319,9 @@ def _changes_the_skip(mask: Mask, start: Value, end: Value) -> bool:
             path.append(node)
             reached.update(node.outputs)
     nudged = start.tensor + noise(start.shape)
-    gains = [
-        replay([end], {start: nudged, mask.drawn.output: draws}, path=path)[0]
-        - replay([end], {start: start.tensor, mask.drawn.output: draws}, path=path)[0]
-        for draws in mask.draws
-    ]
-    return not same(gains[0] + 1, gains[1] + 1)
+    gains = []
+    for draws in mask.draws:
+        (moved,) = replay([end], {start: nudged, mask.drawn.output: draws}, path=path)
+        (still,) = replay([end], {start: start.tensor, mask.drawn.output: draws}, path=path)
+        gains.append(moved - still)
+    return not same(gains[0] + 1, gains[1] + 1)  # the 1 gives a scale to gains that are all but zero

@@ -17,6 +17,7 @@ from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.threads import suitable_threads
 from vitspec.naming import enclosing
+from vitspec.numerics import Outputs, largest
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.results import Location
 from vitspec.running.runner import Run
@@ -37,6 +38,8 @@ class Overflow:
 
 @dataclass(frozen=True)
 class Trained:
+    """What a model does on the weights of a checkpoint."""
+
     case: str  # the constructor call
     tensors: int
     not_finite: tuple[str, ...]  # the tensors
@@ -51,6 +54,15 @@ class Trained:
 class CheckpointRun:
     notes: tuple[str, ...]  # on how the file was read, which hold even if the model then crashes
     result: Trained | Crash | Unverified
+
+
+@dataclass(frozen=True)
+class _Operation:
+    """What one operator has taken and given."""
+
+    taken: list[str]  # the model's tensors
+    is_finite: bool
+    largest: float  # of its finite results
 
 
 def trained(builds: Builds) -> Trained:
@@ -90,63 +102,89 @@ def run_on_checkpoint(builds: Builds) -> CheckpointRun:
 
 
 def _measured(model: ModelCase, weights: Weights) -> Trained:
-    names: dict[int, str] = {}
-
-    def notice(op: Operator, arguments: Any, result: Any) -> tuple[list[str], bool, float]:
-        flat = (one for item in arguments for one in (item if isinstance(item, list | tuple) else [item]))
-        first = first_result(result)
-        largest = 0.0
-        if first is not None and first.is_floating_point() and first.numel() and not op.is_view:
-            largest = float(first.nan_to_num(0, 0, 0).abs().max())
-        return [names[id(one)] for one in flat if id(one) in names], bool(not_finite(op, arguments, result)), largest
-
     images = model.images(model.batch)
-    with model.session(Run(images, "on its trained weights", weights, torch.float32, grad=False)) as session:
-        names |= {id(tensor): name for name, tensor in model.contents.tensors.items()}
-        outputs, steps = session.watch(notice)
-    first_uses = {name: location for (taken, _, _), location in reversed(steps) for name in taken}
-    unusual = [location for (_, is_unusual, _), location in steps if is_unusual]
-    is_finite = all(bool(one.isfinite().all()) for one in outputs.values())
-    overflow: Overflow | Crash | Unverified | None
-    try:
-        lines = _overflows(model, weights, images, {str(location) for location in unusual}) if is_finite else []
-        sizes = (largest for (_, _, largest), location in steps if lines and location == lines[0])
-        overflow = Overflow(lines[0], max(sizes, default=0)) if lines else None
-    except (Crash, Unverified) as problem:
-        overflow = problem.with_traceback(None)
+    outputs, steps = _watched(model, weights, images)
+    first_uses: dict[str, Location | None] = {}
+    for operation, location in reversed(steps):
+        first_uses |= dict.fromkeys(operation.taken, location)
+    unusual = [location for operation, location in steps if not operation.is_finite]
+    is_finite = all(bool(output.isfinite().all()) for output in outputs.values())
+    overflow: Overflow | Crash | Unverified | None = None
+    if is_finite:
+        try:
+            overflow = _overflow(model, weights, images, steps)
+        except (Crash, Unverified) as problem:
+            overflow = problem.with_traceback(None)
+    in_use = first_uses.keys() & model.contents.trainable
     return Trained(
-        model.built.call,
-        len(loading.saved_names(model.contents)),
-        tuple(loading.not_finite(model.contents, weights)),
-        first_uses,
-        is_finite,
-        next(iter(unusual), None),
-        overflow,
-        _twins({name: one for name, one in weights.items() if name in first_uses and name in model.contents.trainable}),
+        case=model.built.call,
+        tensors=len(loading.saved_names(model.contents)),
+        not_finite=tuple(loading.not_finite(model.contents, weights)),
+        first_uses=first_uses,
+        is_output_finite=is_finite,
+        first_not_finite=unusual[0] if unusual else None,
+        overflow=overflow,
+        twins=_twins({name: tensor for name, tensor in weights.items() if name in in_use}),
     )
 
 
-def _overflows(model: ModelCase, weights: Weights, images: Tensor, by_design: set[str]) -> list[Location | None]:
-    """The lines that give an infinity in float16 alone. A norm can make a finite and wrong result of one."""
+def _watched(
+    model: ModelCase, weights: Weights, images: Tensor
+) -> tuple[Outputs, list[tuple[_Operation, Location | None]]]:
+    """Run the model in float32, and return its outputs and each operation with its line."""
+    names: dict[int, str] = {}
+
+    def notice(op: Operator, arguments: Any, result: Any) -> _Operation:
+        taken = []
+        for argument in arguments:
+            items = argument if isinstance(argument, list | tuple) else [argument]
+            taken += [names[id(item)] for item in items if id(item) in names]
+        first, size = first_result(result), 0.0
+        if first is not None and first.is_floating_point() and not op.is_view:
+            size = largest(first.nan_to_num(0, 0, 0))
+        return _Operation(taken, not not_finite(op, arguments, result), size)
+
+    with model.session(Run(images, "on its trained weights", weights, torch.float32, grad=False)) as session:
+        names |= {id(tensor): name for name, tensor in model.contents.tensors.items()}
+        return session.watch(notice)
+
+
+def _overflow(
+    model: ModelCase, weights: Weights, images: Tensor, in_float32: list[tuple[_Operation, Location | None]]
+) -> Overflow | None:
+    """Find the first line that gives an infinity in float16 alone. A norm can make a finite, wrong result of one."""
+    by_design = {str(location) for operation, location in in_float32 if not operation.is_finite}
     with model.session(Run(images, "in float16", weights, torch.float16, grad=False)) as session:
         _, seen = session.watch(not_finite)
-    return [location for _, location in seen if str(location) not in by_design]
+    for _, line in seen:
+        if str(line) not in by_design:
+            sizes = [operation.largest for operation, location in in_float32 if location == line]
+            return Overflow(line, max(sizes, default=0.0))
+    return None
 
 
 def _twins(weights: Weights) -> tuple[tuple[str, str], ...] | None:
-    """The largest modules that hold the same tensors as an earlier one. A layer that is used twice has one set."""
+    """Pair the largest modules that hold the same tensors, or return None if no two have the same shapes.
+
+    A layer that is used twice has one set of tensors, and so is no twin.
+    """
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in weights.items():
         for path in enclosing(name)[:-1]:
             modules.setdefault(path, {})[name[len(path) :]] = tensor
-    digests = {id(one): hashlib.blake2b(one.float().numpy().tobytes()).digest() for one in weights.values()}
+    digests = {id(tensor): hashlib.blake2b(tensor.float().numpy().tobytes()).digest() for tensor in weights.values()}
     firsts: dict[frozenset[tuple[str, bytes]], str] = {}
-    shapes, twins = [], dict[str, str]()
+    twins: dict[str, str] = {}
+    shapes = []
     for path, own in modules.items():
-        if sum(one.squeeze().ndim > 1 and bool(one.min() < one.max()) for one in own.values()) >= _MATRICES:
-            shapes.append(frozenset((name, one.shape) for name, one in own.items()))
-            first = firsts.setdefault(frozenset((name, digests[id(one)]) for name, one in own.items()), path)
-            if first != path and twins.keys().isdisjoint(enclosing(path)[:-1]):
-                twins[path] = first
-    is_comparable = len(shapes) > len(set(shapes))
-    return tuple((first, path) for path, first in twins.items()) if is_comparable else None
+        matrices = [tensor for tensor in own.values() if tensor.squeeze().ndim > 1 and tensor.min() < tensor.max()]
+        if len(matrices) < _MATRICES:
+            continue
+        shapes.append(frozenset((name, tensor.shape) for name, tensor in own.items()))
+        contents = frozenset((name, digests[id(tensor)]) for name, tensor in own.items())
+        first = firsts.setdefault(contents, path)
+        if first != path and twins.keys().isdisjoint(enclosing(path)[:-1]):
+            twins[path] = first
+    if len(set(shapes)) == len(shapes):
+        return None
+    return tuple((first, path) for path, first in twins.items())

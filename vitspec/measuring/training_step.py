@@ -1,4 +1,4 @@
-"""The gradients of a training step as users take it: in train mode, on images that ask for none."""
+"""Training steps: their gradients in train mode, the first few from the constructor's weights, and why one crashes."""
 
 import math
 from collections.abc import Collection
@@ -15,16 +15,22 @@ from torch.autograd.graph import saved_tensors_hooks
 from vitspec.errors import VitspecError
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.train_mode import training
-from vitspec.measuring.verification import beyond_unread_cuts, projection, verification
-from vitspec.numerics import Outputs, largest, noise, same
+from vitspec.measuring.verification import (
+    ModelCall,
+    beyond_unread_cuts,
+    errors_against_replay,
+    projection,
+    verification,
+)
+from vitspec.numerics import distance, largest, noise
 from vitspec.outcome import Crash
 from vitspec.results import Location
-from vitspec.running.runner import Run
+from vitspec.running.runner import Run, Session
+from vitspec.tolerances import EXACT
 from vitspec.torch_private import Operator, next_graph_number, number_in_graph, storage_id, written_by
 from vitspec.tracing.drawn_weights import Weights, copied
 from vitspec.tracing.draws import OneGenerator
 from vitspec.tracing.graph import Stack, Trace, parting_line
-from vitspec.tracing.replay import replay
 from vitspec.tracing.watcher import not_finite
 
 MOST_STEPS = 8  # each zero on the way back costs one: a head, LayerScale, a projection. Dropped branches cost more
@@ -40,65 +46,44 @@ class TrainGradients:
 
 
 def train_gradients(model: ModelCase) -> TrainGradients:
-    """The trace stands in for the reference: it has the same masks, and no cut in its gradient."""
+    """Take a step as users do, in train mode on images that ask for no gradient, and hold it against its trace."""
     train, in_eval = model.study(training), model.study(verification)
-    # A large model's gradients and activations must fit side by side.
-    images = model.images(model.batch if model.is_small or model.crash_alone or model.fixed_batch > 1 else 1)
+    # A large model's gradients and activations must fit side by side, so it gets one image if it takes one.
+    takes_one_image = not model.crash_alone and model.fixed_batch == 1
+    images = model.images(1 if takes_one_image and not model.is_small else model.batch)
     run = model.in_training(images, "in train mode", train.eval_modules)
     with OneGenerator():
         trace = model.record(run)
-    directions = {name: noise(trace.outputs[name].shape, n) for n, name in enumerate(train.compared)}
+    directions = {name: noise(trace.outputs[name].shape, seed) for seed, name in enumerate(train.compared)}
     with model.session(replace(run, when="in a training step")) as session, OneGenerator():
         returned = session.call()
         outputs = {name: returned[name] for name in train.compared if name in returned}
         # An attention map may be returned detached, for plotting.
-        outputs = {name: one for name, one in outputs.items() if one.requires_grad} or outputs
+        outputs = {name: output for name, output in outputs.items() if output.requires_grad} or outputs
         session.backward([projection(outputs, directions)])
-        actual = session.gradients()
-    due = beyond_unread_cuts(model) & in_eval.connected
-    errors = _against_replay(
-        trace, outputs, directions, [name for name in model.contents.tensors if name in due], actual
-    )
-    missing = tuple(name for name in model.contents.tensors if name in due and name not in actual)
+        gradients = session.gradients()
+
+    connected = beyond_unread_cuts(model) & in_eval.connected
+    due = {name: trace.named[name].tensor for name in model.contents.tensors if name in connected}
+    missing = [name for name in due if name not in gradients]
+    outputs = {name: output.detach() for name, output in outputs.items()}
+    traced = {name: trace.outputs[name].tensor for name in train.compared}
+    errors = None
+    if distance(traced, outputs) <= EXACT:  # or else the two calls have drawn other masks
+        errors = errors_against_replay(trace, [ModelCall({}, outputs, directions)], due, gradients)
+    error = None
     if errors is not None:
-        missing = tuple(name for name in missing if name in errors)
+        error = max(errors.values(), default=0.0)
+        missing = [name for name in missing if name in errors and due[name].numel()]
+
     usual = {node.stack for node in model.trace.nodes if not node.has_graph}
     cut_at = _cut_at(trace, usual) or train.detour or _cut_at(trace, ())
     trace.discard()
-    return TrainGradients(missing, None if errors is None else max(errors.values(), default=0.0), cut_at)
-
-
-def _against_replay(
-    trace: Trace, outputs: Outputs, directions: Outputs, names: list[str], actual: Outputs
-) -> dict[str, float] | None:
-    """The error of each of the `actual` gradients, beside the largest element of all. None if the masks differed."""
-    if not all(
-        name in trace.outputs and same(trace.outputs[name].tensor, one.detach()) for name, one in outputs.items()
-    ):
-        return None
-    gaps: dict[str, float] = {}
-    sizes: list[float] = []
-
-    def compare(name: str, leaf: Tensor) -> None:
-        expected, leaf.grad = leaf.grad, None  # so that only one set is ever held
-        if expected is not None and leaf.numel():
-            gaps[name] = largest(expected - actual.get(name, 0))
-            sizes.append(largest(expected))
-
-    given = {}
-    for name in names:
-        leaf = given[trace.named[name]] = trace.named[name].tensor.detach().requires_grad_()
-        leaf.register_post_accumulate_grad_hook(partial(compare, name))
-    with torch.enable_grad():
-        results = replay([trace.outputs[name] for name in outputs], given)
-        if (total := projection(dict(zip(outputs, results, strict=True)), directions)).requires_grad:
-            total.backward()
-    scale = max(sizes, default=0) or 1
-    return {name: math.inf if math.isnan(gap) else gap / scale for name, gap in gaps.items()}
+    return TrainGradients(tuple(missing), error, cut_at)
 
 
 def _cut_at(trace: Trace, usual: Collection[Stack]) -> Location | None:
-    """Where a stretch is entered that builds no graph, as in a checkpoint if none of its inputs asks for one."""
+    """Find where a stretch begins that builds no graph, as a checkpoint does if none of its inputs asks for one."""
     ungraphed = [node for node in trace.nodes if node.output.varying and node.output.learned and not node.has_graph]
     ungraphed = [node for node in ungraphed if node.stack not in usual]
     if not ungraphed:
@@ -109,6 +94,8 @@ def _cut_at(trace: Trace, usual: Collection[Stack]) -> Location | None:
 
 @dataclass(frozen=True)
 class Start:
+    """What the first steps of training come to."""
+
     steps: int
     still: tuple[str, ...] = ()  # the tensors that have had no gradient but zero
     is_finite: bool = True  # the output
@@ -117,40 +104,52 @@ class Start:
 
 
 def start(model: ModelCase) -> Start:
-    """It stops once every tensor has moved that has a gradient on drawn weights."""
-    still, held = set(model.study(verification).moving), model.contents.tensors
-    count = BATCH if model.is_small else 2
-    batches = [model.images(count, salt=step).float() for step in range(MOST_STEPS if model.is_small else 1)]
+    """Train from the constructor's weights, until every tensor has moved that has a gradient on drawn weights."""
+    still, tensors = set(model.study(verification).moving), model.contents.tensors
+    if model.is_small:
+        batches = [model.images(BATCH, salt=step).float() for step in range(MOST_STEPS)]
+    else:
+        batches = [model.images(2).float()]
     run = Run(batches[0], "in a first training step", _constructed(model), torch.float32, train=True)
     with model.session(run) as session:
         for step in range(1, MOST_STEPS + 1):
             session.go_on_with(replace(run, images=batches[step % len(batches)]))
             outputs = [output for output in session.call().values() if output.is_floating_point()]
-            if not all(one.isfinite().all() for one in outputs):
+            if not all(output.isfinite().all() for output in outputs):
                 return Start(step, is_finite=False)
-            if sums := [(one * noise(one.shape, step).to(one)).sum() for one in outputs if one.requires_grad]:
-                try:
-                    session.backward(sums)
-                except (VitspecError, MemoryError):
-                    raise
-                except Exception as error:
-                    return Start(step, crash=Crash(error, "in the backward pass, in float32", model.built.call))
+            crash = _go_back(model, session, outputs, seed=step)
+            if crash:
+                return Start(step, crash=crash)
             gradients = session.gradients()
             sizes = {name: largest(gradient) for name, gradient in gradients.items()}
-            if bad := tuple(name for name, size in sizes.items() if not math.isfinite(size)):
+            bad = tuple(name for name, size in sizes.items() if not math.isfinite(size))
+            if bad:
                 return Start(step, not_finite=bad)
             still -= {name for name, size in sizes.items() if size}
             if not still:
                 break
             with torch.no_grad():
                 for name, gradient in gradients.items():
-                    held[name].data = held[name].data.clone()  # it may be the model's own
-                    held[name].sub_(gradient.sign(), alpha=STEP).grad = None
-    return Start(step, tuple(name for name in held if name in still))
+                    tensors[name].data = tensors[name].data.clone()  # it may be the model's own
+                    tensors[name].sub_(gradient.sign(), alpha=STEP)
+                    tensors[name].grad = None
+    return Start(step, tuple(name for name in tensors if name in still))
+
+
+def _go_back(model: ModelCase, session: Session, outputs: list[Tensor], seed: int) -> Crash | None:
+    """Run the backward pass of the outputs' projection on random directions. Return the crash, if there is one."""
+    terms = [(output * noise(output.shape, seed).to(output)).sum() for output in outputs if output.requires_grad]
+    try:
+        session.backward(terms)
+    except (VitspecError, MemoryError):
+        raise
+    except Exception as error:
+        return Crash(error, "in the backward pass, in float32", model.built.call)
+    return None
 
 
 def not_finite_at(model: ModelCase) -> Location | None:
-    """The first line of a first call that gives NaN or infinity."""
+    """Find the first line that gives NaN or infinity in a first call on the constructor's weights."""
     images = model.images(BATCH if model.is_small else 2, salt=1).float()
     run = Run(images, "in train mode", _constructed(model), torch.float32, train=True, grad=False)
     with model.session(run) as session:
@@ -159,12 +158,13 @@ def not_finite_at(model: ModelCase) -> Location | None:
 
 
 def _constructed(model: ModelCase) -> Weights:
+    """Return the constructor's weights in float32. A large model gets copies only if it writes to them."""
     own = model.contents.own(torch.float32)
     return copied(own) if model.is_small or model.changes_weights(trains=True) else own
 
 
 def overwrites_at(model: ModelCase, dtype: torch.dtype, train: bool) -> Location | None:
-    """The first line that writes to a tensor which autograd has kept for the backward pass."""
+    """Find the first line that writes to a tensor which autograd has kept for the backward pass."""
     kept: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> Tensor:
@@ -181,7 +181,11 @@ def overwrites_at(model: ModelCase, dtype: torch.dtype, train: bool) -> Location
 
 
 def cannot_go_back_at(model: ModelCase, dtype: torch.dtype, train: bool) -> Location | None:
-    """The line that has made the node of the autograd graph at which the backward pass stops."""
+    """Find the line of the forward pass that makes the backward pass raise, whose own traceback shows none.
+
+    torch numbers the nodes of its graph as it makes them. The forward pass notes the next number after each line, and
+    the backward pass notes each node that it starts. The last of those has raised.
+    """
     started: list[int] = []
     numbers: list[tuple[int, Location | None]] = []
     run = Run(model.images(model.batch).requires_grad_(), "in the backward pass", model.weights, dtype, train=train)
@@ -191,10 +195,14 @@ def cannot_go_back_at(model: ModelCase, dtype: torch.dtype, train: bool) -> Loca
         for node in _graph(total):
             node.register_prehook(partial(lambda number, _: started.append(number), number_in_graph(node)))
         session.backward([total])
-    return next((line for number, line in numbers if started and number > started[-1]), None)
+    for number, line in numbers:
+        if started and number > started[-1]:
+            return line
+    return None
 
 
 def _graph(total: Tensor) -> set[GraphNode]:
+    """Collect all the nodes of the autograd graph behind a tensor."""
     nodes, pending = set(), [total.grad_fn]
     while pending:
         node = pending.pop()

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from types import CodeType
 
 import torch
 from torch import Tensor
@@ -211,7 +210,7 @@ def _kept_in_eval(model: ModelCase) -> set[str]:
 
 def _detour(trace: Trace, in_eval: Collection[tuple[Stack, bool]]) -> Location | None:
     """Find the first line that only train mode takes on its way to a product, or to a cut in the gradient."""
-    usual: set[tuple[CodeType, int]] = set()
+    usual: set[object] = set()
     for stack, _ in in_eval:
         usual.update(stack)
     for stack, is_cut in route(trace):

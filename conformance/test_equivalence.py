@@ -434,7 +434,7 @@ def one_rounding(dtype):
 
 
 def compared_stages(model):
-    return model.study(verification if model.recovery.architecture else compare_parts).stages
+    return model.study(verification if model.recovery.is_whole else compare_parts).stages
 
 
 def require_agreement_in_float64(model):

@@ -184,7 +184,7 @@ def test_as_many_patches(builds):
     resolution.require_other_counts(model)
     with suppress(Crash):
         model = builds.changed(grid=(4, 4))
-    count = model.architecture.patches
+    count = model.whole.patches.patches
     divisors = [side for side in range(2, count) if count % side == 0]
     columns = max(divisors, default=1)
     grids = [(count // columns, columns), (columns, count // columns)]
@@ -198,7 +198,7 @@ def test_every_side(builds):
     This is on a table of the model's own size, since a factor such as 15 / 11 rounds down for some tables only.
     """
     resolution.require_other_counts(builds.model)
-    patch = builds.model.architecture.patch_size
+    patch = builds.model.whole.patch_size
     model = resolution.with_own_table(builds)
     _, height, width = model.built.input_shape
     rows, columns = height // patch[0], width // patch[1]
@@ -234,10 +234,10 @@ def measured_sizes(parts):
 
 def flat_grid(model):
     """Return the model's rows and columns of patches, or raise if it has no table that can be read on a plane."""
-    whole = model.architecture
-    if len(whole.grid) < 2 or (whole.positions == "none" and not model.recovery.is_plain):
+    whole = model.whole
+    if len(whole.grid) < 2 or (whole.token_embed.positions == "none" and not model.recovery.is_plain):
         raise NotApplicable("It has no table of positions for a plane.")
-    if len(whole.grid) > 2 or whole.kept_patches:
+    if len(whole.grid) > 2 or whole.token_embed.kept_patches:
         if resolution.crash_at(model, whole.patch_size[-2:], [2 * side for side in whole.grid[-2:]]):
             raise NotApplicable(resolution.ONE_SIZE)
         raise Unverified("It takes other sizes, but resampling is not read in a model that masks or takes clips.")
@@ -246,7 +246,7 @@ def flat_grid(model):
 
 def resamples_in_two_dimensions(model, grids):
     """Judge what becomes of the positions on each of these grids, leaving out those that the model refuses."""
-    whole, accepted = model.architecture, []
+    whole, accepted = model.whole, []
     flat_grid(model)
     if model.built.traits and model.built.traits.takes_any_image and not model.study(resolution.takes_other_counts):
         raise NotApplicable("Its table is made for the first image that it is given.")
@@ -286,10 +286,10 @@ def resamples_in_two_dimensions(model, grids):
 
 def misplacement(model, other, grid):
     """Say what is wrong with the positions in `other`, the parts as they were read on `grid`, or return None."""
-    whole = model.architecture
+    whole = model.whole
     if not same(resolution.prefix_tokens(model, other), resolution.prefix_tokens(model, model.recovery)):
         return "the positions of the prefix tokens change"
-    if whole.positions == "none":
+    if whole.token_embed.positions == "none":
         return None
     before = resolution.table(model, model.recovery)[whole.prefix_tokens :]
     after = resolution.table(model, other)[whole.prefix_tokens :]

@@ -440,7 +440,7 @@ def may_mean_one_stage_or_an_unread_part(alone):
     parts = alone.builds.model.recovery
     if parts.opaque:
         return True
-    return parts.architecture is not None and not parts.is_one_stack
+    return parts.is_whole and not parts.is_one_stack
 
 
 def falls_back_on_unknown_names(option, missed):
@@ -468,7 +468,7 @@ def misplaced(option, drops, on_weights, parts):
     by_sample = [mask.by_sample for mask in drops.masks]
     if option.sets is Sets.DROP_PATH and not any(by_sample):
         return "drops single elements, and not the whole branch of a sample"
-    if option.sets is Sets.DROPOUT and all(by_sample) and parts.architecture:
+    if option.sets is Sets.DROPOUT and all(by_sample) and parts.is_whole:
         return "drops whole branches, as stochastic depth does, and not single elements"
     # Some models have it on the attention's output instead.
     if option.is_of_attention and rates.WEIGHTS not in sites and (on_weights or "attention" not in sites):

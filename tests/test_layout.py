@@ -59,6 +59,14 @@ def test_a_part_imports_only_from_those_before_it(part):
     assert [(module, other) for module, other in own if layer_of(other) not in allowed] == []
 
 
+def test_the_architecture_is_read_only_where_stored_formats_are_made():
+    readers = {module for module, imported in imports().items() if "vitspec.reference.architecture" in imported}
+    lock_and_report = {"vitspec.recovery.facts"}
+    diff = {"vitspec.porting.differences"}
+    state_dict = {"vitspec.reference.assembly", "vitspec.recovery.rebuilding"}
+    assert readers == lock_and_report | diff | state_dict
+
+
 def test_no_modules_import_each_other_in_a_circle():
     assert set(TopologicalSorter(imports()).static_order()) == set(FILES)
 

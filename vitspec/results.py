@@ -85,7 +85,7 @@ def left_out(clause: str) -> Check:
 
 def is_selected(check: Check) -> bool:
     """Tell whether the run was asked to judge this clause."""
-    return not check.is_left_out and (check.status, check.message) != ("unverified", NOT_SELECTED)
+    return not check.is_left_out
 
 
 def is_blocking(check: Check) -> bool:

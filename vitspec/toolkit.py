@@ -45,7 +45,7 @@ from vitspec.measuring.verification import beyond_unread_cuts, detached_at, matc
 from vitspec.naming import dtype_name, some
 from vitspec.numerics import distance, largest, same
 from vitspec.outcome import Agreement, Crash, Held, NotApplicable, Note, NotLookedAt, Unsupported, Unverified
-from vitspec.recovery.facts import role_in_words, site_of
+from vitspec.recovery.facts import site_of
 from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
 from vitspec.recovery.fitting.softmax import is_causal, overflows_at
 from vitspec.recovery.measurements import (
@@ -68,6 +68,7 @@ from vitspec.recovery.measurements import (
     Tiles,
     Windowed,
 )
+from vitspec.recovery.wording import role_in_words
 from vitspec.reference.parts import ActivationSpec, BranchSpec, DenseSpec, ParallelSpec
 from vitspec.results import size_in_words
 from vitspec.rules import clause, deviations, finding, of_the_case

@@ -119,7 +119,7 @@ def test_a_trace_keeps_a_part_of_its_numbers_and_can_give_all(case):
 def test_recovery_writes_to_no_shared_numbers(case, monkeypatch):
     seen = []
     monkeypatch.setattr("vitspec.recovery.walk.forget_numbers", lambda: seen.extend(numbering._counts.values()))
-    assert recovered(case).architecture and seen
+    assert recovered(case).is_whole and seen
     assert all(torch.equal(numbers, torch.arange(len(numbers)).to(numbers)) for numbers in seen)
 
 

@@ -18,12 +18,9 @@ from vitspec.measuring.outline import outline
 FILES = {path.name: ast.parse(path.read_text("utf-8")) for path in sorted(SUITE.glob("test_*.py"))}
 GIVEN = {"model", "parts", "builds", "likeness"}
 CHANGING = {"append", "extend", "insert", "remove", "pop", "clear", "update", "setdefault", "add", "discard", "sort"}
-# These are plain containers, which only the reading of the rules below keeps from being written to.
-# The runner tells weights that share memory by their class, so a read-only view cannot stand in for them.
-PLAIN = {
-    "model": {"weights"},
-    "parts": {"parts", "accepted", "weights", "sites", "stages", "outputs", "remove_positions"},
-}
+# A plain dict, which only the reading of the rules below keeps from being written to. The runner tells weights that
+# share memory by their class, so a read-only view cannot stand in for them.
+PLAIN = {"model": {"weights"}}
 
 
 def imports(tree):

@@ -23,8 +23,8 @@ from vitspec.config.settings import Settings
 from vitspec.destinations import is_report
 from vitspec.implementations.loading import load
 from vitspec.judging.run import SuiteRun
-from vitspec.recovery.facts import default_facts, flatten
-from vitspec.reference.parts import MlpSpec
+from vitspec.recovery.facts import default_facts, facts_of
+from vitspec.reference.parts import BranchSpec, MlpSpec
 from vitspec.reporting.json_report import json_report
 
 STORED = Path(__file__).parent / "stored"
@@ -135,13 +135,17 @@ def test_a_new_field_changes_no_fact_while_it_has_its_default():
         experts: int = 1
 
     def with_mlp(**added):
-        mlp = Later(**{field.name: getattr(block.mlp, field.name) for field in fields(block.mlp)}, **added)
-        return replace(architecture, blocks=(replace(block, mlp=mlp),))
+        def widened(spec):
+            if not (isinstance(spec, BranchSpec) and spec.name == "mlp"):
+                return spec
+            own = {field.name: getattr(spec.body, field.name) for field in fields(spec.body)}
+            return replace(spec, body=Later(**own, **added))
 
-    architecture = vitspec.to_reference(released.rotary()).architecture
-    (block,) = architecture.blocks
-    assert flatten(with_mlp()) == flatten(architecture)
-    assert flatten(with_mlp(experts=4)) == {**flatten(architecture), "blocks.0.mlp.experts": 4}
+        return parts.changed(widened)
+
+    parts = SuiteRun(released.rotary, Settings(examples=1)).cases.builds.model.whole
+    assert facts_of(with_mlp()) == facts_of(parts)
+    assert facts_of(with_mlp(experts=4)) == {**facts_of(parts), "blocks.0.mlp.experts": 4}
     assert default_facts(with_mlp(experts=4))["blocks.0.mlp.experts"] == 1
 
 

@@ -14,7 +14,8 @@ from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.layer import Layer
 from vitspec.measuring.verification import verification
 from vitspec.outcome import Crash, Unverified
-from vitspec.recovery import facts
+from vitspec.recovery import wording
+from vitspec.recovery.facts import facts_of
 from vitspec.recovery.measurements import Windowed
 from vitspec.recovery.part import PATCHES
 from vitspec.recovery.parts.patches import pixels_read
@@ -34,17 +35,15 @@ def summary(model: ModelCase, findings: Sequence[Finding], training_variants: tu
     parts, compared = tuple(_parts(model, recovery, findings)), model.studied(compare_parts)
     seen = tuple(StageReport(name, (1, *view.shape), None, view.location) for name, view in recovery.stages.items())
     stages = (verified.stages if verified else ()) or (compared.stages if compared else ()) or seen
-    whole = recovery.architecture
-    variants = facts.variants(whole, recovery.weights, _class_token_is_last(recovery)) if whole else ()
+    if recovery.is_whole:
+        variants = wording.variants(recovery.listed, recovery.weights, _class_token_is_last(recovery))
+    else:
+        variants = wording.part_variants(recovery.parts)
     seen_whole = ModelSummary(
         case=model.built.call,
-        headline=facts.headline(whole) if whole else "",
-        architecture=facts.flatten(whole) if whole else {},
-        variants=(
-            *(variants if whole else facts.part_variants(recovery.parts)),
-            *recovery.respelled.variants,
-            *training_variants,
-        ),
+        headline=wording.headline(recovery.listed),
+        architecture=facts_of(recovery.listed) if recovery.is_whole else {},
+        variants=(*variants, *recovery.respelled.variants, *training_variants),
         parts=parts,
         stages=(images, *stages),
         diverges=next((stage.name for stage in stages if (stage.error or 0) > TOLERANCE), None),
@@ -68,7 +67,7 @@ def _of_the_layer(whole: ModelSummary, recovery: Recovery, harness: Harness) -> 
         architecture=layer.own_facts(whole.architecture),
         variants=(
             "one layer",
-            *facts.part_variants(bodies if harness.lacks_norm else own),
+            *wording.part_variants(bodies if harness.lacks_norm else own),
             *recovery.respelled.variants,
         ),
         parts=tuple(part for part in whole.parts if part.name in names),
@@ -123,8 +122,8 @@ def _roles(model: ModelCase, recovery: Recovery) -> dict[str, str]:
     roles: dict[str, list[str]] = {name: [] for name in model.contents.tensors if name in model.contents.trainable}
     for role, source in recovery.weights.items():
         for name in source.names:
-            roles.setdefault(name, []).append(facts.role_in_words(role))
-    otherwise = "unused" if recovery.architecture else "not known"
+            roles.setdefault(name, []).append(wording.role_in_words(role))
+    otherwise = "unused" if recovery.is_whole else "not known"
     return {name: ", ".join(dict.fromkeys(found)) or otherwise for name, found in roles.items()}
 
 

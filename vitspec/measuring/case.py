@@ -26,8 +26,9 @@ from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.spellings import Respelled, respell
 from vitspec.recovery.walk import recover
-from vitspec.reference.architecture import Architecture
 from vitspec.reference.assembly import AssembledViT
+from vitspec.reference.part_list import PartList
+from vitspec.reference.parts import ChainSpec
 from vitspec.results import Facts, Finding, Location, size_in_words
 from vitspec.rules import Rules, deviations
 from vitspec.running.runner import Run, Runner, Session
@@ -311,16 +312,16 @@ class ModelCase:
         return tuple(deviations(self.rules, self.recovery))
 
     @property
-    def architecture(self) -> Architecture:
-        """The architecture as it was measured, deviations included."""
-        return self.require_reference()
+    def whole(self) -> PartList:
+        """The list of parts as it was measured, deviations included, for what needs the whole model."""
+        self.require_reference()
+        return self.recovery.listed
 
-    def require_reference(self) -> Architecture:
-        """Return the architecture, or raise Unverified unless the reference can express the whole model."""
+    def require_reference(self) -> None:
+        """Raise Unverified unless the reference can express the whole model."""
         self.recovery.require_whole()
-        if self.recovery.architecture is None:
+        if not self.recovery.is_whole:
             raise Unverified("The parts do not make whole blocks.", None, "structure.mlp")
-        return self.recovery.architecture
 
     @property
     def stray_draw(self) -> Node | None:
@@ -355,8 +356,12 @@ class ModelCase:
 
     def reference(self, weights: Mapping[str, Tensor]) -> AssembledViT:
         """Build the reference on these weights, with the model's variants and waived deviations, and no others."""
-        architecture = self.architecture.without_deviations(self.unwaived(self.deviations))
-        return build_reference(architecture, self.recovery.weights, weights)
+        clauses = self.unwaived(self.deviations)
+        parts = self.whole.changed(lambda spec: spec.without_deviations(clauses))
+        if "structure.readout" in clauses:
+            main, *others = parts.readouts
+            parts = parts.with_readouts([ChainSpec(main).giving_logits(parts.last_stream.prefix).steps, *others])
+        return build_reference(parts, self.recovery.weights, weights)
 
     def squeezed_before(self, crash: Crash) -> Location | None:
         """Find the last `squeeze()` with no axis before a crash on a single image: it takes the batch axis too."""

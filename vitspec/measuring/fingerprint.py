@@ -17,8 +17,9 @@ from vitspec.config.lock import LEAST_DEPTH
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import inputs_of_nodes
 from vitspec.numerics import noise
-from vitspec.recovery.facts import default_facts, flatten, is_computed, part_facts, site_of
+from vitspec.recovery.facts import default_facts, facts_of, site_of
 from vitspec.recovery.part import Part
+from vitspec.recovery.wording import is_computed
 from vitspec.results import Facts, Location
 from vitspec.tracing.drawn_weights import MATRIX_GAIN, Overlapping, draw_like
 from vitspec.tracing.graph import ancestors
@@ -43,7 +44,7 @@ def fingerprint(model: ModelCase) -> Facts:
     """Return the facts that a lock holds. Raise Unverified unless every part was read or is accepted."""
     recovery = model.recovery
     recovery.require_read()
-    facts = dict(flatten(recovery.architecture) if recovery.architecture else part_facts(recovery.parts))
+    facts = dict(facts_of(recovery.listed))
     if model.built.least_depth:
         facts[LEAST_DEPTH] = model.built.least_depth
     for part in recovery.accepted:
@@ -59,8 +60,7 @@ def fingerprint(model: ModelCase) -> Facts:
 def changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
     """List how the model differs from its lock: each change in words, with its line."""
     now = fingerprint(model)
-    whole = model.recovery.architecture
-    defaults = default_facts(whole) if whole else part_facts(model.recovery.parts, defaults=True)
+    defaults = default_facts(model.recovery.listed)
     return [_in_words(model, change) for change in differing(locked, now, defaults)]
 
 

@@ -104,7 +104,7 @@ def long_reading(builds: Builds) -> LongReading:
         long = builds.study(long_model)
     except Crash as crash:
         raise Unverified("The model does not run on a long sequence.", crash.location, "shape.output") from None
-    prefix = short.recovery.architecture.prefix_tokens if short.recovery.architecture else 0
+    prefix = short.whole.prefix_tokens if short.recovery.is_whole else 0
     growth = math.prod(long.built.input_shape) / math.prod(short.built.input_shape)
     patches = round((token_count(short) - prefix) * growth)
     seen = LongReading(long.built.call, prefix + patches)

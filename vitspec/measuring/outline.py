@@ -1,14 +1,13 @@
 """Take what `--vit-like` compares from a model: its facts without names, its lines and its sizes."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from vitspec.implementations.following import SizeKind, Sizes
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.fingerprint import behaviour, table_signature
 from vitspec.measuring.layer import Layer
 from vitspec.measuring.likeness import Outline
-from vitspec.recovery.facts import default_facts, flatten, part_facts, renumbered
+from vitspec.recovery.facts import default_facts, facts_of, renumbered
 from vitspec.recovery.part import ATTENTION
 from vitspec.recovery.recovered import Recovery
 from vitspec.reference import parts as specs
@@ -18,15 +17,15 @@ def outline(model: ModelCase) -> Outline:
     """Return the model's outline. Raise Unverified unless every part was read or is accepted."""
     recovery = model.recovery
     recovery.require_read()
-    whole, sites = recovery.architecture, dict(recovery.sites)
-    if whole:
-        main, *others = whole.readouts
+    parts, sites = recovery.listed, dict(recovery.sites)
+    if parts.is_whole:
+        main, *others = parts.readouts
         # A result on the way to the main output is the same computation, whether or not it is returned.
         further = (steps for steps in others if steps != main[: len(steps)])
-        whole, order = replace(whole, readouts=(main, *further)).in_usual_order()
+        parts, order = parts.with_readouts([main, *further]).in_usual_order()
         sites = renumbered(sites, order)
-    facts = dict(flatten(whole) if whole else part_facts(recovery.parts))
-    defaults = default_facts(whole) if whole else part_facts(recovery.parts, defaults=True)
+    facts = dict(facts_of(parts))
+    defaults = default_facts(parts)
     for number, part in enumerate(recovery.accepted):
         facts[f"accepted.{number}"] = behaviour(part)
         if part.location:

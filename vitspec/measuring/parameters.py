@@ -316,7 +316,7 @@ def _in_readout(model: ModelCase, idle: Sequence[str], width: int, classes: int 
         for path in idle:
             if not final.found and _effect(model, path, width) is _Effect.NORM:
                 yield UncalledLayer(path, "the final norm", final.location)
-    if recovery.architecture and not any(isinstance(spec, DenseSpec) for spec in walk(recovery.architecture.readouts)):
+    if recovery.is_whole and not any(isinstance(spec, DenseSpec) for spec in walk(recovery.listed.readouts)):
         for name, tensor in model.contents.tensors.items():
             if _owner(name) in idle and tensor.shape == (classes, width):
                 yield UncalledLayer(_owner(name), "the head", recovery.one(Readout).location)

@@ -15,7 +15,7 @@ from vitspec.measuring.verification import matches_the_reference
 from vitspec.numerics import noise
 from vitspec.outcome import Crash, NotApplicable, Unverified
 from vitspec.recovery.spine import is_bilinear
-from vitspec.reference.architecture import Architecture
+from vitspec.reference.part_list import PartList
 from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.results import Location
 from vitspec.tracing.differences import occurs
@@ -99,9 +99,9 @@ def _picks_by_constants(trace: Trace, scope: Scope) -> list[Node]:
     return [node for node in later if node.name in ("gather", "index", "index_select")]
 
 
-def _comparable(model: ModelCase, location: Location | None) -> Architecture:
+def _comparable(model: ModelCase, location: Location | None) -> PartList:
     """Return the architecture, or raise unless hiding tokens in the reference is the same as dropping them."""
-    whole = model.architecture
+    whole = model.whole
     if not matches_the_reference(model):
         reason = "The model differs from the reference in eval mode already."
         raise model.behind("equivalence.forward", reason, location)
@@ -118,7 +118,7 @@ def _is_constant(node: Node) -> bool:
 
 def _reaching_the_output(model: ModelCase, trace: Trace, path: list[Node], pick: Node) -> Tensor:
     """Mark the [images, patches] that have a gradient. A stem's patches overlap, so there it is read at `pick`."""
-    whole, count = model.architecture, trace.image.shape[0]
+    whole, count = model.whole, trace.image.shape[0]
     source = trace.image if model.recovery.is_plain else varying_input(pick)
     with torch.enable_grad():
         leaf = source.tensor.clone().requires_grad_()
@@ -127,15 +127,18 @@ def _reaching_the_output(model: ModelCase, trace: Trace, path: list[Node], pick:
     if model.recovery.is_plain:
         (rows, columns), (height, width) = whole.grid, whole.patch_size
         return gradient.abs().view(count, -1, rows, height, columns, width).sum((1, 3, 5)).flatten(1) > 0
-    if gradient.shape not in ((count, whole.patches, whole.width), (count, whole.tokens, whole.width)):
+    if gradient.shape not in (
+        (count, whole.patches.patches, whole.width),
+        (count, whole.first_stream.tokens, whole.width),
+    ):
         raise Unverified("Patch dropout picks from a tensor that is not [images, tokens, width].", pick.location)
-    return gradient[:, -whole.patches :].abs().sum(2) > 0
+    return gradient[:, -whole.patches.patches :].abs().sum(2) > 0
 
 
 @torch.no_grad()
 def _last_stream(model: ModelCase, images: Tensor, kept: Tensor) -> Tensor:
     """Return the prefix and the kept patches of all the images, after the reference's last block."""
-    reference, whole = model.reference(model.weights), model.architecture
+    reference, whole = model.reference(model.weights), model.whole
     visible = torch.cat([kept.new_ones(len(kept), whole.prefix_tokens), kept], dim=1)
     hidden = torch.where(visible, 0, -torch.inf).double()[:, None, None]  # [images, heads, queries, keys]
     for attention in [module for module in reference.blocks.modules() if isinstance(module, FlexibleAttention)]:

@@ -107,7 +107,7 @@ def ramps(model: ModelCase, other: Recovery, grid: tuple[int, int]) -> Iterator[
 
     There are none if the table is computed anew for each grid.
     """
-    whole, own, resized = model.architecture, model.recovery.weights[TABLE], other.weights[TABLE]
+    whole, own, resized = model.whole, model.recovery.weights[TABLE], other.weights[TABLE]
     if len(own.names) != 1 or resized.names != own.names:
         return
     (name,), prefix = own.names, whole.prefix_tokens

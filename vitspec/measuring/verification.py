@@ -125,9 +125,9 @@ def verification(model: ModelCase) -> Verification:
     of_input = gradients.pop(INPUT, None)
     input_sizes = None if of_input is None else of_input.abs().sum(0)
     seen = Verification(frozenset(gradients), _moving(gradients), input_sizes, crash)
-    if recovery.architecture is None and crash:
+    if not recovery.is_whole and crash:
         return seen  # the replay may lack the same derivative
-    if recovery.architecture is None:
+    if not recovery.is_whole:
         calls = []
         for slot, image in enumerate(images):
             given = inputs_of(model.trace, weights, image[None])
@@ -320,7 +320,7 @@ def _gradient_pass(
         with model.session(Run(given, "in the backward pass", weights, torch.float64)) as session:
             returned = session.call()
             outputs = model.by_image(returned, len(images))
-            if model.recovery.architecture:  # whose loss is each image's, and counts as often
+            if model.recovery.is_whole:  # whose loss is each image's, and counts as often
                 for name, value in model.trace.outputs.items():
                     if is_loss(value):
                         outputs[name] = returned[name].expand(len(images))

@@ -7,7 +7,7 @@ import torch
 from vitspec.naming import folded
 from vitspec.porting.sides import POSITIONS, PREFIX, Side
 from vitspec.porting.transfer import Transfer, computed_from, is_gain
-from vitspec.recovery.facts import role_in_words
+from vitspec.recovery.wording import role_in_words
 
 
 def notes(a: Side, b: Side, moved: Transfer, told: Collection[str] = ()) -> Iterator[str]:
@@ -72,7 +72,7 @@ def _is_sum(side: Side, role: str) -> bool:
 
 
 def _places_prefix(side: Side) -> bool:
-    rows = side.roles[POSITIONS][: side.architecture.prefix_tokens]
+    rows = side.roles[POSITIONS][: side.prefix_tokens]
     return bool(rows.pieces) or rows.fixed is not None
 
 

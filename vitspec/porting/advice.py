@@ -11,11 +11,11 @@ from vitspec.implementations.loading import load
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Unverified
 from vitspec.port_results import Difference
-from vitspec.porting.differences import GELUS, part_at
+from vitspec.porting.differences import GELUS, value_at
 from vitspec.porting.host import Host
 from vitspec.porting.messages import Request
 from vitspec.porting.sides import Side
-from vitspec.reference.architecture import Architecture
+from vitspec.reference.part_list import PartList
 from vitspec.reference.parts import ActivationSpec, NormSpec, walk
 
 _MOST_TRIALS = 4  # each builds and recovers a model
@@ -32,25 +32,23 @@ def argument_for(difference: Difference, side: Side) -> str | None:
     if side.borrowed:
         return None
     try:
-        return side.worker.call(_search, difference, side.architecture)
+        return side.worker.call(_search, difference, side.parts)
     except VitspecError:  # a guess ended the model's process, which takes nothing from what was verified before
         return None
 
 
-def _search(host: Host, difference: Difference, architecture: Architecture) -> str | None:
-    guesses = islice(_guesses(difference, architecture, host.defaults), _MOST_TRIALS)
-    before = part_at(architecture, difference.paths[0])
+def _search(host: Host, difference: Difference, parts: PartList) -> str | None:
+    guesses = islice(_guesses(difference, parts, host.defaults), _MOST_TRIALS)
+    before = value_at(parts, difference.paths[0])
     working = (f"{key}={value}" for key, value in guesses if _works(difference, before, host.request, {key: value}))
     return next(working, None)
 
 
-def _guesses(
-    difference: Difference, architecture: Architecture, defaults: Mapping[str, Any]
-) -> Iterator[tuple[str, Any]]:
+def _guesses(difference: Difference, parts: PartList, defaults: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     wanted, path = difference.wanted, difference.paths[0]
     names = {key.removeprefix("config."): default for key, default in defaults.items()}
     if path.endswith(".eps"):
-        layer = "nn.LayerNorm" if part_at(architecture, path.removesuffix(".eps")).kind == "layer" else "nn.RMSNorm"
+        layer = "nn.LayerNorm" if value_at(parts, path.removesuffix(".eps")).kind == "layer" else "nn.RMSNorm"
         yield from ((key, wanted) for key in names if "eps" in key.lower())
         layers = [key for key, default in names.items() if "norm" in key.lower() and _may_be_layer(default)]
         yield from (
@@ -74,7 +72,7 @@ def _works(difference: Difference, before: Any, request: Request, guess: Mapping
         implementation = load(request.target, settings)
         model = ModelCase(implementation.build(implementation.canonical()), settings)
         with model.threads():
-            parts = list(walk(model.architecture))
+            parts = list(walk(tuple(part.spec for part in model.whole)))
     except (VitspecError, Unverified):
         return False  # the model does not take this guess
     if isinstance(before, ActivationSpec):

@@ -11,15 +11,15 @@ from vitspec.outcome import Crash, Unverified
 from vitspec.port_results import Comparison, Effect
 from vitspec.porting.differences import differences
 from vitspec.porting.host import Host
-from vitspec.porting.measuring import images_for, run
 from vitspec.porting.messages import Request, Returned, Unrecovered
 from vitspec.porting.own_weights import on_own_weights
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.reproducing import check_reproducible
+from vitspec.porting.runs import images_for, run_side
 from vitspec.porting.shared_weights import on_shared_weights
 from vitspec.porting.sides import Mapped, Opened, Progress, Side, as_far_as_read, open_model, recovered
 from vitspec.porting.unread import by_outputs, by_streams, located
-from vitspec.recovery.facts import headline
+from vitspec.recovery.wording import headline
 from vitspec.workers.progress import report
 
 # "given": checkpoints and a hub's weights, where there are any. "own": those, or else what the model was built with.
@@ -42,7 +42,7 @@ def compare(
     progress: Progress = report,
     tolerance: float | None = None,
 ) -> Comparison:
-    """With `tolerance`, the output error alone decides."""
+    """Load two models and compare them. With `tolerance`, the output error alone decides."""
     published = weights != "drawn"
     with open_model(first, "A", progress, published, second) as a, open_model(second, "B", progress, published, a) as b:
         _check_key_is_used(a, b)
@@ -63,7 +63,8 @@ def _each_on_its_own(first: Opened, second: Opened, progress: Progress, toleranc
     """The models are run before they are read, so that nothing which fails later can cost the output error."""
     progress("Running both models")
     images = images_for(first)
-    ours, theirs = (side.worker.call(Host.run_somehow, side.weights, images) for side in (first, second))
+    ours = first.worker.call(Host.run_somehow, first.weights, images)
+    theirs = second.worker.call(Host.run_somehow, second.weights, images)
     a, b = as_far_as_read(first, progress), as_far_as_read(second, progress)
     comparison = by_outputs(_begun(a, b), a, b, ours, theirs)
     try:
@@ -85,8 +86,9 @@ def compare_sides(
     tolerance: float | None = None,
     ran: tuple[Tensor, Returned, Returned] | None = None,
 ) -> Comparison:
-    """`ran` has the images and the outputs of the two, if they have been run on their own weights."""
-    pair, comparison = paired(a, b), _begun(a, b)
+    """Compare two models that were read whole. `ran` has the images and their outputs, if they have been run."""
+    pair = paired(a, b)
+    comparison = _begun(a, b)
     if a.input_shape != b.input_shape:
         found = tuple(differences(pair))
         return replace(
@@ -98,17 +100,20 @@ def compare_sides(
         return _judged(on_shared_weights(comparison, pair, progress), a, b, tolerance)
     progress("Running the references in float64")
     images = ran[0] if ran else images_for(a)
-    # A model that masks at random runs on the draw that recovery has kept.
-    outputs = [one.outputs for one in ran[1:]] if ran and not a.architecture.kept_patches else [None, None]
-    ours, theirs = run(pair.a, images, outputs[0]), run(pair.b, images, outputs[1])
+    if ran and not a.parts.token_embed.kept_patches:  # a model that masks must run on the draw that recovery has kept
+        ours, theirs = run_side(pair.a, images, ran[1].outputs), run_side(pair.b, images, ran[2].outputs)
+    else:
+        ours, theirs = run_side(pair.a, images), run_side(pair.b, images)
     comparison = on_own_weights(comparison, pair, images, ours, theirs, progress)
-    if comparison.diverges and a.architecture.tokens != b.architecture.tokens:  # as with padding that is let in
+    if (
+        comparison.diverges and a.parts.first_stream.tokens != b.parts.first_stream.tokens
+    ):  # as with padding that is let in
         comparison = located(comparison, pair.a, pair.b, images[:1], (torch.float64, torch.float64))
     return _judged(comparison, a, b, tolerance)
 
 
 def _begun(a: Mapped, b: Mapped) -> Comparison:
-    first, second = (headline(side.architecture) if isinstance(side, Side) else "not read whole" for side in (a, b))
+    first, second = [headline(side.parts) or "not read whole" for side in (a, b)]
     origins = [f"from {side.origin}" if side.origin else "as built" for side in (a, b)]
     notes = tuple(dict.fromkeys([*a.notes, *b.notes]))
     weights = f"A's {origins[0]}, and B's {origins[1]}"
@@ -127,18 +132,29 @@ def _judged(comparison: Comparison, a: Mapped, b: Mapped, tolerance: float | Non
 
 
 def _check_key_is_used(a: Opened, b: Opened) -> None:
-    given = [(side, one) for side in (a, b) if (one := side.request.checkpoint) and one.may_lack_key]
-    if given and not any(side.is_by_key for side, _ in given):
-        raise VitspecError(f"Neither checkpoint has weights under --weights-key {given[0][1].key}. Each holds one set.")
+    keys = []
+    for side in (a, b):
+        checkpoint = side.request.checkpoint
+        if checkpoint and checkpoint.may_lack_key:
+            if side.is_by_key:
+                return
+            keys.append(checkpoint.key)
+    if keys:
+        raise VitspecError(f"Neither checkpoint has weights under --weights-key {keys[0]}. Each holds one set.")
 
 
 def _deviations(comparison: Comparison, a: Mapped, b: Mapped) -> list[str]:
-    """They tell which side to correct. An attention scale that is folded into the weights needs no correcting."""
-    scales = {one.effect for one in comparison.differences if any(path.endswith("attn.scale") for path in one.paths)}
-    sides = (side for side in (a, b) if isinstance(side, Side))
-    first = {(side.label, finding.clause): finding for side in sides for finding in reversed(side.findings)}
-    return [
-        f"{label} deviates under {clause}. {finding.seen}"
-        for (label, clause), finding in first.items()
-        if not (clause == "scaling.attention" and scales == {Effect.REWRITE})
-    ]
+    """Tell of the first deviation of each side under each clause, which shows the side to correct."""
+    scale_effects = set()
+    for difference in comparison.differences:
+        if any(path.endswith("attn.scale") for path in difference.paths):
+            scale_effects.add(difference.effect)
+    notes = []
+    for side in (a, b):
+        if not isinstance(side, Side):
+            continue
+        earliest = {finding.clause: finding for finding in reversed(side.findings)}
+        if scale_effects == {Effect.REWRITE}:  # a scale that is folded into the weights needs no correcting
+            earliest.pop("scaling.attention", None)
+        notes += [f"{side.label} deviates under {clause}. {finding.seen}" for clause, finding in earliest.items()]
+    return notes

@@ -19,15 +19,15 @@ from vitspec.porting.advice import argument_for
 from vitspec.porting.differences import differences, with_shifts_undone
 from vitspec.porting.fine_tuning import Changes, adapted
 from vitspec.porting.host import Host, only_a_layer
-from vitspec.porting.measuring import Stages, distance, ignores_images, images_for, reference_stages, run
 from vitspec.porting.messages import Request
 from vitspec.porting.output_files import Files, is_folder
 from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.reproducing import check_reproducible
+from vitspec.porting.runs import Stages, ignores_images, images_for, reference_stages, run_side, shared_error
 from vitspec.porting.shared_weights import tolerance_for
 from vitspec.porting.sides import Progress, Side, open_model, recovered
 from vitspec.porting.transfer import downcast, errors_by_role, transfer, unmatched
-from vitspec.results import TOLERANCE
+from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.drawn_weights import Weights
 from vitspec.workers.memory import leaving_no_waste
 from vitspec.workers.progress import report
@@ -62,7 +62,7 @@ def convert(
     changes: Changes = AS_IT_IS,
     progress: Progress = report,
 ) -> tuple[Conversion, Files]:
-    """What is to be said of the output `path`, and its verified content.
+    """Convert A's weights for B. Return what is to be said of the output `path`, and its verified content.
 
     With `as_built`, A needs neither a checkpoint nor a hub.
     """
@@ -82,8 +82,9 @@ def convert(
 
 
 def _converted(a: Side, b: Side, path: Path, changes: Changes, progress: Progress) -> tuple[Conversion, Files]:
-    for side in (side for side in (a, b) if side.is_layer):
-        raise only_a_layer(side.request)
+    for side in (a, b):
+        if side.is_layer:
+            raise only_a_layer(side.request)
     progress("Carrying the weights")
     ported = port(a, b, changes)
     files = {path: save(ported.state, metadata={"format": "pt"})}
@@ -91,14 +92,18 @@ def _converted(a: Side, b: Side, path: Path, changes: Changes, progress: Progres
     written = load(files[path])
     error, matched_error, is_blind = verify(ported, written)
     check_reproducible(b, progress, written)
-    if in_folder := is_folder(path, b.request):
+    in_folder = is_folder(path, b.request)
+    if in_folder:
         progress("Saving it as transformers does, and opening that with from_pretrained")
         files = {path / name: content for name, content in b.worker.call(Host.as_folder, ported.state).items()}
-    warnings = tuple(one for one in ported.differences if one.effect in (Effect.SHIFT, Effect.OUTPUT))
-    shifts = [one for one in warnings if one.effect is Effect.SHIFT]
+    warnings = tuple(_with_effect(ported.differences, Effect.SHIFT, Effect.OUTPUT))
+    shifts = _with_effect(warnings, Effect.SHIFT)
     if shifts:
         progress("Looking for the arguments that make B match A")
-    arguments = {one: argument for one in shifts if (argument := argument_for(one, ported.pair.b))}
+    arguments = {}
+    for shift in shifts:
+        if argument := argument_for(shift, ported.pair.b):
+            arguments[shift] = argument
     done = Conversion(
         path,
         a.origin or f"{a.request.name}, as built",
@@ -118,16 +123,17 @@ def _converted(a: Side, b: Side, path: Path, changes: Changes, progress: Progres
 
 @leaving_no_waste()
 def port(a: Side, b: Side, changes: Changes = AS_IT_IS) -> Port:
-    """Raises Refusal if B cannot express A."""
+    """Carry A's weights into B's tensors. Raises Refusal if B cannot express A."""
     start = adapted(a, b, changes)
     pair = paired(start.side, b)
-    ours, theirs, found = pair.a, pair.b, tuple(differences(pair))
-    if obstacles := _obstacles(found):
+    ours, theirs = pair.a, pair.b
+    found = tuple(differences(pair))
+    if obstacles := _with_effect(found, Effect.STRUCTURE):
         raise Refusal(obstacles, _flags(a, b, changes, obstacles))
     moved = transfer(ours, theirs, b.saved)
     weights = downcast(moved, ours)
     if wrong := unmatched(errors_by_role(ours, replace(theirs, weights=weights))):
-        raise Refusal([one for one in found if one.effect is Effect.TENSOR], reasons(ours, theirs, wrong))
+        raise Refusal(_with_effect(found, Effect.TENSOR), reasons(ours, theirs, wrong))
     usual = usual_dtype(a.weights.values())
     state = b.worker.call(Host.state_of, weights | {name: b.weights[name].to(usual) for name in start.trial_head})
     told = (*start.notes, *notes(ours, theirs, moved, start.accounted_for))
@@ -143,20 +149,21 @@ def verify(ported: Port, state: State) -> Verified:
     source = ported.original or a
     own_images = images_for(source)
     images = own_images if source.input_shape == b.input_shape else images_for(b)
-    ours, theirs = run(source, own_images, every_stage=False), run(b, images, every_stage=False)
+    ours, theirs = run_side(source, own_images, every_stage=False), run_side(b, images, every_stage=False)
     # With another head or grid, A exists only as a reference, which the run of A itself vouches for.
     expected = reference_stages(a, images) if ported.original else ours.returned
-    error, matched = _error(theirs.returned, expected, theirs.returned), None
-    unshifted = replace(b, architecture=with_shifts_undone(b.architecture, ported.differences))
-    if any(one.effect is Effect.SHIFT for one in ported.differences):
+    error = _error(theirs.returned, expected, theirs.returned)
+    matched = None
+    unshifted = with_shifts_undone(b, ported.differences)
+    if unshifted.overrides:
         matched = _error(reference_stages(unshifted, images, every_stage=False), expected, theirs.returned)
     # Behind a head of zeros, any two models agree. A new head holds drawn values, and so hides nothing.
     is_blind = not ported.trial_head and ignores_images(ours.returned)
     if is_blind:
         stream = _last_stream(a, images)
-        error = max(error, distance(_last_stream(b, images), stream))
+        error = max(error, shared_error(_last_stream(b, images), stream))
         if matched is not None:
-            matched = max(matched, distance(_last_stream(unshifted, images), stream))
+            matched = max(matched, shared_error(_last_stream(unshifted, images), stream))
     unexplained = error if matched is None else matched
     reference_error = max(ours.reference_error, theirs.reference_error)
     if unexplained > tolerance_for(a, b, errors_by_role(a, b)) or reference_error > TOLERANCE:
@@ -170,29 +177,33 @@ def verify(ported: Port, state: State) -> Verified:
 
 
 def _last_stream(side: Side, images: Tensor) -> Tensor:
-    """The tokens of the first image after the last block of the side's reference."""
-    return reference_stages(side, images)[f"blocks.{len(side.architecture.blocks) - 1}.output"]
+    """Return the tokens of the first image after the last block of the side's reference."""
+    return reference_stages(side, images)[f"blocks.{len(side.parts.blocks) - 1}.output"]
 
 
 def _error(actual: Stages, expected: Stages, returned: Stages) -> float:
-    """At the stages that are returned. A reference has run on the first image alone."""
+    """Return the worst error at the stages that are returned."""
+    errors = []
+    for stage in returned:
+        if stage in expected:
+            count = min(len(actual[stage]), len(expected[stage]))  # a reference has run on the first image alone
+            errors.append(shared_error(actual[stage][:count], expected[stage][:count]))
+    return max(errors)
 
-    def of_both(first: Tensor, second: Tensor) -> float:
-        return distance(first[: len(second)], second[: len(first)])
 
-    return max(of_both(actual[stage], expected[stage]) for stage in returned if stage in expected)
-
-
-def _obstacles(found: Sequence[Difference]) -> list[Difference]:
-    return [one for one in found if one.effect is Effect.STRUCTURE]
+def _with_effect(found: Sequence[Difference], *effects: Effect) -> list[Difference]:
+    return [difference for difference in found if difference.effect in effects]
 
 
 def _flags(a: Side, b: Side, changes: Changes, obstacles: Sequence[Difference]) -> Iterator[str]:
-    """Each that would remove one of the obstacles."""
+    """Suggest each flag that would remove one of the obstacles."""
     for more, hint in (
         (replace(changes, new_head=True), "To carry all but the head, as for fine-tuning, add --new-head."),
         (replace(changes, resample_positions=True), "To resample the positions to B's grid, add --resample-positions."),
     ):
+        if more == changes:
+            continue
         with suppress(Refusal):  # that flag would not help
-            if more != changes and len(_obstacles(differences(paired(adapted(a, b, more).side, b)))) < len(obstacles):
+            left = differences(paired(adapted(a, b, more).side, b))
+            if len(_with_effect(left, Effect.STRUCTURE)) < len(obstacles):
                 yield hint

@@ -8,15 +8,17 @@ from os.path import commonprefix
 from typing import Any
 
 from vitspec.naming import folded
+from vitspec.numerics import same
 from vitspec.port_results import Difference, Effect, Place
 from vitspec.porting.pairing import Pair, tail
 from vitspec.porting.sides import POSITIONS, Side
-from vitspec.recovery.facts import line_behind, stored_fields, stored_value, with_stored_value
-from vitspec.recovery.views import NEARLY, same
+from vitspec.recovery.facts import line_behind
 from vitspec.reference import parts as specs
-from vitspec.reference.architecture import Architecture
+from vitspec.reference.architecture import Architecture, stored_fields
+from vitspec.reference.part_list import PartList
 from vitspec.reference.windows import Windows
 from vitspec.results import size_in_words
+from vitspec.tolerances import NEARLY
 
 
 @dataclass(frozen=True)
@@ -87,43 +89,56 @@ def renumbers_steps(path: str) -> bool:
     return bool(re.fullmatch(r"readouts\.\d+|.*\.(steps|before)", path))
 
 
-def with_shifts_undone(architecture: Architecture, found: Iterable[Difference]) -> Architecture:
-    """B's architecture, had it A's eps and A's flavour of GELU."""
-    for difference in (one for one in found if one.effect is Effect.SHIFT):
-        for path in difference.paths:
-            architecture = _with(architecture, path.split("."), difference.wanted)
-    return architecture
+def with_shifts_undone(b: Side, found: Iterable[Difference]) -> Side:
+    """Give B's reference A's eps and A's flavour of GELU."""
+    overrides = {}
+    for difference in found:
+        if difference.effect is Effect.SHIFT:
+            overrides.update(dict.fromkeys(difference.paths, difference.wanted))
+    return replace(b, overrides=overrides)
 
 
 def has_rounded_constants(a: Side, b: Side) -> bool:
-    """Whether some constant is the same on both sides only to float32's precision."""
-    return any(_is_rounding(change) for change in _walk("", a.architecture, b.architecture))
+    """Tell whether some constant is the same on both sides only to float32's precision."""
+    return any(_is_rounding(change) for change in _all_changes(a, b))
 
 
-def part_at(architecture: Architecture, path: str) -> Any:
-    spec: Any = architecture
-    for name in path.split("."):
-        is_body = isinstance(spec, specs.BranchSpec) and name == spec.name
-        spec = spec[int(name)] if name.isdigit() else stored_value(spec, "body" if is_body else name)
-    return spec
+def value_at(parts: PartList, path: str) -> Any:
+    """Return what a whole model has at the path of a difference."""
+    return Architecture.of(parts).value_at(path)
 
 
-def norms_within(path: str, item: Any) -> Iterator[tuple[str, specs.NormSpec]]:
+def norms_of(parts: PartList) -> dict[str, specs.NormSpec]:
+    """Find each norm of a whole model, or of the branches that were read of any other, by its path."""
+    norms: dict[str, specs.NormSpec] = {}
+    if parts.is_whole:
+        return dict(_norms_within("", Architecture.of(parts)))
+    for path, branch in parts.branches.items():
+        norms.update(_norms_within(path, branch.body))
+        norms.update(_norms_within(f"{path}_residual", branch.residual))
+    return norms
+
+
+def _all_changes(a: Side, b: Side) -> Iterator[_Change]:
+    return _walk("", Architecture.of(a.parts), Architecture.of(b.parts))
+
+
+def _norms_within(path: str, item: Any) -> Iterator[tuple[str, specs.NormSpec]]:
     """Each with its path, in a part or a tuple of parts that lies at `path`."""
     if isinstance(item, specs.NormSpec):
         yield path, item
     if isinstance(item, tuple):
         for number, inner in enumerate(item):
-            yield from norms_within(f"{path}.{number}".lstrip("."), inner)
+            yield from _norms_within(f"{path}.{number}".lstrip("."), inner)
     elif is_dataclass(item):
         for field in stored_fields(item):
-            yield from norms_within(f"{path}.{field.name}".lstrip("."), field.value)
+            yield from _norms_within(f"{path}.{field.name}".lstrip("."), field.value)
 
 
 def _changes(a: Side, b: Side) -> Iterator[_Change]:
-    if len(a.architecture.blocks) != len(b.architecture.blocks):
-        yield _Change("depth", len(a.architecture.blocks), len(b.architecture.blocks))
-    changes = [change for change in _walk("", a.architecture, b.architecture) if not _is_rounding(change)]
+    if len(a.parts.blocks) != len(b.parts.blocks):
+        yield _Change("depth", len(a.parts.blocks), len(b.parts.blocks))
+    changes = [change for change in _all_changes(a, b) if not _is_rounding(change)]
     # Sizes that merely follow from another change would bury it.
     resized = {change.path.rpartition(".")[0] for change in changes if change.path.endswith(".head_size")}
     for change in changes:
@@ -163,7 +178,7 @@ def _have_same_fields(a: Any, b: Any) -> bool:
 
 def _shifts_within(path: str, a: Any, b: Any) -> Iterator[_Change]:
     """Steps that were merged or moved must not hide another eps. Its path is that in B."""
-    ours, theirs = (list(norms_within(path, item)) for item in (a, b))
+    ours, theirs = (list(_norms_within(path, item)) for item in (a, b))
     for (_, first), (at, second) in zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ():
         yield from (change for change in _walk(at, first, second) if _effect(change) is Effect.SHIFT)
 
@@ -230,7 +245,7 @@ def _places(changes: Sequence[_Change], a: Side, b: Side) -> tuple[Place, ...]:
 
 def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
     """Tables that no training changes are part of the architecture."""
-    first, second = a.architecture, b.architecture
+    first, second = a.parts.token_embed, b.parts.token_embed
     if first.positions == second.positions == "fixed" and a.roles[POSITIONS].shape == b.roles[POSITIONS].shape:
         tables = [side.read(POSITIONS)[first.prefix_tokens :] for side in (a, b)]
         if not same(tables[1], tables[0], NEARLY):
@@ -239,7 +254,7 @@ def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
     angles = [role for role in a.roles if role in b.roles and role.endswith((".rotary.cos", ".rotary.sin"))]
     angles = [role for role in angles if a.roles[role].names.isdisjoint(a.trainable)]  # learned ones are weights
     turned = [role for role in angles if not same(b.read(role), a.read(role), NEARLY)]
-    if turned and first.tokens == second.tokens:
+    if turned and a.parts.first_stream.tokens == b.parts.first_stream.tokens:
         changes = dict.fromkeys(_Change(f"{role.partition('.after_')[0]}.rotary", None, None) for role in turned)
         places, paths = _places(list(changes), a, b), tuple(change.path for change in changes)
         yield Difference("rotary angles", "one set", "another", Effect.STRUCTURE, places, paths)
@@ -247,14 +262,14 @@ def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
 
 def _readouts(pair: Pair) -> Iterator[Difference]:
     a, b = pair.a, pair.b
-    for number, chains in enumerate(zip(a.architecture.readouts, b.architecture.readouts, strict=True)):
+    for number, chains in enumerate(zip(a.parts.readouts, b.parts.readouts, strict=True)):
         kinds = [list(map(type, chain)) for chain in chains]
         if kinds[0] == kinds[1]:
             continue
         shared = len(commonprefix([[kind.__name__ for kind in chain] for chain in kinds]))
         lines = [
             side.sites.get(f"readouts.{number}.{min(shared, len(chain) - 1)}")
-            or side.sites.get(f"blocks.{len(side.architecture.blocks) - 1}.mlp_residual")
+            or side.sites.get(f"blocks.{len(side.parts.blocks) - 1}.mlp_residual")
             for side, chain in zip((a, b), chains, strict=True)
         ]
         effect = Effect.OUTPUT if f"outputs.{number}" in (*a.tails, *b.tails) else Effect.STRUCTURE
@@ -263,12 +278,3 @@ def _readouts(pair: Pair) -> Iterator[Difference]:
     for one in pair.unpaired:
         values = ("present", "absent") if one.label == a.label else ("absent", "present")
         yield Difference(f"output `{one.output}`", *values, Effect.OUTPUT if one.tensors else Effect.NONE, ())
-
-
-def _with(spec: Any, path: Sequence[str], value: Any) -> Any:
-    if not path:
-        return value
-    name, *rest = path
-    if name.isdigit():
-        return tuple(_with(item, rest, value) if number == int(name) else item for number, item in enumerate(spec))
-    return with_stored_value(spec, name, _with(stored_value(spec, name), rest, value))

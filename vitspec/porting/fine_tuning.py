@@ -41,11 +41,11 @@ def adapted(a: Side, b: Side, changes: Changes) -> Adapted:
 
 
 def _with_head(a: Side, b: Side) -> Adapted:
-    readouts, roles = list(a.architecture.readouts), dict(a.roles)
+    readouts, roles = list(a.parts.readouts), dict(a.roles)
     drawn, free = b.worker.call(Host.draw, b.request.settings.seed), list(range(len(readouts)))
     old: list[str] = []
     new: list[str] = []
-    for j, theirs in enumerate(b.architecture.readouts):
+    for j, theirs in enumerate(b.parts.readouts):
         options = ((i, found) for i in free if (found := _joined(readouts[i], theirs)))
         if (match := max(options, key=lambda option: _merit(readouts[option[0]], theirs), default=None)) is None:
             continue
@@ -61,7 +61,7 @@ def _with_head(a: Side, b: Side) -> Adapted:
     new, old = list(dict.fromkeys(new)), list(dict.fromkeys(old))
     notes = [f"B has a new head, as its constructor made it: {folded(new)}."] * bool(new)
     notes += [f"A's head is left behind: {folded(old)}."] * bool(old)
-    side = replace(a, architecture=replace(a.architecture, readouts=tuple(readouts)), roles=roles)
+    side = replace(a, parts=a.parts.with_readouts(readouts), roles=roles)
     return Adapted(side, {name: drawn[name] for name in new}, tuple(notes or ["Neither model has a head to replace."]))
 
 
@@ -115,15 +115,15 @@ def _under(side: Side, readout: str, kept: tuple[str, ...]) -> list[str]:
 
 
 def _on_grid(a: Side, b: Side) -> tuple[Side, list[str]]:
-    ours, theirs = a.architecture, b.architecture
-    if ours.image_size == theirs.image_size:
+    ours, theirs = a.parts.image.grid, b.parts.image.grid
+    if ours == theirs:
         return a, ["The two models take images of the same size, so no positions were resampled."]
-    if len(ours.image_size) != len(theirs.image_size):
+    if len(ours) != len(theirs):
         return a, []
-    resized = replace(ours, image_size=theirs.image_size)
+    resized = a.parts.with_image_size(theirs)
     roles, notes, computed = dict(a.roles), [], []
-    for (role, before), (_, after) in zip(_tables(a), _tables(replace(a, architecture=resized)), strict=True):
-        if role == POSITIONS and "learned" not in (ours.positions, theirs.positions):
+    for (role, before), (_, after) in zip(_tables(a), _tables(replace(a, parts=resized)), strict=True):
+        if role == POSITIONS and "learned" not in (a.parts.token_embed.positions, b.parts.token_embed.positions):
             computed.append(role)
         elif before.grid[:-2] == after.grid[:-2] and role in b.roles:
             roles[role] = Source.constant(resampled(a.read(role), before.prefix, before.grid, after.grid))
@@ -142,14 +142,13 @@ def _on_grid(a: Side, b: Side) -> tuple[Side, list[str]]:
     roles |= {role: Source.constant(b.read(role)) for role in computed if role in b.roles}
     if any(a.read(role).any() for role in computed):
         notes.append("B keeps the fixed positions that it computes for its own grid. They were not compared with A's.")
-    return replace(a, architecture=resized, roles=roles), notes or ["No table of positions depends on the image size."]
+    return replace(a, parts=resized, roles=roles), notes or ["No table of positions depends on the image size."]
 
 
 def _tables(side: Side) -> Iterator[tuple[str, Stream]]:
     """The role of each table that has a row for every token, and the stream that it is added to."""
-    whole = side.architecture
-    yield POSITIONS, replace(whole.embedding.output(whole.image), prefix=whole.prefix_tokens)
-    for number, (block, stream) in enumerate(whole.with_inputs()):
+    yield POSITIONS, replace(side.parts.patches, prefix=side.prefix_tokens)
+    for number, (block, stream) in enumerate(side.parts.blocks_with_inputs()):
         for place, step in enumerate(block.before if isinstance(block, specs.BlockSpec) else ()):
             path = f"blocks.{number}.before.{place}"
             inside = step.with_inputs(stream) if isinstance(step, specs.GraphSpec) else ()

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from vitspec.numerics import relative_error, same
 from vitspec.port_results import Mismatch
 from vitspec.porting.mismatches import mismatch, mismatches
 from vitspec.porting.rounding import CHANCE, ROUNDED, half_of
 from vitspec.porting.sides import Mapped
 from vitspec.porting.transfer import idle_value, is_idle_key_bias, is_idle_value
-from vitspec.recovery.facts import role_in_words
-from vitspec.recovery.views import relative_error, same
+from vitspec.recovery.wording import role_in_words
 from vitspec.reference.parts import AttentionSpec
 
 Tensors = dict[str, Tensor]  # by role
@@ -69,7 +69,7 @@ class _Folds:
         for layer, end in ((layer, end) for layer in layers for end in _SCALED if layer.endswith(end)):
             self._backwards(f"{layer}.weight", layer.replace(end, _SCALED[end]))
         for path in (layer.removesuffix(".query") for layer in layers if layer.endswith("attn.query")):
-            first, second = (getattr(side.branches.get(path), "body", None) for side in (a, b))
+            first, second = (getattr(side.parts.branches.get(path), "body", None) for side in (a, b))
             if isinstance(first, AttentionSpec) and isinstance(second, AttentionSpec) and second.scale:
                 self._scale(path, first.scale / second.scale)
 

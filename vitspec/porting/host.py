@@ -24,17 +24,19 @@ from vitspec.locations import line_of
 from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
 from vitspec.naming import dtype_name, some
-from vitspec.outcome import Crash, Unverified
+from vitspec.outcome import Crash, NotLookedAt, Unverified
 from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
 from vitspec.porting.outside_tensors import Key, OutsideTensor, OutsideWatcher, differ, plain_numbers
-from vitspec.porting.streams import Found, nearest, replacing
+from vitspec.porting.streams import NearestTensor, nearest, replacing
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
+from vitspec.reference.part_list import PartList
 from vitspec.rules import load_rules
 from vitspec.running.guard import seed_generators
 from vitspec.running.runner import Run, Session
 from vitspec.torch_private import unwinding
 from vitspec.tracing.drawn_weights import Weights, cast
+from vitspec.tracing.draws import Draw
 from vitspec.tracing.trust import check_tracing
 from vitspec.tracing.weights import ModelContents
 from vitspec.workers.child import unhurried
@@ -46,6 +48,7 @@ class Host:
     _untrained: Weights  # as loaded. A buffer for a table that is computed beforehand is often built as zeros
     _untranslated: Untranslated | None = None  # why only its own runtime can run it
     _in_part: ModelCase | None = None  # with its trace, if only some of its parts were read
+    _draws: tuple[Draw, ...] = ()  # that recovery has kept, of a model that masks patches at random
     defaults: Mapping[str, Any]  # of the constructor's arguments
 
     def __init__(self, request: Request, label: str) -> None:
@@ -69,7 +72,7 @@ class Host:
         return self.implementation.takes_any_image
 
     def open(self, published: bool, like: InputShape | None = None) -> Contents:
-        """With `published`, a hub's weights are fetched, unless there is a checkpoint."""
+        """Build the model at its own size, and load its checkpoint. With `published`, a hub's stands in for none."""
         request, implementation = self.request, self.implementation
         built = implementation.own(like)
         self.case, self.defaults = ModelCase(built, request.settings, request.settings.seed), implementation.arguments()
@@ -90,7 +93,7 @@ class Host:
             if isinstance(request.target, str):  # a model that was handed over is left as it is
                 loading.keep_packed_weights(built.model, chosen.state)
         contents = self.case.contents
-        self._untrained = {name: one for name, one in weights.items() if name not in contents.trainable}
+        self._untrained = {name: tensor for name, tensor in weights.items() if name not in contents.trainable}
         return Contents(
             weights,
             origin or None,
@@ -109,7 +112,7 @@ class Host:
         )
 
     def open_again(self, published: bool, like: InputShape) -> Weights:
-        """Like `open`, in a new process in which all that a build leaves to chance comes out otherwise."""
+        """Open the model in a new process, in which all that a build leaves to chance is to come out otherwise."""
         seed_generators(self.request.settings.seed)  # before the import, since a module may draw a table too
         opened = self.open(published, like)
         # Memory that a constructor never fills holds zeros or NaN here, and anything in a user's build.
@@ -122,7 +125,7 @@ class Host:
         return opened.weights | filled
 
     def drawn_by_class(self) -> dict[str, bool]:
-        """For each tensor of a small model of the same class, whether the seed changes it. Empty if none builds."""
+        """Tell for each tensor of a small model of the same class whether the seed changes it, if one builds."""
         try:
             implementation = load(type(self.case.built.model), replace(self.request.settings, input_shape=None))
             case = implementation.canonical()
@@ -133,7 +136,7 @@ class Host:
         return {name: differ(first.tensors[name], second.tensors[name]) for name in names}
 
     def drawn_numbers(self) -> list[str]:
-        """The attributes that hold plain Python numbers, and differ between two small builds."""
+        """List the attributes that hold plain Python numbers, and differ between two small builds."""
         case = self.implementation.canonical()
         first, second = (plain_numbers(self.implementation.build(replace(case, seed=seed)).model) for seed in (1, 2))
         return [name for name in first if first[name] != second.get(name)]
@@ -141,7 +144,7 @@ class Host:
     def outside_tensors(
         self, weights: Weights, held: Collection[str], images: Tensor, replacements: Mapping[Key, Tensor] | None = None
     ) -> tuple[dict[Key, OutsideTensor], Outputs]:
-        """The tensors that a call reads, other than those in `held` and those that it computes, and its outputs.
+        """Return the tensors that a call reads, other than those in `held` and those it computes, and its outputs.
 
         It runs in the model's own dtype. It gets the first image alone, if it takes one.
         """
@@ -178,7 +181,7 @@ class Host:
         return found
 
     def constructed(self) -> Weights:
-        """A checkpoint is only ever lent to the model, which so keeps its initial values."""
+        """Return the model's initial values. It still has them, since a checkpoint is only ever swapped in."""
         return {name: tensor.detach().cpu() for name, tensor in self.case.contents.tensors.items()}
 
     def draw(self, seed: int) -> Weights:
@@ -194,7 +197,7 @@ class Host:
         return loading.state_of(self.case.contents, weights)
 
     def as_folder(self, state: State) -> dict[str, bytes]:
-        """The files that transformers saves of the model, if it held `state`."""
+        """Return the files that transformers saves of the model, if it held `state`."""
         if self.case.built.access.names:
             raise VitspecError(f"Only a part of {self.request.name} takes images. Name a .safetensors file to write.")
         weights = self.loaded(state, "The converted weights do not load into B")
@@ -205,7 +208,7 @@ class Host:
         return self.case.images(count, salt)
 
     def run(self, weights: Weights, images: Tensor, dtype: torch.dtype = torch.float64) -> Outputs:
-        """A dropout that is left on in eval mode must show."""
+        """Call the model on these weights. Dropout is left as it is, since one that is on in eval mode must show."""
         try:
             with self._session(weights, images, dtype) as session:
                 return session.call()
@@ -216,25 +219,28 @@ class Host:
             ) from None
 
     def run_somehow(self, weights: Weights, images: Tensor) -> Returned:
-        """As a batch in float64 if it can. Quantised kernels take only float32, and a traced model only one image."""
+        """Run a batch in float64 if it can. Quantised kernels take only float32, and a traced model only one image."""
         first: Exception | None = None
         for is_batched, dtype in product((True, False), dict.fromkeys((torch.float64, self.case.contents.like.dtype))):
+            batches = [images] if is_batched else images.split(1)
             try:
-                runs = [self.run(weights, part, dtype) for part in ([images] if is_batched else images.split(1))]
+                runs = [self.run(weights, batch, dtype) for batch in batches]
             except (Unrecovered, Unverified) as problem:
                 first = first or problem
                 continue
-            names = (name for name, output in runs[0].items() if output.is_floating_point())
-            outputs = {name: torch.cat([torch.atleast_1d(one[name]).double() for one in runs]) for name in names}
+            outputs = {}
+            for name, output in runs[0].items():
+                if output.is_floating_point():
+                    outputs[name] = torch.cat([torch.atleast_1d(returned[name]).double() for returned in runs])
             return Returned(outputs, dtype, str(first) if first else None)
         raise Unrecovered(str(first))
 
     def roles_in_part(self) -> Roles:
-        """After `recover` has failed."""
-        return _roles(self._in_part.recovery) if self._in_part else Roles({}, {}, {})
+        """Return what was read of a model for which `recover` has failed."""
+        return _roles(self._in_part.recovery) if self._in_part else Roles(PartList(), {}, {})
 
     def streams_in_part(self, weights: Weights, image: Tensor) -> Outputs:
-        """Likewise: [tokens, width] after each part that was read."""
+        """Return the stream [tokens, width] after each part that was read, once `recover` has failed."""
         if self._in_part is None:
             return {}
         views = {name: view for name, view in self._in_part.recovery.stages.items() if not name.endswith(".maps")}
@@ -244,17 +250,17 @@ class Host:
 
     def nearest(
         self, weights: Weights, images: Tensor, dtype: torch.dtype, streams: Outputs, enough: Mapping[str, float]
-    ) -> dict[str, Found]:
-        """Where the model comes nearest to each of another's streams."""
+    ) -> dict[str, NearestTensor]:
+        """Find where the model comes nearest to each of another's streams."""
         if self._untranslated:  # torch sees nothing of what it computes
-            return dict.fromkeys(streams, Found())
+            return dict.fromkeys(streams, NearestTensor())
         with self._session(weights, images, dtype) as session:
             return nearest(session.call, streams, enough)
 
     def replacing(
-        self, weights: Weights, images: Tensor, found: Mapping[str, Found], given: Outputs
+        self, weights: Weights, images: Tensor, found: Mapping[str, NearestTensor], given: Outputs
     ) -> list[tuple[Outputs, Outputs]]:
-        """For each image, the outputs and the streams that arrive, with the given streams in place of its own."""
+        """Run each image with the given streams in place of its own. Return the outputs and the streams that arrive."""
         runs = []
         for number, image in enumerate(images.split(1)):
             with self._session(weights, image, torch.float64) as session:
@@ -265,7 +271,9 @@ class Host:
     @contextmanager
     def _session(self, weights: Weights, images: Tensor, dtype: torch.dtype) -> Iterator[Session]:
         """Open a session without gradients: in float64, or else with each tensor in its own dtype."""
-        run = Run(images, f"on a batch of {len(images)}", weights, dtype, grad=False, mean_dropout=False)
+        run = Run(
+            images, f"on a batch of {len(images)}", weights, dtype, grad=False, mean_dropout=False, draws=self._draws
+        )
         if dtype is not torch.float64:
             own = {name: weights[name].to(tensor.dtype) for name, tensor in self.case.contents.tensors.items()}
             run = replace(run, weights=own, dtype=None)
@@ -281,34 +289,35 @@ class Host:
         try:
             with traced.threads():
                 traced.study(first_trace)
-                architecture, recovery = traced.architecture, traced.recovery
+                traced.require_reference()
         except Crash as crash:
             raise Unrecovered(f"{opening} {crash}{line_of(crash.location)}") from None
         except Unverified as unverified:
             self._in_part = traced if traced.studied(recovered) else None
-            faults = traced.deviations if unverified.outcome.because not in (None, "shape.output") else ()
-            told = [
-                f"{one.clause}: {one.seen} {one.expected}{line_of(one.location)}"
-                for one in faults
-                if one.clause == unverified.outcome.because
-            ][:1]
-            raise Unrecovered(
-                " ".join([opening, *(told or [f"{unverified}{line_of(unverified.outcome.location)}"])])
-            ) from None
-        self.case = replace(self.case, known_pixels=traced.pixels, known_draws=traced.draws)
+            raise Unrecovered(f"{opening} {_why_not_whole(traced, unverified.outcome)}") from None
+        self._draws = traced.draws
         # A loss is of the whole batch, and follows from the prediction.
-        outputs = {name: one for name, one in recovery.outputs.items() if not is_loss(traced.trace.outputs[name])}
+        recovery, returned = traced.recovery, traced.trace.outputs
+        outputs = {name: binding for name, binding in recovery.outputs.items() if not is_loss(returned[name])}
         return Recovered(
             **vars(_roles(recovery)),
-            architecture=architecture,
             outputs=outputs,
             findings=tuple(traced.deviations),
             tokens={name: view.shape[-2] for name, view in recovery.stages.items()},
         )
 
 
+def _why_not_whole(model: ModelCase, outcome: NotLookedAt) -> str:
+    """Tell of the fault that the reference cannot express, if that is what stands in the way."""
+    if outcome.because not in (None, "shape.output"):
+        for fault in model.deviations:
+            if fault.clause == outcome.because:
+                return f"{fault.clause}: {fault.seen} {fault.expected}{line_of(fault.location)}"
+    return f"{outcome.reason}{line_of(outcome.location)}"
+
+
 def _roles(recovery: Recovery) -> Roles:
-    return Roles(recovery.weights, recovery.sites, dict(one for part in recovery.parts for one in part.branches))
+    return Roles(recovery.listed, dict(recovery.weights), dict(recovery.sites))
 
 
 def only_a_layer(request: Request) -> VitspecError:

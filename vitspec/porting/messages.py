@@ -11,11 +11,10 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import name_of
 from vitspec.implementations.layouts import InputShape
-from vitspec.measuring.case import Outputs
+from vitspec.numerics import Outputs
 from vitspec.recovery.reading import Binding
 from vitspec.recovery.sources import WeightMap
-from vitspec.reference.architecture import Architecture
-from vitspec.reference.parts import BranchSpec
+from vitspec.reference.part_list import PartList
 from vitspec.results import Finding, Location
 from vitspec.tracing.drawn_weights import Weights
 
@@ -59,16 +58,17 @@ class Contents:
 
 @dataclass(frozen=True, eq=False)
 class Roles:
-    """Of the parts that were read, which may be none."""
+    """What recovery has found, as far as it got."""
 
+    parts: PartList  # as measured, deviations included
     roles: WeightMap
     sites: Mapping[str, Location]
-    branches: Mapping[str, BranchSpec]  # each attention and MLP, by its path in the reference
 
 
 @dataclass(frozen=True, eq=False)
 class Recovered(Roles):
-    architecture: Architecture  # as measured, deviations included
+    """What recovery has found of a model that it has read whole."""
+
     outputs: Mapping[str, Binding]
     findings: tuple[Finding, ...]
     tokens: Mapping[str, int]  # how many the model computes at each stage. A last block may keep to the first few

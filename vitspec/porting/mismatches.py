@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from vitspec.naming import dtype_name
+from vitspec.numerics import relative_error, same
 from vitspec.port_results import Mismatch
 from vitspec.porting.host import Host
 from vitspec.porting.rounding import HALVES
 from vitspec.porting.sides import POSITIONS, PREFIX, Mapped
 from vitspec.porting.transfer import effective
-from vitspec.recovery.facts import role_in_words
-from vitspec.recovery.views import NEARLY, relative_error, same
+from vitspec.recovery.wording import role_in_words
+from vitspec.tolerances import NEARLY
 
 _PACKED = re.compile(r"\.(query|key|value|fc1|gate)\.(?=weight|bias)")  # roles that often share one tensor
 _CHANCE = 5  # standard errors, within which a correlation or a change of spread is put down to chance

@@ -33,18 +33,22 @@ def check_destination(path: Path, overwrite: bool, source: Request, target: Requ
             f"The output is a safetensors file, so name it {path.stem or 'FILE'}.safetensors. "
             "Only for an hf: model can it be a folder."
         )
-    inputs = [*files_read_by(source), *(files_read_by(target) if is_folder(path, target) else ())]
+    inputs = list(files_read_by(source))
+    if is_folder(path, target):
+        inputs += files_read_by(target)
     for file in files_at(path, target):
         if file.exists() and not file.is_file():
             raise VitspecError(f"{file} is not a file. Name another.")
         check_checkpoint_path(file, inputs)
-    for file in (file for file in files_at(path, target) if file.exists() and not overwrite):
-        raise VitspecError(f"{file} exists. Name another output, or add --force to replace it.")
+    for file in files_at(path, target):
+        if file.exists() and not overwrite:
+            raise VitspecError(f"{file} exists. Name another output, or add --force to replace it.")
 
 
 def write_files(files: Files) -> None:
-    """If one cannot be written, no new one is left."""
-    new = [path for path in (*files, *{path.parent for path in files if len(files) > 1}) if not path.exists()]
+    """Write all the files, and read each back. If one cannot be written, no new file or folder is left."""
+    folders = {path.parent for path in files} if len(files) > 1 else set()
+    new = [path for path in (*files, *folders) if not path.exists()]
     try:
         for path, content in files.items():
             write_whole(path, content)
@@ -54,7 +58,10 @@ def write_files(files: Files) -> None:
     except BaseException:  # Ctrl-C too
         for path in new:
             with suppress(OSError):
-                path.rmdir() if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    path.rmdir()
+                else:
+                    path.unlink()
         raise
 
 

@@ -3,6 +3,7 @@
 Operators are watched, and not attributes, because such a tensor may also be a global, a cache or a NumPy array.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -49,12 +50,12 @@ class OutsideWatcher(Mode):
         return result
 
     def _seen(self, argument: Any) -> Any:
-        """The argument, or what is to replace it."""
+        """Note an operator's argument if it comes from outside, and return it or what is to replace it."""
         if type(argument) in (list, tuple):
             return type(argument)(map(self._seen, argument))
         if not _has_values(argument) or storage_id(argument) in self._inside:
             return argument
-        name, location = self._names.get(storage_id(argument)), innermost(walk_stack(None))
+        name, location = self._names.get(storage_id(argument)), innermost(walk_stack(sys._getframe()))
         label = name or str(location)
         self._uses[label] += 1
         key = label, self._uses[label]
@@ -71,14 +72,14 @@ class OutsideWatcher(Mode):
 
 
 def differ(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors that can take each other's place hold other values. Two NaNs are alike."""
+    """Tell whether two tensors that can take each other's place hold other values. Two NaNs are alike."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return not bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def plain_numbers(model: nn.Module) -> dict[str, list[float]]:
-    """By name, the attributes of the model's modules that are a number or a list of numbers."""
+    """Collect, by name, the attributes of the model's modules that are a number or a list of numbers."""
     found = {}
     for path, module in model.named_modules():
         for name, value in vars(module).items():

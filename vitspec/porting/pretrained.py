@@ -25,10 +25,11 @@ from vitspec.porting.host import only_a_layer
 from vitspec.porting.messages import Request
 from vitspec.porting.reproducing import check_reproducible
 from vitspec.porting.sides import POSITIONS, Side, open_model, recovered
-from vitspec.recovery.facts import renumbered, variants
+from vitspec.recovery.facts import renumbered
+from vitspec.recovery.wording import variants
 from vitspec.reference import parts as specs
-from vitspec.reference.architecture import Architecture
 from vitspec.reference.model import HEAD_ACTIVATIONS, ViT
+from vitspec.reference.part_list import PartList
 from vitspec.reference.parts.activation import Activation
 from vitspec.reference.parts.norm import USUAL_EPS
 from vitspec.reference.resampling import resampled
@@ -74,14 +75,14 @@ def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, lis
         unchecked = check_reproducible(opened, report)
         source = _in_usual_order(recovered(opened, report))
         _check_plain(source)
-        own = _trunk(source.architecture) | _head(source.architecture)
+        own = _trunk(source.parts) | _head(source.parts)
         has_new_head = asked.get("num_classes", own["num_classes"]) != own["num_classes"]
         own |= _NO_HEAD if has_new_head else {}
         model = _built(request.name, own | dict(asked))
         ported = _verified_port(source, own)
-    before, image_size = source.architecture, model.patch_embed.image_size
-    grid, table = replace(before, image_size=image_size).grid, ported.state[POSITIONS]
-    carried = ported.state | {POSITIONS: resampled(table.double(), before.prefix_tokens, before.grid, grid)}
+    before, image_size = source.parts, model.patch_embed.image_size
+    grid, table = before.with_image_size(image_size).grid, ported.state[POSITIONS]
+    carried = ported.state | {POSITIONS: resampled(table.double(), source.prefix_tokens, before.grid, grid)}
     model.load_state_dict(carried | (model.head.state_dict(prefix="head.") if has_new_head else {}))
     return model.eval(), [*unchecked, *_warnings(source, ported, has_new_head)]
 
@@ -113,10 +114,10 @@ def _check_plain(source: Side) -> None:
     """A model of another family has no sizes that `ViT` could be built with."""
     if source.is_layer:
         raise only_a_layer(source.request)
-    whole = source.architecture
+    whole = source.parts
     has_layout = any(block.before or block.attn.windows or block.attn.pooling for block in whole.blocks)
-    has_tiles = isinstance(whole.patch_embed, specs.PatchSpec) and len(whole.image_size) == 2
-    if has_layout or not has_tiles or whole.kept_patches or whole.class_blocks or not whole.blocks[0].mlp:
+    has_tiles = isinstance(whole.embedding, specs.PatchEmbedSpec) and len(whole.image.grid) == 2
+    if has_layout or not has_tiles or whole.token_embed.kept_patches or whole.class_blocks or not whole.blocks[0].mlp:
         told = "; ".join(variants(whole, source.roles, class_token_last=False))
         reason = f"ViT is one stage of blocks that attend to all the patches of an image. That model has: {told}."
         raise _inexpressible(source, (), [reason])
@@ -130,16 +131,16 @@ def _inexpressible(source: Side, obstacles: Sequence[Difference], reasons: Seque
     return VitspecError("\n".join([f"ViT cannot express {source.request.name}.", *(told or reasons), _OTHERWISE]))
 
 
-def _trunk(whole: Architecture) -> Arguments:
+def _trunk(whole: PartList) -> Arguments:
     """Those of the first block. If a later one differs, the port says so."""
     attention, mlp, norm = whole.blocks[0].attn, whole.blocks[0].mlp, whole.blocks[0].attn_residual.norm
     assert mlp
     heads = attention.heads if whole.width % attention.heads == 0 else 1
     pools = (part for step in specs.walk(whole.readouts) if isinstance(step, specs.PoolSpec) for part in step.parts)
     return {
-        "image_size": whole.image_size,
+        "image_size": whole.image.grid,
         "patch_size": whole.patch_size,
-        "in_channels": whole.channels,
+        "in_channels": whole.image.width,
         "embed_dim": whole.width,
         "depth": len(whole.blocks),
         "num_heads": heads,
@@ -153,7 +154,7 @@ def _trunk(whole: Architecture) -> Arguments:
     }
 
 
-def _head(whole: Architecture) -> Arguments:
+def _head(whole: PartList) -> Arguments:
     """That of the main output. What a backbone pools beside its tokens is no head."""
     layers = [
         step for step in specs.walk(whole.readouts[0]) if isinstance(step, specs.DenseSpec | specs.ActivationSpec)
@@ -170,8 +171,8 @@ def _head(whole: Architecture) -> Arguments:
 
 def _in_usual_order(side: Side) -> Side:
     """Picking one token and then normalising it, say, is the same as the other way round, which is how `ViT` has it."""
-    whole, order = side.architecture.in_usual_order()
-    return replace(side, architecture=whole, roles=renumbered(side.roles, order), sites=renumbered(side.sites, order))
+    whole, order = side.parts.in_usual_order()
+    return replace(side, parts=whole, roles=renumbered(side.roles, order), sites=renumbered(side.sites, order))
 
 
 def _warnings(source: Side, ported: Port, has_new_head: bool) -> Iterator[str]:

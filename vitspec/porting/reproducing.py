@@ -4,7 +4,6 @@ The value that the weights were trained with is then lost. Whatever stands in it
 a comparison, so no measurement of the outputs would show it.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -14,14 +13,13 @@ from torch import Tensor
 from vitspec.checkpoints.sets import State
 from vitspec.errors import VitspecError
 from vitspec.locations import line_of
-from vitspec.measuring.case import Outputs
 from vitspec.naming import some
+from vitspec.numerics import Outputs, distance
 from vitspec.porting.host import Host
-from vitspec.porting.measuring import images_for
 from vitspec.porting.outside_tensors import Key, OutsideTensor, differ
+from vitspec.porting.runs import images_for
 from vitspec.porting.sides import Opened, Progress
-from vitspec.recovery.views import relative_error
-from vitspec.results import TOLERANCE
+from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.drawn_weights import Weights
 from vitspec.workers.hosting import hosted
 
@@ -63,21 +61,27 @@ def check_reproducible(side: Opened, progress: Progress, state: State | None = N
     lost = []
     for replacements in differing.values():
         _, changed = side.worker.call(Host.outside_tensors, weights, held, images, replacements)
-        if (error := _distance(changed, outputs)) > TOLERANCE:
+        error = distance(changed, outputs)
+        if error > TOLERANCE:
             tensor = ours[next(iter(replacements))]
             name = f"`{tensor.name}`" if tensor.name else f"A tensor of shape {list(tensor.value.shape)}"
             lost.append(_moves(name, error) + line_of(tensor.location))
         if len(lost) == _MOST_NAMED:
             break
-    if numbers and not lost and (error := _distance(other_outputs, outputs)) > TOLERANCE:
-        lost.append(_moves(some([f"`{name}`" for name in numbers]), error))
+    if numbers and not lost:
+        error = distance(other_outputs, outputs)
+        if error > TOLERANCE:
+            lost.append(_moves(some([f"`{name}`" for name in numbers]), error))
     if lost:
         raise _lost(side, lost, is_target=state is not None)
     return warnings
 
 
 def _drawn_by_its_class(side: Opened, ours: Mapping[Key, OutsideTensor]) -> tuple[Replacements, list[str]]:
-    """For a built model, whose constructor's arguments are not known: the tensors that its class draws at any size."""
+    """Make other values for the tensors that a built model's class draws at any size, and warn of those not known.
+
+    Such a model cannot be built again, since the arguments of its constructor are not known.
+    """
     is_drawn = side.worker.call(Host.drawn_by_class)
     generator = torch.Generator().manual_seed(0)
     differing: Replacements = {}
@@ -100,7 +104,7 @@ def _drawn_by_its_class(side: Opened, ours: Mapping[Key, OutsideTensor]) -> tupl
 def _in_another_build(
     side: Opened, held: Weights, images: Tensor, state: State | None
 ) -> tuple[dict[Key, OutsideTensor], Outputs]:
-    """In a process of its own even under --in-process, since a table may be drawn as its module is imported."""
+    """Build and run the model again, always in a new process, since a table may be drawn as its module is imported."""
     settings = side.request.settings
     settings = replace(settings, seed=settings.seed + _OTHER_SEED, in_process=False)
     request = replace(side.request, settings=settings)
@@ -111,25 +115,14 @@ def _in_another_build(
         return worker.call(Host.outside_tensors, weights | held, frozenset(held), images)
 
 
-def _distance(actual: Outputs, expected: Outputs) -> float:
-    errors = [0.0]
-    for name, output in expected.items():
-        if name not in actual or actual[name].shape != output.shape:
-            return math.inf
-        errors.append(relative_error(actual[name].double(), output.double()))
-    return max(errors)
-
-
 def _moves(name: str, error: float) -> str:
     return f"{name}, for which other values move the output by {error:.1e}."
 
 
 def _lost(side: Opened, lost: list[str], is_target: bool) -> VitspecError:
     if is_target:
-        holder, result = (
-            "the converted checkpoint cannot hold",
-            "So that checkpoint would not give these outputs again.",
-        )
+        holder = "the converted checkpoint cannot hold"
+        result = "So that checkpoint would not give these outputs again."
     elif side.origin:
         holder, result = f"{side.origin} does not hold", "So the values that the weights were trained with are lost."
     else:

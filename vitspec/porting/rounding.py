@@ -16,15 +16,24 @@ _SAMPLE = 4096
 
 
 def half_of(tensors: Iterable[Tensor]) -> torch.dtype | None:
-    """The half precision that one of them has been through, whatever dtype it has now."""
-    samples = [one.flatten()[:: 1 + one.numel() // _SAMPLE].double() for one in tensors if one.is_floating_point()]
-    samples = [one for one in samples if len(one.unique()) >= _TELLING and not one.equal(one.round())]
-    return next((dtype for dtype in HALVES if any(one.equal(one.to(dtype).double()) for one in samples)), None)
+    """Find the half precision that any of the tensors has been through, whatever dtype it has now."""
+    samples = []
+    for tensor in tensors:
+        if not tensor.is_floating_point():
+            continue
+        sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE].double()
+        if len(sample.unique()) >= _TELLING and not sample.equal(sample.round()):
+            samples.append(sample)
+    for dtype in HALVES:
+        if any(sample.equal(sample.to(dtype).double()) for sample in samples):
+            return dtype
+    return None
 
 
 def jittered(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """In float64, with each element moved as far as a rounding to `dtype` may move it."""
-    limits, wide = torch.finfo(dtype), tensor.double()
+    """Move each element at random, as far as a rounding to `dtype` may move it. The result is in float64."""
+    limits = torch.finfo(dtype)
+    wide = tensor.double()
     steps = wide.abs().clamp_(min=limits.smallest_normal).nan_to_num_(posinf=0)  # a mask stays as it is
     draws = torch.empty(tensor.shape).uniform_(-limits.eps / 2, limits.eps / 2, generator=generator)
     return steps.mul_(draws).add_(wide)

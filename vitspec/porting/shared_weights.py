@@ -8,17 +8,19 @@ from vitspec.port_results import Comparison, Effect, StageError
 from vitspec.porting.accounts import reasons
 from vitspec.porting.differences import differences
 from vitspec.porting.host import Host
-from vitspec.porting.measuring import doubts, ignores_images, images_for, returned_errors, run, stage_errors
 from vitspec.porting.pairing import Pair
 from vitspec.porting.rounding import ROUNDED
+from vitspec.porting.runs import doubts, ignores_images, images_for, returned_errors, run_side, stage_errors
 from vitspec.porting.sides import POSITIONS, Progress, Side
 from vitspec.porting.transfer import errors_by_role, is_exact_copy, transfer, unmatched
-from vitspec.results import TOLERANCE
+from vitspec.tolerances import TOLERANCE
 
 
 def on_shared_weights(comparison: Comparison, pair: Pair, progress: Progress) -> Comparison:
-    a, b, found = pair.a, pair.b, differences(pair)
-    decisive = [one for one in found if one.effect is not Effect.NONE]
+    """Give both models the same weights, those of a checkpoint if there is one, and find where they diverge."""
+    a, b = pair.a, pair.b
+    found = differences(pair)
+    decisive = [difference for difference in found if difference.effect is not Effect.NONE]
     giver, receiver = (b, a) if b.origin else (a, b)
     progress(f"Carrying weights from {giver.label} into {receiver.label}")
     # One direction is not enough: a model that shares or lacks weights fits into a sound one.
@@ -28,11 +30,13 @@ def on_shared_weights(comparison: Comparison, pair: Pair, progress: Progress) ->
     receiver = _receiving(giver, receiver)
     a, b = (receiver, giver) if b.origin else (giver, receiver)
     errors = errors_by_role(a, b)
-    obstacles += [] if decisive else reasons(giver, receiver, unmatched(errors))
+    if not decisive:
+        obstacles += reasons(giver, receiver, unmatched(errors))
     progress("Running both models and their references in float64")
     images = images_for(a)
-    ours, theirs = run(a, images), run(b, images)
-    stages, outputs = list(stage_errors(ours.stages, theirs.stages)), returned_errors(a, ours, theirs)
+    ours, theirs = run_side(a, images), run_side(b, images)
+    stages = stage_errors(ours.stages, theirs.stages)
+    outputs = returned_errors(a, ours, theirs)
     tolerance = tolerance_for(a, b, errors)
     return replace(
         comparison,
@@ -49,15 +53,18 @@ def on_shared_weights(comparison: Comparison, pair: Pair, progress: Progress) ->
 
 
 def tolerance_for(a: Side, b: Side, errors: dict[str, float]) -> float:
-    """The wider one only where rounding is all that sets the two apart."""
+    """Choose the tolerance for a comparison: the wider one only where rounding is all that sets the two apart."""
     return TOLERANCE if is_exact_copy(a, b, errors) or unmatched(errors) else ROUNDED
 
 
 def _first_over(stages: Sequence[StageError], tolerance: float) -> StageError | None:
-    """Heads may come in any order, so maps count only if their block's result does."""
+    """Find the first stage that is off. Heads may come in any order, so maps count only if their result does."""
     over = [stage for stage in stages if stage.error > tolerance]
     results = {stage.name for stage in over if not stage.name.endswith(".maps")}
-    return next((one for one in over if one.name.replace(".attn.maps", ".attended") in results), None)
+    for stage in over:
+        if stage.name.replace(".attn.maps", ".attended") in results:
+            return stage
+    return None
 
 
 def _drawn(side: Side) -> Side:
@@ -66,7 +73,7 @@ def _drawn(side: Side) -> Side:
 
 def _receiving(giver: Side, receiver: Side) -> Side:
     writable = receiver.saved | receiver.trainable
-    if giver.architecture.positions == receiver.architecture.positions == "fixed":
+    if giver.parts.token_embed.positions == receiver.parts.token_embed.positions == "fixed":
         writable -= receiver.roles[POSITIONS].names  # to overwrite a computed table would hide a slip in its formula
     return replace(receiver, weights=transfer(giver, receiver, writable).weights)
 

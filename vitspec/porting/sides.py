@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from vitspec.porting.messages import Contents, Recovered, Request, Roles, Unreco
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.sources import Piece
 from vitspec.reference.assembly import AssembledViT
+from vitspec.reference.part_list import PartList
 from vitspec.reference.parts import Steps
 from vitspec.tracing.drawn_weights import Weights, cast
 from vitspec.workers.hosting import Worker, hosted
@@ -25,6 +26,8 @@ PREFIX, POSITIONS = "token_embed.prefix", "token_embed.positions"
 
 @dataclass(frozen=True, eq=False)
 class Opened(Contents):
+    """A model that has been loaded in its worker."""
+
     request: Request
     label: str  # "A", "B" or "the model"
     worker: Worker[Host]
@@ -35,8 +38,9 @@ class Mapped(Opened, Roles):
     """A model of which any number of parts were read."""
 
     def read(self, role: str, weights: Weights | None = None) -> Tensor:
-        """One tensor of the reference, in float64. It may be a view of the weights."""
-        source, weights = self.roles[role], weights or self.weights
+        """Return the tensor that a role has in the reference, in float64. It may be a view of the weights."""
+        source = self.roles[role]
+        weights = weights or self.weights
         wide = {name: weights[name].double() for name in source.names}
         if not source.is_plain:
             return source.read(wide)
@@ -46,8 +50,12 @@ class Mapped(Opened, Roles):
         return sorted(self.roles[role].names)
 
     def tensors(self, roles: Iterable[str]) -> list[Tensor]:
-        """The model's own that play those of the roles that it has."""
-        return [self.weights[name] for role in roles if role in self.roles for name in self.names(role)]
+        """List the model's own tensors that play any of these roles."""
+        found = []
+        for role in roles:
+            if role in self.roles:
+                found += [self.weights[name] for name in self.names(role)]
+        return found
 
     @property
     def prefix_tokens(self) -> int:
@@ -58,15 +66,18 @@ class Mapped(Opened, Roles):
 class Side(Mapped, Recovered):
     """A model that was read whole."""
 
-    tails: Mapping[str, Steps]  # by stage: the last steps that only the other side takes
+    tails: Mapping[str, Steps] = field(default_factory=dict)  # by stage: the last steps that only the other side takes
+    overrides: Mapping[str, object] = field(default_factory=dict)  # by path: what its reference has in place of its own
 
     def reference(self) -> AssembledViT:
-        """In float64. Its tensors may be views of the weights."""
-        return build_reference(self.architecture, self.roles, cast(self.weights, torch.float64))
+        """Build the reference in float64. Its tensors may be views of the weights."""
+        return build_reference(self.parts, self.roles, cast(self.weights, torch.float64), self.overrides)
 
 
 @dataclass(frozen=True, eq=False)
 class Unread(Mapped):
+    """A model that was not read whole."""
+
     reason: str
     is_alive: bool  # its process has outlasted the attempt
 
@@ -75,7 +86,7 @@ class Unread(Mapped):
 def open_model(
     request: Request, label: str, progress: Progress, published: bool = True, other: Request | Opened | None = None
 ) -> Iterator[Opened]:
-    """With `published`, a hub's weights are fetched, unless there is a checkpoint.
+    """Load a model in a process of its own. With `published`, a hub's weights are fetched if there is no checkpoint.
 
     A model whose weights are made to fit its first image is built for the images of `other`.
     """
@@ -94,7 +105,7 @@ def _input_of(model: Request | Opened) -> tuple[int, ...]:
 
 def recovered(opened: Opened, progress: Progress) -> Side:
     progress(f"Recovering the architecture of {opened.label}")
-    return Side(**vars(opened), **vars(opened.worker.call(Host.recover)), tails={})
+    return Side(**vars(opened), **vars(opened.worker.call(Host.recover)))
 
 
 def as_far_as_read(opened: Opened, progress: Progress) -> Side | Unread:
@@ -104,12 +115,12 @@ def as_far_as_read(opened: Opened, progress: Progress) -> Side | Unread:
         reason, roles = str(problem), opened.worker.call(Host.roles_in_part)
     except VitspecError as problem:  # such as a limit, which ends the process
         reason = f"The architecture of {opened.label} ({opened.request.name}) was not recovered. {problem}"
-        return Unread(**vars(opened), **vars(Roles({}, {}, {})), reason=reason, is_alive=False)
+        return Unread(**vars(opened), **vars(Roles(PartList(), {}, {})), reason=reason, is_alive=False)
     return Unread(**vars(opened), **vars(roles), reason=reason, is_alive=True)
 
 
 def _joined(pieces: tuple[Piece, ...], weights: Weights) -> Tensor:
-    """Pieces that do not overlap. Adding them would turn -0.0 into 0.0."""
+    """Join pieces that do not overlap. Adding them would turn -0.0 into 0.0."""
     whole = pieces[0].read(weights)
     for piece in pieces[1:]:
         whole = torch.where(piece.index >= 0, piece.read(weights), whole)

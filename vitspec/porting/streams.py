@@ -18,7 +18,7 @@ _SAMPLE = 4  # tokens, which tell cheaply whether a tensor is worth comparing in
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
+class NearestTensor:
     """The tensor of a run that is nearest to a stream."""
 
     error: float = math.inf
@@ -27,45 +27,55 @@ class Found:
     rows: tuple[int, ...] = ()  # along all the other axes: that of each token, if it is near enough
 
 
-def nearest(run: Callable[[], object], streams: Mapping[str, Tensor], enough: Mapping[str, float]) -> dict[str, Found]:
-    """For each stream [tokens, width], the nearest tensor of the run, or the first that is near `enough`.
+def nearest(
+    run: Callable[[], object], streams: Mapping[str, Tensor], enough: Mapping[str, float]
+) -> dict[str, NearestTensor]:
+    """For each stream [tokens, width], find the nearest tensor of the run, or the first that is near `enough`.
 
     Tokens may lie in any order, along any axes, and among padding. In the last block, the first alone may go on.
     """
-    found = dict.fromkeys(streams, Found())
-    last_block = next((name.rpartition(".")[0] + "." for name in reversed(list(streams)) if "." in name), " ")
+    found = dict.fromkeys(streams, NearestTensor())
     sizes = {name: float(stream.abs().max().clamp(min=1e-300)) for name, stream in streams.items()}
+    blocks = [name.rpartition(".")[0] for name in streams if "." in name]
+    in_last_block = {name for name in streams if blocks and name.startswith(f"{blocks[-1]}.")}
 
     def look(number: int, tensor: Tensor) -> None:
         for axis, width in enumerate(tensor.shape):
             sought = [name for name in streams if streams[name].shape[1] == width and found[name].error > enough[name]]
-            rows = tensor.movedim(axis, -1).reshape(-1, width).double() if sought else tensor
+            if not sought:
+                continue
+            rows = tensor.movedim(axis, -1).reshape(-1, width).double()
             for name in sought:
-                tokens = streams[name][: len(rows)] if name.startswith(last_block) else streams[name]
-                if 0 < len(tokens) <= len(rows):
-                    distance, places = _matched(tokens[:: 1 + len(tokens) // _SAMPLE], rows)
-                    if distance <= enough[name] * sizes[name]:
-                        distance, places = _matched(tokens, rows)
-                    if (error := distance / sizes[name]) < found[name].error:
-                        found[name] = Found(error, number, axis, tuple(places.tolist()))
+                tokens = streams[name][: len(rows)] if name in in_last_block else streams[name]
+                if not 0 < len(tokens) <= len(rows):
+                    continue
+                gap, places = _matched(tokens[:: 1 + len(tokens) // _SAMPLE], rows)
+                if gap <= enough[name] * sizes[name]:
+                    gap, places = _matched(tokens, rows)
+                if gap / sizes[name] < found[name].error:
+                    found[name] = NearestTensor(gap / sizes[name], number, axis, tuple(places.tolist()))
 
     _watched(run, look)
     return found
 
 
 def replacing(
-    run: Callable[[], Result], found: Mapping[str, Found], given: Mapping[str, Tensor]
+    run: Callable[[], Result], found: Mapping[str, NearestTensor], given: Mapping[str, Tensor]
 ) -> tuple[Result, dict[str, Tensor]]:
-    """The run's result and the streams that arrive, if each is replaced by the given one where it was found."""
-    names, arrived = {one.number: name for name, one in found.items()}, {}
+    """Replace each stream by the given one where it was found. Return the run's result and the streams that arrived."""
+    names = {tensor.number: name for name, tensor in found.items()}
+    arrived = {}
 
     def swap(number: int, tensor: Tensor) -> None:
-        if name := names.get(number):
-            laid, places = tensor.movedim(found[name].axis, -1), list(found[name].rows)
-            rows = laid.reshape(-1, laid.shape[-1]).clone()
-            arrived[name] = rows[places]
-            rows[places] = given[name][: len(places)]
-            laid.copy_(rows.view(laid.shape))
+        if number not in names:
+            return
+        name = names[number]
+        places = list(found[name].rows)
+        features_last = tensor.movedim(found[name].axis, -1)
+        rows = features_last.reshape(-1, features_last.shape[-1]).clone()
+        arrived[name] = rows[places]
+        rows[places] = given[name][: len(places)]
+        features_last.copy_(rows.view(features_last.shape))
 
     return _watched(run, swap), arrived
 
@@ -74,7 +84,8 @@ def _watched(run: Callable[[], Result], see: Callable[[int, Tensor], None]) -> R
     numbers: Iterator[int] = count()
 
     def notice(op: Operator, _: Any, result: Any) -> None:
-        for tensor in result if isinstance(result, tuple | list) else [result]:
+        results = result if isinstance(result, tuple | list) else [result]
+        for tensor in results:
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and not op.is_view:
                 see(next(numbers), tensor)
 
@@ -83,6 +94,6 @@ def _watched(run: Callable[[], Result], see: Callable[[int, Tensor], None]) -> R
 
 
 def _matched(tokens: Tensor, rows: Tensor) -> tuple[float, Tensor]:
-    """The largest difference between a token and the row that is most like it, and those rows."""
+    """Find the row that is most like each token. Return the largest difference that is left, and those rows."""
     places = torch.cdist(tokens, rows, compute_mode="use_mm_for_euclid_dist").nan_to_num(math.inf).argmin(1)
     return float((rows[places] - tokens).abs().max().nan_to_num(math.inf)), places

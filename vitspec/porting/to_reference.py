@@ -8,18 +8,18 @@ from vitspec.checkpoints.loading import usual_dtype
 from vitspec.errors import VitspecError
 from vitspec.locations import line_of
 from vitspec.porting.host import only_a_layer
-from vitspec.porting.measuring import images_for, run
 from vitspec.porting.messages import Request
 from vitspec.porting.reproducing import check_reproducible
+from vitspec.porting.runs import images_for, run_side
 from vitspec.porting.sides import Side, open_model, recovered
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.parts import GraphSpec
-from vitspec.results import TOLERANCE
+from vitspec.tolerances import TOLERANCE
 from vitspec.workers.progress import report
 
 
 def verified_reference(request: Request, dtype: torch.dtype | None = None) -> tuple[AssembledViT, list[str]]:
-    """The reference with the model's weights, and what its user should be warned of."""
+    """Build the reference with the model's weights. Also return what its user should be warned of."""
     with open_model(request, "the model", report) as opened:
         unchecked = check_reproducible(opened, report) if opened.origin else []
         side = recovered(opened, report)
@@ -36,13 +36,16 @@ def verified_reference(request: Request, dtype: torch.dtype | None = None) -> tu
 
 
 def _map_places(side: Side) -> Tensor | None:
-    """A dense head's or a backbone's map is returned as the model lays it out. A plain ViT's tokens stay tokens."""
-    places = next((one.index for one in side.outputs.values() if one.stage == "outputs.0"), None)
-    whole = side.architecture
-    has_head = any(isinstance(step, GraphSpec) for step in whole.readouts[0])
-    has_layout = any(block.before or block.attn.windows for block in whole.blocks)
-    is_map = places is not None and places.ndim > 2 and len(places) == 1  # the batch comes first
-    return places[0].to(side.device) if places is not None and is_map and (has_head or has_layout) else None
+    """Find the index by which a dense head's or a backbone's map is returned as the model lays it out.
+
+    A plain ViT has none, since its tokens stay tokens.
+    """
+    has_head = any(isinstance(step, GraphSpec) for step in side.parts.readouts[0])
+    has_neck = any(part.is_neck for part in side.parts)
+    has_windows = any(attention.windows for attention in side.parts.attentions)
+    main = [binding.index for binding in side.outputs.values() if binding.stage == "outputs.0"]
+    is_map = bool(main) and main[0].ndim > 2 and len(main[0]) == 1  # the batch comes first
+    return main[0][0].to(side.device) if is_map and (has_head or has_neck or has_windows) else None
 
 
 def _check_verified(side: Side) -> None:
@@ -55,7 +58,8 @@ def _check_verified(side: Side) -> None:
                 f"{name} deviates under {finding.clause}. {finding.seen} Correct it, or take the deviation into the "
                 f'reference with waive={{"{finding.clause}": "the reason"}}.{line_of(finding.location)}'
             )
-    if (error := run(side, images_for(side), every_stage=False).reference_error) > TOLERANCE:
+    error = run_side(side, images_for(side), every_stage=False).reference_error
+    if error > TOLERANCE:
         raise VitspecError(
             f"{name} differs from the reference that was recovered from it by {error:.1e}. It may mix images, draw "
             "random numbers in eval mode, or take another path under no_grad. `assert_conforms` finds the line."

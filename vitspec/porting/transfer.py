@@ -1,6 +1,6 @@
 """The inverse of a weight map: put one model's weights, role by role, into another model's tensors."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from itertools import permutations
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from vitspec.checkpoints.loading import usual_dtype
-from vitspec.porting.differences import has_rounded_constants, part_at
+from vitspec.numerics import relative_error, same
+from vitspec.porting.differences import has_rounded_constants
 from vitspec.porting.rounding import FLOAT64_ROUNDING
 from vitspec.porting.sides import POSITIONS, PREFIX, Mapped, Side
 from vitspec.recovery.sources import leaves_of
-from vitspec.recovery.views import NEARLY, relative_error, same
+from vitspec.reference.parts import AttentionSpec
+from vitspec.tolerances import NEARLY
 from vitspec.tracing.drawn_weights import Weights
 
 _MOST_TERMS = 4  # for frames, rows, columns and the prefix
@@ -71,7 +73,7 @@ def errors_by_role(a: Mapped, b: Mapped) -> dict[str, float]:
     return errors
 
 
-def unmatched(errors: dict[str, float]) -> list[str]:
+def unmatched(errors: Mapping[str, float]) -> list[str]:
     """The roles that differ by more than a rounding to float32."""
     return [role for role, error in errors.items() if error > NEARLY]
 
@@ -199,7 +201,7 @@ class _Writer:
 
 def _fold(giver: Side, receiver: Side, writer: _Writer) -> bool:
     """Give the prefix tokens what the position table could not take, and the table what they could not."""
-    count = giver.architecture.prefix_tokens
+    count = giver.prefix_tokens
     if not count or any(giver.roles[role].shape != receiver.roles[role].shape for role in (PREFIX, POSITIONS)):
         return False
     tokens, table = giver.read(PREFIX), giver.read(POSITIONS)
@@ -214,11 +216,8 @@ def _fold(giver: Side, receiver: Side, writer: _Writer) -> bool:
 def is_idle_key_bias(side: Mapped, role: str) -> bool:
     if not role.endswith(".key.bias") or role.replace(".bias", ".weight") not in side.roles:
         return False
-    path = role.removesuffix(".key.bias")
-    spec = (
-        part_at(side.architecture, path) if isinstance(side, Side) else getattr(side.branches.get(path), "body", None)
-    )
-    return spec is not None and spec.key_bias_is_idle
+    branch = side.parts.branches.get(role.removesuffix(".key.bias"))
+    return branch is not None and isinstance(branch.body, AttentionSpec) and branch.body.key_bias_is_idle
 
 
 def _distance(actual: Tensor, expected: Tensor, role: str) -> float:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from vitspec.recovery.reading import Reading, Unrecognised, Violation
 from vitspec.recovery.views import TensorView
-from vitspec.reference.parts import BranchSpec, ClassBlocksSpec, ParallelSpec, PartSpec, Stream
+from vitspec.reference.part_list import ListedPart
+from vitspec.reference.parts import BranchSpec, PartSpec, Stream
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, common_module, computing
 
@@ -48,18 +49,7 @@ class Part:
     @property
     def branches(self) -> list[tuple[str, BranchSpec]]:
         """Each attention and MLP that it holds, with the path of its module in the reference."""
-        match self.spec:
-            case BranchSpec(name) as branch:
-                return [(f"{self.role}.{name}", branch)]
-            case ParallelSpec(branches, paths):
-                return [(f"{self.role}.{path}{one.name}", one) for one, path in zip(branches, paths, strict=True)]
-            case ClassBlocksSpec(blocks):
-                return [
-                    (f"{self.role}.blocks.{number}.{branch.name}", branch)
-                    for number, block in enumerate(blocks)
-                    for branch in block.branches
-                ]
-        return []
+        return list(ListedPart(self.role, self.spec).branches.items())
 
     @property
     def ends_block(self) -> bool:

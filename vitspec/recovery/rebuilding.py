@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from vitspec.recovery.sources import WeightMap
 from vitspec.reference.architecture import Architecture
 from vitspec.reference.assembly import AssembledViT
+from vitspec.reference.part_list import PartList
 from vitspec.reference.parts import PartSpec, Stream
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -23,7 +24,13 @@ class _Uninitialised(TorchFunctionMode):
         )
 
 
-def build_reference(architecture: Architecture, roles: WeightMap, weights: Mapping[str, Tensor]) -> AssembledViT:
+def build_reference(
+    parts: PartList, roles: WeightMap, weights: Mapping[str, Tensor], overrides: Mapping[str, object] | None = None
+) -> AssembledViT:
+    """Build the reference of a whole model. `overrides` has values to use in place of its own, by a diff's paths."""
+    architecture = Architecture.of(parts)
+    for path, value in (overrides or {}).items():
+        architecture = architecture.with_value(path, value)
     with _Uninitialised():
         reference = AssembledViT(architecture)
     return _load_weights(reference, roles, weights)

@@ -1,24 +1,26 @@
 """A model as a sequence of parts. This is the `parts` that the rules in conformance/ are given."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import groupby
+from types import MappingProxyType
 from typing import TypeVar
 
 from vitspec.outcome import NotApplicable, Unverified
 from vitspec.recovery.measurements import Block, Measurement, Order, Tiles
-from vitspec.recovery.part import MLP, NECK, PATCHES, Part
+from vitspec.recovery.part import MLP, PATCHES, Part
 from vitspec.recovery.reading import Binding, Unrecognised, Violation
 from vitspec.recovery.sources import WeightMap
 from vitspec.recovery.spellings import Respelled
 from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
-from vitspec.reference.architecture import Architecture
+from vitspec.reference.part_list import ListedPart, PartList, as_blocks
 from vitspec.results import Finding, Location
 from vitspec.tracing.replay import Edits
 
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
 Measured = TypeVar("Measured", bound=Measurement)
 Spec = TypeVar("Spec", bound=specs.PartSpec)
 
@@ -28,6 +30,10 @@ class Recovery:
     parts: Sequence[Part]
     respelled: Respelled  # what was rewritten before they were read, and what was wrong in it
     accepted: Mapping[Part, str] = field(default_factory=dict)  # the opaque parts that the user vouches for, and why
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parts", tuple(self.parts))
+        object.__setattr__(self, "accepted", MappingProxyType(dict(self.accepted)))
 
     def of(self, kind: type[Measured]) -> Iterator[Measured]:
         """Each such measurement. After the last, raises Unverified if a part that was not read may hold another."""
@@ -111,66 +117,51 @@ class Recovery:
     def is_one_stack(self) -> bool:
         """Whether it was read whole, and its blocks take one stream. Else an argument may mean one stage."""
         streams = {part.start.stream for part in self.parts if part.branches and part.start}
-        return self.architecture is not None and len(streams) == 1 and not self.specs_of(specs.ClassBlocksSpec)
+        return self.is_whole and len(streams) == 1 and not self.specs_of(specs.ClassBlocksSpec)
 
     @property
     def is_plain(self) -> bool:
         """Whether it was read whole, and is tiles of an image and a stack of blocks in which all tokens attend."""
-        whole = self.architecture
-        is_tiled = whole is not None and isinstance(whole.patch_embed, specs.PatchSpec) and len(whole.image_size) == 2
+        is_tiled = self.is_whole and bool(self.specs_of(specs.PatchEmbedSpec)) and len(self.listed.image.grid) == 2
         return is_tiled and not self.has_layout and not self.specs_of(specs.ClassBlocksSpec)
 
     @cached_property
     def weights(self) -> WeightMap:
-        return {role: one for part in self.parts for role, one in part.reading.sources.items()}
+        return _merged(part.reading.sources for part in self.parts)
 
     @cached_property
     def sites(self) -> Mapping[str, Location]:
-        return {role: one for part in self.parts for role, one in part.reading.sites.items()}
+        return _merged(part.reading.sites for part in self.parts)
 
     @cached_property
     def stages(self) -> Mapping[str, TensorView]:
-        return {name: one for part in self.parts for name, one in part.reading.stages.items()}
+        return _merged(part.reading.stages for part in self.parts)
 
     @cached_property
     def outputs(self) -> Mapping[str, Binding]:
-        return {name: one for part in self.parts for name, one in part.reading.outputs.items()}
+        return _merged(part.reading.outputs for part in self.parts)
 
     @cached_property
     def remove_positions(self) -> Edits:
-        return {value: edit for part in self.parts for value, edit in part.reading.remove_positions.items()}
+        return _merged(part.reading.remove_positions for part in self.parts)
 
     def specs_of(self, kind: type[Spec]) -> list[Spec]:
         return [part.spec for part in self.parts if isinstance(part.spec, kind)]
 
     @cached_property
-    def architecture(self) -> Architecture | None:
-        """As measured, deviations included. None unless the parts are all read, and make whole blocks."""
-        if self._problems or not self.specs_of(specs.ChainSpec):
-            return None
-        inside = (part for part in self.parts if part.role.startswith("blocks."))
-        groups = [list(group) for _, group in groupby(inside, lambda part: part.role.split(".")[1])]
-        blocks = [block for group in groups if (block := _block(group))]
-        first, tiles = self.parts[0], self.measured(Tiles)
-        lacks_mlp = any(one.after_attention != MLP for one in self.measured(Block))
-        if not blocks or len(blocks) < len(groups) or lacks_mlp or not first.start:
-            return None
-        (tokens,), image, input_norm = (
-            self.specs_of(specs.TokenSpec),
-            first.start,
-            next(iter(self.specs_of(specs.NormSpec)), None),
-        )
-        assert isinstance(first.spec, specs.PatchEmbedSpec | specs.StemSpec) and first.end is not None
-        embedding = first.spec.patch_embed if isinstance(first.spec, specs.PatchEmbedSpec) else first.spec
-        return Architecture(
-            *(image.stream.grid, tiles[0].size, image.stream.width, first.end.stream.width, embedding),
-            *(tokens.prefix_tokens, tokens.positions, input_norm),
-            tuple(blocks),
-            tuple(chain.steps for chain in self.specs_of(specs.ChainSpec)),
-            tokens.kept_patches,
-            next(iter(self.specs_of(specs.ClassBlocksSpec)), None),
-            channel_axis=_channel_axis(image.view),
-        )
+    def listed(self) -> PartList:
+        """The parts as plain values, as they were measured, deviations included."""
+        listed = tuple(ListedPart(part.role, part.spec) for part in self.parts)
+        image = self.parts[0].start
+        lacks_mlp = any(block.after_attention != MLP for block in self.measured(Block))
+        if self._problems or lacks_mlp or not (image and self.specs_of(specs.ChainSpec) and as_blocks(listed)):
+            return PartList(listed)
+        return PartList(listed, True, image.stream, self.measured(Tiles)[0].size, _channel_axis(image.view))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every part was read, and together they make whole blocks."""
+        return self.listed.is_whole
 
     @property
     def _problems(self) -> list[tuple[Part, Unrecognised]]:
@@ -187,23 +178,14 @@ class Recovery:
             raise NotApplicable(f"It depends on `{holders[0][0].name}`, which is accepted and not verified.")
 
 
+def _merged(tables: Iterable[Mapping[Key, Entry]]) -> Mapping[Key, Entry]:
+    """Join the tables of all the parts into one that cannot be written to."""
+    merged: dict[Key, Entry] = {}
+    for table in tables:
+        merged.update(table)
+    return MappingProxyType(merged)
+
+
 def _channel_axis(pixels: TensorView) -> int:
     own = TensorView.whole(pixels.values[0]).index[0]
     return int(pixels.shape != own.shape or not pixels.index.equal(own))
-
-
-def _block(parts: Sequence[Part]) -> specs.BlockSpec | None:
-    """From a neck, if there is one, and the branches."""
-    before = tuple(part.spec for part in parts if part.kind == NECK and part.spec)
-    branches = [(".beside." in name, branch) for part in parts for name, branch in part.branches]
-    beside = tuple(branch for is_beside, branch in branches if is_beside)
-    parallel = any(part.has_mlp for part in parts)
-    match [branch for is_beside, branch in branches if not is_beside]:
-        case [specs.BranchSpec(body=specs.AttentionSpec() as attn) as first]:
-            return specs.BlockSpec(attn, first.residual, None, None, before, parallel, beside)
-        case [
-            specs.BranchSpec(body=specs.AttentionSpec() as attn) as first,
-            specs.BranchSpec(body=specs.MlpSpec() as mlp) as second,
-        ]:
-            return specs.BlockSpec(attn, first.residual, mlp, second.residual, before, parallel, beside)
-    return None

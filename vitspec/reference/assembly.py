@@ -9,7 +9,7 @@ from vitspec.reference.architecture import Architecture
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import OutputOf, Stage
 from vitspec.reference.model import Encoded, ViT
-from vitspec.reference.parts import BlockSpec, ChainSpec, GraphSpec, NormSpec, PixelLossSpec, walk
+from vitspec.reference.parts import ChainSpec, GraphSpec, NormSpec, PixelLossSpec, walk
 from vitspec.reference.parts.base import IMAGES, Earlier, StepSequence
 from vitspec.reference.parts.flexible_attention import FIRST_VALUES
 from vitspec.reference.parts.norm import optional_norm
@@ -31,14 +31,16 @@ class AssembledViT(ViT):
         self.patch_embed = whole.embedding.build(whole.image)  # type: ignore[assignment]
         self.token_embed = whole.token_embed.build(whole.embedding.output(whole.image))
         self.input_norm = optional_norm(whole.input_norm, whole.width)
+        stream = whole.token_embed.output(whole.embedding.output(whole.image))
         self.blocks = nn.Sequential()
+        for block in whole.blocks:
+            self.blocks.append(block.build(stream))
+            stream = block.output(stream)
         self.class_blocks: nn.Module = nn.Identity()
-        for spec, stream in whole.with_inputs():
-            if isinstance(spec, BlockSpec):
-                self.blocks.append(spec.build(stream))
-            else:
-                self.class_blocks = spec.build(stream)
-        self.readouts = nn.ModuleList(ChainSpec(steps).build(whole.last_stream) for steps in whole.readouts)
+        if whole.class_blocks:
+            self.class_blocks = whole.class_blocks.build(stream)
+            stream = whole.class_blocks.output(stream)
+        self.readouts = nn.ModuleList(ChainSpec(steps).build(stream) for steps in whole.readouts)
         self.outputs = nn.ModuleList(Stage() for _ in whole.readouts)
         self.register_buffer("map_places", None, persistent=False)
 

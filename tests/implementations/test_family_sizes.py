@@ -14,6 +14,7 @@ from vitspec.config.options import from_command_line
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.loading import load
+from vitspec.implementations.running.construction import parameter_count
 
 
 def drawn(target, **settings):
@@ -87,7 +88,7 @@ def test_a_pyramid_has_several_windows_and_a_shifted_block_in_each_stage(impl):
 @pytest.mark.parametrize("impl", ["timm:pit_ti_224", "timm:pvt_v2_b0", "vit_pytorch.pit"])
 def test_a_pyramid_without_windows_is_small(impl):
     sizes = drawn(impl, examples=4)
-    assert len(sizes) == 4 and all(sum(each.numel() for each in one.model.parameters()) < 2e6 for *_, one in sizes)
+    assert len(sizes) == 4 and all(parameter_count(built.model) < 2e6 for *_, built in sizes)
 
 
 @pytest.mark.skipif(not hasattr(transformers, "SamVisionModel"), reason="this transformers does not have the model")
@@ -157,11 +158,12 @@ def test_clips_have_several_tubelets(target, axis):
 @pytest.mark.parametrize("factory", [fixed_tubelet, cubes])
 def test_no_frame_is_left_over_where_no_argument_sets_the_tubelet(factory):
     sizes = drawn(factory)
-    assert len(sizes) > 3 and all(one.input_shape[1] % one.model.embed.stride[0] == 0 for *_, one in sizes)
+    assert len(sizes) > 3 and all(built.input_shape[1] % built.model.embed.stride[0] == 0 for *_, built in sizes)
 
 
 def test_signals():
-    assert all(one.input_shape == (each["channels"], each["seq_len"]) for each, _, one in drawn("vit_pytorch.vit_1d"))
+    for arguments, _, built in drawn("vit_pytorch.vit_1d"):
+        assert built.input_shape == (arguments["channels"], arguments["seq_len"])
 
 
 def test_the_input_of_a_built_model_is_found():

@@ -10,8 +10,10 @@ from tests.models import catalogue, outside
 from tests.models.variants import Variant
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
+from vitspec.implementations.arguments import trials
+from vitspec.implementations.arguments.vocabulary import NAMES, normalised, row_for
 from vitspec.implementations.loading import load
-from vitspec.implementations.running.outputs import tensors
+from vitspec.tracing.outputs import tensors
 
 BODY = {"width", "depth", "heads"}
 BACKBONE = BODY | {"patch"}
@@ -146,10 +148,10 @@ def test_builds_are_repeatable_and_shrink_to_the_smallest():
 
 
 def test_the_canonical_case_and_the_defaults_depend_on_no_seed():
-    one, other = (load(strangers.Named, Settings(seed=seed)) for seed in (0, 1))
-    assert one.canonical() == other.canonical()
-    assert one.build(one.canonical()).declared["depth"].value == 3
-    assert one.defaults() == other.defaults() and one.defaults()["embed_dim"] == 64
+    first, other = (load(strangers.Named, Settings(seed=seed)) for seed in (0, 1))
+    assert first.canonical() == other.canonical()
+    assert first.build(first.canonical()).declared["depth"].value == 3
+    assert first.defaults() == other.defaults() and first.defaults()["embed_dim"] == 64
 
 
 def test_the_own_size_takes_only_fixed_arguments():
@@ -199,3 +201,25 @@ def test_parameters_that_a_first_pass_makes_by_hand_exist():
 
     implementation = load(Late, Settings(examples=2))
     assert all("gain" in implementation.build(case).model.state_dict() for case in implementation.cases())
+
+
+def test_no_row_of_the_table_of_names_is_hidden_by_an_earlier_one():
+    assert [row.example for row in NAMES if row_for(normalised(row.example)) is not row] == []
+
+
+def test_the_search_stops_when_its_builds_are_spent(monkeypatch):
+    calls = []
+
+    def refuses(image_size=32, patch_size=4, dim=64, depth=2, heads=4):
+        calls.append(dim)
+        raise ValueError("no size will do")
+
+    with pytest.raises(VitspecError, match="accepted no size"):
+        load(refuses, Settings())
+    assert len(calls) > 5
+
+    calls.clear()
+    monkeypatch.setattr(trials, "MOST_BUILDS", 5)
+    with pytest.raises(VitspecError, match="refuses was built 5 times.*--vit-arg"):
+        load(refuses, Settings())
+    assert len(calls) == 5

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vitspec.implementations.running.outputs import tensors
+from vitspec.tracing.outputs import tensors
 
 A, B = torch.zeros(1), torch.ones(1)
 

@@ -4,22 +4,22 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import Tensor, nn
 
 from vitspec.errors import Misnamed, suggestion
+from vitspec.frameworks.translation import Translation
 from vitspec.implementations.harness import Harness
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-Call = Callable[["nn.Module", "Tensor"], Any]
+Call = Callable[[nn.Module, Tensor], Any]
 
 _NAMED = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _PLAIN_TYPES = ("bool", "int", "float", "str")
 
 
 class Channels(Enum):
-    """Where the model wants them. Everywhere else in vitspec, they follow the batch."""
+    """Where the model wants the channels. Everywhere else in vitspec, they follow the batch."""
 
     FIRST = "images"
     LAST = "images.movedim(1, -1)"
@@ -30,21 +30,32 @@ class Channels(Enum):
     def is_absent(self) -> bool:
         return self in (Channels.ABSENT, Channels.ABSENT_AND_TURNED)
 
-    def arranged(self, images: "Tensor") -> "Tensor":
-        if self.is_absent:
-            return images[:, 0] if self is Channels.ABSENT else images[:, 0].mT.contiguous()
-        return images if self is Channels.FIRST else images.movedim(1, -1).contiguous()
+    def arranged(self, images: Tensor) -> Tensor:
+        """Lay images [B, C, H, W] out as the model takes them."""
+        match self:
+            case Channels.LAST:
+                return images.movedim(1, -1).contiguous()
+            case Channels.ABSENT:
+                return images[:, 0]
+            case Channels.ABSENT_AND_TURNED:
+                return images[:, 0].mT.contiguous()
+        return images
 
     def as_image(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """From the shape of one sample as the model takes it."""
-        if self.is_absent:
-            return 1, *(shape if self is Channels.ABSENT else reversed(shape))
-        return shape if self is Channels.FIRST else (shape[-1], *shape[:-1])
+        """Put the channels first in the shape of one sample as the model takes it."""
+        match self:
+            case Channels.LAST:
+                return shape[-1], *shape[:-1]
+            case Channels.ABSENT:
+                return 1, *shape
+            case Channels.ABSENT_AND_TURNED:
+                return 1, *reversed(shape)
+        return shape
 
 
 @dataclass(frozen=True)
 class Access:
-    """The default is `model(images)`, on the model as it is built."""
+    """Which part of a built model is called, and how. The default is `model(images)`, on all of it."""
 
     names: tuple[str, ...] = ()  # the path to a submodule, which may end in a method of it
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the call
@@ -65,35 +76,37 @@ class Access:
         """Whether the call is one of several that the model may answer in different ways."""
         return bool(self.arguments or self.function)
 
-    def find(self, whole: "nn.Module") -> tuple["nn.Module", str]:
-        """The submodule, and the name of its method if one is named."""
-        from torch import nn
-
-        from vitspec.frameworks.translation import Translation
-
+    def find(self, whole: nn.Module) -> tuple[nn.Module, str]:
+        """Return the submodule, and the name of its method if one is named."""
+        if isinstance(whole, Translation):  # which has followed the names in its own framework
+            return whole, ""
         module = whole
-        for place, name in enumerate(() if isinstance(whole, Translation) else self.names):
+        for place, name in enumerate(self.names):
             found = getattr(module, name, None)
             if isinstance(found, nn.Module):
                 module = found
             elif callable(found) and place == len(self.names) - 1:
                 return module, name
             else:
-                own = [one for one in vars(type(module)) if not one.startswith("_")]
+                own = [attribute for attribute in vars(type(module)) if not attribute.startswith("_")]
                 choices = [*dict(module.named_children()), *own]
                 advice = suggestion(name, choices) or f" It has {', '.join(choices) or 'none'}."
                 raise Misnamed(f"{type(module).__name__} has no submodule or method {name!r}.{advice}")
         return module, ""
 
-    def call(self, module: "nn.Module", given: "Tensor", method: str = "") -> Any:
+    def call(self, module: nn.Module, given: Tensor, method: str = "") -> Any:
+        """Call a module or its method on a tensor that is laid out for it already."""
         target = getattr(module, method) if method else module
         if self.function:
             return self.function(target, given, **self.arguments)
-        if self.arguments and (free := self._free(module, method)) and free[0] != parameters_of(module, method)[0]:
-            return target(**{free[0].name: given}, **self.arguments)
+        if self.arguments:
+            free = self._free(module, method)
+            if free and free[0] != parameters_of(module, method)[0]:  # the images do not come first
+                return target(**{free[0].name: given}, **self.arguments)
         return target(given, **self.arguments)
 
-    def call_on_images(self, module: "nn.Module", images: "Tensor", method: str = "") -> Any:
+    def call_on_images(self, module: nn.Module, images: Tensor, method: str = "") -> Any:
+        """Call a module or its method on images [B, C, H, W]."""
         given = self.channels.arranged(images)
         if self.channels is not Channels.LAST or given.is_inference():
             return self.call(module, given, method)
@@ -103,22 +116,30 @@ class Access:
             images.detach().copy_(given.detach().movedim(-1, 1))
         return output
 
-    def lacking(self, module: "nn.Module", method: str = "") -> list[str]:
-        """The required arguments that the call leaves out."""
-        return [] if self.function else [one.name for one in self._free(module, method)[1:] if one.default is one.empty]
+    def lacking(self, module: nn.Module, method: str = "") -> list[str]:
+        """List the required arguments that the call leaves out."""
+        if self.function:
+            return []
+        beside_images = self._free(module, method)[1:]
+        return [parameter.name for parameter in beside_images if parameter.default is parameter.empty]
 
-    def _free(self, module: "nn.Module", method: str) -> list[inspect.Parameter]:
-        """The parameters that have no value yet, that for the images first."""
-        free = [one for one in parameters_of(module, method) if one.name not in self.arguments]
-        return sorted(free, key=lambda one: getattr(one.annotation, "__name__", one.annotation) in _PLAIN_TYPES)
+    def _free(self, module: nn.Module, method: str) -> list[inspect.Parameter]:
+        """List the parameters that have no value yet, that for the images first."""
+        free = [parameter for parameter in parameters_of(module, method) if parameter.name not in self.arguments]
+        return sorted(free, key=_takes_a_plain_value)
 
 
-def parameters_of(module: "nn.Module", method: str = "") -> list[inspect.Parameter]:
-    """The named ones. A scripted or compiled module shows none."""
+def _takes_a_plain_value(parameter: inspect.Parameter) -> bool:
+    return getattr(parameter.annotation, "__name__", parameter.annotation) in _PLAIN_TYPES
+
+
+def parameters_of(module: nn.Module, method: str = "") -> list[inspect.Parameter]:
+    """List the named parameters of a method, by default `forward`. A scripted or compiled module shows none."""
     function = getattr(module, method or "forward")
-    found = inspect.signature(function).parameters.values() if inspect.ismethod(function) else ()
-    return [one for one in found if one.kind in _NAMED]
+    if not inspect.ismethod(function):
+        return []
+    return [parameter for parameter in inspect.signature(function).parameters.values() if parameter.kind in _NAMED]
 
 
-def plain_call(module: "nn.Module", images: "Tensor") -> Any:
+def plain_call(module: nn.Module, images: Tensor) -> Any:
     return module(images)

@@ -7,12 +7,14 @@ from typing import Any
 
 from vitspec.implementations.arguments.blueprint import REQUIRED
 from vitspec.implementations.arguments.held import Held
-from vitspec.implementations.arguments.plan import Plan
+from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, SIDES, Role
 from vitspec.results import size_in_words
 
 
 class SizeKind(Enum):
+    """A size that two models can share, in the words of a message. Arguments of several roles can set it."""
+
     IMAGE = "image size"
     PATCH = "patch size"
     CHANNELS = "number of channels"
@@ -38,11 +40,21 @@ KINDS: Mapping[SizeKind, set[Role]] = {
     SizeKind.WINDOW: {Role.WINDOW, Role.SHIFT},
     SizeKind.DECODER: SIDES,
 }
+# The arguments that follow each size which a plan holds.
+_HELD_BY = {
+    "image": IMAGE | GRID,
+    "patch": PATCH,
+    "channels": {Role.CHANNELS, Role.CHW, Role.HWC},
+    "width": {Role.WIDTH},
+    "heads": {Role.HEADS},
+    "head_size": {Role.HEAD_SIZE},
+    "depth": {Role.DEPTH},
+}
 
 
 @dataclass(frozen=True)
 class Sizes(Held):
-    """As measured, in the first block. None stands for one that was not."""
+    """The sizes of a model as measured in its first block. None stands for one that was not."""
 
     hidden: int | None = None
     classes: int | None = None
@@ -50,20 +62,23 @@ class Sizes(Held):
 
 @dataclass(frozen=True)
 class SizeArguments:
+    """The sizes that a constructor can be asked for."""
+
     kinds: frozenset[SizeKind]  # that a constructor's arguments set
     required: frozenset[SizeKind]  # those without a default
     defaults: Mapping[SizeKind, Any]  # where its signature tells
 
 
-def size_arguments(plan: Plan) -> SizeArguments:
+def size_arguments(plan: ArgumentPlan) -> SizeArguments:
     return SizeArguments(kinds_taken(plan), kinds_taken(plan.keeping(set(Role))), _default_sizes(plan))
 
 
-def kinds_taken(plan: Plan) -> frozenset[SizeKind]:
+def kinds_taken(plan: ArgumentPlan) -> frozenset[SizeKind]:
+    """Return the kinds of size that some argument follows."""
     return frozenset(kind for kind, roles in KINDS.items() if plan.varies(roles))
 
 
-def _default_sizes(plan: Plan) -> dict[SizeKind, Any]:
+def _default_sizes(plan: ArgumentPlan) -> dict[SizeKind, Any]:
     slots, held = plan.blueprint.slots(), plan.keeping(set(Role)).held
     known = {role: slots[path].default for path, role in plan.roles.items() if slots[path].named}
     known = {role: value for role, value in known.items() if value is not REQUIRED and value is not None}
@@ -81,37 +96,35 @@ def _default_sizes(plan: Plan) -> dict[SizeKind, Any]:
     return {kind: size for kind, size in sizes.items() if size is not None}
 
 
-def plans(plan: Plan, free: Collection[SizeKind], sizes: Sizes | None) -> Iterator[tuple[Plan, bool]]:
-    """With every size but the `free` kinds at its default, and each with whether it follows `sizes`."""
-    plan = plan.keeping({role for kind, roles in KINDS.items() if kind not in free for role in roles})
+def plans(plan: ArgumentPlan, free: Collection[SizeKind], sizes: Sizes | None) -> Iterator[tuple[ArgumentPlan, bool]]:
+    """Yield plans with every size but the `free` kinds at its default, each with whether it follows `sizes`."""
+    for kind, roles in KINDS.items():
+        if kind not in free:
+            plan = plan.keeping(roles)
+    if sizes is None:
+        yield plan, True
+        return
     can_follow = not plan.family.staged  # one number cannot set a list of stages
-    alike = _at(plan, sizes) if sizes and can_follow else plan
-    if sizes and sizes.image and not plan.has(IMAGE | GRID):  # its image is then only a guess among those it takes
+    alike = _at(plan, sizes) if can_follow else plan
+    if sizes.image and not plan.has(IMAGE | GRID):  # its image is then only a guess among those it takes
         yield alike.observing(image=sizes.image), can_follow
-    yield alike, can_follow or sizes is None
-    if alike is not plan:
-        yield plan, False
+    if can_follow:
+        yield alike, True
+    yield plan, False
 
 
-def _at(plan: Plan, sizes: Sizes) -> Plan:
-    held = {
-        "image": IMAGE | GRID,
-        "patch": PATCH,
-        "channels": {Role.CHANNELS, Role.CHW, Role.HWC},
-        "width": {Role.WIDTH},
-        "heads": {Role.HEADS},
-        "head_size": {Role.HEAD_SIZE},
-        "depth": {Role.DEPTH},
-    }
-    reached = {name: size for name, roles in held.items() if plan.varies(roles) and (size := getattr(sizes, name))}
+def _at(plan: ArgumentPlan, sizes: Sizes) -> ArgumentPlan:
+    """Hold each size that an argument reaches at what was measured on the other model."""
+    reached = {}
+    for name, roles in _HELD_BY.items():
+        if plan.varies(roles) and getattr(sizes, name):
+            reached[name] = getattr(sizes, name)
     if "depth" in reached and not plan.keeping({Role.DEPTH}).varies({Role.DEPTH}):
         reached["depth"] = max(reached["depth"], plan.least_depth)  # or its later blocks would not be compared
-    plan = plan.observing(**reached)
-    ratio = sizes.hidden / sizes.width if sizes.hidden and sizes.width else None
-    values = {
-        Role.HIDDEN: sizes.hidden,
-        Role.RATIO: int(ratio) if ratio and ratio.is_integer() else ratio,
-        Role.CLASSES: sizes.classes,
-    }
-    given = {path: value for path, role in plan.varied.items() if (value := values.get(role))}
-    return replace(plan, given={**plan.given, **given})
+
+    values: dict[Role, Any] = {Role.HIDDEN: sizes.hidden, Role.CLASSES: sizes.classes}
+    if sizes.hidden and sizes.width:
+        ratio = sizes.hidden / sizes.width
+        values[Role.RATIO] = int(ratio) if ratio.is_integer() else ratio
+    given = {path: values[role] for path, role in plan.varied.items() if values.get(role)}
+    return replace(plan.observing(**reached), given={**plan.given, **given})

@@ -17,13 +17,13 @@ from vitspec.frameworks.translation import Traits, traits_of
 from vitspec.implementations.access import Access, Call, plain_call
 from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
-from vitspec.implementations.arguments.plan import Plan
+from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, STRUCTURE, Role
 from vitspec.implementations.family_sizes import CANONICAL_DEAL, case_count, must_run, simpler_for, suited
 from vitspec.implementations.finding.repositories import Repository
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.reaching.advice import no_input
-from vitspec.implementations.running.construction import LARGE_MODEL, Made, Refusal, construct, parameter_count
+from vitspec.implementations.running.construction import LARGE_MODEL, BuiltModel, Refusal, construct, parameter_count
 from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes
 from vitspec.implementations.running.observation import run
 from vitspec.implementations.running.unset import Unset
@@ -38,8 +38,7 @@ _BATCHES = (2, 3, 6)  # of a model of one size
 _MOST_PATCHES = 600  # of an enlarged case
 _USUAL_IMAGE = (224, 224)  # of a model that takes any
 _COARSE_PATCH = 14  # with a finer one, that image has too many tokens
-_LEFT_OUT = "Sizes that it accepts but cannot run were left out"
-_BUDGET = 24_000_000  # parameters over all cases
+_MOST_PARAMETERS = 24_000_000  # over all cases
 _CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
 _DECLARABLE = {
     "patch": PATCH,
@@ -53,6 +52,8 @@ _DECLARABLE = {
 
 @dataclass(frozen=True)
 class Draw:
+    """One case at which a model is built and examined."""
+
     seed: int
     batch: int
     size: Size  # as drawn; the model follows it only in the sizes that its arguments reach
@@ -61,12 +62,30 @@ class Draw:
 
 @dataclass(frozen=True)
 class Declared:
+    """A size that an argument has promised."""
+
     argument: str
     value: Any
 
 
 @dataclass(frozen=True)
+class LeftOutSize:
+    """A size that the constructor accepted and the model crashed at, which may have broken a rule of its family."""
+
+    call: str
+    shape: InputShape
+    crash: str
+
+    @property
+    def note(self) -> str:
+        example = f"{self.call} on {size_in_words(self.shape)}"
+        return f"Sizes that it accepts but cannot run were left out, such as {example}: {self.crash}"
+
+
+@dataclass(frozen=True)
 class Built:
+    """A model that was built for one case, with its input and what its arguments have promised."""
+
     model: nn.Module
     input_shape: InputShape
     call: str
@@ -80,15 +99,19 @@ class Built:
 
     @property
     def traits(self) -> Traits | None:
-        """Of a model from another framework."""
+        """The traits of a model from another framework."""
         return traits_of(self.model)
 
     @property
     def home(self) -> ModuleType | None:
-        return inspect.getmodule(type(self.model.layer if self.access.harness else self.model))
+        """The module that defines the user's class."""
+        own = self.model.layer if self.access.harness else self.model
+        return inspect.getmodule(type(own))
 
 
 class Implementation:
+    """A constructor whose arguments are understood. It draws the cases, and builds the model for each."""
+
     def __init__(
         self,
         impl: str,
@@ -99,92 +122,119 @@ class Implementation:
         is_file: bool = False,  # a file that holds the model with its weights
     ) -> None:
         trial = calibration.trial
-        self.impl, self.location, self.notes = impl, location, [*caveats, *calibration.notes]
+        self.impl, self.location = impl, location
+        self._notes = [*caveats, *calibration.notes]
+        self._left_out: LeftOutSize | None = None  # the first
         self.repository, self.caveats, self.is_file = repository, tuple(caveats), is_file
         self.resizable = trial.plan.varies(STRUCTURE)
         self.enough = True  # False once refusals have left too few cases
         self.plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
         self._settings, self._lazy = calibration.settings, trial.lazy
         self._cases: list[Draw] | None = None
-        self._ready: dict[Draw, Made] = {}  # built to see that it could be, and not yet handed out
+        self._ready: dict[Draw, BuiltModel] = {}  # built to see that it could be, and not yet handed out
         self._probe_parameters = parameter_count(trial.made.whole)
         self._large = self._probe_parameters > LARGE_MODEL
         is_told = self.plan.has(IMAGE | GRID) or self._settings.input_shape
-        self.takes_any_image = bool((traits := traits_of(trial.made.model)) and traits.takes_any_image and not is_told)
+        traits = traits_of(trial.made.model)
+        self.takes_any_image = bool(traits and traits.takes_any_image and not is_told)
         self._probe_case = Draw(self._settings.seed, 2, trial.size)
         if self._large or not self.resizable:
             self._ready[self._probe_case] = trial.made
 
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of how the model was read, and of the sizes that were drawn so far."""
+        if self._left_out:
+            return [*self._notes, self._left_out.note]
+        return list(self._notes)
+
     def cases(self) -> list[Draw]:
-        """Distinct sizes that the constructor accepts, smallest first."""
+        """List distinct sizes that the constructor accepts, smallest first."""
         if self._cases is None:
-            self._cases = sorted(self._draw(), key=lambda case: case.size.cost) if self.resizable else self._reseeded()
+            if self.resizable:
+                self._cases = sorted(self._draw(), key=lambda case: case.size.cost)
+            else:
+                self._cases = self._reseeded()
         return list(self._cases)
 
     def build(self, case: Draw) -> Built:
+        """Build the model for a case. Raises VitspecError if the constructor raises."""
         with _refusal_explained():
             return self.attempt(case)
 
     def attempt(self, case: Draw) -> Built:
-        """Raises Refusal if the constructor raises."""
-        values, shape = self.plan.values(case.size) | dict(case.changes), self.plan.input_shape(case.size)
+        """Build the model for a case. Raises Refusal if the constructor raises."""
+        values = self.plan.values(case.size) | dict(case.changes)
+        shape = self.plan.input_shape(case.size)
         made = self._ready.pop(case, None) or construct(self.plan.blueprint, values, case.seed, self._settings)
         if self._lazy or is_unfinished(made.model):
             run(made, shape, self._settings, case.seed)  # a crash will recur under the clause that reports it
         return self._built(self.plan, case.size, values, made, shape)
 
     def smaller(self, case: Draw) -> Iterator[Draw]:
-        """Accepted cases that are one step simpler."""
+        """Yield accepted cases that are one step simpler."""
+        if not self.resizable:
+            return
         seen = {self.identity(case.size)}
-        for size in simpler_for(self.plan, case.size) if self.resizable else ():
-            if (identity := self.identity(size)) not in seen:
-                seen.add(identity)
-                if self._accepts(other := Draw(case.seed, size.batch, size)):
-                    try:
-                        yield other
-                    finally:
-                        self._ready.pop(other, None)
+        for size in simpler_for(self.plan, case.size):
+            identity = self.identity(size)
+            if identity in seen:
+                continue
+            seen.add(identity)
+            other = Draw(case.seed, size.batch, size)
+            if self._accepts(other):
+                try:
+                    yield other
+                finally:
+                    self._ready.pop(other, None)
 
     def enlarged(self, case: Draw, factor: int) -> Draw | None:
-        """The case with each side of its grid so many times as long, if that can be asked for and is not too large."""
-        size = replace(case.size, grid=(case.size.grid[0] * factor, case.size.grid[1] * factor))
-        is_larger = self.plan.input_shape(size) != self.plan.input_shape(case.size)
-        fits = is_larger and size.grid[0] * size.grid[1] <= _MOST_PATCHES
-        return other if fits and self._accepts(other := replace(case, size=size)) else None
+        """Make each side of a case's grid so many times as long, if that can be asked for and is not too large."""
+        rows, columns = case.size.grid[0] * factor, case.size.grid[1] * factor
+        other = replace(case, size=replace(case.size, grid=(rows, columns)))
+        is_larger = self.plan.input_shape(other.size) != self.plan.input_shape(case.size)
+        if is_larger and rows * columns <= _MOST_PATCHES and self._accepts(other):
+            return other
+        return None
 
     def canonical(self) -> Draw:
-        """A case that depends on no seed."""
-        sizes = suited(self.plan, _CANONICAL, CANONICAL_DEAL, self._probe) if self.resizable else ()
-        options = (Draw(0, size.batch, size) for size in sizes)
-        return next(filter(self._accepts, options), Draw(0, 2, replace(self._probe, seed=0)))
+        """Return a case that depends on no seed and no draw, which is the one that locks record."""
+        if self.resizable:
+            for size in suited(self.plan, _CANONICAL, CANONICAL_DEAL, self._probe):
+                case = Draw(0, size.batch, size)
+                if self._accepts(case):
+                    return case
+        return Draw(0, 2, replace(self._probe, seed=0))
 
-    def with_plan(self, plan: Plan) -> "Implementation":
+    def with_plan(self, plan: ArgumentPlan) -> "Implementation":
+        """Return a copy that builds by another plan, and has no notes or cases yet."""
         other = copy(self)
-        other.plan, other.notes, other._cases, other._ready = plan, [], None, {}
-        other.resizable = plan.varies(STRUCTURE)
+        other.plan, other.resizable = plan, plan.varies(STRUCTURE)
+        other._notes, other._left_out, other._cases, other._ready = [], None, None, {}
         return other
 
     def defaults(self) -> dict[str, int | float | str | bool]:
-        """The defaults of the arguments that are overridden by drawn sizes."""
+        """Return the defaults of the arguments that are overridden by drawn sizes."""
         slots = self.plan.blueprint.slots()
-        values = {dotted(path): slots[path].default for path in self.plan.varied if slots[path].named}
-        return {
-            name: value if isinstance(value, int | float) else size_in_words(value)
-            for name, value in values.items()
-            if value is not REQUIRED and value is not None
-        }
+        defaults = {}
+        for path in self.plan.varied:
+            default = slots[path].default
+            if slots[path].named and default is not REQUIRED and default is not None:
+                defaults[dotted(path)] = default if isinstance(default, int | float) else size_in_words(default)
+        return defaults
 
     def arguments(self) -> dict[str, Any]:
-        """The default of every constructor or config argument."""
+        """Return the default of every constructor or config argument."""
         return {dotted(path): slot.default for path, slot in self.plan.blueprint.slots().items()}
 
     @property
-    def own_plan(self) -> Plan:
+    def own_plan(self) -> ArgumentPlan:
+        """The plan of the model at its default sizes."""
         return self.plan.at_defaults()
 
     @property
     def own_grid(self) -> tuple[int, int] | None:
-        """Of the patches at the default sizes, if the arguments tell."""
+        """The grid of patches at the default sizes, if the arguments tell."""
         held = self.own_plan.held
         patch = held.patch or self.plan.held.patch
         if not (held.image and patch):
@@ -192,7 +242,7 @@ class Implementation:
         return max(held.image[0] // patch[0], 1), held.image[1] // patch[1]
 
     def at_defaults(self, settings: Settings, quick: bool, hollow: bool = False) -> Built:
-        """Like `own`, for one run within `settings`. Raises Refusal if the constructor raises."""
+        """Build the model at its default sizes, for one run within `settings`. Raises Refusal if that raises."""
         plan, settings = self.own_plan, replace(settings, offline=self._settings.offline)
         values = plan.values(replace(self._probe, dropout=False))
         made = construct(plan.blueprint, values, settings.seed, settings, quick, hollow=hollow)
@@ -201,27 +251,31 @@ class Implementation:
             shape = self._own_input(plan, made, call)
         else:  # no argument has to do with the image, so the one that a small model takes must do
             channels = plan.held.channels or self.plan.channels(self._probe)
-            shape = self._shape(plan, channels, self.plan.geometry(self._probe)[0])
+            shape = self._shape(plan, channels, self.plan.geometry(self._probe).image)
         return self._built(plan, self._probe, values, made, shape)
 
     def own(self, like: InputShape | None = None, limits: Settings | None = None) -> Built:
-        """The model at its own size, with no argument but the user's. If it takes any image, it is built for `like`."""
+        """Build the model with no argument but the user's. If it takes any image, its input is `like`."""
         plan = self.own_plan
-        if lacking := [path for path, role in plan.varied.items() if role is not Role.DROPOUT]:
+        lacking = [path for path, role in plan.varied.items() if role is not Role.DROPOUT]
+        if lacking:
             options = " ".join(f"--vit-arg {path[-1]}=N" for path in lacking)
             raise VitspecError(f"{self.impl} has no size of its own, because some sizes lack defaults. Add {options}.")
-        slots, values = plan.blueprint.slots(), plan.values(replace(self._probe, dropout=False))
-        small = {path for path, slot in slots.items() if REQUIRED not in (slot.stand_in, slot.default)}
-        values = {path: value for path, value in values.items() if path not in small or path in plan.given}
+        values = plan.values(replace(self._probe, dropout=False))
+        for path, slot in plan.blueprint.slots().items():
+            is_shrunk = slot.stand_in is not REQUIRED and slot.default is not REQUIRED
+            if is_shrunk and path not in plan.given:
+                del values[path]
         limits = replace(limits or self._settings, offline=self._settings.offline)
         with _refusal_explained():
             made = construct(plan.blueprint, values, self._settings.seed, limits, exact=True)
-        call = plan.blueprint.spell(values)
-        suits = like and self.takes_any_image and not isinstance(run(made, like, self._settings), Exception)
-        shape = like if like and suits else self._own_input(plan, made, call)
+        if like and self.takes_any_image and not isinstance(run(made, like, self._settings), Exception):
+            shape = like
+        else:
+            shape = self._own_input(plan, made, plan.blueprint.spell(values))
         return self._built(plan, self._probe, values, made, shape)
 
-    def _built(self, plan: Plan, size: Size, values: Values, made: Made, shape: InputShape) -> Built:
+    def _built(self, plan: ArgumentPlan, size: Size, values: Values, made: BuiltModel, shape: InputShape) -> Built:
         call, declared = plan.blueprint.spell(values), self._declared(plan, size, values)
         return Built(
             made.model,
@@ -236,65 +290,81 @@ class Implementation:
             least_depth=plan.least_depth,
         )
 
-    def _own_input(self, plan: Plan, made: Made, call: str) -> InputShape:
-        held, model, access = plan.held, made.model, plan.blueprint.access
-        if access.harness:
-            plan = plan.observing(patch=(1, 1), image=None if plan.has(IMAGE | GRID) else self.plan.held.image)
-            return plan.input_shape(self._probe)
-        channels = [held.channels] if held.channels else likely_channels(model)
-        if self._settings.input_shape:
-            shapes = [self._settings.input_shape]
-        elif self.takes_any_image and held.patch:
-            shapes = [self._shape(plan, channels[0], _USUAL_IMAGE)] * (min(held.patch) >= _COARSE_PATCH)
-            shapes += likely_shapes(model, held.patch)
-        elif held.image or (held.grid and held.patch) or (access.cell and held.patch):
-            image = replace(plan, stride=access.cell or 1).geometry(self._probe)[0]
-            shapes = [self._shape(plan, count, image) for count in channels]
-        else:
-            usual = [self._shape(plan, channels[0], _USUAL_IMAGE)] if plan.family.free_image else []
-            shapes = [*usual, *likely_shapes(model)]
-        if len(shapes) == 1 and not (self._lazy or is_unfinished(model)):
+    def _own_input(self, plan: ArgumentPlan, made: BuiltModel, call: str) -> InputShape:
+        """Find the input of a model at its default sizes. It is run only where the arguments leave a choice."""
+        if plan.blueprint.access.harness:
+            image = None if plan.has(IMAGE | GRID) else self.plan.held.image
+            return plan.observing(patch=(1, 1), image=image).input_shape(self._probe)
+        shapes = self._likely_own_inputs(plan, made.model)
+        if len(shapes) == 1 and not (self._lazy or is_unfinished(made.model)):
             return shapes[0]
         shape, outcome = first_running(made, shapes, self._settings)
-        if isinstance(outcome, Exception) and not (held.image or isinstance(outcome, OneBatchOnly)):
+        if isinstance(outcome, Exception) and not (plan.held.image or isinstance(outcome, OneBatchOnly)):
             raise no_input(call, shape, outcome)
         return shape
 
-    def _shape(self, plan: Plan, channels: int, image: tuple[int, int]) -> InputShape:
-        """With the frames of `plan`, where it holds any, and else with those that are known to run."""
-        frames = image[0] if plan.family.cubic_image else plan.held.frames or self.plan.held.frames
-        return plan.family.layout.shape(channels, frames or plan.timing(self._probe)[0], image)
+    def _likely_own_inputs(self, plan: ArgumentPlan, model: nn.Module) -> list[InputShape]:
+        if self._settings.input_shape:
+            return [self._settings.input_shape]
+        held, cell = plan.held, plan.blueprint.access.cell
+        channels = [held.channels] if held.channels else likely_channels(model)
+        if self.takes_any_image and held.patch:
+            shapes = list(likely_shapes(model, held.patch))
+            suits_usual_image = min(held.patch) >= _COARSE_PATCH
+        elif held.image or (held.patch and (held.grid or cell)):
+            image = replace(plan, stride=cell or 1).geometry(self._probe).image
+            return [self._shape(plan, count, image) for count in channels]
+        else:
+            shapes = list(likely_shapes(model))
+            suits_usual_image = plan.family.free_image
+        if suits_usual_image:
+            shapes.insert(0, self._shape(plan, channels[0], _USUAL_IMAGE))
+        return shapes
+
+    def _shape(self, plan: ArgumentPlan, channels: int, image: tuple[int, int]) -> InputShape:
+        """Shape a sample with the frames that `plan` holds, or else with those that are known to run."""
+        if plan.family.cubic_image:
+            frames = image[0]
+        else:
+            frames = plan.held.frames or self.plan.held.frames or plan.timing(self._probe)[0]
+        return plan.family.layout.shape(channels, frames, image)
 
     def _reseeded(self) -> list[Draw]:
-        batches = _BATCHES[: 1 if self._large else self._settings.examples]
-        return [Draw(self._settings.seed + place, batch, self._probe) for place, batch in enumerate(batches)]
+        """List the cases of a model of one size, which differ in seed and batch."""
+        count = 1 if self._large else self._settings.examples
+        return [Draw(self._settings.seed + place, batch, self._probe) for place, batch in enumerate(_BATCHES[:count])]
 
     def _draw(self) -> list[Draw]:
+        """Draw sizes until there are enough cases, or another would be too many parameters.
+
+        Each drawn size gives at most one case: the first of its ever more modest forms that the model accepts.
+        """
         wanted = case_count(self.plan, self._settings.examples)
         # A large model gets few cases, so the one that is already built and known to run is among them.
         cases = [self._probe_case] if self._large else []
-        verdicts = {self.identity(case.size): True for case in cases}
-        spent = self._probe_parameters * len(cases)
+        is_accepted = {self.identity(case.size): True for case in cases}
+        parameters = self._probe_parameters * len(cases)
         for place, drawn in enumerate(islice(stream(self._settings.seed), _DRAWS_PER_CASE * wanted)):
-            if len(cases) >= wanted or (cases and spent + spent // len(cases) > _BUDGET):
+            if len(cases) >= wanted or (cases and parameters + parameters // len(cases) > _MOST_PARAMETERS):
                 return cases
             for size in suited(self.plan, drawn, place, self._probe):
-                identity = self.identity(size)
-                if identity not in verdicts:
-                    verdicts[identity] = self._accepts(case := Draw(size.seed, size.batch, size))
-                    if verdicts[identity]:
+                identity, case = self.identity(size), Draw(size.seed, size.batch, size)
+                if identity not in is_accepted:
+                    is_accepted[identity] = self._accepts(case)
+                    if is_accepted[identity]:
                         cases.append(case)
-                        spent += parameter_count(self._ready[case].whole)
-                if verdicts[identity]:
+                        parameters += parameter_count(self._ready[case].whole)
+                if is_accepted[identity]:
                     break
-        self.enough = len(cases) >= min(_FEWEST_CASES, wanted) or all(verdicts.values())
+        self.enough = len(cases) >= min(_FEWEST_CASES, wanted) or all(is_accepted.values())
         return cases or [self._probe_case]
 
     def identity(self, size: Size) -> tuple[str, InputShape]:
-        """The constructor call and the input at a drawn size. Sizes that no argument reaches leave both as they are."""
-        return self.plan.blueprint.spell(self.plan.values(size)), self.plan.input_shape(size)
+        """Return the constructor call and the input at a drawn size."""
+        return self.plan.identity(size)
 
     def _accepts(self, case: Draw) -> bool:
+        """Tell whether a case builds, and runs too where a crash could follow from a guess. Keep the model."""
         try:
             made = construct(self.plan.blueprint, self.plan.values(case.size), case.seed, self._settings)
         except Refusal:
@@ -302,24 +372,24 @@ class Implementation:
         if not must_run(self.plan, case.size, self._probe):
             outcome = run(made, self.plan.input_shape(case.size), self._settings, case.seed)
             if isinstance(outcome, Exception):
-                self._note_crash(case, outcome)
+                if self._left_out is None:
+                    self._left_out = LeftOutSize(*self.identity(case.size), one_line(outcome))
                 return False
         self._ready[case] = made
         return True
 
-    def _note_crash(self, case: Draw, crash: Exception) -> None:
-        if not any(note.startswith(_LEFT_OUT) for note in self.notes):
-            call, shape = self.identity(case.size)
-            self.notes.append(f"{_LEFT_OUT}, such as {call} on {size_in_words(shape)}: {one_line(crash)}")
-
-    def _declared(self, plan: Plan, size: Size, values: Values) -> dict[str, Declared]:
-        passed = {path: role for path, role in plan.roles.items() if path in values and path in self._trusted}
-        passed = {path: role for path, role in passed.items() if path not in plan.family.staged}
-        counts_patches = plan.has(IMAGE) and not plan.has(PATCH)
+    def _declared(self, plan: ArgumentPlan, size: Size, values: Values) -> dict[str, Declared]:
+        """Collect the sizes that the model is held to: of each kind, the first trusted argument that was passed."""
+        declarable = dict(_DECLARABLE)
+        if plan.has(IMAGE) and not plan.has(PATCH):  # then the number of patches promises the patch
+            declarable["patch"] = GRID
+        promising = [path for path in plan.roles if path in values and path in self._trusted]
         declared = {}
-        for key, roles in (_DECLARABLE | ({"patch": GRID} if counts_patches else {})).items():
-            for path in [path for path, role in passed.items() if role in roles][:1]:
-                declared[key] = Declared(path[-1], plan.patch(size) if key == "patch" else values[path])
+        for key, roles in declarable.items():
+            for path in promising:
+                if plan.roles[path] in roles and path not in plan.family.staged:
+                    declared[key] = Declared(path[-1], plan.patch(size) if key == "patch" else values[path])
+                    break
         return declared
 
 

@@ -16,16 +16,21 @@ class Layout(Enum):
         return "T" in self.value
 
     def shape(self, channels: int, frames: int, image: tuple[int, int]) -> InputShape:
+        """Put the lengths in this order. Those of axes that it lacks are left out."""
         lengths = {"C": channels, "T": frames, "H": image[0], "W": image[1]}
         return tuple(lengths[axis] for axis in self.value)
 
     def split(self, shape: InputShape) -> tuple[int, int | None, tuple[int, int]]:
-        """The channels, the frames if there are any, and the image."""
+        """Return the channels, the frames if there are any, and the image."""
         lengths = dict(zip(self.value, shape, strict=True))
         return lengths["C"], lengths.get("T"), (lengths.get("H", 1), lengths["W"])
 
 
 def layouts_of(shape: InputShape) -> list[Layout]:
-    """The ways to read a shape, likeliest first: a clip has three channels or one, or else fewer than frames."""
-    fitting = [layout for layout in Layout if len(layout.value) == len(shape)]
-    return sorted(fitting, key=lambda layout: ((count := layout.split(shape)[0]) != 3, count))
+    """List the ways to read a shape, likeliest first: a clip has three channels or one, or else fewer than frames."""
+
+    def unlikeliness(layout: Layout) -> tuple[bool, int]:
+        channels, _, _ = layout.split(shape)
+        return channels != 3, channels
+
+    return sorted([layout for layout in Layout if len(layout.value) == len(shape)], key=unlikeliness)

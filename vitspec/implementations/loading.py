@@ -28,7 +28,7 @@ from vitspec.implementations.finding.registries import look_up
 from vitspec.implementations.finding.repositories import Repository
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.reaching.advice import OBJECT
-from vitspec.implementations.reaching.constructing import calibrated
+from vitspec.implementations.reaching.search import calibrated
 from vitspec.lfs import refuse_lfs_pointer
 from vitspec.locations import defined_at, where
 from vitspec.running.guard import guarded
@@ -37,51 +37,58 @@ from vitspec.running.guard import guarded
 def load(
     target: str | nn.Module | Callable[..., Any], settings: Settings, whole: Collection[str] = ()
 ) -> Implementation:
-    """Raises VitspecError, with the cause and the next step, if no model can be built.
+    """Find the model that `target` names, and work out its arguments and its call.
 
-    The configs that are named in `whole` keep their defaults.
+    Raises VitspecError, with the cause and the next step, if no model can be built. The configs that are named in
+    `whole` keep their defaults.
     """
     settings = replace(settings, arguments=with_layers(settings.arguments))
-    if isinstance(target, str) and (entry := look_up(target, settings)):
-        blueprint = replace(entry.blueprint, access=_access((), settings))
-        calibration = calibrated(blueprint, settings, target)
-        return Implementation(target, calibration, defined_at(entry.kind), entry.repository, entry.caveats)
     if isinstance(target, str):
+        entry = look_up(target, settings)
+        if entry:
+            blueprint = replace(entry.blueprint, access=_access((), settings))
+            calibration = calibrated(blueprint, settings, target)
+            return Implementation(target, calibration, defined_at(entry.kind), entry.repository, entry.caveats)
         for file in (target, target.rpartition(":")[0]):  # a name within the file may follow
             refuse_lfs_pointer(Path(os.path.expanduser(file)))
-    found, names, taken, untrained = resolve(target, settings) if isinstance(target, str) else Resolved(target, (), ())
-    if (owner := owner_of(found)) is not None:
+        resolved, impl, in_messages = resolve(target, settings), target, target
+    else:
+        resolved, in_messages = Resolved(target, (), ()), OBJECT
+        impl = getattr(target, "__name__", registry.kind_of(target).__name__)
+
+    found, names, taken, untrained = resolved
+    owner = owner_of(found)
+    if owner is not None:
         names, found = (str(found.__name__),), owner
-    settings = replace(settings, arguments={key: one for key, one in settings.arguments.items() if key not in taken})
-    impl = target if isinstance(target, str) else getattr(target, "__name__", registry.kind_of(target).__name__)
+    remaining = {key: value for key, value in settings.arguments.items() if key not in taken}
+    settings = replace(settings, arguments=remaining)
     access = _access(names, settings)
 
-    def examine(candidate: Any, settings: Settings, name: str = "") -> Calibration:
+    def examine(candidate: Any, settings: Settings, name: str) -> Calibration:
         blueprint = replace(_blueprint(candidate, impl, settings), access=access)
         for config in whole:
             blueprint = blueprint.having((config,), None)
-        return calibrated(
-            blueprint, settings, f"{impl}:{name}" if name else impl if isinstance(target, str) else OBJECT
-        )
+        return calibrated(blueprint, settings, name)
 
-    unnamed = replace(settings, offline=True)
+    offline = replace(settings, offline=True)
 
     def examine_unnamed(candidate: Any, name: str) -> Calibration:
+        """Examine a class or a function that the user did not name, and that therefore opens no connection."""
         try:
             with watched(f"examining {name}", offline=True, contained=True):
-                return examine(candidate, unnamed, name)
+                return examine(candidate, offline, f"{impl}:{name}")
         except Stopped as stop:
             if stop.connects:
                 stop.args = (f"{stop} To let it, name it: {impl}:{name}",)
             raise
 
     if isinstance(found, ModuleType):
-        found, calibration = outermost(found, impl, examine_unnamed, unnamed)
+        found, calibration = outermost(found, impl, examine_unnamed, offline)
     else:
-        calibration = examine(found, settings)
+        calibration = examine(found, settings, in_messages)
     while isinstance(found, partial):
         found = found.func
-    reached = calibration.trial.plan.blueprint.access
+
     built = calibration.trial.made.whole
     if isinstance(built, Translation):
         calibration = replace(calibration, notes=(*calibration.notes, *built.source.traits.notes))
@@ -91,22 +98,28 @@ def load(
     repository = None
     if untrained and isinstance(found, nn.Module):  # so that no command takes the weights that it was built with
         repository = Repository(impl, Path.cwd(), why_no_weights=untrained)
+    reached = calibration.trial.plan.blueprint.access
     if reached.names or isinstance(found, nn.Module):
         found = type(reached.find(built)[0])
     return Implementation(impl, calibration, defined_at(found), repository)
 
 
 def owner_of(target: Any) -> Any:
-    """The built model, if `target` is one of its methods. Otherwise None."""
-    return target.__self__ if inspect.ismethod(target) and registry.is_model(target.__self__) else None
+    """Return the built model if `target` is one of its methods, and else None."""
+    if inspect.ismethod(target) and registry.is_model(target.__self__):
+        return target.__self__
+    return None
 
 
 def _access(names: tuple[str, ...], settings: Settings) -> Access:
-    function = _function(settings.call, settings) if isinstance(settings.call, str) else settings.call
+    function = settings.call
+    if isinstance(function, str):
+        function = _function(function, settings)
     return Access(names, settings.call_arguments, function)
 
 
 def _function(name: str, settings: Settings) -> Call:
+    """Import the function that `--vit-call` names."""
     found, names, *_ = resolve(name, replace(settings, arguments={}))
     if names or isinstance(found, type) or not callable(found):
         raise VitspecError(
@@ -116,6 +129,7 @@ def _function(name: str, settings: Settings) -> Call:
 
 
 def _blueprint(found: Any, impl: str, settings: Settings) -> Blueprint:
+    """Read the arguments of a class or a factory. A built model counts as a factory that takes none."""
     if registry.is_model(found):
         if settings.arguments:
             raise VitspecError(f"{impl} is already built, so --vit-arg cannot change it. Name its class instead.")

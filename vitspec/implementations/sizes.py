@@ -1,11 +1,11 @@
 """The sizes at which models are examined, chosen so that no two axes can be mistaken for each other."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from operator import not_
 from random import Random
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from hypothesis import strategies as st
 
@@ -33,6 +33,8 @@ _ROUND = 12  # sizes drawn at a time; each round has every trait
 
 @dataclass(frozen=True)
 class Size:
+    """The sizes of one small model and its input. In a model with stages, they are those of the first."""
+
     grid: tuple[int, int]  # rows and columns of patches
     patch: int
     channels: int
@@ -44,6 +46,11 @@ class Size:
     batch: int
     dropout: bool = False
     seed: int = 0  # for weights and images
+    # Only some families have these, and family_sizes.py deals them out.
+    window: tuple[int, int] = field(default=(2, 2), repr=False)
+    stages: int = field(default=2, repr=False)  # at most
+    steps: int = field(default=2, repr=False)  # tubelets in a clip
+    tubelet: int = field(default=2, repr=False)  # frames in each
 
     @property
     def width(self) -> int:
@@ -65,25 +72,11 @@ class Size:
         return len({self.batch, patches, patches + 1, self.heads, self.head_size, self.width}) == 6
 
 
-@dataclass(frozen=True)
-class FamilySize(Size):
-    """With the sizes that only some families have. The grid, heads and head size are those of the first stage."""
-
-    window: tuple[int, int] = (2, 2)
-    stages: int = 2  # at most
-    steps: int = 2  # tubelets in a clip
-    tubelet: int = 2  # frames in each
-
-
-def extended(size: Size) -> FamilySize:
-    return size if isinstance(size, FamilySize) else FamilySize(**vars(size))
-
-
 MINIMAL = Size((2, 2), patch=2, channels=3, heads=2, head_size=8, depth=2, hidden=28, classes=7, batch=3)
 
 
 def _pick(flip: Coin, options: Sequence[T]) -> T:
-    # By coin flips alone: Hypothesis mixes constants from the user's imported modules into the integers it draws.
+    """Pick by coin flips alone, since Hypothesis mixes constants of the user's modules into the integers it draws."""
     while len(options) > 1:
         half = (len(options) + 1) // 2
         options = options[half:] if flip() else options[:half]
@@ -110,12 +103,14 @@ def sizes(
 def _size(
     flip: Coin, form: Form | None, channels: int | None, head_size: int | None, depth: int | None, dropout: bool | None
 ) -> Size:
+    """Draw what is not fixed, each axis from the lengths that those before it have left free."""
     head_size = head_size or _pick(flip, _HEAD_SIZES)
     heads = _pick(flip, [count for count in _HEADS if count * head_size <= _MAX_WIDTH] or _HEADS[:1])
     width = heads * head_size
     taken = {heads, head_size, width}
     grids = _GRIDS[form] if form else _pick(flip, list(_GRIDS.values()))
-    rows, columns = _pick(flip, [(r, c) for r, c in grids if taken.isdisjoint((r * c, r * c + 1))])
+    free_grids = [(rows, columns) for rows, columns in grids if taken.isdisjoint((rows * columns, rows * columns + 1))]
+    rows, columns = _pick(flip, free_grids)
     taken |= {rows * columns, rows * columns + 1}
     return Size(
         grid=(rows, columns),
@@ -133,63 +128,76 @@ def _size(
 
 
 def _round(seed: int, number: int) -> list[Size]:
-    """Not drawn by Hypothesis, whose releases differ in what a seed gives: a replay must meet the same sizes."""
+    """Draw twelve sizes that have every trait between them.
+
+    Hypothesis does not draw them, since its releases differ in what a seed gives and a replay must meet the same sizes.
+    """
     generator = Random(f"{seed}/{number}")
     # From the first head on: that keeps the sizes of the seeds in reports that users have stored.
     flips = dropwhile(not_, iter(lambda: generator.random() < 0.5, None))
     # Twelve free draws would sometimes miss a trait, so the traits are dealt out and the rest is drawn.
     forms = tuple(_GRIDS)
-    return [
-        _size(
-            flips.__next__,
-            form=forms[place % 3],
-            channels=_CHANNELS[place] if place < 4 else None,
-            head_size=_HEAD_SIZES[place] if place < 4 else None,
-            depth=(2, 3, 2, None)[place % 4],
-            dropout=place in (2, 3, 7, 10),
-        )
-        for place in range(_ROUND)
-    ]
+    drawn = []
+    for place in range(_ROUND):
+        channels = head_size = None
+        if place < len(_CHANNELS):
+            channels, head_size = _CHANNELS[place], _HEAD_SIZES[place]
+        depth = (2, 3, 2, None)[place % 4]
+        drawn.append(_size(flips.__next__, forms[place % 3], channels, head_size, depth, place in (2, 3, 7, 10)))
+    return drawn
 
 
 def stream(seed: int) -> Iterator[Size]:
-    """Distinct sizes in the order of drawing, the minimal one first."""
+    """Yield distinct sizes in the order of drawing, the minimal one first."""
     yield replace(MINIMAL, seed=seed)
     seen = {MINIMAL}
     for number in range(2**16):
-        for size in _round(seed, number)[number == 0 :]:
-            if (unseeded := replace(size, seed=0)) not in seen:
+        drawn = _round(seed, number)
+        if number == 0:
+            del drawn[0]  # the minimal size has taken its place
+        for size in drawn:
+            unseeded = replace(size, seed=0)
+            if unseeded not in seen:
                 seen.add(unseeded)
                 yield replace(size, seed=(seed * 256 + size.seed) * 1024 + len(seen))
 
 
 def squared(size: Size) -> Size:
-    """The nearest size with a square grid."""
-    options = [replace(size, grid=(side, side)) for side in (min(size.grid), max(size.grid))]
-    return next((option for option in options if option.distinct), options[1])
+    """Give a size a square grid: of its shorter side if the axes then still differ, and else of its longer one."""
+    shorter, longer = sorted(size.grid)
+    smaller = replace(size, grid=(shorter, shorter))
+    if smaller.distinct:
+        return smaller
+    return replace(size, grid=(longer, longer))
 
 
 def simpler(size: Size) -> Iterator[Size]:
-    """Sizes that are simpler in one respect, and still keep their axes apart."""
+    """Yield sizes that are simpler in one respect, each with a batch that keeps its axes apart."""
     grids = [grid for grid in ((2, 2), (2, 3), (3, 2), (3, 3)) if grid[0] * grid[1] < size.grid[0] * size.grid[1]]
-    options = [
-        replace(size, dropout=False),
-        *(replace(size, depth=depth) for depth in range(2, size.depth)),
-        *(replace(size, grid=grid) for grid in grids),
-        *(replace(size, heads=heads) for heads in range(2, size.heads)),
-        *(replace(size, head_size=head_size) for head_size in range(8, size.head_size, 4)),
-        *(replace(size, patch=patch) for patch in range(2, size.patch)),
-        replace(size, hidden=min(size.hidden, size.width + 12)),
-        replace(size, channels=MINIMAL.channels),
-        replace(size, classes=MINIMAL.classes),
-    ]
-    for option in options:
-        if option != size:
-            yield from [fit for batch in _BATCHES if (fit := replace(option, batch=batch)).distinct][:1]
+    simpler_values: dict[str, Sequence[Any]] = {
+        "dropout": [False],
+        "depth": range(2, size.depth),
+        "grid": grids,
+        "heads": range(2, size.heads),
+        "head_size": range(8, size.head_size, 4),
+        "patch": range(2, size.patch),
+        "hidden": [min(size.hidden, size.width + 12)],
+        "channels": [MINIMAL.channels],
+        "classes": [MINIMAL.classes],
+    }
+    for name, values in simpler_values.items():
+        for value in values:
+            if value == getattr(size, name):
+                continue
+            for batch in _BATCHES:
+                option = replace(size, batch=batch, **{name: value})
+                if option.distinct:
+                    yield option
+                    break
 
 
 def ladder(size: Size) -> Iterator[Size]:
-    """A size, then others like it that meet the demands which constructors commonly make."""
+    """Yield a size, then others like it that meet the demands which constructors commonly make."""
     square = squared(size)
     side = square.grid[0]
     yield from dict.fromkeys(

@@ -34,7 +34,11 @@ class Slot:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """How to make a model, or one of its configs, from keyword arguments."""
+    """How to make a model, or one of its configs, from keyword arguments.
+
+    For `ViT(config=Config(dim=64), pool="cls")`, the member `pool` is a `Slot`, and `config` is another of these with
+    the member `dim`. The values of a call are kept flat, by path: `{("config", "dim"): 64, ("pool",): "cls"}`.
+    """
 
     opening: str  # the call up to its first argument: "ViT(", "dict(defaults, "
     make: Callable[..., Any]
@@ -45,7 +49,13 @@ class Blueprint:
     is_tower: bool = False  # the config of one of several models, each with sizes of its own
     access: Access = field(default_factory=Access)
 
+    @property
+    def name(self) -> str:
+        """The name of the class or function that is called."""
+        return self.opening.partition("(")[0]
+
     def walk(self, prefix: Path = ()) -> Iterator[tuple[Path, Union[Slot, "Blueprint"]]]:
+        """Yield every argument and config with its path, each config before its members."""
         for name, member in self.members.items():
             yield (*prefix, name), member
             if isinstance(member, Blueprint):
@@ -58,49 +68,57 @@ class Blueprint:
         return [path for path, member in self.walk() if isinstance(member, Blueprint) and member.is_tower]
 
     def having(self, path: Path, member: Union[Slot, "Blueprint", None]) -> "Blueprint":
-        """A copy with one member added, replaced or, given None, removed."""
+        """Return a copy with one member added, replaced or, given None, removed."""
+        members = dict(self.members)
         if len(path) > 1:
-            inner = self.members[path[0]]
+            inner = members[path[0]]
             assert isinstance(inner, Blueprint)
-            member = inner.having(path[1:], member)
-        members = {**self.members, path[0]: member}
-        return replace(self, members={name: each for name, each in members.items() if each is not None})
+            members[path[0]] = inner.having(path[1:], member)
+        elif member is None:
+            members.pop(path[0], None)
+        else:
+            members[path[0]] = member
+        return replace(self, members=members)
 
     def assemble(self, values: Values) -> Any:
+        """Make the configs, and call the constructor with them."""
         return self.make(**self._arguments(values, Blueprint.assemble, lambda value: value))
 
     def spell(self, values: Values) -> str:
-        """The call as a user would type it."""
+        """Write the call as a user would type it."""
         arguments = self._arguments(values, Blueprint.spell, literal)
-        call = (self.opening + ", ".join(f"{name}={text}" for name, text in arguments.items())).removesuffix(", ")
-        return ".".join([f"{call})", *self.access.names])
+        call = self.opening + ", ".join(f"{name}={text}" for name, text in arguments.items())
+        return ".".join([call.removesuffix(", ") + ")", *self.access.names])
 
     def through(self, **changes: Any) -> "Blueprint":
-        """With another way to the ViT."""
+        """Return a copy with another way to the ViT."""
         return replace(self, access=replace(self.access, **changes))
 
     def _arguments(
-        self, values: Values, group: Callable[["Blueprint", Values], Any], leaf: Callable[[Any], Any]
+        self, values: Values, of_config: Callable[["Blueprint", Values], Any], of_value: Callable[[Any], Any]
     ) -> dict[str, Any]:
+        """Collect the keyword arguments of this call, each config and each value as the two functions give it."""
         arguments = {}
-        for name in dict.fromkeys([*self.members, *(path[0] for path in values)]):
+        passed = [path[0] for path in values]
+        for name in dict.fromkeys([*self.members, *passed]):
             member = self.members.get(name)
             inner = {path[1:]: value for path, value in values.items() if path[0] == name}
             if () in inner:
-                arguments[name] = leaf(inner[()])
+                arguments[name] = of_value(inner[()])
             elif isinstance(member, Blueprint) and (inner or member.required):
-                arguments[name] = group(member, inner)
+                arguments[name] = of_config(member, inner)
             elif isinstance(member, Slot) and member.supplied:
-                arguments[name] = leaf(member.default)
+                arguments[name] = of_value(member.default)
         return arguments
 
 
 def literal(value: Any) -> str:
+    """Write a value as in a call: a class or a function by its name."""
     return getattr(value, "__name__", None) or repr(value)
 
 
 def is_inside(path: Path, given: Values) -> bool:
-    """Whether a config that holds this argument is given as a whole."""
+    """Tell whether a config that holds this argument is given as a whole."""
     return any(path[:length] in given for length in range(1, len(path)))
 
 

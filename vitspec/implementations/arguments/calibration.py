@@ -1,33 +1,33 @@
-"""Choose among the readings of a constructor's arguments by building the model and watching it."""
+"""Choose among the readings of a constructor's arguments by building the model and watching it.
 
-from collections.abc import Iterator
-from contextlib import suppress
+These are steps 4 to 7 of the search, whose whole order is in `vitspec.implementations.reaching.search`.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
+from typing import Any
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
-from vitspec.implementations.arguments.anchoring import try_reading
+from vitspec.implementations.arguments.anchoring import try_reading, with_room_for_windows
 from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
-from vitspec.implementations.arguments.family import Family
-from vitspec.implementations.arguments.family_calibration import (
-    best_family,
-    doubled,
-    with_room_for_windows,
-)
+from vitspec.implementations.arguments.experiments import Experiment
+from vitspec.implementations.arguments.family import PLAIN, Family
+from vitspec.implementations.arguments.family_readings import families, is_mask_ratio, last_resorts
 from vitspec.implementations.arguments.held import Held
-from vitspec.implementations.arguments.plan import Plan
-from vitspec.implementations.arguments.readings import readings
+from vitspec.implementations.arguments.plan import ArgumentPlan
+from vitspec.implementations.arguments.readings import readings, unguessable
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, STRUCTURE, WIDTHS, Role
-from vitspec.implementations.arguments.trials import NeverRan, Trial, attempt
-from vitspec.implementations.arguments.vocabulary import settled
-from vitspec.implementations.layouts import Layout
-from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, construct, parameter_count
+from vitspec.implementations.arguments.trials import Builder, NeverRan, Trial
+from vitspec.implementations.arguments.vocabulary import is_list, is_number, settled
+from vitspec.implementations.layouts import Layout, layouts_of
+from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, parameter_count
 from vitspec.implementations.running.inputs import OneBatchOnly
-from vitspec.implementations.running.observation import fingerprint, run, shapes
+from vitspec.implementations.running.observation import reader
 
 _GEOMETRY = IMAGE | PATCH | GRID | {Role.PIXELS}
+_ALL_WIDTHS = WIDTHS | {Role.HIDDEN}
 # What to leave at its default, in turn, when a constructor refuses every size.
 _RETREATS: tuple[set[Role], ...] = (
     set(),
@@ -35,153 +35,304 @@ _RETREATS: tuple[set[Role], ...] = (
     PATCH,
     IMAGE,
     _GEOMETRY,
-    WIDTHS | {Role.HIDDEN},
+    _ALL_WIDTHS,
     {Role.DEPTH},
     set(Role),
 )
-_FAMILY_RETREATS = 3  # after those, the reading as a plain ViT is the better retreat
+# A family gets only this many of each, if the model can also be read as a plain ViT. That is the better retreat.
+_FAMILY_RETREATS = 3
 _FAMILY_READINGS = 4
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The reading that was chosen, with the build that bore it out."""
+
     trial: Trial
     trusted: frozenset[Path]  # the arguments whose meaning is settled
     notes: tuple[str, ...]
-    settings: Settings  # with any input shape as vitspec has it, channels first
+
+    @property
+    def settings(self) -> Settings:
+        """With any input shape as vitspec has it, channels first."""
+        return self.trial.settings
 
 
-def calibrate(blueprint: Blueprint, given: Values, settings: Settings) -> Calibration:
-    """Raises Refusal if no reading builds, and NeverRan if the model takes no input that could be thought of."""
-    trial = _best_family(blueprint, given, settings)
+def calibrate(blueprint: Blueprint, given: Values, builder: Builder) -> Calibration:
+    """Find the best reading for one way of calling a model, and then test by experiment what its names promise.
+
+    Raises Refusal if no reading builds, and NeverRan if the model takes no input that could be thought of.
+    """
+    trial = _ReadingSearch(blueprint, given, builder).best_trial()
     members = dict(blueprint.walk())
-    notes = [
-        f"{dotted(path)} is not a named argument, so it was passed unchecked." for path in given if path not in members
-    ]
-    if swallowed := _swallowed(trial, settings):
-        notes.append(f"Guessed through **kwargs to no effect, so dropped: {', '.join(map(dotted, swallowed))}.")
+    notes = []
+    for path in given:
+        if path not in members:
+            notes.append(f"{dotted(path)} is not a named argument, so it was passed unchecked.")
+
+    swallowed = _swallowed(trial)
+    if swallowed:
+        notes.append(f"Guessed through **kwargs to no effect, so dropped: {_listed(swallowed)}.")
         blueprint = trial.plan.blueprint
         for path in swallowed:
             blueprint = blueprint.having(path, None)
-        trial = _best_family(blueprint, given, settings)
-    if not trial.runs and (obscure := trial.plan.obscure()) and (other := _nearer_defaults(trial, settings)):
-        kept = ", ".join(map(dotted, sorted(other.plan.kept - trial.plan.kept)))
-        notes.append(f"{kept} kept the default, which {', '.join(map(dotted, obscure))} may depend on.")
-        trial = other
-    trial = with_room_for_windows(trial, settings)
-    plan = trial.plan
-    shape_is_known = plan.knows_image or settings.input_shape or isinstance(trial.outcome, OneBatchOnly)
-    if isinstance(trial.outcome, Exception) and not shape_is_known:
+        trial = _ReadingSearch(blueprint, given, builder).best_trial()
+
+    if not trial.runs and trial.plan.obscure():
+        other = _nearer_defaults(trial)
+        if other:
+            kept = sorted(other.plan.kept - trial.plan.kept)
+            notes.append(f"{_listed(kept)} kept the default, which {_listed(trial.plan.obscure())} may depend on.")
+            trial = other
+
+    trial = with_room_for_windows(trial)
+    shape_is_known = trial.plan.knows_image or trial.settings.input_shape or isinstance(trial.outcome, OneBatchOnly)
+    if not trial.runs and not shape_is_known:
         raise NeverRan(trial)
-    trusted = set(_trusted(trial))
-    if parameter_count(trial.made.model) > LARGE_MODEL:
-        plan = _set_aside(plan, Role.CHANNELS, trial)  # so few cases will be built that more probes would not pay
-    elif plan.varies(STRUCTURE):
-        for role, idle in ((Role.CHANNELS, _channels_idle), (Role.CLASSES, _classes_idle)):
-            if plan.varies({role}) and idle(trial, settings):
-                names = ", ".join(dotted(path) for path, each in plan.varied.items() if each is role)
-                notes.append(f"{names} does not change the {'input' if role is Role.CHANNELS else 'output'}'s size.")
-                plan = _set_aside(plan, role, trial)
-            elif role is Role.CLASSES and trial.runs:
-                trusted |= {path for path, each in plan.varied.items() if each is role and _is_named_so(plan, path)}
-        plan = replace(plan, oblong=_takes_pairs(trial, settings), free_width=_width_is_free(trial, settings))
-    return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes), settings)
+    return _confirmed(trial, notes)
 
 
-def _best_family(blueprint: Blueprint, given: Values, settings: Settings) -> Trial:
-    return best_family(blueprint, given, settings, partial(_best_reading, blueprint, given, settings))
+def _listed(paths: Iterable[Path]) -> str:
+    return ", ".join(map(dotted, paths))
 
 
-def _best_reading(blueprint: Blueprint, given: Values, settings: Settings, family: Family, is_hasty: bool) -> Trial:
-    # Only refusals lead to a retreat. A crash at a size that the constructor accepted is the model's fault, and
-    # retreating to the defaults would hide it.
-    refusals = []
-    for retreat in _RETREATS[: _FAMILY_RETREATS if is_hasty else None]:
-        best: Trial | None = None
-        for reading in islice(readings(blueprint, given, family), _FAMILY_READINGS if is_hasty else None):
-            if retreat and reading.keeping(retreat) == reading:
-                continue
-            try:
-                trial = try_reading(reading.keeping(retreat), settings)
-            except Refusal as refusal:
-                refusals.append(refusal)
-                continue
-            except OverLimit:
-                if best is None:
-                    raise
-                continue  # a likelier reading gave a small model, so this one is wrong
-            if trial.runs and not trial.doubts:
+class _ReadingSearch:
+    """Tries the families of one constructor in order, and within each its retreats and its readings."""
+
+    def __init__(self, blueprint: Blueprint, given: Values, builder: Builder) -> None:
+        self.blueprint, self.given, self.builder = blueprint, given, builder
+        self.shape = builder.settings.input_shape
+        is_image = not self.shape or layouts_of(self.shape) == [Layout.IMAGE]
+        self.may_be_plain = is_image and not unguessable(blueprint, given)
+        self.failures: list[Trial | Refusal | OverLimit] = []  # the most telling first
+
+    def best_trial(self) -> Trial:
+        """Return the first trial that runs, or else the most telling one that was built. Raises Refusal.
+
+        A family that the names point to counts only if the model runs as one of it, and its arguments matter.
+        """
+        as_family = self._first_running(families(self.blueprint, self.given, self.shape))
+        if as_family and (not self.may_be_plain or _family_matters(as_family)):
+            return as_family
+        if self.may_be_plain:
+            trial = self._first_running([PLAIN]) or as_family
+            if trial:
                 return trial
-            if best is None or _merit(trial) > _merit(best):
-                best = trial
-        if best:
-            return best
-    raise refusals[0]
+
+        likelier_failures = list(self.failures)
+        trial = self._first_running(last_resorts(self.blueprint, self.given, self.shape))
+        if trial:
+            return trial
+        errors = []
+        for failure in likelier_failures or self.failures:
+            if isinstance(failure, Trial):
+                return failure
+            errors.append(failure)
+        raise errors[0]
+
+    def _first_running(self, candidates: Iterable[Family]) -> Trial | None:
+        access = self.blueprint.access
+        for family in candidates:
+            if family.layout is not Layout.IMAGE and (access.cell or access.harness):
+                continue  # such a call is given images
+            try:
+                trial = self._best_reading(family)
+            except (Refusal, OverLimit) as error:
+                if family == PLAIN and isinstance(error, OverLimit):
+                    raise
+                self._note_failure(family, error)
+                continue
+            # Without patches, a model that takes a sequence may as well be one of text.
+            has_patches = trial.plan.has(PATCH) or reader(trial.made.model) is not None or self.shape
+            if trial.runs and (family.layout is not Layout.SIGNAL or has_patches):
+                return trial
+            if not (trial.runs and self.may_be_plain):
+                self._note_failure(family, trial)
+        return None
+
+    def _note_failure(self, family: Family, failure: Trial | Refusal | OverLimit) -> None:
+        if family == PLAIN:
+            self.failures.insert(0, failure)
+        else:
+            self.failures.append(failure)
+
+    def _best_reading(self, family: Family) -> Trial:
+        """Return the first reading that runs and leaves no doubt, or else the best of the first round that builds.
+
+        Only refusals lead to the next round. A crash at a size that the constructor accepted is the model's fault,
+        and retreating to the defaults would hide it.
+        """
+        refusals = []
+        for plans in self._rounds(family):
+            best: Trial | None = None
+            for plan in plans:
+                try:
+                    trial = try_reading(plan, self.builder)
+                except Refusal as refusal:
+                    refusals.append(refusal)
+                    continue
+                except OverLimit:
+                    if best is None:
+                        raise
+                    continue  # a likelier reading gave a small model, so this one is wrong
+                if trial.runs and not trial.doubts:
+                    return trial
+                if best is None or _is_better(trial, best):
+                    best = trial
+            if best:
+                return best
+        raise refusals[0]
+
+    def _rounds(self, family: Family) -> Iterator[Iterator[ArgumentPlan]]:
+        """Yield, for each retreat in turn, the readings that it changes."""
+        retreats, most_readings = _RETREATS, None
+        if self.may_be_plain and family != PLAIN:
+            retreats, most_readings = _RETREATS[:_FAMILY_RETREATS], _FAMILY_READINGS
+        for retreat in retreats:
+            yield _retreating(islice(readings(self.blueprint, self.given, family), most_readings), retreat)
 
 
-def _nearer_defaults(trial: Trial, settings: Settings) -> Trial | None:
-    """A crash is not the model's fault if a drawn size contradicts a default that was not understood."""
-    for retreat in (_GEOMETRY, WIDTHS | {Role.HIDDEN}, {Role.DEPTH}):
-        if (plan := replace(trial.plan.keeping(retreat), observed=Held())).kept != trial.plan.kept:
-            with suppress(Refusal, OverLimit):
-                if (other := try_reading(plan, settings)).runs:
-                    return other
+def _retreating(plans: Iterable[ArgumentPlan], retreat: set[Role]) -> Iterator[ArgumentPlan]:
+    for plan in plans:
+        retreated = plan.keeping(retreat)
+        if not retreat or retreated != plan:
+            yield retreated
+
+
+def _is_better(trial: Trial, best: Trial) -> bool:
+    return trial.runs and (not best.runs or len(trial.doubts) < len(best.doubts))
+
+
+def _nearer_defaults(trial: Trial) -> Trial | None:
+    """Find a trial that runs with more sizes at their defaults.
+
+    A crash is not the model's fault if a drawn size contradicts a default that was not understood.
+    """
+    for retreat in (_GEOMETRY, _ALL_WIDTHS, {Role.DEPTH}):
+        plan = replace(trial.plan.keeping(retreat), observed=Held())
+        if plan.kept == trial.plan.kept:
+            continue
+        try:
+            other = try_reading(plan, trial.builder)
+        except (Refusal, OverLimit):
+            continue
+        if other.runs:
+            return other
     return None
 
 
-def _merit(trial: Trial) -> tuple[bool, int]:
-    return trial.runs, -len(trial.doubts) if trial.runs else 0
+def _confirmed(trial: Trial, notes: list[str]) -> Calibration:
+    """Test whether the channels and the classes act, and whether pairs and a free width are taken."""
+    plan, trusted, notes = trial.plan, set(_trusted(trial)), list(notes)
+    if parameter_count(trial.made.model) > LARGE_MODEL:
+        plan = _with_channels_held(trial)  # so few cases will be built that more experiments would not pay
+    elif plan.varies(STRUCTURE):
+        channels, classes = plan.varied_as(Role.CHANNELS), plan.varied_as(Role.CLASSES)
+        if channels and _channels_are_idle(trial):
+            notes.append(f"{_listed(channels)} does not change the input's size.")
+            plan = _with_channels_held(trial)
+        if classes and _classes_are_idle(trial):
+            notes.append(f"{_listed(classes)} does not change the output's size.")
+            plan = plan.keeping({Role.CLASSES})
+        elif trial.runs:
+            slots = plan.blueprint.slots()
+            trusted |= {path for path in classes if settled(path) and not slots[path].means}
+        plan = replace(plan, oblong=_takes_pairs(trial), free_width=_width_is_free(trial))
+    return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes))
 
 
-def _swallowed(trial: Trial, settings: Settings) -> list[Path]:
-    plan, slots = trial.plan, trial.plan.blueprint.slots()
-    values = plan.values(trial.size)
-    hoped = [path for path, role in plan.varied.items() if not slots[path].named and role is not Role.DROPOUT]
-    if not hoped:
+def _with_channels_held(trial: Trial) -> ArgumentPlan:
+    return trial.plan.observing(channels=trial.plan.channels(trial.size)).keeping({Role.CHANNELS})
+
+
+def _trusted(trial: Trial) -> Iterator[Path]:
+    """Yield the arguments whose names leave no doubt, or that the model bears out."""
+    plan, slots, values = trial.plan, trial.plan.blueprint.slots(), trial.values
+    # A learned role is no promise, and the argument that has it may share its job with a named one.
+    learned = {role for path, role in plan.roles.items() if slots[path].means}
+    for path, role in plan.roles.items():
+        if values.get(path) is None or role in learned:
+            continue
+        by_name = settled(path) and role is not Role.CLASSES and (slots[path].named or path not in plan.given)
+        if by_name or trial.shows(role):
+            yield path
+
+
+def _doubled(value: Any) -> Any:
+    if is_list(value):
+        return type(value)(map(_doubled, value))
+    if is_number(value):
+        return 2 * value
+    return value
+
+
+def _family_matters(trial: Trial) -> bool:
+    """Tell whether changing the family's arguments changes the model.
+
+    A config that several models share may hold a window or a decoder's sizes that this one never reads.
+    """
+    family = trial.plan.family
+    if family.stages > 1 or family.layout is not Layout.IMAGE:
+        return True
+    experiment = Experiment.on(trial)
+    halved = {}
+    for path, slot in trial.plan.blueprint.slots().items():
+        value = experiment.values.get(path, slot.default)
+        if is_mask_ratio(path, value):
+            halved[path] = value / 2
+    if family.mask_ratio and not halved:  # it is an argument of the forward pass
+        return True
+    doubled = {path: _doubled(experiment.values[path]) for path in family.roles if path in experiment.values}
+    base, changed = experiment.base, experiment.build(doubled | halved)
+    return changed is None or changed.parameter_shapes != base.parameter_shapes or changed.steps != base.steps
+
+
+def _swallowed(trial: Trial) -> list[Path]:
+    """List the sizes that were guessed through **kwargs and have no effect on the model."""
+    plan, slots, values = trial.plan, trial.plan.blueprint.slots(), trial.values
+    hoped_for = [path for path, role in plan.varied.items() if not slots[path].named and role is not Role.DROPOUT]
+    if not hoped_for:
         return []
-    before = fingerprint(construct(plan.blueprint, values, settings.seed, settings).model)
+    fresh = trial.builder.build(plan.blueprint, values)  # a forward pass may have changed the trial's own
+    experiment = Experiment(plan.blueprint, values, fresh, None, trial.builder)
 
-    def matter(paths: list[Path]) -> bool:
-        twice = {path: doubled(values[path]) for path in paths}
-        try:
-            return fingerprint(construct(plan.blueprint, values | twice, settings.seed, settings).model) != before
-        except Refusal:
-            return True  # it was looked at
+    def have_effect(paths: list[Path]) -> bool:
+        base, changed = experiment.base, experiment.build({path: _doubled(values[path]) for path in paths})
+        if changed is None:
+            return True  # the constructor has looked at them
+        return changed.parameter_shapes != base.parameter_shapes or changed.numbers != base.numbers
 
     # All at once first, since a model that swallows everything is built at its full size each time.
-    return [path for path in hoped if not matter([path])] if matter(hoped) else hoped
+    if not have_effect(hoped_for):
+        return hoped_for
+    return [path for path in hoped_for if not have_effect([path])]
 
 
-def _channels_idle(trial: Trial, settings: Settings) -> bool:
-    if trial.plan.held.channels:
-        return not settings.input_shape and not trial.plan.has({Role.CHW, Role.HWC})
+def _channels_are_idle(trial: Trial) -> bool:
+    """Tell whether the model stays as it is when it is built for one channel, and then refuses such images."""
+    plan = trial.plan
+    if plan.held.channels:
+        return not trial.settings.input_shape and not plan.has({Role.CHW, Role.HWC})
     size = replace(trial.size, channels=1)
-    try:
-        made = construct(trial.plan.blueprint, trial.plan.values(size), settings.seed, settings)
-    except Refusal:
-        return False
-    same = shapes(made.model) == shapes(trial.made.model)
-    return same and isinstance(run(made, trial.plan.input_shape(size), settings), Exception)
+    experiment = Experiment.on(trial)
+    changed = experiment.build(plan.values(size), plan.input_shape(size))
+    return changed is not None and changed.parameter_shapes == experiment.base.parameter_shapes and not changed.runs
 
 
-def _classes_idle(trial: Trial, settings: Settings) -> bool:
+def _classes_are_idle(trial: Trial) -> bool:
+    """Tell whether the outputs keep their shapes with more classes.
+
+    An output of another size that still follows the argument is the model's mistake, not a wrong guess.
+    """
     if not trial.runs or trial.shows(Role.CLASSES):
         return False
-    # An output of another size that still follows the argument is the model's mistake, not a wrong guess.
-    with suppress(Refusal):
-        return (
-            attempt(trial.plan, replace(trial.size, classes=trial.size.classes + 2), settings).outcome == trial.outcome
-        )
-    return True
+    size = replace(trial.size, classes=trial.size.classes + 2)
+    changed = Experiment.on(trial).build(trial.plan.values(size))
+    return changed is None or changed.outcome == trial.outcome
 
 
-def _set_aside(plan: Plan, role: Role, trial: Trial) -> Plan:
-    if role is Role.CHANNELS:
-        plan = plan.observing(channels=plan.channels(trial.size))
-    return plan.keeping({role})
-
-
-def _takes_pairs(trial: Trial, settings: Settings) -> bool:
+def _takes_pairs(trial: Trial) -> bool:
+    """Tell whether the model can be asked for oblong images."""
     plan = trial.plan
     if plan.family.layout is Layout.SIGNAL or (plan.family.free_image and not plan.held.image):
         return True
@@ -192,33 +343,17 @@ def _takes_pairs(trial: Trial, settings: Settings) -> bool:
         return False
     if not plan.varies({Role.IMAGE}):
         return plan.has({Role.IMAGE_HEIGHT}) == plan.has({Role.IMAGE_WIDTH})
-    roles = {path: Role.IMAGE_PAIR if role is Role.IMAGE else role for path, role in plan.roles.items()}
-    with suppress(Refusal):
-        paired = attempt(replace(plan, roles=roles), trial.size, settings)
-        return paired.runs and shapes(paired.made.model) == shapes(trial.made.model)
-    return False
+
+    pairs = {path: Role.IMAGE_PAIR for path, role in plan.roles.items() if role is Role.IMAGE}
+    experiment = Experiment.on(trial)
+    changed = experiment.build(replace(plan, roles={**plan.roles, **pairs}).values(trial.size))
+    return changed is not None and changed.runs and changed.parameter_shapes == experiment.base.parameter_shapes
 
 
-def _width_is_free(trial: Trial, settings: Settings) -> bool:
+def _width_is_free(trial: Trial) -> bool:
+    """Tell whether the width, the heads and their size are three arguments, and the model runs with them so."""
     plan = trial.plan
     if not all(plan.varies({role}) for role in (Role.WIDTH, Role.HEADS, Role.HEAD_SIZE)):
         return False
-    with suppress(Refusal):
-        return attempt(replace(plan, free_width=True), trial.size, settings).runs
-    return False
-
-
-def _is_named_so(plan: Plan, path: Path) -> bool:
-    return settled(path) and not plan.blueprint.slots()[path].means
-
-
-def _trusted(trial: Trial) -> Iterator[Path]:
-    plan, slots = trial.plan, trial.plan.blueprint.slots()
-    values = plan.values(trial.size)
-    learned = {role for path, role in plan.roles.items() if slots[path].means}
-    for path, role in plan.roles.items():
-        if values.get(path) is None or role in learned:  # which is no promise, and may share its job with this one
-            continue
-        by_name = settled(path) and role is not Role.CLASSES and (slots[path].named or path not in plan.given)
-        if by_name or trial.shows(role):
-            yield path
+    changed = Experiment.on(trial).build(replace(plan, free_width=True).values(trial.size))
+    return changed is not None and changed.runs

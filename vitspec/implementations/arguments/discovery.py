@@ -1,42 +1,41 @@
 """Work out a config argument that has neither a default nor a useful annotation."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from typing import Any
 
-from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values, dotted
-from vitspec.implementations.arguments.given import is_config, read_config
+from vitspec.implementations.arguments.layers import is_config, read_config
 from vitspec.implementations.arguments.readings import readings, unguessable
 from vitspec.implementations.arguments.signatures import entries, namespace_of, of_config, of_config_class, sizes_in
-from vitspec.implementations.arguments.trials import NeverRan, climb
-from vitspec.implementations.arguments.vocabulary import evident, meanings
+from vitspec.implementations.arguments.trials import Builder, NeverRan, first_buildable_size
+from vitspec.implementations.arguments.vocabulary import CONFIG, evident, meanings
 from vitspec.implementations.running.construction import Refusal
 from vitspec.running.guard import guarded
 
-_CONFIG_NAME = re.compile(
-    r"(.*_)?(config|configs|configuration|cfg|conf|args|opts?|options|h?params|hps?|settings|kwargs)"
-)
 _MISSING_ARGUMENTS = re.compile(r"missing \d+ required .*arguments?: (.*)")
 _LOOKED_INTO = re.compile("'int' object (is not subscriptable|has no attribute)")
 _FEWEST_SIZES = 2  # with fewer, the argument is more likely a part of the model than its config
 _MOST_KEYS = 80
+_MOST_NEARBY = 3
 
 
 class _Missing(KeyError, AttributeError):
-    """Both kinds, so that `getattr(config, key, default)` and `except KeyError` work as they would."""
+    """A key that a config lacks. It is of both kinds, so that `getattr` with a default and `except KeyError` work."""
 
 
 @dataclass(frozen=True)
 class _Log:
+    """What a model has asked of its config."""
+
     asked: dict[Path, Any] = field(default_factory=dict)  # each key that was lacking, with the default offered for it
     by_attribute: set[Path] = field(default_factory=set)  # the configs that were read as namespaces
 
 
-class Recorder(dict[str, Any]):
+class RecordingConfig(dict[str, Any]):
     """A config that answers to attributes and to keys, and notes those that it lacks."""
 
     def __init__(self, path: Path, log: _Log, /, **values: Any) -> None:
@@ -64,8 +63,9 @@ class Recorder(dict[str, Any]):
         return super().get(key, default)
 
 
-def completions(blueprint: Blueprint, settings: Settings) -> Iterator[Blueprint]:
-    """The blueprint with its opaque config argument described in each way that may work; last, as it stands."""
+def completions(blueprint: Blueprint, builder: Builder) -> Iterator[Blueprint]:
+    """Yield the constructor with its opaque config argument described in each way that may work, and last as it is."""
+    settings = builder.settings
     name = _opaque_argument(blueprint, settings.arguments)
     if name and name in settings.arguments:
         yield blueprint.having((name,), _from_entries((name,), read_config(settings.arguments[name])))
@@ -75,19 +75,22 @@ def completions(blueprint: Blueprint, settings: Settings) -> Iterator[Blueprint]
             nearby = _configs_nearby(blueprint)
         for config in nearby:
             yield blueprint.having((name,), config)
-        if discovered := _discover(blueprint, name, settings):
+        discovered = _discover(blueprint, name, builder)
+        if discovered:
             yield discovered
     yield blueprint
 
 
 def _opaque_argument(blueprint: Blueprint, arguments: Mapping[str, Any]) -> str | None:
+    """Find an argument that seems to be a config, though nothing tells what it holds."""
     lacking = unguessable(blueprint, {})
+    sizeless = sizes_in(blueprint) < _FEWEST_SIZES
     for name, slot in blueprint.members.items():
         if not isinstance(slot, Slot) or slot.annotation in (str, int, float, bool) or re.search("path|file", name):
             continue
         if name in arguments and not is_config(arguments[name]):
             continue
-        called_config, sizeless = _CONFIG_NAME.fullmatch(name.lower()), sizes_in(blueprint) < _FEWEST_SIZES
+        called_config = CONFIG.fullmatch(name.lower())
         if (name,) in lacking and (called_config or (sizeless and len(lacking) == 1)):
             return name
         if slot.default is None and called_config and sizeless:
@@ -96,81 +99,106 @@ def _opaque_argument(blueprint: Blueprint, arguments: Mapping[str, Any]) -> str 
 
 
 def _configs_nearby(blueprint: Blueprint) -> list[Blueprint]:
-    """Configs that the model's module defines or imports. They know the values of the keys that are not sizes."""
+    """List the configs that the model's module defines or imports. They know the values of keys that are no sizes."""
     found = []
     for name, value in list(namespace_of(blueprint.make).items()):
         if name.startswith("__"):
             continue
-        if isinstance(value, type) and (
-            is_dataclass(value) or re.search("config|cfg|args|params|settings", name.lower())
-        ):
-            if not hasattr(value, "forward") and (is_dataclass(value) or entries(value) or "__init__" in vars(value)):
+        if isinstance(value, type):
+            if _is_config_class(name, value):
                 found.append(of_config_class(value))
-        elif not isinstance(value, type) and entries(value):
+        elif entries(value):
             found.append(of_config(value, name))
-    return sorted((config for config in found if sizes_in(config) >= _FEWEST_SIZES), key=sizes_in, reverse=True)[:3]
+    credible = [config for config in found if sizes_in(config) >= _FEWEST_SIZES]
+    return sorted(credible, key=sizes_in, reverse=True)[:_MOST_NEARBY]
+
+
+def _is_config_class(name: str, kind: type) -> bool:
+    is_named_so = re.search("config|cfg|args|params|settings", name.lower())
+    if not (is_dataclass(kind) or is_named_so) or hasattr(kind, "forward"):
+        return False
+    return is_dataclass(kind) or bool(entries(kind)) or "__init__" in vars(kind)
 
 
 def _from_entries(path: Path, values: Mapping[str, Any]) -> Blueprint:
-    members = {
-        key: _from_entries((*path, key), value) if isinstance(value, Mapping) else Slot(value)
-        for key, value in values.items()
-    }
-    return Blueprint("dict(", partial(Recorder, path, _Log()), members, open=True)
+    members: dict[str, Slot | Blueprint] = {}
+    for key, value in values.items():
+        members[key] = _from_entries((*path, key), value) if isinstance(value, Mapping) else Slot(value)
+    return Blueprint("dict(", partial(RecordingConfig, path, _Log()), members, open=True)
 
 
-def _discover(blueprint: Blueprint, name: str, settings: Settings) -> Blueprint | None:
-    """Build again and again, each time adding the key that the model asked for."""
-    log = _Log()
+def _discover(blueprint: Blueprint, name: str, builder: Builder) -> Blueprint | None:
+    """Build again and again, each time adding the key that the model asked for.
 
-    def group(path: Path) -> Blueprint:
-        return Blueprint("dict(", partial(Recorder, path, log), {}, open=True)
+    The config starts empty. If `config.hidden_size` then raises, that key becomes an argument, whose name gives it a
+    value in the next build. A key whose name says nothing becomes a nested config, which is filled in the same way.
+    Return None if the argument turns out to be no config.
+    """
+    log, arguments = _Log(), builder.settings.arguments
 
-    def fixed(path: Path) -> list[Any]:
-        return [value for key, value in settings.arguments.items() if f".{dotted(path)}".endswith(f".{key}")]
+    def empty_config(path: Path) -> Blueprint:
+        return Blueprint("dict(", partial(RecordingConfig, path, log), {}, open=True)
 
-    blueprint = blueprint.having((name,), group((name,)))
+    def is_understood(path: Path) -> bool:
+        return bool(meanings(path) or _fixed([path], arguments))
+
+    blueprint = blueprint.having((name,), empty_config((name,)))
     newest: list[Path] = []
     for _ in range(_MOST_KEYS):
         try:
-            error = _trouble(blueprint, {path: value for path in blueprint.slots() for value in fixed(path)}, settings)
+            error = _first_error(blueprint, _fixed(blueprint.slots(), arguments), builder)
         except VitspecError:
             if log.asked:
                 raise
-            return None  # nothing was read from it, so it is no config
+            return None  # nothing was read from it
         if newest and _LOOKED_INTO.search(str(error)):  # `patches` sounded like a number, but holds further keys
-            blueprint, newest = blueprint.having(newest[0], group(newest[0])), []
+            blueprint, newest = blueprint.having(newest[0], empty_config(newest[0])), []
             continue
         known = dict(blueprint.walk())
         newest = [path for path in _lacking(error, blueprint, name) if path not in known]
-        optional = [path for path in log.asked if path not in known and (meanings(path) or fixed(path))]
+        optional = [path for path in log.asked if path not in known and is_understood(path)]
         if not newest and not optional:
             break
         for path in optional:
             blueprint = blueprint.having(path, Slot(log.asked[path]))
         for path in newest:
-            plain = meanings(path) or fixed(path) or evident(path, Slot()) is not REQUIRED
-            blueprint = blueprint.having(path, Slot() if plain else group(path))
+            is_value = is_understood(path) or evident(path, Slot()) is not REQUIRED
+            blueprint = blueprint.having(path, Slot() if is_value else empty_config(path))
+
     blueprint = _finished(blueprint, log)
     config = blueprint.members[name]
-    credible = isinstance(config, Blueprint) and (sizes_in(config) >= _FEWEST_SIZES or _CONFIG_NAME.fullmatch(name))
-    return blueprint if credible else None
+    if isinstance(config, Blueprint) and (sizes_in(config) >= _FEWEST_SIZES or CONFIG.fullmatch(name)):
+        return blueprint
+    return None
+
+
+def _fixed(paths: Iterable[Path], arguments: Mapping[str, Any]) -> dict[Path, Any]:
+    """Return the user's value for each of these paths that ends in the key of one."""
+    fixed = {}
+    for path in paths:
+        for key, value in arguments.items():
+            if f".{dotted(path)}".endswith(f".{key}"):
+                fixed[path] = value
+    return fixed
 
 
 def _finished(blueprint: Blueprint, log: _Log) -> Blueprint:
+    """Drop the nested configs that stayed empty, and spell those as namespaces that were read so."""
     for path, member in reversed(list(blueprint.walk())):
         if isinstance(member, Blueprint) and not member.members:
             # Nothing was asked of it, so it is no nested config but a value that cannot be guessed.
             blueprint = blueprint.having(path, Slot())
     for path in log.by_attribute:
-        if isinstance(config := dict(blueprint.walk()).get(path), Blueprint):
+        config = dict(blueprint.walk()).get(path)
+        if isinstance(config, Blueprint):
             blueprint = blueprint.having(path, replace(config, opening="Namespace("))
     return blueprint
 
 
-def _trouble(blueprint: Blueprint, given: Values, settings: Settings) -> Exception | None:
+def _first_error(blueprint: Blueprint, given: Values, builder: Builder) -> Exception | None:
+    """Return what the constructor or the forward pass raises under the likeliest reading."""
     try:
-        outcome = climb(next(readings(blueprint, given)), settings).outcome
+        outcome = first_buildable_size(next(readings(blueprint, given)), builder).outcome
     except Refusal as refusal:
         return refusal.error
     except NeverRan:  # the constructor has all that it needs
@@ -179,8 +207,10 @@ def _trouble(blueprint: Blueprint, given: Values, settings: Settings) -> Excepti
 
 
 def _lacking(error: Exception | None, blueprint: Blueprint, name: str) -> list[Path]:
+    """List the keys that an error says the config lacks, whether they were looked up or unpacked into a call."""
     if isinstance(error, _Missing):
         return [error.args]
-    unpacked = _MISSING_ARGUMENTS.search(str(error)) if isinstance(error, TypeError) else None  # Model(**config)
-    keys = re.findall(r"'(\w+)'", unpacked[1]) if unpacked else []
-    return [(name, key) for key in keys if key not in blueprint.members]
+    unpacked = _MISSING_ARGUMENTS.search(str(error))  # Model(**config)
+    if not isinstance(error, TypeError) or not unpacked:
+        return []
+    return [(name, key) for key in re.findall(r"'(\w+)'", unpacked[1]) if key not in blueprint.members]

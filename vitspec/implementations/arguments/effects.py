@@ -1,155 +1,142 @@
-"""What a built model shows of its sizes, and what the difference between two builds says of an argument."""
+"""Tell what an argument is from the difference that changing it makes to the model."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import Any
+from itertools import islice
 
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-
+from vitspec.implementations.arguments.blueprint import Path
+from vitspec.implementations.arguments.experiments import Experiment, Observation
 from vitspec.implementations.arguments.roles import Role
-from vitspec.implementations.running.observation import Shape, commonest_axis
-from vitspec.implementations.running.stages import Step, attention_steps
+from vitspec.implementations.running.observation import Shape
 
-_LAYERS = nn.Linear | nn.MultiheadAttention | nn.Conv1d | nn.Conv2d | nn.Conv3d
 _MOST_PREFIX = 9  # class and register tokens
 _NEARLY_LINEAR = 0.15  # a stride rounds the number of patches down
-_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
-@dataclass(frozen=True)
-class Contents:
-    tensors: dict[str, Shape]
-    settings: dict[str, Any]  # each module's class, and its numbers, texts and functions
+def roles_shown(experiment: Experiment, path: Path) -> tuple[Role, ...] | None:
+    """Change a whole number, and list what it may be, likeliest first.
+
+    The list is empty if it is no size that vitspec draws. The result is None if it leaves the ViT as it is.
+    """
+    base, value = experiment.base, experiment.value(path)
+    others = experiment.around(path)
+    changed = list(islice(others, 1))
+    if not changed or base.has_empty_layer or base.is_like(changed[0][1]):
+        return None
+    roles = _roles_between(base, value, changed)
+    if roles[:1] in ((Role.IMAGE,), (Role.GRID,)):  # two builds do not show how a table grows
+        changed += islice(others, 1)
+        return _roles_between(base, value, changed)
+    return roles
 
 
-@dataclass(frozen=True)
-class Look:
-    own: Contents  # of the ViT
-    rest: Contents  # of whatever else the constructor builds
-    layers: frozenset[str]  # the matrices of linear layers and convolutions, as opposed to tables
-    width: int
-    steps: list[Step] | None  # of a forward pass, if there was one
+def _roles_between(before: Observation, value: int, others: list[tuple[int, Observation]]) -> tuple[Role, ...]:
+    """List what an argument may be, given the model at `value` and at one or two other values.
 
-    @property
-    def attention(self) -> list[Step]:
-        return attention_steps(self.steps or [])
-
-    @property
-    def has_empty_layer(self) -> bool:
-        """As when a size has been divided by a larger one."""
-        return any(0 in self.own.tensors.get(name, ()) for name in self.layers)
-
-    def is_like(self, other: "Look") -> bool:
-        """Whether the ViT is the same in both."""
-        return self.own == other.own and self.steps == other.steps
-
-
-def look_at(whole: nn.Module, part: nn.Module, outside: Collection[str], steps: list[Step] | None) -> Look:
-    """`outside` are the paths of those modules and tensors in `part` that its call never reaches."""
-    inside = {id(module) for path, module in part.named_modules() if not _lies_in(path, outside)}
-    own, rest, layers = Contents({}, {}), Contents({}, {}), set()
-    for path, module in whole.named_modules():
-        for name, value in _held(module):
-            is_own = id(module) in inside and not (module is part and outside and _is_loose(name, value, outside))
-            contents, key = own if is_own else rest, f"{path}.{name}"
-            if isinstance(value, Tensor):
-                contents.tensors[key] = () if is_lazy(value) else tuple(value.shape)
-                layers |= {key} if isinstance(module, _LAYERS) and len(contents.tensors[key]) > 1 else set()
-            else:
-                contents.settings[key] = value
-    return Look(own, rest, frozenset(layers), commonest_axis(part), steps)
-
-
-def roles_seen(before: Look, value: int, after: list[tuple[int, Look]]) -> tuple[Role, ...]:
-    """What an argument may be, likeliest first. `after` has the model at one or two other values of it."""
-    other, look = after[0]
-    old, new = before.own.tensors, look.own.tensors
-    attends_otherwise = before.attention != look.attention
+    The tensors that change tell most of it. More tensors mean more blocks. A change that every block repeats is of
+    the heads or of the MLP. A change in a single layer is of the patch, the channels or the classes. What is left
+    is a table of positions: one that goes from 17 to 65 rows as the argument goes from 4 to 8 counts the grid's side.
+    """
+    other, after = others[0]
+    old, new = before.own.tensors, after.own.tensors
     if len(old) != len(new):
-        fewer, more = sorted((Counter(old.values()), Counter(new.values())), key=Counter.total)
-        if before.attention and before.steps != look.steps and not attends_otherwise:
-            return ()  # the layers of a head or of a stem
-        # One table may have a part for each block. Heads that are modules of their own reshape every block.
-        return (Role.DEPTH,) if (fewer - more).total() <= 1 else (Role.HEADS,)
-    changed = [name for name in old if old[name] != new.get(name)]
-    if before.width == value and look.width == other:
+        return _of_more_tensors(before, after)
+    if before.width == value and after.width == other:
         return (Role.WIDTH,)
-    kinds = Counter(re.sub(r"\d+", "", name) for name in changed)
-    if before.width != look.width or not changed or max(kinds.values()) > 1 or _all_of_it(changed, old):
-        return _of_every_block(before, look, value, changed)
-    if layers := [name for name in changed if name in before.layers and name in new]:
-        return _of_one_layer(old[layers[0]], new[layers[0]], value, other, len(layers) < len(changed))
-    name = max(changed, key=lambda name: math.prod(old[name]))
-    if old[name] == (before.width, value):  # a projection that is a bare matrix
+
+    changed = [name for name in old if old[name] != new.get(name)]
+    if before.width != after.width or not changed or _is_in_every_block(changed, old):
+        return _of_every_block(before, after, value, changed)
+    layers = [name for name in changed if name in before.layers and name in new]
+    if layers:
+        return _of_one_layer(old[layers[0]], new[layers[0]], value, other, changes_a_table=len(layers) < len(changed))
+
+    table = max(changed, key=lambda name: math.prod(old[name]))
+    if old[table] == (before.width, value):  # a projection that is a bare matrix
         return (Role.CLASSES,)
-    if before.width not in old[name]:
+    if before.width not in old[table]:
         return ()
-    rows = [(one, math.prod(seen.own.tensors.get(name, ())) / before.width) for one, seen in [(value, before), *after]]
-    return _of_a_table(rows)
+    lengths = []
+    for argument, observation in [(value, before), *others]:
+        lengths.append((argument, math.prod(observation.own.tensors.get(table, ())) / before.width))
+    return _of_a_table(lengths)
 
 
-def _all_of_it(changed: list[str], tensors: dict[str, Shape]) -> bool:
-    """One layer alone has no second block in which a change could repeat."""
-    return 2 * len(changed) >= len(tensors)
+def _is_in_every_block(changed: list[str], tensors: dict[str, Shape]) -> bool:
+    """Tell whether a change repeats from block to block. A single layer has no second block, so there most counts."""
+    without_numbers = {re.sub(r"\d+", "", name) for name in changed}
+    return len(without_numbers) < len(changed) or 2 * len(changed) >= len(tensors)
 
 
-def _of_every_block(before: Look, look: Look, value: int, changed: list[str]) -> tuple[Role, ...]:
-    if before.steps and look.steps is None:
-        return () if changed else (Role.IMAGE,)  # it builds the same, and refuses the image
-    if before.attention != look.attention:
-        leading = [[shape[:-1] for _, shape in one.attention] for one in (before, look)]
-        return (Role.HEAD_SIZE,) if leading[0] == leading[1] else (Role.HEADS,)
+def _of_more_tensors(before: Observation, after: Observation) -> tuple[Role, ...]:
+    if before.attention and before.steps != after.steps and before.attention == after.attention:
+        return ()  # the layers of a head or of a stem
+    shapes = Counter(before.own.tensors.values()), Counter(after.own.tensors.values())
+    fewer, more = sorted(shapes, key=Counter.total)
+    if (fewer - more).total() <= 1:  # one table may have a part for each block
+        return (Role.DEPTH,)
+    return (Role.HEADS,)  # heads that are modules of their own reshape every block
+
+
+def _of_every_block(before: Observation, after: Observation, value: int, changed: list[str]) -> tuple[Role, ...]:
+    if before.steps and after.steps is None:
+        if changed:
+            return ()
+        return (Role.IMAGE,)  # it builds the same, and refuses the image
+    if before.attention != after.attention:
+        if _leading_axes(before) == _leading_axes(after):
+            return (Role.HEAD_SIZE,)
+        return (Role.HEADS,)
     if not changed or before.steps is None:
         return ()  # only a forward pass tells the heads from their size, or from the MLP
-    lengths = {length for name in changed for length in before.own.tensors[name]}
-    return (Role.HIDDEN,) if value in lengths else (Role.RATIO,) if value * before.width in lengths else ()
+
+    lengths: set[int] = set()
+    for name in changed:
+        lengths.update(before.own.tensors[name])
+    if value in lengths:
+        return (Role.HIDDEN,)
+    if value * before.width in lengths:
+        return (Role.RATIO,)
+    return ()
 
 
-def _of_one_layer(old: Shape, new: Shape, value: int, other: int, has_company: bool) -> tuple[Role, ...]:
+def _leading_axes(observation: Observation) -> list[Shape]:
+    return [shape[:-1] for _, shape in observation.attention]
+
+
+def _of_one_layer(old: Shape, new: Shape, value: int, other: int, changes_a_table: bool) -> tuple[Role, ...]:
+    """Go by the power of the argument with which the layer's input grows: 1 for channels, and 2 for a patch's side."""
     if old[0] != new[0]:
         return (Role.CLASSES,) if old[0] == value else ()
     power = round(math.log(math.prod(new) / math.prod(old), other / value), 1)
-    if power == 1 and len(old) == 3 and old[2] != new[2]:
-        return (Role.PATCH,)  # of a signal
     if power == 1:
-        return (Role.PIXELS, Role.CHANNELS) if old[1:] == (value,) else (Role.CHANNELS,)
-    if power == 2:  # with a fixed number of patches, so does the image
-        return (Role.PATCH, Role.IMAGE) if not has_company else (Role.PATCH,)
-    return (Role.GRID,) if power < 0 else ()
+        if len(old) == 3 and old[2] != new[2]:
+            return (Role.PATCH,)  # of a signal
+        if old[1:] == (value,):
+            return Role.PIXELS, Role.CHANNELS
+        return (Role.CHANNELS,)
+    if power == 2:
+        if changes_a_table:
+            return (Role.PATCH,)
+        return Role.PATCH, Role.IMAGE  # with a fixed number of patches, the image acts in the same way
+    if power < 0:
+        return (Role.GRID,)
+    return ()
 
 
-def _of_a_table(rows: list[tuple[int, float]]) -> tuple[Role, ...]:
-    """`rows` are the argument's values, each with the length of the table."""
-    (value, length), *others = rows
-    slopes = [(more - length) / (other - value) for other, more in others]
+def _of_a_table(lengths: list[tuple[int, float]]) -> tuple[Role, ...]:
+    """Go by how a table of positions grows. `lengths` are the argument's values, each with the table's length."""
+    (value, length), *others = lengths
+    slopes = [(other_length - length) / (other - value) for other, other_length in others]
     if slopes[0] <= 0:
         return (Role.OTHER,)  # a stride
     if slopes[0] == slopes[-1] == 1 and 0 <= length - value <= _MOST_PREFIX:
-        return (Role.TOKEN_COUNT, Role.PATCH_COUNT) if length == value else (Role.PATCH_COUNT,)
+        if length == value:
+            return Role.TOKEN_COUNT, Role.PATCH_COUNT
+        return (Role.PATCH_COUNT,)
     if len(slopes) > 1 and math.isclose(*slopes, rel_tol=_NEARLY_LINEAR):
         return Role.IMAGE_HEIGHT, Role.IMAGE_WIDTH
-    return (Role.GRID, Role.IMAGE) if 0 <= length - value**2 <= _MOST_PREFIX else (Role.IMAGE,)
-
-
-def _held(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    yield "class", type(module).__name__
-    yield from module.named_parameters(recurse=False)
-    yield from module.named_buffers(recurse=False)
-    for name, value in vars(module).items():
-        if name not in _BOOKKEEPING and isinstance(value, Tensor | int | float | str):
-            yield name, value
-        elif callable(value) and hasattr(value, "__name__"):
-            yield name, value.__name__
-
-
-def _lies_in(path: str, outside: Collection[str]) -> bool:
-    return any(path == one or path.startswith(f"{one}.") for one in outside)
-
-
-def _is_loose(name: str, value: Any, outside: Collection[str]) -> bool:
-    """A number that the whole model keeps may belong to any of its parts."""
-    return name in outside or not isinstance(value, Tensor)
+    if 0 <= length - value**2 <= _MOST_PREFIX:
+        return Role.GRID, Role.IMAGE
+    return (Role.IMAGE,)

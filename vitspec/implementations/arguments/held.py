@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vitspec.implementations.arguments.roles import Role
-from vitspec.implementations.arguments.vocabulary import is_whole
+from vitspec.implementations.arguments.vocabulary import is_list, is_whole
 
 Pair = tuple[int, int]
 
@@ -29,13 +29,16 @@ class Held:
     side_width: int | None = None
 
     def with_argument(self, role: Role, value: Any) -> "Held":
+        """Return a copy that also holds what an argument of this role and value fixes."""
         match role:
             case Role.IMAGE | Role.IMAGE_PAIR:
                 return replace(self, image=as_pair(value))
             case Role.IMAGE_HEIGHT:
-                return replace(self, image=(value, self.image[1] if self.image else value))
+                _, width = self.image or (value, value)
+                return replace(self, image=(value, width))
             case Role.IMAGE_WIDTH:
-                return replace(self, image=(self.image[0] if self.image else value, value))
+                height, _ = self.image or (value, value)
+                return replace(self, image=(height, value))
             case Role.CHW:
                 return replace(self, channels=value[0], image=as_pair(value[1:]))
             case Role.HWC:
@@ -43,9 +46,11 @@ class Held:
             case Role.PATCH | Role.PATCH_PAIR:
                 return replace(self, patch=as_pair(value))
             case Role.PATCH_HEIGHT:
-                return replace(self, patch=(value, self.patch[1] if self.patch else value))
+                _, width = self.patch or (value, value)
+                return replace(self, patch=(value, width))
             case Role.PATCH_WIDTH:
-                return replace(self, patch=(self.patch[0] if self.patch else value, value))
+                height, _ = self.patch or (value, value)
+                return replace(self, patch=(height, value))
             case Role.GRID | Role.GRID_PAIR:
                 return replace(self, grid=as_pair(value))
             case Role.PATCH_COUNT | Role.TOKEN_COUNT:
@@ -59,15 +64,23 @@ class Held:
             case Role.WINDOW:
                 return replace(self, window=_longest(value))
             case Role.WIDTH | Role.HEADS | Role.HEAD_SIZE:
-                return replace(self, **{role.name.lower(): value[0] if isinstance(value, tuple | list) else value})
+                of_first_stage = value[0] if is_list(value) else value
+                return replace(self, **{role.name.lower(): of_first_stage})
             case Role.CHANNELS | Role.FRAMES | Role.TUBELET | Role.DEPTH | Role.SIDE_HEADS | Role.SIDE_WIDTH:
-                return replace(self, **{role.name.lower(): value}) if is_whole(value) else self
+                if is_whole(value):
+                    return replace(self, **{role.name.lower(): value})
         return self
 
 
 def as_pair(value: Any) -> Pair:
-    return (value, value) if isinstance(value, int) else (value[0], value[1])
+    """Return the two sides of a size that is one number or a pair."""
+    if isinstance(value, int):
+        return value, value
+    return value[0], value[1]
 
 
-def _longest(value: Any) -> int:
-    return max(map(_longest, value), default=0) if isinstance(value, tuple | list) else value or 0
+def _longest(window: Any) -> int:
+    """Return the longest side in a window, or in a list with one for each stage."""
+    if is_list(window):
+        return max(map(_longest, window), default=0)
+    return window or 0

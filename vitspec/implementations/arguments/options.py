@@ -1,80 +1,49 @@
 """The arguments that are no sizes, and whose names say plainly what they do. Each is then held to its word."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum
 from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
 
+from vitspec.implementations.arguments import vocabulary
 from vitspec.implementations.arguments.blueprint import Path, Values, is_inside
-from vitspec.implementations.arguments.plan import Plan
-from vitspec.implementations.arguments.roles import Role
-from vitspec.implementations.arguments.vocabulary import is_whole, settled, spellings
-
-
-class Sets(Enum):
-    """What an option sets, in the words of a finding."""
-
-    HIDDEN = "MLP width"
-    RATIO = "MLP ratio"
-    QKV_BIAS = "bias on queries and values"
-    QUERY_BIAS = "bias on queries"
-    VALUE_BIAS = "bias on values"
-    PROJECTION_BIAS = "bias on the attention output"
-    MLP_BIAS = "bias in the MLP"
-    ANY_BIAS = "bias"
-    QK_NORM = "norm on queries and keys"
-    HAS_LAYER_SCALE = "LayerScale"
-    LAYER_SCALE = "start of LayerScale"
-    EPS = "eps"
-    ACTIVATION = "activation"
-    NORM = "kind of norm"
-    DROPOUT = "dropout"
-    DROP_PATH = "stochastic depth"
-    PATCH_DROPOUT = "patch dropout"
-
+from vitspec.implementations.arguments.plan import ArgumentPlan
+from vitspec.implementations.arguments.roles import Role, Sets
+from vitspec.implementations.arguments.vocabulary import bare_name, is_whole, row_of, settled
 
 RATES = {Sets.DROPOUT, Sets.DROP_PATH, Sets.PATCH_DROPOUT}
 WIDTHS = {Sets.HIDDEN, Sets.RATIO}
 ODD_EPS, ODD_START = 3e-4, 0.375  # no model has these of itself
 
-_USE = "(use|with|has|add)?"
-_FLAGS = {
-    f"{_USE}(qkv|qv|inproj)bias": Sets.QKV_BIAS,
-    f"{_USE}(q|query)bias": Sets.QUERY_BIAS,
-    f"{_USE}(v|value)bias": Sets.VALUE_BIAS,
-    f"{_USE}(attn|attention)?(out|o|output)?proj(ection)?bias|{_USE}(attn|attention)?outbias": Sets.PROJECTION_BIAS,
-    f"{_USE}(mlp|ffn?|feedforward)bias": Sets.MLP_BIAS,
-    f"{_USE}(attn|attention|linear)?bias": Sets.ANY_BIAS,
-    f"{_USE}qk(layer|rms)?norm": Sets.QK_NORM,
-    f"{_USE}layerscale": Sets.HAS_LAYER_SCALE,
-}
-_NUMBERS = {
-    "((layer|rms)?norm|ln)?eps(ilon)?": Sets.EPS,
-    "initvalues|(init)?(layerscale|ls)(init)?(values?)?": Sets.LAYER_SCALE,
-    "(patch|token)drop(out)?(rate|prob|probability|ratio|p)?": Sets.PATCH_DROPOUT,
-}
-_LAYERS = {
-    "(hidden|mlp|ffn?)?(act|activation|nonlinearity)(layer|fn|func|function|class|cls|type|name)?": Sets.ACTIVATION,
-    "norm(layer|fn|class|cls)?": Sets.NORM,
-}
-_DROP_PATH = re.compile("droppath|pathdrop|stochasticdepth|dpr")
-# Any other name may as well mean the head, the stem or the optimiser. LayerScale's start may go into a norm's gain.
-_ONLY_BLOCKS = re.compile(".*(qkv|qk|ff|feedforward|intermediate|hidden(act|ratio)|mlp(ratio|act|bias)|norm|ln).*")
-_OF_TRAINING = re.compile("lr|learningrate|betas?|weightdecay|labelsmoothing")
-_ACTIVATIONS: dict[str, tuple[type, Any, str]] = {
-    "relu": (nn.ReLU, F.relu, "ReLU"),
-    "silu": (nn.SiLU, F.silu, "SiLU"),
-    "gelu": (nn.GELU, F.gelu, "GELU"),
-}
+# The options that take numbers, and those that take layers. All others of the table of names are flags.
+_NUMBERS = {Sets.EPS, Sets.LAYER_SCALE, Sets.PATCH_DROPOUT}
+_LAYERS = {Sets.ACTIVATION, Sets.NORM}
+
+
+@dataclass(frozen=True)
+class _Activation:
+    """The forms in which a constructor may take one activation."""
+
+    name: str
+    title: str
+    layer: type[nn.Module]
+    function: Callable[..., Any]
+
+
+_ACTIVATIONS = (
+    _Activation("relu", "ReLU", nn.ReLU, F.relu),
+    _Activation("silu", "SiLU", nn.SiLU, F.silu),
+    _Activation("gelu", "GELU", nn.GELU, F.gelu),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Option:
+    """An argument that promises to set something in the model."""
+
     path: Path
     sets: Sets
     value: Any  # as the model is built now
@@ -89,100 +58,153 @@ class Option:
 
     @property
     def is_of_attention(self) -> bool:
-        """Of a rate: whether its name puts it on the attention weights. The next two are likewise."""
-        return bool(re.search("att(n|ention|_)", self.name.lower())) and not self.is_beside_attention
+        """Whether the name of a rate puts it on the attention weights."""
+        return bool(vocabulary.ON_ATTENTION.search(self.name.lower())) and not self.is_beside_attention
 
     @property
     def is_beside_attention(self) -> bool:
-        return bool(
-            re.search("proj|(?<!drop)out|mlp|ff|hidden|resid|emb|pos", self.name.lower().replace("drop_out", ""))
-        )
+        """Whether the name of a rate puts it on a projection, the MLP or the embeddings."""
+        return bool(vocabulary.BESIDE_ATTENTION.search(self._site))
 
     @property
     def is_of_head(self) -> bool:
-        return bool(re.search("head|classifier|fc|(?<!drop)out", self.name.lower().replace("drop_out", "")))
+        """Whether the name of a rate may put it in the head."""
+        return bool(vocabulary.IN_HEAD.search(self._site))
+
+    @property
+    def _site(self) -> str:
+        return self.name.lower().replace("drop_out", "")  # whose "out" is no output
 
     def asks_for(self, value: Any) -> Any:
-        """`value` as recovery would measure it. None if it leaves the choice to the model."""
-        layer = value.func if isinstance(value, partial) else type(value) if isinstance(value, nn.Module) else value
+        """Return a value of this option as recovery would measure it, or None if it leaves the choice to the model."""
+        layer = value
+        if isinstance(value, partial):
+            layer = value.func
+        elif isinstance(value, nn.Module):
+            layer = type(value)
+
         if self.sets is Sets.ACTIVATION:
-            text = layer.lower() if isinstance(layer, str) else layer
-            return next((name for name, forms in _ACTIVATIONS.items() if text in (name, *forms)), None)
+            form = layer.lower() if isinstance(layer, str) else layer
+            for activation in _ACTIVATIONS:
+                if form in (activation.name, activation.layer, activation.function):
+                    return activation.name
+            return None
         if self.sets is Sets.NORM:
-            return "layer" if layer is nn.LayerNorm else "rms" if layer is nn.RMSNorm else None
-        return value if isinstance(value, bool) or value else None
+            if layer is nn.LayerNorm:
+                return "layer"
+            return "rms" if layer is nn.RMSNorm else None
+        if isinstance(value, bool):
+            return value
+        return value or None
 
 
-def options_of(plan: Plan, values: Values) -> Iterator[Option]:
-    """`values` are the arguments that are passed now. One that only **kwargs may take has promised nothing."""
+def options_of(plan: ArgumentPlan, values: Values) -> Iterator[Option]:
+    """Yield the options among a constructor's arguments. `values` are those that are passed now."""
     slots = plan.blueprint.slots()
-    trains = any(_OF_TRAINING.fullmatch(spellings(path)[-1]) for path in slots)
+    trains = any(row_of(path).is_of_training for path in slots)
     for path, slot in slots.items():
-        value, name = values.get(path, slot.default), spellings(path)[-1]
-        is_inside_given = is_inside(path, plan.given)
-        if slot.named and not slot.is_aside and not is_inside_given and (sets := _sets(plan, path, value)):
-            is_sure = bool(_ONLY_BLOCKS.fullmatch(name)) or name == "actlayer"
-            is_vague = name == "p" or (name in ("eps", "epsilon") and (trains or len(path) > 1))
-            is_vague |= sets is Sets.HIDDEN and not settled(path) and len(path) > 1
-            others = _others(sets, name, value, slot.annotation)
-            yield Option(path, sets, value, others, path in plan.given, is_sure, is_vague)
+        # An argument that only **kwargs may take has promised nothing.
+        if not slot.named or slot.is_aside or is_inside(path, plan.given):
+            continue
+        value, name = values.get(path, slot.default), bare_name(path)
+        sets = _what_it_sets(path, plan.roles.get(path), value)
+        if sets is not None:
+            yield Option(
+                path,
+                sets,
+                value,
+                others=_other_values(sets, name, value, slot.annotation),
+                is_fixed=path in plan.given,
+                is_sure=bool(vocabulary.ONLY_BLOCKS.fullmatch(name)),
+                may_be_unused=_may_be_unused(path, sets, trains),
+            )
 
 
-def _sets(plan: Plan, path: Path, value: Any) -> Sets | None:
-    role, name = plan.roles.get(path), spellings(path)[-1]
+def _may_be_unused(path: Path, sets: Sets, trains: bool) -> bool:
+    """Tell whether a name is too vague to be sure of: an `eps` beside a learning rate may be the optimiser's."""
+    name, is_in_config = bare_name(path), len(path) > 1
+    if name in ("eps", "epsilon"):
+        return trains or is_in_config
+    return name == "p" or (sets is Sets.HIDDEN and is_in_config and not settled(path))
+
+
+def _what_it_sets(path: Path, role: Role | None, value: Any) -> Sets | None:
     if role is Role.DROPOUT:
-        # A default this high is the chance to keep.
-        return None if value >= 0.5 and _DROP_PATH.search(name) else _rate_of(name)
+        is_drop_path = vocabulary.DROP_PATH.search(bare_name(path))
+        if value >= 0.5 and is_drop_path:  # a default this high is the chance to keep
+            return None
+        return Sets.DROP_PATH if is_drop_path else Sets.DROPOUT
     if role is not None:
         return {Role.HIDDEN: Sets.HIDDEN, Role.RATIO: Sets.RATIO}.get(role)
-    if isinstance(value, bool):
-        table = _FLAGS
-    elif isinstance(value, int | float):
-        table = _NUMBERS
-    else:
-        table = _NUMBERS | _LAYERS if value is None else _LAYERS if callable(value) or isinstance(value, str) else {}
-    return next((sets for pattern, sets in table.items() if re.fullmatch(pattern, name)), None)
+    for sets in row_of(path).options:
+        if _has_the_type_for(sets, value):
+            return sets
+    return None
 
 
-def _rate_of(name: str) -> Sets:
-    return Sets.DROP_PATH if _DROP_PATH.search(name) else Sets.DROPOUT
+def _has_the_type_for(sets: Sets, value: Any) -> bool:
+    if sets in _NUMBERS:
+        return value is None or vocabulary.is_number(value)
+    if sets in _LAYERS:
+        return value is None or callable(value) or isinstance(value, str)
+    return isinstance(value, bool)
 
 
-def _others(sets: Sets, name: str, value: Any, annotation: Any) -> tuple[Any, ...]:
+def _other_values(sets: Sets, name: str, value: Any, annotation: Any) -> tuple[Any, ...]:
+    """Return values to change an option to. A rate gets none, since it is set with the drawn size."""
     match sets:
         case Sets.HIDDEN:
             return ((value or 0) + 16,)
+        case Sets.RATIO if is_whole(value) and annotation is not float:
+            return _unlike(value, 3, 4)
         case Sets.RATIO:
-            return (3 + (value == 3),) if is_whole(value) and annotation is not float else (2.5 + (value == 2.5),)
+            return _unlike(value, 2.5, 3.5)
         case Sets.EPS:
-            return (ODD_EPS * (1 + (value == ODD_EPS)),)
+            return _unlike(value, ODD_EPS, 2 * ODD_EPS)
         case Sets.LAYER_SCALE:
-            return (ODD_START * (1 + (value == ODD_START)),)
+            return _unlike(value, ODD_START, 2 * ODD_START)
         case Sets.ACTIVATION:
-            return _activations(name, value)
+            return _other_activations(name, _without_partial(value))
         case Sets.NORM:
-            layer = value.func if isinstance(value, partial) else value
-            return (nn.LayerNorm if layer is nn.RMSNorm else nn.RMSNorm,) if _is_class(name, layer) else ()
-    return () if sets in RATES else (not value,)
+            return _other_norms(name, _without_partial(value))
+    if sets in RATES:
+        return ()
+    return (not value,)
 
 
-def _is_class(name: str, value: Any) -> bool:
+def _unlike(value: Any, first: int | float, second: int | float) -> tuple[int | float]:
+    return (second,) if value == first else (first,)
+
+
+def _without_partial(value: Any) -> Any:
+    return value.func if isinstance(value, partial) else value
+
+
+def _takes_a_class(name: str, value: Any) -> bool:
     return isinstance(value, type) or (value is None and name.endswith(("layer", "class", "cls")))
 
 
-def _activations(name: str, value: Any) -> tuple[Any, ...]:
-    """Other activations, in the form that the present one has: a class, a module, a function or a name."""
-    layer = value.func if isinstance(value, partial) else value
-    forms: list[Any] = []
-    for text, (kind, function, title) in _ACTIVATIONS.items():
-        if layer in (kind, function) or isinstance(layer, kind) or (isinstance(layer, str) and layer.lower() == text):
+def _other_norms(name: str, present: Any) -> tuple[Any, ...]:
+    if not _takes_a_class(name, present):
+        return ()
+    if present is nn.RMSNorm:
+        return (nn.LayerNorm,)
+    return (nn.RMSNorm,)
+
+
+def _other_activations(name: str, present: Any) -> tuple[Any, ...]:
+    """Return other activations in the form that the present one has: a name, a class, a module or a function."""
+    others: list[Any] = []
+    for activation in _ACTIVATIONS:
+        if present in (activation.layer, activation.function) or isinstance(present, activation.layer):
             continue
-        if isinstance(layer, str):
-            forms.append(text if layer.islower() else title)
-        elif _is_class(name, layer):
-            forms.append(kind)
-        elif isinstance(layer, nn.Module):
-            forms.append(kind())
-        elif layer is not None:
-            forms.append(function)
-    return tuple(forms)
+        if isinstance(present, str):
+            if present.lower() != activation.name:
+                others.append(activation.name if present.islower() else activation.title)
+        elif _takes_a_class(name, present):
+            others.append(activation.layer)
+        elif isinstance(present, nn.Module):
+            others.append(activation.layer())
+        elif present is not None:
+            others.append(activation.function)
+    return tuple(others)

@@ -1,9 +1,11 @@
-"""The meanings that an argument can have."""
+"""The meanings that an argument can have: a `Role` if it is a size, and a `Sets` if it is an option."""
 
 from enum import Enum, auto
 
 
 class Role(Enum):
+    """What an argument is taken to be, so that a drawn size can give it a value."""
+
     IMAGE = auto()  # one side
     IMAGE_PAIR = auto()
     IMAGE_HEIGHT = auto()
@@ -31,7 +33,7 @@ class Role(Enum):
     BATCH = auto()
     DROPOUT = auto()
     OTHER = auto()  # the name is also used for something that is no size of a ViT
-    # The rest are named in family_names.py.
+    # The rest belong to models with time, windows, stages, a mask or a decoder.
     FRAMES = auto()
     TUBELET = auto()  # frames in one patch
     VOLUME = auto()  # frames, height and width
@@ -44,6 +46,7 @@ class Role(Enum):
     PER_STAGE = auto()  # any other list with an entry for each stage
     CHOSEN_BLOCKS = auto()  # the indices of those that differ, as global ones do
     TAPS = auto()  # the indices of the blocks that a head reads
+    MASK_RATIO = auto()  # which is read, and never drawn
     SIDE_WIDTH = auto()  # of a decoder or a neck
     SIDE_HIDDEN = auto()
     SIDE_HEADS = auto()
@@ -58,3 +61,25 @@ CLIP = {Role.FRAMES, Role.TUBELET, Role.VOLUME, Role.TUBE}
 INDICES = {Role.CHOSEN_BLOCKS, Role.TAPS}
 SIDES = {Role.SIDE_WIDTH, Role.SIDE_HIDDEN, Role.SIDE_HEADS, Role.SIDE_DEPTH}
 STRUCTURE = IMAGE | PATCH | GRID | WIDTHS | CLIP | {Role.DEPTH, Role.WINDOW}
+
+
+class Sets(Enum):
+    """What an option sets, in the words of a finding."""
+
+    HIDDEN = "MLP width"
+    RATIO = "MLP ratio"
+    QKV_BIAS = "bias on queries and values"
+    QUERY_BIAS = "bias on queries"
+    VALUE_BIAS = "bias on values"
+    PROJECTION_BIAS = "bias on the attention output"
+    MLP_BIAS = "bias in the MLP"
+    ANY_BIAS = "bias"
+    QK_NORM = "norm on queries and keys"
+    HAS_LAYER_SCALE = "LayerScale"
+    LAYER_SCALE = "start of LayerScale"
+    EPS = "eps"
+    ACTIVATION = "activation"
+    NORM = "kind of norm"
+    DROPOUT = "dropout"
+    DROP_PATH = "stochastic depth"
+    PATCH_DROPOUT = "patch dropout"

@@ -1,5 +1,6 @@
-"""Read a blueprint off a class, a factory function or a config object."""
+"""Read the arguments of a class, a factory function or a config object, without building a model."""
 
+import ast
 import copy
 import dataclasses
 import inspect
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from vitspec.frameworks.registry import framework_of, is_a_frameworks_own, is_model, is_model_kind, key_arguments
 from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Slot
-from vitspec.implementations.arguments.family_names import is_of_a_family
+from vitspec.implementations.arguments.family_readings import is_of_a_family
 from vitspec.implementations.arguments.roles import STRUCTURE, Role
 from vitspec.implementations.arguments.vocabulary import evident, meanings
 
@@ -22,99 +23,124 @@ _VISION = "vision_config"
 
 
 def of_callable(target: Callable[..., Any], depth: int = 0) -> Blueprint:
-    keys = key_arguments(target)
-    parameters = [each for each in _parameters(target) if each.name not in keys]
+    """Read the arguments of a class or a function, with those of its configs and those that **kwargs may reach."""
+    random_keys = key_arguments(target)
     members: dict[str, Slot | Blueprint] = {}
-    for each in parameters:
-        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-            members[each.name] = _member(target, each, depth)
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    takes_any = False
+    for parameter in _parameters(target):
+        if parameter.name in random_keys:
+            continue
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            members[parameter.name] = _member(target, parameter, depth)
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            takes_any = True
     if takes_any and depth < _DEEPEST:
-        members |= {name: slot for name, slot in _passed_on(target, depth).items() if name not in members}
+        for name, slot in _passed_on(target, depth).items():
+            members.setdefault(name, slot)
     if isinstance(target, partial):
-        members = {
-            name: each for name, each in members.items() if name not in target.keywords or isinstance(each, Slot)
-        }
+        for name in target.keywords:
+            if isinstance(members.get(name), Blueprint):  # a config that is bound stays as it is
+                del members[name]
     return Blueprint(f"{getattr(_bare(target), '__name__', 'model')}(", target, members, open=takes_any)
 
 
 def of_config_class(kind: type, depth: int = 0) -> Blueprint:
-    """For a dataclass or any class whose constructor takes the settings, or one that holds them as attributes."""
+    """Read a dataclass or any class whose constructor takes the settings, or one that holds them as attributes."""
     blueprint = of_callable(kind, depth)
     if not blueprint.members and not blueprint.open and not inspect.isabstract(kind):
         return of_config(kind(), "", depth)
+
+    members: dict[str, Slot | Blueprint] = {}
     # A size can also be a property that the constructor sets, as the number of labels is in transformers.
-    properties = [name for name, each in inspect.getmembers(kind) if isinstance(each, property) and each.fset]
-    settable = {name: Slot(1) for name in properties if Role.CLASSES in meanings((name,))}
-    guessed = {name for name, each in blueprint.members.items() if isinstance(each, Slot) and not each.named}
-    members = {name: each for name, each in blueprint.members.items() if name not in guessed & settable.keys()}
-    towers = towers_of(kind(), depth) if _VISION in getattr(kind, "sub_configs", ()) and depth < _DEEPEST else {}
-    return dataclasses.replace(blueprint, members={**settable, **members, **towers})
+    for name, attribute in inspect.getmembers(kind):
+        if isinstance(attribute, property) and attribute.fset and Role.CLASSES in meanings((name,)):
+            members[name] = Slot(1)
+    for name, member in blueprint.members.items():
+        is_guessed = isinstance(member, Slot) and not member.named
+        if not (is_guessed and name in members):
+            members[name] = member
+    if _VISION in getattr(kind, "sub_configs", ()) and depth < _DEEPEST:
+        members |= towers_of(kind(), depth)
+    return dataclasses.replace(blueprint, members=members)
 
 
 def towers_of(config: Any, depth: int = 0) -> dict[str, Blueprint]:
-    """The configs inside that of a composite model of transformers, whose classes only an instance shows."""
+    """Read the configs inside that of a composite model of transformers, whose classes only an instance shows."""
     names = getattr(config, "sub_configs", ())
-    inner = {name: getattr(config, name, None) for name in names} if _VISION in names else {}
-    return {name: _like(one, depth + 1) for name, one in inner.items() if one is not None}
+    if _VISION not in names:
+        return {}
+    towers = {}
+    for name in names:
+        inner = getattr(config, name, None)
+        if inner is not None:
+            towers[name] = _of_tower(inner, depth + 1)
+    return towers
 
 
-def _like(config: Any, depth: int) -> Blueprint:
-    """For new configs of that class, which begin with the values of this one and work out anew what it derived."""
+def _of_tower(config: Any, depth: int) -> Blueprint:
+    """Describe new configs of this one's class, which begin with its values and work out anew what it derived."""
     blueprint = of_config_class(type(config), depth)
-    slots = {name: one for name, one in blueprint.members.items() if isinstance(one, Slot) and one.default is not None}
-    own = {
-        name: getattr(config, name) for name, one in slots.items() if getattr(config, name, one.default) != one.default
-    }
-    members = {**blueprint.members, **{name: dataclasses.replace(slots[name], default=own[name]) for name in own}}
+    members, own = dict(blueprint.members), {}
+    for name, member in blueprint.members.items():
+        if isinstance(member, Slot) and member.default is not None:
+            value = getattr(config, name, member.default)
+            if value != member.default:
+                own[name] = value
+                members[name] = dataclasses.replace(member, default=value)
 
     def make(**changes: Any) -> Any:
-        return type(config)(**own | changes) if changes else copy.deepcopy(config)
+        if not changes:
+            return copy.deepcopy(config)
+        return type(config)(**own | changes)
 
     return dataclasses.replace(blueprint, make=make, members=members, required=False, is_tower=True)
 
 
 def of_config(base: Any, name: str, depth: int = 0) -> Blueprint:
-    """For a dict, namespace or config object that exists already: its copies differ in the members that are set."""
-    members = {key: _held(value, f"{name}.{key}", depth + 1) for key, value in entries(base).items()}
+    """Read a dict, namespace or config object that exists already. Its copies differ in the members that are set."""
+    members = {key: _of_value(value, f"{name}.{key}", depth + 1) for key, value in entries(base).items()}
     if isinstance(base, Mapping):
         opening = f"dict({name}, " if name.isidentifier() else "dict("
+    elif isinstance(base, type):
+        opening = f"{base.__name__}("
     else:
-        opening = f"{(base if isinstance(base, type) else type(base)).__name__}("
+        opening = f"{type(base).__name__}("
     return Blueprint(opening, partial(_amended, base), members, open=isinstance(base, Mapping))
 
 
 def entries(config: Any) -> dict[str, Any]:
-    """The settings in a config object; none if it is something else."""
+    """Return the settings in a config object, or none if it is something else."""
     if is_model(config) or isinstance(config, Tensor | ModuleType | partial) or inspect.isroutine(config):
         return {}
-    if isinstance(config, type) and (is_model_kind(config) or dataclasses.is_dataclass(config)):
+    is_class = isinstance(config, type)
+    if is_class and (is_model_kind(config) or dataclasses.is_dataclass(config)):
         return {}
     if dataclasses.is_dataclass(config):
         found = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init}
     elif isinstance(config, tuple) and hasattr(config, "_fields"):
         found = dict(zip(config._fields, config, strict=True))
-    elif not isinstance(config, type) and all(hasattr(type(config), each) for each in ("items", "__getitem__")):
+    elif not is_class and hasattr(type(config), "items") and hasattr(type(config), "__getitem__"):
         found = dict(config.items())
     elif hasattr(config, "__dict__"):
-        found = {**({} if isinstance(config, type) else vars(type(config))), **vars(config)}
-        found = {key: value for key, value in found.items() if not hasattr(value, "__get__")}
+        attributes = dict(vars(config)) if is_class else {**vars(type(config)), **vars(config)}
+        found = {key: value for key, value in attributes.items() if not hasattr(value, "__get__")}
     else:
         return {}
     return {key: value for key, value in found.items() if isinstance(key, str) and not key.startswith("_")}
 
 
 def sizes_in(blueprint: Blueprint) -> int:
-    """How many members look like sizes of a ViT."""
+    """Count the arguments whose names look like sizes of a ViT."""
     return sum(bool(STRUCTURE.intersection(meanings(path))) for path in blueprint.slots())
 
 
 def namespace_of(target: Any) -> dict[str, Any]:
-    """The globals that a function or a constructor sees."""
+    """Return the globals that a function or a constructor sees."""
     return getattr(_function(target), "__globals__", {})
 
 
 def names_in(code: CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that some code names, also in the functions inside it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -122,6 +148,7 @@ def names_in(code: CodeType) -> Iterator[str]:
 
 
 def constants_in(code: CodeType) -> Iterator[Any]:
+    """Yield the constants of some code, also those of the functions inside it."""
     for constant in code.co_consts:
         yield constant
         if isinstance(constant, CodeType):
@@ -129,6 +156,7 @@ def constants_in(code: CodeType) -> Iterator[Any]:
 
 
 def _amended(base: Any, /, **changes: Any) -> Any:
+    """Copy a config of any kind, with some settings changed."""
     if isinstance(base, type):
         return type(base.__name__, (base,), changes)
     if hasattr(base, "__dataclass_fields__"):
@@ -144,7 +172,8 @@ def _amended(base: Any, /, **changes: Any) -> Any:
     return config
 
 
-def _held(value: Any, name: str, depth: int) -> Slot | Blueprint:
+def _of_value(value: Any, name: str, depth: int) -> Slot | Blueprint:
+    """Read a default as a config if it holds any size, and else as one value."""
     if depth < _DEEPEST and entries(value):
         config = of_config(value, name, depth)
         if any(meanings((name.rpartition(".")[2], *path)) for path in config.slots()):
@@ -153,20 +182,23 @@ def _held(value: Any, name: str, depth: int) -> Slot | Blueprint:
 
 
 def _member(owner: Any, parameter: inspect.Parameter, depth: int) -> Slot | Blueprint:
+    """Read one parameter: as a config if its default or its annotation is one, and else as one value."""
     default, annotation = parameter.default, _resolved(parameter.annotation, owner)
     field = getattr(owner, "__dataclass_fields__", {}).get(parameter.name)
     if field and field.default_factory is not dataclasses.MISSING:
         default = field.default_factory()
+
     # A dataclass stands in for an instance of it, since both give their fields' defaults as attributes.
-    is_dataclass = isinstance(default, type) and dataclasses.is_dataclass(default) and _may_be_config(default)
-    if is_dataclass and depth < _DEEPEST and sizes_in(config := of_config_class(default, depth + 1)):
-        return dataclasses.replace(config, required=False, is_class_default=True)
+    if depth < _DEEPEST and isinstance(default, type) and dataclasses.is_dataclass(default) and _may_be_config(default):
+        config = of_config_class(default, depth + 1)
+        if sizes_in(config):
+            return dataclasses.replace(config, required=False, is_class_default=True)
     if default is not REQUIRED and default is not None:
-        name = next((key for key, value in namespace_of(owner).items() if value is default), parameter.name)
-        return _held(default, name, depth)
+        return _of_value(default, _global_name(default, owner) or parameter.name, depth)
+
     kinds = [annotation, *get_args(annotation)]
     if parameter.name == "config":
-        kinds.insert(0 if annotation is None else 1, getattr(owner, "config_class", None))
+        kinds.insert(1, getattr(owner, "config_class", None))
     for kind in kinds:
         if depth < _DEEPEST and _may_be_config(kind):
             config = of_config_class(kind, depth + 1)
@@ -175,6 +207,13 @@ def _member(owner: Any, parameter: inspect.Parameter, depth: int) -> Slot | Blue
             if any(meanings((parameter.name, *path)) for path in own):
                 return dataclasses.replace(config, required=default is REQUIRED)
     return Slot(default, annotation)
+
+
+def _global_name(value: Any, owner: Any) -> str | None:
+    for name, other in namespace_of(owner).items():
+        if other is value:
+            return name
+    return None
 
 
 def _is_property(kind: type, name: str) -> bool:
@@ -190,55 +229,81 @@ def _may_be_config(kind: Any) -> bool:
 
 
 def _resolved(annotation: Any, owner: Any) -> Any:
-    if isinstance(annotation, str):
-        # A name that is imported only for type checkers says nothing at run time.
-        with suppress(NameError, AttributeError, SyntaxError, TypeError):
-            return eval(annotation, dict(namespace_of(owner)))
+    """Return an annotation as an object, or None if there is none."""
+    if annotation is REQUIRED:
         return None
-    return None if annotation is REQUIRED else annotation
+    if not isinstance(annotation, str):
+        return annotation
+    try:
+        return eval(annotation, dict(namespace_of(owner)))
+    except (NameError, AttributeError, SyntaxError, TypeError):  # as for a name that only type checkers import
+        return None
 
 
 def _bare(target: Any) -> Any:
-    return _bare(target.func) if isinstance(target, partial) else target
+    while isinstance(target, partial):
+        target = target.func
+    return target
 
 
 def _function(target: Any) -> Any:
+    """Return the function whose code runs when a class, a partial or a decorated function is called."""
     target = _bare(target)
-    return inspect.unwrap(target.__init__ if inspect.isclass(target) else target)
+    if inspect.isclass(target):
+        target = target.__init__
+    return inspect.unwrap(target)
 
 
 def _parameters(target: Any) -> list[inspect.Parameter]:
-    if framework_of(target):  # whose metaclasses hide the constructor. linen adds these two to every module
-        own = list(inspect.signature(target.__init__).parameters.values())[1:]
-        return [each for each in own if each.name not in ("parent", "name") or each.default is REQUIRED]
-    if inspect.isclass(target) and target.__init__ in (nn.Module.__init__, object.__init__):
-        return list(inspect.signature(target).parameters.values()) if issubclass(target, tuple) else []
+    if framework_of(target):  # whose metaclasses hide the constructor
+        _, *parameters = inspect.signature(target.__init__).parameters.values()
+        return [parameter for parameter in parameters if not _is_added_by_linen(parameter)]
+    has_no_constructor = inspect.isclass(target) and target.__init__ in (nn.Module.__init__, object.__init__)
+    if has_no_constructor and not issubclass(target, tuple):
+        return []
     try:
         return list(inspect.signature(target).parameters.values())
     except ValueError:  # written in C
         return []
 
 
-def _passed_on(target: Any, depth: int) -> dict[str, Slot | Blueprint]:
-    """The sizes that **kwargs may reach: a base class's, those of something it calls, and keys that it reads."""
+def _is_added_by_linen(parameter: inspect.Parameter) -> bool:
+    return parameter.name in ("parent", "name") and parameter.default is not REQUIRED
+
+
+def _passed_on(target: Any, depth: int) -> dict[str, Slot]:
+    """Guess the sizes that **kwargs may reach: a base class's, those of something it calls, and keys that it reads."""
     target = _bare(target)
     code = getattr(_function(target), "__code__", None)
     if code is None:
         return {}
-    owners = [kind for kind in getattr(target, "__mro__", ()) if "__init__" in vars(kind)]
+    candidates: dict[str, Slot | Blueprint] = {}
+    for constant in code.co_consts:
+        if isinstance(constant, str) and constant.isidentifier():
+            candidates[constant] = Slot(None)
+    callees = [of_callable(callee, depth + 1) for callee in _callees(target, code)]
+    if callees:
+        candidates |= max(callees, key=sizes_in).members
+
+    slots = {}
+    for name, member in candidates.items():
+        if isinstance(member, Slot) and _may_be_hoped_for(name, member):
+            slots[name] = dataclasses.replace(member, named=False)
+    return slots
+
+
+def _callees(target: Any, code: CodeType) -> list[Any]:
+    """List what a constructor may pass its **kwargs to: its base class, and the models and functions that it names."""
+    with_constructors = [kind for kind in getattr(target, "__mro__", ()) if "__init__" in vars(kind)]
+    bases = with_constructors[1:2]
+    if framework_of(target):  # whose **kwargs go to its base class
+        return [base for base in bases if not is_a_frameworks_own(base)]
     scope = namespace_of(target)
     mentioned = [scope.get(name) for name in names_in(code)]
-    mentioned += [vars(each).get(name) for each in mentioned if isinstance(each, ModuleType) for name in code.co_names]
-    callees: list[Any] = [*owners[1:2], *(each for each in mentioned if _builds_models(each) and each is not target)]
-    if framework_of(target):  # whose **kwargs go to its base class
-        callees = [owner for owner in owners[1:2] if not is_a_frameworks_own(owner)]
-    found = max((of_callable(callee, depth + 1) for callee in callees), key=sizes_in, default=None)
-    keys = {key: Slot(None) for key in code.co_consts if isinstance(key, str) and key.isidentifier()}
-    return {
-        name: dataclasses.replace(slot, named=False)
-        for name, slot in {**keys, **(found.members if found else {})}.items()
-        if isinstance(slot, Slot) and _may_be_hoped_for(name, slot)
-    }
+    for value in list(mentioned):
+        if isinstance(value, ModuleType):
+            mentioned += [vars(value).get(name) for name in code.co_names]
+    return bases + [value for value in mentioned if _builds_models(value) and value is not target]
 
 
 def _may_be_hoped_for(name: str, slot: Slot) -> bool:
@@ -250,3 +315,44 @@ def _builds_models(callee: Any) -> bool:
     if inspect.isclass(callee):
         return is_model_kind(callee) and not (callee.__module__.startswith("torch.") or is_a_frameworks_own(callee))
     return inspect.isfunction(callee) and not callee.__module__.startswith("torch.")
+
+
+def with_examples(blueprint: Blueprint) -> Blueprint:
+    """Give required arguments the values of the file's first call, or its argparse defaults. Nothing is run."""
+    try:
+        tree = ast.parse(inspect.getsource(inspect.getmodule(blueprint.make) or blueprint.make))
+    except (OSError, TypeError):  # built in a notebook or a shell, so there is no file
+        return blueprint
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    written = [*_argparse_defaults(calls), *_arguments_of_first_call(calls, blueprint)]
+
+    scope, examples = namespace_of(blueprint.make), {}
+    for name, node in written:
+        if isinstance(node, ast.Name) and isinstance(scope.get(node.id), int | float):
+            examples[name] = scope[node.id]
+        else:
+            with suppress(ValueError, TypeError):  # an expression, which only running the file would settle
+                examples[name] = ast.literal_eval(node)
+    for path, slot in blueprint.slots().items():
+        if slot.default is REQUIRED and path[-1] in examples:
+            blueprint = blueprint.having(path, dataclasses.replace(slot, default=examples[path[-1]], supplied=True))
+    return blueprint
+
+
+def _arguments_of_first_call(calls: list[ast.Call], blueprint: Blueprint) -> list[tuple[str, ast.expr]]:
+    for call in calls:
+        if ast.unparse(call.func) == getattr(blueprint.make, "__name__", None):
+            keywords = [(keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg]
+            return [*zip(blueprint.members, call.args, strict=False), *keywords]
+    return []
+
+
+def _argparse_defaults(calls: list[ast.Call]) -> Iterator[tuple[str, ast.expr]]:
+    for call in calls:
+        flags = [node.value for node in call.args if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+        if not flags or not ast.unparse(call.func).endswith(".add_argument"):
+            continue
+        name = max(flags, key=len).lstrip("-").replace("-", "_")
+        for keyword in call.keywords:
+            if keyword.arg == "default":
+                yield name, keyword.value

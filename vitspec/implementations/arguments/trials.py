@@ -1,67 +1,127 @@
 """Build a model by a plan at a size whose numbers are easy to tell apart, and see what happens."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
 
 from vitspec.config.settings import Settings
-from vitspec.implementations.arguments.blueprint import Path
+from vitspec.errors import VitspecError
+from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values
 from vitspec.implementations.arguments.family import PLAIN
-from vitspec.implementations.arguments.plan import Plan
+from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import GRID, PATCH, Role
 from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.implementations.family_sizes import is_guesswork, suited
-from vitspec.implementations.layouts import Layout, layouts_of
-from vitspec.implementations.running.construction import Made, Refusal, construct, parameter_count
-from vitspec.implementations.running.inputs import (
-    first_running,
-    likely_channels,
-    likely_shapes,
-    likely_shapes_around,
-)
+from vitspec.implementations.layouts import InputShape, Layout, layouts_of
+from vitspec.implementations.running.construction import BuiltModel, Refusal, construct, parameter_count
+from vitspec.implementations.running.inputs import first_running, likely_channels, likely_shapes, likely_shapes_around
 from vitspec.implementations.running.observation import Outcome, axis_counts, has_stem, projects
 from vitspec.implementations.sizes import Size
 
 # No number here is a small multiple of another, so each can be recognised in the shapes of the parameters.
 PROBE = Size((3, 3), patch=4, channels=3, heads=2, head_size=20, depth=2, hidden=56, classes=7, batch=3, dropout=True)
+# For the whole search of one constructor. It is a count, since seconds would make a verdict depend on the machine.
+MOST_BUILDS = 10_000
 
 _MOST_CRASHES = 4
 _REJECTED_KEYWORD = re.compile(r"(?:unexpected|multiple values for) (?:keyword )?argument[s():]* \[?'(\w+)'")
+_SHOWN_BY_PATCHES = {*PATCH, *GRID, Role.PIXELS}
+
+
+class OutOfBuilds(VitspecError):
+    """The search has spent its budget. This ends it, and does not lead to another guess."""
+
+
+@dataclass
+class BuildCount:
+    """The builds that one search has made, under whichever settings."""
+
+    spent: int = 0
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Makes every build of one search, within `MOST_BUILDS` and each within the memory limit."""
+
+    settings: Settings
+    builds: BuildCount = field(default_factory=BuildCount)
+
+    def build(self, blueprint: Blueprint, values: Values, quick: bool = False) -> BuiltModel:
+        """Call the constructor. Raises Refusal if it raises, and OverLimit if the model is too large or too slow."""
+        if self.builds.spent >= MOST_BUILDS:
+            raise OutOfBuilds(
+                f"{blueprint.name} was built {MOST_BUILDS:,} times, and its arguments are still not understood. Set "
+                "them with --vit-arg KEY=VALUE, or name a factory that builds the model."
+            )
+        self.builds.spent += 1
+        return construct(blueprint, values, self.settings.seed, self.settings, quick)
+
+    def with_settings(self, **changes: Any) -> "Builder":
+        """Return a builder with other settings, which draws on the same budget."""
+        return replace(self, settings=replace(self.settings, **changes))
 
 
 @dataclass(frozen=True)
 class Trial:
-    plan: Plan  # with what the trial found out
+    """A model that was built by a plan, and what came of calling it."""
+
+    plan: ArgumentPlan  # with what the trial found out
     size: Size
-    made: Made
+    made: BuiltModel
     outcome: Outcome
-    lazy: bool  # whether the forward pass made parameters
+    builder: Builder
+    lazy: bool = False  # whether the forward pass made parameters
 
     @property
     def runs(self) -> bool:
         return not isinstance(self.outcome, Exception)
 
+    @property
+    def settings(self) -> Settings:
+        return self.builder.settings
+
+    @property
+    def values(self) -> dict[Path, Any]:
+        """The arguments that the model was built with."""
+        return self.plan.values(self.size)
+
+    @property
+    def input_shape(self) -> InputShape:
+        return self.plan.input_shape(self.size)
+
     def shows(self, role: Role) -> bool:
-        """Whether the model bears out that an argument has this role."""
+        """Tell whether the model bears out that an argument has this role."""
         model, sizes = self.made.model, self.plan.sizes(self.size)
-        if role in PATCH or role in GRID or role is Role.PIXELS:
+        if role in _SHOWN_BY_PATCHES:
             return projects(model, sizes[Role.PIXELS]) and not has_stem(model)
         if role is Role.WIDTH:
             counts = axis_counts(model)
             return counts[sizes[Role.WIDTH]] > max(counts[sizes[Role.HIDDEN]], 2 * self.size.depth)
         if role is Role.CLASSES:
-            return isinstance(self.outcome, list) and any(self.value_of(role) in shape[1:] for shape in self.outcome)
+            return self._outputs_its_classes()
         return role not in (Role.DEPTH, Role.HEADS, Role.HEAD_SIZE)
 
-    def value_of(self, role: Role) -> int:
-        values = self.plan.values(self.size)
-        return next(values[path] for path, each in self.plan.roles.items() if each is role and path in values)
+    def _outputs_its_classes(self) -> bool:
+        if isinstance(self.outcome, Exception):
+            return False
+        values = self.values
+        for path, role in self.plan.roles.items():
+            if role is Role.CLASSES and path in values:
+                return any(values[path] in shape[1:] for shape in self.outcome)
+        return False
 
     @property
     def doubts(self) -> list[Path]:
         """The ambiguous arguments whose reading the model does not bear out."""
-        checkable = {*PATCH, *GRID, Role.PIXELS, Role.WIDTH}
-        ambiguous = {path: role for path, role in self.plan.roles.items() if role in checkable and not settled(path)}
-        return [path for path, role in ambiguous.items() if path not in self.plan.family.roles and not self.shows(role)]
+        doubts = []
+        for path, role in self.plan.roles.items():
+            is_checkable = role in _SHOWN_BY_PATCHES or role is Role.WIDTH
+            is_ambiguous = not settled(path) and path not in self.plan.family.roles
+            if is_checkable and is_ambiguous and not self.shows(role):
+                doubts.append(path)
+        return doubts
 
 
 class NeverRan(Exception):
@@ -71,82 +131,116 @@ class NeverRan(Exception):
         self.trial = trial
 
 
-def rejected_keyword(refusal: Refusal) -> str | None:
-    found = _REJECTED_KEYWORD.search(str(refusal.error)) if isinstance(refusal.error, TypeError) else None
-    return found[1] if found else None
-
-
-def _shedding_guesses(plan: Plan, size: Size, settings: Settings) -> tuple[Plan, Made]:
-    """Build, dropping each guessed keyword that Python rejects."""
-    while True:
-        try:
-            return plan, construct(plan.blueprint, plan.values(size), settings.seed, settings)
-        except Refusal as refusal:
-            name = rejected_keyword(refusal)
-            guess = next((path for path in plan.values(size) if path[-1] == name and path not in plan.given), None)
-            if guess is None:
-                raise
-            plan = plan.without(guess)
-
-
-def attempt(plan: Plan, size: Size, settings: Settings) -> Trial:
-    """Build at exactly this size and run. Raises Refusal, and NeverRan if the call lacks an input."""
-    plan, made = _shedding_guesses(plan, size, settings)
-    access = plan.blueprint.access
-    if lacking := access.lacking(*access.find(made.whole)):
-        raise NeverRan(Trial(plan, size, made, TypeError(f"missing {', '.join(lacking)}"), False))
-    layout, expected = plan.family.layout, plan.input_shape(size)
-    channels, frames, image = layout.split(expected)
-    if settings.input_shape:
-        shapes = [settings.input_shape]
-    elif access.harness:
-        shapes = [expected]
-    elif plan.knows_image:
-        told = [channels] if plan.has({Role.CHANNELS, Role.CHW, Role.HWC}) else []
-        shapes = [layout.shape(count, frames or 1, image) for count in (*told, *likely_channels(made.model))]
-        if layout is Layout.IMAGE and not plan.has({Role.CHW, Role.HWC}):
-            shapes += likely_shapes_around(made.model, shapes[0][0], image)
-    else:
-        patch = plan.geometry(size)[1] if plan.has(PATCH) else None
-        shapes = [*([expected] if plan.has(GRID) else []), *likely_shapes(made.model, patch)]
-        if layout.has_time:  # the arguments tell the frames, and only the image is open
-            shapes = [layout.shape(layouts_of(one)[0].split(one)[0], frames or 1, (one[-2], one[-1])) for one in shapes]
-    before = parameter_count(made.model)
-    shape, outcome = first_running(made, shapes, settings)
-    if isinstance(outcome, Exception) and plan.blueprint.towers() and not access.is_of_a_part:
-        raise NeverRan(Trial(plan, size, made, outcome, False))  # no other size will make up for a text
-    if len(shape) != len(expected):
-        layout = layouts_of(shape)[0]
-        plan = replace(plan, family=replace(plan.family, layout=layout)).observing(frames=layout.split(shape)[1])
-    taken_channels, _, taken_image = layout.split(shape)
-    if taken_channels != channels:
-        plan = plan.observing(channels=taken_channels)
-    if not (plan.knows_image or access.harness) and (
-        taken_image != image or not plan.has(GRID) or len(shape) != len(expected)
-    ):
-        plan = plan.observing(image=taken_image)
-    return Trial(plan, size, made, outcome, parameter_count(made.model) != before)
-
-
-def climb(plan: Plan, settings: Settings) -> Trial:
+def first_buildable_size(plan: ArgumentPlan, builder: Builder) -> Trial:
     """Try the probe size, then others until the constructor accepts one. Raises the first Refusal.
 
     Where a crash may follow from a guess about the model's family, go on until it runs, too.
     """
-    crashes: dict[str, Trial] = {}
+    crashes: dict[tuple[str, InputShape], Trial] = {}
     refusals: dict[str, Refusal] = {}
-    for size in suited(plan, replace(PROBE, seed=settings.seed)):
-        call = plan.blueprint.spell(plan.values(size))
-        key = f"{call} on {plan.input_shape(size)}"
-        if call not in refusals and key not in crashes and len(crashes) < _MOST_CRASHES:
-            try:
-                trial = attempt(plan, size, settings)
-            except Refusal as refusal:
-                refusals[call] = refusal
-                continue
-            if trial.runs or plan.family == PLAIN or not is_guesswork(plan):
-                return trial
-            crashes[key] = trial
+    for size in suited(plan, replace(PROBE, seed=builder.settings.seed)):
+        call, shape = plan.identity(size)
+        if call in refusals or (call, shape) in crashes:
+            continue
+        try:
+            trial = attempt(plan, size, builder)
+        except Refusal as refusal:
+            refusals[call] = refusal
+            continue
+        if trial.runs or plan.family == PLAIN or not is_guesswork(plan):
+            return trial
+        crashes[call, shape] = trial
+        if len(crashes) == _MOST_CRASHES:
+            break
     if crashes:
         return next(iter(crashes.values()))
     raise next(iter(refusals.values()))
+
+
+def attempt(plan: ArgumentPlan, size: Size, builder: Builder) -> Trial:
+    """Build at exactly this size and run. Raises Refusal, and NeverRan if the call lacks an input."""
+    plan, made = _drop_rejected_kwargs(plan, size, builder)
+    access = plan.blueprint.access
+    lacking = access.lacking(*access.find(made.whole))
+    if lacking:
+        raise NeverRan(Trial(plan, size, made, TypeError(f"missing {', '.join(lacking)}"), builder))
+
+    shapes = _inputs_to_try(plan, size, made.model, builder.settings)
+    parameters = parameter_count(made.model)
+    shape, outcome = first_running(made, shapes, builder.settings)
+    if isinstance(outcome, Exception) and plan.blueprint.towers() and not access.is_of_a_part:
+        raise NeverRan(Trial(plan, size, made, outcome, builder))  # no other size will make up for a text
+    is_lazy = parameter_count(made.model) != parameters
+    return Trial(_with_input(plan, size, shape), size, made, outcome, builder, is_lazy)
+
+
+def rejected_keyword(refusal: Refusal) -> str | None:
+    """Return the keyword that Python says the constructor does not take, if that is why it raised."""
+    if not isinstance(refusal.error, TypeError):
+        return None
+    found = _REJECTED_KEYWORD.search(str(refusal.error))
+    return found[1] if found else None
+
+
+def _drop_rejected_kwargs(plan: ArgumentPlan, size: Size, builder: Builder) -> tuple[ArgumentPlan, BuiltModel]:
+    """Build the model, and drop from the plan each guessed keyword that Python rejects."""
+    while True:
+        values = plan.values(size)
+        try:
+            return plan, builder.build(plan.blueprint, values)
+        except Refusal as refusal:
+            keyword = rejected_keyword(refusal)
+            guessed = [path for path in values if path[-1] == keyword and path not in plan.given]
+            if not guessed:
+                raise
+            plan = plan.without(guessed[0])
+
+
+def _inputs_to_try(plan: ArgumentPlan, size: Size, model: nn.Module, settings: Settings) -> list[InputShape]:
+    """List shapes for one sample: from the arguments as far as they tell, and else from the built model."""
+    layout, expected = plan.family.layout, plan.input_shape(size)
+    if settings.input_shape:
+        return [settings.input_shape]
+    if plan.blueprint.access.harness:
+        return [expected]
+    channels, frames, image = layout.split(expected)
+
+    if plan.knows_image:
+        counts = likely_channels(model)
+        if plan.has({Role.CHANNELS, Role.CHW, Role.HWC}):
+            counts.insert(0, channels)
+        shapes = [layout.shape(count, frames or 1, image) for count in counts]
+        if layout is Layout.IMAGE and not plan.has({Role.CHW, Role.HWC}):
+            shapes += likely_shapes_around(model, counts[0], image)
+        return shapes
+
+    patch = plan.geometry(size)[1] if plan.has(PATCH) else None
+    shapes = list(likely_shapes(model, patch))
+    if plan.has(GRID):
+        shapes.insert(0, expected)
+    if not layout.has_time:
+        return shapes
+    clips = []
+    for shape in shapes:  # the arguments tell the frames, and only the image is open
+        count, _, _ = layouts_of(shape)[0].split(shape)
+        clips.append(layout.shape(count, frames or 1, (shape[-2], shape[-1])))
+    return clips
+
+
+def _with_input(plan: ArgumentPlan, size: Size, shape: InputShape) -> ArgumentPlan:
+    """Hold in the plan whatever the input that was found has, and the arguments do not set."""
+    layout, expected = plan.family.layout, plan.input_shape(size)
+    expected_channels, _, expected_image = layout.split(expected)
+    has_other_axes = len(shape) != len(expected)
+    if has_other_axes:
+        layout = layouts_of(shape)[0]
+    channels, frames, image = layout.split(shape)
+    if has_other_axes:
+        plan = plan.in_family(layout=layout).observing(frames=frames)
+    if channels != expected_channels:
+        plan = plan.observing(channels=channels)
+    is_image_open = not plan.knows_image and not plan.blueprint.access.harness
+    follows_the_grid = plan.has(GRID) and image == expected_image and not has_other_axes
+    if is_image_open and not follows_the_grid:
+        plan = plan.observing(image=image)
+    return plan

@@ -1,135 +1,282 @@
-"""Calibrate a model under the first call that runs it. A call that vitspec guessed wrong is never the model's fault."""
+"""The search for arguments and a call under which a model runs. A wrong guess of vitspec's is never the model's fault.
+
+A guess is one choice at each step below. Guesses are tried in this order, as words are in a dictionary: all choices of
+a later step before the next choice of an earlier one. The first under which the model runs wins. Locks record the
+call that results, so the order must not change.
+
+1. The config, if an argument is one and nothing tells what it holds (`completions`): the user's file, or else the
+   configs of the model's module, then the keys that the model asks for, then none.
+2. The required arguments (`_by_names_or_learning`): by their names, then by experiment.
+3. The call (`_first_running`, `_other_ways`): images, a processor's patches, tokens for a layer, the one part that
+   takes images, a dict, channels last, arguments that are learned anew, and no channels.
+4. The family (`arguments.family_readings`): what the names point to, then a plain ViT, then a signal, or lists in the
+   place of required numbers.
+5. The sizes that keep their defaults (`calibration._RETREATS`): none, the rates, the patch, the image, both, the
+   widths, the depth, and all. Only a constructor that refuses leads on to the next.
+6. The roles of ambiguous names (`arguments.readings`), cheapest first.
+7. The size (`first_buildable_size`): the probe, and then others that constructors commonly ask for.
+
+The list is not written out beforehand, since each step reads why the last guess failed: the key that was missing, or
+the parts of the model that was built. The winner is then corrected by experiment, and given its least depth.
+
+One `Builder` makes all the builds. It stops the search after `MOST_BUILDS`, and each build at the memory limit.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from vitspec.config.settings import Settings
-from vitspec.errors import Misnamed, OverLimit
+from vitspec.errors import Misnamed, OverLimit, VitspecError
 from vitspec.frameworks.translation import traits_of
 from vitspec.implementations.access import Access, Channels
-from vitspec.implementations.arguments.blueprint import Blueprint, Values
+from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values
 from vitspec.implementations.arguments.calibration import Calibration, calibrate
-from vitspec.implementations.arguments.learning import corrected, with_defaults_learned
+from vitspec.implementations.arguments.discovery import completions
+from vitspec.implementations.arguments.family_readings import named_family, signal
+from vitspec.implementations.arguments.layers import place
+from vitspec.implementations.arguments.learning import (
+    corrected,
+    with_defaults_learned,
+    with_unknown_learned,
+    without_effect,
+)
 from vitspec.implementations.arguments.least_depth import with_least_depth
+from vitspec.implementations.arguments.readings import required_numbers, unguessable
 from vitspec.implementations.arguments.roles import PATCH
-from vitspec.implementations.arguments.trials import NeverRan, Trial
+from vitspec.implementations.arguments.signatures import with_examples
+from vitspec.implementations.arguments.trials import Builder, NeverRan, OutOfBuilds, Trial
 from vitspec.implementations.finding.processors import through_processor
-from vitspec.implementations.reaching.advice import how_it_was_reached, never_ran
-from vitspec.implementations.reaching.batches import keyed_call
+from vitspec.implementations.reaching import advice, probes
+from vitspec.implementations.reaching.advice import LacksInput, NoCall
 from vitspec.implementations.reaching.layers import as_layer
-from vitspec.implementations.reaching.probes import may_be_a_layer, runs_otherwise, turns_its_input
-from vitspec.implementations.reaching.towers import has_no_forward, needs_more, towers
 from vitspec.implementations.running.construction import Refusal
 from vitspec.implementations.running.inputs import OneBatchOnly
 
 _CORRECTIONS = 3
 _MOST_CHANNELS = 4
-_ARRANGEMENTS = (Channels.FIRST, Channels.LAST, Channels.ABSENT)
 
 
-def reach(blueprint: Blueprint, given: Values, settings: Settings, impl: str) -> Calibration:
-    """`impl` names what `blueprint` builds, for messages. Raises Refusal if no reading builds."""
-    named = blueprint.access
-    calibration = _first_running(blueprint, given, settings, impl)
-    notes: list[str] = []
-    for _ in range(_CORRECTIONS):
-        lesson = corrected(calibration.trial, calibration.settings)
-        if not (lesson and (better := _if_it_runs(lesson.blueprint, given, calibration.settings))):
-            break
-        calibration, notes = better, [*notes, *lesson.notes]
-    told = (*how_it_was_reached(calibration.trial, named), *notes)
-    return with_least_depth(replace(calibration, notes=(*told, *calibration.notes)))
+class _Unbuilt(VitspecError):
+    """The model could not be built, but another description of its config may still work."""
 
 
-def _first_running(blueprint: Blueprint, given: Values, settings: Settings, impl: str) -> Calibration:
-    shape = settings.input_shape
-    is_last = shape and shape[-1] <= _MOST_CHANNELS < shape[0]
-    if is_last and (found := _under(blueprint, replace(blueprint.access, channels=Channels.LAST), given, settings)):
-        return found
+@dataclass(frozen=True)
+class _Search:
+    """What stays the same from step 2 on."""
+
+    impl: str  # names the model in messages
+    given: Values
+    builder: Builder
+
+
+def calibrated(blueprint: Blueprint, settings: Settings, impl: str) -> Calibration:
+    """Run the whole search. Raises VitspecError, with the cause and the next step, if no guess builds and runs."""
+    builder = Builder(settings)
+    messages = []
+    for completed in completions(blueprint, builder):
+        try:
+            given = place(completed, settings.arguments)
+        except VitspecError as error:
+            messages.append(str(error))
+            continue
+        try:
+            return _by_names_or_learning(completed, _Search(impl, given, builder))
+        except _Unbuilt as error:
+            messages.append(str(error))
+    raise VitspecError(messages[0])
+
+
+def _by_names_or_learning(blueprint: Blueprint, search: _Search) -> Calibration:
+    """Go by the names, and learn the required arguments that have none. If that fails, learn all required ones."""
+    given = search.given
+    if unguessable(blueprint, given):
+        blueprint = with_examples(blueprint)
+    lacking = unguessable(blueprint, given, named_family(blueprint, given))
     try:
-        calibration = calibrate(blueprint, given, settings)
+        if lacking and unguessable(blueprint, given, signal(blueprint, given)):
+            return _by_learning(blueprint, lacking, search)
+        return _by_names(blueprint, search)
+    except (_Unbuilt, NoCall):
+        required = required_numbers(blueprint, given)
+        if required and required != lacking:  # a name may have misled, so go by none
+            with suppress(_Unbuilt, NoCall):
+                return _by_learning(blueprint, required, search)
+        raise
+
+
+def _by_names(blueprint: Blueprint, search: _Search) -> Calibration:
+    try:
+        return _reach(blueprint, search)
+    except Refusal as refusal:
+        raise _Unbuilt(advice.cannot_build(blueprint, search.given, refusal, search.builder.settings)) from None
+
+
+def _by_learning(blueprint: Blueprint, unknown: list[Path], search: _Search) -> Calibration:
+    try:
+        learned = with_unknown_learned(blueprint, search.given, unknown, search.builder)
+        if learned:
+            calibration = _reach(learned, search)
+            unknown = without_effect(calibration.trial, unknown)
+            if not unknown:
+                return calibration
+    except (LacksInput, Misnamed, OutOfBuilds):
+        raise
+    except NoCall as error:
+        raise _Unbuilt(f"{advice.cannot_guess(blueprint, unknown)}\nNumbers were tried there. {error}") from None
+    except (Refusal, VitspecError):
+        pass  # it comes of the numbers that were made up
+    raise _Unbuilt(advice.cannot_guess(blueprint, unknown))
+
+
+def _reach(blueprint: Blueprint, search: _Search) -> Calibration:
+    """Find the first call that runs, and correct its arguments by experiment. Raises Refusal if no reading builds."""
+    calibration = _first_running(blueprint, search)
+    corrections: list[str] = []
+    for _ in range(_CORRECTIONS):
+        correction = corrected(calibration.trial)
+        if correction is None:
+            break
+        better = _if_it_runs(correction.blueprint, search.given, calibration.trial.builder)
+        if better is None:
+            break
+        calibration = better
+        corrections += correction.notes
+    notes = (*advice.how_it_was_reached(calibration.trial, blueprint.access), *corrections, *calibration.notes)
+    return with_least_depth(replace(calibration, notes=notes))
+
+
+def _first_running(blueprint: Blueprint, search: _Search) -> Calibration:
+    """Try the call that the user named, and then the others. Raises NoCall if none runs."""
+    shape = search.builder.settings.input_shape
+    if shape and shape[-1] <= _MOST_CHANNELS < shape[0]:
+        found = _under(blueprint.through(channels=Channels.LAST), search)
+        if found:
+            return found
+
+    try:
+        calibration = calibrate(blueprint, search.given, search.builder)
     except NeverRan as failure:
         trial = failure.trial
     else:
         trial = calibration.trial
-        if _sizes_follow_the_image(trial, settings):
-            return _under(blueprint, replace(blueprint.access, cell=1), given, settings) or calibration
-        layer = (not trial.runs or may_be_a_layer(trial)) and as_layer(trial, blueprint.access, settings)
-        if layer and (found := _under(blueprint, layer, given, settings)):
+        found = _if_the_call_is_right(calibration, blueprint, search)
+        if found:
             return found
-        if trial.runs or (not layer and runs_otherwise(trial, settings)):
-            return calibration
-    for other, access in _other_ways(trial, blueprint, settings, impl):
-        if found := _under(other, access, given, settings):
-            is_turned = access.channels is Channels.ABSENT and turns_its_input(found.trial, settings)
-            turned = is_turned and _under(other, replace(access, channels=Channels.ABSENT_AND_TURNED), given, settings)
-            return turned or found
+
+    for guess in _other_ways(trial, blueprint, search.impl):
+        found = _under(guess, search)
+        if found is None:
+            continue
+        if guess.access.channels is Channels.ABSENT and probes.turns_its_input(found.trial):
+            return _under(guess.through(channels=Channels.ABSENT_AND_TURNED), search) or found
+        return found
 
     def runs(access: Access) -> bool:
-        layer = as_layer(trial, access, settings)
-        return _under(blueprint, layer or access, given, settings) is not None
+        guess = replace(blueprint, access=as_layer(trial, access) or access)
+        return _under(guess, search) is not None
 
-    raise never_ran(trial, impl, runs)
+    raise advice.never_ran(trial, search.impl, runs)
 
 
-def _sizes_follow_the_image(trial: Trial, settings: Settings) -> bool:
-    """Then any whole number of patches can be drawn, though no argument tells the image."""
+def _if_the_call_is_right(calibration: Calibration, blueprint: Blueprint, search: _Search) -> Calibration | None:
+    """Settle on the plain call, or on a closer reading of it. Return None if a crash may be the fault of the call."""
+    trial = calibration.trial
+    if _sizes_follow_the_image(trial):
+        return _under(blueprint.through(cell=1), search) or calibration
+    layer = None
+    if not trial.runs or probes.may_be_a_layer(trial):
+        layer = as_layer(trial, blueprint.access)
+    if layer:
+        found = _under(replace(blueprint, access=layer), search)
+        if found:
+            return found
+    if trial.runs or (not layer and probes.runs_otherwise(trial)):
+        return calibration
+    return None
+
+
+def _sizes_follow_the_image(trial: Trial) -> bool:
+    """Tell whether any whole number of patches can be drawn, though no argument tells the image."""
     traits, plan = traits_of(trial.made.model), trial.plan
-    is_open = not (plan.knows_image or settings.input_shape) and plan.has(PATCH)
+    is_open = not (plan.knows_image or trial.settings.input_shape) and plan.has(PATCH)
     return bool(traits and traits.takes_any_image) and trial.runs and is_open
 
 
-def _other_ways(
-    trial: Trial, blueprint: Blueprint, settings: Settings, impl: str
-) -> Iterator[tuple[Blueprint, Access]]:
+def _other_ways(trial: Trial, blueprint: Blueprint, impl: str) -> Iterator[Blueprint]:
+    """Yield the constructor with each other call that may run it, given a trial in which the plain one did not."""
     access = blueprint.access
     model, method = access.find(trial.made.whole)
     if traits_of(model):  # which has tried each layout by itself
-        lesson = corrected(trial, settings)
-        yield from (
-            (one, access) for one in (lesson and lesson.blueprint, with_defaults_learned(trial, settings)) if one
+        for learned in _relearned(trial):
+            yield replace(learned, access=access)
+        return
+
+    processed = None if method else through_processor(model, access)
+    if processed:
+        yield replace(blueprint, access=processed)
+    layer = as_layer(trial, access)
+    if layer:
+        yield replace(blueprint, access=layer)
+    if probes.needs_more(trial):
+        yield from _through_its_tower(trial, blueprint, impl)
+
+    has_a_call = method or access.function or not probes.has_no_forward(model)
+    if access.lacking(model, method) or not has_a_call:
+        return
+    keyed = None if access.function else probes.keyed_call(trial)
+    if keyed:
+        blueprint = blueprint.through(function=keyed)
+        yield blueprint
+    yield blueprint.through(channels=Channels.LAST)
+    for learned in _relearned(trial):
+        for channels in (Channels.FIRST, Channels.LAST, Channels.ABSENT):
+            yield replace(learned, access=replace(blueprint.access, channels=channels))
+    yield blueprint.through(channels=Channels.ABSENT)
+
+
+def _relearned(trial: Trial) -> Iterator[Blueprint]:
+    """Yield the constructor with its misleading names corrected, and then with its unknown arguments learned."""
+    correction = corrected(trial)
+    if correction:
+        yield correction.blueprint
+    learned = with_defaults_learned(trial)
+    if learned:
+        yield learned
+
+
+def _through_its_tower(trial: Trial, blueprint: Blueprint, impl: str) -> Iterator[Blueprint]:
+    """Yield the calls of the one part that takes images. Raises Misnamed if there are several."""
+    towers = probes.towers(trial)
+    if len(towers) > 1:
+        paths = [".".join(tower.names[len(blueprint.access.names) :]) for tower in towers]
+        raise Misnamed(
+            f"{impl} has several parts that take images: {', '.join(paths)}. Name one, as in {impl}.{paths[0]}."
         )
-        return
-    is_callable = not access.lacking(model, method) and bool(method or access.function or not has_no_forward(model))
-    for other in (not method and through_processor(model, access), as_layer(trial, access, settings)):
-        yield from [(blueprint, other)] if other else ()
-    if needs_more(trial, settings):
-        found = towers(trial, settings)
-        if len(found) > 1:
-            paths = [".".join(one.names[len(access.names) :]) for one in found]
-            raise Misnamed(
-                f"{impl} has several parts that take images: {', '.join(paths)}. Name one, as in {impl}.{paths[0]}."
-            )
-        for one in found:
-            yield blueprint, one
-            # An argument of another part may have been taken for the size of the image.
-            inner = replace(trial.plan, blueprint=replace(trial.plan.blueprint, access=one))
-            lesson = corrected(replace(trial, plan=inner), settings)
-            yield from [(lesson.blueprint, one)] if lesson else ()
-    if not is_callable:
-        return
-    if not access.function and (keyed := keyed_call(trial, settings)):
-        access = replace(access, function=keyed)
-        yield blueprint, access
-    yield blueprint, replace(access, channels=Channels.LAST)
-    lesson = corrected(trial, settings)
-    for learned in (lesson and lesson.blueprint, with_defaults_learned(trial, settings)):
-        yield from ((learned, replace(access, channels=channels)) for channels in _ARRANGEMENTS if learned)
-    yield blueprint, replace(access, channels=Channels.ABSENT)
+    for tower in towers:
+        yield replace(blueprint, access=tower)
+        # An argument of another part may have been taken for the size of the image.
+        plan = replace(trial.plan, blueprint=replace(trial.plan.blueprint, access=tower))
+        correction = corrected(replace(trial, plan=plan))
+        if correction:
+            yield replace(correction.blueprint, access=tower)
 
 
-def _under(blueprint: Blueprint, access: Access, given: Values, settings: Settings) -> Calibration | None:
-    if access.harness:
-        settings = replace(settings, input_shape=None)
-    elif settings.input_shape:
-        settings = replace(settings, input_shape=access.channels.as_image(settings.input_shape))
-    return _if_it_runs(replace(blueprint, access=access), given, settings)
+def _under(guess: Blueprint, search: _Search) -> Calibration | None:
+    """Calibrate under another call than the user's, with any input shape of theirs put channels first."""
+    builder, shape = search.builder, search.builder.settings.input_shape
+    if guess.access.harness:
+        builder = builder.with_settings(input_shape=None)
+    elif shape:
+        builder = builder.with_settings(input_shape=guess.access.channels.as_image(shape))
+    return _if_it_runs(guess, search.given, builder)
 
 
-def _if_it_runs(blueprint: Blueprint, given: Values, settings: Settings) -> Calibration | None:
-    with suppress(Refusal, NeverRan, OverLimit):
-        calibration = calibrate(blueprint, given, settings)
-        if calibration.trial.runs or isinstance(calibration.trial.outcome, OneBatchOnly):
-            return calibration
+def _if_it_runs(blueprint: Blueprint, given: Values, builder: Builder) -> Calibration | None:
+    try:
+        calibration = calibrate(blueprint, given, builder)
+    except (Refusal, NeverRan, OverLimit):
+        return None
+    if calibration.trial.runs or isinstance(calibration.trial.outcome, OneBatchOnly):
+        return calibration
     return None

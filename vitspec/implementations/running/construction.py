@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
@@ -23,13 +23,13 @@ from vitspec.implementations.arguments.blueprint import Blueprint, Values
 from vitspec.implementations.copies.copying import Copier
 from vitspec.implementations.running.remote_code import remote_code_refused
 from vitspec.implementations.running.scaffold import Scaffold
-from vitspec.implementations.running.stand_ins import StandIns
 from vitspec.implementations.running.unset import FreshMemoryAsZeros, Unset, fresh_memory_as_nan, holding_nan, settle
 from vitspec.running.guard import guarded, seed_generators
 
 # The model's own weights, one set of float64 gradients, and activations. ViT-L/16 at 224 pixels takes 19.
 BYTES_PER_PARAMETER = 24
 LARGE_MODEL = 5_000_000  # parameters, above which each further build is worth avoiding
+_LEAST_STAND_IN = 2**16  # elements. Smaller tensors cost nothing, and are as the constructor makes them
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
 
 
@@ -42,11 +42,13 @@ class Refusal(Exception):
 
 
 class _TooLarge(BaseException):
-    """Not an Exception, so that the constructor's own handlers let it through."""
+    """Stops a constructor that outgrows the memory limit. It is no Exception, so that its handlers let it through."""
 
 
 @dataclass(frozen=True)
-class Made:
+class BuiltModel:
+    """What a constructor has returned, with the way to call it on images."""
+
     model: nn.Module  # what is judged: all that was built, a part of it, or a layer in its scaffold
     borrowed: bool  # it existed before the call
     whole: nn.Module  # as the constructor returned it
@@ -55,13 +57,15 @@ class Made:
     is_hollow: bool = False  # its large matrices hold no numbers, so it is run on shapes alone
 
 
-def made_of(whole: nn.Module, access: Access, borrowed: bool) -> Made:
-    if traits := traits_of(whole):  # which makes the call in its own framework, and lays the images out for it
-        return Made(whole, traits.borrowed, whole)
+def made_of(whole: nn.Module, access: Access, borrowed: bool) -> BuiltModel:
+    """Find the part of a built model that is to be judged, and put a single layer into its scaffold."""
+    traits = traits_of(whole)
+    if traits:  # which makes the call in its own framework, and lays the images out for it
+        return BuiltModel(whole, traits.borrowed, whole)
     module, method = access.find(whole)
     if access.harness:
-        return Made(Scaffold(module, access.harness, partial(access.call, method=method)), borrowed, whole)
-    return Made(module, borrowed, whole, partial(access.call_on_images, method=method))
+        return BuiltModel(Scaffold(module, access.harness, partial(access.call, method=method)), borrowed, whole)
+    return BuiltModel(module, borrowed, whole, partial(access.call_on_images, method=method))
 
 
 class _Meter(TorchFunctionMode):
@@ -86,12 +90,49 @@ class _Meter(TorchFunctionMode):
     def register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is not None and id(parameter) not in self.seen:
             self.seen.add(id(parameter))
-            self.count += 0 if is_lazy(parameter) or parameter.data_ptr() in self.free else parameter.numel()
+            if not is_lazy(parameter) and parameter.data_ptr() not in self.free:
+                self.count += parameter.numel()
             self.check(self.count)
 
     def check(self, count: int) -> None:
         if count > self.most:
             raise _TooLarge(count)
+
+
+class _StandIns(TorchFunctionMode):
+    """Builds a large model in little time and memory, for a run that asks only whether it works.
+
+    Large matrices of one shape share one tensor, and what is done to initialise them is left out.
+    That tensor is random, or with `hollow` never written, so that a model of any size takes no memory.
+    """
+
+    def __init__(self, hollow: bool = False) -> None:
+        super().__init__()
+        self.hollow = hollow
+        self.shared: dict[tuple[object, ...], Tensor] = {}
+        self.addresses: set[int] = set()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        first = args[0] if args else kwargs.get("tensor")
+        fills = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+        if fills and type(first) in (Tensor, torch.nn.Parameter) and first.data_ptr() in self.addresses:
+            return first
+        if func is not torch.empty:
+            return func(*args, **kwargs)
+        asked = func(*args, **kwargs | {"device": "meta"})
+        if asked.ndim < 2 or asked.numel() < _LEAST_STAND_IN or not asked.is_floating_point():
+            return func(*args, **kwargs)
+        key = asked.shape, asked.dtype, kwargs.get("device")
+        if key not in self.shared:
+            if self.hollow:
+                shared = torch.empty_like(asked, device=kwargs.get("device") or "cpu")
+            else:
+                bound = (asked.numel() / len(asked)) ** -0.5
+                shared = func(*args, **kwargs).detach().uniform_(-bound, bound)
+            self.shared[key] = shared
+            self.addresses.add(shared.data_ptr())
+        return self.shared[key].detach().requires_grad_(asked.requires_grad)
 
 
 def parameter_count(model: nn.Module) -> int:
@@ -106,7 +147,7 @@ def construct(
     quick: bool = False,
     exact: bool = False,
     hollow: bool = False,
-) -> Made:
+) -> BuiltModel:
     """Build the model. What its constructor leaves unset is listed, and holds zeros.
 
     With `quick`, its large matrices are stand-ins, and with `hollow` they hold no numbers and may be of any size.
@@ -144,7 +185,8 @@ def _construct(
     exact: bool,
     hollow: bool,
     filling: AbstractContextManager[None],
-) -> Made:
+) -> BuiltModel:
+    """Call the constructor once. `filling` decides what the memory holds that it allocates."""
     call, access = blueprint.spell(values), blueprint.access
     check = partial(_check_count, call=call, settings=settings)
     order = Order(access.names, access.arguments, access.function, seed, exact, check, access.memory)
@@ -152,12 +194,13 @@ def _construct(
     def assemble(**keys: Any) -> Any:
         return blueprint.assemble({**{(name,): key for name, key in keys.items()}, **values})
 
-    stand_ins = StandIns(hollow)
+    stand_ins = _StandIns(hollow)
+    sharing = stand_ins if quick or hollow else nullcontext()
     meter = _Meter(_most_parameters(settings), stand_ins.addresses if hollow else ())
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)
-            with filling, stand_ins if quick or hollow else nullcontext(), _without_remote_code(blueprint):
+            with filling, sharing, _without_remote_code(blueprint):
                 model = registry.build(blueprint.make, assemble, order)
     except _TooLarge as stop:
         raise _too_big(call, stop.args[0], settings) from None
@@ -179,22 +222,26 @@ def _construct(
     with torch.random.fork_rng(devices=()):
         torch.default_generator.manual_seed(seed % 2**63)  # for a scaffold
         made = made_of(model, access, borrowed=not meter.seen)
-    return replace(made, forward=partial(_call_offline, made.forward)) if settings.offline else made
+    if settings.offline:
+        return replace(made, forward=partial(_call_offline, made.forward))
+    return made
 
 
-def _call_offline(forward: Call, model: nn.Module, images: torch.Tensor) -> Any:
-    """A class that vitspec picked stays offline under the settings of whichever run judges it."""
+def _call_offline(forward: Call, model: nn.Module, images: Tensor) -> Any:
+    """Keep a class that vitspec picked offline, under the settings of whichever run judges it."""
     with watched("the forward pass", offline=True):
         return forward(model, images)
 
 
 def _without_remote_code(blueprint: Blueprint) -> AbstractContextManager[None]:
-    """A class of transformers loads what its config names. What the user's own code loads is the user's choice."""
-    is_of_transformers = str(getattr(blueprint.make, "__module__", "")).startswith("transformers.")
-    return remote_code_refused() if is_of_transformers else nullcontext()
+    """Keep a class of transformers from loading the code that its config names. The user's own code may do so."""
+    if str(getattr(blueprint.make, "__module__", "")).startswith("transformers."):
+        return remote_code_refused()
+    return nullcontext()
 
 
 def check_size(model: nn.Module, call: str, settings: Settings) -> None:
+    """Raise OverLimit if checking the model would take more memory than is allowed."""
     _check_count(parameter_count(model), call, settings)
 
 

@@ -14,7 +14,7 @@ _OWN_CODE = ("auto_map", "custom_pipelines", "trust_remote_code")
 
 
 def without_code(config: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, Any], dict[str, Any]]:
-    """A saved config without the entries that name code, at any depth, and those entries by their dotted paths."""
+    """Take the entries that name code out of a saved config. Return the rest, and those entries by dotted path."""
     kept, removed = {}, {}
     for key, value in config.items():
         if key in _OWN_CODE or (key.strip("_").removesuffix("_internal") in _CHOICES and not _is_built_in(value)):
@@ -46,7 +46,7 @@ def _refuse(source: object = "the Hub", *arguments: Any, **options: Any) -> NoRe
 
 
 def _is_built_in(implementation: Any) -> bool:
-    """A composite model may have a table, with one for each of its configs."""
+    """Tell whether transformers has an implementation itself. A composite model may name one for each config."""
     if isinstance(implementation, Mapping):
         return all(map(_is_built_in, implementation.values()))
     return implementation in _BUILT_IN

@@ -8,23 +8,26 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from vitspec.implementations.access import Call
-from vitspec.implementations.harness import Harness, Order
+from vitspec.implementations.harness import Harness, TokenOrder
 from vitspec.tracing.outputs import tensors
 
 SCAFFOLD = "scaffold"  # the path of all that is not the user's
 
 
 def run_layer(harness: Harness, call: Call, layer: nn.Module, x: Tensor, rows: int) -> Tensor:
-    """From tokens [B, T, D] to the layer's first result, in the same order."""
-    if harness.order is Order.MAP:
+    """Call a layer on tokens [B, T, D], and return its first result in the same order."""
+    if harness.order is TokenOrder.MAP:
         return _first(call(layer, x.unflatten(1, (rows, -1)).contiguous())).flatten(1, 2)
-    if harness.order is Order.SEQUENCE:
+    if harness.order is TokenOrder.SEQUENCE:
         return _first(call(layer, x.transpose(0, 1).contiguous())).transpose(0, 1)
     return _first(call(layer, x))
 
 
 class Scaffold(nn.Module):
-    """Each pixel is a patch, so that an argument which gives the layer an image or a grid means the same."""
+    """A small ViT around one layer, which supplies all that the layer lacks.
+
+    Each pixel is a patch, so that an argument which gives the layer an image or a grid means the same.
+    """
 
     def __init__(self, layer: nn.Module, harness: Harness, call: Call) -> None:
         super().__init__()
@@ -40,7 +43,7 @@ class Scaffold(nn.Module):
             )
         elif harness.branch == "MLP":
             parts["attention"] = nn.Sequential(nn.LayerNorm(width), _Attention(width))
-        like = next(one for one in layer.parameters() if one.is_floating_point())
+        like = next(parameter for parameter in layer.parameters() if parameter.is_floating_point())
         self.scaffold, self.layer = nn.ModuleDict(parts).to(like), layer
 
     def forward(self, images: Tensor) -> Tensor:
@@ -52,9 +55,12 @@ class Scaffold(nn.Module):
         x = x + places.square().sin().to(x)
         if harness.branch == "MLP":
             x = x + own["attention"](x)
-        result = run_layer(harness, self.call, self.layer, own["norm"](x) if harness.lacks_norm else x, images.shape[2])
+        given = own["norm"](x) if harness.lacks_norm else x
+        result = run_layer(harness, self.call, self.layer, given, rows=images.shape[2])
         x = x + result if harness.lacks_skip else result
-        return own["final_norm"](x + own["mlp"](x) if harness.branch == "attention" else x)
+        if harness.branch == "attention":
+            x = x + own["mlp"](x)
+        return own["final_norm"](x)
 
 
 class _Attention(nn.Module):
@@ -63,7 +69,8 @@ class _Attention(nn.Module):
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.proj(F.scaled_dot_product_attention(*self.qkv(x)[:, None].chunk(3, dim=-1))[:, 0])
+        q, k, v = self.qkv(x)[:, None].chunk(3, dim=-1)  # one head
+        return self.proj(F.scaled_dot_product_attention(q, k, v)[:, 0])
 
 
 def _first(output: object) -> Tensor:

@@ -26,6 +26,8 @@ _INITIALISERS = ("init_weights", "reset_parameters")  # by which a caller finish
 
 @dataclass(frozen=True, eq=False)
 class Unset:
+    """A tensor that its constructor left wholly or partly unfilled."""
+
     tensor: Tensor
     gaps: Tensor  # which of its elements
     location: Location | None  # the line that allocates it
@@ -34,12 +36,14 @@ class Unset:
 
 @contextmanager
 def fresh_memory_as_nan() -> Iterator[None]:
-    """torch does this in its deterministic mode, at no cost for each operator. To be used inside `guarded`."""
+    """Have torch's deterministic mode fill new tensors with NaN, which is free. Use it inside `guarded`."""
     torch.set_deterministic_debug_mode("warn")
     yield
 
 
 class FreshMemoryAsZeros(Mode):
+    """Fills new tensors with zeros, and notes the line that allocates each."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lines: dict[int, Location | None] = {}  # by storage
@@ -57,8 +61,9 @@ class FreshMemoryAsZeros(Mode):
 
 
 def holding_nan(model: nn.Module) -> dict[str, Tensor]:
-    """By name, the parameters and buffers that hold a NaN."""
-    found, has_nan = {}, dict[tuple[int, int], bool]()
+    """Return, by name, the parameters and buffers that hold a NaN."""
+    found = {}
+    has_nan: dict[tuple[int, int], bool] = {}
     for name, tensor in _tensors(model).items():
         if is_lazy(tensor) or tensor.is_meta or tensor.layout is not torch.strided or not tensor.numel():
             continue
@@ -93,7 +98,9 @@ def settle(
         with guard(), torch.no_grad():
             initialise()
         left, now = holding_nan(marked), _tensors(marked)
-        for name in gaps.keys() & now.keys() & tensors.keys() - left.keys() - filled_by.keys():
+        for name in gaps.keys() & now.keys() & tensors.keys():
+            if name in left or name in filled_by:
+                continue
             tensors[name].detach().copy_(torch.where(gaps[name], now[name], tensors[name]).detach())
             filled_by[name] = label
     return tuple(
@@ -106,10 +113,12 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _initialisers(model: nn.Module, names: list[str]) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """The methods without arguments that may set these tensors, from the outermost module inwards."""
+    """Yield the methods without arguments that may set these tensors, from the outermost module inwards."""
     modules = dict(model.named_modules())
-    owners = dict.fromkeys(["", *(path for name in names for path in enclosing(name) if path in modules)])
-    for path in owners:
+    owners = [""]
+    for name in names:
+        owners += [path for path in enclosing(name) if path in modules]
+    for path in dict.fromkeys(owners):
         for name in _INITIALISERS:
             method = getattr(modules[path], name, None)
             if inspect.ismethod(method) and _needs_no_argument(method):

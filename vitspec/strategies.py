@@ -3,14 +3,14 @@
 import torch
 from hypothesis import strategies as st
 
-from vitspec.implementations.sizes import Size, sizes
+from vitspec.implementations.sizes import DrawFunction, Size, sizes
 
 __all__ = ["Size", "images", "sizes"]
 
 
 @st.composite
 def images(
-    draw: st.DrawFn,
+    draw: DrawFunction,
     shape: Size | tuple[int, int, int],
     *,
     batch: int | None = None,

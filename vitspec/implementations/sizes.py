@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 T = TypeVar("T")
 Coin = Callable[[], bool]
+DrawFunction = Callable[..., Any]  # st.DrawFn is a protocol that cannot be checked at run time
 Form = Literal["square", "wide", "tall"]
 
 # Each list starts with its simplest value, which is where Hypothesis shrinks to.
@@ -85,7 +86,7 @@ def _pick(flip: Coin, options: Sequence[T]) -> T:
 
 @st.composite
 def sizes(
-    draw: st.DrawFn,
+    draw: DrawFunction,
     *,
     form: Form | None = None,
     channels: int | None = None,

@@ -16,15 +16,16 @@ REQUIRED: Any = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Slot:
-    """One argument. Python 3.10 needs this docstring, since it cannot write one for a default of REQUIRED."""
+    """One argument of a constructor or a config."""
 
-    default: Any = REQUIRED
+    # REQUIRED comes from a factory: as a plain default, `inspect` would take it for none, which breaks type checkers.
+    default: Any = field(default_factory=lambda: REQUIRED)
     annotation: Any = None
     named: bool = True  # False if it is only hoped to get through **kwargs
     supplied: bool = False  # the default is not the constructor's own, so it has to be passed
     stray: bool = False  # a saved config holds it, but its class does not declare it
     means: tuple[Role, ...] | None = None  # as seen by changing it, which overrules its name
-    stand_in: Any = REQUIRED  # passed in drawn builds, if it is no size of the ViT
+    stand_in: Any = field(default_factory=lambda: REQUIRED)  # passed in drawn builds, if it is no size of the ViT
 
     @property
     def is_aside(self) -> bool:

@@ -220,3 +220,28 @@ def test_a_fixed_mask_is_not_taken_for_dropout_beside_one_from_numpy(edited, jud
     fixed = "x = self.last(x)", "x = self.last(x) * (torch.arange(x.shape[1])[:, None] < 1)"
     path = edited(*SHIPPED_SOUND["numpy_mask"], *fixed, model="shipped")
     assert not judge(path, "training.dropout", RATES).findings and not judge(path, "training.state", RATES).findings
+
+
+# beartype draws from Python's generator in each call, to pick the item of a list that it checks.
+TYPE_CHECKED = (
+    *("import torch\n", "import torch\nfrom beartype import beartype\n"),
+    *(
+        "class Mixer(",
+        "@beartype\ndef joined(parts: list[torch.Tensor]):\n    return torch.cat(parts, 1)\n\n\nclass Mixer(",
+    ),
+    *("torch.cat([self.token.expand(len(x), -1, -1), x], dim=1)", "joined([self.token.expand(len(x), -1, -1), x])"),
+)
+
+
+@pytest.mark.parametrize(
+    ("clause", "old", "new"),
+    [
+        ("training.dropout", " / (1 - rate)", ""),
+        ("training.dropout", "torch.rand(len(branch), 1, 1)", "torch.rand(1, 1, 1)"),
+        ("equivalence.paths", "x = self.last(x)", "x = self.last(x) * (1.1 if self.training else 1)"),
+        ("structure.options", "nn.Dropout(attn_dropout)", "nn.Identity()"),
+    ],
+)
+def test_draws_that_change_nothing_hide_no_fault(clause, old, new, edited, judge):
+    assert judge(edited(*TYPE_CHECKED, model="shipped"), clause, RATES).status == "passed"
+    assert judge(edited(*TYPE_CHECKED, old, new, model="shipped"), clause, RATES).status == "failed"

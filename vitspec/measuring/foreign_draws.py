@@ -10,15 +10,12 @@ from torch import Tensor
 
 from vitspec import locations
 from vitspec.measuring.case import ModelCase
+from vitspec.measuring.idle_draws import STEPS, many_images
 from vitspec.measuring.train_mode import training, varying_input
 from vitspec.recovery.provenance import linear_terms
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value
 from vitspec.tracing.masks import APPLYING, writes_other_numbers
-
-STEPS = 24  # one of 12 layers that are each skipped one time in a hundred then shows in 19 of 20 runs
-MOST_IMAGES = 44  # in each step. A mask that keeps 9 samples of 10 then has its mean to about 0.01
-_SHARE = 1 / 16  # of the memory limit, for the trace of one step
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ def foreign_draws(model: ModelCase) -> ForeignDraws:
     train = model.study(training)
     if not train.draws_elsewhere:
         return ForeignDraws()
-    run = model.in_training(_many_images(model), "in train mode", train.eval_modules - train.random_modules)
+    run = model.in_training(many_images(model), "in train mode", train.eval_modules - train.random_modules)
     in_eval = {(node.stack, node.module, node.name): node for node in model.trace.nodes if node.output.varying}
     layers: list[list[Node]] = []
     work: list[Counter[str]] = []  # for each step, the elements of each module's products
@@ -71,13 +68,6 @@ def foreign_draws(model: ModelCase) -> ForeignDraws:
                 _count_masks(trace, in_eval, tallies)
             trace.discard()
     return ForeignDraws(_skipped_at(layers, work), tuple(_masks(tallies)))
-
-
-def _many_images(model: ModelCase) -> Tensor:
-    """Repeat the batch as often as fits the memory that the trace of one step may take."""
-    size = sum(node.output.nbytes for node in model.trace.nodes if node.output.varying)
-    count = min(MOST_IMAGES, int(model.settings.memory_limit * 1e9 * _SHARE / size))
-    return torch.cat([model.images(model.batch)] * max(count // model.batch, 1))
 
 
 def _skipped_at(layers: Sequence[list[Node]], work: Sequence[Counter[str]]) -> tuple[Location | None, ...]:

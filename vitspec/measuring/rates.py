@@ -10,13 +10,14 @@ from typing import Literal
 from vitspec.implementations.arguments.options import Option, Sets
 from vitspec.measuring.builds import Builds, Changes
 from vitspec.measuring.case import ModelCase
+from vitspec.measuring.idle_draws import steering_draws
 from vitspec.measuring.train_mode import masks_on_logits, masks_on_stream
 from vitspec.outcome import Crash
 from vitspec.recovery.outputs import main_output
 from vitspec.recovery.spine import Spine
 from vitspec.results import Location
 from vitspec.tracing.graph import Node, Scope, reads
-from vitspec.tracing.masks import Mask, random_draws, steering
+from vitspec.tracing.masks import Mask, random_draws
 
 RATE = 0.23  # far from its own complement, and from any default
 ROUNDING = 0.01  # a mask that is drawn from whole numbers has its rate in steps
@@ -130,7 +131,7 @@ def _drops(model: ModelCase) -> Drops:
     drops = Drops(
         masks=tuple(_drop(of_a_draw, masks, spine, len(images)) for of_a_draw in by_draw.values()),
         blocks=len(spine.attentions),
-        has_other_randomness=bool(others or steering(trace)),
+        has_other_randomness=bool(others or steering_draws(model, trace)),
         case=model.built.call,
         on_stream=tuple(masks_on_stream(masks, spine)),
         on_logits=tuple(masks_on_logits(masks, spine)),

@@ -12,6 +12,7 @@ from vitspec import locations
 from vitspec.measuring.batch import batch, route
 from vitspec.measuring.batch_axis import split_batch
 from vitspec.measuring.case import ModelCase, per_image_outputs
+from vitspec.measuring.idle_draws import steering_draws
 from vitspec.numerics import Outputs, noise, relative_error, same
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.provenance import linear_terms
@@ -20,7 +21,7 @@ from vitspec.results import Location
 from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.differences import departures
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between, common_caller, no_product, reads
-from vitspec.tracing.masks import Mask, random_draws, steering
+from vitspec.tracing.masks import Mask, random_draws
 from vitspec.tracing.replay import replay
 
 
@@ -141,7 +142,7 @@ def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tup
         others = random_draws(Scope([value for value in trace.outputs.values() if value.varying]))[1]
         others = [node for node in others if not (model.draws and node.stack in in_eval)]
         # What is drawn whatever the mode, and changes no result, as an id for a log may be, is no concern here.
-        steers = [node for node in steering(trace) if node.stack not in in_eval and "" not in eval_modules]
+        steers = [node for node in steering_draws(model, trace) if node.stack not in in_eval and "" not in eval_modules]
         if steers:
             others, draws_elsewhere = others + steers, True
         if not others:

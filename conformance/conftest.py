@@ -16,8 +16,9 @@ which is the worst error against the reference. A model's size may change how a 
 A rule names what it takes as its arguments, and writes to none of them:
 
     parts     what was measured of the model's parts. `parts.of(Logits)` gives each such measurement, and then leaves
-              the clause unverified if a part that was not read may hold another. `parts.violations(clause)` gives the
-              faults that leave nothing to measure, such as heads that are split across tokens.
+              the clause unverified if a part that was not read may hold another. `parts.faults(kind)` gives the
+              measurements that no spec can express, such as heads that are split across tokens. The reading of a part
+              has stopped at each. A rule judges these before it asks for anything else.
     model     the model itself, to be run in float64 on drawn weights. `model.study(measure)` makes a measurement
               once, for all the rules that ask for it.
     builds    further builds of it: with other arguments, on a large grid, at its defaults. A rule that takes this, or
@@ -25,6 +26,10 @@ A rule names what it takes as its arguments, and writes to none of them:
     likeness  its architecture beside that of the model that `--vit-like` names. It is None if none is named, and a
               `NotLookedAt` if either could not be read.
     data      Hypothesis's `st.data()`. A draw that fails is shrunk.
+
+A rule whose faults a spec can express also declares a `correction`: a function of a spec and of the stream that enters
+its part, which returns the spec as it should be. While the clause is broken and not waived, the reference is built
+with that correction, so the comparison with it shows what the fault costs.
 
 All else that a rule uses comes from `vitspec.toolkit`, which lists it by subject.
 

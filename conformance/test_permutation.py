@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from vitspec.toolkit import (
     ANGLE,
-    RELATIVE,
     TOLERANCE,
     UNMOVED,
+    AttentionSpec,
     Crash,
     Held,
     NotApplicable,
@@ -22,6 +22,7 @@ from vitspec.toolkit import (
     batch,
     clause,
     distance,
+    faults,
     finding,
     geometry,
     has_index_of_the_grid,
@@ -43,6 +44,7 @@ from vitspec.toolkit import (
 
 MOST_DRAWN_PLACES = 256  # Hypothesis has no room to draw thousands one by one
 ROOMY_GRID = (8, 8)  # it has patches that a few convolutions see no edge from
+RELATIVE = "Only then does q·k depend on the offset between two patches, and not on where they lie."
 NO_GRID = "No table or index shows a grid."
 BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
 
@@ -61,9 +63,9 @@ def test_batch(model):
         return
     together = model.study(batch)
     if together.mixes:
-        for violation in model.recovery.violations("permutation.reach"):
-            if violation.location == together.mixed_at:
-                hint = f"{violation.seen} {violation.expected}"
+        for fault in model.recovery.faults(faults.CutOff, faults.LostPatches):
+            if fault.location == together.mixed_at:
+                hint = " ".join(cut_off(fault))
                 break
         yield finding(mixed, hint, together.mixed_at)
         return
@@ -115,13 +117,19 @@ def test_large_batch(model):
     return Held(f"So does it in a batch of {len(large.slots)}.")
 
 
-@clause("permutation.reach")
+def without_mask(spec, stream):
+    """Take the mask off each attention."""
+    return spec.with_steps(masked=False) if isinstance(spec, AttentionSpec) else spec
+
+
+@clause("permutation.reach", correction=without_mask)
 def test_reach(parts):
     """The output depends on every patch, and every token can attend to every other.
 
     A mask left over from a language model, or a class token written over a patch, hides part of the image.
     """
-    yield from parts.violations("permutation.reach")
+    for fault in parts.faults(faults.CutOff, faults.LostPatches):
+        yield fault.finding(*cut_off(fault))
     for leak in parts.respelled.leaks:
         yield finding(
             leak.seen,
@@ -238,7 +246,14 @@ def test_positions_away_from_the_edges(parts, builds):
 @clause("permutation.invariant")
 def test_rotations_are_relative(parts):
     """Rotary positions turn q and k alike, leave the prefix alone, and grow evenly along rows and columns."""
-    yield from parts.violations("permutation.invariant")
+    for fault in parts.faults(faults.WrongRotation):
+        if fault.how is faults.Rotary.PAIRINGS_DIFFER:
+            seen = "Queries and keys are rotated with different pairings of their features."
+            yield fault.finding(seen, f"Use one pairing, interleaved or halves, for both. {RELATIVE}")
+        else:
+            seen = "Pairs of q or k features are mixed by something that is not a rotation."
+            turned = "A pair (a, b) becomes (a cos - b sin, a sin + b cos)."
+            yield fault.finding(seen, f"{turned} Check the signs, and that the table's layout fits.")
     for rotation in parts.of(Rotations):
         if largest(rotation.query - rotation.key) > ANGLE:
             if largest(rotation.query - 1) < ANGLE:
@@ -402,3 +417,21 @@ def require_no_random_choice(model):
     drawn = model.stray_draw
     if drawn:
         raise Unverified("No images are mixed, but random choices hide any dependence on the slot.", drawn.location)
+
+
+def cut_off(fault):
+    """Return what was seen where the way from some patches to the output is cut, and what to do."""
+    match fault:
+        case faults.LostPatches():
+            seen = f"{fault.lost} of the {fault.patches} patch tokens never reach the first block."
+            return seen, "Join prefix tokens to all of the patches."
+        case faults.CutOff(how=faults.Cut.IMAGE_UNUSED):
+            seen = "No output depends on the image, which is last used here."
+            return seen, "Is a result overwritten or not assigned?"
+        case faults.CutOff(how=faults.Cut.SELF_ONLY):
+            seen = "Each token attends only to itself: attention runs along the batch axis instead of the token axis."
+            hint = "nn.MultiheadAttention and nn.TransformerEncoderLayer take [T, B, D] unless given batch_first=True."
+            return seen, hint
+        case faults.CutOff(how=faults.Cut.WEIGHTS_SUMMED):
+            seen = "The attention weights are summed over the keys by themselves, so they never weigh the values."
+            return seen, "In an einsum, the weights' keys and the values' tokens must have the same letter."

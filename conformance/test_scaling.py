@@ -2,11 +2,13 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 from hypothesis import strategies as st
 
 from vitspec.toolkit import (
     NEARLY,
+    AttentionSpec,
     Block,
     BranchSpec,
     Crash,
@@ -20,6 +22,7 @@ from vitspec.toolkit import (
     batch,
     clause,
     deviations,
+    faults,
     finding,
     flops_formula,
     largest,
@@ -39,17 +42,35 @@ SUBTRACT = "Subtract each row's maximum first, or use torch.softmax."
 RESAMPLE = "Split off the prefix rows, reshape the rest to the old (rows, columns), and interpolate to the new ones."
 
 
-@clause("scaling.attention")
+def is_usual(scale, size):
+    """Tell whether a factor on q·k is d^-0.5, as nearly as float32 makes it."""
+    return math.isclose(scale, size**-0.5, rel_tol=NEARLY)
+
+
+def usual_scale(spec, stream):
+    """Give the factor d^-0.5 to each attention whose factor is fixed."""
+    if not isinstance(spec, AttentionSpec) or spec.has_free_scale or is_usual(spec.scale, spec.head_size):
+        return spec
+    return replace(spec, scale=spec.head_size**-0.5)
+
+
+@clause("scaling.attention", correction=usual_scale)
 def test_attention(parts):
     """The measured factor on q·k is d^-0.5 in every block, at every drawn d.
 
     A sum of d products has variance d. Unscaled, the softmax saturates and its gradient vanishes; scaled by the
     width instead of the head size, it is too flat, and weights from any other ViT give other results.
     """
-    yield from parts.violations("scaling.attention")
+    for fault in parts.faults(faults.MisplacedScale):
+        if fault.on == "values":
+            seen = f"The values are scaled by {fault.factor:.4g}."
+            yield fault.finding(seen, "The scale belongs on the logits, or on the queries.")
+        else:
+            seen = f"The output of attention is scaled by {fault.factor:.4g}."
+            yield fault.finding(seen, "The scale belongs on the logits.")
     for logits in parts.of(Logits):
         size = logits.head_size
-        if logits.is_free or math.isclose(logits.scale, size**-0.5, rel_tol=NEARLY):
+        if logits.is_free or is_usual(logits.scale, size):
             continue
         heads = heads_that_fit(logits) if logits.heads == 1 else None
         if heads:
@@ -72,7 +93,8 @@ def test_softmax(parts):
 
     Over queries, a token's weights no longer sum to 1.
     """
-    yield from parts.violations("scaling.softmax")
+    for fault in parts.faults(faults.NoSoftmax):
+        yield fault.finding(*no_softmax(fault))
     for tiled in parts.respelled.miscomputed:
         yield finding(
             tiled.seen,
@@ -268,7 +290,7 @@ def resamples_in_two_dimensions(model, grids):
         if other.measured(Tiles) and other.measured(Tiles)[0].grid != grid:
             continue  # a stem has made another grid of it
         if other.opaque:
-            unknown = other.opaque[0].unknown
+            unknown = model.judged(other).opaque[0].unknown
             raise Unverified(f"Not recognised at {height}x{width}: {unknown.reason}.", unknown.location)
         count = len(resolution.table(model, other))
         if count != whole.prefix_tokens + grid[0] * grid[1]:
@@ -336,3 +358,26 @@ def likely_slip(logits):
         if math.isclose(logits.scale, scale, rel_tol=NEARLY):
             return words
     return ""
+
+
+def no_softmax(fault):
+    """Return what was seen of attention weights that are no softmax of the logits over the keys, and what to do."""
+    over_keys, once = "Take it over the keys: dim=-1.", "Expected softmax(q·k / sqrt(d)) over the keys, once."
+    match fault.how:
+        case faults.Weights.OVER_HEADS:
+            return "The softmax runs over the heads, or over an axis of length 1.", over_keys
+        case faults.Weights.OVER_QUERIES:
+            return "The softmax runs over the queries.", over_keys
+        case faults.Weights.SCALED_AFTERWARDS:
+            seen = f"The attention weights of a query sum to {fault.total:.4g}: they are scaled after the softmax."
+            return seen, "Scale the logits, before the softmax."
+        case faults.Weights.CHANGED_AFTERWARDS:
+            seen = f"The attention weights are changed after the softmax; those of one query sum to {fault.total:.4g}."
+            return seen, "Add a bias or a mask to the logits, before the softmax."
+        case faults.Weights.NOT_NORMALISED:
+            seen = f"The attention weights are no softmax over the keys; those of one query sum to {fault.total:.4g}."
+            return seen, "They must be positive and sum to 1: softmax(logits, dim=-1)."
+        case faults.Weights.SOFTMAX_TWICE:
+            return "The softmax is applied twice.", once
+        case faults.Weights.OTHER_FUNCTION:
+            return "The attention weights are not a softmax of the logits.", once

@@ -18,6 +18,7 @@ from vitspec.toolkit import (
     Unverified,
     clause,
     default_run,
+    faults,
     finding,
     first_not_finite,
     first_trace,
@@ -32,6 +33,10 @@ from vitspec.toolkit import (
     with_own_draws,
 )
 
+TRANSPOSE = "Tokens [B, N, D] and a map [B, D, h, w] are a transposition apart: x.transpose(1, 2).reshape(B, D, h, w)."
+CUT = "Split each image axis into (grid, patch), and bring the two grid axes to the front before flattening."
+FLATTEN = "A feature map [B, D, h, w] needs a transposition, not a reshape: x.flatten(2).transpose(1, 2)."
+NO_PADDING = "An image that divides into patches needs no padding."
 SMALL_BATCHES = range(2, 9)  # all are drawn, so that no release of Hypothesis misses one that another finds
 RUNS = "Every size that the constructor accepts must run, at any batch. Refuse others in the constructor."
 
@@ -175,7 +180,14 @@ def test_stages(parts):
 
     The memory layout is free. A token that is lost or doubled on the way leaves the output's shape as it was.
     """
-    yield from parts.violations("shape.stages")
+    for fault in parts.faults(faults.MisreadStream):
+        if fault.arrived < fault.tokens:
+            seen = f"Only {fault.arrived} of the {fault.tokens} tokens enter this branch."
+            yield fault.finding(seen, "Every block takes and gives [B, T, D].")
+        else:
+            yield fault.finding(
+                f"A linear layer of this branch reads {fault.reads}.", "Keep tokens and features apart."
+            )
     parts.require_read()
     shapes, weights = ["its pixels"], ""
     for name, view in parts.stages.items():
@@ -192,11 +204,16 @@ def test_patches(parts):
 
     A plain `reshape` gives tokens of the right size, made from strips of rows. The model still trains, only worse.
     """
-    yield from parts.violations("shape.patches")
+    at_the_patches = (faults.NormPlace.BEFORE_PATCH_PROJECTION, faults.NormPlace.AFTER_PATCH_PROJECTION)
+    for fault in parts.faults(faults.ScatteredPatch, faults.UnreadPixels, faults.WrongPatches, faults.WrongNorm):
+        if not isinstance(fault, faults.WrongNorm):
+            yield fault.finding(*wrong_patches(fault))
+        elif fault.place in at_the_patches:
+            yield fault.finding(*wrong_patch_norm(fault))
     tiles = parts.one(Tiles)
     if tiles.unread:
         seen = f"Padding shifts the tiles, which leave {tiles.unread} of {math.prod(tiles.image)} pixels unread."
-        yield tiles.finding(seen, "An image that divides into patches needs no padding.")
+        yield tiles.finding(seen, NO_PADDING)
     if tiles.is_stem:
         return Held(f"A stem of known steps gives a grid of {size_in_words(tiles.grid)} tokens.")
     return Held(f"{math.prod(tiles.grid)} tiles of {size_in_words(tiles.size)} cover the image.")
@@ -209,7 +226,9 @@ def test_grid(parts):
     A reshape without its transpose, a merger of four tokens in a row and a restore order that is not the inverse all
     keep the shape, and still train.
     """
-    yield from parts.violations("shape.grid")
+    kinds = (faults.Misplaced, faults.WrongSides, faults.WrongMerger, faults.WrongRestore, faults.PositionByDraw)
+    for fault in parts.faults(*kinds):
+        yield fault.finding(*out_of_place(fault))
     placed = dict.fromkeys(step.what for step in parts.of(Placed))
     if not placed:
         raise NotApplicable("The tokens are never laid out, merged or restored.")
@@ -317,3 +336,114 @@ def not_finite_by_design(model):
             if is_by_design:
                 return name
     return None
+
+
+def wrong_patches(fault):
+    """Return what was seen of patch tokens that are not the projected tiles of the image, and what to do."""
+    match fault:
+        case faults.ScatteredPatch():
+            seen = (
+                f"A patch token is not one tile: the first reads {fault.values} values spread over "
+                f"{size_in_words(fault.span)} pixels in {fault.channels_read} of {fault.channels} channels."
+            )
+            return seen, f"This is what a plain reshape or a swapped pattern does. {CUT}"
+        case faults.UnreadPixels(tile=None):
+            return f"Padding shifts the tiles, which leave {fault.unread} of {fault.pixels} pixels unread.", NO_PADDING
+        case faults.UnreadPixels():
+            seen = f"The {size_in_words(fault.tile)} tiles leave {fault.unread} of {fault.pixels} pixels unread."
+            return seen, "Step by the patch size, over the whole image."
+        case faults.WrongPatches(how=faults.Patching.UNSHARED):
+            return "The patches are not all projected in the same way.", "Use one projection for all tiles."
+        case faults.WrongPatches(how=faults.Patching.REGROUPED):
+            seen = "The patch features are regrouped, so that a token holds pieces of several patches."
+            return seen, FLATTEN
+
+
+def out_of_place(fault):
+    """Return what was seen of tokens that lose their places on the grid, and what to do."""
+    match fault:
+        case faults.Misplaced():
+            return wrong_move(fault)
+        case faults.WrongMerger():
+            return wrong_merger(fault)
+        case faults.WrongSides():
+            seen = f"A grid of {size_in_words(fault.grid)} tokens is laid out as a map of {size_in_words(fault.sides)}."
+            return seen, "Give the reshape the grid's own rows and columns."
+        case faults.WrongRestore():
+            seen = f"{fault.wrong} of the {fault.places} places get another token back."
+            return seen, "Restore with the inverse of the shuffle: ids_shuffle.argsort(1)."
+        case faults.PositionByDraw():
+            seen = f"Which position patch {fault.patch} gets depends on the draw, and not on its place."
+            return seen, "Add the positions first, or pick them with the same indices."
+
+
+def wrong_merger(fault):
+    """Return what was seen of a merger that does not join each cell's tokens, and what to do."""
+    grid = size_in_words(fault.grid)
+    if fault.read_twice:
+        seen = f"The merger reads {fault.read_twice} tokens twice, and never reads {fault.unread} others."
+        return seen, "Take each corner of a cell once."
+    if fault.unread:
+        seen = f"The merger never reads {fault.unread} of the {grid} tokens."
+        return seen, "Pad a grid that does not divide into cells, or refuse it."
+    places = ", ".join(map(str, fault.first))
+    seen = f"The merger does not join the tokens of one cell of the {grid} grid: the first has {places}."
+    return seen, "Split each axis into (cells, size), bring the cells to the front, and join all the tokens of a cell."
+
+
+def wrong_move(fault):
+    """Return what was seen of a step that moves tokens to other places than their own, and what to do."""
+    grid = size_in_words(fault.grid)
+    in_order = "Lay them out in the order in which they were taken from the grid."
+    alike = "Lay both out on the grid in the same way."
+    prefix_off = "Take the prefix tokens off where they were joined."
+    match fault.how:
+        case faults.Move.TOKENS_TO_MAP:
+            return "Tokens and features are scrambled: one place of the map holds pieces of several tokens.", TRANSPOSE
+        case faults.Move.MAP_TO_TOKENS:
+            return "The map is turned into tokens so that a token holds pieces of several places.", TRANSPOSE
+        case faults.Move.TRANSPOSED:
+            return f"The tokens are laid out on the {grid} map with its rows and columns swapped.", in_order
+        case faults.Move.REORDERED:
+            return f"The tokens are laid out on the {grid} map in another order than that of their places.", in_order
+        case faults.Move.JOINED:
+            return "Maps are joined whose tokens lie at different places.", alike
+        case faults.Move.COMBINED:
+            return "Maps are combined whose tokens lie at different places.", alike
+        case faults.Move.SPREAD:
+            seen = f"The features of a token are dealt out to other places than its own {grid} cell."
+            return seen, "Bring each axis of the cell next to its axis of the grid first."
+        case faults.Move.ENLARGED:
+            seen = f"A map of {grid} is enlarged by copies that do not stay at their own places."
+            return seen, "Repeat each row and column in place, with repeat_interleave."
+        case faults.Move.PREFIX_ON_GRID:
+            seen = f"A class or register token is put on the grid, and {fault.count} of the patches left off it."
+            return seen, prefix_off
+        case faults.Move.DROPPED:
+            seen = f"{fault.count} of the {grid} tokens are dropped, and nothing reads them."
+            return seen, "Merge or pool all the tokens."
+        case faults.Move.PREFIX_RETURNED:
+            count = "As many tokens are returned as there are patches"
+            return f"{count}, but a class or register token is in the place of one.", prefix_off
+        case faults.Move.RETURNED:
+            seen = f"Tokens are put in the wrong places of the {grid} grid of the map that is returned."
+            return seen, "Lay the patches out row by row, each in its own cell."
+        case faults.Move.QUERY_BIAS:
+            seen = "The relative bias that is made from the queries does not go by the offset between two patches."
+            return seen, "Keep rows and columns apart, of queries and keys alike."
+        case faults.Move.LOSS_ON_KEPT:
+            seen = "The loss is taken over the patches that were kept."
+            return seen, "Weigh it by a mask that is 1 at the removed ones."
+
+
+def wrong_patch_norm(fault):
+    """Return what was seen of a norm of the patches that takes other statistics than those of one, and what to do."""
+    norm = f"The norm {fault.place.value}"
+    hint = "A norm takes its mean and variance over the features of one token."
+    match fault.statistics:
+        case faults.Statistics.OF_THE_BATCH:
+            return f"{norm} is a batch norm, whose statistics come from other images.", f"{hint} Use LayerNorm."
+        case faults.Statistics.ACROSS_TOKENS:
+            return f"{norm} takes its statistics across tokens.", hint
+        case faults.Statistics.KEEP_THE_SCALE:
+            return f"{norm} does not remove the scale of its input.", "Divide by the square root of the variance."

@@ -11,27 +11,35 @@ import torch
 from vitspec.toolkit import (
     NEARLY,
     RATES,
+    USUAL_EPS,
     WIDTHS,
     ActivationSpec,
     Block,
     BranchNorm,
     BranchSum,
+    ChainSpec,
     DenseSpec,
     FinalNorm,
     Held,
     Mlp,
+    MlpSpec,
     Norm,
+    NormSpec,
     NotApplicable,
     Note,
     NotLookedAt,
     Pooled,
+    Pooling,
+    PoolSpec,
     Projections,
     Readout,
+    ResidualSpec,
     Sets,
     Unverified,
     Windowed,
     changes,
     clause,
+    faults,
     finding,
     line_of,
     literal,
@@ -39,10 +47,15 @@ from vitspec.toolkit import (
     rates,
     settled,
     site_of,
+    size_in_words,
 )
 
 SUM = "Expected x = x + branch(norm(x))."
 PRE_NORM = "A ViT is pre-norm: x = x + branch(norm(x))."
+SPLIT = "Split the features, then move the heads forward: x.reshape(B, T, heads, d).transpose(1, 2)."
+CUT = "Split each axis into (windows, size), and bring the window axes to the front before flattening."
+UNDO = "Undo each step in reverse: the partition with its permute, the shift with the opposite one, then the padding."
+NOT_BACK = "The windows do not go back where they came from"
 BLOCK = "A block is attention, then an MLP."
 PASS_ON = "Pass the argument on to every block, or remove it."
 MOST_CONTRASTS = 8  # a model of another family differs nearly everywhere
@@ -54,13 +67,70 @@ ROUNDED = 1e-2  # a model in bfloat16 holds the start of LayerScale to 0.4%
 Miss = namedtuple("Miss", ["value", "trial", "shown"])
 
 
+def plain_sum(spec, stream):
+    """Add each branch once to the untouched stream."""
+    if not isinstance(spec, ResidualSpec):
+        return spec
+    placement = "pre" if spec.placement == "shared" else spec.placement
+    return replace(spec, skip_weight=1.0, branch_weight=1.0, placement=placement)
+
+
+def pre_norm(spec, stream):
+    """Start each branch with a norm. One that the skip connection shares is left to the rule on sums."""
+    if not isinstance(spec, ResidualSpec):
+        return spec
+    norm = spec.norm or NormSpec("layer", USUAL_EPS, gain=False, bias=False)
+    return replace(spec, norm=norm, placement="shared" if spec.placement == "shared" else "pre")
+
+
+def usual_formula(spec, stream):
+    """Divide each norm's variance by D, and put a LayerNorm's eps under the root."""
+    if not isinstance(spec, NormSpec):
+        return spec
+    return replace(spec, unbiased=False, eps_outside=spec.eps_outside and spec.kind == "rms")
+
+
+def with_activation(spec, stream):
+    """Give GELU to an MLP that has no non-linearity."""
+    if isinstance(spec, MlpSpec) and spec.activation.name == "identity":
+        return replace(spec, activation=ActivationSpec("gelu"))
+    return spec
+
+
+def usual_pooling(spec, stream):
+    """Replace each pooling that picks out a patch by the class token, or by the mean if there is no such token."""
+    if not isinstance(spec, ChainSpec):
+        return spec
+    usual = Pooling("token", (0,)) if stream.prefix else Pooling("mean", (), patches=True)
+    steps = list(spec.steps)
+    for number, step in enumerate(steps):
+        if isinstance(step, PoolSpec):
+            poolings = []
+            for pooling in step.parts:
+                picks_patch = any(token >= stream.prefix for token in pooling.tokens)
+                poolings.append(usual if picks_patch else pooling)
+            steps[number] = PoolSpec(tuple(poolings))
+    return ChainSpec(tuple(steps))
+
+
+def giving_logits(spec, stream):
+    """Take the last activations off a readout."""
+    if not isinstance(spec, ChainSpec):
+        return spec
+    steps = list(spec.steps)
+    while steps and isinstance(steps[-1], ActivationSpec):
+        steps.pop()
+    return ChainSpec(tuple(steps))
+
+
 @clause("structure.heads")
 def test_heads(parts):
     """q, k and v are separate projections of the whole token, and heads split and merge within a token.
 
     A reshape without its transpose deals one token's features out to other tokens, and no shape shows it.
     """
-    yield from parts.violations("structure.heads")
+    for fault in parts.faults(faults.MiswiredHeads):
+        yield fault.finding(*miswired_heads(fault))
     for made in parts.of(Projections):
         for (first, ours), (second, theirs) in combinations(made.rows.items(), 2):
             if torch.isin(ours, theirs).any():
@@ -78,20 +148,30 @@ def test_windows(parts):
     Each goes back where it came from, and after a cyclic shift opposite edges stay apart. A window that is cut or put
     back by a plain reshape, and a shift that is never undone, keep every shape.
     """
-    yield from parts.violations("structure.windows")
+    for fault in parts.faults(faults.WindowFault):
+        if isinstance(fault, faults.MisshapenWindow):
+            yield fault.finding(*misshapen_window(fault))
+        elif isinstance(fault, faults.MisdeliveredResult):
+            what = "a result of the padding" if fault.source is None else f"the result of the one at {fault.source}"
+            yield fault.finding(f"{NOT_BACK}: the patch at {fault.patch} gets {what}.", UNDO)
+        elif fault.how is faults.Return.PATCHES_MOVED:
+            yield fault.finding(f"{NOT_BACK}: after them, patches lie in other places.", UNDO)
+        elif fault.how is faults.Return.PADDING_KEPT:
+            yield fault.finding(f"{NOT_BACK}: padding is kept, and patches are cut off.", UNDO)
     kinds = dict.fromkeys(attention.windows.words() for attention in parts.of(Windowed) if attention.windows)
     if not kinds:
         raise NotApplicable("Every attention takes all the tokens at once.")
     return Held(f"The grid is tiled by {' and by '.join(kinds)}, and each goes back to its place.")
 
 
-@clause("structure.residual")
+@clause("structure.residual", correction=plain_sum)
 def test_residual(parts):
     """Each branch is added once, at weight 1 or a learned one, to the untouched stream.
 
     The identity path is what lets a deep stack train. A shallow model hides its loss.
     """
-    yield from parts.violations("structure.residual")
+    for fault in parts.faults(faults.WrongSum):
+        yield fault.finding(wrong_sum(fault), SUM)
     for total in parts.of(BranchSum):
         if total.skip_weight == 0:
             yield total.finding(f"The {total.branch} replaces the stream: there is no skip connection.", SUM)
@@ -108,14 +188,20 @@ def test_residual(parts):
     return Held("Each branch is added once to the untouched stream.")
 
 
-@clause("structure.norm")
+@clause("structure.norm", correction=pre_norm)
 def test_norm(parts):
     """Each branch starts with a norm over one token's features.
 
     A norm after the sum, or over tokens or the batch, is another architecture: it trains differently, and pre-norm
     weights mean nothing in it.
     """
-    yield from parts.violations("structure.norm")
+    at_the_patches = (faults.NormPlace.BEFORE_PATCH_PROJECTION, faults.NormPlace.AFTER_PATCH_PROJECTION)
+    for fault in parts.faults(faults.PartlyNormalised, faults.WrongNorm):
+        if isinstance(fault, faults.PartlyNormalised):
+            seen = "Some projections of this branch read the normalised stream, and others the raw one."
+            yield fault.finding(seen, "Give the same normalised tokens to q, k and v.")
+        elif fault.place not in at_the_patches:  # those are left to shape.patches
+            yield fault.finding(*wrong_norm(fault))
     for norm in parts.of(BranchNorm):
         if norm.placement is None:
             yield norm.finding(f"No norm comes before the {norm.branch}.", PRE_NORM)
@@ -134,7 +220,7 @@ def test_norm(parts):
     return Held("Each branch starts with a norm over one token.")
 
 
-@clause("structure.norm")
+@clause("structure.norm", correction=usual_formula)
 def test_layer_norm(parts):
     """A LayerNorm divides by sqrt(variance + eps), where the variance divides by D."""
     for norm in parts.of(Norm):
@@ -149,14 +235,15 @@ def test_layer_norm(parts):
     return Held("Each has the usual formula.")
 
 
-@clause("structure.mlp")
+@clause("structure.mlp", correction=with_activation)
 def test_mlp(parts):
     """The MLP is a linear layer, one known non-linearity or gate, and a linear layer.
 
     Without the non-linearity the two layers are one. With a mistyped constant, no other library can run the
     weights.
     """
-    yield from parts.violations("structure.mlp")
+    for fault in parts.faults(faults.WrongMlp):
+        yield fault.finding(*wrong_mlp(fault))
     for mlp in parts.of(Mlp):
         if mlp.activation.name == "identity":
             effect = "" if mlp.gated else ", so they act as one"
@@ -180,13 +267,14 @@ def test_block(parts):
     return Held("An MLP follows each attention.")
 
 
-@clause("structure.readout")
+@clause("structure.readout", correction=usual_pooling)
 def test_pooling(parts):
     """The head reads the class token, or a known pooling of all the patches.
 
     An index that is off by one reads a patch.
     """
-    yield from parts.violations("structure.readout")
+    for fault in parts.faults(faults.WrongReadout, faults.PartialPooling, faults.UnscaledMean, faults.SummedHeads):
+        yield fault.finding(*wrong_readout(fault))
     for pooled in parts.of(Pooled):
         if pooled.prefix:
             hint = "Read the class token where it was put."
@@ -200,7 +288,7 @@ def test_pooling(parts):
     return Held("No patch is read as a class token.")
 
 
-@clause("structure.readout")
+@clause("structure.readout", correction=giving_logits)
 def test_logits(parts):
     """The model returns logits, log-probabilities or features.
 
@@ -499,3 +587,118 @@ def due_site(option):
     if option.sets is Sets.DROP_PATH:
         return "blocks.0.mlp_residual"
     return "blocks.0.mlp"
+
+
+def miswired_heads(fault):
+    """Return what was seen of heads that do not stay within a token, and what to do."""
+    match fault.how:
+        case faults.Heads.SLICED_INPUT:
+            seen = "Each head projects only its own slice of the token."
+            return seen, "q, k and v are projections of the whole token; split afterwards."
+        case faults.Heads.SPLIT_ACROSS_TOKENS:
+            seen = "Heads are split across tokens: one head holds features of some tokens and others' of the rest."
+            return seen, SPLIT
+        case faults.Heads.VALUES_OF_OTHER_TOKENS:
+            seen = "The attention weights meet the values of other tokens than the keys that they were made from."
+            return seen, SPLIT
+        case faults.Heads.VALUES_OF_OTHER_HEADS:
+            seen = "Heads that share their keys have other values, so keys and values of different heads are paired."
+            return seen, "Repeat the keys and the values in the same way."
+        case faults.Heads.POOLED:
+            return "The heads are summed or averaged.", "Put them side by side: [B, T, heads * d]."
+        case faults.Heads.MERGED_ACROSS_TOKENS:
+            seen = f"Heads are merged across tokens: the next layer reads {fault.next_reads}."
+            return seen, "Move the heads back behind the tokens before merging: x.transpose(1, 2).reshape(B, T, D)."
+
+
+def misshapen_window(fault):
+    """Return what was seen of a window that is no tile of the grid, and what to do."""
+    match fault.how:
+        case faults.Window.CUT_INTO_NO_RECTANGLE:
+            grid = size_in_words(fault.grid)
+            return f"The window of the patch at {fault.patch} is no rectangle of the {grid} grid.", CUT
+        case faults.Window.MASKED_INTO_NO_RECTANGLE:
+            return f"The patches that the one at {fault.patch} attends to are no rectangle.", CUT
+        case faults.Window.MASK_OF_OTHER_WINDOWS:
+            seen = f"The mask does not fit the windows: it hides patches from the one at {fault.patch}."
+            return seen, "Cut the mask into windows just as the tokens are, and in the same order."
+        case faults.Window.MASKED_WHERE_NO_EDGE_RUNS:
+            seen = f"The mask parts the patch at {fault.patch} from its neighbours, where no edge runs."
+            return seen, "Mask only where the shift has brought opposite edges together."
+        case faults.Window.ACROSS_AN_EDGE:
+            seen = f"The patch at {fault.patch} attends to the one at {fault.far_patch}, across a gap or an edge."
+            return seen, "Pad first and shift then, and mask the pairs that the shift has brought together."
+
+
+def wrong_sum(fault):
+    """Return what was seen where a branch joins the stream by anything but a weighted sum of the two."""
+    match fault.how:
+        case faults.Sum.MULTIPLIED:
+            return "The branch and the stream are multiplied, not added."
+        case faults.Sum.OLDER_IN_PLACE_OF_STREAM:
+            return "The branch is added to an older tensor than the stream that it read."
+        case faults.Sum.OLDER_AS_WELL:
+            return "An older tensor is added to the stream as well as the branch."
+        case faults.Sum.STREAM_SCALED:
+            return "The stream is scaled, feature by feature, on its way to the sum. LayerScale belongs on the branch."
+        case faults.Sum.STREAM_PERMUTED:
+            return "The branch's result is added to other tokens or features than those that it was made from."
+        case faults.Sum.STREAM_CHANGED:
+            return "The stream is changed on its way to the sum."
+        case faults.Sum.BRANCH_TWICE:
+            return "One branch is computed twice, and added twice."
+
+
+def wrong_mlp(fault):
+    """Return what was seen of an MLP that has other layers than it should, and what to do."""
+    match fault.how:
+        case faults.Layers.SINGLE_LAYER:
+            return "The MLP has a single linear layer.", "Expected linear, non-linearity, linear."
+        case faults.Layers.ACROSS_TOKENS:
+            return "The MLP's second layer reads pieces of several tokens at once.", "An MLP acts on each token alone."
+        case faults.Layers.HALVES_ADDED:
+            return "The two halves of the gated MLP are added.", "Multiply them: activation(a) * b."
+        case faults.Layers.ACTIVATION_TWICE:
+            return f"The MLP applies {fault.activation} twice.", "Apply it once."
+        case faults.Layers.ACTIVATION_LAST:
+            seen = f"The branch's last linear layer is followed by {fault.activation}, which skews what it can add."
+            return seen, "A branch ends with its linear layer."
+
+
+def wrong_readout(fault):
+    """Return what was seen of a readout that is no choice of tokens and no plain pooling, and what to do."""
+    match fault:
+        case faults.WrongReadout(how=faults.Output.PARTS_OF_TOKENS):
+            return "The readout takes some features of many tokens, not whole tokens.", "Index the token axis: x[:, 0]."
+        case faults.WrongReadout(how=faults.Output.WEIGHED_BY_PLACE):
+            return "The pooling weighs patches by their place in the sequence.", "Use a plain mean."
+        case faults.WrongReadout(how=faults.Output.SOFTMAX_ON_OTHER_AXIS):
+            return "A softmax is applied to the logits, along another axis than the classes.", "Return the logits."
+        case faults.WrongReadout(how=faults.Output.SCRAMBLED):
+            seen = "The returned tokens are reshaped so that an axis runs over both tokens and features."
+            return seen, "Transpose before reshaping."
+        case faults.PartialPooling():
+            seen = f"The {fault.pooling} covers {fault.covered} of the {fault.patches} patch tokens."
+            return seen, f"Pool all the patches; this model has {fault.prefix} other tokens."
+        case faults.UnscaledMean():
+            ending = ": it is a sum." if fault.weight == 1 else "."
+            seen = f"The weights of the pooling sum to {fault.total:.4g}{ending}"
+            return seen, "Divide by the number of tokens that are pooled."
+        case faults.SummedHeads():
+            weights = ", ".join(f"{weight:.4g}" for weight in fault.weights)
+            return f"The heads are added with weights {weights}.", "Average them: (a + b) / 2."
+
+
+def wrong_norm(fault):
+    """Return what was seen of a norm that takes other statistics than those of one token, and what to do."""
+    norm = f"The norm {fault.place.value}"
+    hint = "A norm takes its mean and variance over the features of one token."
+    match fault.statistics:
+        case faults.Statistics.OF_THE_BATCH:
+            return f"{norm} is a batch norm, whose statistics come from other images.", f"{hint} Use LayerNorm."
+        case faults.Statistics.ACROSS_TOKENS:
+            return f"{norm} takes its statistics across tokens.", hint
+        case faults.Statistics.ACROSS_HEADS:
+            return f"{norm} takes its statistics across heads.", "Normalise the features of one head."
+        case faults.Statistics.KEEP_THE_SCALE:
+            return f"{norm} does not remove the scale of its input.", "Divide by the square root of the variance."

@@ -17,6 +17,7 @@ from vitspec.toolkit import (
     called_twice,
     clause,
     default_run,
+    faults,
     finding,
     first_uses,
     foreign_draws,
@@ -82,7 +83,9 @@ def test_eval_mode(model):
 @clause("training.parameters")
 def test_attention_is_used(parts):
     """Attention that is computed reaches the output."""
-    yield from parts.violations("training.parameters")
+    for fault in parts.faults(faults.UnusedAttention):
+        seen = "Attention is computed, but its result never reaches the output."
+        yield fault.finding(seen, "Is a result overwritten or not assigned?")
     parts.require_read()
     return Held("Each attention reaches the output.")
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from vitspec.catalogue import CLAUSES
+
 PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
     errors tolerances numerics compat torch_private catalogue results port_results naming folding locations outcome
@@ -84,3 +86,13 @@ def test_no_modules_import_each_other_in_a_circle():
 )
 def test_every_spelling_of_an_import_is_seen(source, layer):
     assert set(map(layer_of, modules_imported(source, "vitspec.reference"))) == {layer}
+
+
+@pytest.mark.parametrize("part", ["recovery", "reference"])
+def test_what_measures_and_what_is_compared_with_know_no_clause(part):
+    own = [module for module in FILES if layer_of(module) == part]
+    assert own
+    for module in own:
+        source = FILES[module].read_text("utf-8")
+        assert [clause for clause in CLAUSES if clause in source] == [], module
+        assert not imports()[module] & {"vitspec.rules", "vitspec.catalogue"}, module

@@ -1,11 +1,11 @@
 """The rules of conformance/: how one is declared, loaded and run. Every verdict comes from them."""
 
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from hypothesis.errors import HypothesisException
 
@@ -16,6 +16,7 @@ from vitspec.outcome import Broken, Crash, Held, NotLookedAt, Outcome, Remark, U
 from vitspec.results import Finding, Location
 
 Test = Callable[..., Generator[Finding | Remark, None, Held | None] | Held]
+Correction = Callable[[Any, Any], Any]  # from a spec and the stream that enters its part, to the spec as it should be
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Rule:
     examples: int  # that Hypothesis draws at each size, if the test takes `data`
     needs: tuple[str, ...]  # its arguments: some of `parts`, `model`, `builds`, `likeness` and `data`
     once: bool = False  # it runs at the smallest size alone, as one that takes `builds` always does
+    correction: Correction | None = None  # puts right what the test finds, for the reference
 
     @property
     def name(self) -> str:
@@ -61,12 +63,14 @@ class Rule:
 Rules = tuple[Rule, ...]
 
 
-def clause(id: str, examples: int = 2, once: bool = False) -> Callable[[Test], Rule]:
+def clause(
+    id: str, examples: int = 2, once: bool = False, correction: Correction | None = None
+) -> Callable[[Test], Rule]:
     """Declare a rule of a clause. It yields a finding for each counterexample, or else returns `Held`."""
 
     def declare(test: Test) -> Rule:
         needs = tuple(inspect.signature(test).parameters)
-        return Rule(CLAUSES[id].id, test, examples, needs, once or "builds" in needs)
+        return Rule(CLAUSES[id].id, test, examples, needs, once or "builds" in needs, correction)
 
     return declare
 
@@ -106,6 +110,30 @@ def deviations(rules: Rules, parts: object) -> list[Finding]:
     """Return all that the structural rules find in a model's parts, in the order of the forward pass."""
     outcomes = [rule.run(parts=lambda: parts) for rule in rules if rule.is_structural]
     return [found for found in findings_of(outcomes) if not found.only_warns]
+
+
+def corrections(rules: Rules, clauses: Collection[str]) -> list[Correction]:
+    """List the ways in which the rules of these clauses put a spec right."""
+    return [rule.correction for rule in rules if rule.correction and rule.clause in clauses]
+
+
+def finding_for(rules: Rules, fault: object) -> Finding | None:
+    """Return what the rules make of one measurement that no spec can express, or None if none objects to it."""
+    found = deviations(rules, _FaultAlone(fault))
+    return found[0] if found else None
+
+
+@dataclass(frozen=True)
+class _FaultAlone:
+    """The `parts` of a model of which one fault was measured, and nothing else."""
+
+    fault: object
+
+    def faults(self, *kinds: type) -> list[object]:
+        return [self.fault] if isinstance(self.fault, kinds) else []
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Unverified("Nothing else was measured.")
 
 
 def _drain(steps: object, yielded: list[Finding | Remark]) -> object:

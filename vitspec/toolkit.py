@@ -45,8 +45,9 @@ from vitspec.measuring.verification import beyond_unread_cuts, detached_at, matc
 from vitspec.naming import dtype_name, some
 from vitspec.numerics import distance, largest, same
 from vitspec.outcome import Agreement, Crash, Held, NotApplicable, Note, NotLookedAt, Unsupported, Unverified
+from vitspec.recovery import faults
 from vitspec.recovery.facts import site_of
-from vitspec.recovery.fitting.rotary import ANGLE, RELATIVE
+from vitspec.recovery.fitting.rotary import ANGLE
 from vitspec.recovery.fitting.softmax import is_causal, overflows_at
 from vitspec.recovery.measurements import (
     Block,
@@ -69,7 +70,20 @@ from vitspec.recovery.measurements import (
     Windowed,
 )
 from vitspec.recovery.wording import role_in_words
-from vitspec.reference.parts import ActivationSpec, BranchSpec, DenseSpec, ParallelSpec
+from vitspec.reference.parts import (
+    ActivationSpec,
+    AttentionSpec,
+    BranchSpec,
+    ChainSpec,
+    DenseSpec,
+    MlpSpec,
+    NormSpec,
+    ParallelSpec,
+    Pooling,
+    PoolSpec,
+    ResidualSpec,
+)
+from vitspec.reference.parts.norm import USUAL_EPS
 from vitspec.results import size_in_words
 from vitspec.rules import clause, deviations, finding, of_the_case
 from vitspec.tolerances import NEARLY, TOLERANCE, UNMOVED
@@ -123,7 +137,17 @@ __all__ = [
     "Pooled",  # the tokens that the head picks out
     "Readout",  # the steps from there to the main output
     "deviations",  # all that the structural rules find in some parts
-    # Kinds of part and of step, for `isinstance`
+    # What has stopped the reading of a part, for `parts.faults`
+    "faults",  # module: the measurements that no spec can express
+    # Kinds of part and of step, for `isinstance` and for corrections
+    "AttentionSpec",
+    "MlpSpec",
+    "NormSpec",
+    "USUAL_EPS",
+    "ResidualSpec",
+    "ChainSpec",
+    "PoolSpec",
+    "Pooling",
     "BranchSpec",
     "ParallelSpec",
     "DenseSpec",
@@ -201,5 +225,4 @@ __all__ = [
     "dtype_name",
     "literal",  # a value as it would be typed
     "some",  # the first few of a list
-    "RELATIVE",  # the sentence on why rotations must be relative
 ]

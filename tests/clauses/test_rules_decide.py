@@ -1,17 +1,24 @@
 """conformance/ is the specification: a rule that is changed there changes the verdict."""
 
 import shutil
+from dataclasses import fields
+from enum import Enum
+from itertools import product
+from typing import Literal, get_args, get_origin
 
 import pytest
 import torch
 
 from tests.models.catalogue import FAULTS
+from tests.models.families.edits import FAULTY, source
 from tests.models.variants import Variant
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
-from vitspec.rules import load_rules
+from vitspec.recovery import faults
+from vitspec.recovery.measurements import Fault
+from vitspec.rules import finding_for, load_rules
 
 # clause -> (a fault that breaks it, a piece of its rule, a weaker one)
 WEAKENED = {
@@ -56,6 +63,59 @@ def test_a_weaker_rule_lets_a_faulty_checkpoint_through(tmp_path):
     weaker = suite_with(tmp_path, "weights.distinct", "if run.twins:", "if run.twins[1:]:")
     checks = [SuiteRun(Variant, settings, suite).check("weights.distinct") for suite in (SUITE, weaker)]
     assert [check.status for check in checks] == ["warned", "passed"]
+
+
+def test_a_weaker_rule_on_windows_holds_but_the_part_that_was_not_read_is_never_verified(tmp_path):
+    (tmp_path / "net.py").write_text(source(FAULTY["shifted-without-its-mask"]))
+    misshapen = "if isinstance(fault, faults.MisshapenWindow):\n"
+    allowed = f"{misshapen}            if fault.how is faults.Window.ACROSS_AN_EDGE:\n                continue\n"
+    results = []
+    for suite in (SUITE, suite_with(tmp_path, "structure.windows", misshapen, allowed)):
+        run = SuiteRun(str(tmp_path / "net.py"), Settings(examples=1), suite)
+        statuses = [run.check(clause).status for clause in ("structure.windows", "shape.stages")]
+        results.append((*statuses, run.result().verdict))
+        assert any(part.status == "failed" for part in run.result().summary.parts)
+    assert results == [("failed", "unverified", "fail"), ("passed", "unverified", "unverified")]
+
+
+def examples_of(annotation):
+    """List values of a field of a fault: each member of an enum or a literal, and a number both as 0 and as more."""
+    if isinstance(annotation, type) and issubclass(annotation, Enum):
+        return list(annotation)
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    if get_origin(annotation) is tuple:
+        return [(examples_of(get_args(annotation)[0])[-1],) * 2]
+    if type(None) in get_args(annotation):
+        return [None, *examples_of(get_args(annotation)[0])]
+    return {int: [0, 2], float: [1.0, 0.5], str: ["relu"]}[annotation]
+
+
+FAULT_TYPES = [
+    kind
+    for kind in vars(faults).values()
+    if isinstance(kind, type) and issubclass(kind, Fault) and not kind.__subclasses__()
+]
+
+
+def test_every_type_of_fault_is_in_its_module():
+    pending = [Fault]
+    while pending:
+        kind = pending.pop()
+        pending += kind.__subclasses__()
+        assert kind in FAULT_TYPES or kind.__subclasses__()
+
+
+@pytest.mark.parametrize("kind", FAULT_TYPES)
+def test_every_fault_that_can_be_measured_breaks_one_must(kind):
+    own = fields(kind)[len(fields(Fault)) :]
+    for values in product(*(examples_of(field.type) for field in own)):
+        fault = kind(None, *values, stage=3)
+        if getattr(fault, "statistics", None) is faults.Statistics.ACROSS_HEADS:
+            fault = kind(None, fault.statistics, faults.NormPlace.ON_QUERIES_OR_KEYS, stage=3)  # only they have heads
+        (found,) = filter(None, (finding_for((rule,), fault) for rule in load_rules()))
+        assert CLAUSES[found.clause].must and not found.only_warns, fault
+        assert found.seen and found.expected and found.stage == 3, fault
 
 
 def test_every_family_is_weakened_above_and_every_clause_has_a_rule():

@@ -93,7 +93,7 @@ def _parts(model: ModelCase, recovery: Recovery, findings: Sequence[Finding]) ->
     faulty = {one.stage for one in found if CLAUSES[one.clause].must and one.clause not in model.settings.waivers}
     for part in recovery.parts:
         status: PartStatus = "verified"
-        if part.reading.violations or part.reading.stage in faulty or errors.get(part, 0) > TOLERANCE:
+        if part.reading.faults or part.reading.stage in faulty or errors.get(part, 0) > TOLERANCE:
             status = "failed"
         elif part.unknown or part not in errors:
             status = "accepted" if part in recovery.accepted else "opaque"

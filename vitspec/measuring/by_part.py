@@ -11,7 +11,7 @@ from vitspec.numerics import Outputs, relative_error
 from vitspec.recovery.part import Part
 from vitspec.recovery.rebuilding import build_part
 from vitspec.recovery.views import TensorView
-from vitspec.reference.parts import ChainSpec
+from vitspec.reference.parts import mapped
 from vitspec.reference.parts.base import IMAGES, called
 from vitspec.reference.watching import watching
 from vitspec.results import AttentionMaps, StageReport
@@ -116,9 +116,7 @@ def _reference(
     """Return what the reference's part gives, laid out like the model's, and its attention weights if it has any."""
     assert part.spec and part.start
     clauses = model.unwaived(found for found in model.deviations if found.stage == part.reading.stage)
-    spec = part.spec.without_deviations(clauses)
-    if isinstance(spec, ChainSpec) and "structure.readout" in clauses:
-        spec = spec.giving_logits(part.start.stream.prefix)
+    spec = mapped(part.spec, model.correction(clauses, part))
     module = build_part(spec, part.start.stream, part.role, part.reading.sources, weights)
     with watching(module) as seen:
         output = called(module, x[None], earlier)[0]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -21,16 +21,16 @@ from vitspec.numerics import Outputs as Outputs
 from vitspec.numerics import noise
 from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.outputs import is_loss, main_output
-from vitspec.recovery.part import ATTENTION
+from vitspec.recovery.part import ATTENTION, Part
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.spellings import Respelled, respell
 from vitspec.recovery.walk import recover
 from vitspec.reference.assembly import AssembledViT
-from vitspec.reference.part_list import PartList
-from vitspec.reference.parts import ChainSpec
+from vitspec.reference.part_list import ListedPart, PartList
+from vitspec.reference.parts import ChainSpec, PartSpec, mapped
 from vitspec.results import Facts, Finding, Location, size_in_words
-from vitspec.rules import Rules, deviations
+from vitspec.rules import Rules, corrections, deviations, finding_for, load_rules
 from vitspec.running.runner import Run, Runner, Session
 from vitspec.tracing.drawn_weights import Overlapping, Weights, cast, copied
 from vitspec.tracing.draws import Draw, returned_draws
@@ -356,12 +356,33 @@ class ModelCase:
 
     def reference(self, weights: Mapping[str, Tensor]) -> AssembledViT:
         """Build the reference on these weights, with the model's variants and waived deviations, and no others."""
-        clauses = self.unwaived(self.deviations)
-        parts = self.whole.changed(lambda spec: spec.without_deviations(clauses))
-        if "structure.readout" in clauses:
-            main, *others = parts.readouts
-            parts = parts.with_readouts([ChainSpec(main).giving_logits(parts.last_stream.prefix).steps, *others])
-        return build_reference(parts, self.recovery.weights, weights)
+        whole, clauses = self.whole, self.unwaived(self.deviations)
+        main_readout = whole.of(ChainSpec)[0]
+        listed = []
+        for part in self.recovery.parts:
+            correct = self.correction(clauses, part)
+            if isinstance(part.spec, ChainSpec) and part.spec is not main_readout:
+                spec = ChainSpec(mapped(part.spec.steps, correct))  # a further output is free to end as it does
+            else:
+                spec = mapped(part.spec, correct)
+            listed.append(ListedPart(part.role, spec))
+        return build_reference(replace(whole, parts=tuple(listed)), self.recovery.weights, weights)
+
+    def correction(self, clauses: Collection[str], part: Part) -> Callable[[PartSpec], PartSpec]:
+        """Make the function that puts any spec within a part right, as the rules of these clauses declare."""
+        assert part.start
+        declared, stream = corrections(self.rules, clauses), part.start.stream
+
+        def correct(spec: PartSpec) -> PartSpec:
+            for put_right in declared:
+                spec = put_right(spec, stream)
+            return spec
+
+        return correct
+
+    def judged(self, recovery: Recovery) -> Recovery:
+        """Let parts that were just read tell of their faults as the rules do."""
+        return recovery.judged_by(partial(finding_for, self.rules or load_rules()))
 
     def squeezed_before(self, crash: Crash) -> Location | None:
         """Find the last `squeeze()` with no axis before a crash on a single image: it takes the batch axis too."""
@@ -468,4 +489,4 @@ def recovered(model: ModelCase) -> Recovery:
     assert model.trace  # which raises Unverified if there is none
     respelled = model.study(trace_one_image).respelled
     assert respelled is not None
-    return recover(respelled).accepting(model.settings.accept)
+    return model.judged(recover(respelled)).accepting(model.settings.accept)

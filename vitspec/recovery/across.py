@@ -105,7 +105,7 @@ def _measure_last_softmax(parts: Sequence[Part]) -> None:
     """Whatever an unread head does before, its last step shows if it turns [B, K] into probabilities."""
     main = parts[0].reading.spine.main
     head = next((part for part in parts if part.start is None and main.node in part.nodes), None)
-    if head is None or main.ndim != 2 or main.shape[1] < 2 or head.reading.violations:
+    if head is None or main.ndim != 2 or main.shape[1] < 2 or head.reading.faults:
         return
     for cut in reversed(list(Scope([main]).cuts([head.reading.trace.image], lambda _: True))):
         if cut.level == main.level and cut.shape == main.shape and cut.is_floating_point():

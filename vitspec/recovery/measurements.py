@@ -21,6 +21,11 @@ class Measurement:
         return Finding("", seen, expected, at or self.location, self.stage, **more)
 
 
+@dataclass(frozen=True, eq=False)
+class Fault(Measurement):
+    """The base of the measurements that no spec can express, which faults.py lists."""
+
+
 class Order(Measurement):
     """Never measured. A part that was not read holds it if it may tell tokens apart by their place in the sequence."""
 

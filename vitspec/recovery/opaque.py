@@ -10,7 +10,7 @@ from vitspec.naming import enclosing
 from vitspec.recovery import measurements as measured
 from vitspec.recovery.measurements import Measurement
 from vitspec.recovery.part import ATTENTION, MLP, READOUT, TOKENS, Part
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.spine import Spine, is_bilinear
 from vitspec.recovery.views import Segment, noise, same
 from vitspec.tracing.graph import Kind, Node, computing
@@ -43,7 +43,7 @@ class Skip:
 
     @property
     def is_faulty(self) -> bool:
-        return isinstance(self.problem, Violation)
+        return isinstance(self.problem, Faulty)
 
 
 def with_unread_parts(spine: Spine, read: Sequence[Part], skips: Sequence[Skip]) -> list[Part]:

@@ -13,7 +13,7 @@ from vitspec.recovery.part import READOUT, UNKNOWN, Part
 from vitspec.recovery.parts.dense import past_a_merger, read_dense_output
 from vitspec.recovery.parts.loss import read_loss
 from vitspec.recovery.parts.readout import read_output
-from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Binding, Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import Segment, TensorView, noise, same
@@ -63,8 +63,8 @@ def read_other_outputs(spine: Spine, main: str, parts: Sequence[Part], skips: li
             if name != main and (readout := _as_readout(reading, parts, len(readouts) + 1, name)):
                 readouts.append(readout)
                 continue
-        except Violation as violation:
-            problem, kind = (violation, READOUT) if last and last.has_prefix else (violation.as_unknown(), UNKNOWN)
+        except Faulty as faulty:
+            problem, kind = (faulty, READOUT) if last and last.has_prefix else (faulty.as_unknown(), UNKNOWN)
         except Unrecognised as unknown:
             problem = unknown
         own = [node for node in ancestors([value]) if node.output.varying and node not in read and node not in unread]
@@ -89,13 +89,13 @@ def _as_readout(reading: Reading, parts: Sequence[Part], number: int, name: str)
     if value in main.start.view.values or between(main.start.view.values, [value]):
         try:
             return read_output(reading, number, main.start, name)
-        except Violation as violation:
-            return past_a_merger(as_dense, violation)
+        except Faulty as faulty:
+            return past_a_merger(as_dense, faulty)
         except Unrecognised as unknown:
             problem = unknown
     try:
         return as_dense()
-    except Violation:
+    except Faulty:
         raise
     except Unrecognised:
         if problem:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.views import TensorView
 from vitspec.reference.part_list import ListedPart
 from vitspec.reference.parts import BranchSpec, PartSpec, Stream
@@ -64,4 +64,4 @@ class Part:
     @property
     def unknown(self) -> Unrecognised | None:
         """Why it is opaque, if it is."""
-        return next((one for one in self.reading.problems if not isinstance(one, Violation)), None)
+        return next((one for one in self.reading.problems if not isinstance(one, Faulty)), None)

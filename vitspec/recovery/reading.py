@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vitspec.recovery.measurements import Measurement
+from vitspec.recovery.measurements import Fault, Measurement
 from vitspec.recovery.sources import Source
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView
-from vitspec.results import Finding, Location
+from vitspec.results import Location
 from vitspec.tracing.graph import Node, Value, ancestors, between
 
 
@@ -27,16 +27,28 @@ class SingleToken(Unrecognised):
     """An attention has one token to attend to, which shows nothing. A larger image may give it more."""
 
 
-class Violation(Unrecognised):
-    """A measured counterexample that no spec can express."""
+class Faulty(Unrecognised):
+    """The reading of a part stops, since it has measured something that no spec can express."""
 
-    def __init__(self, clause: str, seen: str, expected: str, location: Location | None) -> None:
-        super().__init__(seen, location)
-        self.clause, self.expected = clause, expected
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(repr(fault), fault.location)
+        self.fault = fault
 
     def as_unknown(self) -> Unrecognised:
-        """For where it is not sure that the stretch was meant to be this part."""
-        return Unrecognised(f"a design in which {self.reason[0].lower()}{self.reason[1:].rstrip('.')}", self.location)
+        """Take the fault for a design, where it is not sure that the stretch was meant to be this part."""
+        return OtherDesign(self.fault)
+
+
+class OtherDesign(Unrecognised):
+    """A stretch would have a fault if it were meant as a known part. It is opaque, and no rule holds it to that."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__("a design that is nearly a known part", fault.location)
+        self.fault = fault
+
+    def describe(self, seen: str) -> None:
+        """Make the reason of the sentence in which a rule would have told of the fault."""
+        self.reason = f"a design in which {seen[0].lower()}{seen[1:].rstrip('.')}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +80,8 @@ class Reading:
         self.further_flops = 0  # that the model's way of computing the part takes beyond the reference's
 
     @property
-    def violations(self) -> list[Finding]:
-        found = (one for one in self.problems if isinstance(one, Violation))
-        return [Finding(one.clause, one.reason, one.expected, one.location, self.stage) for one in found]
+    def faults(self) -> list[Fault]:
+        return [replace(problem.fault, stage=self.stage) for problem in self.problems if isinstance(problem, Faulty)]
 
     def measure(self, measurement: Measurement) -> None:
         self.measurements.append(replace(measurement, stage=self.stage))
@@ -89,7 +100,7 @@ class Reading:
         try:
             yield
         except Unrecognised as problem:
-            if not isinstance(problem, Violation):
+            if not isinstance(problem, Faulty):
                 del self.measurements[before:]
             self.give_up(problem, *kinds)
 

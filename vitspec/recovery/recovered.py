@@ -1,6 +1,6 @@
 """A model as a sequence of parts. This is the `parts` that the rules in conformance/ are given."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -8,9 +8,9 @@ from types import MappingProxyType
 from typing import TypeVar
 
 from vitspec.outcome import NotApplicable, Unverified
-from vitspec.recovery.measurements import Block, Measurement, Order, Tiles
+from vitspec.recovery.measurements import Block, Fault, Measurement, Order, Tiles
 from vitspec.recovery.part import MLP, PATCHES, Part
-from vitspec.recovery.reading import Binding, Unrecognised, Violation
+from vitspec.recovery.reading import Binding, Faulty, OtherDesign, Unrecognised
 from vitspec.recovery.sources import WeightMap
 from vitspec.recovery.spellings import Respelled
 from vitspec.recovery.views import TensorView
@@ -22,6 +22,7 @@ from vitspec.tracing.replay import Edits
 Key = TypeVar("Key")
 Entry = TypeVar("Entry")
 Measured = TypeVar("Measured", bound=Measurement)
+Judge = Callable[[Fault], Finding | None]
 Spec = TypeVar("Spec", bound=specs.PartSpec)
 
 
@@ -30,6 +31,7 @@ class Recovery:
     parts: Sequence[Part]
     respelled: Respelled  # what was rewritten before they were read, and what was wrong in it
     accepted: Mapping[Part, str] = field(default_factory=dict)  # the opaque parts that the user vouches for, and why
+    judge: Judge | None = None  # what the rules make of a fault, for telling why another rule cannot look
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parts", tuple(self.parts))
@@ -53,9 +55,21 @@ class Recovery:
         self.require_whole()
         raise Unverified(f"No {kind.__name__.lower()} were measured.")
 
-    def violations(self, clause: str) -> list[Finding]:
-        """The counterexamples that no spec can express, such as scrambled heads."""
-        return [one for part in self.parts for one in part.reading.violations if one.clause == clause]
+    def faults(self, *kinds: type[Fault]) -> list[Fault]:
+        """List the measurements of these kinds at which the reading of a part has stopped, in the parts' order."""
+        found = []
+        for part in self.parts:
+            found += [fault for fault in part.reading.faults if isinstance(fault, kinds)]
+        return found
+
+    def judged_by(self, judge: Judge) -> "Recovery":
+        """Return the parts with the rules' view of their faults: the clause of each, and the words for a near one."""
+        for _, problem in self._problems:
+            if isinstance(problem, OtherDesign):
+                finding = judge(problem.fault)
+                if finding:
+                    problem.describe(finding.seen)
+        return replace(self, judge=judge)
 
     def stage_at(self, location: Location | None) -> float:
         """That of the first part which runs that line."""
@@ -168,14 +182,21 @@ class Recovery:
         return [(part, problem) for part in self.parts for problem in part.reading.problems]
 
     def _excuse(self, holders: Sequence[tuple[Part, Unrecognised]], is_all: bool) -> None:
-        for part, problem in sorted(holders, key=lambda holder: isinstance(holder[1], Violation)):
-            if isinstance(problem, Violation):
-                reason = f"The reference cannot express the fault under {problem.clause}."
-                raise Unverified(reason, problem.location, problem.clause)
+        for part, problem in sorted(holders, key=lambda holder: isinstance(holder[1], Faulty)):
+            if isinstance(problem, Faulty):
+                raise self._behind(problem.fault)
             if part not in self.accepted:
                 raise Unverified(f"Not recognised: `{part.name}`: {problem.reason}.", problem.location or part.location)
         if holders and is_all:
             raise NotApplicable(f"It depends on `{holders[0][0].name}`, which is accepted and not verified.")
+
+    def _behind(self, fault: Fault) -> Unverified:
+        """Say why a rule cannot look past a fault. It cannot, even if no rule objects to the fault."""
+        finding = self.judge(fault) if self.judge else None
+        if finding is None:
+            return Unverified("The reference cannot express what was measured here.", fault.location)
+        reason = f"The reference cannot express the fault under {finding.clause}."
+        return Unverified(reason, fault.location, finding.clause)
 
 
 def _merged(tables: Iterable[Mapping[Key, Entry]]) -> Mapping[Key, Entry]:

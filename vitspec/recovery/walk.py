@@ -6,13 +6,14 @@ from dataclasses import replace
 import torch
 
 from vitspec.errors import VitspecError, internal_error
+from vitspec.recovery import faults
 from vitspec.recovery.across import measure_across
 from vitspec.recovery.opaque import Skip, with_unread_parts
 from vitspec.recovery.outputs import main_output, read_other_outputs
 from vitspec.recovery.part import READOUT, TOKENS, UNKNOWN, Part, StreamView
 from vitspec.recovery.parts import RECOGNISERS, stem
 from vitspec.recovery.parts.patches import Resampled, as_pixels
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.region import Region, latest
 from vitspec.recovery.spellings import Respelled
@@ -21,8 +22,6 @@ from vitspec.reference.parts import Stream
 from vitspec.tracing.graph import Node, Trace, Value, ancestors
 from vitspec.tracing.numbering import forget_numbers
 from vitspec.workers.memory import Tidy
-
-LOST_RESULT = "Is a result overwritten or not assigned?"
 
 
 @torch.no_grad()
@@ -79,15 +78,15 @@ def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
 
 
 def _recognise(region: Region, stage: float) -> Part | Skip:
-    """A counterexample ends the search, and keeps what was measured on the way to it."""
+    """A fault ends the search, and keeps what was measured on the way to it."""
     nearest: Unrecognised | None = None
     for recogniser in RECOGNISERS:
         reading = Reading(region.spine, stage)
         try:
             if part := recogniser.recognise(region, reading):
                 return _self_contained(part)
-        except Violation as violation:
-            return Skip([], len(region.parts), reading, recogniser.KIND, violation)
+        except Faulty as faulty:
+            return Skip([], len(region.parts), reading, recogniser.KIND, faulty)
         except Unrecognised as problem:
             # A stem's reason is the more telling, unless the patches were to be cut from another image.
             nearest = problem if recogniser is stem and not isinstance(nearest, Resampled) else nearest or problem
@@ -111,11 +110,9 @@ def _self_contained(part: Part) -> Part:
 def _without_attention(trace: Trace, main: str | None) -> Unrecognised:
     used = [node for node in trace.nodes if node.output.varying]
     if main is None and used and trace.outputs:
-        seen = "No output depends on the image, which is last used here."
-        return Violation("permutation.reach", seen, LOST_RESULT, used[-1].location)
+        return Faulty(faults.CutOff(used[-1].location, faults.Cut.IMAGE_UNUSED))
     if main is None:
         return Unrecognised("no attention was found: no output depends on the image", None)
     if unused := next(filter(is_bilinear, used), None):
-        seen = "Attention is computed, but its result never reaches the output."
-        return Violation("training.parameters", seen, LOST_RESULT, unused.location)
+        return Faulty(faults.UnusedAttention(unused.location))
     return Unrecognised("no attention was found: no product has two sides that depend on the image", None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting import logits, rotary
 from vitspec.recovery.fitting.features import Prepared, plain_factor, prepare, prepare_values
 from vitspec.recovery.fitting.heads import Scores, Side, ValueProduct, read_scores, read_value_product, shared_heads
@@ -21,7 +22,7 @@ from vitspec.recovery.fitting.value_residual import read_blend, read_gated_blend
 from vitspec.recovery.fitting.windows import last_reordering
 from vitspec.recovery.measurements import Logits, Projections
 from vitspec.recovery.part import StreamView
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import EXACT, NEARLY, Segment, TensorView, earliest, scrambled_at
 from vitspec.reference.parts import AttentionSpec
@@ -31,7 +32,6 @@ from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
 from vitspec.tracing.numbering import is_serial
 
-HEADS = "structure.heads"
 _UNIT_EPS = 1e-9  # below this, a norm's eps only guards a division, as that of F.normalize does
 
 
@@ -108,7 +108,7 @@ def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) 
     6. *Bias.* The table becomes the step `relative_bias`. A mask or a partition would become windows here.
     7. *Rotations* come last, since their angles are stored window by window.
 
-    A stretch that equals no known step raises `Unrecognised`, and one that is plainly a slip raises `Violation`. The
+    A stretch that equals no known step raises `Unrecognised`, and one that is plainly a slip raises `Faulty`. The
     order above decides which of two faults is named.
     """
     wiring = _read_wiring(reading, part, inputs, layers)
@@ -186,11 +186,9 @@ def merge_fault(merged: TensorView, misaligned: Misaligned) -> Unrecognised:
         path = Segment(merged, TensorView.whole(misaligned.operand)).path
         reducing = [node for node in path if node.kind is Kind.OTHER]
         location = reducing[0].location if reducing else misaligned.location
-        seen, hint = "The heads are summed or averaged.", "Put them side by side: [B, T, heads * d]."
-        return Violation(HEADS, seen, hint, location)
-    seen = f"Heads are merged across tokens: the next layer reads {misaligned.how}."
-    hint = "Move the heads back behind the tokens before merging: x.transpose(1, 2).reshape(B, T, D)."
-    return Violation(HEADS, seen, hint, scrambled_at(merged, misaligned.operand) or misaligned.location)
+        return Faulty(faults.MiswiredHeads(location, faults.Heads.POOLED))
+    location = scrambled_at(merged, misaligned.operand) or misaligned.location
+    return Faulty(faults.MiswiredHeads(location, faults.Heads.MERGED_ACROSS_TOKENS, str(misaligned.how)))
 
 
 def measure_projections(reading: Reading, made: Mapping[str, tuple[Linear, Tensor]], location: Location | None) -> None:
@@ -348,9 +346,8 @@ def _projected_queries(
 def _bad_output_step(reading: Reading, segment: Segment) -> Unrecognised:
     factor = plain_factor(segment)
     if factor is None:
-        return not_a_norm(reading, segment, "between attention and its projection")
-    seen = f"The output of attention is scaled by {factor:.4g}."
-    return Violation("scaling.attention", seen, "The scale belongs on the logits.", segment.location)
+        return not_a_norm(reading, segment, faults.NormPlace.AFTER_HEADS)
+    return Faulty(faults.MisplacedScale(segment.location, "output", factor))
 
 
 def _in_order(side: Side, order: Tensor) -> TensorView:

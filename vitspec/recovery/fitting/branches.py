@@ -6,13 +6,14 @@ from typing import Literal
 
 import torch
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.linear import PARTIAL, SCRAMBLED, Linear, Misaligned, linear_after, operand_values
 from vitspec.recovery.fitting.norms import NormFit, fit_norm, is_identity, leading_norm, not_a_norm
 from vitspec.recovery.fitting.residual import Join, find_join, fit_residual
 from vitspec.recovery.measurements import BranchNorm, BranchSum, Norm
 from vitspec.recovery.part import ATTENTION, MLP, Part, StreamView
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same, scrambled_at
@@ -41,8 +42,8 @@ class Branch:
         return BranchSpec(self.name, self.body, self.residual) if self.body and self.residual else None
 
 
-def open_branch(region: Region, reading: Reading, clause: str, nodes: Sequence[Node]) -> Linear:
-    """The branch's first linear layer, with any rows of padding last. One that misreads the tokens breaks `clause`."""
+def open_branch(region: Region, reading: Reading, kind: str, nodes: Sequence[Node]) -> Linear:
+    """Read the first linear layer of a branch of this `kind`, ATTENTION or MLP, with any rows of padding last."""
     start = region.stream
     assert start is not None
     operands = operand_values(nodes)
@@ -52,17 +53,16 @@ def open_branch(region: Region, reading: Reading, clause: str, nodes: Sequence[N
     _check_no_step_before(region, reading, start.view)
     if spatial := next(filter(products.is_spatial, nodes), None):
         raise Unrecognised("a branch that begins with a convolution over several tokens", spatial.location)
+    padded = _with_padding(start, nodes) if kind == ATTENTION else None
     try:
-        first = linear_after(
-            (clause == "structure.heads" and _with_padding(start, nodes)) or start.view, nodes, region.spine.scope
-        )
+        first = linear_after(padded or start.view, nodes, region.spine.scope)
     except Misaligned as misaligned:
-        raise _misread(start, misaligned, clause) from misaligned
+        raise _misread(start, misaligned, kind) from misaligned
     if len(operands) > 1:
         inputs = [Segment(start.view, start.view.at(value)) for value in operands]
         whole = [one.end.read() for one in inputs if one.end.is_complete]
         if any(not (other == whole[0]).all() for other in whole[1:]):
-            raise _different_inputs(reading, inputs, first, clause)
+            raise _different_inputs(reading, inputs, first, kind)
     return first
 
 
@@ -184,7 +184,8 @@ def _find_norms(reading: Reading, before: Segment, branch: Branch, join: Join) -
     if not is_identity(before):
         fits = {"norm": fit} if (fit := fit_norm(reading, before)) else _two_norms(reading, before)
         if not fits:
-            raise not_a_norm(reading, before, f"before the {branch.words}")
+            place = faults.NormPlace.BEFORE_ATTENTION if branch.name == "attn" else faults.NormPlace.BEFORE_MLP
+            raise not_a_norm(reading, before, place)
         return "pre", fits | ({"closing_norm": closing} if closing else {})
     if closing:
         return "res-post", {"norm": closing}
@@ -219,37 +220,32 @@ def _replaced_at(before: Segment, branch: Branch) -> Location | None:
     return common_caller((before.path or branch.first.nodes)[0], last) if last else None
 
 
-def _different_inputs(reading: Reading, inputs: Sequence[Segment], first: Linear, clause: str) -> Unrecognised:
+def _different_inputs(reading: Reading, inputs: Sequence[Segment], first: Linear, kind: str) -> Unrecognised:
     bare = [is_identity(one) for one in inputs]
     if (
-        clause == "structure.heads"
+        kind == ATTENTION
         and any(bare)
         and all(plain or fit_norm(reading, one) for plain, one in zip(bare, inputs, strict=True))
     ):
-        seen = "Some projections of this branch read the normalised stream, and others the raw one."
-        return Violation("structure.norm", seen, "Give the same normalised tokens to q, k and v.", first.location)
+        return Faulty(faults.PartlyNormalised(first.location))
     return Unrecognised("branches side by side, each with an input of its own", first.location)
 
 
-def _misread(start: StreamView, misaligned: Misaligned, clause: str) -> Unrecognised:
+def _misread(start: StreamView, misaligned: Misaligned, kind: str) -> Unrecognised:
     stream, operand, location = start.view, misaligned.operand, misaligned.location
     count, arrived = stream.shape[0], int((stream.at(operand).index >= 0).any(1).sum())
     path = between(stream.values, [operand])
     if any(value.varying and not value.is_floating_point() for node in path for value in node.inputs):
         return Unrecognised("tokens that are dropped or merged between blocks", location)
     is_same_size = arrived == count and operand.numel() == stream.index.numel()
-    if clause == "structure.heads" and misaligned.how == PARTIAL:
-        seen = "Each head projects only its own slice of the token."
-        return Violation(clause, seen, "q, k and v are projections of the whole token; split afterwards.", location)
+    if kind == ATTENTION and misaligned.how == PARTIAL:
+        return Faulty(faults.MiswiredHeads(location, faults.Heads.SLICED_INPUT))
     short = next((node for node in path if node.output.numel() < stream.index.numel()), None)
     if start.has_prefix and start.stream.prefix < arrived < count and short and operand.numel() < stream.index.numel():
-        seen = f"Only {arrived} of the {count} tokens enter this branch."
-        return Violation("shape.stages", seen, "Every block takes and gives [B, T, D].", short.location)
+        return Faulty(faults.MisreadStream(short.location, arrived, count, str(misaligned.how)))
     if start.has_prefix and is_same_size and misaligned.how == SCRAMBLED:
-        seen = f"A linear layer of this branch reads {misaligned.how}."
-        return Violation(
-            "shape.stages", seen, "Keep tokens and features apart.", scrambled_at(stream, operand) or location
-        )
+        location = scrambled_at(stream, operand) or location
+        return Faulty(faults.MisreadStream(location, arrived, count, str(misaligned.how)))
     if arrived == count and operand.numel() > stream.index.numel():
         growing = next(node for node in path if node.output.numel() > stream.index.numel())
         return Unrecognised("tokens that are padded or joined by others", growing.location)

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import IN_MLP, fit_activation
 from vitspec.recovery.fitting.linear import Linear, Misaligned, linear_after, operand_values
 from vitspec.recovery.fitting.mlp import read_mlp
 from vitspec.recovery.fitting.norms import fit_norm, leading_norm, not_a_norm
-from vitspec.recovery.fitting.pooling import CLAUSE, fit_pooling, fit_score_pool, pooling, read_attention_pool
+from vitspec.recovery.fitting.pooling import fit_pooling, fit_score_pool, pooling, read_attention_pool
 from vitspec.recovery.fitting.residual import find_join, fit_residual
 from vitspec.recovery.measurements import BranchSum, Pooled
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.provenance import element_numbers, expand
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.views import Segment, TensorView, is_scrambled, labels_of
 from vitspec.reference import parts as specs
 from vitspec.results import Location
@@ -101,8 +102,7 @@ class Chain:
                 there = self.view.at(cut)
                 kept = (there.index >= 0).all(dim=1)
                 if int(kept.sum()) * there.shape[1] != cut.numel():
-                    seen = "The readout takes some features of many tokens, not whole tokens."
-                    raise Violation(CLAUSE, seen, "Index the token axis: x[:, 0].", cut.location)
+                    raise Faulty(faults.WrongReadout(cut.location, faults.Output.PARTS_OF_TOKENS))
                 self.tokens = [token for token, keep in zip(self.tokens, kept.tolist(), strict=True) if keep]
                 self.view, self.chosen_at = there[kept], cut.location
 
@@ -170,12 +170,12 @@ class Chain:
             segment = Segment(self.view, self.view.at(cut))
             softmax = any("softmax" in node.name for node in segment.path)
             if softmax and isinstance(self.steps[-1] if self.steps else None, specs.DenseSpec):
-                seen = "A softmax is applied to the logits, along another axis than the classes."
-                return Violation(CLAUSE, seen, "Return the logits.", segment.location)
+                return Faulty(faults.WrongReadout(segment.location, faults.Output.SOFTMAX_ON_OTHER_AXIS))
             if segment.end.is_complete and not segment.is_pointwise and not softmax:
-                problem = not_a_norm(self.reading, Segment(self.view, self.view.at(whole[-1])), "after the last block")
+                longest = Segment(self.view, self.view.at(whole[-1]))
+                problem = not_a_norm(self.reading, longest, faults.NormPlace.AFTER_BLOCKS)
                 is_in_head = any(isinstance(step, specs.DenseSpec | specs.NormSpec) for step in self.steps)
-                return problem.as_unknown() if is_in_head and isinstance(problem, Violation) else problem
+                return problem.as_unknown() if is_in_head and isinstance(problem, Faulty) else problem
         step = next(node for node in between(self.view.values, targets) if node.kind is not Kind.MOVE)
         return Unrecognised(
             f"a step in the readout (`{step.name}`) that is no known norm, pooling or activation", step.location
@@ -254,8 +254,7 @@ def bind(view: TensorView, output: Value, rows: Sequence[int] | None = None, any
     if label.min() < 0 or len(label.unique()) % width:
         raise Unrecognised("an output that is part of a known tensor, or is joined to something else", output.location)
     if not any_layout and view.index.ndim == 2 and label.ndim > 2 and is_scrambled(label + 1, width):
-        seen = "The returned tokens are reshaped so that an axis runs over both tokens and features."
-        raise Violation(CLAUSE, seen, "Transpose before reshaping.", output.location)
+        raise Faulty(faults.WrongReadout(output.location, faults.Output.SCRAMBLED))
     return label if rows is None else torch.tensor(rows)[label // width] * width + label % width
 
 
@@ -277,8 +276,7 @@ def _averaged_heads(stream: TensorView, output: Value) -> list[tuple[Node, float
 def _read_average(whole: Chain, heads: list[tuple[Node, float]]) -> tuple[specs.Steps, Tensor]:
     reading, part, (output,) = whole.reading, whole.part, whole.end
     if any(abs(weight * len(heads) - 1) > 1e-12 for _, weight in heads):
-        seen = f"The heads are added with weights {', '.join(f'{weight:.4g}' for _, weight in heads)}."
-        raise Violation(CLAUSE, seen, "Average them: (a + b) / 2.", output.location)
+        raise Faulty(faults.SummedHeads(output.location, tuple(weight for _, weight in heads)))
     chains = []
     for number, (node, _) in enumerate(heads):
         biased = linear_end(node, Scope([output], node.order - 1))

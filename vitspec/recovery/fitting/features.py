@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting import rotary
 from vitspec.recovery.fitting.norms import NormFit, fit_norm, is_identity, not_a_norm
 from vitspec.recovery.provenance import expand
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same
 from vitspec.reference.parts import HeadNormSpec
@@ -61,8 +62,7 @@ def prepare_values(reading: Reading, part: str, segment: Segment, heads: int) ->
         return None
     factor = plain_factor(segment)
     if factor is not None:
-        seen, hint = f"The values are scaled by {factor:.4g}.", "The scale belongs on the logits, or on the queries."
-        raise Violation("scaling.attention", seen, hint, segment.location)
+        raise Faulty(faults.MisplacedScale(segment.location, "values", factor))
     for groups in (heads, 1):
         fit = fit_norm(reading, segment, groups)
         if fit:
@@ -140,7 +140,7 @@ def _bad_head_norm(reading: Reading, segment: Segment, heads: int) -> Unrecognis
     nudged = x.clone()
     nudged[:, 0] += 1
     changed = (segment(nudged) - segment(x)).abs().amax(0) > NEARLY
+    place = faults.NormPlace.ON_QUERIES_OR_KEYS
     if heads > 1 and changed[size:].any() and not changed.all():
-        seen = "The norm on queries or keys takes its statistics across heads."
-        return Violation("structure.norm", seen, "Normalise the features of one head.", segment.location)
-    return not_a_norm(reading, segment, "on queries or keys")
+        return Faulty(faults.WrongNorm(segment.location, faults.Statistics.ACROSS_HEADS, place))
+    return not_a_norm(reading, segment, place)

@@ -6,15 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vitspec.recovery.reading import SingleToken, Unrecognised, Violation
+from vitspec.recovery import faults
+from vitspec.recovery.reading import Faulty, SingleToken, Unrecognised
 from vitspec.recovery.sources import ABSENT
 from vitspec.recovery.views import TensorView, labels_of, places, scrambled_at
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Node, Value, between, reads
 from vitspec.tracing.numbering import shared
-
-SPLIT_HINT = "Split the features, then move the heads forward: x.reshape(B, T, heads, d).transpose(1, 2)."
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +138,7 @@ def read_value_product(
         slabs = zip(label, square * firsts * seconds + query * query_step + 1, key * key_step, strict=True)
         is_regular = (window == window[:, :1]).all() and all(one.equal(rows + own) for one, rows, own in slabs)
         if not is_regular or (members[not swapped][window[:, :1], key[:, 0]] != tokens).any():
-            seen = "The attention weights meet the values of other tokens than the keys that they were made from."
-            raise Violation("structure.heads", seen, SPLIT_HINT, node.location)
+            raise Faulty(faults.MiswiredHeads(node.location, faults.Heads.VALUES_OF_OTHER_TOKENS))
         size, (queries, keys) = columns.shape[-1], (members[swapped], members[not swapped])
         shapes = [(windows, queries.shape[1], keys.shape[1]), (projected.shape[0], size), (queries.numel(), size)]
         parts = products.rows(node, side, weights[weight]), products.rows(node, 1 - side, values[value]).mT
@@ -177,8 +175,7 @@ def shared_heads(key: Side, mix: ValueProduct, location: Location | None) -> tup
             if step > 1 and not torch.equal(read := operand.read(), read[:, ::step].repeat_interleave(step, 1)):
                 raise Unrecognised("shared keys or values that are changed for each head", location)
         elif operand is mix.values and steps[0] == steps[1] > 1:
-            seen = "Heads that share their keys have other values, so keys and values of different heads are paired."
-            raise Violation("structure.heads", seen, "Repeat the keys and the values in the same way.", location)
+            raise Faulty(faults.MiswiredHeads(location, faults.Heads.VALUES_OF_OTHER_HEADS))
         else:
             raise Unrecognised("keys or values that are shared unevenly among the heads", location)
     return steps[0], steps[1]
@@ -272,8 +269,8 @@ def _rows(projected: TensorView, node: Node, side: int, label: Tensor) -> tuple[
         or (tokens.sort(dim=1).values.diff(dim=1)[..., 0] == 0).any()
         or not (steady and shared)
     ):
-        seen = "Heads are split across tokens: one head holds features of some tokens and others' of the rest."
-        raise Violation("structure.heads", seen, SPLIT_HINT, scrambled_at(projected, operand) or node.location)
+        location = scrambled_at(projected, operand) or node.location
+        raise Faulty(faults.MiswiredHeads(location, faults.Heads.SPLIT_ACROSS_TOKENS))
     return tokens[..., 0], columns
 
 
@@ -285,9 +282,7 @@ def _check_pairs(met: Tensor, node: Node, is_first_grid: bool) -> None:
     if met.shape[2] == count and (met == torch.eye(count, dtype=torch.bool)).all():
         if not is_first_grid:  # behind a stem or a pooling, a small image may leave just that
             raise SingleToken("attention inside windows of a single token", node.location)
-        seen = "Each token attends only to itself: attention runs along the batch axis instead of the token axis."
-        hint = "nn.MultiheadAttention and nn.TransformerEncoderLayer take [T, B, D] unless given batch_first=True."
-        raise Violation("permutation.reach", seen, hint, node.location)
+        raise Faulty(faults.CutOff(node.location, faults.Cut.SELF_ONLY))
     if (met == met[:1, :1]).all() or (met == met[:1, :, :1]).all():
         left_out = count - int(met[0].any(0).sum().clamp(max=met[0].any(1).sum()))
         raise Unrecognised(

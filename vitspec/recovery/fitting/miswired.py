@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.logits import measure_reach
-from vitspec.recovery.fitting.softmax import CLAUSE, read_softmax, scaling_line
-from vitspec.recovery.measurements import Logits, Softmax
+from vitspec.recovery.fitting.softmax import read_softmax, scaling_line
+from vitspec.recovery.measurements import Fault, Logits, Softmax
 from vitspec.recovery.provenance import element_numbers, expand
-from vitspec.recovery.reading import Reading, Violation
+from vitspec.recovery.reading import Reading
 from vitspec.recovery.views import Segment, TensorView, labels_of
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, ancestors, between, no_product, reads
@@ -29,11 +30,11 @@ def measure_logits(reading: Reading, scores: Sequence[Node], stream: Sequence[in
         reading.measure(Logits(line, factors[0] * factors[1] * factors[2], size, heads or 1, stream[0], stream[1]))
 
 
-def measure_softmax(reading: Reading, scores: Sequence[Node], mixes: Sequence[Node], known: Violation) -> None:
+def measure_softmax(reading: Reading, scores: Sequence[Node], mixes: Sequence[Node], known: Fault) -> None:
     """The keys are taken to be whatever the product with the values sums over."""
     mix, logits = mixes[0], TensorView.whole(scores[0].output)
     sides = [side for side, operand in enumerate(products.operands(mix)) if reads(operand, logits.values)]
-    if reading.has(Softmax) or known.clause == CLAUSE or len(sides) != 1:
+    if reading.has(Softmax) or isinstance(known, faults.NoSoftmax) or len(sides) != 1:
         return
     operand = products.operands(mix)[sides[0]]
     index = products.rows(mix, sides[0], labels_of(operand, logits.labels(between(logits.values, [operand])))) - 1

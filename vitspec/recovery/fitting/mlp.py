@@ -5,18 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import applied_twice, fit_activation
 from vitspec.recovery.fitting.linear import SCRAMBLED, Linear, Misaligned, linear_after, operand_values
 from vitspec.recovery.fitting.norms import fit_norm, not_a_norm
 from vitspec.recovery.measurements import Mlp
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same, scrambled_at
 from vitspec.reference.parts import ActivationSpec, MlpSpec
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, between
 from vitspec.tracing.numbering import serial
-
-CLAUSE = "structure.mlp"
 
 
 def read_mlp(
@@ -32,13 +31,8 @@ def read_mlp(
     except Misaligned as misaligned:
         if misaligned.how != SCRAMBLED or any(map(products.is_spatial, nodes)):
             raise Unrecognised(f"an MLP whose second layer reads {misaligned.how}", misaligned.location) from None
-        seen = f"The MLP's second layer reads {misaligned.how}."
-        raise Violation(
-            CLAUSE,
-            seen,
-            "An MLP acts on each token alone.",
-            scrambled_at(hidden, misaligned.operand) or misaligned.location,
-        ) from misaligned
+        location = scrambled_at(hidden, misaligned.operand) or misaligned.location
+        raise Faulty(faults.WrongMlp(location, faults.Layers.ACROSS_TOKENS)) from misaligned
     activated, inner = second.reads, None
     both = first.gives.columns(torch.cat([low, high]) if gated else low)
     if not Segment(both, activated).is_pointwise:
@@ -47,7 +41,7 @@ def read_mlp(
         activated = hidden.at(cuts[-1]) if cuts else hidden
         after = Segment(activated, second.reads)
         if not (fit := fit_norm(reading, after)):
-            raise not_a_norm(reading, after, "inside the MLP")
+            raise not_a_norm(reading, after, faults.NormPlace.INSIDE_MLP)
         inner = fit.assign(reading, f"{part}.inner_norm")
     segment = Segment(both, activated)
     activation, swapped = _gate(segment) if gated else (_activation(segment), False)
@@ -92,7 +86,7 @@ def _activation(segment: Segment) -> ActivationSpec:
     if activation := fit_activation(segment, segment.start.shape):
         return activation
     if name := applied_twice(segment, segment.start.shape):
-        raise Violation(CLAUSE, f"The MLP applies {name} twice.", "Apply it once.", segment.arithmetic[-1].location)
+        raise Faulty(faults.WrongMlp(segment.arithmetic[-1].location, faults.Layers.ACTIVATION_TWICE, name))
     raise Unrecognised(
         "a non-linearity that is none of GELU (exact, tanh, quick), ReLU, SiLU and tanh", segment.location
     )
@@ -111,6 +105,5 @@ def _gate(segment: Segment) -> tuple[ActivationSpec, bool]:
     x, zeros = noise(other.shape), torch.zeros_like(other)
     parts = [segment(torch.cat(pair, dim=1)) for pair in ([x, other], [x, zeros], [zeros, other])]
     if same(parts[0], parts[1] + parts[2]):
-        seen = "The two halves of the gated MLP are added."
-        raise Violation(CLAUSE, seen, "Multiply them: activation(a) * b.", segment.arithmetic[-1].location)
+        raise Faulty(faults.WrongMlp(segment.arithmetic[-1].location, faults.Layers.HALVES_ADDED))
     raise Unrecognised("a gate that is not a known activation of one half times the other half", segment.location)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.measurements import Norm
 from vitspec.recovery.provenance import has_table, is_additive
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same
 from vitspec.reference.parts import NormSpec
@@ -90,29 +91,28 @@ def is_identity(segment: Segment) -> bool:
     return same(segment(x), x)
 
 
-def not_a_norm(reading: Reading, segment: Segment, what: str, clause: str = "structure.norm") -> Unrecognised:
+def not_a_norm(reading: Reading, segment: Segment, place: faults.NormPlace) -> Unrecognised:
     """Why a stretch that should be a norm, or nothing, is neither. It is a fault only if it is plainly meant as one."""
+    what = place.value
     unknown = Unrecognised(f"a step {what} that is no known norm", segment.location)
     if segment.is_pointwise:
         return Unrecognised(f"an element-wise step {what}, where a norm or nothing was expected", segment.location)
     if not segment.end.is_complete or _ends_in_a_norm(reading, segment):
         return Unrecognised(unknown.reason, segment.arithmetic[0].location)
-    hint = "A norm takes its mean and variance over the features of one token."
     if all("batch_norm" in node.name for node in segment.arithmetic):
         if _is_from_a_layer(segment.start.values[0]):
             return Unrecognised(f"a batch norm {what}, which belongs to the linear layer before it", segment.location)
-        seen = f"The norm {what} is a batch norm, whose statistics come from other images."
-        return Violation(clause, seen, f"{hint} Use LayerNorm.", segment.location)
+        return Faulty(faults.WrongNorm(segment.location, faults.Statistics.OF_THE_BATCH, place))
     x = noise(segment.start.shape)
     # The difference of two signs leaves out the bias, which is all that remains if the input is divided by too much.
     once, doubled = (segment(x * size) - segment(-x * size) for size in (LARGE, 2 * LARGE))
     if not same(once, doubled, NEARLY):
-        seen = f"The norm {what} does not remove the scale of its input."
-        fault = Violation(clause, seen, "Divide by the square root of the variance.", segment.location)
-        return fault if _rescales_tokens(segment) else unknown
+        if not _rescales_tokens(segment):
+            return unknown
+        return Faulty(faults.WrongNorm(segment.location, faults.Statistics.KEEP_THE_SCALE, place))
     nudged = torch.cat([noise(x[:1].shape, 1) * 3, x[1:]])
     if len(x) > 1 and not same(segment(nudged)[1:], segment(x)[1:]):
-        return Violation(clause, f"The norm {what} takes its statistics across tokens.", hint, segment.location)
+        return Faulty(faults.WrongNorm(segment.location, faults.Statistics.ACROSS_TOKENS, place))
     return unknown
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.windows import UNKNOWN_SLOT, Layout
 from vitspec.recovery.provenance import element_numbers, expand
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import ABSENT, Source, leaves_of
 from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
 from vitspec.reference.parts.attention_steps import QueryBiasSpec
@@ -101,9 +102,7 @@ def offset_keys(
         else:
             if len(marks[0][allowed].unique()) > layout.windows.offset_count():
                 raise _unknown_term(node)
-            seen = "The relative bias that is made from the queries does not go by the offset between two patches."
-            hint = "Keep rows and columns apart, of queries and keys alike."
-            raise Violation("shape.grid", seen, hint, node.location)
+            raise Faulty(faults.Misplaced(node.location, faults.Move.QUERY_BIAS))
     setting = QueryBiasSpec(tuple(sorted(tables)), skips_temperature=queries.temperature is not None and powers == {0})
     return setting, [tables[axes] for axes in setting.axes]
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting import attention
 from vitspec.recovery.fitting.features import prepare, prepare_values
 from vitspec.recovery.fitting.heads import operand_rows, read_value_product
@@ -14,15 +15,13 @@ from vitspec.recovery.fitting.logits import measure_reach
 from vitspec.recovery.fitting.softmax import read_softmax, scaling_line
 from vitspec.recovery.measurements import Logits
 from vitspec.recovery.provenance import element_numbers, expand
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source, stack_rows
 from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, places, same
 from vitspec.reference.parts import AttentionPoolSpec, AttentionSpec, Pooling, PoolSpec
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value
-
-CLAUSE = "structure.readout"
 
 
 def fit_pooling(segment: Segment, tokens: Sequence[int], prefix: int, patches: int) -> PoolSpec | None:
@@ -48,10 +47,10 @@ def fit_pooling(segment: Segment, tokens: Sequence[int], prefix: int, patches: i
 
 
 def pooling(how: str, rows: Sequence[int], prefix: int, patches: int, location: Location | None) -> Pooling:
-    whole = sum(token >= prefix for token in rows) == patches > 0 and len(rows) > 1
-    if not whole and len(rows) > 1 and max(rows) >= prefix:
-        seen = f"The {how} covers {sum(token >= prefix for token in rows)} of the {patches} patch tokens."
-        raise Violation(CLAUSE, seen, f"Pool all the patches; this model has {prefix} other tokens.", location)
+    covered = sum(token >= prefix for token in rows)
+    whole = covered == patches > 0 and len(rows) > 1
+    if not whole and len(rows) > 1 and covered:
+        raise Faulty(faults.PartialPooling(location, how, covered, patches, prefix))
     return Pooling(how, tuple(token for token in rows if token < prefix or not whole), whole)  # type: ignore[arg-type]
 
 
@@ -71,14 +70,11 @@ def _check_weights(weights: Tensor, is_patch: Tensor, location: Location | None)
         raise Unrecognised("a readout that ignores the tokens", location)
     total, on_patches = float(weights.sum()), weights[is_patch]
     if len(on_patches) and not same(on_patches, on_patches[:1].expand_as(on_patches), NEARLY):
-        raise Violation(
-            CLAUSE, "The pooling weighs patches by their place in the sequence.", "Use a plain mean.", location
-        )
+        raise Faulty(faults.WrongReadout(location, faults.Output.WEIGHED_BY_PLACE))
     if not same(weights, weights[:1].expand_as(weights)) or (len(weights) == 1 and abs(total - 1) > 1e-12):
         raise Unrecognised("a weighted blend of tokens that is no known pooling", location)
     if abs(total - 1) > NEARLY:
-        seen = f"The weights of the pooling sum to {total:.4g}" + (": it is a sum." if weights[0] == 1 else ".")
-        raise Violation(CLAUSE, seen, "Divide by the number of tokens that are pooled.", location)
+        raise Faulty(faults.UnscaledMean(location, float(weights[0]), total))
     if abs(total - 1) > 1e-12:
         raise Unrecognised("a mean whose divisor is rounded", location)
 

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.linear import SCRAMBLED, Misaligned
 from vitspec.recovery.provenance import has_table, is_additive
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
 from vitspec.results import Location
 from vitspec.tracing.graph import SUMS, Kind, Node, Scope, Value, between, no_product
 from vitspec.tracing.replay import replay
-
-CLAUSE = "structure.residual"
-PLAIN = "Expected x = x + branch(norm(x))."
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +43,7 @@ def joining_node(branch: TensorView, scope: Scope, skip: Collection[Value] = ())
     joins = [node for node in steps if any((one.varying and one.level < level) or one in skip for one in node.inputs)]
     node = next((node for node in joins if node.name in SUMS), None)
     if node is None and joins and joins[0].name == "mul":
-        raise Violation(CLAUSE, "The branch and the stream are multiplied, not added.", PLAIN, joins[0].location)
+        raise Faulty(faults.WrongSum(joins[0].location, faults.Sum.MULTIPLIED))
     return node
 
 
@@ -110,16 +108,16 @@ def fit_residual(
     if not older and same(skip - total(x * 0, y * 0), x):
         raise Unrecognised("a table that is added to the stream between blocks", join.stream.location)
     if same(total(x * 2, y * 0), skip):
-        seen = "The branch is added to an older tensor than the stream that it read."
+        how = faults.Sum.OLDER_IN_PLACE_OF_STREAM
     elif older:
-        seen = "An older tensor is added to the stream as well as the branch."
+        how = faults.Sum.OLDER_AS_WELL
     elif same(skip, x * ((skip * x).sum(0) / (x * x).sum(0))):
-        seen = "The stream is scaled, feature by feature, on its way to the sum. LayerScale belongs on the branch."
+        how = faults.Sum.STREAM_SCALED
     elif (skip.flatten().sort().values == x.flatten().sort().values).all():
-        seen = "The branch's result is added to other tokens or features than those that it was made from."
+        how = faults.Sum.STREAM_PERMUTED
     else:
-        seen = "The stream is changed on its way to the sum."
-    raise Violation(CLAUSE, seen, PLAIN, join.location)
+        how = faults.Sum.STREAM_CHANGED
+    raise Faulty(faults.WrongSum(join.location, how))
 
 
 def check_alignment(stream: TensorView, branch: TensorView, join: Join) -> None:
@@ -155,6 +153,5 @@ def _not_linear(onward: Segment, join: Join) -> Unrecognised:
     if steps and all(node.kind is Kind.POINTWISE for node in steps):
         segment = Segment(onward.start, onward.start.at(cuts[-1]))
         if activation := fit_activation(segment, onward.start.shape):
-            seen = f"The branch's last linear layer is followed by {activation.name}, which skews what it can add."
-            return Violation("structure.mlp", seen, "A branch ends with its linear layer.", segment.location)
+            return Faulty(faults.WrongMlp(segment.location, faults.Layers.ACTIVATION_LAST, activation.name))
     return Unrecognised("a branch that is changed in an unknown way before it joins the stream", onward.location)

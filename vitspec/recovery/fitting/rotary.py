@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.heads import Side
 from vitspec.recovery.fitting.windows import Layout
 from vitspec.recovery.measurements import Rotations
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.provenance import expand
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source, computed
 from vitspec.recovery.views import Segment, TensorView, noise, places, same
 from vitspec.reference.parts import AttentionSpec
@@ -20,8 +21,6 @@ from vitspec.reference.windows import PADDING
 from vitspec.results import Location
 
 ANGLE = 1e-4  # tables are made in float32, from angles of up to a few hundred radians
-CLAUSE = "permutation.invariant"
-RELATIVE = "Only then does q·k depend on the offset between two patches, and not on where they lie."
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +47,7 @@ def pair_up(query: Side, key: Side, location: Location | None) -> tuple[Tensor, 
         low, high = (part.gather(1, order).unflatten(1, (-1, 2)) for part in (side.low, side.high))
         turned = low != high
         if (turned & ((low[..., :1] != low[..., 1:]) | (high[..., :1] != high[..., 1:]))).any():
-            seen = "Queries and keys are rotated with different pairings of their features."
-            raise Violation(CLAUSE, seen, f"Use one pairing, interleaved or halves, for both. {RELATIVE}", location)
+            raise Faulty(faults.WrongRotation(location, faults.Rotary.PAIRINGS_DIFFER))
         columns.append(torch.stack([low[..., 0], high[..., 1]], dim=-1).flatten(1))
     return order, columns[0], columns[1]
 
@@ -63,11 +61,7 @@ def measure_rotation(reading: Reading, segment: Segment, is_learned: bool) -> Ro
     if not same(segment(x), _real(_complex(x) * phase)) or (phase.abs() / factor - 1).abs().max() > ANGLE:
         if is_learned:
             raise Unrecognised("a learned factor on rotated queries or keys", location)
-        seen = "Pairs of q or k features are mixed by something that is not a rotation."
-        hint = (
-            "A pair (a, b) becomes (a cos - b sin, a sin + b cos). Check the signs, and that the table's layout fits."
-        )
-        raise Violation(CLAUSE, seen, hint, location)
+        raise Faulty(faults.WrongRotation(location, faults.Rotary.NO_ROTATION))
     phase = phase / factor
     if not is_learned:
         return Rotation(phase, factor, location, Source.constant(phase.real), Source.constant(phase.imag))

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery import faults
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import ABSENT, Source
 from vitspec.results import Location
 from vitspec.tracing.graph import Node, between
 from vitspec.tracing.replay import replay
-
-CLAUSE = "shape.grid"
 
 
 def whole_table(
@@ -33,8 +32,7 @@ def whole_table(
             kept, table = read()
         ours, theirs = whole.read(reading.weights)[kept], table.read(reading.weights)
         if len(wrong := (is_known[kept] & (ours != theirs).any(1)).nonzero()):
-            seen = f"Which position patch {int(kept[wrong[0]])} gets depends on the draw, and not on its place."
-            raise Violation(CLAUSE, seen, "Add the positions first, or pick them with the same indices.", location)
+            raise Faulty(faults.PositionByDraw(location, int(kept[wrong[0]])))
         whole = whole + _at_places(table[~is_known[kept]], kept[~is_known[kept]], count)
         is_known[kept] = True
     if not is_known.all():

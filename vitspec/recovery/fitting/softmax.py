@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.measurements import Softmax
 from vitspec.recovery.provenance import expand, scalar
-from vitspec.recovery.reading import Reading, SingleToken, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, SingleToken, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import NEARLY, Constant, Segment, noise, same
 from vitspec.results import Location
@@ -17,7 +18,6 @@ from vitspec.tracing.graph import Kind, Node, takes_weights
 from vitspec.tracing.replay import first_overflow
 from vitspec.workers.memory import return_free_pages
 
-CLAUSE = "scaling.softmax"
 MASKED = 1e-30  # a weight this small at equal scores comes from a mask, not from a learned bias
 _ENOUGH_SCORES, _ENOUGH_QUERIES = 2**15, 16
 _MOST_AT_ONCE, _MANY_SCORES = 2**20, 2**23
@@ -56,8 +56,8 @@ def read_softmax(
     )
     if not math.isfinite(factor) or not all(fits):
         twice = sum("softmax" in node.name for node in segment.path) > 1
-        seen = "The softmax is applied twice." if twice else "The attention weights are not a softmax of the logits."
-        raise Violation(CLAUSE, seen, "Expected softmax(q·k / sqrt(d)) over the keys, once.", _softmax_line(segment))
+        how = faults.Weights.SOFTMAX_TWICE if twice else faults.Weights.OTHER_FUNCTION
+        raise Faulty(faults.NoSoftmax(_softmax_line(segment), how))
     bias = _bias(reading, segment, at_rest, allowed, factor)
     reading.measure(Softmax(_softmax_line(segment), segment, factor))
     return SoftmaxFit(factor, temperature, bias, allowed)
@@ -129,19 +129,16 @@ def _check_normalised(segment: Segment, weights: Tensor, keys: Tensor | None) ->
     softmaxes = [node for node in segment.path if "softmax" in node.name]
     later = [node for node in segment.arithmetic if softmaxes and node.order > softmaxes[-1].order]
     if sums_to(-1, None) and later:
-        seen = f"The attention weights of a query sum to {total:.4g}: they are scaled after the softmax."
-        hint, location = "Scale the logits, before the softmax.", later[0].location
+        how, location = faults.Weights.SCALED_AFTERWARDS, later[0].location
     elif sums_to(0):
-        seen, hint = "The softmax runs over the heads, or over an axis of length 1.", "Take it over the keys: dim=-1."
+        how = faults.Weights.OVER_HEADS
     elif sums_to(1):
-        seen, hint = "The softmax runs over the queries.", "Take it over the keys: dim=-1."
+        how = faults.Weights.OVER_QUERIES
     elif later:
-        seen = f"The attention weights are changed after the softmax; those of one query sum to {total:.4g}."
-        hint, location = "Add a bias or a mask to the logits, before the softmax.", later[0].location
+        how, location = faults.Weights.CHANGED_AFTERWARDS, later[0].location
     else:
-        seen = f"The attention weights are no softmax over the keys; those of one query sum to {total:.4g}."
-        hint = "They must be positive and sum to 1: softmax(logits, dim=-1)."
-    raise Violation(CLAUSE, seen, hint, location)
+        how = faults.Weights.NOT_NORMALISED
+    raise Faulty(faults.NoSoftmax(location, how, total))
 
 
 def _softmax_line(segment: Segment) -> Location | None:

@@ -8,17 +8,14 @@ from itertools import islice, product
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.measurements import Windowed
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.views import TensorView, labels_of
 from vitspec.reference.windows import PADDING, Windows
-from vitspec.results import Location, size_in_words
+from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Value, between
 
-CLAUSE = "structure.windows"
-CUT = "Split each axis into (windows, size), and bring the window axes to the front before flattening."
-SEAM = "Pad first and shift then, and mask the pairs that the shift has brought together."
-UNDO = "Undo each step in reverse: the partition with its permute, the shift with the opposite one, then the padding."
 UNKNOWN_SLOT = -1
 _MOST_CANDIDATES = 256  # ways to pad and shift that give the same groups of tokens
 
@@ -56,36 +53,39 @@ def read_windows(
     is_token, is_cut = keys < count, keys.shape[1] < count or len(keys[:, 0].unique()) > 1
     visible, (cut_at, masked_at) = allowed & is_token, lines
 
-    def fault(query: int, seen: str, hint: str, location: Location | None, expected: Tensor) -> Unrecognised:
+    def misshapen(how: faults.Window, query: int, expected: Tensor, far_patch: tuple[int, ...] = ()) -> Unrecognised:
+        location = cut_at if how is faults.Window.CUT_INTO_NO_RECTANGLE else masked_at
         if not is_cut and not is_token.all():
             return Unrecognised("tokens that are padded, with a mask that makes no windows", location)
         reading.measure(Windowed(location, name, grid, query, _marked(keys[query][visible[query]], count), expected))
-        return Violation(CLAUSE, seen, hint, location)
+        return Faulty(faults.MisshapenWindow(location, how, grid, _place(query, grid), far_patch))
 
-    if is_cut and (query := _first_not_a_box(_groups(keys, is_token), grid)) is not None:
-        seen = f"The window of the patch at {_place(query, grid)} is no rectangle of the {size_in_words(grid)} grid."
-        raise fault(query, seen, CUT, cut_at, _usual_window(grid, keys.shape[1], query))
-    if (groups := _groups(keys, visible)) is None:
+    def unmasked_near(query: int) -> Tensor:
+        return _near(_marked(keys[query][is_token[query]], count), query, grid)
+
+    query = _first_not_a_box(_groups(keys, is_token), grid) if is_cut else None
+    if query is not None:
+        raise misshapen(faults.Window.CUT_INTO_NO_RECTANGLE, query, _usual_window(grid, keys.shape[1], query))
+    groups = _groups(keys, visible)
+    if groups is None:
         if not is_cut:
             raise Unrecognised("a mask that makes no windows", masked_at)
         query = int((visible != is_token).any(1).long().argmax())
-        seen = f"The mask does not fit the windows: it hides patches from the one at {_place(query, grid)}."
-        hint = "Cut the mask into windows just as the tokens are, and in the same order."
-        raise fault(query, seen, hint, masked_at, _near(_marked(keys[query][is_token[query]], count), query, grid))
-    if (query := _first_not_a_box(groups, grid)) is not None:
-        seen = f"The patches that the one at {_place(query, grid)} attends to are no rectangle."
-        raise fault(query, seen, CUT, masked_at, _usual_window(grid, int(visible[query].sum()), query))
-    if (query := _first_across_an_edge(groups, grid)) is not None:
+        raise misshapen(faults.Window.MASK_OF_OTHER_WINDOWS, query, unmasked_near(query))
+    query = _first_not_a_box(groups, grid)
+    if query is not None:
+        usual = _usual_window(grid, int(visible[query].sum()), query)
+        raise misshapen(faults.Window.MASKED_INTO_NO_RECTANGLE, query, usual)
+    query = _first_across_an_edge(groups, grid)
+    if query is not None:
         own = _near(groups == groups[query], query, grid)
         far = int(((groups == groups[query]) & ~own).long().argmax())
-        seen = f"The patch at {_place(query, grid)} attends to the one at {_place(far, grid)}, across a gap or an edge."
-        raise fault(query, seen, SEAM, masked_at, own)
+        raise misshapen(faults.Window.ACROSS_AN_EDGE, query, own, _place(far, grid))
     layout = _fitted(grid, groups, keys, allowed)
-    if layout is None and is_cut and (query := _first_parted(groups, _groups(keys, is_token), grid)) is not None:
-        seen = f"The mask parts the patch at {_place(query, grid)} from its neighbours, where no edge runs."
-        hint = "Mask only where the shift has brought opposite edges together."
-        raise fault(query, seen, hint, masked_at, _near(_marked(keys[query][is_token[query]], count), query, grid))
     if layout is None:
+        query = _first_parted(groups, _groups(keys, is_token), grid) if is_cut else None
+        if query is not None:
+            raise misshapen(faults.Window.MASKED_WHERE_NO_EDGE_RUNS, query, unmasked_near(query))
         raise Unrecognised("windows of uneven sizes, or whose padding is masked in part", masked_at)
     query = int(torch.tensor(grid).div(2, rounding_mode="floor") @ torch.tensor(torch.empty(grid).stride()))
     own = groups == groups[query]
@@ -109,9 +109,8 @@ def check_return(reading: Reading, stream: TensorView, gives: TensorView, join: 
     reading.measurements.remove(known)
     location = last_reordering(paths[1], carried[1])
     reading.measure(Windowed(location, known.name, known.grid, query, given & (other >= 0), own))
-    what = f"the result of the one at {_place(other, known.grid)}" if other >= 0 else "a result of the padding"
-    seen = f"The windows do not go back where they came from: the patch at {_place(query, known.grid)} gets {what}."
-    raise Violation(CLAUSE, seen, UNDO, location)
+    source = _place(other, known.grid) if other >= 0 else None
+    raise Faulty(faults.MisdeliveredResult(location, _place(query, known.grid), source))
 
 
 def check_stream(stream: TensorView, grid: tuple[int, ...], windows: Windows, cuts: Sequence[Value]) -> None:
@@ -126,8 +125,7 @@ def check_stream(stream: TensorView, grid: tuple[int, ...], windows: Windows, cu
             corner = [-int(along) for along in torch.unravel_index(plane.argmin(), grid)]
             plane = plane.roll(corner, list(range(rank)))
             if not any((one.flatten().diff() == 1).all() for one in (plane, plane.permute(*reversed(range(rank))))):
-                seen = "The windows do not go back where they came from: after them, patches lie in other places."
-                raise Violation(CLAUSE, seen, UNDO, cut.location)
+                raise Faulty(faults.UnreturnedWindows(cut.location, faults.Return.PATCHES_MOVED))
 
 
 def last_reordering(path: Sequence[Node], labels: dict[Value, Tensor]) -> Location | None:

@@ -7,14 +7,12 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from vitspec.recovery.maps.held import CLAUSE, TRANSPOSE, Held, Scrambled, moved_at
+from vitspec.recovery import faults
+from vitspec.recovery.maps.held import Held, moved_at
 from vitspec.recovery.maps.ledger import NONE, Ledger
-from vitspec.recovery.reading import Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Unrecognised
 from vitspec.recovery.views import TensorView, scrambled_at
 from vitspec.reference import parts as specs
-from vitspec.results import size_in_words
-
-_MERGE = "Split each axis into (cells, size), bring the cells to the front, and join all the tokens of a cell."
 
 
 def merged_cells(
@@ -29,14 +27,10 @@ def merged_cells(
     if len(token) == 1 and count > 2 ** len(stream.grid):
         raise Unrecognised("a layer that reads all the tokens side by side", location)
     copies = int((token != NONE).sum()) // stream.width - len(met)
-    if copies and len(met) < stream.patches:
-        seen = f"The merger reads {copies} tokens twice, and never reads {stream.patches - len(met)} others."
-        raise Violation(CLAUSE, seen, "Take each corner of a cell once.", location)
+    if len(met) < stream.patches:
+        raise Faulty(faults.WrongMerger(location, stream.grid, copies, stream.patches - len(met)))
     if copies:
         raise Unrecognised("a merger whose cells overlap", location)
-    if len(met) < stream.patches:
-        seen = f"The merger never reads {stream.patches - len(met)} of the {size_in_words(stream.grid)} tokens."
-        raise Violation(CLAUSE, seen, "Pad a grid that does not divide into cells, or refuse it.", location)
     patch = torch.where(token == NONE, NONE, token - stream.prefix)
     for cell in _cell_shapes(stream.grid, count):
         cells = torch.where(patch == NONE, NONE, cell_numbers(stream.grid, cell)[patch])
@@ -48,11 +42,10 @@ def merged_cells(
             number = ledger.patches_of(number, location)
             merged = ledger.add(specs.MergeSpec(cell), number, location=location)
             return merged, cells.amax(1).argsort(), (slots.amax(0) * stream.width + channel).argsort()
-    places = (torch.unravel_index(one, stream.grid) for one in patch[0][patch[0] != NONE].unique()[:4])
-    named = ", ".join(str(tuple(map(int, place))) for place in places)
-    grid = size_in_words(stream.grid)
-    seen = f"The merger does not join the tokens of one cell of the {grid} grid: the first has {named}."
-    raise Violation(CLAUSE, seen, _MERGE, location)
+    places = []
+    for joined in patch[0][patch[0] != NONE].unique()[:4]:
+        places.append(tuple(map(int, torch.unravel_index(joined, stream.grid))))
+    raise Faulty(faults.WrongMerger(location, stream.grid, read_twice=0, unread=0, first=tuple(places)))
 
 
 def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
@@ -66,16 +59,15 @@ def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
         home = ledger.homes.get(source)
         if width != stream.width and len(grid) != len(stream.grid):
             raise Unrecognised("a layer that reads pieces of several tokens at once", location)
-        seen = "Tokens and features are scrambled: one place of the map holds pieces of several tokens."
-        raise Scrambled(CLAUSE, seen, TRANSPOSE, (home and scrambled_at(home, view.values[-1])) or location)
+        location = (home and scrambled_at(home, view.values[-1])) or location
+        raise Faulty(faults.Misplaced(location, faults.Move.TOKENS_TO_MAP))
     if len(grid) != len(stream.grid):
         grid = [side * round((count / stream.patches) ** (1 / len(stream.grid))) for side in stream.grid]
     cell = tuple(fine // coarse for fine, coarse in zip(grid, stream.grid, strict=True))
     if math.prod(cell) * width != stream.width or math.prod(grid) != count or token.min() < stream.prefix:
         raise Unrecognised("a layer that reads only part of a token", location)
     if not torch.equal(token[:, 0] - stream.prefix, cell_numbers(grid, cell)):
-        seen = f"The features of a token are dealt out to other places than its own {size_in_words(cell)} cell."
-        raise Violation(CLAUSE, seen, "Bring each axis of the cell next to its axis of the grid first.", location)
+        raise Faulty(faults.Misplaced(location, faults.Move.SPREAD, cell))
     slots, new = _slot_numbers(grid, cell)[:, None], torch.arange(width)
     for by_channel, expected in ((True, new * math.prod(cell) + slots), (False, slots * width + new)):
         if torch.equal(channel, expected):

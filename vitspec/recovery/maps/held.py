@@ -1,24 +1,16 @@
-"""A map as an operand holds it, and the words for one that is held out of place."""
+"""A map as an operand holds it, and the line that has put it so."""
 
 from dataclasses import dataclass
 
-from vitspec.recovery.reading import Violation
 from vitspec.recovery.views import TensorView
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind
-
-CLAUSE = "shape.grid"
-TRANSPOSE = "Tokens [B, N, D] and a map [B, D, h, w] are a transposition apart: x.transpose(1, 2).reshape(B, D, h, w)."
 
 
 @dataclass(frozen=True, eq=False)
 class Held:
     number: int  # of the map
     view: TensorView  # [tokens, channels], in the reference's order
-
-
-class Scrambled(Violation):
-    """An axis runs over both places and channels."""
 
 
 def moved_at(view: TensorView) -> Location | None:

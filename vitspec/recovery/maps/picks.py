@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.maps.cells import cell_numbers
-from vitspec.recovery.maps.held import CLAUSE, Held, moved_at
+from vitspec.recovery.maps.held import Held, moved_at
 from vitspec.recovery.maps.ledger import NONE, Ledger
 from vitspec.recovery.provenance import expand
-from vitspec.recovery.reading import Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
-from vitspec.results import Location, size_in_words
+from vitspec.results import Location
 from vitspec.tracing.graph import Kind
 
 
@@ -33,8 +34,7 @@ def chosen_tokens(
         if len(tokens) != stream.patches:
             raise Unrecognised("tokens that are picked out, or copied", location)
         lost = stream.patches - int((tokens >= stream.prefix).sum())
-        seen = f"A class or register token is put on the grid, and {lost} of the patches left off it."
-        raise Violation(CLAUSE, seen, "Take the prefix tokens off where they were joined.", location)
+        raise Faulty(faults.Misplaced(location, faults.Move.PREFIX_ON_GRID, count=lost))
     number = ledger.patches_of(number, location)
     tokens = tokens - stream.prefix
     if torch.equal(tokens, torch.arange(stream.patches)):
@@ -60,10 +60,8 @@ def restored_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor
         raise Unrecognised("tokens that are joined by others", location)
     expected = torch.where(kept.flatten(), kept.flatten().cumsum(0) - 1 + stream.prefix, NONE)
     if not torch.equal(rows[~is_prefix], expected):
-        seen = f"{int((rows[~is_prefix] != expected).sum())} of the {kept.numel()} places get another token back."
-        raise Violation(
-            CLAUSE, seen, "Restore with the inverse of the shuffle: ids_shuffle.argsort(1).", _drawn_at(view)
-        )
+        wrong = int((rows[~is_prefix] != expected).sum())
+        raise Faulty(faults.WrongRestore(_drawn_at(view), wrong, kept.numel()))
     if int(is_prefix.sum()) != stream.prefix:
         number = ledger.patches_of(number, location)
     sources = {"token": filler.map(lambda index: index[0]), "kept": Source.constant(kept.flatten().double())}
@@ -84,8 +82,7 @@ def _repeated(
     if not torch.equal(token, cell_numbers(fine, (factor,) * len(fine))):
         if tuple(grid) != fine:
             return None
-        seen = f"A map of {size_in_words(stream.grid)} is enlarged by copies that do not stay at their own places."
-        raise Violation(CLAUSE, seen, "Repeat each row and column in place, with repeat_interleave.", location)
+        raise Faulty(faults.Misplaced(location, faults.Move.ENLARGED, stream.grid))
     return ledger.add(specs.ResampleSpec("nearest", fine), number, location=location), torch.arange(len(token))
 
 

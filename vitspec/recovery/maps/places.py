@@ -1,6 +1,6 @@
 """Which known map an operand holds. Whatever has only moved its elements becomes a step that is built from the grid.
 
-Here each element is held to its place: a rearrangement that no such step makes breaks `shape.grid`.
+Here each element is held to its place: a rearrangement that no such step makes is a fault.
 """
 
 import math
@@ -9,19 +9,17 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.maps.cells import merged_cells, spread_cells
-from vitspec.recovery.maps.held import CLAUSE, Held, Scrambled, moved_at
+from vitspec.recovery.maps.held import Held, moved_at
 from vitspec.recovery.maps.ledger import NONE, Ledger
 from vitspec.recovery.maps.picks import chosen_tokens, restored_tokens
 from vitspec.recovery.provenance import element_numbers, expand
-from vitspec.recovery.reading import Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Unrecognised
 from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
 from vitspec.reference.parts import Stream
-from vitspec.results import size_in_words
 from vitspec.tracing.graph import Value
-
-_ALIGN = "Lay both out on the grid in the same way."
 
 
 def readings(ledger: Ledger, value: Value) -> Iterator[Held]:
@@ -45,8 +43,14 @@ def readings(ledger: Ledger, value: Value) -> Iterator[Held]:
             yield held
     if not found:
         # With the wrong axis for the channels, a sound layout looks scrambled.
-        is_sure = len(problems) == 1 or (problems and not isinstance(problems[0], Scrambled))
+        is_sure = len(problems) == 1 or (problems and not _is_scrambled(problems[0]))
         raise problems[0] if is_sure else Unrecognised("a map in a layout that is not known", value.location)
+
+
+def _is_scrambled(problem: Unrecognised) -> bool:
+    """Tell whether the problem is an axis that runs over both places and channels."""
+    fault = problem.fault if isinstance(problem, Faulty) else None
+    return isinstance(fault, faults.Misplaced) and fault.how is faults.Move.TOKENS_TO_MAP
 
 
 def as_map(ledger: Ledger, view: TensorView) -> int:
@@ -66,9 +70,7 @@ def as_map(ledger: Ledger, view: TensorView) -> int:
     rows = TensorView(view.values, core.index.flatten(1).T)
     found = in_order(ledger, rows, core.shape[1:])
     if ledger[found].prefix or ledger[found].grid != core.shape[1:]:
-        tokens, laid_out = size_in_words(ledger[found].grid), size_in_words(core.shape[1:])
-        seen = f"A grid of {tokens} tokens is laid out as a map of {laid_out}."
-        raise Violation(CLAUSE, seen, "Give the reshape the grid's own rows and columns.", moved_at(view))
+        raise Faulty(faults.WrongSides(moved_at(view), ledger[found].grid, tuple(core.shape[1:])))
     if core.shape == view.shape:
         return found
     fill = view.read()[:, number == NONE].unique().tolist()
@@ -118,7 +120,7 @@ def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
     numbers, orders, columns_of = zip(*pieces, strict=True)
     order = max(orders, key=len)
     if any(len(other) > 1 and not torch.equal(other, order) for other in orders):
-        raise Violation(CLAUSE, "Maps are joined whose tokens lie at different places.", _ALIGN, moved_at(view))
+        raise Faulty(faults.Misplaced(moved_at(view), faults.Move.JOINED))
     found = (
         numbers[0] if len(numbers) == 1 else ledger.add(specs.JoinSpec("channels"), *numbers, location=view.location)
     )
@@ -177,12 +179,11 @@ def _out_of_place(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Unre
     if not ledger.start.has_grid:
         return Unrecognised("tokens that change their order", moved_at(view))
     if not grid:
-        return Violation(CLAUSE, "Maps are combined whose tokens lie at different places.", _ALIGN, moved_at(view))
+        return Faulty(faults.Misplaced(moved_at(view), faults.Move.COMBINED))
     token = ledger.decode(view[:, 0])[1].view(tuple(grid))
     is_transposed = (token.permute(*reversed(range(len(grid)))).flatten().diff() == 1).all()
-    how = "with its rows and columns swapped" if is_transposed else "in another order than that of their places"
-    seen = f"The tokens are laid out on the {size_in_words(grid)} map {how}."
-    return Violation(CLAUSE, seen, "Lay them out in the order in which they were taken from the grid.", moved_at(view))
+    how = faults.Move.TRANSPOSED if is_transposed else faults.Move.REORDERED
+    return Faulty(faults.Misplaced(moved_at(view), how, tuple(grid)))
 
 
 def _channels(channels: Tensor) -> specs.ChannelsSpec:

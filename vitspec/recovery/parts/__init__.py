@@ -1,7 +1,7 @@
 """A recogniser for each kind of part.
 
 Each has a `KIND` and `recognise(region, reading)`. That returns the part, or None if the region is plainly something
-else. If it nearly fits, it raises Unrecognised with what does not, or Violation with a counterexample.
+else. If it nearly fits, it raises Unrecognised with what does not, or Faulty with the fault that it measured.
 """
 
 from vitspec.recovery.parts import (

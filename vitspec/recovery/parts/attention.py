@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting import attention, miswired, windows
 from vitspec.recovery.fitting.attention import Inputs, Layers
 from vitspec.recovery.fitting.branches import Branch, close_branch, open_branch
@@ -13,7 +14,7 @@ from vitspec.recovery.fitting.route import has_reduction
 from vitspec.recovery.measurements import Projections
 from vitspec.recovery.opaque import OF_ATTENTION
 from vitspec.recovery.part import ATTENTION, Part
-from vitspec.recovery.reading import Reading, SingleToken, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, SingleToken, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView
@@ -105,9 +106,9 @@ def open_attention(region: Region, reading: Reading, layers: Layers) -> Inputs:
         reason = "attention over a single token, which shows nothing of how it is wired"
         raise SingleToken(reason, layers.scores[0].location)
     try:
-        qkv = open_branch(region, reading, attention.HEADS, layers.first)
-    except Violation as violation:
-        if violation.clause == attention.HEADS:
+        qkv = open_branch(region, reading, ATTENTION, layers.first)
+    except Faulty as faulty:
+        if isinstance(faulty.fault, faults.MiswiredHeads):
             miswired.measure_logits(reading, layers.scores, start.view.shape)
         raise
     return Inputs(qkv, qkv, start, start.stream.tokens)
@@ -124,16 +125,16 @@ def read_body(reading: Reading, role: str, inputs: Inputs, layers: Layers) -> Br
     spec: AttentionSpec | None
     try:
         spec, gives = _read_to_result(reading, role, inputs, layers, projects)
-    except Violation as violation:
+    except Faulty as faulty:
         miswired.measure_logits(reading, layers.scores, stream.shape)
-        miswired.measure_softmax(reading, layers.scores, layers.mixes, violation)
+        miswired.measure_softmax(reading, layers.scores, layers.mixes, faulty.fault)
         is_among_all = layers.scores[0].output.shape[-1] == inputs.count == len(inputs.queries.order)
-        if not projects or violation.clause == windows.CLAUSE or not is_among_all:
+        if not projects or isinstance(faulty.fault, faults.WindowFault) or not is_among_all:
             raise
         unread = [kind for kind in OF_ATTENTION if not reading.has(kind)]
-        if violation.clause == attention.HEADS:
+        if isinstance(faulty.fault, faults.MiswiredHeads):
             unread.append(Projections)
-        reading.give_up(violation, *unread)
+        reading.give_up(faulty, *unread)
         spec, gives = None, linear_as_it_lies(after, inputs.queries.order, scope).gives
     return Branch("attn", spec, inputs.queries, gives, "proj" if projects else None, layers.scores[0].location)
 
@@ -175,12 +176,11 @@ def _projected(
     rows = merged if takes_padding else merged[:count]
     try:
         spec, projection = attention.read_projection(reading, role, heads, rows, after, reading.spine.scope)
-    except Violation as violation:
-        misaligned = violation.__cause__
+    except Faulty as faulty:
+        misaligned = faulty.__cause__
         if not (rows.shape != merged.shape and isinstance(misaligned, Misaligned) and misaligned.how != SCRAMBLED):
             raise
-        seen = "The windows do not go back where they came from: padding is kept, and patches are cut off."
-        raise Violation(windows.CLAUSE, seen, windows.UNDO, misaligned.operand.location) from None
+        raise Faulty(faults.UnreturnedWindows(misaligned.operand.location, faults.Return.PADDING_KEPT)) from None
     return spec, projection.gives[:count]
 
 
@@ -214,7 +214,5 @@ def _check_weights_are_used(scores: Node, scope: Scope) -> None:
             if step.kind not in (Kind.OTHER, Kind.PRODUCT):
                 continue
             if step.name == "sum" and step.output.numel() < softmax.output.numel():
-                seen = "The attention weights are summed over the keys by themselves, so they never weigh the values."
-                hint = "In an einsum, the weights' keys and the values' tokens must have the same letter."
-                raise Violation("permutation.reach", seen, hint, step.location)
+                raise Faulty(faults.CutOff(step.location, faults.Cut.WEIGHTS_SUMMED))
             break

@@ -6,19 +6,19 @@ from contextlib import suppress
 
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.maps.cells import cell_numbers
-from vitspec.recovery.maps.held import CLAUSE, moved_at
+from vitspec.recovery.maps.held import moved_at
 from vitspec.recovery.maps.ledger import Ledger
 from vitspec.recovery.maps.places import as_map, laid, readings
 from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import FinalNorm, Placed, Readout
 from vitspec.recovery.part import READOUT, Part, StreamView
 from vitspec.recovery.provenance import element_numbers
-from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Binding, Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView, earliest, numbered_places
 from vitspec.reference import parts as specs
-from vitspec.results import size_in_words
 from vitspec.tracing.graph import Value
 
 KIND = READOUT
@@ -67,23 +67,20 @@ def read_dense_output(region: Region, reading: Reading, number: int, name: str) 
     )
 
 
-def past_a_merger(read: Callable[[], Part | None], violation: Violation) -> Part:
-    """To a chain, a norm of merged tokens looks like one across tokens. Raises `violation` unless that explains it."""
+def past_a_merger(read: Callable[[], Part | None], faulty: Faulty) -> Part:
+    """To a chain, a norm of merged tokens looks like one across tokens. Raises `faulty` unless that explains it."""
     with suppress(Unrecognised):
-        part = read() if violation.clause == "structure.norm" else None
+        part = read() if isinstance(faulty.fault, faults.WrongNorm) else None
         if part and any(isinstance(step, specs.MergeSpec) for step in specs.walk(part.spec)):
             return part
-    raise violation
+    raise faulty
 
 
 def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], output: Value) -> None:
     """For an output that a chain gives. `patches` has the one that each element comes from, counted from 0."""
     rank, shape, returned = len(grid), patches.shape[1:], patches.unique()
     if len(returned) == math.prod(grid) and returned[0] < 0:
-        seen = "As many tokens are returned as there are patches, but a class or register token is in the place of one."
-        raise Violation(
-            CLAUSE, seen, "Take the prefix tokens off where they were joined.", moved_at(TensorView.whole(output))
-        )
+        raise Faulty(faults.Misplaced(moved_at(TensorView.whole(output)), faults.Move.PREFIX_RETURNED))
     if len(shape) != rank + 1 or rank < 2 or len(patches) > 1:
         return
     if any(
@@ -102,8 +99,7 @@ def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], outpu
                     reading.measure(Placed(output.location, "the map that is returned"))
                     return
     if is_map:
-        seen = f"Tokens are put in the wrong places of the {size_in_words(grid)} grid of the map that is returned."
-        raise Violation(CLAUSE, seen, "Lay the patches out row by row, each in its own cell.", output.location)
+        raise Faulty(faults.Misplaced(output.location, faults.Move.RETURNED, grid))
 
 
 def _as_output(ledger: Ledger, output: Value) -> tuple[int, TensorView]:

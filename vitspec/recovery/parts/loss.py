@@ -6,9 +6,10 @@ from itertools import product
 
 import torch
 
+from vitspec.recovery import faults
 from vitspec.recovery.measurements import Selection, Tiles
 from vitspec.recovery.part import LOSS, Part
-from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Binding, Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, noise, same
 from vitspec.reference.parts import ChainSpec, PixelLossSpec
@@ -44,8 +45,7 @@ def read_loss(reading: Reading, parts: Sequence[Part], main: Part, number: int, 
     else:
         raise unknown
     if removed:
-        seen = "The loss is taken over the patches that were kept."
-        raise Violation("shape.grid", seen, "Weigh it by a mask that is 1 at the removed ones.", output.location)
+        raise Faulty(faults.Misplaced(output.location, faults.Move.LOSS_ON_KEPT))
     role, steps = f"readouts.{number}", main.spec.steps
     reading.sources |= {own.replace(main.role, role, 1): source for own, source in main.reading.sources.items()}
     reading.assign(f"{role}.{len(steps)}", output.location, kept=Source.constant(kept))

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.branches import Branch, close_branch, open_branch
 from vitspec.recovery.fitting.chain import linear_end
 from vitspec.recovery.fitting.linear import linear_as_it_lies, operand_values
-from vitspec.recovery.fitting.mlp import CLAUSE, read_mlp
+from vitspec.recovery.fitting.mlp import read_mlp
 from vitspec.recovery.fitting.residual import find_join
 from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import Mlp, Placed
 from vitspec.recovery.part import MLP, Part, StreamView
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView
 from vitspec.reference.parts import ConvSpec
@@ -31,8 +32,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         part = _read(region, reading, block) if region.start is region.fork else None
         if reading.problems:
             raise reading.problems[0]
-    except Violation as violation:
-        raise violation.as_unknown() from None
+    except Faulty as faulty:
+        raise faulty.as_unknown() from None
     return part
 
 
@@ -45,16 +46,14 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
         region = replace(region, last_known=start)
     if start is None or read < start.view.index.numel() / 2:
         return None  # a head, on pooled tokens
-    first, nodes, convolution = open_branch(region, reading, CLAUSE, region.products(1)), region.products(2), None
+    first, nodes, convolution = open_branch(region, reading, MLP, region.products(1)), region.products(2), None
     if len(nodes) == 1 and products.is_spatial(nodes[0]) and region.is_linear(True, True, True):
         convolution, gives = _convolution(reading, f"{block}.mlp.convolution", start, first.gives, nodes[0])
         first, nodes = replace(first, gives=gives), region.products(3)
     if any(reads(value, start.view.values) for value in operand_values(nodes)):
         if first.gives.shape != start.view.shape or find_join(first.gives, scope).node is None:
             raise Unrecognised("a layer that steers the MLP, as the router of experts does", first.location)
-        raise Violation(
-            CLAUSE, "The MLP has a single linear layer.", "Expected linear, non-linearity, linear.", first.location
-        )
+        raise Faulty(faults.WrongMlp(first.location, faults.Layers.SINGLE_LAYER))
     spec, second = None, None
     with reading.attempt(Mlp):
         found, second = read_mlp(reading, f"{block}.mlp", first, nodes, scope)

@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
+from vitspec.recovery import faults
 from vitspec.recovery.maps.ends import as_next_tokens
-from vitspec.recovery.maps.held import CLAUSE, TRANSPOSE
 from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import Placed
 from vitspec.recovery.part import NECK, TOKENS, Part
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView, earliest, labels_of, scrambled_at
 from vitspec.reference import parts as specs
-from vitspec.results import size_in_words
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Value, between, computing
 
@@ -39,8 +38,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if after.prefix < start.stream.prefix:
         raise Unrecognised("prefix tokens that are dropped between blocks", location)
     if lost := _lost_patches(spec, start.stream):
-        seen = f"{lost} of the {size_in_words(start.stream.grid)} tokens are dropped, and nothing reads them."
-        raise Violation(CLAUSE, seen, "Merge or pool all the tokens.", location)
+        raise Faulty(faults.Misplaced(location, faults.Move.DROPPED, start.stream.grid, lost))
     _check_next_rows(region, ledger.homes.get(held.number), held.view, fork)
     reading.assign(role, location)
     reading.stages[f"blocks.{region.blocks_before}.input"] = held.view
@@ -82,5 +80,5 @@ def _check_next_rows(region: Region, home: TensorView | None, tokens: TensorView
             label = labels_of(operand, tokens.labels(between(tokens.values, [operand])))
             token = (products.rows(node, products.operands(node).index(operand), label) - 1) // tokens.shape[1]
             if (token != token[..., :1]).any():
-                seen = "The map is turned into tokens so that a token holds pieces of several places."
-                raise Violation(CLAUSE, seen, TRANSPOSE, scrambled_at(home or tokens, operand) or node.location)
+                location = scrambled_at(home or tokens, operand) or node.location
+                raise Faulty(faults.Misplaced(location, faults.Move.MAP_TO_TOKENS))

@@ -6,15 +6,16 @@ from itertools import combinations
 
 import torch
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.attention import Layers, read_attention
 from vitspec.recovery.fitting.branches import Branch, open_branch, with_norms, with_sum
 from vitspec.recovery.fitting.linear import Linear, linear_after
-from vitspec.recovery.fitting.mlp import CLAUSE, hidden_features, read_mlp
+from vitspec.recovery.fitting.mlp import hidden_features, read_mlp
 from vitspec.recovery.fitting.norms import is_identity
-from vitspec.recovery.fitting.residual import PLAIN, Join
+from vitspec.recovery.fitting.residual import Join
 from vitspec.recovery.part import ATTENTION, MLP, Part
 from vitspec.recovery.parts.attention import has_room_for_softmax, open_attention, read_body
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import Segment, TensorView
@@ -131,7 +132,7 @@ def _bodies(region: Region, reading: Reading, paths: Sequence[str], strands: Seq
             inputs = open_attention(region, reading, strand.attention)
             branches.append(read_body(reading, f"{path}attn", inputs, strand.attention))
         else:
-            first = open_branch(region, reading, CLAUSE, strand.first)
+            first = open_branch(region, reading, MLP, strand.first)
             spec, second = read_mlp(reading, f"{path}mlp", first, [strand.last], region.spine.scope)
             branches.append(Branch("mlp", spec, first, second.gives, "fc2", second.location))
     return branches
@@ -142,7 +143,7 @@ def _with_one_projection(region: Region, reading: Reading, path: str, attends: _
     assert attends.attention is not None
     scope, inputs = region.spine.scope, open_attention(region, reading, attends.attention)
     heads, merged = read_attention(reading, f"{path}attn", inputs, attends.attention)
-    first = open_branch(region, reading, CLAUSE, mlp.first)
+    first = open_branch(region, reading, MLP, mlp.first)
     operand = products.activation(mlp.last)
     hidden, attended = hidden_features(first.gives, [mlp.last]).at(operand), merged.at(operand)
     if heads.windows or not attended.is_complete or not is_identity(Segment(merged, attended)):
@@ -166,4 +167,4 @@ def _check_distinct(reading: Reading, names: Sequence[str], end: Value) -> None:
         reading.sources.get(f"{name}.query.weight") or reading.sources.get(f"{name}.fc1.weight") for name in names
     ]
     if any(ours.is_like(theirs) for ours, theirs in combinations(filter(None, firsts), 2)):
-        raise Violation("structure.residual", "One branch is computed twice, and added twice.", PLAIN, end.location)
+        raise Faulty(faults.WrongSum(end.location, faults.Sum.BRANCH_TWICE))

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.copies import read_copies
 from vitspec.recovery.fitting.linear import Misaligned, linear_after, operand_values
 from vitspec.recovery.fitting.norms import fit_norm, is_identity, leading_norm, not_a_norm
 from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.part import PATCHES, Part
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source
 from vitspec.recovery.spine import Spine
@@ -22,7 +23,6 @@ from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, between, no_product, takes_weights
 
 KIND = PATCHES
-HINT = "Split each image axis into (grid, patch), and bring the two grid axes to the front before flattening."
 
 
 class Resampled(Unrecognised):
@@ -45,14 +45,13 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     else:
         try:
             size, tiles = _tiles(reading, region.last_known.view, read, nodes)
-        except Violation as violation:
-            raise violation if layers == 1 else violation.as_unknown() from None
+        except Faulty as faulty:
+            raise faulty if layers == 1 else faulty.as_unknown() from None
         pixels = TensorView((image,), tiles)
     try:
         projection = linear_after(pixels, nodes, spine.scope)
     except Misaligned as misaligned:
-        seen = "The patches are not all projected in the same way."
-        raise Violation("shape.patches", seen, "Use one projection for all tiles.", misaligned.location) from misaligned
+        raise Faulty(faults.WrongPatches(misaligned.location, faults.Patching.UNSHARED)) from misaligned
     has_bias = projection.assign(reading, "patch_embed.proj")
     before, affine = _before(reading, Segment(pixels, projection.reads))
     tokens, after = projection.gives, None
@@ -113,8 +112,7 @@ def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[N
     if read.min() < 0:
         unread = image.numel() - len(read[read >= 0].unique())
         if unread and all(node.kind is Kind.MOVE for node in path) and nodes[0].name != "convolution":
-            seen = f"Padding shifts the tiles, which leave {unread // channels} of {count} pixels unread."
-            raise Violation("shape.patches", seen, "An image that divides into patches needs no padding.", location)
+            raise Faulty(faults.UnreadPixels(location, unread // channels, count, tile=None))
         raise Resampled("an image that is resampled or padded before it is cut into patches", location)
     read = pixels.index.flatten().argsort()[read]
     channel, *along = torch.unravel_index(read, pixels.shape)
@@ -122,20 +120,13 @@ def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[N
     size = tuple(spans[0].tolist())
     distinct = (read.sort(dim=1).values.diff(dim=1) > 0).all()
     if not (distinct and (spans == spans[0]).all() and channels * math.prod(size) == read.shape[1]):
-        seen = (
-            f"A patch token is not one tile: the first reads {read.shape[1]} values spread over {size_in_words(size)} "
-            f"pixels in {len(channel[0].unique())} of {channels} channels."
-        )
-        raise Violation(
-            "shape.patches", seen, f"This is what a plain reshape or a swapped pattern does. {HINT}", location
-        )
+        raise Faulty(faults.ScatteredPatch(location, read.shape[1], size, len(channel[0].unique()), channels))
     counts = torch.bincount(read.flatten(), minlength=image.numel())
     whole_tiles = (slice(side - side % length) for side, length in zip(sides, size, strict=True))
     covered = counts.view(pixels.shape)[(slice(None), *whole_tiles)]
     is_sliding = counts.max() > 1 and nodes[0].name == "convolution"  # whose last step may leave an edge
     if covered.min() == 0 and not is_sliding:
-        seen = f"The {size_in_words(size)} tiles leave {int((covered[0] == 0).sum())} of {count} pixels unread."
-        raise Violation("shape.patches", seen, "Step by the patch size, over the whole image.", location)
+        raise Faulty(faults.UnreadPixels(location, int((covered[0] == 0).sum()), count, size))
     if counts.max() > 1:
         raise Unrecognised("patches that overlap", location)
     if covered.shape != pixels.shape:
@@ -179,6 +170,6 @@ def _before(reading: Reading, segment: Segment) -> tuple[NormSpec | None, bool]:
     shift = segment(x * 0)[0]
     gain = segment(torch.ones_like(x))[0] - shift
     if takes_weights(segment.path) or not same(segment(x), x * gain + shift):
-        raise not_a_norm(reading, segment, "before the patch projection", "shape.patches")
+        raise not_a_norm(reading, segment, faults.NormPlace.BEFORE_PATCH_PROJECTION)
     reading.assign("patch_embed.before", segment.location, weight=Source.constant(gain), bias=Source.constant(shift))
     return None, True

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vitspec.recovery.fitting.attention import HEADS, Inputs, Layers
+from vitspec.recovery.fitting.attention import Inputs, Layers
 from vitspec.recovery.fitting.branches import close_branch, open_branch
 from vitspec.recovery.fitting.linear import linear_after, operand_values
 from vitspec.recovery.maps.places import as_rows
@@ -36,7 +36,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         raise SingleToken("attention to keys that are pooled to a single token", found.scores[0].location)
 
     block, operand = f"blocks.{region.blocks_before}", products.activation(pooled[0])
-    queries = open_branch(region, reading, HEADS, [query_layer])
+    queries = open_branch(region, reading, ATTENTION, [query_layer])
     ledger = read_maps(reading, start.at(earliest(queries.reads)), operand_values(pooled))
     side = products.operands(pooled[0]).index(operand)
     index = products.rows(pooled[0], side, element_numbers(operand)).flatten(0, 1)

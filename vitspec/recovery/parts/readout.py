@@ -7,7 +7,7 @@ from vitspec.recovery.measurements import FinalNorm, Readout
 from vitspec.recovery.part import READOUT, Part, StreamView
 from vitspec.recovery.parts import dense
 from vitspec.recovery.provenance import element_numbers
-from vitspec.recovery.reading import Binding, Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Binding, Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
@@ -21,15 +21,15 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     found, problem = None, None
     try:
         found = _as_chain(region, reading)
-    except Violation as violation:
-        return dense.past_a_merger(lambda: dense.recognise(region, Reading(region.spine, reading.stage)), violation)
+    except Faulty as faulty:
+        return dense.past_a_merger(lambda: dense.recognise(region, Reading(region.spine, reading.stage)), faulty)
     except Unrecognised as unknown:
         problem = unknown
     if found and not found.rest:
         return found
     try:
         dense_head = dense.recognise(region, Reading(region.spine, reading.stage))
-    except Violation:
+    except Faulty:
         raise
     except Unrecognised as unknown:
         dense_head, problem = None, problem or unknown
@@ -50,10 +50,10 @@ def _as_chain(region: Region, reading: Reading) -> Part | None:
         part = read_output(reading, 0, start, name, chain)
         _measure(region, reading, part, is_whole=True)
         return part
-    except Violation as violation:
+    except Faulty as faulty:
         if start.has_prefix and region.follows_part:
             raise
-        rest = violation.as_unknown()
+        rest = faulty.as_unknown()
     except Unrecognised as problem:
         rest = problem
     if not chain.steps or _is_bypassed(start.view, chain.view, spine.main):

@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from vitspec.recovery import faults
 from vitspec.recovery.fitting.norms import not_a_norm
 from vitspec.recovery.fitting.selection import whole_table
 from vitspec.recovery.measurements import Selection
 from vitspec.recovery.part import TOKENS, Part
 from vitspec.recovery.provenance import element_numbers, expand, has_table, is_additive
-from vitspec.recovery.reading import Reading, Unrecognised, Violation
+from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source, stack_rows
 from vitspec.recovery.views import Segment, TensorView, labels_of, scrambled_at
@@ -23,8 +24,6 @@ from vitspec.tracing.graph import Kind, Node, Value, ancestors, between, no_prod
 from vitspec.tracing.replay import carries_numbers
 
 KIND = TOKENS
-REGROUPED = "The patch features are regrouped, so that a token holds pieces of several patches."
-TRANSPOSE = "A feature map [B, D, h, w] needs a transposition, not a reshape: x.flatten(2).transpose(1, 2)."
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:
@@ -44,7 +43,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     cuts = spine.scope.cuts(patches.values, lambda node: is_additive(node) and bool(draws or not node.output.random))
     end = next(reversed(list(cuts)), patches.values[-1])
     if end.numel() < operand.numel() and (wider := _first_of_size(reading, patches, operand)):
-        raise not_a_norm(reading, Segment(patches, patches.at(wider)), "after the patch projection", "shape.patches")
+        raise not_a_norm(reading, Segment(patches, patches.at(wider)), faults.NormPlace.AFTER_PATCH_PROJECTION)
     path = between(patches.values, [end])
     adds = [node for node in path if node.name == "add"]
     location = adds[-1].location if adds else _unused_table(reading) or end.location
@@ -119,7 +118,8 @@ def _check_last_layer(region: Region, patches: TensorView) -> None:
         label = patches.read([labels_of(region.start, gives.labels(between(gives.values, patches.values)))]) - 1
         rows = label // gives.shape[1]
         if len(label.unique()) == label.numel() and label.min() >= 0 and (rows != rows[:, :1]).any():
-            raise Violation("shape.patches", REGROUPED, TRANSPOSE, scrambled_at(gives, region.start) or layer.location)
+            location = scrambled_at(gives, region.start) or layer.location
+            raise Faulty(faults.WrongPatches(location, faults.Patching.REGROUPED))
 
 
 def _begins_here(region: Region) -> bool:
@@ -149,8 +149,7 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
         missing = int((arrived.view(count, width).amin(1) == 0).sum())
         if not missing:
             raise Unrecognised("patch tokens that are copied", end.location)
-        seen = f"{missing} of the {count} patch tokens never reach the first block."
-        raise Violation("permutation.reach", seen, "Join prefix tokens to all of the patches.", _loses(patches, end))
+        raise Faulty(faults.LostPatches(_loses(patches, end), missing, count))
     read = (
         products.rows(reader, side, labels_of(operand, TensorView.whole(end).labels(between([end], [operand]))))[0] - 1
     )
@@ -164,7 +163,7 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
     rows, columns = label[is_patch] // width, label[is_patch] % width
     if label.shape[1] != width or (rows != rows[:, :1]).any() or (columns != columns[:1]).any() or rows.min() < 0:
         first = next((node.location for node in between(patches.values, [operand]) if node.kind is Kind.MOVE), None)
-        raise Violation("shape.patches", REGROUPED, TRANSPOSE, scrambled_at(patches, operand) or first)
+        raise Faulty(faults.WrongPatches(scrambled_at(patches, operand) or first, faults.Patching.REGROUPED))
     ordered = torch.cat([read[~is_patch], read[is_patch][rows[:, 0].argsort()]])
     return TensorView((end,), ordered[:, columns[0].argsort()])
 

@@ -1,7 +1,5 @@
 """An attention as plain values: its sizes, who meets whom, and the steps that it takes."""
 
-import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +18,6 @@ from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.reference.parts.graph import GraphSpec
 from vitspec.reference.parts.norm import NormSpec
 from vitspec.reference.windows import Windows
-
-_FLOAT32_SCALE = 1e-6  # a scale this near to d^-0.5 was made in float32, and is right
 
 # The order in which reports name an attention's variants, by step or by field. Any other step comes before these.
 _REPORT_ORDER = """
@@ -210,12 +206,3 @@ class AttentionSpec(PartSpec):
             padding = chosen({"windows that see their padding": self.windows.sees_padding})
             found["windows"] = [self.windows.words(), *padding]
         return found
-
-    def _corrected(self, clauses: Collection[str]) -> "AttentionSpec":
-        spec, usual = self, self.head_size**-0.5
-        is_off = not math.isclose(self.scale, usual, rel_tol=_FLOAT32_SCALE)
-        if is_off and not self.has_free_scale and "scaling.attention" in clauses:
-            spec = replace(spec, scale=usual)
-        if "permutation.reach" in clauses:
-            spec = spec.with_steps(masked=False)
-        return spec

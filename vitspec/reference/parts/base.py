@@ -1,15 +1,14 @@
 """What every part of the reference can do, and the stream that passes between parts."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from jaxtyping import Float
 from torch import Tensor, nn
 
 Features = Float[Tensor, "*batch width={self.dim}"]
-Spec = TypeVar("Spec", bound="PartSpec")
 Earlier = Mapping[str, Tensor] | None  # the stages so far, by name
 
 IMAGES = "images"  # the name of the first of them
@@ -58,20 +57,6 @@ class PartSpec:
         """Name each choice of the part's own in which it differs from the plain ViT."""
         return []
 
-    def without_deviations(self: Spec, clauses: Collection[str]) -> Spec:
-        """Return the part as the specification has it, wherever it or an inner part deviates under `clauses`."""
-
-        def inside(item: Any) -> Any:
-            if isinstance(item, tuple):
-                return tuple(map(inside, item))
-            return item.without_deviations(clauses) if isinstance(item, PartSpec) else item
-
-        corrected = {field.name: inside(getattr(self, field.name)) for field in fields(self)}
-        return replace(self, **corrected)._corrected(clauses)
-
-    def _corrected(self: Spec, clauses: Collection[str]) -> Spec:
-        return self
-
 
 class ReadsEarlier(nn.Module):
     """A module that is called with the stream and with the stages before it, as a long skip needs."""
@@ -99,6 +84,16 @@ def walk(item: Any) -> Iterator[PartSpec]:
     elif isinstance(item, tuple):
         for inner in item:
             yield from walk(inner)
+
+
+def mapped(item: Any, change: Callable[[PartSpec], PartSpec]) -> Any:
+    """Apply `change` to every part in a part or in a tuple of parts, each after those that it holds."""
+    if isinstance(item, PartSpec):
+        inner = {field.name: mapped(getattr(item, field.name), change) for field in fields(item)}
+        return change(replace(item, **inner))
+    if isinstance(item, tuple):
+        return tuple(mapped(inner, change) for inner in item)
+    return item
 
 
 def chosen(options: Mapping[str, object]) -> list[str]:

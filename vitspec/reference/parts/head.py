@@ -12,7 +12,7 @@ from vitspec.reference.parts.activation import ActivationSpec
 from vitspec.reference.parts.base import Features, PartSpec, StepSequence, Stream
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec
-from vitspec.reference.parts.pooling import AnyPoolSpec, Pooling, PoolSpec
+from vitspec.reference.parts.pooling import AnyPoolSpec, PoolSpec
 
 Steps = tuple[PartSpec, ...]
 
@@ -34,13 +34,6 @@ class ChainSpec(PartSpec):
 
     def words(self) -> str:
         return ", ".join(step.words() for step in self.steps)
-
-    def giving_logits(self, prefix: int) -> "ChainSpec":
-        """Return the chain without a last activation, and with the usual pooling wherever one picks out a patch."""
-        steps = [_without_single_patches(step, prefix) for step in self.steps]
-        while steps and isinstance(steps[-1], ActivationSpec):
-            steps.pop()
-        return ChainSpec(tuple(steps))
 
     def usual_order(self) -> list[int]:
         """List the steps' places, with the first pooling moved to just behind the norms where that changes no result.
@@ -144,15 +137,3 @@ class Average(nn.Module):
     @shape_checked
     def forward(self, x: Float[Tensor, "batch tokens width"]) -> Float[Tensor, "batch outputs"]:
         return reduce([head(x) for head in self.heads], "heads b k -> b k", "mean")
-
-
-def _without_single_patches(step: PartSpec, prefix: int) -> PartSpec:
-    """Replace each pooling that picks out a patch by the class token, or by the mean if there is no such token."""
-    if not isinstance(step, PoolSpec):
-        return step
-    usual = Pooling("token", (0,)) if prefix else Pooling("mean", (), patches=True)
-    parts = []
-    for part in step.parts:
-        picks_patch = any(token >= prefix for token in part.tokens)
-        parts.append(usual if picks_patch else part)
-    return PoolSpec(tuple(parts))

@@ -1,6 +1,5 @@
 """The MLP, with a gate or a norm inside."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -44,10 +43,6 @@ class MlpSpec(PartSpec):
                 "MLP without biases": not (self.first_bias and self.second_bias),
             }
         )
-
-    def _corrected(self, clauses: Collection[str]) -> "MlpSpec":
-        is_linear = "structure.mlp" in clauses and self.activation.name == "identity"
-        return replace(self, activation=ActivationSpec("gelu")) if is_linear else self
 
 
 class FlexibleMlp(nn.Module):

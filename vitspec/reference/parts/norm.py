@@ -1,7 +1,6 @@
 """LayerNorm, RMSNorm and LayerScale."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -37,11 +36,6 @@ class NormSpec(PartSpec):
                 "norm without a bias": self.gain and not self.bias and self.kind == "layer",
             }
         )
-
-    def _corrected(self, clauses: Collection[str]) -> "NormSpec":
-        if "structure.norm" not in clauses:
-            return self
-        return replace(self, unbiased=False, eps_outside=self.eps_outside and self.kind == "rms")
 
 
 def optional_norm(spec: NormSpec | None, dim: int) -> nn.Module:

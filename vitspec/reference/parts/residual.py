@@ -1,7 +1,7 @@
 """The wiring around a branch, and the block of two branches."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from jaxtyping import Float
@@ -13,7 +13,7 @@ from vitspec.reference.parts.attention import AttentionSpec
 from vitspec.reference.parts.base import Earlier, Features, PartSpec, ReadsEarlier, Stream, called, chosen
 from vitspec.reference.parts.head import ChainSpec, Steps
 from vitspec.reference.parts.mlp import MlpSpec
-from vitspec.reference.parts.norm import USUAL_EPS, NormSpec, Scale, optional_norm
+from vitspec.reference.parts.norm import NormSpec, Scale, optional_norm
 
 # Where the norm stands: x + f(norm(x)); norm(x + f(x)); x + norm(f(x)); norm(x) + f(norm(x)).
 Placement = Literal["pre", "post", "res-post", "shared"]
@@ -41,15 +41,6 @@ class ResidualSpec(PartSpec):
                 "sandwich norm": self.closing_norm,
             }
         )
-
-    def _corrected(self, clauses: Collection[str]) -> "ResidualSpec":
-        spec, is_shared = self, self.placement == "shared"
-        if "structure.residual" in clauses:
-            spec = replace(spec, skip_weight=1.0, branch_weight=1.0, placement="pre" if is_shared else spec.placement)
-        if "structure.norm" in clauses:
-            norm = spec.norm or NormSpec("layer", USUAL_EPS, gain=False, bias=False)
-            spec = replace(spec, norm=norm, placement=spec.placement if is_shared else "pre")
-        return spec
 
 
 @dataclass(frozen=True)

@@ -4,34 +4,28 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass, replace
-from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeGuard
 
 from vitspec.naming import folded
 from vitspec.numerics import same
 from vitspec.port_results import Difference, Effect, Place
-from vitspec.porting.pairing import Pair, tail
+from vitspec.porting.pairing import Pair, is_alike, tail
+from vitspec.porting.role_kinds import is_bias, is_rotary_table, rotary_path
 from vitspec.porting.sides import POSITIONS, Side
 from vitspec.recovery.facts import line_behind
 from vitspec.reference import parts as specs
 from vitspec.reference.architecture import Architecture, stored_fields
 from vitspec.reference.part_list import PartList
 from vitspec.reference.windows import Windows
-from vitspec.results import size_in_words
+from vitspec.results import Location, size_in_words
 from vitspec.tolerances import NEARLY
 
+_GELUS = ("gelu", "gelu_tanh", "quick_gelu")
 
-@dataclass(frozen=True)
-class _Change:
-    path: str
-    a: Any
-    b: Any
-    owners: tuple[Any, Any] = (None, None)  # the specs that hold the two values
-
-
-GELUS = ("gelu", "gelu_tanh", "quick_gelu")
+# These go by the name of a spec's field. A difference in any other field is one of structure, which no port bridges.
 _SHIFTS = ("eps", "eps_outside", "unbiased")
 _TENSORS = ("gain", "layer_scale", "positions")  # and every bias
+
 _WORDS = {
     "attn": "kind of attention",
     "eps": "norm eps",
@@ -61,31 +55,54 @@ _WORDS = {
     "offset_bias": "relative bias in windows",
     "offset_keys": "number of tables for a bias from the queries",
 }
+_BIAS_WORDS = {specs.NormSpec: "norm bias", specs.PatchSpec: "patch bias", specs.DenseSpec: "head bias"}
+_STEP_WORDS = {specs.PoolSpec: "pooling", specs.ActivationSpec: "activation"}
+
+
+@dataclass(frozen=True)
+class _UnequalField:
+    """One path into the architecture, such as "blocks.0.attn.heads", at which A and B have other values."""
+
+    path: str
+    a: Any
+    b: Any
+    owners: tuple[Any, Any] = (None, None)  # the specs that hold the two values
+
+    @property
+    def name(self) -> str:
+        """The field's name in its spec, or its number in a chain of steps."""
+        return self.path.rpartition(".")[2]
+
+    @property
+    def owner_path(self) -> str:
+        return self.path.rpartition(".")[0]
 
 
 def differences(pair: Pair, made_up_for: Collection[str] = ()) -> list[Difference]:
-    """In the order of the forward pass. The same change in many places is one difference.
+    """List how two architectures differ, in the order of the forward pass. The same change in many places is one.
 
     `made_up_for` has the paths at which the weights are known to make up for the change.
     """
     a, b = pair.a, pair.b
-    groups: dict[tuple[str, str, str, Effect], list[_Change]] = {}
-    for change in _changes(a, b):
-        effect = Effect.REWRITE if change.path in made_up_for else _effect(change)
-        key = _what(change), _in_words(change.a), _in_words(change.b), effect
-        groups.setdefault(key, []).append(change)
-    found = [
-        Difference(*key, _places(group, a, b), tuple(change.path for change in group), group[0].a)
-        for key, group in groups.items()
-    ]
-    return found + [
-        replace(one, effect=Effect.REWRITE) if one.paths and all(path in made_up_for for path in one.paths) else one
-        for one in (*_fixed_tables(a, b), *_readouts(pair))
-    ]
+    groups: dict[tuple[str, str, str, Effect], list[_UnequalField]] = {}
+    for field in _fields_to_report(a, b):
+        effect = Effect.REWRITE if field.path in made_up_for else _effect(field)
+        key = _name_in_words(field), _value_in_words(field.a), _value_in_words(field.b), effect
+        groups.setdefault(key, []).append(field)
+
+    found = []
+    for (what, in_a, in_b, effect), fields in groups.items():
+        paths = tuple(field.path for field in fields)
+        found.append(Difference(what, in_a, in_b, effect, _places(paths, a, b), paths, wanted=fields[0].a))
+    for difference in (*_fixed_positions(a, b), *_rotary_angles(a, b), *_readouts(a, b), *_unpaired_outputs(pair)):
+        if difference.paths and all(path in made_up_for for path in difference.paths):
+            difference = replace(difference, effect=Effect.REWRITE)
+        found.append(difference)
+    return found
 
 
 def renumbers_steps(path: str) -> bool:
-    """Whether a difference there is between chains of other steps, so that a role below it means another tensor."""
+    """Tell whether a difference at a path is between chains of other steps. A role below it means two things, then."""
     return bool(re.fullmatch(r"readouts\.\d+|.*\.(steps|before)", path))
 
 
@@ -100,7 +117,7 @@ def with_shifts_undone(b: Side, found: Iterable[Difference]) -> Side:
 
 def has_rounded_constants(a: Side, b: Side) -> bool:
     """Tell whether some constant is the same on both sides only to float32's precision."""
-    return any(_is_rounding(change) for change in _all_changes(a, b))
+    return any(_is_rounding(field) for field in _unequal_fields(a, b))
 
 
 def value_at(parts: PartList, path: str) -> Any:
@@ -110,63 +127,95 @@ def value_at(parts: PartList, path: str) -> Any:
 
 def norms_of(parts: PartList) -> dict[str, specs.NormSpec]:
     """Find each norm of a whole model, or of the branches that were read of any other, by its path."""
-    norms: dict[str, specs.NormSpec] = {}
     if parts.is_whole:
-        return dict(_norms_within("", Architecture.of(parts)))
+        return _norms_within("", Architecture.of(parts))
+    norms: dict[str, specs.NormSpec] = {}
     for path, branch in parts.branches.items():
         norms.update(_norms_within(path, branch.body))
         norms.update(_norms_within(f"{path}_residual", branch.residual))
     return norms
 
 
-def _all_changes(a: Side, b: Side) -> Iterator[_Change]:
+def _norms_within(path: str, item: Any) -> dict[str, specs.NormSpec]:
+    """Find each norm, by its path, in a spec or a tuple of specs that lies at `path`."""
+    norms = {}
+    if isinstance(item, specs.NormSpec):
+        norms[path] = item
+    if isinstance(item, tuple):
+        for number, inner in enumerate(item):
+            norms.update(_norms_within(_below(path, number), inner))
+    elif is_dataclass(item):
+        for field in stored_fields(item):
+            norms.update(_norms_within(_below(path, field.name), field.value))
+    return norms
+
+
+def _below(path: str, name: str | int) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def _fields_to_report(a: Side, b: Side) -> list[_UnequalField]:
+    """List the unequal fields, without roundings and without sizes that follow from another and would bury it."""
+    reported = []
+    if len(a.parts.blocks) != len(b.parts.blocks):
+        reported.append(_UnequalField("depth", len(a.parts.blocks), len(b.parts.blocks)))
+    fields = [field for field in _unequal_fields(a, b) if not _is_rounding(field)]
+    paths = {field.path for field in fields}
+    for field in fields:
+        if field.name == "reads" and f"{field.owner_path}.steps" in paths:
+            continue
+        if field.name in ("value_size", "scale") and f"{field.owner_path}.head_size" in paths:
+            continue
+        reported.append(field)
+    return reported
+
+
+def _unequal_fields(a: Side, b: Side) -> Iterator[_UnequalField]:
     return _walk("", Architecture.of(a.parts), Architecture.of(b.parts))
 
 
-def _norms_within(path: str, item: Any) -> Iterator[tuple[str, specs.NormSpec]]:
-    """Each with its path, in a part or a tuple of parts that lies at `path`."""
-    if isinstance(item, specs.NormSpec):
-        yield path, item
-    if isinstance(item, tuple):
-        for number, inner in enumerate(item):
-            yield from _norms_within(f"{path}.{number}".lstrip("."), inner)
-    elif is_dataclass(item):
-        for field in stored_fields(item):
-            yield from _norms_within(f"{path}.{field.name}".lstrip("."), field.value)
+def _walk(path: str, a: Any, b: Any, owners: tuple[Any, Any] = (None, None)) -> Iterator[_UnequalField]:
+    """Descend into two values side by side, and yield the deepest paths at which they differ.
 
+    `a` and `b` lie at `path` in the two architectures, as fields of the specs `owners`. Two specs of one kind are
+    compared field by field, and two tuples of parts item by item. The descent ends at anything else: a number, a size
+    such as (16, 16), an activation, or two values of different kinds. For example:
 
-def _changes(a: Side, b: Side) -> Iterator[_Change]:
-    if len(a.parts.blocks) != len(b.parts.blocks):
-        yield _Change("depth", len(a.parts.blocks), len(b.parts.blocks))
-    changes = [change for change in _all_changes(a, b) if not _is_rounding(change)]
-    # Sizes that merely follow from another change would bury it.
-    resized = {change.path.rpartition(".")[0] for change in changes if change.path.endswith(".head_size")}
-    for change in changes:
-        part, _, name = change.path.rpartition(".")
-        follows = name == "reads" and any(other.path == f"{part}.steps" for other in changes)
-        if not (follows or (part in resized and name in ("value_size", "scale"))):
-            yield change
+        A has                       B has                       the path that is yielded
+        12 heads                    6 heads                     blocks.0.attn.heads
+        GELU                        ReLU                        blocks.0.mlp.activation
+        a norm before the blocks    none                        input_norm
+        patches of (16, 16)         (8, 8)                      patch_size
+        (norm, linear) in front     (linear, norm)              blocks.2.before
 
-
-def _walk(path: str, a: Any, b: Any, owners: tuple[Any, Any] = (None, None)) -> Iterator[_Change]:
+    In the last row the steps cannot be paired, so the chain differs as a whole. Its norms are still paired in their
+    order, and another eps among them is yielded as well.
+    """
     if a == b:
         return
     if _have_same_fields(a, b):
         for ours, theirs in zip(stored_fields(a), stored_fields(b), strict=True):
-            yield from _walk(f"{path}.{ours.name}".lstrip("."), ours.value, theirs.value, (a, b))
-    elif isinstance(a, tuple) and isinstance(b, tuple) and not all(isinstance(item, int) for item in (*a, *b)):
-        is_chain = not any(isinstance(item, tuple | specs.BlockSpec) for item in (*a, *b))
-        if not is_chain and len(a) != len(b) and "." in path:  # the blocks and the outputs are counted elsewhere
-            yield _Change(path, len(a), len(b), owners)
-        elif not is_chain or list(map(type, a)) == list(map(type, b)) or tail(a, b) or tail(b, a):
-            for number, items in enumerate(zip(a, b, strict=False)):
-                yield from _walk(f"{path}.{number}", *items)
-        else:
-            yield from [_Change(path, a, b, owners)] * (path.count(".") > 1)  # `_readouts` tells of the outermost
-            yield from _shifts_within(path, a, b)
+            yield from _walk(_below(path, ours.name), ours.value, theirs.value, (a, b))
+    elif _are_tuples_of_parts(a, b):
+        yield from _walk_tuples(path, a, b, owners)
     else:
-        yield _Change(path, a, b, owners)
+        yield _UnequalField(path, a, b, owners)
         yield from _shifts_within(path, a, b)
+
+
+def _walk_tuples(path: str, a: tuple[Any, ...], b: tuple[Any, ...], owners: tuple[Any, Any]) -> Iterator[_UnequalField]:
+    """Compare two chains of steps, or two tuples of blocks or of chains. Go item by item if the items can be paired."""
+    depth = len(path.split("."))
+    is_chain = not any(isinstance(item, tuple | specs.BlockSpec) for item in (*a, *b))
+    if is_chain and not (is_alike(a, b) or tail(a, b) or tail(b, a)):
+        if depth > 2:  # `_readouts` tells of the outermost, such as "readouts.0"
+            yield _UnequalField(path, a, b, owners)
+        yield from _shifts_within(path, a, b)
+    elif not is_chain and len(a) != len(b) and depth > 1:  # "blocks" and "readouts" are counted elsewhere
+        yield _UnequalField(path, len(a), len(b), owners)
+    else:
+        for number, (ours, theirs) in enumerate(zip(a, b, strict=False)):
+            yield from _walk(_below(path, number), ours, theirs)
 
 
 def _have_same_fields(a: Any, b: Any) -> bool:
@@ -176,44 +225,58 @@ def _have_same_fields(a: Any, b: Any) -> bool:
     return [field.name for field in stored_fields(a)] == [field.name for field in stored_fields(b)]
 
 
-def _shifts_within(path: str, a: Any, b: Any) -> Iterator[_Change]:
-    """Steps that were merged or moved must not hide another eps. Its path is that in B."""
-    ours, theirs = (list(_norms_within(path, item)) for item in (a, b))
-    for (_, first), (at, second) in zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ():
-        yield from (change for change in _walk(at, first, second) if _effect(change) is Effect.SHIFT)
+def _are_tuples_of_parts(a: Any, b: Any) -> bool:
+    """Tell whether two values are tuples other than sizes, which are compared whole."""
+    if not (isinstance(a, tuple) and isinstance(b, tuple)):
+        return False
+    return not all(isinstance(item, int) for item in (*a, *b))
 
 
-def _is_rounding(change: _Change) -> bool:
-    a, b = change.a, change.b
+def _shifts_within(path: str, a: Any, b: Any) -> Iterator[_UnequalField]:
+    """Pair the norms of two values in order, so that merged or moved steps hide no other eps. The paths are B's."""
+    ours, theirs = _norms_within(path, a), _norms_within(path, b)
+    if len(ours) != len(theirs):
+        return
+    for our_norm, (path_in_b, their_norm) in zip(ours.values(), theirs.items(), strict=True):
+        for field in _walk(path_in_b, our_norm, their_norm):
+            if _effect(field) is Effect.SHIFT:
+                yield field
+
+
+def _is_rounding(field: _UnequalField) -> bool:
+    a, b = field.a, field.b
     if isinstance(a, specs.ActivationSpec) and isinstance(b, specs.ActivationSpec):
         return a.name == b.name
     return isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=NEARLY)
 
 
-def _what(change: _Change) -> str:
-    name = change.path.rpartition(".")[2]
-    if name == "bias":
-        owners = {specs.NormSpec: "norm bias", specs.PatchSpec: "patch bias", specs.DenseSpec: "head bias"}
-        return owners.get(type(change.owners[0]), "bias")
-    if name.isdigit():
-        return {specs.PoolSpec: "pooling", specs.ActivationSpec: "activation"}.get(type(change.a), "readout")
-    return _WORDS.get(name, name.replace("_", " "))
-
-
-def _effect(change: _Change) -> Effect:
-    name = change.path.rpartition(".")[2]
-    if name == "key_bias" and all(attention.key_bias_is_idle for attention in change.owners):
+def _effect(field: _UnequalField) -> Effect:
+    """Decide what an unequal field means for a port."""
+    if field.name == "key_bias" and all(attention.key_bias_is_idle for attention in field.owners):
         return Effect.NONE
-    if name in _SHIFTS or all(
-        isinstance(one, specs.ActivationSpec) and one.name in GELUS for one in (change.a, change.b)
-    ):
+    if field.name in _SHIFTS or (is_gelu(field.a) and is_gelu(field.b)):
         return Effect.SHIFT
-    return Effect.TENSOR if name in _TENSORS or name.endswith("bias") else Effect.STRUCTURE
+    if field.name in _TENSORS or is_bias(field.name):
+        return Effect.TENSOR
+    return Effect.STRUCTURE
 
 
-def _in_words(value: Any) -> str:
+def is_gelu(value: Any) -> TypeGuard[specs.ActivationSpec]:
+    """Tell whether a value is the spec of some flavour of GELU."""
+    return isinstance(value, specs.ActivationSpec) and value.name in _GELUS
+
+
+def _name_in_words(field: _UnequalField) -> str:
+    if field.name == "bias":
+        return _BIAS_WORDS.get(type(field.owners[0]), "bias")
+    if field.name.isdigit():
+        return _STEP_WORDS.get(type(field.a), "readout")
+    return _WORDS.get(field.name, field.name.replace("_", " "))
+
+
+def _value_in_words(value: Any) -> str:
     match value:
-        case None | False if not isinstance(value, float):
+        case None | False:
             return "absent"
         case True:
             return "present"
@@ -222,7 +285,7 @@ def _in_words(value: Any) -> str:
         case specs.NormSpec():
             return "LayerNorm" if value.kind == "layer" else "RMSNorm"
         case specs.HeadNormSpec():
-            return _in_words(value.norm)
+            return _value_in_words(value.norm)
         case specs.AverageSpec():
             return f"the average of {len(value.heads)} heads"
         case specs.PartSpec() | Windows():
@@ -230,51 +293,75 @@ def _in_words(value: Any) -> str:
         case (int(), *_):
             return size_in_words(value)
         case tuple():
-            return f"({', '.join(map(_in_words, value)) or 'the tokens as they are'})"
+            steps = ", ".join(_value_in_words(step) for step in value)
+            return f"({steps or 'the tokens as they are'})"
     return str(value)
 
 
-def _places(changes: Sequence[_Change], a: Side, b: Side) -> tuple[Place, ...]:
-    """One for each pair of lines."""
-    places: dict[tuple[str, str], list[Place]] = {}
-    for change in changes:
-        place = Place(change.path, line_behind(change.path, a.sites), line_behind(change.path, b.sites))
-        places.setdefault((str(place.in_a), str(place.in_b)), []).append(place)
-    return tuple(replace(alike[0], part=folded(place.part for place in alike)) for alike in places.values())
+def _places(paths: Sequence[str], a: Side, b: Side) -> tuple[Place, ...]:
+    """Find the lines behind the paths in both models. Paths with the same two lines, as in a loop, share a place."""
+    by_lines: dict[tuple[str, str], list[Place]] = {}
+    for path in paths:
+        place = Place(path, line_behind(path, a.sites), line_behind(path, b.sites))
+        by_lines.setdefault((str(place.in_a), str(place.in_b)), []).append(place)
+    merged = []
+    for places in by_lines.values():
+        merged.append(replace(places[0], part=folded(place.part for place in places)))
+    return tuple(merged)
 
 
-def _fixed_tables(a: Side, b: Side) -> Iterator[Difference]:
-    """Tables that no training changes are part of the architecture."""
-    first, second = a.parts.token_embed, b.parts.token_embed
-    if first.positions == second.positions == "fixed" and a.roles[POSITIONS].shape == b.roles[POSITIONS].shape:
-        tables = [side.read(POSITIONS)[first.prefix_tokens :] for side in (a, b)]
-        if not same(tables[1], tables[0], NEARLY):
-            place = Place(POSITIONS, line_behind("positions", a.sites), line_behind("positions", b.sites))
-            yield Difference("fixed position table", "one", "another", Effect.TENSOR, (place,), (POSITIONS,))
-    angles = [role for role in a.roles if role in b.roles and role.endswith((".rotary.cos", ".rotary.sin"))]
-    angles = [role for role in angles if a.roles[role].names.isdisjoint(a.trainable)]  # learned ones are weights
-    turned = [role for role in angles if not same(b.read(role), a.read(role), NEARLY)]
+def _fixed_positions(a: Side, b: Side) -> Iterator[Difference]:
+    """Compare two position tables that no training changes, since such tables are part of the architecture."""
+    are_fixed = a.parts.token_embed.positions == b.parts.token_embed.positions == "fixed"
+    if not are_fixed or a.roles[POSITIONS].shape != b.roles[POSITIONS].shape:
+        return
+    patches = slice(a.parts.prefix_tokens, None)
+    if not same(b.read(POSITIONS)[patches], a.read(POSITIONS)[patches], NEARLY):
+        place = Place(POSITIONS, line_behind("positions", a.sites), line_behind("positions", b.sites))
+        yield Difference("fixed position table", "one", "another", Effect.TENSOR, (place,), (POSITIONS,))
+
+
+def _rotary_angles(a: Side, b: Side) -> Iterator[Difference]:
+    """Compare the fixed rotary angles, which are part of the architecture. Learned ones are weights."""
+    turned = []
+    for role, source in a.roles.items():
+        is_fixed = is_rotary_table(role) and source.names.isdisjoint(a.trainable)
+        if is_fixed and role in b.roles and not same(b.read(role), a.read(role), NEARLY):
+            turned.append(rotary_path(role))
     if turned and a.parts.first_stream.tokens == b.parts.first_stream.tokens:
-        changes = dict.fromkeys(_Change(f"{role.partition('.after_')[0]}.rotary", None, None) for role in turned)
-        places, paths = _places(list(changes), a, b), tuple(change.path for change in changes)
-        yield Difference("rotary angles", "one set", "another", Effect.STRUCTURE, places, paths)
+        paths = tuple(dict.fromkeys(turned))
+        yield Difference("rotary angles", "one set", "another", Effect.STRUCTURE, _places(paths, a, b), paths)
 
 
-def _readouts(pair: Pair) -> Iterator[Difference]:
-    a, b = pair.a, pair.b
-    for number, chains in enumerate(zip(a.parts.readouts, b.parts.readouts, strict=True)):
-        kinds = [list(map(type, chain)) for chain in chains]
-        if kinds[0] == kinds[1]:
+def _readouts(a: Side, b: Side) -> Iterator[Difference]:
+    """Report each pair of readouts that take other kinds of steps, at the first step where they part."""
+    for number, (ours, theirs) in enumerate(zip(a.parts.readouts, b.parts.readouts, strict=True)):
+        if is_alike(ours, theirs):
             continue
-        shared = len(commonprefix([[kind.__name__ for kind in chain] for chain in kinds]))
-        lines = [
-            side.sites.get(f"readouts.{number}.{min(shared, len(chain) - 1)}")
-            or side.sites.get(f"blocks.{len(side.parts.blocks) - 1}.mlp_residual")
-            for side, chain in zip((a, b), chains, strict=True)
-        ]
-        effect = Effect.OUTPUT if f"outputs.{number}" in (*a.tails, *b.tails) else Effect.STRUCTURE
-        place = Place(f"readouts.{number}", *lines)
-        yield Difference("readout", _in_words(chains[0]), _in_words(chains[1]), effect, (place,), (place.part,))
-    for one in pair.unpaired:
-        values = ("present", "absent") if one.label == a.label else ("absent", "present")
-        yield Difference(f"output `{one.output}`", *values, Effect.OUTPUT if one.tensors else Effect.NONE, ())
+        shared = 0
+        while shared < min(len(ours), len(theirs)) and type(ours[shared]) is type(theirs[shared]):
+            shared += 1
+        path = f"readouts.{number}"
+        place = Place(path, _line_of_step(a, number, shared), _line_of_step(b, number, shared))
+        differs_in_tail = f"outputs.{number}" in (*a.tails, *b.tails)
+        effect = Effect.OUTPUT if differs_in_tail else Effect.STRUCTURE
+        yield Difference("readout", _value_in_words(ours), _value_in_words(theirs), effect, (place,), (path,))
+
+
+def _line_of_step(side: Side, readout: int, step: int) -> Location | None:
+    """Find the line of a readout's step. The last step stands in if the readout is shorter, or else the last block."""
+    last_step = len(side.parts.readouts[readout]) - 1
+    last_block = len(side.parts.blocks) - 1
+    line = side.sites.get(f"readouts.{readout}.{min(step, last_step)}")
+    return line or side.sites.get(f"blocks.{last_block}.mlp_residual")
+
+
+def _unpaired_outputs(pair: Pair) -> Iterator[Difference]:
+    """Report each output that only one side has. It matters only if it has tensors of its own."""
+    for unpaired in pair.unpaired:
+        what = f"output `{unpaired.output}`"
+        effect = Effect.OUTPUT if unpaired.tensors else Effect.NONE
+        if unpaired.label == pair.a.label:
+            yield Difference(what, "present", "absent", effect, ())
+        else:
+            yield Difference(what, "absent", "present", effect, ())

@@ -37,6 +37,7 @@ from vitspec.workers.progress import report
 
 Arguments = dict[str, Any]  # of `ViT`
 
+_HUB_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")  # owner/name, and maybe a revision
 _NO_HEAD: Arguments = {"num_classes": 0, "representation_size": None}
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
@@ -44,18 +45,22 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "silu": nn.SiLU,
 }
-_OTHERWISE = (
+_USE_TO_REFERENCE = (
     "`vitspec.to_reference` gives any recovered architecture as shape-checked layers, which can be trained too."
 )
 
 
 def named(model: str | os.PathLike[str]) -> str:
-    """As `--impl` has it. Those who know transformers' function of this name give it a repo or a folder."""
+    """Return the `--impl` name for the first argument of `from_pretrained`.
+
+    Those who know transformers' function of that name give it a repo or a folder. A folder gets its prefix, and a
+    bare repo or a file of weights gets an error that says what to write.
+    """
     name = os.fspath(model)
     path = Path(name)
     if path.is_file() and is_checkpoint_name(path) and not is_model_file(name):
         raise VitspecError(f"{name} holds only weights. Name the model that they are for, with weights={name!r}.")
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", name) and not Path(path.parts[0]).exists():
+    if _HUB_REPO.fullmatch(name) and not Path(path.parts[0]).exists():
         raise VitspecError(f'There is no file {name}. For a model on the Hugging Face Hub, write "hf:{name}".')
     if not (path / "config.json").is_file() or (path / "__init__.py").exists():
         return name
@@ -64,10 +69,10 @@ def named(model: str | os.PathLike[str]) -> str:
 
 
 def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, list[str]]:
-    """With what its user should be warned of. `asked` has the arguments of `ViT` that are not to be the model's.
+    """Build a `ViT` with a model's weights, and return it with what its user should be warned of.
 
-    The conversion is verified at the model's own size, where the two must agree. What was asked for is applied to
-    the result, so a larger image costs nothing.
+    `asked` has the arguments of `ViT` that are not to be the model's. The conversion is verified at the model's own
+    size, where the two must agree. What was asked for is applied to the result, so a larger image costs nothing.
     """
     with open_model(request, "the model", report) as opened:
         if not (opened.origin or opened.borrowed):
@@ -75,15 +80,19 @@ def pretrained_vit(request: Request, asked: Mapping[str, Any]) -> tuple[ViT, lis
         unchecked = check_reproducible(opened, report)
         source = _in_usual_order(recovered(opened, report))
         _check_plain(source)
-        own = _trunk(source.parts) | _head(source.parts)
+        own = _trunk_arguments(source.parts) | _head_arguments(source.parts)
         has_new_head = asked.get("num_classes", own["num_classes"]) != own["num_classes"]
-        own |= _NO_HEAD if has_new_head else {}
+        if has_new_head:
+            own |= _NO_HEAD
         model = _built(request.name, own | dict(asked))
         ported = _verified_port(source, own)
-    before, image_size = source.parts, model.patch_embed.image_size
-    grid, table = before.with_image_size(image_size).grid, ported.state[POSITIONS]
-    carried = ported.state | {POSITIONS: resampled(table.double(), source.prefix_tokens, before.grid, grid)}
-    model.load_state_dict(carried | (model.head.state_dict(prefix="head.") if has_new_head else {}))
+
+    state = dict(ported.state)
+    new_grid = source.parts.with_image_size(model.patch_embed.image_size).grid
+    state[POSITIONS] = resampled(state[POSITIONS].double(), source.prefix_tokens, source.parts.grid, new_grid)
+    if has_new_head:
+        state.update(model.head.state_dict(prefix="head."))
+    model.load_state_dict(state)
     return model.eval(), [*unchecked, *_warnings(source, ported, has_new_head)]
 
 
@@ -95,6 +104,7 @@ def _built(name: str, arguments: Arguments) -> ViT:
 
 
 def _verified_port(source: Side, arguments: Arguments) -> Port:
+    """Convert the source's weights for a `ViT` with these arguments. Raise unless the two compute the same."""
     given = source.request.settings
     settings = Settings(arguments, time_limit=given.time_limit, memory_limit=given.memory_limit)
     request = Request("vitspec.reference.model:ViT", replace(settings, in_process=given.in_process))
@@ -104,14 +114,15 @@ def _verified_port(source: Side, arguments: Arguments) -> Port:
         except Refusal as refusal:
             raise _inexpressible(source, refusal.obstacles, refusal.reasons) from None
         # `convert` only warns of these, since its user can change B. Here they would stay in the result.
-        if shifts := [one for one in ported.differences if one.effect is Effect.SHIFT]:
+        shifts = [difference for difference in ported.differences if difference.effect is Effect.SHIFT]
+        if shifts:
             raise _inexpressible(source, shifts)
         verify(ported, ported.state)
     return ported
 
 
 def _check_plain(source: Side) -> None:
-    """A model of another family has no sizes that `ViT` could be built with."""
+    """Raise for a model of another family, since it has no sizes that `ViT` could be built with."""
     if source.is_layer:
         raise only_a_layer(source.request)
     whole = source.parts
@@ -124,19 +135,23 @@ def _check_plain(source: Side) -> None:
 
 
 def _inexpressible(source: Side, obstacles: Sequence[Difference], reasons: Sequence[str] = ()) -> VitspecError:
-    told = [
-        f"{one.what}: {one.a} there, {one.b} in ViT.{line_of(one.places[0].in_a if one.places else None)}"
-        for one in obstacles
-    ]
-    return VitspecError("\n".join([f"ViT cannot express {source.request.name}.", *(told or reasons), _OTHERWISE]))
+    """Make the error for a model that `ViT` cannot be. It lists the obstacles, or the reasons if there are none."""
+    lines = [f"ViT cannot express {source.request.name}."]
+    for obstacle in obstacles:
+        location = obstacle.places[0].in_a if obstacle.places else None
+        lines.append(f"{obstacle.what}: {obstacle.a} there, {obstacle.b} in ViT.{line_of(location)}")
+    if not obstacles:
+        lines += reasons
+    lines.append(_USE_TO_REFERENCE)
+    return VitspecError("\n".join(lines))
 
 
-def _trunk(whole: PartList) -> Arguments:
-    """Those of the first block. If a later one differs, the port says so."""
-    attention, mlp, norm = whole.blocks[0].attn, whole.blocks[0].mlp, whole.blocks[0].attn_residual.norm
+def _trunk_arguments(whole: PartList) -> Arguments:
+    """Read all arguments of `ViT` but the head's. The first block stands for all: the port tells if another differs."""
+    first = whole.blocks[0]
+    attention, mlp, norm = first.attn, first.mlp, first.attn_residual.norm
     assert mlp
     heads = attention.heads if whole.width % attention.heads == 0 else 1
-    pools = (part for step in specs.walk(whole.readouts) if isinstance(step, specs.PoolSpec) for part in step.parts)
     return {
         "image_size": whole.image.grid,
         "patch_size": whole.patch_size,
@@ -149,16 +164,23 @@ def _trunk(whole: PartList) -> Arguments:
         "qk_scale": attention.scale,
         "act_layer": _ACTIVATIONS.get(mlp.activation.name, partial(Activation, mlp.activation)),
         "norm_eps": norm.eps if norm else USUAL_EPS,
-        "pool": next(("mean" if part.how == "mean" else "token" for part in pools), "token"),
+        "pool": _pool_argument(whole),
         "num_registers": max(whole.prefix_tokens - 1, 0),
     }
 
 
-def _head(whole: PartList) -> Arguments:
-    """That of the main output. What a backbone pools beside its tokens is no head."""
-    layers = [
-        step for step in specs.walk(whole.readouts[0]) if isinstance(step, specs.DenseSpec | specs.ActivationSpec)
-    ]
+def _pool_argument(whole: PartList) -> str:
+    """Return "mean" if the first pooling of the readouts is a mean, and "token" in any other case."""
+    for step in specs.walk(whole.readouts):
+        if isinstance(step, specs.PoolSpec) and step.parts:
+            return "mean" if step.parts[0].how == "mean" else "token"
+    return "token"
+
+
+def _head_arguments(whole: PartList) -> Arguments:
+    """Read the arguments of `ViT` for the head of the main output. What a backbone pools beside its tokens is none."""
+    steps = specs.walk(whole.readouts[0])
+    layers = [step for step in steps if isinstance(step, specs.DenseSpec | specs.ActivationSpec)]
     match layers:
         case [specs.DenseSpec(hidden), specs.ActivationSpec(name), specs.DenseSpec(classes), *_] if (
             name in HEAD_ACTIVATIONS
@@ -166,23 +188,39 @@ def _head(whole: PartList) -> Arguments:
             return {"num_classes": classes, "representation_size": hidden, "head_activation": name}
         case [specs.DenseSpec(whole.width), specs.ActivationSpec()] if len(whole.readouts) > 1:
             return _NO_HEAD
-    return {"num_classes": next((one.outputs for one in reversed(layers) if isinstance(one, specs.DenseSpec)), 0)}
+    widths = [layer.outputs for layer in layers if isinstance(layer, specs.DenseSpec)]
+    return {"num_classes": widths[-1] if widths else 0}
 
 
 def _in_usual_order(side: Side) -> Side:
-    """Picking one token and then normalising it, say, is the same as the other way round, which is how `ViT` has it."""
+    """Put the steps of the main readout in the order that `ViT` has, where that changes nothing.
+
+    Picking one token and then normalising it, say, is the same as the other way round.
+    """
     whole, order = side.parts.in_usual_order()
     return replace(side, parts=whole, roles=renumbered(side.roles, order), sites=renumbered(side.sites, order))
 
 
 def _warnings(source: Side, ported: Port, has_new_head: bool) -> Iterator[str]:
-    name, carried = source.request.name, ported.pair.a
+    """Yield what the ViT leaves out of the source, and each required clause that both deviate under."""
+    name = source.request.name
     yield from source.notes
-    held, kept = ({tensor for role in side.roles for tensor in side.names(role)} for side in (source, carried))
-    if not has_new_head and (left := sorted(held - kept)):
-        yield f"ViT has no place for these tensors of {name}, which serve other outputs: {folded(left)}."
+    left_out = sorted(_tensors_with_a_role(source) - _tensors_with_a_role(ported.pair.a))
+    if left_out and not has_new_head:
+        yield f"ViT has no place for these tensors of {name}, which serve other outputs: {folded(left_out)}."
     for steps in ported.pair.b.tails.values():
         yield f"{name} ends with {specs.ChainSpec(steps).words()}, which the ViT leaves to its caller."
-    for finding in {one.clause: one for one in reversed(source.findings) if CLAUSES[one.clause].must}.values():
+    first_by_clause = {}
+    for finding in reversed(source.findings):
+        if CLAUSES[finding.clause].must:
+            first_by_clause[finding.clause] = finding
+    for finding in first_by_clause.values():
         told = f"{finding.seen} The ViT computes the same.{line_of(finding.location)}"
         yield f"{name} deviates under {finding.clause}. {told}"
+
+
+def _tensors_with_a_role(side: Side) -> set[str]:
+    names: set[str] = set()
+    for source in side.roles.values():
+        names |= source.names
+    return names

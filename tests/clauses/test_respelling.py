@@ -8,9 +8,9 @@ import torch
 
 from tests.models import respelled as models
 from tests.models.editable import Net
+from vitspec.numerics import noise, same
 from vitspec.recovery.measurements import Logits, Reach
 from vitspec.recovery.spellings import respell
-from vitspec.recovery.views import noise, same
 from vitspec.recovery.walk import recover
 from vitspec.tracing.graph import Kind, Node, Scope
 from vitspec.tracing.replay import replay

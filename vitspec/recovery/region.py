@@ -19,6 +19,8 @@ from vitspec.tracing.graph import Node, Value, between
 
 @dataclass(frozen=True, eq=False)
 class Region:
+    """The rest of a trace from `start` on, with all that is known of what lies before it."""
+
     spine: Spine
     start: Value
     last_known: StreamView  # where the last part that was read ends
@@ -26,69 +28,79 @@ class Region:
 
     @property
     def follows_part(self) -> bool:
-        """As opposed to a stretch that was not read."""
+        """Tell whether the region begins right after a part, and not after a stretch that was not read."""
         return self.start in self.last_known.view.values
 
     @property
     def fork(self) -> Value | None:
-        """Where the next branch leaves the stream, if it has a skip connection."""
+        """Return the value at which the next branch leaves the stream, if it has a skip connection."""
         return self.spine.forks.get(self.start.level)
 
     @property
     def next_fork(self) -> Value | None:
-        """Where the next attention leaves the stream."""
+        """Return the value at which the next attention leaves the stream."""
         return self.spine.fork_after(self.start.level)
 
     @property
     def blocks_before(self) -> int:
+        """Count the attentions before the region."""
         return sum(level <= self.start.level for level in self.spine.attentions)
 
     @property
     def taps(self) -> dict[str, StreamView]:
-        """The stages before this place that a long skip may read."""
-        found = {
-            f"{part.role}.output": part.end
-            for part in self.parts
-            if part.ends_block and part.end and part.role.startswith("blocks.")
-        }
-        found |= {part.kind: part.end for part in self.parts if part.kind == TOKENS and part.end}
-        if self.parts and self.parts[0].kind == PATCHES and (image := self.parts[0].start):
-            found[IMAGES] = image.at(TensorView(image.view.values, image.view.index.flatten(1).T))
-        return {name: one for name, one in found.items() if one.view.shape[0] == one.stream.tokens}
+        """Return the earlier stages that a long skip may read, by name: blocks' outputs, the tokens and the image."""
+        stages = {}
+        for part in self.parts:
+            if part.ends_block and part.end and part.role.startswith("blocks."):
+                stages[f"{part.role}.output"] = part.end
+        for part in self.parts:
+            if part.kind == TOKENS and part.end:
+                stages[TOKENS] = part.end
+        if self.parts and self.parts[0].kind == PATCHES and self.parts[0].start:
+            stages[IMAGES] = pixels_as_tokens(self.parts[0].start)
+        return {name: stage for name, stage in stages.items() if stage.view.shape[0] == stage.stream.tokens}
 
     @property
     def ends_attention(self) -> bool:
-        """Whether an attention lies behind, with no product since but its projection."""
+        """Tell whether an attention lies behind, with no product since but its projection."""
         return any(0 <= self.start.level - level <= 1 for level in self.spine.attentions)
 
     def products(self, ahead: int) -> list[Node]:
-        """The products that lie so many levels ahead."""
+        """List the products that lie so many levels ahead."""
         return self.spine.products(self.start.level + ahead)
 
     def is_linear(self, *pattern: bool) -> bool:
-        """Whether the next levels hold linear layers alone where `pattern` is true, and other products elsewhere."""
-        levels = enumerate(pattern, self.start.level + 1)
-        return all(level in self.spine.levels and self.spine.is_linear(level) == linear for level, linear in levels)
+        """Tell whether the next levels hold linear layers alone where `pattern` is true, and other products elsewhere.
+
+        An attention begins with `is_linear(True, False, False)`: the qkv layer, the scores, and the weighted values.
+        """
+        for level, linear in enumerate(pattern, self.start.level + 1):
+            if level not in self.spine.levels or self.spine.is_linear(level) != linear:
+                return False
+        return True
 
     @cached_property
     def carried(self) -> StreamView | None:
-        """The last known stream, if each of its elements has a place of its own here."""
+        """Return the last known stream as it lies at `start`, if the labels bring each of its elements here."""
         known = self.last_known
         if self.follows_part:
             return known
         if not self.parts or self.start.numel() != known.view.index.numel():
             return None
         view = known.view.at(self.start)
-        return replace(known, view=view, is_first_grid=False) if view.is_complete else None
+        if not view.is_complete:
+            return None
+        return replace(known, view=view, is_first_grid=False)
 
     @cached_property
     def stream(self) -> StreamView | None:
+        """Return the tokens at `start`: those that were carried here, or else the rows that the next layer reads."""
         return self.carried or self._as_next_read()
 
     def part(
         self, reading: Reading, name: str, kind: str, spec: PartSpec | None, end: TensorView, location: Location | None
     ) -> Part:
-        """The part from here to `end`."""
+        """Make the part that runs from here to `end`. It keeps its spec only if the reading met no problem."""
         start = self.stream
         assert start is not None
         after = replace(start, view=end, stream=spec.output(start.stream) if spec else start.stream)
@@ -96,24 +108,32 @@ class Region:
         return Part(name, kind, nodes, reading, location, None if reading.problems else spec, name, start, after)
 
     def _as_next_read(self) -> StreamView | None:
-        """The rows that the next linear layer reads are taken to be the tokens."""
+        """Take the rows that the next linear layers read to be the tokens, if they hold each element just once.
+
+        It is then not known which token is the class token, or where a patch lies.
+        """
         readers = [node for node in self.products(1) if products.is_linear(node) and products.is_plain(node)]
         operands = [products.activation(node) for node in readers]
         labels = TensorView.whole(self.start).labels(between([self.start], operands))
-        read = [
-            products.rows(node, products.operands(node).index(operand), labels_of(operand, labels)).flatten(0, 1) - 1
-            for node, operand in zip(readers, operands, strict=True)
-        ]
-        if len({one.shape[1] for one in read}) != 1:
+        read = []
+        for node, operand in zip(readers, operands, strict=True):
+            side = products.operands(node).index(operand)
+            read.append(products.rows(node, side, labels_of(operand, labels)).flatten(0, 1) - 1)
+        if len({rows.shape[1] for rows in read}) != 1:
             return None
         rows = torch.cat(read)
         index = rows[rows.amin(1) >= 0].unique(dim=0)
         if not len(index) or not index.numel() == len(index.unique()) == self.start.numel():
             return None
-        return StreamView(
-            TensorView((self.start,), index), Stream(0, (1, len(index)), index.shape[1]), False, False, None, False
-        )
+        view, stream = TensorView((self.start,), index), Stream(0, (1, len(index)), index.shape[1])
+        return StreamView(view, stream, has_prefix=False, has_grid=False, is_first_grid=False)
+
+
+def pixels_as_tokens(image: StreamView) -> StreamView:
+    """Turn the view of an image as [channels, *sides] into one of [pixels, channels], like any other map's."""
+    return image.at(TensorView(image.view.values, image.view.index.flatten(1).T))
 
 
 def latest(values: Sequence[Value]) -> Value:
+    """Return the value that is computed last."""
     return max(values, key=lambda value: value.order)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from vitspec.recovery.views import NEARLY, noise, same
+from vitspec.numerics import noise, same
 from vitspec.reference.parts import ActivationSpec
 from vitspec.reference.parts.activation import ACTIVATIONS
+from vitspec.tolerances import NEARLY
 
 IN_MLP = ("identity", "gelu", "gelu_tanh", "quick_gelu", "relu", "silu", "tanh")
 ON_MAPS = (
@@ -16,14 +17,19 @@ ON_MAPS = (
 )
 ROUNDING = 1e-13  # a constant that is off by more than this has its stretch measured
 SPREAD = 3.0  # wide enough to tell ReLU from ReLU6
-STEP = 1e-6
+STEP = 1e-6  # of the central difference that gives an activation's slope in its stretch
 
 
 def fit_activation(
     function: Callable[[Tensor], Tensor], shape: Sequence[int], names: Iterable[str] = IN_MLP
 ) -> ActivationSpec | None:
+    """Return the first of the named activations that `function` equals on noise of this shape, or None.
+
+    A constant inside one, such as GELU's sqrt(2), may have been rounded to float32. That small *stretch* is solved for
+    in one least-squares step, and the result must then be exact.
+    """
     x = noise(shape) * SPREAD
-    x[0, :2] = x.new_tensor([-4 * SPREAD, 4 * SPREAD])[: x.shape[1]]
+    x[0, :2] = x.new_tensor([-4 * SPREAD, 4 * SPREAD])[: x.shape[1]]  # so that even a tiny probe reaches both tails
     y = function(x)
     for name in names:
         known = ACTIVATIONS[name]
@@ -41,6 +47,11 @@ def fit_activation(
 
 
 def applied_twice(function: Callable[[Tensor], Tensor], shape: Sequence[int]) -> str | None:
+    """Return the name of the activation that `function` applies twice in a row, if there is one."""
     x = noise(shape)
     y = function(x)
-    return next((name for name in IN_MLP if same(y, ACTIVATIONS[name](ACTIVATIONS[name](x, 1.0), 1.0), NEARLY)), None)
+    for name in IN_MLP:
+        known = ACTIVATIONS[name]
+        if same(y, known(known(x, 1.0), 1.0), NEARLY):
+            return name
+    return None

@@ -1,4 +1,4 @@
-"""Where a stem or a neck ends, and which tokens it gives to the block after it."""
+"""Find where a stem or a neck ends, and which tokens it gives to the block after it."""
 
 from vitspec.recovery.maps.held import Held
 from vitspec.recovery.maps.ledger import Ledger
@@ -10,17 +10,21 @@ from vitspec.tracing.graph import Kind, Node, Value, between, computing, takes_w
 
 
 def last_before_tokens(region: Region, fork: Value) -> Value:
-    """The stem's last value: prefix tokens, positions and random choices are the next part's."""
-    nodes = between([region.start], [fork])
-    late = (node for node in nodes if node.output.level == fork.level and _makes_tokens(node))
-    limit = next((node.order for node in late), fork.order + 1)
+    """Return the stem's last value before `fork`. Prefix tokens, positions and random choices are the next part's."""
+    limit = fork.order + 1
+    for node in between([region.start], [fork]):
+        if node.output.level == fork.level and _makes_tokens(node):
+            limit = node.order
+            break
     cuts = [cut for cut in region.spine.cuts if cut.order < limit] or [fork]
     steps = computing(between([region.start], cuts[-1:]))
-    return next(cut for cut in cuts if not steps or cut.order >= steps[-1].order)
+    if not steps:
+        return cuts[0]
+    return next(cut for cut in cuts if cut.order >= steps[-1].order)  # the moves after it are left to the next part
 
 
 def as_next_tokens(ledger: Ledger, region: Region, end: Value, fork: Value) -> Held:
-    """Of the ways to read `end`, the one with tokens as wide as the next layer takes them."""
+    """Read `end` as a map whose tokens are as wide as the layer after `fork` takes them, or else in the first way."""
     layers = [node for node in region.spine.products(fork.level + 1) if products.is_linear(node)]
     widths = {products.row_width(node) for node in layers if not products.is_spatial(node)}
     first = None
@@ -33,5 +37,6 @@ def as_next_tokens(ledger: Ledger, region: Region, end: Value, fork: Value) -> H
 
 
 def _makes_tokens(node: Node) -> bool:
+    """Tell whether a node joins a learned token, draws at random, or adds a table of positions."""
     joins = node.kind is Kind.MOVE and takes_weights([node])
     return joins or node.output.random or (node.name == "add" and has_table([node]))

@@ -1,4 +1,4 @@
-"""The maps that have been met so far, the step that made each, and where their elements lie in the trace."""
+"""Keep the maps that have been met so far, the step that made each, and where their elements lie in the trace."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -22,31 +22,43 @@ NONE = -1  # in place of a map, a token or a channel, for an element that comes 
 
 @dataclass(frozen=True, eq=False)
 class Map:
+    """One feature map of [tokens, channels], whose elements are labelled row by row from `first_label` on."""
+
     stream: Stream
     first_label: int
     step: PartSpec | None = None  # None for an input
-    reads: tuple[int, ...] = ()
+    reads: tuple[int, ...] = ()  # the numbers of the maps that the step takes
     location: Location | None = None
-    sources: Mapping[str, Source] = field(default_factory=dict)
+    sources: Mapping[str, Source] = field(default_factory=dict)  # of the step's tensors, by their names in its module
 
 
 class Ledger:
-    """Every element of every map has a label of its own. Maps are known by their numbers, and the stream's is 0."""
+    """The feature maps of a stem, a neck or a dense head, numbered in the order in which they are met.
+
+    Map 0 is the stream, and the `taps`, which are earlier stages that a long skip may read, come next. Every element of
+    every map has a label of its own: if map 0 is [4, 3], it has 1 to 12, and map 1 begins at 13. The labels go through
+    the operators that only move elements, so `decode` can say what any operand holds, in whatever layout.
+    """
 
     def __init__(self, reading: Reading, start: StreamView, taps: Mapping[str, StreamView]) -> None:
         self.reading, self.start, self.stages = reading, start, list(taps)
         self.maps: list[Map] = []
         self.labels: dict[Value, Tensor] = {}
         self.homes: dict[int, TensorView] = {}  # where a map was computed
-        for one in (start, *taps.values()):
-            self.maps.append(Map(one.stream, self._next_label))
-        for number, one in reversed(list(enumerate((start, *taps.values())))):  # the stream wins where it is a tap too
-            self.lies_at(number, one.view)
+        inputs = [start, *taps.values()]
+        for stage in inputs:
+            self.maps.append(Map(stage.stream, self._next_label))
+        for number in reversed(range(len(inputs))):  # the stream wins where it is a tap too
+            self.lies_at(number, inputs[number].view)
 
     def __getitem__(self, number: int) -> Stream:
         return self.maps[number].stream
 
     def add(self, step: PartSpec, *reads: int, location: Location | None = None, **sources: Source | None) -> int:
+        """Enter the map that `step` makes of the maps `reads`, and return its number.
+
+        A step without weights that has been taken on the same maps before is not entered again.
+        """
         given = {name: source for name, source in sources.items() if source}
         for number, known in enumerate(self.maps):
             if (known.step, known.reads) == (step, reads) and not (given or known.sources):
@@ -56,50 +68,66 @@ class Ledger:
         return len(self.maps) - 1
 
     def patches_of(self, number: int, location: Location | None) -> int:
-        """A map without its prefix tokens."""
-        return self.add(TakeSpec(), number, location=location) if self[number].prefix else number
+        """Return the number of a map without its prefix tokens."""
+        if not self[number].prefix:
+            return number
+        return self.add(TakeSpec(), number, location=location)
 
     def amended(self, number: int, field_name: str, **sources: Source) -> int:
-        """The step that made a map, with a gain or a bias that followed it."""
+        """Enter the step that made a map again, with the gain or bias that followed it, and return the new number."""
         known = self.maps[number]
         assert known.step is not None
         step = replace(known.step, **{field_name: True})
         return self.add(step, *known.reads, location=known.location, **{**known.sources, **sources})
 
     def lies_at(self, number: int, view: TensorView) -> None:
+        """Record where in the trace a map is computed, and put its labels there."""
         self.homes[number] = view
         self.labels |= view.fill(numbered(view.shape, self.maps[number].first_label), blank=True)
 
     def decode(self, view: TensorView) -> tuple[Tensor, Tensor, Tensor]:
-        """The map, the token and the channel of each element."""
-        known = [self.labels[one] if one in self.labels else torch.zeros(one.shape) for one in view.values]
-        label = view.read(known).long().contiguous()  # or bucketize warns, among the user's own warnings
-        firsts, widths = torch.tensor([(one.first_label, one.stream.width) for one in self.maps]).T.contiguous()
+        """Return the map, the token and the channel of each element of a view, with NONE for one from no map."""
+        labels = [self.labels[value] if value in self.labels else torch.zeros(value.shape) for value in view.values]
+        label = view.read(labels).long().contiguous()  # or bucketize warns, among the user's own warnings
+        firsts = torch.tensor([known.first_label for known in self.maps])
+        widths = torch.tensor([known.stream.width for known in self.maps])
         number = torch.bucketize(label, firsts, right=True) - 1
         place, width = label - firsts[number], widths[number]
         token = place // width
-        return number, token.masked_fill(label == 0, NONE), (place - token * width).masked_fill(label == 0, NONE)
+        channel = place - token * width
+        is_blank = label == 0
+        return number, token.masked_fill(is_blank, NONE), channel.masked_fill(is_blank, NONE)
 
     def graph(self, role: str, last: int) -> GraphSpec:
-        """The steps that lead to the map `last`, with their tensors given to the module at `role`."""
+        """Return the spec of the steps that lead to the map `last`, and give their tensors to the module at `role`."""
         needed = {0, last}
         for number in range(last, 0, -1):
-            needed.update(self.maps[number].reads if number in needed else ())
-        numbers = {old: new for new, old in enumerate(sorted(needed))}
-        taps = tuple(Tap(self.stages[old - 1], self[old]) for old in numbers if old and not self.maps[old].step)
-        made = [(one.step, one) for old in numbers if (one := self.maps[old]).step]
-        for place, (step, one) in enumerate(made):
-            self.reading.assign(f"{role}.steps.{place}", one.location, **one.sources)
-            if isinstance(step, NormSpec):
-                self.reading.measure(Norm(one.location, step))
-        reads = tuple(tuple(numbers[old] for old in one.reads) for _, one in made)
-        return GraphSpec(tuple(step for step, _ in made if step), reads, taps)
+            if number in needed:
+                needed.update(self.maps[number].reads)
+        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        steps: list[PartSpec] = []
+        reads, taps = [], []
+        for number in sorted(needed - {0}):
+            known = self.maps[number]
+            if known.step is None:
+                taps.append(Tap(self.stages[number - 1], known.stream))
+                continue
+            self.reading.assign(f"{role}.steps.{len(steps)}", known.location, **known.sources)
+            if isinstance(known.step, NormSpec):
+                self.reading.measure(Norm(known.location, known.step))
+            steps.append(known.step)
+            reads.append(tuple(renumbered[old] for old in known.reads))
+        return GraphSpec(tuple(steps), tuple(reads), tuple(taps))
 
     @property
     def is_between_blocks(self) -> bool:
+        """Tell whether the maps belong to a neck, with an attention before them and another after."""
         level, attentions = self.start.view.values[0].level, self.reading.spine.attentions
         return bool(attentions) and attentions[0] <= level < attentions[-1]
 
     @property
     def _next_label(self) -> int:
-        return self.maps[-1].first_label + self[-1].tokens * self[-1].width if self.maps else 1
+        if not self.maps:
+            return 1
+        last = self.maps[-1]
+        return last.first_label + last.stream.tokens * last.stream.width

@@ -1,4 +1,8 @@
-"""The steps that are one operator: convolutions, linear layers, norms on maps, poolings, resamplings and sums."""
+"""Read the steps on maps that are one operator: convolutions, linear layers, norms, poolings, resamplings and sums.
+
+Each reader finds which map its operand holds, enters the step in the ledger, and returns the new map as it lies in the
+operator's result.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitspec.numerics import same
 from vitspec.recovery.fitting.linear import linear_after
 from vitspec.recovery.maps.held import Held
 from vitspec.recovery.maps.ledger import NONE, Ledger
@@ -14,7 +19,7 @@ from vitspec.recovery.maps.places import as_map, as_rows, in_order, laid, readin
 from vitspec.recovery.provenance import element_numbers, expand, scalar
 from vitspec.recovery.reading import Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import TensorView, same
+from vitspec.recovery.views import TensorView
 from vitspec.reference import parts as specs
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value
@@ -24,7 +29,7 @@ _MODES = {"nearest_exact": "nearest-exact"}
 
 
 def reader_of(node: Node) -> Callable[[Ledger, Node], Held] | None:
-    """For the operators that are a step by themselves, whatever stands around them."""
+    """Return the reader of an operator that is a step by itself, whatever stands around it, or None for any other."""
     name = node.name
     if name == "convolution":
         return _convolution
@@ -40,7 +45,7 @@ def reader_of(node: Node) -> Callable[[Ledger, Node], Held] | None:
 
 
 def arithmetic(ledger: Ledger, node: Node) -> Held:
-    """A sum or a gate of two maps, a gain, a bias or a table, or a pooling of the whole map."""
+    """Read a sum or a gate of two maps, a gain, a bias or a table, or a pooling of the whole map."""
     maps = [arg for arg in node.args[:2] if isinstance(arg, Value) and arg.varying]
     is_plain = len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1 and not node.kwargs.get("rounding_mode")
     if is_plain and len(maps) == 2 and node.name in ("add", "mul"):
@@ -54,7 +59,7 @@ def arithmetic(ledger: Ledger, node: Node) -> Held:
 
 
 def absorbs(ledger: Ledger, node: Node) -> bool:
-    """Whether it adds the bias, or applies the gain, of the step before it."""
+    """Tell whether an operator adds the bias, or applies the gain, of the step before it."""
     maps = [value for value in node.inputs if value.varying]
     if len(maps) != 1 or len(node.inputs) != 2 or node.name not in ("add", "mul"):
         return False
@@ -64,20 +69,26 @@ def absorbs(ledger: Ledger, node: Node) -> bool:
 
 
 def _lacks(step: specs.PartSpec | None, what: str) -> bool:
+    """Tell whether a step could have a "gain" or a "bias", and has none yet. No gain can follow a bias."""
     takes_it = isinstance(step, specs.ConvSpec | specs.DenseSpec | specs.GroupNormSpec | specs.AffineSpec)
     return takes_it and not getattr(step, what, True) and not getattr(step, "bias", True)
 
 
 def _result(number: int, node: Node) -> Held:
+    """Return a map as it lies in the result of an operator that puts the channels first."""
     return Held(number, TensorView((node.output,), laid(node.output).index.flatten(1).T))
 
 
 def _whole(value: Value | None) -> Source | None:
+    """Return the source of all of an operand that may be left out, in its own shape."""
     return expand(value, element_numbers(value)) if value else None
 
 
 def _by_axis(option: Any, rank: int) -> tuple[int, ...]:
-    return (option,) * rank if isinstance(option, int) else tuple(option) * (rank // len(option))
+    """Write out an option such as a stride, where a single number stands for all the axes."""
+    if isinstance(option, int):
+        return (option,) * rank
+    return tuple(option) * (rank // len(option))
 
 
 def _convolution(ledger: Ledger, node: Node) -> Held:
@@ -94,7 +105,8 @@ def _convolution(ledger: Ledger, node: Node) -> Held:
     stride, padding, dilation = (_by_axis(option, len(kernel)) for option in (stride, padding, dilation))
     added = _by_axis(extra, len(kernel)) if transposed else None
     spec = specs.ConvSpec(node.output.shape[1], kernel, stride, padding, dilation, groups, False, added)
-    return _result(ledger.add(spec, as_map(ledger, laid(images)), location=node.location, weight=_whole(weight)), node)
+    number = ledger.add(spec, as_map(ledger, laid(images)), location=node.location, weight=_whole(weight))
+    return _result(number, node)
 
 
 def _unfolding(ledger: Ledger, node: Node) -> Held:
@@ -115,23 +127,25 @@ def _linear(ledger: Ledger, node: Node) -> Held:
 
 
 def _batch_norm(ledger: Ledger, node: Node) -> Held:
+    """Read a batch norm on running statistics, or one on an image's own, which is how an instance norm is run."""
     x, gain, bias, *rest = node.args
+    eps = rest[-1]
     tensors = {"weight": _whole(gain), "bias": _whole(bias)}
     affine = gain is not None, bias is not None
-    if any(arg is True for arg in rest):  # on one image's own statistics, as an instance norm is
-        spec = specs.GroupNormSpec(x.shape[1], rest[-1], *affine)
+    if any(arg is True for arg in rest):  # its `training` flag
+        spec = specs.GroupNormSpec(x.shape[1], eps, *affine)
         return _result(ledger.add(spec, as_map(ledger, laid(x)), location=node.location, **tensors), node)
     index = element_numbers(x).movedim(1, -1).flatten(0, -2)
     held = as_rows(ledger, TensorView((x,), index), x.shape[2:])
     order = held.view.index[0].argsort().argsort()  # the model's channel for each of the reference's
     tensors |= {"mean": _whole(rest[0]), "variance": _whole(rest[1])}
-    ordered = {name: source and source[order] for name, source in tensors.items()}
-    number = ledger.add(specs.BatchNormSpec(rest[-1], *affine), held.number, location=node.location, **ordered)
+    ordered = {name: source[order] for name, source in tensors.items() if source}
+    number = ledger.add(specs.BatchNormSpec(eps, *affine), held.number, location=node.location, **ordered)
     return Held(number, TensorView((node.output,), held.view.index))
 
 
 def _on_map(ledger: Ledger, node: Node) -> Held:
-    """The step is made from the operator's arguments, and must give what the operator gave."""
+    """Read a group norm, a pooling, a resampling or a padding. Its spec must give what the operator gave."""
     number = as_map(ledger, laid(node.args[0]))
     for spec in _map_steps(node):
         if same(spec.apply(node.args[0].tensor.contiguous()).nan_to_num(), node.output.tensor.nan_to_num()):
@@ -140,12 +154,14 @@ def _on_map(ledger: Ledger, node: Node) -> Held:
 
 
 def _map_steps(node: Node) -> list[specs.MapSpec]:
+    """List the specs that an operator's arguments may stand for."""
     name, options, grid = node.name, node.args[1:], tuple(node.output.shape[2:])
     rank = len(grid)
     if "group_norm" in name:
         return [specs.GroupNormSpec(options[-2], options[-1], gain=False, bias=False)]
     if name in _PADDINGS:
-        return [specs.PadSpec(tuple(options[0][-2::-2]), tuple(options[0][::-2]), _PADDINGS[name])]  # type: ignore[arg-type]
+        before, after = tuple(options[0][-2::-2]), tuple(options[0][::-2])  # torch lists the last axis first
+        return [specs.PadSpec(before, after, _PADDINGS[name])]  # type: ignore[arg-type]
     if name.startswith("upsample"):
         mode = name.removeprefix("upsample_").partition(f"{rank}d")[0]
         corners = None if "nearest" in mode else options[1]
@@ -155,24 +171,32 @@ def _map_steps(node: Node) -> list[specs.MapSpec]:
         return [specs.MapPoolSpec(how, grid)]  # type: ignore[arg-type]
     kernel, stride, padding = (*options, None, None)[:3]
     layout = _by_axis(kernel, rank), _by_axis(stride or kernel, rank), _by_axis(padding or 0, rank)
-    flags = [(up, counts) for counts in (True, False) for up in (False, True)]
-    return [specs.MapPoolSpec(how, grid, *layout, *some) for some in flags]  # type: ignore[arg-type]
+    candidates: list[specs.MapSpec] = []
+    for counts_padding in (True, False):
+        for rounds_up in (False, True):
+            candidates.append(specs.MapPoolSpec(how, grid, *layout, rounds_up, counts_padding))  # type: ignore[arg-type]
+    return candidates
 
 
 def _at_output(node: Node, value: Value, index: Tensor) -> Tensor:
-    """The element of an operand that meets in each of these places of the result."""
+    """Return the element of an operand that is broadcast to each of the places `index` of the result."""
     return element_numbers(value).expand(node.output.shape).take(index)
 
 
 def _joined(ledger: Ledger, node: Node, operands: list[Value]) -> Held:
-    whole = [one for one in operands if one.shape == node.output.shape]
-    if not whole:
+    """Read a sum or a product of two maps. One may have a single token or a single channel, as a gate has."""
+    full, other = operands
+    if full.shape != node.output.shape:
+        full, other = other, full
+    if full.shape != node.output.shape:
         raise Unrecognised("two maps that are broadcast against each other", node.location)
-    first = next(readings(ledger, whole[0]))
-    other = operands[1] if operands[0] is whole[0] else operands[0]
+    first = next(readings(ledger, full))
     index = _at_output(node, other, first.view.index)
-    index = index[:1] if (index == index[:1]).all() else index
-    second = in_order(ledger, TensorView((other,), index[:, :1] if (index == index[:, :1]).all() else index))
+    if (index == index[:1]).all():
+        index = index[:1]
+    if (index == index[:, :1]).all():
+        index = index[:, :1]
+    second = in_order(ledger, TensorView((other,), index))
     if ledger[second].tokens > 1 and ledger[second].grid != ledger[first.number].grid:
         raise Unrecognised("two maps on different grids that are combined", node.location)
     spec = specs.JoinSpec("sum" if node.name == "add" else "product")
@@ -181,52 +205,61 @@ def _joined(ledger: Ledger, node: Node, operands: list[Value]) -> Held:
 
 
 def _with_constant(ledger: Ledger, node: Node, operand: Value) -> Held:
+    """Read a constant as a gain or a bias if some reading of the map gives every token the same, or else as a table."""
     constant = next(arg for arg in node.args if arg is not operand)
     if operand.shape != node.output.shape:
         raise Unrecognised("a map that is broadcast against a constant", node.location)
-    is_sum, table = node.name in ("add", "sub"), None
+    as_table = None
     for held in readings(ledger, operand):
-        gives = TensorView((node.output,), held.view.index)
         index = _at_output(node, constant, held.view.index) if isinstance(constant, Value) else None
-        if index is not None and not (index == index[:1]).all():
-            table = table or (held.number, expand(constant, index), gives)
-            continue
-        vector = _per_channel(node, constant, index, held.view.shape[1], ledger.reading.trace.named)
-        what, tensors = ("bias", {"bias": vector}) if is_sum else ("gain", {"weight": vector})
-        if _lacks(ledger.maps[held.number].step, what):
-            return Held(ledger.amended(held.number, what, **tensors), gives)
-        spec = specs.AffineSpec(gain=not is_sum, bias=is_sum)
-        return Held(ledger.add(spec, held.number, location=node.location, **tensors), gives)
-    if table is None or node.name != "add":
+        if index is None or (index == index[:1]).all():
+            vector = _per_channel(node, constant, index, held.view.shape[1], ledger.reading.trace.named)
+            return Held(_gain_or_bias(ledger, node, held.number, vector), TensorView((node.output,), held.view.index))
+        if as_table is None:
+            as_table = held, expand(constant, index)
+    if as_table is None or node.name != "add":
         raise Unrecognised("a map that is scaled place by place", node.location)
-    return Held(ledger.add(specs.TableSpec(), table[0], location=node.location, positions=table[1]), table[2])
+    held, positions = as_table
+    number = ledger.add(specs.TableSpec(), held.number, location=node.location, positions=positions)
+    return Held(number, TensorView((node.output,), held.view.index))
+
+
+def _gain_or_bias(ledger: Ledger, node: Node, number: int, vector: Source) -> int:
+    """Give a vector to the step that made the map `number` if that lacks one, or else enter it as a step of its own."""
+    is_sum = node.name in ("add", "sub")
+    what, tensors = ("bias", {"bias": vector}) if is_sum else ("gain", {"weight": vector})
+    if _lacks(ledger.maps[number].step, what):
+        return ledger.amended(number, what, **tensors)
+    return ledger.add(specs.AffineSpec(gain=not is_sum, bias=is_sum), number, location=node.location, **tensors)
 
 
 def _per_channel(node: Node, constant: Any, index: Tensor | None, width: int, named: Mapping[str, Value]) -> Source:
-    """As a term or a factor."""
+    """Return the vector that a node adds or multiplies by: that of `sub` is negated, and that of `div` inverted."""
     if index is None or (scalar(constant) is not None and constant.numel() == 1):
         vector = Source.constant(torch.full((width,), scalar(constant) or 0.0, dtype=torch.float64))
     else:
         vector = expand(constant, index[0])
-    if node.name != "div":
-        return vector * -1 if node.name == "sub" else vector
-    return vector.through(torch.reciprocal, named)
+    if node.name == "sub":
+        return vector * -1
+    if node.name == "div":
+        return vector.through(torch.reciprocal, named)
+    return vector
 
 
 def _whole_pooling(ledger: Ledger, node: Node) -> Held:
-    operand, axes = node.args[0], [axis % node.args[0].ndim for axis in node.args[1] or ()]
+    """Read a mean or a maximum over all the patches of a map, channel by channel."""
+    operand = node.args[0]
+    axes = [axis % operand.ndim for axis in node.args[1] or ()]
     index = element_numbers(operand).movedim(axes, list(range(len(axes)))).reshape(-1, node.output.numel())
-    if not (ledger.decode(TensorView((operand,), index))[2].diff(dim=0) == 0).all():
+    pooled = TensorView((operand,), index)  # each column is what goes into one element of the result
+    _, _, channels = ledger.decode(pooled)
+    if not (channels.diff(dim=0) == 0).all():
         raise Unrecognised(f"a step on a map (`{node.name}`) that is no known norm or pooling", node.location)
-    held = as_rows(ledger, TensorView((operand,), index))
-    stream, ones = ledger[held.number], (1,) * len(ledger[held.number].grid)
-    if (
-        stream.prefix
-        or held.view.shape[1] != index.shape[1]
-        or isinstance(ledger.maps[held.number].step, specs.MergeSpec)
-    ):
+    held = as_rows(ledger, pooled)
+    stream = ledger[held.number]
+    is_merged = isinstance(ledger.maps[held.number].step, specs.MergeSpec)
+    if stream.prefix or is_merged or held.view.shape[1] != index.shape[1]:
         raise Unrecognised("a pooling of something other than the patches of one map", node.location)
-    number = ledger.add(
-        specs.MapPoolSpec("avg" if node.name == "mean" else "max", ones), held.number, location=node.location
-    )
+    spec = specs.MapPoolSpec("avg" if node.name == "mean" else "max", (1,) * len(stream.grid))
+    number = ledger.add(spec, held.number, location=node.location)
     return Held(number, TensorView((node.output,), held.view.index[:1].argsort().argsort()))

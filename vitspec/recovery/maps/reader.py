@@ -21,65 +21,101 @@ _LONGEST = 24  # operators in a norm or an activation that is written by hand
 def read_maps(
     reading: Reading, start: StreamView, ends: Sequence[Value], taps: Mapping[str, StreamView] | None = None
 ) -> Ledger:
-    """All that lies between the stream, or one of `taps`, and `ends`."""
+    """Read all that lies between the stream, or one of `taps`, and `ends` as steps on maps.
+
+    A move only carries the labels on. Any other operator is a step by itself, such as a convolution, or the start of
+    a norm or an activation that is written by hand, or plain arithmetic. Raises `Unrecognised` if it is none of these.
+    """
     ledger = Ledger(reading, start, taps or {})
     nodes = [node for node in ancestors(ends, stop=ledger.labels) if node.output.varying]
-    scope, done = Scope(ends, nodes[0].order - 1 if nodes else -1), set[Node]()
-    for node in (node for node in nodes if node not in done):
+    scope = Scope(ends, nodes[0].order - 1 if nodes else -1)
+    done: set[Node] = set()  # the operators inside the norms and activations that have been read
+    for node in nodes:
+        if node in done:
+            continue
         if any(value.varying and value not in ledger.labels for value in node.inputs):
             raise Unrecognised("a part that reads an earlier tensor as well as the stream", node.location)
         reader = operators.reader_of(node)
-        if reader is None and node.kind is Kind.MOVE and carries_numbers(node.output):
+        if reader is not None:
+            held = reader(ledger, node)
+        elif node.kind is Kind.MOVE and carries_numbers(node.output):
             ledger.labels.update(zip(node.outputs, move(node, ledger.labels), strict=True))
             continue
-        probed = None if reader or operators.absorbs(ledger, node) else _probed(ledger, node, scope, done)
-        held = probed or (reader or operators.arithmetic)(ledger, node)
+        elif operators.absorbs(ledger, node):
+            held = operators.arithmetic(ledger, node)
+        else:
+            held = _norm_or_activation(ledger, node, scope, done) or operators.arithmetic(ledger, node)
         ledger.lies_at(held.number, held.view)
     return ledger
 
 
-def _probed(ledger: Ledger, node: Node, scope: Scope, done: set[Node]) -> Held | None:
-    """The longest norm or activation that begins with `node`, however it is written."""
-    first, *others = dict.fromkeys(value for value in node.inputs if value.varying)
-    ends = [] if others else list(_ends(first, node, scope, done))
-    for held in readings(ledger, first) if ends else ():
-        for end, path in reversed(ends):
-            segment = Segment(held.view, held.view.at(end))
-            if not segment.end.is_complete:
-                continue
-            if fit := fit_norm(ledger.reading, segment):
-                number = ledger.add(fit.spec, held.number, location=fit.location, weight=fit.gain, bias=fit.bias)
-            elif activation := fit_activation(segment, held.view.shape, ON_MAPS):
-                is_idle = activation.name == "identity"
-                number = held.number if is_idle else ledger.add(activation, held.number, location=segment.location)
-            else:
-                continue
-            done.update(path)
-            return Held(number, segment.end)
-        if all(step.kind in (Kind.MOVE, Kind.POINTWISE) for _, path in ends for step in path):
-            break  # no other reading of the operand would give another answer
-    if node.name == "native_layer_norm" and len(node.args[1]) == 1:  # which says what it takes a token to be
-        as_rows(ledger, TensorView((first,), element_numbers(first).flatten(0, -2)))
+def _norm_or_activation(ledger: Ledger, node: Node, scope: Scope, done: set[Node]) -> Held | None:
+    """Enter the longest norm or activation that begins with `node`, however it is written, and add its nodes to `done`.
+
+    The longest is taken because `x.sigmoid() * x` begins with a sigmoid, and is a SiLU.
+    """
+    operand, *others = dict.fromkeys(value for value in node.inputs if value.varying)
+    stretches = [] if others else list(_stretches(operand, node, scope, done))
+    if stretches:
+        for held in readings(ledger, operand):
+            for end, path in reversed(stretches):
+                result = _probed(ledger, held, end)
+                if result is not None:
+                    done.update(path)
+                    return result
+            if all(_is_elementwise(path) for _, path in stretches):
+                break  # no other reading of the operand would give another answer
+    if node.name == "native_layer_norm" and len(node.args[1]) == 1:
+        # This operator says what it takes a token to be, so a scrambled operand is raised as such.
+        as_rows(ledger, TensorView((operand,), element_numbers(operand).flatten(0, -2)))
     return None
 
 
-def _ends(start: Value, first: Node, scope: Scope, done: Collection[Node]) -> Iterator[tuple[Value, list[Node]]]:
-    """Each value that is made of `start` alone, by way of `first`, and of whose making nothing else is used."""
+def _probed(ledger: Ledger, held: Held, end: Value) -> Held | None:
+    """Enter what the model does from a map to `end`, if a probe shows that to be a norm or an activation."""
+    segment = Segment(held.view, held.view.at(end))
+    if not segment.end.is_complete:
+        return None
+    norm = fit_norm(ledger.reading, segment)
+    if norm is not None:
+        number = ledger.add(norm.spec, held.number, location=norm.location, weight=norm.gain, bias=norm.bias)
+        return Held(number, segment.end)
+    activation = fit_activation(segment, held.view.shape, ON_MAPS)
+    if activation is None:
+        return None
+    if activation.name == "identity":
+        return Held(held.number, segment.end)
+    return Held(ledger.add(activation, held.number, location=segment.location), segment.end)
+
+
+def _is_elementwise(path: Sequence[Node]) -> bool:
+    return all(node.kind in (Kind.MOVE, Kind.POINTWISE) for node in path)
+
+
+def _stretches(start: Value, first: Node, scope: Scope, done: Collection[Node]) -> Iterator[tuple[Value, list[Node]]]:
+    """Yield the end and the nodes of each stretch that may be a norm or an activation of `start`, shortest first.
+
+    Such a stretch goes through `first`, reads no activation but `start`, and gives as many elements as it takes.
+    Nothing outside it uses a value from inside it.
+    """
     known = {start}
+    for node in scope.downstream([start], lambda node: node.output in known):
+        if node.order < first.order or node in done or len(known) > _LONGEST or operators.reader_of(node):
+            continue
+        if any(value.varying and value not in known for value in node.inputs):
+            continue
+        known.update(node.outputs)
+        if node.kind is not Kind.MOVE and node.output.numel() == start.numel():
+            path = between([start], [node.output])
+            if first in path and _has_one_exit(path, scope):
+                yield node.output, path
 
-    def passes(node: Node) -> bool:
-        is_own = all(value in known or not value.varying for value in node.inputs) and node.order >= first.order
-        return is_own and node not in done and operators.reader_of(node) is None and len(known) <= _LONGEST
 
-    def takes(node: Node) -> bool:
-        return node.output in known
-
-    for node in scope.downstream([start], takes):
-        if passes(node):
-            known.update(node.outputs)
-            if node.kind is not Kind.MOVE and node.output.numel() == start.numel():
-                path = between([start], [node.output])
-                inner = (value for step in path[:-1] for value in step.outputs)
-                users = (user for value in inner for user in scope.users.get(value, ()))
-                if first in path and set(path).issuperset(users):
-                    yield node.output, path
+def _has_one_exit(path: Sequence[Node], scope: Scope) -> bool:
+    """Tell whether only the last node of a path has results that are used outside it."""
+    inside = set(path)
+    for node in path[:-1]:
+        for value in node.outputs:
+            if not inside.issuperset(scope.users.get(value, ())):
+                return False
+    return True

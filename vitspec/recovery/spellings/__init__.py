@@ -1,4 +1,9 @@
-"""Rewrite a trace before recovery, so that the recognisers meet one plain spelling of each part."""
+"""Rewrite a trace before recovery, so that the recognisers meet one plain spelling of each part.
+
+Each rewrite is kept only if a probe shows that the graph computes what it did. low_rank.py merges LoRA branches into
+their layers, tiled_softmax.py writes an online softmax as a plain one, and padding.py takes out masked padding.
+editing.py has the tools for a new rewrite.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +14,7 @@ from vitspec.recovery.spellings.low_rank import merge_low_rank
 from vitspec.recovery.spellings.padding import Leak, remove_padding
 from vitspec.recovery.spellings.tiled_softmax import Miscomputed, Overflow, join_softmaxes
 from vitspec.results import Location
-from vitspec.tracing.graph import Scope, Trace
+from vitspec.tracing.graph import Scope, Trace, ancestors
 from vitspec.tracing.products import flops
 
 __all__ = ["Leak", "Miscomputed", "Respelled", "respell"]
@@ -17,6 +22,8 @@ __all__ = ["Leak", "Miscomputed", "Respelled", "respell"]
 
 @dataclass(frozen=True, eq=False)
 class Respelled:
+    """A trace after the graph rewriting, with what that has taken out of it and what it has measured."""
+
     trace: Trace
     variants: tuple[str, ...] = ()
     further_flops: int = 0  # for one image, beyond those that reach the outputs of `trace`
@@ -28,23 +35,21 @@ class Respelled:
 @torch.no_grad()
 def respell(trace: Trace) -> Respelled:
     """Rewrite `trace` in place. The nodes that are replaced stay in it, and reach no output."""
-
-    def live() -> Scope:
-        return Scope(trace.outputs.values())
-
-    def spent() -> int:
-        return sum(flops(node) for node in live().nodes if node.output.varying)
-
-    before = spent()
-    has_lora = merge_low_rank(trace, live())
+    flops_before = _flops(trace)
+    has_lora = merge_low_rank(trace, Scope(trace.outputs.values()))
     main = main_output(trace)
     faults = join_softmaxes(trace, Scope([trace.outputs[main]])) if main else []
-    leaks = remove_padding(trace, live())
+    leaks = remove_padding(trace, Scope(trace.outputs.values()))
     return Respelled(
         trace,
-        ("LoRA",) if has_lora else (),
-        max(before - spent(), 0),  # einsum takes a tile of one key with no product
-        tuple(fault.location for fault in faults if isinstance(fault, Overflow)),
-        tuple(fault for fault in faults if isinstance(fault, Miscomputed)),
-        tuple(leaks),
+        variants=("LoRA",) if has_lora else (),
+        further_flops=max(flops_before - _flops(trace), 0),  # einsum takes a tile of one key with no product
+        overflows=tuple(fault.location for fault in faults if isinstance(fault, Overflow)),
+        miscomputed=tuple(fault for fault in faults if isinstance(fault, Miscomputed)),
+        leaks=tuple(leaks),
     )
+
+
+def _flops(trace: Trace) -> int:
+    """Count the FLOPs on the way from the image to the outputs."""
+    return sum(flops(node) for node in ancestors(trace.outputs.values()) if node.output.varying)

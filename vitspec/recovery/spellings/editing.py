@@ -1,4 +1,8 @@
-"""Make nodes, and put them into a trace."""
+"""Make nodes, and put them into a trace.
+
+A rewrite has three steps. `make_node` builds and runs the new nodes beside the trace, where they can be compared with
+the old ones and dropped. `take_over` lets one of them compute a value of the trace, and `settle` puts them in order.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,31 +17,35 @@ from vitspec.tracing.replay import carries_numbers
 
 @dataclass(frozen=True, eq=False)
 class Gather:
-    """Takes elements of some tensors, which are laid end to end."""
+    """An operator that takes the elements at `index` from some tensors, which are laid end to end."""
 
     index: Tensor
 
     def __call__(self, *tensors: Tensor) -> Tensor:
-        return torch.cat([one.reshape(-1) for one in tensors]).take(self.index)
+        return torch.cat([tensor.reshape(-1) for tensor in tensors]).take(self.index)
 
 
 def recorded(value: Value) -> Tensor:
+    """Return the numbers that a value has in the trace, in float64."""
     return widest(value.tensor)
 
 
 def varying_inputs(node: Node) -> list[Value]:
+    """List the distinct inputs of a node that depend on the image."""
     return [value for value in dict.fromkeys(node.inputs) if value.varying]
 
 
 def is_fixed_move(node: Node) -> bool:
-    """Whether it moves numbers, to places that do not depend on the image."""
+    """Tell whether a node moves numbers, to places that do not depend on the image."""
     return node.kind is Kind.MOVE and all(map(carries_numbers, (*varying_inputs(node), *node.outputs)))
 
 
 def make_node(like: Node, op: Callable[..., Any], name: str, kind: Kind, *args: Any, **kwargs: Any) -> Node:
-    """A node at the line of `like`. It is run, but is no part of the trace before `settle`."""
-    items = (one for arg in (*args, *kwargs.values()) for one in (arg if isinstance(arg, list | tuple) else [arg]))
-    inputs = [item for item in items if isinstance(item, Value)]
+    """Make a node at the line of `like`, and run it. It is no part of the trace before `settle`."""
+    inputs = []
+    for arg in (*args, *kwargs.values()):
+        items = arg if isinstance(arg, list | tuple) else [arg]
+        inputs += [item for item in items if isinstance(item, Value)]
     node = Node(like.order, op, name, kind, args, kwargs, inputs, like.stack, like.module, has_graph=like.has_graph)
     node.outputs = [Value(tensor, node) for tensor in node.run(recorded)]
     _inherit(node)
@@ -71,17 +79,22 @@ def settle(trace: Trace, made: Iterable[Node]) -> None:
 
 
 def refresh(nodes: Sequence[Node]) -> None:
+    """Run these nodes again in order, and record their new results."""
     for node in nodes:
         for value, tensor in zip(node.outputs, node.run(recorded), strict=True):
             value.held = tensor
 
 
 def _inherit(node: Node) -> None:
+    """Work out from a node's inputs what its outputs depend on, and their level."""
     inputs = node.inputs
-    varying = any(one.varying for one in inputs)
-    stored, learned = any(one.stored for one in inputs), any(one.learned for one in inputs)
-    is_random = node.kind is Kind.RANDOM or any(one.random for one in inputs)
-    level = max((one.level for one in inputs), default=0) + (varying and node.kind is Kind.PRODUCT)
-    for value in node.outputs:
-        value.varying, value.stored, value.learned = varying, stored, learned
-        value.random, value.level = is_random, level
+    varying = any(value.varying for value in inputs)
+    stored = any(value.stored for value in inputs)
+    learned = any(value.learned for value in inputs)
+    is_random = node.kind is Kind.RANDOM or any(value.random for value in inputs)
+    level = max((value.level for value in inputs), default=0)
+    if varying and node.kind is Kind.PRODUCT:
+        level += 1
+    for output in node.outputs:
+        output.varying, output.stored, output.learned = varying, stored, learned
+        output.random, output.level = is_random, level

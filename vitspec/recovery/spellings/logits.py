@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.numerics import same
 from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.spellings.editing import recorded, varying_inputs
 from vitspec.recovery.spellings.wiring import Wiring
-from vitspec.recovery.views import NEARLY, TensorView, places, same
+from vitspec.recovery.views import TensorView, places
+from vitspec.tolerances import NEARLY
 from vitspec.tracing.graph import Kind, Node, Value
 from vitspec.tracing.replay import replay
 
@@ -20,65 +22,95 @@ _NORMAL = 1e-200  # a weight above this is far from underflow, so its logarithm 
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class BiasTable:
+    """Tensors of the model's own that are added to the scores, such as a relative bias."""
+
     view: TensorView  # [heads, queries, keys], in the model's own tensors
     weight: float
     added_by: Node
 
 
 @dataclass(frozen=True, eq=False)
-class Logits:
+class LogitFormula:
+    """How an attention makes its logits of the dot products of its queries and keys."""
+
     factor: float
     per_score: float  # the part of the factor that comes after the product
-    table: Table | None
+    table: BiasTable | None
     fixed: Tensor  # [heads, queries, keys]: what no weight changes, such as a mask
     steps: Sequence[Node]  # from the scores to the logits
 
     def of(self, scores: Tensor) -> Tensor:
+        """Return the logits for these dot products."""
         logits = scores * self.factor + self.fixed
-        return logits + self.table.view.read() * self.table.weight if self.table else logits
+        if self.table is None:
+            return logits
+        return logits + self.table.view.read() * self.table.weight
 
 
-def measure_logits(wiring: Wiring, path: Sequence[Node], probe: Mapping[Value, Tensor]) -> Logits | None:
-    """None unless, within each tile, the weights of a query are in proportion to the exp of such logits."""
+def measure_logits(wiring: Wiring, path: Sequence[Node], probe: Mapping[Value, Tensor]) -> LogitFormula | None:
+    """Measure the formula of the logits by running `path` on the queries, keys and values of `probe`.
+
+    An online softmax never holds its logits whole, so they are measured in two stretches:
+
+        scores --(factors, tables, masks)--> shifted --(minus a maximum, exp)--> weights
+
+    The first is affine. With the scores at 0 it gives the offset, and the rest is a multiple of q·k. The second may
+    hide one more factor, as `exp2` does, which shows in the slope of the weights' logarithm. Returns None unless,
+    within each tile, the weights of a query are in proportion to the exp of such logits.
+    """
     outputs = [node.output for node in wiring.scores]
     steps = _affine_steps(outputs, path)
-    scores, weights = wiring.view(outputs), wiring.view(dict.fromkeys(mix.weights for mix in wiring.mixes))
-    ends = wiring.view([*outputs, *(value for node in steps for value in node.outputs if value in wiring.pairs)])
-    values = [*ends.values, *weights.values]
-    found = dict(zip(values, replay(values, probe, path=list(path)), strict=True))
-    scored, shifted, weighed = (read(view, found) for view in (scores, ends, weights))
-    outer = _exponent(wiring, shifted, weighed)
+    stages = list(outputs)
+    for node in steps:
+        stages += [value for value in node.outputs if value in wiring.pairs]
+    shifted_view = wiring.view(stages)
+    weights_view = wiring.view(dict.fromkeys(mix.weights for mix in wiring.mixes))
+    wanted = [*shifted_view.values, *weights_view.values]
+    found = dict(zip(wanted, replay(wanted, probe, path=list(path)), strict=True))
+    scores, shifted, weights = read(wiring.view(outputs), found), read(shifted_view, found), read(weights_view, found)
 
-    def at_rest(given: Mapping[Value, Tensor]) -> Tensor:
-        zeros = {value: torch.zeros_like(recorded(value)) for value in outputs}
-        return ends.read(replay(ends.values, {**zeros, **given}, path=steps))
+    def without_scores(tables: Sequence[Value] = (), number: float = 0) -> Tensor:
+        """Run the affine steps on scores of 0, and with `tables` filled with `number`."""
+        given = {value: torch.zeros_like(recorded(value)) for value in outputs}
+        given |= {value: torch.full_like(recorded(value), number) for value in tables}
+        return shifted_view.read(replay(shifted_view.values, given, path=steps))
 
-    offset, exact = at_rest({}), dot_products(wiring, probe)
-    is_open = (offset.abs() < _OPEN) & (weighed > 0)
-    if outer is None or not is_open.any():
+    exponent, offset = _exponent(wiring, shifted, weights), without_scores()
+    is_open = (offset.abs() < _OPEN) & (weights > 0)
+    if exponent is None or not is_open.any():
         return None
-    factor = outer * _slope(exact[is_open], (shifted - offset)[is_open])
+    dots, scaled = dot_products(wiring, probe), (shifted - offset)[is_open]
+    factor = exponent * _slope(dots[is_open], scaled)
+    per_score = exponent * _slope(scores[is_open], scaled)
+
     table, fixed = None, offset
-    if added := _added_table(wiring, steps):
+    added = _added_table(wiring, steps)
+    if added is not None:
         view, node = added
-        fixed, raised = (at_rest({one: torch.full_like(recorded(one), n) for one in view.values}) for n in (0, 1))
-        table = Table(view, outer * float((raised - fixed)[is_open].mean()), node)
-    fixed = (fixed * outer).masked_fill(weighed == 0, -math.inf)
-    logits = Logits(factor, outer * _slope(scored[is_open], (shifted - offset)[is_open]), table, fixed, steps)
-    is_whole = table is None or table.view.is_complete
-    return logits if is_whole and factor and same(logits.of(exact)[is_open], shifted[is_open] * outer) else None
+        if not view.is_complete:
+            return None
+        fixed, raised = without_scores(view.values, 0), without_scores(view.values, 1)
+        table = BiasTable(view, exponent * float((raised - fixed)[is_open].mean()), node)
+    fixed = (fixed * exponent).masked_fill(weights == 0, -math.inf)
+    formula = LogitFormula(factor, per_score, table, fixed, steps)
+    if not factor or not same(formula.of(dots)[is_open], shifted[is_open] * exponent):
+        return None
+    return formula
 
 
 def read(view: TensorView, tensors: Mapping[Value, Tensor]) -> Tensor:
+    """Read a view from the given tensors, in place of the recorded ones."""
     return view.read([tensors[value] for value in view.values])
 
 
 def dot_products(wiring: Wiring, probe: Mapping[Value, Tensor]) -> Tensor:
+    """Return q·k of a probe, as [heads, queries, keys]."""
     return read(wiring.queries, probe) @ read(wiring.keys, probe).mT
 
 
 def _affine_steps(scores: Sequence[Value], path: Sequence[Node]) -> list[Node]:
+    """List the nodes that follow the scores for as long as they only move, scale, shift or mask them."""
     reached, steps = set(scores), []
     for node in path:
         inputs = varying_inputs(node)
@@ -90,27 +122,38 @@ def _affine_steps(scores: Sequence[Value], path: Sequence[Node]) -> list[Node]:
 
 
 def _exponent(wiring: Wiring, logits: Tensor, weights: Tensor) -> float | None:
-    """The slope of the weights' logarithm, from neighbours in a tile, which have the same maximum taken off."""
-    rises = []
+    """Return the `a` for which the weights are in proportion to exp(a * logits), or None if there is none.
+
+    It is the slope of their logarithm between neighbours in a tile, which have had the same maximum taken off.
+    """
+    differences = []
     for mix in wiring.mixes:
         pairs = mix.arranged(wiring.pairs[mix.weights].long() - 1, mix.values.tensor, mix.node.output.tensor)[0]
         x, y = logits.take(pairs), weights.take(pairs)
         usable = (y > _NORMAL) & (x.abs() < -math.log(_NORMAL))
-        rises.append(torch.stack([x.diff(), y.log().diff()])[:, usable[..., 1:] & usable[..., :-1]])
-    across, up = torch.cat(rises, dim=1)
+        differences.append(torch.stack([x.diff(), y.log().diff()])[:, usable[..., 1:] & usable[..., :-1]])
+    across, up = torch.cat(differences, dim=1)
     slope = _slope(across, up)
-    return slope if weights.min() >= 0 and math.isfinite(slope) and same(across * slope, up, NEARLY) else None
+    if weights.min() >= 0 and math.isfinite(slope) and same(across * slope, up, NEARLY):
+        return slope
+    return None
 
 
 def _slope(x: Tensor, y: Tensor) -> float:
+    """Return the slope of the least-squares line through the origin."""
     return float((x * y).sum() / (x * x).sum())
 
 
 def _added_table(wiring: Wiring, steps: Sequence[Node]) -> tuple[TensorView, Node] | None:
-    """The tensors of the model's own that are added to the scores: the learned ones, if there are any."""
-    sums = (node for node in steps if node.name in ("add", "sub") and node.output in wiring.pairs)
-    added = [(node, value) for node in sums for value in node.inputs if value.stored and not value.varying]
-    added = [(node, value) for node, value in added if value.learned] or added
+    """Return the view of the model's own tensors that are added to the scores, and the first node that adds one.
+
+    If some are learned, only those count, and a stored mask beside them stays in the fixed part.
+    """
+    stored = []
+    for node in steps:
+        if node.name in ("add", "sub") and node.output in wiring.pairs:
+            stored += [(node, value) for value in node.inputs if value.stored and not value.varying]
+    added = [(node, value) for node, value in stored if value.learned] or stored
     if not added or not all(value.is_floating_point() for _, value in added):
         return None
     where = places(list(dict.fromkeys(value for _, value in added)))

@@ -1,4 +1,9 @@
-"""Merge a LoRA branch into the linear layer that it runs beside: x W + s (x A) B becomes x (W + s A B)."""
+"""Merge a LoRA branch into the linear layer that it runs beside: x W + s (x A) B becomes x (W + s A B).
+
+The *join* is the sum at which the branch meets the result of the *base* layer. The branch may be any chain of linear
+maps, gains and moves on the rows that the base reads, and may reach only some of its outputs, as when q and v of a
+fused qkv are adapted. The merged weight is a node of the trace, so it is still made of the model's named tensors.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery.provenance import element_numbers, linear_terms
 from vitspec.recovery.spellings.editing import (
     is_fixed_move,
@@ -16,7 +22,6 @@ from vitspec.recovery.spellings.editing import (
     take_over,
     varying_inputs,
 )
-from vitspec.recovery.views import noise, same
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value, ancestors, between, substitute
 from vitspec.tracing.numbering import numbered
@@ -31,7 +36,10 @@ class _Step:
     columns: Tensor | None = None  # [groups, inputs]: the features that each group reads
 
     def after(self, matrix: Tensor | None, constant: Tensor, width: int) -> Tensor:
-        """`matrix` [features, width] is what the steps before have made; None stands for the identity."""
+        """Return the matrix of this step, with the numbers of `constant`, after the steps that have made `matrix`.
+
+        Both are [features, width]. None stands for the identity.
+        """
         weight = constant.take(self.entries)
         if self.columns is None:
             return weight.diag() if matrix is None else weight[:, None] * matrix
@@ -53,13 +61,15 @@ class _Term:
 
     @property
     def is_factored(self) -> bool:
-        """Whether it has two matrices, which may have been multiplied before they meet the input."""
-        matrices = [one for one, step in zip(self.constants, self.steps, strict=True) if step.columns is not None]
+        """Tell whether the term has two matrices, which may have been multiplied before they meet the input."""
+        matrices = [value for value, step in zip(self.constants, self.steps, strict=True) if step.columns is not None]
         return len(matrices) > 1 or any(map(_is_product_of_weights, matrices))
 
 
 @dataclass(frozen=True, eq=False)
 class _Update:
+    """What one term of a branch adds to some rows of the layer's weight."""
+
     steps: tuple[_Step, ...]
     factor: float
     outputs: Tensor  # of the layer
@@ -68,6 +78,8 @@ class _Update:
 
 @dataclass(frozen=True, eq=False)
 class _MergedWeight:
+    """The operator that gives W + s A B, from W and then the constants of each update's steps in turn."""
+
     entries: Tensor  # [outputs, inputs] of the layer's own weight
     updates: tuple[_Update, ...]
 
@@ -84,42 +96,57 @@ class _MergedWeight:
 
 
 def merge_low_rank(trace: Trace, scope: Scope) -> bool:
-    """Returns whether any branch was merged."""
+    """Merge every LoRA branch of a trace, and tell whether there was any."""
     ends = [node.output for node in scope.nodes if _is_layer(node) and _may_end_branch(node)]
     joins = [node for node in scope.downstream(ends, _is_linear_step) if _is_join(node)]
-    merged = False
+    has_merged = False
     for join in joins:
-        if any(_merge(trace, scope, join, base, side) for side in (0, 1) for base in _layers_behind(join.args[side])):
-            merged, scope = True, Scope(scope.targets)
-    return merged
+        if _merge_at(trace, scope, join):
+            has_merged = True
+            scope = Scope(scope.targets)  # the graph has changed
+    return has_merged
+
+
+def _merge_at(trace: Trace, scope: Scope, join: Node) -> bool:
+    """Try each layer behind either operand of a sum as the base, until one takes the other operand in."""
+    for side in (0, 1):
+        for base in _layers_behind(join.args[side]):
+            if _merge(trace, scope, join, base, side):
+                return True
+    return False
 
 
 def _merge(trace: Trace, scope: Scope, join: Node, base: Node, side: int) -> bool:
-    """Merge what `join` adds to its operand `side` into the layer `base`, if that changes no result."""
-    operand, kept, branch = products.activation(base), join.args[side], join.args[1 - side]
-    position, source = products.operands(base).index(operand), _before_moves(operand)
-    weight, weights = products.operands(base)[1 - position], [factor for _, factor in linear_terms(join)]
+    """Merge what `join` adds to its operand `side` into the layer `base`, if that changes no result.
+
+    The branch is read as a sum of terms, each a chain of matrices. A new layer with those added to its weight takes
+    the place of `base`, and the join then only passes its operand on. Returns whether that was done.
+    """
+    kept, branch = join.args[side], join.args[1 - side]
+    signs = [factor for _, factor in linear_terms(join)]
+    source = _before_moves(products.activation(base))
     path = between([source], [branch])
-    if base in path or weights[side] != 1 or not all(_is_layer(node) or _is_linear_step(node) for node in path):
+    if base in path or signs[side] != 1 or not all(_is_layer(node) or _is_linear_step(node) for node in path):
         return False
-    seed = _input_labels(base, source)
-    terms = None if seed is None else _terms(source, seed, path, branch)
+    identity = _input_labels(base, source)
+    if identity is None:
+        return False
+    terms = _terms(source, identity, path, branch)
     if not terms or not all(term.is_factored for term in terms):
         return False
-    entries = products.rows(base, 1 - position, element_numbers(weight)).flatten(0, 1)
+
+    input_side = products.operands(base).index(products.activation(base))
     to_join = between(base.outputs, [kept])
-    arrived = follow({base.output: _output_labels(base, position)}, to_join).get(kept)
+    arrived = follow({base.output: _output_labels(base, input_side)}, to_join).get(kept)
     if arrived is None:
         return False
-    updates = []
+    weight = products.operands(base)[1 - input_side]
+    entries = products.rows(base, 1 - input_side, element_numbers(weight)).flatten(0, 1)
+    updates: list[_Update] = []
+    constants: list[Value] = []
     for term in terms:
-        ours, theirs = (one.long().flatten() - 1 for one in torch.broadcast_tensors(arrived, term.labels))
-        both = (ours >= 0) & (theirs >= 0)
-        features = torch.full((len(entries),), -1)
-        features[ours[both] % len(entries)] = theirs[both] % term.features
-        outputs = (features >= 0).nonzero()[:, 0]
-        updates.append(_Update(term.steps, term.factor * weights[1 - side], outputs, features[outputs]))
-    constants = [constant for term in terms for constant in term.constants]
+        updates.append(_update(term, signs[1 - side], arrived, len(entries)))
+        constants += term.constants
     merged = make_node(base, _MergedWeight(entries, tuple(updates)), "merged_weight", Kind.OTHER, weight, *constants)
     args = substitute(base.args, lambda value: merged.output if value is weight else value)
     layer = make_node(base, base.op, base.name, base.kind, *args, **base.kwargs)
@@ -129,7 +156,8 @@ def _merge(trace: Trace, scope: Scope, join: Node, base: Node, side: int) -> boo
     if not _is_exact(source, base, layer, branch, changed, scope):
         return False
     passing = make_node(join, torch.broadcast_to, "copy", Kind.MOVE, kept, tuple(join.output.shape))
-    layer.detached, passing.detached = base.detached, any(node.detached for node in (*path, join))
+    layer.detached = base.detached
+    passing.detached = any(node.detached for node in (*path, join))
     base.output.held = layer.output.tensor
     take_over(base.output, layer.output)
     take_over(join.output, passing.output)
@@ -138,8 +166,19 @@ def _merge(trace: Trace, scope: Scope, join: Node, base: Node, side: int) -> boo
     return True
 
 
+def _update(term: _Term, sign: float, arrived: Tensor, width: int) -> _Update:
+    """Pair each of a layer's `width` outputs with the term's feature that it meets. `arrived` labels those outputs."""
+    arrived, labels = torch.broadcast_tensors(arrived, term.labels)
+    of_layer, of_term = arrived.long().flatten() - 1, labels.long().flatten() - 1
+    both = (of_layer >= 0) & (of_term >= 0)
+    features = torch.full((width,), -1)
+    features[of_layer[both] % width] = of_term[both] % term.features
+    outputs = (features >= 0).nonzero()[:, 0]
+    return _Update(term.steps, term.factor * sign, outputs, features[outputs])
+
+
 def _carriers(base: Node, to_join: set[Node], scope: Scope) -> list[Node]:
-    """The nodes that carry the layer's result on: moves, biases, and the way to the join."""
+    """List the nodes that carry a layer's result on: moves, biases, and the way to the join."""
 
     def carries(node: Node) -> bool:
         return is_fixed_move(node) or node in to_join or (node.name == "add" and len(varying_inputs(node)) == 1)
@@ -148,9 +187,15 @@ def _carriers(base: Node, to_join: set[Node], scope: Scope) -> list[Node]:
 
 
 def _is_exact(source: Value, base: Node, layer: Node, branch: Value, changed: Sequence[Node], scope: Scope) -> bool:
-    inside = set(changed)
-    values = [base.output, *(value for node in changed for value in node.outputs)]
-    exits = [one for one in values if one in scope.targets or not inside.issuperset(scope.users.get(one, ()))]
+    """Tell whether `layer` without the branch gives what `base` does with it, on noise at `source`.
+
+    They are compared at each value that is used outside the `changed` nodes.
+    """
+    inside, exits = set(changed), []
+    for node in (base, *changed):
+        for value in node.outputs:
+            if value in scope.targets or not inside.issuperset(scope.users.get(value, ())):
+                exits.append(value)
     probe = {source: noise(source.shape)}
     operand = replay([products.activation(base)], probe)[0]
     result = layer.run(lambda value: operand if value.varying else recorded(value))[0]
@@ -159,7 +204,7 @@ def _is_exact(source: Value, base: Node, layer: Node, branch: Value, changed: Se
 
 
 def _input_labels(base: Node, source: Value) -> _Term | None:
-    """The identity on the rows that `base` reads, as they lie in `source`."""
+    """Return the term that is the identity on the rows that `base` reads, as they lie in `source`."""
     operand = products.activation(base)
     arrived = follow({source: numbered(source.shape)}, between([source], [operand])).get(operand)
     if arrived is None or not products.is_plain(base):
@@ -171,61 +216,82 @@ def _input_labels(base: Node, source: Value) -> _Term | None:
 
 
 def _output_labels(node: Node, side: int, groups: int = 1, rows: Tensor | None = None) -> Tensor:
-    """Labels for a product's result. `rows` [groups, count] tells which row of the input each of its rows is."""
+    """Label a product's result as a `_Term` is labelled, with the outputs of all its groups side by side.
+
+    `rows` [groups, count] tells which row of the layer's input each of its rows is. By default they are in order.
+    """
     places = products.results(node, side, element_numbers(node.output))
     if groups > 1:
-        places = places[0].unflatten(1, (groups, -1)).transpose(0, 1)
+        places = _by_group(places, groups)
     slabs, count, outputs = places.shape
-    rows = torch.arange(count).expand(slabs, -1) if rows is None else rows
+    if rows is None:
+        rows = torch.arange(count).expand(slabs, -1)
     labels = torch.zeros(node.output.numel(), dtype=torch.float64)
     labels[places] = rows[..., None] * (slabs * outputs) + numbered((slabs, 1, outputs))
     return labels.view(node.output.shape)
 
 
-def _terms(source: Value, seed: _Term, path: Sequence[Node], end: Value) -> list[_Term] | None:
-    """What `end` holds, as a sum of linear maps of the rows. None if it is something else."""
-    known = {source: [seed]}
+def _by_group(rows: Tensor, groups: int) -> Tensor:
+    """Split a grouped convolution's [1, rows, channels] into [groups, rows, channels of a group]."""
+    return rows[0].unflatten(1, (groups, -1)).transpose(0, 1)
+
+
+def _terms(source: Value, identity: _Term, path: Sequence[Node], end: Value) -> list[_Term] | None:
+    """Write `end` as a sum of linear maps of the rows in `source`, or return None if it is something else.
+
+    `2 * (x @ a @ b) + x @ c` has two terms: the steps (a, b) with the factor 2, and the step (c).
+    """
+    known = {source: [identity]}
     for node in path:
-        if any(value not in known for value in varying_inputs(node)):
+        inputs = varying_inputs(node)
+        if any(value not in known for value in inputs):
             return None
-        known |= {value: [] for value in node.outputs}
-        for value in varying_inputs(node):
+        known |= {output: [] for output in node.outputs}
+        for value in inputs:
             for term in known[value]:
                 results = _through(node, value, term)
                 if results is None:
                     return None
                 for output, result in zip(node.outputs, results, strict=True):
-                    known[output] += [result] if result.labels.any() else []
+                    if result.labels.any():
+                        known[output].append(result)
     return known.get(end)
 
 
 def _through(node: Node, value: Value, term: _Term) -> list[_Term] | None:
-    constants = [one for one in node.inputs if not one.varying and carries_numbers(one)]
-    shape = node.output.shape
+    """Return what a term of the input `value` becomes in each output of a node, or None if that is not linear."""
     if node.kind is Kind.PRODUCT:
         return _through_layer(node, value, term)
-    if (node.kind is Kind.MOVE or node.name not in ("mul", "div")) and any(one.stored for one in constants):
+    constants = [operand for operand in node.inputs if not operand.varying and carries_numbers(operand)]
+    has_stored = any(constant.stored for constant in constants)
+    if has_stored and (node.kind is Kind.MOVE or node.name not in ("mul", "div")):
         return None  # a bias, which may be zero only for now
     if node.kind is Kind.MOVE:
         return [replace(term, labels=labels) for labels in move(node, {value: term.labels})]
-    labels = term.labels.expand(shape)
-    if (summands := linear_terms(node)) and not any(one.stored for one in constants):
+    labels = term.labels.expand(node.output.shape)
+    summands = linear_terms(node)
+    if summands and not has_stored:
         factor = sum(weight for summand, weight in summands if summand is value)
         return [replace(term, labels=labels, factor=term.factor * factor)]
     if node.name != "mul" or len(constants) != 1:
         return None
+    # A gain for each feature, or a stored number for them all.
+    (gain,), is_labelled = constants, labels > 0
+    features = (labels[is_labelled].long() - 1) % term.features
     entries = torch.zeros(term.features, dtype=torch.long)
-    entries[(labels[labels > 0].long() - 1) % term.features] = element_numbers(constants[0]).expand(shape)[labels > 0]
-    return [replace(term, labels=labels, steps=(*term.steps, _Step(entries)), constants=(*term.constants, *constants))]
+    entries[features] = element_numbers(gain).expand(node.output.shape)[is_labelled]
+    return [replace(term, labels=labels, steps=(*term.steps, _Step(entries)), constants=(*term.constants, gain))]
 
 
 def _through_layer(node: Node, value: Value, term: _Term) -> list[_Term] | None:
+    """Return a term with one more matrix, or None if the layer reads something outside the term."""
     side = products.operands(node).index(value)
-    matrix, groups = products.operands(node)[1 - side], node.args[8] if node.name == "convolution" else 1
+    matrix = products.operands(node)[1 - side]
+    groups = node.args[8] if node.name == "convolution" else 1
     labels = products.rows(node, side, term.labels).long() - 1
     entries = products.rows(node, 1 - side, element_numbers(matrix))
     if groups > 1:
-        labels, entries = labels[0].unflatten(1, (groups, -1)).transpose(0, 1), entries[0].unflatten(0, (groups, -1))
+        labels, entries = _by_group(labels, groups), entries[0].unflatten(0, (groups, -1))
     if labels.min() < 0:
         return None
     step = _Step(entries, labels[:, 0] % term.features)
@@ -234,11 +300,15 @@ def _through_layer(node: Node, value: Value, term: _Term) -> list[_Term] | None:
 
 
 def _is_layer(node: Node) -> bool:
+    """Tell whether a node is a linear layer without a bias. A 1x1 convolution may have groups, as in LoRA on qkv."""
     if node.kind is not Kind.PRODUCT or not node.output.varying or len(node.inputs) != 2:
         return False
-    is_grouped_pointwise = node.name == "convolution" and not node.args[6] and not products.is_spatial(node)
-    is_weighted = node.name != "convolution" or not node.args[1].varying
-    return products.is_linear(node) and is_weighted and (products.is_plain(node) or is_grouped_pointwise)
+    if not products.is_linear(node):
+        return False
+    if node.name != "convolution":
+        return True
+    weight, is_transposed = node.args[1], node.args[6]
+    return not weight.varying and (products.is_plain(node) or not (is_transposed or products.is_spatial(node)))
 
 
 def _is_join(node: Node) -> bool:
@@ -246,6 +316,7 @@ def _is_join(node: Node) -> bool:
 
 
 def _is_linear_step(node: Node) -> bool:
+    """Tell whether a node is a fixed move, a sum, or a product with a constant, element by element."""
     if node.kind is Kind.MOVE:
         return is_fixed_move(node)
     return bool(linear_terms(node)) or (node.name == "mul" and sum(value.varying for value in node.inputs) == 1)
@@ -256,28 +327,32 @@ def _is_product_of_weights(value: Value) -> bool:
 
 
 def _may_end_branch(layer: Node) -> bool:
+    """Tell whether a layer follows another with only moves and factors between, or has a product for its weight."""
     value = products.activation(layer)
     while value.node and value.node.name not in ("add", "sub") and _is_linear_step(value.node):
         value = varying_inputs(value.node)[0]
-    follows_layer = value.node is not None and _is_layer(value.node)
-    return follows_layer or any(not one.varying and _is_product_of_weights(one) for one in layer.inputs)
+    if value.node is not None and _is_layer(value.node):
+        return True
+    return any(not operand.varying and _is_product_of_weights(operand) for operand in layer.inputs)
 
 
 def _before_moves(value: Value) -> Value:
-    """Back to any padding, whose rows the layer reads too."""
+    """Go back through the moves that lead to a value, but not through padding, whose rows the layer reads too."""
     while value.node and is_fixed_move(value.node) and len(value.node.inputs) == 1 and "pad" not in value.node.name:
         value = value.node.inputs[0]
     return value
 
 
 def _layers_behind(end: Value) -> Iterator[Node]:
-    """The latest linear layers whose results reach `end` through moves and sums."""
+    """Yield the latest linear layers whose results reach `end` through moves and sums."""
     pending, seen = [end], {end}
     while pending:
         node = pending.pop().node
-        if node and _is_layer(node):
+        if node is None:
+            continue
+        if _is_layer(node):
             yield node
-        elif node and (node.kind is Kind.MOVE or node.name == "add"):
-            fresh = [one for one in varying_inputs(node) if one.level == end.level and one not in seen]
+        elif node.kind is Kind.MOVE or node.name == "add":
+            fresh = [value for value in varying_inputs(node) if value.level == end.level and value not in seen]
             seen.update(fresh)
             pending += fresh

@@ -71,7 +71,7 @@ def plain():
 
 
 def test_a_plain_vit_is_left_as_it_is():
-    assert recover(untouched(Net())).architecture
+    assert recover(untouched(Net())).is_whole
 
 
 @pytest.mark.parametrize("name", [*models.ON_ANY_LAYER, *models.ON_FUSED_QKV])
@@ -118,7 +118,7 @@ def test_a_softmax_in_steps_is_the_plain_one(name, plain):
     recovery = recover(result)
     assert is_faultless(result) and product_shapes(result.trace) == product_shapes(plain)
     assert [one.scale for one in recovery.attentions] == pytest.approx([8**-0.5] * 2, rel=1e-12)
-    assert recovery.architecture and not any(one.masked or one.relative_bias for one in recovery.attentions)
+    assert recovery.is_whole and not any(one.masked or one.relative_bias for one in recovery.attentions)
 
 
 @pytest.mark.parametrize("attend", [models.late, models.flash])
@@ -157,7 +157,7 @@ def test_masked_padding_vanishes(how, pool, plain):
     recovery = recover(result)
     assert is_faultless(result) and result.further_flops > 0
     assert product_shapes(result.trace) == product_shapes(plain)
-    assert recovery.architecture and not any(one.masked for one in recovery.attentions)
+    assert recovery.is_whole and not any(one.masked for one in recovery.attentions)
 
 
 @pytest.mark.parametrize(

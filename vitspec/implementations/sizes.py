@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile
-from operator import not_
 from random import Random
 from typing import Any, Literal, TypeVar
 
@@ -134,8 +132,10 @@ def _round(seed: int, number: int) -> list[Size]:
     Hypothesis does not draw them, since its releases differ in what a seed gives and a replay must meet the same sizes.
     """
     generator = Random(f"{seed}/{number}")
-    # From the first head on: that keeps the sizes of the seeds in reports that users have stored.
-    flips = dropwhile(not_, iter(lambda: generator.random() < 0.5, None))
+
+    def flip() -> bool:
+        return generator.random() < 0.5
+
     # Twelve free draws would sometimes miss a trait, so the traits are dealt out and the rest is drawn.
     forms = tuple(_GRIDS)
     drawn = []
@@ -144,7 +144,7 @@ def _round(seed: int, number: int) -> list[Size]:
         if place < len(_CHANNELS):
             channels, head_size = _CHANNELS[place], _HEAD_SIZES[place]
         depth = (2, 3, 2, None)[place % 4]
-        drawn.append(_size(flips.__next__, forms[place % 3], channels, head_size, depth, place in (2, 3, 7, 10)))
+        drawn.append(_size(flip, forms[place % 3], channels, head_size, depth, place in (2, 3, 7, 10)))
     return drawn
 
 

@@ -89,16 +89,16 @@ def for_drawn_examples(run: Callable[[st.DataObject], Outcome], examples: int, s
             raise AssertionError
 
     with outside_any_property(), no_constants_from_source(), suppress(_Enough, AssertionError, Flaky):
-        test = _own_settings(examples)(given(st.data())(holds))
+        test = _with_own_settings(given(st.data())(holds), examples)
         hypothesis.seed(seed)(test)()
     if errors:
         raise errors[0]
     return gravest(reversed(outcomes))  # the last failure is the simplest
 
 
-def _own_settings(count: int) -> hypothesis.settings:
-    """Return a value for each of Hypothesis's settings, so that no profile of the user's changes a verdict."""
-    return hypothesis.settings(
+def _with_own_settings(test: Callable[[], None], count: int) -> Callable[[], None]:
+    """Give a test a value for each of Hypothesis's settings, so that no profile of the user's changes a verdict."""
+    settings = hypothesis.settings(
         max_examples=count,
         phases=(Phase.generate, Phase.shrink),
         database=None,
@@ -110,3 +110,4 @@ def _own_settings(count: int) -> hypothesis.settings:
         verbosity=Verbosity.quiet,
         suppress_health_check=list(HealthCheck),
     )
+    return settings(test)

@@ -28,9 +28,10 @@ _SHARE = 1 / 16  # of the memory limit, for the trace of one step
 def steering_draws(model: ModelCase, trace: Trace) -> list[Node]:
     """List the draws of a trace in train mode that may steer the model, other than as a mask does."""
     found = steering(trace)
-    if trace.after_draws and model.study(_other_generators_are_idle):
-        return [node for node in found if node not in trace.after_draws]
-    return found
+    if not trace.after_draws:
+        return found
+    are_idle: bool = model.study(_other_generators_are_idle)
+    return [node for node in found if not (are_idle and node in trace.after_draws)]
 
 
 def many_images(model: ModelCase) -> Tensor:

@@ -24,7 +24,7 @@ from vitspec.tracing.watcher import first_result
 
 COUNTS = (263, 67, 37)  # primes, just past the usual sizes of a chunk
 BYTES_PER_NUMBER = 32  # of the largest tensor: float64, and a few of its kind at a time
-_QUICK_SECONDS, _QUICK_SHARE = 1, 1 / 4  # of time and of the memory limit, that are spent without need
+_QUICK_SECONDS, _QUICK_SHARE = 1.0, 1 / 4  # of time and of the memory limit, that are spent without need
 _COPIES = 2  # of a mask, that exist at a time
 _MOST_CALLS = 60_000  # on shapes alone, which takes about half a minute
 

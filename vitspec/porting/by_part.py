@@ -170,7 +170,7 @@ def compare_on_streams(
     precision that they have been through, would move them, and the part's error is held against the effect of that.
     """
     known = list(streams)
-    given = with_noise(streams, [1])
+    given = with_noise(streams, [1.0])
     ours = forced(a, images, given)
     theirs = forced(b, images, given)
     scale = PartErrorScale(ours, given, {name: _fewest_tokens(name, a, b) for name in known})

@@ -40,7 +40,7 @@ from vitspec.reference.part_list import PartList
 from vitspec.reference.parts import NormSpec, PoolSpec
 from vitspec.tolerances import NEARLY, TOLERANCE
 
-_NOISE_SIZES = (1, 1e-4, 1e3)  # a small stream shows a norm's eps, and a large one a clamp
+_NOISE_SIZES = (1.0, 1e-4, 1e3)  # a small stream shows a norm's eps, and a large one a clamp
 
 
 def by_outputs(comparison: Comparison, a: Mapped, b: Mapped, ours: Returned, theirs: Returned) -> Comparison:

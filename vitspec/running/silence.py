@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from typing import Any
 
 from vitspec.compat import warnings_ignored
 
@@ -36,7 +36,7 @@ class _Void(io.RawIOBase):
         return _Void._null
 
 
-def _sink() -> TextIO:
+def _sink() -> io.TextIOWrapper:
     return io.TextIOWrapper(_Void(), encoding="utf-8", errors="replace")  # type: ignore[type-var]
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import torch
 
@@ -31,6 +31,7 @@ _lock = threading.RLock()
 _wanted: dict[str, None] = {}  # the libraries' modules that workers have imported, and the next may need too
 
 
+@runtime_checkable
 class Worker(Protocol[Hosted]):  # type: ignore[misc]
     """A place where a host lives, which is this process or one of its own."""
 

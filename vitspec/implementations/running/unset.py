@@ -5,6 +5,7 @@ left in it, it is built again with zeros, which tells unset memory from a NaN th
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class FreshMemoryAsZeros(Mode):
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if base_name(op) in _ALLOCATING and result.is_floating_point() and result.layout is torch.strided:
-            self.lines[storage_id(result.zero_())] = innermost(walk_stack(None))
+            self.lines[storage_id(result.zero_())] = innermost(walk_stack(sys._getframe()))
         return result
 
     @contextmanager

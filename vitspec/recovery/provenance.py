@@ -98,15 +98,15 @@ def scalar(item: object) -> float | None:
     return float(tensor.reshape(-1)[0])
 
 
-def linear_terms(node: Node) -> list[tuple[Value | float, float]]:
+def linear_terms(node: Node) -> list[tuple[Value | int | float, float]]:
     """List the terms of a sum, or of a product with a plain number, with their weights. Any other node has none.
 
     `a - b` gives [(a, 1), (b, -1)], and `a / 4` gives [(a, 0.25)].
     """
     args = node.args
     if node.name in ("add", "sub", "rsub"):
-        alpha = args[2] if len(args) > 2 else node.kwargs.get("alpha", 1)
-        weights = {"add": (1, alpha), "sub": (1, -alpha), "rsub": (-alpha, 1)}[node.name]
+        alpha = float(args[2] if len(args) > 2 else node.kwargs.get("alpha", 1))
+        weights = {"add": (1.0, alpha), "sub": (1.0, -alpha), "rsub": (-alpha, 1.0)}[node.name]
         return list(zip(args[:2], weights, strict=True))
     if node.name == "neg":
         return [(args[0], -1.0)]
@@ -159,7 +159,7 @@ def _moved_from(node: Node, value: Value, at: Tensor) -> tuple[list[tuple[Value,
     return origins, torch.where(arrived == 0, at, ABSENT)
 
 
-def _take(tensor: Tensor, index: Tensor, missing: float) -> Tensor:
+def _take(tensor: Tensor, index: Tensor, missing: int | float) -> Tensor:
     """Take elements as `Tensor.take` does, with `missing` wherever the index is negative."""
     if index.min() >= 0:
         return tensor.take(index)

@@ -135,6 +135,8 @@ def _read_products(
                 reads.index_copy_(0, rows, input_places)
             else:
                 reads[rows[:, None], columns] = input_places[:, in_order]
+            if not weight_entries.numel():
+                raise Unrecognised("a linear layer of no width", node.location)
             weight = expand_matrix(matrix, weight_entries, in_order)
             if not weight.pieces or matrix.random:
                 raise Unrecognised("a weight matrix that is not made of the model's tensors", node.location)

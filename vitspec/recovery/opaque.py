@@ -1,19 +1,20 @@
 """Make parts of the stretches that no recogniser took, and work out what each of them may hold."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import pairwise
 
 import torch
 
 from vitspec.naming import enclosing
+from vitspec.numerics import noise, same
 from vitspec.recovery import measurements as measured
 from vitspec.recovery.measurements import Measurement
 from vitspec.recovery.part import ATTENTION, MLP, READOUT, TOKENS, Part
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.spine import Spine, is_bilinear
-from vitspec.recovery.views import Segment, noise, same
-from vitspec.tracing.graph import Kind, Node, computing
+from vitspec.recovery.views import Segment
+from vitspec.tracing.graph import Kind, Node, Value, computing
 
 OF_ATTENTION = (
     measured.Projections,
@@ -47,72 +48,124 @@ class Skip:
 
 
 def with_unread_parts(spine: Spine, read: Sequence[Part], skips: Sequence[Skip]) -> list[Part]:
-    """All the parts, in order. An unread one is named by its module, unless parts that were read lie in that too."""
-    attending = {path for node in spine.scope.nodes if is_bilinear(node) for path in enclosing(node.module)}
-    taken = {"", *(path for part in read for node in part.nodes for path in (*enclosing(node.module), part.name))}
+    """List all the parts in order: those that were read, and between them one for each group of skipped stretches.
+
+    An unread part is named by its module, unless parts that were read lie in that too. It is then named by its place,
+    as "stem", "between.0" or "tail".
+    """
+    attending: set[str] = set()
+    for node in filter(is_bilinear, spine.scope.nodes):
+        attending.update(enclosing(node.module))
+    taken, last_branch = {""}, -1
+    for number, part in enumerate(read):
+        for node in part.nodes:
+            taken.update(enclosing(node.module), [part.name])
+        if part.kind in (ATTENTION, MLP):
+            last_branch = number
     groups = _grouped(skips, attending) if read or spine.bilinear else list(skips)
-    last_branch = max((n for n, part in enumerate(read) if part.kind in (ATTENTION, MLP)), default=-1)
+
     parts: list[Part] = []
-    for number in range(len(read) + 1):
-        for group in (group for group in groups if group.after == number):
+    for number, (before, after) in enumerate(pairwise([None, *read, None])):
+        for group in groups:
+            if group.after != number:
+                continue
             part = _as_part(group)
             place = _place(spine, group, is_late=number > last_branch)
-            options = (f"{place}.{n}" if n or place == "between" else place for n in count())
-            name = part.module if part.module not in taken else next(one for one in options if one not in taken)
+            name = _free_name(place, taken) if part.module in taken else part.module
             taken.add(name)
-            neighbours = read[number - 1] if number else None, read[number] if number < len(read) else None
-            kinds = _may_hold(spine, group, place, *neighbours) if spine.bilinear else Measurement.__subclasses__()
+            kinds = _may_hold(spine, group, place, before, after) if spine.bilinear else Measurement.__subclasses__()
             part.reading.give_up(group.problem or _described(part), *kinds)
             parts.append(replace(part, name=name))
-        parts += read[number : number + 1]
+        if after:
+            parts.append(after)
     return parts
 
 
+def _free_name(place: str, taken: Collection[str]) -> str:
+    """Number a place until the name is new. Parts between blocks are always numbered, from 0."""
+    number = 0
+    name = f"{place}.0" if place == "between" else place
+    while name in taken:
+        number += 1
+        name = f"{place}.{number}"
+    return name
+
+
 def _grouped(skips: Sequence[Skip], attending: Collection[str]) -> list[Skip]:
-    """An attention stands alone. Other stretches join up while their layers are in one module beside the blocks."""
+    """Join skipped stretches into parts. `attending` has the modules that hold any attention.
 
-    def owner(nodes: Sequence[Node]) -> str | None:
-        layers = [node for node in nodes if node.kind is Kind.PRODUCT]
-        return next((path for path in enclosing(layers[0].module) if path not in attending), "") if layers else None
-
-    def runs(skip: Skip) -> Iterator[Skip]:
-        start = 0
-        is_head = skip.reading.spine.main.node in skip.nodes[-1:]  # which may have no cut between its modules
-        for end, node in enumerate(skip.nodes if is_head and not (skip.attends or skip.is_faulty) else ()):
-            if len({owner(skip.nodes[start:end]), owner([node])} - {None}) > 1:
-                yield replace(skip, nodes=skip.nodes[start:end])
-                skip, start = replace(skip, problem=None, reading=Reading(skip.reading.spine, skip.reading.stage)), end
-        yield replace(skip, nodes=skip.nodes[start:])
-
-    def belong_together(first: Skip, second: Skip) -> bool:
-        if first.after != second.after or second.is_faulty:
-            return False
-        if not computing(second.nodes) or not (computing(first.nodes) or first.is_faulty):
-            return True
-        is_one = first.is_faulty or len({owner(first.nodes), owner(second.nodes)} - {None}) < 2
-        return is_one and not (first.attends or second.attends)
-
+    An attention stands alone. Other stretches join up while their layers are in one module beside the blocks.
+    """
     groups: list[Skip] = []
-    for run in (run for skip in skips if skip.nodes or skip.is_faulty for run in runs(skip)):
-        if groups and belong_together(groups[-1], run):
-            first = groups.pop()
-            run = replace(first, nodes=[*first.nodes, *run.nodes], problem=first.problem or run.problem)
-        groups.append(run)
+    for skip in skips:
+        if not (skip.nodes or skip.is_faulty):
+            continue
+        for run in _split_by_module(skip, attending):
+            if groups and _belong_together(groups[-1], run, attending):
+                first = groups.pop()
+                run = replace(first, nodes=[*first.nodes, *run.nodes], problem=first.problem or run.problem)
+            groups.append(run)
     return groups
 
 
+def _split_by_module(skip: Skip, attending: Collection[str]) -> Iterator[Skip]:
+    """Yield a head module by module, since it may have no cut between them. Any other stretch is yielded whole."""
+    start = 0
+    is_head = skip.reading.spine.main.node in skip.nodes[-1:]
+    if is_head and not (skip.attends or skip.is_faulty):
+        for end, node in enumerate(skip.nodes):
+            if _have_two_owners(skip.nodes[start:end], [node], attending):
+                yield replace(skip, nodes=skip.nodes[start:end])
+                skip = replace(skip, problem=None, reading=Reading(skip.reading.spine, skip.reading.stage))
+                start = end
+    yield replace(skip, nodes=skip.nodes[start:])
+
+
+def _belong_together(first: Skip, second: Skip, attending: Collection[str]) -> bool:
+    if first.after != second.after or second.is_faulty:
+        return False
+    if not computing(second.nodes) or not (computing(first.nodes) or first.is_faulty):
+        return True
+    if first.attends or second.attends:
+        return False
+    return first.is_faulty or not _have_two_owners(first.nodes, second.nodes, attending)
+
+
+def _have_two_owners(first: Sequence[Node], second: Sequence[Node], attending: Collection[str]) -> bool:
+    """Tell whether two stretches both have layers, and those lie in different modules beside the blocks."""
+    owners = {_owner(first, attending), _owner(second, attending)}
+    return len(owners - {None}) > 1
+
+
+def _owner(nodes: Sequence[Node], attending: Collection[str]) -> str | None:
+    """Find the outermost module that holds the first layer and no attention. Return None if there is no layer."""
+    layers = [node for node in nodes if node.kind is Kind.PRODUCT]
+    if not layers:
+        return None
+    for path in enclosing(layers[0].module):
+        if path not in attending:
+            return path
+    return ""
+
+
 def _as_part(group: Skip) -> Part:
+    location = group.problem.location if group.problem else None
     telling = [node for node in group.nodes if node.kind is Kind.PRODUCT] or computing(group.nodes) or group.nodes
-    location = (group.problem.location if group.problem else None) or (telling[0].location if telling else None)
-    return Part("", ATTENTION if group.attends else group.kind, group.nodes, group.reading, location)
+    if telling and not location:
+        location = telling[0].location
+    kind = ATTENTION if group.attends else group.kind
+    return Part("", kind, group.nodes, group.reading, location)
 
 
 def _described(part: Part) -> Unrecognised:
     layers = sum(node.kind is Kind.PRODUCT for node in part.nodes)
     if part.kind == ATTENTION:
         return Unrecognised("attention that is not made of three projections and two products", part.location)
-    steps = ", ".join(f"`{name}`" for name in list(dict.fromkeys(node.name for node in computing(part.nodes)))[:3])
-    what = f"{layers} linear or convolutional layer{'s' * (layers > 1)}" if layers else steps or "a rearrangement"
+    if layers:
+        what = f"{layers} linear or convolutional layer{'s' if layers > 1 else ''}"
+    else:
+        names = list(dict.fromkeys(node.name for node in computing(part.nodes)))
+        what = ", ".join(f"`{name}`" for name in names[:3]) or "a rearrangement"
     return Unrecognised(f"a step that is no known part ({what})", part.location)
 
 
@@ -129,24 +182,28 @@ def _place(spine: Spine, group: Skip, is_late: bool) -> str:
 def _may_hold(
     spine: Spine, group: Skip, place: str, before: Part | None, after: Part | None
 ) -> Iterator[type[Measurement]]:
-    """The clauses on these subjects cannot pass. `Positions` and `Block` need all the parts, and come later."""
+    """Yield each kind of measurement that an unread stretch may hold. No rule on such a kind can then hold.
+
+    `before` and `after` are its neighbours that were read. `Positions` and `Block` need all the parts, and come later.
+    """
     # One that is written without a matrix product, or as one kernel, still shows in its operators.
     if group.attends or any("softmax" in node.name or "attention" in node.name for node in group.nodes):
         yield from (kind for kind in OF_ATTENTION if not group.reading.has(kind))
         yield from (*OF_BRANCH, measured.Block)
     layers = [node.output.level for node in group.nodes if node.kind is Kind.PRODUCT]
     if any(0 < level - mixed <= 3 for level in layers for mixed in spine.attentions) and len(set(layers)) > 1:
-        is_mlp = not (before and before.kind in (MLP, READOUT) and before.end and _ends_at(before, min(layers) - 1))
-        yield from (*OF_BRANCH, measured.Mlp) if is_mlp else ()
+        follows_an_end = before and before.kind in (MLP, READOUT) and _ends_at(before, min(layers) - 1)
+        if not follows_an_end:  # two layers soon after an attention may be its MLP
+            yield from (*OF_BRANCH, measured.Mlp)
     if not group.attends or before is None or after is None:
         yield measured.Placed
-    if place == "stem":
-        yield from () if before else (measured.Tiles,)
+    if place == "stem" and before is None:
+        yield measured.Tiles
     if place == "between":
         yield measured.BranchSum  # the stream goes through it
     if place == "tail" or after is None:
         yield from OF_READOUT
-        if not any(one and one.reading.has(measured.FinalNorm) for one in (before, after)):
+        if not any(part and part.reading.has(measured.FinalNorm) for part in (before, after)):
             yield measured.FinalNorm
     if after and after.kind in (ATTENTION, MLP):
         yield from (kind for kind in (measured.BranchNorm, measured.BranchSum) if not after.reading.has(kind))
@@ -160,11 +217,11 @@ def _ends_at(part: Part, level: int) -> bool:
 
 
 def _is_blind_to_order(nodes: Sequence[Node], before: Part | None, after: Part | None) -> bool:
-    """Whether shuffling the patches before the stretch between two parts only shuffles them after it."""
+    """Tell whether shuffling the patches before the stretch between two parts only shuffles them after it."""
     if before is None or before.end is None:
         return False
-    stream, known = before.end.stream, {*before.end.view.values, *(one for node in nodes for one in node.outputs)}
-    if any(value.varying and value not in known for node in nodes for value in node.inputs):
+    stream = before.end.stream
+    if first_outside_reader(nodes, before.end.view.values):
         return False
     if stream.tokens == 1:
         return True
@@ -172,5 +229,19 @@ def _is_blind_to_order(nodes: Sequence[Node], before: Part | None, after: Part |
         return False
     step, x = Segment(before.end.view, after.start.view), noise(before.end.view.shape)
     shuffled = torch.randperm(stream.patches, generator=torch.Generator().manual_seed(0))
-    orders = (torch.cat([torch.arange(stream.prefix), stream.prefix + one]) for one in (shuffled, shuffled.roll(1)))
-    return all(same(step(x[order]), step(x)[order]) for order in orders)
+    for patches in (shuffled, shuffled.roll(1)):
+        order = torch.cat([torch.arange(stream.prefix), stream.prefix + patches])
+        if not same(step(x[order]), step(x)[order]):
+            return False
+    return True
+
+
+def first_outside_reader(nodes: Sequence[Node], given: Iterable[Value]) -> Node | None:
+    """Find the first operator to read a tensor that depends on the image, and is neither given nor made by `nodes`."""
+    known = set(given)
+    for node in nodes:
+        known.update(node.outputs)
+    for node in nodes:
+        if any(value.varying and value not in known for value in node.inputs):
+            return node
+    return None

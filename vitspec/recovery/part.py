@@ -57,11 +57,14 @@ class Part:
 
     @property
     def module(self) -> str:
-        """That of its layers; for an unknown part, of whatever else combines elements too."""
+        """The module that holds its layers; for an unknown part, whatever else combines elements too."""
         kinds = (Kind.PRODUCT, Kind.OTHER) if self.kind == UNKNOWN else (Kind.PRODUCT,)
         return common_module([node for node in self.nodes if node.kind in kinds] or computing(self.nodes) or self.nodes)
 
     @property
     def unknown(self) -> Unrecognised | None:
-        """Why it is opaque, if it is."""
-        return next((one for one in self.reading.problems if not isinstance(one, Faulty)), None)
+        """The reason why the part is opaque, or None if it is not."""
+        for problem in self.reading.problems:
+            if not isinstance(problem, Faulty):
+                return problem
+        return None

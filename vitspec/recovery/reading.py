@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView
 from vitspec.results import Location
 from vitspec.tracing.graph import Node, Value, ancestors, between
+
+Measured = TypeVar("Measured", bound=Measurement)
 
 
 class Unrecognised(Exception):
@@ -64,7 +67,7 @@ class Binding:
 
 
 class Reading:
-    """Each attempt has its own, so one that fails leaves nothing behind."""
+    """What one attempt at one part has learnt. Each has its own, so an attempt that fails leaves nothing behind."""
 
     def __init__(self, spine: Spine, stage: float) -> None:
         self.spine, self.trace, self.weights, self.stage = spine, spine.trace, spine.weights, stage
@@ -86,10 +89,14 @@ class Reading:
     def measure(self, measurement: Measurement) -> None:
         self.measurements.append(replace(measurement, stage=self.stage))
 
+    def measured(self, kind: type[Measured]) -> list[Measured]:
+        return [measurement for measurement in self.measurements if isinstance(measurement, kind)]
+
     def has(self, kind: type[Measurement]) -> bool:
-        return any(isinstance(one, kind) for one in self.measurements)
+        return bool(self.measured(kind))
 
     def give_up(self, problem: Unrecognised, *kinds: type[Measurement]) -> None:
+        """Record a problem, and the kinds of measurement that it has kept from being taken."""
         self.problems.append(problem.with_traceback(None))
         self.unread |= {kind: problem for kind in kinds}
 
@@ -111,14 +118,18 @@ class Reading:
         self.sources |= {f"{part}.{name}": source.compressed() for name, source in sources.items() if source}
 
     def interned(self, view: TensorView) -> TensorView:
-        """Blocks lay out their attention alike, and with many tokens each such index takes as much as the maps."""
-        index = next((other for other in self.spine.indices if torch.equal(other, view.index)), None)
-        if index is None:
-            self.spine.indices.append(index := view.index)
-        return TensorView(view.values, index)
+        """Return the view with an equal index tensor that an earlier block has made, if there is one.
+
+        Blocks lay out their attention alike, and with many tokens each such index takes as much as the maps.
+        """
+        for known in self.spine.indices:
+            if torch.equal(known, view.index):
+                return TensorView(view.values, known)
+        self.spine.indices.append(view.index)
+        return TensorView(view.values, view.index)
 
     def nodes_between(self, start: TensorView, end: TensorView) -> list[Node]:
-        """From the stream and the taps to `end`."""
+        """List the operators that lead from the stream and the taps to `end`."""
         if not self.taps:
             return between(start.values, end.values)
         sources = {value for view in (start, *self.taps.values()) for value in view.values}
@@ -128,5 +139,5 @@ class Reading:
         return any(self.trace.named[name].learned for name in source.names)
 
     def is_nothing(self, source: Source) -> bool:
-        """Zeros that stand in for an absent bias or table."""
+        """Tell whether a source is zeros that stand in for an absent bias or table."""
         return not self.is_learned(source) and not source.read(self.weights).any()

@@ -38,19 +38,22 @@ class Recovery:
         object.__setattr__(self, "accepted", MappingProxyType(dict(self.accepted)))
 
     def of(self, kind: type[Measured]) -> Iterator[Measured]:
-        """Each such measurement. After the last, raises Unverified if a part that was not read may hold another."""
+        """Yield each measurement of a kind. Then raise Unverified if a part that was not read may hold another."""
         found = self.measured(kind)
         yield from found
         holders = [(part, part.reading.unread[kind]) for part in self.parts if kind in part.reading.unread]
         self._excuse(holders, is_all=not found)
 
     def measured(self, kind: type[Measured]) -> list[Measured]:
-        """The same without that doubt, for a rule that another rule of its clause raises it for."""
-        return [one for part in self.parts for one in part.reading.measurements if isinstance(one, kind)]
+        """List the measurements of a kind and raise no doubt, for a rule whose clause has another that does."""
+        found = []
+        for part in self.parts:
+            found += part.reading.measured(kind)
+        return found
 
     def one(self, kind: type[Measured]) -> Measured:
-        """The first such measurement, of which every model has one unless it lies in a part that was not read."""
-        if found := next(self.of(kind), None):
+        """Return the first measurement of a kind that every model has, unless it lies in a part that was not read."""
+        for found in self.of(kind):
             return found
         self.require_whole()
         raise Unverified(f"No {kind.__name__.lower()} were measured.")
@@ -72,33 +75,38 @@ class Recovery:
         return replace(self, judge=judge)
 
     def stage_at(self, location: Location | None) -> float:
-        """That of the first part which runs that line."""
-        at_line = (part for part in self.parts if any(str(node.location) == str(location) for node in part.nodes))
-        return next((part.reading.stage for part in at_line), 0)
+        """Return the stage of the first part that runs a line, or 0 if none does."""
+        for part in self.parts:
+            if any(str(node.location) == str(location) for node in part.nodes):
+                return part.reading.stage
+        return 0
 
     def require_read(self) -> None:
-        """Raises Unverified unless every part was read or is accepted."""
+        """Raise Unverified unless every part was read or is accepted."""
         self._excuse(self._problems, is_all=False)
 
     def require_no_opaque(self) -> None:
-        """The same, for a rule that can see past a fault."""
+        """Raise Unverified if a part is opaque and not accepted. It is for a rule that can see past a fault."""
         self._excuse([(part, part.unknown) for part in self.parts if part.unknown], is_all=False)
 
     def require_whole(self) -> None:
-        """Like `require_read`, and raises NotApplicable if a part is accepted."""
+        """Raise Unverified unless every part was read or is accepted, and NotApplicable if one is accepted."""
         self._excuse(self._problems, is_all=True)
 
     def require_known_order(self) -> None:
-        """The same, for the parts that may tell tokens apart by their order."""
+        """Raise as `require_whole` does, but only for the parts that may tell tokens apart by their order."""
         holders = [(part, problem) for part, problem in self._problems if part.start or Order in part.reading.unread]
         self._excuse(holders, is_all=True)
 
     def accepting(self, reasons: Mapping[str, str]) -> "Recovery":
-        """Nothing is accepted of a model in which no attention was read."""
+        """Accept the opaque parts that these patterns match. Nothing is accepted if no attention was read."""
         if not self.attentions:
             return self
-        matches = ((part, reason) for pattern, reason in reasons.items() for part in self.opaque_at(pattern))
-        return replace(self, accepted=dict(matches))
+        accepted = {}
+        for pattern, reason in reasons.items():
+            for part in self.opaque_at(pattern):
+                accepted[part] = reason
+        return replace(self, accepted=accepted)
 
     def opaque_at(self, pattern: str) -> list[Part]:
         """The opaque parts that have this name or module path, or lie inside it."""
@@ -114,7 +122,7 @@ class Recovery:
 
     @property
     def attentions(self) -> list[specs.AttentionSpec]:
-        """Those of the blocks that were read in full."""
+        """The attentions of the blocks that were read in full."""
         bodies = (branch.body for part in self.parts for _, branch in part.branches)
         return [body for body in bodies if isinstance(body, specs.AttentionSpec)]
 
@@ -125,7 +133,7 @@ class Recovery:
         inside = list(specs.walk(tuple(later)))
         keeps_some = any(isinstance(spec, specs.TokenSpec) and spec.kept_patches for spec in inside)
         on_maps = any(isinstance(spec, specs.GraphSpec | specs.ConvSpec) for spec in inside)
-        return keeps_some or on_maps or any(one.windows or one.offset_keys for one in self.attentions)
+        return keeps_some or on_maps or any(spec.windows or spec.offset_keys for spec in self.attentions)
 
     @property
     def is_one_stack(self) -> bool:
@@ -182,6 +190,10 @@ class Recovery:
         return [(part, problem) for part in self.parts for problem in part.reading.problems]
 
     def _excuse(self, holders: Sequence[tuple[Part, Unrecognised]], is_all: bool) -> None:
+        """Raise for the first of these problems that the user has not accepted. An opaque part comes before a fault.
+
+        With `is_all` the rule needs these very parts, so if they are all accepted it does not apply.
+        """
         for part, problem in sorted(holders, key=lambda holder: isinstance(holder[1], Faulty)):
             if isinstance(problem, Faulty):
                 raise self._behind(problem.fault)

@@ -8,7 +8,7 @@ import torch
 from vitspec.errors import VitspecError, internal_error
 from vitspec.recovery import faults
 from vitspec.recovery.across import measure_across
-from vitspec.recovery.opaque import Skip, with_unread_parts
+from vitspec.recovery.opaque import Skip, first_outside_reader, with_unread_parts
 from vitspec.recovery.outputs import main_output, read_other_outputs
 from vitspec.recovery.part import READOUT, TOKENS, UNKNOWN, Part, StreamView
 from vitspec.recovery.parts import RECOGNISERS, stem
@@ -26,7 +26,7 @@ from vitspec.workers.memory import Tidy
 
 @torch.no_grad()
 def recover(respelled: Respelled, embedding_only: bool = False) -> Recovery:
-    """Its trace is of a single image, with biases split off, on weights that are all distinct."""
+    """Read a model's parts from the trace of one image, with biases split off, on weights that are all distinct."""
     try:
         return Recovery(_parts(respelled.trace, embedding_only), respelled)
     finally:
@@ -47,6 +47,7 @@ def _parts(trace: Trace, embedding_only: bool) -> list[Part]:
 
 
 def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
+    """Go from the image to the first part of `last_kind`. Return the parts that were read, and what was skipped."""
     image = spine.trace.image
     pixels = as_pixels(spine)
     region = Region(spine, image, StreamView(pixels, Stream(0, pixels.shape[1:], pixels.shape[0])))
@@ -71,25 +72,28 @@ def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
         if following is None:
             break
         region = replace(region, start=following)
-    if region.parts and (last := region.parts[-1]).rest:
+    if region.parts and region.parts[-1].rest:
+        last = region.parts[-1]
         reading = Reading(spine, last.reading.stage + 1)
         skips.append(Skip(up_to([spine.main]), len(region.parts), reading, UNKNOWN, last.rest))
     return list(region.parts), skips
 
 
 def _recognise(region: Region, stage: float) -> Part | Skip:
-    """A fault ends the search, and keeps what was measured on the way to it."""
+    """Ask each recogniser in turn. A fault ends the search, and keeps what was measured on the way to it."""
     nearest: Unrecognised | None = None
     for recogniser in RECOGNISERS:
         reading = Reading(region.spine, stage)
         try:
-            if part := recogniser.recognise(region, reading):
+            part = recogniser.recognise(region, reading)
+            if part:
                 return _self_contained(part)
         except Faulty as faulty:
             return Skip([], len(region.parts), reading, recogniser.KIND, faulty)
         except Unrecognised as problem:
             # A stem's reason is the more telling, unless the patches were to be cut from another image.
-            nearest = problem if recogniser is stem and not isinstance(nearest, Resampled) else nearest or problem
+            if nearest is None or (recogniser is stem and not isinstance(nearest, Resampled)):
+                nearest = problem
         except (VitspecError, MemoryError):
             raise
         except Exception as error:  # a part that defeats a recogniser must not blind the others
@@ -98,12 +102,13 @@ def _recognise(region: Region, stage: float) -> Part | Skip:
 
 
 def _self_contained(part: Part) -> Part:
-    """The probes hold any other input still, so they would take it for a constant."""
-    views = [*part.reading.taps.values(), *([part.start.view] if part.start else [])]
-    known = {*(one for view in views for one in view.values), *(one for node in part.nodes for one in node.outputs)}
-    outside = (node for node in part.nodes if any(value.varying and value not in known for value in node.inputs))
-    if part.spec and (node := next(outside, None)):
-        raise Unrecognised("a part that reads an earlier tensor as well as the stream", node.location)
+    """Refuse a part that reads more than its stream and its taps: the probes would take the rest for a constant."""
+    given = list(part.start.view.values) if part.start else []
+    for view in part.reading.taps.values():
+        given += view.values
+    reader = first_outside_reader(part.nodes, given)
+    if part.spec and reader:
+        raise Unrecognised("a part that reads an earlier tensor as well as the stream", reader.location)
     return part
 
 
@@ -113,6 +118,7 @@ def _without_attention(trace: Trace, main: str | None) -> Unrecognised:
         return Faulty(faults.CutOff(used[-1].location, faults.Cut.IMAGE_UNUSED))
     if main is None:
         return Unrecognised("no attention was found: no output depends on the image", None)
-    if unused := next(filter(is_bilinear, used), None):
-        return Faulty(faults.UnusedAttention(unused.location))
+    for node in used:
+        if is_bilinear(node):
+            return Faulty(faults.UnusedAttention(node.location))
     return Unrecognised("no attention was found: no product has two sides that depend on the image", None)

@@ -24,11 +24,12 @@ from vitspec.recovery.measurements import Logits, Projections
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import EXACT, NEARLY, Segment, TensorView, earliest, scrambled_at
+from vitspec.recovery.views import Segment, TensorView, earliest, scrambled_at
 from vitspec.reference.parts import AttentionSpec
 from vitspec.reference.parts.attention_steps import STEPS, Elementwise, Slot
 from vitspec.reference.parts.flexible_attention import FIRST_VALUES
 from vitspec.results import Location
+from vitspec.tolerances import EXACT, NEARLY
 from vitspec.tracing.graph import Kind, Node, Scope, Value, between
 from vitspec.tracing.numbering import is_serial
 

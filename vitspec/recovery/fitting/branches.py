@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.linear import PARTIAL, SCRAMBLED, Linear, Misaligned, linear_after, operand_values
@@ -16,7 +17,7 @@ from vitspec.recovery.part import ATTENTION, MLP, Part, StreamView
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same, scrambled_at
+from vitspec.recovery.views import Segment, TensorView, labels_of, scrambled_at
 from vitspec.reference.parts import AttentionSpec, BranchSpec, MlpSpec, Placement, ResidualSpec
 from vitspec.results import Location
 from vitspec.tracing import products
@@ -51,8 +52,9 @@ def open_branch(region: Region, reading: Reading, kind: str, nodes: Sequence[Nod
         chosen = next(node for node in between(start.view.values, operands) if node.output.random)
         raise Unrecognised("tokens that are drawn at random between blocks", chosen.location)
     _check_no_step_before(region, reading, start.view)
-    if spatial := next(filter(products.is_spatial, nodes), None):
-        raise Unrecognised("a branch that begins with a convolution over several tokens", spatial.location)
+    for node in nodes:
+        if products.is_spatial(node):
+            raise Unrecognised("a branch that begins with a convolution over several tokens", node.location)
     padded = _with_padding(start, nodes) if kind == ATTENTION else None
     try:
         first = linear_after(padded or start.view, nodes, region.spine.scope)
@@ -60,7 +62,7 @@ def open_branch(region: Region, reading: Reading, kind: str, nodes: Sequence[Nod
         raise _misread(start, misaligned, kind) from misaligned
     if len(operands) > 1:
         inputs = [Segment(start.view, start.view.at(value)) for value in operands]
-        whole = [one.end.read() for one in inputs if one.end.is_complete]
+        whole = [segment.end.read() for segment in inputs if segment.end.is_complete]
         if any(not (other == whole[0]).all() for other in whole[1:]):
             raise _different_inputs(reading, inputs, first, kind)
     return first
@@ -87,7 +89,7 @@ def close_branch(region: Region, reading: Reading, block: str, branch: Branch) -
 def with_norms(
     reading: Reading, path: str, stream: TensorView, branch: Branch, join: Join, is_sure: bool
 ) -> tuple[Branch, TensorView]:
-    """The branch with its norms, and the stream after it. `path` begins the names of its modules."""
+    """Return the branch with its norms, and the stream after it. `path` begins the names of its modules."""
     role, end = f"{path}{branch.name}_residual", join.stream
     with reading.attempt(BranchNorm, Norm):
         placement, fits = _find_norms(reading, Segment(stream, branch.first.reads[: stream.shape[0]]), branch, join)
@@ -96,13 +98,14 @@ def with_norms(
             location = fit.location if fit else join.location or branch.location
             second_line = second.location if second else None
             reading.measure(BranchNorm(location, branch.words, placement if fit else None, second_line))
-        norms = {name: one.assign(reading, f"{role}.{name}") for name, one in fits.items()}
+        norms = {name: found.assign(reading, f"{role}.{name}") for name, found in fits.items()}
         residual = ResidualSpec(
             norms.get("norm"), placement, second_norm=norms.get("second_norm"), closing_norm=norms.get("closing_norm")
         )
         last = fit if placement == "res-post" else fits.get("closing_norm")
         branch = replace(branch, residual=residual, gives=last.gives if last else branch.gives)
-        end = fit.gives if fit and placement == "post" else end
+        if fit and placement == "post":
+            end = fit.gives
     return branch, end
 
 
@@ -115,7 +118,7 @@ def with_sum(
     is_sure: bool,
     others: Sequence[TensorView] = (),
 ) -> Branch:
-    """The branch with the weights of its sum. `others` are the results of the branches beside it."""
+    """Return the branch with the weights of its sum. `others` are the results of the branches beside it."""
     role, residual = f"{path}{branch.name}_residual", branch.residual
     before = Segment(stream, branch.first.reads[: stream.shape[0]])
     with reading.attempt(BranchSum):
@@ -140,19 +143,20 @@ def with_sum(
 
 
 def _with_padding(start: StreamView, nodes: Sequence[Node]) -> TensorView | None:
-    """The tokens and then the rows of padding, if the layer reads some, as they are just before it."""
+    """If a layer reads padding, return the tokens and then the rows of padding, as they are just before it."""
     operand, stream = products.activation(nodes[0]), start.view
     if operand.numel() <= stream.index.numel() or start.stream.prefix or not start.has_grid:
         return None
     scope = Scope(operand_values(nodes), min(value.order for value in stream.values))
     cuts = [cut for cut in scope.cuts(stream.values, no_product) if cut.numel() == operand.numel()]
-    if not cuts or not (tokens := stream.at(cuts[-1])).is_complete:
+    if not cuts:
+        return None
+    tokens = stream.at(cuts[-1])
+    if not tokens.is_complete:
         return None
     labels = TensorView.whole(cuts[-1]).labels(between(cuts[-1:], [operand]))
-    rows = (
-        products.rows(nodes[0], products.operands(nodes[0]).index(operand), labels_of(operand, labels)).flatten(0, 1)
-        - 1
-    )
+    side = products.operands(nodes[0]).index(operand)
+    rows = products.rows(nodes[0], side, labels_of(operand, labels)).flatten(0, 1) - 1
     padding = rows[~torch.isin(rows, tokens.index).any(1)]
     if len(padding) + stream.shape[0] != len(rows) or rows.shape[1] != stream.shape[1]:
         return None
@@ -160,7 +164,7 @@ def _with_padding(start: StreamView, nodes: Sequence[Node]) -> TensorView | None
 
 
 def _check_no_step_before(region: Region, reading: Reading, stream: TensorView) -> None:
-    """A step that the whole stream takes before the fork is a part of its own, unless it is a known slip."""
+    """Refuse a step that the whole stream takes before the fork: it is a part of its own, unless it is a known slip."""
     fork = region.fork
     if fork is None or fork.order <= region.start.order or not computing(between(stream.values, [fork])):
         return
@@ -177,16 +181,19 @@ def _check_no_step_before(region: Region, reading: Reading, stream: TensorView) 
 
 
 def _find_norms(reading: Reading, before: Segment, branch: Branch, join: Join) -> tuple[Placement, dict[str, NormFit]]:
-    """By the names of their modules."""
+    """Find where a branch has its norms, and return them by the names of their modules."""
     scope = reading.spine.scope
     inside = [cut for cut in scope.cuts(branch.gives.values, no_product) if join.node and cut.order < join.node.order]
     closing = leading_norm(reading, branch.gives, inside)
     if not is_identity(before):
-        fits = {"norm": fit} if (fit := fit_norm(reading, before)) else _two_norms(reading, before)
+        fit = fit_norm(reading, before)
+        fits = {"norm": fit} if fit else _two_norms(reading, before)
         if not fits:
             place = faults.NormPlace.BEFORE_ATTENTION if branch.name == "attn" else faults.NormPlace.BEFORE_MLP
             raise not_a_norm(reading, before, place)
-        return "pre", fits | ({"closing_norm": closing} if closing else {})
+        if closing:
+            fits["closing_norm"] = closing
+        return "pre", fits
     if closing:
         return "res-post", {"norm": closing}
     fit = leading_norm(reading, join.stream, scope.cuts(join.stream.values, no_product))
@@ -198,13 +205,14 @@ def _two_norms(reading: Reading, before: Segment) -> dict[str, NormFit]:
     for cut in scope.cuts(before.start.values, no_product):
         middle = before.start.at(cut)
         first = fit_norm(reading, Segment(before.start, middle)) if middle.is_complete else None
-        if first and (second := fit_norm(reading, Segment(middle, before.end))):
+        second = fit_norm(reading, Segment(middle, before.end)) if first else None
+        if first and second:
             return {"norm": first, "second_norm": second}
     return {}
 
 
 def _with_late_bias(reading: Reading, path: str, branch: Branch, bias: Source, is_plain: bool) -> Branch:
-    """The bias of the branch's last layer may be added after the sum."""
+    """Give the branch's last layer the bias that the model adds only after the sum."""
     layer = f"{path}{branch.name}.{branch.last}"
     if not (is_plain and branch.last) or f"{layer}.bias" in reading.sources:
         raise Unrecognised("a constant that is added to the stream", reading.sites.get(f"{path}{branch.name}_residual"))
@@ -215,23 +223,21 @@ def _with_late_bias(reading: Reading, path: str, branch: Branch, bias: Source, i
 
 
 def _replaced_at(before: Segment, branch: Branch) -> Location | None:
-    """A missing sum has no operator, so show the line that calls the branch."""
+    """Find the line that calls a branch. It stands in for a missing sum, which has no operator."""
     last = branch.gives.values[0].node
     return common_caller((before.path or branch.first.nodes)[0], last) if last else None
 
 
 def _different_inputs(reading: Reading, inputs: Sequence[Segment], first: Linear, kind: str) -> Unrecognised:
-    bare = [is_identity(one) for one in inputs]
-    if (
-        kind == ATTENTION
-        and any(bare)
-        and all(plain or fit_norm(reading, one) for plain, one in zip(bare, inputs, strict=True))
-    ):
+    """Explain why the products of a branch's first layer read different tensors."""
+    changing = [segment for segment in inputs if not is_identity(segment)]
+    if kind == ATTENTION and len(changing) < len(inputs) and all(fit_norm(reading, segment) for segment in changing):
         return Faulty(faults.PartlyNormalised(first.location))
     return Unrecognised("branches side by side, each with an input of its own", first.location)
 
 
 def _misread(start: StreamView, misaligned: Misaligned, kind: str) -> Unrecognised:
+    """Explain why the rows that a branch's first layer reads are not the tokens of the stream."""
     stream, operand, location = start.view, misaligned.operand, misaligned.location
     count, arrived = stream.shape[0], int((stream.at(operand).index >= 0).any(1).sum())
     path = between(stream.values, [operand])

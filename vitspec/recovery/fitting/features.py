@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting import rotary
 from vitspec.recovery.fitting.norms import NormFit, fit_norm, is_identity, not_a_norm
 from vitspec.recovery.provenance import expand
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same
+from vitspec.recovery.views import Segment, TensorView
 from vitspec.reference.parts import HeadNormSpec
+from vitspec.tolerances import NEARLY
 from vitspec.tracing.graph import Scope, no_product, takes_weights
 
 

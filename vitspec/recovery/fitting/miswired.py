@@ -14,7 +14,7 @@ from vitspec.tracing.graph import Kind, Node, Value, ancestors, between, no_prod
 
 
 def measure_logits(reading: Reading, scores: Sequence[Node], stream: Sequence[int]) -> None:
-    """From the plain factors on q, on k and on their product, as far as the softmax."""
+    """Measure the scale from the plain factors on q, on k and on their product, as far as the softmax."""
     node, scope = scores[0], reading.spine.scope
     steps = scope.downstream(node.outputs, no_product)
     entry = next((step for step in steps if "softmax" in step.name or step.name in ("exp", "amax")), None)
@@ -31,7 +31,7 @@ def measure_logits(reading: Reading, scores: Sequence[Node], stream: Sequence[in
 
 
 def measure_softmax(reading: Reading, scores: Sequence[Node], mixes: Sequence[Node], known: Fault) -> None:
-    """The keys are taken to be whatever the product with the values sums over."""
+    """Measure the softmax, taking the keys to be whatever the product with the values sums over."""
     mix, logits = mixes[0], TensorView.whole(scores[0].output)
     sides = [side for side, operand in enumerate(products.operands(mix)) if reads(operand, logits.values)]
     if reading.has(Softmax) or isinstance(known, faults.NoSoftmax) or len(sides) != 1:
@@ -46,8 +46,11 @@ def measure_softmax(reading: Reading, scores: Sequence[Node], mixes: Sequence[No
 
 
 def _factor_since_product(value: Value) -> float:
-    """0 unless `value` is one multiple of the last product's result, apart from constants."""
-    pieces = expand(value, element_numbers(value)).pieces
-    varying = [(one.origin.node, one.factor) for one in pieces if isinstance(one.origin, Value) and one.origin.varying]
-    is_plain = all(node and node.kind is Kind.PRODUCT for node, _ in varying) and len({one for _, one in varying}) == 1
-    return varying[0][1] if is_plain else 0.0
+    """Return the factor by which `value` is a multiple of the last product's result, but for constants. Else 0."""
+    factors = set()
+    for piece in expand(value, element_numbers(value)).pieces:
+        if isinstance(piece.origin, Value) and piece.origin.varying:
+            if piece.origin.node is None or piece.origin.node.kind is not Kind.PRODUCT:
+                return 0.0
+            factors.add(piece.factor)
+    return factors.pop() if len(factors) == 1 else 0.0

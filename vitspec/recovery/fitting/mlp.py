@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import applied_twice, fit_activation
 from vitspec.recovery.fitting.linear import SCRAMBLED, Linear, Misaligned, linear_after, operand_values
 from vitspec.recovery.fitting.norms import fit_norm, not_a_norm
 from vitspec.recovery.measurements import Mlp
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
-from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same, scrambled_at
+from vitspec.recovery.views import Segment, TensorView, labels_of, scrambled_at
 from vitspec.reference.parts import ActivationSpec, MlpSpec
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, between

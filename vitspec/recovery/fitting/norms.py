@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.measurements import Norm
 from vitspec.recovery.provenance import has_table, is_additive
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, same
+from vitspec.recovery.views import Segment, TensorView
 from vitspec.reference.parts import NormSpec
 from vitspec.results import Location
+from vitspec.tolerances import NEARLY
 from vitspec.tracing.graph import Kind, Scope, Value, no_product
 
 HUGE = 1e15  # an input so large that eps vanishes, even when added after the square root
@@ -37,7 +39,17 @@ class NormFit:
 
 
 def fit_norm(reading: Reading, segment: Segment, groups: int = 1, scaled: bool = False) -> NormFit | None:
-    """`groups` norms side by side. With `scaled`, the result may carry any factor."""
+    """Fit a LayerNorm or an RMSNorm to a stretch, or return None if it is neither.
+
+    The stretch may be `groups` norms side by side. With `scaled`, its result may carry any factor.
+
+    Take `(x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + 1e-6) * self.a + self.b`:
+
+    1. On a huge input eps vanishes. Half the sum of the results for x and -x is then the bias, and half their
+       difference is the gain times the standardised input. It fits x with its mean taken off, so the kind is "layer".
+    2. That gain is sqrt((D - 1) / D) times the operand `self.a`, so the variance is unbiased. The bias is `self.b`.
+    3. On a small input, how far the result shrinks gives eps, and shows that it is added after the square root.
+    """
     if segment.is_pointwise or not segment.end.is_complete:
         return None
     x = noise(segment.start.shape)
@@ -52,7 +64,7 @@ def fit_norm(reading: Reading, segment: Segment, groups: int = 1, scaled: bool =
             break
     else:
         return None
-    factor, gain_source = _match(reading, segment.per_column("mul", "div"), gain, one_is_absent=True)
+    factor, gain_source = _match(reading, segment.per_column("mul", "div"), gain)
     if factor is None:
         return None
     size = x.shape[1] // groups
@@ -62,8 +74,7 @@ def fit_norm(reading: Reading, segment: Segment, groups: int = 1, scaled: bool =
     outer = factor if scaled else 1.0
     if not (scaled or unbiased or abs(factor - 1) < 1e-14):  # as from a float32 sqrt(D)
         gain_source = (gain_source or Source.constant(torch.ones_like(gain))) * factor
-    biases = (one for one in segment.per_column("add") if same(one.read(reading.weights) * outer + 1, bias[0] + 1))
-    bias_source = next((one for one in biases if not reading.is_nothing(one)), None)
+    bias_source = _bias_operand(reading, segment, bias[0], outer)
     if bias_source is None and bias.abs().max() > 1e-12:
         return None
     shift = 0 if bias_source is None else bias_source.read(reading.weights) * outer
@@ -71,15 +82,17 @@ def fit_norm(reading: Reading, segment: Segment, groups: int = 1, scaled: bool =
     found = _solve_eps(segment, x, groups, kind == "layer", gain * correction, shift, correction)
     if found is None:
         return None
-    spec = NormSpec(kind, found[0], gain_source is not None, bias_source is not None, unbiased, found[1])
+    eps, eps_outside = found
+    spec = NormSpec(kind, eps, gain_source is not None, bias_source is not None, unbiased, eps_outside)
     return NormFit(spec, gain_source, bias_source, segment.end, segment.location, outer)
 
 
 def leading_norm(reading: Reading, view: TensorView, cuts: Iterable[Value]) -> NormFit | None:
-    """The longest stretch from `view` to one of `cuts` that is a norm."""
+    """Fit the longest stretch from `view` to one of `cuts` that is a norm."""
     whole = [value for value in cuts if value.numel() >= view.index.numel()]
     for value in reversed(whole):
-        if fit := fit_norm(reading, Segment(view, view.at(value))):
+        fit = fit_norm(reading, Segment(view, view.at(value)))
+        if fit:
             return fit
     return None
 
@@ -92,7 +105,7 @@ def is_identity(segment: Segment) -> bool:
 
 
 def not_a_norm(reading: Reading, segment: Segment, place: faults.NormPlace) -> Unrecognised:
-    """Why a stretch that should be a norm, or nothing, is neither. It is a fault only if it is plainly meant as one."""
+    """Explain why a stretch is neither a norm nor nothing. It is a fault only if it is plainly meant as a norm."""
     what = place.value
     unknown = Unrecognised(f"a step {what} that is no known norm", segment.location)
     if segment.is_pointwise:
@@ -117,25 +130,29 @@ def not_a_norm(reading: Reading, segment: Segment, place: faults.NormPlace) -> U
 
 
 def _ends_in_a_norm(reading: Reading, segment: Segment) -> bool:
-    """Whether it is some other step, and then a sound norm."""
-    cuts = Scope(segment.end.values, min(value.order for value in segment.start.values))
-    starts = (segment.start.at(cut) for cut in cuts.cuts(segment.start.values, no_product))
-    return any(start.is_complete and fit_norm(reading, Segment(start, segment.end)) for start in starts)
+    """Tell whether a stretch is some other step, and then a sound norm."""
+    scope = Scope(segment.end.values, min(value.order for value in segment.start.values))
+    for cut in scope.cuts(segment.start.values, no_product):
+        start = segment.start.at(cut)
+        if start.is_complete and fit_norm(reading, Segment(start, segment.end)):
+            return True
+    return False
 
 
 def _is_from_a_layer(value: Value) -> bool:
-    """Whether only moves and a bias lie between a product and it."""
+    """Tell whether only moves and a bias lie between a product and a tensor."""
     while value.node and is_additive(value.node) and not has_table([value.node]):
-        if len(earlier := [one for one in value.node.inputs if one.varying]) != 1:
+        earlier = [operand for operand in value.node.inputs if operand.varying]
+        if len(earlier) != 1:
             return False
         value = earlier[0]
     return value.node is not None and value.node.kind is Kind.PRODUCT
 
 
 def _rescales_tokens(segment: Segment) -> bool:
-    """Whether it centres each token or divides it by a number of its own, and otherwise has only a gain and a bias."""
+    """Tell whether a stretch centres each token or divides it by a number of its own, beside a gain and a bias."""
     probes = [noise(segment.start.shape, seed) for seed in (0, 1)]
-    x, odd = torch.cat(probes), torch.cat([segment(one) - segment(-one) for one in probes])
+    x, odd = torch.cat(probes), torch.cat([segment(probe) - segment(-probe) for probe in probes])
     for base, must_vary in ((x, True), (x - x.mean(1, keepdim=True), False)):
         ratio = odd / base
         is_product = same(ratio, ratio[:, :1] * ratio[:1] / ratio[0, 0], NEARLY)
@@ -145,32 +162,40 @@ def _rescales_tokens(segment: Segment) -> bool:
 
 
 def _standardise(x: Tensor, groups: int, centred: bool) -> tuple[Tensor, Tensor]:
-    """Each group at unit size, and the size that it had."""
+    """Return each group of features at unit size, and the size that it had."""
     x = x.unflatten(1, (groups, -1))
     x = x - x.mean(-1, keepdim=True) if centred else x
     size = x.square().mean(-1, keepdim=True).sqrt().expand_as(x)
     return (x / size).flatten(1), size.flatten(1)
 
 
-def _match(
-    reading: Reading, options: list[Source], gain: Tensor, one_is_absent: bool
-) -> tuple[float | None, Source | None]:
-    """The operand that `gain` is a multiple of."""
+def _match(reading: Reading, operands: list[Source], gain: Tensor) -> tuple[float | None, Source | None]:
+    """Find the operand that `gain` is a multiple of, and return the factor with it. A plain number is no operand."""
     ones = Source.constant(torch.ones_like(gain))
-    # The last is for `x + x * g`.
-    for option in [*options, ones, *(one + ones for one in options)]:
+    plus_one = [operand + ones for operand in operands]  # for `x + x * g`
+    for option in [*operands, ones, *plus_one]:
         values = option.read(reading.weights)
         factor = float(gain @ values / (values @ values))
-        if same(values * factor, gain):
-            absent = one_is_absent and not option.pieces and bool((values == values[0]).all())
-            return (factor * float(values[0]), None) if absent else (factor, option)
+        if not same(values * factor, gain):
+            continue
+        if not option.pieces and (values == values[0]).all():
+            return factor * float(values[0]), None
+        return factor, option
     return None, None
+
+
+def _bias_operand(reading: Reading, segment: Segment, bias: Tensor, factor: float) -> Source | None:
+    """Find the added operand that, times `factor`, is the measured bias."""
+    for operand in segment.per_column("add"):
+        if same(operand.read(reading.weights) * factor + 1, bias + 1) and not reading.is_nothing(operand):
+            return operand
+    return None
 
 
 def _solve_eps(
     segment: Segment, x: Tensor, groups: int, centred: bool, gain: Tensor, bias: Tensor | float, correction: float
 ) -> tuple[float, bool] | None:
-    """eps, and whether it is added after the square root. It depends on no list: RMSNorm's default varies."""
+    """Solve for eps, and for whether it is added after the square root. No list would do: RMSNorm's default varies."""
     unit, size = _standardise(x, groups, centred)
     unit, size = unit * gain / correction, size * correction
     small, plain = segment(x * SMALL) - bias, segment(x) - bias

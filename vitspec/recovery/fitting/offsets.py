@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.windows import UNKNOWN_SLOT, Layout
 from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import ABSENT, Source, leaves_of
-from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
+from vitspec.recovery.views import Segment, TensorView, labels_of
 from vitspec.reference.parts.attention_steps import QueryBiasSpec
 from vitspec.results import Location
 from vitspec.tracing import products

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting import attention
 from vitspec.recovery.fitting.features import prepare, prepare_values
@@ -17,9 +18,10 @@ from vitspec.recovery.measurements import Logits
 from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source, stack_rows
-from vitspec.recovery.views import NEARLY, Segment, TensorView, noise, places, same
+from vitspec.recovery.views import Segment, TensorView, places
 from vitspec.reference.parts import AttentionPoolSpec, AttentionSpec, Pooling, PoolSpec
 from vitspec.results import Location
+from vitspec.tolerances import NEARLY
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value
 

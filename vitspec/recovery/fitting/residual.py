@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.linear import SCRAMBLED, Misaligned
 from vitspec.recovery.provenance import has_table, is_additive
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
+from vitspec.recovery.views import Segment, TensorView, labels_of
 from vitspec.results import Location
 from vitspec.tracing.graph import SUMS, Kind, Node, Scope, Value, between, no_product
 from vitspec.tracing.replay import replay
@@ -37,18 +38,22 @@ class ResidualFit:
 
 
 def joining_node(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) -> Node | None:
-    """The first sum of the branch and something older, or one of `skip`."""
+    """Find the first sum of the branch and something older, or one of `skip`."""
     level = branch.values[0].level
-    steps = scope.downstream(branch.values, no_product)
-    joins = [node for node in steps if any((one.varying and one.level < level) or one in skip for one in node.inputs)]
-    node = next((node for node in joins if node.name in SUMS), None)
-    if node is None and joins and joins[0].name == "mul":
+    joins = []
+    for node in scope.downstream(branch.values, no_product):
+        if any((value.varying and value.level < level) or value in skip for value in node.inputs):
+            joins.append(node)
+    for node in joins:
+        if node.name in SUMS:
+            return node
+    if joins and joins[0].name == "mul":
         raise Faulty(faults.WrongSum(joins[0].location, faults.Sum.MULTIPLIED))
-    return node
+    return None
 
 
 def find_join(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) -> Join:
-    """That sum, with any plain arithmetic that follows it."""
+    """Find the sum of a branch and the stream, with any plain arithmetic that follows it."""
     node = joining_node(branch, scope, skip)
     start = (node.output,) if node else branch.values
     ends = [start[-1]]
@@ -59,7 +64,10 @@ def find_join(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) ->
     if node is None and len(start) > 1 and len(ends) == 1:
         return Join(branch, None, branch.location)
     for end in reversed(ends):
-        if end.numel() == branch.index.numel() and (stream := branch.at(end)).is_complete:
+        if end.numel() != branch.index.numel():
+            continue
+        stream = branch.at(end)
+        if stream.is_complete:
             return Join(stream, node, node.location if node else None)
     raise Unrecognised("a branch whose result does not have the shape of the stream", ends[-1].location)
 
@@ -94,11 +102,12 @@ def fit_residual(
     if join.node is None:
         return ResidualFit(0.0, False, branch_weight, layer_scale, None)
 
-    late = next(
-        (one for one in onward.per_column("add") if same(one.read(reading.weights) + 1, total(x * 0, y * 0)[0] + 1)),
-        None,
-    )
-    skip = skip if late is None else skip - late.read(reading.weights)
+    late = None
+    for constant in onward.per_column("add"):
+        bias = constant.read(reading.weights)
+        if same(bias + 1, total(x * 0, y * 0)[0] + 1):
+            late, skip = constant, skip - bias
+            break
     for from_normed, expected in ((False, x), (True, Segment(stream, normed)(x))):
         factor = float((skip * expected).sum() / (expected * expected).sum())
         if factor and same(skip, expected * factor):
@@ -121,7 +130,7 @@ def fit_residual(
 
 
 def check_alignment(stream: TensorView, branch: TensorView, join: Join) -> None:
-    """For a branch with no last linear layer, where nothing else would notice heads merged across tokens."""
+    """Check that a branch with no last linear layer is added token to token. Nothing else would notice if not."""
     if join.node is None:
         return
     end: Value = join.node.output
@@ -152,6 +161,7 @@ def _not_linear(onward: Segment, join: Join) -> Unrecognised:
     cuts = [node.output for node in steps]
     if steps and all(node.kind is Kind.POINTWISE for node in steps):
         segment = Segment(onward.start, onward.start.at(cuts[-1]))
-        if activation := fit_activation(segment, onward.start.shape):
+        activation = fit_activation(segment, onward.start.shape)
+        if activation:
             return Faulty(faults.WrongMlp(segment.location, faults.Layers.ACTIVATION_LAST, activation.name))
     return Unrecognised("a branch that is changed in an unknown way before it joins the stream", onward.location)

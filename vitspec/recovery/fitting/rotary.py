@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.heads import Side
 from vitspec.recovery.fitting.windows import Layout
@@ -14,7 +15,7 @@ from vitspec.recovery.part import StreamView
 from vitspec.recovery.provenance import expand
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source, computed
-from vitspec.recovery.views import Segment, TensorView, noise, places, same
+from vitspec.recovery.views import Segment, TensorView, places
 from vitspec.reference.parts import AttentionSpec
 from vitspec.reference.parts.attention_steps import RotarySpec
 from vitspec.reference.windows import PADDING

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
+from vitspec.numerics import noise, same
 from vitspec.recovery.fitting.features import learned_factor, plain_factor
 from vitspec.recovery.fitting.linear import linear_after
 from vitspec.recovery.fitting.norms import leading_norm
 from vitspec.recovery.provenance import scalar
 from vitspec.recovery.reading import Reading, Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import Segment, TensorView, noise, same
+from vitspec.recovery.views import Segment, TensorView
 from vitspec.reference.parts.attention_steps import (
     STEPS,
     Elementwise,

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.measurements import Softmax
 from vitspec.recovery.provenance import expand, scalar
 from vitspec.recovery.reading import Faulty, Reading, SingleToken, Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import NEARLY, Constant, Segment, noise, same
+from vitspec.recovery.views import Constant, Segment
 from vitspec.results import Location
+from vitspec.tolerances import NEARLY
 from vitspec.tracing.graph import Kind, Node, takes_weights
 from vitspec.tracing.replay import first_overflow
 from vitspec.workers.memory import return_free_pages

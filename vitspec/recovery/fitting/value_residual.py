@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery.fitting.features import prepare_values
 from vitspec.recovery.fitting.linear import Linear
 from vitspec.recovery.provenance import expand
 from vitspec.recovery.reading import Reading, Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import Segment, TensorView, earliest, noise, same
+from vitspec.recovery.views import Segment, TensorView, earliest
 from vitspec.reference.parts import HeadNormSpec
 from vitspec.reference.parts.attention_steps import GateSpec
 from vitspec.reference.parts.flexible_attention import FIRST_VALUES

@@ -36,7 +36,7 @@ class Layout:
 
 
 def is_window_mask(visible: Tensor) -> bool:
-    """Whether it divides the tokens into groups that keep to themselves."""
+    """Tell whether a mask divides the tokens into groups that keep to themselves."""
     if visible.shape[0] != visible.shape[1] or visible.all() or visible.sum(1).median() < 2:
         return False
     return _groups(torch.arange(len(visible)).expand_as(visible), visible) is not None
@@ -45,9 +45,14 @@ def is_window_mask(visible: Tensor) -> bool:
 def read_windows(
     reading: Reading, name: str, grid: tuple[int, ...], keys: Tensor, allowed: Tensor, lines: Sequence[Location | None]
 ) -> Layout:
-    """`keys` [tokens, n] has the rows that each query meets, of which those past the tokens are padding.
+    """Find the windows in which the model's tokens attend, as the reference would cut them from the grid.
 
-    `allowed` tells which of them the mask leaves, and `lines` are those of the partition and of the mask or its place.
+    `keys` [tokens, n] has the rows that each query meets, of which those past the tokens are padding. `allowed` tells
+    which of them the mask leaves, and `lines` are those of the partition and of the mask or its place.
+
+    The tokens that see each other form groups. Each group must be a rectangle with no edge of the grid inside it. Then
+    sizes, shifts, paddings and strides are tried until one gives just these groups. On a row of 8 tokens, the groups
+    {0, 1}, {2, 3, 4, 5} and {6, 7} are windows of 4 that are shifted by 2.
     """
     count = len(keys)
     is_token, is_cut = keys < count, keys.shape[1] < count or len(keys[:, 0].unique()) > 1
@@ -94,7 +99,7 @@ def read_windows(
 
 
 def check_return(reading: Reading, stream: TensorView, gives: TensorView, join: Node) -> None:
-    """The result of each window must be added to the tokens that it was made of."""
+    """Check that the result of each window is added to the tokens that it was made of."""
     width, paths = stream.shape[1], [between(view.values, [join.output]) for view in (stream, gives)]
     carried = [view.labels(path) for view, path in zip((stream, gives), paths, strict=True)]
     ours, theirs = ((labels_of(join.output, labels) - 1).flatten() // width for labels in carried)
@@ -102,10 +107,10 @@ def check_return(reading: Reading, stream: TensorView, gives: TensorView, join: 
         return
     wrong = ours != theirs
     query, other = int(ours[wrong][0]), int(theirs[wrong][0])
-    known = next(one for one in reversed(reading.measurements) if isinstance(one, Windowed))
+    known = reading.measured(Windowed)[-1]
     assert known.windows is not None
     slots = known.windows.slots(known.grid)
-    given, own = (_marked(slots[(slots == one).any(1)].flatten(), stream.shape[0]) for one in (other, query))
+    given, own = (_marked(slots[(slots == token).any(1)].flatten(), stream.shape[0]) for token in (other, query))
     reading.measurements.remove(known)
     location = last_reordering(paths[1], carried[1])
     reading.measure(Windowed(location, known.name, known.grid, query, given & (other >= 0), own))
@@ -114,31 +119,39 @@ def check_return(reading: Reading, stream: TensorView, gives: TensorView, join: 
 
 
 def check_stream(stream: TensorView, grid: tuple[int, ...], windows: Windows, cuts: Sequence[Value]) -> None:
-    """Each of `cuts` that is plainly a map must have the tokens in their places, or all shifted alike."""
-    labels, rank = stream.labels(between(stream.values, cuts)), len(grid)
-    for cut in cuts if rank > 1 and tuple(windows.slots(grid).shape) != grid else ():
+    """Check that each of `cuts` that is plainly a map has the tokens in their places, or all shifted alike."""
+    if len(grid) < 2 or tuple(windows.slots(grid).shape) == grid:  # a stack of windows would look like a map
+        return
+    labels = stream.labels(between(stream.values, cuts))
+    for cut in cuts:
         token = (labels_of(cut, labels)[0] - 1) // stream.shape[1]
-        planes = [token[0]] * (token.shape[1:] == grid) + [token[..., 0]] * (token.shape[:-1] == grid)
-        for plane in (
-            one for one in planes if cut.shape[0] == 1 and len(one.unique()) == one.numel() == stream.shape[0]
-        ):
-            corner = [-int(along) for along in torch.unravel_index(plane.argmin(), grid)]
-            plane = plane.roll(corner, list(range(rank)))
-            if not any((one.flatten().diff() == 1).all() for one in (plane, plane.permute(*reversed(range(rank))))):
+        planes = []
+        if token.shape[1:] == grid:
+            planes.append(token[0])
+        if token.shape[:-1] == grid:
+            planes.append(token[..., 0])
+        for plane in planes:
+            is_map = cut.shape[0] == 1 and len(plane.unique()) == plane.numel() == stream.shape[0]
+            if is_map and not _is_in_order(plane):
                 raise Faulty(faults.UnreturnedWindows(cut.location, faults.Return.PATCHES_MOVED))
 
 
+def _is_in_order(plane: Tensor) -> bool:
+    """Tell whether a map of token numbers counts up by rows or by columns, once any cyclic shift is undone."""
+    axes = list(range(plane.ndim))
+    corner = [-int(along) for along in torch.unravel_index(plane.argmin(), plane.shape)]
+    plane = plane.roll(corner, axes)
+    return any((turned.flatten().diff() == 1).all() for turned in (plane, plane.permute(*reversed(axes))))
+
+
 def last_reordering(path: Sequence[Node], labels: dict[Value, Tensor]) -> Location | None:
-    """The last line that moves labelled elements, and does not keep them all in their order."""
+    """Find the last line that moves labelled elements out of their order, or else the last that moves them at all."""
     moves = [node for node in path if node.kind is Kind.MOVE and node.output in labels]
-    reordering = (
-        node
-        for node in reversed(moves)
-        if not any(
-            one in labels and torch.equal(labels[one].flatten(), labels[node.output].flatten()) for one in node.inputs
-        )
-    )
-    return next((node.location for node in (*reordering, *reversed(moves))), None)
+    for node in reversed(moves):
+        after = labels[node.output].flatten()
+        if not any(value in labels and torch.equal(labels[value].flatten(), after) for value in node.inputs):
+            return node.location
+    return moves[-1].location if moves else None
 
 
 def _places(grid: Sequence[int]) -> tuple[Tensor, ...]:
@@ -154,7 +167,7 @@ def _marked(tokens: Tensor, count: int) -> Tensor:
 
 
 def _groups(keys: Tensor, visible: Tensor) -> Tensor | None:
-    """A number for each token's group. None unless each token sees all of its group, and nothing else."""
+    """Number each token's group. Return None unless each token sees all of its group, and nothing else."""
     count = len(keys)
     lowest = keys.masked_fill(~visible, count).amin(1)
     sees_own = (lowest[keys.clamp(max=count - 1)] == lowest[:, None]) | ~visible
@@ -164,9 +177,12 @@ def _groups(keys: Tensor, visible: Tensor) -> Tensor | None:
 
 
 def _spans(groups: Tensor, grid: Sequence[int]) -> list[Tensor]:
-    """For each axis, [groups, side]: the rows or columns that each group has a token in."""
-    blank = [torch.zeros(int(groups.max()) + 1, side, dtype=torch.bool) for side in grid]
-    return [one.index_put((groups, along), torch.tensor(True)) for one, along in zip(blank, _places(grid), strict=True)]
+    """Mark the rows, and then the columns, that each group has a token in. Each axis gives [groups, side]."""
+    spans = []
+    for side, along in zip(grid, _places(grid), strict=True):
+        blank = torch.zeros(int(groups.max()) + 1, side, dtype=torch.bool)
+        spans.append(blank.index_put((groups, along), torch.tensor(True)))
+    return spans
 
 
 def _first(marks: Tensor) -> int | None:
@@ -174,16 +190,15 @@ def _first(marks: Tensor) -> int | None:
 
 
 def _first_not_a_box(groups: Tensor | None, grid: Sequence[int]) -> int | None:
-    """A token whose group is not some rows by some columns."""
+    """Find a token whose group is not some rows by some columns."""
     if groups is None:
         return None
-    return _first(
-        (torch.stack([span.sum(1) for span in _spans(groups, grid)]).prod(0) != torch.bincount(groups))[groups]
-    )
+    box_sizes = torch.stack([span.sum(1) for span in _spans(groups, grid)]).prod(0)
+    return _first((box_sizes != torch.bincount(groups))[groups])
 
 
 def _first_across_an_edge(groups: Tensor, grid: Sequence[int]) -> int | None:
-    """A token whose group has a gap, along an axis on which the groups do not take turns."""
+    """Find a token whose group has a gap, along an axis on which the groups do not take turns."""
     for span in _spans(groups, grid):
         has_gap = (span[:, 1:] & ~span[:, :-1]).sum(1) + span[:, 0] > 1
         turns = torch.arange(span.shape[1]) % len(span.unique(dim=0))
@@ -193,10 +208,11 @@ def _first_across_an_edge(groups: Tensor, grid: Sequence[int]) -> int | None:
 
 
 def _first_parted(groups: Tensor, windows: Tensor | None, grid: Sequence[int]) -> int | None:
-    """A token that has its next neighbour in its window, and not in its group."""
-    for axis in range(len(grid)) if windows is not None else ():
-        assert windows is not None
-        ours, theirs = (one.view(tuple(grid)) for one in (groups, windows))
+    """Find a token that has its next neighbour in its window, and not in its group."""
+    if windows is None:
+        return None
+    ours, theirs = groups.view(tuple(grid)), windows.view(tuple(grid))
+    for axis in range(len(grid)):
         parted = (ours != ours.roll(-1, axis)) & (theirs == theirs.roll(-1, axis))
         parted.select(axis, -1).fill_(False)
         if parted.any():
@@ -205,7 +221,7 @@ def _first_parted(groups: Tensor, windows: Tensor | None, grid: Sequence[int]) -
 
 
 def _near(members: Tensor, query: int, grid: Sequence[int]) -> Tensor:
-    """Those of `members` that no gap parts from `query`."""
+    """Mark those of `members` that no gap parts from `query`."""
     for along, side in zip(_places(grid), grid, strict=True):
         run = (~_marked(along[members], side)).cumsum(0)[along]
         members = members & (run == run[query])
@@ -213,7 +229,7 @@ def _near(members: Tensor, query: int, grid: Sequence[int]) -> Tensor:
 
 
 def _sizes(rank: int, slots: int) -> list[tuple[int, ...]]:
-    """The squarest first."""
+    """List the shapes that a window of so many slots may have, the squarest first."""
     sides = [side for side in range(1, slots + 1) if slots % side == 0]
     return sorted((size for size in product(sides, repeat=rank) if math.prod(size) == slots), key=max)
 
@@ -224,20 +240,24 @@ def _usual_window(grid: tuple[int, ...], slots: int, query: int) -> Tensor:
 
 
 def _along(span: Tensor, size: int) -> Iterator[tuple[int, int, bool]]:
-    """Each shift, padding in front and choice of striding that divides one axis as `span` does."""
+    """Yield each shift, padding in front and choice of striding that divides one axis as `span` does."""
     side, wanted = span.shape[1], {tuple(row.nonzero().flatten().tolist()) for row in span.unique(dim=0)}
     for strided, before, shift in product((False, True), range(size), range(size)):
-        padded, found = before + side + -(before + side) % size, dict[tuple[int, bool], tuple[int, ...]]()
-        for place in range(side) if not (strided and shift) else ():
+        if strided and shift:
+            continue
+        padded = before + side + -(before + side) % size
+        found: dict[tuple[int, bool], tuple[int, ...]] = {}
+        for place in range(side):
             rolled = (place + before - shift) % padded
-            group = rolled % (padded // size) if strided else rolled // size, place + before < shift
+            window = rolled % (padded // size) if strided else rolled // size
+            group = window, place + before < shift  # what the shift has carried over the edge keeps to itself
             found[group] = (*found.get(group, ()), place)
         if set(found.values()) == wanted:
             yield shift, before, strided
 
 
 def _fitted(grid: tuple[int, ...], groups: Tensor, keys: Tensor, allowed: Tensor) -> Layout | None:
-    """Of the windows that give these groups and show each as much padding, rather one that the model's slots fit."""
+    """Find windows that give these groups and show each as much padding. Prefer those that the model's slots fit."""
     spans, found = _spans(groups, grid), []
     padding_seen, longest = (allowed & (keys >= len(keys))).sum(1), tuple(int(span.sum(1).max()) for span in spans)
     sizes = [size for size in _sizes(len(grid), keys.shape[1]) if all(map(int.__ge__, size, longest))]
@@ -248,19 +268,18 @@ def _fitted(grid: tuple[int, ...], groups: Tensor, keys: Tensor, allowed: Tensor
             windows = Windows(size, shift, before, strided, bool(padding_seen.any()))
             slots = windows.slots(grid)
             order = slots.flatten().argsort()[-len(keys) :]
-            if not torch.equal(
-                (windows.allowed(grid) & (slots == PADDING)[:, None]).sum(2).flatten()[order], padding_seen
-            ):
+            sees_padding = windows.allowed(grid) & (slots == PADDING)[:, None]
+            if not torch.equal(sees_padding.sum(2).flatten()[order], padding_seen):
                 continue
             layout, fits = _layout(windows, slots, order, keys)
             if fits or keys.shape[1] == len(keys):
                 return layout
             found.append(layout)
-    return next(iter(found), None)
+    return found[0] if found else None
 
 
 def _layout(windows: Windows, slots: Tensor, order: Tensor, keys: Tensor) -> tuple[Layout, bool]:
-    """And whether each of the model's slots is one and the same of the reference's, in every window."""
+    """Make the layout. Also tell whether each of the model's slots is the same of the reference's in every window."""
     count, size = len(keys), slots.shape[1]
     window, slot, is_token = order // size, order % size, keys < count
     own = keys.clamp(max=count - 1)

@@ -29,7 +29,10 @@ _LEVELS = 6  # of a block: the projections, two products and a projection, and t
 
 def recognise(region: Region, reading: Reading) -> Part | None:
     spine, start, level = region.spine, region.stream, region.start.level
-    if start is None or not region.follows_part or not (count := _few_queries(spine, level)):
+    if start is None or not region.follows_part:
+        return None
+    count = _few_queries(spine, level)
+    if not count:
         return None
     joined = _joined_token(region, start)
     is_last = not _is_class_block(spine, level + _LEVELS) and not _is_read_later(spine, start, level, count)
@@ -43,13 +46,14 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if joined:
         reading.assign(ROLE, joined.location, token=expand(joined.values[0], joined.index[0]))
     while _is_class_block(spine, level):
-        token, block_spec = _block(
-            reading, f"{ROLE}.blocks.{len(blocks)}", stream.at(_with(token, patches)), token, level
-        )
-        blocks, level = [*blocks, block_spec], level + _LEVELS
+        entering = stream.at(_with(token, patches))
+        token, block_spec = _block(reading, f"{ROLE}.blocks.{len(blocks)}", entering, token, level)
+        blocks.append(block_spec)
+        level += _LEVELS
     cut = next((cut for cut in spine.cuts if cut.order >= token.values[0].order), None)
     end = _with(token, patches).at(cut) if cut else token
-    end = end if end.is_complete else end[:1]
+    if not end.is_complete:
+        end = end[:1]
     if not end.is_complete or level < spine.attentions[-1]:
         raise Unrecognised("class-attention blocks that other blocks follow", token.location)
     found = [block for block in blocks if block]
@@ -60,10 +64,12 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 
 
 def _last_block(region: Region, reading: Reading, start: StreamView, count: int) -> Part:
-    """The plain attention, of which the model computes the first rows. The others repeat the last one's bias."""
+    """Read a plain attention of which the model computes the first rows. The others repeat the last one's bias."""
     block = f"blocks.{region.blocks_before}"
     branch = _attention(reading, f"{block}.", start, start.view[:count], region.start.level)
-    if bias := reading.sources.get(role := f"{block}.attn.logit_bias"):
+    role = f"{block}.attn.logit_bias"
+    bias = reading.sources.get(role)
+    if bias:
         rows = torch.arange(start.stream.tokens).clamp(max=count - 1)
         reading.sources[role] = bias.map(lambda table: table[:, rows])
     return close_branch(region, reading, block, branch)
@@ -74,7 +80,7 @@ def _is_class_block(spine: Spine, level: int) -> bool:
 
 
 def _few_queries(spine: Spine, level: int) -> int:
-    """How many tokens a block that begins there has as queries and in its MLP, if fewer than it has keys. Else 0."""
+    """Count the tokens that a block has as queries and in its MLP, if they are fewer than its keys. Else return 0."""
     nodes = [spine.products(level + ahead) for ahead in range(1, _LEVELS + 1)]
     if level + 3 not in spine.attentions or not all(nodes) or not all(map(is_bilinear, (*nodes[1], *nodes[2]))):
         return 0
@@ -88,24 +94,23 @@ def _few_queries(spine: Spine, level: int) -> int:
 
 
 def _joined_token(region: Region, start: StreamView) -> TensorView | None:
-    moves = region.spine.scope.downstream(start.view.values, lambda node: node.kind is Kind.MOVE)
-    tokens = (
-        value
-        for node in moves
-        if node.kind is Kind.MOVE
-        for value in node.inputs
-        if value.learned and not value.varying
-    )
-    sums = (
-        node for node in region.spine.scope.nodes if node.name == "add" and node.output.level > region.start.level + 3
-    )
-    added = {value for node in sums for value in node.inputs}  # as opposed to what a norm has made of it
-    token = next((value for value in tokens if value.numel() == start.stream.width and value in added), None)
-    return TensorView((token,), element_numbers(token).view(1, -1)) if token else None
+    """Find a learned token that is joined to the stream here, and that a later sum adds to."""
+    scope = region.spine.scope
+    added: set[Value] = set()  # as opposed to what a norm has made of the token
+    for node in scope.nodes:
+        if node.name == "add" and node.output.level > region.start.level + 3:
+            added.update(node.inputs)
+    for node in scope.downstream(start.view.values, lambda node: node.kind is Kind.MOVE):
+        if node.kind is not Kind.MOVE:
+            continue
+        for value in node.inputs:
+            if value.learned and not value.varying and value.numel() == start.stream.width and value in added:
+                return TensorView((value,), element_numbers(value).view(1, -1))
+    return None
 
 
 def _is_read_later(spine: Spine, start: StreamView, level: int, count: int) -> bool:
-    """Whether the patches go past the block."""
+    """Tell whether the patches go past the block."""
     cut = next((cut for cut in spine.cuts if cut.level > level), spine.main)
     return cut.numel() > count * start.stream.width
 
@@ -118,7 +123,7 @@ def _with(token: TensorView, patches: TensorView) -> TensorView:
 
 
 def _attention(reading: Reading, path: str, start: StreamView, token: TensorView, level: int) -> Branch:
-    """Its `first` is the layer of the keys, whose norm is that of all the tokens."""
+    """Read attention from `token` to all. The branch's `first` is the keys' layer, whose norm takes all the tokens."""
     spine = reading.spine
     first, scores, mixes, after = (spine.products(level + ahead) for ahead in (1, 2, 3, 4))
     count = token.shape[0]
@@ -151,7 +156,7 @@ def _first_rows(layer: Linear, count: int) -> Linear:
 def _block(
     reading: Reading, role: str, start: StreamView, token: TensorView, level: int
 ) -> tuple[TensorView, BlockSpec | None]:
-    """The class token after it."""
+    """Read one class-attention block. Return the class token after it, and its spec if all of it was read."""
     spine = reading.spine
     attention, token = _closed(reading, role, _attention(reading, f"{role}.", start, token, level), start.view, token)
     first = linear_after(token, spine.products(level + 5), spine.scope)
@@ -173,6 +178,9 @@ def _closed(
 
 
 def _has_other_sum(reading: Reading, values: Sequence[Value]) -> bool:
-    """Whether the token takes some skip connection, so that these are meant as blocks and not as a pooling."""
-    later = between(values, [reading.spine.main])
-    return any(node.name == "add" and len({one.level for one in node.inputs if one.varying}) > 1 for node in later)
+    """Tell whether the token takes some skip connection, so that these are meant as blocks and not as a pooling."""
+    for node in between(values, [reading.spine.main]):
+        levels = {value.level for value in node.inputs if value.varying}
+        if node.name == "add" and len(levels) > 1:
+            return True
+    return False

@@ -6,12 +6,13 @@ from itertools import product
 
 import torch
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.measurements import Selection, Tiles
 from vitspec.recovery.part import LOSS, Part
 from vitspec.recovery.reading import Binding, Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import Segment, TensorView, noise, same
+from vitspec.recovery.views import Segment, TensorView
 from vitspec.reference.parts import ChainSpec, PixelLossSpec
 from vitspec.reference.parts.base import IMAGES
 

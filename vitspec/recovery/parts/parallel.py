@@ -24,7 +24,6 @@ from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, between, feeding
 
 KIND = ATTENTION
-_SLOT = "beside.{}."
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +47,9 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     block = f"blocks.{region.blocks_before - (not attends)}"
     paths = _paths(region, block, strands)
     branches = _bodies(region, reading, [f"{block}.{path}" for path in paths], strands)
-    _check_distinct(reading, [f"{block}.{path}{one.name}" for path, one in zip(paths, branches, strict=True)], end)
+    _check_distinct(
+        reading, [f"{block}.{path}{branch.name}" for path, branch in zip(paths, branches, strict=True)], end
+    )
     total = start.view.at(end)
     if not total.is_complete:
         raise Unrecognised("branches side by side that are not added to the stream", end.location)
@@ -63,7 +64,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if reading.taps:
         raise Unrecognised("value residuals in branches side by side", end.location)
     found = [branch.spec for branch in branches if branch.spec]
-    if any(one.residual.placement in ("post", "shared") or one.residual.skip_weight != 1 for one in found):
+    if any(spec.residual.placement in ("post", "shared") or spec.residual.skip_weight != 1 for spec in found):
         reading.give_up(
             Unrecognised("branches side by side, whose sum does not keep the stream as it is", end.location)
         )
@@ -79,46 +80,71 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 
 
 def _has_adapter(region: Region, end: Value, branches: Sequence[BranchSpec]) -> bool:
-    """A second MLP is held to no rule of a block's, unless it keeps them all."""
-    mlps, spine = [one.residual for one in branches if one.name == "mlp"], region.spine
+    """Tell whether a branch is an adapter: a second MLP, which is held to a block's rules only if it keeps them all."""
+    mlps, spine = [branch.residual for branch in branches if branch.name == "mlp"], region.spine
     if len(mlps) < len(branches):
         two_layers = spine.is_linear(end.level + 1) and spine.is_linear(end.level + 2)
         own_mlp_follows = end.level in spine.forks and two_layers and not spine.is_cut(end.level + 1)
         return bool(mlps) and own_mlp_follows
-    return any(one.norm is None or one.branch_weight != 1 for one in mlps)
+    return any(residual.norm is None or residual.branch_weight != 1 for residual in mlps)
 
 
 def _strands(region: Region, end: Value) -> list[_Strand]:
-    """Attentions first. Empty unless each of the last layers ends an attention, an MLP, or one of each."""
+    """List the branches that are added up in `end`, the attentions first.
+
+    The list is empty unless each of the last layers ends an attention, an MLP, or one of each.
+    """
     level, found = region.start.level, []
-    for last in (node for node in feeding(end) if node.output.level > level):
+    for last in feeding(end):
+        if last.output.level <= level:
+            continue
         inputs = feeding(products.activation(last)) if products.is_linear(last) else []
         mixes = [node for node in inputs if is_bilinear(node)]
         first = [node for node in inputs if node.output.level == level + 1 and products.is_linear(node)]
         if not inputs or len(mixes) + len(first) < len(inputs):
             return []
         if mixes:
-            inner = [
-                node for node in between([region.start], [one.output for one in mixes]) if node.kind is Kind.PRODUCT
-            ]
-            by_level = [[node for node in inner if node.output.level == level + ahead] for ahead in range(1, 5)]
-            span = mixes[0].output.level - level
-            scores = [node for node in by_level[1] if is_bilinear(node)]
-            terms = [node for node in by_level[1] if node not in scores]
-            layers = Layers(by_level[0], scores, mixes, [last], terms, mixings=by_level[2 : span - 1])
-            if span not in (3, 4, 5) or not scores or not has_room_for_softmax(layers):
+            layers = _attention_layers(region, mixes, last)
+            if layers is None:
                 return []
-            found.append(_Strand(last, layers, by_level[0]))
-        found += [_Strand(last, None, first)] * bool(first)
+            found.append(_Strand(last, layers, layers.first))
+        if first:
+            found.append(_Strand(last, None, first))
     return sorted(found, key=lambda strand: strand.attention is None)
 
 
+def _attention_layers(region: Region, mixes: Sequence[Node], last: Node) -> Layers | None:
+    """Sort the products between the stream and `mixes` by their level. Return None if they make no attention."""
+    level = region.start.level
+    by_level: dict[int, list[Node]] = {ahead: [] for ahead in (1, 2, 3, 4)}
+    for node in between([region.start], [mix.output for mix in mixes]):
+        if node.kind is Kind.PRODUCT and node.output.level - level in by_level:
+            by_level[node.output.level - level].append(node)
+    span = mixes[0].output.level - level
+    scores = [node for node in by_level[2] if is_bilinear(node)]
+    if span not in (3, 4, 5) or not scores:
+        return None
+    terms = [node for node in by_level[2] if node not in scores]
+    layers = Layers(by_level[1], scores, mixes, [last], terms, mixings=[by_level[ahead] for ahead in range(3, span)])
+    return layers if has_room_for_softmax(layers) else None
+
+
 def _paths(region: Region, block: str, strands: Sequence[_Strand]) -> tuple[str, ...]:
-    """The first of each kind is the block's own, and the others are numbered through the block."""
-    taken = sum(".beside." in name for part in region.parts if part.role == block for name, _ in part.branches)
-    kinds = [strand.attention is None for strand in strands]
-    further = [number for number, kind in enumerate(kinds) if kind in kinds[:number]]
-    return tuple(_SLOT.format(taken + further.index(n)) if n in further else "" for n in range(len(kinds)))
+    """Give each branch its path in the block. The first of each kind is the block's own, and the rest are numbered."""
+    number = 0
+    for part in region.parts:
+        if part.role == block:
+            number += sum(".beside." in name for name, _ in part.branches)
+    paths, kinds = [], set()
+    for strand in strands:
+        is_mlp = strand.attention is None
+        if is_mlp in kinds:
+            paths.append(f"beside.{number}.")
+            number += 1
+        else:
+            paths.append("")
+        kinds.add(is_mlp)
+    return tuple(paths)
 
 
 def _bodies(region: Region, reading: Reading, paths: Sequence[str], strands: Sequence[_Strand]) -> list[Branch]:
@@ -139,7 +165,7 @@ def _bodies(region: Region, reading: Reading, paths: Sequence[str], strands: Seq
 
 
 def _with_one_projection(region: Region, reading: Reading, path: str, attends: _Strand, mlp: _Strand) -> list[Branch]:
-    """The heads and the MLP's hidden features are joined, and one layer ends both. Its bias is the attention's."""
+    """Read an attention and an MLP that one layer ends, on their joined features. Its bias is the attention's."""
     assert attends.attention is not None
     scope, inputs = region.spine.scope, open_attention(region, reading, attends.attention)
     heads, merged = read_attention(reading, f"{path}attn", inputs, attends.attention)
@@ -163,6 +189,7 @@ def _with_one_projection(region: Region, reading: Reading, path: str, attends: _
 
 
 def _check_distinct(reading: Reading, names: Sequence[str], end: Value) -> None:
+    """Check that no two of these branches begin with the same weights."""
     firsts = [
         reading.sources.get(f"{name}.query.weight") or reading.sources.get(f"{name}.fc1.weight") for name in names
     ]

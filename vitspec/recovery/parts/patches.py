@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.copies import read_copies
 from vitspec.recovery.fitting.linear import Misaligned, linear_after, operand_values
@@ -16,7 +17,7 @@ from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source
 from vitspec.recovery.spine import Spine
-from vitspec.recovery.views import Segment, TensorView, labels_of, noise, same
+from vitspec.recovery.views import Segment, TensorView, labels_of
 from vitspec.reference.parts import NormSpec, PatchEmbedSpec, PatchSpec
 from vitspec.results import Location, size_in_words
 from vitspec.tracing import products

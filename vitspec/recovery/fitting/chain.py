@@ -1,6 +1,7 @@
 """From the last block's tokens to one output, as a chain of steps."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -26,7 +27,13 @@ AT_THE_END = (*IN_MLP, "sigmoid", "unit length", "log_softmax", "softmax")
 
 
 class Chain:
-    """The walk from the stream to `end`. `view` is where it stands, with a row for each of `tokens`, or one row."""
+    """The walk from the stream to `end`. `view` is where it stands, with a row for each of `tokens`, or one row.
+
+    It takes the products level by level, and between them whichever of a norm, an activation and a pooling fits. For
+    `self.head(self.norm(x[:, 0]))`, the index narrows `tokens` to [0], and the norm becomes the first step. The pooling
+    is added only when the linear layer needs it, so the steps are (norm, token 0, linear), just as they are for
+    `self.head(self.norm(x)[:, 0])`.
+    """
 
     def __init__(self, reading: Reading, part: str, start: StreamView, end: Sequence[Value]) -> None:
         self.reading, self.part, self.start, self.end = reading, part, start, tuple(end)
@@ -48,7 +55,7 @@ class Chain:
 
     @property
     def prefix(self) -> int:
-        """Where it is not known which token is which, any that are picked out may be of the prefix."""
+        """How many tokens may be of the prefix. Where it is not known which is which, any that are picked out may."""
         is_known = self.start.has_prefix or len(self.tokens or ()) == self.count
         return self.start.stream.prefix if is_known else self.count
 
@@ -84,7 +91,7 @@ class Chain:
                 if self.tokens and len(self.tokens) > 1 and self.levels and len(targets) == 1 and self._is_wider():
                     self._pool(targets)
                 return
-            cuts = [cut for cut in scope.cuts(self.view.values, no_product)]
+            cuts = list(scope.cuts(self.view.values, no_product))
             if not (self._norm(cuts) or self._activation(cuts) or self._pool(cuts)):
                 raise self._unknown(cuts, targets)
 
@@ -107,7 +114,7 @@ class Chain:
                 self.view, self.chosen_at = there[kept], cut.location
 
     def settle(self) -> None:
-        """A single token becomes a pooling step only now, so that a norm comes first however the model orders them."""
+        """Make a pooling step of a single token. It is done late, so that a norm comes first in any spelling."""
         if self.tokens and len(self.tokens) == 1 and self.count > 1:
             part = pooling("token", self.tokens, self.prefix, self.count - self.prefix, self.chosen_at)
             self._add_pool(specs.PoolSpec((part,)), self.chosen_at)
@@ -134,7 +141,8 @@ class Chain:
             segment = Segment(self.view, self.view.at(cut))
             if not segment.arithmetic or not segment.end.is_complete:
                 continue
-            if activation := fit_activation(segment, self.view.shape, AT_THE_END):
+            activation = fit_activation(segment, self.view.shape, AT_THE_END)
+            if activation:
                 if activation.name != "identity":
                     self.settle()
                     self.reading.assign(self.role, segment.arithmetic[-1].location)
@@ -169,7 +177,7 @@ class Chain:
         for cut in whole:
             segment = Segment(self.view, self.view.at(cut))
             softmax = any("softmax" in node.name for node in segment.path)
-            if softmax and isinstance(self.steps[-1] if self.steps else None, specs.DenseSpec):
+            if softmax and self.steps and isinstance(self.steps[-1], specs.DenseSpec):
                 return Faulty(faults.WrongReadout(segment.location, faults.Output.SOFTMAX_ON_OTHER_AXIS))
             if segment.end.is_complete and not segment.is_pointwise and not softmax:
                 longest = Segment(self.view, self.view.at(whole[-1]))
@@ -193,7 +201,8 @@ class Chain:
         self.settle()
         layer = self._linear()
         scores = self.tokens and layer.gives.shape[1] == 1
-        if scores and (end := fit_score_pool(self.reading, self.view, layer, self.scope)):
+        end = fit_score_pool(self.reading, self.view, layer, self.scope) if scores else None
+        if end:
             self.steps.append(specs.ScorePoolSpec(layer.assign(self.reading, f"{self.role}.score"), self._skips(layer)))
             self.levels = [nodes for nodes in self.levels if nodes[0].order > end.values[0].order]
             self.view, self.tokens = end, None
@@ -210,7 +219,7 @@ class Chain:
         self.view = layer.gives
 
     def _skips(self, layer: Linear) -> int:
-        """How many leading tokens a learned pooling leaves out."""
+        """Count the leading tokens that a learned pooling leaves out."""
         skips = self.count - layer.reads.shape[0]
         if self.tokens != list(range(skips, self.count)) or skips > self.prefix:
             raise Unrecognised("attention pooling over part of the patches", layer.location)
@@ -237,9 +246,10 @@ class Chain:
 
 
 def read_readout(chain: Chain) -> tuple[specs.Steps, Tensor]:
-    """The steps, and the place of each element of the model's output in their result."""
+    """Return a readout's steps, and the place of each element of the model's output in their result."""
     (output,) = chain.end
-    if heads := _averaged_heads(chain.view, output):
+    heads = _averaged_heads(chain.view, output)
+    if heads:
         return _read_average(chain, heads)
     chain.walk()
     # After a linear layer the features may be pixels, which a decoder is free to lay out as an image.
@@ -248,7 +258,7 @@ def read_readout(chain: Chain) -> tuple[specs.Steps, Tensor]:
 
 
 def bind(view: TensorView, output: Value, rows: Sequence[int] | None = None, any_layout: bool = False) -> Tensor:
-    """Where each element of `output` lies in the reference's tensor, of which `view` holds `rows`."""
+    """Find where each element of `output` lies in the reference's tensor, of which `view` holds `rows`."""
     label = labels_of(output, view.labels(between(view.values, [output]))) - 1
     width = view.shape[-1]
     if label.min() < 0 or len(label.unique()) % width:
@@ -259,18 +269,24 @@ def bind(view: TensorView, output: Value, rows: Sequence[int] | None = None, any
 
 
 def _averaged_heads(stream: TensorView, output: Value) -> list[tuple[Node, float]]:
-    """The last products of heads that are summed, each with its weight."""
+    """If the output is a weighted sum of several heads, list the last product of each, with its weight."""
     if output.level <= stream.values[0].level:
         return []
-    terms = expand(output, element_numbers(output)).pieces
-    computed = [
-        (piece.origin.node, piece.factor) for piece in terms if isinstance(piece.origin, Value) and piece.origin.varying
-    ]
-    heads = [(node, factor) for node, factor in computed if node and node.kind is Kind.PRODUCT]
-    # A term that another is computed from is a skip connection.
-    chained = any(between([ours.output], [theirs.output]) for ours, _ in heads for theirs, _ in heads)
-    summed = not chained and all(piece.index.min() >= 0 for piece in terms)
-    return sorted(heads, key=lambda head: head[0].order) if summed and len(heads) == len(computed) > 1 else []
+    heads = []
+    for term in expand(output, element_numbers(output)).pieces:
+        if term.index.min() < 0:  # it is joined to the others, and not added
+            return []
+        if isinstance(term.origin, Value) and term.origin.varying:
+            node = term.origin.node
+            if node is None or node.kind is not Kind.PRODUCT:
+                return []
+            heads.append((node, term.factor))
+    if len(heads) < 2:
+        return []
+    for (first, _), (second, _) in product(heads, repeat=2):
+        if between([first.output], [second.output]):  # a term that another is computed from is a skip connection
+            return []
+    return sorted(heads, key=lambda head: head[0].order)
 
 
 def _read_average(whole: Chain, heads: list[tuple[Node, float]]) -> tuple[specs.Steps, Tensor]:
@@ -290,7 +306,8 @@ def _read_average(whole: Chain, heads: list[tuple[Node, float]]) -> tuple[specs.
 
 
 def linear_end(node: Node, scope: Scope) -> Value:
-    """A product's output, once its bias is added."""
-    is_bias = lambda step: step.name == "add" and not all(value.varying for value in step.inputs)  # noqa: E731
-    steps = scope.downstream([node.output], lambda step: step.kind is Kind.MOVE)
-    return next((step.output for step in steps if is_bias(step)), node.output)
+    """Return a product's output, once its bias is added."""
+    for step in scope.downstream([node.output], lambda step: step.kind is Kind.MOVE):
+        if step.name == "add" and not all(value.varying for value in step.inputs):
+            return step.output
+    return node.output

@@ -68,14 +68,20 @@ class _Slab:
 def read_scores(
     queries: TensorView, keys: TensorView, nodes: Sequence[Node], is_first_grid: bool, is_padded: bool
 ) -> Scores:
-    """`queries` and `keys` are the results of the layers that make them, which are mostly one and the same."""
+    """Read which projected columns meet in each head of q·k, and which tokens meet in it.
+
+    `queries` and `keys` are the results of the layers that make them, which are mostly one and the same. Their elements
+    are labelled and followed to the operands of `nodes`. Each matrix product in the batch then shows its tokens and its
+    columns. Products with the same columns are one head, and if each has only some of the tokens, those are windows.
+    With a width of 16 and one layer for q, k and v, the first of two heads meets the columns 0-7 with 16-23.
+    """
     sides = [tuple(dict.fromkeys(products.operands(node)[side] for node in nodes)) for side in (0, 1)]
     is_reversed = queries is not keys and products.rows_shape(nodes[0], 0)[1] != queries.shape[0]
     projected = (keys, queries) if is_reversed else (queries, keys)
     slabs = _slabs(projected, sides, nodes)
     windows = _windows(slabs, queries.shape[0], is_padded) if queries is keys else None
     members = [torch.arange(view.shape[0])[None] if windows is None else windows for view in projected]
-    orders = [one.flatten().argsort() for one in members]
+    orders = [tokens.flatten().argsort() for tokens in members]
     heads: dict[tuple[int, ...], tuple[_Slab, Tensor, list[Tensor]]] = {}
     for slab in slabs:
         columns = (*slab.highs[0].tolist(), *slab.highs[1].tolist())
@@ -88,15 +94,13 @@ def read_scores(
             operands[side][slab.tokens[side]] = slab.wheres[side]
     if len({len(columns) for columns in heads}) > 1:
         raise Unrecognised("heads of different sizes", nodes[0].location)
-    first, second = (
-        Side(
-            TensorView(sides[side], torch.stack([operands[side] for *_, operands in heads.values()], dim=1)),
-            torch.stack([slab.lows[side] for slab, *_ in heads.values()]),
-            torch.stack([slab.highs[side] for slab, *_ in heads.values()]),
-            members[side],
-        )
-        for side in (0, 1)
-    )
+    found = []
+    for side in (0, 1):
+        index = torch.stack([operands[side] for _, _, operands in heads.values()], dim=1)
+        lows = torch.stack([slab.lows[side] for slab, _, _ in heads.values()])
+        highs = torch.stack([slab.highs[side] for slab, _, _ in heads.values()])
+        found.append(Side(TensorView(sides[side], index), lows, highs, members[side]))
+    first, second = found
     index = shared(torch.stack([results for _, results, _ in heads.values()]))
     _check_pairs(index >= 0, nodes[0], is_first_grid)
     view = TensorView(tuple(node.output for node in nodes), index.unflatten(1, members[0].shape))
@@ -106,7 +110,11 @@ def read_scores(
 def read_value_product(
     projected: TensorView, scores: TensorView, members: tuple[Tensor, Tensor], nodes: Sequence[Node]
 ) -> ValueProduct:
-    """`scores` is [heads, windows, one side, the other], with those `members`. `projected` has a row for each key."""
+    """Read which values each attention weight meets, and check that they are those of the weight's own key.
+
+    `scores` is [heads, windows, one side, the other], with those `members`. `projected` has a row for each key. The
+    side that the product sums over holds the keys, so `k @ q.mT` is read just as `q @ k.mT` is.
+    """
     heads, windows, firsts, seconds = scores.shape
     weight_sides = [int(not reads(products.operands(node)[0], scores.values)) for node in nodes]
     pairs = list(zip(nodes, weight_sides, strict=True))
@@ -136,7 +144,7 @@ def read_value_product(
         )
         query_step, key_step = (1, seconds) if swapped else (seconds, 1)
         slabs = zip(label, square * firsts * seconds + query * query_step + 1, key * key_step, strict=True)
-        is_regular = (window == window[:, :1]).all() and all(one.equal(rows + own) for one, rows, own in slabs)
+        is_regular = (window == window[:, :1]).all() and all(slab.equal(rows + own) for slab, rows, own in slabs)
         if not is_regular or (members[not swapped][window[:, :1], key[:, 0]] != tokens).any():
             raise Faulty(faults.MiswiredHeads(node.location, faults.Heads.VALUES_OF_OTHER_TOKENS))
         size, (queries, keys) = columns.shape[-1], (members[swapped], members[not swapped])
@@ -165,14 +173,17 @@ def read_value_product(
 
 
 def shared_heads(key: Side, mix: ValueProduct, location: Location | None) -> tuple[int, int]:
-    """How many heads in a row share their keys, and how many their values."""
+    """Count how many heads in a row share their keys, and how many their values."""
     heads, columns = len(key.low), (key.low[:, 0], mix.columns[:, 0])
-    steps = [heads // len(one.unique()) for one in columns]
+    steps = [heads // len(firsts.unique()) for firsts in columns]
     if steps[0] < steps[1]:
         raise Unrecognised("heads that share their values", location)
-    for step, one, operand in zip(steps, columns, (key.operand, mix.values), strict=True):
-        if torch.equal(one, one[::step].repeat_interleave(step)):
-            if step > 1 and not torch.equal(read := operand.read(), read[:, ::step].repeat_interleave(step, 1)):
+    for step, firsts, operand in zip(steps, columns, (key.operand, mix.values), strict=True):
+        if torch.equal(firsts, firsts[::step].repeat_interleave(step)):
+            if step == 1:
+                continue
+            read = operand.read()
+            if not torch.equal(read, read[:, ::step].repeat_interleave(step, 1)):
                 raise Unrecognised("shared keys or values that are changed for each head", location)
         elif operand is mix.values and steps[0] == steps[1] > 1:
             raise Faulty(faults.MiswiredHeads(location, faults.Heads.VALUES_OF_OTHER_HEADS))
@@ -214,7 +225,10 @@ def _slabs(projected: Sequence[TensorView], sides: Sequence[Sequence[Value]], no
 
 
 def _heads_apart(labels: Sequence[Tensor], widths: Sequence[int]) -> Callable[[int | None, Tensor], Tensor]:
-    """Heads that share their keys may be rows of one product. This gives each its own, in an operand or the result."""
+    """Make the function that gives each head a product of its own, in an operand or (for None) in the result.
+
+    Heads that share their keys may be rows of one product.
+    """
     tokens = [(label[0, :, 0] - 1) // width for label, width in zip(labels, widths, strict=True)]
     for folded in (0, 1):
         ours, theirs = tokens[folded], tokens[1 - folded]
@@ -225,16 +239,16 @@ def _heads_apart(labels: Sequence[Tensor], widths: Sequence[int]) -> Callable[[i
             def apart(side: int | None, tensor: Tensor, rows: Tensor = rows, folded: int = folded) -> Tensor:
                 if side is None and folded:
                     return tensor.mT[:, rows].flatten(0, 1).mT
-                return (
-                    tensor[:, rows].flatten(0, 1) if side in (None, folded) else tensor.repeat_interleave(len(rows), 0)
-                )
+                if side in (None, folded):
+                    return tensor[:, rows].flatten(0, 1)
+                return tensor.repeat_interleave(len(rows), 0)
 
             return apart
     return lambda _, tensor: tensor
 
 
 def _windows(slabs: Sequence[_Slab], count: int, is_padded: bool) -> Tensor | None:
-    """[windows, slots], if each product is of some tokens with themselves, and those sets divide all of them."""
+    """Return [windows, slots], if each product is of some tokens with themselves, and those sets divide them all."""
     found: dict[int, Tensor] = {}
     size = len(slabs[0].tokens[0])
     if size == 1 or (size == count and not is_padded):
@@ -249,7 +263,7 @@ def _windows(slabs: Sequence[_Slab], count: int, is_padded: bool) -> Tensor | No
 
 
 def _rows(projected: TensorView, node: Node, side: int, label: Tensor) -> tuple[Tensor, Tensor]:
-    """An operand's tokens [G, tokens] and columns [G, tokens, size], once it is sure that heads stay within a token."""
+    """Check that heads stay within a token. Return an operand's tokens [G, tokens] and columns [G, tokens, size]."""
     operand, width, label = products.operands(node)[side], projected.shape[1], label - 1
     if label.min() < 0:
         raise Unrecognised("attention over something other than projected tokens", node.location)
@@ -275,7 +289,7 @@ def _rows(projected: TensorView, node: Node, side: int, label: Tensor) -> tuple[
 
 
 def _check_pairs(met: Tensor, node: Node, is_first_grid: bool) -> None:
-    """`met` [heads, tokens, tokens] tells which scores are computed at all."""
+    """Check that every query meets every key. `met` [heads, tokens, tokens] tells which scores are computed."""
     if met.all():
         return
     count = met.shape[1]

@@ -22,7 +22,10 @@ from vitspec.tracing.numbering import serial
 def read_mlp(
     reading: Reading, part: str, first: Linear, nodes: Sequence[Node], scope: Scope, second: Linear | None = None
 ) -> tuple[MlpSpec, Linear]:
-    """`second` is given where `nodes` read more than the MLP's features."""
+    """Read an MLP from its first layer to its second, whose products are `nodes`. Return its spec and that layer.
+
+    `second` is given where `nodes` read more than the MLP's features.
+    """
     low, high = _columns(first.gives, nodes, is_alone=second is None)
     gated = not torch.equal(low, high)
     # Where two columns meet, the label of the higher goes on, so that one stands for the pair.
@@ -41,14 +44,16 @@ def read_mlp(
         cuts = list(local.cuts(hidden.values, lambda node: node.kind in (Kind.MOVE, Kind.POINTWISE)))
         activated = hidden.at(cuts[-1]) if cuts else hidden
         after = Segment(activated, second.reads)
-        if not (fit := fit_norm(reading, after)):
+        fit = fit_norm(reading, after)
+        if not fit:
             raise not_a_norm(reading, after, faults.NormPlace.INSIDE_MLP)
         inner = fit.assign(reading, f"{part}.inner_norm")
     segment = Segment(both, activated)
     activation, swapped = _gate(segment) if gated else (_activation(segment), False)
     location = segment.location if segment.arithmetic else second.location
     reading.measure(Mlp(location, activation, gated))
-    low, high = (high, low) if swapped else (low, high)
+    if swapped:
+        low, high = high, low
     reading.assign(part, first.location)
     reading.assign(f"{part}.activation", location)
     biases = first.assign(reading, f"{part}.fc1", low), gated and first.assign(reading, f"{part}.gate", high)
@@ -56,12 +61,12 @@ def read_mlp(
 
 
 def hidden_features(gives: TensorView, nodes: Sequence[Node]) -> TensorView:
-    """The columns of a first layer that reach `nodes`, which read other features too."""
+    """Return the columns of a first layer that reach `nodes`, which read other features too."""
     return gives[:, _columns(gives, nodes, is_alone=False)[1]]
 
 
 def _columns(gives: TensorView, nodes: Sequence[Node], is_alone: bool) -> tuple[Tensor, Tensor]:
-    """For each hidden feature, the lowest and the highest column of the first layer that make it."""
+    """Return, for each hidden feature, the lowest and the highest column of the first layer that make it."""
     operands = operand_values(nodes)
     path, width = between(gives.values, operands), gives.shape[1]
 
@@ -84,9 +89,11 @@ def _columns(gives: TensorView, nodes: Sequence[Node], is_alone: bool) -> tuple[
 
 
 def _activation(segment: Segment) -> ActivationSpec:
-    if activation := fit_activation(segment, segment.start.shape):
+    activation = fit_activation(segment, segment.start.shape)
+    if activation:
         return activation
-    if name := applied_twice(segment, segment.start.shape):
+    name = applied_twice(segment, segment.start.shape)
+    if name:
         raise Faulty(faults.WrongMlp(segment.arithmetic[-1].location, faults.Layers.ACTIVATION_TWICE, name))
     raise Unrecognised(
         "a non-linearity that is none of GELU (exact, tanh, quick), ReLU, SiLU and tanh", segment.location
@@ -94,14 +101,15 @@ def _activation(segment: Segment) -> ActivationSpec:
 
 
 def _gate(segment: Segment) -> tuple[ActivationSpec, bool]:
-    """The activation, and whether it acts on the higher column of each pair."""
+    """Return the activation of a gated MLP, and whether it acts on the higher column of each pair."""
     other = noise(segment.end.shape, seed=1).abs() + 1
     for swapped in (False, True):
 
         def gate(x: Tensor, other: Tensor = other, swapped: bool = swapped) -> Tensor:
             return segment(torch.cat([other, x] if swapped else [x, other], dim=1)) / other
 
-        if activation := fit_activation(gate, other.shape):
+        activation = fit_activation(gate, other.shape)
+        if activation:
             return activation, swapped
     x, zeros = noise(other.shape), torch.zeros_like(other)
     parts = [segment(torch.cat(pair, dim=1)) for pair in ([x, other], [x, zeros], [zeros, other])]

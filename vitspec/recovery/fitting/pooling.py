@@ -27,16 +27,15 @@ from vitspec.tracing.graph import Kind, Node, Scope, Value
 
 
 def fit_pooling(segment: Segment, tokens: Sequence[int], prefix: int, patches: int) -> PoolSpec | None:
-    """`segment` goes from the rows `tokens` to [parts, width]."""
+    """Fit a token, a mean or a maximum to each part of a stretch from the rows `tokens` to [parts, width]."""
     x = noise(segment.start.shape)
     # In the second probe the prefix tokens win every maximum that they take part in.
     raised = x + 3.0 * (torch.tensor(tokens) < prefix)[:, None]
     probes = [(probe, segment(probe)) for probe in (x, raised)]
     parts = []
     for part in range(segment.end.shape[0]):
-        maxima = ([*tokens], [token for token in tokens if token >= prefix])
-        rows = next((rows for rows in maxima if rows and _is_max(probes, part, tokens, rows)), None)
-        if rows is not None and len(rows) > 1:
+        rows = _rows_of_maximum(probes, part, tokens, prefix)
+        if len(rows) > 1:
             parts.append(pooling("max", rows, prefix, patches, segment.location))
             continue
         weights = _token_weights(segment, part, x)
@@ -56,9 +55,14 @@ def pooling(how: str, rows: Sequence[int], prefix: int, patches: int, location: 
     return Pooling(how, tuple(token for token in rows if token < prefix or not whole), whole)  # type: ignore[arg-type]
 
 
-def _is_max(probes: list[tuple[Tensor, Tensor]], part: int, tokens: Sequence[int], rows: Sequence[int]) -> bool:
-    chosen = torch.isin(torch.tensor(tokens), torch.tensor(rows))
-    return all(same(y[part], x[chosen].amax(0)) for x, y in probes)
+def _rows_of_maximum(probes: list[tuple[Tensor, Tensor]], part: int, tokens: Sequence[int], prefix: int) -> list[int]:
+    """Return all the tokens or else the patches, if this part of each probe's result is their maximum. Else none."""
+    patches = [token for token in tokens if token >= prefix]
+    for rows in (list(tokens), patches):
+        chosen = torch.isin(torch.tensor(tokens), torch.tensor(rows, dtype=torch.long))
+        if rows and all(same(y[part], x[chosen].amax(0)) for x, y in probes):
+            return rows
+    return []
 
 
 def _token_weights(segment: Segment, part: int, x: Tensor) -> Tensor:
@@ -82,7 +86,7 @@ def _check_weights(weights: Tensor, is_patch: Tensor, location: Location | None)
 
 
 def fit_score_pool(reading: Reading, tokens: TensorView, score: Linear, scope: Scope) -> TensorView | None:
-    """The result, if `tokens` are summed with a softmax of their `score` as the weights."""
+    """Return the pooled vector, if `tokens` are summed with a softmax of their `score` as the weights."""
     x = noise(tokens.shape)
     expected = (score.weight.read(reading.weights) @ x.T).softmax(dim=-1) @ x
     for cut in scope.cuts(tokens.values, lambda _: True):
@@ -95,7 +99,10 @@ def fit_score_pool(reading: Reading, tokens: TensorView, score: Linear, scope: S
 def read_attention_pool(
     reading: Reading, part: str, projected: Linear, levels: Sequence[Sequence[Node]], scope: Scope, skips: int
 ) -> tuple[AttentionPoolSpec, TensorView, int]:
-    """`levels` are the products after `projected`. Returns the spec, its result and how many levels it took."""
+    """Read attention from one learned query to the tokens, whose keys and values the layer `projected` makes.
+
+    `levels` are the products after that layer. Returns the spec, its result and how many levels it took.
+    """
     scores, mixes, after = levels
     logits, columns, keys, queries = _pool_scores(projected, scores)
     heads, size = columns.shape
@@ -135,7 +142,7 @@ def read_attention_pool(
 
 
 def _pool_scores(projected: Linear, nodes: Sequence[Node]) -> tuple[TensorView, Tensor, TensorView, Source]:
-    """The scores [heads, 1, keys], the key columns [heads, size], the key operand, and the constant query."""
+    """Return the scores [heads, 1, keys], the key columns [heads, size], the key operand and the constant query."""
     outputs = places([node.output for node in nodes])
     inputs = places(list(dict.fromkeys(products.activation(node) for node in nodes)))
     scores, columns, keys, queries = [], [], [], []

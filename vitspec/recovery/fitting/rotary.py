@@ -20,6 +20,7 @@ from vitspec.reference.parts import AttentionSpec
 from vitspec.reference.parts.attention_steps import RotarySpec
 from vitspec.reference.windows import PADDING
 from vitspec.results import Location
+from vitspec.tracing.graph import Value
 
 ANGLE = 1e-4  # tables are made in float32, from angles of up to a few hundred radians
 
@@ -38,7 +39,7 @@ def is_rotated(side: Side) -> bool:
 
 
 def pair_up(query: Side, key: Side, location: Location | None) -> tuple[Tensor, Tensor, Tensor]:
-    """An order of the places in a head that puts pairs side by side, and the columns of q and of k in that order."""
+    """Order the places in a head so that pairs lie side by side. Also return the columns of q and of k so."""
     lead = query if is_rotated(query) else key
     # Places that are not turned go last, and pair up with each other at an angle of zero.
     still = lead.low == lead.high
@@ -54,7 +55,7 @@ def pair_up(query: Side, key: Side, location: Location | None) -> tuple[Tensor, 
 
 
 def measure_rotation(reading: Reading, segment: Segment, is_learned: bool) -> Rotation:
-    """`segment` goes from [tokens, pairs * 2] to the same, rotated."""
+    """Measure the turn of each pair of features, in a stretch from [tokens, pairs * 2] to the same, rotated."""
     x = noise(segment.start.shape)
     phase = _complex(segment(torch.tensor([1.0, 0.0], dtype=torch.float64).repeat(x.shape[0], x.shape[1] // 2)))
     factor = float(phase.abs().median())
@@ -66,7 +67,8 @@ def measure_rotation(reading: Reading, segment: Segment, is_learned: bool) -> Ro
     phase = phase / factor
     if not is_learned:
         return Rotation(phase, factor, location, Source.constant(phase.real), Source.constant(phase.imag))
-    return Rotation(phase, factor, location, *(_learned(reading, segment, one) for one in (phase.real, phase.imag)))
+    cos, sin = _learned(reading, segment, phase.real), _learned(reading, segment, phase.imag)
+    return Rotation(phase, factor, location, cos, sin)
 
 
 def assign_rotations(
@@ -77,10 +79,15 @@ def assign_rotations(
     turned: Sequence[tuple[Rotation, TensorView]],
     layout: Layout | None,
 ) -> AttentionSpec:
-    """`turned` has the rotation of the queries and that of the keys, each with its operand for all heads."""
+    """Record the rotary positions of an attention, and return its spec with them.
+
+    `turned` has the rotation of the queries and that of the keys, each with its operand for all heads.
+    """
     (query, _), (key, _) = turned
-    phases = [one.phase.unflatten(1, (-1, spec.head_size // 2)) for one in (query, key)]
-    phases = [one.repeat_interleave(spec.heads // one.shape[1], 1).flatten(1) for one in phases]
+    phases = []
+    for rotation in (query, key):
+        by_head = rotation.phase.unflatten(1, (-1, spec.head_size // 2))
+        phases.append(by_head.repeat_interleave(spec.heads // by_head.shape[1], 1).flatten(1))
     location, prefix = query.location or key.location, start.stream.prefix
     if len(query.phase) != len(key.phase) or (layout and spec.windows and _sees_unknown(layout)):
         raise Unrecognised("rotary positions on keys whose places are not known", location)
@@ -108,22 +115,32 @@ def _sees_unknown(layout: Layout) -> bool:
 
 
 def _learned(reading: Reading, segment: Segment, wanted: Tensor) -> Source:
-    """The cosines or the sines, among the tables that the features are multiplied by."""
+    """Find the cosines or the sines among the tables that the features are multiplied by."""
+    for table in _multiplied_tables(segment, wanted):
+        if same(table.read(reading.weights) + 2, wanted + 2):
+            if table.fixed is None or same(table.fixed + 2, table.fixed.round() + 2):
+                return table
+            break
+    raise Unrecognised("learned angles that turn the queries or keys in an unknown way", segment.location)
 
-    def tables() -> Iterator[Source]:
-        for constant in segment.constants("mul"):
-            is_complex = constant.value.is_complex()
-            parts = [computed(part, [constant.value]) for part in (torch.real, torch.imag)] if is_complex else []
-            for index in (constant.index[:, 0::2], constant.index[:, 1::2]):
-                for value in [part.pieces[0].origin for part in parts] or [constant.value]:
-                    assert not isinstance(value, str)
-                    still = Source.constant(torch.where(index < 0, wanted, 0))  # of the tokens that are not turned
-                    yield from (expand(value, index) * sign + still for sign in (1, -1) if index.max() >= 0)
 
-    found = next((one for one in tables() if same(one.read(reading.weights) + 2, wanted + 2)), None)
-    if found is None or (found.fixed is not None and not same(found.fixed + 2, found.fixed.round() + 2)):
-        raise Unrecognised("learned angles that turn the queries or keys in an unknown way", segment.location)
-    return found
+def _multiplied_tables(segment: Segment, wanted: Tensor) -> Iterator[Source]:
+    """Yield, with either sign, what multiplies the first and the second feature of each pair."""
+    for constant in segment.constants("mul"):
+        values = [constant.value]
+        if constant.value.is_complex():
+            values = []
+            for take in (torch.real, torch.imag):
+                origin = computed(take, [constant.value]).pieces[0].origin
+                assert isinstance(origin, Value)
+                values.append(origin)
+        for index in (constant.index[:, 0::2], constant.index[:, 1::2]):
+            if index.max() < 0:
+                continue
+            still = Source.constant(torch.where(index < 0, wanted, 0))  # of the tokens that are not turned
+            for value in values:
+                for sign in (1, -1):
+                    yield expand(value, index) * sign + still
 
 
 def _undo(reading: Reading, operand: TensorView, phase: Tensor) -> None:
@@ -146,11 +163,16 @@ def _unturn(pairs: Tensor, phase: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _turning_axes(plane: Tensor) -> str:
-    """The axes that turn the pairs, in the order of their first use."""
+    """Name the axes that turn the pairs, in the order of their first use."""
     names = ("frames", "rows", "columns")[1 - plane.ndim :]
     turns = torch.stack([(plane.diff(dim=axis).abs().flatten(0, -2) > 1e-9).any(0) for axis in range(len(names))])
-    used = ([name for name, does in zip(names, pair, strict=True) if does] for pair in turns.T.tolist())
-    words = ("both axes" if len(some) == len(names) == 2 else " and ".join(some) for some in used if some)
+    words = []
+    for pair in turns.T.tolist():
+        turning = [name for name, does in zip(names, pair, strict=True) if does]
+        if len(turning) == len(names) == 2:
+            words.append("both axes")
+        elif turning:
+            words.append(" and ".join(turning))
     return " then ".join(dict.fromkeys(words)) or "none"
 
 

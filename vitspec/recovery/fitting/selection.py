@@ -21,7 +21,7 @@ def whole_table(
     read: Callable[[], tuple[Tensor, Source]],
     location: Location | None,
 ) -> Source:
-    """The positions [patches, width] of all places. `read` gives the places that are kept, and their positions.
+    """Find the positions [patches, width] of all places. `read` gives the places that are kept, and their positions.
 
     The draw is replaced by others that keep each place in turn.
     """
@@ -31,7 +31,8 @@ def whole_table(
         with _drawing(reading, draws, first):
             kept, table = read()
         ours, theirs = whole.read(reading.weights)[kept], table.read(reading.weights)
-        if len(wrong := (is_known[kept] & (ours != theirs).any(1)).nonzero()):
+        wrong = (is_known[kept] & (ours != theirs).any(1)).nonzero()
+        if len(wrong):
             raise Faulty(faults.PositionByDraw(location, int(kept[wrong[0]])))
         whole = whole + _at_places(table[~is_known[kept]], kept[~is_known[kept]], count)
         is_known[kept] = True
@@ -50,7 +51,7 @@ def _at_places(rows: Source, places: Tensor, count: int) -> Source:
 
 @contextmanager
 def _drawing(reading: Reading, draws: Sequence[Node], first: int) -> Iterator[None]:
-    """The trace's indices, had each draw come out in rising order from its `first` element on."""
+    """Give the trace, for a while, the indices it would have if each draw rose from its `first` element on."""
     given = {node.output: node.output.tensor.sort().values.roll(first, -1) for node in draws}
     chosen = [node.output for node in reading.trace.nodes if node.output.random and not node.output.varying]
     values = [*given, *(value for node in between(given, chosen) for value in node.outputs)]

@@ -36,7 +36,14 @@ class SoftmaxFit:
 def read_softmax(
     reading: Reading, segment: Segment, keys: Tensor | None = None, may_be_single: bool = False
 ) -> SoftmaxFit:
-    """`segment` goes from scores to weights, both [heads, queries, keys]. In windows, `keys` gives their places."""
+    """Fit softmax(factor * scores + bias) to a stretch from scores to weights, both [heads, queries, keys].
+
+    At scores of zero the weights show the bias alone, and a masked key has none. On noise, the log of their ratio to
+    those is linear in the scores, and its slope is the factor. So `(scores / 8).masked_fill(mask, -inf).softmax(-1)`
+    gives the factor 0.125, no bias, and the mask's complement as what is allowed.
+
+    In windows, `keys` gives the places of the keys.
+    """
     temperature = _temperature(reading, segment)
     own = temperature.read(reading.weights)[:, None, None] if temperature else 1.0
     if segment.start.index.numel() > _MANY_SCORES:
@@ -52,11 +59,7 @@ def read_softmax(
         scores /= abs(factor)
         weights = segment(scores / own)
         factor = _slope(scores, weights, at_rest, allowed)
-    fits = (
-        same(seen, rest.log().add_(own, alpha=factor).softmax(-1))
-        for seen, rest, own in _some_heads(weights, at_rest, scores)
-    )
-    if not math.isfinite(factor) or not all(fits):
+    if not math.isfinite(factor) or not _is_softmax(weights, at_rest, scores, factor):
         twice = sum("softmax" in node.name for node in segment.path) > 1
         how = faults.Weights.SOFTMAX_TWICE if twice else faults.Weights.OTHER_FUNCTION
         raise Faulty(faults.NoSoftmax(_softmax_line(segment), how))
@@ -65,9 +68,17 @@ def read_softmax(
     return SoftmaxFit(factor, temperature, bias, allowed)
 
 
+def _is_softmax(weights: Tensor, at_rest: Tensor, scores: Tensor, factor: float) -> bool:
+    for some_weights, some_at_rest, some_scores in _some_heads(weights, at_rest, scores):
+        if not same(some_weights, some_at_rest.log().add_(some_scores, alpha=factor).softmax(-1)):
+            return False
+    return True
+
+
 def _some_heads(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """A few heads of each at a time. With many tokens, each temporary for all of them would take as much as a block."""
-    return zip(*(one.split(max(_MOST_AT_ONCE // maps[0][0].numel(), 1)) for one in maps), strict=True)
+    """Yield a few heads of each map at a time. With many tokens, a temporary for all would take as much as a block."""
+    heads = max(_MOST_AT_ONCE // maps[0][0].numel(), 1)
+    return zip(*(tensor.split(heads) for tensor in maps), strict=True)
 
 
 def _temperature(reading: Reading, segment: Segment) -> Source | None:
@@ -91,7 +102,7 @@ def _is_per_head(factor: Constant) -> bool:
 
 
 def overflows_at(softmax: Softmax, spread: float) -> Node | None:
-    """The operator at which the weights stop being finite, for logits of that spread."""
+    """Find the operator at which the weights stop being finite, for logits of that spread."""
     segment, scores = softmax.segment, noise(softmax.segment.start.shape)
     scores[:, 0] -= 4  # rows that are all far below zero underflow to 0/0, which is the same fault
     scores *= spread / (softmax.factor or 1)
@@ -101,7 +112,7 @@ def overflows_at(softmax: Softmax, spread: float) -> Node | None:
 
 
 def scaling_line(nodes: Iterable[Node]) -> Location | None:
-    """The first multiplication by a plain number."""
+    """Find the line of the first multiplication by a plain number."""
     for node in sorted(nodes, key=lambda node: node.order):
         if node.name in ("mul", "div") and any(scalar(arg) not in (None, 1.0) for arg in node.args):
             return node.location
@@ -109,12 +120,16 @@ def scaling_line(nodes: Iterable[Node]) -> Location | None:
 
 
 def _slope(scores: Tensor, weights: Tensor, at_rest: Tensor, allowed: Tensor) -> float:
-    """The factor that fits best. Some of the queries tell it to the last digit; the caller holds all of them to it."""
+    """Fit the factor. Some of the queries tell it to the last digit, and the caller holds all of them to it."""
     step = min(max(scores.numel() // _ENOUGH_SCORES, 1), max(scores.shape[1] // _ENOUGH_QUERIES, 1))
-    scores, weights, at_rest, allowed = (one[:, ::step] for one in (scores, weights, at_rest, allowed))
+    scores, weights, at_rest, allowed = (tensor[:, ::step] for tensor in (scores, weights, at_rest, allowed))
     usable = allowed & (weights > 1e-300)
-    x, y = (torch.where(usable, one, 0) for one in (scores, (weights / at_rest).log()))
-    x, y = (torch.where(usable, one - one.sum(-1, keepdim=True) / usable.sum(-1, keepdim=True), 0) for one in (x, y))
+
+    def centred(tensor: Tensor) -> Tensor:
+        kept = torch.where(usable, tensor, 0)
+        return torch.where(usable, kept - kept.sum(-1, keepdim=True) / usable.sum(-1, keepdim=True), 0)
+
+    x, y = centred(scores), centred((weights / at_rest).log())
     return float((x * y).sum() / (x * x).sum())
 
 
@@ -149,7 +164,7 @@ def _softmax_line(segment: Segment) -> Location | None:
 
 
 def _bias(reading: Reading, segment: Segment, at_rest: Tensor, allowed: Tensor, factor: float) -> Source | None:
-    """The added table that explains the weights at equal scores, if it is more than a mask."""
+    """Find the added table that explains the weights at equal scores, if it is more than a mask."""
     added = [constant for constant in segment.constants("add") if constant.value.stored]
     if not any(constant.value.learned for constant in added):
         if all(same(rest, own / own.sum(-1, True, dtype=rest.dtype)) for rest, own in _some_heads(at_rest, allowed)):
@@ -165,6 +180,6 @@ def _bias(reading: Reading, segment: Segment, at_rest: Tensor, allowed: Tensor, 
 
 
 def is_causal(visible: Tensor) -> bool:
-    return visible.shape[0] == visible.shape[1] and visible.sum(1).sort().values.tolist() == [
-        *range(1, len(visible) + 1)
-    ]
+    """Tell whether one query sees a single key, another two, and so on up to all of them."""
+    counts = visible.sum(1).sort().values.tolist()
+    return visible.shape[0] == visible.shape[1] and counts == list(range(1, len(visible) + 1))

@@ -18,7 +18,10 @@ from vitspec.reference import parts as specs
 def merged_cells(
     ledger: Ledger, view: TensorView, number: int, token: Tensor, channel: Tensor
 ) -> tuple[int, Tensor, Tensor]:
-    """Each row holds several tokens side by side."""
+    """Read rows that hold several tokens side by side as a merger of cells.
+
+    Returns the number of the merged map, the row of each of its tokens, and the column of each of its channels.
+    """
     stream, location = ledger[number], moved_at(view)
     count, met = token.shape[1] // stream.width, token[token != NONE].unique()
     is_whole = token.shape[1] % stream.width == 0 and (torch.bincount(channel) == count).all()
@@ -49,7 +52,7 @@ def merged_cells(
 
 
 def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
-    """A column holds different channels in different rows: a token is dealt out over several, or they are scrambled."""
+    """Read columns that hold different channels in different rows: each token is dealt out over a cell."""
     number, token, channel = ledger.decode(view)
     source, (count, width) = int(number.max()), view.shape
     stream, location = ledger[source], moved_at(view)
@@ -77,7 +80,7 @@ def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
 
 
 def cell_numbers(grid: Sequence[int], cell: Sequence[int]) -> Tensor:
-    """For each patch, row by row, the cell that it lies in."""
+    """Number the cell that each patch lies in, row by row."""
     number = torch.zeros(math.prod(grid), dtype=torch.long)
     for place, side, size in zip(torch.unravel_index(torch.arange(len(number)), tuple(grid)), grid, cell, strict=True):
         number = number * -(-side // size) + place // size
@@ -85,7 +88,7 @@ def cell_numbers(grid: Sequence[int], cell: Sequence[int]) -> Tensor:
 
 
 def _slot_numbers(grid: Sequence[int], cell: Sequence[int]) -> Tensor:
-    """For each patch, its place within its cell."""
+    """Number the place of each patch within its cell."""
     number = torch.zeros(math.prod(grid), dtype=torch.long)
     for place, size in zip(torch.unravel_index(torch.arange(len(number)), tuple(grid)), cell, strict=True):
         number = number * size + place % size
@@ -93,6 +96,6 @@ def _slot_numbers(grid: Sequence[int], cell: Sequence[int]) -> Tensor:
 
 
 def _cell_shapes(grid: Sequence[int], count: int) -> list[tuple[int, ...]]:
-    """Only the squarest: a plain reshape joins a run along one row, which is a cell of a kind too."""
+    """List only the squarest cells of `count` tokens: a plain reshape joins a run in one row, a cell of a kind too."""
     cells = [cell for cell in product(range(1, count + 1), repeat=len(grid)) if math.prod(cell) == count]
     return [cell for cell in cells if max(cell) == min(map(max, cells))]

@@ -14,11 +14,12 @@ class Held:
 
 
 def moved_at(view: TensorView) -> Location | None:
-    """Of the lines that have only moved elements since they were computed: the one that drops some, or the last."""
+    """Of the lines that only move elements since they were computed, find one that drops some, or else the last."""
     value = view.values[-1]
-    while (
-        value.node and value.node.kind is Kind.MOVE and (earlier := [one for one in value.node.inputs if one.varying])
-    ):
+    while value.node and value.node.kind is Kind.MOVE:
+        earlier = [operand for operand in value.node.inputs if operand.varying]
+        if not earlier:
+            break
         if earlier[0].numel() > value.numel():
             return value.location
         value = earlier[0]

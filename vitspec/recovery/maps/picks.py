@@ -22,6 +22,7 @@ from vitspec.tracing.graph import Kind
 def chosen_tokens(
     ledger: Ledger, view: TensorView, number: int, token: Tensor, grid: Sequence[int]
 ) -> tuple[int, Tensor]:
+    """Read rows that each hold one token of a map. Return the map that they make, and the row of each token in it."""
     stream, location = ledger[number], moved_at(view)
     tokens, rows = token.sort(stable=True)
     if tokens[0] == tokens[-1]:
@@ -41,14 +42,14 @@ def chosen_tokens(
         return number, rows
     if not ledger.start.has_grid:
         raise Unrecognised("tokens that are picked out, or copied", location)
-    return _repeated(ledger, number, token - stream.prefix, grid, location) or (
-        _box(ledger, number, tokens, location),
-        rows,
-    )
+    repeated = _repeated(ledger, number, token - stream.prefix, grid, location)
+    if repeated:
+        return repeated
+    return _box(ledger, number, tokens, location), rows
 
 
 def restored_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor, channel: Tensor) -> Held:
-    """The kept patches among copies of a mask token."""
+    """Read the kept patches back in their places, among copies of a mask token."""
     kept, stream, location = ledger.start.kept, ledger[number], moved_at(view)
     assert kept is not None
     rows, is_blank = token[:, 0], token[:, 0] == NONE
@@ -73,7 +74,7 @@ def restored_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor
 def _repeated(
     ledger: Ledger, number: int, token: Tensor, grid: Sequence[int], location: Location | None
 ) -> tuple[int, Tensor] | None:
-    """Upsampling by copies, row by row."""
+    """Read upsampling by copies, row by row. Return None if the tokens are no such copies."""
     stream = ledger[number]
     factor = round((len(token) / stream.patches) ** (1 / len(stream.grid)))
     fine = tuple(side * factor for side in stream.grid)
@@ -87,7 +88,7 @@ def _repeated(
 
 
 def _box(ledger: Ledger, number: int, tokens: Tensor, location: Location | None) -> int:
-    """A crop, or every n-th row and column."""
+    """Read the picked tokens as a crop, or as every n-th row and column."""
     grid = ledger[number].grid
     lines = [place.unique() for place in torch.unravel_index(tokens, grid)]
     steps = [line.diff().unique().tolist() or [1] for line in lines]
@@ -97,18 +98,20 @@ def _box(ledger: Ledger, number: int, tokens: Tensor, location: Location | None)
     after = tuple(int(line[-1]) + 1 - side for line, side in zip(lines, grid, strict=True))
     if any(before + after):
         number = ledger.add(specs.PadSpec(before, after), number, location=location)
-    if (stride := tuple(step[0] for step in steps)) == (ones := (1,) * len(grid)):
+    stride, ones = tuple(step[0] for step in steps), (1,) * len(grid)
+    if stride == ones:
         return number
     spec = specs.MapPoolSpec("avg", tuple(map(len, lines)), ones, stride, (0,) * len(grid))
     return ledger.add(spec, number, location=location)
 
 
 def _drawn_at(view: TensorView) -> Location | None:
-    """The line that moves the tokens by a random index."""
+    """Find the line that moves the tokens by a random index."""
     pending = list(view.values)
     while pending:
-        if (node := pending.pop().node) and node.kind is Kind.MOVE:
-            if any(one.random and not one.varying for one in node.inputs):
+        node = pending.pop().node
+        if node and node.kind is Kind.MOVE:
+            if any(value.random and not value.varying for value in node.inputs):
                 return node.location
-            pending += [one for one in node.inputs if one.varying]
+            pending += [value for value in node.inputs if value.varying]
     return view.location

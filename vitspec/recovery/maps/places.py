@@ -23,16 +23,22 @@ from vitspec.tracing.graph import Value
 
 
 def readings(ledger: Ledger, value: Value) -> Iterator[Held]:
-    """For a step that does not say which axis holds the channels: each way to read its operand, the plainest first."""
+    """Yield each way to read an operand whose step does not say which axis holds the channels, the plainest first."""
     whole, problems, found = TensorView.whole(value), [], False
     number, token, channel = ledger.decode(whole)
-    if (first := int(number.min())) == number.max() != NONE:
+    first = int(number.min())
+    if first == number.max() != NONE:
         stream, place = ledger[first], (token * ledger[first].width + channel).flatten()
         if len(place) == stream.tokens * stream.width and torch.bincount(place).max() == 1:
             found = True
             index = torch.empty_like(place).index_put((place,), whole.index.flatten())
             yield Held(first, TensorView((value,), index.view(stream.tokens, -1)))
-    for axis in dict.fromkeys((value.ndim - 1, 1)) if value.ndim > 1 else ():
+    channel_axes = []
+    if value.ndim > 1:
+        channel_axes.append(value.ndim - 1)
+    if value.ndim > 2:
+        channel_axes.append(1)
+    for axis in channel_axes:
         index = whole.index.movedim(axis, -1)
         try:
             held = as_rows(ledger, TensorView((value,), index.reshape(-1, index.shape[-1])), index.shape[1:-1])
@@ -54,7 +60,7 @@ def _is_scrambled(problem: Unrecognised) -> bool:
 
 
 def as_map(ledger: Ledger, view: TensorView) -> int:
-    """For a step that takes [channels, *grid], in that order."""
+    """Return the number of the map that a step takes as [channels, *grid], in that order."""
     grid, number = view.shape[1:], ledger.decode(view[0])[0]
     if not ledger.start.has_grid or number.max() == NONE or len(grid) != len(ledger[int(number.max())].grid):
         raise Unrecognised("a step on a map, where the tokens' places are not known", view.location)
@@ -81,7 +87,7 @@ def as_map(ledger: Ledger, view: TensorView) -> int:
 
 
 def in_order(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> int:
-    """The map that has the rows and the columns of `view` just as they are."""
+    """Return the number of the map that has the rows and the columns of `view` just as they are."""
     held = as_rows(ledger, view, grid)
     corner = view.index[0, 0]
     rows, columns = view.index[:, 0] - corner, view.index[0] - corner
@@ -95,13 +101,20 @@ def in_order(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> int:
 
 
 def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
-    """For a step that takes each row of `view` for a token. `grid` is how the model lays the rows out, if it does."""
+    """Find the map of which a step takes each row of `view` for a token.
+
+    Each element is traced to its map, its token and its channel. Rows that hold several tokens are a merger, rows of
+    constants are prefix or mask tokens, and columns from several maps are a join. Each becomes a step in the ledger.
+    `grid` is how the model lays the rows out, if it does.
+    """
     number, token, channel = ledger.decode(view)
     if ledger.start.kept is not None and (number == NONE).all(1).any() and number.max() != NONE:
         return restored_tokens(ledger, view, int(number.max()), token, channel)
     is_new = (number == NONE).all(1)
-    if is_new.any() and not is_new.all() and (joined := _with_prefix(ledger, view, is_new)):
-        return joined
+    if is_new.any() and not is_new.all():
+        joined = _with_prefix(ledger, view, is_new)
+        if joined:
+            return joined
     source, column = number.amax(0), channel.amax(0)
     if source.min() == NONE or (number == NONE).all(1).any():
         raise Unrecognised("tokens or channels that are joined by constants", view.location)
@@ -109,26 +122,25 @@ def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
     if not ((number == source) | (number == NONE)).all():
         return _joined_tokens(ledger, view, number) if is_steady.all() else spread_cells(ledger, view, grid)
     pieces = []
-    for one in dict.fromkeys(source.tolist()):
-        own = (source == one).nonzero().flatten()
+    for origin in dict.fromkeys(source.tolist()):
+        own = (source == origin).nonzero().flatten()
         if is_steady[own].all():
-            pieces += [
-                _from_one_map(ledger, view, one, token, some, column, grid) for some in _apart(ledger[one], token, own)
-            ]
+            for columns in _apart(ledger[origin], token, own):
+                pieces.append(_from_one_map(ledger, view, origin, token, columns, column, grid))
         else:
             pieces.append((spread_cells(ledger, view[:, own], grid).number, torch.arange(len(token)), own))
     numbers, orders, columns_of = zip(*pieces, strict=True)
     order = max(orders, key=len)
     if any(len(other) > 1 and not torch.equal(other, order) for other in orders):
         raise Faulty(faults.Misplaced(moved_at(view), faults.Move.JOINED))
-    found = (
-        numbers[0] if len(numbers) == 1 else ledger.add(specs.JoinSpec("channels"), *numbers, location=view.location)
-    )
+    found = numbers[0]
+    if len(numbers) > 1:
+        found = ledger.add(specs.JoinSpec("channels"), *numbers, location=view.location)
     return Held(found, view[order][:, torch.cat(columns_of)])
 
 
 def _with_prefix(ledger: Ledger, view: TensorView, is_new: Tensor) -> Held | None:
-    """Learned tokens that join the patches of a stream which has had no prefix."""
+    """Read learned tokens that join the patches of a stream which has had no prefix."""
     if ledger.start.stream.prefix or len(view.values) > 1 or not ledger.is_between_blocks:
         return None
     patches = as_rows(ledger, view[~is_new])
@@ -142,15 +154,16 @@ def _with_prefix(ledger: Ledger, view: TensorView, is_new: Tensor) -> Held | Non
 
 
 def _apart(stream: Stream, token: Tensor, columns: Tensor) -> list[Tensor]:
-    """The columns that hold patches, and those in which one token of the prefix goes to every row."""
+    """Part the columns that hold patches from those in which one token of the prefix goes to every row."""
     is_shared = (token[:, columns].amax(0) < stream.prefix) & (token[:, columns] == token[:1, columns]).all(0)
-    return sorted((one for one in (columns[~is_shared], columns[is_shared]) if len(one)), key=lambda one: int(one[0]))
+    groups = [group for group in (columns[~is_shared], columns[is_shared]) if len(group)]
+    return sorted(groups, key=lambda group: int(group[0]))
 
 
 def _from_one_map(
     ledger: Ledger, view: TensorView, number: int, token: Tensor, columns: Tensor, channel: Tensor, grid: Sequence[int]
 ) -> tuple[int, Tensor, Tensor]:
-    """The map that these columns hold, the row of each of its tokens, and the column of each of its channels."""
+    """Return the map that these columns hold, the row of each of its tokens, and the column of each channel."""
     token, channel = token[:, columns], channel[columns]
     if not (token == token[:, :1]).all():
         found, rows, order = merged_cells(ledger, view, number, token, channel)
@@ -163,10 +176,10 @@ def _from_one_map(
 
 
 def _joined_tokens(ledger: Ledger, view: TensorView, number: Tensor) -> Held:
-    """Prefix tokens and patches that have gone different ways."""
+    """Read prefix tokens and patches that have gone different ways, and are joined again."""
     if not (number == number[:, :1]).all():
         raise Unrecognised("a layer that reads pieces of several maps at once", view.location)
-    parts = [as_rows(ledger, view[number[:, 0] == one]) for one in dict.fromkeys(number[:, 0].tolist())]
+    parts = [as_rows(ledger, view[number[:, 0] == origin]) for origin in dict.fromkeys(number[:, 0].tolist())]
     *prefix, patches = sorted(parts, key=lambda held: ledger[held.number].patches > 0)
     is_alike = all(torch.equal(held.view.index[0].argsort(), patches.view.index[0].argsort()) for held in prefix)
     if not is_alike or any(ledger[held.number].patches for held in prefix):
@@ -193,7 +206,7 @@ def _channels(channels: Tensor) -> specs.ChannelsSpec:
 
 
 def laid(value: Value) -> TensorView:
-    """A map [1, channels, *grid] without its batch axis."""
+    """Return a map [1, channels, *grid] without its batch axis."""
     if value.shape[0] != 1:
         raise Unrecognised("a step on several maps of one image at once", value.location)
     return TensorView((value,), element_numbers(value)[0])

@@ -41,7 +41,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 
 
 def read_dense_output(region: Region, reading: Reading, number: int, name: str) -> Part:
-    """`region` is where the last block ends."""
+    """Read an output as steps on the maps of any blocks. `region` is where the last block ends."""
     role, output = f"readouts.{number}", reading.trace.outputs[name]
     start = region.last_known.at(earliest(region.last_known.view))
     taps = {stage: tap.at(earliest(tap.view)) for stage, tap in region.taps.items()}
@@ -68,7 +68,10 @@ def read_dense_output(region: Region, reading: Reading, number: int, name: str) 
 
 
 def past_a_merger(read: Callable[[], Part | None], faulty: Faulty) -> Part:
-    """To a chain, a norm of merged tokens looks like one across tokens. Raises `faulty` unless that explains it."""
+    """Return what `read` gives if a merger explains a norm's fault, and else raise the fault.
+
+    To a chain, a norm of merged tokens looks like one across tokens.
+    """
     with suppress(Unrecognised):
         part = read() if isinstance(faulty.fault, faults.WrongNorm) else None
         if part and any(isinstance(step, specs.MergeSpec) for step in specs.walk(part.spec)):
@@ -77,18 +80,15 @@ def past_a_merger(read: Callable[[], Part | None], faulty: Faulty) -> Part:
 
 
 def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], output: Value) -> None:
-    """For an output that a chain gives. `patches` has the one that each element comes from, counted from 0."""
+    """Check that a chain's output has each patch in its place. `patches` has the patch of each element, from 0."""
     rank, shape, returned = len(grid), patches.shape[1:], patches.unique()
     if len(returned) == math.prod(grid) and returned[0] < 0:
         raise Faulty(faults.Misplaced(moved_at(TensorView.whole(output)), faults.Move.PREFIX_RETURNED))
     if len(shape) != rank + 1 or rank < 2 or len(patches) > 1:
         return
-    if any(
-        patches.movedim(axis, 0).flatten(1).diff().abs().max() == 0
-        for axis in range(1, rank + 2)
-        if patches.shape[axis] < patches.numel()
-    ):
-        return  # one axis lists the tokens
+    for axis in range(1, rank + 2):
+        if patches.shape[axis] < patches.numel() and patches.movedim(axis, 0).flatten(1).diff().abs().max() == 0:
+            return  # this axis lists the tokens
     is_map = False
     for plane in (patches[0], patches[0].movedim(-1, 0)):
         for sides in dict.fromkeys((grid, grid[::-1])):
@@ -103,7 +103,7 @@ def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], outpu
 
 
 def _as_output(ledger: Ledger, output: Value) -> tuple[int, TensorView]:
-    """A map that is returned must have each token in its place too, with its channels first, last or left out."""
+    """Find the map that is returned, with its channels first, last or left out, and each token in its place."""
     held, rank = next(readings(ledger, output)), len(ledger.start.stream.grid)
     stream, shape = ledger[held.number], tuple(output.shape[1:])
     if stream.tokens == 1 or stream.prefix or not (len(shape) == rank + 1 or (stream.width, len(shape)) == (1, rank)):
@@ -112,5 +112,6 @@ def _as_output(ledger: Ledger, output: Value) -> tuple[int, TensorView]:
     is_last = (
         shape == (*stream.grid, stream.width) and (ledger.decode(TensorView((output,), index[..., 0]))[2] == 0).all()
     )
-    index = index.movedim(-1, 0) if is_last else index
+    if is_last:
+        index = index.movedim(-1, 0)
     return as_map(ledger, TensorView((output,), index)), TensorView((output,), index.flatten(1).T)

@@ -20,13 +20,17 @@ _EPS = (None, 1e-6, 1e-5)  # of a patch's standardised pixels
 
 
 def read_loss(reading: Reading, parts: Sequence[Part], main: Part, number: int, name: str) -> Part:
-    """The main readout once more, and then the loss."""
+    """Read an output as the main readout once more, followed by a loss on the pixels of the removed patches."""
     output, image = reading.trace.outputs[name], parts[0].start
-    found = [one for part in parts for one in part.reading.measurements]
-    tiles, drawn = (next((one for one in found if isinstance(one, kind)), None) for kind in (Tiles, Selection))
+    tilings: list[Tiles] = []
+    draws: list[Selection] = []
+    for part in parts:
+        tilings += part.reading.measured(Tiles)
+        draws += part.reading.measured(Selection)
     unknown = Unrecognised(f"an output, `{name}`, that is no known loss", output.location)
-    if not (isinstance(tiles, Tiles) and isinstance(drawn, Selection) and image and main.end and main.start):
+    if not (tilings and draws and image and main.end and main.start):
         raise unknown
+    tiles, drawn = tilings[0], draws[0]
     stream, predicted = main.end.stream, main.end.view
     if (
         not isinstance(main.spec, ChainSpec)

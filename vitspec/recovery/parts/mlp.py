@@ -65,7 +65,7 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
 
 
 def _ends_blocks(region: Region, count: int) -> bool:
-    """Whether the last attention lies behind, and the next layer takes the first tokens and is skipped."""
+    """Tell whether the last attention lies behind, and the next layer takes the first tokens and is skipped."""
     operand, stream, fork = products.activation(region.products(1)[0]), region.last_known.view, region.fork
     if fork is None or region.next_fork or not region.follows_part:
         return False
@@ -75,7 +75,7 @@ def _ends_blocks(region: Region, count: int) -> bool:
 def _convolution(
     reading: Reading, role: str, start: StreamView, hidden: TensorView, node: Node
 ) -> tuple[ConvSpec, TensorView]:
-    """One that keeps the grid and the width, right after the first layer."""
+    """Read a convolution right after the MLP's first layer. It must keep the grid and the width."""
     end, stream = linear_end(node, reading.spine.scope), replace(start.stream, width=hidden.shape[1])
     ledger = read_maps(reading, replace(start, view=hidden, stream=stream), [end])
     last = ledger.maps[-1]

@@ -19,7 +19,12 @@ KIND = NECK
 
 def recognise(region: Region, reading: Reading) -> Part | None:
     fork, start = region.next_fork, region.stream
-    if fork is None or start is None or not region.follows_part or not any(one.kind == TOKENS for one in region.parts):
+    if (
+        fork is None
+        or start is None
+        or not region.follows_part
+        or not any(part.kind == TOKENS for part in region.parts)
+    ):
         return None
     if (region.ends_attention and not region.parts[-1].ends_block) or region.parts[-1].kind == KIND:
         return None
@@ -37,7 +42,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     location = reading.sites.get(f"{role}.steps.0")
     if after.prefix < start.stream.prefix:
         raise Unrecognised("prefix tokens that are dropped between blocks", location)
-    if lost := _lost_patches(spec, start.stream):
+    lost = _lost_patches(spec, start.stream)
+    if lost:
         raise Faulty(faults.Misplaced(location, faults.Move.DROPPED, start.stream.grid, lost))
     _check_next_rows(region, ledger.homes.get(held.number), held.view, fork)
     reading.assign(role, location)
@@ -45,7 +51,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if start.has_grid or _restores(spec):
         reading.measure(Placed(location, "a merger or neck"))
     end = replace(start, view=held.view, stream=after, is_first_grid=False)
-    end = replace(end, has_grid=True, kept=None) if _restores(spec) else end
+    if _restores(spec):
+        end = replace(end, has_grid=True, kept=None)
     reading.taps = {tap.stage: taps[tap.stage].view for tap in spec.taps}
     return Part(role, KIND, reading.nodes_between(start.view, held.view), reading, location, spec, role, start, end)
 
@@ -55,13 +62,12 @@ def _restores(spec: specs.GraphSpec) -> bool:
 
 
 def _sees_places(spec: specs.GraphSpec) -> bool:
-    return bool(spec.taps) or any(
-        isinstance(one, specs.MapSpec | specs.TableSpec | specs.RestoreSpec) for one in spec.steps
-    )
+    kinds = specs.MapSpec | specs.TableSpec | specs.RestoreSpec
+    return bool(spec.taps) or any(isinstance(step, kinds) for step in spec.steps)
 
 
 def _lost_patches(spec: specs.GraphSpec, stream: specs.Stream) -> int:
-    """Those that a crop or a stride leaves out, where no other step sees the grid."""
+    """Count the patches that a crop or a stride leaves out, where no other step sees the grid."""
     spatial = [(step, before) for step, before in spec.with_inputs(stream) if isinstance(step, specs.MapSpec)]
 
     def only_picks(step: specs.MapSpec) -> bool:
@@ -73,7 +79,7 @@ def _lost_patches(spec: specs.GraphSpec, stream: specs.Stream) -> int:
 
 
 def _check_next_rows(region: Region, home: TensorView | None, tokens: TensorView, fork: Value) -> None:
-    """Each row that the next layer reads must be one token."""
+    """Check that each row which the next layer reads is one token."""
     for node in region.spine.products(fork.level + 1)[:1]:
         if node.kind is Kind.PRODUCT and products.is_linear(node) and products.row_width(node) == tokens.shape[1]:
             operand = products.activation(node)

@@ -41,7 +41,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if layers > 1 and (len(read) > max(map(_rows_read, spine.products(layers + 1))) or _is_stem(spine, layers)):
         reason = f"{layers} linear or convolutional layers before the first block, as in a convolutional stem"
         raise Unrecognised(reason, nodes[0].location)
-    if copies := read_copies(region.last_known.view, read, nodes):
+    copies = read_copies(region.last_known.view, read, nodes)
+    if copies:
         size, pixels = copies.size, copies.view
     else:
         try:
@@ -56,7 +57,8 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     has_bias = projection.assign(reading, "patch_embed.proj")
     before, affine = _before(reading, Segment(pixels, projection.reads))
     tokens, after = projection.gives, None
-    if norm := leading_norm(reading, tokens, _own_size(reading, tokens)):
+    norm = leading_norm(reading, tokens, _own_size(reading, tokens))
+    if norm:
         tokens, after = norm.gives, norm.assign(reading, "patch_embed.after")
     for role in ("patch_embed", "patch_size", "width", "channels"):
         reading.assign(role, projection.location)
@@ -71,7 +73,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 
 
 def _is_stem(spine: Spine, layers: int) -> bool:
-    """Whether a later layer before the first block is a convolution too."""
+    """Tell whether a later layer before the first block is a convolution too."""
     return any(node.name == "convolution" for level in range(2, layers + 1) for node in spine.products(level))
 
 
@@ -81,7 +83,7 @@ def _rows_read(node: Node) -> int:
 
 
 def pixels_read(spine: Spine) -> Tensor:
-    """[rows of the first product, K]: the pixel in each place, or -1."""
+    """Return the pixel in each place of each row that the first product reads, or -1 for padding."""
     image, nodes = spine.trace.image, spine.products(1)
     labels = TensorView.whole(image).labels(between([image], operand_values(nodes)))
     found = []
@@ -91,7 +93,7 @@ def pixels_read(spine: Spine) -> Tensor:
         operand = products.activation(node)
         side = products.operands(node).index(operand)
         found.append(products.rows(node, side, labels_of(operand, labels)).flatten(0, 1) - 1)
-    if len({one.shape[1] for one in found}) > 1:
+    if len({rows.shape[1] for rows in found}) > 1:
         raise Unrecognised("patches of several sizes", nodes[0].location)
     return torch.cat(found)
 
@@ -106,7 +108,7 @@ def _own_size(reading: Reading, tokens: TensorView) -> list[Value]:
 
 
 def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[Node]) -> tuple[tuple[int, ...], Tensor]:
-    """The patch size, and the pixels of each tile in the reference's order. `pixels` is [channels, *sides]."""
+    """Return the patch size, and each tile's pixels in the reference's order. `pixels` is [channels, *sides]."""
     image, (channels, *sides) = reading.trace.image, pixels.shape
     path, count = between([image], operand_values(nodes)), math.prod(sides)
     location = _cutting_line(path, nodes)
@@ -117,7 +119,7 @@ def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[N
         raise Resampled("an image that is resampled or padded before it is cut into patches", location)
     read = pixels.index.flatten().argsort()[read]
     channel, *along = torch.unravel_index(read, pixels.shape)
-    spans = torch.stack([one.amax(1) - one.amin(1) for one in along], dim=1) + 1
+    spans = torch.stack([place.amax(1) - place.amin(1) for place in along], dim=1) + 1
     size = tuple(spans[0].tolist())
     distinct = (read.sort(dim=1).values.diff(dim=1) > 0).all()
     if not (distinct and (spans == spans[0]).all() and channels * math.prod(size) == read.shape[1]):
@@ -140,10 +142,11 @@ def _tiles(reading: Reading, pixels: TensorView, read: Tensor, nodes: Sequence[N
 
 
 def as_pixels(spine: Spine) -> TensorView:
-    """The image as [channels, *sides]. In a clip, the channels may come after the frames."""
+    """Return the image as [channels, *sides]. In a clip, the channels may come after the frames."""
     image = spine.trace.image
     index = TensorView.whole(image).index[0]
-    if index.ndim == 4 and (nodes := spine.products(1)) and products.is_linear(nodes[0]):
+    nodes = spine.products(1)
+    if index.ndim == 4 and nodes and products.is_linear(nodes[0]):
         operand = products.activation(nodes[0])
         labels = labels_of(operand, TensorView.whole(image).labels(between([image], [operand])))
         if nodes[0].name == "convolution":
@@ -157,15 +160,18 @@ def as_pixels(spine: Spine) -> TensorView:
 
 
 def _cutting_line(path: Sequence[Node], nodes: Sequence[Node]) -> Location | None:
-    moves = (node for node in path if node.kind is Kind.MOVE and node.stack)  # vitspec's own have no line
-    cutting = (node for node in moves if node.output.shape != node.inputs[0].shape)
-    return next(cutting, nodes[0]).location
+    for node in path:
+        # vitspec's own operators have no stack, and so no line.
+        if node.kind is Kind.MOVE and node.stack and node.output.shape != node.inputs[0].shape:
+            return node.location
+    return nodes[0].location
 
 
 def _before(reading: Reading, segment: Segment) -> tuple[NormSpec | None, bool]:
     if is_identity(segment):
         return None, False
-    if norm := fit_norm(reading, segment):
+    norm = fit_norm(reading, segment)
+    if norm:
         return norm.assign(reading, "patch_embed.before"), False
     x = noise(segment.start.shape)
     shift = segment(x * 0)[0]

@@ -17,7 +17,7 @@ KIND = READOUT
 
 
 def recognise(region: Region, reading: Reading) -> Part | None:
-    """A chain of steps if it is one; else a dense head; else as much of a chain as there is."""
+    """Read the readout as a chain of steps; else as a dense head; else as much of a chain as there is."""
     found, problem = None, None
     try:
         found = _as_chain(region, reading)
@@ -42,7 +42,8 @@ def _as_chain(region: Region, reading: Reading) -> Part | None:
     spine = region.spine
     if spine.has_long_skips or not spine.attentions or region.start.level < spine.attentions[-1]:
         return None
-    if (start := region.carried) is None or (region.fork and region.fork.numel() == start.view.index.numel()):
+    start = region.carried
+    if start is None or (region.fork and region.fork.numel() == start.view.index.numel()):
         return None  # another branch comes first
     name = spine.main_name
     chain = Chain(reading, "readouts.0", start, [spine.main])
@@ -59,7 +60,8 @@ def _as_chain(region: Region, reading: Reading) -> Part | None:
     if not chain.steps or _is_bypassed(start.view, chain.view, spine.main):
         raise rest
     reading.outputs.clear()
-    reading.sources = {role: one for role, one in reading.sources.items() if not role.startswith(f"{chain.role}.")}
+    unfinished = f"{chain.role}."
+    reading.sources = {role: source for role, source in reading.sources.items() if not role.startswith(unfinished)}
     chain.settle()
     part = region.part(reading, "readouts.0", KIND, specs.ChainSpec(tuple(chain.steps)), chain.view, chain.location)
     part = replace(part, index=chain.index, rest=rest)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -41,24 +43,29 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     # A random choice is part of it only where the model returns that choice.
     draws = returned_draws(reading.trace) if region.follows_part else []
     cuts = spine.scope.cuts(patches.values, lambda node: is_additive(node) and bool(draws or not node.output.random))
-    end = next(reversed(list(cuts)), patches.values[-1])
-    if end.numel() < operand.numel() and (wider := _first_of_size(reading, patches, operand)):
+    end = [patches.values[-1], *cuts][-1]
+    wider = _first_of_size(reading, patches, operand) if end.numel() < operand.numel() else None
+    if wider:
         raise not_a_norm(reading, Segment(patches, patches.at(wider)), faults.NormPlace.AFTER_PATCH_PROJECTION)
     path = between(patches.values, [end])
     adds = [node for node in path if node.name == "add"]
     location = adds[-1].location if adds else _unused_table(reading) or end.location
 
     def read() -> tuple[TensorView, Tensor, Source, Source]:
-        """The tokens, the places of the patches among them, the prefix and the table."""
+        """Return the tokens, the places of the patches among them, the prefix and the table."""
         kept = _kept(patches, end) if end.random else torch.arange(patches.shape[0])
         tokens = _as_tokens(patches[kept], end, reader)
         return tokens, kept, *_added(reading, patches, tokens, tokens.shape[0] - len(kept), location)
+
+    def kept_positions() -> tuple[Tensor, Source]:
+        _, kept, _, table = read()
+        return kept, table[prefix:]
 
     tokens, kept, learned, table = read()
     prefix, count = learned.shape[0], patches.shape[0]
     if end.random:
         _measure_selection(reading, path, tokens.index[prefix:, 0], kept, count)
-        whole = whole_table(reading, draws, count, lambda: ((found := read())[1], found[3][prefix:]), location)
+        whole = whole_table(reading, draws, count, kept_positions, location)
         table = stack_rows([table[:prefix], whole]) if prefix else whole
         reading.assign("token_embed", None, kept=Source.constant(torch.isin(torch.arange(count), kept).double()))
     joins = [node for node in path if node.output.numel() == end.numel()]
@@ -66,9 +73,13 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     if location:
         reading.sites["positions"] = location
         reading.sites["prefix_tokens"] = (joins[0].location if joins else None) or location
-    kind = "learned" if reading.is_learned(table) else "none" if reading.is_nothing(table[prefix:]) else "fixed"
+    kind: Literal["learned", "fixed", "none"] = "fixed"
+    if reading.is_learned(table):
+        kind = "learned"
+    elif reading.is_nothing(table[prefix:]):
+        kind = "none"
     reading.stages["tokens"] = tokens
-    spec = TokenSpec(prefix, kind, len(kept) if end.random else None)  # type: ignore[arg-type]
+    spec = TokenSpec(prefix, kind, len(kept) if end.random else None)
     part = region.part(reading, "token_embed", KIND, spec, tokens, location)
     assert part.end is not None
     if end.random:
@@ -83,13 +94,13 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 def _added(
     reading: Reading, patches: TensorView, tokens: TensorView, prefix: int, location: Location | None
 ) -> tuple[Source, Source]:
-    """The prefix tokens, and the table that has a row for each of `tokens`."""
+    """Return the prefix tokens, and the table that has a row for each of `tokens`."""
     whole = expand(tokens.values[0], tokens.index, stop=patches.values)
     for piece in whole.pieces:
         if isinstance(piece.origin, Value) and piece.origin.varying and piece.factor != 1:
             raise Unrecognised(f"patch tokens that are scaled by {piece.factor:.4g}", tokens.location)
     added = [piece for piece in whole.pieces if not (isinstance(piece.origin, Value) and piece.origin.varying)]
-    twice = any(a.origin == b.origin and torch.equal(a.index, b.index) for i, a in enumerate(added) for b in added[:i])
+    twice = any(a.origin == b.origin and torch.equal(a.index, b.index) for a, b in combinations(added, 2))
     if twice or any(piece.factor != 1 and reading.is_learned(Source((), (piece,))) for piece in added):
         raise Unrecognised("a learned token or position table that enters with a factor other than 1", location)
     table = replace(whole, pieces=tuple(piece for piece in added if piece.index[prefix:].max() >= 0))
@@ -101,14 +112,14 @@ def _kept(patches: TensorView, end: Value) -> Tensor:
 
 
 def _measure_selection(reading: Reading, path: Sequence[Node], starts: Tensor, kept: Tensor, count: int) -> None:
-    """`starts` is where each kept patch lies in the model's own tensor."""
+    """Record which patches are kept. `starts` is where each lies in the model's own tensor."""
     returned = {name: value for name, value in reading.trace.outputs.items() if not value.varying and not value.stored}
     location = next(node.location for node in path if node.output.random)
     reading.measure(Selection(location, kept[starts.argsort()], count, returned))
 
 
 def _check_last_layer(region: Region, patches: TensorView) -> None:
-    """Whatever an unread stem does, each row that its last layer gives must stay one token."""
+    """Check that each row which the last layer of an unread stem gives stays one token."""
     layer, *others = region.products(0)
     if others or not products.is_linear(layer) or not products.is_plain(layer):
         return
@@ -123,14 +134,14 @@ def _check_last_layer(region: Region, patches: TensorView) -> None:
 
 
 def _begins_here(region: Region) -> bool:
-    """Whether the next step joins a learned token to the patches, or adds a table."""
+    """Tell whether the next step joins a learned token to the patches, or adds a table."""
     users = region.spine.scope.users.get(region.start, [])
     joins = any(value.stored and not value.varying for node in users if node.kind is Kind.MOVE for value in node.inputs)
     return joins or has_table([node for node in users if node.name == "add"])
 
 
 def _first_of_size(reading: Reading, patches: TensorView, operand: Value) -> Value | None:
-    """The end of a step that comes before the prefix tokens are joined, if there is such a step."""
+    """Find the end of a step that comes before the prefix tokens are joined, if there is such a step."""
     cuts = list(reading.spine.scope.cuts(patches.values, no_product))
     if not any(value.numel() == operand.numel() for value in cuts):
         return None
@@ -150,9 +161,8 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
         if not missing:
             raise Unrecognised("patch tokens that are copied", end.location)
         raise Faulty(faults.LostPatches(_loses(patches, end), missing, count))
-    read = (
-        products.rows(reader, side, labels_of(operand, TensorView.whole(end).labels(between([end], [operand]))))[0] - 1
-    )
+    labels = TensorView.whole(end).labels(between([end], [operand]))
+    read = products.rows(reader, side, labels_of(operand, labels))[0] - 1
     read = read[read.amax(1) >= 0]  # without the padding of windows
     is_whole = len(read) and read.min() >= 0 and len(read.unique()) == read.numel() == end.numel()
     if not is_whole or (read.shape[1] != width and end.shape[-1] == width):
@@ -175,7 +185,7 @@ def _loses(patches: TensorView, end: Value) -> Location | None:
 
 
 def _unused_table(reading: Reading) -> Location | None:
-    """A sum of the tokens and a constant whose result is thrown away."""
+    """Find a sum of the tokens and a constant whose result is thrown away."""
     live = set(reading.spine.scope.nodes)
     for node in reading.trace.nodes:
         constant = any(value.stored and not value.varying for value in node.inputs)

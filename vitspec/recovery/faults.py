@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+from vitspec.recovery.fitting.linear import Misalignment
 from vitspec.recovery.measurements import Fault
 
 # From the image to the first block
@@ -55,7 +56,7 @@ class Heads(Enum):
 @dataclass(frozen=True, eq=False)
 class MiswiredHeads(Fault):
     how: Heads
-    next_reads: str | None = None  # what the layer after the heads reads, if they are merged across tokens
+    next_reads: Misalignment | None = None  # what the layer after the heads reads, if they are merged across tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +172,7 @@ class MisreadStream(Fault):
 
     arrived: int  # how many tokens it gets anything of
     tokens: int
-    reads: str
+    reads: Misalignment
 
 
 class NormPlace(Enum):

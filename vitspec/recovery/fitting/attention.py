@@ -189,7 +189,7 @@ def merge_fault(merged: TensorView, misaligned: Misaligned) -> Unrecognised:
         location = reducing[0].location if reducing else misaligned.location
         return Faulty(faults.MiswiredHeads(location, faults.Heads.POOLED))
     location = scrambled_at(merged, misaligned.operand) or misaligned.location
-    return Faulty(faults.MiswiredHeads(location, faults.Heads.MERGED_ACROSS_TOKENS, str(misaligned.how)))
+    return Faulty(faults.MiswiredHeads(location, faults.Heads.MERGED_ACROSS_TOKENS, misaligned.how))
 
 
 def measure_projections(reading: Reading, made: Mapping[str, tuple[Linear, Tensor]], location: Location | None) -> None:

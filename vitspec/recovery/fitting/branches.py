@@ -248,10 +248,10 @@ def _misread(start: StreamView, misaligned: Misaligned, kind: str) -> Unrecognis
         return Faulty(faults.MiswiredHeads(location, faults.Heads.SLICED_INPUT))
     short = next((node for node in path if node.output.numel() < stream.index.numel()), None)
     if start.has_prefix and start.stream.prefix < arrived < count and short and operand.numel() < stream.index.numel():
-        return Faulty(faults.MisreadStream(short.location, arrived, count, str(misaligned.how)))
+        return Faulty(faults.MisreadStream(short.location, arrived, count, misaligned.how))
     if start.has_prefix and is_same_size and misaligned.how == SCRAMBLED:
         location = scrambled_at(stream, operand) or location
-        return Faulty(faults.MisreadStream(location, arrived, count, str(misaligned.how)))
+        return Faulty(faults.MisreadStream(location, arrived, count, misaligned.how))
     if arrived == count and operand.numel() > stream.index.numel():
         growing = next(node for node in path if node.output.numel() > stream.index.numel())
         return Unrecognised("tokens that are padded or joined by others", growing.location)

@@ -381,7 +381,7 @@ def misfits(model, parts):
     prefix = len(table) - math.prod(grid)
     seen = []
     layout = geometry.table_layout(table[prefix:], grid, prefix) if len(grid) == 2 else None
-    if layout == geometry.Layout(grid[-1]):
+    if layout == geometry.GridLayout(grid[-1]):
         seen.append("The position table's rows are the image's.")
     elif layout:
         how = "is shifted by the prefix tokens" if layout.shift else f"is laid out for rows of {layout.columns} patches"
@@ -394,7 +394,7 @@ def misfits(model, parts):
         if layout is None:
             continue
         where = f"On a {size_in_words(index.grid)} {index.of}"
-        if layout != geometry.Layout(index.grid[1]):
+        if layout != geometry.GridLayout(index.grid[1]):
             transposed = size_in_words(index.grid[::-1])
             yield finding(f"{where}, the relative index is laid out for {transposed}.", hint, index.location)
             continue

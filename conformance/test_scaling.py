@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from vitspec.toolkit import (
     NEARLY,
     AttentionSpec,
-    Block,
     BranchSpec,
     Crash,
     Held,
     Logits,
+    MeasuredBlock,
     NotApplicable,
     ParallelSpec,
     Softmax,
@@ -248,7 +248,7 @@ def measured_sizes(parts):
     if len({part.start.stream for part in branches}) != 1:
         return
     yield "width", {branches[0].start.stream.width}, "width"
-    if all(block.after_attention == "mlp" for block in parts.measured(Block)):
+    if all(block.after_attention == "mlp" for block in parts.measured(MeasuredBlock)):
         yield "depth", {len(branches)}, None
     yield "heads", {attention.heads for attention in parts.attentions}, "blocks.0.attn"
     yield "head_size", {attention.head_size for attention in parts.attentions}, "blocks.0.attn"
@@ -290,7 +290,7 @@ def resamples_in_two_dimensions(model, grids):
         if other.measured(Tiles) and other.measured(Tiles)[0].grid != grid:
             continue  # a stem has made another grid of it
         if other.opaque:
-            unknown = model.judged(other).opaque[0].unknown
+            unknown = other.opaque[0].unknown
             raise Unverified(f"Not recognised at {height}x{width}: {unknown.reason}.", unknown.location)
         count = len(resolution.table(model, other))
         if count != whole.prefix_tokens + grid[0] * grid[1]:

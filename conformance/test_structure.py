@@ -14,16 +14,16 @@ from vitspec.toolkit import (
     USUAL_EPS,
     WIDTHS,
     ActivationSpec,
-    Block,
     BranchNorm,
     BranchSum,
     ChainSpec,
     DenseSpec,
     FinalNorm,
     Held,
-    Mlp,
+    MeasuredBlock,
+    MeasuredMlp,
+    MeasuredNorm,
     MlpSpec,
-    Norm,
     NormSpec,
     NotApplicable,
     Note,
@@ -223,14 +223,14 @@ def test_norm(parts):
 @clause("structure.norm", correction=usual_formula)
 def test_layer_norm(parts):
     """A LayerNorm divides by sqrt(variance + eps), where the variance divides by D."""
-    for norm in parts.of(Norm):
+    for norm in parts.of(MeasuredNorm):
         if norm.spec.unbiased:
             seen = "The norm divides the variance by D - 1, which is the default of torch.var and torch.std."
             yield norm.finding(seen, "LayerNorm divides by D. Pass correction=0.")
         if norm.spec.eps_outside and norm.spec.kind == "layer":
             seen = "The norm adds eps to the standard deviation."
             yield norm.finding(seen, "LayerNorm adds it to the variance: sqrt(var + eps).")
-    if not parts.measured(Norm):
+    if not parts.measured(MeasuredNorm):
         raise NotApplicable("There is no norm.")
     return Held("Each has the usual formula.")
 
@@ -244,25 +244,25 @@ def test_mlp(parts):
     """
     for fault in parts.faults(faults.WrongMlp):
         yield fault.finding(*wrong_mlp(fault))
-    for mlp in parts.of(Mlp):
+    for mlp in parts.of(MeasuredMlp):
         if mlp.activation.name == "identity":
             effect = "" if mlp.gated else ", so they act as one"
             seen = f"There is no non-linearity between the MLP's two layers{effect}."
             yield mlp.finding(seen, "Apply GELU, or another activation, to the first layer's output.")
-    if not parts.measured(Mlp):
+    if not parts.measured(MeasuredMlp):
         raise NotApplicable("There is no MLP.")
-    return Held(" ".join(dict.fromkeys(f"Linear, {mlp.activation.name}, linear." for mlp in parts.of(Mlp))))
+    return Held(" ".join(dict.fromkeys(f"Linear, {mlp.activation.name}, linear." for mlp in parts.of(MeasuredMlp))))
 
 
 @clause("structure.mlp")
 def test_block(parts):
     """An MLP follows each attention."""
-    for block in parts.of(Block):
+    for block in parts.of(MeasuredBlock):
         if block.after_attention == "attention":
             yield block.finding("Attention follows attention, with no MLP between.", BLOCK)
         elif block.after_attention != "mlp":
             yield block.finding("No MLP follows this attention.", BLOCK)
-    if not parts.measured(Block):
+    if not parts.measured(MeasuredBlock):
         raise NotApplicable("No attention ends without its own MLP.")
     return Held("An MLP follows each attention.")
 

@@ -40,7 +40,7 @@ Stack = tuple[Line, ...]  # the user's running lines, outermost first
 
 
 @dataclass(frozen=True)
-class Place:
+class SourcePlace:
     """Where a step of a translated model comes from."""
 
     stack: Stack
@@ -53,7 +53,7 @@ class Place:
         return at(*self.stack[-1], self.module)
 
 
-def run_at(place: Place, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_at(place: SourcePlace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` so that, to all that looks at frames, the lines of `place` are running meanwhile."""
     return function(*args, **kwargs)
 
@@ -61,7 +61,7 @@ def run_at(place: Place, function: Callable[..., Any], /, *args: Any, **kwargs: 
 _RUN_AT_CODE = inspect.unwrap(run_at).__code__  # a run-time type checker may have wrapped it
 
 
-def place_in(frame: FrameType) -> Place | None:
+def place_in(frame: FrameType) -> SourcePlace | None:
     """Return the place that a frame of `run_at` stands for, or None for any other frame."""
     if frame.f_code is _RUN_AT_CODE:
         return frame.f_locals.get("place")

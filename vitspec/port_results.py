@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vitspec.errors import VitspecError
-from vitspec.results import TOLERANCE, Location
+from vitspec.results import Location
+from vitspec.tolerances import TOLERANCE
 
 
 class Effect(Enum):

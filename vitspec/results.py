@@ -11,7 +11,6 @@ PartStatus = Literal["verified", "failed", "opaque", "accepted"]
 Verdict = Literal["pass", "fail", "unverified", "error"]
 Facts = Mapping[str, str | int | float | bool]  # an architecture, flattened: {"blocks.0.attn.heads": 3, ...}
 
-TOLERANCE = 1e-9  # float64 rounding through a deep ViT stays near 1e-14; a float32 constant shows at 1e-8
 NOT_SELECTED = "not selected"  # what reports say of a clause that `-k` left out
 
 

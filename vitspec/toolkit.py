@@ -4,8 +4,8 @@ Nothing here passes a verdict. A *study* is a function of `model` or of `builds`
 for it as `model.study(verification)`, and it runs once.
 """
 
-from vitspec.implementations.arguments.blueprint import literal
 from vitspec.implementations.arguments.options import RATES, WIDTHS, Sets
+from vitspec.implementations.arguments.signature import literal
 from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.locations import line_of
 from vitspec.measuring import geometry, history, options, patch_dropout, precision, rates, resolution, shuffling
@@ -50,13 +50,13 @@ from vitspec.recovery.facts import site_of
 from vitspec.recovery.fitting.rotary import ANGLE
 from vitspec.recovery.fitting.softmax import is_causal, overflows_at
 from vitspec.recovery.measurements import (
-    Block,
     BranchNorm,
     BranchSum,
     FinalNorm,
     Logits,
-    Mlp,
-    Norm,
+    MeasuredBlock,
+    MeasuredMlp,
+    MeasuredNorm,
     Placed,
     Pooled,
     Positions,
@@ -128,11 +128,11 @@ __all__ = [
     "is_causal",  # whether those are the earlier ones
     "Windowed",  # the windows that an attention keeps to
     # What it has measured of the blocks and the head
-    "Block",  # what follows an attention
+    "MeasuredBlock",  # what follows an attention
     "BranchNorm",  # where a branch has its norm
-    "Norm",  # the formula of a norm
+    "MeasuredNorm",  # the formula of a norm
     "BranchSum",  # the weights on the stream and on the branch
-    "Mlp",  # the activation
+    "MeasuredMlp",  # the activation
     "FinalNorm",  # whether there is one
     "Pooled",  # the tokens that the head picks out
     "Readout",  # the steps from there to the main output

@@ -68,7 +68,7 @@ def route(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr("vitspec.measuring.case.SMALL_MODEL", 0)
         monkeypatch.setattr("vitspec.tracing.drawn_weights.LEAST_OVERLAPPING", 2**8)
-        monkeypatch.setattr("vitspec.tracing.thrift.LEAST_RELEASED", 2**6)
+        monkeypatch.setattr("vitspec.tracing.recompute.LEAST_RELEASED", 2**6)
         monkeypatch.setattr("vitspec.measuring.large_batch._QUICK_SECONDS", 0.0)
         monkeypatch.setattr("vitspec.measuring.idle_draws.MOST_IMAGES", 2)
 

@@ -92,7 +92,7 @@ def test_a_model_is_moved_by_its_own_method_and_comes_back():
 
     model = Noting()
     table, contents = model.table, ModelContents(model)
-    with contents.lent(contents.own(), device="meta"):
+    with contents.swapped_in(contents.own(), device="meta"):
         assert model.moved_to == "meta" and model.table.is_meta
     assert model.table is table and not table.is_meta and not hasattr(model, "moved_to")
 

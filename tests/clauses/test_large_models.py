@@ -1,4 +1,4 @@
-"""A large model is lent overlapping weights, and its traces let most numbers go. Its verdict is a small one's."""
+"""A large model runs on overlapping weights, and its traces let most numbers go. Its verdict is a small one's."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 from vitspec.measuring.case import recovered
 from vitspec.measuring.long_sequence import long_reading
-from vitspec.measuring.verification import ModelCall, errors_against_replay
+from vitspec.measuring.verification import ReplayedCall, errors_against_replay
 from vitspec.recovery.walk import recover
 from vitspec.tracing import numbering
 from vitspec.tracing.drawn_weights import Overlapping, cast, draw
@@ -127,7 +127,7 @@ def test_recovery_writes_to_no_shared_numbers(case, monkeypatch):
 def test_a_replay_finds_a_wrong_gradient_and_one_that_is_not_a_number(edited, in_turn):
     model = SuiteRun(edited(), Settings(examples=1)).cases.builds.model
     outputs = {name: value.tensor for name, value in model.trace.outputs.items()}
-    call = ModelCall({}, outputs, {name: torch.ones_like(output) for name, output in outputs.items()})
+    call = ReplayedCall({}, outputs, {name: torch.ones_like(output) for name, output in outputs.items()})
     with model.session(model.in_float64(model.images(1), "")) as session:
         session.backward([2 * output.sum() for output in session.call().values()])
         gradients = session.gradients()

@@ -185,7 +185,7 @@ def test_a_spare_layer_does_not_pass_in_place_of_the_model(tmp_path):
         "class Ours(torch.nn.Sequential):\n"
         "    def __init__(self): super().__init__(timm.create_model('vit_tiny_patch16_224', img_size=32, depth=1))\n"
     )
-    assert load(str(path), Settings()).plan.blueprint.opening == "Ours("
+    assert load(str(path), Settings()).plan.signature.opening == "Ours("
 
 
 def test_the_python_functions_take_a_call():

@@ -26,7 +26,7 @@ def short_reprs(monkeypatch):
 
 def traced(net, side=16):
     contents = ModelContents(net)
-    with contents.lent(contents.draw(0)):
+    with contents.swapped_in(contents.draw(0)):
         image = noise((1, 3, side, side)).requires_grad_()
         return contents.trace(image, mean_dropout=True, split=True, most_gb=2)
 

@@ -3,7 +3,7 @@ import warnings
 import timm
 import torch
 
-from vitspec.implementations.running.silence import silenced
+from vitspec.running.silence import silenced
 
 SIZES = dict(img_size=8, patch_size=4, embed_dim=24, depth=2, num_heads=2, num_classes=5)
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from vitspec.frameworks.program import Instruction, Program
-from vitspec.locations import Place, Recorded, raised_at
+from vitspec.locations import Recorded, SourcePlace, raised_at
 
-NOWHERE = Place((), "")
+NOWHERE = SourcePlace((), "")
 
 
 def test_a_given_value_replaces_a_constant_and_an_edit_replaces_a_result():
@@ -40,7 +40,7 @@ def test_a_value_is_freed_after_its_last_reader_unless_it_is_an_output():
 
 
 def test_a_crash_is_at_the_line_that_the_instruction_stands_for():
-    place = Place(((Recorded("model.py", "forward", {7: "y = x @ x"}), 7),), "")
+    place = SourcePlace(((Recorded("model.py", "forward", {7: "y = x @ x"}), 7),), "")
     program = Program([Instruction(torch.matmul, ["x", "x"], ["y"], place)], {}, ["y"])
     with pytest.raises(RuntimeError) as crash:
         program.run({"x": torch.ones(2, 3)})

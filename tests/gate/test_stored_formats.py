@@ -141,7 +141,7 @@ def test_a_new_field_changes_no_fact_while_it_has_its_default():
             own = {field.name: getattr(spec.body, field.name) for field in fields(spec.body)}
             return replace(spec, body=Later(**own, **added))
 
-        return parts.changed(widened)
+        return replace(parts, parts=tuple(replace(part, spec=widened(part.spec)) for part in parts))
 
     parts = SuiteRun(released.rotary, Settings(examples=1)).cases.builds.model.whole
     assert facts_of(with_mlp()) == facts_of(parts)

@@ -20,7 +20,7 @@ from vitspec.errors import VitspecError
 from vitspec.guarding.hooks import watched
 from vitspec.guarding.made import one_run
 from vitspec.implementations.loading import load
-from vitspec.implementations.running.guard import guarded
+from vitspec.running.guard import guarded
 
 VIT = (Path(__file__).parents[1] / "models" / "editable.py").read_text()
 PRECIOUS = "a week of training"

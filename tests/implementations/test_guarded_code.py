@@ -11,7 +11,7 @@ import torch
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.implementations.running.guard import guarded
+from vitspec.running.guard import guarded
 
 
 def state():

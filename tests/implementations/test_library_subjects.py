@@ -10,7 +10,7 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.finding.registries import expand, look_up
 from vitspec.implementations.loading import load
-from vitspec.implementations.running.outputs import tensors
+from vitspec.tracing.outputs import tensors
 
 BACKBONE = {"patch", "width", "depth", "heads"}
 CLASSIFIER = BACKBONE | {"classes"}
@@ -141,5 +141,5 @@ def test_the_arguments_of_a_stage_are_not_taken_for_those_of_a_timm_model():
     def staged_for_a_test(pretrained=False, **kwargs):
         return Staged(**kwargs)
 
-    members = look_up("timm:staged_for_a_test", Settings()).blueprint.members
+    members = look_up("timm:staged_for_a_test", Settings()).signature.members
     assert list(members) == ["img_size", "patch_size", "embed_dim"]

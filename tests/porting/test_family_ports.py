@@ -14,9 +14,9 @@ import vitspec
 from tests.models.families.edits import MODELS
 from vitspec.config.settings import Settings
 from vitspec.implementations.loading import load
-from vitspec.implementations.running.outputs import tensors
 from vitspec.judging.run import SuiteRun
 from vitspec.porting.comparison import compare_sides
+from vitspec.tracing.outputs import tensors
 
 
 @cache

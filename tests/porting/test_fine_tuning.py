@@ -14,10 +14,10 @@ from tests.models.variants import Variant
 from vitspec.errors import VitspecError
 from vitspec.port_results import Refusal
 from vitspec.porting.conversion import port, verify
-from vitspec.porting.fine_tuning import Changes
+from vitspec.porting.fine_tuning import FineTuning
 
 SIZES = dict(img_size=16, patch_size=4, num_classes=5, embed_dim=24, depth=1, num_heads=3, mlp_ratio=2)
-HEAD, GRID, BOTH = Changes(new_head=True), Changes(resample_positions=True), Changes(True, True)
+HEAD, GRID, BOTH = FineTuning(new_head=True), FineTuning(resample_positions=True), FineTuning(True, True)
 
 
 def vit(kind=timm.models.VisionTransformer, **options):
@@ -91,8 +91,8 @@ def test_positions_that_are_computed_stay_as_b_computes_them(options):
 @pytest.mark.parametrize(
     ("options", "changes", "flags"),
     [
-        ({"num_classes": 9}, Changes(), {"--new-head"}),
-        ({"num_classes": 9, "img_size": 24}, Changes(), {"--new-head", "--resample-positions"}),
+        ({"num_classes": 9}, FineTuning(), {"--new-head"}),
+        ({"num_classes": 9, "img_size": 24}, FineTuning(), {"--new-head", "--resample-positions"}),
         ({"num_classes": 9, "img_size": 24}, HEAD, {"--resample-positions"}),
         ({"num_heads": 2}, BOTH, set()),
         ({"global_pool": "avg", "fc_norm": False}, BOTH, set()),

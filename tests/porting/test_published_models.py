@@ -134,7 +134,7 @@ def test_nor_one_in_a_config_within(fetched):
     transformers.CLIPModel(transformers.CLIPConfig(text_config=SIZES, vision_config=VISION)).save_pretrained("hub")
     edit_config(vision_config=VISION | {"attn_implementation": KERNEL})
     entry = look_up("hf:hub", Settings())
-    entry.blueprint.assemble({})
+    entry.signature.assemble({})
     assert "`vision_config.attn_implementation`" in entry.caveats[0] and not fetched
 
 
@@ -180,7 +180,7 @@ def test_a_folder_that_timm_saved():
 def test_wildcards_in_tags():
     name = "timm:vit_tiny_patch16_224"
     assert {f"{name}.augreg_in21k", f"{name}.augreg_in21k_ft_in1k"} <= set(expand(f"{name}.*"))
-    assert "augreg_in21k_ft_in1k" in look_up(f"{name}.*in1k", Settings()).blueprint.opening
+    assert "augreg_in21k_ft_in1k" in look_up(f"{name}.*in1k", Settings()).signature.opening
     for tag, message in {"*": "one is needed here: .*augreg_in21k", "best": "no tag 'best'.*augreg_in21k"}.items():
         with pytest.raises(VitspecError, match=message):
             look_up(f"{name}.{tag}", Settings())

@@ -113,5 +113,5 @@ def test_a_model_of_timm_on_the_hub():
     name = "timm/resnet18.a1_in1k"
     stored = load_file(Path(downloaded(name), "model.safetensors"))
     entry = look_up(f"timm:hf-hub:{name}@main", Settings())
-    state = read_published(entry.blueprint.assemble({}), entry.repository, None).state
+    state = read_published(entry.signature.assemble({}), entry.repository, None).state
     torch.testing.assert_close(state, stored, rtol=0, atol=0)

@@ -18,9 +18,9 @@ from tests.models.catalogue import SAME_ARCHITECTURE, VARIANTS
 from tests.models.composer import compose, recipes
 from tests.models.variants import Variant
 from vitspec import ViT
-from vitspec.implementations.running.outputs import tensors
 from vitspec.porting.conversion import port, verify
 from vitspec.porting.host import Host
+from vitspec.tracing.outputs import tensors
 
 SPELLINGS = SAME_ARCHITECTURE | {
     "variant": Variant,

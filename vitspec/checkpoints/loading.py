@@ -25,7 +25,7 @@ def loaded(contents: ModelContents, state: State, what: str) -> Weights:
     _check_shapes(state, expected, what)
     # The model's own load_state_dict does the work, since it may know keys from its older versions.
     before = contents.own(_widest_dtype([*state.values(), *contents.tensors.values()]))
-    with contents.lent({name: tensor.clone() for name, tensor in before.items()}):
+    with contents.swapped_in({name: tensor.clone() for name, tensor in before.items()}):
         try:
             report = contents.model.load_state_dict(_versioned(state, expected), strict=False)
         except (RuntimeError, KeyError) as error:
@@ -122,7 +122,7 @@ def unwritten(contents: ModelContents, weights: Weights) -> list[str]:
 def state_of(contents: ModelContents, weights: Weights) -> State:
     """Return the state_dict that the model has with `weights`. No entries share memory, which safetensors forbids."""
     state = {}
-    with contents.lent(weights):
+    with contents.swapped_in(weights):
         for key, entry in contents.model.state_dict().items():
             if isinstance(entry, Tensor):
                 state[key] = entry.clone(memory_format=torch.contiguous_format)

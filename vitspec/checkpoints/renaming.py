@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from vitspec.checkpoints.sets import State
 from vitspec.compat import dtype_keyword, mismatched_shapes
 from vitspec.implementations.running.remote_code import remote_code_refused
-from vitspec.implementations.running.silence import silenced
+from vitspec.running.silence import silenced
 
 _FIRST_MARK = 1000  # no constructor fills a tensor with such a number
 _KEPT = (torch.int64, torch.bool)  # of indices and masks

@@ -132,13 +132,13 @@ def convert(
     """
     with plain_errors(FAILED):
         from vitspec.porting import conversion, output_files
-        from vitspec.porting.fine_tuning import Changes
+        from vitspec.porting.fine_tuning import FineTuning
         from vitspec.reporting.ports import conversion_text, refusal_text
     with plain_errors(BAD_SETUP):
         ours = _request(a, given, arg, arg_a, _checkpoint(weights, weights_key))
         theirs = _request(b, given, arg, arg_b, None)
         output_files.check_destination(output, force, ours, theirs)
-    changes, paths = Changes(new_head, resample_positions), output_files.files_at(output, theirs)
+    changes, paths = FineTuning(new_head, resample_positions), output_files.files_at(output, theirs)
     with plain_errors(FAILED), _tidy_termination(), closing(Readers(paths)) as readers:
         try:
             done, files = conversion.convert(
@@ -199,7 +199,7 @@ def _request(
     assignments = [*(for_both or ()), *(for_this_side or ())]
     settings = project.settings(impl, from_command_line(assignments, given))
     project.make_importable()
-    from vitspec.implementations.arguments.layers import with_layers
+    from vitspec.implementations.arguments.given import with_layers
     from vitspec.porting.messages import Request
 
     with_layers(settings.arguments)  # so that a slip in one counts as a wrong option

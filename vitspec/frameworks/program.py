@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitspec.locations import Place, run_at
+from vitspec.locations import SourcePlace, run_at
 
 # By the name of a value: a function whose result takes its place, as soon as it is computed.
 Edits = Mapping[Any, Callable[[Tensor], Tensor]]
@@ -24,7 +24,7 @@ class Instruction:
     function: Callable[..., Any]
     inputs: Sequence[Hashable]
     outputs: Sequence[Hashable]
-    place: Place  # the user's lines that the call stands for
+    place: SourcePlace  # the user's lines that the call stands for
 
 
 class Program:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vitspec.errors import VitspecError, one_line
 from vitspec.locations import where
-from vitspec.results import TOLERANCE
+from vitspec.tolerances import TOLERANCE
 
 Value = TypeVar("Value")
 

@@ -16,7 +16,7 @@ from torch import nn
 from vitspec.compat import check_jax
 from vitspec.errors import VitspecError, suggestion
 from vitspec.frameworks.keras.backend import keras_on_torch
-from vitspec.frameworks.translation import Order, translation_of
+from vitspec.frameworks.translation import BuildOrder, translation_of
 
 # The extra that brings each package. A framework's folder has the name of its extra.
 EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "keras": "keras", "jax": "jax", "flax": "jax", "equinox": "jax"}
@@ -138,7 +138,7 @@ def key_arguments(make: Any) -> list[str]:
     return [name for name in inspect.signature(target).parameters if name in KEYS and name not in bound]
 
 
-def build(make: Any, assemble: Callable[..., Any], order: Order) -> Any:
+def build(make: Any, assemble: Callable[..., Any], order: BuildOrder) -> Any:
     """Build a model, and return it as a torch module. What is no foreign model is returned as it is.
 
     `assemble` calls `make` with its arguments, and with any random keys that it is given by name.

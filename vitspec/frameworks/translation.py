@@ -32,7 +32,7 @@ class Untranslated(VitspecError):
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildOrder:
     """How the model is to be built and called. The call is made in its own framework."""
 
     names: tuple[str, ...]  # the path to a submodule, which may end in a method
@@ -207,13 +207,13 @@ class Convention:
     one_image: bool = False  # it takes no batch axis
 
 
-def known_convention(order: Order, kind: type) -> Convention | None:
+def known_convention(order: BuildOrder, kind: type) -> Convention | None:
     """Return the convention that `under_its_convention` has settled on for this class, if it has run."""
     return order.memory.get((kind, order.names))
 
 
 def under_its_convention(
-    order: Order,
+    order: BuildOrder,
     kind: type,
     conventions: Sequence[Convention],
     attempt: Callable[[Convention], Outcome],

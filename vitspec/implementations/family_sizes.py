@@ -166,7 +166,7 @@ def _on_grids(plan: ArgumentPlan, size: Size, deal: _Deal, is_probe: bool) -> It
     grids.append([_multiple(side, merging) for side in first_stage])
     grids.append([_multiple(max(side, least), unit) for side in first_stage])
     grids.append([smallest, smallest if sides[0] == sides[1] else smallest + unit])
-    if plan.blueprint.access.windows_in_pixels:  # such a tower cuts its last windows short, which is not read
+    if plan.signature.access.windows_in_pixels:  # such a tower cuts its last windows short, which is not read
         grids = grids[-1:]
     for rows, columns in grids:
         if plan.oblong and rows * columns <= MOST_TOKENS:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from vitspec.implementations.arguments.blueprint import REQUIRED
-from vitspec.implementations.arguments.held import Held
+from vitspec.implementations.arguments.held import FixedSizes
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, SIDES, Role
+from vitspec.implementations.arguments.signature import REQUIRED
 from vitspec.results import size_in_words
 
 
@@ -53,7 +53,7 @@ _HELD_BY = {
 
 
 @dataclass(frozen=True)
-class Sizes(Held):
+class MeasuredSizes(FixedSizes):
     """The sizes of a model as measured in its first block. None stands for one that was not."""
 
     hidden: int | None = None
@@ -79,7 +79,7 @@ def kinds_taken(plan: ArgumentPlan) -> frozenset[SizeKind]:
 
 
 def _default_sizes(plan: ArgumentPlan) -> dict[SizeKind, Any]:
-    slots, held = plan.blueprint.slots(), plan.keeping(set(Role)).held
+    slots, held = plan.signature.slots(), plan.keeping(set(Role)).held
     known = {role: slots[path].default for path, role in plan.roles.items() if slots[path].named}
     known = {role: value for role, value in known.items() if value is not REQUIRED and value is not None}
     sizes = {
@@ -96,7 +96,9 @@ def _default_sizes(plan: ArgumentPlan) -> dict[SizeKind, Any]:
     return {kind: size for kind, size in sizes.items() if size is not None}
 
 
-def plans(plan: ArgumentPlan, free: Collection[SizeKind], sizes: Sizes | None) -> Iterator[tuple[ArgumentPlan, bool]]:
+def plans(
+    plan: ArgumentPlan, free: Collection[SizeKind], sizes: MeasuredSizes | None
+) -> Iterator[tuple[ArgumentPlan, bool]]:
     """Yield plans with every size but the `free` kinds at its default, each with whether it follows `sizes`."""
     for kind, roles in KINDS.items():
         if kind not in free:
@@ -113,7 +115,7 @@ def plans(plan: ArgumentPlan, free: Collection[SizeKind], sizes: Sizes | None) -
     yield plan, False
 
 
-def _at(plan: ArgumentPlan, sizes: Sizes) -> ArgumentPlan:
+def _at(plan: ArgumentPlan, sizes: MeasuredSizes) -> ArgumentPlan:
     """Hold each size that an argument reaches at what was measured on the other model."""
     reached = {}
     for name, roles in _HELD_BY.items():

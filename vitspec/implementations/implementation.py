@@ -15,15 +15,21 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.translation import Traits, traits_of
 from vitspec.implementations.access import Access, Call, plain_call
-from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Values, dotted
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, STRUCTURE, Role
+from vitspec.implementations.arguments.signature import REQUIRED, Path, Values, dotted
 from vitspec.implementations.family_sizes import CANONICAL_DEAL, case_count, must_run, simpler_for, suited
 from vitspec.implementations.finding.repositories import Repository
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.reaching.advice import no_input
-from vitspec.implementations.running.construction import LARGE_MODEL, BuiltModel, Refusal, construct, parameter_count
+from vitspec.implementations.running.construction import (
+    LARGE_MODEL,
+    BuiltModel,
+    ConstructorRefusal,
+    construct,
+    parameter_count,
+)
 from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes
 from vitspec.implementations.running.observation import run
 from vitspec.implementations.running.unset import Unset
@@ -51,7 +57,7 @@ _DECLARABLE = {
 
 
 @dataclass(frozen=True)
-class Draw:
+class SizeCase:
     """One case at which a model is built and examined."""
 
     seed: int
@@ -83,7 +89,7 @@ class LeftOutSize:
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltCase:
     """A model that was built for one case, with its input and what its arguments have promised."""
 
     model: nn.Module
@@ -130,14 +136,14 @@ class Implementation:
         self.enough = True  # False once refusals have left too few cases
         self.plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
         self._settings, self._lazy = calibration.settings, trial.lazy
-        self._cases: list[Draw] | None = None
-        self._ready: dict[Draw, BuiltModel] = {}  # built to see that it could be, and not yet handed out
+        self._cases: list[SizeCase] | None = None
+        self._ready: dict[SizeCase, BuiltModel] = {}  # built to see that it could be, and not yet handed out
         self._probe_parameters = parameter_count(trial.made.whole)
         self._large = self._probe_parameters > LARGE_MODEL
         is_told = self.plan.has(IMAGE | GRID) or self._settings.input_shape
         traits = traits_of(trial.made.model)
         self.takes_any_image = bool(traits and traits.takes_any_image and not is_told)
-        self._probe_case = Draw(self._settings.seed, 2, trial.size)
+        self._probe_case = SizeCase(self._settings.seed, 2, trial.size)
         if self._large or not self.resizable:
             self._ready[self._probe_case] = trial.made
 
@@ -148,7 +154,7 @@ class Implementation:
             return [*self._notes, self._left_out.note]
         return list(self._notes)
 
-    def cases(self) -> list[Draw]:
+    def cases(self) -> list[SizeCase]:
         """List distinct sizes that the constructor accepts, smallest first."""
         if self._cases is None:
             if self.resizable:
@@ -157,21 +163,21 @@ class Implementation:
                 self._cases = self._reseeded()
         return list(self._cases)
 
-    def build(self, case: Draw) -> Built:
+    def build(self, case: SizeCase) -> BuiltCase:
         """Build the model for a case. Raises VitspecError if the constructor raises."""
         with _refusal_explained():
             return self.attempt(case)
 
-    def attempt(self, case: Draw) -> Built:
-        """Build the model for a case. Raises Refusal if the constructor raises."""
+    def attempt(self, case: SizeCase) -> BuiltCase:
+        """Build the model for a case. Raises ConstructorRefusal if the constructor raises."""
         values = self.plan.values(case.size) | dict(case.changes)
         shape = self.plan.input_shape(case.size)
-        made = self._ready.pop(case, None) or construct(self.plan.blueprint, values, case.seed, self._settings)
+        made = self._ready.pop(case, None) or construct(self.plan.signature, values, case.seed, self._settings)
         if self._lazy or is_unfinished(made.model):
             run(made, shape, self._settings, case.seed)  # a crash will recur under the clause that reports it
         return self._built(self.plan, case.size, values, made, shape)
 
-    def smaller(self, case: Draw) -> Iterator[Draw]:
+    def smaller(self, case: SizeCase) -> Iterator[SizeCase]:
         """Yield accepted cases that are one step simpler."""
         if not self.resizable:
             return
@@ -181,14 +187,14 @@ class Implementation:
             if identity in seen:
                 continue
             seen.add(identity)
-            other = Draw(case.seed, size.batch, size)
+            other = SizeCase(case.seed, size.batch, size)
             if self._accepts(other):
                 try:
                     yield other
                 finally:
                     self._ready.pop(other, None)
 
-    def enlarged(self, case: Draw, factor: int) -> Draw | None:
+    def enlarged(self, case: SizeCase, factor: int) -> SizeCase | None:
         """Make each side of a case's grid so many times as long, if that can be asked for and is not too large."""
         rows, columns = case.size.grid[0] * factor, case.size.grid[1] * factor
         other = replace(case, size=replace(case.size, grid=(rows, columns)))
@@ -197,14 +203,14 @@ class Implementation:
             return other
         return None
 
-    def canonical(self) -> Draw:
+    def canonical(self) -> SizeCase:
         """Return a case that depends on no seed and no draw, which is the one that locks record."""
         if self.resizable:
             for size in suited(self.plan, _CANONICAL, CANONICAL_DEAL, self._probe):
-                case = Draw(0, size.batch, size)
+                case = SizeCase(0, size.batch, size)
                 if self._accepts(case):
                     return case
-        return Draw(0, 2, replace(self._probe, seed=0))
+        return SizeCase(0, 2, replace(self._probe, seed=0))
 
     def with_plan(self, plan: ArgumentPlan) -> "Implementation":
         """Return a copy that builds by another plan, and has no notes or cases yet."""
@@ -215,7 +221,7 @@ class Implementation:
 
     def defaults(self) -> dict[str, int | float | str | bool]:
         """Return the defaults of the arguments that are overridden by drawn sizes."""
-        slots = self.plan.blueprint.slots()
+        slots = self.plan.signature.slots()
         defaults = {}
         for path in self.plan.varied:
             default = slots[path].default
@@ -225,7 +231,7 @@ class Implementation:
 
     def arguments(self) -> dict[str, Any]:
         """Return the default of every constructor or config argument."""
-        return {dotted(path): slot.default for path, slot in self.plan.blueprint.slots().items()}
+        return {dotted(path): slot.default for path, slot in self.plan.signature.slots().items()}
 
     @property
     def own_plan(self) -> ArgumentPlan:
@@ -241,12 +247,12 @@ class Implementation:
             return held.grid
         return max(held.image[0] // patch[0], 1), held.image[1] // patch[1]
 
-    def at_defaults(self, settings: Settings, quick: bool, hollow: bool = False) -> Built:
-        """Build the model at its default sizes, for one run within `settings`. Raises Refusal if that raises."""
+    def at_defaults(self, settings: Settings, quick: bool, hollow: bool = False) -> BuiltCase:
+        """Build the model at its default sizes, for one run within `settings`, or raise ConstructorRefusal."""
         plan, settings = self.own_plan, replace(settings, offline=self._settings.offline)
         values = plan.values(replace(self._probe, dropout=False))
-        made = construct(plan.blueprint, values, settings.seed, settings, quick, hollow=hollow)
-        call = plan.blueprint.spell(values)
+        made = construct(plan.signature, values, settings.seed, settings, quick, hollow=hollow)
+        call = plan.signature.spell(values)
         if self.plan.has(IMAGE | GRID) or self.plan.varies(PATCH) or self.plan.family.free_image:
             shape = self._own_input(plan, made, call)
         else:  # no argument has to do with the image, so the one that a small model takes must do
@@ -254,7 +260,7 @@ class Implementation:
             shape = self._shape(plan, channels, self.plan.geometry(self._probe).image)
         return self._built(plan, self._probe, values, made, shape)
 
-    def own(self, like: InputShape | None = None, limits: Settings | None = None) -> Built:
+    def own(self, like: InputShape | None = None, limits: Settings | None = None) -> BuiltCase:
         """Build the model with no argument but the user's. If it takes any image, its input is `like`."""
         plan = self.own_plan
         lacking = [path for path, role in plan.varied.items() if role is not Role.DROPOUT]
@@ -262,22 +268,22 @@ class Implementation:
             options = " ".join(f"--vit-arg {path[-1]}=N" for path in lacking)
             raise VitspecError(f"{self.impl} has no size of its own, because some sizes lack defaults. Add {options}.")
         values = plan.values(replace(self._probe, dropout=False))
-        for path, slot in plan.blueprint.slots().items():
+        for path, slot in plan.signature.slots().items():
             is_shrunk = slot.stand_in is not REQUIRED and slot.default is not REQUIRED
             if is_shrunk and path not in plan.given:
                 del values[path]
         limits = replace(limits or self._settings, offline=self._settings.offline)
         with _refusal_explained():
-            made = construct(plan.blueprint, values, self._settings.seed, limits, exact=True)
+            made = construct(plan.signature, values, self._settings.seed, limits, exact=True)
         if like and self.takes_any_image and not isinstance(run(made, like, self._settings), Exception):
             shape = like
         else:
-            shape = self._own_input(plan, made, plan.blueprint.spell(values))
+            shape = self._own_input(plan, made, plan.signature.spell(values))
         return self._built(plan, self._probe, values, made, shape)
 
-    def _built(self, plan: ArgumentPlan, size: Size, values: Values, made: BuiltModel, shape: InputShape) -> Built:
-        call, declared = plan.blueprint.spell(values), self._declared(plan, size, values)
-        return Built(
+    def _built(self, plan: ArgumentPlan, size: Size, values: Values, made: BuiltModel, shape: InputShape) -> BuiltCase:
+        call, declared = plan.signature.spell(values), self._declared(plan, size, values)
+        return BuiltCase(
             made.model,
             shape,
             call,
@@ -285,14 +291,14 @@ class Implementation:
             borrowed=made.borrowed,
             whole=made.whole,
             forward=made.forward,
-            access=plan.blueprint.access,
+            access=plan.signature.access,
             unset=made.unset,
             least_depth=plan.least_depth,
         )
 
     def _own_input(self, plan: ArgumentPlan, made: BuiltModel, call: str) -> InputShape:
         """Find the input of a model at its default sizes. It is run only where the arguments leave a choice."""
-        if plan.blueprint.access.harness:
+        if plan.signature.access.harness:
             image = None if plan.has(IMAGE | GRID) else self.plan.held.image
             return plan.observing(patch=(1, 1), image=image).input_shape(self._probe)
         shapes = self._likely_own_inputs(plan, made.model)
@@ -306,7 +312,7 @@ class Implementation:
     def _likely_own_inputs(self, plan: ArgumentPlan, model: nn.Module) -> list[InputShape]:
         if self._settings.input_shape:
             return [self._settings.input_shape]
-        held, cell = plan.held, plan.blueprint.access.cell
+        held, cell = plan.held, plan.signature.access.cell
         channels = [held.channels] if held.channels else likely_channels(model)
         if self.takes_any_image and held.patch:
             shapes = list(likely_shapes(model, held.patch))
@@ -329,12 +335,14 @@ class Implementation:
             frames = plan.held.frames or self.plan.held.frames or plan.timing(self._probe)[0]
         return plan.family.layout.shape(channels, frames, image)
 
-    def _reseeded(self) -> list[Draw]:
+    def _reseeded(self) -> list[SizeCase]:
         """List the cases of a model of one size, which differ in seed and batch."""
         count = 1 if self._large else self._settings.examples
-        return [Draw(self._settings.seed + place, batch, self._probe) for place, batch in enumerate(_BATCHES[:count])]
+        return [
+            SizeCase(self._settings.seed + place, batch, self._probe) for place, batch in enumerate(_BATCHES[:count])
+        ]
 
-    def _draw(self) -> list[Draw]:
+    def _draw(self) -> list[SizeCase]:
         """Draw sizes until there are enough cases, or another would be too many parameters.
 
         Each drawn size gives at most one case: the first of its ever more modest forms that the model accepts.
@@ -348,7 +356,7 @@ class Implementation:
             if len(cases) >= wanted or (cases and parameters + parameters // len(cases) > _MOST_PARAMETERS):
                 return cases
             for size in suited(self.plan, drawn, place, self._probe):
-                identity, case = self.identity(size), Draw(size.seed, size.batch, size)
+                identity, case = self.identity(size), SizeCase(size.seed, size.batch, size)
                 if identity not in is_accepted:
                     is_accepted[identity] = self._accepts(case)
                     if is_accepted[identity]:
@@ -363,11 +371,11 @@ class Implementation:
         """Return the constructor call and the input at a drawn size."""
         return self.plan.identity(size)
 
-    def _accepts(self, case: Draw) -> bool:
+    def _accepts(self, case: SizeCase) -> bool:
         """Tell whether a case builds, and runs too where a crash could follow from a guess. Keep the model."""
         try:
-            made = construct(self.plan.blueprint, self.plan.values(case.size), case.seed, self._settings)
-        except Refusal:
+            made = construct(self.plan.signature, self.plan.values(case.size), case.seed, self._settings)
+        except ConstructorRefusal:
             return False
         if not must_run(self.plan, case.size, self._probe):
             outcome = run(made, self.plan.input_shape(case.size), self._settings, case.seed)
@@ -397,7 +405,7 @@ class Implementation:
 def _refusal_explained() -> Iterator[None]:
     try:
         yield
-    except Refusal as refusal:
+    except ConstructorRefusal as refusal:
         raise VitspecError(
             f"{refusal.call} raised {one_line(refusal.error)}{where(refusal.error)}. Set the arguments that it "
             "needs with --vit-arg KEY=VALUE."

@@ -5,7 +5,7 @@ from enum import Enum
 InputShape = tuple[int, ...]  # of one sample, exactly as the model takes it
 
 
-class Layout(Enum):
+class InputLayout(Enum):
     IMAGE = "CHW"
     CLIP = "CTHW"
     FRAMES = "TCHW"
@@ -26,11 +26,11 @@ class Layout(Enum):
         return lengths["C"], lengths.get("T"), (lengths.get("H", 1), lengths["W"])
 
 
-def layouts_of(shape: InputShape) -> list[Layout]:
+def layouts_of(shape: InputShape) -> list[InputLayout]:
     """List the ways to read a shape, likeliest first: a clip has three channels or one, or else fewer than frames."""
 
-    def unlikeliness(layout: Layout) -> tuple[bool, int]:
+    def unlikeliness(layout: InputLayout) -> tuple[bool, int]:
         channels, _, _ = layout.split(shape)
         return channels != 3, channels
 
-    return sorted([layout for layout in Layout if len(layout.value) == len(shape)], key=unlikeliness)
+    return sorted([layout for layout in InputLayout if len(layout.value) == len(shape)], key=unlikeliness)

@@ -18,10 +18,10 @@ from vitspec.frameworks.translation import Translation
 from vitspec.guarding.hooks import watched
 from vitspec.guarding.watch import Stopped
 from vitspec.implementations.access import Access, Call
-from vitspec.implementations.arguments.blueprint import Blueprint
 from vitspec.implementations.arguments.calibration import Calibration
-from vitspec.implementations.arguments.layers import with_layers
-from vitspec.implementations.arguments.signatures import of_callable
+from vitspec.implementations.arguments.given import with_layers
+from vitspec.implementations.arguments.introspection import of_callable
+from vitspec.implementations.arguments.signature import ConstructorSignature
 from vitspec.implementations.finding.importing import Resolved, resolve
 from vitspec.implementations.finding.outermost import outermost
 from vitspec.implementations.finding.registries import look_up
@@ -46,8 +46,8 @@ def load(
     if isinstance(target, str):
         entry = look_up(target, settings)
         if entry:
-            blueprint = replace(entry.blueprint, access=_access((), settings))
-            calibration = calibrated(blueprint, settings, target)
+            signature = replace(entry.signature, access=_access((), settings))
+            calibration = calibrated(signature, settings, target)
             return Implementation(target, calibration, defined_at(entry.kind), entry.repository, entry.caveats)
         for file in (target, target.rpartition(":")[0]):  # a name within the file may follow
             refuse_lfs_pointer(Path(os.path.expanduser(file)))
@@ -65,10 +65,10 @@ def load(
     access = _access(names, settings)
 
     def examine(candidate: Any, settings: Settings, name: str) -> Calibration:
-        blueprint = replace(_blueprint(candidate, impl, settings), access=access)
+        signature = replace(_signature(candidate, impl, settings), access=access)
         for config in whole:
-            blueprint = blueprint.having((config,), None)
-        return calibrated(blueprint, settings, name)
+            signature = signature.having((config,), None)
+        return calibrated(signature, settings, name)
 
     offline = replace(settings, offline=True)
 
@@ -98,7 +98,7 @@ def load(
     repository = None
     if untrained and isinstance(found, nn.Module):  # so that no command takes the weights that it was built with
         repository = Repository(impl, Path.cwd(), why_no_weights=untrained)
-    reached = calibration.trial.plan.blueprint.access
+    reached = calibration.trial.plan.signature.access
     if reached.names or isinstance(found, nn.Module):
         found = type(reached.find(built)[0])
     return Implementation(impl, calibration, defined_at(found), repository)
@@ -128,14 +128,14 @@ def _function(name: str, settings: Settings) -> Call:
     return found
 
 
-def _blueprint(found: Any, impl: str, settings: Settings) -> Blueprint:
+def _signature(found: Any, impl: str, settings: Settings) -> ConstructorSignature:
     """Read the arguments of a class or a factory. A built model counts as a factory that takes none."""
     if registry.is_model(found):
         if settings.arguments:
             raise VitspecError(f"{impl} is already built, so --vit-arg cannot change it. Name its class instead.")
         if registry.is_foreign(found):
-            return Blueprint(f"{registry.kind_of(found).__name__}(...", registry.Given(found), {})
-        return Blueprint(f"{type(found).__name__}(...", lambda: found, {})
+            return ConstructorSignature(f"{registry.kind_of(found).__name__}(...", registry.Given(found), {})
+        return ConstructorSignature(f"{type(found).__name__}(...", lambda: found, {})
     if not callable(found) or (isinstance(found, type) and not registry.is_model_kind(found)):
         what = "a class that is not a torch.nn.Module" if isinstance(found, type) else f"a {type(found).__name__}"
         subject = "What was given" if impl == type(found).__name__ else impl

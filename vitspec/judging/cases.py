@@ -15,7 +15,7 @@ from torch import nn
 from vitspec.config.lock import LEAST_DEPTH
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, raise_under_tests
-from vitspec.implementations.implementation import Draw, Implementation
+from vitspec.implementations.implementation import Implementation, SizeCase
 from vitspec.implementations.loading import load
 from vitspec.judging.clauses import judge
 from vitspec.measuring.builds import Builds
@@ -39,7 +39,7 @@ class Cases:
     def __init__(self, target: Target, settings: Settings, suite: Path, loaded: Implementation | None = None) -> None:
         self._loaded = loaded
         self.target, self.settings, self.suite = target, settings, suite
-        self.models: dict[Draw, ModelCase] = {}
+        self.models: dict[SizeCase, ModelCase] = {}
         self._outcomes: dict[ModelCase, dict[str, dict[str, Outcome]]] = {}  # by clause and rule
 
     @cached_property
@@ -60,7 +60,7 @@ class Cases:
         plan, locked = self.implementation.plan, self.settings.locked or {}
         least_depth = int(locked.get(LEAST_DEPTH, 0))
         kept_whole = []
-        for name, member in plan.blueprint.members.items():
+        for name, member in plan.signature.members.items():
             has_locked_defaults = any(key.startswith(f"defaults.{name}.") for key in locked)
             if getattr(member, "is_class_default", False) and not has_locked_defaults:
                 kept_whole.append(name)
@@ -72,14 +72,14 @@ class Cases:
         return earlier
 
     @cached_property
-    def canonical(self) -> Draw:
+    def canonical(self) -> SizeCase:
         """Return the one size at which the model is locked and compared with others."""
         if not self.implementation.resizable:
             return self.drawn[0]
         return self._large_enough(self.implementation.canonical())
 
     @cached_property
-    def drawn(self) -> list[Draw]:
+    def drawn(self) -> list[SizeCase]:
         """List the sizes to judge, smallest first. Those of a pyramid cost more, so it gets fewer."""
         cases = self.implementation.cases()
         if not self.implementation.resizable:
@@ -94,15 +94,15 @@ class Cases:
         # At some sizes a late stage or a shifted window may have a single token all the same.
         return [case for case in cases if not self._single_token_attentions(case)] or cases
 
-    def _is_oblong(self, case: Draw) -> bool:
+    def _is_oblong(self, case: SizeCase) -> bool:
         sides = self.implementation.plan.input_shape(case.size)[-2:]
         return len(set(sides)) > 1
 
-    def _has_layout(self, case: Draw) -> bool:
+    def _has_layout(self, case: SizeCase) -> bool:
         recovery = self.model(case).studied(recovered)
         return recovery is not None and recovery.has_layout
 
-    def _large_enough(self, case: Draw) -> Draw:
+    def _large_enough(self, case: SizeCase) -> SizeCase:
         """Enlarge the image until as few attentions as possible have a single token, which shows nothing of them.
 
         A pyramid leaves a small image one token in its last stage. The models of the sizes not taken are dropped.
@@ -121,7 +121,7 @@ class Cases:
                 self.models.pop(tried, None)
         return best
 
-    def _single_token_attentions(self, case: Draw, if_unread: int = 0) -> int:
+    def _single_token_attentions(self, case: SizeCase, if_unread: int = 0) -> int:
         """Count the attentions that have a single token at this size. If the model is not read, give `if_unread`."""
         try:
             model = self.model(case)
@@ -138,7 +138,7 @@ class Cases:
             raise_under_tests(error)
             return if_unread
 
-    def model(self, case: Draw) -> ModelCase:
+    def model(self, case: SizeCase) -> ModelCase:
         """Return the model at one size, which is built when it is first asked for."""
         if case not in self.models:
             implementation = self.implementation
@@ -154,7 +154,7 @@ class Cases:
         return self.models[case]
 
     def judged(
-        self, clause: str, case: Draw, builds: Builds | None = None, likeness: Likeness | NotLookedAt | None = None
+        self, clause: str, case: SizeCase, builds: Builds | None = None, likeness: Likeness | NotLookedAt | None = None
     ) -> dict[str, Outcome]:
         """Return how each rule of a clause ends at one size. The rules run once, however often that is asked."""
         by_clause = self._outcomes.setdefault(self.model(case), {})
@@ -169,7 +169,7 @@ class Cases:
             outcomes += by_rule.values()
         return outcomes
 
-    def shrunk(self, clause: str, case: Draw) -> Draw:
+    def shrunk(self, clause: str, case: SizeCase) -> SizeCase:
         """Shrink a size at which a clause fails, one step at a time, for as long as it still fails."""
         budget = 0 if case == self.drawn[0] else SHRINK_STEPS
         # A limit that is met while shrinking takes nothing from the failure already found.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.implementations.following import SizeArguments, SizeKind, Sizes
+from vitspec.implementations.following import MeasuredSizes, SizeArguments, SizeKind
 from vitspec.judging.cases import Target
 from vitspec.judging.outlining import loads, outline_at, set_likeness, size_arguments_of
 from vitspec.judging.run import LOCKED, SuiteRun
@@ -18,7 +18,9 @@ from vitspec.workers.hosting import Worker, hosted
 Answer = TypeVar("Answer")
 
 # At one size alone, a hard-coded number could happen to be the right one.
-_SECOND_SIZES = Sizes((16, 16), (8, 8), channels=2, width=48, heads=4, head_size=12, depth=2, hidden=68, classes=11)
+_SECOND_SIZES = MeasuredSizes(
+    (16, 16), (8, 8), channels=2, width=48, heads=4, head_size=12, depth=2, hidden=68, classes=11
+)
 
 
 @dataclass(eq=False)
@@ -119,7 +121,7 @@ def _side_by_side(
     `free` are the kinds of size to set, and `both` those that each of the two can set. Models that look alike at the
     first sizes are compared at others too.
     """
-    starts: list[Sizes | None] = [None]
+    starts: list[MeasuredSizes | None] = [None]
     if both:
         starts.append(_SECOND_SIZES)
     for start in starts:
@@ -147,7 +149,7 @@ def _other_defaults(
     return dict(sorted(differing.items()))
 
 
-def _has_another_mlp(model: SizeArguments, other: SizeArguments, sizes: Sizes) -> bool:
+def _has_another_mlp(model: SizeArguments, other: SizeArguments, sizes: MeasuredSizes) -> bool:
     """Tell whether a model's default MLP width is not what the `other`, which has no such argument, would have."""
     hidden, width = model.defaults.get(SizeKind.MLP), model.defaults.get(SizeKind.WIDTH)
     if SizeKind.MLP in other.kinds or not (hidden and width and sizes.hidden and sizes.width):

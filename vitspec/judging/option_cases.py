@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from vitspec.config.settings import Settings
-from vitspec.implementations.arguments.blueprint import dotted, literal
+from vitspec.implementations.arguments.signature import dotted, literal
 from vitspec.measuring.builds import Builds, TooLarge
 from vitspec.outcome import Crash
 from vitspec.results import Check, OptionCase, Result, is_blocking, is_selected
@@ -14,7 +14,7 @@ _GRAVITY = {"failed": 3, "unverified": 2, "warned": 1}
 
 
 @dataclass(frozen=True)
-class Change:
+class OptionChange:
     """One argument with another value, and the settings under which the model is judged with it."""
 
     argument: str
@@ -26,7 +26,7 @@ class Change:
         return f"{self.argument}={self.value}"
 
 
-def changes(builds: Builds, settings: Settings) -> Iterator[Change]:
+def changes(builds: Builds, settings: Settings) -> Iterator[OptionChange]:
     """Yield each change of an argument that the user has not fixed.
 
     The lock is of the model as it stands, so it is left out of their settings.
@@ -49,10 +49,10 @@ def changes(builds: Builds, settings: Settings) -> Iterator[Change]:
             options=False,
             is_option_case=True,
         )
-        yield Change(dotted(path), literal(value), other, crash)
+        yield OptionChange(dotted(path), literal(value), other, crash)
 
 
-def as_case(change: Change, result: Result | None) -> OptionCase:
+def as_case(change: OptionChange, result: Result | None) -> OptionCase:
     """Sum up the run with one change for the report. `result` is None if the constructor has refused it."""
     if result is None:
         return OptionCase(change.argument, change.value, "refused", str(change.crash))
@@ -64,7 +64,7 @@ def as_case(change: Change, result: Result | None) -> OptionCase:
 
 
 def with_options(
-    cause: str | None, checks: Sequence[Check], others: Sequence[tuple[Change, Result]]
+    cause: str | None, checks: Sequence[Check], others: Sequence[tuple[OptionChange, Result]]
 ) -> tuple[str | None, list[Check]]:
     """Merge the runs with options into the model's own checks, and return the cause and those checks.
 
@@ -79,7 +79,7 @@ def with_options(
     return None, checks
 
 
-def _merged(own: Check, others: Sequence[tuple[Change, Result]]) -> Check:
+def _merged(own: Check, others: Sequence[tuple[OptionChange, Result]]) -> Check:
     """Return a clause's gravest check under any option. What fails in the model as it stands is told of it alone."""
     found = [(change, _check_of(own.id, change, result)) for change, result in others]
     waived = [check for _, check in found if check.status == "waived"]
@@ -101,7 +101,7 @@ def _gravity(check: Check) -> int:
     return _GRAVITY.get(check.status, 0)
 
 
-def _check_of(clause: str, change: Change, result: Result) -> Check:
+def _check_of(clause: str, change: OptionChange, result: Result) -> Check:
     """Return a clause's check under one change. A model that cannot be built or run with it gives no output."""
     check = next(check for check in result.checks if check.id == clause)
     if result.error is None:

@@ -7,8 +7,8 @@ from functools import partial
 
 from vitspec.errors import VitspecError
 from vitspec.frameworks.translation import Untranslated
-from vitspec.implementations.following import SizeArguments, SizeKind, Sizes, kinds_taken, plans, size_arguments
-from vitspec.implementations.implementation import Built
+from vitspec.implementations.following import MeasuredSizes, SizeArguments, SizeKind, kinds_taken, plans, size_arguments
+from vitspec.implementations.implementation import BuiltCase
 from vitspec.judging.cases import Cases
 from vitspec.judging.origins import Origins
 from vitspec.judging.run import SuiteRun
@@ -24,7 +24,7 @@ class _Follower:
     """A model that was built to follow the sizes of another."""
 
     model: ModelCase
-    rebuild: Callable[[], Built]
+    rebuild: Callable[[], BuiltCase]
     follows: bool  # the constructor took the sizes that were asked for
 
 
@@ -44,7 +44,7 @@ def size_arguments_of(run: SuiteRun) -> SizeArguments:
 
 
 def outline_at(
-    run: SuiteRun, free: Collection[SizeKind], sizes: Sizes | None, other: Outline | None = None
+    run: SuiteRun, free: Collection[SizeKind], sizes: MeasuredSizes | None, other: Outline | None = None
 ) -> Outline | NotLookedAt:
     """Build the model with the `free` kinds of size as in `sizes`, and return its outline or why it was not read.
 
@@ -73,7 +73,7 @@ def set_likeness(run: SuiteRun, likeness: Likeness | NotLookedAt) -> None:
     run.likeness = likeness
 
 
-def _following(cases: Cases, free: Collection[SizeKind], sizes: Sizes | None) -> _Follower:
+def _following(cases: Cases, free: Collection[SizeKind], sizes: MeasuredSizes | None) -> _Follower:
     """Build the model with the `free` kinds of size as in `sizes`, or else small, and the rest at their defaults."""
     own = cases.implementation
     first = None if kinds_taken(own.plan) else cases.drawn[0]

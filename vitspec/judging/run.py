@@ -10,11 +10,11 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.frameworks.registry import name_of
 from vitspec.frameworks.translation import Untranslated
-from vitspec.implementations.implementation import Draw, Implementation
+from vitspec.implementations.implementation import Implementation, SizeCase
 from vitspec.judging import remarks
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.checks import check_of, explained, with_findings
-from vitspec.judging.option_cases import Change, as_case, changes, with_options
+from vitspec.judging.option_cases import OptionChange, as_case, changes, with_options
 from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
 from vitspec.measuring.case import ModelCase, recovered
@@ -43,8 +43,8 @@ class SuiteRun:
         self.likeness: Likeness | NotLookedAt | None = None  # under --vit-like
         self._checks: dict[str, Check] = {}
         self._untranslated: Untranslated | None = None
-        self._failing: dict[str, Draw] = {}
-        self._option_runs: list[tuple[Change, Result | None]] | None = None
+        self._failing: dict[str, SizeCase] = {}
+        self._option_runs: list[tuple[OptionChange, Result | None]] | None = None
 
     def check(self, clause: str) -> Check:
         """Judge a clause, unless that has been done or the model cannot be examined."""
@@ -130,7 +130,7 @@ class SuiteRun:
                 return failing
         return _representative(drawn)
 
-    def _judge_options(self) -> list[tuple[Change, Result | None]]:
+    def _judge_options(self) -> list[tuple[OptionChange, Result | None]]:
         """Judge the same clauses under each change of an option. One that the constructor refuses has no result."""
         if self._option_runs is None:
             self._option_runs = []
@@ -145,7 +145,7 @@ class SuiteRun:
     def name(self) -> str:
         return name_of(self.target)
 
-    def _sizes_for(self, clause: str) -> list[Draw]:
+    def _sizes_for(self, clause: str) -> list[SizeCase]:
         """List the sizes at which a clause is judged. All clauses share them, so that each is built and traced once."""
         drawn = self.cases.drawn
         if clause == LOCKED and self.settings.locked is not None:

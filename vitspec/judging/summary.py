@@ -21,7 +21,8 @@ from vitspec.recovery.part import PATCHES
 from vitspec.recovery.parts.patches import pixels_read
 from vitspec.recovery.recovered import Recovery
 from vitspec.reference.parts import StemSpec
-from vitspec.results import TOLERANCE, Finding, ModelSummary, PartReport, PartStatus, StageReport, WindowView
+from vitspec.results import Finding, ModelSummary, PartReport, PartStatus, StageReport, WindowView
+from vitspec.tolerances import TOLERANCE
 from vitspec.tracing import products
 
 

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from vitspec.errors import OverLimit
-from vitspec.implementations.arguments.blueprint import Path
 from vitspec.implementations.arguments.options import Option, options_of
 from vitspec.implementations.arguments.roles import Role
+from vitspec.implementations.arguments.signature import Path
 from vitspec.implementations.arguments.switches import Switch, switches_of
 from vitspec.implementations.arguments.vocabulary import settled, spellings
-from vitspec.implementations.implementation import Built, Draw, Implementation
-from vitspec.implementations.running.construction import Refusal
+from vitspec.implementations.implementation import BuiltCase, Implementation, SizeCase
+from vitspec.implementations.running.construction import ConstructorRefusal
 from vitspec.measuring.case import ModelCase, Pixels, Studies, Study
 from vitspec.outcome import Crash, Unverified
 
@@ -29,13 +29,15 @@ class Builds:
     """This is the `builds` that a rule is given. `model` is the one at the smallest drawn size."""
 
     implementation: Implementation
-    draw: Draw
+    draw: SizeCase
     model: ModelCase
-    _draws: dict[str, Draw] = field(default_factory=dict, repr=False)  # by the constructor call, which a finding names
-    _made: dict[Draw, ModelCase | Crash] = field(default_factory=dict, init=False, repr=False)
+    _draws: dict[str, SizeCase] = field(
+        default_factory=dict, repr=False
+    )  # by the constructor call, which a finding names
+    _made: dict[SizeCase, ModelCase | Crash] = field(default_factory=dict, init=False, repr=False)
     _studies: Studies = field(default_factory=Studies, init=False, repr=False)
 
-    def draw_of(self, call: str | None) -> Draw | None:
+    def draw_of(self, call: str | None) -> SizeCase | None:
         """Return the draw from which this constructor call was made, if it is that of a further build."""
         return self._draws.get(call or "")
 
@@ -61,7 +63,7 @@ class Builds:
     def class_counts(self) -> dict[Path, int]:
         """The constructor's own parameters that can only mean the number of classes, with their values."""
         plan = self.implementation.plan
-        slots, values = plan.blueprint.slots(), plan.values(self.draw.size)
+        slots, values = plan.signature.slots(), plan.values(self.draw.size)
         counts: dict[Path, int] = {}
         for path, role in plan.roles.items():
             if role is Role.CLASSES and settled(path) and len(path) == 1 and slots[path].named:
@@ -71,7 +73,7 @@ class Builds:
     @property
     def takes_its_mlp(self) -> bool:
         """Whether an argument gives the MLP or the block as a class, which then decides what it makes of the others."""
-        slots = self.implementation.plan.blueprint.slots()
+        slots = self.implementation.plan.signature.slots()
         return any(re.fullmatch("(mlp|ffn?|block)(layer|fn|cls|class|type)", spellings(path)[-1]) for path in slots)
 
     def study(self, function: Callable[["Builds"], Study]) -> Study:
@@ -97,7 +99,7 @@ class Builds:
         draw = replace(self.draw, size=replace(self.draw.size, **sizes))
         return Builds(self.implementation, draw, model, self._draws)
 
-    def case_of(self, built: Built, seed: int | None = None) -> ModelCase:
+    def case_of(self, built: BuiltCase, seed: int | None = None) -> ModelCase:
         """Make a case of another build of the model, which takes over what is known of its pixels and draws."""
         model = self.model
         return replace(
@@ -108,16 +110,16 @@ class Builds:
             known_draws=model.draws,
         )
 
-    def _is_own(self, draw: Draw) -> bool:
+    def _is_own(self, draw: SizeCase) -> bool:
         """Tell whether `draw` asks for the model that is there already, as any size does if it takes none."""
         if draw.changes or draw.seed != self.draw.seed:
             return False
         return self.implementation.identity(draw.size) == self.implementation.identity(self.draw.size)
 
-    def _build(self, draw: Draw) -> ModelCase | Crash:
+    def _build(self, draw: SizeCase) -> ModelCase | Crash:
         try:
             case = self.case_of(self.implementation.attempt(draw), draw.seed)
-        except Refusal as refusal:
+        except ConstructorRefusal as refusal:
             self._made[draw] = crash = Crash(refusal.error, "in its constructor", refusal.call)
             return crash
         except OverLimit as error:

@@ -14,11 +14,10 @@ from torch import Tensor
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.translation import Untranslated
-from vitspec.implementations.implementation import Built
+from vitspec.implementations.implementation import BuiltCase
 from vitspec.measuring.batch_axis import split_batch
 from vitspec.measuring.threads import suitable_threads
-from vitspec.numerics import Outputs as Outputs
-from vitspec.numerics import noise
+from vitspec.numerics import Outputs, noise
 from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.outputs import is_loss, main_output
 from vitspec.recovery.part import ATTENTION, Part
@@ -33,7 +32,7 @@ from vitspec.results import Facts, Finding, Location, size_in_words
 from vitspec.rules import Rules, corrections, deviations, finding_for, load_rules
 from vitspec.running.runner import Run, Runner, Session
 from vitspec.tracing.drawn_weights import Overlapping, Weights, cast, copied
-from vitspec.tracing.draws import Draw, returned_draws
+from vitspec.tracing.draws import RecordedDraw, returned_draws
 from vitspec.tracing.first_image import first_image
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
 from vitspec.tracing.watcher import writes
@@ -88,7 +87,7 @@ class FirstTrace:
     respelled: Respelled | None  # None if the model runs on no batch either
     crash_alone: Crash | None = None  # then the trace is that of the first image of a batch
     squeezed_at: Location | None = None  # the last `squeeze()` before that crash
-    draws: tuple[Draw, ...] = ()  # of a model that masks by design
+    draws: tuple[RecordedDraw, ...] = ()  # of a model that masks by design
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class Pixels:
 class ModelCase:
     """This is the `model` that a rule is given. What is measured of it is kept by `study`, and nothing else changes."""
 
-    built: Built
+    built: BuiltCase
     settings: Settings
     seed: int = 0
     batch: int = 2
@@ -112,7 +111,7 @@ class ModelCase:
     defaults: Facts = field(default_factory=dict)  # of the size arguments, for the lock
     # What another case of the same model has found out, and need not be found again.
     known_pixels: Pixels | None = None
-    known_draws: tuple[Draw, ...] = ()
+    known_draws: tuple[RecordedDraw, ...] = ()
     fixed_weights: Mapping[str, Tensor] = field(default_factory=dict)  # in place of drawn ones
     _studies: Studies = field(default_factory=Studies, init=False, repr=False)
 
@@ -144,7 +143,7 @@ class ModelCase:
         return traced.crash_alone if traced else None
 
     @property
-    def draws(self) -> tuple[Draw, ...]:
+    def draws(self) -> tuple[RecordedDraw, ...]:
         """The random choice of a model that masks by design. Once it has been traced, every image gets this one."""
         traced = self.studied(trace_one_image)
         return traced.draws if traced and traced.respelled else self.known_draws

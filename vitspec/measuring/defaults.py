@@ -8,12 +8,12 @@ import torch
 
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
-from vitspec.implementations.arguments.blueprint import REQUIRED
-from vitspec.implementations.arguments.held import Held
+from vitspec.implementations.arguments.held import FixedSizes
 from vitspec.implementations.arguments.roles import IMAGE, STRUCTURE, Role
+from vitspec.implementations.arguments.signature import REQUIRED
 from vitspec.implementations.implementation import Declared
-from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, Refusal
-from vitspec.implementations.running.observation import Takings
+from vitspec.implementations.running.construction import BYTES_PER_PARAMETER, ConstructorRefusal
+from vitspec.implementations.running.observation import UsedTensors
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.large_batch import FLOPS_PER_SECOND, on_shapes_alone
@@ -44,7 +44,7 @@ def default_run(builds: Builds) -> DefaultRun:
     Raise Crash, NotApplicable if there is no such model, or Unverified if it cannot be run within the limits.
     """
     implementation = builds.implementation
-    plan, slots = implementation.plan, implementation.plan.blueprint.slots()
+    plan, slots = implementation.plan, implementation.plan.signature.slots()
     if not implementation.resizable or builds.model.settings.is_option_case:
         raise NotApplicable("It has no other sizes than those that it was judged at.")
     sizes = [slots[path] for path, role in plan.varied.items() if role is not Role.DROPOUT]
@@ -117,16 +117,16 @@ def _on_numbers(builds: Builds, most_flops: float, quick: bool) -> DefaultRun:
         raise too_large
     with model.session(Run(model.images(1), "with its default arguments", grad=False)) as session:
         images = session.images()
-        with Takings() as takings:
+        with UsedTensors() as used:
             outputs = session.call(images)
     is_finite = all(bool(output.isfinite().all()) for output in outputs.values())
-    return _seen(model, {name: output.shape for name, output in outputs.items()}, takings.taken, is_finite)
+    return _seen(model, {name: output.shape for name, output in outputs.items()}, used.taken, is_finite)
 
 
 def _built(builds: Builds, limits: Settings, quick: bool, hollow: bool = False) -> ModelCase:
     try:
         return builds.case_of(builds.implementation.at_defaults(limits, quick, hollow))
-    except Refusal as refusal:
+    except ConstructorRefusal as refusal:
         raise Crash(refusal.error, "when it is built with its default arguments", refusal.call) from None
 
 
@@ -154,10 +154,10 @@ def _skipped_blocks(model: ModelCase, taken_ids: set[int]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(skipped))
 
 
-def _supposed(builds: Builds) -> Held:
+def _supposed(builds: Builds) -> FixedSizes:
     """Return the default sizes, even those behind **kwargs, which are good enough for an estimate."""
-    plan, held = builds.implementation.plan, Held()
-    slots = plan.blueprint.slots()
+    plan, held = builds.implementation.plan, FixedSizes()
+    slots = plan.signature.slots()
     for path, role in plan.roles.items():
         value = plan.given.get(path, slots[path].default)
         if value is not None and value is not REQUIRED:

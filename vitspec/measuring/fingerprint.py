@@ -31,7 +31,7 @@ AGREEMENT = {"tables": 1e-3, "accepted": 1e-5, "computed": 1e-5}
 
 
 @dataclass(frozen=True)
-class Change:
+class FactChange:
     """One difference between two sets of facts."""
 
     name: str  # the key, with a star for the block if it is the same in several
@@ -64,7 +64,7 @@ def changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]
     return [_in_words(model, change) for change in differing(locked, now, defaults)]
 
 
-def _in_words(model: ModelCase, change: Change) -> tuple[str, Location | None]:
+def _in_words(model: ModelCase, change: FactChange) -> tuple[str, Location | None]:
     name = change.name
     if name.startswith("layout."):
         tensor = name.removeprefix("layout.")
@@ -163,7 +163,7 @@ def _reader(model: ModelCase, pattern: str) -> Location | None:
     return site_of(roles[0] if roles else "", model.recovery.sites)
 
 
-def differing(earlier: Facts, later: Facts, defaults: Facts) -> list[Change]:
+def differing(earlier: Facts, later: Facts, defaults: Facts) -> list[FactChange]:
     """List how two sets of facts differ, as briefly as it can be told. An absent fact reads as in `defaults`.
 
     The same change in many blocks is one, and what merely follows from another is left out:
@@ -181,17 +181,17 @@ def differing(earlier: Facts, later: Facts, defaults: Facts) -> list[Change]:
     return [readout, *_changes_by_key(earlier, later, defaults)]
 
 
-def _readout_change(earlier: Facts, later: Facts) -> Change | None:
+def _readout_change(earlier: Facts, later: Facts) -> FactChange | None:
     """Return the change in the steps that give the main output, as one, or None if they are the same."""
     before, after = _readout_in_words(earlier), _readout_in_words(later)
     if before == after:
         return None
     steps = [key for key in {**earlier, **later} if re.fullmatch(r"readouts\.0\.\d+\.(step|is)", key)]
     moved = [key for key in steps if earlier.get(key) != later.get(key)]
-    return Change("The readout", moved[0], f"({before})", f"({after})")
+    return FactChange("The readout", moved[0], f"({before})", f"({after})")
 
 
-def _changes_by_key(earlier: Facts, later: Facts, defaults: Facts) -> list[Change]:
+def _changes_by_key(earlier: Facts, later: Facts, defaults: Facts) -> list[FactChange]:
     groups: dict[tuple[str, object, object], list[str]] = {}
     for key in {**earlier, **later}:
         before, after = earlier.get(key), later.get(key)
@@ -200,7 +200,7 @@ def _changes_by_key(earlier: Facts, later: Facts, defaults: Facts) -> list[Chang
             groups.setdefault((pattern, before, after), []).append(key)
     found = []
     for (pattern, old, new), keys in groups.items():
-        found.append(Change(pattern if len(keys) > 1 else keys[0], keys[0], old, new))
+        found.append(FactChange(pattern if len(keys) > 1 else keys[0], keys[0], old, new))
     # The summary is named only if it alone differs.
     found = [change for change in found if change.key not in SUMMARY] or found
     # A part that came or went is one change, not one for each of its fields; and it moves every layout with it.

@@ -22,7 +22,7 @@ _FEATURES = 64  # of a table, spread over its width, are enough to show its layo
 
 
 @dataclass(frozen=True)
-class Layout:
+class GridLayout:
     """Entry n stands for row (n + shift) // columns, and column (n + shift) % columns."""
 
     columns: int
@@ -66,7 +66,7 @@ def relative_indices(parts: Recovery, weights: Mapping[str, Tensor]) -> Iterator
                 yield RelativeIndex(bias.nan_to_num(neginf=0), (rows, columns), of, location, is_met=True)
 
 
-def table_layout(table: Tensor, grid: tuple[int, int], prefix: int) -> Layout | None:
+def table_layout(table: Tensor, grid: tuple[int, int], prefix: int) -> GridLayout | None:
     """Return the layout that a table [patches, width] shows: its own grid's if that fits, or None if none does.
 
     In a sin-cos table each feature follows the row alone or the column alone. If one follows `n // 2` where the grid
@@ -75,7 +75,7 @@ def table_layout(table: Tensor, grid: tuple[int, int], prefix: int) -> Layout | 
     if table.shape[1] > _FEATURES:
         stride = math.ceil(table.shape[1] / _FEATURES) | 1  # odd, so that it meets both sines and cosines
         table = table[:, ::stride]
-    own, transposed = Layout(grid[1]), Layout(grid[0])
+    own, transposed = GridLayout(grid[1]), GridLayout(grid[0])
     if min(grid) < 2 or _is_alike(table, table[:1]):
         return None
     if _is_by_axis(table, own):
@@ -94,11 +94,11 @@ def table_layout(table: Tensor, grid: tuple[int, int], prefix: int) -> Layout | 
     return None
 
 
-def index_layout(bias: Tensor, grid: tuple[int, int]) -> Layout | None:
+def index_layout(bias: Tensor, grid: tuple[int, int]) -> GridLayout | None:
     """Return the layout in which a bias [heads, patches, patches] depends on the offset alone, if there is one."""
     if min(grid) < 2:
         return None
-    for layout in (Layout(grid[1]), Layout(grid[0])):
+    for layout in (GridLayout(grid[1]), GridLayout(grid[0])):
         if _is_relative(bias.movedim(0, -1), layout):
             return layout
     return None
@@ -130,15 +130,15 @@ def confused_offsets(bias: Tensor, grid: tuple[int, int], is_met: bool = True) -
     return None
 
 
-def _other_layouts(grid: tuple[int, int], prefix: int) -> Iterator[Layout]:
+def _other_layouts(grid: tuple[int, int], prefix: int) -> Iterator[GridLayout]:
     """Yield the wrong layouts that a table may have, the likeliest first."""
     rows, columns = grid
-    yield Layout(rows)
+    yield GridLayout(rows)
     if 0 < prefix < columns:
-        yield Layout(columns, prefix)
-        yield Layout(columns, -prefix)
+        yield GridLayout(columns, prefix)
+        yield GridLayout(columns, -prefix)
     for length in range(2, rows * columns - 1):
-        yield Layout(length)
+        yield GridLayout(length)
 
 
 def _is_alike(actual: Tensor, expected: Tensor) -> bool:
@@ -146,7 +146,7 @@ def _is_alike(actual: Tensor, expected: Tensor) -> bool:
     return relative_error(actual, expected) <= _ALIKE
 
 
-def _is_by_axis(table: Tensor, layout: Layout) -> bool:
+def _is_by_axis(table: Tensor, layout: GridLayout) -> bool:
     """Tell whether each feature depends on the row alone or on the column alone. Entries shifted out do not count."""
     rows, columns = layout.places(len(table))
     most = _ALIKE * largest(table)
@@ -157,13 +157,13 @@ def _is_by_axis(table: Tensor, layout: Layout) -> bool:
     return bool((by_row | by_column).all() and not by_row.all() and not by_column.all())
 
 
-def _is_sum(table: Tensor, layout: Layout) -> bool:
+def _is_sum(table: Tensor, layout: GridLayout) -> bool:
     """Tell whether each entry is the sum of a vector for its row and one for its column."""
     plane = table.unflatten(0, (-1, layout.columns))
     return _is_alike(plane[:, :1] + plane[:1] - plane[0, 0], plane)
 
 
-def _is_relative(pairs: Tensor, layout: Layout) -> bool:
+def _is_relative(pairs: Tensor, layout: GridLayout) -> bool:
     """Tell whether what each pair of patches is given, [patches, patches, ...], depends on their offset alone."""
     rows, columns = layout.places(len(pairs))
     down, right = rows[:, None] - rows, columns[:, None] - columns

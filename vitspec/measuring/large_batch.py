@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vitspec.implementations.running.observation import Takings
+from vitspec.implementations.running.observation import UsedTensors
 from vitspec.measuring.builds import TooLarge
 from vitspec.measuring.case import ModelCase
 from vitspec.numerics import Outputs
@@ -58,7 +58,7 @@ def on_shapes_alone(model: ModelCase, count: int) -> ShapeRun:
     with (
         without_numbers((count, *model.built.input_shape), model.contents.like) as images,
         model.session(Run(images, "on shapes alone", grad=False)) as session,
-        Takings() as takings,
+        UsedTensors() as used,
     ):
         outputs, operators = session.watch(notice, images)
     calls, constants = Counter[Step](), dict[Step, int]()
@@ -67,7 +67,7 @@ def on_shapes_alone(model: ModelCase, count: int) -> ShapeRun:
             calls[name, line] += 1
         else:
             constants[name, line] = max(size, constants.get((name, line), 0))
-    return ShapeRun(calls, constants, {name: output.shape for name, output in outputs.items()}, takings.taken)
+    return ShapeRun(calls, constants, {name: output.shape for name, output in outputs.items()}, used.taken)
 
 
 @dataclass(frozen=True)

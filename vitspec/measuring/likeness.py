@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from vitspec.implementations.following import SizeKind, Sizes
+from vitspec.implementations.following import MeasuredSizes, SizeKind
 from vitspec.measuring.fingerprint import differing
 from vitspec.recovery.facts import line_behind
 from vitspec.results import Facts, Location
@@ -46,7 +46,7 @@ class Outline:
     facts: Facts
     defaults: Facts  # what an absent fact stands for
     sites: Mapping[str, Location]
-    sizes: Sizes
+    sizes: MeasuredSizes
     extents: Mapping[SizeKind, object]  # each kind of size, in all the parts that have one
     has_refused: bool = False  # it could not be built at the sizes that were asked for
     origins: Mapping[str, Location] = field(default_factory=dict)  # where each of torch's layers was made, by its path

@@ -14,7 +14,7 @@ from vitspec.measuring.parameters import first_uses
 from vitspec.numerics import distance
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.facts import site_of
-from vitspec.recovery.measurements import Norm, Readout
+from vitspec.recovery.measurements import MeasuredNorm, Readout
 from vitspec.recovery.part import READOUT, Part
 from vitspec.recovery.recovered import Recovery
 from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, MlpSpec
@@ -211,7 +211,7 @@ def _wide(option: Option, model: ModelCase) -> float:
 def _of_part(sets: Sets, part: Part, model: ModelCase) -> Iterator[Shown]:
     own = [branch.residual.norm for _, branch in part.branches]
     if sets in (Sets.EPS, Sets.NORM):
-        norms = [measured for measured in part.reading.measurements if isinstance(measured, Norm)]
+        norms = [measured for measured in part.reading.measurements if isinstance(measured, MeasuredNorm)]
         for norm in norms:
             is_main = any(norm.spec is spec for spec in own)
             if is_main or sets is Sets.EPS or part.kind == READOUT:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vitspec.implementations.following import SizeKind, Sizes
+from vitspec.implementations.following import MeasuredSizes, SizeKind
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.fingerprint import behaviour, table_signature
 from vitspec.measuring.layer import Layer
@@ -49,7 +49,7 @@ def _fixed_tables(model: ModelCase) -> Iterator[tuple[str, float]]:
             yield f"tables.{role}", table_signature(source.read(model.weights)[prefix:])
 
 
-def _sizes(recovery: Recovery, shape: tuple[int, ...]) -> tuple[Sizes, dict[SizeKind, object]]:
+def _sizes(recovery: Recovery, shape: tuple[int, ...]) -> tuple[MeasuredSizes, dict[SizeKind, object]]:
     """Return the sizes at which to build another model like this one, and each kind of size in all its parts."""
     found = list(specs.walk(tuple(part.spec for part in recovery.parts)))
     attentions = [spec for spec in found if isinstance(spec, specs.AttentionSpec)]
@@ -58,7 +58,7 @@ def _sizes(recovery: Recovery, shape: tuple[int, ...]) -> tuple[Sizes, dict[Size
     patch = patches[0] if patches else ()
     hidden = [spec.hidden for spec in found if isinstance(spec, specs.MlpSpec)]
     classes = [spec.outputs for spec in found if isinstance(spec, specs.DenseSpec)][-1:]
-    sizes = Sizes(
+    sizes = MeasuredSizes(
         image=(shape[1], shape[2]) if len(shape) == 3 else None,
         patch=(patch[0], patch[1]) if len(patch) == 2 else None,
         channels=shape[0],

@@ -12,7 +12,7 @@ from itertools import combinations
 import torch
 from torch import Tensor, nn
 
-from vitspec.implementations.arguments.signatures import names_in
+from vitspec.implementations.arguments.introspection import names_in
 from vitspec.implementations.running.unset import Unset
 from vitspec.locations import is_users
 from vitspec.measuring.by_part import replayed_outputs

@@ -37,7 +37,7 @@ def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     except Crash:
         return None
     in_blocks = any(attention.rotary or attention.relative_bias for attention in model.recovery.attentions)
-    return recover(respell(trace), embedding_only=not in_blocks)
+    return model.judged(recover(respell(trace), embedding_only=not in_blocks))
 
 
 def crash_at(model: ModelCase, patch: tuple[int, ...], grid: Sequence[int]) -> Crash | None:

@@ -16,7 +16,7 @@ from vitspec.errors import VitspecError
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import (
-    ModelCall,
+    ReplayedCall,
     beyond_unread_cuts,
     errors_against_replay,
     projection,
@@ -70,7 +70,7 @@ def train_gradients(model: ModelCase) -> TrainGradients:
     traced = {name: trace.outputs[name].tensor for name in train.compared}
     errors = None
     if distance(traced, outputs) <= EXACT:  # or else the two calls have drawn other masks
-        errors = errors_against_replay(trace, [ModelCall({}, outputs, directions)], due, gradients)
+        errors = errors_against_replay(trace, [ReplayedCall({}, outputs, directions)], due, gradients)
     error = None
     if errors is not None:
         error = max(errors.values(), default=0.0)

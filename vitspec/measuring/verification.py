@@ -27,7 +27,7 @@ INPUT = "the input"  # stands among the names of the tensors, for the images' gr
 
 
 @dataclass(frozen=True)
-class ModelCall:
+class ReplayedCall:
     """A call of the model that a replay of its trace is to repeat."""
 
     given: Mapping[Value, Tensor]  # to the replay, in place of what was traced
@@ -131,7 +131,7 @@ def verification(model: ModelCase) -> Verification:
         calls = []
         for slot, image in enumerate(images):
             given = inputs_of(model.trace, weights, image[None])
-            calls.append(ModelCall(given, select_images(outputs, slot), select_images(directions, slot)))
+            calls.append(ReplayedCall(given, select_images(outputs, slot), select_images(directions, slot)))
         due = {name: weights[name] for name in sorted(beyond_unread_cuts(model))}
         errors = errors_against_replay(model.trace, calls, due, gradients, in_turn=not model.is_small)
         return replace(seen, gradients=errors or {})
@@ -199,7 +199,7 @@ def bound_outputs(bindings: Mapping[str, Binding], stages: Mapping[str, Tensor])
 
 
 def errors_against_replay(
-    trace: Trace, calls: Sequence[ModelCall], weights: Weights, gradients: Outputs, in_turn: bool = False
+    trace: Trace, calls: Sequence[ReplayedCall], weights: Weights, gradients: Outputs, in_turn: bool = False
 ) -> dict[str, float] | None:
     """Compare the model's `gradients`, summed over `calls`, with those that a replay of its trace gives to `weights`.
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from vitspec.errors import VitspecError
-from vitspec.implementations.arguments.layers import with_layers
+from vitspec.implementations.arguments.given import with_layers
 from vitspec.implementations.loading import load
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Unverified

@@ -17,7 +17,7 @@ from vitspec.port_results import Conversion, Difference, Effect, Refusal
 from vitspec.porting.accounts import notes, reasons
 from vitspec.porting.advice import argument_for
 from vitspec.porting.differences import differences, with_shifts_undone
-from vitspec.porting.fine_tuning import Changes, adapted
+from vitspec.porting.fine_tuning import FineTuning, adapted
 from vitspec.porting.host import Host, only_a_layer
 from vitspec.porting.messages import Request
 from vitspec.porting.output_files import Files, is_folder
@@ -32,7 +32,7 @@ from vitspec.tracing.drawn_weights import Weights
 from vitspec.workers.memory import leaving_no_waste
 from vitspec.workers.progress import report
 
-AS_IT_IS = Changes()
+AS_IT_IS = FineTuning()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ def convert(
     path: Path,
     *,
     as_built: bool = False,
-    changes: Changes = AS_IT_IS,
+    changes: FineTuning = AS_IT_IS,
     progress: Progress = report,
 ) -> tuple[Conversion, Files]:
     """Convert A's weights for B. Return what is to be said of the output `path`, and its verified content.
@@ -81,7 +81,7 @@ def convert(
             return _converted(recovered(source, progress), recovered(target, progress), path, changes, progress)
 
 
-def _converted(a: Side, b: Side, path: Path, changes: Changes, progress: Progress) -> tuple[Conversion, Files]:
+def _converted(a: Side, b: Side, path: Path, changes: FineTuning, progress: Progress) -> tuple[Conversion, Files]:
     for side in (a, b):
         if side.is_layer:
             raise only_a_layer(side.request)
@@ -122,7 +122,7 @@ def _converted(a: Side, b: Side, path: Path, changes: Changes, progress: Progres
 
 
 @leaving_no_waste()
-def port(a: Side, b: Side, changes: Changes = AS_IT_IS) -> Port:
+def port(a: Side, b: Side, changes: FineTuning = AS_IT_IS) -> Port:
     """Carry A's weights into B's tensors. Raises Refusal if B cannot express A."""
     start = adapted(a, b, changes)
     pair = paired(start.side, b)
@@ -195,7 +195,7 @@ def _with_effect(found: Sequence[Difference], *effects: Effect) -> list[Differen
     return [difference for difference in found if difference.effect in effects]
 
 
-def _flags(a: Side, b: Side, changes: Changes, obstacles: Sequence[Difference]) -> Iterator[str]:
+def _flags(a: Side, b: Side, changes: FineTuning, obstacles: Sequence[Difference]) -> Iterator[str]:
     """Suggest each flag that would remove one of the obstacles."""
     for more, hint in (
         (replace(changes, new_head=True), "To carry all but the head, as for fine-tuning, add --new-head."),

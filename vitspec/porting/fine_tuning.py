@@ -19,7 +19,7 @@ from vitspec.tracing.drawn_weights import Weights
 
 
 @dataclass(frozen=True)
-class Changes:
+class FineTuning:
     """What a conversion for fine-tuning may change on purpose: `--new-head` and `--resample-positions`."""
 
     new_head: bool = False
@@ -44,7 +44,7 @@ class _JoinedReadout:
     kept: tuple[str, ...]  # how the roles of A's steps begin, within the readout: ("0.", "1.") for the first two
 
 
-def adapted(a: Side, b: Side, changes: Changes) -> StartingPoint:
+def adapted(a: Side, b: Side, changes: FineTuning) -> StartingPoint:
     """Give A the head or the grid of B, as far as `changes` asks for that. With no changes, the side is `a` itself."""
     start = _with_new_head(a, b) if changes.new_head else StartingPoint(a, {})
     side, notes = start.side, start.notes

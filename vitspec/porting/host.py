@@ -22,8 +22,9 @@ from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.loading import load
 from vitspec.locations import line_of
 from vitspec.measuring.by_part import replayed
-from vitspec.measuring.case import ModelCase, Outputs, first_trace, recovered
+from vitspec.measuring.case import ModelCase, first_trace, recovered
 from vitspec.naming import dtype_name, some
+from vitspec.numerics import Outputs
 from vitspec.outcome import Crash, NotLookedAt, Unverified
 from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
 from vitspec.porting.outside_tensors import Key, OutsideTensor, OutsideWatcher, differ, plain_numbers
@@ -36,7 +37,7 @@ from vitspec.running.guard import seed_generators
 from vitspec.running.runner import Run, Session
 from vitspec.torch_private import unwinding
 from vitspec.tracing.drawn_weights import Weights, cast
-from vitspec.tracing.draws import Draw
+from vitspec.tracing.draws import RecordedDraw
 from vitspec.tracing.trust import check_tracing
 from vitspec.tracing.weights import ModelContents
 from vitspec.workers.child import unhurried
@@ -48,7 +49,7 @@ class Host:
     _untrained: Weights  # as loaded. A buffer for a table that is computed beforehand is often built as zeros
     _untranslated: Untranslated | None = None  # why only its own runtime can run it
     _in_part: ModelCase | None = None  # with its trace, if only some of its parts were read
-    _draws: tuple[Draw, ...] = ()  # that recovery has kept, of a model that masks patches at random
+    _draws: tuple[RecordedDraw, ...] = ()  # that recovery has kept, of a model that masks patches at random
     defaults: Mapping[str, Any]  # of the constructor's arguments
 
     def __init__(self, request: Request, label: str) -> None:
@@ -201,7 +202,7 @@ class Host:
         if self.case.built.access.names:
             raise VitspecError(f"Only a part of {self.request.name} takes images. Name a .safetensors file to write.")
         weights = self.loaded(state, "The converted weights do not load into B")
-        with unhurried(f"saving {self.request.name}"), self.case.contents.lent(weights):
+        with unhurried(f"saving {self.request.name}"), self.case.contents.swapped_in(weights):
             return pretrained_files(self.case.built.model, self.request.settings.arguments)
 
     def images(self, count: int, salt: int) -> Tensor:

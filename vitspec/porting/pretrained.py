@@ -20,7 +20,7 @@ from vitspec.locations import line_of
 from vitspec.naming import folded
 from vitspec.port_results import Difference, Effect, Refusal
 from vitspec.porting.conversion import Port, port, verify
-from vitspec.porting.fine_tuning import Changes
+from vitspec.porting.fine_tuning import FineTuning
 from vitspec.porting.host import only_a_layer
 from vitspec.porting.messages import Request
 from vitspec.porting.reproducing import check_reproducible
@@ -110,7 +110,7 @@ def _verified_port(source: Side, arguments: Arguments) -> Port:
     request = Request("vitspec.reference.model:ViT", replace(settings, in_process=given.in_process))
     with open_model(request, "ViT", report, published=False) as opened:
         try:
-            ported = port(source, recovered(opened, report), Changes(new_head=not arguments["num_classes"]))
+            ported = port(source, recovered(opened, report), FineTuning(new_head=not arguments["num_classes"]))
         except Refusal as refusal:
             raise _inexpressible(source, refusal.obstacles, refusal.reasons) from None
         # `convert` only warns of these, since its user can change B. Here they would stay in the result.

@@ -11,7 +11,7 @@ from torch import Tensor
 from vitspec.numerics import largest, noise, same
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.windows import check_stream
-from vitspec.recovery.measurements import Block, Mlp, Order, Pooled, Positions, Readout, Rotations
+from vitspec.recovery.measurements import MeasuredBlock, MeasuredMlp, Order, Pooled, Positions, Readout, Rotations
 from vitspec.recovery.part import ATTENTION, MLP, NECK, READOUT, TOKENS, Part
 from vitspec.recovery.provenance import has_table
 from vitspec.recovery.views import Segment, TensorView
@@ -41,11 +41,11 @@ def _measure_blocks(parts: Sequence[Part]) -> None:
             lacked_mlp = False
         elif following.kind != MLP and (following.start is None or following.rest):
             holder = next(later for later in parts[parts.index(following) :] if later.start is None)
-            holder.reading.unread |= dict.fromkeys((Block, Mlp), holder.reading.problems[0])
+            holder.reading.unread |= dict.fromkeys((MeasuredBlock, MeasuredMlp), holder.reading.problems[0])
         elif following.kind == MLP or not lacked_mlp:  # attention called in place of the MLP is one slip, not two
             steps = computing(following.nodes) if following.kind == ATTENTION else []
             location = steps[0].location if steps else part.location
-            part.reading.measure(Block(location, following.kind))
+            part.reading.measure(MeasuredBlock(location, following.kind))
             lacked_mlp = following.kind != MLP
 
 

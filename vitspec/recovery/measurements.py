@@ -114,7 +114,7 @@ class Rotations(Measurement):
 
 
 @dataclass(frozen=True, eq=False)
-class Norm(Measurement):
+class MeasuredNorm(Measurement):
     spec: NormSpec
 
 
@@ -137,13 +137,13 @@ class BranchSum(Measurement):
 
 
 @dataclass(frozen=True, eq=False)
-class Mlp(Measurement):
+class MeasuredMlp(Measurement):
     activation: ActivationSpec
     gated: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Block(Measurement):
+class MeasuredBlock(Measurement):
     after_attention: str  # the kind of the part that comes next
 
 

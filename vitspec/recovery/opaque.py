@@ -24,7 +24,7 @@ OF_ATTENTION = (
     measured.Rotations,
     measured.Windowed,
 )
-OF_BRANCH = (measured.BranchNorm, measured.BranchSum, measured.Norm)
+OF_BRANCH = (measured.BranchNorm, measured.BranchSum, measured.MeasuredNorm)
 OF_READOUT = (measured.Pooled, measured.Readout)
 
 
@@ -184,17 +184,18 @@ def _may_hold(
 ) -> Iterator[type[Measurement]]:
     """Yield each kind of measurement that an unread stretch may hold. No rule on such a kind can then hold.
 
-    `before` and `after` are its neighbours that were read. `Positions` and `Block` need all the parts, and come later.
+    `before` and `after` are its neighbours that were read. `Positions` and `MeasuredBlock` need all the parts, and
+    come later.
     """
     # One that is written without a matrix product, or as one kernel, still shows in its operators.
     if group.attends or any("softmax" in node.name or "attention" in node.name for node in group.nodes):
         yield from (kind for kind in OF_ATTENTION if not group.reading.has(kind))
-        yield from (*OF_BRANCH, measured.Block)
+        yield from (*OF_BRANCH, measured.MeasuredBlock)
     layers = [node.output.level for node in group.nodes if node.kind is Kind.PRODUCT]
     if any(0 < level - mixed <= 3 for level in layers for mixed in spine.attentions) and len(set(layers)) > 1:
         follows_an_end = before and before.kind in (MLP, READOUT) and _ends_at(before, min(layers) - 1)
         if not follows_an_end:  # two layers soon after an attention may be its MLP
-            yield from (*OF_BRANCH, measured.Mlp)
+            yield from (*OF_BRANCH, measured.MeasuredMlp)
     if not group.attends or before is None or after is None:
         yield measured.Placed
     if place == "stem" and before is None:

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import TypeVar
 
 from vitspec.outcome import NotApplicable, Unverified
-from vitspec.recovery.measurements import Block, Fault, Measurement, Order, Tiles
+from vitspec.recovery.measurements import Fault, MeasuredBlock, Measurement, Order, Tiles
 from vitspec.recovery.part import MLP, PATCHES, Part
 from vitspec.recovery.reading import Binding, Faulty, OtherDesign, Unrecognised
 from vitspec.recovery.sources import WeightMap
@@ -175,7 +175,7 @@ class Recovery:
         """The parts as plain values, as they were measured, deviations included."""
         listed = tuple(ListedPart(part.role, part.spec) for part in self.parts)
         image = self.parts[0].start
-        lacks_mlp = any(block.after_attention != MLP for block in self.measured(Block))
+        lacks_mlp = any(block.after_attention != MLP for block in self.measured(MeasuredBlock))
         if self._problems or lacks_mlp or not (image and self.specs_of(specs.ChainSpec) and as_blocks(listed)):
             return PartList(listed)
         return PartList(listed, True, image.stream, self.measured(Tiles)[0].size, _channel_axis(image.view))

@@ -13,16 +13,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vitspec.numerics import largest as largest
-from vitspec.numerics import noise as noise
-from vitspec.numerics import relative_error as relative_error
-from vitspec.numerics import same as same
 from vitspec.recovery.provenance import element_numbers, expand, scalar
 from vitspec.recovery.sources import ABSENT, Source
 from vitspec.results import Location
-from vitspec.tolerances import EXACT as EXACT
-from vitspec.tolerances import NEARLY as NEARLY
-from vitspec.tolerances import UNMOVED as UNMOVED
 from vitspec.tracing.graph import Kind, Node, Value, between, computing
 from vitspec.tracing.numbering import as_integers, is_serial, numbered, serial, shared
 from vitspec.tracing.replay import carries_numbers, follow, move, replay

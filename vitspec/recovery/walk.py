@@ -60,7 +60,7 @@ def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
         return nodes
 
     while not region.parts or region.parts[-1].kind != last_kind:
-        found = _recognise(region, stage=len(region.parts) + len(skips))
+        found = _recognise(region, stage=float(len(region.parts) + len(skips)))
         if isinstance(found, Part):
             assert found.end is not None
             ends = found.end.view.values

@@ -1,6 +1,6 @@
 """A model as the list of its parts, in plain values that can leave the process which holds the model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -176,11 +176,6 @@ class PartList:
         if self.class_blocks:
             found.append((self.class_blocks, stream))
         return found
-
-    def changed(self, change: Callable[[PartSpec], PartSpec]) -> "PartList":
-        """Return the list with each spec that was read replaced by what `change` makes of it."""
-        parts = (replace(part, spec=change(part.spec)) if part.spec else part for part in self.parts)
-        return replace(self, parts=tuple(parts))
 
     def with_readouts(self, readouts: Sequence[Steps]) -> "PartList":
         trunk = [part for part in self.parts if not isinstance(part.spec, ChainSpec)]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from vitspec.reporting.narrative import error_text, shape_text
-from vitspec.results import TOLERANCE, Location, ModelSummary, PartReport, StageReport
+from vitspec.results import Location, ModelSummary, PartReport, StageReport
+from vitspec.tolerances import TOLERANCE
 
 _LOOKS = {"failed": "failed", "opaque": "unverified", "accepted": "accepted"}  # of a part, as a class of the page's
 

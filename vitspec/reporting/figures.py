@@ -11,7 +11,8 @@ from matplotlib.colors import ListedColormap, Normalize, hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from vitspec.results import TOLERANCE, AttentionMaps, StageReport, WindowView
+from vitspec.results import AttentionMaps, StageReport, WindowView
+from vitspec.tolerances import TOLERANCE
 
 _FLOOR = 1e-17  # below float64's rounding; an exact match is drawn here, since a log scale has no zero
 _MOST_LABELS = 24  # stage names along an axis

@@ -20,11 +20,12 @@ from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError, one_line
 from vitspec.guarding.hooks import watched
 from vitspec.guarding.scripts import guard_advice, statement_to_guard
+from vitspec.guarding.watch import capitalised
 from vitspec.locations import innermost, users_lines, where
 from vitspec.running.silence import silenced
 from vitspec.workers.child import announced
 from vitspec.workers.modes import without_debug_modes
-from vitspec.workers.stops import GUARD_SCRIPTS, SMALLER_MODEL, capitalised, out_of_time
+from vitspec.workers.stops import GUARD_SCRIPTS, SMALLER_MODEL, out_of_time
 
 _NO_CUDA = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA GPUs|CUDA driver|'CUDA' backend")
 _NO_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|CUDA out of memory")

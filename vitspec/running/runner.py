@@ -24,7 +24,7 @@ from vitspec.results import Location
 from vitspec.running.guard import guarded, seed_generators
 from vitspec.torch_private import Operator
 from vitspec.tracing.drawn_weights import cast
-from vitspec.tracing.draws import Draw, SameDraw
+from vitspec.tracing.draws import RecordedDraw, SameDraw
 from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.outputs import tensors
 from vitspec.tracing.promotion import Float64
@@ -48,7 +48,7 @@ class Run:
     eval_modules: Collection[str] = ()  # the paths of the modules that stay in eval mode all the same
     grad: bool = True
     mean_dropout: bool = True  # in float64, a dropout mask is replaced by its mean
-    draws: Sequence[Draw] | None = None  # that every image gets, in a model that masks patches at random
+    draws: Sequence[RecordedDraw] | None = None  # that every image gets, in a model that masks patches at random
     seed: int | None = None  # of all random generators; by default the runner's
     is_first_look: bool = False  # the model's own `eval()` is not called, and it keeps layers made on first use
 
@@ -72,7 +72,7 @@ class Runner:
             weights = cast(weights, run.dtype)
         with ExitStack() as stack:
             stack.enter_context(guarded(self.settings, doing))
-            stack.enter_context(self.contents.lent(weights, run.train, run.device, run.is_first_look))
+            stack.enter_context(self.contents.swapped_in(weights, run.train, run.device, run.is_first_look))
             for path in run.eval_modules:
                 self.contents.modules[path].training = False
             seed_generators(self.seed if run.seed is None else run.seed)

@@ -37,7 +37,7 @@ class _Void(io.RawIOBase):
 
 
 def _sink() -> io.TextIOWrapper:
-    return io.TextIOWrapper(_Void(), encoding="utf-8", errors="replace")  # type: ignore[type-var]
+    return io.TextIOWrapper(_Void(), encoding="utf-8", errors="replace")  # type: ignore[arg-type]
 
 
 @contextmanager

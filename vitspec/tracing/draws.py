@@ -9,7 +9,7 @@ from vitspec.torch_private import Mode, Operator, base_name
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
 from vitspec.tracing.replay import carries_numbers
 
-Draw = tuple[str, Tensor]  # an operator's name, and what it gave for one image
+RecordedDraw = tuple[str, Tensor]  # an operator's name, and what it gave for one image
 
 
 def returned_draws(trace: Trace) -> list[Node]:
@@ -47,7 +47,7 @@ class OneGenerator(Mode):
 class SameDraw(Mode):
     """Gives every image of every batch the draws that one image had."""
 
-    def __init__(self, draws: Sequence[Draw]) -> None:
+    def __init__(self, draws: Sequence[RecordedDraw]) -> None:
         super().__init__()
         self.draws = draws
 

@@ -51,7 +51,7 @@ from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Released, Stack, Tra
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.outputs import tensors
 from vitspec.tracing.promotion import Float64
-from vitspec.tracing.thrift import RecomputePolicy
+from vitspec.tracing.recompute import RecomputePolicy
 
 Item = TypeVar("Item")
 

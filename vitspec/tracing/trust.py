@@ -58,7 +58,7 @@ def _problems() -> Iterator[str]:
     """Trace the known model, and yield each thing that is wrong with its trace."""
     contents = ModelContents(_Known())
     seen, fresh = noise((2, 1, 1, 1, _TOKENS))
-    with contents.lent(contents.draw(0)):
+    with contents.swapped_in(contents.draw(0)):
         trace = contents.trace(seen.requires_grad_(), mean_dropout=True, split=True, most_gb=1.0)
         expected = contents.model(fresh, plainly=True).detach()
         with Float64().running():

@@ -72,7 +72,7 @@ class ModelContents:
         return draw(self.tensors, self.trainable, seed, overlapping)
 
     @contextmanager
-    def lent(
+    def swapped_in(
         self,
         weights: Mapping[str, Tensor] | None,
         training: bool = False,
@@ -175,7 +175,7 @@ class ModelContents:
 
     @contextmanager
     def taking_gradients(self, take: Callable[[str, Tensor], None]) -> Iterator[None]:
-        """Hand each tensor's gradient to `take` as soon as it is made, and keep none. Call this inside `lent`."""
+        """Hand each tensor's gradient to `take` as soon as it is made, and keep none. Call this inside `swapped_in`."""
 
         def hand_over(name: str, tensor: Tensor) -> None:
             gradient, tensor.grad = tensor.grad, None
@@ -201,7 +201,7 @@ class ModelContents:
     def trace(
         self, images: Tensor, *, mean_dropout: bool, split: bool, most_gb: float, nodes: list[Node] | None = None
     ) -> Trace:
-        """Record the model as it stands: call this inside `lent`."""
+        """Record the model as it stands: call this inside `swapped_in`."""
         return record(
             partial(self.forward, self.model),
             images,

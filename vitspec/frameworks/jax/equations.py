@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from vitspec.locations import Line, Place, is_users
+from vitspec.locations import Line, SourcePlace, is_users
 
 _JAX_FOLDER = str(Path(jax.__file__).parent)
 _BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")  # the parameters under which primitives keep an inner jaxpr
@@ -72,7 +72,7 @@ def form_of(equation: Any) -> tuple[object, ...]:
     return tuple(form)
 
 
-def place_of(equation: Any, around: Place) -> Place:
+def place_of(equation: Any, around: SourcePlace) -> SourcePlace:
     """Return the user's lines and the module that an equation comes from.
 
     `around` is the place of the equation in whose body this one lies. The outer lines are taken from there, since JAX
@@ -87,7 +87,7 @@ def place_of(equation: Any, around: Place) -> Place:
         name = getattr(entry, "name", "")
         if name.startswith(_SCOPE_MARK):
             module = name.removeprefix(_SCOPE_MARK)
-    return Place(lines, module)
+    return SourcePlace(lines, module)
 
 
 def _users_lines(traceback: Any) -> tuple[Line, ...]:

@@ -25,7 +25,7 @@ from vitspec.frameworks.jax.equations import (
 from vitspec.frameworks.jax.primitives import PRIMITIVES, SAMPLERS
 from vitspec.frameworks.program import Instruction, Program
 from vitspec.frameworks.translation import Untranslated
-from vitspec.locations import Place
+from vitspec.locations import SourcePlace
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2")
 _WITH_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr")
@@ -61,7 +61,7 @@ class TranslatedJaxpr:
 
 
 def translate(
-    closed: Any, inputs: Sequence[JaxValue], wide: bool, derivative_at: Place | None = None
+    closed: Any, inputs: Sequence[JaxValue], wide: bool, derivative_at: SourcePlace | None = None
 ) -> TranslatedJaxpr:
     """Translate a closed jaxpr, given what is known of each of its inputs. If `wide`, all floats are float64.
 
@@ -69,7 +69,7 @@ def translate(
     Raises Untranslated if an output needs a primitive that vitspec lacks.
     """
     reader = _JaxprReader(wide, is_in_derivative=derivative_at is not None)
-    outputs = reader.inline(closed, inputs, derivative_at or Place((), ""))
+    outputs = reader.inline(closed, inputs, derivative_at or SourcePlace((), ""))
     missing = _first_missing(outputs)
     if missing:
         raise missing
@@ -94,7 +94,7 @@ class _JaxprReader:
         self.instructions: list[Instruction] = []
         self.forms: set[object] = set()
 
-    def inline(self, closed: Any, inputs: Sequence[JaxValue], around: Place) -> list[JaxValue]:
+    def inline(self, closed: Any, inputs: Sequence[JaxValue], around: SourcePlace) -> list[JaxValue]:
         """Write out all the equations of a jaxpr, which is called at `around`."""
         jaxpr, constants = closed, ()
         if isinstance(closed, ClosedJaxpr):
@@ -115,7 +115,7 @@ class _JaxprReader:
                 found.append(values[atom])
         return found
 
-    def _equation(self, equation: Any, inputs: list[JaxValue], place: Place) -> list[JaxValue]:
+    def _equation(self, equation: Any, inputs: list[JaxValue], place: SourcePlace) -> list[JaxValue]:
         name = equation.primitive.name
         if not equation.outvars:  # a print
             return []
@@ -150,7 +150,12 @@ class _JaxprReader:
         return [JaxValue(missing=missing) for _ in equation.outvars]
 
     def _primitive(
-        self, function: Callable[..., Any], equation: Any, inputs: list[JaxValue], place: Place, is_random: bool = False
+        self,
+        function: Callable[..., Any],
+        equation: Any,
+        inputs: list[JaxValue],
+        place: SourcePlace,
+        is_random: bool = False,
     ) -> list[JaxValue]:
         """Add a call of a function from one of the tables in primitives.py."""
         result = equation.outvars[0].aval
@@ -162,7 +167,7 @@ class _JaxprReader:
         self,
         function: Callable[..., Any],
         inputs: Sequence[JaxValue],
-        place: Place,
+        place: SourcePlace,
         count: int = 1,
         is_random: bool = False,
     ) -> list[JaxValue]:
@@ -197,7 +202,7 @@ class _JaxprReader:
             results = [np.asarray(result, np.float32) for result in results]
         return [self._constant(result) for result in results]
 
-    def _scan(self, params: dict[str, Any], inputs: list[JaxValue], place: Place) -> list[JaxValue]:
+    def _scan(self, params: dict[str, Any], inputs: list[JaxValue], place: SourcePlace) -> list[JaxValue]:
         """Unroll a scan. Its inputs are the shared values, the carry, and the stacks of which each turn gets a row."""
         num_shared, num_carried = params["num_consts"], params["num_carry"]
         shared = inputs[:num_shared]
@@ -216,21 +221,21 @@ class _JaxprReader:
         self.forms.add("scan")
         return carry + [self._stacked(column, place) for column in zip(*collected, strict=True)]
 
-    def _row(self, stack: JaxValue, turn: int, place: Place) -> JaxValue:
+    def _row(self, stack: JaxValue, turn: int, place: SourcePlace) -> JaxValue:
         if stack.is_fresh_key:
             return stack
         if isinstance(stack.constant, jax.Array):  # constant keys
             return JaxValue(stack.constant[turn])
         return self._add(lambda tensor: tensor[turn], [stack], place)[0]
 
-    def _stacked(self, rows: Sequence[JaxValue], place: Place) -> JaxValue:
+    def _stacked(self, rows: Sequence[JaxValue], place: SourcePlace) -> JaxValue:
         if rows[0].is_fresh_key:
             return rows[0]
         if isinstance(rows[0].constant, jax.Array):  # constant keys
             return JaxValue(jax.numpy.stack([row.constant for row in rows]))
         return self._add(lambda *tensors: torch.stack(tensors), rows, place)[0]
 
-    def _cond(self, branches: Sequence[Any], inputs: list[JaxValue], place: Place) -> list[JaxValue]:
+    def _cond(self, branches: Sequence[Any], inputs: list[JaxValue], place: SourcePlace) -> list[JaxValue]:
         """Write out the branch that a constant chooses, or else all the branches and a choice among their results."""
         which, *operands = inputs
         self.forms.add("cond")
@@ -245,7 +250,7 @@ class _JaxprReader:
                 results += self._add(PRIMITIVES["select_n"], [which, *cases], place)
         return results
 
-    def _while(self, params: dict[str, Any], inputs: list[JaxValue], place: Place) -> list[JaxValue] | None:
+    def _while(self, params: dict[str, Any], inputs: list[JaxValue], place: SourcePlace) -> list[JaxValue] | None:
         """Unroll a while loop. Return None unless constants alone decide when it ends."""
         body_start = params["cond_nconsts"]
         carry_start = body_start + params["body_nconsts"]
@@ -263,7 +268,7 @@ class _JaxprReader:
             carry = self.inline(params["body_jaxpr"], for_body + carry, place)
         return None
 
-    def _with_derivative(self, equation: Any, inputs: list[JaxValue], place: Place) -> list[JaxValue]:
+    def _with_derivative(self, equation: Any, inputs: list[JaxValue], place: SourcePlace) -> list[JaxValue]:
         """Add a function with a `custom_vjp` or `custom_jvp`. The user's derivative must be the one that is judged.
 
         JAX is asked for three jaxprs: the function alone, its forward pass under `jax.vjp`, and its backward pass. Each
@@ -316,7 +321,7 @@ class _JaxprReader:
         return self._add(derivative, [values[variable] for variable in variables], place, len(equation.outvars))
 
     def _pass_of_derivative(
-        self, function: Callable[..., Any], values: dict[Any, JaxValue], outputs: list[Any], place: Place
+        self, function: Callable[..., Any], values: dict[Any, JaxValue], outputs: list[Any], place: SourcePlace
     ) -> TranslatedJaxpr:
         """Trace and translate a function of two lists: an equation's arguments, and the gradients of `outputs`."""
         closed = jax.make_jaxpr(function)(list(map(_abstract, values)), list(map(_abstract, outputs)))

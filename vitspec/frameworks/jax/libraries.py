@@ -11,7 +11,7 @@ import numpy as np
 
 from vitspec.frameworks.jax.equations import is_key_dtype, module_scope, scoped_calls
 from vitspec.frameworks.registry import KEYS
-from vitspec.frameworks.translation import Order, part_of
+from vitspec.frameworks.translation import BuildOrder, part_of
 
 Arrays = dict[str, Any]  # by dotted path
 
@@ -24,7 +24,7 @@ _OFF_IN_TRAINING = ("deterministic", "inference", "is_deterministic", "is_eval",
 class ModelCall:
     """Calls a model as the order says, and passes the mode and a key to whichever of its arguments take them."""
 
-    order: Order
+    order: BuildOrder
     training: bool
 
     def __call__(self, model: Any, images: Any, key: Any) -> Any:

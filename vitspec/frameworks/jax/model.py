@@ -22,8 +22,8 @@ from vitspec.frameworks.jax.primitives import OutOfRange
 from vitspec.frameworks.jax.proving import prove
 from vitspec.frameworks.registry import is_foreign
 from vitspec.frameworks.translation import (
+    BuildOrder,
     Convention,
-    Order,
     Traits,
     Translation,
     Untranslated,
@@ -75,7 +75,7 @@ def _refusing_untraceable_code() -> Iterator[None]:
 class JaxModel:
     """The ForeignModel of JAX. Its weights are tensors, and JAX sees only their shapes and dtypes."""
 
-    def __init__(self, library: Library, weights: dict[str, Tensor], order: Order) -> None:
+    def __init__(self, library: Library, weights: dict[str, Tensor], order: BuildOrder) -> None:
         self.library = library
         self.order = order
         self.kind = library.kind
@@ -224,14 +224,14 @@ class JaxModel:
         return translated
 
 
-def source_of(model: Any, order: Order) -> JaxModel:
+def source_of(model: Any, order: BuildOrder) -> JaxModel:
     library = library_of(model)
     order.check_size(sum(int(np.size(array)) for array in library.arrays.values()))
     return JaxModel(library, {name: as_tensor(array) for name, array in library.arrays.items()}, order)
 
 
 @_on_the_cpu()
-def with_keys(assemble: Callable[..., Any], arguments: list[str], order: Order) -> Any:
+def with_keys(assemble: Callable[..., Any], arguments: list[str], order: BuildOrder) -> Any:
     """Call a constructor whose `arguments` take random keys, and return its model as a torch module.
 
     What is no foreign model is returned as it is.
@@ -254,7 +254,7 @@ def with_keys(assemble: Callable[..., Any], arguments: list[str], order: Order) 
     return built
 
 
-def _first_weights(make: Callable[[Any], Arrays], order: Order) -> dict[str, Tensor]:
+def _first_weights(make: Callable[[Any], Arrays], order: BuildOrder) -> dict[str, Tensor]:
     """Return the arrays that `make` draws from a key, as tensors.
 
     XLA compiles each initialiser anew at each size, which is slow. So unless the order is for the exact weights, `make`

@@ -15,8 +15,8 @@ from torch import Tensor
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.keras.backend import WIRED_AT
 from vitspec.frameworks.translation import (
+    BuildOrder,
     Convention,
-    Order,
     Traits,
     Translation,
     fixed_shape,
@@ -25,7 +25,7 @@ from vitspec.frameworks.translation import (
     under_its_convention,
     with_channels_first,
 )
-from vitspec.locations import Place, run_at
+from vitspec.locations import SourcePlace, run_at
 
 
 def read(path: Path) -> Any:
@@ -42,7 +42,7 @@ def read(path: Path) -> Any:
 class KerasModel:
     """The ForeignModel of Keras. On its torch backend a model runs torch operators, so nothing is interpreted."""
 
-    def __init__(self, model: Any, order: Order) -> None:
+    def __init__(self, model: Any, order: BuildOrder) -> None:
         self.model = model
         self.order = order
         self.kind = type(model)
@@ -119,7 +119,9 @@ class KerasModel:
                 kwargs["training"] = False
             running_paths.append(path)
             try:
-                return run_at(Place(vars(operation).get(WIRED_AT, ()), path), own_call, operation, *args, **kwargs)
+                return run_at(
+                    SourcePlace(vars(operation).get(WIRED_AT, ()), path), own_call, operation, *args, **kwargs
+                )
             finally:
                 running_paths.pop()
 
@@ -130,7 +132,7 @@ class KerasModel:
             keras.Operation.__call__ = own_call
 
 
-def source_of(model: Any, order: Order) -> KerasModel:
+def source_of(model: Any, order: BuildOrder) -> KerasModel:
     backend = keras.backend.backend()
     if backend != "torch":
         raise VitspecError(

@@ -22,7 +22,7 @@ from vitspec.frameworks.onnx.operators import OPERATORS, UnsupportedForm
 from vitspec.frameworks.onnx.reading import OnnxFile, needed_nodes, values_captured, values_read
 from vitspec.frameworks.program import Instruction, Program
 from vitspec.frameworks.translation import Untranslated
-from vitspec.locations import Place, Recorded
+from vitspec.locations import Recorded, SourcePlace
 
 _FUNCTIONS = OPERATORS | LAYERS | FUSED
 _OUTSIDE_THE_TABLES = ("Cast", "If")  # their functions depend on whether the program runs in float64
@@ -44,7 +44,7 @@ _PLUMBING = re.compile(r"^<|-packages[/\\](torch|einops|jaxtyping|beartype)[/\\]
 @dataclass(frozen=True)
 class OnnxNode:
     proto: NodeProto
-    place: Place
+    place: SourcePlace
     attributes: dict[str, Any]  # as the operator's function takes them
 
     @property
@@ -138,7 +138,7 @@ class _GraphReader:
             return value.decode(errors="replace")
         return value
 
-    def _place(self, node: NodeProto, number: int) -> Place:
+    def _place(self, node: NodeProto, number: int) -> SourcePlace:
         """Return the lines that the exporter recorded for a node, or else the node itself, at its number in the file.
 
         The files that the lines name are another machine's, so they are never opened.
@@ -158,7 +158,7 @@ class _GraphReader:
             result = node.output[0] if node.output else "_"
             source = f"{result} = {node.op_type}({', '.join(node.input)})"
             lines.append((Recorded(str(self.file.path), f"node {node.name or number}", {number: source}), number))
-        return Place(tuple(lines), _module_of(node, metadata))
+        return SourcePlace(tuple(lines), _module_of(node, metadata))
 
 
 def _module_of(node: NodeProto, metadata: Mapping[str, str]) -> str:

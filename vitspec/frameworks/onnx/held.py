@@ -18,7 +18,7 @@ from vitspec.frameworks import proof
 from vitspec.frameworks.arrays import has_equal_rows
 from vitspec.frameworks.onnx.dataflow import ATTENTIONS, CONVOLUTIONS, PRODUCTS, SKIP_NORMS, Dataflow
 from vitspec.frameworks.program import Edits
-from vitspec.results import TOLERANCE
+from vitspec.tolerances import TOLERANCE
 
 _SUMS = {"Add", "Sub", "Sum"}
 _SWAPS = 4  # of one patch with those that look like it. In windows, only some of them are its neighbours

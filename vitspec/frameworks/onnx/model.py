@@ -24,7 +24,7 @@ from vitspec.frameworks.onnx.rotary_tables import unrounded_tables
 from vitspec.frameworks.onnx.runtime import OnnxRuntime
 from vitspec.frameworks.onnx.weights import StoredWeight, take_weights, with_equal_values
 from vitspec.frameworks.program import Edits
-from vitspec.frameworks.translation import Order, Traits, Translation, fixed_shape
+from vitspec.frameworks.translation import BuildOrder, Traits, Translation, fixed_shape
 from vitspec.locations import where
 from vitspec.naming import some
 
@@ -189,7 +189,7 @@ class OnnxModel:
         proof.require_agreement(ours, theirs, lambda: named(self._run_once(images, tensors)), "onnxruntime")
 
 
-def source_of(file: OnnxFile, order: Order) -> OnnxModel:
+def source_of(file: OnnxFile, order: BuildOrder) -> OnnxModel:
     if order.names or order.function:
         raise VitspecError(f"{file.path} is one graph, so neither a part of it nor --vit-call can be given.")
     if file.model is None:

@@ -13,8 +13,8 @@ from vitspec.implementations.arguments.experiments import Experiment
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, INDICES, PATCH, STRUCTURE, Role
 from vitspec.implementations.arguments.trials import Builder, Trial, attempt, first_buildable_size
-from vitspec.implementations.layouts import Layout
-from vitspec.implementations.running.construction import Refusal
+from vitspec.implementations.layouts import InputLayout
+from vitspec.implementations.running.construction import ConstructorRefusal
 from vitspec.implementations.running.inputs import tells_its_image
 from vitspec.implementations.running.observation import commonest_axis, has_stem, reader, tilings
 from vitspec.implementations.running.stages import first_stride, own_window, windowed_image
@@ -27,12 +27,12 @@ _NEAR = 1.5  # a measured stride is rounded to a power of two, so a patch within
 
 
 def try_reading(plan: ArgumentPlan, builder: Builder) -> Trial:
-    """Build a model by one reading, and fit the plan to what it shows. Raises Refusal if no size builds."""
+    """Build a model by one reading, and fit the plan to what it shows. Raises ConstructorRefusal if no size builds."""
     plan = _anchored(plan, builder.settings)
     trial = _first_build(plan, builder)
     if trial.plan.roles != plan.roles:  # some guesses were rejected, which may leave others without support
         return try_reading(replace(trial.plan, observed=replace(plan.observed, patch=None)), builder)
-    if plan.blueprint.access.harness:
+    if plan.signature.access.harness:
         return _with_own_width(trial)
 
     trial = _with_own_tubelet(trial)
@@ -53,7 +53,7 @@ def _anchored(plan: ArgumentPlan, settings: Settings) -> ArgumentPlan:
         plan = plan.keeping({Role.HEADS})
     if not plan.has({Role.DEPTH}) and plan.family.stages == 1:
         plan = plan.keeping(INDICES)
-    if plan.blueprint.access.harness or plan.blueprint.access.cell:
+    if plan.signature.access.harness or plan.signature.access.cell:
         return plan
 
     if plan.has_windows_or_stages and plan.knows_image:
@@ -72,7 +72,7 @@ def _anchored(plan: ArgumentPlan, settings: Settings) -> ArgumentPlan:
 
 def _fitted_to_the_call(plan: ArgumentPlan, settings: Settings) -> ArgumentPlan:
     """Hold the sizes that the way of calling the model, or the user's input shape, fixes."""
-    access = plan.blueprint.access
+    access = plan.signature.access
     if access.harness:
         plan = plan.observing(patch=(1, 1), channels=3)
         if access.harness.grid and not plan.has(IMAGE | GRID):
@@ -108,7 +108,7 @@ def _first_build(plan: ArgumentPlan, builder: Builder) -> Trial:
 def _if_it_builds(plan: ArgumentPlan, builder: Builder) -> Trial | None:
     try:
         return first_buildable_size(plan, builder)
-    except Refusal:
+    except ConstructorRefusal:
         return None
 
 
@@ -123,7 +123,7 @@ def _refitted(trial: Trial, plan: ArgumentPlan) -> Trial:
 def _with_own_patch(trial: Trial) -> Trial:
     """Where no argument sets the patch, size the images by the one that the model has."""
     plan = trial.plan
-    if plan.has(PATCH | GRID) or not plan.varies(IMAGE) or plan.held.image or plan.family.layout is Layout.SIGNAL:
+    if plan.has(PATCH | GRID) or not plan.varies(IMAGE) or plan.held.image or plan.family.layout is InputLayout.SIGNAL:
         return trial
     for _, height, width in tilings(trial.made.model)[:2]:
         if (height, width) == plan.held.patch and trial.runs:
@@ -149,7 +149,7 @@ def _with_stem(trial: Trial) -> Trial:
     for stride in _STEM_STRIDES:
         try:
             other = attempt(replace(trial.plan, stride=stride), trial.size, trial.builder)
-        except Refusal:
+        except ConstructorRefusal:
             continue
         if other.runs:
             return other
@@ -173,7 +173,7 @@ def _with_own_stride(trial: Trial) -> Trial:
 def _with_own_tubelet(trial: Trial) -> Trial:
     """Read the first convolution's stride in time where no argument sets it, since it drops what fills no patch."""
     plan, first = trial.plan, reader(trial.made.model)
-    if plan.family.layout is Layout.SIGNAL and isinstance(first, nn.Conv1d) and not plan.has(PATCH):
+    if plan.family.layout is InputLayout.SIGNAL and isinstance(first, nn.Conv1d) and not plan.has(PATCH):
         return _refitted(trial, plan.observing(patch=(1, first.stride[0])))
     if not plan.family.layout.has_time or not isinstance(first, nn.Conv3d) or plan.has({Role.TUBELET, Role.TUBE}):
         return trial
@@ -203,7 +203,7 @@ def _tubelet_follows_patch(trial: Trial) -> bool:
 def with_room_for_windows(trial: Trial) -> Trial:
     """Enlarge the image of a windowed model that no argument sizes, since the first that runs may be one window."""
     plan, model = trial.plan, trial.made.model
-    if not trial.runs or plan.knows_image or trial.settings.input_shape or plan.family.layout is not Layout.IMAGE:
+    if not trial.runs or plan.knows_image or trial.settings.input_shape or plan.family.layout is not InputLayout.IMAGE:
         return trial
     window = own_window(model)
     if not window or plan.has(GRID) or tells_its_image(model):

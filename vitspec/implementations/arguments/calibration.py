@@ -11,18 +11,18 @@ from typing import Any
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
 from vitspec.implementations.arguments.anchoring import try_reading, with_room_for_windows
-from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
 from vitspec.implementations.arguments.experiments import Experiment
-from vitspec.implementations.arguments.family import PLAIN, Family
+from vitspec.implementations.arguments.family import PLAIN, ModelFamily
 from vitspec.implementations.arguments.family_readings import families, is_mask_ratio, last_resorts
-from vitspec.implementations.arguments.held import Held
+from vitspec.implementations.arguments.held import FixedSizes
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.readings import readings, unguessable
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, STRUCTURE, WIDTHS, Role
+from vitspec.implementations.arguments.signature import ConstructorSignature, Path, Values, dotted
 from vitspec.implementations.arguments.trials import Builder, NeverRan, Trial
 from vitspec.implementations.arguments.vocabulary import is_list, is_number, settled
-from vitspec.implementations.layouts import Layout, layouts_of
-from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, parameter_count
+from vitspec.implementations.layouts import InputLayout, layouts_of
+from vitspec.implementations.running.construction import LARGE_MODEL, ConstructorRefusal, parameter_count
 from vitspec.implementations.running.inputs import OneBatchOnly
 from vitspec.implementations.running.observation import reader
 
@@ -58,13 +58,13 @@ class Calibration:
         return self.trial.settings
 
 
-def calibrate(blueprint: Blueprint, given: Values, builder: Builder) -> Calibration:
+def calibrate(signature: ConstructorSignature, given: Values, builder: Builder) -> Calibration:
     """Find the best reading for one way of calling a model, and then test by experiment what its names promise.
 
-    Raises Refusal if no reading builds, and NeverRan if the model takes no input that could be thought of.
+    Raises ConstructorRefusal if no reading builds, and NeverRan if the model takes no input that could be thought of.
     """
-    trial = _ReadingSearch(blueprint, given, builder).best_trial()
-    members = dict(blueprint.walk())
+    trial = _ReadingSearch(signature, given, builder).best_trial()
+    members = dict(signature.walk())
     notes = []
     for path in given:
         if path not in members:
@@ -73,10 +73,10 @@ def calibrate(blueprint: Blueprint, given: Values, builder: Builder) -> Calibrat
     swallowed = _swallowed(trial)
     if swallowed:
         notes.append(f"Guessed through **kwargs to no effect, so dropped: {_listed(swallowed)}.")
-        blueprint = trial.plan.blueprint
+        signature = trial.plan.signature
         for path in swallowed:
-            blueprint = blueprint.having(path, None)
-        trial = _ReadingSearch(blueprint, given, builder).best_trial()
+            signature = signature.having(path, None)
+        trial = _ReadingSearch(signature, given, builder).best_trial()
 
     if not trial.runs and trial.plan.obscure():
         other = _nearer_defaults(trial)
@@ -99,19 +99,19 @@ def _listed(paths: Iterable[Path]) -> str:
 class _ReadingSearch:
     """Tries the families of one constructor in order, and within each its retreats and its readings."""
 
-    def __init__(self, blueprint: Blueprint, given: Values, builder: Builder) -> None:
-        self.blueprint, self.given, self.builder = blueprint, given, builder
+    def __init__(self, signature: ConstructorSignature, given: Values, builder: Builder) -> None:
+        self.signature, self.given, self.builder = signature, given, builder
         self.shape = builder.settings.input_shape
-        is_image = not self.shape or layouts_of(self.shape) == [Layout.IMAGE]
-        self.may_be_plain = is_image and not unguessable(blueprint, given)
-        self.failures: list[Trial | Refusal | OverLimit] = []  # the most telling first
+        is_image = not self.shape or layouts_of(self.shape) == [InputLayout.IMAGE]
+        self.may_be_plain = is_image and not unguessable(signature, given)
+        self.failures: list[Trial | ConstructorRefusal | OverLimit] = []  # the most telling first
 
     def best_trial(self) -> Trial:
         """Return the first trial that runs, or else the most telling one that was built. Raises Refusal.
 
         A family that the names point to counts only if the model runs as one of it, and its arguments matter.
         """
-        as_family = self._first_running(families(self.blueprint, self.given, self.shape))
+        as_family = self._first_running(families(self.signature, self.given, self.shape))
         if as_family and (not self.may_be_plain or _family_matters(as_family)):
             return as_family
         if self.may_be_plain:
@@ -120,7 +120,7 @@ class _ReadingSearch:
                 return trial
 
         likelier_failures = list(self.failures)
-        trial = self._first_running(last_resorts(self.blueprint, self.given, self.shape))
+        trial = self._first_running(last_resorts(self.signature, self.given, self.shape))
         if trial:
             return trial
         errors = []
@@ -130,33 +130,33 @@ class _ReadingSearch:
             errors.append(failure)
         raise errors[0]
 
-    def _first_running(self, candidates: Iterable[Family]) -> Trial | None:
-        access = self.blueprint.access
+    def _first_running(self, candidates: Iterable[ModelFamily]) -> Trial | None:
+        access = self.signature.access
         for family in candidates:
-            if family.layout is not Layout.IMAGE and (access.cell or access.harness):
+            if family.layout is not InputLayout.IMAGE and (access.cell or access.harness):
                 continue  # such a call is given images
             try:
                 trial = self._best_reading(family)
-            except (Refusal, OverLimit) as error:
+            except (ConstructorRefusal, OverLimit) as error:
                 if family == PLAIN and isinstance(error, OverLimit):
                     raise
                 self._note_failure(family, error)
                 continue
             # Without patches, a model that takes a sequence may as well be one of text.
             has_patches = trial.plan.has(PATCH) or reader(trial.made.model) is not None or self.shape
-            if trial.runs and (family.layout is not Layout.SIGNAL or has_patches):
+            if trial.runs and (family.layout is not InputLayout.SIGNAL or has_patches):
                 return trial
             if not (trial.runs and self.may_be_plain):
                 self._note_failure(family, trial)
         return None
 
-    def _note_failure(self, family: Family, failure: Trial | Refusal | OverLimit) -> None:
+    def _note_failure(self, family: ModelFamily, failure: Trial | ConstructorRefusal | OverLimit) -> None:
         if family == PLAIN:
             self.failures.insert(0, failure)
         else:
             self.failures.append(failure)
 
-    def _best_reading(self, family: Family) -> Trial:
+    def _best_reading(self, family: ModelFamily) -> Trial:
         """Return the first reading that runs and leaves no doubt, or else the best of the first round that builds.
 
         Only refusals lead to the next round. A crash at a size that the constructor accepted is the model's fault,
@@ -168,7 +168,7 @@ class _ReadingSearch:
             for plan in plans:
                 try:
                     trial = try_reading(plan, self.builder)
-                except Refusal as refusal:
+                except ConstructorRefusal as refusal:
                     refusals.append(refusal)
                     continue
                 except OverLimit:
@@ -183,13 +183,13 @@ class _ReadingSearch:
                 return best
         raise refusals[0]
 
-    def _rounds(self, family: Family) -> Iterator[Iterator[ArgumentPlan]]:
+    def _rounds(self, family: ModelFamily) -> Iterator[Iterator[ArgumentPlan]]:
         """Yield, for each retreat in turn, the readings that it changes."""
         retreats, most_readings = _RETREATS, None
         if self.may_be_plain and family != PLAIN:
             retreats, most_readings = _RETREATS[:_FAMILY_RETREATS], _FAMILY_READINGS
         for retreat in retreats:
-            yield _retreating(islice(readings(self.blueprint, self.given, family), most_readings), retreat)
+            yield _retreating(islice(readings(self.signature, self.given, family), most_readings), retreat)
 
 
 def _retreating(plans: Iterable[ArgumentPlan], retreat: set[Role]) -> Iterator[ArgumentPlan]:
@@ -209,12 +209,12 @@ def _nearer_defaults(trial: Trial) -> Trial | None:
     A crash is not the model's fault if a drawn size contradicts a default that was not understood.
     """
     for retreat in (_GEOMETRY, _ALL_WIDTHS, {Role.DEPTH}):
-        plan = replace(trial.plan.keeping(retreat), observed=Held())
+        plan = replace(trial.plan.keeping(retreat), observed=FixedSizes())
         if plan.kept == trial.plan.kept:
             continue
         try:
             other = try_reading(plan, trial.builder)
-        except (Refusal, OverLimit):
+        except (ConstructorRefusal, OverLimit):
             continue
         if other.runs:
             return other
@@ -235,7 +235,7 @@ def _confirmed(trial: Trial, notes: list[str]) -> Calibration:
             notes.append(f"{_listed(classes)} does not change the output's size.")
             plan = plan.keeping({Role.CLASSES})
         elif trial.runs:
-            slots = plan.blueprint.slots()
+            slots = plan.signature.slots()
             trusted |= {path for path in classes if settled(path) and not slots[path].means}
         plan = replace(plan, oblong=_takes_pairs(trial), free_width=_width_is_free(trial))
     return Calibration(replace(trial, plan=plan), frozenset(trusted), tuple(notes))
@@ -247,7 +247,7 @@ def _with_channels_held(trial: Trial) -> ArgumentPlan:
 
 def _trusted(trial: Trial) -> Iterator[Path]:
     """Yield the arguments whose names leave no doubt, or that the model bears out."""
-    plan, slots, values = trial.plan, trial.plan.blueprint.slots(), trial.values
+    plan, slots, values = trial.plan, trial.plan.signature.slots(), trial.values
     # A learned role is no promise, and the argument that has it may share its job with a named one.
     learned = {role for path, role in plan.roles.items() if slots[path].means}
     for path, role in plan.roles.items():
@@ -272,11 +272,11 @@ def _family_matters(trial: Trial) -> bool:
     A config that several models share may hold a window or a decoder's sizes that this one never reads.
     """
     family = trial.plan.family
-    if family.stages > 1 or family.layout is not Layout.IMAGE:
+    if family.stages > 1 or family.layout is not InputLayout.IMAGE:
         return True
     experiment = Experiment.on(trial)
     halved = {}
-    for path, slot in trial.plan.blueprint.slots().items():
+    for path, slot in trial.plan.signature.slots().items():
         value = experiment.values.get(path, slot.default)
         if is_mask_ratio(path, value):
             halved[path] = value / 2
@@ -289,12 +289,12 @@ def _family_matters(trial: Trial) -> bool:
 
 def _swallowed(trial: Trial) -> list[Path]:
     """List the sizes that were guessed through **kwargs and have no effect on the model."""
-    plan, slots, values = trial.plan, trial.plan.blueprint.slots(), trial.values
+    plan, slots, values = trial.plan, trial.plan.signature.slots(), trial.values
     hoped_for = [path for path, role in plan.varied.items() if not slots[path].named and role is not Role.DROPOUT]
     if not hoped_for:
         return []
-    fresh = trial.builder.build(plan.blueprint, values)  # a forward pass may have changed the trial's own
-    experiment = Experiment(plan.blueprint, values, fresh, None, trial.builder)
+    fresh = trial.builder.build(plan.signature, values)  # a forward pass may have changed the trial's own
+    experiment = Experiment(plan.signature, values, fresh, None, trial.builder)
 
     def have_effect(paths: list[Path]) -> bool:
         base, changed = experiment.base, experiment.build({path: _doubled(values[path]) for path in paths})
@@ -334,7 +334,7 @@ def _classes_are_idle(trial: Trial) -> bool:
 def _takes_pairs(trial: Trial) -> bool:
     """Tell whether the model can be asked for oblong images."""
     plan = trial.plan
-    if plan.family.layout is Layout.SIGNAL or (plan.family.free_image and not plan.held.image):
+    if plan.family.layout is InputLayout.SIGNAL or (plan.family.free_image and not plan.held.image):
         return True
     # One number for the patches along a side means a square grid, whatever the image argument could say.
     if plan.held.image or plan.has({Role.GRID}) or not plan.varies(IMAGE):

@@ -7,13 +7,20 @@ from functools import partial
 from typing import Any
 
 from vitspec.errors import VitspecError
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values, dotted
-from vitspec.implementations.arguments.layers import is_config, read_config
+from vitspec.implementations.arguments.given import is_config, read_config
+from vitspec.implementations.arguments.introspection import entries, namespace_of, of_config, of_config_class, sizes_in
 from vitspec.implementations.arguments.readings import readings, unguessable
-from vitspec.implementations.arguments.signatures import entries, namespace_of, of_config, of_config_class, sizes_in
+from vitspec.implementations.arguments.signature import (
+    REQUIRED,
+    ArgumentSlot,
+    ConstructorSignature,
+    Path,
+    Values,
+    dotted,
+)
 from vitspec.implementations.arguments.trials import Builder, NeverRan, first_buildable_size
 from vitspec.implementations.arguments.vocabulary import CONFIG, evident, meanings
-from vitspec.implementations.running.construction import Refusal
+from vitspec.implementations.running.construction import ConstructorRefusal
 from vitspec.running.guard import guarded
 
 _MISSING_ARGUMENTS = re.compile(r"missing \d+ required .*arguments?: (.*)")
@@ -63,30 +70,34 @@ class RecordingConfig(dict[str, Any]):
         return super().get(key, default)
 
 
-def completions(blueprint: Blueprint, builder: Builder) -> Iterator[Blueprint]:
+def completions(signature: ConstructorSignature, builder: Builder) -> Iterator[ConstructorSignature]:
     """Yield the constructor with its opaque config argument described in each way that may work, and last as it is."""
     settings = builder.settings
-    name = _opaque_argument(blueprint, settings.arguments)
+    name = _opaque_argument(signature, settings.arguments)
     if name and name in settings.arguments:
-        yield blueprint.having((name,), _from_entries((name,), read_config(settings.arguments[name])))
+        yield signature.having((name,), _from_entries((name,), read_config(settings.arguments[name])))
         return
     if name:
         with guarded(settings, "reading the module's configs"):
-            nearby = _configs_nearby(blueprint)
+            nearby = _configs_nearby(signature)
         for config in nearby:
-            yield blueprint.having((name,), config)
-        discovered = _discover(blueprint, name, builder)
+            yield signature.having((name,), config)
+        discovered = _discover(signature, name, builder)
         if discovered:
             yield discovered
-    yield blueprint
+    yield signature
 
 
-def _opaque_argument(blueprint: Blueprint, arguments: Mapping[str, Any]) -> str | None:
+def _opaque_argument(signature: ConstructorSignature, arguments: Mapping[str, Any]) -> str | None:
     """Find an argument that seems to be a config, though nothing tells what it holds."""
-    lacking = unguessable(blueprint, {})
-    sizeless = sizes_in(blueprint) < _FEWEST_SIZES
-    for name, slot in blueprint.members.items():
-        if not isinstance(slot, Slot) or slot.annotation in (str, int, float, bool) or re.search("path|file", name):
+    lacking = unguessable(signature, {})
+    sizeless = sizes_in(signature) < _FEWEST_SIZES
+    for name, slot in signature.members.items():
+        if (
+            not isinstance(slot, ArgumentSlot)
+            or slot.annotation in (str, int, float, bool)
+            or re.search("path|file", name)
+        ):
             continue
         if name in arguments and not is_config(arguments[name]):
             continue
@@ -98,10 +109,10 @@ def _opaque_argument(blueprint: Blueprint, arguments: Mapping[str, Any]) -> str 
     return None
 
 
-def _configs_nearby(blueprint: Blueprint) -> list[Blueprint]:
+def _configs_nearby(signature: ConstructorSignature) -> list[ConstructorSignature]:
     """List the configs that the model's module defines or imports. They know the values of keys that are no sizes."""
     found = []
-    for name, value in list(namespace_of(blueprint.make).items()):
+    for name, value in list(namespace_of(signature.make).items()):
         if name.startswith("__"):
             continue
         if isinstance(value, type):
@@ -120,14 +131,14 @@ def _is_config_class(name: str, kind: type) -> bool:
     return is_dataclass(kind) or bool(entries(kind)) or "__init__" in vars(kind)
 
 
-def _from_entries(path: Path, values: Mapping[str, Any]) -> Blueprint:
-    members: dict[str, Slot | Blueprint] = {}
+def _from_entries(path: Path, values: Mapping[str, Any]) -> ConstructorSignature:
+    members: dict[str, ArgumentSlot | ConstructorSignature] = {}
     for key, value in values.items():
-        members[key] = _from_entries((*path, key), value) if isinstance(value, Mapping) else Slot(value)
-    return Blueprint("dict(", partial(RecordingConfig, path, _Log()), members, open=True)
+        members[key] = _from_entries((*path, key), value) if isinstance(value, Mapping) else ArgumentSlot(value)
+    return ConstructorSignature("dict(", partial(RecordingConfig, path, _Log()), members, open=True)
 
 
-def _discover(blueprint: Blueprint, name: str, builder: Builder) -> Blueprint | None:
+def _discover(signature: ConstructorSignature, name: str, builder: Builder) -> ConstructorSignature | None:
     """Build again and again, each time adding the key that the model asked for.
 
     The config starts empty. If `config.hidden_size` then raises, that key becomes an argument, whose name gives it a
@@ -136,39 +147,39 @@ def _discover(blueprint: Blueprint, name: str, builder: Builder) -> Blueprint | 
     """
     log, arguments = _Log(), builder.settings.arguments
 
-    def empty_config(path: Path) -> Blueprint:
-        return Blueprint("dict(", partial(RecordingConfig, path, log), {}, open=True)
+    def empty_config(path: Path) -> ConstructorSignature:
+        return ConstructorSignature("dict(", partial(RecordingConfig, path, log), {}, open=True)
 
     def is_understood(path: Path) -> bool:
         return bool(meanings(path) or _fixed([path], arguments))
 
-    blueprint = blueprint.having((name,), empty_config((name,)))
+    signature = signature.having((name,), empty_config((name,)))
     newest: list[Path] = []
     for _ in range(_MOST_KEYS):
         try:
-            error = _first_error(blueprint, _fixed(blueprint.slots(), arguments), builder)
+            error = _first_error(signature, _fixed(signature.slots(), arguments), builder)
         except VitspecError:
             if log.asked:
                 raise
             return None  # nothing was read from it
         if newest and _LOOKED_INTO.search(str(error)):  # `patches` sounded like a number, but holds further keys
-            blueprint, newest = blueprint.having(newest[0], empty_config(newest[0])), []
+            signature, newest = signature.having(newest[0], empty_config(newest[0])), []
             continue
-        known = dict(blueprint.walk())
-        newest = [path for path in _lacking(error, blueprint, name) if path not in known]
+        known = dict(signature.walk())
+        newest = [path for path in _lacking(error, signature, name) if path not in known]
         optional = [path for path in log.asked if path not in known and is_understood(path)]
         if not newest and not optional:
             break
         for path in optional:
-            blueprint = blueprint.having(path, Slot(log.asked[path]))
+            signature = signature.having(path, ArgumentSlot(log.asked[path]))
         for path in newest:
-            is_value = is_understood(path) or evident(path, Slot()) is not REQUIRED
-            blueprint = blueprint.having(path, Slot() if is_value else empty_config(path))
+            is_value = is_understood(path) or evident(path, ArgumentSlot()) is not REQUIRED
+            signature = signature.having(path, ArgumentSlot() if is_value else empty_config(path))
 
-    blueprint = _finished(blueprint, log)
-    config = blueprint.members[name]
-    if isinstance(config, Blueprint) and (sizes_in(config) >= _FEWEST_SIZES or CONFIG.fullmatch(name)):
-        return blueprint
+    signature = _finished(signature, log)
+    config = signature.members[name]
+    if isinstance(config, ConstructorSignature) and (sizes_in(config) >= _FEWEST_SIZES or CONFIG.fullmatch(name)):
+        return signature
     return None
 
 
@@ -182,35 +193,35 @@ def _fixed(paths: Iterable[Path], arguments: Mapping[str, Any]) -> dict[Path, An
     return fixed
 
 
-def _finished(blueprint: Blueprint, log: _Log) -> Blueprint:
+def _finished(signature: ConstructorSignature, log: _Log) -> ConstructorSignature:
     """Drop the nested configs that stayed empty, and spell those as namespaces that were read so."""
-    for path, member in reversed(list(blueprint.walk())):
-        if isinstance(member, Blueprint) and not member.members:
+    for path, member in reversed(list(signature.walk())):
+        if isinstance(member, ConstructorSignature) and not member.members:
             # Nothing was asked of it, so it is no nested config but a value that cannot be guessed.
-            blueprint = blueprint.having(path, Slot())
+            signature = signature.having(path, ArgumentSlot())
     for path in log.by_attribute:
-        config = dict(blueprint.walk()).get(path)
-        if isinstance(config, Blueprint):
-            blueprint = blueprint.having(path, replace(config, opening="Namespace("))
-    return blueprint
+        config = dict(signature.walk()).get(path)
+        if isinstance(config, ConstructorSignature):
+            signature = signature.having(path, replace(config, opening="Namespace("))
+    return signature
 
 
-def _first_error(blueprint: Blueprint, given: Values, builder: Builder) -> Exception | None:
+def _first_error(signature: ConstructorSignature, given: Values, builder: Builder) -> Exception | None:
     """Return what the constructor or the forward pass raises under the likeliest reading."""
     try:
-        outcome = first_buildable_size(next(readings(blueprint, given)), builder).outcome
-    except Refusal as refusal:
+        outcome = first_buildable_size(next(readings(signature, given)), builder).outcome
+    except ConstructorRefusal as refusal:
         return refusal.error
     except NeverRan:  # the constructor has all that it needs
         return None
     return outcome if isinstance(outcome, Exception) else None
 
 
-def _lacking(error: Exception | None, blueprint: Blueprint, name: str) -> list[Path]:
+def _lacking(error: Exception | None, signature: ConstructorSignature, name: str) -> list[Path]:
     """List the keys that an error says the config lacks, whether they were looked up or unpacked into a call."""
     if isinstance(error, _Missing):
         return [error.args]
     unpacked = _MISSING_ARGUMENTS.search(str(error))  # Model(**config)
     if not isinstance(error, TypeError) or not unpacked:
         return []
-    return [(name, key) for key in re.findall(r"'(\w+)'", unpacked[1]) if key not in blueprint.members]
+    return [(name, key) for key in re.findall(r"'(\w+)'", unpacked[1]) if key not in signature.members]

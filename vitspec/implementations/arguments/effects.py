@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from itertools import islice
 
-from vitspec.implementations.arguments.blueprint import Path
 from vitspec.implementations.arguments.experiments import Experiment, Observation
 from vitspec.implementations.arguments.roles import Role
+from vitspec.implementations.arguments.signature import Path
 from vitspec.implementations.running.observation import Shape
 
 _MOST_PREFIX = 9  # class and register tokens

@@ -18,11 +18,18 @@ from torch.nn.parameter import is_lazy
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit
 from vitspec.implementations.access import Access
-from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values
+from vitspec.implementations.arguments.signature import ConstructorSignature, Path, Values
 from vitspec.implementations.arguments.trials import Builder, Trial
 from vitspec.implementations.layouts import InputShape
-from vitspec.implementations.running.construction import BuiltModel, Refusal
-from vitspec.implementations.running.observation import Outcome, Shape, Takings, commonest_axis, parameter_shapes, run
+from vitspec.implementations.running.construction import BuiltModel, ConstructorRefusal
+from vitspec.implementations.running.observation import (
+    Outcome,
+    Shape,
+    UsedTensors,
+    commonest_axis,
+    parameter_shapes,
+    run,
+)
 from vitspec.implementations.running.stages import Step, attention_steps, steps_of
 
 _FACTORS = (2, 3, 1 / 2, 1 / 4)
@@ -152,21 +159,26 @@ class Experiment:
     """
 
     def __init__(
-        self, blueprint: Blueprint, values: Values, made: BuiltModel, shape: InputShape | None, builder: Builder
+        self,
+        signature: ConstructorSignature,
+        values: Values,
+        made: BuiltModel,
+        shape: InputShape | None,
+        builder: Builder,
     ) -> None:
-        self.blueprint, self.values, self.made, self.shape, self.builder = blueprint, values, made, shape, builder
-        self._unreached = cache(partial(_unreached_paths, made, blueprint.access, shape, builder.settings))
-        self.base = Observation(made, blueprint.access, shape, builder.settings, self._unreached)
+        self.signature, self.values, self.made, self.shape, self.builder = signature, values, made, shape, builder
+        self._unreached = cache(partial(_unreached_paths, made, signature.access, shape, builder.settings))
+        self.base = Observation(made, signature.access, shape, builder.settings, self._unreached)
 
     @classmethod
     def on(cls, trial: Trial, with_input: bool = True) -> "Experiment":
         """Start from a trial. Without its input, only what the models hold is compared."""
         shape = trial.input_shape if with_input else None
-        return cls(trial.plan.blueprint, trial.values, trial.made, shape, trial.builder)
+        return cls(trial.plan.signature, trial.values, trial.made, shape, trial.builder)
 
     def value(self, path: Path) -> Any:
         """Return the value that an argument has in the base model, whether it was passed or not."""
-        return self.values.get(path, self.blueprint.slots()[path].default)
+        return self.values.get(path, self.signature.slots()[path].default)
 
     def build(self, changes: Values, shape: InputShape | None = None, quick: bool = False) -> Observation | None:
         """Build with some arguments changed. Return None if the constructor refuses or the model is over a limit.
@@ -174,10 +186,10 @@ class Experiment:
         `shape` is that of its input, if the changes call for another. With `quick`, large matrices are stand-ins.
         """
         try:
-            made = self.builder.build(self.blueprint, {**self.values, **changes}, quick)
-        except (Refusal, OverLimit):
+            made = self.builder.build(self.signature, {**self.values, **changes}, quick)
+        except (ConstructorRefusal, OverLimit):
             return None
-        return Observation(made, self.blueprint.access, shape or self.shape, self.builder.settings, self._unreached)
+        return Observation(made, self.signature.access, shape or self.shape, self.builder.settings, self._unreached)
 
     def look(self, changes: Values) -> Observation | None:
         """Build quickly with some arguments changed, and run. Return None if that is refused or over a limit."""
@@ -214,7 +226,7 @@ def _unreached_paths(made: BuiltModel, access: Access, shape: InputShape | None,
     if not shape or not (method or access.function):
         return []
     reached: set[int] = set()
-    used = Takings()
+    used = UsedTensors()
     with register_module_forward_pre_hook(lambda module, _: reached.add(id(module))):
         run(made, shape, settings, watcher=used)
     reached |= used.taken

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vitspec.implementations.arguments.blueprint import Path
 from vitspec.implementations.arguments.roles import INDICES, Role
+from vitspec.implementations.arguments.signature import Path
 from vitspec.implementations.arguments.vocabulary import is_list, is_whole
-from vitspec.implementations.layouts import Layout
+from vitspec.implementations.layouts import InputLayout
 from vitspec.implementations.sizes import Size
 
 _TWO_KEYS = 2  # the pooling of keys that still leaves several on a small grid
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     """One reading of the arguments that a plain ViT does not have. The default is a plain ViT."""
 
     roles: Mapping[Path, Role] = field(default_factory=dict)  # which come before what the names mean in a plain ViT
@@ -23,7 +23,7 @@ class Family:
     stages: int = 1
     fewer_stages: bool = False  # whether the last stages can be left out
     mask_ratio: float = 0.0
-    layout: Layout = Layout.IMAGE
+    layout: InputLayout = InputLayout.IMAGE
     free_image: bool = False  # no argument sets the image, and the model takes many
     cubic_patch: bool = False  # the patch's side is its number of frames too
     cubic_image: bool = False  # the image's side is its number of frames too
@@ -108,7 +108,7 @@ class Family:
         return growth
 
 
-PLAIN = Family()
+PLAIN = ModelFamily()
 
 
 def _factors(example: Sequence[Any]) -> list[int]:

@@ -10,9 +10,16 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values, is_inside
-from vitspec.implementations.arguments.family import PLAIN, Family
+from vitspec.implementations.arguments.family import PLAIN, ModelFamily
 from vitspec.implementations.arguments.roles import CLIP, GRID, IMAGE, PATCH, SIDES, Role
+from vitspec.implementations.arguments.signature import (
+    REQUIRED,
+    ArgumentSlot,
+    ConstructorSignature,
+    Path,
+    Values,
+    is_inside,
+)
 from vitspec.implementations.arguments.vocabulary import (
     OF_PIXELS,
     SIDE_PREFIX,
@@ -25,7 +32,7 @@ from vitspec.implementations.arguments.vocabulary import (
     roles_for,
     row_of,
 )
-from vitspec.implementations.layouts import InputShape, Layout, layouts_of
+from vitspec.implementations.layouts import InputLayout, InputShape, layouts_of
 
 _SIDE_ROLES = {
     Role.WIDTH: Role.SIDE_WIDTH,
@@ -39,55 +46,57 @@ _USUAL_STAGES = 4  # where the arguments have no defaults to tell
 _MOST_TAPS = 6  # a longer list names every block, or nearly
 
 
-def families(blueprint: Blueprint, given: Values, shape: InputShape | None) -> Iterator[Family]:
+def families(signature: ConstructorSignature, given: Values, shape: InputShape | None) -> Iterator[ModelFamily]:
     """Yield the families that the names point to, boldest first. A plain ViT has none."""
     if _is_signal(shape):
-        yield signal(blueprint, given)
+        yield signal(signature, given)
     else:
-        yield from _variants(named_family(blueprint, given), blueprint, given, shape)
+        yield from _variants(named_family(signature, given), signature, given, shape)
 
 
-def last_resorts(blueprint: Blueprint, given: Values, shape: InputShape | None) -> Iterator[Family]:
+def last_resorts(signature: ConstructorSignature, given: Values, shape: InputShape | None) -> Iterator[ModelFamily]:
     """Yield families for a model that runs in no other way: a length may be a signal's, and a number may be a list."""
     if _is_signal(shape):
         return
     if not shape:
-        family = signal(blueprint, given)
+        family = signal(signature, given)
         if family.roles:
             yield family
 
-    required = [path for path, value in _examples(blueprint, given).items() if value is REQUIRED]
+    required = [path for path, value in _examples(signature, given).items() if value is REQUIRED]
     depths = {path: (2,) * _USUAL_STAGES for path in required if meanings(path) == (Role.DEPTH,)}
     tubes = {path: (2, 4, 4) for path in required if meanings(path) == (Role.PATCH,)}
     windows = {path: (2, 3, 3) for path in required if is_window(path[-1], REQUIRED)}
     if depths:
-        yield from _variants(named_family(blueprint, given, depths), blueprint, given, shape)
+        yield from _variants(named_family(signature, given, depths), signature, given, shape)
     if tubes:
-        yield from _variants(named_family(blueprint, given, tubes | windows), blueprint, given, shape)
+        yield from _variants(named_family(signature, given, tubes | windows), signature, given, shape)
 
 
 def _is_signal(shape: InputShape | None) -> bool:
-    return shape is not None and len(shape) == len(Layout.SIGNAL.value)
+    return shape is not None and len(shape) == len(InputLayout.SIGNAL.value)
 
 
-def _variants(family: Family, blueprint: Blueprint, given: Values, shape: InputShape | None) -> Iterator[Family]:
+def _variants(
+    family: ModelFamily, signature: ConstructorSignature, given: Values, shape: InputShape | None
+) -> Iterator[ModelFamily]:
     """Yield a family with each answer to what names leave open, those first that allow the smallest models."""
     roles = set(family.roles.values())
     is_clip = bool(roles & CLIP)
     if shape:
         layouts = layouts_of(shape)
     elif is_clip:
-        layouts = [Layout.CLIP, Layout.FRAMES]
+        layouts = [InputLayout.CLIP, InputLayout.FRAMES]
     else:
-        layouts = [Layout.IMAGE]
-    if family == PLAIN and layouts == [Layout.IMAGE]:
+        layouts = [InputLayout.IMAGE]
+    if family == PLAIN and layouts == [InputLayout.IMAGE]:
         return
 
     bodies = [family]
     if roles & SIDES:
         bodies.append(_without(family, SIDES))
     free_images = [False]
-    if (family.stages > 1 or Role.WINDOW in roles) and not shape and not _names_an_image(blueprint, given, family):
+    if (family.stages > 1 or Role.WINDOW in roles) and not shape and not _names_an_image(signature, given, family):
         free_images = [True, False]
     fewer_stages = [False]
     if family.stages > 2 and family.staged.isdisjoint(given):
@@ -101,16 +110,16 @@ def _variants(family: Family, blueprint: Blueprint, given: Values, shape: InputS
             yield still
 
 
-def _names_an_image(blueprint: Blueprint, given: Values, family: Family) -> bool:
+def _names_an_image(signature: ConstructorSignature, given: Values, family: ModelFamily) -> bool:
     """Tell whether the likeliest meaning of some argument is the size of the image or of its grid."""
-    for path, value in _examples(blueprint, given).items():
+    for path, value in _examples(signature, given).items():
         roles = [family.roles[path]] if path in family.roles else roles_for(path, value)
         if roles and roles[0] in IMAGE | GRID:
             return True
     return False
 
 
-def _without(family: Family, roles: set[Role]) -> Family:
+def _without(family: ModelFamily, roles: set[Role]) -> ModelFamily:
     """Leave the arguments with these roles at their defaults, as far as they have any."""
     left = {}
     for path, role in family.roles.items():
@@ -121,27 +130,27 @@ def _without(family: Family, roles: set[Role]) -> Family:
     return replace(family, roles=left, examples={path: family.examples[path] for path in left})
 
 
-def signal(blueprint: Blueprint, given: Values) -> Family:
+def signal(signature: ConstructorSignature, given: Values) -> ModelFamily:
     """Read the arguments as those of a model that takes [C, L]. The names suit images too, so this is tried late."""
     lengths = {}
-    for path, value in _examples(blueprint, given).items():
+    for path, value in _examples(signature, given).items():
         is_length = row_of(path).family is Role.LENGTH or meanings(path)[:1] == (Role.IMAGE,)
         if is_length and _may_be_whole(value):
             lengths[path] = value
-    sides = {path: slot.default for path, slot in blueprint.slots().items() if Role.IMAGE_HEIGHT in (slot.means or ())}
+    sides = {path: slot.default for path, slot in signature.slots().items() if Role.IMAGE_HEIGHT in (slot.means or ())}
     if len(sides) == 1:  # it was seen to lengthen the table of positions, and no second side was
         lengths |= sides
-    return Family(dict.fromkeys(lengths, Role.LENGTH), lengths, layout=Layout.SIGNAL)
+    return ModelFamily(dict.fromkeys(lengths, Role.LENGTH), lengths, layout=InputLayout.SIGNAL)
 
 
-def named_family(blueprint: Blueprint, given: Values, supposed: Values | None = None) -> Family:
+def named_family(signature: ConstructorSignature, given: Values, supposed: Values | None = None) -> ModelFamily:
     """Give a role to each argument whose name and value belong to a family, and count the stages.
 
     For `depths=(2, 2, 6), num_heads=(3, 6, 12), window_size=7` that is three stages, two lists with an entry for each,
     and one window for all. `supposed` gives the form of arguments that have no default to show it.
     """
-    slots = blueprint.slots()
-    examples = _examples(blueprint, given)
+    slots = signature.slots()
+    examples = _examples(signature, given)
     for path, entries in (supposed or {}).items():
         examples[path] = _as_annotated(entries, slots[path])
     required = {path: slots[path] for path, value in examples.items() if value is REQUIRED}
@@ -173,7 +182,9 @@ def named_family(blueprint: Blueprint, given: Values, supposed: Values | None = 
     named = set(roles.values())
     roles = {path: role for path, role in roles.items() if _is_supported(role, named, stages)}
     forms = {path: examples[path] for path in roles}
-    return Family(roles, forms, frozenset(staged & roles.keys()), stages, mask_ratio=_mask_ratio(blueprint, examples))
+    return ModelFamily(
+        roles, forms, frozenset(staged & roles.keys()), stages, mask_ratio=_mask_ratio(signature, examples)
+    )
 
 
 def _stage_counts(stage_roles: Mapping[Path, Role], examples: Values, given: Values) -> tuple[int, int]:
@@ -203,16 +214,16 @@ def is_mask_ratio(path: Path, value: Any) -> bool:
     return isinstance(value, float) and bool(0 < value < 1) and row_of(path).family is Role.MASK_RATIO
 
 
-def _examples(blueprint: Blueprint, given: Values) -> dict[Path, Any]:
+def _examples(signature: ConstructorSignature, given: Values) -> dict[Path, Any]:
     """Collect the given or default value of each argument whose name is all that is known of it."""
     examples = {}
-    for path, slot in blueprint.slots().items():
+    for path, slot in signature.slots().items():
         if slot.means is None and not slot.stray and not is_inside(path, given):
             examples[path] = given.get(path, slot.default)
     return examples
 
 
-def _required_forms(required: Mapping[Path, Slot], examples: Values) -> dict[Path, Any]:
+def _required_forms(required: Mapping[Path, ArgumentSlot], examples: Values) -> dict[Path, Any]:
     """Make up typical values for the lists that have no default, which their annotations or plural names give away."""
     listed = []
     for path, slot in required.items():
@@ -237,7 +248,7 @@ def _required_forms(required: Mapping[Path, Slot], examples: Values) -> dict[Pat
     return {path: _as_annotated(entries, required[path]) for path, entries in lists.items()}
 
 
-def _as_annotated(entries: Sequence[int], slot: Slot) -> Sequence[int]:
+def _as_annotated(entries: Sequence[int], slot: ArgumentSlot) -> Sequence[int]:
     if "list" in str(slot.annotation).lower():
         return list(entries)
     return tuple(entries)
@@ -344,10 +355,10 @@ def _is_supported(role: Role, roles: set[Role], stages: int) -> bool:
     return True
 
 
-def _mask_ratio(blueprint: Blueprint, examples: Values) -> float:
+def _mask_ratio(signature: ConstructorSignature, examples: Values) -> float:
     """Return the share of patches that the constructor's or the forward method's arguments mask, or 0."""
     values: dict[Path, Any] = {}
-    forward = getattr(blueprint.make, "forward", None)
+    forward = getattr(signature.make, "forward", None)
     if inspect.isfunction(forward):
         values = {(name,): parameter.default for name, parameter in inspect.signature(forward).parameters.items()}
     values |= examples

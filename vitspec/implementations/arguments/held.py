@@ -11,7 +11,7 @@ Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Held:
+class FixedSizes:
     """The sizes that do not follow the draw. None stands for one that does."""
 
     image: Pair | None = None
@@ -28,7 +28,7 @@ class Held:
     side_heads: int | None = None
     side_width: int | None = None
 
-    def with_argument(self, role: Role, value: Any) -> "Held":
+    def with_argument(self, role: Role, value: Any) -> "FixedSizes":
         """Return a copy that also holds what an argument of this role and value fixes."""
         match role:
             case Role.IMAGE | Role.IMAGE_PAIR:

@@ -6,16 +6,16 @@ from itertools import product
 from typing import Any
 
 from vitspec.errors import OverLimit
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Values, dotted
 from vitspec.implementations.arguments.effects import roles_shown
 from vitspec.implementations.arguments.experiments import Experiment, Observation
 from vitspec.implementations.arguments.options import Option, options_of
 from vitspec.implementations.arguments.plan import DROPOUT_RATE, ArgumentPlan
 from vitspec.implementations.arguments.readings import readings
 from vitspec.implementations.arguments.roles import PATCH, Role
+from vitspec.implementations.arguments.signature import REQUIRED, ConstructorSignature, Path, Values, dotted
 from vitspec.implementations.arguments.trials import PROBE, Builder, Trial
 from vitspec.implementations.arguments.vocabulary import is_whole, meanings
-from vitspec.implementations.running.construction import LARGE_MODEL, Refusal, parameter_count
+from vitspec.implementations.running.construction import LARGE_MODEL, ConstructorRefusal, parameter_count
 from vitspec.implementations.sizes import ladder
 
 # Given to all the unknown arguments at once, so that each divides the others. 4 divides the probe's sizes too.
@@ -39,44 +39,44 @@ _OF_A_PRESET = {*_PROMISES, Role.HEAD_SIZE, Role.HIDDEN, Role.RATIO}
 class CorrectedArguments:
     """A constructor's arguments, with the meanings that experiments have shown in place of those of their names."""
 
-    blueprint: Blueprint
+    signature: ConstructorSignature
     notes: tuple[str, ...]
 
 
 def with_unknown_learned(
-    blueprint: Blueprint, given: Values, unknown: Collection[Path], builder: Builder
-) -> Blueprint | None:
+    signature: ConstructorSignature, given: Values, unknown: Collection[Path], builder: Builder
+) -> ConstructorSignature | None:
     """Learn required arguments from the shapes of the tensors alone, since nothing runs yet.
 
     Return None if no whole numbers in their place build the model.
     """
-    slots = blueprint.slots()
+    slots = signature.slots()
     if len(unknown) > _MOST_UNKNOWN or any(slots[path].annotation not in (None, int, Any) for path in unknown):
         return None
     for path in unknown:
-        blueprint = blueprint.having(path, replace(slots[path], means=()))
-    plan = next(readings(blueprint, given))
+        signature = signature.having(path, replace(slots[path], means=()))
+    plan = next(readings(signature, given))
     sizes = list(ladder(PROBE))[::3][:_SIZES_TRIED]
     for size, value in product(sizes, _FIRST_VALUES):
         values = plan.values(size) | dict.fromkeys(unknown, value)
         try:
-            made = builder.build(blueprint, values, quick=True)
-        except (Refusal, OverLimit):
+            made = builder.build(signature, values, quick=True)
+        except (ConstructorRefusal, OverLimit):
             continue
-        experiment = Experiment(blueprint, values, made, None, builder)
+        experiment = Experiment(signature, values, made, None, builder)
         if not experiment.base.has_empty_layer:
             for path in unknown:
-                blueprint = _with_meaning(blueprint, path, roles_shown(experiment, path) or (), stand_in=value)
-            return blueprint
+                signature = _with_meaning(signature, path, roles_shown(experiment, path) or (), stand_in=value)
+            return signature
     return None
 
 
-def with_defaults_learned(trial: Trial) -> Blueprint | None:
+def with_defaults_learned(trial: Trial) -> ConstructorSignature | None:
     """Learn the arguments that were not understood, since one may set the image of a model that took none.
 
     Return None if none of them is a size.
     """
-    plan, blueprint = trial.plan, trial.plan.blueprint
+    plan, signature = trial.plan, trial.plan.signature
     experiment = Experiment.on(trial, with_input=False)
     unknown = [path for path in plan.obscure() if path not in plan.roles and is_whole(experiment.value(path))]
     found = {path: roles_shown(experiment, path) for path in unknown[:_MOST_UNKNOWN]}
@@ -84,12 +84,12 @@ def with_defaults_learned(trial: Trial) -> Blueprint | None:
         return None
     for path, roles in found.items():
         if roles:
-            blueprint = _with_meaning(blueprint, path, roles)
+            signature = _with_meaning(signature, path, roles)
     if (Role.OTHER,) in found.values():  # a stride, which was chosen for the patch that the model has by default
         for path, role in plan.roles.items():
             if role in PATCH and path not in plan.given:
-                blueprint = _with_meaning(blueprint, path, ())
-    return blueprint
+                signature = _with_meaning(signature, path, ())
+    return signature
 
 
 def without_effect(trial: Trial, unknown: Collection[Path]) -> list[Path]:
@@ -101,7 +101,7 @@ def without_effect(trial: Trial, unknown: Collection[Path]) -> list[Path]:
         if path in trial.plan.roles:
             continue
         changed = experiment.nearest(path) or base
-        is_foreign = trial.plan.blueprint.access.is_of_a_part and changed.own == base.own
+        is_foreign = trial.plan.signature.access.is_of_a_part and changed.own == base.own
         if not is_foreign and changed.own.tensors == base.own.tensors:
             unsupported.append(path)
     return unsupported
@@ -113,8 +113,8 @@ def corrected(trial: Trial) -> CorrectedArguments | None:
     An argument may belong to another part of the model, do another job than its name says, or be overridden by a
     preset. In a model of several parts, the large sizes of the other parts are made small as well.
     """
-    plan, blueprint = trial.plan, trial.plan.blueprint
-    is_part = blueprint.access.is_of_a_part or blueprint.access.harness is not None
+    plan, signature = trial.plan, trial.plan.signature
+    is_part = signature.access.is_of_a_part or signature.access.harness is not None
     if trial.made.borrowed or (parameter_count(trial.made.whole) > LARGE_MODEL and not is_part):
         return None
     experiment = Experiment.on(trial, with_input=trial.runs)
@@ -143,23 +143,25 @@ def corrected(trial: Trial) -> CorrectedArguments | None:
             notes.append(f"{dotted(preset)} overrides {', '.join(map(dotted, overridden))}, so these were not drawn.")
 
     for path, roles in learned.items():
-        blueprint = _with_meaning(blueprint, path, roles, _stand_in(plan, experiment, path, path in foreign))
+        signature = _with_meaning(signature, path, roles, _stand_in(plan, experiment, path, path in foreign))
     if is_part and trial.runs:
-        blueprint = _with_small_sides(blueprint, plan, experiment)
-    if blueprint is plan.blueprint:
+        signature = _with_small_sides(signature, plan, experiment)
+    if signature is plan.signature:
         return None
-    return CorrectedArguments(blueprint, tuple(notes))
+    return CorrectedArguments(signature, tuple(notes))
 
 
-def _with_meaning(blueprint: Blueprint, path: Path, roles: tuple[Role, ...], stand_in: Any = REQUIRED) -> Blueprint:
+def _with_meaning(
+    signature: ConstructorSignature, path: Path, roles: tuple[Role, ...], stand_in: Any = REQUIRED
+) -> ConstructorSignature:
     """Record what an argument was seen to be. If that is no size of the ViT, `stand_in` is passed for it."""
-    slot = blueprint.slots()[path]
+    slot = signature.slots()[path]
     roles = tuple(role for role in roles if role is not Role.OTHER)
     if roles:
         stand_in = REQUIRED
     elif stand_in is REQUIRED:
         stand_in = slot.stand_in
-    return blueprint.having(path, replace(slot, means=roles, stand_in=stand_in))
+    return signature.having(path, replace(slot, means=roles, stand_in=stand_in))
 
 
 def _stand_in(plan: ArgumentPlan, experiment: Experiment, path: Path, is_foreign: bool) -> Any:
@@ -167,7 +169,7 @@ def _stand_in(plan: ArgumentPlan, experiment: Experiment, path: Path, is_foreign
     role = plan.roles.get(path)
     if role is Role.DROPOUT:
         return 0.0
-    keeps_default = not is_foreign and plan.blueprint.slots()[path].default is not REQUIRED
+    keeps_default = not is_foreign and plan.signature.slots()[path].default is not REQUIRED
     if role is None or keeps_default:
         return REQUIRED
     return experiment.values.get(path, REQUIRED)
@@ -175,7 +177,7 @@ def _stand_in(plan: ArgumentPlan, experiment: Experiment, path: Path, is_foreign
 
 def _in_doubt(trial: Trial) -> Iterator[Path]:
     """Yield the arguments that the model would be held to, and those of which its tensors alone told nothing."""
-    plan, slots, values = trial.plan, trial.plan.blueprint.slots(), trial.values
+    plan, slots, values = trial.plan, trial.plan.signature.slots(), trial.values
     if plan.family.stages == 1:
         has_two_widths = list(plan.roles.values()).count(Role.WIDTH) > 1
         for path, role in plan.roles.items():
@@ -222,14 +224,14 @@ def _foreign(plan: ArgumentPlan, experiment: Experiment) -> set[Path]:
         changed = _with_another_value(experiment, path, plan.roles.get(path), options.get(path))
         if changed is None:
             continue
-        is_in_a_layers_config = plan.blueprint.access.harness and len(path) > 1  # which is that of a whole model
+        is_in_a_layers_config = plan.signature.access.harness and len(path) > 1  # which is that of a whole model
         if not changed.is_like(base):
             holding_own.update(path[:length] for length in range(len(path)))
         elif changed.rest != base.rest or is_in_a_layers_config:
             foreign.add(path)
 
     foreign_configs = {path[:-1] for path in foreign} - holding_own
-    for path, slot in plan.blueprint.slots().items():
+    for path, slot in plan.signature.slots().items():
         if path[:-1] in foreign_configs and slot.means is None:
             foreign.add(path)
     return foreign
@@ -249,7 +251,7 @@ def _with_another_value(
 
 def _overriding(plan: ArgumentPlan, experiment: Experiment, idle: Collection[Path]) -> Path | None:
     """Find an argument, such as the name of a preset, without which one of the idle ones does take effect."""
-    for path, slot in plan.blueprint.slots().items():
+    for path, slot in plan.signature.slots().items():
         if path in plan.roles or slot.default is REQUIRED:
             continue
         if path not in plan.given and not isinstance(slot.default, str):
@@ -269,7 +271,7 @@ def _overriding(plan: ArgumentPlan, experiment: Experiment, idle: Collection[Pat
 def _overridden(plan: ArgumentPlan, experiment: Experiment) -> list[Path]:
     """List the sizes that a preset would set, and that leave the ViT as it is when they are doubled."""
     overridden = []
-    for path in plan.blueprint.slots():
+    for path in plan.signature.slots():
         if path in plan.given or _OF_A_PRESET.isdisjoint(meanings(path)):
             continue
         value = experiment.value(path)
@@ -280,13 +282,15 @@ def _overridden(plan: ArgumentPlan, experiment: Experiment) -> list[Path]:
     return overridden
 
 
-def _with_small_sides(blueprint: Blueprint, plan: ArgumentPlan, experiment: Experiment) -> Blueprint:
+def _with_small_sides(
+    signature: ConstructorSignature, plan: ArgumentPlan, experiment: Experiment
+) -> ConstructorSignature:
     """Shrink a vocabulary, or the width of a projector into a language model, which would make every build large."""
     base = experiment.base
     base.finish()
     if parameter_count(experiment.made.whole) <= _SMALL_MODEL:
-        return blueprint
-    for path, slot in plan.blueprint.slots().items():
+        return signature
+    for path, slot in plan.signature.slots().items():
         is_free = slot.named and path not in plan.roles and path not in experiment.values
         if not (is_free and is_whole(slot.default) and slot.default > _LARGE_SIZE):
             continue
@@ -296,10 +300,10 @@ def _with_small_sides(blueprint: Blueprint, plan: ArgumentPlan, experiment: Expe
         changed = {name for name, shape in base.own.tensors.items() if shrunk.own.tensors.get(name) != shape}
         if changed & base.layers:
             for side in (path, *_misnamed_mlp_widths(plan, experiment, path)):
-                blueprint = _with_meaning(blueprint, side, (Role.SIDE_WIDTH,))
+                signature = _with_meaning(signature, side, (Role.SIDE_WIDTH,))
         elif not changed and shrunk.rest.tensors != base.rest.tensors:
-            blueprint = _with_meaning(blueprint, path, (), stand_in=_SHRUNK_SIZE)
-    return blueprint
+            signature = _with_meaning(signature, path, (), stand_in=_SHRUNK_SIZE)
+    return signature
 
 
 def _misnamed_mlp_widths(plan: ArgumentPlan, experiment: Experiment, path: Path) -> Iterator[Path]:

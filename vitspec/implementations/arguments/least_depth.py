@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from vitspec.errors import OverLimit
-from vitspec.implementations.arguments.blueprint import REQUIRED
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import INDICES, Role
+from vitspec.implementations.arguments.signature import REQUIRED
 from vitspec.implementations.arguments.trials import Builder, attempt
 from vitspec.implementations.family_sizes import CANONICAL_DEAL, suited
-from vitspec.implementations.running.construction import Refusal
+from vitspec.implementations.running.construction import ConstructorRefusal
 from vitspec.implementations.running.observation import CallWatcher, TorchCall, run
 from vitspec.implementations.sizes import Size
 from vitspec.locations import lines_in
@@ -79,7 +79,7 @@ def _least_depth(plan: ArgumentPlan, probe: Size, builder: Builder) -> int | Non
 def _at_own_depth(plan: ArgumentPlan) -> ArgumentPlan:
     if plan.family.stages > 1:
         return replace(plan, least_depth=_DEEPEST)  # no stage is drawn deeper than its default
-    slots = plan.blueprint.slots()
+    slots = plan.signature.slots()
     for path in plan.varied_as(Role.DEPTH):
         slot = slots[path]
         if slot.named and (slot.default is REQUIRED or slot.default is None):
@@ -118,9 +118,9 @@ def _calls(plan: ArgumentPlan, size: Size, builder: Builder) -> Calls | None:
                 return
 
     try:
-        made = builder.build(plan.blueprint, plan.values(size), quick=True)
+        made = builder.build(plan.signature, plan.values(size), quick=True)
         outcome = run(made, plan.input_shape(size), builder.settings, _SEED, watcher=CallWatcher(note))
-    except (Refusal, OverLimit):
+    except (ConstructorRefusal, OverLimit):
         return None
     if isinstance(outcome, Exception):
         return None

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from vitspec.implementations.arguments import vocabulary
-from vitspec.implementations.arguments.blueprint import Path, Values, is_inside
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import Role, Sets
+from vitspec.implementations.arguments.signature import Path, Values, is_inside
 from vitspec.implementations.arguments.vocabulary import bare_name, is_whole, row_of, settled
 
 RATES = {Sets.DROPOUT, Sets.DROP_PATH, Sets.PATCH_DROPOUT}
@@ -100,7 +100,7 @@ class Option:
 
 def options_of(plan: ArgumentPlan, values: Values) -> Iterator[Option]:
     """Yield the options among a constructor's arguments. `values` are those that are passed now."""
-    slots = plan.blueprint.slots()
+    slots = plan.signature.slots()
     trains = any(row_of(path).is_of_training for path in slots)
     for path, slot in slots.items():
         # An argument that only **kwargs may take has promised nothing.

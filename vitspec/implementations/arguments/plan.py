@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Values
-from vitspec.implementations.arguments.family import PLAIN, Family
-from vitspec.implementations.arguments.held import Held, Pair, as_pair
+from vitspec.implementations.arguments.family import PLAIN, ModelFamily
+from vitspec.implementations.arguments.held import FixedSizes, Pair, as_pair
 from vitspec.implementations.arguments.roles import GRID, IMAGE, INDICES, PATCH, Role
+from vitspec.implementations.arguments.signature import REQUIRED, ConstructorSignature, Path, Values
 from vitspec.implementations.arguments.vocabulary import evident, is_list, is_whole
-from vitspec.implementations.layouts import InputShape, Layout
+from vitspec.implementations.layouts import InputLayout, InputShape
 from vitspec.implementations.sizes import Size, squared
 
 DROPOUT_RATE = 0.1
@@ -36,15 +36,15 @@ class ArgumentPlan:
     are fitted to them: with `heads=3` given, the drawn width is three times the drawn size of a head.
     """
 
-    blueprint: Blueprint
+    signature: ConstructorSignature
     given: Values  # by the user
     roles: Mapping[Path, Role]
     kept: frozenset[Path] = frozenset()  # understood, but left at their defaults
-    observed: Held = field(default_factory=Held)
+    observed: FixedSizes = field(default_factory=FixedSizes)
     stride: int = 1  # how much a convolutional stem shrinks the image before it is cut into patches
     oblong: bool = False  # whether non-square images can be asked for
     free_width: bool = False  # whether the width may differ from heads x head size
-    family: Family = PLAIN
+    family: ModelFamily = PLAIN
     least_depth: int = 0  # with fewer blocks, the model leaves out steps that it takes at its own depth
 
     @property
@@ -65,7 +65,7 @@ class ArgumentPlan:
 
     def keeping(self, roles: set[Role]) -> "ArgumentPlan":
         """Leave the arguments with these roles at their defaults, where they have one."""
-        slots = self.blueprint.slots()
+        slots = self.signature.slots()
         more = {path for path, role in self.varied.items() if role in roles and slots[path].default is not REQUIRED}
         plan = replace(self, kept=self.kept | more)
         if more & self.family.staged:  # a list that keeps its default has an entry for every stage, and so must all
@@ -74,7 +74,7 @@ class ArgumentPlan:
 
     def at_defaults(self) -> "ArgumentPlan":
         """Leave every argument at its default, where it has one, and hold nothing that was seen at another size."""
-        return replace(self, observed=Held(), stride=1).keeping(set(Role))
+        return replace(self, observed=FixedSizes(), stride=1).keeping(set(Role))
 
     def observing(self, **sizes: Any) -> "ArgumentPlan":
         """Hold some sizes at what the model was seen to have."""
@@ -92,12 +92,12 @@ class ArgumentPlan:
     def without(self, path: Path) -> "ArgumentPlan":
         """Drop an argument that the constructor turned out not to take."""
         roles = {other: role for other, role in self.roles.items() if other != path}
-        return replace(self, blueprint=self.blueprint.having(path, None), roles=roles)
+        return replace(self, signature=self.signature.having(path, None), roles=roles)
 
     @property
-    def held(self) -> Held:
+    def held(self) -> FixedSizes:
         """The sizes that do not follow the draw."""
-        held, slots = Held(), self.blueprint.slots()
+        held, slots = FixedSizes(), self.signature.slots()
         # A default behind **kwargs may be overridden on the way, so it is not believed.
         known = {path: slots[path].default for path in self.roles if path in self.kept and slots[path].named}
         for path, value in {**known, **self.given}.items():
@@ -109,7 +109,7 @@ class ArgumentPlan:
     def geometry(self, size: Size) -> PatchGeometry:
         """Work out the image, the patch and the grid from those of them that are held, and from the drawn size."""
         held = self.held
-        if self.family.layout is Layout.SIGNAL:
+        if self.family.layout is InputLayout.SIGNAL:
             return _signal_geometry(held, size)
         if held.image is None:
             if not self.oblong:
@@ -142,7 +142,7 @@ class ArgumentPlan:
     def patch(self, size: Size) -> tuple[int, ...]:
         """Return the patch, with a length for each axis that is known to be cut."""
         patch = self.geometry(size).patch
-        if self.family.layout is Layout.SIGNAL:
+        if self.family.layout is InputLayout.SIGNAL:
             return patch[1:]
         if self.has({Role.TUBELET, Role.TUBE}) or self.held.tubelet or self.family.cubic_patch:
             _, tubelet = self.timing(size)
@@ -159,7 +159,7 @@ class ArgumentPlan:
 
     def identity(self, size: Size) -> tuple[str, InputShape]:
         """Return the constructor call and the input. Sizes that no argument reaches leave both as they are."""
-        return self.blueprint.spell(self.values(size)), self.input_shape(size)
+        return self.signature.spell(self.values(size)), self.input_shape(size)
 
     def widths(self, size: Size) -> tuple[int, int, int]:
         """Work out the width, the number of heads and the size of one."""
@@ -195,7 +195,7 @@ class ArgumentPlan:
         width, heads, head_size = self.widths(size)
         side_width, side_heads = self._side_widths(width, heads)
         window = held.window or size.window[0]
-        window_unit = patch[0] * self.stride if self.blueprint.access.windows_in_pixels else 1
+        window_unit = patch[0] * self.stride if self.signature.access.windows_in_pixels else 1
         return {
             Role.IMAGE: image[0] if image[0] == image[1] else image,
             Role.IMAGE_PAIR: image,
@@ -203,7 +203,7 @@ class ArgumentPlan:
             Role.IMAGE_WIDTH: image[1],
             Role.CHW: (channels, *image),
             Role.HWC: (*image, channels),
-            Role.PATCH: patch[1] if self.family.layout is Layout.SIGNAL else patch[0],
+            Role.PATCH: patch[1] if self.family.layout is InputLayout.SIGNAL else patch[0],
             Role.PATCH_PAIR: patch,
             Role.PATCH_HEIGHT: patch[0],
             Role.PATCH_WIDTH: patch[1],
@@ -238,7 +238,7 @@ class ArgumentPlan:
 
     def values(self, size: Size) -> dict[Path, Any]:
         """Return the arguments to pass at a drawn size."""
-        sizes, slots = self.sizes(size), self.blueprint.slots()
+        sizes, slots = self.sizes(size), self.signature.slots()
         values = self._evident_values()
         values |= {path: slot.stand_in for path, slot in slots.items() if slot.stand_in is not REQUIRED}
         for path, role in self.varied.items():
@@ -253,7 +253,7 @@ class ArgumentPlan:
     def _evident_values(self) -> dict[Path, Any]:
         """Return values for required arguments that are not sizes, and for a device that defaults to a GPU."""
         values = {}
-        for path, slot in self.blueprint.slots().items():
+        for path, slot in self.signature.slots().items():
             wants_a_gpu = path[-1] == "device" and str(slot.default).startswith(("cuda", "mps"))
             if (slot.default is REQUIRED or wants_a_gpu) and self.roles.get(path) in (None, Role.DROPOUT):
                 value = evident(path, slot)
@@ -269,7 +269,7 @@ class ArgumentPlan:
     @property
     def has_learned_geometry(self) -> bool:
         """Whether an argument that the other sizes must agree with has its role from one experiment."""
-        slots = self.blueprint.slots()
+        slots = self.signature.slots()
         return any(slots[path].means and role not in _INDEPENDENT for path, role in self.varied.items())
 
     @property
@@ -287,7 +287,7 @@ class ArgumentPlan:
         for path, role in self.roles.items():
             if role is Role.WINDOW or role in INDICES or path in self.family.staged:
                 obscure.append(path)
-        for path, slot in self.blueprint.slots().items():
+        for path, slot in self.signature.slots().items():
             is_unknown = path not in self.roles and path not in self.given and slot.means is None
             if is_unknown and _may_be_a_size(slot.default):
                 obscure.append(path)
@@ -312,7 +312,7 @@ def _head_counts(width: int) -> list[int]:
     return usual or dividing[:1] or [1]
 
 
-def _signal_geometry(held: Held, size: Size) -> PatchGeometry:
+def _signal_geometry(held: FixedSizes, size: Size) -> PatchGeometry:
     if held.patch:
         patch = held.patch[1]
     elif held.image:

@@ -7,10 +7,17 @@ first makes `dim` the width and `hidden_dim` that of the MLP, and a later one ha
 from collections.abc import Iterator, Mapping
 from itertools import islice, product
 
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Path, Slot, Values, is_inside
-from vitspec.implementations.arguments.family import PLAIN, Family
+from vitspec.implementations.arguments.family import PLAIN, ModelFamily
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, Role
+from vitspec.implementations.arguments.signature import (
+    REQUIRED,
+    ArgumentSlot,
+    ConstructorSignature,
+    Path,
+    Values,
+    is_inside,
+)
 from vitspec.implementations.arguments.vocabulary import evident, is_usual, is_whole, meanings, roles_for, settled
 
 _Candidates = dict[Path, list[Role | None]]  # of each argument, likeliest first. None leaves it at its default
@@ -21,9 +28,9 @@ _MOST_COMBINATIONS = 4096
 _LEAVING, _DOUBLING, _NO_WIDTH = 2.5, 3, 5
 
 
-def readings(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> Iterator[ArgumentPlan]:
+def readings(signature: ConstructorSignature, given: Values, family: ModelFamily = PLAIN) -> Iterator[ArgumentPlan]:
     """Yield a plan for each reading. The towers of a composite model are ranked apart, and move on together."""
-    slots = blueprint.slots()
+    slots = signature.slots()
     candidates: _Candidates = {}
     for path in slots:
         roles = _candidate_roles(path, slots, given)
@@ -31,7 +38,7 @@ def readings(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> Ite
             candidates[path] = roles
     candidates |= {path: [role] for path, role in family.roles.items() if path in slots}
 
-    rankings = [_ranked(group) for group in _by_tower(candidates, blueprint.towers())]
+    rankings = [_ranked(group) for group in _by_tower(candidates, signature.towers())]
     for place in range(max(map(len, rankings))):
         reading: dict[Path, Role] = {}
         for ranking in rankings:
@@ -39,27 +46,27 @@ def readings(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> Ite
         kept = {Role.RATIO, Role.BATCH}
         if _has_own_stride(slots, reading):
             kept |= PATCH
-        yield ArgumentPlan(blueprint, given, reading, family=family).keeping(kept)
+        yield ArgumentPlan(signature, given, reading, family=family).keeping(kept)
 
 
-def unguessable(blueprint: Blueprint, given: Values, family: Family = PLAIN) -> list[Path]:
+def unguessable(signature: ConstructorSignature, given: Values, family: ModelFamily = PLAIN) -> list[Path]:
     """List the required arguments that have no role, either by their names or by experiment."""
-    slots = blueprint.slots()
-    unnamed = [path for path in required_numbers(blueprint, given) if not meanings(path)]
+    slots = signature.slots()
+    unnamed = [path for path in required_numbers(signature, given) if not meanings(path)]
     return [path for path in unnamed if slots[path].means is None and path not in family.roles]
 
 
-def required_numbers(blueprint: Blueprint, given: Values) -> list[Path]:
+def required_numbers(signature: ConstructorSignature, given: Values) -> list[Path]:
     """List the required arguments that may be whole numbers, whether or not their names are understood."""
     required = []
-    for path, slot in blueprint.slots().items():
+    for path, slot in signature.slots().items():
         is_given = path in given or is_inside(path, given)
         if slot.default is REQUIRED and slot.named and not is_given and evident(path, slot) is REQUIRED:
             required.append(path)
     return required
 
 
-def _has_own_stride(slots: Mapping[Path, Slot], reading: Mapping[Path, Role]) -> bool:
+def _has_own_stride(slots: Mapping[Path, ArgumentSlot], reading: Mapping[Path, Role]) -> bool:
     """Tell whether a stride differs from the patch by default, and so was chosen for that patch."""
     for path, slot in slots.items():
         is_stride = path[-1].endswith("stride") and meanings(path) == (Role.PATCH, Role.OTHER)
@@ -80,7 +87,7 @@ def _by_tower(candidates: _Candidates, towers: list[Path]) -> list[_Candidates]:
     return list(groups.values())
 
 
-def _candidate_roles(path: Path, slots: Mapping[Path, Slot], given: Values) -> list[Role | None]:
+def _candidate_roles(path: Path, slots: Mapping[Path, ArgumentSlot], given: Values) -> list[Role | None]:
     """List the roles that one argument may have, likeliest first."""
     slot = slots[path]
     if is_inside(path, given):

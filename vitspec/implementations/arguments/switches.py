@@ -9,8 +9,8 @@ from functools import cache
 from types import ModuleType
 from typing import Any, Literal, get_args, get_origin
 
-from vitspec.implementations.arguments.blueprint import Path, Values
 from vitspec.implementations.arguments.plan import ArgumentPlan
+from vitspec.implementations.arguments.signature import Path, Values
 from vitspec.implementations.arguments.vocabulary import NOT_OF_THE_MODEL, bare_name
 
 Switch = tuple[Path, Any]  # an argument, and another value for it
@@ -21,7 +21,7 @@ def switches_of(plan: ArgumentPlan, values: Values, home: ModuleType | None) -> 
 
     `values` are the arguments that are passed now, and `home` is the module that defines the model.
     """
-    for path, slot in plan.blueprint.slots().items():
+    for path, slot in plan.signature.slots().items():
         if not slot.named or slot.is_aside or path in plan.roles or NOT_OF_THE_MODEL.fullmatch(bare_name(path)):
             continue
         value = values.get(path, slot.default)

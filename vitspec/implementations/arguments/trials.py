@@ -8,14 +8,14 @@ from torch import nn
 
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values
 from vitspec.implementations.arguments.family import PLAIN
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import GRID, PATCH, Role
+from vitspec.implementations.arguments.signature import ConstructorSignature, Path, Values
 from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.implementations.family_sizes import is_guesswork, suited
-from vitspec.implementations.layouts import InputShape, Layout, layouts_of
-from vitspec.implementations.running.construction import BuiltModel, Refusal, construct, parameter_count
+from vitspec.implementations.layouts import InputLayout, InputShape, layouts_of
+from vitspec.implementations.running.construction import BuiltModel, ConstructorRefusal, construct, parameter_count
 from vitspec.implementations.running.inputs import first_running, likely_channels, likely_shapes, likely_shapes_around
 from vitspec.implementations.running.observation import Outcome, axis_counts, has_stem, projects
 from vitspec.implementations.sizes import Size
@@ -48,15 +48,15 @@ class Builder:
     settings: Settings
     builds: BuildCount = field(default_factory=BuildCount)
 
-    def build(self, blueprint: Blueprint, values: Values, quick: bool = False) -> BuiltModel:
-        """Call the constructor. Raises Refusal if it raises, and OverLimit if the model is too large or too slow."""
+    def build(self, signature: ConstructorSignature, values: Values, quick: bool = False) -> BuiltModel:
+        """Call the constructor. Raises ConstructorRefusal if it raises, and OverLimit if a limit is met."""
         if self.builds.spent >= MOST_BUILDS:
             raise OutOfBuilds(
-                f"{blueprint.name} was built {MOST_BUILDS:,} times, and its arguments are still not understood. Set "
+                f"{signature.name} was built {MOST_BUILDS:,} times, and its arguments are still not understood. Set "
                 "them with --vit-arg KEY=VALUE, or name a factory that builds the model."
             )
         self.builds.spent += 1
-        return construct(blueprint, values, self.settings.seed, self.settings, quick)
+        return construct(signature, values, self.settings.seed, self.settings, quick)
 
     def with_settings(self, **changes: Any) -> "Builder":
         """Return a builder with other settings, which draws on the same budget."""
@@ -137,14 +137,14 @@ def first_buildable_size(plan: ArgumentPlan, builder: Builder) -> Trial:
     Where a crash may follow from a guess about the model's family, go on until it runs, too.
     """
     crashes: dict[tuple[str, InputShape], Trial] = {}
-    refusals: dict[str, Refusal] = {}
+    refusals: dict[str, ConstructorRefusal] = {}
     for size in suited(plan, replace(PROBE, seed=builder.settings.seed)):
         call, shape = plan.identity(size)
         if call in refusals or (call, shape) in crashes:
             continue
         try:
             trial = attempt(plan, size, builder)
-        except Refusal as refusal:
+        except ConstructorRefusal as refusal:
             refusals[call] = refusal
             continue
         if trial.runs or plan.family == PLAIN or not is_guesswork(plan):
@@ -160,7 +160,7 @@ def first_buildable_size(plan: ArgumentPlan, builder: Builder) -> Trial:
 def attempt(plan: ArgumentPlan, size: Size, builder: Builder) -> Trial:
     """Build at exactly this size and run. Raises Refusal, and NeverRan if the call lacks an input."""
     plan, made = _drop_rejected_kwargs(plan, size, builder)
-    access = plan.blueprint.access
+    access = plan.signature.access
     lacking = access.lacking(*access.find(made.whole))
     if lacking:
         raise NeverRan(Trial(plan, size, made, TypeError(f"missing {', '.join(lacking)}"), builder))
@@ -168,13 +168,13 @@ def attempt(plan: ArgumentPlan, size: Size, builder: Builder) -> Trial:
     shapes = _inputs_to_try(plan, size, made.model, builder.settings)
     parameters = parameter_count(made.model)
     shape, outcome = first_running(made, shapes, builder.settings)
-    if isinstance(outcome, Exception) and plan.blueprint.towers() and not access.is_of_a_part:
+    if isinstance(outcome, Exception) and plan.signature.towers() and not access.is_of_a_part:
         raise NeverRan(Trial(plan, size, made, outcome, builder))  # no other size will make up for a text
     is_lazy = parameter_count(made.model) != parameters
     return Trial(_with_input(plan, size, shape), size, made, outcome, builder, is_lazy)
 
 
-def rejected_keyword(refusal: Refusal) -> str | None:
+def rejected_keyword(refusal: ConstructorRefusal) -> str | None:
     """Return the keyword that Python says the constructor does not take, if that is why it raised."""
     if not isinstance(refusal.error, TypeError):
         return None
@@ -187,8 +187,8 @@ def _drop_rejected_kwargs(plan: ArgumentPlan, size: Size, builder: Builder) -> t
     while True:
         values = plan.values(size)
         try:
-            return plan, builder.build(plan.blueprint, values)
-        except Refusal as refusal:
+            return plan, builder.build(plan.signature, values)
+        except ConstructorRefusal as refusal:
             keyword = rejected_keyword(refusal)
             guessed = [path for path in values if path[-1] == keyword and path not in plan.given]
             if not guessed:
@@ -201,7 +201,7 @@ def _inputs_to_try(plan: ArgumentPlan, size: Size, model: nn.Module, settings: S
     layout, expected = plan.family.layout, plan.input_shape(size)
     if settings.input_shape:
         return [settings.input_shape]
-    if plan.blueprint.access.harness:
+    if plan.signature.access.harness:
         return [expected]
     channels, frames, image = layout.split(expected)
 
@@ -210,7 +210,7 @@ def _inputs_to_try(plan: ArgumentPlan, size: Size, model: nn.Module, settings: S
         if plan.has({Role.CHANNELS, Role.CHW, Role.HWC}):
             counts.insert(0, channels)
         shapes = [layout.shape(count, frames or 1, image) for count in counts]
-        if layout is Layout.IMAGE and not plan.has({Role.CHW, Role.HWC}):
+        if layout is InputLayout.IMAGE and not plan.has({Role.CHW, Role.HWC}):
             shapes += likely_shapes_around(model, counts[0], image)
         return shapes
 
@@ -239,7 +239,7 @@ def _with_input(plan: ArgumentPlan, size: Size, shape: InputShape) -> ArgumentPl
         plan = plan.in_family(layout=layout).observing(frames=frames)
     if channels != expected_channels:
         plan = plan.observing(channels=channels)
-    is_image_open = not plan.knows_image and not plan.blueprint.access.harness
+    is_image_open = not plan.knows_image and not plan.signature.access.harness
     follows_the_grid = plan.has(GRID) and image == expected_image and not has_other_axes
     if is_image_open and not follows_the_grid:
         plan = plan.observing(image=image)

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from vitspec.implementations.arguments.blueprint import REQUIRED, Path, Slot
 from vitspec.implementations.arguments.roles import IMAGE, Role, Sets
+from vitspec.implementations.arguments.signature import REQUIRED, ArgumentSlot, Path
 
 
 @dataclass(frozen=True)
@@ -377,7 +377,7 @@ def _is_square(number: int | float) -> bool:
     return number >= 4 and (number**0.5).is_integer()
 
 
-def evident(path: Path, slot: Slot) -> Any:
+def evident(path: Path, slot: ArgumentSlot) -> Any:
     """Return a value for an argument that is not a size, if its name or type makes one plain, and else REQUIRED."""
     name = normalised(path[-1])
     for pattern, value in _EVIDENT:

@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from vitspec.config.settings import Settings
 from vitspec.errors import one_line
 from vitspec.frameworks.registry import is_foreign
-from vitspec.implementations.arguments.signatures import names_in
+from vitspec.implementations.arguments.introspection import names_in
 from vitspec.implementations.copies.copying import Copier, Entangled
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.loading import load, owner_of
 from vitspec.implementations.running.construction import check_size
-from vitspec.implementations.running.observation import is_unfinished
 from vitspec.locations import is_users
+from vitspec.tracing.weights import is_unfinished
 
 _CONTAINERS = (dict, list, deque)
 _DEEPEST = 4  # containers within containers, in which a table is still looked for

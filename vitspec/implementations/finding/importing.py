@@ -25,8 +25,8 @@ from vitspec.frameworks.keras.backend import keras_on_torch
 from vitspec.guarding.scripts import guard_advice, statement_to_guard
 from vitspec.implementations.finding.notebook import cells
 from vitspec.implementations.finding.notebook.running import ImportedNotebook, import_notebook
-from vitspec.implementations.running.guard import guarded
 from vitspec.locations import is_installed, is_reference, project_file, raised_at, shown_path, where
+from vitspec.running.guard import guarded
 from vitspec.workers.child import in_worker
 from vitspec.workers.preloading import package_of, pop_modules
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from vitspec.frameworks.registry import is_a_frameworks_own, is_foreign, is_model_kind
-from vitspec.implementations.arguments.signatures import constants_in, names_in
+from vitspec.implementations.arguments.introspection import constants_in, names_in
 from vitspec.implementations.finding.signs import MATMUL, Signs, signs_of
 
 

@@ -14,8 +14,8 @@ from vitspec.frameworks.registry import is_a_frameworks_own, is_foreign, is_mode
 from vitspec.frameworks.translation import Untranslated
 from vitspec.guarding.watch import Stopped
 from vitspec.implementations.arguments.calibration import Calibration
+from vitspec.implementations.arguments.introspection import names_in
 from vitspec.implementations.arguments.roles import Role
-from vitspec.implementations.arguments.signatures import names_in
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.finding.mentions import is_model_class, mentions, parts, signs
 from vitspec.implementations.finding.signs import is_factory_name
@@ -151,7 +151,7 @@ def _is_transformer(trial: Trial, settings: Settings) -> bool:
     if not trial.runs:
         return trial.plan.has({Role.DEPTH})
     shape = trial.plan.input_shape(trial.size)
-    if trial.plan.blueprint.access.harness:
+    if trial.plan.signature.access.harness:
         return False
     returns_images = isinstance(trial.outcome, list) and trial.outcome[:1] == [(2, *shape)]
     if returns_images:

@@ -19,7 +19,7 @@ from typing import Any
 from vitspec.compat import config_base, dtype_keyword
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, suggestion
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Slot
+from vitspec.implementations.arguments.signature import REQUIRED, ArgumentSlot, ConstructorSignature
 from vitspec.implementations.finding.repositories import Repository, in_folder, in_folder_or_on_hub, on_hub
 from vitspec.implementations.running.remote_code import remote_code_refused, without_code
 from vitspec.naming import some
@@ -35,7 +35,7 @@ _TIMM_SOURCES = {"hf-hub": on_hub, "hf_hub": on_hub, "local-dir": in_folder}  # 
 class Entry:
     """A model that a library knows by name."""
 
-    blueprint: Blueprint
+    signature: ConstructorSignature
     kind: type  # the model's class
     repository: Repository | None = None  # if it has published weights
     caveats: tuple[str, ...] = ()  # how the model differs from what its repository describes
@@ -139,7 +139,9 @@ def _timm_entry(name: str, settings: Settings) -> Entry:
         create = partial(timm.create_model, f"local-dir:{repository.config_path().parent.absolute()}")
     model, arguments = _sketch(create, f"timm:{name}", settings)
     members = _timm_arguments(model, arguments)
-    return Entry(Blueprint(f"timm.create_model({name!r}, ", create, members, open=True), type(model), repository)
+    return Entry(
+        ConstructorSignature(f"timm.create_model({name!r}, ", create, members, open=True), type(model), repository
+    )
 
 
 def _check_saved_by_timm(name: str, repository: Repository) -> None:
@@ -154,14 +156,14 @@ def _check_saved_by_timm(name: str, repository: Repository) -> None:
         raise VitspecError(f"timm:{name} is a {architecture}, which timm {timm.__version__} lacks. Upgrade timm.")
 
 
-def _timm_arguments(model: Any, received: dict[str, Any]) -> dict[str, Slot]:
+def _timm_arguments(model: Any, received: dict[str, Any]) -> dict[str, ArgumentSlot]:
     """Return the arguments of a timm model's class that may be changed, with the values it received as defaults."""
-    from vitspec.implementations.arguments.signatures import of_callable
+    from vitspec.implementations.arguments.introspection import of_callable
 
     if isinstance(received.get("embed_dim"), list) and isinstance(getattr(model, "embed_dim", None), int):
         # The constructor had already made a list of it, one for each stage.
         received = received | {"embed_dim": model.embed_dim}
-    slots = {key: slot for key, slot in of_callable(type(model)).members.items() if isinstance(slot, Slot)}
+    slots = {key: slot for key, slot in of_callable(type(model)).members.items() if isinstance(slot, ArgumentSlot)}
     # The model was built without an argument that the supposed taker of its **kwargs needs, so they do not go there.
     if any(slot.default is REQUIRED and not slot.named and key not in received for key, slot in slots.items()):
         slots = {key: slot for key, slot in slots.items() if slot.named}
@@ -169,7 +171,7 @@ def _timm_arguments(model: Any, received: dict[str, Any]) -> dict[str, Slot]:
     arguments = {}
     for key, slot in slots.items():
         if key not in fixed:
-            arguments[key] = Slot(received.get(key, slot.default), slot.annotation)
+            arguments[key] = ArgumentSlot(received.get(key, slot.default), slot.annotation)
     return arguments
 
 
@@ -186,7 +188,7 @@ def _fixed_by_stem(embedding: Any) -> tuple[str, ...]:
 
 
 def _torchvision_entry(name: str, settings: Settings) -> Entry:
-    from vitspec.implementations.arguments.signatures import of_callable
+    from vitspec.implementations.arguments.introspection import of_callable
 
     models = _library("torchvision").models
     if name.lower() not in models.list_models():
@@ -197,7 +199,7 @@ def _torchvision_entry(name: str, settings: Settings) -> Entry:
         builder = partial(builder, weights_backbone=None)  # which would otherwise be downloaded
     model, arguments = _sketch(builder, f"torchvision:{name}", settings)
     if not isinstance(model, models.VisionTransformer):
-        return Entry(Blueprint(f"{name}(", builder, {}, open=True), type(model))
+        return Entry(ConstructorSignature(f"{name}(", builder, {}, open=True), type(model))
     # Its builders fix the sizes, so the class is called with what they pass to it.
     own = {key: arguments[key] for key in of_callable(type(model)).members}
     return Entry(of_callable(partial(models.VisionTransformer, **own)), type(model))
@@ -212,7 +214,7 @@ def _sketch(create: Callable[[], Any], impl: str, settings: Settings) -> tuple[A
     import torch
     from torch.nn.modules.module import register_module_module_registration_hook
 
-    from vitspec.implementations.running.guard import guarded
+    from vitspec.running.guard import guarded
 
     received: dict[int, dict[str, Any]] = {}
 
@@ -249,7 +251,7 @@ def _constructors_locals(module: object, frame: FrameType | None) -> dict[str, A
 
 def _transformers_entry(name: str, settings: Settings) -> Entry:
     """Describe the class of transformers that a repository's config names. The repository's own code is never run."""
-    from vitspec.implementations.arguments.signatures import of_callable
+    from vitspec.implementations.arguments.introspection import of_callable
 
     transformers = _library("transformers")
     repository = in_folder_or_on_hub(f"hf:{name}", name)
@@ -262,9 +264,9 @@ def _transformers_entry(name: str, settings: Settings) -> Entry:
             f"hf:{name} names no class of transformers in config.architectures ({architectures}), and a repository's "
             "own code is never run. Give the class itself as --impl, with --vit-arg config=config.json."
         )
-    blueprint = of_callable(kind)
-    config = blueprint.members["config"]
-    assert isinstance(config, Blueprint)
+    signature = of_callable(kind)
+    config = signature.members["config"]
+    assert isinstance(config, ConstructorSignature)
     config = _starting_from_saved(config, kind.config_class, saved, name, repository)
 
     caveats = _caveats(repository.impl, kind, removed)
@@ -273,7 +275,7 @@ def _transformers_entry(name: str, settings: Settings) -> Entry:
         caveats.append(f"hf:{name} has a `quantization_config`. What was judged is the model before it is quantised.")
         why = f"they are quantised ({quantisation}), and vitspec reads no such scheme. Save them dequantised."
         repository = replace(repository, why_no_weights=why)
-    return Entry(blueprint.having(("config",), config), kind, repository, tuple(caveats))
+    return Entry(signature.having(("config",), config), kind, repository, tuple(caveats))
 
 
 def _saved_config(name: str, repository: Repository) -> dict[str, Any]:
@@ -291,10 +293,10 @@ def _saved_config(name: str, repository: Repository) -> dict[str, Any]:
 
 
 def _starting_from_saved(
-    config: Blueprint, config_class: Any, saved: dict[str, Any], name: str, repository: Repository
-) -> Blueprint:
-    """Make the blueprint of a config class start from the saved entries, in place of the class's defaults."""
-    from vitspec.implementations.arguments.signatures import towers_of
+    config: ConstructorSignature, config_class: Any, saved: dict[str, Any], name: str, repository: Repository
+) -> ConstructorSignature:
+    """Make the signature of a config class start from the saved entries, in place of the class's defaults."""
+    from vitspec.implementations.arguments.introspection import towers_of
 
     try:
         with remote_code_refused():
@@ -313,7 +315,7 @@ def _starting_from_saved(
 
     members = {}
     for key in (*config.members, *saved, "attn_implementation"):
-        members[key] = Slot(getattr(saved_config, key, None), stray=key not in config.members)
+        members[key] = ArgumentSlot(getattr(saved_config, key, None), stray=key not in config.members)
     source = name if isinstance(repository.place, Path) else repository.place
     opening = f"AutoConfig.from_pretrained({source!r}, "
     if repository.revision:

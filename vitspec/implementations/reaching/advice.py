@@ -14,18 +14,18 @@ from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.translation import traits_of
 from vitspec.implementations.access import Access, Channels, parameters_of
-from vitspec.implementations.arguments.blueprint import Blueprint, Path, Values, dotted
-from vitspec.implementations.arguments.layers import unknown_argument
+from vitspec.implementations.arguments.given import unknown_argument
+from vitspec.implementations.arguments.introspection import constants_in
 from vitspec.implementations.arguments.readings import required_numbers
 from vitspec.implementations.arguments.roles import Role
-from vitspec.implementations.arguments.signatures import constants_in
+from vitspec.implementations.arguments.signature import ConstructorSignature, Path, Values, dotted
 from vitspec.implementations.arguments.trials import Trial, rejected_keyword
 from vitspec.implementations.finding.importing import import_failure
 from vitspec.implementations.finding.processors import Processed
 from vitspec.implementations.harness import TokenOrder
 from vitspec.implementations.layouts import InputShape
 from vitspec.implementations.reaching.probes import Keyed, has_no_forward
-from vitspec.implementations.running.construction import Refusal
+from vitspec.implementations.running.construction import ConstructorRefusal
 from vitspec.locations import defined_at, place_in_words, raised_at, where
 
 Runs = Callable[[Access], bool]
@@ -56,7 +56,7 @@ class LacksInput(NoCall):
 
 def how_it_was_reached(trial: Trial, named: Access) -> Iterator[str]:
     """Yield notes on all that was found out, and that the user has not `named`."""
-    plan, access, whole = trial.plan, trial.plan.blueprint.access, type(trial.made.whole).__name__
+    plan, access, whole = trial.plan, trial.plan.signature.access, type(trial.made.whole).__name__
     if access.names != named.names:
         yield f"{whole} needs more than images, so its part {'.'.join(access.names)} was checked, and not the rest."
     if isinstance(access.function, Processed):
@@ -71,7 +71,7 @@ def how_it_was_reached(trial: Trial, named: Access) -> Iterator[str]:
         if order is TokenOrder.SEQUENCE:
             tokens += ", since it attends along its first axis"
         yield f"It was checked as one layer, on {tokens}, inside a small ViT of vitspec's own."
-    slots, learned = plan.blueprint.slots(), []
+    slots, learned = plan.signature.slots(), []
     for path, role in plan.roles.items():
         if slots[path].means:
             words = _ROLE_WORDS.get(role, role.name.lower().replace("_", " "))
@@ -80,20 +80,22 @@ def how_it_was_reached(trial: Trial, named: Access) -> Iterator[str]:
         yield f"Learned by changing them: {', '.join(learned)}."
 
 
-def cannot_guess(blueprint: Blueprint, lacking: list[Path]) -> str:
+def cannot_guess(signature: ConstructorSignature, lacking: list[Path]) -> str:
     """Say which required arguments the user has to give."""
     options = " ".join(f"--vit-arg {dotted(path)}=VALUE" for path in lacking)
     return (
-        f"{blueprint.name} requires {', '.join(map(dotted, lacking))}, which cannot be guessed. Add {options}, or "
-        f"{_factory(blueprint, lacking)}"
+        f"{signature.name} requires {', '.join(map(dotted, lacking))}, which cannot be guessed. Add {options}, or "
+        f"{_factory(signature, lacking)}"
     )
 
 
-def cannot_build(blueprint: Blueprint, given: Values, refusal: Refusal, settings: Settings) -> str:
+def cannot_build(
+    signature: ConstructorSignature, given: Values, refusal: ConstructorRefusal, settings: Settings
+) -> str:
     """Explain the first refusal of a constructor that accepted no size."""
     error, keyword = refusal.error, rejected_keyword(refusal)
     if keyword and keyword in settings.arguments and "unexpected" in str(error):
-        return str(unknown_argument(keyword, blueprint))
+        return str(unknown_argument(keyword, signature))
     if isinstance(error, ModuleNotFoundError):
         return str(import_failure(refusal.call, error))
 
@@ -101,21 +103,21 @@ def cannot_build(blueprint: Blueprint, given: Values, refusal: Refusal, settings
     line = raised_at(error)
     if line and isinstance(error, TypeError | AttributeError):
         words = re.findall(r"\w+", line.source)
-        no_numbers = [path for path in required_numbers(blueprint, given) if path[-1] in words]
+        no_numbers = [path for path in required_numbers(signature, given) if path[-1] in words]
         if no_numbers:
-            return f"{opening} If it is handed its parts, {_factory(blueprint, no_numbers)}"
+            return f"{opening} If it is handed its parts, {_factory(signature, no_numbers)}"
     return (
         f"{opening} Correct that, set the arguments it needs with --vit-arg KEY=VALUE, or name a factory that builds "
         "the model."
     )
 
 
-def _factory(blueprint: Blueprint, lacking: list[Path]) -> str:
+def _factory(signature: ConstructorSignature, lacking: list[Path]) -> str:
     arguments = ", ".join(dict.fromkeys(f"{path[0]}=..." for path in lacking))
     return (
         "write a factory and name it as --impl FILE.py:build:\n"
         "    def build(**sizes):\n"
-        f"        model = {blueprint.name}({arguments}, **sizes)\n"
+        f"        model = {signature.name}({arguments}, **sizes)\n"
         "        return model"
     )
 
@@ -125,7 +127,7 @@ def never_ran(trial: Trial, impl: str, runs: Runs) -> NoCall:
 
     `runs` tries a call, so that none is said to work that does not.
     """
-    plan, access = trial.plan, trial.plan.blueprint.access
+    plan, access = trial.plan, trial.plan.signature.access
     model, method = access.find(trial.made.whole)
     built, sample = plan.identity(trial.size)
     if not method and not access.function and has_no_forward(model):

@@ -179,4 +179,4 @@ def _matrices(layer: nn.Module, like: Callable[[Tensor], Tensor]) -> AbstractCon
     for name, parameter in layer.named_parameters():
         if parameter.ndim > 1 and parameter.is_floating_point():
             weights[name] = like(weights[name])
-    return contents.lent(weights, device=str(contents.like.device), is_first_look=True)
+    return contents.swapped_in(weights, device=str(contents.like.device), is_first_look=True)

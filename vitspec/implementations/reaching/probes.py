@@ -11,8 +11,8 @@ from vitspec.errors import OverLimit
 from vitspec.implementations.access import Access, parameters_of
 from vitspec.implementations.arguments.trials import Trial
 from vitspec.implementations.finding.processors import through_processor
-from vitspec.implementations.layouts import InputShape, Layout
-from vitspec.implementations.running.construction import BuiltModel, Refusal, made_of
+from vitspec.implementations.layouts import InputLayout, InputShape
+from vitspec.implementations.running.construction import BuiltModel, ConstructorRefusal, made_of
 from vitspec.implementations.running.inputs import OneBatchOnly, likely_shapes, other_batches
 from vitspec.implementations.running.observation import reader, run, tilings
 from vitspec.implementations.running.stages import OUTPUT, attention_steps, steps_of
@@ -51,10 +51,10 @@ def runs_otherwise(trial: Trial) -> bool:
             continue
         seen.add(plan.identity(size))
         try:
-            made = trial.builder.build(plan.blueprint, plan.values(size), quick=True)
+            made = trial.builder.build(plan.signature, plan.values(size), quick=True)
             if runs(made, plan.input_shape(size), batch=1):
                 return True
-        except (Refusal, OverLimit):
+        except (ConstructorRefusal, OverLimit):
             continue
     return False
 
@@ -66,7 +66,7 @@ def _on_pixels(made: BuiltModel, low: int, high: int) -> BuiltModel:
 def may_be_a_layer(trial: Trial) -> bool:
     """Tell whether what ran may have been tokens, which pass for a signal or for an image as wide as they are."""
     keeps_shape = isinstance(trial.outcome, list) and trial.outcome[:1] == [(2, *trial.input_shape)]
-    return keeps_shape or trial.plan.family.layout is Layout.SIGNAL
+    return keeps_shape or trial.plan.family.layout is InputLayout.SIGNAL
 
 
 def turns_its_input(trial: Trial) -> bool:
@@ -93,7 +93,7 @@ def needs_more(trial: Trial) -> bool:
 
     A model that takes images alone, and crashes, must not pass for the sake of a sound part of it.
     """
-    access = trial.plan.blueprint.access
+    access = trial.plan.signature.access
     model, method = access.find(trial.made.whole)
     if method or access.function:
         return False
@@ -110,7 +110,7 @@ def needs_more(trial: Trial) -> bool:
 
 def towers(trial: Trial) -> list[Access]:
     """List the outermost submodules that take images and compute attention."""
-    return list(_towers_inside(trial, Access(trial.plan.blueprint.access.names)))
+    return list(_towers_inside(trial, Access(trial.plan.signature.access.names)))
 
 
 def _towers_inside(trial: Trial, outer: Access) -> Iterator[Access]:
@@ -176,7 +176,7 @@ def keyed_call(trial: Trial) -> Keyed | None:
 
 def _missing_key(trial: Trial, call: Keyed) -> str | None:
     """Return the key that the model looks for in vain under this call."""
-    access = replace(trial.plan.blueprint.access, function=call)
+    access = replace(trial.plan.signature.access, function=call)
     outcome = run(made_of(trial.made.whole, access, trial.made.borrowed), trial.input_shape, trial.settings)
     if isinstance(outcome, KeyError) and outcome.args and isinstance(outcome.args[0], str):
         return outcome.args[0]

@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError
 from vitspec.frameworks import registry
-from vitspec.frameworks.translation import Order, traits_of
+from vitspec.frameworks.translation import BuildOrder, traits_of
 from vitspec.guarding.hooks import watched
 from vitspec.implementations.access import Access, Call, plain_call
-from vitspec.implementations.arguments.blueprint import Blueprint, Values
+from vitspec.implementations.arguments.signature import ConstructorSignature, Values
 from vitspec.implementations.copies.copying import Copier
 from vitspec.implementations.running.remote_code import remote_code_refused
 from vitspec.implementations.running.scaffold import Scaffold
@@ -33,7 +33,7 @@ _LEAST_STAND_IN = 2**16  # elements. Smaller tensors cost nothing, and are as th
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
 
 
-class Refusal(Exception):
+class ConstructorRefusal(Exception):
     """The constructor raised `error`. That may be about the size, so it is not yet a failure."""
 
     def __init__(self, call: str, error: Exception) -> None:
@@ -140,7 +140,7 @@ def parameter_count(model: nn.Module) -> int:
 
 
 def construct(
-    blueprint: Blueprint,
+    signature: ConstructorSignature,
     values: Values,
     seed: int,
     settings: Settings,
@@ -153,13 +153,13 @@ def construct(
     With `quick`, its large matrices are stand-ins, and with `hollow` they hold no numbers and may be of any size.
     Without `exact`, torch may draw another framework's weights.
     """
-    build = partial(_construct, blueprint, values, seed, settings, quick, exact, hollow)
+    build = partial(_construct, signature, values, seed, settings, quick, exact, hollow)
     if hollow:
         return replace(build(nullcontext()), is_hollow=True)
     marked = build(fresh_memory_as_nan())
     if marked.borrowed or not holding_nan(marked.whole):
         return marked
-    zeros, call = FreshMemoryAsZeros(), blueprint.spell(values)
+    zeros, call = FreshMemoryAsZeros(), signature.spell(values)
     made = build(zeros.running())
 
     @contextmanager
@@ -171,13 +171,13 @@ def construct(
             except VitspecError:
                 raise
             except Exception as error:
-                raise Refusal(call, error) from None
+                raise ConstructorRefusal(call, error) from None
 
     return replace(made, unset=settle(marked.whole, made.whole, zeros.lines, initialising))
 
 
 def _construct(
-    blueprint: Blueprint,
+    signature: ConstructorSignature,
     values: Values,
     seed: int,
     settings: Settings,
@@ -187,12 +187,12 @@ def _construct(
     filling: AbstractContextManager[None],
 ) -> BuiltModel:
     """Call the constructor once. `filling` decides what the memory holds that it allocates."""
-    call, access = blueprint.spell(values), blueprint.access
+    call, access = signature.spell(values), signature.access
     check = partial(_check_count, call=call, settings=settings)
-    order = Order(access.names, access.arguments, access.function, seed, exact, check, access.memory)
+    order = BuildOrder(access.names, access.arguments, access.function, seed, exact, check, access.memory)
 
     def assemble(**keys: Any) -> Any:
-        return blueprint.assemble({**{(name,): key for name, key in keys.items()}, **values})
+        return signature.assemble({**{(name,): key for name, key in keys.items()}, **values})
 
     stand_ins = _StandIns(hollow)
     sharing = stand_ins if quick or hollow else nullcontext()
@@ -200,14 +200,14 @@ def _construct(
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)
-            with filling, sharing, _without_remote_code(blueprint):
-                model = registry.build(blueprint.make, assemble, order)
+            with filling, sharing, _without_remote_code(signature):
+                model = registry.build(signature.make, assemble, order)
     except _TooLarge as stop:
         raise _too_big(call, stop.args[0], settings) from None
     except VitspecError:
         raise
     except Exception as error:
-        raise Refusal(call, error) from None
+        raise ConstructorRefusal(call, error) from None
     if not isinstance(model, nn.Module):
         raise VitspecError(f"{call} returned {type(model).__name__}, not a torch.nn.Module. Return the model alone.")
     if not traits_of(model) and next(access.find(model)[0].parameters(), None) is None:
@@ -233,9 +233,9 @@ def _call_offline(forward: Call, model: nn.Module, images: Tensor) -> Any:
         return forward(model, images)
 
 
-def _without_remote_code(blueprint: Blueprint) -> AbstractContextManager[None]:
+def _without_remote_code(signature: ConstructorSignature) -> AbstractContextManager[None]:
     """Keep a class of transformers from loading the code that its config names. The user's own code may do so."""
-    if str(getattr(blueprint.make, "__module__", "")).startswith("transformers."):
+    if str(getattr(signature.make, "__module__", "")).startswith("transformers."):
         return remote_code_refused()
     return nullcontext()
 

@@ -14,7 +14,7 @@ from vitspec.implementations.arguments.family_readings import is_frame_count
 from vitspec.implementations.arguments.held import Pair, as_pair
 from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.vocabulary import OF_THE_INPUT, are_whole, is_whole, roles_for
-from vitspec.implementations.layouts import InputShape, Layout
+from vitspec.implementations.layouts import InputLayout, InputShape
 from vitspec.implementations.running.construction import BuiltModel
 from vitspec.implementations.running.observation import (
     Outcome,
@@ -174,7 +174,7 @@ def _likely_clips(model: nn.Module, channels: int, images: list[Pair], counts: l
         return []
     shapes = []
     for frames, image in clips:
-        shapes += [Layout.CLIP.shape(channels, frames, image), Layout.FRAMES.shape(channels, frames, image)]
+        shapes += [InputLayout.CLIP.shape(channels, frames, image), InputLayout.FRAMES.shape(channels, frames, image)]
     return list(dict.fromkeys(shapes))[:_MOST_CLIPS]
 
 

@@ -22,7 +22,6 @@ from vitspec.implementations.running.construction import BuiltModel
 from vitspec.running.runner import Run, Runner, Session
 from vitspec.torch_private import without_numbers
 from vitspec.tracing.weights import ModelContents
-from vitspec.tracing.weights import is_unfinished as is_unfinished
 
 Shape = tuple[int, ...]
 Tile = tuple[int, int, int]  # the channels, height and width of a patch
@@ -66,7 +65,7 @@ class CallWatcher(TorchFunctionMode):
         return result
 
 
-class Takings(CallWatcher):
+class UsedTensors(CallWatcher):
     """Collects in `taken` the `id` of all that torch's functions are given."""
 
     def __init__(self) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 from vitspec.recovery import faults
 from vitspec.recovery.fitting import logits, rotary
 from vitspec.recovery.fitting.features import Prepared, plain_factor, prepare, prepare_values
-from vitspec.recovery.fitting.heads import Scores, Side, ValueProduct, read_scores, read_value_product, shared_heads
-from vitspec.recovery.fitting.linear import POOLED, Linear, Misaligned, linear_after
+from vitspec.recovery.fitting.heads import Operand, Scores, ValueProduct, read_scores, read_value_product, shared_heads
+from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, linear_after
 from vitspec.recovery.fitting.norms import fit_norm, is_identity, not_a_norm
 from vitspec.recovery.fitting.offsets import ProjectedQueries
 from vitspec.recovery.fitting.route import Route, read_route
@@ -37,7 +37,7 @@ _UNIT_EPS = 1e-9  # below this, a norm's eps only guards a division, as that of 
 
 
 @dataclass(frozen=True, eq=False)
-class Layers:
+class AttentionLayers:
     """The products of one attention."""
 
     first: Sequence[Node]
@@ -66,8 +66,8 @@ class _Wiring:
     scores: Scores
     route: Route
     mix: ValueProduct
-    query: Side
-    key: Side
+    query: Operand
+    key: Operand
     key_run: int  # how many heads in a row share their keys
     value_run: int
     is_rotated: bool
@@ -84,7 +84,9 @@ class _Scale:
     location: Location | None
 
 
-def read_attention(reading: Reading, part: str, inputs: Inputs, layers: Layers) -> tuple[AttentionSpec, TensorView]:
+def read_attention(
+    reading: Reading, part: str, inputs: Inputs, layers: AttentionLayers
+) -> tuple[AttentionSpec, TensorView]:
     """Read an attention from its projections to its merged heads, with whichever steps it takes on the way.
 
     Returns the spec, as yet without what follows the heads, and the merged heads [queries, heads * size]. The source of
@@ -183,7 +185,7 @@ def read_projection(
 
 def merge_fault(merged: TensorView, misaligned: Misaligned) -> Unrecognised:
     """Explain why the rows that follow the heads are not the tokens, each with its heads side by side."""
-    if misaligned.how == POOLED:
+    if misaligned.how is Misalignment.POOLED:
         path = Segment(merged, TensorView.whole(misaligned.operand)).path
         reducing = [node for node in path if node.kind is Kind.OTHER]
         location = reducing[0].location if reducing else misaligned.location
@@ -215,7 +217,7 @@ def measure_projections(reading: Reading, made: Mapping[str, tuple[Linear, Tenso
     reading.measure(Projections(last.nodes[-1].location, rows, reused_at))
 
 
-def _read_wiring(reading: Reading, part: str, inputs: Inputs, layers: Layers) -> _Wiring:
+def _read_wiring(reading: Reading, part: str, inputs: Inputs, layers: AttentionLayers) -> _Wiring:
     where = layers.scores[0].location
     is_padded = len(inputs.queries.gives.index) > inputs.count
     projected = inputs.queries.gives, inputs.context.gives
@@ -241,7 +243,7 @@ def _read_wiring(reading: Reading, part: str, inputs: Inputs, layers: Layers) ->
 
 
 def _follow_to_values(
-    reading: Reading, part: str, inputs: Inputs, layers: Layers, scores: Scores
+    reading: Reading, part: str, inputs: Inputs, layers: AttentionLayers, scores: Scores
 ) -> tuple[Route, ValueProduct]:
     route = read_route(reading, part, scores.view, layers.mixings)
     members = scores.sides[0].members, scores.sides[1].members
@@ -259,7 +261,7 @@ def _read_queries_and_keys(reading: Reading, part: str, inputs: Inputs, wiring: 
     return query, key
 
 
-def _read_pairs(reading: Reading, inputs: Inputs, layers: Layers, wiring: _Wiring) -> logits.Pairs:
+def _read_pairs(reading: Reading, inputs: Inputs, layers: AttentionLayers, wiring: _Wiring) -> logits.Pairs:
     """Lay the logits and the weights out as [heads, queries, keys], and read the softmax between them."""
     route, mix, where = wiring.route, wiring.mix, layers.scores[0].location
     token_order = wiring.query.members.flatten().argsort()
@@ -308,7 +310,9 @@ def _check_late_factors(route: Route, softmax: SoftmaxFit, line: Location | None
         raise Unrecognised("logits that are scaled after a step that is not linear", line)
 
 
-def _read_values(reading: Reading, part: str, inputs: Inputs, layers: Layers, wiring: _Wiring) -> dict[str, Any]:
+def _read_values(
+    reading: Reading, part: str, inputs: Inputs, layers: AttentionLayers, wiring: _Wiring
+) -> dict[str, Any]:
     """Return the settings of the steps on the values. The first attention's values are noted for later blends."""
     values = wiring.mix.every(wiring.value_run)
     heads = len(values.columns)
@@ -351,7 +355,7 @@ def _bad_output_step(reading: Reading, segment: Segment) -> Unrecognised:
     return Faulty(faults.MisplacedScale(segment.location, "output", factor))
 
 
-def _in_order(side: Side, order: Tensor) -> TensorView:
+def _in_order(side: Operand, order: Tensor) -> TensorView:
     """Lay out an operand as [tokens, heads * size], with the places of each head in that order."""
     index = side.operand.index
     return TensorView(side.operand.values, index.gather(2, order.expand_as(index)).flatten(1))
@@ -376,7 +380,7 @@ def _is_cosine(query: Prepared, key: Prepared, scale: float, size: int, has_temp
     return scale * size > 1 + NEARLY and not is_usual
 
 
-def _cutting_line(inputs: Inputs, query: Side) -> Location | None:
+def _cutting_line(inputs: Inputs, query: Operand) -> Location | None:
     """Find the line that deals the tokens out to their windows, before their projection or else after it."""
     windows, slots = query.members.shape
     if windows == 1:

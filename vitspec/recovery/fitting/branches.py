@@ -9,10 +9,10 @@ import torch
 from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import fit_activation
-from vitspec.recovery.fitting.linear import PARTIAL, SCRAMBLED, Linear, Misaligned, linear_after, operand_values
+from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, linear_after, operand_values
 from vitspec.recovery.fitting.norms import NormFit, fit_norm, is_identity, leading_norm, not_a_norm
-from vitspec.recovery.fitting.residual import Join, find_join, fit_residual
-from vitspec.recovery.measurements import BranchNorm, BranchSum, Norm
+from vitspec.recovery.fitting.residual import ResidualSum, find_join, fit_residual
+from vitspec.recovery.measurements import BranchNorm, BranchSum, MeasuredNorm
 from vitspec.recovery.part import ATTENTION, MLP, Part, StreamView
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
@@ -25,7 +25,7 @@ from vitspec.tracing.graph import Node, Scope, between, common_caller, computing
 
 
 @dataclass(frozen=True, eq=False)
-class Branch:
+class ReadBranch:
     name: Literal["attn", "mlp"]
     body: AttentionSpec | MlpSpec | None  # None if it could not be read
     first: Linear
@@ -68,7 +68,7 @@ def open_branch(region: Region, reading: Reading, kind: str, nodes: Sequence[Nod
     return first
 
 
-def close_branch(region: Region, reading: Reading, block: str, branch: Branch) -> Part:
+def close_branch(region: Region, reading: Reading, block: str, branch: ReadBranch) -> Part:
     """Read the norm and the sum around a branch. Beside an unread part, nothing is said to be missing."""
     assert region.stream is not None
     stream = region.stream.view
@@ -87,11 +87,11 @@ def close_branch(region: Region, reading: Reading, block: str, branch: Branch) -
 
 
 def with_norms(
-    reading: Reading, path: str, stream: TensorView, branch: Branch, join: Join, is_sure: bool
-) -> tuple[Branch, TensorView]:
+    reading: Reading, path: str, stream: TensorView, branch: ReadBranch, join: ResidualSum, is_sure: bool
+) -> tuple[ReadBranch, TensorView]:
     """Return the branch with its norms, and the stream after it. `path` begins the names of its modules."""
     role, end = f"{path}{branch.name}_residual", join.stream
-    with reading.attempt(BranchNorm, Norm):
+    with reading.attempt(BranchNorm, MeasuredNorm):
         placement, fits = _find_norms(reading, Segment(stream, branch.first.reads[: stream.shape[0]]), branch, join)
         fit, second = fits.get("norm"), fits.get("second_norm")
         if fit or is_sure:
@@ -113,11 +113,11 @@ def with_sum(
     reading: Reading,
     path: str,
     stream: TensorView,
-    branch: Branch,
-    join: Join,
+    branch: ReadBranch,
+    join: ResidualSum,
     is_sure: bool,
     others: Sequence[TensorView] = (),
-) -> Branch:
+) -> ReadBranch:
     """Return the branch with the weights of its sum. `others` are the results of the branches beside it."""
     role, residual = f"{path}{branch.name}_residual", branch.residual
     before = Segment(stream, branch.first.reads[: stream.shape[0]])
@@ -180,7 +180,9 @@ def _check_no_step_before(region: Region, reading: Reading, stream: TensorView) 
     raise Unrecognised("a step that the whole stream takes, and that is no known part", step.location)
 
 
-def _find_norms(reading: Reading, before: Segment, branch: Branch, join: Join) -> tuple[Placement, dict[str, NormFit]]:
+def _find_norms(
+    reading: Reading, before: Segment, branch: ReadBranch, join: ResidualSum
+) -> tuple[Placement, dict[str, NormFit]]:
     """Find where a branch has its norms, and return them by the names of their modules."""
     scope = reading.spine.scope
     inside = [cut for cut in scope.cuts(branch.gives.values, no_product) if join.node and cut.order < join.node.order]
@@ -211,7 +213,7 @@ def _two_norms(reading: Reading, before: Segment) -> dict[str, NormFit]:
     return {}
 
 
-def _with_late_bias(reading: Reading, path: str, branch: Branch, bias: Source, is_plain: bool) -> Branch:
+def _with_late_bias(reading: Reading, path: str, branch: ReadBranch, bias: Source, is_plain: bool) -> ReadBranch:
     """Give the branch's last layer the bias that the model adds only after the sum."""
     layer = f"{path}{branch.name}.{branch.last}"
     if not (is_plain and branch.last) or f"{layer}.bias" in reading.sources:
@@ -222,7 +224,7 @@ def _with_late_bias(reading: Reading, path: str, branch: Branch, bias: Source, i
     return replace(branch, body=branch.body and replace(branch.body, second_bias=True))
 
 
-def _replaced_at(before: Segment, branch: Branch) -> Location | None:
+def _replaced_at(before: Segment, branch: ReadBranch) -> Location | None:
     """Find the line that calls a branch. It stands in for a missing sum, which has no operator."""
     last = branch.gives.values[0].node
     return common_caller((before.path or branch.first.nodes)[0], last) if last else None
@@ -244,12 +246,12 @@ def _misread(start: StreamView, misaligned: Misaligned, kind: str) -> Unrecognis
     if any(value.varying and not value.is_floating_point() for node in path for value in node.inputs):
         return Unrecognised("tokens that are dropped or merged between blocks", location)
     is_same_size = arrived == count and operand.numel() == stream.index.numel()
-    if kind == ATTENTION and misaligned.how == PARTIAL:
+    if kind == ATTENTION and misaligned.how is Misalignment.PARTIAL:
         return Faulty(faults.MiswiredHeads(location, faults.Heads.SLICED_INPUT))
     short = next((node for node in path if node.output.numel() < stream.index.numel()), None)
     if start.has_prefix and start.stream.prefix < arrived < count and short and operand.numel() < stream.index.numel():
         return Faulty(faults.MisreadStream(short.location, arrived, count, misaligned.how))
-    if start.has_prefix and is_same_size and misaligned.how == SCRAMBLED:
+    if start.has_prefix and is_same_size and misaligned.how is Misalignment.SCRAMBLED:
         location = scrambled_at(stream, operand) or location
         return Faulty(faults.MisreadStream(location, arrived, count, misaligned.how))
     if arrived == count and operand.numel() > stream.index.numel():

@@ -17,7 +17,7 @@ from vitspec.tracing.numbering import shared
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class Operand:
     """One operand of q·k, for all heads."""
 
     operand: TensorView  # [tokens, heads, size]
@@ -25,16 +25,16 @@ class Side:
     high: Tensor
     members: Tensor  # [windows, slots]: the tokens of each. Attention to all tokens has one window, in their order
 
-    def every(self, step: int) -> "Side":
+    def every(self, step: int) -> "Operand":
         return self.with_heads(torch.arange(0, len(self.low), step))
 
-    def with_heads(self, heads: Tensor) -> "Side":
-        return Side(self.operand[:, heads], self.low[heads], self.high[heads], self.members)
+    def with_heads(self, heads: Tensor) -> "Operand":
+        return Operand(self.operand[:, heads], self.low[heads], self.high[heads], self.members)
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    sides: tuple[Side, Side]
+    sides: tuple[Operand, Operand]
     view: TensorView  # [heads, windows, slots of the first side, slots of the second]
     is_cut: bool  # into windows, or padded to one
 
@@ -99,7 +99,7 @@ def read_scores(
         index = torch.stack([operands[side] for _, _, operands in heads.values()], dim=1)
         lows = torch.stack([slab.lows[side] for slab, _, _ in heads.values()])
         highs = torch.stack([slab.highs[side] for slab, _, _ in heads.values()])
-        found.append(Side(TensorView(sides[side], index), lows, highs, members[side]))
+        found.append(Operand(TensorView(sides[side], index), lows, highs, members[side]))
     first, second = found
     index = shared(torch.stack([results for _, results, _ in heads.values()]))
     _check_pairs(index >= 0, nodes[0], is_first_grid)
@@ -172,7 +172,7 @@ def read_value_product(
     )
 
 
-def shared_heads(key: Side, mix: ValueProduct, location: Location | None) -> tuple[int, int]:
+def shared_heads(key: Operand, mix: ValueProduct, location: Location | None) -> tuple[int, int]:
     """Count how many heads in a row share their keys, and how many their values."""
     heads, columns = len(key.low), (key.low[:, 0], mix.columns[:, 0])
     steps = [heads // len(firsts.unique()) for firsts in columns]

@@ -30,9 +30,6 @@ class Misalignment(Enum):
         return self.value
 
 
-SCRAMBLED, PARTIAL, POOLED = Misalignment.SCRAMBLED, Misalignment.PARTIAL, Misalignment.POOLED
-
-
 class Misaligned(Unrecognised):
     """A row of the operand is not one whole row of the view. The caller knows whether that is a fault."""
 
@@ -166,14 +163,14 @@ def _rows_and_columns(node: Node, label: Tensor, width: int) -> tuple[Tensor, Te
     if label.shape[1] == width and is_serial(label, first=1):
         return serial(label.shape[:1]), serial((width,))
     if label.min() < 1:
-        raise Misaligned(POOLED, node)
+        raise Misaligned(Misalignment.POOLED, node)
     rows, columns = (label - 1) // width, (label - 1) % width
     if (rows != rows[:, :1]).any():
-        raise Misaligned(SCRAMBLED, node)
+        raise Misaligned(Misalignment.SCRAMBLED, node)
     if (columns != columns[:1]).any():
-        raise Misaligned(PARTIAL if label.shape[1] < width else SCRAMBLED, node)
+        raise Misaligned(Misalignment.PARTIAL if label.shape[1] < width else Misalignment.SCRAMBLED, node)
     if len(columns[0].unique()) < columns.shape[1]:
-        raise Misaligned(PARTIAL, node)
+        raise Misaligned(Misalignment.PARTIAL, node)
     return rows[:, 0], columns[0]
 
 
@@ -187,7 +184,7 @@ def _joined(slices: Sequence[Slice], nodes: Sequence[Node], width: int, scope: S
     else:
         whole = summed(slices, results, width, scope)
         if whole is None:
-            raise Misaligned(PARTIAL, nodes[0])
+            raise Misaligned(Misalignment.PARTIAL, nodes[0])
         weight, gives = whole
     if not gives.is_complete:
         raise Misaligned(Misalignment.SOME_TOKENS, nodes[0])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitspec.recovery.fitting.offsets import ProjectedQueries, bias_in_windows, offset_keys
 from vitspec.recovery.fitting.softmax import SoftmaxFit, is_causal
-from vitspec.recovery.fitting.windows import UNKNOWN_SLOT, Layout, is_window_mask, read_windows
+from vitspec.recovery.fitting.windows import UNKNOWN_SLOT, WindowLayout, is_window_mask, read_windows
 from vitspec.recovery.measurements import Reach
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.reading import Reading, SingleToken, Unrecognised
@@ -41,7 +41,7 @@ def read_terms(
     pairs: Pairs,
     beside: Sequence[Node],
     queries: ProjectedQueries,
-) -> tuple[AttentionSpec, Layout | None]:
+) -> tuple[AttentionSpec, WindowLayout | None]:
     """Read the windows and the steps of the slot BIAS. `beside` are the products of the queries with tables.
 
     Returns the spec with them, and the layout of the windows if there are any.
@@ -91,7 +91,7 @@ def _among_all(reading: Reading, part: str, spec: AttentionSpec, start: StreamVi
 
 def _in_windows(
     reading: Reading, part: str, spec: AttentionSpec, grid: tuple[int, ...], pairs: Pairs
-) -> tuple[AttentionSpec, Layout]:
+) -> tuple[AttentionSpec, WindowLayout]:
     """Read the windows, and then any bias as a table that all of them share."""
     softmax, allowed = pairs.softmax, pairs.softmax.allowed[0]
     masked_at = None if allowed.all() else _masking_line(pairs.segment)
@@ -129,12 +129,12 @@ def _with_query_bias(
     pairs: Pairs,
     products: Sequence[Node],
     queries: ProjectedQueries,
-    layout: Layout | None,
+    layout: WindowLayout | None,
 ) -> AttentionSpec:
     location = products[0].location
     if layout is None and pairs.keys.shape[1] < stream.tokens:
         raise Unrecognised("a bias from the queries, beside pooled keys", location)
-    layout = layout or Layout.whole(stream.grid)
+    layout = layout or WindowLayout.whole(stream.grid)
     setting, tables = offset_keys(reading, products, queries, pairs.segment, pairs.softmax.factor, layout)
     reading.assign(f"{part}.offset_keys", location, **{str(number): table for number, table in enumerate(tables)})
     reading.assign("relative_bias", location)

@@ -8,9 +8,9 @@ from torch import Tensor
 from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import applied_twice, fit_activation
-from vitspec.recovery.fitting.linear import SCRAMBLED, Linear, Misaligned, linear_after, operand_values
+from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, linear_after, operand_values
 from vitspec.recovery.fitting.norms import fit_norm, not_a_norm
-from vitspec.recovery.measurements import Mlp
+from vitspec.recovery.measurements import MeasuredMlp
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.views import Segment, TensorView, labels_of, scrambled_at
 from vitspec.reference.parts import ActivationSpec, MlpSpec
@@ -33,7 +33,7 @@ def read_mlp(
     try:
         second = second or linear_after(hidden, nodes, scope)
     except Misaligned as misaligned:
-        if misaligned.how != SCRAMBLED or any(map(products.is_spatial, nodes)):
+        if misaligned.how is not Misalignment.SCRAMBLED or any(map(products.is_spatial, nodes)):
             raise Unrecognised(f"an MLP whose second layer reads {misaligned.how}", misaligned.location) from None
         location = scrambled_at(hidden, misaligned.operand) or misaligned.location
         raise Faulty(faults.WrongMlp(location, faults.Layers.ACROSS_TOKENS)) from misaligned
@@ -51,7 +51,7 @@ def read_mlp(
     segment = Segment(both, activated)
     activation, swapped = _gate(segment) if gated else (_activation(segment), False)
     location = segment.location if segment.arithmetic else second.location
-    reading.measure(Mlp(location, activation, gated))
+    reading.measure(MeasuredMlp(location, activation, gated))
     if swapped:
         low, high = high, low
     reading.assign(part, first.location)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitspec.numerics import noise, same
 from vitspec.recovery import faults
-from vitspec.recovery.measurements import Norm
+from vitspec.recovery.measurements import MeasuredNorm
 from vitspec.recovery.provenance import has_table, is_additive
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
@@ -34,7 +34,7 @@ class NormFit:
 
     def assign(self, reading: Reading, part: str) -> NormSpec:
         reading.assign(part, self.location, weight=self.gain, bias=self.bias)
-        reading.measure(Norm(self.location, self.spec))
+        reading.measure(MeasuredNorm(self.location, self.spec))
         return self.spec
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitspec.numerics import noise, same
 from vitspec.recovery import faults
-from vitspec.recovery.fitting.windows import UNKNOWN_SLOT, Layout
+from vitspec.recovery.fitting.windows import UNKNOWN_SLOT, WindowLayout
 from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import ABSENT, Source, leaves_of
@@ -43,7 +43,7 @@ class _Term:
 
 
 def bias_in_windows(
-    reading: Reading, bias: Source, layout: Layout, allowed: Tensor, location: Location | None
+    reading: Reading, bias: Source, layout: WindowLayout, allowed: Tensor, location: Location | None
 ) -> tuple[Source, bool]:
     """Reduce a bias [heads, tokens, keys] to a table that all windows share, and say whether it goes by offset.
 
@@ -71,7 +71,12 @@ def bias_in_windows(
 
 
 def offset_keys(
-    reading: Reading, nodes: Sequence[Node], queries: ProjectedQueries, softmax: Segment, factor: float, layout: Layout
+    reading: Reading,
+    nodes: Sequence[Node],
+    queries: ProjectedQueries,
+    softmax: Segment,
+    factor: float,
+    layout: WindowLayout,
 ) -> tuple[QueryBiasSpec, list[Source]]:
     """Read each of `nodes` as the queries times a table [offsets, size]. Returns the step's setting and the tables.
 
@@ -177,7 +182,7 @@ def _factor_on_term(
     raise _unknown_term(node)
 
 
-def _of_pairs(numbers: Tensor, layout: Layout, allowed: Tensor, location: Location | None) -> Tensor:
+def _of_pairs(numbers: Tensor, layout: WindowLayout, allowed: Tensor, location: Location | None) -> Tensor:
     """Look up `numbers` [slots, slots] for each of the model's pairs."""
     if (layout.key_slots[allowed] == UNKNOWN_SLOT).any():
         raise Unrecognised("a bias towards padding whose place in the window is not known", location)

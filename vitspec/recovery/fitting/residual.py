@@ -9,7 +9,7 @@ from torch import Tensor
 from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.activations import fit_activation
-from vitspec.recovery.fitting.linear import SCRAMBLED, Misaligned
+from vitspec.recovery.fitting.linear import Misaligned, Misalignment
 from vitspec.recovery.provenance import has_table, is_additive
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import Source
@@ -20,7 +20,7 @@ from vitspec.tracing.replay import replay
 
 
 @dataclass(frozen=True, eq=False)
-class Join:
+class ResidualSum:
     stream: TensorView  # after the sum
     node: Node | None  # None if the branch replaces the stream
     location: Location | None
@@ -52,7 +52,7 @@ def joining_node(branch: TensorView, scope: Scope, skip: Collection[Value] = ())
     return None
 
 
-def find_join(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) -> Join:
+def find_join(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) -> ResidualSum:
     """Find the sum of a branch and the stream, with any plain arithmetic that follows it."""
     node = joining_node(branch, scope, skip)
     start = (node.output,) if node else branch.values
@@ -62,13 +62,13 @@ def find_join(branch: TensorView, scope: Scope, skip: Collection[Value] = ()) ->
             break
         ends.append(value)
     if node is None and len(start) > 1 and len(ends) == 1:
-        return Join(branch, None, branch.location)
+        return ResidualSum(branch, None, branch.location)
     for end in reversed(ends):
         if end.numel() != branch.index.numel():
             continue
         stream = branch.at(end)
         if stream.is_complete:
-            return Join(stream, node, node.location if node else None)
+            return ResidualSum(stream, node, node.location if node else None)
     raise Unrecognised("a branch whose result does not have the shape of the stream", ends[-1].location)
 
 
@@ -81,7 +81,7 @@ def fit_residual(
     stream: TensorView,
     normed: TensorView,
     branch: TensorView,
-    join: Join,
+    join: ResidualSum,
     others: Sequence[TensorView] = (),
 ) -> ResidualFit:
     """Probe the sum. `normed` is what the branch read, and `others` are the branches beside it, which are left out."""
@@ -129,14 +129,14 @@ def fit_residual(
     raise Faulty(faults.WrongSum(join.location, how))
 
 
-def check_alignment(stream: TensorView, branch: TensorView, join: Join) -> None:
+def check_alignment(stream: TensorView, branch: TensorView, join: ResidualSum) -> None:
     """Check that a branch with no last linear layer is added token to token. Nothing else would notice if not."""
     if join.node is None:
         return
     end: Value = join.node.output
     ours, theirs = (labels_of(end, view.labels(between(view.values, [end]))) for view in (stream, branch))
     if ours.min() > 0 and not torch.equal(ours, theirs):
-        raise Misaligned(SCRAMBLED, join.node, end)
+        raise Misaligned(Misalignment.SCRAMBLED, join.node, end)
 
 
 def _layer_scale(
@@ -156,7 +156,7 @@ def _rounded(factor: float) -> float:
     return round(factor, 12) if abs(factor - round(factor, 6)) < 1e-13 else factor
 
 
-def _not_linear(onward: Segment, join: Join) -> Unrecognised:
+def _not_linear(onward: Segment, join: ResidualSum) -> Unrecognised:
     steps = [node for node in onward.arithmetic if join.node is None or node.order < join.node.order]
     cuts = [node.output for node in steps]
     if steps and all(node.kind is Kind.POINTWISE for node in steps):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from vitspec.numerics import noise, same
 from vitspec.recovery import faults
-from vitspec.recovery.fitting.heads import Side
-from vitspec.recovery.fitting.windows import Layout
+from vitspec.recovery.fitting.heads import Operand
+from vitspec.recovery.fitting.windows import WindowLayout
 from vitspec.recovery.measurements import Rotations
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.provenance import expand
@@ -34,11 +34,11 @@ class Rotation:
     sin: Source
 
 
-def is_rotated(side: Side) -> bool:
+def is_rotated(side: Operand) -> bool:
     return not torch.equal(side.low, side.high)
 
 
-def pair_up(query: Side, key: Side, location: Location | None) -> tuple[Tensor, Tensor, Tensor]:
+def pair_up(query: Operand, key: Operand, location: Location | None) -> tuple[Tensor, Tensor, Tensor]:
     """Order the places in a head so that pairs lie side by side. Also return the columns of q and of k so."""
     lead = query if is_rotated(query) else key
     # Places that are not turned go last, and pair up with each other at an angle of zero.
@@ -77,7 +77,7 @@ def assign_rotations(
     spec: AttentionSpec,
     start: StreamView,
     turned: Sequence[tuple[Rotation, TensorView]],
-    layout: Layout | None,
+    layout: WindowLayout | None,
 ) -> AttentionSpec:
     """Record the rotary positions of an attention, and return its spec with them.
 
@@ -110,7 +110,7 @@ def assign_rotations(
     return spec.with_steps(query_rotary=setting, key_rotary=setting)
 
 
-def _sees_unknown(layout: Layout) -> bool:
+def _sees_unknown(layout: WindowLayout) -> bool:
     return layout.windows.sees_padding and bool((layout.rows == PADDING).any())
 
 

@@ -101,7 +101,7 @@ def _is_per_head(factor: Constant) -> bool:
     return bool((numbers == numbers[:, :1, :1]).all())
 
 
-def overflows_at(softmax: Softmax, spread: float) -> Node | None:
+def overflows_at(softmax: Softmax, spread: int) -> Node | None:
     """Find the operator at which the weights stop being finite, for logits of that spread."""
     segment, scores = softmax.segment, noise(softmax.segment.start.shape)
     scores[:, 0] -= 4  # rows that are all far below zero underflow to 0/0, which is the same fault

@@ -21,7 +21,7 @@ _MOST_CANDIDATES = 256  # ways to pad and shift that give the same groups of tok
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class WindowLayout:
     """The model's pairs of a query and a key, [tokens, keys], in the terms of the reference's windows."""
 
     windows: Windows
@@ -30,7 +30,7 @@ class Layout:
     rows: Tensor  # [windows, slots]: the model's row, a token or padding, in each slot; PADDING if it has none
 
     @classmethod
-    def whole(cls, grid: tuple[int, ...]) -> "Layout":
+    def whole(cls, grid: tuple[int, ...]) -> "WindowLayout":
         tokens = torch.arange(math.prod(grid))
         return cls(Windows.plain(grid), tokens, tokens.expand(len(tokens), -1), tokens[None])
 
@@ -44,7 +44,7 @@ def is_window_mask(visible: Tensor) -> bool:
 
 def read_windows(
     reading: Reading, name: str, grid: tuple[int, ...], keys: Tensor, allowed: Tensor, lines: Sequence[Location | None]
-) -> Layout:
+) -> WindowLayout:
     """Find the windows in which the model's tokens attend, as the reference would cut them from the grid.
 
     `keys` [tokens, n] has the rows that each query meets, of which those past the tokens are padding. `allowed` tells
@@ -256,7 +256,7 @@ def _along(span: Tensor, size: int) -> Iterator[tuple[int, int, bool]]:
             yield shift, before, strided
 
 
-def _fitted(grid: tuple[int, ...], groups: Tensor, keys: Tensor, allowed: Tensor) -> Layout | None:
+def _fitted(grid: tuple[int, ...], groups: Tensor, keys: Tensor, allowed: Tensor) -> WindowLayout | None:
     """Find windows that give these groups and show each as much padding. Prefer those that the model's slots fit."""
     spans, found = _spans(groups, grid), []
     padding_seen, longest = (allowed & (keys >= len(keys))).sum(1), tuple(int(span.sum(1).max()) for span in spans)
@@ -278,7 +278,7 @@ def _fitted(grid: tuple[int, ...], groups: Tensor, keys: Tensor, allowed: Tensor
     return found[0] if found else None
 
 
-def _layout(windows: Windows, slots: Tensor, order: Tensor, keys: Tensor) -> tuple[Layout, bool]:
+def _layout(windows: Windows, slots: Tensor, order: Tensor, keys: Tensor) -> tuple[WindowLayout, bool]:
     """Make the layout. Also tell whether each of the model's slots is the same of the reference's in every window."""
     count, size = len(keys), slots.shape[1]
     window, slot, is_token = order // size, order % size, keys < count
@@ -289,6 +289,6 @@ def _layout(windows: Windows, slots: Tensor, order: Tensor, keys: Tensor) -> tup
         usual = torch.arange(len(usual))
     fits = keys.shape[1] == size and torch.equal(is_known, is_token) and bool(((key_slots == usual) | ~is_known).all())
     if not fits or usual.min() == UNKNOWN_SLOT:
-        return Layout(windows, slot, key_slots, slots), False
+        return WindowLayout(windows, slot, key_slots, slots), False
     rows = slots.index_put((window[:, None], usual), keys)
-    return Layout(windows, slot, usual.expand_as(keys), rows), True
+    return WindowLayout(windows, slot, usual.expand_as(keys), rows), True

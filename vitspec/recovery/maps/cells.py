@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery import faults
-from vitspec.recovery.maps.held import Held, moved_at
+from vitspec.recovery.maps.held import HeldMap, moved_at
 from vitspec.recovery.maps.ledger import NONE, Ledger
 from vitspec.recovery.reading import Faulty, Unrecognised
 from vitspec.recovery.views import TensorView, scrambled_at
@@ -51,7 +51,7 @@ def merged_cells(
     raise Faulty(faults.WrongMerger(location, stream.grid, read_twice=0, unread=0, first=tuple(places)))
 
 
-def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
+def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> HeldMap:
     """Read columns that hold different channels in different rows: each token is dealt out over a cell."""
     number, token, channel = ledger.decode(view)
     source, (count, width) = int(number.max()), view.shape
@@ -75,7 +75,7 @@ def spread_cells(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Held:
     for by_channel, expected in ((True, new * math.prod(cell) + slots), (False, slots * width + new)):
         if torch.equal(channel, expected):
             source = ledger.patches_of(source, location)
-            return Held(ledger.add(specs.SpreadSpec(cell, by_channel), source, location=location), view)
+            return HeldMap(ledger.add(specs.SpreadSpec(cell, by_channel), source, location=location), view)
     raise Unrecognised("features that are dealt out over a cell in an unusual order", location)
 
 

@@ -1,6 +1,6 @@
 """Find where a stem or a neck ends, and which tokens it gives to the block after it."""
 
-from vitspec.recovery.maps.held import Held
+from vitspec.recovery.maps.held import HeldMap
 from vitspec.recovery.maps.ledger import Ledger
 from vitspec.recovery.maps.places import readings
 from vitspec.recovery.provenance import has_table
@@ -23,7 +23,7 @@ def last_before_tokens(region: Region, fork: Value) -> Value:
     return next(cut for cut in cuts if cut.order >= steps[-1].order)  # the moves after it are left to the next part
 
 
-def as_next_tokens(ledger: Ledger, region: Region, end: Value, fork: Value) -> Held:
+def as_next_tokens(ledger: Ledger, region: Region, end: Value, fork: Value) -> HeldMap:
     """Read `end` as a map whose tokens are as wide as the layer after `fork` takes them, or else in the first way."""
     layers = [node for node in region.spine.products(fork.level + 1) if products.is_linear(node)]
     widths = {products.row_width(node) for node in layers if not products.is_spatial(node)}

@@ -8,7 +8,7 @@ from vitspec.tracing.graph import Kind
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class HeldMap:
     number: int  # of the map
     view: TensorView  # [tokens, channels], in the reference's order
 

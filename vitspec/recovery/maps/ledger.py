@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from vitspec.recovery.measurements import Norm
+from vitspec.recovery.measurements import MeasuredNorm
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.reading import Reading
 from vitspec.recovery.sources import Source
@@ -114,7 +114,7 @@ class Ledger:
                 continue
             self.reading.assign(f"{role}.steps.{len(steps)}", known.location, **known.sources)
             if isinstance(known.step, NormSpec):
-                self.reading.measure(Norm(known.location, known.step))
+                self.reading.measure(MeasuredNorm(known.location, known.step))
             steps.append(known.step)
             reads.append(tuple(renumbered[old] for old in known.reads))
         return GraphSpec(tuple(steps), tuple(reads), tuple(taps))

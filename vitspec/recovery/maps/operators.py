@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vitspec.numerics import same
 from vitspec.recovery.fitting.linear import linear_after
-from vitspec.recovery.maps.held import Held
+from vitspec.recovery.maps.held import HeldMap
 from vitspec.recovery.maps.ledger import NONE, Ledger
 from vitspec.recovery.maps.places import as_map, as_rows, in_order, laid, readings
 from vitspec.recovery.provenance import element_numbers, expand, scalar
@@ -28,7 +28,7 @@ _PADDINGS = {"reflection_pad2d": "reflect", "replication_pad2d": "replicate"}
 _MODES = {"nearest_exact": "nearest-exact"}
 
 
-def reader_of(node: Node) -> Callable[[Ledger, Node], Held] | None:
+def reader_of(node: Node) -> Callable[[Ledger, Node], HeldMap] | None:
     """Return the reader of an operator that is a step by itself, whatever stands around it, or None for any other."""
     name = node.name
     if name == "convolution":
@@ -44,7 +44,7 @@ def reader_of(node: Node) -> Callable[[Ledger, Node], Held] | None:
     return None
 
 
-def arithmetic(ledger: Ledger, node: Node) -> Held:
+def arithmetic(ledger: Ledger, node: Node) -> HeldMap:
     """Read a sum or a gate of two maps, a gain, a bias or a table, or a pooling of the whole map."""
     maps = [arg for arg in node.args[:2] if isinstance(arg, Value) and arg.varying]
     is_plain = len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1 and not node.kwargs.get("rounding_mode")
@@ -74,9 +74,9 @@ def _lacks(step: specs.PartSpec | None, what: str) -> bool:
     return takes_it and not getattr(step, what, True) and not getattr(step, "bias", True)
 
 
-def _result(number: int, node: Node) -> Held:
+def _result(number: int, node: Node) -> HeldMap:
     """Return a map as it lies in the result of an operator that puts the channels first."""
-    return Held(number, TensorView((node.output,), laid(node.output).index.flatten(1).T))
+    return HeldMap(number, TensorView((node.output,), laid(node.output).index.flatten(1).T))
 
 
 def _whole(value: Value | None) -> Source | None:
@@ -91,7 +91,7 @@ def _by_axis(option: Any, rank: int) -> tuple[int, ...]:
     return tuple(option) * (rank // len(option))
 
 
-def _convolution(ledger: Ledger, node: Node) -> Held:
+def _convolution(ledger: Ledger, node: Node) -> HeldMap:
     images, weight, _, stride, padding, dilation, transposed, extra, groups = node.args[:9]
     if weight.varying:
         raise Unrecognised("a convolution whose weights depend on the image", node.location)
@@ -109,13 +109,13 @@ def _convolution(ledger: Ledger, node: Node) -> Held:
     return _result(number, node)
 
 
-def _unfolding(ledger: Ledger, node: Node) -> Held:
+def _unfolding(ledger: Ledger, node: Node) -> HeldMap:
     images, kernel, _, padding, stride = node.args
     spec = specs.UnfoldSpec(tuple(kernel), tuple(stride), tuple(padding))
     return _result(ledger.add(spec, as_map(ledger, laid(images)), location=node.location), node)
 
 
-def _linear(ledger: Ledger, node: Node) -> Held:
+def _linear(ledger: Ledger, node: Node) -> HeldMap:
     if not products.is_linear(node):
         raise Unrecognised("a product of two maps", node.location)
     operand = products.activation(node)
@@ -123,10 +123,10 @@ def _linear(ledger: Ledger, node: Node) -> Held:
     held = as_rows(ledger, TensorView((operand,), index))
     layer = linear_after(held.view, [node], Scope([node.output], node.order - 1))
     spec = specs.DenseSpec(layer.gives.shape[1], bias=False)
-    return Held(ledger.add(spec, held.number, location=node.location, weight=layer.weight), layer.gives)
+    return HeldMap(ledger.add(spec, held.number, location=node.location, weight=layer.weight), layer.gives)
 
 
-def _batch_norm(ledger: Ledger, node: Node) -> Held:
+def _batch_norm(ledger: Ledger, node: Node) -> HeldMap:
     """Read a batch norm on running statistics, or one on an image's own, which is how an instance norm is run."""
     x, gain, bias, *rest = node.args
     eps = rest[-1]
@@ -141,10 +141,10 @@ def _batch_norm(ledger: Ledger, node: Node) -> Held:
     tensors |= {"mean": _whole(rest[0]), "variance": _whole(rest[1])}
     ordered = {name: source[order] for name, source in tensors.items() if source}
     number = ledger.add(specs.BatchNormSpec(eps, *affine), held.number, location=node.location, **ordered)
-    return Held(number, TensorView((node.output,), held.view.index))
+    return HeldMap(number, TensorView((node.output,), held.view.index))
 
 
-def _on_map(ledger: Ledger, node: Node) -> Held:
+def _on_map(ledger: Ledger, node: Node) -> HeldMap:
     """Read a group norm, a pooling, a resampling or a padding. Its spec must give what the operator gave."""
     number = as_map(ledger, laid(node.args[0]))
     for spec in _map_steps(node):
@@ -183,7 +183,7 @@ def _at_output(node: Node, value: Value, index: Tensor) -> Tensor:
     return element_numbers(value).expand(node.output.shape).take(index)
 
 
-def _joined(ledger: Ledger, node: Node, operands: list[Value]) -> Held:
+def _joined(ledger: Ledger, node: Node, operands: list[Value]) -> HeldMap:
     """Read a sum or a product of two maps. One may have a single token or a single channel, as a gate has."""
     full, other = operands
     if full.shape != node.output.shape:
@@ -201,10 +201,10 @@ def _joined(ledger: Ledger, node: Node, operands: list[Value]) -> Held:
         raise Unrecognised("two maps on different grids that are combined", node.location)
     spec = specs.JoinSpec("sum" if node.name == "add" else "product")
     number = ledger.add(spec, *sorted((first.number, second)), location=node.location)
-    return Held(number, TensorView((node.output,), first.view.index))
+    return HeldMap(number, TensorView((node.output,), first.view.index))
 
 
-def _with_constant(ledger: Ledger, node: Node, operand: Value) -> Held:
+def _with_constant(ledger: Ledger, node: Node, operand: Value) -> HeldMap:
     """Read a constant as a gain or a bias if some reading of the map gives every token the same, or else as a table."""
     constant = next(arg for arg in node.args if arg is not operand)
     if operand.shape != node.output.shape:
@@ -214,14 +214,16 @@ def _with_constant(ledger: Ledger, node: Node, operand: Value) -> Held:
         index = _at_output(node, constant, held.view.index) if isinstance(constant, Value) else None
         if index is None or (index == index[:1]).all():
             vector = _per_channel(node, constant, index, held.view.shape[1], ledger.reading.trace.named)
-            return Held(_gain_or_bias(ledger, node, held.number, vector), TensorView((node.output,), held.view.index))
+            return HeldMap(
+                _gain_or_bias(ledger, node, held.number, vector), TensorView((node.output,), held.view.index)
+            )
         if as_table is None:
             as_table = held, expand(constant, index)
     if as_table is None or node.name != "add":
         raise Unrecognised("a map that is scaled place by place", node.location)
     held, positions = as_table
     number = ledger.add(specs.TableSpec(), held.number, location=node.location, positions=positions)
-    return Held(number, TensorView((node.output,), held.view.index))
+    return HeldMap(number, TensorView((node.output,), held.view.index))
 
 
 def _gain_or_bias(ledger: Ledger, node: Node, number: int, vector: Source) -> int:
@@ -246,7 +248,7 @@ def _per_channel(node: Node, constant: Any, index: Tensor | None, width: int, na
     return vector
 
 
-def _whole_pooling(ledger: Ledger, node: Node) -> Held:
+def _whole_pooling(ledger: Ledger, node: Node) -> HeldMap:
     """Read a mean or a maximum over all the patches of a map, channel by channel."""
     operand = node.args[0]
     axes = [axis % operand.ndim for axis in node.args[1] or ()]
@@ -262,4 +264,4 @@ def _whole_pooling(ledger: Ledger, node: Node) -> Held:
         raise Unrecognised("a pooling of something other than the patches of one map", node.location)
     spec = specs.MapPoolSpec("avg" if node.name == "mean" else "max", (1,) * len(stream.grid))
     number = ledger.add(spec, held.number, location=node.location)
-    return Held(number, TensorView((node.output,), held.view.index[:1].argsort().argsort()))
+    return HeldMap(number, TensorView((node.output,), held.view.index[:1].argsort().argsort()))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitspec.recovery import faults
 from vitspec.recovery.maps.cells import cell_numbers
-from vitspec.recovery.maps.held import Held, moved_at
+from vitspec.recovery.maps.held import HeldMap, moved_at
 from vitspec.recovery.maps.ledger import NONE, Ledger
 from vitspec.recovery.provenance import expand
 from vitspec.recovery.reading import Faulty, Unrecognised
@@ -48,7 +48,7 @@ def chosen_tokens(
     return _box(ledger, number, tokens, location), rows
 
 
-def restored_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor, channel: Tensor) -> Held:
+def restored_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor, channel: Tensor) -> HeldMap:
     """Read the kept patches back in their places, among copies of a mask token."""
     kept, stream, location = ledger.start.kept, ledger[number], moved_at(view)
     assert kept is not None
@@ -68,7 +68,7 @@ def restored_tokens(ledger: Ledger, view: TensorView, number: int, token: Tensor
     sources = {"token": filler.map(lambda index: index[0]), "kept": Source.constant(kept.flatten().double())}
     restored = ledger.add(specs.RestoreSpec(tuple(kept.shape)), number, location=location, **sources)
     order = torch.cat([is_prefix.nonzero().flatten()[rows[is_prefix].argsort()], (~is_prefix).nonzero().flatten()])
-    return Held(restored, view[order])
+    return HeldMap(restored, view[order])
 
 
 def _repeated(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vitspec.recovery import faults
 from vitspec.recovery.maps.cells import merged_cells, spread_cells
-from vitspec.recovery.maps.held import Held, moved_at
+from vitspec.recovery.maps.held import HeldMap, moved_at
 from vitspec.recovery.maps.ledger import NONE, Ledger
 from vitspec.recovery.maps.picks import chosen_tokens, restored_tokens
 from vitspec.recovery.provenance import element_numbers, expand
@@ -22,7 +22,7 @@ from vitspec.reference.parts import Stream
 from vitspec.tracing.graph import Value
 
 
-def readings(ledger: Ledger, value: Value) -> Iterator[Held]:
+def readings(ledger: Ledger, value: Value) -> Iterator[HeldMap]:
     """Yield each way to read an operand whose step does not say which axis holds the channels, the plainest first."""
     whole, problems, found = TensorView.whole(value), [], False
     number, token, channel = ledger.decode(whole)
@@ -32,7 +32,7 @@ def readings(ledger: Ledger, value: Value) -> Iterator[Held]:
         if len(place) == stream.tokens * stream.width and torch.bincount(place).max() == 1:
             found = True
             index = torch.empty_like(place).index_put((place,), whole.index.flatten())
-            yield Held(first, TensorView((value,), index.view(stream.tokens, -1)))
+            yield HeldMap(first, TensorView((value,), index.view(stream.tokens, -1)))
     channel_axes = []
     if value.ndim > 1:
         channel_axes.append(value.ndim - 1)
@@ -100,7 +100,7 @@ def in_order(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> int:
     return ledger.add(_channels(channels), held.number, location=view.location)
 
 
-def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
+def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> HeldMap:
     """Find the map of which a step takes each row of `view` for a token.
 
     Each element is traced to its map, its token and its channel. Rows that hold several tokens are a merger, rows of
@@ -136,10 +136,10 @@ def as_rows(ledger: Ledger, view: TensorView, grid: Sequence[int] = ()) -> Held:
     found = numbers[0]
     if len(numbers) > 1:
         found = ledger.add(specs.JoinSpec("channels"), *numbers, location=view.location)
-    return Held(found, view[order][:, torch.cat(columns_of)])
+    return HeldMap(found, view[order][:, torch.cat(columns_of)])
 
 
-def _with_prefix(ledger: Ledger, view: TensorView, is_new: Tensor) -> Held | None:
+def _with_prefix(ledger: Ledger, view: TensorView, is_new: Tensor) -> HeldMap | None:
     """Read learned tokens that join the patches of a stream which has had no prefix."""
     if ledger.start.stream.prefix or len(view.values) > 1 or not ledger.is_between_blocks:
         return None
@@ -150,7 +150,7 @@ def _with_prefix(ledger: Ledger, view: TensorView, is_new: Tensor) -> Held | Non
     if ledger[patches.number].prefix or not tokens.is_plain or not ledger.reading.is_learned(tokens):
         return None
     number = ledger.add(specs.PrefixSpec(len(rows)), patches.number, location=view.location, prefix=tokens)
-    return Held(number, TensorView(view.values, torch.cat([rows, patches.view.index])))
+    return HeldMap(number, TensorView(view.values, torch.cat([rows, patches.view.index])))
 
 
 def _apart(stream: Stream, token: Tensor, columns: Tensor) -> list[Tensor]:
@@ -175,7 +175,7 @@ def _from_one_map(
     return found, rows, columns[order]
 
 
-def _joined_tokens(ledger: Ledger, view: TensorView, number: Tensor) -> Held:
+def _joined_tokens(ledger: Ledger, view: TensorView, number: Tensor) -> HeldMap:
     """Read prefix tokens and patches that have gone different ways, and are joined again."""
     if not (number == number[:, :1]).all():
         raise Unrecognised("a layer that reads pieces of several maps at once", view.location)
@@ -185,7 +185,7 @@ def _joined_tokens(ledger: Ledger, view: TensorView, number: Tensor) -> Held:
     if not is_alike or any(ledger[held.number].patches for held in prefix):
         raise Unrecognised("several maps that are joined into one sequence", view.location)
     joined = ledger.add(specs.JoinSpec("tokens"), *(held.number for held in (*prefix, patches)), location=view.location)
-    return Held(joined, TensorView(view.values, torch.cat([held.view.index for held in (*prefix, patches)])))
+    return HeldMap(joined, TensorView(view.values, torch.cat([held.view.index for held in (*prefix, patches)])))
 
 
 def _out_of_place(ledger: Ledger, view: TensorView, grid: Sequence[int]) -> Unrecognised:

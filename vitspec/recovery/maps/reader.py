@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from vitspec.recovery.fitting.activations import ON_MAPS, fit_activation
 from vitspec.recovery.fitting.norms import fit_norm
 from vitspec.recovery.maps import operators
-from vitspec.recovery.maps.held import Held
+from vitspec.recovery.maps.held import HeldMap
 from vitspec.recovery.maps.ledger import Ledger
 from vitspec.recovery.maps.places import as_rows, readings
 from vitspec.recovery.part import StreamView
@@ -49,7 +49,7 @@ def read_maps(
     return ledger
 
 
-def _norm_or_activation(ledger: Ledger, node: Node, scope: Scope, done: set[Node]) -> Held | None:
+def _norm_or_activation(ledger: Ledger, node: Node, scope: Scope, done: set[Node]) -> HeldMap | None:
     """Enter the longest norm or activation that begins with `node`, however it is written, and add its nodes to `done`.
 
     The longest is taken because `x.sigmoid() * x` begins with a sigmoid, and is a SiLU.
@@ -71,7 +71,7 @@ def _norm_or_activation(ledger: Ledger, node: Node, scope: Scope, done: set[Node
     return None
 
 
-def _probed(ledger: Ledger, held: Held, end: Value) -> Held | None:
+def _probed(ledger: Ledger, held: HeldMap, end: Value) -> HeldMap | None:
     """Enter what the model does from a map to `end`, if a probe shows that to be a norm or an activation."""
     segment = Segment(held.view, held.view.at(end))
     if not segment.end.is_complete:
@@ -79,13 +79,13 @@ def _probed(ledger: Ledger, held: Held, end: Value) -> Held | None:
     norm = fit_norm(ledger.reading, segment)
     if norm is not None:
         number = ledger.add(norm.spec, held.number, location=norm.location, weight=norm.gain, bias=norm.bias)
-        return Held(number, segment.end)
+        return HeldMap(number, segment.end)
     activation = fit_activation(segment, held.view.shape, ON_MAPS)
     if activation is None:
         return None
     if activation.name == "identity":
-        return Held(held.number, segment.end)
-    return Held(ledger.add(activation, held.number, location=segment.location), segment.end)
+        return HeldMap(held.number, segment.end)
+    return HeldMap(ledger.add(activation, held.number, location=segment.location), segment.end)
 
 
 def _is_elementwise(path: Sequence[Node]) -> bool:

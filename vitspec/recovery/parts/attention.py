@@ -6,9 +6,9 @@ from itertools import chain
 
 from vitspec.recovery import faults
 from vitspec.recovery.fitting import attention, miswired, windows
-from vitspec.recovery.fitting.attention import Inputs, Layers
-from vitspec.recovery.fitting.branches import Branch, close_branch, open_branch
-from vitspec.recovery.fitting.linear import POOLED, SCRAMBLED, Linear, Misaligned, linear_as_it_lies, operand_values
+from vitspec.recovery.fitting.attention import AttentionLayers, Inputs
+from vitspec.recovery.fitting.branches import ReadBranch, close_branch, open_branch
+from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, linear_as_it_lies, operand_values
 from vitspec.recovery.fitting.residual import check_alignment, find_join, joining_node
 from vitspec.recovery.fitting.route import has_reduction
 from vitspec.recovery.measurements import Projections
@@ -60,7 +60,7 @@ def sort_layers(
     mixings: Sequence[Sequence[Node]],
     mixes: Sequence[Node],
     after: Sequence[Node],
-) -> Layers:
+) -> AttentionLayers:
     """Take an attention's products level by level, and set apart a gate on the values and terms of the logits."""
     later_operands: list[Value] = []
     for node in chain(*mixings, mixes):
@@ -72,10 +72,10 @@ def sort_layers(
     gate = [node for node in first if spine.blends and _is_a_gate(node, spine.scope)]
     first = [node for node in first if node not in gate]
     scores = [node for node in scores if node not in beside]
-    return Layers(first, scores, mixes, after, beside, mixings, gate)
+    return AttentionLayers(first, scores, mixes, after, beside, mixings, gate)
 
 
-def has_room_for_softmax(layers: Layers) -> bool:
+def has_room_for_softmax(layers: AttentionLayers) -> bool:
     """Tell a single mixing of heads from the linear layer that another design has between its two products."""
     if len(layers.mixings) != 1:
         return True
@@ -98,7 +98,7 @@ def _is_a_gate(layer: Node, scope: Scope) -> bool:
     return {step.name for step in steps} - {"add"} == {"sigmoid"}
 
 
-def open_attention(region: Region, reading: Reading, layers: Layers) -> Inputs:
+def open_attention(region: Region, reading: Reading, layers: AttentionLayers) -> Inputs:
     """Read the layer that makes q, k and v from the stream."""
     start = region.stream
     assert start is not None
@@ -114,7 +114,7 @@ def open_attention(region: Region, reading: Reading, layers: Layers) -> Inputs:
     return Inputs(qkv, qkv, start, start.stream.tokens)
 
 
-def read_body(reading: Reading, role: str, inputs: Inputs, layers: Layers) -> Branch:
+def read_body(reading: Reading, role: str, inputs: Inputs, layers: AttentionLayers) -> ReadBranch:
     """Read from the projections to the branch's result.
 
     After a fault in the heads, the branch has no body, but its last layer is still read, so that its norm and its sum
@@ -136,11 +136,11 @@ def read_body(reading: Reading, role: str, inputs: Inputs, layers: Layers) -> Br
             unread.append(Projections)
         reading.give_up(faulty, *unread)
         spec, gives = None, linear_as_it_lies(after, inputs.queries.order, scope).gives
-    return Branch("attn", spec, inputs.queries, gives, "proj" if projects else None, layers.scores[0].location)
+    return ReadBranch("attn", spec, inputs.queries, gives, "proj" if projects else None, layers.scores[0].location)
 
 
 def _read_to_result(
-    reading: Reading, role: str, inputs: Inputs, layers: Layers, projects: bool
+    reading: Reading, role: str, inputs: Inputs, layers: AttentionLayers, projects: bool
 ) -> tuple[AttentionSpec, TensorView]:
     scope, stream, count = reading.spine.scope, inputs.start.view, inputs.count
     spec, merged = attention.read_attention(reading, role, inputs, layers)
@@ -178,7 +178,11 @@ def _projected(
         spec, projection = attention.read_projection(reading, role, heads, rows, after, reading.spine.scope)
     except Faulty as faulty:
         misaligned = faulty.__cause__
-        if not (rows.shape != merged.shape and isinstance(misaligned, Misaligned) and misaligned.how != SCRAMBLED):
+        if not (
+            rows.shape != merged.shape
+            and isinstance(misaligned, Misaligned)
+            and misaligned.how is not Misalignment.SCRAMBLED
+        ):
             raise
         raise Faulty(faults.UnreturnedWindows(misaligned.operand.location, faults.Return.PADDING_KEPT)) from None
     return spec, projection.gives[:count]
@@ -190,7 +194,7 @@ def _unprojected(stream: TensorView, merged: TensorView, scope: Scope) -> Tensor
     try:
         step = _next_step(merged.values, scope)
         if step and step.name in ("mean", "sum"):
-            raise Misaligned(POOLED, step, step.output)
+            raise Misaligned(Misalignment.POOLED, step, step.output)
         check_alignment(stream, merged, find_join(merged, scope))
     except Misaligned as misaligned:
         raise attention.merge_fault(merged, misaligned) from misaligned

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from vitspec.recovery.fitting.attention import Inputs, Layers
-from vitspec.recovery.fitting.branches import Branch, close_branch, with_norms, with_sum
+from vitspec.recovery.fitting.attention import AttentionLayers, Inputs
+from vitspec.recovery.fitting.branches import ReadBranch, close_branch, with_norms, with_sum
 from vitspec.recovery.fitting.linear import Linear, linear_after
 from vitspec.recovery.fitting.mlp import read_mlp
 from vitspec.recovery.fitting.residual import find_join
@@ -122,7 +122,7 @@ def _with(token: TensorView, patches: TensorView) -> TensorView:
     return TensorView((*token.values, *patches.values), torch.cat([token.index, patches.index + shift]))
 
 
-def _attention(reading: Reading, path: str, start: StreamView, token: TensorView, level: int) -> Branch:
+def _attention(reading: Reading, path: str, start: StreamView, token: TensorView, level: int) -> ReadBranch:
     """Read attention from `token` to all. The branch's `first` is the keys' layer, whose norm takes all the tokens."""
     spine = reading.spine
     first, scores, mixes, after = (spine.products(level + ahead) for ahead in (1, 2, 3, 4))
@@ -133,7 +133,7 @@ def _attention(reading: Reading, path: str, start: StreamView, token: TensorView
     if not torch.equal(queries.reads.read(), context.reads[:count].read()):
         raise Unrecognised("a class token whose query has a norm of its own", queries.location)
     branch = read_body(
-        reading, f"{path}attn", Inputs(queries, context, start, count), Layers(first, scores, mixes, after)
+        reading, f"{path}attn", Inputs(queries, context, start, count), AttentionLayers(first, scores, mixes, after)
     )
     body = branch.body
     if isinstance(body, AttentionSpec) and (body.masked or (body.relative_bias and path.startswith(ROLE))):
@@ -161,15 +161,17 @@ def _block(
     attention, token = _closed(reading, role, _attention(reading, f"{role}.", start, token, level), start.view, token)
     first = linear_after(token, spine.products(level + 5), spine.scope)
     body, second = read_mlp(reading, f"{role}.mlp", first, spine.products(level + 6), spine.scope)
-    mlp, token = _closed(reading, role, Branch("mlp", body, first, second.gives, "fc2", second.location), token, token)
+    mlp, token = _closed(
+        reading, role, ReadBranch("mlp", body, first, second.gives, "fc2", second.location), token, token
+    )
     if isinstance(attention.body, AttentionSpec) and isinstance(mlp.body, MlpSpec) and attention.residual:
         return token, BlockSpec(attention.body, attention.residual, mlp.body, mlp.residual)
     return token, None
 
 
 def _closed(
-    reading: Reading, role: str, branch: Branch, read: TensorView, token: TensorView
-) -> tuple[Branch, TensorView]:
+    reading: Reading, role: str, branch: ReadBranch, read: TensorView, token: TensorView
+) -> tuple[ReadBranch, TensorView]:
     join = find_join(branch.gives, reading.spine.scope, token.values)
     if branch.gives.shape != token.shape or (join.node is None and not _has_other_sum(reading, token.values)):
         raise Unrecognised("attention from one token, which is not added to that token", branch.location)

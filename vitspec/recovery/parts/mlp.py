@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from vitspec.recovery import faults
-from vitspec.recovery.fitting.branches import Branch, close_branch, open_branch
+from vitspec.recovery.fitting.branches import ReadBranch, close_branch, open_branch
 from vitspec.recovery.fitting.chain import linear_end
 from vitspec.recovery.fitting.linear import linear_as_it_lies, operand_values
 from vitspec.recovery.fitting.mlp import read_mlp
 from vitspec.recovery.fitting.residual import find_join
 from vitspec.recovery.maps.reader import read_maps
-from vitspec.recovery.measurements import Mlp, Placed
+from vitspec.recovery.measurements import MeasuredMlp, Placed
 from vitspec.recovery.part import MLP, Part, StreamView
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
@@ -55,13 +55,13 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
             raise Unrecognised("a layer that steers the MLP, as the router of experts does", first.location)
         raise Faulty(faults.WrongMlp(first.location, faults.Layers.SINGLE_LAYER))
     spec, second = None, None
-    with reading.attempt(Mlp):
+    with reading.attempt(MeasuredMlp):
         found, second = read_mlp(reading, f"{block}.mlp", first, nodes, scope)
         if convolution and (found.gated or found.hidden != first.gives.shape[1]):
             raise Unrecognised("a gated MLP with a convolution inside", first.location)
         spec = replace(found, convolution=convolution)
     second = second or linear_as_it_lies(nodes, first.order, scope)
-    return close_branch(region, reading, block, Branch("mlp", spec, first, second.gives, "fc2", second.location))
+    return close_branch(region, reading, block, ReadBranch("mlp", spec, first, second.gives, "fc2", second.location))
 
 
 def _ends_blocks(region: Region, count: int) -> bool:

@@ -7,12 +7,12 @@ from itertools import combinations
 import torch
 
 from vitspec.recovery import faults
-from vitspec.recovery.fitting.attention import Layers, read_attention
-from vitspec.recovery.fitting.branches import Branch, open_branch, with_norms, with_sum
+from vitspec.recovery.fitting.attention import AttentionLayers, read_attention
+from vitspec.recovery.fitting.branches import ReadBranch, open_branch, with_norms, with_sum
 from vitspec.recovery.fitting.linear import Linear, linear_after
 from vitspec.recovery.fitting.mlp import hidden_features, read_mlp
 from vitspec.recovery.fitting.norms import is_identity
-from vitspec.recovery.fitting.residual import Join
+from vitspec.recovery.fitting.residual import ResidualSum
 from vitspec.recovery.part import ATTENTION, MLP, Part
 from vitspec.recovery.parts.attention import has_room_for_softmax, open_attention, read_body
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
@@ -31,7 +31,7 @@ class _Strand:
     """The products of one branch: an attention's, or else an MLP's first layer."""
 
     last: Node
-    attention: Layers | None
+    attention: AttentionLayers | None
     first: Sequence[Node]
 
 
@@ -53,7 +53,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     total = start.view.at(end)
     if not total.is_complete:
         raise Unrecognised("branches side by side that are not added to the stream", end.location)
-    join = Join(total, end.node, end.location)
+    join = ResidualSum(total, end.node, end.location)
     branches = [
         with_norms(reading, f"{block}.{path}", start.view, branch, join, region.follows_part)[0]
         for path, branch in zip(paths, branches, strict=True)
@@ -113,7 +113,7 @@ def _strands(region: Region, end: Value) -> list[_Strand]:
     return sorted(found, key=lambda strand: strand.attention is None)
 
 
-def _attention_layers(region: Region, mixes: Sequence[Node], last: Node) -> Layers | None:
+def _attention_layers(region: Region, mixes: Sequence[Node], last: Node) -> AttentionLayers | None:
     """Sort the products between the stream and `mixes` by their level. Return None if they make no attention."""
     level = region.start.level
     by_level: dict[int, list[Node]] = {ahead: [] for ahead in (1, 2, 3, 4)}
@@ -125,7 +125,9 @@ def _attention_layers(region: Region, mixes: Sequence[Node], last: Node) -> Laye
     if span not in (3, 4, 5) or not scores:
         return None
     terms = [node for node in by_level[2] if node not in scores]
-    layers = Layers(by_level[1], scores, mixes, [last], terms, mixings=[by_level[ahead] for ahead in range(3, span)])
+    layers = AttentionLayers(
+        by_level[1], scores, mixes, [last], terms, mixings=[by_level[ahead] for ahead in range(3, span)]
+    )
     return layers if has_room_for_softmax(layers) else None
 
 
@@ -147,7 +149,7 @@ def _paths(region: Region, block: str, strands: Sequence[_Strand]) -> tuple[str,
     return tuple(paths)
 
 
-def _bodies(region: Region, reading: Reading, paths: Sequence[str], strands: Sequence[_Strand]) -> list[Branch]:
+def _bodies(region: Region, reading: Reading, paths: Sequence[str], strands: Sequence[_Strand]) -> list[ReadBranch]:
     if len(strands) == 2 and strands[0].last is strands[1].last:
         return _with_one_projection(region, reading, paths[0], *strands)
     if len({strand.last for strand in strands}) < len(strands):
@@ -160,11 +162,13 @@ def _bodies(region: Region, reading: Reading, paths: Sequence[str], strands: Seq
         else:
             first = open_branch(region, reading, MLP, strand.first)
             spec, second = read_mlp(reading, f"{path}mlp", first, [strand.last], region.spine.scope)
-            branches.append(Branch("mlp", spec, first, second.gives, "fc2", second.location))
+            branches.append(ReadBranch("mlp", spec, first, second.gives, "fc2", second.location))
     return branches
 
 
-def _with_one_projection(region: Region, reading: Reading, path: str, attends: _Strand, mlp: _Strand) -> list[Branch]:
+def _with_one_projection(
+    region: Region, reading: Reading, path: str, attends: _Strand, mlp: _Strand
+) -> list[ReadBranch]:
     """Read an attention and an MLP that one layer ends, on their joined features. Its bias is the attention's."""
     assert attends.attention is not None
     scope, inputs = region.spine.scope, open_attention(region, reading, attends.attention)
@@ -183,8 +187,8 @@ def _with_one_projection(region: Region, reading: Reading, path: str, attends: _
     second = replace(share(slice(merged.shape[1], None)), bias=replace(both.bias, pieces=(), fixed=None))
     spec, _ = read_mlp(reading, f"{path}mlp", first, [mlp.last], scope, second)
     return [
-        Branch("attn", heads, inputs.queries, both.gives, None, attends.attention.scores[0].location),
-        Branch("mlp", spec, first, both.gives, None, both.location),
+        ReadBranch("attn", heads, inputs.queries, both.gives, None, attends.attention.scores[0].location),
+        ReadBranch("mlp", spec, first, both.gives, None, both.location),
     ]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vitspec.recovery.fitting.attention import Inputs, Layers
+from vitspec.recovery.fitting.attention import AttentionLayers, Inputs
 from vitspec.recovery.fitting.branches import close_branch, open_branch
 from vitspec.recovery.fitting.linear import linear_after, operand_values
 from vitspec.recovery.maps.places import as_rows
@@ -52,7 +52,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     return close_branch(region, reading, block, replace(branch, body=body))
 
 
-def _find_layers(spine: Spine, fork: Value, tokens: int) -> Layers | None:
+def _find_layers(spine: Spine, fork: Value, tokens: int) -> AttentionLayers | None:
     """Return the next attention's products, if its keys are fewer than its queries. The queries' layer comes first."""
     mixed = min(level for level in spine.attentions if level > fork.level)
     scored = spine.scores_of(mixed)
@@ -73,7 +73,7 @@ def _find_layers(spine: Spine, fork: Value, tokens: int) -> Layers | None:
     pooled = [node for node in projections if _row_count(node) < tokens]
     if len(full) != 1 or not pooled or len(pooled) + 1 < len(projections) or full[0].output.level != fork.level + 1:
         return None
-    layers = Layers([*full, *pooled], scores, mixes, spine.products(mixed + 1), mixings=mixings)
+    layers = AttentionLayers([*full, *pooled], scores, mixes, spine.products(mixed + 1), mixings=mixings)
     return layers if has_room_for_softmax(layers) else None
 
 

@@ -114,8 +114,12 @@ def _kept(patches: TensorView, end: Value) -> Tensor:
 def _measure_selection(reading: Reading, path: Sequence[Node], starts: Tensor, kept: Tensor, count: int) -> None:
     """Record which patches are kept. `starts` is where each lies in the model's own tensor."""
     returned = {name: value for name, value in reading.trace.outputs.items() if not value.varying and not value.stored}
-    location = next(node.location for node in path if node.output.random)
-    reading.measure(Selection(location, kept[starts.argsort()], count, returned))
+    picks = [node for node in path if node.output.random]
+    if not picks:
+        raise Unrecognised(
+            "tokens that depend on a random draw which picks no patches", path[-1].location if path else None
+        )
+    reading.measure(Selection(picks[0].location, kept[starts.argsort()], count, returned))
 
 
 def _check_last_layer(region: Region, patches: TensorView) -> None:

@@ -12,7 +12,7 @@ import torch
 from vitspec.recovery.outputs import main_output
 from vitspec.recovery.spellings.low_rank import merge_low_rank
 from vitspec.recovery.spellings.padding import Leak, remove_padding
-from vitspec.recovery.spellings.tiled_softmax import Miscomputed, Overflow, join_softmaxes
+from vitspec.recovery.spellings.tiled_softmax import Miscomputed, UnshiftedExp, join_softmaxes
 from vitspec.results import Location
 from vitspec.tracing.graph import Scope, Trace, ancestors
 from vitspec.tracing.products import flops
@@ -44,7 +44,7 @@ def respell(trace: Trace) -> Respelled:
         trace,
         variants=("LoRA",) if has_lora else (),
         further_flops=max(flops_before - _flops(trace), 0),  # einsum takes a tile of one key with no product
-        overflows=tuple(fault.location for fault in faults if isinstance(fault, Overflow)),
+        overflows=tuple(fault.location for fault in faults if isinstance(fault, UnshiftedExp)),
         miscomputed=tuple(fault for fault in faults if isinstance(fault, Miscomputed)),
         leaks=tuple(leaks),
     )

@@ -37,19 +37,19 @@ class Miscomputed:
 
 
 @dataclass(frozen=True)
-class Overflow:
+class UnshiftedExp:
     """An attention that is a softmax for small logits, and is not finite for large ones."""
 
     location: Location | None
 
 
-def join_softmaxes(trace: Trace, scope: Scope) -> list[Miscomputed | Overflow]:
+def join_softmaxes(trace: Trace, scope: Scope) -> list[Miscomputed | UnshiftedExp]:
     """Rewrite each attention in steps that equals a plain one, and return what was measured to be wrong with any."""
     levels: dict[int, list[Node]] = {}
     for node in scope.nodes:
         if node.name in ("mm", "bmm", "mv") and all(map(_is_activation, node.inputs)):
             levels.setdefault(node.output.level, []).append(node)
-    faults: list[Miscomputed | Overflow] = []
+    faults: list[Miscomputed | UnshiftedExp] = []
     for level, scores in sorted(levels.items()):
         if not _goes_on_after_values(scores, levels.get(level + 1, []), scope):
             continue
@@ -81,7 +81,7 @@ def _goes_on_after_values(scores: Sequence[Node], mixes: Sequence[Node], scope: 
     return not after_scores.isdisjoint(steps)
 
 
-def _join(trace: Trace, wiring: Wiring) -> list[Miscomputed | Overflow]:
+def _join(trace: Trace, wiring: Wiring) -> list[Miscomputed | UnshiftedExp]:
     """Put a plain attention in the place of this one if they agree: on noise, as recorded, and on large logits."""
     (end,), sources = wiring.gives.values, wiring.sources
     path = between(sources, [end])
@@ -106,7 +106,7 @@ def _join(trace: Trace, wiring: Wiring) -> list[Miscomputed | Overflow]:
     # A clamp spoils most results. A mask of -100 gives way in a few, as it does in a plain softmax.
     if is_finite and (actual - expected).abs().median() > NEARLY * expected.abs().max():
         return []
-    faults: list[Miscomputed | Overflow] = [] if is_finite else [Overflow(first_overflow(path, large).location)]
+    faults: list[Miscomputed | UnshiftedExp] = [] if is_finite else [UnshiftedExp(first_overflow(path, large).location)]
     made = _plain_attention(wiring, path, logits)
     take_over(end, made[-1].output)
     settle(trace, made)
@@ -148,7 +148,7 @@ def _has_other_weights(path: Sequence[Node], logits: LogitFormula) -> bool:
 
 def _counterexample(
     wiring: Wiring, path: list[Node], logits: LogitFormula, probe: Mapping[Value, Tensor]
-) -> list[Miscomputed | Overflow]:
+) -> list[Miscomputed | UnshiftedExp]:
     """Measure how far an attention is from the softmax, if no design explains the difference.
 
     That is only so for a self-attention over several tiles of keys. A sink or an epsilon in the denominator is drowned

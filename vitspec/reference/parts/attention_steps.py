@@ -155,7 +155,7 @@ class RotaryTurn(StepKind):
 
     def build(self, setting: RotarySpec, sizes: AttentionSizes) -> Members:
         heads, size = sizes.heads_in(self.slot)
-        return {self.path: Rotary(sizes.queries, heads * size, setting.learned)}
+        return {self.path: RotaryPositions(sizes.queries, heads * size, setting.learned)}
 
     def variants(self, setting: RotarySpec, names: Collection[str], stream: Stream) -> list[str]:
         variants = [f"{len(stream.grid)}-D {self.words} ({setting.axes})"]
@@ -351,7 +351,7 @@ class HeadNorm(nn.Module):
         return rearrange(self.norm(groups), "b t h d -> b t (h d)")
 
 
-class Rotary(nn.Module):
+class RotaryPositions(nn.Module):
     """Turn neighbouring features as pairs, by an angle for each token.
 
     Models that pair the two halves of a head have their q and k rows reordered to fit, which leaves q·k as it is.

@@ -40,8 +40,8 @@ from vitspec.implementations.finding.notebook.statements import (
     read,
 )
 from vitspec.implementations.finding.signs import is_factory_name
-from vitspec.implementations.running.guard import OutOfTime, time_limit
 from vitspec.locations import locate, place_in_words, shown_path
+from vitspec.running.guard import OutOfTime, time_limit
 
 _OF_MODELS = re.compile("Module|Sequential|Model|Transformer|ViT|Classifier")
 _SHARE_OF_THE_TIME = 1 / 8  # for one statement, so that a few slow ones leave time for the rest

@@ -12,7 +12,7 @@ from torch import nn
 
 from vitspec.compat import tomllib
 from vitspec.errors import VitspecError, one_line, suggestion
-from vitspec.implementations.arguments.blueprint import Blueprint, Path, Slot
+from vitspec.implementations.arguments.signature import ArgumentSlot, ConstructorSignature, Path
 
 _LAYER = re.compile(r"(?:torch\.)?nn\.(\w+)")
 _PARTIAL = re.compile(r"(?:functools\.)?partial\(.*", re.DOTALL)
@@ -59,15 +59,15 @@ def _partial_layer(key: str, text: str) -> Any:
     return partial(_layer(key, ast.unparse(call.args[0])), **options)
 
 
-def place(blueprint: Blueprint, arguments: Mapping[str, Any]) -> dict[Path, Any]:
+def place(signature: ConstructorSignature, arguments: Mapping[str, Any]) -> dict[Path, Any]:
     """Give each of the user's arguments its path. A config, or a file of one, is spread over its members."""
-    members = dict(blueprint.walk())
+    members = dict(signature.walk())
     given: dict[Path, Any] = {}
     # Whole configs first, so that single keys override them.
     for key, value in sorted(arguments.items(), key=lambda pair: not is_config(pair[1])):
-        for path in _paths(blueprint, key):
+        for path in _paths(signature, key):
             member = members.get(path)
-            if isinstance(member, Blueprint) and is_config(value):
+            if isinstance(member, ConstructorSignature) and is_config(value):
                 given |= _spread(member, path, read_config(value))
             else:
                 given[path] = value
@@ -92,19 +92,19 @@ def read_config(value: str | Mapping[str, Any]) -> Mapping[str, Any]:
     return entries
 
 
-def unknown_argument(key: str, blueprint: Blueprint) -> VitspecError:
+def unknown_argument(key: str, signature: ConstructorSignature) -> VitspecError:
     """Make the error for a `--vit-arg` that the constructor does not take."""
-    names = list(dict.fromkeys(path[-1] for path, _ in blueprint.walk()))
+    names = list(dict.fromkeys(path[-1] for path, _ in signature.walk()))
     advice = " Drop the --vit-arg."
     if names:
         advice = suggestion(key, names) or f" It takes {', '.join(names)}."
-    return VitspecError(f"--vit-arg {key}: {blueprint.name} has no such argument.{advice}")
+    return VitspecError(f"--vit-arg {key}: {signature.name} has no such argument.{advice}")
 
 
-def _paths(blueprint: Blueprint, key: str) -> list[Path]:
+def _paths(signature: ConstructorSignature, key: str) -> list[Path]:
     """List what a key names: the argument at that very path, all whose paths end so, or a new one for **kwargs."""
     ending = tuple(key.split("."))
-    members = dict(blueprint.walk())
+    members = dict(signature.walk())
     if ending in members:
         return [ending]
     found = [path for path in members if path[-len(ending) :] == ending]
@@ -112,21 +112,21 @@ def _paths(blueprint: Blueprint, key: str) -> list[Path]:
         return found
 
     name = ending[-1]
-    configs = {path: member for path, member in members.items() if isinstance(member, Blueprint)}
-    for path, config in (*configs.items(), ((), blueprint)):
+    configs = {path: member for path, member in members.items() if isinstance(member, ConstructorSignature)}
+    for path, config in (*configs.items(), ((), signature)):
         # A config class may take more than its signature shows, as those of transformers do.
         is_hidden = bool(path) and (hasattr(config.make, name) or hasattr(config.make, f"_{name}"))
         if (config.open or is_hidden) and ending[:-1] in ((), path):
             return [(*path, name)]
-    raise unknown_argument(key, blueprint)
+    raise unknown_argument(key, signature)
 
 
-def _spread(config: Blueprint, path: Path, entries: Mapping[str, Any]) -> dict[Path, Any]:
+def _spread(config: ConstructorSignature, path: Path, entries: Mapping[str, Any]) -> dict[Path, Any]:
     given: dict[Path, Any] = {}
     for key, value in entries.items():
         member = config.members.get(key)
-        if isinstance(member, Blueprint) and isinstance(value, Mapping):
+        if isinstance(member, ConstructorSignature) and isinstance(value, Mapping):
             given |= _spread(member, (*path, key), value)
-        elif isinstance(member, Slot) or config.open:  # a file may also hold settings for training
+        elif isinstance(member, ArgumentSlot) or config.open:  # a file may also hold settings for training
             given[(*path, key)] = value
     return given

@@ -15,7 +15,7 @@ REQUIRED: Any = inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
-class Slot:
+class ArgumentSlot:
     """One argument of a constructor or a config."""
 
     # REQUIRED comes from a factory: as a plain default, `inspect` would take it for none, which breaks type checkers.
@@ -34,16 +34,16 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ConstructorSignature:
     """How to make a model, or one of its configs, from keyword arguments.
 
-    For `ViT(config=Config(dim=64), pool="cls")`, the member `pool` is a `Slot`, and `config` is another of these with
+    For `ViT(config=Config(dim=64), pool="cls")`, `pool` is an `ArgumentSlot`, and `config` is another of these with
     the member `dim`. The values of a call are kept flat, by path: `{("config", "dim"): 64, ("pool",): "cls"}`.
     """
 
     opening: str  # the call up to its first argument: "ViT(", "dict(defaults, "
     make: Callable[..., Any]
-    members: Mapping[str, Union[Slot, "Blueprint"]]
+    members: Mapping[str, Union[ArgumentSlot, "ConstructorSignature"]]
     required: bool = True  # otherwise it is left out while none of its members is set
     open: bool = False  # whether it takes names beyond its members
     is_class_default: bool = False  # the argument's default is this config's class, and not an instance
@@ -55,25 +55,25 @@ class Blueprint:
         """The name of the class or function that is called."""
         return self.opening.partition("(")[0]
 
-    def walk(self, prefix: Path = ()) -> Iterator[tuple[Path, Union[Slot, "Blueprint"]]]:
+    def walk(self, prefix: Path = ()) -> Iterator[tuple[Path, Union[ArgumentSlot, "ConstructorSignature"]]]:
         """Yield every argument and config with its path, each config before its members."""
         for name, member in self.members.items():
             yield (*prefix, name), member
-            if isinstance(member, Blueprint):
+            if isinstance(member, ConstructorSignature):
                 yield from member.walk((*prefix, name))
 
-    def slots(self) -> dict[Path, Slot]:
-        return {path: member for path, member in self.walk() if isinstance(member, Slot)}
+    def slots(self) -> dict[Path, ArgumentSlot]:
+        return {path: member for path, member in self.walk() if isinstance(member, ArgumentSlot)}
 
     def towers(self) -> list[Path]:
-        return [path for path, member in self.walk() if isinstance(member, Blueprint) and member.is_tower]
+        return [path for path, member in self.walk() if isinstance(member, ConstructorSignature) and member.is_tower]
 
-    def having(self, path: Path, member: Union[Slot, "Blueprint", None]) -> "Blueprint":
+    def having(self, path: Path, member: Union[ArgumentSlot, "ConstructorSignature", None]) -> "ConstructorSignature":
         """Return a copy with one member added, replaced or, given None, removed."""
         members = dict(self.members)
         if len(path) > 1:
             inner = members[path[0]]
-            assert isinstance(inner, Blueprint)
+            assert isinstance(inner, ConstructorSignature)
             members[path[0]] = inner.having(path[1:], member)
         elif member is None:
             members.pop(path[0], None)
@@ -83,20 +83,20 @@ class Blueprint:
 
     def assemble(self, values: Values) -> Any:
         """Make the configs, and call the constructor with them."""
-        return self.make(**self._arguments(values, Blueprint.assemble, lambda value: value))
+        return self.make(**self._arguments(values, ConstructorSignature.assemble, lambda value: value))
 
     def spell(self, values: Values) -> str:
         """Write the call as a user would type it."""
-        arguments = self._arguments(values, Blueprint.spell, literal)
+        arguments = self._arguments(values, ConstructorSignature.spell, literal)
         call = self.opening + ", ".join(f"{name}={text}" for name, text in arguments.items())
         return ".".join([call.removesuffix(", ") + ")", *self.access.names])
 
-    def through(self, **changes: Any) -> "Blueprint":
+    def through(self, **changes: Any) -> "ConstructorSignature":
         """Return a copy with another way to the ViT."""
         return replace(self, access=replace(self.access, **changes))
 
     def _arguments(
-        self, values: Values, of_config: Callable[["Blueprint", Values], Any], of_value: Callable[[Any], Any]
+        self, values: Values, of_config: Callable[["ConstructorSignature", Values], Any], of_value: Callable[[Any], Any]
     ) -> dict[str, Any]:
         """Collect the keyword arguments of this call, each config and each value as the two functions give it."""
         arguments = {}
@@ -106,9 +106,9 @@ class Blueprint:
             inner = {path[1:]: value for path, value in values.items() if path[0] == name}
             if () in inner:
                 arguments[name] = of_value(inner[()])
-            elif isinstance(member, Blueprint) and (inner or member.required):
+            elif isinstance(member, ConstructorSignature) and (inner or member.required):
                 arguments[name] = of_config(member, inner)
-            elif isinstance(member, Slot) and member.supplied:
+            elif isinstance(member, ArgumentSlot) and member.supplied:
                 arguments[name] = of_value(member.default)
         return arguments
 

@@ -13,19 +13,19 @@ from typing import Any, get_args, get_origin
 from torch import Tensor, nn
 
 from vitspec.frameworks.registry import framework_of, is_a_frameworks_own, is_model, is_model_kind, key_arguments
-from vitspec.implementations.arguments.blueprint import REQUIRED, Blueprint, Slot
 from vitspec.implementations.arguments.family_readings import is_of_a_family
 from vitspec.implementations.arguments.roles import STRUCTURE, Role
+from vitspec.implementations.arguments.signature import REQUIRED, ArgumentSlot, ConstructorSignature
 from vitspec.implementations.arguments.vocabulary import evident, meanings
 
 _DEEPEST = 4  # of nested configs, and of calls that pass **kwargs on
 _VISION = "vision_config"
 
 
-def of_callable(target: Callable[..., Any], depth: int = 0) -> Blueprint:
+def of_callable(target: Callable[..., Any], depth: int = 0) -> ConstructorSignature:
     """Read the arguments of a class or a function, with those of its configs and those that **kwargs may reach."""
     random_keys = key_arguments(target)
-    members: dict[str, Slot | Blueprint] = {}
+    members: dict[str, ArgumentSlot | ConstructorSignature] = {}
     takes_any = False
     for parameter in _parameters(target):
         if parameter.name in random_keys:
@@ -39,32 +39,32 @@ def of_callable(target: Callable[..., Any], depth: int = 0) -> Blueprint:
             members.setdefault(name, slot)
     if isinstance(target, partial):
         for name in target.keywords:
-            if isinstance(members.get(name), Blueprint):  # a config that is bound stays as it is
+            if isinstance(members.get(name), ConstructorSignature):  # a config that is bound stays as it is
                 del members[name]
-    return Blueprint(f"{getattr(_bare(target), '__name__', 'model')}(", target, members, open=takes_any)
+    return ConstructorSignature(f"{getattr(_bare(target), '__name__', 'model')}(", target, members, open=takes_any)
 
 
-def of_config_class(kind: type, depth: int = 0) -> Blueprint:
+def of_config_class(kind: type, depth: int = 0) -> ConstructorSignature:
     """Read a dataclass or any class whose constructor takes the settings, or one that holds them as attributes."""
-    blueprint = of_callable(kind, depth)
-    if not blueprint.members and not blueprint.open and not inspect.isabstract(kind):
+    signature = of_callable(kind, depth)
+    if not signature.members and not signature.open and not inspect.isabstract(kind):
         return of_config(kind(), "", depth)
 
-    members: dict[str, Slot | Blueprint] = {}
+    members: dict[str, ArgumentSlot | ConstructorSignature] = {}
     # A size can also be a property that the constructor sets, as the number of labels is in transformers.
     for name, attribute in inspect.getmembers(kind):
         if isinstance(attribute, property) and attribute.fset and Role.CLASSES in meanings((name,)):
-            members[name] = Slot(1)
-    for name, member in blueprint.members.items():
-        is_guessed = isinstance(member, Slot) and not member.named
+            members[name] = ArgumentSlot(1)
+    for name, member in signature.members.items():
+        is_guessed = isinstance(member, ArgumentSlot) and not member.named
         if not (is_guessed and name in members):
             members[name] = member
     if _VISION in getattr(kind, "sub_configs", ()) and depth < _DEEPEST:
         members |= towers_of(kind(), depth)
-    return dataclasses.replace(blueprint, members=members)
+    return dataclasses.replace(signature, members=members)
 
 
-def towers_of(config: Any, depth: int = 0) -> dict[str, Blueprint]:
+def towers_of(config: Any, depth: int = 0) -> dict[str, ConstructorSignature]:
     """Read the configs inside that of a composite model of transformers, whose classes only an instance shows."""
     names = getattr(config, "sub_configs", ())
     if _VISION not in names:
@@ -77,12 +77,12 @@ def towers_of(config: Any, depth: int = 0) -> dict[str, Blueprint]:
     return towers
 
 
-def _of_tower(config: Any, depth: int) -> Blueprint:
+def _of_tower(config: Any, depth: int) -> ConstructorSignature:
     """Describe new configs of this one's class, which begin with its values and work out anew what it derived."""
-    blueprint = of_config_class(type(config), depth)
-    members, own = dict(blueprint.members), {}
-    for name, member in blueprint.members.items():
-        if isinstance(member, Slot) and member.default is not None:
+    signature = of_config_class(type(config), depth)
+    members, own = dict(signature.members), {}
+    for name, member in signature.members.items():
+        if isinstance(member, ArgumentSlot) and member.default is not None:
             value = getattr(config, name, member.default)
             if value != member.default:
                 own[name] = value
@@ -93,10 +93,10 @@ def _of_tower(config: Any, depth: int) -> Blueprint:
             return copy.deepcopy(config)
         return type(config)(**own | changes)
 
-    return dataclasses.replace(blueprint, make=make, members=members, required=False, is_tower=True)
+    return dataclasses.replace(signature, make=make, members=members, required=False, is_tower=True)
 
 
-def of_config(base: Any, name: str, depth: int = 0) -> Blueprint:
+def of_config(base: Any, name: str, depth: int = 0) -> ConstructorSignature:
     """Read a dict, namespace or config object that exists already. Its copies differ in the members that are set."""
     members = {key: _of_value(value, f"{name}.{key}", depth + 1) for key, value in entries(base).items()}
     if isinstance(base, Mapping):
@@ -105,7 +105,7 @@ def of_config(base: Any, name: str, depth: int = 0) -> Blueprint:
         opening = f"{base.__name__}("
     else:
         opening = f"{type(base).__name__}("
-    return Blueprint(opening, partial(_amended, base), members, open=isinstance(base, Mapping))
+    return ConstructorSignature(opening, partial(_amended, base), members, open=isinstance(base, Mapping))
 
 
 def entries(config: Any) -> dict[str, Any]:
@@ -129,9 +129,9 @@ def entries(config: Any) -> dict[str, Any]:
     return {key: value for key, value in found.items() if isinstance(key, str) and not key.startswith("_")}
 
 
-def sizes_in(blueprint: Blueprint) -> int:
+def sizes_in(signature: ConstructorSignature) -> int:
     """Count the arguments whose names look like sizes of a ViT."""
-    return sum(bool(STRUCTURE.intersection(meanings(path))) for path in blueprint.slots())
+    return sum(bool(STRUCTURE.intersection(meanings(path))) for path in signature.slots())
 
 
 def namespace_of(target: Any) -> dict[str, Any]:
@@ -172,16 +172,16 @@ def _amended(base: Any, /, **changes: Any) -> Any:
     return config
 
 
-def _of_value(value: Any, name: str, depth: int) -> Slot | Blueprint:
+def _of_value(value: Any, name: str, depth: int) -> ArgumentSlot | ConstructorSignature:
     """Read a default as a config if it holds any size, and else as one value."""
     if depth < _DEEPEST and entries(value):
         config = of_config(value, name, depth)
         if any(meanings((name.rpartition(".")[2], *path)) for path in config.slots()):
             return dataclasses.replace(config, required=False)
-    return Slot(value)
+    return ArgumentSlot(value)
 
 
-def _member(owner: Any, parameter: inspect.Parameter, depth: int) -> Slot | Blueprint:
+def _member(owner: Any, parameter: inspect.Parameter, depth: int) -> ArgumentSlot | ConstructorSignature:
     """Read one parameter: as a config if its default or its annotation is one, and else as one value."""
     default, annotation = parameter.default, _resolved(parameter.annotation, owner)
     field = getattr(owner, "__dataclass_fields__", {}).get(parameter.name)
@@ -206,7 +206,7 @@ def _member(owner: Any, parameter: inspect.Parameter, depth: int) -> Slot | Blue
             own = [path for path in config.slots() if default is REQUIRED or not _is_property(kind, path[0])]
             if any(meanings((parameter.name, *path)) for path in own):
                 return dataclasses.replace(config, required=default is REQUIRED)
-    return Slot(default, annotation)
+    return ArgumentSlot(default, annotation)
 
 
 def _global_name(value: Any, owner: Any) -> str | None:
@@ -271,23 +271,23 @@ def _is_added_by_linen(parameter: inspect.Parameter) -> bool:
     return parameter.name in ("parent", "name") and parameter.default is not REQUIRED
 
 
-def _passed_on(target: Any, depth: int) -> dict[str, Slot]:
+def _passed_on(target: Any, depth: int) -> dict[str, ArgumentSlot]:
     """Guess the sizes that **kwargs may reach: a base class's, those of something it calls, and keys that it reads."""
     target = _bare(target)
     code = getattr(_function(target), "__code__", None)
     if code is None:
         return {}
-    candidates: dict[str, Slot | Blueprint] = {}
+    candidates: dict[str, ArgumentSlot | ConstructorSignature] = {}
     for constant in code.co_consts:
         if isinstance(constant, str) and constant.isidentifier():
-            candidates[constant] = Slot(None)
+            candidates[constant] = ArgumentSlot(None)
     callees = [of_callable(callee, depth + 1) for callee in _callees(target, code)]
     if callees:
         candidates |= max(callees, key=sizes_in).members
 
     slots = {}
     for name, member in candidates.items():
-        if isinstance(member, Slot) and _may_be_hoped_for(name, member):
+        if isinstance(member, ArgumentSlot) and _may_be_hoped_for(name, member):
             slots[name] = dataclasses.replace(member, named=False)
     return slots
 
@@ -306,7 +306,7 @@ def _callees(target: Any, code: CodeType) -> list[Any]:
     return bases + [value for value in mentioned if _builds_models(value) and value is not target]
 
 
-def _may_be_hoped_for(name: str, slot: Slot) -> bool:
+def _may_be_hoped_for(name: str, slot: ArgumentSlot) -> bool:
     is_size = bool(meanings((name,))) or is_of_a_family(name, slot.default)
     return is_size or (slot.default is REQUIRED and evident((name,), slot) is not REQUIRED)
 
@@ -317,33 +317,33 @@ def _builds_models(callee: Any) -> bool:
     return inspect.isfunction(callee) and not callee.__module__.startswith("torch.")
 
 
-def with_examples(blueprint: Blueprint) -> Blueprint:
+def with_examples(signature: ConstructorSignature) -> ConstructorSignature:
     """Give required arguments the values of the file's first call, or its argparse defaults. Nothing is run."""
     try:
-        tree = ast.parse(inspect.getsource(inspect.getmodule(blueprint.make) or blueprint.make))
+        tree = ast.parse(inspect.getsource(inspect.getmodule(signature.make) or signature.make))
     except (OSError, TypeError):  # built in a notebook or a shell, so there is no file
-        return blueprint
+        return signature
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    written = [*_argparse_defaults(calls), *_arguments_of_first_call(calls, blueprint)]
+    written = [*_argparse_defaults(calls), *_arguments_of_first_call(calls, signature)]
 
-    scope, examples = namespace_of(blueprint.make), {}
+    scope, examples = namespace_of(signature.make), {}
     for name, node in written:
         if isinstance(node, ast.Name) and isinstance(scope.get(node.id), int | float):
             examples[name] = scope[node.id]
         else:
             with suppress(ValueError, TypeError):  # an expression, which only running the file would settle
                 examples[name] = ast.literal_eval(node)
-    for path, slot in blueprint.slots().items():
+    for path, slot in signature.slots().items():
         if slot.default is REQUIRED and path[-1] in examples:
-            blueprint = blueprint.having(path, dataclasses.replace(slot, default=examples[path[-1]], supplied=True))
-    return blueprint
+            signature = signature.having(path, dataclasses.replace(slot, default=examples[path[-1]], supplied=True))
+    return signature
 
 
-def _arguments_of_first_call(calls: list[ast.Call], blueprint: Blueprint) -> list[tuple[str, ast.expr]]:
+def _arguments_of_first_call(calls: list[ast.Call], signature: ConstructorSignature) -> list[tuple[str, ast.expr]]:
     for call in calls:
-        if ast.unparse(call.func) == getattr(blueprint.make, "__name__", None):
+        if ast.unparse(call.func) == getattr(signature.make, "__name__", None):
             keywords = [(keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg]
-            return [*zip(blueprint.members, call.args, strict=False), *keywords]
+            return [*zip(signature.members, call.args, strict=False), *keywords]
     return []
 
 

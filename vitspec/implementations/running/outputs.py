@@ -1,5 +1,0 @@
-"""Moved to vitspec.tracing.outputs."""
-
-from vitspec.tracing.outputs import tensors
-
-__all__ = ["tensors"]

@@ -20,16 +20,18 @@ A rule names what it takes as its arguments, and writes to none of them:
               measurements that no spec can express, such as heads that are split across tokens. The reading of a part
               has stopped at each. A rule judges these before it asks for anything else.
     model     the model itself, to be run in float64 on drawn weights. `model.study(measure)` makes a measurement
-              once, for all the rules that ask for it.
+              once, for all the rules that ask for it. vitspec/measuring/case.py has the rest: `images`, `run` and
+              `by_image` to call it, and `require_vit` and `require_torch`, which end a rule that cannot look.
     builds    further builds of it: with other arguments, on a large grid, at its defaults. A rule that takes this, or
               that says `once`, runs at the smallest size alone.
     likeness  its architecture beside that of the model that `--vit-like` names. It is None if none is named, and a
               `NotLookedAt` if either could not be read.
     data      Hypothesis's `st.data()`. A draw that fails is shrunk.
 
-A rule whose faults a spec can express also declares a `correction`: a function of a spec and of the stream that enters
-its part, which returns the spec as it should be. While the clause is broken and not waived, the reference is built
-with that correction, so the comparison with it shows what the fault costs.
+A *spec* says what a part computes, but for its weights. A rule whose faults a spec can express, such as a wrong scale,
+also declares a `correction`: a function of a spec and of the stream that enters its part, which returns the spec as it
+should be. While the clause is broken and not waived, the reference is built with that correction, so the comparison
+with it shows what the fault costs.
 
 All else that a rule uses comes from `vitspec.toolkit`, which lists it by subject.
 

@@ -91,7 +91,10 @@ def _parts(model: ModelCase, recovery: Recovery, findings: Sequence[Finding]) ->
         except Exception as error:
             trouble = f"it could not be compared with the reference ({internal_error(error)})"
     found = (*model.deviations, *findings)
-    faulty = {one.stage for one in found if CLAUSES[one.clause].must and one.clause not in model.settings.waivers}
+    faulty = set()
+    for finding in found:
+        if CLAUSES[finding.clause].must and finding.clause not in model.settings.waivers:
+            faulty.add(finding.stage)
     for part in recovery.parts:
         status: PartStatus = "verified"
         if part.reading.faults or part.reading.stage in faulty or errors.get(part, 0) > TOLERANCE:

@@ -220,7 +220,9 @@ class _Recorder(Float64):
 
         result = op(*self.widened(op, args), **kwargs)
         results = list(_all_of(Tensor, [result]))
-        if not results or (written is None and all(map(self._is_current, results))):
+        if not results:
+            return result  # a plain number, as of `item`, which the graph cannot follow
+        if written is None and all(map(self._is_current, results)):
             return result  # a view that changes nothing, such as `detach`
 
         function = op.overloadpacket if "out" in kwargs else operators.repeatable(op, first, result)
@@ -228,7 +230,7 @@ class _Recorder(Float64):
         if name == "copy":
             function, values, options = torch.broadcast_to, (values[1], tuple(result.shape)), {}
         elif name in operators.FILLERS or (name in _OVERWRITING and written is not None):
-            values = (first, *values[1:])
+            values = (first, *values[1:])  # only a `Value` is an input of the node, and a bare tensor is none
         elif name == "mul":
             spare = _spare_times_zero(*values)
             if spare is not None:

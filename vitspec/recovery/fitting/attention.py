@@ -40,8 +40,8 @@ _UNIT_EPS = 1e-9  # below this, a norm's eps only guards a division, as that of 
 class AttentionLayers:
     """The products of one attention."""
 
-    first: Sequence[Node]
-    scores: Sequence[Node]
+    first: Sequence[Node]  # the linear layers that make q, k and v
+    scores: Sequence[Node]  # of the queries and the keys
     mixes: Sequence[Node]  # of the weights and the values
     after: Sequence[Node]  # the next linear layers, which may be its projection
     beside: Sequence[Node] = ()  # of the queries and a table, to be added to the scores
@@ -100,7 +100,8 @@ def read_attention(
 
     1. *Wiring.* Labels go from the result of `qkv` to the operands of the two products. They show which 8 of its 96
        columns make each head of q, k and v, and which tokens meet. Weights that meet the wrong values show here. The
-       steps on the logits and on the weights are read on the way, since labels must pass through them.
+       steps on the logits and on the weights are read on the way, since labels must pass through them. The rows
+       of the weights behind those columns are measured too, so that a rule can tell if q, k and v share any.
     2. *Queries and keys.* The stretch from a head's columns to its operand is run on noise. That of q equals a norm,
        which becomes the step `query_norm`. That of k changes nothing.
     3. *Softmax.* The stretch from the scores to the weights is run on noise too. It equals a softmax over the keys with
@@ -115,7 +116,7 @@ def read_attention(
     order above decides which of two faults is named.
     """
     wiring = _read_wiring(reading, part, inputs, layers)
-    where, (heads, size) = layers.scores[0].location, wiring.query.low.shape
+    where, heads, size = layers.scores[0].location, wiring.query.heads, wiring.query.size
     projections = {
         "query": (inputs.queries, wiring.columns["query"]),
         "key": (inputs.context, wiring.columns["key"]),
@@ -129,8 +130,17 @@ def read_attention(
     scale = _read_scale(wiring, query, key, pairs, where)
     has_temperature = scale.temperature is not None
     cosine = _is_cosine(query, key, scale.fixed, size, has_temperature)
-    width = inputs.start.stream.width
-    reading.measure(Logits(scale.location, scale.fixed, size, heads, inputs.count, width, cosine or has_temperature))
+    reading.measure(
+        Logits(
+            scale.location,
+            scale=scale.fixed,
+            head_size=size,
+            heads=heads,
+            tokens=inputs.count,
+            width=inputs.start.stream.width,
+            is_free=cosine or has_temperature,
+        )
+    )
     value_steps = _read_values(reading, part, inputs, layers, wiring)
 
     reading.assign(part, where)
@@ -157,7 +167,7 @@ def read_attention(
 
     queries = _projected_queries(reading, inputs, wiring, query, scale)
     spec, layout = logits.read_terms(reading, part, spec, inputs.start, pairs, layers.beside, queries)
-    if query.rotation and key.rotation:
+    if query.rotation and key.rotation:  # both or neither: a side that is not turned has angles of zero
         turned = [
             (query.rotation, _in_order(wiring.query, wiring.order)),
             (key.rotation, _in_order(wiring.key, wiring.order)),
@@ -203,6 +213,7 @@ def measure_projections(reading: Reading, made: Mapping[str, tuple[Linear, Tenso
     for name, (layer, columns) in made.items():
         identity = torch.zeros(layer.weight.shape[0], dtype=torch.long)
         for piece in layer.weight.pieces:
+            # A row is known by its tensor and by where it begins there, which the first part of an index tells.
             firsts = piece.parts[0][:, 0]
             identity = torch.where(firsts >= 0, firsts * len(origins) + origins.index(piece.origin), identity)
         rows[name] = identity[columns.flatten()]
@@ -223,23 +234,29 @@ def _read_wiring(reading: Reading, part: str, inputs: Inputs, layers: AttentionL
     projected = inputs.queries.gives, inputs.context.gives
     scores = read_scores(*projected, layers.scores, inputs.start.is_first_grid, is_padded)
     route, mix = _follow_to_values(reading, part, inputs, layers, scores)
-    first_columns = scores.sides[not mix.swapped].low[:, 0]
-    by_keys = (first_columns[:, None] == first_columns).long().argmax(1).argsort(stable=True)
+    _, key = mix.queries_and_keys(scores)
+    by_keys = _grouped_by_keys(key)
     if not (by_keys.diff() == 1).all():  # the reference has the heads that share their keys side by side
         scores = scores.with_heads(by_keys)
         route, mix = _follow_to_values(reading, part, inputs, layers, scores)
 
-    query, key = scores.sides[::-1] if mix.swapped else scores.sides
+    query, key = mix.queries_and_keys(scores)
     key_run, value_run = shared_heads(key, mix, where)
-    size = query.low.shape[1]
     is_rotated = rotary.is_rotated(query) or rotary.is_rotated(key)
-    order, query_columns, key_columns = torch.arange(size)[None], query.low, key.low
+    order, query_columns, key_columns = torch.arange(query.size)[None], query.columns, key.columns
     if is_rotated:
-        if size % 2:
+        if query.size % 2:
             raise Unrecognised("queries or keys whose features are mixed", where)
         order, query_columns, key_columns = rotary.pair_up(query, key, where)
     columns = {"query": query_columns, "key": key_columns[::key_run], "value": mix.columns[::value_run]}
     return _Wiring(scores, route, mix, query, key, key_run, value_run, is_rotated, order, columns)
+
+
+def _grouped_by_keys(key: Operand) -> Tensor:
+    """Order the heads so that those with the same keys follow each other: the keys a, b, a, b give [0, 2, 1, 3]."""
+    first_columns = key.columns[:, 0].tolist()
+    first_head_alike = [first_columns.index(column) for column in first_columns]
+    return torch.tensor(first_head_alike).argsort(stable=True)
 
 
 def _follow_to_values(
@@ -293,7 +310,7 @@ def _read_scale(wiring: _Wiring, query: Prepared, key: Prepared, pairs: logits.P
     places = softmax.temperature, route.temperature, query.temperature, key.temperature
     learned = [source for source in places if source]
     temperature = learned[0] if learned else None
-    is_per_head = temperature is None or temperature.shape == wiring.query.low.shape[:1]
+    is_per_head = temperature is None or temperature.shape == (wiring.query.heads,)
     if len(learned) > 1 or not is_per_head:
         raise Unrecognised("learned factors on the logits that are not one temperature", line)
     _check_late_factors(route, softmax, line)
@@ -324,7 +341,7 @@ def _read_values(
         gate = linear_after(inputs.start.view, layers.gate, reading.spine.scope)
         if not gate.reads.read().equal(inputs.context.reads.read()):
             raise Unrecognised("a gate on the values that reads other tokens than they do", gate.location)
-        steps = {"value_gate": read_gated_blend(reading, part, segment, gate, len(wiring.query.low))}
+        steps = {"value_gate": read_gated_blend(reading, part, segment, gate, wiring.query.heads)}
     elif blends:
         steps = {"value_norm": read_blend(reading, part, segment, blends[0], heads), "value_blend": True}
     else:
@@ -339,7 +356,7 @@ def _projected_queries(
     reading: Reading, inputs: Inputs, wiring: _Wiring, query: Prepared, scale: _Scale
 ) -> ProjectedQueries:
     """Take the factors off the traced queries, which leaves them as the reference has them."""
-    values = query.segment.end.read()[: inputs.count].unflatten(1, wiring.query.low.shape) / query.factor
+    values = query.segment.end.read()[: inputs.count].unflatten(1, wiring.query.columns.shape) / query.factor
     temperature, names = None, set()
     if scale.temperature:
         temperature, names = scale.temperature.read(reading.weights), scale.temperature.names

@@ -1,6 +1,6 @@
 """The wiring of attention: which projected columns meet in which head, and which tokens meet in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,15 +21,23 @@ class Operand:
     """One operand of q·k, for all heads."""
 
     operand: TensorView  # [tokens, heads, size]
-    low: Tensor  # [heads, size]: the projected column in each place; where two are mixed, the lower
-    high: Tensor
+    columns: Tensor  # [heads, size]: the projection's output in each place; where a rotation mixes two, the lower
+    partners: Tensor  # the higher of those two, and elsewhere the same as `columns`
     members: Tensor  # [windows, slots]: the tokens of each. Attention to all tokens has one window, in their order
 
+    @property
+    def heads(self) -> int:
+        return self.columns.shape[0]
+
+    @property
+    def size(self) -> int:
+        return self.columns.shape[1]
+
     def every(self, step: int) -> "Operand":
-        return self.with_heads(torch.arange(0, len(self.low), step))
+        return self.with_heads(torch.arange(0, self.heads, step))
 
     def with_heads(self, heads: Tensor) -> "Operand":
-        return Operand(self.operand[:, heads], self.low[heads], self.high[heads], self.members)
+        return Operand(self.operand[:, heads], self.columns[heads], self.partners[heads], self.members)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +61,45 @@ class ValueProduct:
     def every(self, step: int) -> "ValueProduct":
         return replace(self, columns=self.columns[::step], values=self.values[:, ::step])
 
+    def queries_and_keys(self, scores: Scores) -> tuple[Operand, Operand]:
+        first, second = scores.sides
+        return (second, first) if self.swapped else (first, second)
+
+
+@dataclass(frozen=True, eq=False)
+class _HeadPlaces:
+    """Where one head's elements lie in the product of weights and values. It is filled as the products are read."""
+
+    columns: Tensor  # [size] of the projection
+    weights: Tensor  # [windows, queries, keys]
+    values: Tensor  # [keys, size]
+    results: Tensor  # [queries, size]
+
+    @property
+    def is_complete(self) -> bool:
+        return all(index.min() >= 0 for index in (self.weights, self.values, self.results))
+
+
+@dataclass(frozen=True, eq=False)
+class _WeightPairs:
+    """Whose attention weights the rows and columns of a batch of matrices hold."""
+
+    swapped: bool  # as in `ValueProduct`
+    head: Tensor  # [matrices, rows]
+    window: Tensor  # [matrices, rows]
+    query: Tensor  # [matrices, rows, 1]: its slot in the window
+    key: Tensor  # [matrices, 1, columns]
+    is_regular: bool  # each row is of one query, each column of one key, and each matrix of one window
+
 
 @dataclass(frozen=True, eq=False)
 class _Slab:
     """One matrix product of a batch of them. Each pair is by side."""
 
     tokens: tuple[Tensor, ...]
-    lows: tuple[Tensor, ...]
-    highs: tuple[Tensor, ...]
-    wheres: tuple[Tensor, ...]
+    columns: tuple[Tensor, ...]  # as in `Operand`
+    partners: tuple[Tensor, ...]
+    places: tuple[Tensor, ...]  # [tokens, size], in the operands
     results: Tensor
 
 
@@ -84,21 +122,21 @@ def read_scores(
     orders = [tokens.flatten().argsort() for tokens in members]
     heads: dict[tuple[int, ...], tuple[_Slab, Tensor, list[Tensor]]] = {}
     for slab in slabs:
-        columns = (*slab.highs[0].tolist(), *slab.highs[1].tolist())
+        columns = (*slab.partners[0].tolist(), *slab.partners[1].tolist())
         if columns not in heads:
-            operands = [torch.full((view.shape[0], slab.wheres[0].shape[-1]), ABSENT) for view in projected]
+            operands = [torch.full((view.shape[0], slab.places[0].shape[-1]), ABSENT) for view in projected]
             heads[columns] = slab, torch.full((members[0].numel(), members[1].shape[1]), ABSENT), operands
         _, results, operands = heads[columns]
         results[orders[0][slab.tokens[0]][:, None], orders[1][slab.tokens[1]] % members[1].shape[1]] = slab.results
         for side in (0, 1):
-            operands[side][slab.tokens[side]] = slab.wheres[side]
+            operands[side][slab.tokens[side]] = slab.places[side]
     if len({len(columns) for columns in heads}) > 1:
         raise Unrecognised("heads of different sizes", nodes[0].location)
     found = []
     for side in (0, 1):
         index = torch.stack([operands[side] for _, _, operands in heads.values()], dim=1)
-        lows = torch.stack([slab.lows[side] for slab, _, _ in heads.values()])
-        highs = torch.stack([slab.highs[side] for slab, _, _ in heads.values()])
+        lows = torch.stack([slab.columns[side] for slab, _, _ in heads.values()])
+        highs = torch.stack([slab.partners[side] for slab, _, _ in heads.values()])
         found.append(Operand(TensorView(sides[side], index), lows, highs, members[side]))
     first, second = found
     index = shared(torch.stack([results for _, results, _ in heads.values()]))
@@ -115,66 +153,89 @@ def read_value_product(
     `scores` is [heads, windows, one side, the other], with those `members`. `projected` has a row for each key. The
     side that the product sums over holds the keys, so `k @ q.mT` is read just as `q @ k.mT` is.
     """
-    heads, windows, firsts, seconds = scores.shape
+    heads, windows = scores.shape[:2]
     weight_sides = [int(not reads(products.operands(node)[0], scores.values)) for node in nodes]
-    pairs = list(zip(nodes, weight_sides, strict=True))
-    weights = places(list(dict.fromkeys(products.operands(node)[side] for node, side in pairs)))
-    values = places(list(dict.fromkeys(products.operands(node)[1 - side] for node, side in pairs)))
+    sided = list(zip(nodes, weight_sides, strict=True))
+    weights = places(list(dict.fromkeys(products.operands(node)[side] for node, side in sided)))
+    values = places(list(dict.fromkeys(products.operands(node)[1 - side] for node, side in sided)))
     outputs = places([node.output for node in nodes])
     weight_labels = scores.labels(between(scores.values, weights))
     value_labels = projected.labels(between(projected.values, values))
-    found: dict[int, list[Tensor]] = {}
+
+    found: dict[int, _HeadPlaces] = {}
     swapped = False
-    for node, side in pairs:
+    for node, side in sided:
         weight, value = products.operands(node)[side], products.operands(node)[1 - side]
-        label = products.rows(node, side, labels_of(weight, weight_labels))
-        if label.min() < 1:
-            raise Unrecognised(
-                "attention weights that are pooled or rebuilt before they meet the values", node.location
-            )
-        # A row must be of one query and a column of one key. So the first of each tells all, and the rest must agree.
-        down, across = label[..., :1] - 1, label[:, :1] - 1
-        along_first = across // seconds % firsts
-        swapped = bool((along_first != along_first[..., :1]).any()) or firsts > seconds == 1
-        query, key = (down % seconds, along_first) if swapped else (down // seconds % firsts, across % seconds)
-        square = down // (firsts * seconds)
-        head, window = square[..., 0] // windows, square[..., 0] % windows
-        tokens, columns = _rows(
-            projected, node, 1 - side, products.rows(node, 1 - side, labels_of(value, value_labels)).mT
-        )
-        query_step, key_step = (1, seconds) if swapped else (seconds, 1)
-        slabs = zip(label, square * firsts * seconds + query * query_step + 1, key * key_step, strict=True)
-        is_regular = (window == window[:, :1]).all() and all(slab.equal(rows + own) for slab, rows, own in slabs)
-        if not is_regular or (members[not swapped][window[:, :1], key[:, 0]] != tokens).any():
+        pairs = _weight_pairs(node, products.rows(node, side, labels_of(weight, weight_labels)), scores.shape)
+        swapped = pairs.swapped
+        queries, keys = members[::-1] if swapped else members
+        value_rows = products.rows(node, 1 - side, labels_of(value, value_labels)).mT
+        tokens, columns = _rows(projected, node, 1 - side, value_rows)
+        if not pairs.is_regular or (keys[pairs.window[:, :1], pairs.key[:, 0]] != tokens).any():
             raise Faulty(faults.MiswiredHeads(node.location, faults.Heads.VALUES_OF_OTHER_TOKENS))
-        size, (queries, keys) = columns.shape[-1], (members[swapped], members[not swapped])
-        shapes = [(windows, queries.shape[1], keys.shape[1]), (projected.shape[0], size), (queries.numel(), size)]
-        parts = products.rows(node, side, weights[weight]), products.rows(node, 1 - side, values[value]).mT
-        for slab, results in enumerate(products.results(node, side, outputs[node.output])):
-            for number in head[slab].unique().tolist():  # heads that share their values may be rows of one product
+
+        size = columns.shape[-1]
+        weight_places = products.rows(node, side, weights[weight])
+        value_places = products.rows(node, 1 - side, values[value]).mT
+        for slab, result_places in enumerate(products.results(node, side, outputs[node.output])):
+            for number in pairs.head[slab].unique().tolist():  # heads that share values may be rows of one product
                 if number not in found:
-                    found[number] = [*(torch.full(shape, ABSENT) for shape in shapes), columns[slab, 0]]
-                home, own = found[number], head[slab] == number
-                if not torch.equal(home[3], columns[slab, 0]):
+                    found[number] = _HeadPlaces(
+                        columns[slab, 0],
+                        weights=torch.full((windows, queries.shape[1], keys.shape[1]), ABSENT),
+                        values=torch.full((projected.shape[0], size), ABSENT),
+                        results=torch.full((queries.numel(), size), ABSENT),
+                    )
+                head, rows = found[number], pairs.head[slab] == number
+                if not torch.equal(head.columns, columns[slab, 0]):
                     raise Unrecognised("one attention map that weighs several sets of values", node.location)
-                home[0][window[slab, own, None], query[slab, own], key[slab]] = parts[0][slab, own]
-                home[1][tokens[slab]] = parts[1][slab]
-                home[2][queries[window[slab, own], query[slab, own, 0]]] = results[own]
-    if len(found) != heads or any(part.min() < 0 for home in found.values() for part in home):
+                window, query = pairs.window[slab, rows], pairs.query[slab, rows]
+                head.weights[window[:, None], query, pairs.key[slab]] = weight_places[slab, rows]
+                head.values[tokens[slab]] = value_places[slab]
+                head.results[queries[window, query[:, 0]]] = result_places[rows]
+
+    if len(found) != heads or not all(head.is_complete for head in found.values()):
         raise Unrecognised("attention maps that are combined before they meet the values", nodes[0].location)
-    maps, read, gives, columns = (torch.stack([found[head][part] for head in range(heads)]) for part in range(4))
+    in_order = [found[number] for number in range(heads)]
     return ValueProduct(
         swapped,
-        TensorView(tuple(weights), shared(maps)),
-        columns,
-        TensorView(tuple(values), read.transpose(0, 1)),
-        TensorView(tuple(outputs), gives.transpose(0, 1).flatten(1)),
+        weights=TensorView(tuple(weights), shared(torch.stack([head.weights for head in in_order]))),
+        columns=torch.stack([head.columns for head in in_order]),
+        values=TensorView(tuple(values), torch.stack([head.values for head in in_order]).transpose(0, 1)),
+        gives=TensorView(tuple(outputs), torch.cat([head.results for head in in_order], dim=1)),
     )
+
+
+def _weight_pairs(node: Node, label: Tensor, shape: Sequence[int]) -> _WeightPairs:
+    """Decode the labels [matrices, rows, columns] of scores of this shape: [heads, windows, one side, the other].
+
+    A row must be of one query and a column of one key. So the first of each tells all, and the rest must agree.
+    """
+    if label.min() < 1:
+        raise Unrecognised("attention weights that are pooled or rebuilt before they meet the values", node.location)
+    _, windows, firsts, seconds = shape
+    first_column, first_row = label[..., :1] - 1, label[:, :1] - 1
+    along_first = first_row // seconds % firsts
+    swapped = bool((along_first != along_first[..., :1]).any()) or firsts > seconds == 1
+    if swapped:
+        query, key = first_column % seconds, along_first
+        query_step, key_step = 1, seconds
+    else:
+        query, key = first_column // seconds % firsts, first_row % seconds
+        query_step, key_step = seconds, 1
+    square = first_column // (firsts * seconds)  # the scores of one head in one window
+    head, window = square[..., 0] // windows, square[..., 0] % windows
+
+    row_starts = square * firsts * seconds + query * query_step + 1
+    matrices = zip(label, row_starts, key * key_step, strict=True)
+    is_one_window = bool((window == window[:, :1]).all())
+    is_regular = is_one_window and all(matrix.equal(starts + offsets) for matrix, starts, offsets in matrices)
+    return _WeightPairs(swapped, head, window, query, key, is_regular)
 
 
 def shared_heads(key: Operand, mix: ValueProduct, location: Location | None) -> tuple[int, int]:
     """Count how many heads in a row share their keys, and how many their values."""
-    heads, columns = len(key.low), (key.low[:, 0], mix.columns[:, 0])
+    heads, columns = key.heads, (key.columns[:, 0], mix.columns[:, 0])
     steps = [heads // len(firsts.unique()) for firsts in columns]
     if steps[0] < steps[1]:
         raise Unrecognised("heads that share their values", location)
@@ -199,29 +260,43 @@ def operand_rows(projected: TensorView, node: Node, side: int) -> tuple[Tensor, 
 
 
 def _slabs(projected: Sequence[TensorView], sides: Sequence[Sequence[Value]], nodes: Sequence[Node]) -> list[_Slab]:
-    carried = {}
+    """Cut the products of q·k into single matrices, and read the tokens and the columns of both operands of each."""
+    # Where two labelled elements are combined, as by a rotation, one label goes on. So both ends are followed.
+    lowest, highest = {}, {}
     for view in dict.fromkeys(projected):
         path = between(view.values, [*sides[0], *sides[1]])
-        highest = view.labels(path)
-        mixes = any(sum(value in highest for value in set(node.inputs)) > 1 or "complex" in node.name for node in path)
-        carried[view] = view.labels(path, lowest=True) if mixes else highest, highest
-    inputs, outputs, slabs = [places(values) for values in sides], places([node.output for node in nodes]), []
+        lowest[view] = highest[view] = view.labels(path)
+        if any(_combines(node, highest[view]) for node in path):
+            lowest[view] = view.labels(path, lowest=True)
+
+    inputs, outputs = [places(values) for values in sides], places([node.output for node in nodes])
+    slabs = []
     for node in nodes:
         operands = products.operands(node)
-        laid = [products.rows(node, n, labels_of(operands[n], carried[projected[n]][1])) for n in (0, 1)]
-        apart = _heads_apart(laid, [view.shape[1] for view in projected])
-        found = []
+        labels = [products.rows(node, side, labels_of(operands[side], highest[projected[side]])) for side in (0, 1)]
+        apart = _heads_apart(labels, [view.shape[1] for view in projected])
+        tokens, columns, partners, operand_places = [], [], [], []  # each by side, and then by matrix
         for side, (view, operand) in enumerate(zip(projected, operands, strict=True)):
-            tokens, high = _rows(view, node, side, apart(side, laid[side]))
-            low = (apart(side, products.rows(node, side, labels_of(operand, carried[view][0]))) - 1) % view.shape[1]
-            where = apart(side, products.rows(node, side, inputs[side][operand]))
-            found.append((tokens, low.amin(1), high.amax(1), where))
-        results = apart(None, products.results(node, 0, outputs[node.output]))
-        by_field = list(zip(*found, strict=True))
-        for slab, result in enumerate(results):
-            rows, lows, highs, wheres = ((first[slab], second[slab]) for first, second in by_field)
-            slabs.append(_Slab(rows, lows, highs, wheres, result))
+            side_tokens, high = _rows(view, node, side, apart(side, labels[side]))
+            low_labels = apart(side, products.rows(node, side, labels_of(operand, lowest[view])))
+            tokens.append(side_tokens)
+            columns.append(((low_labels - 1) % view.shape[1]).amin(1))
+            partners.append(high.amax(1))
+            operand_places.append(apart(side, products.rows(node, side, inputs[side][operand])))
+        for number, results in enumerate(apart(None, products.results(node, 0, outputs[node.output]))):
+            slab = _Slab(
+                tokens=tuple(side[number] for side in tokens),
+                columns=tuple(side[number] for side in columns),
+                partners=tuple(side[number] for side in partners),
+                places=tuple(side[number] for side in operand_places),
+                results=results,
+            )
+            slabs.append(slab)
     return slabs
+
+
+def _combines(node: Node, labelled: Collection[Value]) -> bool:
+    return sum(value in labelled for value in set(node.inputs)) > 1 or "complex" in node.name
 
 
 def _heads_apart(labels: Sequence[Tensor], widths: Sequence[int]) -> Callable[[int | None, Tensor], Tensor]:

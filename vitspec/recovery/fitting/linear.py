@@ -1,4 +1,11 @@
-"""Read the products of one level as a single linear layer, however its rows and columns are divided among them."""
+"""Read the products of one level as a single linear layer, however its rows and columns are divided among them.
+
+A product's *level* counts the products on the way from the image to it, so separate layers for q, k and v share one. Of
+its two operands, the *activation* depends on the image, and the other is the matrix.
+
+Labels count from 1, and 0 marks an element that comes from no labelled one. Places in a view count from 0, and a
+negative one, `ABSENT`, is not filled.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

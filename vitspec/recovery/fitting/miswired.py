@@ -27,7 +27,8 @@ def measure_logits(reading: Reading, scores: Sequence[Node], stream: Sequence[in
         since = reading.spine.products(node.output.level - 1)[0].order
         line = scaling_line(ancestors(ends, since=since)) or node.location
         heads = groups * len(scores) if queries == stream[0] else stream[1] // size
-        reading.measure(Logits(line, factors[0] * factors[1] * factors[2], size, heads or 1, stream[0], stream[1]))
+        scale = factors[0] * factors[1] * factors[2]
+        reading.measure(Logits(line, scale, head_size=size, heads=heads or 1, tokens=stream[0], width=stream[1]))
 
 
 def measure_softmax(reading: Reading, scores: Sequence[Node], mixes: Sequence[Node], known: Fault) -> None:

@@ -35,18 +35,18 @@ class Rotation:
 
 
 def is_rotated(side: Operand) -> bool:
-    return not torch.equal(side.low, side.high)
+    return not torch.equal(side.columns, side.partners)
 
 
 def pair_up(query: Operand, key: Operand, location: Location | None) -> tuple[Tensor, Tensor, Tensor]:
     """Order the places in a head so that pairs lie side by side. Also return the columns of q and of k so."""
     lead = query if is_rotated(query) else key
     # Places that are not turned go last, and pair up with each other at an angle of zero.
-    still = lead.low == lead.high
-    order = (lead.low + still * (lead.high.max() + 1)).argsort(dim=1, stable=True)
+    still = lead.columns == lead.partners
+    order = (lead.columns + still * (lead.partners.max() + 1)).argsort(dim=1, stable=True)
     columns = []
     for side in (query, key):
-        low, high = (part.gather(1, order).unflatten(1, (-1, 2)) for part in (side.low, side.high))
+        low, high = (part.gather(1, order).unflatten(1, (-1, 2)) for part in (side.columns, side.partners))
         turned = low != high
         if (turned & ((low[..., :1] != low[..., 1:]) | (high[..., :1] != high[..., 1:]))).any():
             raise Faulty(faults.WrongRotation(location, faults.Rotary.PAIRINGS_DIFFER))

@@ -5,8 +5,8 @@
     result  = proj(OUTPUT(weights @ v))
 
 A name in capitals is a `Slot`, which runs the steps that the attention has in it, in the order of the table. The class
-of a row says what the step holds and computes, and recovery has one reader for each class. So a further row of a known
-class needs no other code.
+of a row says what the step holds and computes. Recovery tries each row of LOGITS and WEIGHTS by its class, so a further
+`Elementwise` row there needs no other code. In the other slots it reads each row by name.
 """
 
 import math

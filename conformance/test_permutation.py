@@ -131,8 +131,9 @@ def test_reach(parts):
     for fault in parts.faults(faults.CutOff, faults.LostPatches):
         yield fault.finding(*cut_off(fault))
     for leak in parts.respelled.leaks:
+        tokens = "The padding token changes" if leak.tokens == 1 else f"The {leak.tokens} padding tokens change"
         yield finding(
-            leak.seen,
+            f"{tokens} the result: other numbers there move an output by {leak.error:.1e}.",
             "Mask the padding as keys, and leave it out of the pooling.",
             leak.location,
             stage=parts.stage_at(leak.location),

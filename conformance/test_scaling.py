@@ -97,7 +97,8 @@ def test_softmax(parts):
         yield fault.finding(*no_softmax(fault))
     for tiled in parts.respelled.miscomputed:
         yield finding(
-            tiled.seen,
+            f"Attention over {tiled.keys} keys, taken {tiled.widest_tile} at a time, is not the softmax over all of "
+            f"them: on random queries, keys and values its result is off by {tiled.error:.0%}.",
             "Expected softmax(q·k / sqrt(d)) over all the keys.",
             tiled.location,
             stage=parts.stage_at(tiled.location),

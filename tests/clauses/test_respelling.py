@@ -141,7 +141,7 @@ def test_a_bare_exp_overflows():
 @pytest.mark.parametrize("name", models.MISCOMPUTED)
 def test_tiles_that_are_merged_wrongly_are_reported(name):
     (fault,) = untouched(models.attending(models.MISCOMPUTED[name], depth=1)).miscomputed
-    assert "17 keys, taken 4 at a time" in fault.seen and "return" in fault.location.source
+    assert (fault.keys, fault.widest_tile) == (17, 4) and "return" in fault.location.source
 
 
 @pytest.mark.parametrize("name", models.OTHER_ATTENTIONS)

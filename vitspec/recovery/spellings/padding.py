@@ -33,7 +33,8 @@ class Leak:
     """Padding that is cut off in the end, and changes the result all the same."""
 
     location: Location | None
-    seen: str
+    tokens: int  # of padding
+    error: float  # how far other numbers in them move an output
 
 
 @dataclass(frozen=True, eq=False)
@@ -354,8 +355,7 @@ def _leaks(
         return not _agree(twins[node.output].tensor, expected)
 
     culprit = next(filter(differs, touched))
-    tokens = "The padding token changes" if count == 1 else f"The {count} padding tokens change"
-    return [Leak(culprit.location, f"{tokens} the result: other numbers there move an output by {error:.1e}.")]
+    return [Leak(culprit.location, count, error)]
 
 
 def _is_a_design(pads: dict[Node, Tensor], count: int, touched: Sequence[Node], kept: dict[Value, _Kept]) -> bool:

@@ -33,7 +33,9 @@ class Miscomputed:
     """An attention whose weights are the exp of its logits, and whose result is not that of their softmax."""
 
     location: Location | None
-    seen: str
+    keys: int
+    widest_tile: int  # of keys
+    error: float  # against the softmax, on noise
 
 
 @dataclass(frozen=True)
@@ -164,11 +166,7 @@ def _counterexample(
     is_scaled = same(actual, expected * (actual * expected).sum() / expected.square().sum(), NEARLY)
     if is_scaled or not _PLAINLY_WRONG < error < math.inf:
         return []
-    seen = (
-        f"Attention over {keys} keys, taken {wiring.widest_tile} at a time, is not the softmax over all of them: "
-        f"on random queries, keys and values its result is off by {error:.0%}."
-    )
-    return [Miscomputed(computing(path)[-1].location, seen)]
+    return [Miscomputed(computing(path)[-1].location, keys, wiring.widest_tile, error)]
 
 
 def _plain_attention(wiring: Wiring, path: Sequence[Node], logits: LogitFormula) -> list[Node]:

@@ -67,7 +67,7 @@ def test_output(model):
         yield finding("The model returns no floating-point tensor.", "Return logits or features.", location)
         return
 
-    name = model.main or floats[0]
+    name = model.main if model.has_main else floats[0]
     many, single, location = of_a_batch[name], of_one_image[name], trace.outputs[name].location
     if not many.isfinite().all():
         tensor = not_finite_by_design(model)
@@ -110,7 +110,7 @@ def test_large_batch(model):
             raise NotApplicable(f"It refuses a large batch. {crash}") from None
         yield crash.finding(RUNS)
         return
-    count, single = len(large.slots), model.trace.outputs[model.main].shape
+    count, single = len(large.slots), model.main_value.shape
     if count and split_batch(large.outputs[model.main], single, count) is None:
         shape = large.outputs[model.main].shape
         seen = f"A batch of {count} gives {list(shape)}, and a batch of 1 gives {list(single)}."
@@ -140,7 +140,7 @@ def test_defaults(model, builds):
     except Crash as crash:
         yield crash.finding("The constructor's own defaults must give a model that runs.")
         return None
-    shape, usual = run.shapes.get(model.main), model.trace.outputs[model.main]
+    shape, usual = run.shapes.get(model.main), model.main_value
     if shape:
         has_other_classes = run.classes and len(shape) == 2 and shape[1] != run.classes.value
         if len(shape) != usual.ndim or has_other_classes:
@@ -154,7 +154,7 @@ def test_defaults(model, builds):
 @clause("shape.output")
 def test_class_count(model, builds):
     """A class count that the constructor itself names decides K, where the model ends in a linear head."""
-    output = model.trace.outputs[model.main]
+    output = model.main_value
     has_head = options.ends_in_a_linear_head(model.recovery)
     classes = model.built.declared.get("classes")
     if classes:

@@ -331,7 +331,8 @@ def test_history(model):
             seen, hint = "A call overwrites the tensor that the call before it has returned.", "Return a new tensor."
         else:
             continue
-        yield finding(seen + kept, hint, after.location or model.trace.outputs[model.main].location)
+        returned_at = model.main_value.location if model.has_main else model.location
+        yield finding(seen + kept, hint, after.location or returned_at)
         return None
     return Held("No result depends on earlier calls.")
 

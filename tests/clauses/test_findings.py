@@ -118,6 +118,19 @@ def test_a_slip_is_named_and_shown(name, examine_fault, edited):
     assert roots(result) == {cause}
 
 
+@pytest.mark.parametrize(
+    ("returned", "cause"),
+    [
+        ("self.head(pooled).argmax(-1)", "shape.output"),
+        ("self.head(pooled) > 0", "shape.output"),
+        ("self.head.bias.expand(len(x), -1)", "permutation.reach"),
+        ("torch.zeros(len(x), len(self.head.bias))", "permutation.reach"),
+    ],
+)
+def test_every_rule_copes_with_a_model_that_has_no_main_output(returned, cause, examine, edited):
+    assert examine(edited("self.head(pooled)", returned), examples=1).cause == cause
+
+
 def test_consequences_are_folded_under_the_cause(examine, edited):
     result = examine(edited(SCALE, "scores"))
     assert check_of(result, "scaling.attention").location.module == "layers.0.mixer"

@@ -12,7 +12,7 @@ from vitspec.measuring.long_sequence import long_reading
 from vitspec.measuring.verification import ReplayedCall, errors_against_replay
 from vitspec.recovery.walk import recover
 from vitspec.tracing import numbering
-from vitspec.tracing.drawn_weights import Overlapping, cast, draw
+from vitspec.tracing.drawn_weights import cast, draw
 from vitspec.tracing.graph import Released, run_path
 
 LARGE = {"image_size": 40, "patch_size": 4, "dim": 384, "heads": 4, "depth": 2, "num_classes": 10}
@@ -143,7 +143,7 @@ def test_overlapping_matrices_differ_and_share_their_memory():
     tensors = {str(number): torch.zeros(256, 512) for number in range(40)}
     weights = draw(tensors, tensors, 0, overlapping=True)
     rows = torch.cat(list(weights.values()))
-    assert isinstance(weights, Overlapping) and len(rows.unique(dim=0)) == len(rows)
+    assert weights.overlap and len(rows.unique(dim=0)) == len(rows)
     starts = [one.data_ptr() for one in weights.values()]
     assert max(starts) - min(starts) < 3 * weights["0"].nbytes
     assert all(torch.equal(one.double(), weights[name]) for name, one in cast(weights, torch.float32).items())

@@ -18,9 +18,6 @@ from vitspec.measuring.outline import outline
 FILES = {path.name: ast.parse(path.read_text("utf-8")) for path in sorted(SUITE.glob("test_*.py"))}
 GIVEN = {"model", "parts", "builds", "likeness"}
 CHANGING = {"append", "extend", "insert", "remove", "pop", "clear", "update", "setdefault", "add", "discard", "sort"}
-# A plain dict, which only the reading of the rules below keeps from being written to. The runner tells weights that
-# share memory by their class, so a read-only view cannot stand in for them.
-PLAIN = {"model": {"weights"}}
 
 
 def imports(tree):
@@ -111,7 +108,15 @@ def test_no_attribute_is_a_container_that_a_rule_could_change(given, name):
         value = getattr(given[name], attribute)
         if isinstance(value, list | dict | set) and value is getattr(given[name], attribute):  # and no fresh copy
             shared.add(attribute)
-    assert shared <= PLAIN.get(name, set())
+    assert not shared
+
+
+def test_the_drawn_weights_take_no_new_entry(given):
+    weights = given["model"].weights
+    name = next(iter(weights))
+    with pytest.raises(TypeError):
+        weights[name] = None
+    assert (weights | {name: None})[name] is None and weights[name] is not None
 
 
 def test_a_likeness_can_still_be_sent_to_a_worker(given):

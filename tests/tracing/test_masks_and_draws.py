@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from vitspec.numerics import noise, same
-from vitspec.tracing.drawn_weights import Overlapping, cast, draw
+from vitspec.tracing.drawn_weights import cast, draw
 from vitspec.tracing.draws import returned_draws
 from vitspec.tracing.graph import Scope
 from vitspec.tracing.masks import random_draws, steering
@@ -79,6 +79,6 @@ def test_overlapping_matrices_share_memory_and_differ():
     own = {"first": torch.zeros(256, 256), "second": torch.zeros(256, 256)}
     drawn = draw(own, set(own), seed=0, overlapping=True)
     narrow = cast(drawn, torch.float32)
-    assert isinstance(narrow, Overlapping) and torch.equal(narrow["second"].double(), drawn["second"])
+    assert narrow.overlap and torch.equal(narrow["second"].double(), drawn["second"])
     assert 0 < drawn["second"].data_ptr() - drawn["first"].data_ptr() < drawn["first"].nbytes
     assert (drawn["first"] != drawn["second"]).all()

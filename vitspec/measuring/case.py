@@ -31,7 +31,7 @@ from vitspec.reference.parts import ChainSpec, PartSpec, mapped
 from vitspec.results import Facts, Finding, Location, size_in_words
 from vitspec.rules import Rules, corrections, deviations, finding_for, load_rules
 from vitspec.running.runner import Run, Runner, Session
-from vitspec.tracing.drawn_weights import Overlapping, Weights, cast, copied
+from vitspec.tracing.drawn_weights import DrawnWeights, cast, copied
 from vitspec.tracing.draws import RecordedDraw, returned_draws
 from vitspec.tracing.first_image import first_image
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
@@ -164,7 +164,7 @@ class ModelCase:
         self._studies.clear()
 
     @cached_property
-    def weights(self) -> Weights:
+    def weights(self) -> DrawnWeights:
         """The drawn weights that most runs swap in.
 
         A ReLU at the end, as in a depth head, may be off everywhere. Such a draw shows nothing, so it is redrawn.
@@ -177,9 +177,9 @@ class ModelCase:
                 if all(output.any() for output in outputs.values()):
                     break
                 weights = self.draw(10_000 * attempt)
-        return weights | dict(self.fixed_weights) if self.fixed_weights else weights
+        return weights | self.fixed_weights if self.fixed_weights else weights
 
-    def draw(self, salt: int = 0) -> Weights:
+    def draw(self, salt: int = 0) -> DrawnWeights:
         """Draw fresh weights. Each salt gives others."""
         return self.contents.draw(self.seed + salt, overlapping=not self.is_small)
 
@@ -227,7 +227,7 @@ class ModelCase:
         """Open a session of the runner. Whatever the model raises inside becomes a Crash that says `run.when`."""
         if run.dtype is torch.float64 and len(run.images) == 1 and self.crash_alone:
             raise Unverified("The model does not run on a single image.", self.crash_alone.location, "shape.output")
-        if isinstance(run.weights, Overlapping) and self.changes_weights(run.train):
+        if isinstance(run.weights, DrawnWeights) and run.weights.overlap and self.changes_weights(run.train):
             run = replace(run, weights=copied(cast(run.weights, run.dtype or torch.float64)))
         if run.draws is None:
             run = replace(run, draws=self.draws)
@@ -292,9 +292,21 @@ class ModelCase:
         return trace
 
     @cached_property
-    def main(self) -> str | None:
-        """The name of the output that holds the logits or the features."""
-        return main_output(self.trace)
+    def main(self) -> str:
+        """The name of the output that holds the logits or the features. Raises Unverified if there is none."""
+        name = main_output(self.trace)
+        if name is None:
+            raise Unverified("No floating-point output depends on the image.", None, "permutation.reach")
+        return name
+
+    @property
+    def has_main(self) -> bool:
+        return main_output(self.trace) is not None
+
+    @property
+    def main_value(self) -> Value:
+        """The main output in the trace of one image."""
+        return self.trace.outputs[self.main]
 
     @cached_property
     def scope(self) -> Scope:

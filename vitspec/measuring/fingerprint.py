@@ -21,7 +21,7 @@ from vitspec.recovery.facts import default_facts, facts_of, site_of
 from vitspec.recovery.part import Part
 from vitspec.recovery.wording import is_computed
 from vitspec.results import Facts, Location
-from vitspec.tracing.drawn_weights import MATRIX_GAIN, Overlapping, draw_like
+from vitspec.tracing.drawn_weights import MATRIX_GAIN, draw_like
 from vitspec.tracing.graph import ancestors
 from vitspec.tracing.replay import replay
 
@@ -121,7 +121,7 @@ def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
         exists = source.pieces or source.fixed is not None
         if exists and source.names.isdisjoint(saved) and not role.endswith(".kept"):
             # Of a tensor that trains and is not saved, a lock holds the signature on a draw without overlaps.
-            overlaps = isinstance(model.weights, Overlapping) and source.names & model.contents.trainable
+            overlaps = model.weights.overlap and source.names & model.contents.trainable
             weights = plain_draw() if overlaps else model.weights
             yield f"tables.{role}", table_signature(source.read(weights))
 

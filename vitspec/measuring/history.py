@@ -181,15 +181,17 @@ def _after(model: ModelCase, history: History, then: Callable[[Session], Later])
     Return what `then` gives, whether it has changed the earlier call's outputs, and the attributes which that call set.
     If the history loads weights, the earlier call runs on others, and the usual ones are loaded after it.
     """
-    module, weights, state = model.built.model, model.weights, None
+    module, state = model.built.model, None
+    weights: Mapping[str, Tensor] = model.weights
     if history.loads_weights:
         with model.session(replace(history.earlier, when="when it is saved", train=False)):
             state = module.state_dict()
             saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
-        other, weights = model.draw(OTHER_WEIGHTS), dict(weights)
+        other, loadable = model.draw(OTHER_WEIGHTS), {}
         for name, tensor in model.contents.tensors.items():
             if id(tensor) in saved:  # only what a checkpoint holds can be loaded again
-                weights[name] = other[name]
+                loadable[name] = other[name]
+        weights = {**weights, **loadable}
     earlier = replace(history.earlier, when=f"after {history.words}", weights=weights)
     with _on_copies(model, earlier, history.loads_weights) as session:
         before = _attributes(model)

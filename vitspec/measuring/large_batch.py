@@ -158,7 +158,7 @@ class _Trend:
             return False
         if run.calls != self.calls_at(count) or main not in run.shapes:
             return False
-        return run.shapes[main].numel() == count * self.model.trace.outputs[main].numel()
+        return run.shapes[main].numel() == count * self.model.main_value.numel()
 
 
 def _largest_within(model: ModelCase, seconds: float, memory_share: float) -> int | None:

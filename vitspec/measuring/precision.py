@@ -21,7 +21,7 @@ from vitspec.outcome import Crash
 from vitspec.results import Location
 from vitspec.running.runner import Run, Session
 from vitspec.torch_private import Mode, Operator, base_name, written_by
-from vitspec.tracing.drawn_weights import Weights
+from vitspec.tracing.drawn_weights import DrawnWeights
 from vitspec.tracing.graph import substitute
 from vitspec.tracing.watcher import first_result, not_finite, noticing
 
@@ -165,7 +165,7 @@ class _ProductsInFloat32(Mode):
         return substitute(result, lambda tensor: tensor.to(dtype), Tensor)
 
 
-def _mixed(model: ModelCase, dtype: torch.dtype | None, when: str, weights: Weights) -> Run:
+def _mixed(model: ModelCase, dtype: torch.dtype | None, when: str, weights: DrawnWeights) -> Run:
     return Run(model.images(model.batch), when, weights, torch.float32, autocast=dtype, device=model.settings.device)
 
 
@@ -243,11 +243,11 @@ def autocast_departs_at(model: ModelCase) -> Location | None:
     return model.trace.downcast_at
 
 
-def _with_large_logits(model: ModelCase, weights: Weights) -> Run:
+def _with_large_logits(model: ModelCase, weights: DrawnWeights) -> Run:
     return replace(_mixed(model, torch.float16, "under float16 autocast", weights), grad=False)
 
 
-def _sharpened(model: ModelCase) -> Weights:
+def _sharpened(model: ModelCase) -> DrawnWeights:
     """Return the drawn weights, with the elements that make queries and keys scaled up."""
     factors: dict[str, Tensor] = {}
     for role, source in model.recovery.weights.items():

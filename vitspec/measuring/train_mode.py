@@ -163,7 +163,7 @@ def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, .
 
     A model may return more in train mode, such as each of two heads. Then one of them, or a mean, is eval's output.
     """
-    expected = model.study(batch).outputs
+    main, expected = model.main, model.study(batch).outputs
     is_alike = list(means) == list(expected)
     errors: list[float] = []
     compared: list[str] = []
@@ -174,12 +174,12 @@ def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, .
             if split is not None and (key == name or not is_alike):
                 candidates[key] = split
         if not candidates:
-            if is_alike or name == model.main:
+            if is_alike or name == main:
                 raise Unverified("In train mode the model returns other outputs than in eval mode.")
             continue
         error, keys = _closest_mean(candidates, rows)
         # A further output of eval's, such as its features, need not be among them.
-        if error <= TOLERANCE or name in means or name == model.main:
+        if error <= TOLERANCE or name in means or name == main:
             errors.append(error)
             compared += keys
     return max(errors), tuple(dict.fromkeys(compared))

@@ -19,7 +19,6 @@ from vitspec.reference.assembly import AssembledViT
 from vitspec.results import AttentionMaps, Location, StageReport
 from vitspec.running.runner import Run
 from vitspec.tolerances import TOLERANCE, UNMOVED
-from vitspec.tracing.drawn_weights import Weights
 from vitspec.tracing.graph import Kind, Trace, Value
 from vitspec.workers.memory import return_free_pages
 
@@ -53,7 +52,7 @@ class Remainders:
     set is ever held. What is left at the end is the error.
     """
 
-    def __init__(self, gradients: Outputs, weights: Weights) -> None:
+    def __init__(self, gradients: Outputs, weights: Mapping[str, Tensor]) -> None:
         """Start from the model's `gradients` on `weights`. They are changed in place."""
         self._left, self._weights = gradients, weights
         self._order: list[str] = []
@@ -160,7 +159,7 @@ def _moving(gradients: Outputs) -> frozenset[str]:
 
 
 def _compare_stages(
-    model: ModelCase, weights: Weights, image: Tensor, expected: Outputs
+    model: ModelCase, weights: Mapping[str, Tensor], image: Tensor, expected: Outputs
 ) -> tuple[list[StageReport], AttentionMaps | None]:
     """Hold each stage of one image against the reference's. Return the first attention weights that differ, too."""
     views = model.recovery.stages
@@ -199,7 +198,11 @@ def bound_outputs(bindings: Mapping[str, Binding], stages: Mapping[str, Tensor])
 
 
 def errors_against_replay(
-    trace: Trace, calls: Sequence[ReplayedCall], weights: Weights, gradients: Outputs, in_turn: bool = False
+    trace: Trace,
+    calls: Sequence[ReplayedCall],
+    weights: Mapping[str, Tensor],
+    gradients: Outputs,
+    in_turn: bool = False,
 ) -> dict[str, float] | None:
     """Compare the model's `gradients`, summed over `calls`, with those that a replay of its trace gives to `weights`.
 
@@ -311,7 +314,7 @@ def _random_directions(model: ModelCase, count: int) -> Outputs:
 
 
 def _gradient_pass(
-    model: ModelCase, weights: Weights, images: Tensor, directions: Outputs
+    model: ModelCase, weights: Mapping[str, Tensor], images: Tensor, directions: Outputs
 ) -> tuple[Outputs, Outputs, Crash | None]:
     """Return the model's outputs, the gradients of their projection on `directions`, and any crash on the way back."""
     given = images.clone().requires_grad_()

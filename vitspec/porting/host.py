@@ -186,7 +186,7 @@ class Host:
         return {name: tensor.detach().cpu() for name, tensor in self.case.contents.tensors.items()}
 
     def draw(self, seed: int) -> Weights:
-        return self.case.contents.draw(seed)
+        return dict(self.case.contents.draw(seed))
 
     def loaded(self, state: State, what: str) -> Weights:
         weights = loading.loaded(self.case.contents, state, what)

@@ -1,9 +1,8 @@
 """Draw the weights that are swapped into a model. Among its initial ones, zeros would hide whole branches."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,32 +31,48 @@ class _Window:
         return torch.frombuffer(memory, dtype=pool.dtype).view(self.shape)
 
 
-class Overlapping(Weights):
-    """Weights whose large matrices are windows on a few pools of random numbers, each a little further on.
+class DrawnWeights(Mapping[str, Tensor]):
+    """Weights by name. All the rules share them, so no entry can be set: `weights | changed` gives new ones.
 
-    No two hold the same number in the same place, and a model of any depth takes the memory and the drawing of a
-    few. They are for reading only: a write to one would change the others.
+    The large matrices may be windows on a few pools of random numbers, each a little further on. No two hold the same
+    number in the same place, and a model of any depth takes the memory and the drawing of a few.
     """
 
     def __init__(self, others: Mapping[str, Tensor], windows: Mapping[str, _Window], pools: Mapping[float, Tensor]):
-        super().__init__(others)
+        self._tensors = dict(others)
         for name, window in windows.items():
-            self[name] = window.of(pools)
+            self._tensors[name] = window.of(pools)
         self._windows, self._pools = windows, pools
 
-    def cast(self, dtype: torch.dtype) -> "Overlapping":
-        others = cast({name: tensor for name, tensor in self.items() if name not in self._windows}, dtype)
-        return Overlapping(others, self._windows, {bound: pool.to(dtype) for bound, pool in self._pools.items()})
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
 
-    def __or__(self, changed: Any) -> "Overlapping":  # type: ignore[override]
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __or__(self, changed: Mapping[str, Tensor]) -> "DrawnWeights":
         windows = {name: window for name, window in self._windows.items() if name not in changed}
-        return Overlapping({**self, **changed}, windows, self._pools)
+        return DrawnWeights({**self._tensors, **changed}, windows, self._pools)
+
+    @property
+    def overlap(self) -> bool:
+        """Whether matrices were drawn from pools, so that a write to one may change the others."""
+        return bool(self._pools)
+
+    def cast(self, dtype: torch.dtype) -> "DrawnWeights":
+        others = cast({name: tensor for name, tensor in self.items() if name not in self._windows}, dtype)
+        return DrawnWeights(others, self._windows, {bound: pool.to(dtype) for bound, pool in self._pools.items()})
 
 
-def draw(tensors: Mapping[str, Tensor], trainable: Collection[str], seed: int, overlapping: bool = False) -> Weights:
+def draw(
+    tensors: Mapping[str, Tensor], trainable: Collection[str], seed: int, overlapping: bool = False
+) -> DrawnWeights:
     """Draw fresh float64 values for the `trainable` tensors, and copy the rest.
 
-    With `overlapping`, the large matrices share their memory: see `Overlapping`.
+    With `overlapping`, the large matrices share their memory.
     """
     generator = torch.Generator().manual_seed(seed)
     windows: dict[str, _Window] = {}
@@ -69,13 +84,11 @@ def draw(tensors: Mapping[str, Tensor], trainable: Collection[str], seed: int, o
             windows[name] = _Window(_bound(tensor), len(windows) * _STEP, tensor.shape)
         else:
             others[name] = draw_like(tensor.detach(), generator)
-    if not windows:
-        return others
     lengths: dict[float, int] = defaultdict(int)
     for window in windows.values():
         lengths[window.bound] = max(lengths[window.bound], window.start + window.shape.numel())
     pools = {bound: _uniform((length,), generator).mul_(bound).double() for bound, length in lengths.items()}
-    return Overlapping(others, windows, pools)
+    return DrawnWeights(others, windows, pools)
 
 
 def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -89,9 +102,9 @@ def draw_like(like: Tensor, generator: torch.Generator) -> Tensor:
     return (uniform.sign() * low + (high - low) * uniform).double()
 
 
-def cast(weights: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
+def cast(weights: Mapping[str, Tensor], dtype: torch.dtype) -> Mapping[str, Tensor]:
     """Return the weights on the CPU, with those in floating point in `dtype`."""
-    if isinstance(weights, Overlapping):
+    if isinstance(weights, DrawnWeights):
         return weights.cast(dtype)
     return {name: _cast(tensor, dtype) for name, tensor in weights.items()}
 

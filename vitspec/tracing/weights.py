@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from vitspec.frameworks.translation import Translation
-from vitspec.tracing.drawn_weights import Weights, cast, draw
+from vitspec.tracing.drawn_weights import DrawnWeights, Weights, cast, draw
 from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.recorder import record
 
@@ -65,9 +65,9 @@ class ModelContents:
 
     def own(self, dtype: torch.dtype = torch.float64) -> Weights:
         """Return the model's present tensors on the CPU, in `dtype`. They may share the model's memory."""
-        return cast({name: tensor.detach() for name, tensor in self.tensors.items()}, dtype)
+        return dict(cast({name: tensor.detach() for name, tensor in self.tensors.items()}, dtype))
 
-    def draw(self, seed: int, overlapping: bool = False) -> Weights:
+    def draw(self, seed: int, overlapping: bool = False) -> DrawnWeights:
         """Draw float64 weights that can be swapped in for the model's own."""
         return draw(self.tensors, self.trainable, seed, overlapping)
 

@@ -30,6 +30,12 @@ __all__ = ["tomllib"]
 # pytest 8.4 added a flag for this; the variable works in every version.
 NO_PLUGIN_AUTOLOAD = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 
+# torch tells of these only in the words of a RuntimeError or an AssertionError.
+NO_KERNEL = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*on CPU|no rule registered for HOP")
+NO_CUDA = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA GPUs|CUDA driver|'CUDA' backend")
+NO_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|CUDA out of memory")
+FORKED_CUDA = re.compile(r"re-initialize CUDA in forked subprocess")
+
 # How faulthandler words a stack. It writes in ASCII, with escapes for the other characters of a file's name.
 _DUMPED_THREAD = "Current thread 0x"
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

@@ -1,6 +1,5 @@
 """One model at one size. Each run and each trace is made once, and shared by all the clauses."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from vitspec.compat import NO_KERNEL
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line
 from vitspec.frameworks.translation import Untranslated
@@ -46,8 +46,6 @@ PIXEL_RANGES: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda normal: normal.sigmoid().float().double(),  # like the noise itself, these are exact in float32
     lambda normal: (255 * normal.sigmoid()).float().double(),
 )
-# torch tells of a missing kernel only in words.
-_NOT_IN_TORCH = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*on CPU|no rule registered for HOP")
 
 Study = TypeVar("Study")
 
@@ -241,7 +239,7 @@ class ModelCase:
             raise
         except Exception as error:
             crash = Crash(error, when, self.built.call)
-            if _NOT_IN_TORCH.search(str(error)) and not crash.is_refusal:
+            if NO_KERNEL.search(str(error)) and not crash.is_refusal:
                 raise Unsupported(f"torch cannot run the model {when}: {one_line(error)}", crash.location) from None
             raise crash from None
 

@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import signal
 import threading
 import time
@@ -15,7 +14,7 @@ from types import FrameType
 import numpy as np
 import torch
 
-from vitspec.compat import default_device
+from vitspec.compat import FORKED_CUDA, NO_CUDA, NO_MEMORY, default_device
 from vitspec.config.settings import Settings
 from vitspec.errors import OverLimit, VitspecError, one_line
 from vitspec.guarding.hooks import watched
@@ -27,9 +26,6 @@ from vitspec.workers.child import announced
 from vitspec.workers.modes import without_debug_modes
 from vitspec.workers.stops import GUARD_SCRIPTS, SMALLER_MODEL, out_of_time
 
-_NO_CUDA = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA GPUs|CUDA driver|'CUDA' backend")
-_NO_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|CUDA out of memory")
-_FORKED_CUDA = re.compile(r"re-initialize CUDA in forked subprocess")
 _AGAIN = 1.0  # seconds between alarms, since a bare `except:` can swallow one
 
 
@@ -69,17 +65,17 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
         raise VitspecError(f"{subject} called sys.exit({error.code!r}){where(error)}. {GUARD_SCRIPTS}") from None
     except (AssertionError, RuntimeError, MemoryError) as error:
         # None of these is a fault in the model's mathematics, so none may end as a failed clause.
-        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        if isinstance(error, MemoryError) or NO_MEMORY.search(str(error)):
             raise OverLimit(
                 f"{subject} asks for more memory than this machine can give{where(error)} "
                 f"({shorten(one_line(error), 160)}). {SMALLER_MODEL}"
             ) from None
-        if _FORKED_CUDA.search(str(error)):
+        if FORKED_CUDA.search(str(error)):
             raise VitspecError(
                 f"{subject} asks for CUDA{where(error)}, which cannot start in a forked process once its parent has "
                 "looked for a GPU. Add --vit-in-process."
             ) from None
-        if _NO_CUDA.search(str(error)) and not torch.cuda.is_available():
+        if NO_CUDA.search(str(error)) and not torch.cuda.is_available():
             raise VitspecError(
                 f"{subject} asks for CUDA{where(error)}, which this machine lacks ({shorten(one_line(error), 80)}). "
                 "Remove the hard-coded .cuda() or device, and make new tensors on the input's device."

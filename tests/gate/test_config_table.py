@@ -11,7 +11,7 @@ from vitspec.config.plan import RunPlan
 from vitspec.config.project import load_project
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.implementations.finding.registries import expand
+from vitspec.implementations.finding.names import expand
 
 FULL = """
 [tool.vitspec]

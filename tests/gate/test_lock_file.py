@@ -14,7 +14,7 @@ from vitspec.config.project import load_project
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
 from vitspec.folding import fold_blocks, unfold_blocks
-from vitspec.implementations.finding.registries import expand
+from vitspec.implementations.finding.names import expand
 
 FACTS = {"norm_eps": 1e-6, "blocks.2.mlp.activation": "relu"} | {f"blocks.{index}.attn.heads": 3 for index in range(12)}
 

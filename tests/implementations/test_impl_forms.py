@@ -144,7 +144,7 @@ def test_a_large_model_of_one_size_is_built_once():
 def test_expanding_needs_no_torch_and_loading_no_dynamo():
     code = """
 import sys
-from vitspec.implementations.finding.registries import expand
+from vitspec.implementations.finding.names import expand
 assert expand("mypkg.vit") == ["mypkg.vit"] and "torch" not in sys.modules
 from vitspec.config.settings import Settings
 from vitspec.implementations.loading import load

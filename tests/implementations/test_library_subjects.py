@@ -8,7 +8,8 @@ import transformers
 from vitspec.checkpoints.reading import read_published
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.implementations.finding.registries import expand, look_up
+from vitspec.implementations.finding.names import expand
+from vitspec.implementations.finding.registries import look_up
 from vitspec.implementations.loading import load
 from vitspec.tracing.outputs import tensors
 

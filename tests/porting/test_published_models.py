@@ -16,7 +16,8 @@ from vitspec.checkpoints.sets import Checkpoint
 from vitspec.config.project import load_project
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
-from vitspec.implementations.finding.registries import expand, look_up
+from vitspec.implementations.finding.names import expand
+from vitspec.implementations.finding.registries import look_up
 from vitspec.implementations.loading import load
 from vitspec.judging.matching import Pattern, judged
 from vitspec.judging.run import LOCKED, SuiteRun

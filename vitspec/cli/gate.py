@@ -103,7 +103,7 @@ def _fingerprint_and_caveats(run: "SuiteRun") -> tuple[Facts, tuple[str, ...]]:
 
 
 def _jobs(plan: RunPlan) -> list[Job]:
-    from vitspec.implementations.finding.registries import expand
+    from vitspec.implementations.finding.names import expand
 
     return plan.jobs(expand)
 

@@ -8,7 +8,7 @@ from vitspec.checkpoints.formats import file_at, shards_of
 from vitspec.destinations import check_checkpoint_path, is_checkpoint_name, named_files
 from vitspec.errors import VitspecError
 from vitspec.files import write_whole
-from vitspec.implementations.finding.registries import repository_of
+from vitspec.implementations.finding.names import repository_of
 from vitspec.porting.messages import Request
 
 Files = Mapping[Path, bytes]

@@ -92,7 +92,7 @@ def on_own_weights(
         # A shift is told by itself, and would hide what else is wrong in its part.
         parts = _by_part(a, with_shifts_undone(b, found), images, (ours, theirs), stages, errors, changed)
     else:
-        parts = _Parts(dict.fromkeys(known, PartResult(Level.SAME, 0)), set(), unmatched(errors))
+        parts = _Parts(dict.fromkeys(known, PartResult(Level.SAME, 0.0)), set(), unmatched(errors))
 
     found = differences(pair, [path for path in changed if parts.makes_up_for(path)])
     deciding = (Effect.SHIFT, Effect.OUTPUT, Effect.STRUCTURE)

@@ -32,7 +32,7 @@ class SharedRun:
 
     @cached_property
     def jobs(self) -> list[Job]:
-        from vitspec.implementations.finding.registries import expand
+        from vitspec.implementations.finding.names import expand
 
         return self.plan.jobs(expand)
 

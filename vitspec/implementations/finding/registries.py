@@ -1,34 +1,33 @@
-"""The `timm:`, `torchvision:` and `hf:` forms of `--impl`: the only code that knows a library by name.
+"""The `timm:`, `torchvision:` and `hf:` forms of `--impl`. Only this and names.py know a library by name."""
 
-Torch is imported late here, because the plugin expands wildcards before it knows that anything will run.
-"""
-
-import importlib
 import inspect
-import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from glob import glob
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Any
 
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+
 from vitspec.compat import config_base, dtype_keyword
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, suggestion
+from vitspec.implementations.arguments.introspection import of_callable, towers_of
 from vitspec.implementations.arguments.signature import REQUIRED, ArgumentSlot, ConstructorSignature
-from vitspec.implementations.finding.repositories import Repository, in_folder, in_folder_or_on_hub, on_hub
+from vitspec.implementations.finding.names import is_timm_pattern, library, repository_of, timm_matches
+from vitspec.implementations.finding.repositories import Repository, in_folder_or_on_hub
 from vitspec.implementations.running.remote_code import remote_code_refused, without_code
 from vitspec.naming import some
-from vitspec.workers.preloading import shelving
+from vitspec.running.guard import guarded
+from vitspec.workers.child import unhurried
 
 _DEPTH_ENTRIES = ("out_features", "out_indices", "stage_names")  # of a hub's config; they name the last block
 _LABEL_ENTRIES = ("id2label", "label2id")  # they name each class
 _WIDTHS = ("embed_dim", "num_heads")
-_TIMM_SOURCES = {"hf-hub": on_hub, "hf_hub": on_hub, "local-dir": in_folder}  # as timm.create_model spells them
 
 
 @dataclass(frozen=True)
@@ -41,72 +40,21 @@ class Entry:
     caveats: tuple[str, ...] = ()  # how the model differs from what its repository describes
 
 
-def expand(impl: str) -> list[str]:
-    """Return the names that a wildcard matches, among files or among timm's models. Any other name stays as it is."""
-    source, colon, rest = impl.partition(":")
-    if "*" in source and not os.path.exists(source):  # as pyproject.toml has it, where no shell expands it
-        files = sorted(filter(os.path.isfile, glob(source, recursive=True)))
-        if not files:
-            raise VitspecError(f"No file matches {source}. Paths start from {os.getcwd()}.")
-        return [f"{Path(file).as_posix()}{colon}{rest}" for file in files]
-    if source == "timm" and _is_timm_pattern(rest):
-        with shelving():
-            return [f"timm:{name}" for name in _timm_matches(rest)]
-    return [impl]
-
-
-def repository_of(impl: str) -> Repository | None:
-    """Return the folder or the Hub's repository that an implementation's name points to, if any. Nothing is fetched."""
-    registry, _, name = impl.partition(":")
-    source, _, place = name.partition(":")
-    if registry == "timm" and source in _TIMM_SOURCES:
-        return _TIMM_SOURCES[source](impl, place)
-    if impl.startswith("hf:"):
-        return in_folder_or_on_hub(impl, name)
-    return None
-
-
 def look_up(impl: str, settings: Settings) -> Entry | None:
     """Find a model in the registry that `impl` begins with. Return None if it begins with none."""
     registry, colon, name = impl.partition(":")
     finders = {"timm": _timm_entry, "torchvision": _torchvision_entry, "hf": _transformers_entry}
     if not colon or registry not in finders:
         return None
-    from vitspec.workers.child import unhurried
-
     with unhurried(f"looking up {impl}", importing=True):
         return finders[registry](name, settings)
 
 
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise VitspecError(
-            f"{name} cannot be imported ({one_line(error)}). Run: pip install 'vitspec[{name}]'"
-        ) from None
-
-
-def _is_timm_pattern(name: str) -> bool:
-    """Tell whether a name has a wildcard. After a source, as in `local-dir:runs/[old]`, it is part of a path."""
-    return ":" not in name and not set("*?[").isdisjoint(name)
-
-
-def _timm_matches(pattern: str) -> list[str]:
-    """Return the architectures that match a pattern; with the tags of their weights, if the pattern has a dot."""
-    has_tag = "." in pattern
-    names: list[str] = _library("timm").list_models(pattern, include_tags=has_tag)
-    if not names:
-        call = "timm.list_models(include_tags=True)" if has_tag else "timm.list_models()"
-        raise VitspecError(f"No timm model matches {pattern!r}. `{call}` gives the names.")
-    return names
-
-
 def _registered_in_timm(name: str) -> str:
     """Return the one architecture, with or without a tag, that a name or a pattern stands for."""
-    timm = _library("timm")
-    if _is_timm_pattern(name):
-        matches = _timm_matches(name)
+    timm = library("timm")
+    if is_timm_pattern(name):
+        matches = timm_matches(name)
         if len(matches) > 1:
             raise VitspecError(
                 f"timm:{name} matches {len(matches)} models, and one is needed here: {some(matches)}. Name one of them."
@@ -128,7 +76,7 @@ def _registered_in_timm(name: str) -> str:
 
 def _timm_entry(name: str, settings: Settings) -> Entry:
     """Describe a call of `timm.create_model`, whose arguments default to what the named model is built with."""
-    timm = _library("timm")
+    timm = library("timm")
     repository = repository_of(f"timm:{name}")
     if repository is None:
         name = _registered_in_timm(name)
@@ -145,7 +93,7 @@ def _timm_entry(name: str, settings: Settings) -> Entry:
 
 
 def _check_saved_by_timm(name: str, repository: Repository) -> None:
-    timm = _library("timm")
+    timm = library("timm")
     architecture = repository.config().get("architecture")
     if not isinstance(architecture, str):
         raise VitspecError(
@@ -158,8 +106,6 @@ def _check_saved_by_timm(name: str, repository: Repository) -> None:
 
 def _timm_arguments(model: Any, received: dict[str, Any]) -> dict[str, ArgumentSlot]:
     """Return the arguments of a timm model's class that may be changed, with the values it received as defaults."""
-    from vitspec.implementations.arguments.introspection import of_callable
-
     if isinstance(received.get("embed_dim"), list) and isinstance(getattr(model, "embed_dim", None), int):
         # The constructor had already made a list of it, one for each stage.
         received = received | {"embed_dim": model.embed_dim}
@@ -188,9 +134,7 @@ def _fixed_by_stem(embedding: Any) -> tuple[str, ...]:
 
 
 def _torchvision_entry(name: str, settings: Settings) -> Entry:
-    from vitspec.implementations.arguments.introspection import of_callable
-
-    models = _library("torchvision").models
+    models = library("torchvision").models
     if name.lower() not in models.list_models():
         advice = suggestion(name, models.list_models()) or " `torchvision.models.list_models()` gives the names."
         raise VitspecError(f"torchvision has no model named {name!r}.{advice}")
@@ -211,11 +155,6 @@ def _sketch(create: Callable[[], Any], impl: str, settings: Settings) -> tuple[A
     A library's factory keeps those to itself. So they are read from the constructor's frame, at the moment when it sets
     its first submodule.
     """
-    import torch
-    from torch.nn.modules.module import register_module_module_registration_hook
-
-    from vitspec.running.guard import guarded
-
     received: dict[int, dict[str, Any]] = {}
 
     def note(module: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
@@ -251,9 +190,7 @@ def _constructors_locals(module: object, frame: FrameType | None) -> dict[str, A
 
 def _transformers_entry(name: str, settings: Settings) -> Entry:
     """Describe the class of transformers that a repository's config names. The repository's own code is never run."""
-    from vitspec.implementations.arguments.introspection import of_callable
-
-    transformers = _library("transformers")
+    transformers = library("transformers")
     repository = in_folder_or_on_hub(f"hf:{name}", name)
     saved, removed = without_code(_saved_config(name, repository))
     saved, quantisation = _without_quantisation(saved)
@@ -286,7 +223,7 @@ def _saved_config(name: str, repository: Repository) -> dict[str, Any]:
         raise VitspecError(f"hf:{name} was saved by timm. Write timm:{source}:{name}.")
     at_revision = {"revision": repository.revision} if repository.revision else {}
     try:
-        saved, _ = config_base(_library("transformers")).get_config_dict(str(repository.place), **at_revision)
+        saved, _ = config_base(library("transformers")).get_config_dict(str(repository.place), **at_revision)
     except (OSError, ValueError) as error:
         raise VitspecError(f"Cannot read the config of hf:{name}: {one_line(error)}") from None
     return saved
@@ -296,8 +233,6 @@ def _starting_from_saved(
     config: ConstructorSignature, config_class: Any, saved: dict[str, Any], name: str, repository: Repository
 ) -> ConstructorSignature:
     """Make the signature of a config class start from the saved entries, in place of the class's defaults."""
-    from vitspec.implementations.arguments.introspection import towers_of
-
     try:
         with remote_code_refused():
             saved_config = config_class(**saved)
@@ -361,14 +296,12 @@ def _caveats(impl: str, kind: type, removed: Mapping[str, Any]) -> list[str]:
 
 def pretrained_files(model: Any, arguments: Mapping[str, Any]) -> dict[str, bytes]:
     """Return the files that `save_pretrained` writes, the config last, once `from_pretrained` has read them back."""
-    import torch
-
     state = model.state_dict()
     kind = type(model)
     parameters = inspect.signature(kind).parameters
     own = {key: value for key, value in arguments.items() if key in parameters and key != "config"}
     widest = torch.float64 if model.dtype is torch.float64 else torch.float32
-    precision = {dtype_keyword(_library("transformers")): widest}
+    precision = {dtype_keyword(library("transformers")): widest}
     with TemporaryDirectory(prefix="vitspec-") as folder:
         try:
             model.save_pretrained(folder, max_shard_size="1000GB")

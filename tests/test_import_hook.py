@@ -23,11 +23,12 @@ with install_import_hook(["vitspec"], "beartype.beartype"):
         if not module.name.startswith(("vitspec.__main__", *absent)):
             import_module(module.name)
 
-    from tests.models.families import shifted
+    from tests.models.families import recent, shifted
     from tests.models.variants import Variant
 
     vitspec.assert_conforms("vitspec:ViT", examples=1, in_process=True)
-    vitspec.assert_conforms(shifted.__file__, examples=1, in_process=True)
+    for family in (shifted, recent):
+        vitspec.assert_conforms(family.__file__, examples=1, in_process=True)
     assert "scaling.attention" in str(vitspec.describe(Variant(fault="scale_by_width")))
     model = Variant()
     vitspec.assert_equivalent(model, vitspec.to_reference(model), own_weights=True)

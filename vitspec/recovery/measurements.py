@@ -15,7 +15,7 @@ from vitspec.tracing.graph import Value
 @dataclass(frozen=True, eq=False)
 class Measurement:
     location: Location | None
-    stage: float = field(default=0, kw_only=True)  # how far into the forward pass it was taken
+    stage: float = field(default=0.0, kw_only=True)  # how far into the forward pass it was taken
 
     def finding(self, seen: str, expected: str, at: Location | None = None, **more: Any) -> Finding:
         return Finding("", seen, expected, at or self.location, self.stage, **more)

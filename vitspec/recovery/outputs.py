@@ -58,7 +58,7 @@ def read_other_outputs(spine: Spine, main: str, parts: Sequence[Part], skips: li
     for name, value in sorted(spine.trace.outputs.items(), key=lambda item: item[0] != main):
         if not (value.varying and value.is_floating_point()) or any(name in part.reading.outputs for part in parts):
             continue
-        reading, kind = Reading(spine, len(parts) + len(skips)), UNKNOWN
+        reading, kind = Reading(spine, float(len(parts) + len(skips))), UNKNOWN
         problem = Unrecognised(f"an output, `{name}`, that is no known stage or readout", value.location)
         try:
             if name != main:

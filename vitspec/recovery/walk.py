@@ -37,7 +37,7 @@ def _parts(trace: Trace, embedding_only: bool) -> list[Part]:
     main = main_output(trace)
     spine = Spine(trace, trace.outputs[main] if main else trace.image)
     if main is None or not spine.bilinear:
-        whole = Skip(spine.scope.nodes, 0, Reading(spine, 0), UNKNOWN, _without_attention(trace, main))
+        whole = Skip(spine.scope.nodes, 0, Reading(spine, 0.0), UNKNOWN, _without_attention(trace, main))
         return with_unread_parts(spine, [], [whole])
     parts, skips = _walk(spine, TOKENS if embedding_only else READOUT)
     if embedding_only and parts and parts[-1].kind == TOKENS:

@@ -77,7 +77,7 @@ def fit_norm(reading: Reading, segment: Segment, groups: int = 1, scaled: bool =
     bias_source = _bias_operand(reading, segment, bias[0], outer)
     if bias_source is None and bias.abs().max() > 1e-12:
         return None
-    shift = 0 if bias_source is None else bias_source.read(reading.weights) * outer
+    shift = 0.0 if bias_source is None else bias_source.read(reading.weights) * outer
     correction = (size / (size - 1)) ** 0.5 if unbiased else 1.0
     found = _solve_eps(segment, x, groups, kind == "layer", gain * correction, shift, correction)
     if found is None:

@@ -139,7 +139,7 @@ def _multiplied_tables(segment: Segment, wanted: Tensor) -> Iterator[Source]:
                 continue
             still = Source.constant(torch.where(index < 0, wanted, 0))  # of the tokens that are not turned
             for value in values:
-                for sign in (1, -1):
+                for sign in (1.0, -1.0):
                     yield expand(value, index) * sign + still
 
 

@@ -70,7 +70,7 @@ def measure_logits(wiring: Wiring, path: Sequence[Node], probe: Mapping[Value, T
     found = dict(zip(wanted, replay(wanted, probe, path=list(path)), strict=True))
     scores, shifted, weights = read(wiring.view(outputs), found), read(shifted_view, found), read(weights_view, found)
 
-    def without_scores(tables: Sequence[Value] = (), number: float = 0) -> Tensor:
+    def without_scores(tables: Sequence[Value] = (), number: float = 0.0) -> Tensor:
         """Run the affine steps on scores of 0, and with `tables` filled with `number`."""
         given = {value: torch.zeros_like(recorded(value)) for value in outputs}
         given |= {value: torch.full_like(recorded(value), number) for value in tables}

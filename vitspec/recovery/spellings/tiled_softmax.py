@@ -125,7 +125,7 @@ def _reads_only(sources: Sequence[Value], path: Sequence[Node]) -> bool:
     return True
 
 
-def _actual(wiring: Wiring, path: list[Node], probe: Mapping[Value, Tensor], lift: float = 0) -> Tensor:
+def _actual(wiring: Wiring, path: list[Node], probe: Mapping[Value, Tensor], lift: float = 0.0) -> Tensor:
     """Run the model's attention on a probe, with `lift` added to every score, which a softmax does not notice."""
     edits = None
     if lift:

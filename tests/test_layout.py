@@ -13,10 +13,10 @@ from vitspec.catalogue import CLAUSES
 
 PACKAGE = Path(__file__).parents[1] / "vitspec"
 LAYERS = """
-    errors tolerances numerics compat torch_private catalogue results port_results naming folding locations outcome
-    rules scratch files lfs config destinations reporting reference guarding workers frameworks tracing running
-    implementations strategies checkpoints recovery measuring toolkit judging porting plugin suite api onboarding cli
-    __main__ __init__
+    errors frozen_mapping tolerances numerics compat torch_private catalogue results port_results naming folding
+    locations outcome rules scratch files lfs config destinations reporting reference guarding workers frameworks
+    tracing running implementations strategies checkpoints recovery measuring toolkit judging porting plugin suite api
+    onboarding cli __main__ __init__
 """
 FILES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path

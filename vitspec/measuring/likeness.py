@@ -3,31 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any
 
+from vitspec.frozen_mapping import FrozenMapping
 from vitspec.implementations.following import MeasuredSizes, SizeKind
 from vitspec.measuring.fingerprint import differing
 from vitspec.recovery.facts import line_behind
 from vitspec.results import Facts, Location
-
-Key = TypeVar("Key")
-Entry = TypeVar("Entry")
-
-
-class FrozenMapping(Mapping[Key, Entry]):
-    """A read-only copy of a mapping. Unlike a `MappingProxyType`, it can be sent from one worker to another."""
-
-    def __init__(self, entries: Mapping[Key, Entry]) -> None:
-        self._entries = dict(entries)
-
-    def __getitem__(self, key: Key) -> Entry:
-        return self._entries[key]
-
-    def __iter__(self) -> Iterator[Key]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
 
 
 def _freeze_dicts(record: Any) -> None:

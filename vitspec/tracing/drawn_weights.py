@@ -1,11 +1,13 @@
 """Draw the weights that are swapped into a model. Among its initial ones, zeros would hide whole branches."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from vitspec.frozen_mapping import FrozenMapping
 
 Weights = dict[str, Tensor]
 
@@ -31,7 +33,7 @@ class _Window:
         return torch.frombuffer(memory, dtype=pool.dtype).view(self.shape)
 
 
-class DrawnWeights(Mapping[str, Tensor]):
+class DrawnWeights(FrozenMapping[str, Tensor]):
     """Weights by name. All the rules share them, so no entry can be set: `weights | changed` gives new ones.
 
     The large matrices may be windows on a few pools of random numbers, each a little further on. No two hold the same
@@ -39,23 +41,13 @@ class DrawnWeights(Mapping[str, Tensor]):
     """
 
     def __init__(self, others: Mapping[str, Tensor], windows: Mapping[str, _Window], pools: Mapping[float, Tensor]):
-        self._tensors = dict(others)
-        for name, window in windows.items():
-            self._tensors[name] = window.of(pools)
+        matrices = {name: window.of(pools) for name, window in windows.items()}
+        super().__init__({**others, **matrices})
         self._windows, self._pools = windows, pools
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._tensors[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
 
     def __or__(self, changed: Mapping[str, Tensor]) -> "DrawnWeights":
         windows = {name: window for name, window in self._windows.items() if name not in changed}
-        return DrawnWeights({**self._tensors, **changed}, windows, self._pools)
+        return DrawnWeights({**self, **changed}, windows, self._pools)
 
     @property
     def overlap(self) -> bool:

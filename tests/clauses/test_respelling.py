@@ -144,6 +144,12 @@ def test_tiles_that_are_merged_wrongly_are_reported(name):
     assert (fault.keys, fault.widest_tile) == (17, 4) and "return" in fault.location.source
 
 
+def test_the_rules_word_wrong_tiles_and_leaking_padding(judge):
+    tiled = models.attending(next(iter(models.MISCOMPUTED.values())), depth=1)
+    assert "17 keys, taken 4 at a time" in judge(tiled, "scaling.softmax").message
+    assert "padding tokens change the result" in judge(models.Padded(slip=1), "permutation.reach").message
+
+
 @pytest.mark.parametrize("name", models.OTHER_ATTENTIONS)
 def test_another_attention_is_left_alone(name):
     assert is_faultless(untouched(models.attending(models.OTHER_ATTENTIONS[name], depth=1)))

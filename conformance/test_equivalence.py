@@ -11,6 +11,7 @@ from vitspec.toolkit import (
     Crash,
     Held,
     NotApplicable,
+    Note,
     Rotations,
     Softmax,
     TooLarge,
@@ -28,9 +29,8 @@ from vitspec.toolkit import (
     long_reading,
     matches_the_reference,
     overwrites_at,
-    path_departs_at,
     precision,
-    select_images,
+    routes,
     size_in_words,
     some,
     start,
@@ -125,45 +125,47 @@ def test_backward_in_float32(model):
     return Held("A training step runs in float32.")
 
 
-@clause("equivalence.paths")
-def test_kernels(model):
-    """Fused and explicit kernels, and grad and no-grad, all agree.
+@clause("equivalence.paths", once=True)
+def test_every_route(model):
+    """The model computes one function under every condition, to 1e-9, with each random mask at its mean.
 
-    Otherwise the model that is served is not the one that was trained.
+    The conditions are float32, bfloat16, float16 and autocast; gradients, no_grad and inference_mode; eval and train;
+    one image and several. A route that is not the proved one is computed again in float64, so rounding hides nothing.
+    Otherwise the model that is served is not the one that was trained, and neither is the one that was verified.
     """
     model.require_vit()
-    explicit = model.study(batch).outputs
-    runs = [("With the model's own kernels", True, model.batch), ("Under no_grad", False, model.batch)]
-    if not model.crash_alone:
-        runs.append(("On one image under no_grad", False, 1))
-    for path, grad, count in runs:
-        images = model.images(model.batch)[-count:]
-        run = model.in_float64(images, path.lower(), grad=grad)
-        outputs = model.by_image(model.outputs(run), count)
-        error = distance(outputs, select_images(explicit, slice(-count, None)))
-        if error > TOLERANCE:
-            location = path_departs_at(model.record(run), model.record(model.in_float64(images, "")))
-            yield finding(f"{path}, the output differs by {error:.2g}.", SAME_FUNCTION, location)
-            return
-    return Held("Fused and explicit attention agree, as do grad and no-grad.")
+    found = model.study(routes.every_route)
+    yield from departures_of(found)
+    others = "1 other route" if found.replayed == 1 else f"{found.replayed} other routes"
+    proved = f"the proved route, or {others} with the same result" if found.replayed else "the proved route"
+    return Held(f"In {found.conditions} conditions of dtype, mode and batch it takes {proved}.")
 
 
 @clause("equivalence.paths")
-def test_train_mode(model, parts):
-    """Train mode computes what eval mode does, once each random mask is replaced by its mean."""
+def test_usual_routes(model, parts):
+    """So it does at each size, as it is trained, validated and served. A kernel may be chosen by the size of a head."""
     model.require_vit()
+    yield from departures_of(model.study(routes.usual_routes))
     train = model.study(training)
-    if train.error > TOLERANCE:
-        seen = f"In train mode, with each random mask at its mean, the output differs from eval's by {train.error:.2g}."
-        follows = ("training.dropout",) if train.mask_mean != 1 else ()
-        yield finding(seen, SAME_FUNCTION, train.departs_at, follows=follows)
-    elif train.detour:
+    if train.detour:
         yield from gradients_in_train_mode(model)
     parts.require_no_opaque()
     if train.eval_modules:
         kept = some([f"`{path or 'the model'}`" for path in sorted(train.eval_modules)])
-        return Held(f"So do eval and train, with {kept} kept in eval mode.")
-    return Held("So do eval and train.")
+        return Held(f"So it does at each size, with {kept} kept in eval mode.")
+    return Held("So it does at each size.")
+
+
+@clause("equivalence.paths")
+def test_routes_on_other_images(model, builds):
+    """So it does on an image of another size than its own, and among hundreds of tokens."""
+    model.require_vit()
+    surveys = builds.study(routes.routes_at_other_sizes)
+    for found in surveys:
+        yield from departures_of(found)
+    if not surveys:
+        raise NotApplicable("It takes one image size.")
+    return Held(f"So it does on {' and '.join(found.size for found in surveys)} images.")
 
 
 @clause("equivalence.paths", once=True)
@@ -255,7 +257,7 @@ def test_autocast(model):
     excess = beyond_rounding(model, torch.bfloat16, error)
     if excess:
         seen = f"Under bfloat16 autocast the error is {error:.1e}, {excess}."
-        yield finding(seen, SAME_FUNCTION, precision.autocast_departs_at(model))
+        yield finding(seen, SAME_FUNCTION, model.trace.downcast_at)
     return Held("So does autocast.")
 
 
@@ -284,6 +286,19 @@ def test_precision(model, parts):
             yield finding(f"The error is {errors[-1]}, {excess}.", hint, model.trace.downcast_at)
             return
     return Held(f"The error is {' and '.join(errors)}, within {MULTIPLE:g} times the reference's.")
+
+
+@clause("equivalence.precision", once=True)
+def test_runs_in_16_bits(model):
+    """After a cast to 16 bits, and under float16 autocast, the model *should* run in every mode."""
+    model.require_torch()
+    model.require_vit()
+    found = model.study(routes.every_route)
+    for crash in found.mixed_dtypes[:1]:
+        yield crash.finding("Give new tensors the dtype of the input, and take a mask's number from torch.finfo.")
+    if found.departure:
+        raise model.behind("equivalence.paths", "Not every condition was listed.", found.departure.location)
+    return Held("It runs in 16 bits in every mode.")
 
 
 @clause("equivalence.precision", once=True)
@@ -331,6 +346,62 @@ def test_rotary_angles(model, builds):
         seen = f"In bfloat16, rotary angles on a {size} image are off by up to {angles.error:.2g} radians."
         yield finding(seen, hint, angles.location, case=large.built.call)
     return Held(f"Rotary angles on a {size} image keep their precision.")
+
+
+def departures_of(found):
+    """Yield a finding for a route that does not do what was proved, and a note for each that could not be proved."""
+    model, departure = found.model, found.departure
+    at_size = f" on {found.size} images" if found.size else ""
+    for reason in found.absent[:1]:
+        yield Note(f"Some conditions have no route. {reason}")
+    if departure:
+        seen, expected = departure_in_words(departure, f"{departure.condition}{at_size}")
+        follows = ("training.dropout",) if departure.mask_mean != 1 else ()
+        yield finding(seen, expected, departure.location, follows=follows, case=model.built.call if at_size else None)
+        return
+    for route in found.unproved:
+        why = f"The route {route.condition}{at_size} cannot be computed again in float64: {route.reason}."
+        if route.error is None:
+            yield Note(f"{why} It was not compared.")
+            continue
+        excess = beyond_rounding(model, route.condition.dtype, route.error)
+        if excess:
+            yield finding(f"{why} Its error is {route.error:.1e}, {excess}.", SAME_FUNCTION, route.location)
+            return
+        yield Note(f"{why} It was held only to the rounding of its dtype.")
+
+
+def departure_in_words(departure, when):
+    """Return what was seen under a condition, and what to do."""
+    opening = when[0].upper() + when[1:]
+    if departure.crash:
+        hint = "It runs in other conditions, and must in this one."
+        if departure.condition.autocast:
+            hint = "Under autocast, products are in 16 bits and weights are not. Cast where they meet."
+        return f"The model crashes {when}: {departure.crash.error}", hint
+    if departure.cut_off:
+        return f"{opening}, `{departure.cut_off}` gets no gradient.", "Look for a detach, .data or no_grad."
+    if departure.overwritten:
+        return f"{opening}, a call changes `{departure.overwritten}` in place.", "Compute a new tensor instead."
+    if departure.has_limit is not None:
+        here, otherwise = ("clamps", "does not") if departure.has_limit else ("does not clamp", "does")
+        return (
+            f"{opening}, it {here} numbers that training may make large, and otherwise it {otherwise}.",
+            SAME_FUNCTION,
+        )
+    if departure.drops and not departure.condition.train:
+        return f"{opening}, dropout stays on in eval mode.", "Tie it to the mode: `p if self.training else 0.0`."
+    if departure.drops:
+        here, usual = map(masks_in_words, departure.drops)
+        return f"{opening}, it drops {here}, and otherwise {usual}.", "Give every path the same dropout."
+    if departure.condition.train:
+        seen = f"{opening}, with each random mask at its mean, the output differs from eval's by {departure.error:.2g}."
+        return seen, SAME_FUNCTION
+    return f"{opening}, the output differs by {departure.error:.2g}, and not by rounding.", SAME_FUNCTION
+
+
+def masks_in_words(drops):
+    return " and ".join(f"{rate:.3g} of {count} numbers" for rate, count in sorted(drops.items())) or "nothing"
 
 
 def crash_on_the_way_back(model, crash, dtype, train):

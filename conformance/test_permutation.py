@@ -112,6 +112,8 @@ def test_large_batch(model):
     own = model.by_image(model.run(model.images(model.batch), "under no_grad", grad=False), model.batch)
     error = distance(outputs, select_images(own, large.slots))
     if error > TOLERANCE:
+        if distance(own, model.study(batch).outputs) > TOLERANCE:
+            raise model.behind("equivalence.paths", "Under no_grad a small batch gives other results already.")
         seen = f"In a batch of {len(large.slots)}, outputs differ by {error:.2g} from those in one of {model.batch}."
         yield finding(seen, "Each image must come out in the slot that it went into.", reordered_at(model))
     return Held(f"So does it in a batch of {len(large.slots)}.")

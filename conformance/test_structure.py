@@ -11,6 +11,7 @@ import torch
 from vitspec.toolkit import (
     NEARLY,
     RATES,
+    SIDES,
     USUAL_EPS,
     WIDTHS,
     ActivationSpec,
@@ -48,6 +49,7 @@ from vitspec.toolkit import (
     settled,
     site_of,
     size_in_words,
+    window_trials,
 )
 
 SUM = "Expected x = x + branch(norm(x))."
@@ -378,6 +380,26 @@ def test_rates(model, parts, builds):
     if not acting:
         raise NotApplicable("No rate brings about a mask of torch's here.")
     return Held(f"Masks come of {', '.join(acting)}.")
+
+
+@clause("structure.options")
+def test_window_size(model, builds):
+    """The size of a window changes the model, by itself or beside another argument."""
+    model.require_vit()
+    trials = list(window_trials(builds))
+    for trial in trials:
+        if trial.has_effect is False:
+            seen = (
+                f"`{trial.name}` changes nothing: the model is the same with windows of {SIDES[0]} and of {SIDES[1]}."
+            )
+            location = site_of("blocks.0.attn", model.recovery.sites) or model.location
+            yield finding(seen, PASS_ON, location, case=trial.case, argument=(trial.name, repr(SIDES[0])))
+    acting = [trial.name for trial in trials if trial.has_effect]
+    if not trials:
+        raise NotApplicable("No argument is the size of a window.")
+    if not acting:
+        raise NotApplicable(f"It takes no grid that has room for several windows of `{trials[0].name}`.")
+    return Held(f"{', '.join(acting)} changes the model.")
 
 
 @clause("structure.locked")

@@ -230,9 +230,10 @@ def test_dropout(model, parts):
             seen = f"In training, a mask from NumPy or Python has a mean of about {mask.mean:.2g} where it is applied."
             yield finding(seen, "Divide by the probability of keeping, once.", mask.location)
             return None
-    if train.mask_mean != 1:
-        seen = f"In training, a mask has mean {train.mask_mean:.4g} where it is applied, so eval sees another scale."
-        yield finding(seen, "Divide by the probability of keeping, once.", train.mask_at)
+    if train.proof.mask_mean != 1:
+        mean = train.proof.mask_mean
+        seen = f"In training, a mask has mean {mean:.4g} where it is applied, so eval sees another scale."
+        yield finding(seen, "Divide by the probability of keeping, once.", train.proof.mask_at)
     for mask in train.shared:
         # In JAX, and so in what is ported or exported from it, the attention's mask is shared to save random numbers.
         is_usual = mask.is_of_token_pairs and model.built.traits is not None
@@ -245,8 +246,8 @@ def test_dropout(model, parts):
         raise NotApplicable(f"What is drawn in {drawing} is no mask that multiplies or zeroes, and has no mean.")
     if not train.masks:
         raise NotApplicable(NO_MASKS)
-    if train.error > TOLERANCE:
-        raise Unverified("Train and eval mode differ for another reason.", train.departs_at, "equivalence.paths")
+    if train.proof.error > TOLERANCE:
+        raise Unverified("Train and eval mode differ for another reason.", train.proof.departs_at, "equivalence.paths")
     return Held(f"{train.masks} random masks have mean 1, and differ between samples.")
 
 

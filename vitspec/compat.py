@@ -34,6 +34,7 @@ NO_PLUGIN_AUTOLOAD = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 NO_KERNEL = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*on CPU|no rule registered for HOP")
 NO_CUDA = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA GPUs|CUDA driver|'CUDA' backend")
 NO_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|CUDA out of memory")
+MIXED_DTYPES = re.compile(r"dtype|scalar type|Input type|BFloat16|Half")
 FORKED_CUDA = re.compile(r"re-initialize CUDA in forked subprocess")
 
 # How faulthandler words a stack. It writes in ASCII, with escapes for the other characters of a file's name.

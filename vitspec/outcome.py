@@ -118,7 +118,7 @@ class Crash(Exception):
 
     def __init__(self, error: Exception, when: str, case: str | None = None) -> None:
         super().__init__(f"The model crashes {when}: {one_line(error)}")
-        self.case = case
+        self.case, self.error = case, one_line(error)
         self.location, self.is_refusal = raised_at(error), is_deliberate(error)
 
     def finding(self, expected: str = "", origin: Location | None = None) -> Finding:

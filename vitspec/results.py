@@ -104,6 +104,7 @@ class PartReport:
     reason: str = ""  # why it is not recognised
     accepted: str = ""  # the user's reason for vouching for it
     stages: tuple[str, ...] = ()  # the names of those that it computes
+    is_read: bool = False  # it has a spec, though one step more may leave it opaque
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,26 @@ class OptionCase:
 
 
 @dataclass(frozen=True)
+class ConfigurationCase:
+    """How the model fared as some of the project's factories build it."""
+
+    name: str  # of the first factory
+    alike: tuple[str, ...]  # the others, which differ from it only in sizes
+    arguments: str  # that set it apart, as they would be typed
+    location: Location
+    verdict: Verdict
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class NotRun:
+    """A statement of the model's that no run has reached."""
+
+    location: Location
+    condition: str  # that guards it
+
+
+@dataclass(frozen=True)
 class Result:
     impl: str  # exactly as given
     checks: tuple[Check, ...] = ()  # all clauses, in the catalogue's order; those not run are "unverified"
@@ -173,6 +194,9 @@ class Result:
     seed: int = 0
     unused_accepts: Mapping[str, str] = field(default_factory=dict)  # the entries that match no opaque part
     options: tuple[OptionCase, ...] = ()  # under --vit-options
+    tried: tuple[OptionCase, ...] = ()  # without it: the flags that guard lines which never ran
+    configurations: tuple[ConfigurationCase, ...] = ()
+    not_run: tuple[NotRun, ...] = ()
 
     @property
     def verdict(self) -> Verdict:

@@ -8,7 +8,7 @@ from vitspec.implementations.arguments.options import RATES, WIDTHS, Sets
 from vitspec.implementations.arguments.signature import literal
 from vitspec.implementations.arguments.vocabulary import settled
 from vitspec.locations import line_of
-from vitspec.measuring import geometry, history, options, patch_dropout, precision, rates, resolution, shuffling
+from vitspec.measuring import geometry, history, options, patch_dropout, precision, rates, resolution, routes, shuffling
 from vitspec.measuring.batch import (
     batch,
     called_twice,
@@ -42,6 +42,7 @@ from vitspec.measuring.train_mode import training
 from vitspec.measuring.trained import Overflow, trained
 from vitspec.measuring.training_step import cannot_go_back_at, not_finite_at, overwrites_at, start, train_gradients
 from vitspec.measuring.verification import beyond_unread_cuts, detached_at, matches_the_reference, verification
+from vitspec.measuring.window_option import SIDES, window_trials
 from vitspec.naming import dtype_name, some
 from vitspec.numerics import distance, largest, same
 from vitspec.outcome import Agreement, Crash, Held, NotApplicable, Note, NotLookedAt, Unsupported, Unverified
@@ -87,7 +88,6 @@ from vitspec.reference.parts.norm import USUAL_EPS
 from vitspec.results import size_in_words
 from vitspec.rules import clause, deviations, finding, of_the_case
 from vitspec.tolerances import NEARLY, TOLERANCE, UNMOVED
-from vitspec.tracing.differences import path_departs_at
 from vitspec.tracing.graph import MEAN_DROPOUT, Kind
 
 __all__ = [
@@ -156,7 +156,6 @@ __all__ = [
     "first_trace",  # study: the trace itself
     "first_not_finite",  # study: where a NaN or an infinity comes from
     "first_uses",  # the first operator that takes each tensor
-    "path_departs_at",  # where two traces part
     "Kind",  # of an operator
     "MEAN_DROPOUT",  # the name of the operator that stands in for a dropout
     # The model against the reference
@@ -166,6 +165,7 @@ __all__ = [
     "beyond_unread_cuts",  # the tensors that are due a gradient
     "detached_at",  # the line that cuts the gradient
     "precision",  # module: float32, 16 bits, autocast and an accelerator's kernels
+    "routes",  # module: the route under each condition of dtype, mode and batch, and its proof
     # Batches
     "batch",  # study: the outputs of a small batch, whether its images mix, and its FLOPs
     "last_alone",  # study: the last of those images by itself
@@ -213,6 +213,8 @@ __all__ = [
     "RATES",  # those of `Sets` that are rates
     "WIDTHS",  # those that give the MLP's width
     "settled",  # whether an argument's name leaves no doubt of its meaning
+    "window_trials",  # whether each argument for a window's size changes anything
+    "SIDES",  # the sizes that it is given
     # Locks and checkpoints
     "changes",  # how the model differs from its lock
     "trained",  # what it does on the checkpoint

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -94,6 +94,11 @@ def base_name(op: Operator) -> str:
 
 
 @cache
+def argument_names(op: Operator) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+@cache
 def writes_first_argument(op: Operator) -> bool:
     arguments = op._schema.arguments
     return bool(arguments) and arguments[0].alias_info is not None and arguments[0].alias_info.is_write
@@ -131,8 +136,12 @@ def is_composite(op: Operator) -> bool:
 
 
 def decompose(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    """Run a composite operator by its C++ kernel. `op.decompose` prefers a Python one, which imports sympy."""
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    """Run a composite operator by its C++ kernel. `op.decompose` prefers a Python one, which imports sympy.
+
+    Under inference_mode its steps have not been through autocast, which is off inside a mode and is switched on again.
+    """
+    with torch.overrides.enable_reentrant_dispatch() if torch.is_inference_mode_enabled() else nullcontext():
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def explicit_attention(

@@ -74,7 +74,8 @@ def test_a_lock_of_format_1_still_holds(name):
 def test_a_released_lock_holds_and_would_be_written_again(name):
     locked = LOCK[f"released:{name}"]
     assert against(locked, name).status == "passed"
-    assert SuiteRun(getattr(released, name), Settings()).fingerprint() == pytest.approx(locked, abs=1e-3)
+    again = SuiteRun(getattr(released, name), Settings()).fingerprint()
+    assert again == pytest.approx({**locked, "limits": "none"}, abs=1e-3)
 
 
 def test_a_released_lock_holds_though_it_is_too_shallow_for_the_late_blocks():

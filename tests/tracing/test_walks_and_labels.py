@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from vitspec.numerics import noise, same
 from vitspec.tracing import products
-from vitspec.tracing.differences import occurs, path_departs_at
+from vitspec.tracing.differences import departures, occurs
 from vitspec.tracing.first_image import first_image
 from vitspec.tracing.graph import Kind, Scope, between, common_caller, feeding, parting_line, reads
 from vitspec.tracing.numbering import as_integers, is_serial, numbered
@@ -120,8 +120,9 @@ def test_two_runs_part_at_the_first_line_that_gives_other_numbers(traced):
         return x.sin()
 
     baseline = traced(lambda x: model(x, 2.0))
-    assert path_departs_at(traced(lambda x: model(x.flip(0), 2.0)), baseline) is None
-    assert path_departs_at(traced(lambda x: model(x, 2 + 1e-8)), baseline).source == "x = x * factor"
+    moved, scaled = traced(lambda x: model(x.flip(0), 2.0)), traced(lambda x: model(x, 2 + 1e-8))
+    assert not departures(moved.outputs.values(), baseline)
+    assert departures(scaled.outputs.values(), baseline)[0].location.source == "x = x * factor"
     assert occurs(X, [FRESH, X.flip(0).mT]) and not occurs(X, [FRESH, X * (1 + 1e-8)])
 
 

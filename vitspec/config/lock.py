@@ -15,6 +15,7 @@ from vitspec.results import Facts
 
 FORMAT = 1
 LEAST_DEPTH = "drawn.least_depth"  # the key of the depth at which a model was locked, if it needed more than others
+LIMITS = "limits"  # an entry without this key knows of no idle clamp, and has the epsilons of float64
 _HEADER = (
     "# Written by `vitspec lock`. Commit it: the clause structure.locked compares each model with its entry.\n"
     "# A model that takes sizes is built at one small, fixed size; `defaults.*` are its constructor's own.\n"

@@ -175,7 +175,7 @@ class Settings:
         "options", kinds.SWITCH, help="Also check each flag or choice, changed in turn."
     ).with_default(False)
 
-    is_option_case: bool = False  # this is one of the runs that `options` adds
+    is_variation: bool = False  # this run is of a configuration or a flag, and adds to that of the model itself
 
     call_arguments: Mapping[str, Any] = RunOption(
         "call-arguments",

@@ -135,15 +135,15 @@ class Implementation:
         self.resizable = trial.plan.varies(STRUCTURE)
         self.enough = True  # False once refusals have left too few cases
         self.plan, self._probe, self._trusted = trial.plan, trial.size, calibration.trusted
-        self._settings, self._lazy = calibration.settings, trial.lazy
+        self.settings, self._lazy = calibration.settings, trial.lazy
         self._cases: list[SizeCase] | None = None
         self._ready: dict[SizeCase, BuiltModel] = {}  # built to see that it could be, and not yet handed out
         self._probe_parameters = parameter_count(trial.made.whole)
         self._large = self._probe_parameters > LARGE_MODEL
-        is_told = self.plan.has(IMAGE | GRID) or self._settings.input_shape
+        is_told = self.plan.has(IMAGE | GRID) or self.settings.input_shape
         traits = traits_of(trial.made.model)
         self.takes_any_image = bool(traits and traits.takes_any_image and not is_told)
-        self._probe_case = SizeCase(self._settings.seed, 2, trial.size)
+        self._probe_case = SizeCase(self.settings.seed, 2, trial.size)
         if self._large or not self.resizable:
             self._ready[self._probe_case] = trial.made
 
@@ -172,9 +172,9 @@ class Implementation:
         """Build the model for a case. Raises ConstructorRefusal if the constructor raises."""
         values = self.plan.values(case.size) | dict(case.changes)
         shape = self.plan.input_shape(case.size)
-        made = self._ready.pop(case, None) or construct(self.plan.signature, values, case.seed, self._settings)
+        made = self._ready.pop(case, None) or construct(self.plan.signature, values, case.seed, self.settings)
         if self._lazy or is_unfinished(made.model):
-            run(made, shape, self._settings, case.seed)  # a crash will recur under the clause that reports it
+            run(made, shape, self.settings, case.seed)  # a crash will recur under the clause that reports it
         return self._built(self.plan, case.size, values, made, shape)
 
     def smaller(self, case: SizeCase) -> Iterator[SizeCase]:
@@ -219,6 +219,12 @@ class Implementation:
         other._notes, other._left_out, other._cases, other._ready = [], None, None, {}
         return other
 
+    def with_given(self, values: Values) -> "Implementation":
+        """Return a copy that has these flags set, and draws a single case."""
+        other = self.with_plan(replace(self.plan, given={**self.plan.given, **values}))
+        other.settings = replace(self.settings, examples=1)
+        return other
+
     def defaults(self) -> dict[str, int | float | str | bool]:
         """Return the defaults of the arguments that are overridden by drawn sizes."""
         slots = self.plan.signature.slots()
@@ -249,7 +255,7 @@ class Implementation:
 
     def at_defaults(self, settings: Settings, quick: bool, hollow: bool = False) -> BuiltCase:
         """Build the model at its default sizes, for one run within `settings`, or raise ConstructorRefusal."""
-        plan, settings = self.own_plan, replace(settings, offline=self._settings.offline)
+        plan, settings = self.own_plan, replace(settings, offline=self.settings.offline)
         values = plan.values(replace(self._probe, dropout=False))
         made = construct(plan.signature, values, settings.seed, settings, quick, hollow=hollow)
         call = plan.signature.spell(values)
@@ -272,10 +278,10 @@ class Implementation:
             is_shrunk = slot.stand_in is not REQUIRED and slot.default is not REQUIRED
             if is_shrunk and path not in plan.given:
                 del values[path]
-        limits = replace(limits or self._settings, offline=self._settings.offline)
+        limits = replace(limits or self.settings, offline=self.settings.offline)
         with _refusal_explained():
-            made = construct(plan.signature, values, self._settings.seed, limits, exact=True)
-        if like and self.takes_any_image and not isinstance(run(made, like, self._settings), Exception):
+            made = construct(plan.signature, values, self.settings.seed, limits, exact=True)
+        if like and self.takes_any_image and not isinstance(run(made, like, self.settings), Exception):
             shape = like
         else:
             shape = self._own_input(plan, made, plan.signature.spell(values))
@@ -304,14 +310,14 @@ class Implementation:
         shapes = self._likely_own_inputs(plan, made.model)
         if len(shapes) == 1 and not (self._lazy or is_unfinished(made.model)):
             return shapes[0]
-        shape, outcome = first_running(made, shapes, self._settings)
+        shape, outcome = first_running(made, shapes, self.settings)
         if isinstance(outcome, Exception) and not (plan.held.image or isinstance(outcome, OneBatchOnly)):
             raise no_input(call, shape, outcome)
         return shape
 
     def _likely_own_inputs(self, plan: ArgumentPlan, model: nn.Module) -> list[InputShape]:
-        if self._settings.input_shape:
-            return [self._settings.input_shape]
+        if self.settings.input_shape:
+            return [self.settings.input_shape]
         held, cell = plan.held, plan.signature.access.cell
         channels = [held.channels] if held.channels else likely_channels(model)
         if self.takes_any_image and held.patch:
@@ -337,9 +343,9 @@ class Implementation:
 
     def _reseeded(self) -> list[SizeCase]:
         """List the cases of a model of one size, which differ in seed and batch."""
-        count = 1 if self._large else self._settings.examples
+        count = 1 if self._large else self.settings.examples
         return [
-            SizeCase(self._settings.seed + place, batch, self._probe) for place, batch in enumerate(_BATCHES[:count])
+            SizeCase(self.settings.seed + place, batch, self._probe) for place, batch in enumerate(_BATCHES[:count])
         ]
 
     def _draw(self) -> list[SizeCase]:
@@ -347,12 +353,12 @@ class Implementation:
 
         Each drawn size gives at most one case: the first of its ever more modest forms that the model accepts.
         """
-        wanted = case_count(self.plan, self._settings.examples)
+        wanted = case_count(self.plan, self.settings.examples)
         # A large model gets few cases, so the one that is already built and known to run is among them.
         cases = [self._probe_case] if self._large else []
         is_accepted = {self.identity(case.size): True for case in cases}
         parameters = self._probe_parameters * len(cases)
-        for place, drawn in enumerate(islice(stream(self._settings.seed), _DRAWS_PER_CASE * wanted)):
+        for place, drawn in enumerate(islice(stream(self.settings.seed), _DRAWS_PER_CASE * wanted)):
             if len(cases) >= wanted or (cases and parameters + parameters // len(cases) > _MOST_PARAMETERS):
                 return cases
             for size in suited(self.plan, drawn, place, self._probe):
@@ -374,11 +380,11 @@ class Implementation:
     def _accepts(self, case: SizeCase) -> bool:
         """Tell whether a case builds, and runs too where a crash could follow from a guess. Keep the model."""
         try:
-            made = construct(self.plan.signature, self.plan.values(case.size), case.seed, self._settings)
+            made = construct(self.plan.signature, self.plan.values(case.size), case.seed, self.settings)
         except ConstructorRefusal:
             return False
         if not must_run(self.plan, case.size, self._probe):
-            outcome = run(made, self.plan.input_shape(case.size), self._settings, case.seed)
+            outcome = run(made, self.plan.input_shape(case.size), self.settings, case.seed)
             if isinstance(outcome, Exception):
                 if self._left_out is None:
                     self._left_out = LeftOutSize(*self.identity(case.size), one_line(outcome))

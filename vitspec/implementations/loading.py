@@ -21,7 +21,7 @@ from vitspec.implementations.access import Access, Call
 from vitspec.implementations.arguments.calibration import Calibration
 from vitspec.implementations.arguments.given import with_layers
 from vitspec.implementations.arguments.introspection import of_callable
-from vitspec.implementations.arguments.signature import ConstructorSignature
+from vitspec.implementations.arguments.signature import ConstructorSignature, Values, dotted
 from vitspec.implementations.finding.importing import Resolved, resolve
 from vitspec.implementations.finding.outermost import outermost
 from vitspec.implementations.finding.registries import look_up
@@ -102,6 +102,16 @@ def load(
     if reached.names or isinstance(found, nn.Module):
         found = type(reached.find(built)[0])
     return Implementation(impl, calibration, defined_at(found), repository)
+
+
+def with_defaults(implementation: Implementation, defaults: Values, fixed: Values, examples: int) -> Implementation:
+    """Work out a model's arguments anew, as if its constructor had these defaults and the user had `fixed` those."""
+    signature, settings = implementation.plan.signature, implementation.settings
+    for path, value in defaults.items():
+        signature = signature.with_default(path, value)
+    arguments = {**settings.arguments, **{dotted(path): value for path, value in fixed.items()}}
+    calibration = calibrated(signature, replace(settings, arguments=arguments, examples=examples), implementation.impl)
+    return Implementation(implementation.impl, calibration, implementation.location)
 
 
 def owner_of(target: Any) -> Any:

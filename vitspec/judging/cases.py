@@ -24,6 +24,7 @@ from vitspec.measuring.likeness import Likeness
 from vitspec.outcome import Crash, NotLookedAt, Outcome, Unverified, is_refuted
 from vitspec.recovery.reading import SingleToken
 from vitspec.rules import load_rules
+from vitspec.running.lines import KindsOfRun
 from vitspec.scratch import scratch_storage
 from vitspec.tracing.trust import check_tracing
 
@@ -142,6 +143,7 @@ class Cases:
         """Return the model at one size, which is built when it is first asked for."""
         if case not in self.models:
             implementation = self.implementation
+            earlier = next(iter(self.models.values()), None)
             self.models[case] = ModelCase(
                 implementation.build(case),
                 self.settings,
@@ -150,6 +152,8 @@ class Cases:
                 load_rules(self.suite),
                 implementation.location,
                 implementation.defaults(),
+                known_epsilons=earlier.epsilons if earlier else None,
+                followed=earlier.followed if earlier else KindsOfRun(),
             )
         return self.models[case]
 

@@ -75,7 +75,7 @@ def check_of(
         return replace(check, message="conformance/ has no rule for it.")
     if seen and not has_enough_sizes:
         return replace(check, message=f"The constructor accepted only {sizes} of the drawn sizes.")
-    if waiver and settings.strict and not settings.is_option_case:
+    if waiver and settings.strict and not settings.is_variation:
         message = "The clause holds, so its waiver is no longer needed. Remove the waiver."
         return replace(check, status="failed", message=message, waiver=waiver)
     if seen:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+
+from torch import nn
 
 from vitspec import SUITE
 from vitspec.catalogue import CLAUSES
@@ -14,16 +17,20 @@ from vitspec.implementations.implementation import Implementation, SizeCase
 from vitspec.judging import remarks
 from vitspec.judging.cases import Cases, Target
 from vitspec.judging.checks import check_of, explained, with_findings
-from vitspec.judging.option_cases import OptionChange, as_case, changes, with_options
+from vitspec.judging.further import FurtherRuns, further_runs
+from vitspec.judging.merging import with_variations
+from vitspec.judging.not_run import not_run, own_classes
 from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
+from vitspec.judging.variations import Variation
 from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.fingerprint import fingerprint
 from vitspec.measuring.likeness import Likeness
 from vitspec.measuring.verification import verification
 from vitspec.outcome import NotLookedAt, Unverified, findings_of, is_refuted
-from vitspec.results import Check, Facts, Result, left_out
+from vitspec.results import Check, Facts, NotRun, Result, left_out
 from vitspec.rules import load_rules
+from vitspec.running.lines import LineLog, logging_lines
 from vitspec.scratch import scratch_storage
 
 LOCKED, MANY_SIZES = "structure.locked", "scaling.resolution"
@@ -34,23 +41,31 @@ class SuiteRun:
     """One run of the suite on one implementation. Bad input is never raised: it ends in `error`, and in the result."""
 
     def __init__(
-        self, target: Target, settings: Settings, suite: Path = SUITE, loaded: Implementation | None = None
+        self,
+        target: Target,
+        settings: Settings,
+        suite: Path = SUITE,
+        loaded: Implementation | None = None,
+        is_brief: bool = False,
     ) -> None:
-        """`loaded` is the target, if it has been loaded with these settings."""
-        self.target, self.settings = target, settings
+        """`loaded` is the target, if it has been loaded with these settings. `is_brief` leaves out the `once` rules."""
+        self.target, self.settings, self.is_brief = target, settings, is_brief
         self.error: str | None = None
         self.cases = Cases(target, settings, suite, loaded)
         self.likeness: Likeness | NotLookedAt | None = None  # under --vit-like
         self._checks: dict[str, Check] = {}
         self._untranslated: Untranslated | None = None
         self._failing: dict[str, SizeCase] = {}
-        self._option_runs: list[tuple[OptionChange, Result | None]] | None = None
+        self._further: FurtherRuns | None = None
+        self._ran = LineLog()
+        self._modules: list[nn.Module] = []  # of its variations
 
     def check(self, clause: str) -> Check:
         """Judge a clause, unless that has been done or the model cannot be examined."""
         if clause not in self._checks and self.error is None and self._untranslated is None:
             try:
-                self._checks[clause] = self._judge(clause)
+                with logging_lines(self._ran):
+                    self._checks[clause] = self._judge(clause)
             except Untranslated as missing:
                 self._untranslated = missing
             except VitspecError as error:
@@ -67,13 +82,16 @@ class SuiteRun:
         return self.error is None and self._untranslated is None
 
     def run(self, clauses: Iterable[str] = CLAUSES) -> Result:
+        """Judge these clauses for the model and for its variations."""
         self.check_all(clauses)
+        self._judge_variations()
         return self.result()
 
     def describe(self) -> Result:
         """Judge every clause at a single size."""
         self.settings = self.cases.settings = replace(self.settings, examples=1)
-        return self.run()
+        self.check_all(CLAUSES)
+        return self.result()
 
     def fingerprint(self) -> Facts:
         """Return the facts that a lock keeps of the model's architecture."""
@@ -87,10 +105,9 @@ class SuiteRun:
         """Make the result of the clauses that have been judged so far."""
         judged = [self._check_so_far(clause) for clause in CLAUSES]
         is_examined = self.error is None and bool(self.cases.models)
-        options = self._judge_options() if is_examined and self.settings.options else []
-        option_results = [(change, result) for change, result in options if result]
-        unused = self._unused_accepts([result for _, result in option_results])
-        if unused and self.settings.strict and not self.settings.is_option_case:
+        further = self._further or FurtherRuns()
+        unused = self._unused_accepts([result for variation, result in further.results if not variation.only_warns])
+        if unused and self.settings.strict and not self.settings.is_variation:
             judged = [_failing_for_unused(check) for check in judged]
         own_cause, checks = explained(judged)
         if not is_examined:
@@ -99,8 +116,8 @@ class SuiteRun:
         drawn = list(self.cases.models.values())  # before shrinking adds others
         checks = [self._with_case_and_origins(check) for check in checks]
         cause = own_cause
-        if option_results:
-            cause, checks = with_options(own_cause, checks, option_results)
+        if further.results:
+            cause, checks = with_variations(own_cause, checks, further.results)
         shown = self._model_to_show(own_cause, drawn)
         return Result(
             self.name,
@@ -112,7 +129,10 @@ class SuiteRun:
             remarks.notes(self.cases),
             self.settings.seed,
             unused,
-            tuple(as_case(change, result) for change, result in options),
+            tuple(further.options),
+            tuple(further.tried),
+            tuple(further.configurations),
+            self._not_run(),
         )
 
     def _check_so_far(self, clause: str) -> Check:
@@ -130,16 +150,43 @@ class SuiteRun:
                 return failing
         return _representative(drawn)
 
-    def _judge_options(self) -> list[tuple[OptionChange, Result | None]]:
-        """Judge the same clauses under each change of an option. One that the constructor refuses has no result."""
-        if self._option_runs is None:
-            self._option_runs = []
-            for change in changes(self.cases.builds, self.settings):
-                result = None
-                if change.crash is None or not change.crash.is_refusal:
-                    result = SuiteRun(self.target, change.settings, self.cases.suite).run(self._checks)
-                self._option_runs.append((change, result))
-        return self._option_runs
+    def _judge_variations(self) -> None:
+        """Judge the same clauses for each configuration of the project's, and for flags."""
+        if self._further is None and self.error is None and self.cases.models and not self.settings.is_variation:
+            is_sound = not any(check.status == "failed" for check in self._checks.values())
+            with logging_lines(self._ran):
+                self._further = further_runs(self.cases.builds, self.settings, self._judged_as, is_sound)
+
+    def _judged_as(self, variation: Variation) -> Result:
+        try:
+            loaded = variation.load() if variation.load else None
+        except VitspecError as error:
+            return Result(self.name, tuple(map(left_out, CLAUSES)), str(error))
+        run = SuiteRun(self.target, variation.settings, self.cases.suite, loaded, variation.is_brief)
+        once = self._judged_once if variation.is_brief else ()
+        result = run.run(clause for clause in self._checks if clause not in once)
+        self._modules += run.modules
+        return result
+
+    @cached_property
+    def _judged_once(self) -> set[str]:
+        """The clauses that have no rule for each size."""
+        return set(CLAUSES) - {rule.clause for rule in load_rules(self.cases.suite) if not rule.once}
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """One module of each class that any of the judged models holds."""
+        modules = list(self._modules)
+        for model in self.cases.models.values():
+            modules += model.contents.modules.values()
+        return list({type(module): module for module in modules}.values())
+
+    def _not_run(self) -> tuple[NotRun, ...]:
+        """List the lines that never ran. A model of another framework runs as a graph, which shows none."""
+        built = self.cases.builds.model.built
+        if built.traits or self.settings.is_variation:
+            return ()
+        return not_run(own_classes(self.modules), self._ran.lines, was_built=not built.borrowed)
 
     @property
     def name(self) -> str:
@@ -155,7 +202,7 @@ class SuiteRun:
                 case = replace(case, seed=-1)  # built another way, it must not be taken for one of the drawn
             self.cases.models[case] = locked.model(locked.canonical)
             return [case]
-        if clause == LOCKED or all(rule.once for rule in load_rules(self.cases.suite) if rule.clause == clause):
+        if clause == LOCKED or clause in self._judged_once:
             return drawn[:1]
         return drawn
 
@@ -165,7 +212,7 @@ class SuiteRun:
         by_size = []
         with scratch_storage():
             for case in cases:
-                builds = self.cases.builds if case == self.cases.drawn[0] else None
+                builds = self.cases.builds if case == self.cases.drawn[0] and not self.is_brief else None
                 by_size.append(self.cases.judged(clause, case, builds, self.likeness))
                 if is_refuted(by_size[-1].values()):
                     self._failing[clause] = case
@@ -190,8 +237,8 @@ class SuiteRun:
         findings = origins.added_to(findings_of(self.cases.judged(check.id, case).values()))
         return replace(with_findings(check, findings), case=findings[0].case or model.built.call)
 
-    def _unused_accepts(self, option_results: list[Result]) -> dict[str, str]:
-        """Return the entries of `accept` that match no opaque part, at any size and under any option."""
+    def _unused_accepts(self, variations: list[Result]) -> dict[str, str]:
+        """Return the entries of `accept` that match no opaque part, at any size and in any variation."""
         recoveries = list(filter(None, (model.studied(recovered) for model in self.cases.models.values())))
         if not recoveries:
             return {}
@@ -199,7 +246,7 @@ class SuiteRun:
         for path, reason in self.settings.accept.items():
             if any(recovery.opaque_at(path) for recovery in recoveries):
                 continue
-            if all(path in result.unused_accepts for result in option_results if result.error is None):
+            if all(path in result.unused_accepts for result in variations if result.error is None):
                 unused[path] = reason
         return unused
 

@@ -44,7 +44,7 @@ def summary(model: ModelCase, findings: Sequence[Finding], training_variants: tu
         case=model.built.call,
         headline=wording.headline(recovery.listed),
         architecture=facts_of(recovery.listed) if recovery.is_whole else {},
-        variants=(*variants, *recovery.respelled.variants, *training_variants),
+        variants=(*variants, *recovery.variants, *training_variants),
         parts=parts,
         stages=(images, *stages),
         diverges=next((stage.name for stage in stages if (stage.error or 0) > TOLERANCE), None),
@@ -69,7 +69,7 @@ def _of_the_layer(whole: ModelSummary, recovery: Recovery, harness: Harness) -> 
         variants=(
             "one layer",
             *wording.part_variants(bodies if harness.lacks_norm else own),
-            *recovery.respelled.variants,
+            *recovery.variants,
         ),
         parts=tuple(part for part in whole.parts if part.name in names),
         roles={name: role for name, role in whole.roles.items() if not name.startswith(f"{SCAFFOLD}.")},
@@ -108,7 +108,8 @@ def _parts(model: ModelCase, recovery: Recovery, findings: Sequence[Finding]) ->
             *(output.stage for output in part.reading.outputs.values() if output.is_readout),
         )
         location = location or part.location
-        yield PartReport(part.name, part.kind, status, part.module, location, reason, accepted, stages or (part.name,))
+        stages, is_read = stages or (part.name,), part.spec is not None
+        yield PartReport(part.name, part.kind, status, part.module, location, reason, accepted, stages, is_read)
 
 
 def _window_view(one: Windowed) -> WindowView:

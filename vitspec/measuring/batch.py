@@ -26,11 +26,12 @@ class Batch:
     """What one trace of a batch shows."""
 
     outputs: Outputs  # by image, with attention written out
+    returned: Outputs  # the same, as the model lays them out
     mixes: bool
     mixed_at: Location | None
     flops: int
     wasteful_at: Location | None  # a product that is thrown away, or that grows faster than the batch
-    route: list[tuple[Stack, bool]]  # as `route` gives it
+    main_lines: list[tuple[Stack, bool]]  # as `main_lines` gives them
 
 
 def select_images(outputs: Outputs, slots: int | slice | list[int]) -> Outputs:
@@ -50,11 +51,12 @@ def batch(model: ModelCase) -> Batch:
     mixer = _first_mixer(trace, [trace.outputs[name] for name in outputs], images, model.images(2, salt=1))
     study = Batch(
         outputs=outputs,
+        returned={name: trace.outputs[name].tensor for name in outputs},
         mixes=mixer is not None,
         mixed_at=mixer.location if mixer else None,
         flops=_flops_by_line(trace).total(),
         wasteful_at=_wasteful_at(trace, single, count),
-        route=route(trace),
+        main_lines=main_lines(trace),
     )
     trace.discard()
     return study
@@ -97,7 +99,7 @@ def slot_enters_at(model: ModelCase) -> Location | None:
     return parted[0].location
 
 
-def route(trace: Trace) -> list[tuple[Stack, bool]]:
+def main_lines(trace: Trace) -> list[tuple[Stack, bool]]:
     """List the lines that lead to each product, and those at which the gradient is cut."""
     return [(node.stack, node.detached) for node in trace.nodes if node.kind is Kind.PRODUCT or node.detached]
 

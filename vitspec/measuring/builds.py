@@ -16,6 +16,7 @@ from vitspec.implementations.implementation import BuiltCase, Implementation, Si
 from vitspec.implementations.running.construction import ConstructorRefusal
 from vitspec.measuring.case import ModelCase, Pixels, Studies, Study
 from vitspec.outcome import Crash, Unverified
+from vitspec.running.lines import KindsOfRun
 
 Changes = Mapping[Path, Any]
 
@@ -100,7 +101,7 @@ class Builds:
         return Builds(self.implementation, draw, model, self._draws)
 
     def case_of(self, built: BuiltCase, seed: int | None = None) -> ModelCase:
-        """Make a case of another build of the model, which takes over what is known of its pixels and draws."""
+        """Make a case of another build, which takes over what is known of the pixels, the draws and the epsilons."""
         model = self.model
         return replace(
             model,
@@ -108,6 +109,8 @@ class Builds:
             seed=model.seed if seed is None else seed,
             known_pixels=Pixels(model.pixels.convert),
             known_draws=model.draws,
+            known_epsilons=model.epsilons,
+            followed=KindsOfRun(),
         )
 
     def _is_own(self, draw: SizeCase) -> bool:

@@ -1,7 +1,7 @@
 """One model at one size. Each run and each trace is made once, and shared by all the clauses."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -30,11 +30,15 @@ from vitspec.reference.part_list import ListedPart, PartList
 from vitspec.reference.parts import ChainSpec, PartSpec, mapped
 from vitspec.results import Facts, Finding, Location, size_in_words
 from vitspec.rules import Rules, corrections, deviations, finding_for, load_rules
+from vitspec.running.lines import KindsOfRun
 from vitspec.running.runner import Run, Runner, Session
 from vitspec.tracing.drawn_weights import DrawnWeights, cast, copied
 from vitspec.tracing.draws import RecordedDraw, returned_draws
+from vitspec.tracing.epsilons import OwnEpsilons, paired
 from vitspec.tracing.first_image import first_image
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
+from vitspec.tracing.limits import without_idle_limits
+from vitspec.tracing.routes import Lister, Route, RouteTable
 from vitspec.tracing.watcher import writes
 from vitspec.tracing.weights import ModelContents
 
@@ -48,6 +52,7 @@ PIXEL_RANGES: tuple[Callable[[Tensor], Tensor], ...] = (
 )
 
 Study = TypeVar("Study")
+Modes = Callable[[], AbstractContextManager[Any]]
 
 
 class Studies(dict[Callable[..., Any], Any]):
@@ -110,7 +115,10 @@ class ModelCase:
     # What another case of the same model has found out, and need not be found again.
     known_pixels: Pixels | None = None
     known_draws: tuple[RecordedDraw, ...] = ()
+    known_epsilons: OwnEpsilons | None = None
     fixed_weights: Mapping[str, Tensor] = field(default_factory=dict)  # in place of drawn ones
+    drops_idle_limits: bool = False  # as the reading does that an older lock holds
+    followed: KindsOfRun = field(default_factory=KindsOfRun)
     _studies: Studies = field(default_factory=Studies, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -171,7 +179,7 @@ class ModelCase:
         attempts = _REDRAWS if self.pixels.gives_no_negatives else 0
         with suppress(Crash, Unverified):  # the trace meets the same, and reports it
             for attempt in range(1, attempts):
-                outputs = self.outputs(Run(images, "on a batch of 1", weights, torch.float64))
+                outputs = self.outputs(Run(images, "on a batch of 1", weights, torch.float64, epsilons={}))
                 if all(output.any() for output in outputs.values()):
                     break
                 weights = self.draw(10_000 * attempt)
@@ -217,6 +225,21 @@ class ModelCase:
             return Pixels(convert, any((output >= 0).all() for output in maps))
         return Pixels()
 
+    @cached_property
+    def epsilons(self) -> OwnEpsilons:
+        """The epsilons that the model takes in its own dtype, for each that it would choose otherwise in float64."""
+        if self.known_epsilons is not None:
+            return self.known_epsilons
+        if self.built.traits or self.contents.like.dtype is torch.float64:
+            return {}
+        run = Run(self.images(self.batch), "on a batch", grad=False, epsilons={})
+        try:
+            own = self.route(run, RouteTable()).epsilons
+            wide = self.route(replace(run, weights=self.weights, dtype=torch.float64), RouteTable()).epsilons
+        except (Crash, Unverified):  # the rules meet the same, and report it
+            return {}
+        return MappingProxyType(paired(wide, own))
+
     def threads(self) -> AbstractContextManager[None]:
         return suitable_threads(self.is_small)
 
@@ -229,6 +252,11 @@ class ModelCase:
             run = replace(run, weights=copied(cast(run.weights, run.dtype or torch.float64)))
         if run.draws is None:
             run = replace(run, draws=self.draws)
+        if run.epsilons is None and run.dtype is torch.float64:
+            run = replace(run, epsilons=self.epsilons)
+        if run.dtype is not None:  # a run as its user makes it costs little to follow, and differs most between sizes
+            kind = run.dtype, run.autocast, run.train, run.grad, run.inference, len(run.images) == 1
+            run = replace(run, is_followed=self.followed.is_new(kind))
         when = run.when
         try:
             with Runner(self.contents, self.settings, self.seed).session(run) as session:
@@ -265,6 +293,20 @@ class ModelCase:
         """Trace one call."""
         with self.session(run) as session:
             return session.trace(split, nodes)
+
+    def route(self, run: Run, table: RouteTable, modes: Modes = nullcontext) -> Route:
+        """List the route of one call, under further `modes`. Its large operators are skipped unless that may matter."""
+        lister = Lister(table, run.epsilons or {}, may_skip=True)
+        try:
+            with self.session(run) as session, modes():
+                route = session.route(lister)
+            if not lister.is_doubtful:
+                return route
+        except Crash:
+            if not lister.has_skipped:
+                raise
+        with self.session(run) as session, modes():
+            return session.route(Lister(table, run.epsilons or {}, may_skip=False))
 
     def as_built(self, count: int, grad: bool = False, size: Sequence[int] = ()) -> Outputs:
         """Run the model as its user would, with its own weights and dtype."""
@@ -453,11 +495,11 @@ def trace_one_image(model: ModelCase) -> FirstTrace:
     if model.fixed_batch > 1:
         trace = _first_of_a_batch(model, model.fixed_batch)
         if trace:
-            return _rewritten(trace)
+            return _rewritten(trace, model)
     ran: list[Node] = []
     run = model.in_float64(model.images(1).requires_grad_(), "on a batch of 1")
     try:
-        return _rewritten(model.record(run, split=True, nodes=ran))
+        return _rewritten(model.record(run, split=True, nodes=ran), model)
     except Crash as crash:
         crash_alone = crash
     squeezes = [node for node in ran if node.name == "squeeze" and len(node.args) == 1 and node.output.varying]
@@ -465,11 +507,13 @@ def trace_one_image(model: ModelCase) -> FirstTrace:
     for count in dict.fromkeys((2, model.batch)):
         trace = _first_of_a_batch(model, count)
         if trace:
-            return replace(_rewritten(trace), crash_alone=crash_alone, squeezed_at=squeezed_at)
+            return replace(_rewritten(trace, model), crash_alone=crash_alone, squeezed_at=squeezed_at)
     return FirstTrace(None, crash_alone, squeezed_at)
 
 
-def _rewritten(trace: Trace) -> FirstTrace:
+def _rewritten(trace: Trace, model: ModelCase) -> FirstTrace:
+    if model.drops_idle_limits:
+        without_idle_limits(trace.nodes)
     respelled = respell(trace)
     draws = tuple((node.name, node.output.tensor) for node in returned_draws(respelled.trace))
     return FirstTrace(respelled, draws=draws)

@@ -45,7 +45,7 @@ def default_run(builds: Builds) -> DefaultRun:
     """
     implementation = builds.implementation
     plan, slots = implementation.plan, implementation.plan.signature.slots()
-    if not implementation.resizable or builds.model.settings.is_option_case:
+    if not implementation.resizable or builds.model.settings.is_variation:
         raise NotApplicable("It has no other sizes than those that it was judged at.")
     sizes = [slots[path] for path, role in plan.varied.items() if role is not Role.DROPOUT]
     if any(slot.default is REQUIRED or slot.supplied for slot in sizes):

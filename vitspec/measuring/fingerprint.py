@@ -7,22 +7,26 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from vitspec.config.lock import LEAST_DEPTH
+from vitspec.config.lock import LEAST_DEPTH, LIMITS
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import inputs_of_nodes
 from vitspec.numerics import noise
+from vitspec.outcome import Unverified
 from vitspec.recovery.facts import default_facts, facts_of, site_of
+from vitspec.recovery.measurements import MeasuredLimit
 from vitspec.recovery.part import Part
 from vitspec.recovery.wording import is_computed
 from vitspec.results import Facts, Location
 from vitspec.tracing.drawn_weights import MATRIX_GAIN, draw_like
 from vitspec.tracing.graph import ancestors
+from vitspec.tracing.limits import idle_limits
 from vitspec.tracing.replay import replay
 
 SUMMARY = ("norm_eps", "activation")  # these facts repeat those of the first block
@@ -51,6 +55,8 @@ def fingerprint(model: ModelCase) -> Facts:
         facts[f"accepted.{part.name}"] = behaviour(part)
     for name, value in model.defaults.items():
         facts[f"defaults.{name}"] = value
+    limits = sorted({limit.words for limit in recovery.measured(MeasuredLimit)})
+    facts[LIMITS] = "; ".join(limits) or "none"
     facts.update(_tables(model))
     facts.update(_computations(model))
     facts.update(_layouts(model))
@@ -59,7 +65,18 @@ def fingerprint(model: ModelCase) -> Facts:
 
 def changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
     """List how the model differs from its lock: each change in words, with its line."""
-    now = fingerprint(model)
+    if LIMITS not in locked and (model.epsilons or any(idle_limits(model.scope.nodes))):
+        as_locked = replace(model, known_epsilons={}, drops_idle_limits=True)
+        with suppress(Unverified):
+            if not _changes(as_locked, locked):
+                return []
+    return _changes(model, locked)
+
+
+def _changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
+    now = dict(fingerprint(model))
+    if LIMITS not in locked:
+        del now[LIMITS]
     defaults = default_facts(model.recovery.listed)
     return [_in_words(model, change) for change in differing(locked, now, defaults)]
 
@@ -70,6 +87,10 @@ def _in_words(model: ModelCase, change: FactChange) -> tuple[str, Location | Non
         tensor = name.removeprefix("layout.")
         seen = f"The elements of `{tensor}` play other roles than before ({change.before} is now {change.after})."
         return seen, _reader(model, name)
+    if name == LIMITS:
+        limits = model.recovery.measured(MeasuredLimit)
+        new = [limit.location for limit in limits if limit.words not in str(change.before)]
+        return f"The clamps and guards were {change.before}, and are now {change.after}.", new[0] if new else None
     for part in model.recovery.accepted:
         if name == f"accepted.{part.name}" and change.before is not None:
             return f"The accepted part `{part.name}` computes something else than before.", part.location

@@ -11,10 +11,10 @@ from torch import Tensor
 from vitspec import locations
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.idle_draws import STEPS, many_images
-from vitspec.measuring.train_mode import training, varying_input
+from vitspec.measuring.train_mode import training
 from vitspec.recovery.provenance import linear_terms
 from vitspec.results import Location
-from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value
+from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, varying_input
 from vitspec.tracing.masks import APPLYING, writes_other_numbers
 
 

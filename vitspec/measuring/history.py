@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,9 +12,11 @@ from torch import Tensor
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import first_uses
+from vitspec.measuring.precision import products
+from vitspec.measuring.shared_caches import emptied, shared_caches
 from vitspec.naming import some
 from vitspec.numerics import Outputs, distance
-from vitspec.outcome import Crash, NotApplicable, Unverified
+from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.recovery.measurements import Tiles
 from vitspec.results import Location
 from vitspec.running.guard import seed_generators
@@ -119,6 +121,8 @@ def histories(model: ModelCase) -> Iterator[History]:
     yield History("a call in eval mode", other, step)
     yield History("a training step", other_step, usual)
     yield History("a training step and then load_state_dict", other_step, step, loads_weights=True)
+    if not model.built.traits:
+        yield from _of_other_modes(model, other, step)
     for tiles in model.recovery.measured(Tiles):
         if len(tiles.grid) != 2:
             continue
@@ -136,6 +140,21 @@ def histories(model: ModelCase) -> Iterator[History]:
             _fresh(model, larger)
             yield History("a call at its own image size", usual, larger)
             yield History(f"a call on {size[0]}x{size[1]} images", larger, usual)
+            yield History(f"a call under no_grad on {size[0]}x{size[1]} images", larger, replace(larger, grad=True))
+
+
+def _of_other_modes(model: ModelCase, call: Run, step: Run) -> Iterator[History]:
+    """Yield the pairs whose first call is under inference_mode or autocast, which people use on float32 weights."""
+    call, step = replace(call, dtype=torch.float32), replace(step, dtype=torch.float32)
+    for history in (
+        History("a call under inference_mode", replace(call, inference=True), step),
+        History("a call under autocast", replace(call, autocast=torch.bfloat16), call),
+    ):
+        try:
+            _fresh(model, history.earlier)
+        except (Crash, Unsupported):  # which is for equivalence.paths to tell
+            continue
+        yield history
 
 
 def state_leak(model: ModelCase, history: History) -> StateLeak:
@@ -159,12 +178,15 @@ def state_leak(model: ModelCase, history: History) -> StateLeak:
     return StateLeak(error, overwritten, lost, location, kept)
 
 
-def _on_copies(model: ModelCase, run: Run, loads_weights: bool = False) -> AbstractContextManager[Session]:
-    """Open a session on copies of the weights. A large model gets copies only if they are going to be written to."""
+@contextmanager
+def _on_copies(model: ModelCase, run: Run, loads_weights: bool = False) -> Iterator[Session]:
+    """Open a session with empty caches, on copies of the weights. A large model gets copies only if need be."""
     assert run.weights is not None
     if model.is_small or loads_weights or model.changes_weights(trains=False) or model.changes_weights(trains=True):
         run = replace(run, weights=copied(run.weights))
-    return model.session(run)
+    modes = products(model) if run.autocast else nullcontext()
+    with emptied(model.study(shared_caches)), model.session(run) as session, modes:
+        yield session
 
 
 def _fresh(model: ModelCase, run: Run, loads_weights: bool = False) -> tuple[Outputs, set[str]]:
@@ -249,7 +271,7 @@ def _attributes(model: ModelCase) -> dict[str, object]:
 
 def _mark(item: object) -> object:
     if isinstance(item, Tensor):
-        return id(item), item._version
+        return id(item), 0 if item.is_inference() else item._version
     if isinstance(item, dict | list):
         return id(item), len(item)
     return id(item)
@@ -260,7 +282,7 @@ def _stale_at(model: ModelCase, history: History) -> Location | None:
 
     def trace(session: Session) -> Trace:
         seed_generators(model.seed)
-        return session.trace()
+        return session.trace(as_it_runs=True)
 
     with _on_copies(model, history.later) as session:
         fresh = trace(session)

@@ -10,7 +10,7 @@ from torch import Tensor
 from vitspec.implementations.arguments.options import Sets
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
-from vitspec.measuring.train_mode import training, varying_input
+from vitspec.measuring.train_mode import training
 from vitspec.measuring.verification import matches_the_reference
 from vitspec.numerics import noise
 from vitspec.outcome import Crash, NotApplicable, Unverified
@@ -20,7 +20,7 @@ from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.results import Location
 from vitspec.tracing.differences import occurs
 from vitspec.tracing.draws import only_chooses
-from vitspec.tracing.graph import Node, Scope, Trace, between
+from vitspec.tracing.graph import Node, Scope, Trace, between, varying_input
 from vitspec.tracing.masks import random_draws
 from vitspec.tracing.replay import replay
 

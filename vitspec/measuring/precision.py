@@ -171,14 +171,22 @@ def _mixed(model: ModelCase, dtype: torch.dtype | None, when: str, weights: Draw
 
 @contextmanager
 def _mixed_session(model: ModelCase, run: Run) -> Iterator[Session]:
-    with model.session(run) as session, full_float32(), _products(model):
+    with model.session(run) as session, full_float32(), products(model):
         yield session
 
 
-def _products(model: ModelCase) -> AbstractContextManager[Any]:
+def products(model: ModelCase) -> AbstractContextManager[Any]:
+    """Return the mode in which a large model's 16-bit products take no longer on a CPU than those in float32."""
     if model.is_small or model.settings.device != "cpu":
         return nullcontext()
     return _ProductsInFloat32()
+
+
+@contextmanager
+def as_on_a_gpu(model: ModelCase) -> Iterator[None]:
+    """Let autocast on the CPU cast for all the operators that it does on a GPU."""
+    with products(model), _AsOnAGpu():
+        yield
 
 
 def _outputs(session: Session) -> Outputs:
@@ -216,7 +224,7 @@ def errors_with_large_logits(model: ModelCase) -> tuple[float, float]:
     with _mixed_session(model, _with_large_logits(model, weights)) as session:
         actual = _outputs(session)
     reference = model.reference(weights).to(device, torch.float32)
-    with torch.autocast(torch.device(device).type, torch.float16, cache_enabled=False), _products(model):
+    with torch.autocast(torch.device(device).type, torch.float16, cache_enabled=False), products(model):
         expected = bound_outputs(model.recovery.outputs, reference.stages(images))
     return rms_error(model.by_image(actual, len(images)), exact), rms_error(expected, exact)
 
@@ -226,21 +234,6 @@ def float16_overflows_at(model: ModelCase) -> Location | None:
     with _mixed_session(model, _with_large_logits(model, _sharpened(model))) as session, noticing(not_finite) as seen:
         _outputs(session)
     return seen[0][1] if seen else None
-
-
-def autocast_departs_at(model: ModelCase) -> Location | None:
-    """Find the first line at which a run under autocast takes another way than one without."""
-    runs = []
-    for dtype in (None, torch.bfloat16):
-        run = _mixed(model, dtype, "under autocast", model.weights)
-        with _mixed_session(model, run) as session, noticing(lambda *_: True) as seen:
-            _outputs(session)
-        lines = [line for _, line in seen]
-        runs.append([line for line, _ in groupby(lines)])
-    for plain, mixed in zip(*runs, strict=False):
-        if plain != mixed:
-            return mixed
-    return model.trace.downcast_at
 
 
 def _with_large_logits(model: ModelCase, weights: DrawnWeights) -> Run:

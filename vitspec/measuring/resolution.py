@@ -79,6 +79,18 @@ def takes_other_counts(model: ModelCase) -> bool:
     return any(crash_at(model, tiles.size, grid) is None for grid in others)
 
 
+def other_image_size(model: ModelCase) -> tuple[int, ...] | None:
+    """Return the shape of an image with other sides than its own that the model takes, or None if none is found."""
+    own, tiles = model.built.input_shape, model.recovery.measured(Tiles)
+    if not tiles or len(tiles[0].grid) != 2 or len(own) != 3:
+        return None
+    rows, columns = tiles[0].grid
+    for grid in ((rows + 2, columns + 1), (rows + 2, columns + 2), (2 * rows, 2 * columns)):
+        if crash_at(model, tiles[0].size, grid) is None:
+            return own[0], grid[0] * tiles[0].size[0], grid[1] * tiles[0].size[1]
+    return None
+
+
 def is_resized(other: Recovery) -> bool:
     """Tell whether the image is resized or padded before it is cut into patches."""
     first = other.parts[0]

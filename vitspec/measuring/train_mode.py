@@ -2,25 +2,33 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import combinations
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from vitspec import locations
-from vitspec.measuring.batch import batch, route
-from vitspec.measuring.batch_axis import split_batch
-from vitspec.measuring.case import ModelCase, per_image_outputs
+from vitspec.measuring.batch import batch, main_lines
+from vitspec.measuring.case import ModelCase
 from vitspec.measuring.idle_draws import steering_draws
-from vitspec.numerics import Outputs, noise, relative_error, same
+from vitspec.measuring.proofs import MaskedTrace, Proof, proof_of
+from vitspec.numerics import noise, same
 from vitspec.outcome import Crash, Unverified
-from vitspec.recovery.provenance import linear_terms
 from vitspec.recovery.spine import Spine, skipping
 from vitspec.results import Location
 from vitspec.tolerances import TOLERANCE
-from vitspec.tracing.differences import departures
-from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between, common_caller, no_product, reads
+from vitspec.tracing.graph import (
+    Kind,
+    Node,
+    Scope,
+    Stack,
+    Trace,
+    Value,
+    between,
+    common_caller,
+    no_product,
+    reads,
+    varying_input,
+)
 from vitspec.tracing.masks import Mask, random_draws
 from vitspec.tracing.replay import replay
 
@@ -43,33 +51,24 @@ class Training:
     on_logits: tuple[Location | None, ...]
     eval_modules: frozenset[str]  # which stayed in eval mode
     random_modules: frozenset[str]  # those of them whose randomness is no mask
-    compared: tuple[str, ...]  # the outputs of train mode that stand for those of eval
     touched: frozenset[str]  # the model's tensors that some operator takes
-    error: float  # against eval mode
+    proof: Proof  # against eval mode
     variants: tuple[str, ...]  # those that show only in training
     draws_elsewhere: bool  # from Python's generator or NumPy's, or for Python's control flow
-    departs_at: Location | None = None
-    detour: Location | None = None  # where train mode takes another route, as through checkpoints
-    mask_mean: float = 1.0  # of the mask, if one explains the error
-    mask_at: Location | None = None
+    detour: Location | None = None  # where train mode gets to the same result by other lines, as through checkpoints
 
 
 def training(model: ModelCase) -> Training:
-    """Trace a batch in train mode, replay it with each random mask at its mean, and compare that with eval mode."""
+    """Trace a batch in train mode, find its masks, and prove its route."""
     images, unread = model.images(model.batch), _kept_in_eval(model)
     trace, eval_modules, draws_elsewhere, variants = _with_masks_alone(model, images, unread)
-    scope = Scope([value for value in trace.outputs.values() if value.varying])
-    masks, _ = random_draws(scope)
-    returned = per_image_outputs(trace)
-    averaged = {mask.applied: mask.averaged() for mask in masks}
-    path = [averaged.get(node, node) for node in between([trace.image], returned.values())]
-    outputs = list(returned.values())
-    means = replay(outputs, {trace.image: images}, path=path) if masks else [value.tensor for value in outputs]
-    error, compared = _against_eval(model, dict(zip(returned, means, strict=True)))
-    has_other_outputs = list(returned) != list(model.study(batch).outputs)
-    if has_other_outputs:
+    masked, in_eval = MaskedTrace.of(trace), model.study(batch)
+    masks, proof = masked.masks, proof_of(masked, in_eval.returned, model.main, model)
+    if proof.has_other_outputs:
         variants.append("other outputs in train mode")
-    spine = Spine(trace, returned[compared[0]]) if masks else None
+    if proof.mask_at is None and _is_in_an_opaque_part(model, proof):
+        raise Unverified("A part that is not recognised computes something else in train mode.", proof.departs_at)
+    spine = Spine(trace, trace.outputs[proof.compared[0]]) if masks else None
     train = Training(
         masks=len(masks),
         shared=_shared_by_the_batch(model, masks, eval_modules),
@@ -77,40 +76,14 @@ def training(model: ModelCase) -> Training:
         on_logits=tuple(masks_on_logits(masks, spine)) if spine else (),
         eval_modules=frozenset(eval_modules),
         random_modules=frozenset(eval_modules - unread),
-        compared=compared,
         touched=_touched(trace),
-        error=error,
+        proof=proof,
         variants=tuple(variants),
         draws_elsewhere=draws_elsewhere,
+        detour=_detour(trace, set(in_eval.main_lines)) if proof.error <= TOLERANCE else None,
     )
-    if error <= TOLERANCE:
-        train = replace(train, detour=_detour(trace, set(model.study(batch).route)))
-        trace.discard()
-        return train
-
-    # The two differ: find the first operator at which they do, and the mask that explains it, if one does.
-    values = [node.output for node in path]
-    mean_of = dict(zip(values, replay(values, {trace.image: images}, path=path), strict=True)) | {trace.image: images}
-    in_eval = model.record(model.in_float64(images, "on a batch"))
-    parted = departures([returned[name] for name in compared], in_eval, lambda value: mean_of.get(value, value.tensor))
-    if not parted and has_other_outputs:
-        return replace(train, error=0.0)  # it returns what eval mode goes on to combine
-    if not parted:
-        return train
-    train = replace(train, departs_at=parted[0].location)
-    found = _mask_at(parted[0], masks, scope)
-    if found:
-        mask, before, after = found
-        mean = float(mean_of[after].abs().sum() / mean_of[before].abs().sum())
-        return replace(train, mask_mean=mean, mask_at=mask.applied.location)
-    if _is_in_an_opaque_part(model, parted[0]):
-        raise Unverified("A part that is not recognised computes something else in train mode.", train.departs_at)
+    trace.discard()
     return train
-
-
-def varying_input(node: Node) -> Value:
-    """Return the first input of an operator that depends on the image."""
-    return [value for value in node.inputs if value.varying][0]
 
 
 def _touched(trace: Trace) -> frozenset[str]:
@@ -120,10 +93,10 @@ def _touched(trace: Trace) -> frozenset[str]:
     return frozenset(names)
 
 
-def _is_in_an_opaque_part(model: ModelCase, node: Node) -> bool:
-    """Tell whether an operator of another trace has the line and the module of one that was not recognised."""
+def _is_in_an_opaque_part(model: ModelCase, proof: Proof) -> bool:
+    """Tell whether a route departs at the line and the module of an operator that was not recognised."""
     for part in model.recovery.opaque:
-        if any((other.stack, other.module) == (node.stack, node.module) for other in part.nodes):
+        if any((node.stack, node.module) == proof.departs_in for node in part.nodes):
             return True
     return False
 
@@ -158,43 +131,6 @@ def _with_masks_alone(model: ModelCase, images: Tensor, unread: set[str]) -> tup
             variants.append(f"train-only randomness in {node.location.function if node.location else module}")
 
 
-def _against_eval(model: ModelCase, means: Outputs) -> tuple[float, tuple[str, ...]]:
-    """Return how far the outputs of train mode are from eval's, and those of them that stand for eval's.
-
-    A model may return more in train mode, such as each of two heads. Then one of them, or a mean, is eval's output.
-    """
-    main, expected = model.main, model.study(batch).outputs
-    is_alike = list(means) == list(expected)
-    errors: list[float] = []
-    compared: list[str] = []
-    for name, rows in expected.items():
-        candidates = {}
-        for key, mean in means.items():
-            split = split_batch(mean, model.trace.outputs[name].shape, len(rows))
-            if split is not None and (key == name or not is_alike):
-                candidates[key] = split
-        if not candidates:
-            if is_alike or name == main:
-                raise Unverified("In train mode the model returns other outputs than in eval mode.")
-            continue
-        error, keys = _closest_mean(candidates, rows)
-        # A further output of eval's, such as its features, need not be among them.
-        if error <= TOLERANCE or name in means or name == main:
-            errors.append(error)
-            compared += keys
-    return max(errors), tuple(dict.fromkeys(compared))
-
-
-def _closest_mean(candidates: Outputs, expected: Tensor) -> tuple[float, tuple[str, ...]]:
-    """Try each candidate, the mean of each two and that of all. Return the least error, and the names that give it."""
-    choices = dict.fromkeys([*combinations(candidates, 1), *combinations(candidates, 2), tuple(candidates)])
-    found = []
-    for keys in choices:
-        mean = torch.stack([candidates[key] for key in keys]).mean(0)
-        found.append((relative_error(mean, expected), keys))
-    return min(found)
-
-
 def _kept_in_eval(model: ModelCase) -> set[str]:
     """Return the modules that stay in eval mode: batch norms, and those with only opaque parts, which may hold one."""
     norms = {node.module for node in model.scope.nodes if "batch_norm" in node.name}
@@ -214,29 +150,12 @@ def _detour(trace: Trace, in_eval: Collection[tuple[Stack, bool]]) -> Location |
     usual: set[object] = set()
     for stack, _ in in_eval:
         usual.update(stack)
-    for stack, is_cut in route(trace):
+    for stack, is_cut in main_lines(trace):
         if stack and (stack, is_cut) not in in_eval:
             new = [line for line in stack if line not in usual]
             code, number = new[0] if new else stack[-1]
             return locations.at(code, number)
     return None
-
-
-def _mask_at(parted: Node, masks: list[Mask], scope: Scope) -> tuple[Mask, Value, Value] | None:
-    """Find the mask, if any, in the run of scalings that begins at `parted`, and the values around that run."""
-    applying = {mask.applied: mask for mask in masks}
-
-    def scales(node: Node) -> bool:
-        return node in applying or node.kind is Kind.MOVE or len(linear_terms(node)) == 1
-
-    if not scales(parted):
-        return None
-    run = [parted] + [node for node in scope.downstream(parted.outputs, scales) if scales(node)]
-    applied = [node for node in run if node in applying]
-    if not applied:
-        return None
-    last = [node for node in run if node.kind is not Kind.MOVE or node in applying][-1]
-    return applying[applied[0]], varying_input(parted), last.output
 
 
 def _shared_by_the_batch(model: ModelCase, masks: list[Mask], eval_modules: set[str]) -> tuple[SharedMask, ...]:

@@ -77,7 +77,7 @@ def trained(builds: Builds) -> Trained:
 def run_on_checkpoint(builds: Builds) -> CheckpointRun:
     """Load the checkpoint and run it. One that cannot be used is an error of the whole run, as it is in `diff`."""
     settings, implementation = builds.model.settings, builds.implementation
-    if settings.weights is None or settings.is_option_case:
+    if settings.weights is None or settings.is_variation:
         raise NotApplicable("No checkpoint was given.")
     if builds.model.built.access.harness:
         raise VitspecError(f"{implementation.impl} is one layer, and a checkpoint is checked only on a whole model.")

@@ -52,12 +52,13 @@ def train_gradients(model: ModelCase) -> TrainGradients:
     takes_one_image = not model.crash_alone and model.fixed_batch == 1
     images = model.images(1 if takes_one_image and not model.is_small else model.batch)
     run = model.in_training(images, "in train mode", train.eval_modules)
+    compared = train.proof.compared
     with OneGenerator():
         trace = model.record(run)
-    directions = {name: noise(trace.outputs[name].shape, seed) for seed, name in enumerate(train.compared)}
+    directions = {name: noise(trace.outputs[name].shape, seed) for seed, name in enumerate(compared)}
     with model.session(replace(run, when="in a training step")) as session, OneGenerator():
         returned = session.call()
-        outputs = {name: returned[name] for name in train.compared if name in returned}
+        outputs = {name: returned[name] for name in compared if name in returned}
         # An attention map may be returned detached, for plotting.
         outputs = {name: output for name, output in outputs.items() if output.requires_grad} or outputs
         session.backward([projection(outputs, directions)])
@@ -67,7 +68,7 @@ def train_gradients(model: ModelCase) -> TrainGradients:
     due = {name: trace.named[name].tensor for name in model.contents.tensors if name in connected}
     missing = [name for name in due if name not in gradients]
     outputs = {name: output.detach() for name, output in outputs.items()}
-    traced = {name: trace.outputs[name].tensor for name in train.compared}
+    traced = {name: trace.outputs[name].tensor for name in compared}
     errors = None
     if distance(traced, outputs) <= EXACT:  # or else the two calls have drawn other masks
         errors = errors_against_replay(trace, [ReplayedCall({}, outputs, directions)], due, gradients)

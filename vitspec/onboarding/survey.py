@@ -11,15 +11,9 @@ from pathlib import Path
 from vitspec.compat import warnings_ignored
 from vitspec.errors import VitspecError, one_line
 from vitspec.implementations.finding.notebook import cells
+from vitspec.implementations.finding.project_files import MOST_BYTES, source_files
 from vitspec.implementations.finding.signs import MATMUL, Sign, Signs, signs_of
 
-# Of one file. A notebook holds its outputs too; parsing Python takes hundreds of bytes for each that is read.
-MOST_BYTES = {".py": 5_000_000, cells.SUFFIX: 100_000_000}
-
-_NOT_SOURCE = re.compile(
-    r"\..*|__pycache__|node_modules|site-packages|build|dist|tests?|test_.*|conftest\.py|setup\.py"
-)
-_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _OF_A_LIBRARY = re.compile(".*(Block|Attention|Transformer|Encoder|ViT).*")  # what an imported class may be called
 _CALLS = ("forward", "call", "__call__")
 
@@ -58,7 +52,7 @@ def candidates(root: Path) -> list[Candidate]:
     a trainer that holds a ViT, only the ViT is listed. The time grows with the size of the repo, and no faster.
     """
     files, unread = [], []
-    for path in _sources(root):
+    for path in source_files(root):
         try:
             files.append(_read(path))
         except VitspecError as error:
@@ -70,30 +64,6 @@ def candidates(root: Path) -> list[Candidate]:
         if vits:
             found += repo.outermost(vits, file, _impl(file.path, root))
     return found + unread
-
-
-def _sources(root: Path) -> Iterator[Path]:
-    """Yield the files to read, in order, and the folders that cannot be listed. A link to a folder is not followed."""
-    pending = [root]
-    while pending:
-        folder = pending.pop()
-        try:
-            names = sorted(os.listdir(folder))
-        except OSError:
-            yield folder
-            continue
-        if folder != root and any(marker in names for marker in _ENVIRONMENT):
-            continue
-        folders = []
-        for name in names:
-            path = os.path.join(folder, name)
-            if _NOT_SOURCE.fullmatch(name):
-                continue
-            if os.path.isdir(path) and not os.path.islink(path):
-                folders.append(Path(path))
-            elif name.endswith(tuple(MOST_BYTES)) and os.path.isfile(path):
-                yield Path(path)
-        pending += reversed(folders)
 
 
 def _read(path: Path) -> _File:

@@ -55,8 +55,27 @@ def compare(
                 sides = recovered(a, progress), recovered(b, progress)
             except Unrecovered as problem:
                 raise Unrecovered(f"{problem}{'' if own_weights else _RUN_BOTH}") from None
-            return compare_sides(*sides, own_weights, progress, tolerance)
-        return _each_on_its_own(a, b, progress, tolerance)
+            comparison = compare_sides(*sides, own_weights, progress, tolerance)
+        else:
+            comparison = _each_on_its_own(a, b, progress, tolerance)
+        if comparison.equivalent and tolerance is None:
+            return _on_other_routes(comparison, a, b, progress)
+        return comparison
+
+
+def _on_other_routes(comparison: Comparison, a: Opened, b: Opened, progress: Progress) -> Comparison:
+    """Let an equivalence stand only if each model keeps to the compared route in every dtype and grad mode.
+
+    If both leave it, they may do so alike, which was not compared.
+    """
+    progress("Listing the routes of both models")
+    try:
+        found = list(filter(None, [side.worker.call(Host.other_route) for side in (a, b)]))
+    except (Crash, Unverified) as problem:
+        return replace(comparison, unread=(*comparison.unread, f"Other routes could not be listed. {problem}"))
+    if len(found) == 1:
+        return replace(comparison, doubts=(*comparison.doubts, *found))
+    return replace(comparison, unread=(*comparison.unread, *found))
 
 
 def _each_on_its_own(first: Opened, second: Opened, progress: Progress, tolerance: float | None) -> Comparison:

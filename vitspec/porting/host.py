@@ -23,12 +23,14 @@ from vitspec.implementations.loading import load
 from vitspec.locations import line_of
 from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, first_trace, recovered
+from vitspec.measuring.routes import routes_in_eval_mode
 from vitspec.naming import dtype_name, some
 from vitspec.numerics import Outputs
 from vitspec.outcome import Crash, NotLookedAt, Unverified
 from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
 from vitspec.porting.outside_tensors import Key, OutsideTensor, OutsideWatcher, differ, plain_numbers
 from vitspec.porting.streams import NearestTensor, nearest, replacing
+from vitspec.recovery.measurements import MeasuredLimit
 from vitspec.recovery.outputs import is_loss
 from vitspec.recovery.recovered import Recovery
 from vitspec.reference.part_list import PartList
@@ -305,7 +307,21 @@ class Host:
             outputs=outputs,
             findings=tuple(traced.deviations),
             tokens={name: view.shape[-2] for name, view in recovery.stages.items()},
+            limits=frozenset(limit.variant for limit in recovery.measured(MeasuredLimit)),
         )
+
+    def other_route(self) -> str | None:
+        """Say under which condition the model, in eval mode, leaves the route that was compared, if it ever does."""
+        fixed = cast(self._untrained, torch.float64)
+        case = ModelCase(
+            self.case.built, self.case.settings, self.case.seed, known_draws=self._draws, fixed_weights=fixed
+        )
+        with case.threads():
+            departure = routes_in_eval_mode(case).departure
+        if departure is None:
+            return None
+        does = "crashes" if departure.crash else "computes another function"
+        return f"{self.label} {does} {departure.condition}.{line_of(departure.location)}"
 
 
 def _why_not_whole(model: ModelCase, outcome: NotLookedAt) -> str:

@@ -72,6 +72,7 @@ class Recovered(Roles):
     outputs: Mapping[str, Binding]
     findings: tuple[Finding, ...]
     tokens: Mapping[str, int]  # how many the model computes at each stage. A last block may keep to the first few
+    limits: frozenset[str]  # variants such as a clamped temperature, which drawn numbers never bring out
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from vitspec.porting.rounding import ROUNDED
 from vitspec.porting.runs import doubts, ignores_images, images_for, returned_errors, run_side, stage_errors
 from vitspec.porting.sides import POSITIONS, Progress, Side
 from vitspec.porting.transfer import errors_by_role, is_exact_copy, transfer, unmatched
+from vitspec.recovery.limits import GUARD
 from vitspec.tolerances import TOLERANCE
 
 
@@ -32,6 +33,8 @@ def on_shared_weights(comparison: Comparison, pair: Pair, progress: Progress) ->
     errors = errors_by_role(a, b)
     if not decisive:
         obstacles += reasons(giver, receiver, unmatched(errors))
+    for side, other in ((a, b), (b, a)):
+        obstacles += [f"Only {side.label} has a {limit}." for limit in sorted(side.limits - other.limits - {GUARD})]
     progress("Running both models and their references in float64")
     images = images_for(a)
     ours, theirs = run_side(a, images), run_side(b, images)

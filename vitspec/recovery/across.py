@@ -11,6 +11,7 @@ from torch import Tensor
 from vitspec.numerics import largest, noise, same
 from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.windows import check_stream
+from vitspec.recovery.limits import measure_limits
 from vitspec.recovery.measurements import MeasuredBlock, MeasuredMlp, Order, Pooled, Positions, Readout, Rotations
 from vitspec.recovery.part import ATTENTION, MLP, NECK, READOUT, TOKENS, Part
 from vitspec.recovery.provenance import has_table
@@ -29,6 +30,7 @@ def measure_across(parts: list[Part]) -> list[Part]:
     _measure_positions(parts)
     _measure_last_softmax(parts)
     _doubt_pooling(parts)
+    measure_limits(parts)
     return parts
 
 

@@ -1,5 +1,6 @@
 """What recovery measures. It passes no judgement on these: the rules in conformance/ do."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -98,6 +99,15 @@ class Softmax(Measurement):
 
     segment: Segment  # from scores to weights, both [heads, queries, keys]
     factor: float  # from scores to logits
+    largest: float = math.inf  # score that a cap or a clamp before it lets through
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredLimit(Measurement):
+    """A clamp or the like that is no field of a spec: it is carried in a weight's source, or acts only on overflow."""
+
+    variant: str
+    words: str  # its operator and its bounds
 
 
 @dataclass(frozen=True, eq=False)

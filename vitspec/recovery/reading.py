@@ -80,6 +80,7 @@ class Reading:
         self.outputs: dict[str, Binding] = {}
         self.remove_positions: dict[Value, Callable[[Tensor], Tensor]] = {}  # edits that take them out of attention
         self.taps: dict[str, TensorView] = {}  # the earlier stages that the part reads, beside the stream
+        self.formulas: set[Node] = set()  # the operators that were matched with an element-wise step, bounds and all
         self.further_flops = 0  # that the model's way of computing the part takes beyond the reference's
 
     @property

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import TypeVar
 
 from vitspec.outcome import NotApplicable, Unverified
-from vitspec.recovery.measurements import Fault, MeasuredBlock, Measurement, Order, Tiles
+from vitspec.recovery.measurements import Fault, MeasuredBlock, MeasuredLimit, Measurement, Order, Tiles
 from vitspec.recovery.part import MLP, PATCHES, Part
 from vitspec.recovery.reading import Binding, Faulty, OtherDesign, Unrecognised
 from vitspec.recovery.sources import WeightMap
@@ -125,6 +125,12 @@ class Recovery:
         """The attentions of the blocks that were read in full."""
         bodies = (branch.body for part in self.parts for _, branch in part.branches)
         return [body for body in bodies if isinstance(body, specs.AttentionSpec)]
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        """The variants that no spec tells of: spellings that were rewritten, and limits."""
+        limits = [limit.variant for limit in self.measured(MeasuredLimit)]
+        return tuple(dict.fromkeys([*self.respelled.variants, *limits]))
 
     @cached_property
     def has_layout(self) -> bool:

@@ -6,7 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vitspec.catalogue import CLAUSES
-from vitspec.results import Check, Finding, Location, OptionCase, PartReport, Result, StageReport
+from vitspec.results import (
+    Check,
+    ConfigurationCase,
+    Finding,
+    Location,
+    NotRun,
+    OptionCase,
+    PartReport,
+    Result,
+    StageReport,
+)
 
 FORMAT = 1
 
@@ -38,6 +48,9 @@ def _result(result: Result) -> dict[str, Any]:
         "notes": result.notes,
         "unused_accept": list(result.unused_accepts),
         "options": [_option(option) for option in result.options],
+        "tried": [_option(option) for option in result.tried],
+        "configurations": [_configuration(configuration) for configuration in result.configurations],
+        "not_run": [_not_run(line) for line in result.not_run],
         "checks": [_check(check) for check in result.checks],
     }
 
@@ -52,6 +65,27 @@ def _option(option: OptionCase) -> dict[str, Any]:
         "value": option.value,
         "verdict": option.verdict,
         "reason": option.reason or None,
+    }
+
+
+def _configuration(configuration: ConfigurationCase) -> dict[str, Any]:
+    return {
+        "name": configuration.name,
+        "alike": configuration.alike,
+        "arguments": configuration.arguments,
+        "location": place(configuration.location),
+        "verdict": configuration.verdict,
+        "reason": configuration.reason or None,
+    }
+
+
+def _not_run(line: NotRun) -> dict[str, Any]:
+    location = line.location
+    return {
+        "location": place(location),
+        "condition": line.condition,
+        "function": location.function,
+        "source": location.source,
     }
 
 

@@ -13,8 +13,10 @@ from vitspec.naming import some
 from vitspec.results import (
     NOT_SELECTED,
     Check,
+    ConfigurationCase,
     Finding,
     Location,
+    NotRun,
     OptionCase,
     PartReport,
     Result,
@@ -26,6 +28,7 @@ SELECTED_HOLD = "the selected clauses hold; the others were not run"
 NOT_LOOKED_AT = "Not looked at"
 _NAMED = 3  # clauses in a title, or parts in a line; more are only counted
 _REASON = 100  # characters, in a line of the summary
+_CONDITION = 50  # characters, likewise
 _STATUS_WORDS = {
     "failed": ("fails", "fail"),
     "opaque": ("is not recognised", "are not recognised"),
@@ -131,7 +134,11 @@ def overview(result: Result) -> dict[str, str]:
         "Worst error": error_text(result.max_error),
         "Clauses": tally(result) if result.error is None else "",
         NOT_LOOKED_AT: not_looked_at(result),
+        "Not run": not_run_in_words(result.not_run),
+        "Also tried": "; ".join(map(_option_words, result.tried)),
     }
+    for number, configuration in enumerate(result.configurations, 1):
+        rows[f"Factory {number}"] = _configuration_words(configuration)
     for number, option in enumerate(result.options, 1):
         rows[f"Option {number}"] = _option_words(option)
     return {caption: text for caption, text in rows.items() if text}
@@ -144,6 +151,20 @@ def not_looked_at(result: Result) -> str:
         if check.status in ("passed", "waived") or (check.status == "unverified" and not check.because):
             reasons += [omission.reason for omission in check.not_looked_at if omission.reason != check.message]
     return " ".join(dict.fromkeys(reasons))
+
+
+def not_run_in_words(lines: Sequence[NotRun]) -> str:
+    """Count the lines that never ran, and name the first under each of the first few conditions."""
+    if not lines:
+        return ""
+    firsts: dict[str, Location] = {}
+    for line in lines:
+        firsts.setdefault(line.condition, line.location)
+    named = [
+        f"{file_line(place)} ({shorten(condition, _CONDITION, placeholder=' ...')})"
+        for condition, place in firsts.items()
+    ]
+    return f"{len(lines)} {'line' if len(lines) == 1 else 'lines'}, from {some(named, most=_NAMED)}"
 
 
 def reason(result: Result) -> str:
@@ -223,6 +244,12 @@ def _option_words(option: OptionCase) -> str:
     return f"{option.argument}={option.value}: {option.verdict}{why}"
 
 
+def _configuration_words(configuration: ConfigurationCase) -> str:
+    names = some([configuration.name, *configuration.alike], most=_NAMED)
+    why = f" ({shorten(configuration.reason, _REASON, placeholder=' ...')})" if configuration.reason else ""
+    return f"{names}, with {configuration.arguments}: {configuration.verdict}{why}"
+
+
 def _findings(check: Check) -> tuple[Finding, ...]:
     return check.findings or (Finding(check.id, check.message, location=check.location),)
 
@@ -249,7 +276,7 @@ def _unverified(result: Result, checks: Sequence[Check]) -> Iterator[Item]:
 
 def _acceptable_part(parts: Sequence[PartReport], location: Location | None) -> PartReport | None:
     """Find the opaque part at a location. Accepting one has no effect unless some attention was verified."""
-    if any(part.kind == "attention" and part.status == "verified" for part in parts):
+    if any(part.kind == "attention" and (part.is_read or part.status == "verified") for part in parts):
         for part in parts:
             if part.status == "opaque" and part.location == location:
                 return part

@@ -10,8 +10,8 @@ Calls within one session share the model's state, so a later one can see what an
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -22,12 +22,15 @@ from vitspec.config.settings import Settings
 from vitspec.numerics import Outputs
 from vitspec.results import Location
 from vitspec.running.guard import guarded, seed_generators
+from vitspec.running.lines import followed
 from vitspec.torch_private import Operator
 from vitspec.tracing.drawn_weights import cast
 from vitspec.tracing.draws import RecordedDraw, SameDraw
+from vitspec.tracing.epsilons import OwnEpsilons
 from vitspec.tracing.graph import Node, Trace
 from vitspec.tracing.outputs import tensors
 from vitspec.tracing.promotion import Float64
+from vitspec.tracing.routes import Lister, Route
 from vitspec.tracing.watcher import noticing
 from vitspec.tracing.weights import ModelContents
 
@@ -47,9 +50,12 @@ class Run:
     train: bool = False
     eval_modules: Collection[str] = ()  # the paths of the modules that stay in eval mode all the same
     grad: bool = True
+    inference: bool = False  # under inference_mode
     mean_dropout: bool = True  # in float64, a dropout mask is replaced by its mean
     draws: Sequence[RecordedDraw] | None = None  # that every image gets, in a model that masks patches at random
+    epsilons: OwnEpsilons | None = None  # to take in float64 or in a trace, where the model chooses them by dtype
     seed: int | None = None  # of all random generators; by default the runner's
+    is_followed: bool = True  # the lines that it runs are logged
     is_first_look: bool = False  # the model's own `eval()` is not called, and it keeps layers made on first use
 
 
@@ -93,7 +99,7 @@ class Session:
         """Take the images and the modes of another run from here on. The weights and all that is cached stay."""
         if run.train != self.run.train:
             self.runner.contents.set_mode(run.train)
-        self.run = run
+        self.run = replace(run, epsilons=self.run.epsilons, is_followed=self.run.is_followed)
 
     def images(self) -> Tensor:
         """Copy the run's images, since a model may write to them, in the dtype and on the device of the run."""
@@ -108,24 +114,31 @@ class Session:
             yield
             return
         with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.run.grad))
+            stack.enter_context(self._grad_mode())
             if self.run.dtype is torch.float64:
-                stack.enter_context(Float64(self.run.mean_dropout).running())
+                stack.enter_context(Float64(self.run.mean_dropout, self.run.epsilons).running())
             self._is_computing = True
             try:
                 yield
             finally:
                 self._is_computing = False
 
+    def _grad_mode(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode() if self.run.inference else torch.set_grad_enabled(self.run.grad)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.run.autocast is None:
+            return nullcontext()
+        return torch.autocast(torch.device(self.run.device).type, self.run.autocast)
+
+    def _following(self) -> AbstractContextManager[None]:
+        return followed() if self.run.is_followed else nullcontext()
+
     def call(self, images: Tensor | None = None) -> Outputs:
         """Call the model on the run's images, or on these very ones, and return its tensors by name."""
         contents = self.runner.contents
         given = self.images() if images is None else images
-        with ExitStack() as stack:
-            stack.enter_context(self.computing())
-            stack.enter_context(eager())
-            if self.run.autocast is not None:
-                stack.enter_context(torch.autocast(torch.device(self.run.device).type, self.run.autocast))
+        with self.computing(), eager(), self._autocast(), self._following():
             return tensors(contents.forward(contents.model, given))
 
     def watch(
@@ -151,14 +164,28 @@ class Session:
         held = self.runner.contents.tensors
         return {name: tensor.grad for name, tensor in held.items() if tensor.is_leaf and tensor.grad is not None}
 
-    def trace(self, split: bool = False, nodes: list[Node] | None = None) -> Trace:
-        """Record the operators of a call, in float64.
+    def route(self, lister: Lister) -> Route:
+        """List the route of a call."""
+        given = self.images()
+        with self.computing():
+            return lister.listing(self.call, given, self.runner.contents.tensors)
+
+    def trace(self, split: bool = False, nodes: list[Node] | None = None, as_it_runs: bool = False) -> Trace:
+        """Record the operators of a call: in float64, or with `as_it_runs` in the run's own dtypes and kernels.
 
         With `split`, biases and gains get operators of their own. The operators are added to `nodes` as they run, so
         that the caller has those before a crash too.
         """
-        run, most_gb = self.run, self.runner.settings.memory_limit
-        with torch.set_grad_enabled(run.grad):
+        run = self.run
+        is_wide = run.dtype is torch.float64 or not as_it_runs
+        images = run.images if is_wide else self.images()
+        with self._grad_mode(), self._autocast(), self._following():
             return self.runner.contents.trace(
-                run.images, mean_dropout=run.mean_dropout, split=split, most_gb=most_gb, nodes=nodes
+                images,
+                mean_dropout=run.mean_dropout,
+                epsilons=run.epsilons,
+                split=split,
+                most_gb=self.runner.settings.memory_limit,
+                nodes=nodes,
+                widens=is_wide,
             )

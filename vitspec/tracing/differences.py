@@ -29,22 +29,25 @@ def _is_activation(value: Value) -> bool:
     return value.varying and value.is_floating_point() and value.numel() > 0
 
 
-def path_departs_at(trace: Trace, baseline: Trace) -> Location | None:
-    """Return the first line at which `trace` gets numbers that `baseline` never had.
+def line_only_there(value: Value, baseline: Trace, levels: int | None = 2) -> Location | None:
+    """Return the last line on the way to `value` that `baseline` does not run, at most so many products before it.
 
-    Numbers that are only moved show nothing. So if `baseline` runs that line too, this gives the last line shortly
-    before it that `baseline` does not run.
+    Numbers that are only moved show nothing, so two runs may part ways some lines before their numbers differ.
     """
-    departed = departures(trace.outputs.values(), baseline)
-    if not departed:
+    lines = {node.stack for node in baseline.nodes}
+    steps = {(node.stack, node.name) for node in baseline.nodes}
+    near = []
+    for node in reversed(ancestors([value])):
+        is_near = levels is None or node.output.level >= value.level - levels
+        if node.output.varying and is_near and node.name not in ("to_copy", "clone"):
+            near.append(node)
+    unusual = [node for node in near if node.stack not in lines]
+    unusual = unusual or [node for node in near if (node.stack, node.name) not in steps]
+    if not unusual:
         return None
-    first = departed[0]
-    usual = {(node.stack, node.name) for node in baseline.nodes}
-    for node in reversed(ancestors([first.output])):
-        is_near = node.output.level >= first.output.level - 2
-        if node.output.varying and is_near and (node.stack, node.name) not in usual:
-            return node.location
-    return first.location
+    if unusual[0].name == "overlay":  # it has the line that reads a tensor, and its last input the one that wrote to it
+        return unusual[0].inputs[-1].location
+    return unusual[0].location
 
 
 def departures(

@@ -140,6 +140,7 @@ class Trace:
     downcast_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
     # In train mode: each operator before which Python or NumPy has drawn. The trace takes such numbers for constants.
     after_draws: list[Node] = field(default_factory=list)
+    read_by_python: list[Value] = field(default_factory=list)  # as by `item`, or in the test of an `if`
 
     def discard(self) -> None:
         """Free the trace's numbers now.
@@ -376,6 +377,11 @@ def takes_weights(nodes: Iterable[Node]) -> bool:
             if value.learned and not value.varying:
                 return True
     return False
+
+
+def varying_input(node: Node) -> Value:
+    """Return the first input of an operator that depends on the image."""
+    return [value for value in node.inputs if value.varying][0]
 
 
 def no_product(node: Node) -> bool:

@@ -4,8 +4,6 @@ Most of a trace's memory is in tensors that are large and cheap, such as attenti
 kept is about one result for each linear layer, from which any part can be run again by itself.
 """
 
-import torch
-
 from vitspec.tracing.graph import Kind, Node, Released, Value
 from vitspec.tracing.products import flops
 from vitspec.workers.memory import Tidy
@@ -28,7 +26,7 @@ class RecomputePolicy:
         A view takes no memory of its own, so it is released exactly if its base was.
         """
         output = node.output
-        if output.dtype is not torch.float64:
+        if not output.is_floating_point():
             return False
         work = 0.0
         for value in node.inputs:

@@ -43,10 +43,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from vitspec import torch_private as private
+from vitspec.compat import eager
 from vitspec.errors import VitspecError
 from vitspec.locations import at, lines_in, place_in
 from vitspec.torch_private import Operator
 from vitspec.tracing import operators
+from vitspec.tracing.epsilons import OwnEpsilons
 from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Released, Stack, Trace, Value, substitute
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.outputs import tensors
@@ -77,9 +79,15 @@ class _Recorder(Float64):
     """The dispatch mode that builds the graph. `record` explains the arguments."""
 
     def __init__(
-        self, modules: Mapping[str, nn.Module], nodes: list[Node], mean_dropout: bool, split: bool, most_gb: float
+        self,
+        modules: Mapping[str, nn.Module],
+        nodes: list[Node],
+        mean_dropout: bool,
+        epsilons: OwnEpsilons | None,
+        split: bool,
+        most_gb: float,
     ) -> None:
-        super().__init__(mean_dropout)
+        super().__init__(mean_dropout, epsilons)
         self.paths: dict[int, str] = {}  # by the module's id. One that has several paths goes by the first
         for path, module in modules.items():
             self.paths.setdefault(id(module), path)
@@ -99,6 +107,17 @@ class _Recorder(Float64):
         self.zeroed: list[Value] = []
         self.downcast: Stack = ()
         self.after_draws: list[Node] = []
+        self.read_by_python: list[Value] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole block as one operator
+        try:
+            with super().running():
+                yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
     # From an operator to its nodes
 
@@ -144,7 +163,7 @@ class _Recorder(Float64):
         """Run an operator as the plainer steps that it stands for, if it has any, and else record it as it is."""
         if op is private.FUSED_ATTENTION:
             # The kernel's own result fixes the memory layout, on which the model's next `view` may rely.
-            result = op(*self.widened(op, args), **kwargs)
+            result = self.compute(op, args, kwargs)
             with self._writing_out():
                 result[0].copy_(private.explicit_attention(*args, **kwargs))
             return result
@@ -218,9 +237,10 @@ class _Recorder(Float64):
             if isinstance(first, Released):
                 first = args[0].detach()
 
-        result = op(*self.widened(op, args), **kwargs)
+        result = self.compute(op, args, kwargs)
         results = list(_all_of(Tensor, [result]))
         if not results:
+            self.read_by_python += _all_of(Value, values)
             return result  # a plain number, as of `item`, which the graph cannot follow
         if written is None and all(map(self._is_current, results)):
             return result  # a view that changes nothing, such as `detach`
@@ -400,6 +420,21 @@ class _Recorder(Float64):
             )
 
 
+class _RecorderAsItRuns(_Recorder):
+    """Records the route that the model's own dtypes and torch's fast paths lead to. Nothing is widened."""
+
+    def options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return kwargs
+
+    def compute(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with eager(), private.unwinding(), self:
+            yield
+
+
 def _load_for_backward(saved: Tensor | Value) -> Tensor:
     return saved.tensor if isinstance(saved, Value) else saved
 
@@ -448,15 +483,18 @@ def record(
     split: bool,
     most_gb: float,
     nodes: list[Node],
+    epsilons: OwnEpsilons | None = None,
+    widens: bool = True,
 ) -> Trace:
     """Call `model` on `images` in float64, and return the graph of all that it has computed.
 
     `named` are the model's tensors, of which those in `trainable` count as learned, and `modules` are its modules by
     path. With `mean_dropout`, each dropout mask is replaced by its mean. With `split`, biases and gains get operators
     of their own. A trace that would hold more than `most_gb` is stopped with a VitspecError. The operators are added
-    to `nodes` as they run, so that the caller has those before a crash too.
+    to `nodes` as they run, so that the caller has those before a crash too. Each of `epsilons` is replaced by the
+    model's own. Without `widens`, every tensor keeps its dtype.
     """
-    recorder = _Recorder(modules, nodes, mean_dropout, split, most_gb)
+    recorder = (_Recorder if widens else _RecorderAsItRuns)(modules, nodes, mean_dropout, epsilons, split, most_gb)
     leaves = {}
     for name, tensor in named.items():
         value = Value(tensor.detach(), name=name, stored=True, learned=name in trainable)
@@ -464,14 +502,11 @@ def record(
     given = images.clone()  # a model may write to its input
     image = recorder.add_leaf(given, Value(given.detach(), varying=True))
 
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole block as one operator
     recorder.outermost = sys._getframe()
     try:
         with recorder.running(), saved_tensors_hooks(recorder.save_for_backward, _load_for_backward):
             returned = model(given)
     finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
         recorder.outermost = None  # the frame and the recorder would keep each other alive
 
     outputs, detached = {}, []
@@ -490,4 +525,5 @@ def record(
         zeroed=recorder.zeroed,
         downcast_at=at(*recorder.downcast[-1]) if recorder.downcast else None,
         after_draws=recorder.after_draws,
+        read_by_python=recorder.read_by_python,
     )

@@ -198,21 +198,10 @@ class ModelContents:
             if "[" in path:
                 module.train(training)
 
-    def trace(
-        self, images: Tensor, *, mean_dropout: bool, split: bool, most_gb: float, nodes: list[Node] | None = None
-    ) -> Trace:
-        """Record the model as it stands: call this inside `swapped_in`."""
-        return record(
-            partial(self.forward, self.model),
-            images,
-            self.tensors,
-            self.trainable,
-            self.modules,
-            mean_dropout=mean_dropout,
-            split=split,
-            most_gb=most_gb,
-            nodes=[] if nodes is None else nodes,
-        )
+    def trace(self, images: Tensor, *, nodes: list[Node] | None = None, **options: Any) -> Trace:
+        """Record the model as it stands: call this inside `swapped_in`. The options are those of `record`."""
+        call, nodes = partial(self.forward, self.model), [] if nodes is None else nodes
+        return record(call, images, self.tensors, self.trainable, self.modules, nodes=nodes, **options)
 
     def _find_unregistered(self) -> None:
         """Add the tensors and modules that hide in plain attributes, lists and dicts, each by its shortest path."""

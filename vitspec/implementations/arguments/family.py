@@ -78,7 +78,7 @@ class ModelFamily:
             case Role.WINDOW if path not in self.staged:
                 return [2, *size.window][-len(example) :]
             case Role.WINDOW | Role.SHIFT:
-                return [_with_side(entry, sizes[role]) for entry in example]
+                return [with_side(entry, sizes[role]) for entry in example]
             case Role.KEY_POOLING:
                 return [min(entry, _TWO_KEYS) for entry in example]
             case Role.TAPS if self.stages > 1:
@@ -115,8 +115,8 @@ def _factors(example: Sequence[Any]) -> list[int]:
     return [max(round(entry / example[0]), 1) for entry in example]
 
 
-def _with_side(entry: Any, side: int) -> Any:
+def with_side(entry: Any, side: int) -> Any:
     """Put a side into one stage's window or shift. An entry of 0 or None, which turns the windows off, stays."""
     if is_list(entry):
-        return type(entry)(_with_side(inner, side) for inner in entry)
+        return type(entry)(with_side(inner, side) for inner in entry)
     return side if is_whole(entry) else entry

@@ -81,6 +81,13 @@ class ConstructorSignature:
             members[path[0]] = member
         return replace(self, members=members)
 
+    def with_default(self, path: Path, value: Any) -> "ConstructorSignature":
+        """Return a copy in which an argument is passed this value, wherever it would have had its default."""
+        member = self.members.get(path[0])
+        if isinstance(member, ConstructorSignature):
+            return self.having(path[:1], replace(member.with_default(path[1:], value), required=True))
+        return self.having(path, replace(member or ArgumentSlot(named=False), default=value, supplied=True))
+
     def assemble(self, values: Values) -> Any:
         """Make the configs, and call the constructor with them."""
         return self.make(**self._arguments(values, ConstructorSignature.assemble, lambda value: value))

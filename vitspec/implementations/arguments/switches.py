@@ -10,8 +10,9 @@ from types import ModuleType
 from typing import Any, Literal, get_args, get_origin
 
 from vitspec.implementations.arguments.plan import ArgumentPlan
+from vitspec.implementations.arguments.roles import Role
 from vitspec.implementations.arguments.signature import Path, Values
-from vitspec.implementations.arguments.vocabulary import NOT_OF_THE_MODEL, bare_name
+from vitspec.implementations.arguments.vocabulary import NOT_OF_THE_MODEL, bare_name, is_list, row_of
 
 Switch = tuple[Path, Any]  # an argument, and another value for it
 
@@ -35,6 +36,24 @@ def switches_of(plan: ArgumentPlan, values: Values, home: ModuleType | None) -> 
         for choice in dict.fromkeys(choices):
             if choice != value:
                 yield path, choice
+
+
+def window_arguments(plan: ArgumentPlan) -> list[Path]:
+    """List the arguments that are named as the size of a window, whether or not they switch any on."""
+    slots = plan.signature.slots()
+    named = [path for path, slot in slots.items() if slot.named and not slot.is_aside]
+    named = [path for path in named if not isinstance(slots[path].default, bool | str | float)]
+    return [path for path in named if row_of(path).family is Role.WINDOW]
+
+
+def unset_block_lists(plan: ArgumentPlan) -> dict[Path, Any]:
+    """Name one block for each list of chosen blocks that is empty, as those with windows or without may be."""
+    lists = {}
+    for path, slot in plan.signature.slots().items():
+        is_unset = slot.default is None or (is_list(slot.default) and not slot.default)
+        if is_unset and row_of(path).family is Role.CHOSEN_BLOCKS and path not in plan.given:
+            lists[path] = (1,) if isinstance(slot.default, tuple) else [1]
+    return lists
 
 
 def _literals(annotation: Any) -> Iterator[Any]:

@@ -25,6 +25,7 @@ from vitspec.implementations.running.remote_code import remote_code_refused
 from vitspec.implementations.running.scaffold import Scaffold
 from vitspec.implementations.running.unset import FreshMemoryAsZeros, Unset, fresh_memory_as_nan, holding_nan, settle
 from vitspec.running.guard import guarded, seed_generators
+from vitspec.running.lines import followed
 
 # The model's own weights, one set of float64 gradients, and activations. ViT-L/16 at 224 pixels takes 19.
 BYTES_PER_PARAMETER = 24
@@ -164,7 +165,7 @@ def construct(
 
     @contextmanager
     def initialising() -> Iterator[None]:
-        with guarded(settings, f"initialising {call}"):
+        with guarded(settings, f"initialising {call}"), followed():
             seed_generators(seed)
             try:
                 yield
@@ -200,7 +201,7 @@ def _construct(
     try:
         with guarded(settings, f"building {call}"), register_module_parameter_registration_hook(meter.register), meter:
             seed_generators(seed)
-            with filling, sharing, _without_remote_code(signature):
+            with filling, sharing, _without_remote_code(signature), followed():
                 model = registry.build(signature.make, assemble, order)
     except _TooLarge as stop:
         raise _too_big(call, stop.args[0], settings) from None

@@ -298,7 +298,8 @@ def _read_pairs(reading: Reading, inputs: Inputs, layers: AttentionLayers, wirin
     terms = {node.output: torch.zeros(node.output.shape, dtype=torch.float64) for node in layers.beside}
     segment = Segment(by_query(route.logits, mix.swapped), weights, terms)
     keys = wiring.key.members.repeat_interleave(wiring.query.members.shape[1], 0)[token_order][: inputs.count]
-    softmax = read_softmax(reading, segment, keys, wiring.scores.is_cut or not inputs.start.is_first_grid)
+    may_be_single = wiring.scores.is_cut or not inputs.start.is_first_grid
+    softmax = read_softmax(reading, segment, keys, may_be_single, route.largest_logit)
     cut_at = _cutting_line(inputs, wiring.query) or where
     return logits.Pairs(segment, softmax, keys, wiring.scores.is_cut, cut_at, where)
 

@@ -21,6 +21,7 @@ from vitspec.tracing.graph import Kind, Scope, Value, no_product
 HUGE = 1e15  # an input so large that eps vanishes, even when added after the square root
 LARGE = 1e7  # one at which eps is below 1e-6, and a division by the variance still leaves a trace
 SMALL = 1e-4  # and one so small that an eps of 1e-16 still shows
+_FLOAT32_EPS = torch.finfo(torch.float32).eps  # the default of nn.RMSNorm
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +208,7 @@ def _solve_eps(
     for outside, eps in ((False, first**2 * (shrink**-2 - 1)), (True, first * (1 / shrink - 1))):
         doubt = 1e-8 * abs(eps) + 1e-14 * (first if outside else first**2)
         # The shortest number that fits. One that was rounded to float32 is near a short one, and fits only as it is.
-        for short in (0.0, *(float(f"{eps:.{n}g}") for n in (1, 3, 6)), eps):
+        for short in (0.0, *(float(f"{eps:.{n}g}") for n in (1, 3, 6)), _FLOAT32_EPS, eps):
 
             def expected(size: Tensor, eps: float = short, outside: bool = outside) -> Tensor:
                 return unit * size / (size + eps if outside else (size**2 + eps).sqrt())

@@ -1,9 +1,12 @@
 """The steps on the logits and on the weights: the way from q·k, through the softmax, to the product with the values."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
+
+import torch
 
 from vitspec.numerics import noise, same
 from vitspec.recovery.fitting.features import learned_factor, plain_factor
@@ -24,6 +27,8 @@ from vitspec.reference.parts.attention_steps import (
 from vitspec.tracing.graph import Kind, Node, Value, between, no_product
 
 _SPREAD = 3.0  # of a probe, in units of a step's constant: wide enough that a cap or a clamp acts on some elements
+_TINY = 2.0**-40  # a number that no cap bends
+_LEAST_BOUND = 4.0  # ordinary logits reach a tighter one, which leaves no softmax over q·k
 _DIGITS = 12  # a constant that the code holds as its reciprocal is told by these, without the division's rounding
 
 
@@ -37,6 +42,16 @@ class Route:
     steps: dict[str, Any]  # the setting of each, by the name of its row
     factor: float  # on the scores, before the first step
     temperature: Source | None  # [heads]: a learned factor beside that one
+
+    @property
+    def largest_logit(self) -> float:
+        """The bound that the element-wise steps put on the logits, which is infinite if they put none."""
+        logit = torch.tensor(math.inf, dtype=torch.float64)
+        for name, setting in self.steps.items():
+            kind = STEPS[name]
+            if isinstance(kind, Elementwise) and kind.slot is Slot.LOGITS:
+                logit = kind.formula(logit, setting)
+        return float(logit)
 
 
 def read_route(reading: Reading, part: str, scores: TensorView, mixings: Sequence[Sequence[Node]]) -> Route:
@@ -90,6 +105,7 @@ class _FoundStep:
     setting: Any
     lead: Segment  # from where the search began to where the step does
     gives: TensorView
+    factor: float = 1.0  # that is folded into the step, as in `cap * tanh(scores * (scale / cap))`
 
 
 @dataclass(eq=False)
@@ -142,17 +158,30 @@ class _Walk:
             stretch = Segment(start, end)
             if not stretch.arithmetic or not stretch.is_pointwise:
                 continue
+            factor = _slope_at_zero(stretch) if kind.slot is Slot.LOGITS and not self.settings else 1.0
             for constant in _constants(stretch):
+                if abs(constant) < _LEAST_BOUND and kind.slot is Slot.LOGITS:
+                    continue
                 x = noise(start.shape) * _SPREAD * abs(constant)
-                if same(stretch(x), kind.formula(x, constant)) and _is_only_way(stretch, self.reading):
+                x.view(-1)[:2] = x.new_tensor([-_SPREAD, _SPREAD])[: x.numel()] * abs(constant)
+                if same(stretch(x / factor), kind.formula(x, constant)) and _is_only_way(stretch, self.reading):
+                    if same(kind.formula(x, constant), x):
+                        continue  # with this constant the row does nothing, so any plain factor would match
                     self.reading.assign(path, stretch.location)
-                    return _FoundStep(constant, Segment(self.position, start), end)
+                    self.reading.formulas.update(stretch.path)
+                    return _FoundStep(constant, Segment(self.position, start), end, factor)
         return None
 
     def _ahead(self) -> list[Node]:
         """List the operators before the next product that give one number for each pair and head."""
         later = self.reading.spine.scope.downstream(self.position.values, no_product)
         return [node for node in later if no_product(node) and node.output.numel() == self.position.index.numel()]
+
+
+def _slope_at_zero(stretch: Segment) -> float:
+    """Return the factor that a stretch puts on small numbers, which the formulas of the rows leave as they are."""
+    slope = float(stretch(torch.full(stretch.start.shape, _TINY, dtype=torch.float64))[0, 0]) / _TINY
+    return slope if 0 < slope < _TINY**-0.5 else 1.0
 
 
 def _is_only_way(stretch: Segment, reading: Reading) -> bool:
@@ -179,10 +208,10 @@ def _read_factors(reading: Reading, steps: Sequence[_FoundStep]) -> tuple[float,
             raise Unrecognised("logits that are changed between two known steps", step.lead.location)
     factor = plain_factor(first.lead)
     if factor is not None:
-        return factor, None
+        return factor * first.factor, None
     learned = learned_factor(reading, first.lead, heads=first.lead.start.shape[1])
     if learned is not None:
-        return learned
+        return learned[0] * first.factor, learned[1]
     step_words = "are mixed across heads" if isinstance(first.setting, HeadMixSpec) else "go through a known step"
     raise Unrecognised(f"logits that are changed before they {step_words}", first.lead.location)
 

@@ -34,7 +34,11 @@ class SoftmaxFit:
 
 
 def read_softmax(
-    reading: Reading, segment: Segment, keys: Tensor | None = None, may_be_single: bool = False
+    reading: Reading,
+    segment: Segment,
+    keys: Tensor | None = None,
+    may_be_single: bool = False,
+    largest: float = math.inf,
 ) -> SoftmaxFit:
     """Fit softmax(factor * scores + bias) to a stretch from scores to weights, both [heads, queries, keys].
 
@@ -42,7 +46,7 @@ def read_softmax(
     those is linear in the scores, and its slope is the factor. So `(scores / 8).masked_fill(mask, -inf).softmax(-1)`
     gives the factor 0.125, no bias, and the mask's complement as what is allowed.
 
-    In windows, `keys` gives the places of the keys.
+    In windows, `keys` gives the places of the keys. `largest` is the bound that a step before has put on the scores.
     """
     temperature = _temperature(reading, segment)
     own = temperature.read(reading.weights)[:, None, None] if temperature else 1.0
@@ -64,7 +68,7 @@ def read_softmax(
         how = faults.Weights.SOFTMAX_TWICE if twice else faults.Weights.OTHER_FUNCTION
         raise Faulty(faults.NoSoftmax(_softmax_line(segment), how))
     bias = _bias(reading, segment, at_rest, allowed, factor)
-    reading.measure(Softmax(_softmax_line(segment), segment, factor))
+    reading.measure(Softmax(_softmax_line(segment), segment, factor, largest))
     return SoftmaxFit(factor, temperature, bias, allowed)
 
 
@@ -105,7 +109,7 @@ def overflows_at(softmax: Softmax, spread: int) -> Node | None:
     """Find the operator at which the weights stop being finite, for logits of that spread."""
     segment, scores = softmax.segment, noise(softmax.segment.start.shape)
     scores[:, 0] -= 4  # rows that are all far below zero underflow to 0/0, which is the same fault
-    scores *= spread / (softmax.factor or 1)
+    scores = (scores * (spread / (softmax.factor or 1))).clamp_(-softmax.largest, softmax.largest)
     if segment(scores).isfinite().all():
         return None
     return first_overflow(segment.path, {**segment.held, **segment.start.fill(scores)})

@@ -35,6 +35,12 @@ NO_KERNEL = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*
 NO_CUDA = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA GPUs|CUDA driver|'CUDA' backend")
 NO_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|CUDA out of memory")
 MIXED_DTYPES = re.compile(r"dtype|scalar type|Input type|BFloat16|Half")
+# What an operator that is registered for a GPU alone, xformers and Triton say to tensors on the CPU.
+GPU_KERNEL = re.compile(
+    r"Could not run '[\w:.]+' with arguments from the 'CPU' backend|No operator found for `\w+`"
+    r"|cannot be accessed from Triton|\d active drivers"
+)
+NO_LIBRARY = re.compile(r"^(ModuleNotFound|Import)Error|'NoneType' object is not callable")
 FORKED_CUDA = re.compile(r"re-initialize CUDA in forked subprocess")
 
 # How faulthandler words a stack. It writes in ASCII, with escapes for the other characters of a file's name.

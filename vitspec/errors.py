@@ -13,6 +13,10 @@ class VitspecError(Exception):
     """Input that vitspec cannot use. The message names the cause and the next step."""
 
 
+class NeedsGpu(VitspecError):
+    """The model calls a kernel that runs only on a GPU."""
+
+
 class OverLimit(VitspecError):
     """The model would need more memory than it is allowed."""
 

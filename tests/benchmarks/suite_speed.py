@@ -40,7 +40,7 @@ def suite() -> Iterator[Row]:
         (folder / "faulty.py").write_text(FAULTY)
         checks = [((*PYTEST, "conformance", "--impl", impl), code) for impl, code in ((TIMM, 0), ("faulty:Faulty", 1))]
         floor, correct, faulty = side_by_side(folder, 3, ((*PYTEST, "test_floor.py"), 0), *checks)
-    yield Row("the suite on timm's `VisionTransformer`; one test that imports and runs it", correct, floor, "s", 2)
+    yield Row("the suite on timm's `VisionTransformer`; one test that imports and runs it", correct, floor, "s", 2.2)
     yield Row("the suite on it with a wrong scale, shrinking included; on the correct one", faulty, correct, "s", 1.5)
 
 

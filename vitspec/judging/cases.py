@@ -23,7 +23,7 @@ from vitspec.measuring.case import ModelCase, recovered
 from vitspec.measuring.likeness import Likeness
 from vitspec.outcome import Crash, NotLookedAt, Outcome, Unverified, is_refuted
 from vitspec.recovery.reading import SingleToken
-from vitspec.rules import load_rules
+from vitspec.rules import Rules, load_rules
 from vitspec.running.lines import KindsOfRun
 from vitspec.scratch import scratch_storage
 from vitspec.tracing.trust import check_tracing
@@ -37,8 +37,16 @@ PYRAMID_CASES = 3
 class Cases:
     """The sizes of one implementation. Each is built once, and each clause is judged on it once."""
 
-    def __init__(self, target: Target, settings: Settings, suite: Path, loaded: Implementation | None = None) -> None:
-        self._loaded = loaded
+    def __init__(
+        self,
+        target: Target,
+        settings: Settings,
+        suite: Path,
+        loaded: Implementation | None = None,
+        is_brief: bool = False,
+    ) -> None:
+        """With `is_brief`, the rules that need further builds or drawn examples are left out."""
+        self._loaded, self._is_brief = loaded, is_brief
         self.target, self.settings, self.suite = target, settings, suite
         self.models: dict[SizeCase, ModelCase] = {}
         self._outcomes: dict[ModelCase, dict[str, dict[str, Outcome]]] = {}  # by clause and rule
@@ -48,6 +56,11 @@ class Cases:
         check_tracing()
         check_device(self.settings.device)
         return self._loaded or load(self.target, self.settings)
+
+    @cached_property
+    def rules(self) -> Rules:
+        rules = load_rules(self.suite)
+        return tuple(rule for rule in rules if not (rule.once or "data" in rule.needs)) if self._is_brief else rules
 
     @cached_property
     def builds(self) -> Builds:
@@ -149,7 +162,7 @@ class Cases:
                 self.settings,
                 case.seed,
                 case.batch,
-                load_rules(self.suite),
+                self.rules,
                 implementation.location,
                 implementation.defaults(),
                 known_epsilons=earlier.epsilons if earlier else None,

@@ -5,7 +5,6 @@ import inspect
 import linecache
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from torch import nn
 
@@ -82,14 +81,13 @@ class _Reader:
     def missed(self, body: Sequence[ast.stmt], function: str, condition: str) -> Iterator[NotRun]:
         """Yield the statements of a block that never ran. `condition` is what leads into the block."""
         statements = [statement for statement in body if _has_code(statement)]
-        for before, statement in pairwise([None, *statements]):
-            assert statement is not None
-            if before is not None and self._has_run(before):
-                condition = _staying(before) or condition
+        for place, statement in enumerate(statements):
+            if place and self._has_run(statements[place - 1]):
+                condition = _staying(statements[place - 1]) or condition
             if self._has_run(statement):
                 for branch, guard in _branches(statement):
                     yield from self.missed(branch, function, guard or condition)
-            elif not _only_raises(statements[statements.index(statement) :]):
+            elif not _only_raises(statements[place:]):
                 if not isinstance(statement, ast.Assert) and not _is_a_check(statement):
                     yield NotRun(locate(self.file, statement.lineno, function), condition or "an earlier line raises")
                 for branch, _ in _branches(statement):

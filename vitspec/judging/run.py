@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from torch import nn
@@ -29,7 +28,6 @@ from vitspec.measuring.likeness import Likeness
 from vitspec.measuring.verification import verification
 from vitspec.outcome import NotLookedAt, Unverified, findings_of, is_refuted
 from vitspec.results import Check, Facts, NotRun, Result, left_out
-from vitspec.rules import load_rules
 from vitspec.running.lines import LineLog, logging_lines
 from vitspec.scratch import scratch_storage
 
@@ -48,10 +46,10 @@ class SuiteRun:
         loaded: Implementation | None = None,
         is_brief: bool = False,
     ) -> None:
-        """`loaded` is the target, if it has been loaded with these settings. `is_brief` leaves out the `once` rules."""
+        """`loaded` is the target, if it has been loaded with these settings. `is_brief` is as in `Cases`."""
         self.target, self.settings, self.is_brief = target, settings, is_brief
         self.error: str | None = None
-        self.cases = Cases(target, settings, suite, loaded)
+        self.cases = Cases(target, settings, suite, loaded, is_brief)
         self.likeness: Likeness | NotLookedAt | None = None  # under --vit-like
         self._checks: dict[str, Check] = {}
         self._untranslated: Untranslated | None = None
@@ -64,7 +62,7 @@ class SuiteRun:
         """Judge a clause, unless that has been done or the model cannot be examined."""
         if clause not in self._checks and self.error is None and self._untranslated is None:
             try:
-                with logging_lines(self._ran):
+                with logging_lines(None if self.is_brief else self._ran):  # whose lines have been seen already
                     self._checks[clause] = self._judge(clause)
             except Untranslated as missing:
                 self._untranslated = missing
@@ -163,15 +161,10 @@ class SuiteRun:
         except VitspecError as error:
             return Result(self.name, tuple(map(left_out, CLAUSES)), str(error))
         run = SuiteRun(self.target, variation.settings, self.cases.suite, loaded, variation.is_brief)
-        once = self._judged_once if variation.is_brief else ()
-        result = run.run(clause for clause in self._checks if clause not in once)
+        ruled = {rule.clause for rule in run.cases.rules}
+        result = run.run(clause for clause in self._checks if clause in ruled or not variation.is_brief)
         self._modules += run.modules
         return result
-
-    @cached_property
-    def _judged_once(self) -> set[str]:
-        """The clauses that have no rule for each size."""
-        return set(CLAUSES) - {rule.clause for rule in load_rules(self.cases.suite) if not rule.once}
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -202,7 +195,7 @@ class SuiteRun:
                 case = replace(case, seed=-1)  # built another way, it must not be taken for one of the drawn
             self.cases.models[case] = locked.model(locked.canonical)
             return [case]
-        if clause == LOCKED or clause in self._judged_once:
+        if clause == LOCKED or all(rule.once for rule in self.cases.rules if rule.clause == clause):
             return drawn[:1]
         return drawn
 
@@ -212,7 +205,7 @@ class SuiteRun:
         by_size = []
         with scratch_storage():
             for case in cases:
-                builds = self.cases.builds if case == self.cases.drawn[0] and not self.is_brief else None
+                builds = self.cases.builds if case == self.cases.drawn[0] else None
                 by_size.append(self.cases.judged(clause, case, builds, self.likeness))
                 if is_refuted(by_size[-1].values()):
                     self._failing[clause] = case

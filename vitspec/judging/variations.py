@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from vitspec.compat import NO_LIBRARY
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.arguments.roles import WIDTHS, Role
@@ -24,7 +25,7 @@ from vitspec.running.runner import Run
 
 MOST_SIZES = 3  # for each option, and for each of the first configurations
 _AT_SEVERAL_SIZES = 6  # configurations. Any more are judged at one size
-_MOST_PROBED, _MOST_TRIED = 32, 5  # flags that are built to see which lines they reach, and that are then judged
+_MOST_PROBED, _MOST_TRIED = 32, 4  # flags that are built to see which lines they reach, and that are then judged
 _WIDE = 256  # features
 _WINDOW = 4  # any would do, since the sizes of windows are drawn
 
@@ -39,7 +40,7 @@ class Variation:
     settings: Settings
     load: Callable[[], Implementation] | None = None  # without it, the model is loaded anew under those settings
     only_warns: bool = False
-    is_brief: bool = False  # the rules that need further builds are left out
+    is_brief: bool = False  # only the quick rules judge it
     crash: Crash | None = None  # in the constructor
 
 
@@ -129,7 +130,7 @@ def windows(builds: Builds, settings: Settings, shipped: Sequence[Configuration]
             )
             opening = f"With a {dotted(path)}" + ("" if settings.options else ", which nothing in the project sets")
             warns = not settings.options
-            yield Flag(path, _WINDOW, Variation(opening, replace(other, weights=None), load, warns, is_brief=warns))
+            yield Flag(path, _WINDOW, Variation(opening, replace(other, weights=None), load, warns))
 
 
 def flags_worth_trying(builds: Builds, settings: Settings, shipped: Sequence[Configuration]) -> Iterator[Flag]:
@@ -180,7 +181,7 @@ def _reach(builds: Builds, changes: dict[Path, Any]) -> tuple[LineSet, ModelCase
             for train in (False, True):
                 model.outputs(Run(images, train=train, grad=train))
         except Crash as crash:
-            if crash.is_refusal or crash.error.startswith(("ImportError", "ModuleNotFoundError")):
+            if crash.is_refusal or NO_LIBRARY.search(crash.error):
                 model = None
     if model is None:
         return frozenset(), None

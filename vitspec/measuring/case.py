@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from vitspec.compat import NO_KERNEL
+from vitspec.compat import NO_KERNEL, NO_LIBRARY
 from vitspec.config.settings import Settings
-from vitspec.errors import VitspecError, one_line
+from vitspec.errors import NeedsGpu, VitspecError, one_line
 from vitspec.frameworks.translation import Untranslated
 from vitspec.implementations.implementation import BuiltCase
 from vitspec.measuring.batch_axis import split_batch
@@ -257,18 +257,26 @@ class ModelCase:
         if run.dtype is not None:  # a run as its user makes it costs little to follow, and differs most between sizes
             kind = run.dtype, run.autocast, run.train, run.grad, run.inference, len(run.images) == 1
             run = replace(run, is_followed=self.followed.is_new(kind))
-        when = run.when
+        when, is_in_16_bits = run.when, (run.autocast or run.dtype or torch.float32).itemsize == 2
         try:
             with Runner(self.contents, self.settings, self.seed).session(run) as session:
                 yield session
         except Untranslated as missing:
             raise Unverified(str(missing), missing.location) from None
+        except NeedsGpu as error:
+            if is_in_16_bits:
+                raise Unsupported(f"It cannot be run {when}. {error}") from None
+            raise
         except (VitspecError, Unverified):
             raise
         except Exception as error:
             crash = Crash(error, when, self.built.call)
             if NO_KERNEL.search(str(error)) and not crash.is_refusal:
                 raise Unsupported(f"torch cannot run the model {when}: {one_line(error)}", crash.location) from None
+            if is_in_16_bits and NO_LIBRARY.search(crash.error):  # such as flash-attn, which has no float32
+                raise Unsupported(
+                    f"A kernel that it takes {when} is not installed: {crash.error}", crash.location
+                ) from None
             raise crash from None
 
     def outputs(self, run: Run) -> Outputs:

@@ -86,6 +86,19 @@ class Listings:
                 self.proofs[route] = self._replayed(condition)
         return self.proofs[route]
 
+    def crashes_unwatched(self, condition: Condition) -> bool:
+        """Tell whether a plain call crashes too. A tensor that has no storage, say, only defeats the listing."""
+
+        def call(run: Run, modes: Modes) -> None:
+            with self.model.session(run) as session, modes():
+                session.call()
+
+        try:
+            self._call(condition, call)
+        except Crash:
+            return True
+        return False
+
     def trace(self, condition: Condition) -> Trace:
         """Record a condition's route in its own dtypes."""
 

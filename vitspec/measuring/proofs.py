@@ -14,7 +14,7 @@ from vitspec.outcome import Unverified
 from vitspec.recovery.provenance import linear_terms
 from vitspec.results import Location
 from vitspec.tolerances import TOLERANCE
-from vitspec.tracing.differences import departures, line_only_there
+from vitspec.tracing.differences import departures, line_only_there, write_only_there
 from vitspec.tracing.graph import Kind, Node, Scope, Stack, Trace, Value, between, varying_input
 from vitspec.tracing.limits import idle_limits
 from vitspec.tracing.masks import Mask, random_draws
@@ -92,7 +92,7 @@ def proof_of(
     if not parted:  # the same numbers, in other places
         return replace(proof, departs_at=line_only_there(returned[0], in_eval, levels=None))
     first = parted[0]
-    location = line_only_there(first.output, in_eval) or first.location
+    location = write_only_there(first, in_eval) or line_only_there(first.output, in_eval) or first.location
     proof = replace(proof, departs_at=location, departs_in=(first.stack, first.module))
     found = _mask_at(first, masked)
     if found is None:

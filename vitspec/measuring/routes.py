@@ -21,7 +21,7 @@ from vitspec.measuring.parameters import first_uses
 from vitspec.measuring.proofs import Proof, limits_of
 from vitspec.measuring.resolution import other_image_size
 from vitspec.measuring.train_mode import training
-from vitspec.outcome import Crash, NotApplicable, Unsupported
+from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
 from vitspec.results import Location, size_in_words
 from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.differences import line_only_there
@@ -129,6 +129,8 @@ def _departure(listed: Listings, condition: Condition) -> Departure | None:
     except Crash as crash:
         if crash.is_refusal or _is_of_a_cast(condition, crash):
             raise
+        if not listed.crashes_unwatched(condition):
+            raise Unverified(f"Its route {condition} could not be listed: {crash.error}", crash.location) from None
         return Departure(condition, crash.location, crash=crash)
     departure = _by_a_write(listed, condition) or _by_a_lost_gradient(listed, condition)
     has_masks = condition.train and listed.like.study(training).masks > 0

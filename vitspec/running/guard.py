@@ -14,9 +14,9 @@ from types import FrameType
 import numpy as np
 import torch
 
-from vitspec.compat import FORKED_CUDA, NO_CUDA, NO_MEMORY, default_device
+from vitspec.compat import FORKED_CUDA, GPU_KERNEL, NO_CUDA, NO_MEMORY, default_device
 from vitspec.config.settings import Settings
-from vitspec.errors import OverLimit, VitspecError, one_line
+from vitspec.errors import NeedsGpu, OverLimit, VitspecError, one_line
 from vitspec.guarding.hooks import watched
 from vitspec.guarding.scripts import guard_advice, statement_to_guard
 from vitspec.guarding.watch import capitalised
@@ -63,12 +63,18 @@ def guarded(settings: Settings, doing: str, importing: bool = False) -> Iterator
         raise VitspecError(message) from None
     except SystemExit as error:
         raise VitspecError(f"{subject} called sys.exit({error.code!r}){where(error)}. {GUARD_SCRIPTS}") from None
-    except (AssertionError, RuntimeError, MemoryError) as error:
+    except (AssertionError, RuntimeError, MemoryError, ValueError) as error:
         # None of these is a fault in the model's mathematics, so none may end as a failed clause.
         if isinstance(error, MemoryError) or NO_MEMORY.search(str(error)):
             raise OverLimit(
                 f"{subject} asks for more memory than this machine can give{where(error)} "
                 f"({shorten(one_line(error), 160)}). {SMALLER_MODEL}"
+            ) from None
+        kernel = GPU_KERNEL.search(str(error))
+        if kernel:
+            raise NeedsGpu(
+                f"{subject} calls a kernel that runs only on a GPU{where(error)} ({kernel[0]}). Give the model a way "
+                "for the CPU too, such as F.scaled_dot_product_attention. --vit-device cuda then proves both."
             ) from None
         if FORKED_CUDA.search(str(error)):
             raise VitspecError(

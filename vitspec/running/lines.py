@@ -21,7 +21,7 @@ class LineLog:
     instructions: defaultdict[str, set[tuple[int, int]]] | None = None  # each by its line and its offset
 
 
-_logs: list[LineLog] = []
+_logs: list[LineLog | None] = []
 
 
 class KindsOfRun:
@@ -37,14 +37,14 @@ class KindsOfRun:
 
 
 @contextmanager
-def logging_lines(log: LineLog) -> Iterator[None]:
-    """Collect in `log` what every `followed` stretch inside runs. An outer log gets the lines too."""
+def logging_lines(log: LineLog | None) -> Iterator[None]:
+    """Collect in `log` what every `followed` stretch inside runs. An outer log gets the lines too. None pauses it."""
     _logs.append(log)
     try:
         yield
     finally:
         _logs.pop()
-        if _logs:
+        if log and _logs and _logs[-1]:
             for file, numbers in log.lines.items():
                 _logs[-1].lines[file] |= numbers
 
@@ -55,11 +55,12 @@ def followed() -> Iterator[None]:
 
     A debugger or a measurement of coverage that is running still gets every event.
     """
-    if not _logs:
+    log = _logs[-1] if _logs else None
+    if log is None:
         yield
         return
     earlier = sys.gettrace()
-    tracer = _tracer(_logs[-1]) if earlier is None else _beside(earlier, _tracer(_logs[-1]))
+    tracer = _tracer(log) if earlier is None else _beside(earlier, _tracer(log))
     sys.settrace(tracer)
     try:
         yield

@@ -1,6 +1,6 @@
 """Find the operator at which two runs of a model part ways."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -29,6 +29,26 @@ def _is_activation(value: Value) -> bool:
     return value.varying and value.is_floating_point() and value.numel() > 0
 
 
+def write_only_there(node: Node, baseline: Trace) -> Location | None:
+    """Return the line that has overwritten an operand of `node`, unless its result gets there in `baseline` too."""
+    feeds = set()
+    for known in baseline.nodes:
+        feeds.update((earlier.stack, known.stack) for earlier in _writers(known))
+    for earlier in _writers(node):
+        if earlier.is_in_place and earlier.stack != node.stack and (earlier.stack, node.stack) not in feeds:
+            return earlier.location
+    return None
+
+
+def _writers(node: Node) -> Iterator[Node]:
+    """Yield the operators whose results a node takes, directly or through another view of their memory."""
+    for value in node.inputs:
+        if value.node and value.node.name == "overlay":
+            yield from _writers(value.node)
+        elif value.node:
+            yield value.node
+
+
 def line_only_there(value: Value, baseline: Trace, levels: int | None = 2) -> Location | None:
     """Return the last line on the way to `value` that `baseline` does not run, at most so many products before it.
 
@@ -45,8 +65,6 @@ def line_only_there(value: Value, baseline: Trace, levels: int | None = 2) -> Lo
     unusual = unusual or [node for node in near if (node.stack, node.name) not in steps]
     if not unusual:
         return None
-    if unusual[0].name == "overlay":  # it has the line that reads a tensor, and its last input the one that wrote to it
-        return unusual[0].inputs[-1].location
     return unusual[0].location
 
 

@@ -107,6 +107,7 @@ class Node:
     module: str  # the path of the innermost running module
     detached: bool = False  # an input that should carry a gradient does not
     has_graph: bool = True  # gradients were on
+    is_in_place: bool = False  # as the model ran it, it wrote to memory that other tensors may view
     outputs: list[Value] = field(default_factory=list)
 
     @property

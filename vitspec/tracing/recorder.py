@@ -290,7 +290,7 @@ class _Recorder(Float64):
         is_new_memory = not self._storage(results[0]).views
         inputs = list(_all_of(Value, [args, list(kwargs.values())]))
         node = Node(len(self.nodes), op, name, kind, tuple(args), kwargs, inputs, *self.caller)
-        node.has_graph = torch.is_grad_enabled()
+        node.has_graph, node.is_in_place = torch.is_grad_enabled(), is_written
 
         varying = stored = learned = False
         is_random = kind is Kind.RANDOM

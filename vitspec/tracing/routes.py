@@ -131,7 +131,7 @@ class Lister(Mode):
             self.is_doubtful |= self.has_skipped and bool(varying)
             return result
         written = private.written_by(op, args, kwargs)
-        if torch.Tag.inplace_view in op.tags:
+        if written and torch.Tag.inplace_view in op.tags:
             written = []
         for place, tensor in enumerate(results):
             number = self._number_of_result(op, expression, operands, tensor, place)
@@ -221,7 +221,7 @@ class Lister(Mode):
     def _number(self, tensor: Tensor) -> int:
         """Return the number of what a tensor holds now, after any writes through other views of its memory."""
         memory = self._memory(tensor)
-        number, seen = memory.views.get((geometry(tensor), tensor.dtype), (None, 0))
+        number, seen = memory.views.get(_view(tensor), (None, 0))
         if number is None:
             number = self.table.constant(tensor)
         elif seen == len(memory.writes):
@@ -237,7 +237,7 @@ class Lister(Mode):
     def _bind(self, tensor: Tensor, number: int) -> None:
         """Give a view its number, unless it is one that has a current number already."""
         memory = self._memory(tensor)
-        view, seen = (geometry(tensor), tensor.dtype), len(memory.writes)
+        view, seen = _view(tensor), len(memory.writes)
         if memory.views.get(view, (0, -1))[1] != seen:
             memory.views[view] = number, seen
 
@@ -250,6 +250,10 @@ class Lister(Mode):
 
 class _Operand(frozenset[int]):
     """The number of a tensor among an operator's arguments, which no plain number or list of them is equal to."""
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 def _without_operands(expression: Any) -> Any:

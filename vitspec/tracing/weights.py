@@ -4,7 +4,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -89,12 +89,18 @@ class ModelContents:
         with self._attributes_restored(is_first_look), self._tensors_swapped(weights):
             if weights is not None and home and (str(home), device) != ("cpu", "cpu"):
                 self._move(home, device)
-            if is_first_look:
+            if is_first_look or self._has_plain_modes:
                 for module in self.modules.values():
-                    module.training = training
+                    _set_training(module, training)
             else:
                 self.set_mode(training)
             yield
+
+    @cached_property
+    def _has_plain_modes(self) -> bool:
+        """Whether `train` only sets a flag in each module, which takes a tenth of the time without it."""
+        modules = self.modules.values()
+        return all(type(module).train is nn.Module.train and "train" not in vars(module) for module in modules)
 
     def _home(self) -> torch.device | None:
         """Return the device of the model's weights, if it has any."""
@@ -224,6 +230,13 @@ class ModelContents:
             else:
                 entries = item.items() if isinstance(item, dict) else enumerate(item)
                 pending += [(f"{path}[{key!r}]", entry) for key, entry in entries]
+
+
+def _set_training(module: nn.Module, training: bool) -> None:
+    if type(module).__setattr__ is nn.Module.__setattr__:
+        vars(module)["training"] = training
+    else:  # a scripted or compiled module keeps it elsewhere
+        module.training = training
 
 
 def _attributes(path: str, module: nn.Module) -> list[tuple[str, Any]]:

@@ -353,22 +353,33 @@ def departures_of(found):
     model, departure = found.model, found.departure
     at_size = f" on {found.size} images" if found.size else ""
     for reason in found.absent[:1]:
-        yield Note(f"Some conditions have no route. {reason}")
+        yield Note(f"Some routes were not listed. {reason}")
     if departure:
         seen, expected = departure_in_words(departure, f"{departure.condition}{at_size}")
         follows = ("training.dropout",) if departure.mask_mean != 1 else ()
         yield finding(seen, expected, departure.location, follows=follows, case=model.built.call if at_size else None)
         return
     for route in found.unproved:
-        why = f"The route {route.condition}{at_size} cannot be computed again in float64: {route.reason}."
+        why = f"A route in {dtype_name(route.condition.dtype)} cannot be computed again in float64: {route.reason}."
         if route.error is None:
             yield Note(f"{why} It was not compared.")
             continue
-        excess = beyond_rounding(model, route.condition.dtype, route.error)
+        excess = beyond_the_rounding_of(route, model)
         if excess:
             yield finding(f"{why} Its error is {route.error:.1e}, {excess}.", SAME_FUNCTION, route.location)
             return
         yield Note(f"{why} It was held only to the rounding of its dtype.")
+
+
+def beyond_the_rounding_of(route, model):
+    """Say how far a route exceeds its dtype's rounding. On the CPU, a plain run may be that very route."""
+    dtype = route.condition.dtype
+    if route.condition.device != "cpu":
+        return beyond_rounding(model, dtype, route.error)
+    if matches_the_reference(model):
+        return excessive(model, dtype, route.error)
+    roundings = route.error / one_rounding(dtype)
+    return f"{roundings:.0f} roundings" if roundings > MULTIPLE * COARSEST else None
 
 
 def departure_in_words(departure, when):

@@ -511,6 +511,12 @@ def judged_alone(option, builds):
         return False
     at_a_usual_value = misses(option, *alone.usual) if alone.usual else []  # which makes a plainer message
     value, trial, shown = (at_a_usual_value or in_the_blocks or missed)[0]
+    known = {found.clause for found in builds.model.deviations}
+    for found in trial.deviations:
+        if found.clause not in known and found.location == shown.location:  # which keeps it from showing the value
+            seen = f"With `{option.name}={literal(value)}`: {found.seen}"
+            yield finding(seen, found.expected, found.location, case=trial.built.call, follows=(found.clause,))
+            return False
     seen = f"With `{option.name}={literal(value)}`, {shown.words(option.sets)}."
     hint = PASS_ON if shown.is_main else "Pass it on to this norm too, unless that is meant to differ."
     argument = (option.name, repr(value))

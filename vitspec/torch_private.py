@@ -140,7 +140,8 @@ def decompose(op: Operator, *args: Any, **kwargs: Any) -> Any:
 
     Under inference_mode its steps have not been through autocast, which is off inside a mode and is switched on again.
     """
-    with torch.overrides.enable_reentrant_dispatch() if torch.is_inference_mode_enabled() else nullcontext():
+    is_reentrant = torch.is_inference_mode_enabled() and not op.is_view  # a view would be tracked twice
+    with torch.overrides.enable_reentrant_dispatch() if is_reentrant else nullcontext():
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 

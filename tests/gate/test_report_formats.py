@@ -18,7 +18,17 @@ from vitspec.reporting.description import Description
 from vitspec.reporting.html import html_report
 from vitspec.reporting.json_report import json_report
 from vitspec.reporting.terminal import render, summary
-from vitspec.results import Check, Finding, Location, Omission, OptionCase, PartReport, left_out
+from vitspec.results import (
+    Check,
+    ConfigurationCase,
+    Finding,
+    Location,
+    NotRun,
+    Omission,
+    OptionCase,
+    PartReport,
+    left_out,
+)
 
 AWKWARD = "<b id=x>[bold]a|b[/bold] `c` ``` *d* $e$ 100%,f: [g](h)"
 
@@ -123,6 +133,11 @@ def test_the_json_has_exactly_the_documented_fields():
     written["part"] = json.loads(json_report([awkward()]))["results"][0]["parts"][0]
     tried = replace(failing(), options=(OptionCase("pool", "'mean'", "pass"),))
     written["option"] = json.loads(json_report([tried]))["results"][0]["options"][0]
+    line = Location("zoo.py", 3)
+    shipped = ConfigurationCase("small", ("base",), "rotary=True", line, "pass")
+    further = replace(failing(), configurations=(shipped,), not_run=(NotRun(line, "self.rotary"),))
+    (entries,) = json.loads(json_report([further]))["results"]
+    written["configuration"], written["line"] = entries["configurations"][0], entries["not_run"][0]
     unseen = result_with(Check("shape.output", "passed", not_looked_at=(Omission("test_defaults", "None.", True),)))
     written["omission"] = json.loads(json_report([unseen]))["results"][0]["checks"][0]["not_looked_at"][0]
     assert {name: list(fields) for name, fields in written.items()} == documented

@@ -158,11 +158,11 @@ def explained(checks: Sequence[Check]) -> tuple[str | None, list[Check]]:
         elif check.status == "warned" and check.id in DOWNSTREAM:
             because[check.id] = cause
         elif check.status == "warned" and check.findings:
-            because[check.id] = _followed(check, because)
+            because[check.id] = followed(check, because)
     return cause, [replace(check, because=because.get(check.id, check.because)) for check in checks]
 
 
-def _followed(check: Check, among: Container[str]) -> str | None:
+def followed(check: Check, among: Container[str]) -> str | None:
     """Return the first clause of `among` from which the check's own finding says that it follows."""
     for clause in check.findings[0].follows:
         if clause in among:
@@ -174,9 +174,9 @@ def _explanation(check: Check, roots: Sequence[Check], failed: set[str]) -> str 
     """Return the id of the failure that explains this one, or None if it is a root itself."""
     if not check.findings:
         return None
-    followed = _followed(check, failed)
-    if followed:
-        return followed
+    cause = followed(check, failed)
+    if cause:
+        return cause
     has_stage = _stage_of(check) is not None
     is_downstream = check.id in DOWNSTREAM and not has_stage and not check.findings[0].follows
     # A crash at some size explains the least of what was measured where the model runs.

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vitspec.catalogue import CLAUSES
+from vitspec.judging.checks import followed
 from vitspec.judging.variations import Variation
 from vitspec.results import Check, Result, Verdict, is_blocking, is_selected
 
@@ -27,9 +29,13 @@ def with_variations(
     """
     checks = [_merged(check, others) if is_selected(check) else check for check in checks]
     failed = [check.id for check in checks if check.status == "failed"]
+    for place, check in enumerate(checks):
+        if check.status == "failed" and check.findings and not check.because:
+            checks[place] = replace(check, because=followed(check, failed))
+    roots = [check.id for check in checks if check.status == "failed" and not check.because]
     other_causes = [result.cause for variation, result in others if not variation.only_warns]
-    for candidate in (cause, *other_causes, *failed):
-        if candidate in failed:
+    for candidate in (cause, *other_causes, *roots, *failed):
+        if candidate in (roots or failed):
             return candidate, checks
     return None, checks
 
@@ -74,7 +80,7 @@ def _check_of(clause: str, variation: Variation, result: Result) -> Check:
         return replace(check, status="warned") if is_a_cause else Check(clause, "not-applicable")
     if result.error is None:
         return check
-    if clause != "shape.output":
+    if not CLAUSES[clause].must or (variation.crash and clause != "shape.output"):
         return Check(clause, "not-applicable")
     if variation.crash:
         crash = variation.crash

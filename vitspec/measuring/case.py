@@ -311,7 +311,7 @@ class ModelCase:
             if not lister.is_doubtful:
                 return route
         except Crash:
-            if not lister.has_skipped:
+            if not (lister.has_skipped or lister.has_dropped):
                 raise
         with self.session(run) as session, modes():
             return session.route(Lister(table, run.epsilons or {}, may_skip=False))

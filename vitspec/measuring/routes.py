@@ -5,6 +5,7 @@ that one, or any other that was proved, inherits the proof. Any other is traced 
 float64, and held against the first.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from vitspec.tracing.graph import MEAN_DROPOUT
 
 Drops = Mapping[float, int]  # how many numbers the masks of a route draw, at each rate
 
+_COPIES_OF_WEIGHTS = 16  # as masks and means, in the trace and in its replay, with as much again to spare
 _SAME_RATE = torch.finfo(torch.bfloat16).eps  # a rate may have been held in a tensor
 
 
@@ -87,11 +89,23 @@ def routes_at_other_sizes(builds: Builds) -> list[Routes]:
     found = []
     for other in others:
         if other is not model:
-            routes = _survey(Listings(other, model), usual_conditions(model.settings.device))
-            found.append(replace(routes, size=size_in_words(other.built.input_shape[1:])))
+            size, conditions = size_in_words(other.built.input_shape[1:]), list(usual_conditions(model.settings.device))
+            absent: tuple[str, ...] = ()
+            if model.study(training).masks and not _has_room_for_masks(other, model):
+                conditions = [condition for condition in conditions if not condition.train]
+                absent = (f"Train mode on {size} images would not keep to the memory limit.",)
+            routes = _survey(Listings(other, model), conditions)
+            found.append(replace(routes, size=size, absent=(*absent, *routes.absent)))
             if routes.departure:
                 break
     return found
+
+
+def _has_room_for_masks(other: ModelCase, model: ModelCase) -> bool:
+    """Estimate from the attention weights of `model` whether a trace of train mode fits at the size of `other`."""
+    growth = math.prod(other.built.input_shape) / math.prod(model.built.input_shape)
+    weights = sum(node.output.nbytes for node in model.trace.nodes if "softmax" in node.name)
+    return weights * growth**2 * other.batch * _COPIES_OF_WEIGHTS <= model.settings.memory_limit * 1e9
 
 
 def _survey(listed: Listings, conditions: Iterable[Condition]) -> Routes:
@@ -158,7 +172,9 @@ def _by_a_lost_gradient(listed: Listings, condition: Condition) -> Departure | N
         lost &= listed.route(condition.in_float64).connected or frozenset()
     for name, use in first_uses(listed.like.scope.nodes if lost else []).items():
         if name in lost:
-            return Departure(condition, use.location, cut_off=name)
+            usual = {node.stack for node in listed.trace(condition.in_float64).nodes if node.detached}
+            cuts = [node for node in listed.trace(condition).nodes if node.detached and node.stack not in usual]
+            return Departure(condition, (cuts[0] if cuts else use).location, cut_off=name)
     return None
 
 

@@ -179,6 +179,8 @@ class Session:
         run = self.run
         is_wide = run.dtype is torch.float64 or not as_it_runs
         images = run.images if is_wide else self.images()
+        if as_it_runs and run.grad and not run.inference:  # so that only a cut in the graph leaves a tensor without
+            images = images.detach().requires_grad_()
         with self._grad_mode(), self._autocast(), self._following():
             return self.runner.contents.trace(
                 images,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vitspec.numerics import same
 from vitspec.results import Location
-from vitspec.tracing.graph import Node, Trace, Value, ancestors
+from vitspec.tracing.graph import Node, Stack, Trace, Value, ancestors
 
 
 def _moments(tensor: Tensor) -> Tensor:
@@ -31,11 +31,11 @@ def _is_activation(value: Value) -> bool:
 
 def write_only_there(node: Node, baseline: Trace) -> Location | None:
     """Return the line that has overwritten an operand of `node`, unless its result gets there in `baseline` too."""
-    feeds = set()
+    feeds: set[tuple[Stack, Stack, str]] = set()
     for known in baseline.nodes:
-        feeds.update((earlier.stack, known.stack) for earlier in _writers(known))
+        feeds.update((earlier.stack, known.stack, known.name) for earlier in _writers(known))
     for earlier in _writers(node):
-        if earlier.is_in_place and earlier.stack != node.stack and (earlier.stack, node.stack) not in feeds:
+        if earlier.is_in_place and earlier.stack != node.stack and (earlier.stack, node.stack, node.name) not in feeds:
             return earlier.location
     return None
 

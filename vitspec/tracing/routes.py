@@ -10,6 +10,7 @@ numbers, so two calls take the same route exactly if their outputs get the same 
 A listing keeps no graph and looks for no lines, which makes it several times cheaper than a trace.
 """
 
+import hashlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 
 from vitspec import torch_private as private
 from vitspec.locations import innermost
@@ -31,6 +33,7 @@ from vitspec.tracing.operators import RESHAPES, Geometry, geometry
 
 LEAST_SKIPPED = 2**14  # elements of an operand. A smaller operator is quicker to run than to look up
 _COPIES = ("clone", "detach", "alias", "lift_fresh", "lift_fresh_copy")
+_ROUNDED = (torch.float32, torch.bfloat16, torch.float16)
 _OF_MEMORY = ("device", "layout", "memory_format", "pin_memory", "non_blocking", "generator")
 
 Layout = tuple[Geometry, torch.dtype, int]  # of a result, with the bytes of its storage
@@ -53,7 +56,7 @@ class RouteTable:
     numbers: dict[Any, int] = field(default_factory=dict)
     varying: set[int] = field(default_factory=set)  # those that depend on the images
     unshaped: dict[int, tuple[int, torch.Size]] = field(default_factory=dict)  # what each reshape began with
-    constants: list[Tensor] = field(default_factory=list)  # that were not seen being made
+    constants: dict[Any, int] = field(default_factory=dict)  # the tensors that were not seen being made, by content
     layouts: dict[Any, list[Layout]] = field(default_factory=dict)  # of the results of each large operator
 
     def number(self, *expression: Any) -> int:
@@ -61,12 +64,13 @@ class RouteTable:
 
     def constant(self, tensor: Tensor) -> int:
         """Number a tensor by what it holds. One that is an earlier one, rounded, is that one."""
-        for place, known in enumerate(self.constants):
-            is_alike = known.shape == tensor.shape and known.is_floating_point() == tensor.is_floating_point()
-            if is_alike and torch.equal(known.to(tensor), tensor):
-                return self.number("constant", place)
-        self.constants.append(tensor.detach().clone())
-        return self.number("constant", len(self.constants) - 1)
+        key = _content(tensor)
+        if key not in self.constants:
+            self.constants[key] = self.number("constant", key)
+            if tensor.is_floating_point():
+                for dtype in _ROUNDED:
+                    self.constants.setdefault(_content(tensor.to(dtype)), self.constants[key])
+        return self.constants[key]
 
 
 @dataclass(slots=True)
@@ -90,7 +94,7 @@ class Lister(Mode):
     def __init__(self, table: RouteTable, own_epsilons: OwnEpsilons, may_skip: bool) -> None:
         super().__init__()
         self.table, self.own_epsilons, self.may_skip = table, own_epsilons, may_skip
-        self.has_skipped = self.is_doubtful = False
+        self.has_skipped = self.has_dropped = self.is_doubtful = False
         self._memories: dict[int, _Memory] = {}
         self._epsilons: list[Epsilon] = []
         self._written: dict[str, Location | None] = {}
@@ -103,10 +107,17 @@ class Lister(Mode):
         number = self.table.number("images", images.shape)
         self.table.varying.add(number)
         self._bind(images, number)
-        with private.unwinding(), self:
+        with private.unwinding(), saved_tensors_hooks(self._for_backward, lambda tensor: tensor), self:
             outputs = call(images)
         numbers = tuple((name, self._number(output)) for name, output in outputs.items())
         return Route(numbers, tuple(self._epsilons), _connected(outputs.values(), named), self._written)
+
+    def _for_backward(self, tensor: Tensor) -> Tensor | None:
+        """Keep no large activation, since no backward pass follows. A model that takes one itself then crashes."""
+        if self.may_skip and tensor.numel() >= LEAST_SKIPPED:
+            self.has_dropped = True
+            return None
+        return tensor.detach()
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -250,6 +261,11 @@ class Lister(Mode):
 
 class _Operand(frozenset[int]):
     """The number of a tensor among an operator's arguments, which no plain number or list of them is equal to."""
+
+
+def _content(tensor: Tensor) -> tuple[Any, ...]:
+    plain = tensor.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+    return tensor.shape, tensor.dtype, hashlib.sha256(plain.view(-1).view(torch.uint8).numpy().tobytes()).digest()
 
 
 def _view(tensor: Tensor) -> tuple[Any, ...]:

@@ -106,7 +106,7 @@ def exact_constants(rounded: Sequence[Value], exact: Trace, dtype: torch.dtype) 
     found = {}
     for value in rounded:
         ours = widen(value.tensor.cpu())
-        near = [widen(tensor) for tensor in known if tensor.is_complex() == ours.is_complex()]
+        near = [widen(tensor) for tensor in known if tensor.shape == ours.shape]
         near = [tensor for tensor in near if tensor.dtype == ours.dtype and same(ours, tensor, _bound(dtype))]
         if near:
             found[value] = min(near, key=lambda tensor: float((tensor - ours).abs().sum()))

@@ -13,13 +13,13 @@ from vitspec.implementations.arguments.family_readings import is_of_a_family
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.signature import ArgumentSlot, ConstructorSignature, Path, dotted, literal
 from vitspec.implementations.arguments.vocabulary import NOT_OF_THE_MODEL, bare_name, is_number, roles_for
-from vitspec.implementations.shipping.reader import UNREAD, Reader, Scope
+from vitspec.implementations.shipping.reader import UNREAD, Choices, Reader, Scope
 from vitspec.implementations.shipping.sources import ProjectSources, SourceFile
 from vitspec.implementations.shipping.values import UNKNOWN, Bound, Class, Function, Instance, real
-from vitspec.locations import is_projects, is_reference, locate
+from vitspec.locations import is_projects, is_reference, locate, shown_path
 from vitspec.results import Location
 
-_ROUNDS = 4  # of files that mention a factory which the last round has found
+_ROUNDS = 6  # of entries that mention one which the last round has read
 _MOST_READINGS = 40  # of one factory, each of which takes another way at one choice
 
 
@@ -45,6 +45,16 @@ class Configuration:
     @property
     def words(self) -> str:
         return ", ".join(f"{dotted(path)}={_spelt(value)}" for path, value in self.options.items())
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A place at which a reading can start."""
+
+    name: str
+    node: ast.AST  # whose names tell whether it may lead to the class
+    line: int
+    follow: Callable[[Reader], object]
 
 
 def configurations(plan: ArgumentPlan) -> list[Configuration]:
@@ -101,7 +111,7 @@ def _spelt(value: Any) -> str:
 
 
 def _factories(signature: ConstructorSignature) -> list[Factory]:
-    """Read the class's own file, those that mention it, and in turn those that mention a factory that was found."""
+    """Read each entry that mentions the class or its module, and in turn those that mention one of these entries."""
     home = _file_of(signature.make)
     if home is None:
         return []
@@ -109,22 +119,25 @@ def _factories(signature: ConstructorSignature) -> list[Factory]:
     wanted = dict(_wanted(signature, sources))
     if () not in wanted.values():
         return []
-    names = {kind.node.name for kind in wanted} | {home.stem}
-    pending, done = [sources.file(home), *sources.mentioning(names)], set()
+    names = {kind.node.name for kind in wanted} | {home.parent.name if home.stem == "__init__" else home.stem}
     found: list[Factory] = []
+    read: set[tuple[SourceFile, str]] = set()
+    fresh = set(names)
     for _ in range(_ROUNDS):
-        fresh: list[Factory] = []
-        for file in dict.fromkeys(pending):
-            if file not in done:
-                done.add(file)
-                fresh += _in_file(file, sources, wanted, signature)
-        found += fresh
-        more = {factory.name.partition("[")[0].partition(".")[0].partition("(")[0] for factory in fresh} - names
-        if not more:
+        files, fresh = [sources.file(home), *sources.mentioning(fresh)], set()
+        for file in dict.fromkeys(files):
+            leads = names | file.aliases_of(names)
+            for entry in _entries(file):
+                if (file, entry.name) not in read and not leads.isdisjoint(file.names_in(entry.node)):
+                    read.add((file, entry.name))
+                    found += _read(entry, file, sources, wanted, signature)
+                    fresh.add(entry.name.partition("[")[0].partition(".")[0])
+        fresh -= names
+        if not fresh:
             break
-        names |= more
-        pending = sources.mentioning(more)
-    return found
+        names |= fresh
+    own = shown_path(str(home))
+    return sorted(found, key=lambda found: (found.location.file != own, found.location.file, found.location.line))
 
 
 def _file_of(kind: Any) -> FilePath | None:
@@ -159,48 +172,54 @@ def _wanted(signature: ConstructorSignature, sources: ProjectSources) -> Iterato
             yield Class(node, sources.file(file)), path
 
 
-def _in_file(
-    file: SourceFile, sources: ProjectSources, wanted: Mapping[Class, Path], signature: ConstructorSignature
+def _read(
+    entry: _Entry,
+    file: SourceFile,
+    sources: ProjectSources,
+    wanted: Mapping[Class, Path],
+    signature: ConstructorSignature,
 ) -> Iterator[Factory]:
-    """Read each of a file's entries, once for each way that it can take at any one choice."""
+    """Read an entry once for each way that it can take at any one choice."""
     model = next(kind for kind, path in wanted.items() if path == ())
-    new_reader = partial(Reader, sources, model, set(wanted))
-    for name, line, entry in _entries(file):
-        first = new_reader()
-        first.read(partial(entry, first))
-        readings = [first]
-        for text, ways in first.forks.items():
-            for number in range(1, len(ways)):
-                if len(readings) < _MOST_READINGS:
-                    reader = new_reader({text: number})
-                    reader.read(partial(entry, reader))
-                    readings.append(reader)
-        for reader in readings:
-            keys = [ways[reader.choices.get(text, 0) % len(ways)] for text, ways in reader.forks.items()]
-            label = "".join(f"({key!r})" for key in keys if isinstance(key, str))
-            for arguments in _calls(reader, wanted):
-                yield _factory(name + label, locate(str(file.path), line, name), arguments, reader, signature)
+
+    def reading(choices: Choices) -> Reader:
+        reader = Reader(sources, model, set(wanted), choices)
+        reader.read(partial(entry.follow, reader))
+        return reader
+
+    readers = [reading({})]
+    for text, ways in readers[0].forks.items():
+        others = range(1, len(ways))[: max(_MOST_READINGS - len(readers), 0)]
+        readers += [reading({text: number}) for number in others]
+    for reader in readers:
+        keys = [ways[reader.choices.get(text, 0) % len(ways)] for text, ways in reader.forks.items()]
+        name = entry.name + "".join(f"({key!r})" for key in keys if isinstance(key, str))
+        for arguments in _calls(reader, wanted):
+            yield _factory(name, locate(str(file.path), entry.line, entry.name), arguments, reader, signature)
 
 
-def _entries(file: SourceFile) -> Iterator[tuple[str, int, Callable[[Reader], object]]]:
-    """Yield what may build a model in a file: functions, classes and their class methods, tables, and script code."""
+def _entries(file: SourceFile) -> Iterator[_Entry]:
+    """Yield what may build a model in a file: functions, classes and their methods, tables, and script code."""
     for name, binding in file.bindings.items():
         if isinstance(binding, ast.FunctionDef | ast.ClassDef):
-            yield name, binding.lineno, partial(_called, file=file, name=name)
+            yield _Entry(name, binding, binding.lineno, partial(_called, file=file, name=name))
         if isinstance(binding, ast.ClassDef):
             for method in binding.body:
                 if isinstance(method, ast.FunctionDef) and method.name != "__init__":
-                    entry = partial(_called, file=file, name=name, method=method.name)
-                    yield f"{name}.{method.name}", method.lineno, entry
+                    follow = partial(_called, file=file, name=name, method=method.name)
+                    mentions = binding if method.decorator_list else method  # a class method calls its class `cls`
+                    yield _Entry(f"{name}.{method.name}", mentions, method.lineno, follow)
         elif isinstance(binding, ast.Dict):
             for key, value in zip(binding.keys, binding.values, strict=True):
                 if key is not None:
-                    yield f"{name}[{ast.unparse(key)}]", value.lineno, partial(_evaluated, file=file, node=value)
-        elif isinstance(binding, ast.Call | ast.Lambda):
-            yield name, binding.lineno, partial(_evaluated, file=file, node=binding)
-    script = [statement for statement in file.statements if isinstance(statement, ast.If | ast.For | ast.With)]
-    if script:
-        yield file.path.name, script[0].lineno, lambda reader: reader.run(script, Scope(file, {"__name__": "__main__"}))
+                    follow = partial(_evaluated, file=file, node=value)
+                    yield _Entry(f"{name}[{ast.unparse(key)}]", value, value.lineno, follow)
+        elif isinstance(binding, ast.expr):
+            yield _Entry(name, binding, binding.lineno, partial(_evaluated, file=file, node=binding))
+    for statement in file.statements:
+        if isinstance(statement, ast.If | ast.For | ast.With):
+            follow = partial(_run_as_a_script, file=file, statement=statement)
+            yield _Entry(f"{file.path.name}:{statement.lineno}", statement, statement.lineno, follow)
 
 
 def _called(reader: Reader, file: SourceFile, name: str, method: str = "") -> None:
@@ -208,6 +227,10 @@ def _called(reader: Reader, file: SourceFile, name: str, method: str = "") -> No
     if method:
         callee = reader.attribute(callee, method)
     reader.call(callee, (), {})
+
+
+def _run_as_a_script(reader: Reader, file: SourceFile, statement: ast.stmt) -> None:
+    reader.run([statement], Scope(file, {"__name__": "__main__"}))
 
 
 def _evaluated(reader: Reader, file: SourceFile, node: ast.expr) -> None:

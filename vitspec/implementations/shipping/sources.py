@@ -4,7 +4,7 @@ import ast
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -28,6 +28,20 @@ class Imported:
 class SourceFile:
     path: Path
     text: bytes
+    _names: dict[ast.AST, set[str]] = field(default_factory=dict)
+
+    def names_in(self, node: ast.AST) -> set[str]:
+        """Return the names and attributes that a piece of the file defines or mentions, and those that it imports."""
+        if node not in self._names:
+            names = self._names[node] = set()
+            for inner in ast.walk(node):
+                names.update(getattr(inner, kind, None) or "" for kind in ("id", "attr", "name"))
+        return self._names[node]
+
+    def aliases_of(self, names: set[str]) -> set[str]:
+        """Return the names under which the file imports any of these."""
+        imports = {alias: found for alias, found in self.bindings.items() if isinstance(found, Imported)}
+        return {alias for alias, found in imports.items() if (found.name or found.module.rpartition(".")[2]) in names}
 
     @cached_property
     def statements(self) -> list[ast.stmt]:

@@ -113,6 +113,8 @@ def check_return(reading: Reading, stream: TensorView, gives: TensorView, join: 
     given, own = (_marked(slots[(slots == token).any(1)].flatten(), stream.shape[0]) for token in (other, query))
     reading.measurements.remove(known)
     location = last_reordering(paths[1], carried[1])
+    if torch.equal(theirs.unique_consecutive(), slots[slots != PADDING]):  # still window by window: a step is missing
+        location = [node for node in paths[1] if node.kind is Kind.MOVE and node.output in carried[1]][-1].location
     reading.measure(Windowed(location, known.name, known.grid, query, given & (other >= 0), own))
     source = _place(other, known.grid) if other >= 0 else None
     raise Faulty(faults.MisdeliveredResult(location, _place(query, known.grid), source))

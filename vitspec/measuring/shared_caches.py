@@ -68,7 +68,8 @@ def _holders(model: ModelCase) -> list[Any]:
     """List the model's own classes, their modules, and the modules of the project's functions that those import."""
     holders = []
     for kind in dict.fromkeys(type(module) for module in model.contents.modules.values()):
-        code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+        forward = inspect.getattr_static(kind, "forward")  # a scripted module's class raises when asked for it
+        code = getattr(inspect.unwrap(forward), "__code__", None)
         if code and is_users(code.co_filename) and kind.__module__ in sys.modules:
             holders += [kind, sys.modules[kind.__module__]]
     for holder in list(dict.fromkeys(holders)):

@@ -3,8 +3,9 @@
 import ast
 import dis
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
@@ -21,6 +22,7 @@ from vitspec.results import Location
 
 _ROUNDS = 6  # of entries that mention one which the last round has read
 _MOST_READINGS = 40  # of one factory, each of which takes another way at one choice
+_MOST_IDLE = 8  # a choice that has changed nothing in so many entries lies in a shared helper, and is left alone
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,16 @@ def configurations(plan: ArgumentPlan) -> list[Configuration]:
         complete = [factory for factory in factories if not factory.unread]
         if not complete and any(key < other for other in groups):
             continue  # a helper, whose callers say what it leaves open
-        factories = sorted(complete or read or factories, key=lambda factory: factory.name.startswith("_"))
+        factories = sorted(complete or read or factories, key=_worst_name_last)
         options = {path: value for path, value, _ in _options(factories[0], plan)}
         numbers = tuple(path for path, value in options.items() if is_number(value) and not _is_size(path, value, plan))
         found.append(Configuration(tuple(factories), options, not read, numbers))
     return found
+
+
+def _worst_name_last(factory: Factory) -> tuple[bool, bool]:
+    """Order private helpers after public names, and a caller that looks a factory up after the factory."""
+    return factory.name.startswith("_"), factory.name.endswith(")")
 
 
 def _options(factory: Factory, plan: ArgumentPlan) -> Iterator[tuple[Path, Any, str]]:
@@ -119,25 +126,28 @@ def _factories(signature: ConstructorSignature) -> list[Factory]:
     wanted = dict(_wanted(signature, sources))
     if () not in wanted.values():
         return []
-    names = {kind.node.name for kind in wanted} | {home.parent.name if home.stem == "__init__" else home.stem}
+    module = home.parent.name if home.stem == "__init__" else home.stem
+    leads = {(kind.file, kind.node.name) for kind in wanted} | {(sources.file(home), module)}
+    readings = _Readings(sources, wanted, signature)
     found: list[Factory] = []
     read: set[tuple[SourceFile, str]] = set()
-    fresh = set(names)
+    fresh = set(leads)
     for _ in range(_ROUNDS):
-        files, fresh = [sources.file(home), *sources.mentioning(fresh)], set()
+        files = [sources.file(home), *sources.mentioning({name for _, name in fresh})]
+        fresh = set()
         for file in dict.fromkeys(files):
-            leads = names | file.aliases_of(names)
+            names = file.names_for(leads)
             for entry in _entries(file):
-                if (file, entry.name) not in read and not leads.isdisjoint(file.names_in(entry.node)):
+                if (file, entry.name) not in read and not names.isdisjoint(file.names_in(entry.node)):
                     read.add((file, entry.name))
-                    found += _read(entry, file, sources, wanted, signature)
-                    fresh.add(entry.name.partition("[")[0].partition(".")[0])
-        fresh -= names
+                    found += readings.factories(entry, file)
+                    fresh.add((file, entry.name.partition("[")[0].partition(".")[0]))
+        fresh -= leads
         if not fresh:
             break
-        names |= fresh
+        leads |= fresh
     own = shown_path(str(home))
-    return sorted(found, key=lambda found: (found.location.file != own, found.location.file, found.location.line))
+    return sorted(found, key=lambda factory: factory.location.file != own)
 
 
 def _file_of(kind: Any) -> FilePath | None:
@@ -172,30 +182,41 @@ def _wanted(signature: ConstructorSignature, sources: ProjectSources) -> Iterato
             yield Class(node, sources.file(file)), path
 
 
-def _read(
-    entry: _Entry,
-    file: SourceFile,
-    sources: ProjectSources,
-    wanted: Mapping[Class, Path],
-    signature: ConstructorSignature,
-) -> Iterator[Factory]:
-    """Read an entry once for each way that it can take at any one choice."""
-    model = next(kind for kind, path in wanted.items() if path == ())
+@dataclass(frozen=True)
+class _Readings:
+    """The readings of one project for one class."""
 
-    def reading(choices: Choices) -> Reader:
-        reader = Reader(sources, model, set(wanted), choices)
+    sources: ProjectSources
+    wanted: Mapping[Class, Path]
+    signature: ConstructorSignature
+    idle: Counter[str] = field(default_factory=Counter)  # for each choice, the entries in a row that it left unchanged
+
+    def factories(self, entry: _Entry, file: SourceFile) -> list[Factory]:
+        """Read an entry once for each way that it can take at any one choice."""
+        found, forks = self._read(entry, file, {})
+        left = _MOST_READINGS - 1
+        for text, ways in forks.items():
+            numbers = range(1, len(ways))[:left] if self.idle[text] < _MOST_IDLE else ()
+            left -= len(numbers)
+            before = len(found)
+            for number in numbers:
+                known = set(map(repr, found))
+                found += [other for other in self._read(entry, file, {text: number})[0] if repr(other) not in known]
+            if numbers:
+                self.idle[text] = self.idle[text] + 1 if len(found) == before else 0
+        return found
+
+    def _read(self, entry: _Entry, file: SourceFile, choices: Choices) -> tuple[list[Factory], dict[str, Any]]:
+        """Return what one reading builds, and the ways at each choice that it met."""
+        model = next(kind for kind, path in self.wanted.items() if path == ())
+        reader = Reader(self.sources, model, set(self.wanted), choices)
         reader.read(partial(entry.follow, reader))
-        return reader
-
-    readers = [reading({})]
-    for text, ways in readers[0].forks.items():
-        others = range(1, len(ways))[: max(_MOST_READINGS - len(readers), 0)]
-        readers += [reading({text: number}) for number in others]
-    for reader in readers:
-        keys = [ways[reader.choices.get(text, 0) % len(ways)] for text, ways in reader.forks.items()]
+        forks = dict(reader.forks)
+        keys = [ways[choices.get(text, 0) % len(ways)] for text, ways in forks.items()]
         name = entry.name + "".join(f"({key!r})" for key in keys if isinstance(key, str))
-        for arguments in _calls(reader, wanted):
-            yield _factory(name, locate(str(file.path), entry.line, entry.name), arguments, reader, signature)
+        location = locate(str(file.path), entry.line, entry.name)
+        calls = _calls(reader, self.wanted)
+        return [_factory(name, location, arguments, reader, self.signature) for arguments in calls], forks
 
 
 def _entries(file: SourceFile) -> Iterator[_Entry]:

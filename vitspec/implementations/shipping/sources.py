@@ -3,7 +3,7 @@
 import ast
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -31,17 +31,23 @@ class SourceFile:
     _names: dict[ast.AST, set[str]] = field(default_factory=dict)
 
     def names_in(self, node: ast.AST) -> set[str]:
-        """Return the names and attributes that a piece of the file defines or mentions, and those that it imports."""
+        """Return the names and attributes that a piece of the file defines, imports or uses, annotations aside."""
         if node not in self._names:
             names = self._names[node] = set()
-            for inner in ast.walk(node):
+            pending = [node]
+            for inner in pending:  # which grows meanwhile
                 names.update(getattr(inner, kind, None) or "" for kind in ("id", "attr", "name"))
+                hints = getattr(inner, "annotation", None), getattr(inner, "returns", None)
+                pending += [child for child in ast.iter_child_nodes(inner) if child not in hints]
         return self._names[node]
 
-    def aliases_of(self, names: set[str]) -> set[str]:
-        """Return the names under which the file imports any of these."""
-        imports = {alias: found for alias, found in self.bindings.items() if isinstance(found, Imported)}
-        return {alias for alias, found in imports.items() if (found.name or found.module.rpartition(".")[2]) in names}
+    def names_for(self, defined: Collection[tuple["SourceFile", str]]) -> set[str]:
+        """Return the names that may stand here for what some files define. A namesake of this file's own does not."""
+        names = {name for file, name in defined if file is self or not isinstance(self.bindings.get(name), ast.AST)}
+        for alias, found in self.bindings.items():
+            if isinstance(found, Imported) and (found.name or found.module.rpartition(".")[2]) in names:
+                names.add(alias)
+        return names
 
     @cached_property
     def statements(self) -> list[ast.stmt]:

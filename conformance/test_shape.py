@@ -80,6 +80,8 @@ def test_output(model):
     seen = f"A batch of {count} gives {list(many.shape)}, and a batch of 1 gives {list(single.shape)}."
     classes = model.built.declared.get("classes")
     leading_axes = many.shape[:2] if many.ndim > 3 else many.shape  # a dense head gives a map for each class
+    if model.built.turns_a_choice_off and many.ndim == 3:  # without pooling, each token has logits
+        leading_axes = many.shape[::2]
     if single.ndim < many.ndim:
         yield finding(seen, "The batch axis must stay at size 1 too. Give `squeeze` its axis.", location)
     elif split_batch(many, single.shape, count) is None or (many.ndim < 3 and len(many) != count):

@@ -109,6 +109,15 @@ def test_a_flag_that_takes_the_positions_away_gets_no_warning(edited):
     assert result.tried[0].verdict == "fail" and checks["permutation.sensitive"].status == "passed"
 
 
+@pytest.mark.parametrize(("choice", "status"), [("", "passed"), ("mean", "warned")])
+def test_logits_for_each_token_pass_only_if_a_choice_is_turned_off(choice, status, edited):
+    choose = f"        assert pool in ('token', {choice!r})\n        self.pool = pool\n"
+    pooling = "x[:, 0] if self.pool == 'token' else x"
+    model = edited(SIGNATURE, "num_classes=10, pool='token')", LAST, choose + LAST, "x[:, 0]", f"({pooling})")
+    result, checks = run(model, ["shape.output"])
+    assert result.tried and checks["shape.output"].status == status
+
+
 @pytest.mark.parametrize(("options", "status"), [(False, "warned"), (True, "failed")])
 def test_a_window_that_nothing_sets_is_tried(options, status, edited):
     _, checks = run(edited(*WINDOWS, *NOT_PUT_BACK), ["structure.windows", "shape.grid"], examples=2, options=options)

@@ -102,6 +102,7 @@ class BuiltCase:
     access: Access = field(default_factory=Access)
     unset: tuple[Unset, ...] = ()
     least_depth: int = 0  # of the plan that it was built by
+    turns_a_choice_off: bool = False  # the call passes "" or "none", as one does to ask for no pooling
 
     @property
     def traits(self) -> Traits | None:
@@ -300,6 +301,7 @@ class Implementation:
             access=plan.signature.access,
             unset=made.unset,
             least_depth=plan.least_depth,
+            turns_a_choice_off=any(isinstance(value, str) and value in ("", "none") for value in values.values()),
         )
 
     def _own_input(self, plan: ArgumentPlan, made: BuiltModel, call: str) -> InputShape:

@@ -54,6 +54,7 @@ SOUND = {
     "a guard in float16": ("return x + self.down(hidden)", "x = x + self.down(hidden)\n        return x.clamp(-64504, 64504) if x.dtype == torch.float16 else x"),
     "an eps by dtype": ("self.second(x)", "F.layer_norm(x, x.shape[-1:], self.second.weight, self.second.bias, 1e-5 if x.dtype == torch.float32 else 1e-3)"),
     "einsum under autocast": ("mixed = weights @ v", "mixed = torch.einsum('bhqk,bhkd->bhqd', weights.float(), v) if torch.is_autocast_enabled('cpu') else weights @ v"),
+    "bfloat16 joined under float16 autocast": ("x = x + self.table", "x = x + self.table * torch.stack([torch.ones(1, dtype=torch.bfloat16)]).to(x)"),
     "a mask by finfo": ("weights = scores.softmax(-1)", "weights = scores.masked_fill(torch.zeros_like(scores, dtype=torch.bool), torch.finfo(q.dtype).min).softmax(-1)"),
 }  # fmt: skip
 

@@ -102,6 +102,17 @@ def test_a_flag_that_guards_no_code_is_not_tried(edited):
     assert not run(model)[0].tried
 
 
+@pytest.mark.parametrize("call", ["kernel(x)", "kernel.apply(x)", "__import__('no_such_kernels').run(x)"])
+def test_a_flag_whose_kernel_is_not_installed_is_not_tried(call, edited):
+    fused = f"        if self.fused:\n            x = {call}\n        x = x + self.table"
+    model = edited(
+        *(SIGNATURE, "num_classes=10, fused=False)", LAST, f"        self.fused = fused\n{LAST}"),
+        *("        x = x + self.table", fused, "class Net(", "kernel = None\n\n\nclass Net("),
+    )
+    result, checks = run(model, ["shape.output"])
+    assert checks["shape.output"].status == "passed" and not result.tried and result.not_run
+
+
 def test_a_flag_that_takes_the_positions_away_gets_no_warning(edited):
     table = "nn.Parameter(torch.randn(side * side + 1, dim))"
     model = edited(SIGNATURE, "num_classes=10, positions=True)", table, f"{table} if positions else 0")

@@ -37,6 +37,7 @@ _CAST_ON_A_GPU = {
     *("layer_norm", "rms_norm", "group_norm", "softmax", "log_softmax", "sum", "cumsum", "norm", "normalize"),
     *("exp", "log", "pow", "rsqrt", "reciprocal", "logsumexp", "interpolate"),
 }
+_CAST_ONLY_ON_A_CPU = {"cat", "concat", "stack", "index_copy"}  # where they refuse the other 16-bit dtype
 
 
 def dtypes(model: ModelCase) -> dict[str, torch.dtype]:
@@ -137,10 +138,14 @@ class Mixed:
 
 
 class _AsOnAGpu(TorchFunctionMode):
-    """Give float32 to the functions that autocast gives it to on CUDA."""
+    """Give float32 to the functions that autocast gives it to on CUDA, and leave alone those that it leaves."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _CAST_ON_A_GPU:
+        name = getattr(func, "__name__", "")
+        if name in _CAST_ONLY_ON_A_CPU:
+            with torch.autocast("cpu", enabled=False):
+                return func(*args, **kwargs or {})
+        if name in _CAST_ON_A_GPU:
             args = [_in_float32(argument) for argument in args]
         return func(*args, **kwargs or {})
 

@@ -41,7 +41,7 @@ _IN_ORDER = (
     Clause("structure.locked", "The architecture is the one in the lock file, and that of the model it is to be like."),
     Clause("equivalence.forward", "Outputs and every stage match the reference to 1e-9 in float64."),
     Clause("equivalence.gradients", "The gradients for the input and each parameter match the reference."),
-    Clause("equivalence.paths", "Kernels, layouts, grad and no-grad, autocast, eval and train all agree."),
+    Clause("equivalence.paths", "The routes for every dtype, mode, batch and layout compute the same."),
     Clause("equivalence.precision", "In low precision the error stays near the reference's own.", must=False),
     Clause("training.eval", "Eval mode is deterministic."),
     Clause("training.parameters", "Each trainable tensor is registered, saved, connected and used in one role."),

@@ -174,7 +174,8 @@ def _reach(builds: Builds, changes: dict[Path, Any]) -> tuple[LineSet, ModelCase
     """
     model = None
     log = LineLog(instructions=defaultdict(set))
-    with logging_lines(log), suppress(VitspecError, Unverified):
+    # The outer log is paused: a line that only this call reaches has not been judged.
+    with logging_lines(None), logging_lines(log), suppress(VitspecError, Unverified):
         try:
             model = builds.case_of(builds.implementation.build(replace(builds.draw, changes=tuple(changes.items()))))
             images = builds.model.images(builds.model.batch)

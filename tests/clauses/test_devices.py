@@ -80,7 +80,8 @@ def test_a_path_that_only_the_device_takes_is_judged_at_its_line(line, device, e
 
 @pytest.mark.parametrize(("allow_tf32", "status"), [(True, "passed"), (False, "failed")])
 def test_the_rounding_of_tf32_is_no_fault_of_a_model_that_asks_for_it(allow_tf32, status, edited, examine):
-    line = f"with torch.backends.cudnn.flags(allow_tf32={allow_tf32}): mixed = mixed * 1.001"
+    """float16 has the 10 bits of TF32, so a cast to it stands in for a GPU's rounding."""
+    line = f"with torch.backends.cudnn.flags(allow_tf32={allow_tf32}): mixed = mixed.half().to(v)"
     assert checks_on("cpu:0", edited(*on_the_device_alone(line)), examine)[0].status == status
 
 

@@ -176,7 +176,7 @@ SPELLINGS = {
     "checks on the values": ("pooled = ", f"assert x.isfinite().all() and x.abs().max().item() < 1e9{LINE}pooled = "),
     "stochastic depth by floor": (
         "x + self.down(hidden)",
-        "x + self.down(hidden) * ((0.8 + torch.rand(len(x), 1, 1)).floor() / 0.8 if self.training else 1)",
+        "x + self.down(hidden) * ((0.8 + torch.rand(len(x), 1, 1).to(x)).floor() / 0.8 if self.training else 1)",
     ),
 }
 # The costly clauses that bear on a spelling.

@@ -49,7 +49,7 @@ class Configuration:
         return ", ".join(f"{dotted(path)}={_spelt(value)}" for path, value in self.options.items())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Entry:
     """A place at which a reading can start."""
 
@@ -141,7 +141,8 @@ def _factories(signature: ConstructorSignature) -> list[Factory]:
                 if (file, entry.name) not in read and not names.isdisjoint(file.names_in(entry.node)):
                     read.add((file, entry.name))
                     found += readings.factories(entry, file)
-                    fresh.add((file, entry.name.partition("[")[0].partition(".")[0]))
+                    if entry in readings.related:  # and not just a user of the same name
+                        fresh.add((file, entry.name.partition("[")[0].partition(".")[0]))
         fresh -= leads
         if not fresh:
             break
@@ -190,6 +191,7 @@ class _Readings:
     wanted: Mapping[Class, Path]
     signature: ConstructorSignature
     idle: Counter[str] = field(default_factory=Counter)  # for each choice, the entries in a row that it left unchanged
+    related: set[_Entry] = field(default_factory=set)  # the entries whose reading has come to a wanted class's file
 
     def factories(self, entry: _Entry, file: SourceFile) -> list[Factory]:
         """Read an entry once for each way that it can take at any one choice."""
@@ -211,6 +213,8 @@ class _Readings:
         model = next(kind for kind, path in self.wanted.items() if path == ())
         reader = Reader(self.sources, model, set(self.wanted), choices)
         reader.read(partial(entry.follow, reader))
+        if any(reader.has_used(kind.file) for kind in self.wanted):
+            self.related.add(entry)
         forks = dict(reader.forks)
         keys = [ways[choices.get(text, 0) % len(ways)] for text, ways in forks.items()]
         name = entry.name + "".join(f"({key!r})" for key in keys if isinstance(key, str))

@@ -105,6 +105,10 @@ class Reader:
             self._globals[file, name] = self._defined(file, name)
         return self._globals[file, name]
 
+    def has_used(self, file: SourceFile) -> bool:
+        """Tell whether the reading has looked up one of a file's names, or the file itself as a module."""
+        return any(holder is file or value is file for (holder, _), value in self._globals.items())
+
     def _defined(self, file: SourceFile, name: str) -> Any:
         match binding := file.bindings.get(name):
             case Imported():

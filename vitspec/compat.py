@@ -31,7 +31,9 @@ __all__ = ["tomllib"]
 NO_PLUGIN_AUTOLOAD = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 
 # torch tells of these only in the words of a RuntimeError or an AssertionError.
-NO_KERNEL = re.compile(r"not implemented for '(BFloat16|Half)'|not support\w* .*on CPU|no rule registered for HOP")
+NO_KERNEL = re.compile(
+    r"(not implemented for '|Unsupported dtype )(BFloat16|Half)|not support\w* .*on CPU|no rule registered for HOP"
+)
 NO_CUDA = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA GPUs|CUDA driver|'CUDA' backend")
 NO_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|CUDA out of memory")
 MIXED_DTYPES = re.compile(r"dtype|scalar type|Input type|BFloat16|Half")

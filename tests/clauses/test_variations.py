@@ -97,6 +97,13 @@ def test_a_fault_behind_a_flag_that_nothing_sets_warns_and_fails_only_if_asked(e
     assert run(model, options=True)[1][SCALE].status == "failed"
 
 
+def test_a_line_that_a_tried_flag_reaches_has_run(edited):
+    doubled = "        if self.doubled:\n            x = x * 2\n        x = x + self.table"
+    flag = (SIGNATURE, "num_classes=10, doubled=False)", LAST, f"        self.doubled = doubled\n{LAST}")
+    result, _ = run(edited(*flag, "        x = x + self.table", doubled), ["shape.output"])
+    assert result.tried and not result.not_run
+
+
 def test_a_flag_that_guards_no_code_is_not_tried(edited):
     model = edited(SIGNATURE, "num_classes=10, head_bias=True)", "(dim, num_classes)", "(dim, num_classes, head_bias)")
     assert not run(model)[0].tried

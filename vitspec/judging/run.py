@@ -47,7 +47,7 @@ class SuiteRun:
         is_brief: bool = False,
     ) -> None:
         """`loaded` is the target, if it has been loaded with these settings. `is_brief` is as in `Cases`."""
-        self.target, self.settings, self.is_brief = target, settings, is_brief
+        self.target, self.settings = target, settings
         self.error: str | None = None
         self.cases = Cases(target, settings, suite, loaded, is_brief)
         self.likeness: Likeness | NotLookedAt | None = None  # under --vit-like
@@ -62,7 +62,7 @@ class SuiteRun:
         """Judge a clause, unless that has been done or the model cannot be examined."""
         if clause not in self._checks and self.error is None and self._untranslated is None:
             try:
-                with logging_lines(None if self.is_brief else self._ran):  # whose lines have been seen already
+                with logging_lines(self._ran):
                     self._checks[clause] = self._judge(clause)
             except Untranslated as missing:
                 self._untranslated = missing

@@ -67,7 +67,7 @@ def configurations(plan: ArgumentPlan) -> list[Configuration]:
     groups: dict[frozenset[tuple[Path, str]], list[Factory]] = {}
     for factory in _factories(plan.signature):
         arguments = {path: value for path, value in factory.arguments.items() if path not in plan.given}
-        factory = replace(factory, arguments=arguments, unread=factory.unread - plan.given.keys())
+        factory = replace(factory, arguments=arguments, unread=factory.unread.difference(plan.given))
         key = frozenset((path, mark) for path, _, mark in _options(factory, plan))
         if key:
             groups.setdefault(key, []).append(factory)

@@ -1,6 +1,7 @@
 """Shapes: what goes in, what comes out, and how an image becomes tokens."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -38,6 +39,7 @@ CUT = "Split each image axis into (grid, patch), and bring the two grid axes to 
 FLATTEN = "A feature map [B, D, h, w] needs a transposition, not a reshape: x.flatten(2).transpose(1, 2)."
 NO_PADDING = "An image that divides into patches needs no padding."
 SMALL_BATCHES = range(2, 9)  # all are drawn, so that no release of Hypothesis misses one that another finds
+ANY_POOLING = "avg"  # for code that only asks whether a choice is set
 RUNS = "Every size that the constructor accepts must run, at any batch. Refuse others in the constructor."
 
 
@@ -80,7 +82,7 @@ def test_output(model):
     seen = f"A batch of {count} gives {list(many.shape)}, and a batch of 1 gives {list(single.shape)}."
     classes = model.built.declared.get("classes")
     leading_axes = many.shape[:2] if many.ndim > 3 else many.shape  # a dense head gives a map for each class
-    if model.built.turns_a_choice_off and many.ndim == 3:  # without pooling, each token has logits
+    if model.built.turned_off and many.ndim == 3:  # which the next rule looks into
         leading_axes = many.shape[::2]
     if single.ndim < many.ndim:
         yield finding(seen, "The batch axis must stay at size 1 too. Give `squeeze` its axis.", location)
@@ -89,6 +91,26 @@ def test_output(model):
     elif classes and leading_axes != (count, classes.value):
         yield finding(seen, f"Expected [{count}, {classes.value}], since {classes.argument}={classes.value}.", location)
     return Held(seen)
+
+
+@clause("shape.output")
+def test_logits_for_each_token(model, builds):
+    """A classifier gives [B,N,K] only if it is asked not to pool: with that choice switched on, it gives [B,K]."""
+    classes = model.built.declared.get("classes")
+    if not (classes and model.built.turned_off and model.has_main):
+        raise NotApplicable("It is no classifier with a choice that is turned off.")
+    shape = model.as_built(model.batch)[model.main].shape
+    if len(shape) != 3:
+        raise NotApplicable("It gives no logits for each token.")
+    for path in model.built.turned_off:
+        for choice in [value for argument, value in builds.switches if argument == path] or [ANY_POOLING]:
+            with suppress(Crash):
+                if any(output.ndim == 2 for output in builds.changed({path: choice}).as_built(model.batch).values()):
+                    return Held(f"With {path[-1]}={choice!r} it pools.")
+    expected = f"Expected [{model.batch}, {classes.value}], since {classes.argument}={classes.value}."
+    yield finding(
+        f"A batch of {model.batch} gives {list(shape)}.", expected, traced(model).outputs[model.main].location
+    )
 
 
 @clause("shape.output", examples=len(SMALL_BATCHES))

@@ -136,6 +136,13 @@ def test_logits_for_each_token_pass_only_if_a_choice_is_turned_off(choice, statu
     assert result.tried and checks["shape.output"].status == status
 
 
+@pytest.mark.parametrize(("output", "status"), [("(x.mean(1) if self.choice else x)", "passed"), ("x", "failed")])
+def test_a_choice_that_is_off_excuses_logits_for_each_token_only_if_it_would_pool(output, status, edited):
+    keep = f"        self.choice = choice\n{LAST}"
+    model = edited(SIGNATURE, "num_classes=10, choice='')", LAST, keep, "x[:, 0]", output)
+    assert run(model, ["shape.output"])[1]["shape.output"].status == status
+
+
 @pytest.mark.parametrize(("options", "status"), [(False, "warned"), (True, "failed")])
 def test_a_window_that_nothing_sets_is_tried(options, status, edited):
     _, checks = run(edited(*WINDOWS, *NOT_PUT_BACK), ["structure.windows", "shape.grid"], examples=2, options=options)

@@ -38,6 +38,7 @@ from vitspec.locations import where
 from vitspec.results import Location, size_in_words
 from vitspec.tracing.weights import is_unfinished
 
+_OFF = ("", "none")
 _FEWEST_CASES = 3
 _DRAWS_PER_CASE = 4
 _BATCHES = (2, 3, 6)  # of a model of one size
@@ -102,7 +103,7 @@ class BuiltCase:
     access: Access = field(default_factory=Access)
     unset: tuple[Unset, ...] = ()
     least_depth: int = 0  # of the plan that it was built by
-    turns_a_choice_off: bool = False  # the call passes "" or "none", as one does to ask for no pooling
+    turned_off: tuple[Path, ...] = ()  # the arguments that are "" or "none", as one is to ask for no pooling
 
     @property
     def traits(self) -> Traits | None:
@@ -290,6 +291,7 @@ class Implementation:
 
     def _built(self, plan: ArgumentPlan, size: Size, values: Values, made: BuiltModel, shape: InputShape) -> BuiltCase:
         call, declared = plan.signature.spell(values), self._declared(plan, size, values)
+        arguments = {path: slot.default for path, slot in plan.signature.slots().items()} | dict(values)
         return BuiltCase(
             made.model,
             shape,
@@ -301,7 +303,7 @@ class Implementation:
             access=plan.signature.access,
             unset=made.unset,
             least_depth=plan.least_depth,
-            turns_a_choice_off=any(isinstance(value, str) and value in ("", "none") for value in values.values()),
+            turned_off=tuple(path for path, value in arguments.items() if isinstance(value, str) and value in _OFF),
         )
 
     def _own_input(self, plan: ArgumentPlan, made: BuiltModel, call: str) -> InputShape:

@@ -362,8 +362,7 @@ def departures_of(found):
     for route in found.unproved:
         why = f"A route in {dtype_name(route.condition.dtype)} cannot be computed again in float64: {route.reason}."
         if route.error is None:
-            yield Note(f"{why} It was not compared.")
-            continue
+            raise Unverified(f"{why} Nor can its outputs be compared with those of eval mode.", route.location)
         excess = beyond_the_rounding_of(route, model)
         if excess:
             yield finding(f"{why} Its error is {route.error:.1e}, {excess}.", SAME_FUNCTION, route.location)

@@ -42,8 +42,7 @@ GPU_KERNEL = re.compile(
     r"Could not run '[\w:.]+' with arguments from the 'CPU' backend|No operator found for `\w+`"
     r"|cannot be accessed from Triton|\d active drivers"
 )
-# An optional kernel that fails to import is commonly set to None, and then called as a function or an autograd class.
-NO_LIBRARY = re.compile(r"^(ModuleNotFound|Import)Error|'NoneType' object (is not callable|has no attribute 'apply')")
+CALLS_NONE = re.compile(r"'NoneType' object (is not callable|has no attribute 'apply')")
 FORKED_CUDA = re.compile(r"re-initialize CUDA in forked subprocess")
 
 # How faulthandler words a stack. It writes in ASCII, with escapes for the other characters of a file's name.

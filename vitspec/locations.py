@@ -15,7 +15,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from vitspec import SUITE
-from vitspec.compat import qualified_name
+from vitspec.compat import CALLS_NONE, qualified_name
 from vitspec.results import Location
 
 _PACKAGE = Path(__file__).parent
@@ -165,6 +165,23 @@ def is_deliberate(error: BaseException) -> bool:
     is_own = is_users(code.co_filename) or is_reference(code.co_filename) or code.co_name in _ASSERTING
     is_scripted = type(error).__module__ == "torch.jit"  # an operator's error comes out of a script as it is
     return is_scripted or (is_own and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS")
+
+
+def lacks_a_library(error: BaseException) -> bool:
+    """Tell whether an error comes of a library that is not installed.
+
+    An optional kernel that fails to import is commonly set to None at the top of a file, and called all the same.
+    """
+    if isinstance(error, ImportError):
+        return True
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    if not frames or not CALLS_NONE.search(str(error)):
+        return False
+    own, used = frames[-1].f_globals, frames[-1].f_code.co_names
+    if any(value is None and not name.startswith("__") for name, value in own.items()):
+        return True
+    modules = [vars(own[name]) for name in used if isinstance(own.get(name), ModuleType)]
+    return any(name in module and module[name] is None for module in modules for name in used)
 
 
 def innermost(frames: Iterable[tuple[FrameType, int]]) -> Location | None:

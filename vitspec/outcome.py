@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from vitspec.errors import internal_error, one_line
-from vitspec.locations import is_deliberate, raised_at
+from vitspec.locations import is_deliberate, lacks_a_library, raised_at
 from vitspec.results import Finding, Location
 
 
@@ -120,6 +120,7 @@ class Crash(Exception):
         super().__init__(f"The model crashes {when}: {one_line(error)}")
         self.case, self.error = case, one_line(error)
         self.location, self.is_refusal = raised_at(error), is_deliberate(error)
+        self.lacks_a_library = lacks_a_library(error)
 
     def finding(self, expected: str = "", origin: Location | None = None) -> Finding:
         return Finding("", str(self), expected, self.location, origin=origin, case=self.case)

@@ -137,20 +137,43 @@ def test_a_kernel_without_float64_is_taken_as_attention_and_the_rest_is_proved(a
     assert result.checks[0].status == status and not result.notes
 
 
-def test_a_kernel_that_torch_does_not_see_is_named_and_held_to_its_rounding(examine, edited):
+def with_an_unseen_kernel(condition, call):
     unseen = (
         "def launch(q, k, v, scale):\n    out = torch.empty_like(q)\n"
         "    with torch._C._DisableTorchDispatch():\n"
         f"        out.data.copy_(scale * {SDPA}(q, k, v))\n    return out\n\n\nclass Mixer("
     )
+    return "class Mixer(", unseen, *kernel(f"{HALF} and not torch.is_grad_enabled() and {condition}", call)
 
+
+@pytest.mark.parametrize(
+    ("condition", "call"), [("True", "launch(q, k, v, {})"), ("self.training", "F.dropout(launch(q, k, v, {}), 0.5)")]
+)
+def test_a_kernel_that_torch_does_not_see_is_named_and_held_to_its_rounding(condition, call, examine, edited):
     def examined(scale):
-        edit = kernel(f"{HALF} and not torch.is_grad_enabled()", f"launch(q, k, v, {scale})")
-        return narrowed(examine(edited("class Mixer(", unseen, *edit), examples=1, clauses=[PATHS]), [PATHS])
+        model = edited(*with_an_unseen_kernel(condition, call.format(scale)))
+        return narrowed(examine(model, examples=1, clauses=[PATHS]), [PATHS])
 
     sound = examined(1)
     assert sound.verdict == "pass" and "a kernel outside torch's operators" in sound.notes[0]
     assert examined(-5).verdict == "fail"
+
+
+def test_a_route_that_can_be_neither_computed_again_nor_compared_is_no_pass(judge, edited):
+    check = judge(edited(*with_an_unseen_kernel("self.training", "(launch(q, k, v, 1) * torch.rand_like(q))")), PATHS)
+    assert check.status == "unverified" and "Nor can its outputs be compared" in check.message
+
+
+OPTIONAL = "try:\n    from a_kernel_that_is_not_installed import fused\nexcept ImportError:\n    fused = None\n\n\n"
+
+
+@pytest.mark.parametrize(
+    ("top", "call", "status"), [(OPTIONAL, "fused(q, k, v)", "passed"), ("", "{}.get(1)(q)", "failed")]
+)
+def test_calling_none_in_16_bits_is_excused_only_by_an_import_that_failed(top, call, status, examine, edited):
+    model = edited("class Mixer(", f"{top}class Mixer(", *kernel(HALF, call))
+    result = narrowed(examine(model, examples=1, clauses=[PATHS]), [PATHS])
+    assert result.checks[0].status == status and ("is not installed" in " ".join(result.notes)) == bool(top)
 
 
 def test_a_kernel_for_a_gpu_is_named(examine, edited):

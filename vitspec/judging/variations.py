@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from vitspec.compat import NO_LIBRARY
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError
 from vitspec.implementations.arguments.roles import WIDTHS, Role
@@ -15,7 +14,7 @@ from vitspec.implementations.arguments.signature import Path, dotted, literal
 from vitspec.implementations.arguments.switches import unset_block_lists, window_arguments
 from vitspec.implementations.implementation import Implementation
 from vitspec.implementations.loading import with_defaults
-from vitspec.implementations.shipping.configurations import Configuration
+from vitspec.implementations.shipping.configurations import Configuration, Factory
 from vitspec.judging.not_run import own_classes
 from vitspec.measuring.builds import Builds, TooLarge
 from vitspec.measuring.case import ModelCase
@@ -70,8 +69,11 @@ def of_configuration(
     factory = configuration.factories[0]
     settings = replace(_for_a_variation(settings, MOST_SIZES if number < _AT_SEVERAL_SIZES else 1), weights=None)
     load = partial(with_defaults, implementation, factory.arguments, {}, settings.examples)
-    opening = f"As `{factory.name}` builds it, with {configuration.words}"
-    return Variation(opening, settings, load, only_warns=configuration.is_guess)
+    return Variation(_as_built_by(factory, configuration), settings, load, only_warns=configuration.is_guess)
+
+
+def _as_built_by(factory: Factory, configuration: Configuration) -> str:
+    return f"As `{factory.name}` builds it, with {configuration.words}"
 
 
 def at_own_widths(
@@ -98,7 +100,7 @@ def at_own_widths(
         if repr(widths) not in seen:
             seen.add(repr(widths))
             load = partial(with_defaults, implementation, factory.arguments, widths, 1)
-            opening = f"As `{factory.name}` builds it, with {configuration.words}"
+            opening = _as_built_by(factory, configuration)
             yield replace(variation, opening=opening, settings=replace(variation.settings, examples=1), load=load)
 
 
@@ -182,7 +184,7 @@ def _reach(builds: Builds, changes: dict[Path, Any]) -> tuple[LineSet, ModelCase
             for train in (False, True):
                 model.outputs(Run(images, train=train, grad=train))
         except Crash as crash:
-            if crash.is_refusal or NO_LIBRARY.search(crash.error):
+            if crash.is_refusal or crash.lacks_a_library:
                 model = None
     if model is None:
         return frozenset(), None

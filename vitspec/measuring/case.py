@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from vitspec.compat import NO_KERNEL, NO_LIBRARY
+from vitspec.compat import NO_KERNEL
 from vitspec.config.settings import Settings
 from vitspec.errors import NeedsGpu, VitspecError, one_line
 from vitspec.frameworks.translation import Untranslated
@@ -273,7 +273,7 @@ class ModelCase:
             crash = Crash(error, when, self.built.call)
             if NO_KERNEL.search(str(error)) and not crash.is_refusal:
                 raise Unsupported(f"torch cannot run the model {when}: {one_line(error)}", crash.location) from None
-            if is_in_16_bits and NO_LIBRARY.search(crash.error):  # such as flash-attn, which has no float32
+            if is_in_16_bits and crash.lacks_a_library:  # such as flash-attn, which has no float32
                 raise Unsupported(
                     f"A kernel that it takes {when} is not installed: {crash.error}", crash.location
                 ) from None

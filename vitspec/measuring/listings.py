@@ -22,7 +22,7 @@ from vitspec.results import Location
 from vitspec.running.runner import Run
 from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.epsilons import OwnEpsilons, paired
-from vitspec.tracing.graph import Trace, Value
+from vitspec.tracing.graph import Kind, Trace, Value
 from vitspec.tracing.routes import Route, RouteTable
 from vitspec.tracing.widening import (
     NotReplayable,
@@ -44,7 +44,7 @@ class Unproved:
     condition: Condition
     reason: str
     location: Location | None
-    error: float | None  # in its own dtype; None if it draws masks
+    error: float | None  # in its own dtype; None if its outputs are random, or not those of eval mode
 
 
 @dataclass(eq=False)
@@ -86,6 +86,11 @@ class Listings:
                 self.proofs[route] = self._replayed(condition)
         return self.proofs[route]
 
+    def is_unproved(self, condition: Condition) -> bool:
+        """Tell whether a condition that has been listed takes a route that could not be computed again."""
+        route = self._routes.get(condition)
+        return isinstance(route, Route) and isinstance(self.proofs.get(route), Unproved)
+
     def crashes_unwatched(self, condition: Condition) -> bool:
         """Tell whether a plain call crashes too. A tensor that has no storage, say, only defeats the listing."""
 
@@ -99,11 +104,11 @@ class Listings:
             return True
         return False
 
-    def trace(self, condition: Condition) -> Trace:
+    def trace(self, condition: Condition, mean_dropout: bool = False) -> Trace:
         """Record a condition's route in its own dtypes."""
 
         def record(run: Run, modes: Modes) -> Trace:
-            with self.model.session(run) as session, modes():
+            with self.model.session(replace(run, mean_dropout=mean_dropout)) as session, modes():
                 return session.trace(as_it_runs=True)
 
         return self._call(condition, record)
@@ -142,7 +147,6 @@ class Listings:
 
     def _replayed(self, condition: Condition) -> Proof | Unproved:
         trace, expected = self.trace(condition), self._expected_for(condition)
-        own = {name: value.tensor for name, value in per_image_outputs(trace).items()}
         choices = {value: value.tensor.cpu() for value in trace.read_by_python if value.varying}
         try:
             masked, tolerance = self._in_float64(trace, condition)
@@ -151,12 +155,18 @@ class Listings:
                 if proof.error > TOLERANCE and distance(chosen, value.tensor) > TOLERANCE:
                     raise NotReplayable("Python reads a number from it that depends on how it rounds", value.location)
         except NotReplayable as obstacle:
-            is_comparable = not condition.train and own.keys() >= expected.keys()
-            error = rms_error(own, expected) if is_comparable else None
-            return Unproved(condition, str(obstacle), obstacle.location, error)
+            return Unproved(condition, str(obstacle), obstacle.location, self._own_error(condition))
         finally:
             trace.discard()
         return proof
+
+    def _own_error(self, condition: Condition) -> float | None:
+        """Return a route's error in its own dtypes, with each dropout mask at its mean, if it can be compared."""
+        trace, expected = self.trace(condition, mean_dropout=True), self._expected_for(condition)
+        own = {name: value.tensor for name, value in per_image_outputs(trace).items()}
+        is_random = not self.model.draws and any(node.kind is Kind.RANDOM for node in trace.nodes)
+        trace.discard()
+        return None if is_random or not own.keys() >= expected.keys() else rms_error(own, expected)
 
     def _in_float64(self, trace: Trace, condition: Condition) -> tuple[MaskedTrace, float]:
         """Compute a trace again in float64. Return it with the error that its own rounded constants explain."""

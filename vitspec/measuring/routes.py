@@ -54,7 +54,7 @@ class Routes:
     """What came of listing some conditions, up to the first departure."""
 
     model: ModelCase
-    conditions: int = 0
+    conditions: int = 0  # whose routes are proved
     replayed: int = 0  # routes other than the first, that were proved
     departure: Departure | None = None
     unproved: tuple[Unproved, ...] = ()
@@ -121,7 +121,8 @@ def _survey(listed: Listings, conditions: Iterable[Condition]) -> Routes:
             continue
         if departure:
             return replace(found, departure=_simplest(listed, departure))
-        found = replace(found, conditions=found.conditions + 1)
+        if not listed.is_unproved(condition):
+            found = replace(found, conditions=found.conditions + 1)
     unproved = tuple(proof for proof in listed.proofs.values() if isinstance(proof, Unproved))
     return replace(found, replayed=len(listed.proofs) - len(unproved), unproved=unproved)
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -107,6 +107,7 @@ class ProjectSources:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._files: dict[Path, SourceFile] = {}
+        self.module = cache(self._module)  # each reading asks again
 
     def file(self, path: Path) -> SourceFile:
         """Return a file, or a package's folder, which is empty unless it has an `__init__.py`."""
@@ -126,7 +127,7 @@ class ProjectSources:
         pattern = re.compile(b"\\b(" + b"|".join(re.escape(name.encode()) for name in sorted(names)) + b")\\b")
         return [file for file in self.all_files if pattern.search(file.text)]
 
-    def module(self, imported: Imported, importer: SourceFile) -> SourceFile | None:
+    def _module(self, imported: Imported, importer: SourceFile) -> SourceFile | None:
         """Find the file of the module that an import names, or return None if it is not the project's."""
         folder = importer.path if importer.path.is_dir() else importer.path.parent
         if imported.level:

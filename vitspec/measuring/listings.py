@@ -22,7 +22,7 @@ from vitspec.results import Location
 from vitspec.running.runner import Run
 from vitspec.tolerances import TOLERANCE
 from vitspec.tracing.epsilons import OwnEpsilons, paired
-from vitspec.tracing.graph import Kind, Trace, Value
+from vitspec.tracing.graph import Kind, Trace, Value, ancestors
 from vitspec.tracing.routes import Route, RouteTable
 from vitspec.tracing.widening import (
     NotReplayable,
@@ -164,7 +164,8 @@ class Listings:
         """Return a route's error in its own dtypes, with each dropout mask at its mean, if it can be compared."""
         trace, expected = self.trace(condition, mean_dropout=True), self._expected_for(condition)
         own = {name: value.tensor for name, value in per_image_outputs(trace).items()}
-        is_random = not self.model.draws and any(node.kind is Kind.RANDOM for node in trace.nodes)
+        path = ancestors(trace.outputs.values())
+        is_random = not self.model.draws and any(node.kind is Kind.RANDOM for node in path)
         trace.discard()
         return None if is_random or not own.keys() >= expected.keys() else rms_error(own, expected)
 

@@ -27,6 +27,9 @@ else:
 
 __all__ = ["tomllib"]
 
+# From Python 3.12 on, each `sys.settrace` instruments all running code anew.
+SETTING_A_TRACE_IS_CHEAP = sys.version_info < (3, 12)
+
 # pytest 8.4 added a flag for this; the variable works in every version.
 NO_PLUGIN_AUTOLOAD = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 

@@ -24,8 +24,8 @@ from vitspec.measuring.likeness import Likeness
 from vitspec.outcome import Crash, NotLookedAt, Outcome, Unverified, is_refuted
 from vitspec.recovery.reading import SingleToken
 from vitspec.rules import Rules, load_rules
-from vitspec.running.lines import KindsOfRun
 from vitspec.scratch import scratch_storage
+from vitspec.tracing.lines import KindsOfRun
 from vitspec.tracing.trust import check_tracing
 
 Target = str | nn.Module | Callable[..., Any]

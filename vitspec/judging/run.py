@@ -28,8 +28,8 @@ from vitspec.measuring.likeness import Likeness
 from vitspec.measuring.verification import verification
 from vitspec.outcome import NotLookedAt, Unverified, findings_of, is_refuted
 from vitspec.results import Check, Facts, NotRun, Result, left_out
-from vitspec.running.lines import LineLog, logging_lines
 from vitspec.scratch import scratch_storage
+from vitspec.tracing.lines import LineLog, logging_lines
 
 LOCKED, MANY_SIZES = "structure.locked", "scaling.resolution"
 _NOT_EXAMINED = "The model could not be examined."

@@ -19,8 +19,8 @@ from vitspec.judging.not_run import own_classes
 from vitspec.measuring.builds import Builds, TooLarge
 from vitspec.measuring.case import ModelCase
 from vitspec.outcome import Crash, Unverified
-from vitspec.running.lines import LineLog, logging_lines
 from vitspec.running.runner import Run
+from vitspec.tracing.lines import LineLog, logging_lines
 
 MOST_SIZES = 3  # for each option, and for each of the first configurations
 _AT_SEVERAL_SIZES = 6  # configurations. Any more are judged at one size

@@ -16,7 +16,7 @@ from vitspec.implementations.implementation import BuiltCase, Implementation, Si
 from vitspec.implementations.running.construction import ConstructorRefusal
 from vitspec.measuring.case import ModelCase, Pixels, Studies, Study
 from vitspec.outcome import Crash, Unverified
-from vitspec.running.lines import KindsOfRun
+from vitspec.tracing.lines import KindsOfRun
 
 Changes = Mapping[Path, Any]
 

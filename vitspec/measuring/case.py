@@ -30,7 +30,6 @@ from vitspec.reference.part_list import ListedPart, PartList
 from vitspec.reference.parts import ChainSpec, PartSpec, mapped
 from vitspec.results import Facts, Finding, Location, size_in_words
 from vitspec.rules import Rules, corrections, deviations, finding_for, load_rules
-from vitspec.running.lines import KindsOfRun
 from vitspec.running.runner import Run, Runner, Session
 from vitspec.tracing.drawn_weights import DrawnWeights, cast, copied
 from vitspec.tracing.draws import RecordedDraw, returned_draws
@@ -38,6 +37,7 @@ from vitspec.tracing.epsilons import OwnEpsilons, paired
 from vitspec.tracing.first_image import first_image
 from vitspec.tracing.graph import Kind, Node, Scope, Trace, Value
 from vitspec.tracing.limits import without_idle_limits
+from vitspec.tracing.lines import KindsOfRun
 from vitspec.tracing.routes import Lister, Route, RouteTable
 from vitspec.tracing.watcher import writes
 from vitspec.tracing.weights import ModelContents

@@ -22,12 +22,12 @@ from vitspec.config.settings import Settings
 from vitspec.numerics import Outputs
 from vitspec.results import Location
 from vitspec.running.guard import guarded, seed_generators
-from vitspec.running.lines import followed
 from vitspec.torch_private import Operator
 from vitspec.tracing.drawn_weights import cast
 from vitspec.tracing.draws import RecordedDraw, SameDraw
 from vitspec.tracing.epsilons import OwnEpsilons
 from vitspec.tracing.graph import Node, Trace
+from vitspec.tracing.lines import followed
 from vitspec.tracing.outputs import tensors
 from vitspec.tracing.promotion import Float64
 from vitspec.tracing.routes import Lister, Route

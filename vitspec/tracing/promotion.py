@@ -10,6 +10,7 @@ from torch import Tensor
 from vitspec.compat import eager
 from vitspec.torch_private import Mode, Operator, aten, unwinding, writes_first_argument
 from vitspec.tracing.epsilons import OwnEpsilons, with_own_epsilon
+from vitspec.tracing.lines import unfollowed
 
 WIDER = {
     torch.float16: torch.float64,
@@ -41,6 +42,7 @@ class Float64(Mode):
         super().__init__()
         self.mean_dropout, self.epsilons = mean_dropout, epsilons or {}
 
+    @unfollowed
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, args, kwargs = self.rewrite(op, args, kwargs or {})
         return self.compute(op, args, kwargs)

@@ -50,6 +50,7 @@ from vitspec.torch_private import Operator
 from vitspec.tracing import operators
 from vitspec.tracing.epsilons import OwnEpsilons
 from vitspec.tracing.graph import MEAN_DROPOUT, Kind, Node, Released, Stack, Trace, Value, substitute
+from vitspec.tracing.lines import unfollowed
 from vitspec.tracing.operators import Geometry, geometry
 from vitspec.tracing.outputs import tensors
 from vitspec.tracing.promotion import Float64
@@ -121,6 +122,7 @@ class _Recorder(Float64):
 
     # From an operator to its nodes
 
+    @unfollowed
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run and record one operator. torch calls this in place of the operator, with the mode switched off."""
         if kwargs and kwargs.get("dtype") in (torch.float16, torch.bfloat16) and not self.downcast:

@@ -29,6 +29,7 @@ from vitspec.numerics import Outputs
 from vitspec.results import Location
 from vitspec.torch_private import Mode, Operator
 from vitspec.tracing.epsilons import Epsilon, OwnEpsilons, epsilon_in, with_own_epsilon
+from vitspec.tracing.lines import unfollowed
 from vitspec.tracing.operators import RESHAPES, Geometry, geometry
 
 LEAST_SKIPPED = 2**14  # elements of an operand. A smaller operator is quicker to run than to look up
@@ -119,6 +120,7 @@ class Lister(Mode):
             return None
         return tensor.detach()
 
+    @unfollowed
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if private.is_composite(op):  # under inference_mode these arrive whole

@@ -25,7 +25,7 @@ from vitspec.implementations.running.remote_code import remote_code_refused
 from vitspec.implementations.running.scaffold import Scaffold
 from vitspec.implementations.running.unset import FreshMemoryAsZeros, Unset, fresh_memory_as_nan, holding_nan, settle
 from vitspec.running.guard import guarded, seed_generators
-from vitspec.running.lines import followed
+from vitspec.tracing.lines import followed
 
 # The model's own weights, one set of float64 gradients, and activations. ViT-L/16 at 224 pixels takes 19.
 BYTES_PER_PARAMETER = 24

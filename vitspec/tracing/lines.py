@@ -1,16 +1,22 @@
-"""Note which of the user's lines run while a model is built or called, with Python's own trace function."""
+"""Note which of the user's lines run while a model is built or called, with Python's own trace function.
+
+Trace functions run at every call and line, so they are kept from the checks that jaxtyping's import hook would add.
+"""
 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import wraps
 from types import FrameType
-from typing import Any
+from typing import Any, no_type_check
 
+from vitspec.compat import SETTING_A_TRACE_IS_CHEAP
 from vitspec.locations import is_users
 
 Tracer = Callable[[FrameType, Any, Any], Any]
+Dispatch = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class LineLog:
 
 
 _logs: list[LineLog | None] = []
+_pausable: set[Tracer] = set()  # the trace functions that are set just now, and serve nobody else
 
 
 class KindsOfRun:
@@ -61,18 +68,40 @@ def followed() -> Iterator[None]:
         return
     earlier = sys.gettrace()
     tracer = _tracer(log) if earlier is None else _beside(earlier, _tracer(log))
+    if earlier is None and SETTING_A_TRACE_IS_CHEAP:
+        _pausable.add(tracer)
     sys.settrace(tracer)
     try:
         yield
     finally:
+        _pausable.discard(tracer)
         if sys.gettrace() is tracer:  # or else the model has started a debugger
             sys.settrace(earlier)
+
+
+@no_type_check
+def unfollowed(dispatch: Dispatch) -> Dispatch:
+    """Pause the trace function in a dispatch mode, which has none of the user's lines and would take twice as long."""
+
+    @wraps(dispatch)
+    def call(self, op, types, args=(), kwargs=None):
+        tracer = sys.gettrace()
+        if not _pausable or tracer not in _pausable:
+            return dispatch(self, op, types, args, kwargs)
+        sys.settrace(None)
+        try:
+            return dispatch(self, op, types, args, kwargs)
+        finally:
+            sys.settrace(tracer)
+
+    return call
 
 
 def _tracer(log: LineLog) -> Tracer:
     """Make the function that Python calls for every new frame. It must turn away all but the user's at little cost."""
     by_file: dict[str, Tracer | None] = {}
 
+    @no_type_check
     def on_call(frame: FrameType, event: str, argument: Any) -> Tracer | None:
         file = frame.f_code.co_filename
         if file not in by_file:
@@ -88,6 +117,7 @@ def _tracer(log: LineLog) -> Tracer:
 def _noting(log: LineLog, file: str) -> Tracer:
     lines = log.lines[file]
 
+    @no_type_check
     def on_event(frame: FrameType, event: str, argument: Any) -> Tracer:
         if event == "line":
             lines.add(frame.f_lineno)
@@ -101,6 +131,7 @@ def _noting(log: LineLog, file: str) -> Tracer:
 def _beside(earlier: Tracer, ours: Tracer) -> Tracer:
     """Make a trace function that serves two."""
 
+    @no_type_check
     def on_call(frame: FrameType, event: str, argument: Any) -> Tracer | None:
         theirs, own = earlier(frame, event, argument), ours(frame, event, argument)
         if sys.gettrace() is earlier:  # coverage.py's installs itself when it is called
@@ -108,6 +139,7 @@ def _beside(earlier: Tracer, ours: Tracer) -> Tracer:
         if theirs is None or own is None:
             return theirs or own
 
+        @no_type_check
         def on_event(frame: FrameType, event: str, argument: Any) -> Tracer:
             own(frame, event, argument)
             if event != "opcode":

@@ -82,7 +82,7 @@ def test_output(model):
     seen = f"A batch of {count} gives {list(many.shape)}, and a batch of 1 gives {list(single.shape)}."
     classes = model.built.declared.get("classes")
     leading_axes = many.shape[:2] if many.ndim > 3 else many.shape  # a dense head gives a map for each class
-    if model.built.turned_off and many.ndim == 3:  # which the next rule looks into
+    if model.built.turned_off and many.ndim == 3:  # `test_class_count` looks into that choice
         leading_axes = many.shape[::2]
     if single.ndim < many.ndim:
         yield finding(seen, "The batch axis must stay at size 1 too. Give `squeeze` its axis.", location)
@@ -91,26 +91,6 @@ def test_output(model):
     elif classes and leading_axes != (count, classes.value):
         yield finding(seen, f"Expected [{count}, {classes.value}], since {classes.argument}={classes.value}.", location)
     return Held(seen)
-
-
-@clause("shape.output")
-def test_logits_for_each_token(model, builds):
-    """A classifier gives [B,N,K] only if it is asked not to pool: with that choice switched on, it gives [B,K]."""
-    classes = model.built.declared.get("classes")
-    if not (classes and model.built.turned_off and model.has_main):
-        raise NotApplicable("It is no classifier with a choice that is turned off.")
-    shape = model.as_built(model.batch)[model.main].shape
-    if len(shape) != 3:
-        raise NotApplicable("It gives no logits for each token.")
-    for path in model.built.turned_off:
-        for choice in [value for argument, value in builds.switches if argument == path] or [ANY_POOLING]:
-            with suppress(Crash):
-                if any(output.ndim == 2 for output in builds.changed({path: choice}).as_built(model.batch).values()):
-                    return Held(f"With {path[-1]}={choice!r} it pools.")
-    expected = f"Expected [{model.batch}, {classes.value}], since {classes.argument}={classes.value}."
-    yield finding(
-        f"A batch of {model.batch} gives {list(shape)}.", expected, traced(model).outputs[model.main].location
-    )
 
 
 @clause("shape.output", examples=len(SMALL_BATCHES))
@@ -177,11 +157,17 @@ def test_defaults(model, builds):
 
 @clause("shape.output")
 def test_class_count(model, builds):
-    """A class count that the constructor itself names decides K, where the model ends in a linear head."""
+    """A class count that the constructor itself names decides K, where the model ends in a linear head.
+
+    [B,N,K] passes only from a model that is asked not to pool: with that choice switched on, it gives [B,K].
+    """
     output = model.main_value
     has_head = options.ends_in_a_linear_head(model.recovery)
     classes = model.built.declared.get("classes")
     if classes:
+        if output.ndim == 3 and model.built.turned_off and not pools_if_asked(model, builds):
+            expected = f"Expected [1, {classes.value}], since {classes.argument}={classes.value}."
+            yield finding(f"One image gives {list(output.shape)}.", expected, output.location)
         return Held(f"K follows `{classes.argument}`.")  # as the first rule has seen, since the sizes are drawn
     if not (builds.class_counts and output.ndim == 2 and has_head):
         raise NotApplicable("No argument names the class count of a linear head.")
@@ -333,6 +319,16 @@ def tells_of(indices, kept, is_kept):
         is_list = len(indices) in (len(kept), len(is_kept) - len(kept)) and indices.max() < len(is_kept)
         return not is_list or is_kept[indices].all() or not is_kept[indices].any()
     return torch.equal(indices[kept], torch.arange(len(kept))) or torch.equal(indices[: len(kept)], kept)
+
+
+def pools_if_asked(model, builds):
+    """Tell whether some choice that is turned off has another value with which the model gives [B,K]."""
+    for path in model.built.turned_off:
+        for choice in [value for argument, value in builds.switches if argument == path] or [ANY_POOLING]:
+            with suppress(Crash):
+                if any(output.ndim == 2 for output in builds.changed({path: choice}).as_built(model.batch).values()):
+                    return True
+    return False
 
 
 def traced(model):

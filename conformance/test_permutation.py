@@ -76,6 +76,8 @@ def test_batch(model):
     for slot, alone in ((0, first), (model.batch - 1, last)):
         error = distance(select_images(together.outputs, slot), alone)
         if error > TOLERANCE:
+            if not model.crash_alone and distance(model.run(model.images(1), "on a batch of 1"), first) > TOLERANCE:
+                raise model.behind("training.state", "Two calls on one image differ as well.")
             seen = f"An image's output in slot {slot} of {model.batch} differs by {error:.2g} from its output alone."
             yield finding(seen, BY_SLOT, slot_enters_at(model))
             return

@@ -199,6 +199,13 @@ def test_a_cache_that_inference_mode_fills_breaks_training(name, judge, edited):
     assert check.status == "failed" and "after a call under inference_mode" in check.message, check.message
 
 
+def test_a_cached_tensor_that_each_call_changes_is_not_blamed_on_the_batch(examine, edited):
+    cached, edit = CACHES["under lru_cache"]
+    result = examine(edited(GAINS, SCALED.format(f"{cached}.mul_(0.99).clone()"), *edit), examples=1)
+    statuses = {check.id: check.status for check in result.checks}
+    assert (statuses["training.state"], statuses["permutation.batch"]) == ("failed", "unverified")
+
+
 def test_a_global_table_of_constants_is_no_cache(judge, edited):
     model = edited(GAINS, SCALED.format("ONE[0]"), "class Mixer(", "ONE = {0: torch.ones(1)}\n\n\nclass Mixer(")
     assert judge(model, "training.state").status == "passed"

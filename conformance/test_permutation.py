@@ -76,8 +76,7 @@ def test_batch(model):
     for slot, alone in ((0, first), (model.batch - 1, last)):
         error = distance(select_images(together.outputs, slot), alone)
         if error > TOLERANCE:
-            if not model.crash_alone and distance(model.run(model.images(1), "on a batch of 1"), first) > TOLERANCE:
-                raise model.behind("training.state", "Two calls on one image differ as well.")
+            require_no_drift(model)
             seen = f"An image's output in slot {slot} of {model.batch} differs by {error:.2g} from its output alone."
             yield finding(seen, BY_SLOT, slot_enters_at(model))
             return
@@ -93,6 +92,7 @@ def test_any_batch(model, data):
     outputs = model.by_image(model.run(model.images(model.batch)[chosen], "on a batch"), model.batch)
     error = distance(outputs, select_images(model.study(batch).outputs, chosen))
     if error > TOLERANCE:
+        require_no_drift(model)
         seen = f"In a batch of the images {chosen}, their outputs differ by {error:.2g} from those in the first order."
         yield finding(seen, BY_SLOT, slot_enters_at(model))
     return Held("So does it in a drawn order.")
@@ -114,6 +114,7 @@ def test_large_batch(model):
     own = model.by_image(model.run(model.images(model.batch), "under no_grad", grad=False), model.batch)
     error = distance(outputs, select_images(own, large.slots))
     if error > TOLERANCE:
+        require_no_drift(model)
         if distance(own, model.study(batch).outputs) > TOLERANCE:
             raise model.behind("equivalence.paths", "Under no_grad a small batch gives other results already.")
         seen = f"In a batch of {len(large.slots)}, outputs differ by {error:.2g} from those in one of {model.batch}."
@@ -422,6 +423,13 @@ def require_no_random_choice(model):
     drawn = model.stray_draw
     if drawn:
         raise Unverified("No images are mixed, but random choices hide any dependence on the slot.", drawn.location)
+
+
+def require_no_drift(model):
+    """A model whose result changes from call to call gives another in each slot too, for no fault of the batch."""
+    traced = {name: model.trace.outputs[name].tensor for name in model.study(batch).outputs}
+    if not model.crash_alone and distance(model.run(model.images(1), "on a batch of 1"), traced) > TOLERANCE:
+        raise model.behind("training.state", "Two calls on one image differ as well.")
 
 
 def cut_off(fault):

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from vitspec.errors import one_line, untraceable
 
-__all__ = ["Mode", "Operator"]
+__all__ = ["Mode", "Operator", "without_modes"]
 
 aten = torch.ops.aten
 try:
     from torch._ops import OpOverload as Operator
     from torch.multiprocessing.reductions import StorageWeakRef
     from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
     FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
     INNER_CONVOLUTION = aten._convolution.default

@@ -75,7 +75,16 @@ def test_another_route_to_the_same_result_passes(name, judge, edited, route):
 
 def test_only_routes_that_differ_are_computed_again(judge, edited):
     assert "it takes the proved route. " in judge(edited(), PATHS).message
+    with_a_constant = edited("self.size**-0.5", "q.new_tensor(self.size**-0.5)")
+    assert "it takes the proved route. " in judge(with_a_constant, PATHS).message
     assert "or 2 other routes" in judge(edited(*SOUND["fused in half"]), PATHS).message  # on a batch, and on one image
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (2, "failed")])
+def test_a_model_that_masks_at_random_keeps_the_same_patches_on_each_route_of_a_long_sequence(factor, status, judge, edited):
+    other = f"x = self.embed(images).flatten(2).mT\n        if x.dtype != torch.float64 and x.shape[1] > 256:\n            x = x * {factor}"
+    model = edited("x = self.embed(images).flatten(2).mT", other, model="families/autoencoder")
+    assert judge(model, PATHS).status == status
 
 
 def test_a_kernel_that_is_chosen_by_the_size_of_a_head_is_found(judge, edited):

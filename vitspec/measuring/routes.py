@@ -14,7 +14,7 @@ import torch
 
 from vitspec.compat import MIXED_DTYPES
 from vitspec.measuring.builds import Builds, TooLarge
-from vitspec.measuring.case import ModelCase, per_image_outputs
+from vitspec.measuring.case import ModelCase, per_image_outputs, trace_one_image
 from vitspec.measuring.conditions import TRAIN, Condition, Gradients, every_condition, usual_conditions
 from vitspec.measuring.listings import Listings, Unproved, listings
 from vitspec.measuring.long_sequence import long_model
@@ -89,6 +89,8 @@ def routes_at_other_sizes(builds: Builds) -> list[Routes]:
     found = []
     for other in others:
         if other is not model:
+            if model.draws:
+                other.study(trace_one_image)  # which fixes the patches that all its runs keep
             size, conditions = size_in_words(other.built.input_shape[1:]), list(usual_conditions(model.settings.device))
             absent: tuple[str, ...] = ()
             if model.study(training).masks and not _has_room_for_masks(other, model):

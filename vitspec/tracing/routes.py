@@ -65,11 +65,11 @@ class RouteTable:
 
     def constant(self, tensor: Tensor) -> int:
         """Number a tensor by what it holds. One that is an earlier one, rounded, is that one."""
-        key = _content(tensor)
-        if key not in self.constants:
-            self.constants[key] = self.number("constant", key)
-            if tensor.is_floating_point():
-                for dtype in _ROUNDED:
+        with private.without_modes():  # or float64's would undo each rounding
+            key = _content(tensor)
+            if key not in self.constants:
+                self.constants[key] = self.number("constant", key)
+                for dtype in _ROUNDED if tensor.is_floating_point() else ():
                     self.constants.setdefault(_content(tensor.to(dtype)), self.constants[key])
         return self.constants[key]
 

@@ -1,9 +1,11 @@
 """Find the user's own line among the frames of the frameworks, einops and the harness."""
 
+import ast
 import dis
 import inspect
 import linecache
 import os
+import re
 import sysconfig
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -174,14 +176,23 @@ def lacks_a_library(error: BaseException) -> bool:
     """
     if isinstance(error, ImportError):
         return True
-    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    frames = list(walk_tb(error.__traceback__))
     if not frames or not CALLS_NONE.search(str(error)):
         return False
-    own, used = frames[-1].f_globals, frames[-1].f_code.co_names
-    if any(value is None and not name.startswith("__") for name, value in own.items()):
-        return True
-    modules = [vars(own[name]) for name in used if isinstance(own.get(name), ModuleType)]
-    return any(name in module and module[name] is None for module in modules for name in used)
+    frame, line = frames[-1]
+    file, own = frame.f_code.co_filename, frame.f_globals
+    named = re.findall(r"\w+", linecache.getline(file, line))
+    names = [*named, *_imported_names(file)]  # an imported kernel may have been stored under another name
+    modules = [vars(own[name]) for name in named if isinstance(own.get(name), ModuleType)]
+    return any(name in space and space[name] is None for space in (own, *modules) for name in names)
+
+
+def _imported_names(file: str) -> list[str]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # a notebook, or the file has changed since it ran
+        return []
+    return [node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)]
 
 
 def innermost(frames: Iterable[tuple[FrameType, int]]) -> Location | None:

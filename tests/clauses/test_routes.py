@@ -177,12 +177,18 @@ OPTIONAL = "try:\n    from a_kernel_that_is_not_installed import fused\nexcept I
 
 
 @pytest.mark.parametrize(
-    ("top", "call", "status"), [(OPTIONAL, "fused(q, k, v)", "passed"), ("", "{}.get(1)(q)", "failed")]
+    ("top", "call", "status"),
+    [
+        (OPTIONAL, "fused(q, k, v)", "passed"),
+        (f"{OPTIONAL}KERNELS = {{1: fused}}\n\n\n", "KERNELS[1](q, k, v)", "passed"),
+        ("", "{}.get(1)(q)", "failed"),
+        ("UNRELATED = None\n\n\n", "{}.get(1)(q)", "failed"),
+    ],
 )
 def test_calling_none_in_16_bits_is_excused_only_by_an_import_that_failed(top, call, status, examine, edited):
     model = edited("class Mixer(", f"{top}class Mixer(", *kernel(HALF, call))
     result = narrowed(examine(model, examples=1, clauses=[PATHS]), [PATHS])
-    assert result.checks[0].status == status and ("is not installed" in " ".join(result.notes)) == bool(top)
+    assert result.checks[0].status == status and ("is not installed" in " ".join(result.notes)) == (OPTIONAL in top)
 
 
 def test_a_kernel_for_a_gpu_is_named(examine, edited):

@@ -118,6 +118,7 @@ class ModelCase:
     known_epsilons: OwnEpsilons | None = None
     fixed_weights: Mapping[str, Tensor] = field(default_factory=dict)  # in place of drawn ones
     drops_idle_limits: bool = False  # as the reading does that an older lock holds
+    reads_as_released: bool = False  # likewise: the parts that were opaque then are so again
     followed: KindsOfRun = field(default_factory=KindsOfRun)
     _studies: Studies = field(default_factory=Studies, init=False, repr=False)
 
@@ -550,4 +551,4 @@ def recovered(model: ModelCase) -> Recovery:
     assert model.trace  # which raises Unverified if there is none
     respelled = model.study(trace_one_image).respelled
     assert respelled is not None
-    return model.judged(recover(respelled)).accepting(model.settings.accept)
+    return model.judged(recover(respelled, as_released=model.reads_as_released)).accepting(model.settings.accept)

@@ -65,6 +65,8 @@ def fingerprint(model: ModelCase) -> Facts:
 
 def changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
     """List how the model differs from its lock: each change in words, with its line."""
+    if any(key.startswith("accepted.") for key in locked):
+        model = replace(model, settings=replace(model.settings, accept={"*": "locked"}), reads_as_released=True)
     if LIMITS not in locked and (model.epsilons or any(idle_limits(model.scope.nodes))):
         as_locked = replace(model, known_epsilons={}, drops_idle_limits=True)
         with suppress(Unverified):

@@ -23,8 +23,9 @@ class Spine:
     between two branches. A *fork* is where a branch leaves the stream that it is later added to: here at 1 and at 5.
     """
 
-    def __init__(self, trace: Trace, main: Value) -> None:
-        self.trace, self.main = trace, main
+    def __init__(self, trace: Trace, main: Value, as_released: bool = False) -> None:
+        """With `as_released`, recognisers leave unread what the release of 01e12f8 did. Its locks hold that reading."""
+        self.trace, self.main, self.as_released = trace, main, as_released
         self.weights = {name: widest(value.tensor) for name, value in trace.named.items()}
         self.indices: list[Tensor] = []  # see Reading.interned
         self.first_values: TensorView | None = None  # of the first attention, once that has been read

@@ -25,17 +25,17 @@ from vitspec.workers.memory import Tidy
 
 
 @torch.no_grad()
-def recover(respelled: Respelled, embedding_only: bool = False) -> Recovery:
+def recover(respelled: Respelled, embedding_only: bool = False, as_released: bool = False) -> Recovery:
     """Read a model's parts from the trace of one image, with biases split off, on weights that are all distinct."""
     try:
-        return Recovery(_parts(respelled.trace, embedding_only), respelled)
+        return Recovery(_parts(respelled.trace, embedding_only, as_released), respelled)
     finally:
         forget_numbers()
 
 
-def _parts(trace: Trace, embedding_only: bool) -> list[Part]:
+def _parts(trace: Trace, embedding_only: bool, as_released: bool) -> list[Part]:
     main = main_output(trace)
-    spine = Spine(trace, trace.outputs[main] if main else trace.image)
+    spine = Spine(trace, trace.outputs[main] if main else trace.image, as_released)
     if main is None or not spine.bilinear:
         whole = Skip(spine.scope.nodes, 0, Reading(spine, 0.0), UNKNOWN, _without_attention(trace, main))
         return with_unread_parts(spine, [], [whole])

@@ -118,7 +118,7 @@ def test_backward_in_float32(model):
     try:
         model.study(training)
     except Crash as crash:
-        raise model.behind("equivalence.paths", "The model does not run in train mode.", crash.location) from None
+        raise Unverified("The model does not run in train mode.", crash.location, "equivalence.paths") from None
     first_steps = model.study(start)
     if first_steps.crash:
         yield crash_on_the_way_back(model, first_steps.crash, torch.float32, train=True)
@@ -297,7 +297,7 @@ def test_runs_in_16_bits(model):
     for crash in found.mixed_dtypes[:1]:
         yield crash.finding("Give new tensors the dtype of the input, and take a mask's number from torch.finfo.")
     if found.departure:
-        raise model.behind("equivalence.paths", "Not every condition was listed.", found.departure.location)
+        raise Unverified("Not every condition was listed.", found.departure.location, "equivalence.paths")
     return Held("It runs in 16 bits in every mode.")
 
 
@@ -441,7 +441,7 @@ def gradients_in_train_mode(model):
         raise Unverified("A training step cannot be repeated with the same masks, so its gradients were not compared.")
     elif step.error > TOLERANCE:
         if max(in_eval.gradients.values(), default=0) > TOLERANCE:
-            raise model.behind("equivalence.gradients", "The gradients are off in eval mode already.")
+            raise Unverified("The gradients are off in eval mode already.", None, "equivalence.gradients")
         seen = f"In train mode the outputs agree with eval's, but the gradients differ by {step.error:.2g}."
         yield finding(seen, SAME_FUNCTION, step.cut_at)
 

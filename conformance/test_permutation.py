@@ -16,8 +16,10 @@ from vitspec.toolkit import (
     Positions,
     Reach,
     Rotations,
+    Scan,
     Selection,
     Tiles,
+    TokensAlike,
     Unverified,
     batch,
     clause,
@@ -116,7 +118,7 @@ def test_large_batch(model):
     if error > TOLERANCE:
         require_no_drift(model)
         if distance(own, model.study(batch).outputs) > TOLERANCE:
-            raise model.behind("equivalence.paths", "Under no_grad a small batch gives other results already.")
+            raise Unverified("Under no_grad a small batch gives other results already.", None, "equivalence.paths")
         seen = f"In a batch of {len(large.slots)}, outputs differ by {error:.2g} from those in one of {model.batch}."
         yield finding(seen, "Each image must come out in the slot that it went into.", reordered_at(model))
     return Held(f"So does it in a batch of {len(large.slots)}.")
@@ -150,6 +152,26 @@ def test_reach(parts):
             seen = f"{mask} hides {hidden} of {reach.visible.numel()} token pairs."
             yield reach.finding(seen, "In a ViT every token attends to every other. Remove the mask.")
     return Held("No mask hides a token.")
+
+
+@clause("permutation.reach")
+def test_cores_hear_every_patch(parts):
+    """A core of any design hides no patch from all the others, and not all of a model's cores look only one way.
+
+    Scans may take turns in both directions.
+    """
+    for fault in parts.faults(faults.UnheardPatches):
+        seen = f"No other token hears {fault.unheard} of the {fault.patches} patches, and all hear the rest."
+        yield fault.finding(seen, "Mix all the tokens: is a slice off by one?")
+    scans = parts.measured(Scan)
+    mixers = [part for part in parts.parts if part.kind == "attention" or (part.core and part.core.mixes_tokens)]
+    if len(scans) == len(mixers) and len({scan.direction for scan in scans}) == 1:
+        side = "before" if scans[0].direction > 0 else "after"
+        seen = f"In every block, a patch hears only those that come {side} it."
+        yield scans[0].finding(seen, "An image has no order. Mix all the tokens, or scan in both directions.")
+    if not any(part.core for part in parts.parts):
+        raise NotApplicable("No branch is of an unknown design.")
+    return Held("No core hides a patch.")
 
 
 @clause("permutation.reach")
@@ -281,12 +303,32 @@ def test_rotations_are_relative(parts):
 
 
 @clause("permutation.invariant")
+def test_cores_treat_tokens_alike(parts):
+    """A core that has no table and no spatial step treats its tokens alike, whatever its design.
+
+    Heads that are split or merged by a plain reshape break this in any kind of attention.
+    """
+    for fault in parts.faults(faults.TokensApart):
+        seen = f"Shuffling the patches before this branch changes its result by {fault.error:.2g}, order aside"
+        if fault.how is faults.Apart.SCRAMBLED:
+            hint = "Transpose before the reshape, so that heads split and merge within a token."
+            yield fault.finding(f"{seen}: this reshape deals the features of a token out to others.", hint)
+        else:
+            yield fault.finding(f"{seen}, and it has no table and no spatial step.", "Treat all the patches alike.")
+    if not parts.measured(TokensAlike):
+        raise NotApplicable("No core is without a spatial step.")
+    return Held("Each core that has no spatial step treats its tokens alike.")
+
+
+@clause("permutation.invariant")
 def test_invariant(model, parts, data):
     """With positions removed, or moved with the patches, shuffling patches changes nothing but token order.
 
     Positions are the only source of order. Any other is an accident of indexing that ties weights to a layout.
     """
     parts.require_known_order()
+    if parts.faults(faults.UnheardPatches):
+        raise Unverified("A core hides some patches.", None, "permutation.reach")
     # Each patch takes the place of the next in a drawn cycle, so that all of them move.
     cycle = data.draw(orders(shuffling.patch_count(model)))
     order = torch.empty_like(cycle).index_put((cycle,), cycle.roll(1))
@@ -357,7 +399,7 @@ def grows_evenly(rotation):
 
 
 def require_unread_positions(parts):
-    if parts.measured(Positions) or not parts.opaque:
+    if parts.measured(Positions) or not (parts.opaque or parts.accepted):
         raise NotApplicable("No positions lie in an opaque part.")
 
 
@@ -429,7 +471,7 @@ def require_no_drift(model):
     """A model whose result changes from call to call gives another in each slot too, for no fault of the batch."""
     traced = {name: model.trace.outputs[name].tensor for name in model.study(batch).outputs}
     if not model.crash_alone and distance(model.run(model.images(1), "on a batch of 1"), traced) > TOLERANCE:
-        raise model.behind("training.state", "Two calls on one image differ as well.")
+        raise Unverified("Two calls on one image differ as well.", None, "training.state")
 
 
 def cut_off(fault):

@@ -249,6 +249,8 @@ def measured_sizes(parts):
     if len({part.start.stream for part in branches}) != 1:
         return
     yield "width", {branches[0].start.stream.width}, "width"
+    if any(part.core for part in branches):  # a block of unknown design may have any number of them
+        return
     if all(block.after_attention == "mlp" for block in parts.measured(MeasuredBlock)):
         yield "depth", {len(branches)}, None
     yield "heads", {attention.heads for attention in parts.attentions}, "blocks.0.attn"
@@ -290,7 +292,7 @@ def resamples_in_two_dimensions(model, grids):
                 return None
         if other.measured(Tiles) and other.measured(Tiles)[0].grid != grid:
             continue  # a stem has made another grid of it
-        if other.opaque:
+        if any(not part.core for part in other.opaque):
             unknown = other.opaque[0].unknown
             raise Unverified(f"Not recognised at {height}x{width}: {unknown.reason}.", unknown.location)
         count = len(resolution.table(model, other))
@@ -380,5 +382,5 @@ def no_softmax(fault):
             return seen, "They must be positive and sum to 1: softmax(logits, dim=-1)."
         case faults.Weights.SOFTMAX_TWICE:
             return "The softmax is applied twice.", once
-        case faults.Weights.OTHER_FUNCTION:
-            return "The attention weights are not a softmax of the logits.", once
+        case faults.Weights.BARE_LOGITS:
+            return "The logits weigh the values as they are: there is no softmax, nor any function in its place.", once

@@ -404,15 +404,18 @@ def test_window_size(model, builds):
 
 @clause("structure.locked")
 def test_locked(model):
-    """The architecture is the one in the lock file, where there is one.
+    """The architecture is the one in the lock file, where there is one, and computes the same on the same weights.
 
     Released checkpoints still load after a change of eps, GELU flavour or pooling, and then compute something else.
     """
     if model.settings.locked is None:
         raise NotApplicable("There is no lock for this implementation.")
     hint = "Released checkpoints would load, and compute something else. If that is meant, run `vitspec lock` again."
-    for seen, location in changes(model, model.settings.locked):
+    changed = changes(model, model.settings.locked)
+    for seen, location in changed.found:
         yield finding(seen, hint, location)
+    if changed.has_other_names and not changed.found:
+        yield Note("The lock knows its tensors by other names or shapes, so outputs were not compared. Lock again.")
     return Held("The architecture is the one in the lock.")
 
 
@@ -430,11 +433,14 @@ def test_like(model, likeness):
     by_lines = {}
     for contrast in likeness.contrasts():
         seen = f"{contrast.name} is {contrast.ours} here, and {contrast.theirs} in {other}."
-        by_lines.setdefault((contrast.location, contrast.their_location), []).append(seen)
+        by_lines.setdefault((contrast.location, contrast.their_location), {})[seen] = None
     if len(by_lines) > MOST_CONTRASTS:
         hint += f" They differ in {len(by_lines)} places, and these are the first."
     for (ours, theirs), seen in list(by_lines.items())[:MOST_CONTRASTS]:
         yield finding("\n".join(seen) + line_of(theirs), hint, ours, case=case)
+    for path, unmatched in likeness.unmatched_cores.items():
+        if not unmatched.is_certain:
+            raise Unverified(f"The cores of {path} were not compared: {unmatched.reason}.", likeness.ours.line(path))
     if likeness.other_defaults and not by_lines:
         sizes = (f"{kind} {ours}, not {theirs}" for kind, (ours, theirs) in likeness.other_defaults.items())
         seen = f"Its default sizes are not those of {other}: {'; '.join(sizes)}."

@@ -27,6 +27,11 @@ def some(names: Collection[str], separator: str = ", ", most: int = _FEW) -> str
     return listed
 
 
+def numberless(name: str) -> str:
+    """Write a name as all blocks have it: "blocks.3.mlp.0.bias" as "blocks.N.mlp.N.bias"."""
+    return re.sub(r"\d+(?=\.)", "N", name)
+
+
 def enclosing(path: str) -> list[str]:
     """List the modules on the way to a dotted path: "a.b.c" gives "a", "a.b" and "a.b.c"."""
     names = path.split(".")

@@ -96,7 +96,7 @@ def is_blocking(check: Check) -> bool:
 
 @dataclass(frozen=True)
 class PartReport:
-    name: str  # as in the reference; for one that is not recognised, its module's path or its place
+    name: str  # as in the reference; for an opaque one, its module's path or its place, with a star for the block
     kind: str
     status: PartStatus
     module: str = ""
@@ -104,7 +104,7 @@ class PartReport:
     reason: str = ""  # why it is not recognised
     accepted: str = ""  # the user's reason for vouching for it
     stages: tuple[str, ...] = ()  # the names of those that it computes
-    is_read: bool = False  # it has a spec, though one step more may leave it opaque
+    can_be_accepted: bool = False  # it is opaque, in a model in which `accept` has an effect
 
 
 @dataclass(frozen=True)

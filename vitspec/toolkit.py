@@ -24,9 +24,9 @@ from vitspec.measuring.builds import TooLarge
 from vitspec.measuring.by_part import compare_parts
 from vitspec.measuring.case import first_not_finite, first_trace
 from vitspec.measuring.defaults import default_run
-from vitspec.measuring.fingerprint import changes
 from vitspec.measuring.foreign_draws import foreign_draws
 from vitspec.measuring.large_batch import large_batch, loses_images_at, reordered_at
+from vitspec.measuring.locking import changes
 from vitspec.measuring.long_sequence import has_index_of_the_grid, long_model, long_reading
 from vitspec.measuring.parameters import (
     first_uses,
@@ -65,9 +65,11 @@ from vitspec.recovery.measurements import (
     Reach,
     Readout,
     Rotations,
+    Scan,
     Selection,
     Softmax,
     Tiles,
+    TokensAlike,
     Windowed,
 )
 from vitspec.recovery.wording import role_in_words
@@ -127,6 +129,9 @@ __all__ = [
     "Reach",  # which keys each query sees
     "is_causal",  # whether those are the earlier ones
     "Windowed",  # the windows that an attention keeps to
+    # What it has measured of a core, which is the body of a branch of unknown design
+    "TokensAlike",  # a shuffle of its patches only shuffles its result
+    "Scan",  # each patch hears only those on one side
     # What it has measured of the blocks and the head
     "MeasuredBlock",  # what follows an attention
     "BranchNorm",  # where a branch has its norm

@@ -81,7 +81,9 @@ def test_only_routes_that_differ_are_computed_again(judge, edited):
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (2, "failed")])
-def test_a_model_that_masks_at_random_keeps_the_same_patches_on_each_route_of_a_long_sequence(factor, status, judge, edited):
+def test_a_model_that_masks_at_random_keeps_the_same_patches_on_each_route_of_a_long_sequence(
+    factor, status, judge, edited
+):
     other = f"x = self.embed(images).flatten(2).mT\n        if x.dtype != torch.float64 and x.shape[1] > 256:\n            x = x * {factor}"
     model = edited("x = self.embed(images).flatten(2).mT", other, model="families/autoencoder")
     assert judge(model, PATHS).status == status

@@ -16,9 +16,10 @@ from vitspec.results import Facts
 FORMAT = 1
 LEAST_DEPTH = "drawn.least_depth"  # the key of the depth at which a model was locked, if it needed more than others
 LIMITS = "limits"  # an entry without this key knows of no idle clamp, and has the epsilons of float64
+BEHAVIOUR, SECOND_SIZE = "behaviour.", "second_size."  # begin the keys of the signatures, at each of two sizes
 _HEADER = (
     "# Written by `vitspec lock`. Commit it: the clause structure.locked compares each model with its entry.\n"
-    "# A model that takes sizes is built at one small, fixed size; `defaults.*` are its constructor's own.\n"
+    "# A model that takes sizes is built at small, fixed ones; `defaults.*` are its constructor's own.\n"
 )
 _HINT = "Restore it from version control, or delete it and run `vitspec lock`."
 
@@ -83,10 +84,16 @@ def entry_for(name: str, lock: Lock) -> str | None:
 def changes(before: Facts, after: Facts) -> list[str]:
     """List the facts that differ, as in "norm_eps: 1e-06 -> 1e-05"."""
     moves = {}
+    signed = 0
     for key in {**before, **after}:
-        if before.get(key) != after.get(key):
+        if before.get(key) == after.get(key):
+            continue
+        if key.startswith((BEHAVIOUR, SECOND_SIZE)):
+            signed += 1
+        else:
             moves[key] = f"{before.get(key, 'absent')} -> {after.get(key, 'absent')}"
-    return [f"{key}: {move}" for key, move in fold_blocks(moves).items()]
+    lines = [f"{key}: {move}" for key, move in fold_blocks(moves).items()]
+    return [*lines, f"{signed} signatures of its behaviour"] if signed else lines
 
 
 def _is_member(name: str, module: str) -> bool:

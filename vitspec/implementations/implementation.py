@@ -47,6 +47,8 @@ _USUAL_IMAGE = (224, 224)  # of a model that takes any
 _COARSE_PATCH = 14  # with a finer one, that image has too many tokens
 _MOST_PARAMETERS = 24_000_000  # over all cases
 _CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
+# It shares no size with the first, so that a hard-coded number is wrong at one of the two.
+_SECOND = Size((4, 5), patch=2, channels=2, heads=4, head_size=12, depth=2, hidden=68, classes=11, batch=2)
 _DECLARABLE = {
     "patch": PATCH,
     "width": {Role.WIDTH},
@@ -207,12 +209,20 @@ class Implementation:
 
     def canonical(self) -> SizeCase:
         """Return a case that depends on no seed and no draw, which is the one that locks record."""
-        if self.resizable:
-            for size in suited(self.plan, _CANONICAL, CANONICAL_DEAL, self._probe):
-                case = SizeCase(0, size.batch, size)
-                if self._accepts(case):
-                    return case
-        return SizeCase(0, 2, replace(self._probe, seed=0))
+        return self._fixed_case(_CANONICAL) or SizeCase(0, 2, replace(self._probe, seed=0))
+
+    def second_canonical(self) -> SizeCase | None:
+        """Return another such case, if the constructor takes one."""
+        return self._fixed_case(_SECOND)
+
+    def _fixed_case(self, wanted: Size) -> SizeCase | None:
+        if not self.resizable:
+            return None
+        for size in suited(self.plan, wanted, CANONICAL_DEAL, self._probe):
+            case = SizeCase(0, size.batch, size)
+            if self._accepts(case):
+                return case
+        return None
 
     def with_plan(self, plan: ArgumentPlan) -> "Implementation":
         """Return a copy that builds by another plan, and has no notes or cases yet."""

@@ -93,6 +93,17 @@ class Cases:
         return self._large_enough(self.implementation.canonical())
 
     @cached_property
+    def second_model(self) -> ModelCase | None:
+        """Return the model at the second size at which it is locked, if it takes two. No clause draws that size."""
+        case = self.implementation.second_canonical()
+        if case is None:
+            return None
+        case = self._large_enough(case)
+        model = self.model(case)
+        del self.models[case]
+        return model
+
+    @cached_property
     def drawn(self) -> list[SizeCase]:
         """List the sizes to judge, smallest first. Those of a pyramid cost more, so it gets fewer."""
         cases = self.implementation.cases()

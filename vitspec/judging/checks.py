@@ -92,8 +92,8 @@ def with_findings(check: Check, findings: tuple[Finding, ...]) -> Check:
 def _by_rule(by_size: Sequence[Mapping[str, Outcome]], settings: Settings) -> dict[str, Outcome]:
     """Return the gravest outcome of each rule at any size.
 
-    A crash at some sizes is the failure of `shape.output`, so a rule is judged on the sizes that run. If that failure
-    is waived, the user has said that the model is not for the other sizes.
+    A crash at some sizes is the failure of `shape.output`, so a rule is judged on the sizes that run. A rule that
+    cannot look past a waived failure has nothing to look at, unless the model has crashed wherever it was tried.
     """
     collected: dict[str, list[Outcome]] = {}
     for at_size in by_size:
@@ -103,10 +103,12 @@ def _by_rule(by_size: Sequence[Mapping[str, Outcome]], settings: Settings) -> di
     for rule, outcomes in collected.items():
         running = [outcome for outcome in outcomes if not _is_behind_a_crash(outcome)]
         by_rule[rule] = gravest(running or outcomes)
-    if RUNS in settings.waivers and any(isinstance(outcome, Held) for outcome in by_rule.values()):
-        for rule, outcome in by_rule.items():
-            if isinstance(outcome, NotLookedAt) and outcome.because == RUNS:
-                by_rule[rule] = replace(outcome, is_absent=True)
+    has_run = any(isinstance(outcome, Held) for outcome in by_rule.values())
+    for rule, outcome in by_rule.items():
+        if _is_behind_a_crash(outcome) and not has_run:
+            continue
+        if isinstance(outcome, NotLookedAt) and outcome.because in settings.waivers:
+            by_rule[rule] = replace(outcome, reason=f"{outcome.reason} That is waived.", is_absent=True)
     return by_rule
 
 

@@ -10,7 +10,9 @@ from vitspec.implementations.following import MeasuredSizes, SizeArguments, Size
 from vitspec.judging.cases import Target
 from vitspec.judging.outlining import loads, outline_at, set_likeness, size_arguments_of
 from vitspec.judging.run import LOCKED, SuiteRun
+from vitspec.measuring.core_matching import Matcher, NoMatch
 from vitspec.measuring.likeness import Likeness, Outline
+from vitspec.measuring.threads import suitable_threads
 from vitspec.outcome import NotLookedAt, Unverified
 from vitspec.results import Result
 from vitspec.workers.hosting import Worker, hosted
@@ -126,16 +128,39 @@ def _side_by_side(
         starts.append(_SECOND_SIZES)
     for start in starts:
         theirs = _outline_of(pattern, free, start)
-        ours = model.call(outline_at, free, theirs.sizes, theirs)
-        if isinstance(ours, NotLookedAt):
-            raise Unverified(ours.reason, ours.location, ours.because)
-        found = Likeness(pattern.name, ours, theirs)
-        ignores_an_argument = found.sizes_apart & both and not ours.has_refused
+        own_sizes, their_sizes = theirs.sizes, start
+        ours = _own_outline(model, free, own_sizes, theirs)
+        ignores_an_argument = Likeness(pattern.name, ours, theirs).sizes_apart & both and not ours.has_refused
         if ours.sizes != theirs.sizes and not ignores_an_argument:
-            found = replace(found, theirs=_outline_of(pattern, free, ours.sizes))
+            their_sizes = ours.sizes
+            theirs = _outline_of(pattern, free, their_sizes)
+        # A known branch that stands against a core is read again as one.
+        paths = ours.branches & theirs.branches & {*ours.cores, *theirs.cores}
+        if not paths <= ours.cores.keys():
+            ours = _own_outline(model, free, own_sizes, theirs, paths)
+        if not paths <= theirs.cores.keys():
+            theirs = _outline_of(pattern, free, their_sizes, None, paths)
+        found = Likeness(pattern.name, ours, theirs, unmatched_cores=_unmatched(ours, theirs, sorted(paths)))
         if any(found.contrasts()) or ours.has_refused:
             break
     return found
+
+
+def _own_outline(model: Worker[SuiteRun], *request: Any) -> Outline:
+    found = model.call(outline_at, *request)
+    if isinstance(found, NotLookedAt):
+        raise Unverified(found.reason, found.location, found.because)
+    return found
+
+
+def _unmatched(ours: Outline, theirs: Outline, paths: Sequence[str]) -> dict[str, NoMatch]:
+    matcher, unmatched = Matcher(), {}
+    for path in paths:
+        with suitable_threads(is_small=True):
+            found = matcher.match(ours.cores.get(path), theirs.cores.get(path))
+        if isinstance(found, NoMatch):
+            unmatched[path] = found
+    return unmatched
 
 
 def _other_defaults(

@@ -44,16 +44,21 @@ def size_arguments_of(run: SuiteRun) -> SizeArguments:
 
 
 def outline_at(
-    run: SuiteRun, free: Collection[SizeKind], sizes: MeasuredSizes | None, other: Outline | None = None
+    run: SuiteRun,
+    free: Collection[SizeKind],
+    sizes: MeasuredSizes | None,
+    other: Outline | None = None,
+    as_cores: frozenset[str] = frozenset(),
 ) -> Outline | NotLookedAt:
     """Build the model with the `free` kinds of size as in `sizes`, and return its outline or why it was not read.
 
-    The lines that made its layers cost another build, which is saved if nothing sets it apart from `other`.
+    The lines that made its layers cost another build, which is saved if nothing sets it apart from `other`. The
+    branches at the paths `as_cores` are taken for cores, even if they are known.
     """
     try:
         built = _following(run.cases, free, sizes)
         with built.model.threads():
-            found = outline(built.model)
+            found = outline(replace(built.model, as_cores=as_cores) if as_cores else built.model)
         found = replace(found, has_refused=not built.follows, caveats=run.cases.implementation.caveats)
         is_same = other and (found.subject, found.facts, found.sizes) == (other.subject, other.facts, other.sizes)
         if is_same or not built.model.is_small:

@@ -51,8 +51,8 @@ def _notes_on_parts(model: ModelCase) -> list[str]:
     if recovery is None:
         return []
     found = []
-    if not recovery.accepted and any(map(recovery.opaque_at, model.settings.accept)):
-        found.append("`accept` has no effect, since no attention of this model was verified in full.")
+    if not recovery.is_a_transformer and any(map(recovery.opaque_at, model.settings.accept)):
+        found.append("`accept` has no effect, since this model has no residual stream with branches that mix tokens.")
     for spec in walk(tuple(part.spec for part in recovery.parts)):
         if not isinstance(spec, PoolSpec):
             continue

@@ -23,8 +23,8 @@ from vitspec.judging.origins import Origins
 from vitspec.judging.summary import summary
 from vitspec.judging.variations import Variation
 from vitspec.measuring.case import ModelCase, recovered
-from vitspec.measuring.fingerprint import fingerprint
 from vitspec.measuring.likeness import Likeness
+from vitspec.measuring.locking import at_second_size, locked_facts
 from vitspec.measuring.verification import verification
 from vitspec.outcome import NotLookedAt, Unverified, findings_of, is_refuted
 from vitspec.results import Check, Facts, NotRun, Result, left_out
@@ -94,7 +94,7 @@ class SuiteRun:
     def fingerprint(self) -> Facts:
         """Return the facts that a lock keeps of the model's architecture."""
         try:
-            return fingerprint(self.cases.model(self.cases.canonical))
+            return locked_facts(self.cases.model(self.cases.canonical), self.cases.second_model)
         except Unverified as unverified:
             location = f" ({unverified.outcome.location})" if unverified.outcome.location else ""
             raise VitspecError(f"The architecture of {self.name} was not recovered. {unverified}{location}") from None
@@ -194,7 +194,13 @@ class SuiteRun:
             if locked is not self.cases:
                 case = replace(case, seed=-1)  # built another way, it must not be taken for one of the drawn
             self.cases.models[case] = locked.model(locked.canonical)
-            return [case]
+            signed = at_second_size(self.settings.locked)
+            second = locked.second_model if signed else None
+            if second is None:
+                return [case]
+            other = replace(case, seed=-2)
+            self.cases.models[other] = replace(second, settings=replace(second.settings, locked=signed))
+            return [case, other]
         if clause == LOCKED or all(rule.once for rule in self.cases.rules if rule.clause == clause):
             return drawn[:1]
         return drawn
@@ -245,12 +251,12 @@ class SuiteRun:
 
 
 def _representative(models: list[ModelCase]) -> ModelCase:
-    """Choose the model that shows most: one in which some attention was read, and then one with an opaque part."""
+    """Choose the model that shows most: one that was read as a transformer, and then one with an opaque part."""
 
     def merit(model: ModelCase) -> tuple[bool, bool, bool]:
         recovery = model.studied(recovered)
         return (
-            bool(recovery and recovery.attentions),
+            bool(recovery and recovery.is_a_transformer),
             bool(recovery and recovery.opaque),
             bool(model.studied(verification)),
         )

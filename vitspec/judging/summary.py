@@ -60,7 +60,7 @@ def _of_the_layer(whole: ModelSummary, recovery: Recovery, harness: Harness) -> 
     """Without what belongs to the scaffold."""
     layer = Layer(recovery, harness)
     own = layer.parts
-    names = {part.name for part in own}
+    names = {part.label for part in own}
     bodies = [replace(part, spec=branch.body) for part in own for _, branch in part.branches]
     return replace(
         whole,
@@ -97,19 +97,24 @@ def _parts(model: ModelCase, recovery: Recovery, findings: Sequence[Finding]) ->
             faulty.add(finding.stage)
     for part in recovery.parts:
         status: PartStatus = "verified"
-        if part.reading.faults or part.reading.stage in faulty or errors.get(part, 0) > TOLERANCE:
+        has_a_fault = bool(part.reading.faults) and part not in recovery.accepted
+        if has_a_fault or part.reading.stage in faulty or errors.get(part, 0) > TOLERANCE:
             status = "failed"
-        elif part.unknown or part not in errors:
+        elif part.unknown or part not in errors or part in recovery.accepted:
             status = "accepted" if part in recovery.accepted else "opaque"
         reason, location = (part.unknown.reason, part.unknown.location) if part.unknown else (trouble, None)
         accepted = recovery.accepted.get(part, "")
+        if accepted and part.reading.faults:
+            reason = "it has a waived fault, which the reference cannot express"
         stages = (
             *part.reading.stages,
             *(output.stage for output in part.reading.outputs.values() if output.is_readout),
         )
         location = location or part.location
-        stages, is_read = stages or (part.name,), part.spec is not None
-        yield PartReport(part.name, part.kind, status, part.module, location, reason, accepted, stages, is_read)
+        stages, can_be_accepted = stages or (part.name,), status == "opaque" and recovery.is_a_transformer
+        yield PartReport(
+            part.label, part.kind, status, part.module, location, reason, accepted, stages, can_be_accepted
+        )
 
 
 def _window_view(one: Windowed) -> WindowView:

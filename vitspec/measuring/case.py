@@ -19,12 +19,13 @@ from vitspec.measuring.batch_axis import split_batch
 from vitspec.measuring.threads import suitable_threads
 from vitspec.numerics import Outputs, noise
 from vitspec.outcome import Crash, NotApplicable, Unsupported, Unverified
+from vitspec.recovery.measurements import Fault
 from vitspec.recovery.outputs import is_loss, main_output
 from vitspec.recovery.part import ATTENTION, Part
 from vitspec.recovery.rebuilding import build_reference
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.spellings import Respelled, respell
-from vitspec.recovery.walk import recover
+from vitspec.recovery.walk import Approach, recover
 from vitspec.reference.assembly import AssembledViT
 from vitspec.reference.part_list import ListedPart, PartList
 from vitspec.reference.parts import ChainSpec, PartSpec, mapped
@@ -119,6 +120,7 @@ class ModelCase:
     fixed_weights: Mapping[str, Tensor] = field(default_factory=dict)  # in place of drawn ones
     drops_idle_limits: bool = False  # as the reading does that an older lock holds
     reads_as_released: bool = False  # likewise: the parts that were opaque then are so again
+    as_cores: frozenset[str] = frozenset()  # the known branches that are read as cores, to be matched with others
     followed: KindsOfRun = field(default_factory=KindsOfRun)
     _studies: Studies = field(default_factory=Studies, init=False, repr=False)
 
@@ -374,14 +376,21 @@ class ModelCase:
     @property
     def whole(self) -> PartList:
         """The list of parts as it was measured, deviations included, for what needs the whole model."""
-        self.require_reference()
-        return self.recovery.listed
+        self.recovery.require_read()
+        return self.with_cores
+
+    @property
+    def with_cores(self) -> PartList:
+        """The same, whether or not the user has accepted its cores."""
+        self.recovery.require_whole_but_for_cores()
+        if not self.recovery.with_cores.is_whole:
+            raise Unverified("The parts do not make whole blocks.", None, "structure.mlp")
+        return self.recovery.with_cores
 
     def require_reference(self) -> None:
         """Raise Unverified unless the reference can express the whole model."""
         self.recovery.require_whole()
-        if not self.recovery.is_whole:
-            raise Unverified("The parts do not make whole blocks.", None, "structure.mlp")
+        assert self.with_cores  # which raises unless the parts make whole blocks
 
     @property
     def stray_draw(self) -> Node | None:
@@ -394,7 +403,7 @@ class ModelCase:
     def require_vit(self) -> None:
         """Raise unless the model has attention and is deterministic. The ways of another kind would pass for faults."""
         if not any(part.kind == ATTENTION and part.start for part in self.recovery.parts):
-            self.recovery.require_whole()
+            self.recovery.require_read()
         drawn = self.stray_draw
         if drawn:
             raise Unverified("The model makes random choices in eval mode.", drawn.location, "training.eval")
@@ -403,12 +412,6 @@ class ModelCase:
         """Raise NotApplicable for a model of another framework, in a rule on what only torch can do."""
         if self.built.traits:
             raise NotApplicable(f"That is asked of PyTorch models, and this one is in {self.built.traits.framework}.")
-
-    def behind(self, clause: str, reason: str, location: Location | None = None) -> Unverified:
-        """Return what to raise if a rule needs what `clause` has found broken. Under a waiver, that is by design."""
-        if clause in self.settings.waivers:
-            return NotApplicable(f"{reason} That is waived.")
-        return Unverified(reason, location, clause)
 
     def unwaived(self, findings: Iterable[Finding]) -> set[str]:
         """Return the clauses of these findings that the user has not waived."""
@@ -440,9 +443,16 @@ class ModelCase:
 
         return correct
 
-    def judged(self, recovery: Recovery) -> Recovery:
-        """Let parts that were just read tell of their faults as the rules do."""
-        return recovery.judged_by(partial(finding_for, self.rules or load_rules()))
+    def read(self, respelled: Respelled, embedding_only: bool = False) -> Recovery:
+        """Read the parts of a trace. They tell of their faults as the rules do, and know what the user accepts."""
+        judge, waivers = partial(finding_for, self.rules or load_rules()), self.settings.waivers
+
+        def is_waived(fault: Fault) -> bool:
+            finding = judge(fault) if waivers else None
+            return finding is not None and finding.clause in waivers
+
+        recovery = recover(respelled, Approach(embedding_only, self.reads_as_released, is_waived, self.as_cores))
+        return recovery.judged_by(judge).accepting(self.settings.accept, waivers)
 
     def squeezed_before(self, crash: Crash) -> Location | None:
         """Find the last `squeeze()` with no axis before a crash on a single image: it takes the batch axis too."""
@@ -551,4 +561,4 @@ def recovered(model: ModelCase) -> Recovery:
     assert model.trace  # which raises Unverified if there is none
     respelled = model.study(trace_one_image).respelled
     assert respelled is not None
-    return model.judged(recover(respelled, as_released=model.reads_as_released)).accepting(model.settings.accept)
+    return model.read(respelled)

@@ -1,14 +1,12 @@
-"""What a lock holds, and how two sets of facts differ.
+"""The facts that a lock holds, and how two sets of facts differ.
 
-A lock holds all that could change under a checkpoint without making it fail to load.
+They are all that is known by name and could change under a checkpoint without making it fail to load.
 """
 
 import hashlib
-import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
@@ -17,16 +15,16 @@ from torch import Tensor
 from vitspec.config.lock import LEAST_DEPTH, LIMITS
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import inputs_of_nodes
+from vitspec.measuring.signatures import condensed, projected
+from vitspec.naming import numberless
 from vitspec.numerics import noise
-from vitspec.outcome import Unverified
-from vitspec.recovery.facts import default_facts, facts_of, site_of
+from vitspec.recovery.facts import facts_of, site_of
 from vitspec.recovery.measurements import MeasuredLimit
 from vitspec.recovery.part import Part
 from vitspec.recovery.wording import is_computed
 from vitspec.results import Facts, Location
 from vitspec.tracing.drawn_weights import MATRIX_GAIN, draw_like
 from vitspec.tracing.graph import ancestors
-from vitspec.tracing.limits import idle_limits
 from vitspec.tracing.replay import replay
 
 SUMMARY = ("norm_eps", "activation")  # these facts repeat those of the first block
@@ -52,7 +50,8 @@ def fingerprint(model: ModelCase) -> Facts:
     if model.built.least_depth:
         facts[LEAST_DEPTH] = model.built.least_depth
     for part in recovery.accepted:
-        facts[f"accepted.{part.name}"] = behaviour(part)
+        if part.nodes:
+            facts[f"accepted.{part.name}"] = behaviour(part)
     for name, value in model.defaults.items():
         facts[f"defaults.{name}"] = value
     limits = sorted({limit.words for limit in recovery.measured(MeasuredLimit)})
@@ -63,27 +62,8 @@ def fingerprint(model: ModelCase) -> Facts:
     return facts
 
 
-def changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
-    """List how the model differs from its lock: each change in words, with its line."""
-    if any(key.startswith("accepted.") for key in locked):
-        model = replace(model, settings=replace(model.settings, accept={"*": "locked"}), reads_as_released=True)
-    if LIMITS not in locked and (model.epsilons or any(idle_limits(model.scope.nodes))):
-        as_locked = replace(model, known_epsilons={}, drops_idle_limits=True)
-        with suppress(Unverified):
-            if not _changes(as_locked, locked):
-                return []
-    return _changes(model, locked)
-
-
-def _changes(model: ModelCase, locked: Facts) -> list[tuple[str, Location | None]]:
-    now = dict(fingerprint(model))
-    if LIMITS not in locked:
-        del now[LIMITS]
-    defaults = default_facts(model.recovery.listed)
-    return [_in_words(model, change) for change in differing(locked, now, defaults)]
-
-
-def _in_words(model: ModelCase, change: FactChange) -> tuple[str, Location | None]:
+def change_in_words(model: ModelCase, change: FactChange) -> tuple[str, Location | None]:
+    """Tell of a fact that is not the one in the lock, and find its line."""
     name = change.name
     if name.startswith("layout."):
         tensor = name.removeprefix("layout.")
@@ -103,7 +83,7 @@ def _in_words(model: ModelCase, change: FactChange) -> tuple[str, Location | Non
 
 
 def behaviour(part: Part) -> float:
-    """Return one number for what a part computes, on noise and on weights that depend on nothing outside it."""
+    """Return one number for what a part computes on noise. Its weights are drawn by their order, not by name."""
     made = set()
     for node in part.nodes:
         made.update(node.outputs)
@@ -117,10 +97,11 @@ def behaviour(part: Part) -> float:
     for value in used:
         if value.varying and value.is_floating_point():
             given[value] = noise(value.shape)
-    (output,) = replay([part.nodes[-1].output], given)
-    result = output.double().nan_to_num(0, 0, 0).flatten()
-    size = float(result.square().mean().sqrt()) or 1
-    return round(_signature(result) / size + math.log(size), 7)
+    try:
+        (output,) = replay([part.nodes[-1].output], given)
+    except (RuntimeError, IndexError):  # torch's own, where a shape depends on the numbers
+        output = replay([part.nodes[-1].output], {})[0]
+    return round(condensed(output), 7)
 
 
 def _stand_in(weight: Tensor, generator: torch.Generator) -> Tensor:
@@ -128,12 +109,6 @@ def _stand_in(weight: Tensor, generator: torch.Generator) -> Tensor:
     if weight.squeeze().ndim > 1:
         return draw_like(torch.zeros(weight.shape), generator) / MATRIX_GAIN
     return draw_like((weight > 0.5).double(), generator)
-
-
-def _signature(numbers: Tensor) -> float:
-    """Project the numbers on one fixed direction that has no period, so that any change or shuffle shows."""
-    signs = (torch.arange(len(numbers), dtype=torch.float64) ** 2).sin()
-    return float(numbers @ signs / signs.norm())
 
 
 def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
@@ -150,7 +125,7 @@ def _tables(model: ModelCase) -> Iterator[tuple[str, float]]:
 
 
 def table_signature(table: Tensor) -> float:
-    return round(_signature(table.nan_to_num(neginf=-1).flatten()), 4)
+    return round(projected(table.nan_to_num(neginf=-1).flatten()), 4)
 
 
 def _computations(model: ModelCase) -> Iterator[tuple[str, float]]:
@@ -160,11 +135,11 @@ def _computations(model: ModelCase) -> Iterator[tuple[str, float]]:
             generator = torch.Generator().manual_seed(0)
             names = sorted(source.names & model.contents.trainable)
             given = {name: _stand_in(model.weights[name], generator) for name in names}
-            yield f"computed.{role}", round(_signature(source.read(model.weights | given).flatten()), 7)
+            yield f"computed.{role}", round(projected(source.read(model.weights | given).flatten()), 7)
 
 
 def _pattern(name: str) -> str:
-    return "layout." + re.sub(r"\d+(?=\.)", "N", name)
+    return "layout." + numberless(name)
 
 
 def _layouts(model: ModelCase) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from vitspec.frozen_mapping import FrozenMapping
 from vitspec.implementations.following import MeasuredSizes, SizeKind
+from vitspec.measuring.core_matching import HeldCore, NoMatch
 from vitspec.measuring.fingerprint import differing
 from vitspec.recovery.facts import line_behind
 from vitspec.results import Facts, Location
@@ -30,6 +31,8 @@ class Outline:
     sites: Mapping[str, Location]
     sizes: MeasuredSizes
     extents: Mapping[SizeKind, object]  # each kind of size, in all the parts that have one
+    branches: frozenset[str] = frozenset()  # the path of each
+    cores: Mapping[str, HeldCore] = field(default_factory=dict)  # of those whose design is not known
     has_refused: bool = False  # it could not be built at the sizes that were asked for
     origins: Mapping[str, Location] = field(default_factory=dict)  # where each of torch's layers was made, by its path
     caveats: tuple[str, ...] = ()  # how the model differs from what was named
@@ -67,6 +70,7 @@ class Likeness:
     ours: Outline
     theirs: Outline
     other_defaults: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # of sizes that were set alike
+    unmatched_cores: Mapping[str, NoMatch] = field(default_factory=dict)  # by their paths
 
     def __post_init__(self) -> None:
         _freeze_dicts(self)
@@ -93,6 +97,11 @@ class Likeness:
             here = if_absent if change.before is None else change.before
             there = if_absent if change.after is None else change.after
             yield self._contrast(change.name, change.key.removeprefix("tables."), here, there)
+        for path, found_apart in self.unmatched_cores.items():
+            if found_apart.is_certain:
+                own, other = found_apart.lines
+                name = f"The core of {re.sub(r'[0-9]+', '*', path, count=1)} ({found_apart.reason})"
+                yield Contrast(name, "one function", "another", own or ours.line(path), other or theirs.line(path))
 
     def _contrast(self, name: str, key: str, ours: object, theirs: object) -> Contrast:
         return Contrast(name, ours, theirs, self.ours.line(key), self.theirs.line(key))

@@ -213,12 +213,13 @@ def _of_part(sets: Sets, part: Part, model: ModelCase) -> Iterator[Shown]:
     if sets in (Sets.EPS, Sets.NORM):
         norms = [measured for measured in part.reading.measurements if isinstance(measured, MeasuredNorm)]
         for norm in norms:
-            is_main = any(norm.spec is spec for spec in own)
+            is_main = any(norm.spec == spec if part.core else norm.spec is spec for spec in own)
             if is_main or sets is Sets.EPS or part.kind == READOUT:
                 value = norm.spec.eps if sets is Sets.EPS else norm.spec.kind
                 yield Shown(f"a norm of `{part.name}`", value, norm.location, is_main)
     for name, branch in part.branches:
-        yield from _of_branch(sets, part, name, branch, model)
+        if not part.core:  # whose LayerScale, like all else, lies inside it
+            yield from _of_branch(sets, part, name, branch, model)
 
 
 def _of_branch(sets: Sets, part: Part, name: str, spec: BranchSpec, model: ModelCase) -> Iterator[Shown]:

@@ -25,6 +25,7 @@ from vitspec.recovery.measurements import FinalNorm, Readout
 from vitspec.recovery.part import Part
 from vitspec.recovery.sources import Source
 from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, GraphSpec, MlpSpec, ParallelSpec, walk
+from vitspec.reference.parts.core import is_of_a_core
 from vitspec.results import Location
 from vitspec.running.runner import Run
 from vitspec.tolerances import UNMOVED
@@ -95,7 +96,7 @@ def distinct_roles(model: ModelCase) -> dict[str, Source]:
     """Return the weight map without the repeats that are by design.
 
     Outputs share the steps that they all take, blocks may share a table, parallel branches a norm, and the two
-    weights of a blend one number.
+    weights of a blend one number. What a core does with its tensors is not known.
     """
     parallel = {part.role for part in model.recovery.parts if isinstance(part.spec, ParallelSpec)}
     families: defaultdict[str, list[Source]] = defaultdict(list)  # within each, a weight may be shared
@@ -103,6 +104,8 @@ def distinct_roles(model: ModelCase) -> dict[str, Source]:
     roles: dict[str, Source] = {}
     for role, source in model.recovery.weights.items():
         block = ".".join(role.split(".")[:2])
+        if is_of_a_core(role):
+            continue
         if role.endswith(("logit_bias", "offset_bias", ".positions")):
             if tables.isdisjoint(source.names):
                 roles[role] = source
@@ -296,7 +299,7 @@ def _layer_scales(
     model: ModelCase, part: Part, block: str, spare: Sequence[str], idle: Sequence[str]
 ) -> Iterator[UncalledLayer]:
     """Yield each idle module of a block that scales, and each spare vector of its own that holds one number."""
-    if not (isinstance(part.spec, BranchSpec) and part.start and block) or part.spec.residual.layer_scale:
+    if not (isinstance(part.spec, BranchSpec) and part.start and block) or part.spec.residual.layer_scale or part.core:
         return
     width, site = part.start.stream.width, model.recovery.sites.get(f"{part.role}.{part.spec.name}_residual")
     scales = [path for path in idle if _lies_in(path, block) and _effect(model, path, width) is _Effect.SCALE]

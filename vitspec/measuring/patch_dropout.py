@@ -104,7 +104,7 @@ def _comparable(model: ModelCase, location: Location | None) -> PartList:
     whole = model.whole
     if not matches_the_reference(model):
         reason = "The model differs from the reference in eval mode already."
-        raise model.behind("equivalence.forward", reason, location)
+        raise Unverified(reason, location, "equivalence.forward")
     if any(attention.masked for attention in model.recovery.attentions):
         raise NotApplicable("Its attention has a mask that goes by the order of the tokens, so they have no places.")
     if model.recovery.has_layout or whole.class_blocks:

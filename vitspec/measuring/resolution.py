@@ -14,7 +14,6 @@ from vitspec.recovery.measurements import Tiles
 from vitspec.recovery.parts.patches import Resampled
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.spellings import respell
-from vitspec.recovery.walk import recover
 from vitspec.reference.parts import PadSpec, ResampleSpec, StemSpec
 from vitspec.results import Location
 from vitspec.tolerances import NEARLY
@@ -37,7 +36,7 @@ def read_at(model: ModelCase, size: tuple[int, int]) -> Recovery | None:
     except Crash:
         return None
     in_blocks = any(attention.rotary or attention.relative_bias for attention in model.recovery.attentions)
-    return model.judged(recover(respell(trace), embedding_only=not in_blocks))
+    return model.read(respell(trace), embedding_only=not in_blocks)
 
 
 def crash_at(model: ModelCase, patch: tuple[int, ...], grid: Sequence[int]) -> Crash | None:

@@ -13,6 +13,7 @@ from vitspec.measuring.case import ModelCase
 from vitspec.numerics import Outputs, as_share, distance, largest, noise, relative_error
 from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.outputs import is_loss, with_head_means
+from vitspec.recovery.part import ATTENTION, MLP
 from vitspec.recovery.reading import Binding
 from vitspec.recovery.sources import Source, WeightMap
 from vitspec.reference.assembly import AssembledViT
@@ -227,10 +228,11 @@ def errors_against_replay(
 
 
 def beyond_unread_cuts(model: ModelCase) -> set[str]:
-    """Return the trainable tensors whose gradient passes through no opaque part that cuts it, as one may by design."""
+    """Return the trainable tensors whose gradient no opaque part outside the branches cuts, as one may by design."""
     cuts = []
     for part in model.recovery.opaque:
-        cuts += [node.order for node in part.nodes if node.detached]
+        if part.kind not in (ATTENTION, MLP):
+            cuts += [node.order for node in part.nodes if node.detached]
     if not cuts:
         return model.contents.trainable
     later: set[str] = set()

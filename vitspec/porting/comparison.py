@@ -9,7 +9,8 @@ from torch import Tensor
 from vitspec.errors import VitspecError, internal_error
 from vitspec.outcome import Crash, Unverified
 from vitspec.port_results import Comparison, Effect
-from vitspec.porting.differences import differences
+from vitspec.porting.cores import with_cores_matched
+from vitspec.porting.differences import differences, undecided_cores
 from vitspec.porting.host import Host
 from vitspec.porting.messages import Request, Returned, Unrecovered
 from vitspec.porting.own_weights import on_own_weights
@@ -106,8 +107,12 @@ def compare_sides(
     ran: tuple[Tensor, Returned, Returned] | None = None,
 ) -> Comparison:
     """Compare two models that were read whole. `ran` has the images and their outputs, if they have been run."""
+    a, b = with_cores_matched(a, b, progress)
     pair = paired(a, b)
     comparison = _begun(a, b)
+    undecided = undecided_cores(a)
+    if undecided and not own_weights and not differences(pair):
+        return replace(comparison, weights="none: they cannot be carried across", unread=tuple(undecided))
     if a.input_shape != b.input_shape:
         found = tuple(differences(pair))
         return replace(

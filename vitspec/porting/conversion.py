@@ -16,7 +16,8 @@ from vitspec.naming import dtype_name
 from vitspec.port_results import Conversion, Difference, Effect, Refusal
 from vitspec.porting.accounts import notes, reasons
 from vitspec.porting.advice import argument_for
-from vitspec.porting.differences import differences, with_shifts_undone
+from vitspec.porting.cores import with_cores_matched
+from vitspec.porting.differences import differences, undecided_cores, with_shifts_undone
 from vitspec.porting.fine_tuning import FineTuning, adapted
 from vitspec.porting.host import Host, only_a_layer
 from vitspec.porting.messages import Request
@@ -85,6 +86,7 @@ def _converted(a: Side, b: Side, path: Path, changes: FineTuning, progress: Prog
     for side in (a, b):
         if side.is_layer:
             raise only_a_layer(side.request)
+    a, b = with_cores_matched(a, b, progress)
     progress("Carrying the weights")
     ported = port(a, b, changes)
     files = {path: save(ported.state, metadata={"format": "pt"})}
@@ -130,6 +132,8 @@ def port(a: Side, b: Side, changes: FineTuning = AS_IT_IS) -> Port:
     found = tuple(differences(pair))
     if obstacles := _with_effect(found, Effect.STRUCTURE):
         raise Refusal(obstacles, _flags(a, b, changes, obstacles))
+    if undecided := undecided_cores(ours):
+        raise VitspecError(f"{' '.join(undecided)} Nothing was written.")
     moved = transfer(ours, theirs, b.saved)
     weights = downcast(moved, ours)
     if wrong := unmatched(errors_by_role(ours, replace(theirs, weights=weights))):
@@ -178,7 +182,8 @@ def verify(ported: Port, state: State) -> Verified:
 
 def _last_stream(side: Side, images: Tensor) -> Tensor:
     """Return the tokens of the first image after the last block of the side's reference."""
-    return reference_stages(side, images)[f"blocks.{len(side.parts.blocks) - 1}.output"]
+    stages = reference_stages(side, images)
+    return stages[[name for name in stages if name.startswith("blocks.")][-1]]
 
 
 def _error(actual: Stages, expected: Stages, returned: Stages) -> float:

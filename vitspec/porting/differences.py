@@ -94,7 +94,13 @@ def differences(pair: Pair, made_up_for: Collection[str] = ()) -> list[Differenc
     for (what, in_a, in_b, effect), fields in groups.items():
         paths = tuple(field.path for field in fields)
         found.append(Difference(what, in_a, in_b, effect, _places(paths, a, b), paths, wanted=fields[0].a))
-    for difference in (*_fixed_positions(a, b), *_rotary_angles(a, b), *_readouts(a, b), *_unpaired_outputs(pair)):
+    for difference in (
+        *_cores(a, b),
+        *_fixed_positions(a, b),
+        *_rotary_angles(a, b),
+        *_readouts(a, b),
+        *_unpaired_outputs(pair),
+    ):
         if difference.paths and all(path in made_up_for for path in difference.paths):
             difference = replace(difference, effect=Effect.REWRITE)
         found.append(difference)
@@ -117,7 +123,7 @@ def with_shifts_undone(b: Side, found: Iterable[Difference]) -> Side:
 
 def has_rounded_constants(a: Side, b: Side) -> bool:
     """Tell whether some constant is the same on both sides only to float32's precision."""
-    return any(_is_rounding(field) for field in _unequal_fields(a, b))
+    return a.has_rounded_cores or any(_is_rounding(field) for field in _unequal_fields(a, b))
 
 
 def value_at(parts: PartList, path: str) -> Any:
@@ -144,7 +150,7 @@ def _norms_within(path: str, item: Any) -> dict[str, specs.NormSpec]:
     if isinstance(item, tuple):
         for number, inner in enumerate(item):
             norms.update(_norms_within(_below(path, number), inner))
-    elif is_dataclass(item):
+    elif is_dataclass(item) and not isinstance(item, specs.CoreSpec):
         for field in stored_fields(item):
             norms.update(_norms_within(_below(path, field.name), field.value))
     return norms
@@ -159,7 +165,7 @@ def _fields_to_report(a: Side, b: Side) -> list[_UnequalField]:
     reported = []
     if len(a.parts.blocks) != len(b.parts.blocks):
         reported.append(_UnequalField("depth", len(a.parts.blocks), len(b.parts.blocks)))
-    fields = [field for field in _unequal_fields(a, b) if not _is_rounding(field)]
+    fields = [field for field in _unequal_fields(a, b) if not (_is_rounding(field) or field.path in a.unmatched_cores)]
     paths = {field.path for field in fields}
     for field in fields:
         if field.name == "reads" and f"{field.owner_path}.steps" in paths:
@@ -220,7 +226,11 @@ def _walk_tuples(path: str, a: tuple[Any, ...], b: tuple[Any, ...], owners: tupl
 
 def _have_same_fields(a: Any, b: Any) -> bool:
     """Tell whether two specs are of one kind, and so can be compared field by field."""
-    if type(a) is not type(b) or not is_dataclass(a) or isinstance(a, specs.ActivationSpec | specs.PoolSpec):
+    if (
+        type(a) is not type(b)
+        or not is_dataclass(a)
+        or isinstance(a, specs.ActivationSpec | specs.PoolSpec | specs.CoreSpec)
+    ):
         return False
     return [field.name for field in stored_fields(a)] == [field.name for field in stored_fields(b)]
 
@@ -308,6 +318,34 @@ def _places(paths: Sequence[str], a: Side, b: Side) -> tuple[Place, ...]:
     for places in by_lines.values():
         merged.append(replace(places[0], part=folded(place.part for place in places)))
     return tuple(merged)
+
+
+def undecided_cores(side: Side) -> list[str]:
+    """Say of the cores that could be neither matched nor told apart why that is."""
+    by_reason: dict[str, list[str]] = {}
+    for path, found in side.unmatched_cores.items():
+        if not found.is_certain:
+            by_reason.setdefault(found.reason, []).append(path)
+    return [f"The cores of {folded(paths)} could not be compared: {reason}." for reason, paths in by_reason.items()]
+
+
+def _cores(a: Side, b: Side) -> Iterator[Difference]:
+    """Report the cores that are other functions, at the lines where they part, and where they stand."""
+    by_lines: dict[str, list[str]] = {}
+    for path, found in a.unmatched_cores.items():
+        if found.is_certain:
+            by_lines.setdefault(f"{path.rpartition('.')[2]} {found.lines}", []).append(path)
+    for paths in by_lines.values():
+        found, (standing, *_) = a.unmatched_cores[paths[0]], _places(paths, a, b)
+        parting = Place(standing.part, found.lines[0] or standing.in_a, found.lines[1] or standing.in_b)
+        in_one_function = (
+            parting.in_b is None or standing.in_b is None or parting.in_b.function == standing.in_b.function
+        )
+        places = (parting,) if in_one_function else (parting, standing)
+        kind = "MLP" if paths[0].endswith("mlp") else "attention"
+        yield Difference(
+            f"core of the {kind} ({found.reason})", "one function", "another", Effect.STRUCTURE, places, tuple(paths)
+        )
 
 
 def _fixed_positions(a: Side, b: Side) -> Iterator[Difference]:

@@ -24,7 +24,7 @@ from vitspec.locations import line_of
 from vitspec.measuring.by_part import replayed
 from vitspec.measuring.case import ModelCase, first_trace, recovered
 from vitspec.measuring.routes import routes_in_eval_mode
-from vitspec.naming import dtype_name, some
+from vitspec.naming import dtype_name, numberless, some
 from vitspec.numerics import Outputs
 from vitspec.outcome import Crash, NotLookedAt, Unverified
 from vitspec.porting.messages import Contents, Recovered, Request, Returned, Roles, Unrecovered
@@ -177,8 +177,17 @@ class Host:
                 outputs = session.call(given)
         return watcher.found, outputs
 
-    def recover(self) -> Recovered:
-        found = self._recovered()
+    def computed_buffers(self) -> frozenset[str]:
+        """Name the buffers that the constructor computes: no seed changes them."""
+        drawn, tensors = self.drawn_by_class(), self.case.contents.tensors
+        by_pattern = {numberless(name): is_drawn for name, is_drawn in drawn.items()}
+        fixed = {name for name in tensors if by_pattern.get(numberless(name)) is False}
+        # One that holds a single number throughout is only waiting to be filled, as are the statistics of a norm.
+        return frozenset(name for name in fixed if len(tensors[name].unique()) > 1)
+
+    def recover(self, as_cores: frozenset[str] = frozenset()) -> Recovered:
+        """Read the model whole. `as_cores` are the paths of the branches to take for cores, even if they are known."""
+        found = self._recovered(as_cores)
         if not self.case.is_small:
             release_memory()
         return found
@@ -283,16 +292,17 @@ class Host:
         with self.case.threads(), self.case.session(run) as session, session.computing():
             yield session
 
-    def _recovered(self) -> Recovered:
+    def _recovered(self, as_cores: frozenset[str]) -> Recovered:
         fixed = cast(self._untrained, torch.float64)
         traced = ModelCase(self.case.built, self.case.settings, self.case.seed, rules=load_rules(), fixed_weights=fixed)
+        traced = replace(traced, as_cores=as_cores)
         opening = f"The architecture of {self.label} ({self.request.name}) was not recovered."
         if missing := self._untranslated:
             raise Unrecovered(f"{opening} {missing.what} is not translated.")
         try:
             with traced.threads():
                 traced.study(first_trace)
-                traced.require_reference()
+                assert traced.with_cores  # which raises unless it was read whole
         except Crash as crash:
             raise Unrecovered(f"{opening} {crash}{line_of(crash.location)}") from None
         except Unverified as unverified:
@@ -334,7 +344,7 @@ def _why_not_whole(model: ModelCase, outcome: NotLookedAt) -> str:
 
 
 def _roles(recovery: Recovery) -> Roles:
-    return Roles(recovery.listed, dict(recovery.weights), dict(recovery.sites))
+    return Roles(recovery.with_cores, dict(recovery.weights), dict(recovery.sites))
 
 
 def only_a_layer(request: Request) -> VitspecError:

@@ -126,7 +126,11 @@ def _check_plain(source: Side) -> None:
     if source.is_layer:
         raise only_a_layer(source.request)
     whole = source.parts
-    has_layout = any(block.before or block.attn.windows or block.attn.pooling for block in whole.blocks)
+    for path in whole.cores:
+        raise _inexpressible(source, (), [f"Its `{path}` is of a design that is not known."])
+    has_layout = any(block.before for block in whole.blocks) or any(
+        attention.windows or attention.pooling for attention in whole.attentions
+    )
     has_tiles = isinstance(whole.embedding, specs.PatchEmbedSpec) and len(whole.image.grid) == 2
     if has_layout or not has_tiles or whole.token_embed.kept_patches or whole.class_blocks or not whole.blocks[0].mlp:
         told = "; ".join(variants(whole, source.roles, class_token_last=False))
@@ -150,7 +154,7 @@ def _trunk_arguments(whole: PartList) -> Arguments:
     """Read all arguments of `ViT` but the head's. The first block stands for all: the port tells if another differs."""
     first = whole.blocks[0]
     attention, mlp, norm = first.attn, first.mlp, first.attn_residual.norm
-    assert mlp
+    assert isinstance(attention, specs.AttentionSpec) and isinstance(mlp, specs.MlpSpec)
     heads = attention.heads if whole.width % attention.heads == 0 else 1
     return {
         "image_size": whole.image.grid,
@@ -160,7 +164,7 @@ def _trunk_arguments(whole: PartList) -> Arguments:
         "depth": len(whole.blocks),
         "num_heads": heads,
         "mlp_ratio": (mlp.hidden + 0.5) / whole.width,  # Block rounds down, and the plain quotient may fall short
-        "qkv_bias": any(block.attn.query_bias or block.attn.value_bias for block in whole.blocks),
+        "qkv_bias": any(attention.query_bias or attention.value_bias for attention in whole.attentions),
         "qk_scale": attention.scale,
         "act_layer": _ACTIVATIONS.get(mlp.activation.name, partial(Activation, mlp.activation)),
         "norm_eps": norm.eps if norm else USUAL_EPS,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vitspec.errors import VitspecError
+from vitspec.measuring.core_matching import NoMatch
 from vitspec.porting.host import Host
 from vitspec.porting.messages import Contents, Recovered, Request, Roles, Unrecovered
 from vitspec.recovery.rebuilding import build_reference
@@ -68,6 +69,8 @@ class Side(Mapped, Recovered):
 
     tails: Mapping[str, Steps] = field(default_factory=dict)  # by stage: the last steps that only the other side takes
     overrides: Mapping[str, object] = field(default_factory=dict)  # by path: what its reference has in place of its own
+    unmatched_cores: Mapping[str, NoMatch] = field(default_factory=dict)  # with the other side's, by their paths
+    has_rounded_cores: bool = False  # some match the other side's only to float32's precision
 
     def reference(self) -> AssembledViT:
         """Build the reference in float64. Its tensors may be views of the weights."""
@@ -103,9 +106,9 @@ def _input_of(model: Request | Opened) -> tuple[int, ...]:
         return opened.input_shape
 
 
-def recovered(opened: Opened, progress: Progress) -> Side:
+def recovered(opened: Opened, progress: Progress, as_cores: frozenset[str] = frozenset()) -> Side:
     progress(f"Recovering the architecture of {opened.label}")
-    return Side(**vars(opened), **vars(opened.worker.call(Host.recover)))
+    return Side(**(vars(opened) | vars(opened.worker.call(Host.recover, as_cores))))
 
 
 def as_far_as_read(opened: Opened, progress: Progress) -> Side | Unread:

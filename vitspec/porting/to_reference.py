@@ -52,6 +52,9 @@ def _check_verified(side: Side) -> None:
     name, waivers = side.request.name, side.request.settings.waivers
     if side.is_layer:
         raise only_a_layer(side.request)
+    for path in side.parts.cores:
+        line = line_of(side.sites.get(path))
+        raise VitspecError(f"The reference has no layer for `{path}` of {name}, whose design is not known.{line}")
     for finding in side.findings:
         if CLAUSES[finding.clause].must and finding.clause not in waivers:
             raise VitspecError(

@@ -36,11 +36,14 @@ def measure_across(parts: list[Part]) -> list[Part]:
 
 def _measure_blocks(parts: Sequence[Part]) -> None:
     """Measure what follows each attention. If that was not read, it may hold the MLP."""
-    with_layers = [part for part in parts if part.kind == READOUT or _has_layers(part)]
+    with_layers = [part for part in parts if part.kind == READOUT or part.core or _has_layers(part)]
     lacked_mlp = False
     for part, following in pairwise(with_layers):
         if part.kind != ATTENTION or part.start is None or part.has_mlp or _divides_the_work(part, following):
             lacked_mlp = False
+        elif following.kind != MLP and (part.core or following.core):  # which may do the work of an MLP too
+            holder = part if part.core else following
+            holder.reading.unread[MeasuredBlock] = holder.reading.problems[0]
         elif following.kind != MLP and (following.start is None or following.rest):
             holder = next(later for later in parts[parts.index(following) :] if later.start is None)
             holder.reading.unread |= dict.fromkeys((MeasuredBlock, MeasuredMlp), holder.reading.problems[0])
@@ -95,7 +98,9 @@ def _measure_positions(parts: Sequence[Part]) -> None:
     earlier = parts[: parts.index(tokens)] if tokens else parts
     unread, rotations = [], []
     for part in parts:
-        if part.reading.problems and (part in earlier or part.start or Order in part.reading.unread):
+        if part.reading.problems and (
+            part in earlier or (part.start and not part.core) or Order in part.reading.unread
+        ):
             unread.append(part)
         rotations += part.reading.measured(Rotations)
     doubts = [part for part in unread if tokens is None or part.unknown or has_table(part.nodes)]

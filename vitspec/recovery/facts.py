@@ -23,7 +23,7 @@ _ALWAYS_WRITTEN = """
     placement layer_scale skip_weight branch_weight query_projection skips
 """.split()  # noqa: SIM905
 _DIGITS = 6  # finer differences come from constants made in float32
-_TOLD_IN_WORDS = (specs.ActivationSpec, specs.PoolSpec)  # each is one fact, and not one for each of its fields
+_TOLD_IN_WORDS = (specs.ActivationSpec, specs.PoolSpec, specs.CoreSpec)  # each is one fact, not one for each field
 # Where a module of the reference is not named as the field that describes it.
 _MODULES = {
     "norm_before": "before",
@@ -118,8 +118,10 @@ def _collected(parts: PartList, pairs_of: Callable[[str, Any], Pairs]) -> dict[s
 def _summary(parts: PartList) -> Facts:
     if not parts.is_whole:
         return {}
-    mlps = [block.mlp for block in parts.blocks if block.mlp]
-    summary: dict[str, Any] = {"depth": len(parts.blocks), "activation": mlps[0].activation.name}
+    summary: dict[str, Any] = {"depth": len(parts.blocks)}
+    for block in parts.blocks:
+        if isinstance(block.mlp, specs.MlpSpec):
+            summary.setdefault("activation", block.mlp.activation.name)
     for spec in (parts.blocks[0].attn_residual.norm, *specs.walk(parts.blocks)):
         if isinstance(spec, specs.NormSpec):
             summary.setdefault("norm_eps", spec.eps)

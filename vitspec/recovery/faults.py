@@ -1,7 +1,8 @@
 """The measurements that no spec can express, such as heads that are split across tokens.
 
-Each ends the reading of its part, in a `Faulty`. It holds what was measured and no more: the rules in conformance/ say
-which clause it breaks, and in what words. A family of them is one type, with an enum that tells its members apart.
+Outside a core, each ends the reading of its part, in a `Faulty`. It holds what was measured and no more: the rules in
+conformance/ say which clause it breaks, and in what words. A family of them is one type, with an enum that tells its
+members apart.
 """
 
 from dataclasses import dataclass
@@ -76,7 +77,7 @@ class Weights(Enum):
     CHANGED_AFTERWARDS = auto()
     NOT_NORMALISED = auto()
     SOFTMAX_TWICE = auto()
-    OTHER_FUNCTION = auto()  # they are positive and sum to 1, but are no softmax of these logits
+    BARE_LOGITS = auto()  # no function at all stands between the logits and the values
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +133,30 @@ class Return(Enum):
 @dataclass(frozen=True, eq=False)
 class UnreturnedWindows(WindowFault):
     how: Return
+
+
+# Cores
+
+
+class Apart(Enum):
+    """Why a core that has no table and no spatial step tells its tokens apart."""
+
+    SCRAMBLED = auto()  # a reshape deals the features of a token out to others
+    UNEXPLAINED = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class TokensApart(Fault):
+    how: Apart
+    error: float  # between the result for shuffled patches, and the shuffled result
+
+
+@dataclass(frozen=True, eq=False)
+class UnheardPatches(Fault):
+    """In a core, every patch is heard by all the others, except for some that are heard by none."""
+
+    unheard: int
+    patches: int
 
 
 # What reaches the output

@@ -20,7 +20,7 @@ _STEPS_AROUND = 3  # on either side of the clamp in an activation such as `x * (
 def measure_limits(parts: Sequence[Part]) -> None:
     """Make a variant of each limit that the reference has or does not need. Any other leaves its part opaque."""
     for part in parts:
-        if part.spec is None:
+        if part.spec is None or part.core:  # a core is compared on large numbers too
             continue
         reading = part.reading
         for limit in idle_limits(part.nodes):

@@ -31,6 +31,17 @@ class Order(Measurement):
     """Never measured. A part that was not read holds it if it may tell tokens apart by their place in the sequence."""
 
 
+class TokensAlike(Measurement):
+    """With its tables out of play, a core only shuffles its result when its patches are shuffled."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Measurement):
+    """In a core, each patch hears only those on one side of it."""
+
+    direction: int  # 1 for those before it, and -1 for those after it
+
+
 @dataclass(frozen=True, eq=False)
 class Tiles(Measurement):
     """The patches are tiles of one size, which cover the image and share one projection."""

@@ -62,7 +62,7 @@ def with_unread_parts(spine: Spine, read: Sequence[Part], skips: Sequence[Skip])
             taken.update(enclosing(node.module), [part.name])
         if part.kind in (ATTENTION, MLP):
             last_branch = number
-    groups = _grouped(skips, attending) if read or spine.bilinear else list(skips)
+    groups = _grouped(skips, attending)
 
     parts: list[Part] = []
     for number, (before, after) in enumerate(pairwise([None, *read, None])):
@@ -73,12 +73,21 @@ def with_unread_parts(spine: Spine, read: Sequence[Part], skips: Sequence[Skip])
             place = _place(spine, group, is_late=number > last_branch)
             name = _free_name(place, taken) if part.module in taken else part.module
             taken.add(name)
-            kinds = _may_hold(spine, group, place, before, after) if spine.bilinear else Measurement.__subclasses__()
-            part.reading.give_up(group.problem or _described(part), *kinds)
+            part.reading.give_up(group.problem or _described(part), *_may_hold(spine, group, place, before, after))
             parts.append(replace(part, name=name))
+        if after and after.core and after.module in _of_others(read, after):
+            after = replace(after, place=_free_name("between", taken))
+            taken.add(after.place)
         if after:
             parts.append(after)
     return parts
+
+
+def as_one_part(whole: Skip) -> Part:
+    """Make the only part of a model in which nothing mixes tokens. It may hold anything."""
+    part = _as_part(whole)
+    part.reading.give_up(whole.problem or _described(part), *Measurement.__subclasses__())
+    return replace(part, name=part.module or "model")
 
 
 def _free_name(place: str, taken: Collection[str]) -> str:
@@ -89,6 +98,16 @@ def _free_name(place: str, taken: Collection[str]) -> str:
         number += 1
         name = f"{place}.{number}"
     return name
+
+
+def _of_others(parts: Sequence[Part], own: Part) -> set[str]:
+    """Return the modules in which a part other than `own` runs."""
+    modules = {""}
+    for part in parts:
+        if part is not own:
+            for path in {node.module for node in part.nodes}:
+                modules.update(enclosing(path))
+    return modules
 
 
 def _grouped(skips: Sequence[Skip], attending: Collection[str]) -> list[Skip]:
@@ -170,12 +189,15 @@ def _described(part: Part) -> Unrecognised:
 
 
 def _place(spine: Spine, group: Skip, is_late: bool) -> str:
-    if not spine.bilinear:
-        return "model"
-    levels = [node.output.level for node in group.nodes] or [0]
-    if max(levels) < spine.bilinear[0]:
+    level = max((node.output.level for node in group.nodes), default=0)
+    if spine.bilinear:
+        is_before, is_behind = level < spine.bilinear[0], level >= (spine.attentions or spine.bilinear)[-1]
+    else:
+        order = max((node.order for node in group.nodes), default=0)
+        is_before, is_behind = order <= spine.connections[0][0].order, order >= spine.connections[-1][1].order
+    if is_before:
         return "stem"
-    is_behind = max(levels) >= (spine.attentions or spine.bilinear)[-1] and not group.attends
+    is_behind = is_behind and not group.attends
     return "tail" if is_late and is_behind else "between"
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.views import TensorView
 from vitspec.reference.part_list import ListedPart
-from vitspec.reference.parts import BranchSpec, PartSpec, Stream
+from vitspec.reference.parts import BranchSpec, CoreSpec, PartSpec, Stream
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, common_module, computing
 
@@ -45,11 +45,19 @@ class Part:
     index: Tensor | None = None  # the place of each element of `end` in the spec's output, if they are not in order
     rest: Unrecognised | None = None  # why a readout stops short of the output
     has_mlp: bool = False  # beside its attention, or after it
+    place: str = ""  # of a core that shares its module with other parts, as in "between.0"
+    label: str = ""  # by which the user knows it, if it is opaque or has a fault: the same at every size of the model
 
     @property
     def branches(self) -> list[tuple[str, BranchSpec]]:
         """Each attention and MLP that it holds, with the path of its module in the reference."""
         return list(ListedPart(self.role, self.spec).branches.items())
+
+    @property
+    def core(self) -> CoreSpec | None:
+        """The body of a branch that is of no known design."""
+        body = self.spec.body if isinstance(self.spec, BranchSpec) else None
+        return body if isinstance(body, CoreSpec) else None
 
     @property
     def ends_block(self) -> bool:

@@ -1,6 +1,6 @@
 """What one attempt at one part has learnt, and the two ways in which it can stop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from vitspec.recovery.measurements import Fault, Measurement
+from vitspec.recovery.measurements import Fault, Measurement, Order
 from vitspec.recovery.sources import Source
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView
@@ -28,6 +28,10 @@ class Unrecognised(Exception):
 
 class SingleToken(Unrecognised):
     """An attention has one token to attend to, which shows nothing. A larger image may give it more."""
+
+
+class UnknownCore(Unrecognised):
+    """A branch was read from its norm to its sum, but for the design that stands between them."""
 
 
 class Faulty(Unrecognised):
@@ -85,7 +89,9 @@ class Reading:
 
     @property
     def faults(self) -> list[Fault]:
-        return [replace(problem.fault, stage=self.stage) for problem in self.problems if isinstance(problem, Faulty)]
+        """Those that have stopped the reading, and those of a core, which is read to its end whatever it does."""
+        stopping = [problem.fault for problem in self.problems if isinstance(problem, Faulty)]
+        return [*(replace(fault, stage=self.stage) for fault in stopping), *self.measured(Fault)]
 
     def measure(self, measurement: Measurement) -> None:
         self.measurements.append(replace(measurement, stage=self.stage))
@@ -111,6 +117,21 @@ class Reading:
             if not isinstance(problem, Faulty):
                 del self.measurements[before:]
             self.give_up(problem, *kinds)
+
+    def take_over(self, earlier: "Reading", waived: Sequence[Fault]) -> None:
+        """Keep, in the reading of a core, what an attempt at a known part had measured before it stopped.
+
+        That is the more exact. `waived` are the faults at which it stopped, and any that the core shows is theirs.
+        """
+        taken = [*earlier.measurements, *waived]
+        kinds = {type(measurement) for measurement in taken}
+        own = [found for found in self.measurements if type(found) not in kinds]
+        self.measurements = [found for found in own if not (waived and isinstance(found, Fault))]
+        for measurement in taken:
+            self.measure(measurement)
+        self.unread = {kind: problem for kind, problem in self.unread.items() if kind not in kinds}
+        if waived:
+            self.unread[Order] = self.problems[0]
 
     def assign(self, part: str, location: Location | None, **sources: Source | None) -> None:
         """Record the line of one part of the reference, and the sources of its tensors."""

@@ -10,7 +10,7 @@ from typing import TypeVar
 from vitspec.outcome import NotApplicable, Unverified
 from vitspec.recovery.measurements import Fault, MeasuredBlock, MeasuredLimit, Measurement, Order, Tiles
 from vitspec.recovery.part import MLP, PATCHES, Part
-from vitspec.recovery.reading import Binding, Faulty, OtherDesign, Unrecognised
+from vitspec.recovery.reading import Binding, Faulty, OtherDesign, UnknownCore, Unrecognised
 from vitspec.recovery.sources import WeightMap
 from vitspec.recovery.spellings import Respelled
 from vitspec.recovery.views import TensorView
@@ -31,6 +31,7 @@ class Recovery:
     parts: Sequence[Part]
     respelled: Respelled  # what was rewritten before they were read, and what was wrong in it
     accepted: Mapping[Part, str] = field(default_factory=dict)  # the opaque parts that the user vouches for, and why
+    waived: frozenset[str] = frozenset()  # the clauses of the faults for which parts are accepted
     judge: Judge | None = None  # what the rules make of a fault, for telling why another rule cannot look
 
     def __post_init__(self) -> None:
@@ -93,28 +94,57 @@ class Recovery:
         """Raise Unverified unless every part was read or is accepted, and NotApplicable if one is accepted."""
         self._excuse(self._problems, is_all=True)
 
+    def require_whole_but_for_cores(self) -> None:
+        """Raise as `require_whole` does, for all but the cores. They need no acceptance to be run and compared."""
+        self._excuse(self._beyond_cores, is_all=True)
+
+    def require_read_but_for_cores(self) -> None:
+        """Raise as `require_read` does, for all but the cores."""
+        self._excuse(self._beyond_cores, is_all=False)
+
     def require_known_order(self) -> None:
         """Raise as `require_whole` does, but only for the parts that may tell tokens apart by their order."""
-        holders = [(part, problem) for part, problem in self._problems if part.start or Order in part.reading.unread]
+        holders = []
+        for part, problem in self._problems:
+            if (part.start and not part.core) or Order in part.reading.unread:
+                holders.append((part, problem))
         self._excuse(holders, is_all=True)
 
-    def accepting(self, reasons: Mapping[str, str]) -> "Recovery":
-        """Accept the opaque parts that these patterns match. Nothing is accepted if no attention was read."""
-        if not self.attentions:
-            return self
-        accepted = {}
+    def accepting(self, reasons: Mapping[str, str], waivers: Mapping[str, str]) -> "Recovery":
+        """Accept the opaque parts that these patterns match, and each part with a waived fault that no spec expresses.
+
+        The patterns count only in a transformer.
+        """
+        accepted, waived = {}, set()
+        for part in self.parts:
+            for fault in part.reading.faults:
+                finding = self.judge(fault) if self.judge else None
+                if finding and finding.clause in waivers:
+                    accepted[part] = waivers[finding.clause]
+                    waived.add(finding.clause)
         for pattern, reason in reasons.items():
-            for part in self.opaque_at(pattern):
-                accepted[part] = reason
-        return replace(self, accepted=accepted)
+            if self.is_a_transformer:
+                accepted |= dict.fromkeys(self.opaque_at(pattern), reason)
+        return replace(self, accepted=accepted, waived=frozenset(waived))
 
     def opaque_at(self, pattern: str) -> list[Part]:
-        """The opaque parts that have this name or module path, or lie inside it."""
+        """The parts that were not read, and have this label, name or module path, or lie inside it."""
 
         def matches(path: str) -> bool:
             return path == pattern or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
 
-        return [part for part in self.opaque if matches(part.name) or (part.module and matches(part.module))]
+        unread = [part for part in self.parts if part.unknown or part in self.accepted]
+        return [
+            part for part in unread if any(map(matches, filter(None, [part.label, part.name, part.place, part.module])))
+        ]
+
+    @property
+    def is_a_transformer(self) -> bool:
+        """Whether it has a residual stream, and branches that mix its tokens."""
+        spine = self.parts[0].reading.spine
+        if self.attentions or any(part.core and part.core.mixes_tokens for part in self.parts):
+            return True
+        return bool(spine.bilinear and spine.forks)
 
     @property
     def opaque(self) -> list[Part]:
@@ -179,10 +209,15 @@ class Recovery:
     @cached_property
     def listed(self) -> PartList:
         """The parts as plain values, as they were measured, deviations included."""
+        return PartList(self.with_cores.parts) if self._problems else self.with_cores
+
+    @cached_property
+    def with_cores(self) -> PartList:
+        """The same, but whole even if some branches have cores, as long as nothing else is unknown."""
         listed = tuple(ListedPart(part.role, part.spec) for part in self.parts)
         image = self.parts[0].start
         lacks_mlp = any(block.after_attention != MLP for block in self.measured(MeasuredBlock))
-        if self._problems or lacks_mlp or not (image and self.specs_of(specs.ChainSpec) and as_blocks(listed)):
+        if self._beyond_cores or lacks_mlp or not (image and self.specs_of(specs.ChainSpec) and as_blocks(listed)):
             return PartList(listed)
         return PartList(listed, True, image.stream, self.measured(Tiles)[0].size, _channel_axis(image.view))
 
@@ -195,6 +230,12 @@ class Recovery:
     def _problems(self) -> list[tuple[Part, Unrecognised]]:
         return [(part, problem) for part in self.parts for problem in part.reading.problems]
 
+    @property
+    def _beyond_cores(self) -> list[tuple[Part, Unrecognised]]:
+        return [
+            (part, problem) for part, problem in self._problems if not (part.core and isinstance(problem, UnknownCore))
+        ]
+
     def _excuse(self, holders: Sequence[tuple[Part, Unrecognised]], is_all: bool) -> None:
         """Raise for the first of these problems that the user has not accepted. An opaque part comes before a fault.
 
@@ -202,11 +243,15 @@ class Recovery:
         """
         for part, problem in sorted(holders, key=lambda holder: isinstance(holder[1], Faulty)):
             if isinstance(problem, Faulty):
-                raise self._behind(problem.fault)
-            if part not in self.accepted:
-                raise Unverified(f"Not recognised: `{part.name}`: {problem.reason}.", problem.location or part.location)
+                behind = self._behind(problem.fault)
+                if behind.outcome.because not in self.waived:
+                    raise behind
+            elif part not in self.accepted:
+                raise Unverified(
+                    f"Not recognised: `{part.label}`: {problem.reason}.", problem.location or part.location
+                )
         if holders and is_all:
-            raise NotApplicable(f"It depends on `{holders[0][0].name}`, which is accepted and not verified.")
+            raise NotApplicable(f"It depends on `{holders[0][0].label}`, which is accepted and not verified.")
 
     def _behind(self, fault: Fault) -> Unverified:
         """Say why a rule cannot look past a fault. It cannot, even if no rule objects to the fault."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from vitspec.recovery.part import PATCHES, TOKENS, Part, StreamView
+from vitspec.recovery.part import ATTENTION, PATCHES, TOKENS, Part, StreamView
 from vitspec.recovery.reading import Reading
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView, labels_of
@@ -14,7 +14,7 @@ from vitspec.reference.parts import PartSpec, Stream
 from vitspec.reference.parts.base import IMAGES
 from vitspec.results import Location
 from vitspec.tracing import products
-from vitspec.tracing.graph import Node, Value, between
+from vitspec.tracing.graph import Kind, Node, Value, between
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +43,11 @@ class Region:
 
     @property
     def blocks_before(self) -> int:
-        """Count the attentions before the region."""
-        return sum(level <= self.start.level for level in self.spine.attentions)
+        """Count the attentions before the region. A core counts as one if it has that place, whatever its products."""
+        cores = [part for part in self.parts if part.core]
+        inside = {node.output.level for part in cores for node in part.nodes if node.kind is Kind.PRODUCT}
+        outside = [level for level in self.spine.attentions if level <= self.start.level and level not in inside]
+        return len(outside) + sum(part.kind == ATTENTION for part in cores)
 
     @property
     def taps(self) -> dict[str, StreamView]:
@@ -63,7 +66,23 @@ class Region:
     @property
     def ends_attention(self) -> bool:
         """Tell whether an attention lies behind, with no product since but its projection."""
+        if self.parts and self.parts[-1].core and self.start.level == self.last_known.view.values[0].level:
+            return self.parts[-1].kind == ATTENTION
         return any(0 <= self.start.level - level <= 1 for level in self.spine.attentions)
+
+    @property
+    def blocks_may_begin(self) -> bool:
+        """Tell whether the stem lies behind: the tokens have been read, or the first block's fork is reached."""
+        first = self.spine.fork_after(0)
+        return any(part.kind == TOKENS for part in self.parts) or (
+            first is not None and self.start.order >= first.order
+        )
+
+    @property
+    def is_due_an_mlp(self) -> bool:
+        """Tell whether an attention lies just behind, and its MLP does not."""
+        has_ended = self.follows_part and bool(self.parts) and self.parts[-1].ends_block
+        return self.ends_attention and not has_ended
 
     def products(self, ahead: int) -> list[Node]:
         """List the products that lie so many levels ahead."""

@@ -1,5 +1,8 @@
 """Find the places at which a trace can be cut into parts, from its shape alone."""
 
+from functools import cached_property
+from itertools import pairwise
+
 from torch import Tensor
 
 from vitspec.recovery.views import TensorView
@@ -54,13 +57,36 @@ class Spine:
         """Tell whether the trace can be cut between the products of this level and those of the next."""
         return any(cut.level == level for cut in self.cuts)
 
+    @cached_property
+    def connections(self) -> list[tuple[Value, Value]]:
+        """List the fork and the sum of each skip connection, whatever it goes round. An old reading knows of none."""
+        if self.as_released:
+            return []
+        found = []
+        for fork, end in pairwise(self.cuts):
+            if end.node and end.node.name in SUMS and fork.level and skips_into(fork, end):
+                found.append((fork, end))
+        return found
+
+    def connection_from(self, value: Value) -> tuple[Value, Value] | None:
+        """Return the first skip connection that leaves the stream at a value, or after it."""
+        return next((connection for connection in self.connections if connection[0].order >= value.order), None)
+
+    def is_past_the_mixers(self, value: Value) -> bool:
+        """Tell whether the last attention lies behind a value, or in a model with none the last branch."""
+        if self.attentions:
+            return value.level >= self.attentions[-1]
+        return bool(self.connections) and self.connection_from(value) is None
+
     def scores_of(self, mixed: int) -> int:
         """Return the level of the scores of the attention that meets its values at level `mixed`."""
         return self.bilinear[self.bilinear.index(mixed) - 1]
 
     def fork_after(self, level: int) -> Value | None:
-        """Return the value at which the first attention after `level` leaves the stream."""
+        """Return where the first attention after `level` leaves the stream, or any branch in a model with none."""
         later = [mixed for mixed in self.attentions if mixed > level]
+        if not self.attentions:
+            return next((fork for fork, _ in self.connections if fork.level >= level), None)
         if not later:
             return None
         mixed = later[0]
@@ -68,13 +94,20 @@ class Spine:
         earliest = max(level, scores - _MOST_BEFORE)
         skips = []
         for node, older in self._sums:
-            if earliest <= older.level < scores and node.output.level >= mixed:
+            if earliest <= older.level <= self._latest_fork(mixed) and node.output.level >= mixed:
                 skips.append(older.level)
+        for fork, end in self.connections:
+            if not skips and level <= fork.level < scores and mixed <= end.level:
+                return fork
         start = max(skips, default=scores - 2)  # with no skip connection, it leaves just before the qkv layer
         if start in self.forks:
             return self.forks[start]
         cuts = [cut for cut in self.cuts if cut.level == start]
         return cuts[-1] if cuts else None
+
+    def _latest_fork(self, mixed: int) -> int:
+        """Return the last level at which an attention can leave the stream. A later skip lies inside it."""
+        return self.scores_of(mixed) - (1 if self.as_released else 2)
 
     def next_start(self, value: Value) -> Value | None:
         """Return the first place after `value` at which a part may begin."""
@@ -145,6 +178,8 @@ class Spine:
         mixed = self.attentions[-1]
         spans = [(older.level, node.output) for node, older in self._sums]
         closing = [(start, end) for start, end in spans if start < mixed <= end.level <= mixed + 1]
+        if not self.as_released:
+            closing = [(start, end) for start, end in closing if start <= self._latest_fork(mixed)]
         if not closing:
             return None
         first = attended = closing[0][1]
@@ -193,6 +228,37 @@ def _value_blends(scope: Scope) -> dict[Node, Value]:
 def is_bilinear(node: Node) -> bool:
     """Tell whether a node is a product of which both sides depend on the image, as in attention."""
     return node.kind is Kind.PRODUCT and node.output.varying and not products.is_linear(node)
+
+
+def skips_into(fork: Value, end: Value) -> list[tuple[Value, Node]]:
+    """List the terms of the sum `end` that are the stream at `fork`, each with the operator that adds it.
+
+    In `(x + a) + b`, that is `x` with the inner sum. The stream may be moved or scaled on its way. The list is empty
+    unless there is another term of the same size.
+    """
+    skips, has_branch = [], False
+    pending = [end.node] if end.node else []
+    while pending:
+        node = pending.pop()
+        for term in node.inputs:
+            if not term.varying or term.numel() != end.numel():
+                continue
+            if _is_stream(term, fork):
+                skips.append((term, node))
+            elif term.node and term.node.name in SUMS and term.order > fork.order:
+                pending.append(term.node)
+            else:
+                has_branch = True
+    return skips if has_branch else []
+
+
+def _is_stream(value: Value, fork: Value) -> bool:
+    while value is not fork and value.node and value.order > fork.order:
+        operands = [operand for operand in value.node.inputs if operand.varying]
+        if len(operands) != 1 or not (value.node.kind is Kind.MOVE or value.node.name in ("mul", "div", "neg")):
+            return False
+        value = operands[0]
+    return value is fork
 
 
 def skipping(node: Node) -> Value | None:

@@ -1,19 +1,21 @@
 """Walk along the spine: at each place take the first part that recognises it, or else step on to the next place."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import torch
 
-from vitspec.errors import VitspecError, internal_error
+from vitspec.errors import VitspecError, internal_error, raise_under_tests
 from vitspec.recovery import faults
 from vitspec.recovery.across import measure_across
-from vitspec.recovery.opaque import Skip, first_outside_reader, with_unread_parts
+from vitspec.recovery.labels import with_labels
+from vitspec.recovery.measurements import Fault
+from vitspec.recovery.opaque import Skip, as_one_part, first_outside_reader, with_unread_parts
 from vitspec.recovery.outputs import main_output, read_other_outputs
-from vitspec.recovery.part import READOUT, TOKENS, UNKNOWN, Part, StreamView
-from vitspec.recovery.parts import RECOGNISERS, stem
+from vitspec.recovery.part import ATTENTION, MLP, READOUT, TOKENS, UNKNOWN, Part, StreamView
+from vitspec.recovery.parts import RECOGNISERS, core, stem
 from vitspec.recovery.parts.patches import Resampled, as_pixels
-from vitspec.recovery.reading import Faulty, Reading, Unrecognised
+from vitspec.recovery.reading import Faulty, Reading, SingleToken, Unrecognised
 from vitspec.recovery.recovered import Recovery
 from vitspec.recovery.region import Region, latest
 from vitspec.recovery.spellings import Respelled
@@ -24,30 +26,48 @@ from vitspec.tracing.numbering import forget_numbers
 from vitspec.workers.memory import Tidy
 
 
+def _never(_: object) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Approach:
+    """How a trace is to be read."""
+
+    embedding_only: bool = False  # it stops at the tokens
+    as_released: bool = False  # as in `Spine`
+    is_waived: Callable[[Fault], bool] = _never  # a branch whose faults are all waived is read as a core
+    as_cores: frozenset[str] = frozenset()  # and so are the branches of these names, to be matched with other cores
+
+
+USUAL = Approach()
+
+
 @torch.no_grad()
-def recover(respelled: Respelled, embedding_only: bool = False, as_released: bool = False) -> Recovery:
+def recover(respelled: Respelled, approach: Approach = USUAL) -> Recovery:
     """Read a model's parts from the trace of one image, with biases split off, on weights that are all distinct."""
     try:
-        return Recovery(_parts(respelled.trace, embedding_only, as_released), respelled)
+        return Recovery(with_labels(_parts(respelled.trace, approach)), respelled)
     finally:
         forget_numbers()
 
 
-def _parts(trace: Trace, embedding_only: bool, as_released: bool) -> list[Part]:
+def _parts(trace: Trace, approach: Approach) -> list[Part]:
     main = main_output(trace)
-    spine = Spine(trace, trace.outputs[main] if main else trace.image, as_released)
-    if main is None or not spine.bilinear:
-        whole = Skip(spine.scope.nodes, 0, Reading(spine, 0.0), UNKNOWN, _without_attention(trace, main))
-        return with_unread_parts(spine, [], [whole])
-    parts, skips = _walk(spine, TOKENS if embedding_only else READOUT)
-    if embedding_only and parts and parts[-1].kind == TOKENS:
+    spine = Spine(trace, trace.outputs[main] if main else trace.image, approach.as_released)
+    parts, skips = _walk(spine, approach) if main and (spine.bilinear or spine.connections) else ([], [])
+    if approach.embedding_only and parts and parts[-1].kind == TOKENS:
         return with_unread_parts(spine, parts, skips)
+    if main is None or not (spine.bilinear or any(map(core.is_a_token_mixer, parts))):
+        whole = Skip(spine.scope.nodes, 0, Reading(spine, 0.0), UNKNOWN, _without_attention(trace, main))
+        return [as_one_part(whole)]
     parts += read_other_outputs(spine, main, parts, skips)
     return measure_across(with_unread_parts(spine, parts, skips))
 
 
-def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
-    """Go from the image to the first part of `last_kind`. Return the parts that were read, and what was skipped."""
+def _walk(spine: Spine, approach: Approach) -> tuple[list[Part], list[Skip]]:
+    """Go from the image to the readout. Return the parts that were read, and what was skipped."""
+    last_kind = TOKENS if approach.embedding_only else READOUT
     image = spine.trace.image
     pixels = as_pixels(spine)
     region = Region(spine, image, StreamView(pixels, Stream(0, pixels.shape[1:], pixels.shape[0])))
@@ -61,6 +81,7 @@ def _walk(spine: Spine, last_kind: str) -> tuple[list[Part], list[Skip]]:
 
     while not region.parts or region.parts[-1].kind != last_kind:
         found = _recognise(region, stage=float(len(region.parts) + len(skips)))
+        found = _as_core(region, found, approach) or found
         if isinstance(found, Part):
             assert found.end is not None
             ends = found.end.view.values
@@ -101,6 +122,36 @@ def _recognise(region: Region, stage: float) -> Part | Skip:
     return Skip([], len(region.parts), Reading(region.spine, stage), UNKNOWN, nearest)
 
 
+def _as_core(region: Region, found: Part | Skip, approach: Approach) -> Part | None:
+    """Read the branch that begins here as a core, unless what was found is a known part or has a fault that counts."""
+    earlier, problems = found.reading, list(found.reading.problems)
+    if isinstance(found, Skip):
+        problems += filter(None, [found.problem])
+    elif found.kind == READOUT:  # a head would explain a last MLP of unknown design, and miss that MLP
+        if not (region.is_due_an_mlp and (found.rest or region.spine.connection_from(region.start))):
+            return None
+    elif found.kind not in (ATTENTION, MLP) or not (problems or found.name in approach.as_cores):
+        return None
+    faults = [problem.fault for problem in problems if isinstance(problem, Faulty)]
+    if approach.as_released or not region.blocks_may_begin or not all(map(approach.is_waived, faults)):
+        return None
+    if any(isinstance(problem, SingleToken) for problem in problems):
+        return None  # a larger image is tried instead
+    reading = Reading(region.spine, earlier.stage)
+    try:
+        part = core.recognise(region, reading, problems[0] if problems and found.kind != READOUT else None)
+    except Unrecognised:
+        return None
+    except (VitspecError, MemoryError):
+        raise
+    except Exception as error:  # the branch stays opaque, as after any recogniser that it defeats
+        raise_under_tests(error)
+        return None
+    if part and found.kind != READOUT:
+        reading.take_over(earlier, faults)
+    return part
+
+
 def _self_contained(part: Part) -> Part:
     """Refuse a part that reads more than its stream and its taps: the probes would take the rest for a constant."""
     given = list(part.start.view.values) if part.start else []
@@ -121,4 +172,6 @@ def _without_attention(trace: Trace, main: str | None) -> Unrecognised:
     for node in used:
         if is_bilinear(node):
             return Faulty(faults.UnusedAttention(node.location))
-    return Unrecognised("no attention was found: no product has two sides that depend on the image", None)
+    return Unrecognised(
+        "no attention was found: no product has two sides that depend on the image, and no branch mixes tokens", None
+    )

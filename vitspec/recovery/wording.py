@@ -25,6 +25,8 @@ _ROLE_WORDS = {
     "patch_embed.graph.steps": "stem step",
     "before.0.steps": "neck step",
     "readouts.0.0.steps": "head step",
+    "attn.tensors": "attention core, tensor",
+    "mlp.tensors": "MLP core, tensor",
     "attn.after_value.heads": "value",
     "attn.after_query.heads": "query",
     "attn.after_key.heads": "key",
@@ -112,8 +114,11 @@ def _stage_in_words(stream: specs.Stream, blocks: list[specs.BlockSpec | specs.C
     first = blocks[0]
     if isinstance(first, specs.ClassBlocksSpec):
         return first.words()
-    mlp = f" and MLP {first.mlp.hidden}" if first.mlp else ""
-    attention = f"{first.attn.heads}x{first.attn.head_size} attention"
+    attention, mlp = "an unknown core", " and an unknown MLP" if first.mlp else ""
+    if isinstance(first.attn, specs.AttentionSpec):
+        attention = f"{first.attn.heads}x{first.attn.head_size} attention"
+    if isinstance(first.mlp, specs.MlpSpec):
+        mlp = f" and MLP {first.mlp.hidden}"
     return f"{stream.tokens} tokens of width {stream.width}, {len(blocks)} blocks of {attention}{mlp}"
 
 

@@ -76,7 +76,7 @@ class AssembledViT(ViT):
         earlier = {IMAGES: images.movedim(1 + self.architecture.channel_axis, 1)}
         earlier["tokens"] = self.token_embed(self.patch_embed(earlier[IMAGES]))
         x = self.input_norm(earlier["tokens"])
-        if any(block.attn.value_residual for block in self.architecture.blocks):
+        if any(getattr(block.attn, "value_residual", False) for block in self.architecture.blocks):
             earlier[FIRST_VALUES] = self.blocks[0].values(x)  # type: ignore[operator]
         for number, block in enumerate(self.blocks):
             x = block(x, earlier)

@@ -11,6 +11,7 @@ from vitspec.reference.parts import (
     BranchSpec,
     ChainSpec,
     ClassBlocksSpec,
+    CoreSpec,
     MlpSpec,
     NormSpec,
     ParallelSpec,
@@ -102,6 +103,20 @@ class PartList:
     @property
     def attentions(self) -> list[AttentionSpec]:
         return [branch.body for branch in self.branches.values() if isinstance(branch.body, AttentionSpec)]
+
+    @property
+    def cores(self) -> dict[str, CoreSpec]:
+        """Each body of a branch that is of no known design, by the path of its module in the reference."""
+        return {path: branch.body for path, branch in self.branches.items() if isinstance(branch.body, CoreSpec)}
+
+    def with_core(self, path: str, core: CoreSpec) -> "PartList":
+        """Return the list with another core in the branch at this path."""
+        parts = []
+        for part in self.parts:
+            if isinstance(part.spec, BranchSpec) and path in part.branches:
+                part = replace(part, spec=replace(part.spec, body=core))
+            parts.append(part)
+        return replace(self, parts=tuple(parts))
 
     @property
     def embedding(self) -> PatchEmbedSpec | StemSpec:
@@ -223,9 +238,12 @@ def _as_block(parts: Sequence[ListedPart]) -> BlockSpec | None:
                 own.append(branch)
         is_parallel |= {branch.name for branch in part.branches.values()} == {"attn", "mlp"}
     match own:
-        case [BranchSpec(body=AttentionSpec() as attn)]:
+        case [BranchSpec("attn", AttentionSpec() | CoreSpec() as attn)]:
             mlp, mlp_residual = None, None
-        case [BranchSpec(body=AttentionSpec() as attn), BranchSpec(body=MlpSpec() as mlp)]:
+        case [
+            BranchSpec("attn", AttentionSpec() | CoreSpec() as attn),
+            BranchSpec("mlp", MlpSpec() | CoreSpec() as mlp),
+        ]:
             mlp_residual = own[1].residual
         case _:
             return None

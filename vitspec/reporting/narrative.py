@@ -183,7 +183,7 @@ def reason(result: Result) -> str:
         if is_blocking(check):
             return " ".join(check.message.split())
     remarks = [f"{check.status} {check.id}" for check in _with_status(result.checks, "warned", "waived")]
-    remarks += [f"accepted {part.name}" for part in parts if part.status == "accepted"]
+    remarks += dict.fromkeys(f"accepted {part.name}" for part in parts if part.status == "accepted")
     remarks += result.summary.variants
     return "; ".join(remarks) or "the plain ViT"
 
@@ -195,7 +195,7 @@ def parts_in_words(parts: Sequence[PartReport]) -> str:
     verified = sum(part.status == "verified" for part in parts)
     phrases = [f"{verified} of {len(parts)} parts verified"]
     for status, (singular, plural) in _STATUS_WORDS.items():
-        names = [_part_words(part) for part in parts if part.status == status]
+        names = list(dict.fromkeys(_part_words(part) for part in parts if part.status == status))
         if names:
             verb = singular if len(names) == 1 else plural
             phrases.append(f"{some(names, most=_NAMED)} {verb}")
@@ -266,28 +266,19 @@ def _unverified(result: Result, checks: Sequence[Check]) -> Iterator[Item]:
     for message, group in groups.items():
         first = group[0]
         details = []
-        part = _acceptable_part(result.summary.parts, first.location)
-        if part is not None:
-            entry = shlex.quote(f"{part.name}=REASON")
-            details.append(("If you vouch for it", f"--vit-accept {entry}"))
+        acceptable = [part for part in result.summary.parts if part.can_be_accepted]
+        if any(part.location == first.location for part in acceptable):
+            entries = dict.fromkeys(f"--vit-accept {shlex.quote(f'{part.name}=REASON')}" for part in acceptable)
+            details.append(("If you vouch for it" if len(entries) == 1 else "If you vouch for them", " ".join(entries)))
         finding = Finding(first.id, message, location=first.location)
         yield Item(Label.UNVERIFIED, _names(group), (finding,), tuple(details))
 
 
-def _acceptable_part(parts: Sequence[PartReport], location: Location | None) -> PartReport | None:
-    """Find the opaque part at a location. Accepting one has no effect unless some attention was verified."""
-    if any(part.kind == "attention" and (part.is_read or part.status == "verified") for part in parts):
-        for part in parts:
-            if part.status == "opaque" and part.location == location:
-                return part
-    return None
-
-
 def _accepted(result: Result) -> Iterator[Item]:
-    for part in result.summary.parts:
-        if part.accepted:
-            finding = Finding("", f"Not verified: {part.reason}.", location=part.location)
-            yield Item(Label.ACCEPTED, part.name, (finding,), (("Reason", part.accepted),))
+    accepted = {(part.name, str(part.location)): part for part in result.summary.parts if part.accepted}
+    for part in accepted.values():
+        finding = Finding("", f"Not verified: {part.reason}.", location=part.location)
+        yield Item(Label.ACCEPTED, part.name, (finding,), (("Reason", part.accepted),))
     for path, why in result.unused_accepts.items():
         finding = Finding("", "This entry of `accept` matches no opaque part.", "Remove it.")
         yield Item(Label.UNUSED_ACCEPT, path, (finding,), (("Reason", why),))

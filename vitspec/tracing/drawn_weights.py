@@ -19,7 +19,7 @@ _STEP = 10_007  # from one window to the next. It is a prime and longer than a r
 
 
 @dataclass(frozen=True)
-class _Window:
+class Window:
     """The stretch of a pool of random numbers that serves as one matrix."""
 
     bound: float  # of its numbers, which names its pool
@@ -40,7 +40,7 @@ class DrawnWeights(FrozenMapping[str, Tensor]):
     number in the same place, and a model of any depth takes the memory and the drawing of a few.
     """
 
-    def __init__(self, others: Mapping[str, Tensor], windows: Mapping[str, _Window], pools: Mapping[float, Tensor]):
+    def __init__(self, others: Mapping[str, Tensor], windows: Mapping[str, Window], pools: Mapping[float, Tensor]):
         matrices = {name: window.of(pools) for name, window in windows.items()}
         super().__init__({**others, **matrices})
         self._windows, self._pools = windows, pools
@@ -67,13 +67,13 @@ def draw(
     With `overlapping`, the large matrices share their memory.
     """
     generator = torch.Generator().manual_seed(seed)
-    windows: dict[str, _Window] = {}
+    windows: dict[str, Window] = {}
     others = {}
     for name, tensor in tensors.items():
         if name not in trainable:
             others[name] = _cast(tensor.detach()).clone()
         elif overlapping and tensor.numel() >= LEAST_OVERLAPPING and _is_matrix(tensor):
-            windows[name] = _Window(_bound(tensor), len(windows) * _STEP, tensor.shape)
+            windows[name] = Window(_bound(tensor), len(windows) * _STEP, tensor.shape)
         else:
             others[name] = draw_like(tensor.detach(), generator)
     lengths: dict[float, int] = defaultdict(int)

@@ -240,6 +240,8 @@ class _Recorder(Float64):
                 first = args[0].detach()
 
         result = self.compute(op, args, kwargs)
+        if name == "unbind" and not args[0].numel():  # empty views lie in one place, and could not be told apart
+            result = [empty.clone() for empty in result]
         results = list(_all_of(Tensor, [result]))
         if not results:
             self.read_by_python += _all_of(Value, values)

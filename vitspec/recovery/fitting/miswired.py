@@ -21,7 +21,7 @@ def measure_logits(reading: Reading, scores: Sequence[Node], stream: Sequence[in
     if reading.has(Logits) or entry is None:
         return
     ends = (*products.operands(node), entry.inputs[0])
-    factors = [_factor_since_product(end) for end in ends]
+    factors = [factor_since_product(end) for end in ends]
     groups, queries, size = products.rows_shape(node, 0)
     if all(factors) and min(queries, size) > 1:
         since = reading.spine.products(node.output.level - 1)[0].order
@@ -46,7 +46,7 @@ def measure_softmax(reading: Reading, scores: Sequence[Node], mixes: Sequence[No
             measure_reach(reading, segment, read_softmax(reading, segment).allowed.all(0), has_grid=False)
 
 
-def _factor_since_product(value: Value) -> float:
+def factor_since_product(value: Value) -> float:
     """Return the factor by which `value` is a multiple of the last product's result, but for constants. Else 0."""
     factors = set()
     for piece in expand(value, element_numbers(value)).pieces:

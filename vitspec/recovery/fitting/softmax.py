@@ -1,7 +1,7 @@
 """From scores to attention weights: the factor, any bias or mask, and the softmax itself."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,7 @@ from vitspec.tracing.replay import first_overflow
 from vitspec.workers.memory import return_free_pages
 
 MASKED = 1e-30  # a weight this small at equal scores comes from a mask, not from a learned bias
+_AFFINE = ("add", "sub", "rsub", "mul", "div", "neg", "masked_fill", "where", "tril", "triu")
 _ENOUGH_SCORES, _ENOUGH_QUERIES = 2**15, 16
 _MOST_AT_ONCE, _MANY_SCORES = 2**20, 2**23
 
@@ -65,8 +66,9 @@ def read_softmax(
         factor = _slope(scores, weights, at_rest, allowed)
     if not math.isfinite(factor) or not _is_softmax(weights, at_rest, scores, factor):
         twice = sum("softmax" in node.name for node in segment.path) > 1
-        how = faults.Weights.SOFTMAX_TWICE if twice else faults.Weights.OTHER_FUNCTION
-        raise Faulty(faults.NoSoftmax(_softmax_line(segment), how))
+        if twice:
+            raise Faulty(faults.NoSoftmax(_softmax_line(segment), faults.Weights.SOFTMAX_TWICE))
+        raise _another_function(segment)
     bias = _bias(reading, segment, at_rest, allowed, factor)
     reading.measure(Softmax(_softmax_line(segment), segment, factor, largest))
     return SoftmaxFit(factor, temperature, bias, allowed)
@@ -149,7 +151,11 @@ def _check_normalised(segment: Segment, weights: Tensor, keys: Tensor | None) ->
     location, total = _softmax_line(segment), float(weights.sum(-1).flatten()[0])
     softmaxes = [node for node in segment.path if "softmax" in node.name]
     later = [node for node in segment.arithmetic if softmaxes and node.order > softmaxes[-1].order]
-    if sums_to(-1, None) and later:
+    if _is_affine(segment):
+        how = faults.Weights.BARE_LOGITS
+    elif not _is_meant_as_a_softmax(segment, later):
+        raise _another_function(segment)
+    elif sums_to(-1, None) and later:
         how, location = faults.Weights.SCALED_AFTERWARDS, later[0].location
     elif sums_to(0):
         how = faults.Weights.OVER_HEADS
@@ -160,6 +166,38 @@ def _check_normalised(segment: Segment, weights: Tensor, keys: Tensor | None) ->
     else:
         how = faults.Weights.NOT_NORMALISED
     raise Faulty(faults.NoSoftmax(location, how, total))
+
+
+def _another_function(segment: Segment) -> Unrecognised:
+    return Unrecognised("attention with another function in the place of the softmax", _softmax_line(segment))
+
+
+def _is_affine(segment: Segment) -> bool:
+    first, second = noise(segment.start.shape), noise(segment.start.shape, seed=1)
+    return same(segment(first) + segment(second), segment(first + second) + segment(first * 0))
+
+
+def _is_meant_as_a_softmax(segment: Segment, later: Sequence[Node]) -> bool:
+    """Tell a slip in one softmax from a design, where the weights do not sum to 1. `later` are the steps after it.
+
+    A design has no softmax, or several, or bends its result, or lets each query keep some of its weight back.
+    """
+    names = [node.name for node in segment.arithmetic]
+    count = sum("softmax" in name for name in names) + (names.count("sum") if "exp" in names else 0)
+    if count != 1:
+        return False
+    if later:
+        return all(node.name in _AFFINE and sum(value.varying for value in node.inputs) == 1 for node in later)
+    scores = noise(segment.start.shape)
+    ignores_a_shift = same(segment(scores + 1), segment(scores), NEARLY)
+    return ignores_a_shift or _shares_one_sum(segment, scores)
+
+
+def _shares_one_sum(segment: Segment, scores: Tensor) -> bool:
+    """Tell whether the weights of one query depend on the scores of another, or of another head."""
+    moved = scores.clone()
+    moved[0, 0] += 1
+    return not same(segment(moved).flatten(0, 1)[1:], segment(scores).flatten(0, 1)[1:])
 
 
 def _softmax_line(segment: Segment) -> Location | None:

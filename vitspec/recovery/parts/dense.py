@@ -27,9 +27,9 @@ _NORMS = specs.NormSpec | specs.GroupNormSpec | specs.BatchNormSpec
 
 def recognise(region: Region, reading: Reading) -> Part | None:
     spine = region.spine
-    if not (spine.attentions and region.follows_part and region.parts and region.parts[-1].ends_block):
+    if not (region.follows_part and region.parts and region.parts[-1].ends_block):
         return None
-    if region.start.level < spine.attentions[-1]:
+    if not spine.is_past_the_mixers(region.start):
         return None
     name = spine.main_name
     part = read_dense_output(region, reading, 0, name)

@@ -25,7 +25,9 @@ KIND = ATTENTION
 def recognise(region: Region, reading: Reading) -> Part | None:
     """Read the steps that pool the tokens, and leave the attention itself to `read_body`."""
     spine, fork = region.spine, region.next_fork
-    if fork is None or fork.level != region.start.level or not region.follows_part or region.stream is None:
+    if not spine.attentions or fork is None or fork.level != region.start.level:
+        return None
+    if not region.follows_part or region.stream is None:
         return None
     start = region.stream
     found = _find_layers(spine, fork, start.stream.tokens)

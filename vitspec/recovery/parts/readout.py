@@ -40,7 +40,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
 
 def _as_chain(region: Region, reading: Reading) -> Part | None:
     spine = region.spine
-    if spine.has_long_skips or not spine.attentions or region.start.level < spine.attentions[-1]:
+    if spine.has_long_skips or not spine.is_past_the_mixers(region.start):
         return None
     start = region.carried
     if start is None or (region.fork and region.fork.numel() == start.view.index.numel()):

@@ -11,6 +11,8 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Stage, Tokens
 from vitspec.reference.parts.attention import AttentionSpec
 from vitspec.reference.parts.base import Earlier, Features, PartSpec, ReadsEarlier, Stream, called, chosen
+from vitspec.reference.parts.core import CoreSpec
+from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.reference.parts.head import ChainSpec, Steps
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec, Scale, optional_norm
@@ -48,7 +50,7 @@ class BranchSpec(PartSpec):
     """Half a block. Its modules are `name` and `name_residual`, as they are in the whole block."""
 
     name: Literal["attn", "mlp"]
-    body: AttentionSpec | MlpSpec
+    body: AttentionSpec | MlpSpec | CoreSpec
     residual: ResidualSpec
 
     def build(self, stream: Stream) -> nn.Module:
@@ -77,9 +79,9 @@ class ParallelSpec(PartSpec):
 
 @dataclass(frozen=True)
 class BlockSpec(PartSpec):
-    attn: AttentionSpec
+    attn: AttentionSpec | CoreSpec
     attn_residual: ResidualSpec
-    mlp: MlpSpec | None  # None between two attentions that divide the work, as over time and over space
+    mlp: MlpSpec | CoreSpec | None  # None between two attentions that divide the work, as over time and over space
     mlp_residual: ResidualSpec | None
     before: Steps = ()  # what the whole stream goes through first: a merger, a convolution, a table
     parallel: bool = False  # the MLP reads the stream that the attention reads
@@ -185,6 +187,7 @@ class FlexibleBlock(ReadsEarlier):
 
     def values(self, x: Tensor) -> Tensor:
         """Compute the values of the block's attention, for later blocks to blend with theirs."""
+        assert isinstance(self.attn, FlexibleAttention)
         return self.attn.values(self.attn_residual.read(self.before(x)))
 
     def _beside(self, name: str, x: Tensor) -> list[Tensor]:

@@ -85,7 +85,8 @@ def _check_maps_between(parts: Sequence[Part]) -> None:
     """Check that a block which cuts up the stream itself, and adds its skip inside the windows, puts them back."""
     for part, following in zip(parts, parts[2:], strict=False):
         windows = _windows_by_branch(part)[0] if part.branches else None
-        if windows and part.start and part.end and following.start and following.nodes:
+        keeps_its_grid = part.start and part.end and part.start.stream == part.end.stream
+        if windows and keeps_its_grid and part.end and following.start and following.nodes:
             ends = (part.end.view.values[0].order, following.start.view.values[0].order)
             cuts = [cut for cut in part.reading.spine.cuts if ends[0] <= cut.order <= ends[1]]
             with part.reading.attempt():

@@ -169,7 +169,11 @@ class Recovery:
         inside = list(specs.walk(tuple(later)))
         keeps_some = any(isinstance(spec, specs.TokenSpec) and spec.kept_patches for spec in inside)
         on_maps = any(isinstance(spec, specs.GraphSpec | specs.ConvSpec) for spec in inside)
-        return keeps_some or on_maps or any(spec.windows or spec.offset_keys for spec in self.attentions)
+        return (
+            keeps_some
+            or on_maps
+            or any(spec.windows or spec.offset_keys or spec.query_pooling for spec in self.attentions)
+        )
 
     @property
     def is_one_stack(self) -> bool:

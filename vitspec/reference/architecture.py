@@ -155,6 +155,8 @@ def _attention_fields(spec: AttentionSpec) -> list[StoredField]:
         own("pooling", None),
         step("value_gate", None),
         own("hides_self", False),
+        own("query_pooling", None),
+        own("outputs", None),
     ]
     is_re_attention = "mix_weights" in steps and "mix_logits" not in steps
     for name in ("mix_logits", "mix_weights"):

@@ -16,6 +16,7 @@ from vitspec.recovery.fitting.heads import Operand, Scores, ValueProduct, read_s
 from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, linear_after
 from vitspec.recovery.fitting.norms import fit_norm, is_identity, not_a_norm
 from vitspec.recovery.fitting.offsets import ProjectedQueries
+from vitspec.recovery.fitting.output_gate import read_output_gate
 from vitspec.recovery.fitting.route import Route, read_route
 from vitspec.recovery.fitting.softmax import SoftmaxFit, read_softmax, scaling_line
 from vitspec.recovery.fitting.value_residual import read_blend, read_gated_blend
@@ -57,6 +58,7 @@ class Inputs:
     context: Linear
     start: StreamView
     count: int  # of the queries that are tokens; any further rows are padding
+    is_gated: bool = False  # some of the queries' layer goes round the heads
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,15 +179,23 @@ def read_attention(
 
 
 def read_projection(
-    reading: Reading, part: str, spec: AttentionSpec, merged: TensorView, nodes: Sequence[Node], scope: Scope
+    reading: Reading,
+    part: str,
+    spec: AttentionSpec,
+    merged: TensorView,
+    nodes: Sequence[Node],
+    scope: Scope,
+    gate: Linear | None = None,
 ) -> tuple[AttentionSpec, Linear]:
-    """Read the linear layer after the merged heads, and any norm before it. Returns the spec with both."""
+    """Read the linear layer after the merged heads, and any norm before it, or a gate that the layer `gate` makes."""
     try:
         projection = linear_after(merged, nodes, scope)
     except Misaligned as misaligned:
         raise merge_fault(merged, misaligned) from misaligned
     segment = Segment(merged, projection.reads)
-    if not is_identity(segment):
+    if gate:
+        spec = spec.with_steps(output_gate=read_output_gate(reading, part, spec.heads, gate, segment))
+    elif not is_identity(segment):
         fit = fit_norm(reading, segment)
         if fit is None:
             raise _bad_output_step(reading, segment)

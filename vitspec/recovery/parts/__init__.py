@@ -2,6 +2,7 @@
 
 Each has a `KIND` and `recognise(region, reading)`. That returns the part, or None if the region is plainly something
 else. If it nearly fits, it raises Unrecognised with what does not, or Faulty with the fault that it measured.
+Where none of them reads a branch, the walk has `core` read it.
 """
 
 from vitspec.recovery.parts import (
@@ -13,9 +14,23 @@ from vitspec.recovery.parts import (
     parallel,
     patches,
     pooled_keys,
+    pooled_queries,
     readout,
     stem,
     tokens,
 )
 
-RECOGNISERS = (patches, stem, tokens, input_norm, neck, class_blocks, pooled_keys, attention, mlp, parallel, readout)
+RECOGNISERS = (
+    patches,
+    stem,
+    tokens,
+    input_norm,
+    pooled_queries,
+    neck,
+    class_blocks,
+    pooled_keys,
+    attention,
+    mlp,
+    parallel,
+    readout,
+)

@@ -9,6 +9,7 @@ from vitspec.recovery.fitting import attention, miswired, windows
 from vitspec.recovery.fitting.attention import AttentionLayers, Inputs
 from vitspec.recovery.fitting.branches import ReadBranch, close_branch, open_branch
 from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, linear_as_it_lies, operand_values
+from vitspec.recovery.fitting.output_gate import GATED
 from vitspec.recovery.fitting.residual import check_alignment, find_join, joining_node
 from vitspec.recovery.fitting.route import has_reduction
 from vitspec.recovery.measurements import Projections
@@ -45,12 +46,22 @@ def recognise(region: Region, reading: Reading) -> Part | None:
         if products.is_linear(node):
             raise Unrecognised("a branch that runs beside attention", node.location)
     inputs, block = open_attention(region, reading, layers), f"blocks.{region.blocks_before}"
-    early = [node.output for node in (*layers.first, *layers.scores)]
-    for node in layers.after:
-        if reads(products.activation(node), early):
-            reason = "attention whose result is gated, renormalised or joined by another branch"
-            raise Unrecognised(reason, node.location)
-    return close_branch(region, reading, block, read_body(reading, f"{block}.attn", inputs, layers))
+    is_gated = _reads_any(layers.after, layers.first)
+    if _reads_any(layers.after, layers.scores) or (is_gated and spine.as_released):
+        raise Unrecognised(GATED, layers.after[0].location)
+    try:
+        body = read_body(reading, f"{block}.attn", replace(inputs, is_gated=is_gated), layers)
+    except Faulty:
+        if not is_gated:
+            raise
+        raise Unrecognised(GATED, layers.after[0].location) from None
+    if is_gated and body.body is None:  # it may be any design, and the laws of a core judge it
+        raise Unrecognised(GATED, layers.after[0].location)
+    return close_branch(region, reading, block, body)
+
+
+def _reads_any(layers: Sequence[Node], earlier: Sequence[Node]) -> bool:
+    return any(reads(value, [node.output for node in earlier]) for value in operand_values(layers))
 
 
 def sort_layers(
@@ -146,7 +157,7 @@ def _read_to_result(
     spec, merged = attention.read_attention(reading, role, inputs, layers)
     _check_padding(spec, inputs.queries, count)
     if projects:
-        spec, gives = _projected(reading, role, spec, merged, count, layers.after)
+        spec, gives = _projected(reading, role, spec, merged, inputs, layers.after)
     else:
         spec = replace(spec, projection=False, projection_bias=False)
         gives = merged[:count] if spec.windows else _unprojected(stream[:count], merged, scope)
@@ -169,13 +180,14 @@ def _check_padding(spec: AttentionSpec, first: Linear, count: int) -> None:
 
 
 def _projected(
-    reading: Reading, role: str, heads: AttentionSpec, merged: TensorView, count: int, after: Sequence[Node]
+    reading: Reading, role: str, heads: AttentionSpec, merged: TensorView, inputs: Inputs, after: Sequence[Node]
 ) -> tuple[AttentionSpec, TensorView]:
     """Read the projection after the heads. Any padding may be cut off before it or after it."""
+    count, gate = inputs.count, inputs.queries if inputs.is_gated else None
     takes_padding = products.activation(after[0]).numel() >= merged.index.numel()
     rows = merged if takes_padding else merged[:count]
     try:
-        spec, projection = attention.read_projection(reading, role, heads, rows, after, reading.spine.scope)
+        spec, projection = attention.read_projection(reading, role, heads, rows, after, reading.spine.scope, gate)
     except Faulty as faulty:
         misaligned = faulty.__cause__
         if not (

@@ -25,5 +25,5 @@ from vitspec.reference.parts.masking import PixelLossSpec, RestoreSpec
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec
 from vitspec.reference.parts.pooling import AnyPoolSpec, AttentionPoolSpec, Pooling, PoolSpec, ScorePoolSpec
-from vitspec.reference.parts.residual import BlockSpec, BranchSpec, ParallelSpec, Placement, ResidualSpec
+from vitspec.reference.parts.residual import BlockSpec, BranchSpec, ParallelSpec, Placement, ResidualSpec, ShortcutSpec
 from vitspec.reference.parts.steps import AffineSpec, BatchNormSpec, ChannelsSpec, PrefixSpec, TableSpec, TakeSpec

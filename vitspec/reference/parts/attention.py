@@ -14,8 +14,9 @@ from vitspec.reference.parts.attention_steps import (
     ValueBlend,
 )
 from vitspec.reference.parts.base import PartSpec, Stream, chosen
-from vitspec.reference.parts.flexible_attention import FlexibleAttention
+from vitspec.reference.parts.flexible_attention import FlexibleAttention, PooledQueryAttention
 from vitspec.reference.parts.graph import GraphSpec
+from vitspec.reference.parts.maps import MapPoolSpec
 from vitspec.reference.parts.norm import NormSpec
 from vitspec.reference.windows import Windows
 
@@ -49,6 +50,8 @@ class AttentionSpec(PartSpec):
     steps: tuple[AttentionStep, ...] = ()  # in the order of the table
     windows: Windows | None = None
     pooling: GraphSpec | None = None  # from the tokens to what the keys and values are made of
+    query_pooling: MapPoolSpec | None = None  # of the projected queries, which leaves a coarser grid
+    outputs: int | None = None  # of its projection, where its queries are pooled
 
     def with_steps(self, **settings: Any) -> "AttentionSpec":
         """Return the spec with these steps, by the names of their rows. None or False leaves a step out."""
@@ -150,7 +153,12 @@ class AttentionSpec(PartSpec):
         )
 
     def build(self, stream: Stream) -> FlexibleAttention:
-        return FlexibleAttention(self, stream)
+        return PooledQueryAttention(self, stream) if self.query_pooling else FlexibleAttention(self, stream)
+
+    def output(self, stream: Stream) -> Stream:
+        if self.query_pooling is None:
+            return stream
+        return replace(self.query_pooling.output(stream), width=self.outputs or stream.width)
 
     def flops(self, stream: Stream, queries: int | None = None) -> int:
         """Count those of one image. `queries` is the number of tokens that attend, if not all do."""
@@ -158,9 +166,10 @@ class AttentionSpec(PartSpec):
         sizes = replace(sizes, queries=queries or sizes.queries)
         features = sizes.queries * self.heads * self.head_size
         features += sizes.keys * (sizes.key_heads * self.head_size + sizes.value_heads * self.value_size)
+        results = sizes.queries * self.output(stream).tokens // stream.tokens  # fewer, if the queries are pooled
+        total = 2 * stream.width * features + results * sizes.window_keys * self.flops_per_pair
         if self.projection:
-            features += sizes.queries * self.heads * self.value_size
-        total = 2 * stream.width * features + sizes.queries * sizes.window_keys * self.flops_per_pair
+            total += 2 * results * self.heads * self.value_size * self.output(stream).width
         total += sum(step.kind.flops(step.setting, sizes) for step in self.steps)
         if self.pooling:
             total += self.pooling.flops(stream)
@@ -192,10 +201,10 @@ class AttentionSpec(PartSpec):
             "cosine": chosen({"cosine attention": self.cosine}),
             "key_heads": chosen({"shared key or value heads": self.key_heads or self.value_heads}),
             "hides_self": chosen({"no token attends to itself": self.hides_self}),
-            "pooling": chosen({"pooled keys": self.pooling}),
+            "pooling": chosen({"pooled keys": self.pooling, "pooled queries": self.query_pooling}),
             "projection": chosen(
                 {
-                    "heads x d differs from the width": self.heads * self.head_size != stream.width,
+                    "heads x d differs from the width": self.heads * self.head_size != (self.outputs or stream.width),
                     "no output projection": not self.projection,
                     "no bias on the attention output": self.projection and not self.projection_bias,
                     "one head": self.heads == 1,

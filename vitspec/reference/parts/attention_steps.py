@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Tokens
+from vitspec.reference.parts.activation import ActivationSpec
 from vitspec.reference.parts.base import PartSpec, Stream
 from vitspec.reference.parts.norm import Norm, NormSpec
 from vitspec.reference.windows import Windows
@@ -55,6 +56,13 @@ class RotarySpec(PartSpec):
 @dataclass(frozen=True)
 class GateSpec(PartSpec):
     opens_for: Literal["own", "first"]  # the values that its sigmoid weighs; the others get the rest
+    bias: bool
+
+
+@dataclass(frozen=True)
+class OutputGateSpec(PartSpec):
+    activation: ActivationSpec
+    by_head: bool  # it has one number for each head, and not for each feature
     bias: bool
 
 
@@ -193,6 +201,25 @@ class GatedValueBlend(ValueBlend):
         return 2 * sizes.keys * sizes.width * sizes.heads
 
 
+class GateOnOutput(StepKind):
+    """Multiply the merged heads by an activation of a further projection of each token (Qiu et al., 2025)."""
+
+    def build(self, setting: OutputGateSpec, sizes: AttentionSizes) -> Members:
+        activation = setting.activation.build(Stream(0, (), self._outputs(setting, sizes)))
+        layer = nn.Linear(sizes.width, self._outputs(setting, sizes), setting.bias)
+        return {f"{self.path}.layer": layer, f"{self.path}.activation": activation}
+
+    def apply(self, x: Tensor, setting: OutputGateSpec, inputs: StepInputs) -> Tensor:
+        gate = inputs.layer.get_submodule(self.path)
+        return x * _per_feature(gate.activation(gate.layer(inputs.tokens)), x)
+
+    def flops(self, setting: OutputGateSpec, sizes: AttentionSizes) -> int:
+        return 2 * sizes.queries * sizes.width * self._outputs(setting, sizes)
+
+    def _outputs(self, setting: OutputGateSpec, sizes: AttentionSizes) -> int:
+        return sizes.heads * (1 if setting.by_head else sizes.value_size)
+
+
 class FactorPerHead(StepKind):
     """Multiply each head's logits by a learned number. A fused kernel gets that factor on the queries instead."""
 
@@ -308,6 +335,7 @@ STEPS: dict[str, StepKind] = {
     "query_norm": NormOfHeads(Slot.QUERIES, _qk_norm, "after_query.heads"),
     "key_norm": NormOfHeads(Slot.KEYS, _qk_norm, "after_key.heads"),
     "inner_norm": NormOfTokens(Slot.OUTPUT, "norm inside attention", "inner_norm"),
+    "output_gate": GateOnOutput(Slot.OUTPUT, "output gate", "output_gate"),
     "value_norm": NormOfHeads(Slot.VALUES, "norm on the values", "after_value.heads"),
     "query_rotary": RotaryTurn(Slot.QUERIES, "rotary positions", "after_query.rotary"),
     "key_rotary": RotaryTurn(Slot.KEYS, "rotary positions", "after_key.rotary"),

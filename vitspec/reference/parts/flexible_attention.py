@@ -13,6 +13,7 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Attention, Context, Keys, Queries, Results, Tokens, Values
 from vitspec.reference.parts.attention_steps import Slot, StepInputs
 from vitspec.reference.parts.base import Earlier, ReadsEarlier, Stream
+from vitspec.reference.windows import Windows
 
 FIRST_VALUES = "blocks.0.attn.values"  # among the earlier stages
 
@@ -129,3 +130,30 @@ class FlexibleAttention(Attention, ReadsEarlier):
         others = [name for name in self._modules if name not in leading]
         for name in leading + others:
             self._modules[name] = self._modules.pop(name)
+
+
+class PooledQueryAttention(FlexibleAttention):
+    """Attention from a coarser grid: the projected queries are pooled, and each still attends to its own window."""
+
+    def __init__(self, spec: Any, stream: Stream) -> None:
+        super().__init__(spec, stream)
+        self.gives = spec.output(stream)
+        self.query_pooling = spec.query_pooling.build(replace(stream, width=spec.heads * spec.head_size))
+        self.proj = nn.Linear(spec.heads * spec.value_size, self.gives.width, spec.projection_bias)
+        size = spec.windows.size if spec.windows else stream.grid
+        stride = spec.query_pooling.stride
+        self.query_windows = Windows.plain(tuple(side // step for side, step in zip(size, stride, strict=True)))
+
+    @shape_checked
+    def forward(  # type: ignore[override]
+        self, x: Tokens, earlier: Earlier = None
+    ) -> Float[Tensor, "batch pooled={self.gives.tokens} outputs={self.gives.width}"]:
+        context = self._into_windows(x)
+        queries = self.query_windows.split(self.query_pooling(self.query(x)), self.gives.grid)
+        query, key, value = (
+            rearrange(projected, "b t (h d) -> b h t d", h=self.num_heads)
+            for projected in (queries, self.key(context), self.value(context))
+        )
+        logits = einsum(query, key, "b h q d, b h k d -> b h q k") * self.scale
+        mixed = rearrange(self.attn_drop(logits.softmax(dim=-1)) @ value, "b h t d -> b t (h d)")
+        return self.query_windows.merge(self.proj_drop(self.proj(mixed)), self.gives.grid)

@@ -1,7 +1,7 @@
 """The wiring around a branch, and the block of two branches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from jaxtyping import Float
@@ -14,11 +14,25 @@ from vitspec.reference.parts.base import Earlier, Features, PartSpec, ReadsEarli
 from vitspec.reference.parts.core import CoreSpec
 from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.reference.parts.head import ChainSpec, Steps
+from vitspec.reference.parts.maps import MapPoolSpec
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec, Scale, optional_norm
 
 # Where the norm stands: x + f(norm(x)); norm(x + f(x)); x + norm(f(x)); norm(x) + f(norm(x)).
 Placement = Literal["pre", "post", "res-post", "shared"]
+
+
+@dataclass(frozen=True)
+class ShortcutSpec(PartSpec):
+    """What the stream goes through on its way round a branch that shrinks the grid: a linear layer, then a pooling."""
+
+    pooling: MapPoolSpec
+    outputs: int | None = None  # of that layer, if there is one
+    bias: bool = True
+    reads_norm: bool = False  # the layer takes the stream behind the branch's norm
+
+    def flops(self, stream: Stream) -> int:
+        return 2 * stream.tokens * stream.width * (self.outputs or 0)
 
 
 @dataclass(frozen=True)
@@ -30,9 +44,10 @@ class ResidualSpec(PartSpec):
     branch_weight: float = 1.0
     second_norm: NormSpec | None = None  # right after the first
     closing_norm: NormSpec | None = None  # at the end of a branch that also begins with one
+    shortcut: ShortcutSpec | None = None
 
     def build(self, stream: Stream) -> "Residual":
-        return Residual(self, stream.width)
+        return ShortcutResidual(self, stream) if self.shortcut else Residual(self, stream.width)
 
     def variants(self, stream: Stream) -> list[str]:
         return chosen(
@@ -57,7 +72,11 @@ class BranchSpec(PartSpec):
         return Branch(self, stream)
 
     def flops(self, stream: Stream) -> int:
-        return self.body.flops(stream)
+        shortcut = self.residual.shortcut
+        return self.body.flops(stream) + (shortcut.flops(stream) if shortcut else 0)
+
+    def output(self, stream: Stream) -> Stream:
+        return self.body.output(stream)
 
 
 @dataclass(frozen=True)
@@ -91,7 +110,7 @@ class BlockSpec(PartSpec):
         return FlexibleBlock(self, stream)
 
     def output(self, stream: Stream) -> Stream:
-        return ChainSpec(self.before).output(stream)
+        return self.attn.output(ChainSpec(self.before).output(stream))
 
     @property
     def branches(self) -> list[BranchSpec]:
@@ -129,13 +148,30 @@ class Residual(nn.Module):
         return self.norm(total) if spec.placement == "post" else total
 
 
+class ShortcutResidual(Residual):
+    """The wiring around a branch that gives other tokens than it takes."""
+
+    def __init__(self, spec: ResidualSpec, stream: Stream) -> None:
+        super().__init__(spec, stream.width)
+        assert spec.shortcut is not None
+        outputs, self.reads_norm = spec.shortcut.outputs, spec.shortcut.reads_norm
+        self.shortcut = nn.Sequential()
+        self.shortcut.layer = nn.Linear(stream.width, outputs, spec.shortcut.bias) if outputs else nn.Identity()
+        self.shortcut.pooling = spec.shortcut.pooling.build(replace(stream, width=outputs or stream.width))
+
+    @shape_checked
+    def forward(self, x: Tokens, branch: Callable[[Tensor], Tensor]) -> Float[Tensor, "batch pooled outputs"]:
+        read = self.read(x)
+        return self.shortcut(read if self.reads_norm else x) + branch(read)
+
+
 class Branch(nn.ModuleDict, ReadsEarlier):
     def __init__(self, spec: BranchSpec, stream: Stream) -> None:
         super().__init__(_modules(spec, stream))
-        self.dim = stream.width
+        self.dim, self.gives = stream.width, spec.output(stream)
 
     @shape_checked
-    def forward(self, x: Tokens, earlier: Earlier = None) -> Tokens:
+    def forward(self, x: Tokens, earlier: Earlier = None) -> Float[Tensor, "batch given outputs={self.gives.width}"]:
         body, residual = self.values()
         return residual(x, lambda read: called(body, read, earlier))
 
@@ -164,10 +200,11 @@ class Parallel(nn.Module):
 class FlexibleBlock(ReadsEarlier):
     def __init__(self, spec: BlockSpec, stream: Stream) -> None:
         super().__init__()
-        self.before, stream = ChainSpec(spec.before).build(stream), spec.output(stream)
-        self.spec, self.dim = spec, stream.width
+        self.before, stream = ChainSpec(spec.before).build(stream), ChainSpec(spec.before).output(stream)
         self.input = Stage() if spec.before else nn.Identity()
         self.attn, self.attn_residual = spec.attn.build(stream), spec.attn_residual.build(stream)
+        stream = spec.attn.output(stream)
+        self.spec, self.dim = spec, stream.width
         if spec.mlp and spec.mlp_residual:
             self.mlp, self.mlp_residual = spec.mlp.build(stream), spec.mlp_residual.build(stream)
         self.beside = nn.ModuleList(branch.build(stream) for branch in spec.beside)

@@ -1,0 +1,115 @@
+"""Designs beside the plain ViT, as edits of the test models. Each spelling passes and ports, and a fault is found."""
+
+import runpy
+
+import pytest
+
+from tests.clauses.tiers import in_both_tiers
+from tests.models.families.edits import lines
+from tests.porting.port_helpers import bits, ported, trained
+from vitspec.config.settings import Settings
+from vitspec.judging.run import SuiteRun
+
+TILES = "images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch).permute(0, 2, 3, 1, 4, 5)"
+ROWS = "torch.arange(len(x), device=x.device)[:, None]"
+LINEAR = "nn.Linear(3 * patch_size**2, embed_dim)"
+NORMED = f"nn.Sequential(nn.LayerNorm(3 * patch_size**2), {LINEAR}, nn.LayerNorm(embed_dim))"
+POSITIONS = "pick(self.table.expand(len(x), -1, -1), visible)"
+
+
+def selecting(tokens, layer=LINEAR, tiles=f"{TILES}.flatten(3).flatten(1, 2)"):
+    """The autoencoder, with `x` as the pixels of all patches, and these tokens made of it."""
+    return (
+        "families/autoencoder",
+        *(
+            "self.embed = nn.Conv2d(3, embed_dim, patch_size, patch_size)",
+            f"self.embed, self.patch = {layer}, patch_size",
+        ),
+        *("self.embed(images).flatten(2).mT", tiles),
+        *("pick(x + self.table, visible)", tokens),
+    )
+
+
+SOUND = {
+    "selected by gather": selecting(f"self.embed(pick(x, visible)) + {POSITIONS}"),
+    "selected by indexing, between norms": selecting(
+        f"self.embed(x[{ROWS}, visible]) + self.table[0, visible]", NORMED
+    ),
+    "selected by index_select": selecting(
+        f"self.embed(torch.stack([own.index_select(0, at) for own, at in zip(x, visible)])) + {POSITIONS}"
+    ),
+    "selected by a shuffle and a slice": selecting(f"self.embed(pick(x, order)[:, : self.kept]) + {POSITIONS}"),
+    "selected for a convolution": selecting(
+        f"self.embed(x[{ROWS}, visible].flatten(0, 1)).view(len(x), self.kept, -1) + {POSITIONS}",
+        "nn.Conv2d(3, embed_dim, patch_size)",
+        f"{TILES}.flatten(1, 2)",
+    ),
+    "selected by a boolean mask": (
+        *selecting(
+            lines(
+                "self.embed(x[mask == 0].view(len(x), self.kept, -1))",
+                "x = x + self.table.expand(len(x), -1, -1)[mask == 0].view(x.shape)",
+                "order = mask.argsort(dim=1, stable=True)",
+            )
+        ),
+    ),
+}
+FAULTY = {
+    "selected from part of each patch": (
+        "shape.patches",
+        selecting(
+            f"self.embed(pick(x[..., 1:], visible)) + {POSITIONS}", "nn.Linear(3 * patch_size**2 - 1, embed_dim)"
+        ),
+    ),
+    "selected with no draw": ("shape.patches", selecting(f"self.embed(x[:, : self.kept]) + {POSITIONS}")),
+    "selected from runs of pixels": (
+        "shape.patches",
+        selecting(
+            f"self.embed(pick(x, visible)) + {POSITIONS}", tiles="images.reshape(len(images), -1, 3 * self.patch**2)"
+        ),
+    ),
+    "selected, with the first positions": (
+        "shape.grid",
+        selecting("self.embed(pick(x, visible)) + self.table[:, : self.kept]"),
+    ),
+}
+# Pairs that compute the same, each with the shape of its images.
+TWINS = {
+    "selected before or after": (SOUND["selected by gather"], ("families/autoencoder",), (3, 16, 16)),
+}
+
+
+@pytest.fixture
+def written(edited):
+    return lambda row: edited(*row[1:], model=row[0])
+
+
+@in_both_tiers(SOUND)
+def test_a_spelling_passes(name, written, examine_sound):
+    result = examine_sound(written(SOUND[name]))
+    assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status != "passed"]
+    assert result.max_error <= 1e-9
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_inside_is_found(name, written, judge):
+    clause, row = FAULTY[name]
+    assert judge(written(row), clause).status == "failed"
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_weights_go_to_a_twin_and_back(name, written):
+    *rows, shape = TWINS[name]
+    first, second = (runpy.run_path(written(row))["Net"] for row in rows)
+    source, between, back = trained(first(), 1), trained(second(), 2), trained(first(), 3)
+    ported(source, between, shape)
+    ported(between, back, shape)
+    assert bits(back.state_dict()) == bits(source.state_dict())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", TWINS)
+def test_a_design_passes_its_own_lock(name, written):
+    model = written(TWINS[name][0])
+    locked = Settings(locked=SuiteRun(model, Settings()).fingerprint())
+    assert SuiteRun(model, locked).check("structure.locked").status == "passed"

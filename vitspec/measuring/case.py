@@ -533,7 +533,7 @@ def trace_one_image(model: ModelCase) -> FirstTrace:
 def _rewritten(trace: Trace, model: ModelCase) -> FirstTrace:
     if model.drops_idle_limits:
         without_idle_limits(trace.nodes)
-    respelled = respell(trace)
+    respelled = respell(trace, model.reads_as_released)
     draws = tuple((node.name, node.output.tensor) for node in returned_draws(respelled.trace))
     return FirstTrace(respelled, draws=draws)
 

@@ -1,5 +1,6 @@
 """From the last block's tokens to one output, as a chain of steps."""
 
+import math
 from collections.abc import Sequence
 from itertools import product
 
@@ -13,6 +14,7 @@ from vitspec.recovery.fitting.mlp import read_mlp
 from vitspec.recovery.fitting.norms import fit_norm, leading_norm, not_a_norm
 from vitspec.recovery.fitting.pooling import fit_pooling, fit_score_pool, pooling, read_attention_pool
 from vitspec.recovery.fitting.residual import find_join, fit_residual
+from vitspec.recovery.fitting.scaling import ARITHMETIC, leading_scaling
 from vitspec.recovery.measurements import BranchSum, Pooled
 from vitspec.recovery.part import StreamView
 from vitspec.recovery.provenance import element_numbers, expand
@@ -21,7 +23,7 @@ from vitspec.recovery.views import Segment, TensorView, is_scrambled, labels_of
 from vitspec.reference import parts as specs
 from vitspec.results import Location
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Scope, Value, between, no_product, reads
+from vitspec.tracing.graph import Kind, Node, Scope, Value, between, computing, no_product, reads
 
 AT_THE_END = (*IN_MLP, "sigmoid", "unit length", "log_softmax", "softmax")
 
@@ -29,10 +31,10 @@ AT_THE_END = (*IN_MLP, "sigmoid", "unit length", "log_softmax", "softmax")
 class Chain:
     """The walk from the stream to `end`. `view` is where it stands, with a row for each of `tokens`, or one row.
 
-    It takes the products level by level, and between them whichever of a norm, an activation and a pooling fits. For
-    `self.head(self.norm(x[:, 0]))`, the index narrows `tokens` to [0], and the norm becomes the first step. The pooling
-    is added only when the linear layer needs it, so the steps are (norm, token 0, linear), just as they are for
-    `self.head(self.norm(x)[:, 0])`.
+    It takes the products level by level, and between them whichever of a norm, an activation, a pooling and a scaling
+    fits. For `self.head(self.norm(x[:, 0]))`, the index narrows `tokens` to [0], and the norm becomes the first step.
+    The pooling is added only when the linear layer needs it, so the steps are (norm, token 0, linear), just as they
+    are for `self.head(self.norm(x)[:, 0])`.
     """
 
     def __init__(self, reading: Reading, part: str, start: StreamView, end: Sequence[Value]) -> None:
@@ -92,7 +94,7 @@ class Chain:
                     self._pool(targets)
                 return
             cuts = list(scope.cuts(self.view.values, no_product))
-            if not (self._norm(cuts) or self._activation(cuts) or self._pool(cuts)):
+            if not (self._norm(cuts) or self._activation(cuts) or self._pool_or_scaling(cuts)):
                 raise self._unknown(cuts, targets)
 
     def _is_wider(self) -> bool:
@@ -151,26 +153,78 @@ class Chain:
                 return True
         return False
 
-    def _pool(self, cuts: Sequence[Value]) -> bool:
-        if self.tokens is None or len(self.tokens) == 1:
+    def _pool_or_scaling(self, cuts: Sequence[Value]) -> bool:
+        """Take a pooling, or else a scaling. `(x / n).sum(1)` is a mean, and `(x * 8).mean(1)` a factor before one."""
+        try:
+            return self._pool(cuts) or self._scaling(cuts)
+        except Unrecognised as problem:
+            fault = problem.fault if isinstance(problem, Faulty) else None
+            if isinstance(fault, faults.UnscaledMean) and self._makes_a_sum(fault.total, fault.total / fault.weight):
+                raise
+            # A factor before a sum is its divisor, and the fault is that of both together.
+            scaling = leading_scaling(self.reading, self.view, cuts)
+            if scaling is None or not (self._pools_soundly(scaling.segment.end, cuts) and self._scaling(cuts)):
+                raise
+            return True
+
+    def _scaling(self, cuts: Sequence[Value]) -> bool:
+        scaling = leading_scaling(self.reading, self.view, cuts)
+        if scaling is None:
             return False
-        width, fault = self.view.shape[1], None
+        last, end = self.steps[-1] if self.steps else None, scaling.segment.end
+        if isinstance(scaling.spec, specs.FactorSpec) and isinstance(last, specs.PoolSpec):
+            for part in last.parts:
+                count = len(part.tokens) + part.patches * self.start.stream.patches
+                if part.how == "mean" and self._makes_a_sum(scaling.spec.factor, count):
+                    return False
+        # On the class logits it must come last: before an activation it may be part of that, as in a soft cap.
+        is_on_logits = not self.levels and any(isinstance(step, specs.DenseSpec) for step in self.steps)
+        if is_on_logits and any(node.name not in ARITHMETIC for node in computing(between(end.values, self.end))):
+            return False
+        self.reading.assign(self.role, scaling.segment.location, weight=scaling.gain, bias=scaling.bias)
+        self.steps.append(scaling.spec)
+        self.view = end
+        return True
+
+    def _pools_soundly(self, view: TensorView, cuts: Sequence[Value]) -> bool:
+        """Tell whether the pooling among `cuts` has no fault if it begins at `view`, or after further scalings."""
+        later = [cut for cut in cuts if cut.order > view.values[0].order]
+        try:
+            return self._find_pool(view, later) is not None
+        except Unrecognised:
+            scaling = leading_scaling(self.reading, view, later)
+            return scaling is not None and self._pools_soundly(scaling.segment.end, later)
+
+    def _makes_a_sum(self, factor: float, count: float) -> bool:
+        """Tell whether a factor undoes the division of a mean of `count` tokens. The width's root may by chance."""
+        return math.isclose(factor, count) and not math.isclose(factor**2, self.view.shape[1])
+
+    def _pool(self, cuts: Sequence[Value]) -> bool:
+        found = self._find_pool(self.view, cuts)
+        if found:
+            spec, segment = found
+            self._add_pool(spec, segment.location)
+            self.view = TensorView(segment.end.values, segment.end.index.reshape(1, -1))
+        return found is not None
+
+    def _find_pool(self, view: TensorView, cuts: Sequence[Value]) -> tuple[specs.PoolSpec, Segment] | None:
+        if self.tokens is None or len(self.tokens) == 1:
+            return None
+        width, fault = view.shape[1], None
         # The last that fits, since a mean may be written as a sum and a division.
         for cut in reversed(cuts):
             if cut.numel() % width == 0 and cut.numel() <= 3 * width:
-                segment = Segment(self.view, TensorView((cut,), element_numbers(cut).reshape(-1, width)))
+                segment = Segment(view, TensorView((cut,), element_numbers(cut).reshape(-1, width)))
                 try:
                     spec = fit_pooling(segment, self.tokens, self.prefix, self.count - self.prefix)
                 except Unrecognised as lost:
                     fault = lost
                     continue
                 if spec:
-                    self._add_pool(spec, segment.location)
-                    self.view = TensorView((cut,), element_numbers(cut).reshape(1, -1))
-                    return True
+                    return spec, segment
         if fault:
             raise fault
-        return False
+        return None
 
     def _unknown(self, cuts: Sequence[Value], targets: Sequence[Value]) -> Unrecognised:
         whole = [cut for cut in cuts if cut.numel() == self.view.index.numel()]

@@ -26,4 +26,12 @@ from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec
 from vitspec.reference.parts.pooling import AnyPoolSpec, AttentionPoolSpec, Pooling, PoolSpec, ScorePoolSpec
 from vitspec.reference.parts.residual import BlockSpec, BranchSpec, ParallelSpec, Placement, ResidualSpec, ShortcutSpec
-from vitspec.reference.parts.steps import AffineSpec, BatchNormSpec, ChannelsSpec, PrefixSpec, TableSpec, TakeSpec
+from vitspec.reference.parts.steps import (
+    AffineSpec,
+    BatchNormSpec,
+    ChannelsSpec,
+    FactorSpec,
+    PrefixSpec,
+    TableSpec,
+    TakeSpec,
+)

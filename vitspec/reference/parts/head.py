@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.parts.activation import ActivationSpec
-from vitspec.reference.parts.base import Features, PartSpec, StepSequence, Stream
+from vitspec.reference.parts.base import Features, PartSpec, StepSequence, Stream, chosen
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec
 from vitspec.reference.parts.pooling import AnyPoolSpec, PoolSpec
+from vitspec.reference.parts.steps import AffineSpec, FactorSpec
 
 Steps = tuple[PartSpec, ...]
 
@@ -35,6 +36,17 @@ class ChainSpec(PartSpec):
     def words(self) -> str:
         return ", ".join(step.words() for step in self.steps)
 
+    def variants(self, stream: Stream) -> list[str]:
+        kinds = {type(step) for step in self.steps}
+        return chosen(
+            {"a factor in the readout": FactorSpec in kinds, "an affine step in the readout": AffineSpec in kinds}
+        )
+
+    @property
+    def scales(self) -> bool:
+        """Whether one of its own steps is a factor, a gain or an offset."""
+        return any(isinstance(step, FactorSpec | AffineSpec) for step in self.steps)
+
     def usual_order(self) -> list[int]:
         """List the steps' places, with the first pooling moved to just behind the norms where that changes no result.
 
@@ -46,7 +58,8 @@ class ChainSpec(PartSpec):
             if not isinstance(step, PoolSpec) or len(step.parts) != 1 or step.parts[0].how == "max":
                 continue
             picks = step.parts[0].how == "token"
-            commuting = (DenseSpec, ActivationSpec, NormSpec) if picks else (DenseSpec,)
+            linear = (DenseSpec, FactorSpec, AffineSpec)
+            commuting = (*linear, ActivationSpec, NormSpec) if picks else linear
             pooling = order.pop(place)
             while place and isinstance(self.steps[order[place - 1]], commuting):
                 place -= 1

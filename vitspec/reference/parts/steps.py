@@ -27,6 +27,21 @@ class AffineSpec(PartSpec):
 
 
 @dataclass(frozen=True)
+class FactorSpec(PartSpec):
+    """One fixed number by which every feature is multiplied."""
+
+    factor: float
+
+    step = "factor"
+
+    def build(self, stream: Stream) -> nn.Module:
+        return Factor(self.factor, stream.width)
+
+    def words(self) -> str:
+        return f"a factor of {self.factor:.4g}"
+
+
+@dataclass(frozen=True)
 class BatchNormSpec(PartSpec):
     """A batch norm as in eval mode, on its running statistics."""
 
@@ -102,6 +117,16 @@ class ChannelsSpec(PartSpec):
 
     def output(self, stream: Stream) -> Stream:
         return replace(stream, width=sum(self.lengths))
+
+
+class Factor(nn.Module):
+    def __init__(self, factor: float, dim: int) -> None:
+        super().__init__()
+        self.factor, self.dim = factor, dim
+
+    @shape_checked
+    def forward(self, x: Features) -> Features:
+        return x * self.factor
 
 
 class BatchNorm(Scale):

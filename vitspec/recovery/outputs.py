@@ -11,7 +11,7 @@ from vitspec.recovery.fitting.norms import is_identity
 from vitspec.recovery.measurements import Softmax
 from vitspec.recovery.opaque import Skip
 from vitspec.recovery.part import READOUT, UNKNOWN, Part
-from vitspec.recovery.parts.dense import past_a_merger, read_dense_output
+from vitspec.recovery.parts.dense import past_a_merger, read_dense_output, unless_on_maps
 from vitspec.recovery.parts.loss import read_loss
 from vitspec.recovery.parts.readout import read_output
 from vitspec.recovery.reading import Binding, Faulty, Reading, Unrecognised
@@ -98,7 +98,7 @@ def _as_readout(reading: Reading, parts: Sequence[Part], number: int, name: str)
     problem, as_dense = None, partial(read_dense_output, region, Reading(reading.spine, reading.stage), number, name)
     if value in main.start.view.values or between(main.start.view.values, [value]):
         try:
-            return read_output(reading, number, main.start, name)
+            return unless_on_maps(as_dense, read_output(reading, number, main.start, name))
         except Faulty as faulty:
             return past_a_merger(as_dense, faulty)
         except Unrecognised as unknown:

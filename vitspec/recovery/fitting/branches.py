@@ -12,6 +12,7 @@ from vitspec.recovery.fitting.activations import fit_activation
 from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, linear_after, operand_values
 from vitspec.recovery.fitting.norms import NormFit, fit_norm, is_identity, leading_norm, not_a_norm
 from vitspec.recovery.fitting.residual import ResidualSum, find_join, fit_residual
+from vitspec.recovery.fitting.scaling import without_final_scaling
 from vitspec.recovery.measurements import BranchNorm, BranchSum, MeasuredNorm
 from vitspec.recovery.part import ATTENTION, MLP, Part, StreamView
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
@@ -76,6 +77,9 @@ def close_branch(region: Region, reading: Reading, block: str, branch: ReadBranc
     if branch.gives.shape != skip.shape:
         raise Unrecognised(f"an {branch.words} that changes the width of the stream", branch.gives.location)
     join = find_join(branch.gives, region.spine.scope)
+    join = without_final_scaling(
+        region, branch.gives, join, f"{block}.{branch.name}.{branch.last}.bias" in reading.sources
+    )
     if join.node is None and not region.spine.is_cut(branch.gives.values[0].level):
         raise Unrecognised(f"further layers between the {branch.words} and the stream", branch.gives.location)
     branch, end = with_norms(reading, f"{block}.", stream, branch, join, region.follows_part)

@@ -12,7 +12,7 @@ from vitspec.recovery.maps.held import moved_at
 from vitspec.recovery.maps.ledger import Ledger
 from vitspec.recovery.maps.places import as_map, laid, readings
 from vitspec.recovery.maps.reader import read_maps
-from vitspec.recovery.measurements import FinalNorm, Placed, Readout
+from vitspec.recovery.measurements import FinalNorm, Placed, Pooled, Readout
 from vitspec.recovery.part import READOUT, Part, StreamView
 from vitspec.recovery.provenance import element_numbers
 from vitspec.recovery.reading import Binding, Faulty, Reading, Unrecognised
@@ -77,6 +77,19 @@ def past_a_merger(read: Callable[[], Part | None], faulty: Faulty) -> Part:
         if part and any(isinstance(step, specs.MergeSpec) for step in specs.walk(part.spec)):
             return part
     raise faulty
+
+
+def unless_on_maps(read: Callable[[], Part | None], chain: Part) -> Part:
+    """Return a chain, or what `read` gives if the chain has a scaling and steps on maps express it too.
+
+    Locks hold such a head as steps on maps. Those would take a patch that is read as a class token for a crop.
+    """
+    if any(token >= pooled.prefix for pooled in chain.reading.measured(Pooled) for token in pooled.tokens):
+        return chain
+    if isinstance(chain.spec, specs.ChainSpec) and chain.spec.scales:
+        with suppress(Unrecognised):
+            return read() or chain
+    return chain
 
 
 def check_layout(reading: Reading, patches: Tensor, grid: tuple[int, ...], output: Value) -> None:

@@ -26,7 +26,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     except Unrecognised as unknown:
         problem = unknown
     if found and not found.rest:
-        return found
+        return dense.unless_on_maps(lambda: dense.recognise(region, Reading(region.spine, reading.stage)), found)
     try:
         dense_head = dense.recognise(region, Reading(region.spine, reading.stage))
     except Faulty:

@@ -30,7 +30,34 @@ def selecting(tokens, layer=LINEAR, tiles=f"{TILES}.flatten(3).flatten(1, 2)"):
     )
 
 
+def finishing(tokens="self.last(x)", pooled="x[:, 0]", logits="self.head(pooled)"):
+    """The plain ViT with another readout. `x` is the last block's stream at first, and then these tokens."""
+    vectors = lines(
+        "self.gain, self.shift = nn.Parameter(torch.ones(dim)), nn.Parameter(torch.zeros(dim))",
+        "self.mean, self.scale = nn.Buffer(torch.randn(dim)), nn.Buffer(torch.rand(dim) + 1)",
+        "self.sharpness = nn.Parameter(torch.zeros(()))",
+    )
+    texts = ["self.last = nn", lines(vectors, "self.last = nn")]
+    texts += ["x = self.last(self.layers(x))", lines("x = self.layers(x)", f"x = {tokens}")]
+    texts += ["pooled = x[:, 0]", f"pooled = {pooled}", "return self.head(pooled)", f"return {logits}"]
+    used = tokens + pooled + logits
+    for name in ("gain", "shift", "sharpness", "last", "head"):
+        if f"self.{name}" not in used:
+            texts += ["\n    def forward(self, images)", f"        del self.{name}\n\n    def forward(self, images)"]
+    return ("editable", *texts)
+
+
+ROOT = "x.shape[-1] ** 0.5"
 SOUND = {
+    "a factor after the norm": finishing(f"self.last(x) * {ROOT}"),
+    "a factor before the norm": finishing(f"self.last(x * {ROOT})"),
+    "a factor before a mean": finishing(f"self.last(x) * {ROOT}", "x.mean(1)"),
+    "a factor after a mean": finishing(pooled=f"x.mean(1) / {ROOT}"),
+    "a gain": finishing("self.last(x) * self.gain"),
+    "a gain and an offset before a mean": finishing("self.last(x) * (1 + self.gain) + self.shift", "x.mean(1)"),
+    "standardised": finishing("(self.last(x) - self.mean) * self.scale"),
+    "standardised tokens, with no norm": finishing(f"(x * {ROOT} - self.mean) / self.scale", "x", "pooled"),
+    "a learned factor on the logits": finishing(logits="self.head(pooled) * self.sharpness.exp()"),
     "selected by gather": selecting(f"self.embed(pick(x, visible)) + {POSITIONS}"),
     "selected by indexing, between norms": selecting(
         f"self.embed(x[{ROWS}, visible]) + self.table[0, visible]", NORMED
@@ -55,6 +82,16 @@ SOUND = {
     ),
 }
 FAULTY = {
+    "a sum after a factor": ("structure.readout", finishing(f"self.last(x) * {ROOT}", "x.sum(1)")),
+    "a sum after a gain": ("structure.readout", finishing("self.last(x) * self.gain", "x.sum(1)")),
+    "a sum before a gain": ("structure.readout", finishing(pooled="x.sum(1) * self.gain")),
+    "a sum of tokens with a wrong divisor": ("structure.readout", finishing(pooled="(x / (x.shape[1] - 1)).sum(1)")),
+    "a factor that makes a sum": ("structure.readout", finishing(pooled="(x * x.shape[1]).mean(1)")),
+    "a patch read after a gain": ("structure.readout", finishing("self.last(x) * self.gain", "x[:, 1]")),
+    "a factor on the sum of every block": (
+        "structure.residual",
+        ("editable", "x + self.down(hidden)", "(x + self.down(hidden)) / 2", "range(depth)", "range(depth + 1)"),
+    ),
     "selected from part of each patch": (
         "shape.patches",
         selecting(
@@ -75,6 +112,11 @@ FAULTY = {
 }
 # Pairs that compute the same, each with the shape of its images.
 TWINS = {
+    "standardised before or after pooling": (
+        finishing(f"(self.last(x) * {ROOT} - self.mean) * self.scale"),
+        finishing(pooled=f"({ROOT} * x[:, 0] - self.mean) * self.scale"),
+        (3, 16, 16),
+    ),
     "selected before or after": (SOUND["selected by gather"], ("families/autoencoder",), (3, 16, 16)),
 }
 

@@ -77,8 +77,9 @@ def close_branch(region: Region, reading: Reading, block: str, branch: ReadBranc
     if branch.gives.shape != skip.shape:
         raise Unrecognised(f"an {branch.words} that changes the width of the stream", branch.gives.location)
     join = find_join(branch.gives, region.spine.scope)
+    has_bias = f"{block}.{branch.name}.{branch.last}.bias" in reading.sources
     join = without_final_scaling(
-        region, branch.gives, join, f"{block}.{branch.name}.{branch.last}.bias" in reading.sources
+        [*(part.reading for part in region.parts), reading], skip, branch.gives, join, has_bias
     )
     if join.node is None and not region.spine.is_cut(branch.gives.values[0].level):
         raise Unrecognised(f"further layers between the {branch.words} and the stream", branch.gives.location)

@@ -1,6 +1,6 @@
 """Recognise a factor, or a gain and an offset for each channel, on the stream after the last block."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,6 @@ from vitspec.recovery.fitting.residual import ResidualSum
 from vitspec.recovery.measurements import BranchSum
 from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.reading import Reading
-from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView
 from vitspec.reference.parts import AffineSpec, FactorSpec
@@ -70,32 +69,32 @@ def _equal_to(reading: Reading, sources: Iterable[Source], measured: Tensor) -> 
     return next((source for source in sources if same(source.read(reading.weights), measured)), None)
 
 
-def without_final_scaling(region: Region, branch: TensorView, join: ResidualSum, has_bias: bool) -> ResidualSum:
+def without_final_scaling(
+    readings: Sequence[Reading], stream: TensorView, branch: TensorView, join: ResidualSum, has_bias: bool
+) -> ResidualSum:
     """End the last block at its sum, if what follows is a step of the readout and no part of that sum.
 
     In `self.blocks(x) * 8`, the factor looks like a weight on both terms of the last sum. It is one if the sums of the
-    earlier blocks have such weights too. `has_bias` tells whether the branch's last layer has a bias: if not, a
-    constant that is added after the sum is that bias.
+    earlier blocks, which `readings` have measured, have such weights too. `has_bias` tells whether the branch's last
+    layer has a bias: if not, a constant that is added after the sum is that bias.
     """
-    spine = region.spine
+    spine = readings[-1].spine
     if spine.as_released or join.node is None or join.node.output is not spine.last_sum:
         return join
     steps = computing(between([join.node.output], join.stream.values))
     if not steps or any(sum(value.varying for value in node.inputs) > 1 for node in steps):
         return join
-    for part in region.parts:
-        if any((total.skip_weight, total.branch_weight) != (1, 1) for total in part.reading.measured(BranchSum)):
+    for reading in readings:
+        if any((total.skip_weight, total.branch_weight) != (1, 1) for total in reading.measured(BranchSum)):
             return join
     if steps[0].name == "add" and not has_bias:
         steps = steps[1:]
-    if not steps or not _adds_the_stream_once(region, varying_input(steps[0])):
+    if not steps or not _adds_the_stream_once(stream, varying_input(steps[0])):
         return join
     return ResidualSum(branch.at(varying_input(steps[0])), join.node, join.location)
 
 
-def _adds_the_stream_once(region: Region, total: Value) -> bool:
+def _adds_the_stream_once(stream: TensorView, total: Value) -> bool:
     """Tell whether the skip connection has the weight 1 in `total`. If not, a later factor may be what makes it so."""
-    assert region.stream is not None
-    stream = region.stream.view
     terms = expand(total, element_numbers(total), stop=stream.values).pieces
     return [term.factor for term in terms if term.origin in stream.values] == [1]

@@ -10,6 +10,7 @@ from tests.porting.port_helpers import bits, ported, trained
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 
+UNSOUND = ("failed", "unverified", "error")
 TILES = "images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch).permute(0, 2, 3, 1, 4, 5)"
 ROWS = "torch.arange(len(x), device=x.device)[:, None]"
 LINEAR = "nn.Linear(3 * patch_size**2, embed_dim)"
@@ -47,8 +48,51 @@ def finishing(tokens="self.last(x)", pooled="x[:, 0]", logits="self.head(pooled)
     return ("editable", *texts)
 
 
+def classing(*texts):
+    """The CaiT of the families, with these edits."""
+    return ("families/class_attention", *texts)
+
+
+def with_xcit_blocks(tokens_norm, readout="token[:, 0]"):
+    """Timm's class blocks of XCiT, behind other blocks."""
+    return classing(
+        *("from torch import nn", "from timm.models.xcit import ClassAttentionBlock\nfrom torch import nn"),
+        "ClassBlock(dim, heads, talking=False)",
+        f"ClassAttentionBlock(dim, heads, qkv_bias=True, tokens_norm={tokens_norm})",
+        *("self.token.expand(len(images), -1, -1)", "torch.cat([self.token.expand(len(images), -1, -1), patches], 1)"),
+        *("block(token, patches)", "block(token)", "self.norm(token[:, 0])", f"self.norm({readout})"),
+    )
+
+
+BOTH, ATTENDED = "self.norm1(torch.cat([token, patches], 1))", "self.attn(both[:, :1], both)"
+TOKEN_ALONE = (BOTH, "self.norm1(token)", ATTENDED, "self.attn(both, torch.cat([both, patches], 1))")
+NORM_FIRST = (
+    *("self.norm = nn.LayerNorm(dim)", "self.norm, self.between = nn.LayerNorm(dim), nn.LayerNorm(dim)"),
+    *(
+        "self.patch_blocks(self.embed(images) + self.table)",
+        "self.between(self.patch_blocks(self.embed(images) + self.table))",
+    ),
+)
+OWN_NORM = (
+    *(
+        "        self.gamma1, self",
+        "        self.own = nn.Identity() if talking else nn.LayerNorm(dim)\n        self.gamma1, self",
+    ),
+    *(BOTH, "torch.cat([self.norm1(token), self.own(patches)], 1)"),
+)
 ROOT = "x.shape[-1] ** 0.5"
 SOUND = {
+    "class token normed alone": classing(*TOKEN_ALONE),
+    "class token normed alone, in one block": classing(*TOKEN_ALONE, "range(cls_depth)", "range(1)"),
+    "class token normed before it joins": classing(BOTH, "torch.cat([self.norm1(token), self.norm1(patches)], 1)"),
+    "class token and patches with a norm each": classing(*OWN_NORM),
+    "class token that is no key": classing(ATTENDED, "self.attn(both[:, :1], both[:, 1:])"),
+    "class attention with talking heads": classing(*TOKEN_ALONE, "talking=False", "talking=True"),
+    "class blocks behind a norm": classing(*TOKEN_ALONE, *NORM_FIRST),
+    "class block behind a norm": classing(*TOKEN_ALONE, *NORM_FIRST, "range(cls_depth)", "range(1)"),
+    "class blocks and then a factor": classing(*TOKEN_ALONE, "norm(token[:, 0])", "norm(token[:, 0] * 3)"),
+    "class blocks of XCiT": with_xcit_blocks(False),
+    "class blocks of XCiT that norm all tokens": with_xcit_blocks(True, "token[:, 1:].mean(1)"),
     "a factor after the norm": finishing(f"self.last(x) * {ROOT}"),
     "a factor before the norm": finishing(f"self.last(x * {ROOT})"),
     "a factor before a mean": finishing(f"self.last(x) * {ROOT}", "x.mean(1)"),
@@ -82,6 +126,25 @@ SOUND = {
     ),
 }
 FAULTY = {
+    "class token alone, and never normed": ("structure.norm", classing(*TOKEN_ALONE, "self.norm1(token)", "token")),
+    "class token alone, with its skip from the norm": (
+        "structure.residual",
+        classing(*TOKEN_ALONE, "token = token + self.gamma1", "token = both + self.gamma1"),
+    ),
+    "class token alone, with a wrong scale": (
+        "scaling.attention",
+        classing(
+            *TOKEN_ALONE, "talking=False", "talking=True", "q * self.scale", "q * (self.scale if q.shape[1] > 1 else 1)"
+        ),
+    ),
+    "class blocks of XCiT with a wrong scale": (
+        "scaling.attention",
+        (
+            *with_xcit_blocks(False),
+            "token = block(token)",
+            "block.attn.fused_attn, block.attn.scale = False, 1.0\n            token = block(token)",
+        ),
+    ),
     "a sum after a factor": ("structure.readout", finishing(f"self.last(x) * {ROOT}", "x.sum(1)")),
     "a sum after a gain": ("structure.readout", finishing("self.last(x) * self.gain", "x.sum(1)")),
     "a sum before a gain": ("structure.readout", finishing(pooled="x.sum(1) * self.gain")),
@@ -112,6 +175,12 @@ FAULTY = {
 }
 # Pairs that compute the same, each with the shape of its images.
 TWINS = {
+    "class token normed alone, in two spellings": (
+        classing(*TOKEN_ALONE, *NORM_FIRST, "talking=False", "talking=True"),
+        classing(BOTH, "torch.cat([self.norm1(token), patches], 1)", *NORM_FIRST, "talking=False", "talking=True"),
+        (3, 16, 16),
+    ),
+    "class blocks of XCiT": (with_xcit_blocks(True), with_xcit_blocks(True), (3, 16, 16)),
     "standardised before or after pooling": (
         finishing(f"(self.last(x) * {ROOT} - self.mean) * self.scale"),
         finishing(pooled=f"({ROOT} * x[:, 0] - self.mean) * self.scale"),
@@ -129,14 +198,28 @@ def written(edited):
 @in_both_tiers(SOUND)
 def test_a_spelling_passes(name, written, examine_sound):
     result = examine_sound(written(SOUND[name]))
-    assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status != "passed"]
+    assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status in UNSOUND]
     assert result.max_error <= 1e-9
+
+
+@in_both_tiers(["vit_pytorch.cait:CaiT"])
+def test_a_library_model_passes(name, examine_sound):
+    result = examine_sound(name)
+    assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status in UNSOUND]
 
 
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_fault_inside_is_found(name, written, judge):
     clause, row = FAULTY[name]
     assert judge(written(row), clause).status == "failed"
+
+
+def test_an_unknown_step_on_the_patches_of_a_class_block_is_opaque(written, judge):
+    whole = (
+        "(torch.cat([token, patches], 1) + torch.cat([self.gamma2 * self.mlp(self.norm2(token)), patches.sin()], 1))"
+    )
+    row = classing("return token + self.gamma2 * self.mlp(self.norm2(token))", f"return {whole}.mean(1, True)")
+    assert judge(written((*row, "range(cls_depth)", "range(1)")), "equivalence.forward").status == "unverified"
 
 
 @pytest.mark.parametrize("name", TWINS)

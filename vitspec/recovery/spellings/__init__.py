@@ -2,7 +2,8 @@
 
 Each rewrite is kept only if a probe shows that the graph computes what it did. low_rank.py merges LoRA branches into
 their layers, tiled_softmax.py writes an online softmax as a plain one, and padding.py takes out masked padding.
-selection.py moves a choice of patches behind their projection. editing.py has the tools for a new rewrite.
+selection.py moves a choice of patches behind their projection, and class_token.py joins a class token to the stream.
+editing.py has the tools for a new rewrite.
 """
 
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from vitspec.recovery.outputs import main_output
+from vitspec.recovery.spellings.class_token import join_class_token
 from vitspec.recovery.spellings.low_rank import merge_low_rank
 from vitspec.recovery.spellings.padding import Leak, remove_padding
 from vitspec.recovery.spellings.selection import project_before_selecting
@@ -47,6 +49,7 @@ def respell(trace: Trace, as_released: bool = False) -> Respelled:
     further_flops = max(flops_before - _flops(trace), 0)  # einsum takes a tile of one key with no product
     if main and not as_released:
         project_before_selecting(trace, Scope([trace.outputs[main]]))
+        join_class_token(trace, Scope([trace.outputs[main]]))
     return Respelled(
         trace,
         variants=("LoRA",) if has_lora else (),

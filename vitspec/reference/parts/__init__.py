@@ -5,7 +5,7 @@ from vitspec.reference.parts.activation import ActivationSpec
 from vitspec.reference.parts.attention import AttentionSpec
 from vitspec.reference.parts.attention_steps import HeadNormSpec
 from vitspec.reference.parts.base import PartSpec, Stream, mapped, walk
-from vitspec.reference.parts.class_attention import ClassBlocksSpec
+from vitspec.reference.parts.class_attention import ClassBlockSpec, ClassBlocksSpec
 from vitspec.reference.parts.core import CoreSpec
 from vitspec.reference.parts.embedding import PatchEmbedSpec, PatchSpec, StemSpec, TokenSpec
 from vitspec.reference.parts.graph import GraphSpec, JoinSpec, Tap

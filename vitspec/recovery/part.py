@@ -1,7 +1,7 @@
 """One part of a model: what it is, where it lies in the trace, and what was measured of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -47,6 +47,7 @@ class Part:
     has_mlp: bool = False  # beside its attention, or after it
     place: str = ""  # of a core that shares its module with other parts, as in "between.0"
     label: str = ""  # by which the user knows it, if it is opaque or has a fault: the same at every size of the model
+    maps: Mapping[str, StreamView] = field(default_factory=dict)  # inside a stem, those that a later part reads
 
     @property
     def branches(self) -> list[tuple[str, BranchSpec]]:

@@ -51,7 +51,7 @@ class Region:
 
     @property
     def taps(self) -> dict[str, StreamView]:
-        """Return the earlier stages that a long skip may read, by name: blocks' outputs, the tokens and the image."""
+        """Return the earlier stages that a long skip may read, by name, from blocks' outputs back to the image."""
         stages = {}
         for part in self.parts:
             if part.ends_block and part.end and part.role.startswith("blocks."):
@@ -61,6 +61,8 @@ class Region:
                 stages[TOKENS] = part.end
         if self.parts and self.parts[0].kind == PATCHES and self.parts[0].start:
             stages[IMAGES] = pixels_as_tokens(self.parts[0].start)
+            if self.parts[0].end and not self.spine.as_released:
+                stages |= {PATCHES: self.parts[0].end, **self.parts[0].maps}
         return {name: stage for name, stage in stages.items() if stage.view.shape[0] == stage.stream.tokens}
 
     @property

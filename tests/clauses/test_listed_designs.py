@@ -64,6 +64,19 @@ def with_xcit_blocks(tokens_norm, readout="token[:, 0]"):
     )
 
 
+def skipping(skip="early"):
+    """The dense model behind a stem, whose head takes `skip` in place of the pixels."""
+    stem = "nn.Sequential(refinement(3, 6), nn.Conv2d(6, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True))"
+    return (
+        "families/dense",
+        *("self.embed = nn.Conv2d(3,", lines(f"self.stem = {stem}", "self.embed = nn.Conv2d(4,")),
+        "x = self.embed(images).flatten(2).mT",
+        lines("early = self.stem[0](images)", "late = self.stem[1:](early)", "x = self.embed(late).flatten(2).mT"),
+        *("refinement(3, width)", "refinement(10, width)"),
+        *("self.decoder(images,", f"self.decoder(torch.cat([{skip}, late], 1),"),
+    )
+
+
 BOTH, ATTENDED = "self.norm1(torch.cat([token, patches], 1))", "self.attn(both[:, :1], both)"
 TOKEN_ALONE = (BOTH, "self.norm1(token)", ATTENDED, "self.attn(both, torch.cat([both, patches], 1))")
 NORM_FIRST = (
@@ -82,6 +95,28 @@ OWN_NORM = (
 )
 ROOT = "x.shape[-1] ** 0.5"
 SOUND = {
+    "skips from the stem to the head": skipping(),
+    "skip from the patches to the head": (
+        "families/dense",
+        *("x = self.embed(images).flatten(2).mT", lines("patches = self.embed(images)", "x = patches.flatten(2).mT")),
+        *("self.reassemble(states[tap]) for", "self.reassemble(states[tap]) + patches for"),
+    ),
+    "skip from the stem to a neck": (
+        "editable",
+        "self.cut = nn.Conv2d(3, dim, patch_size, patch_size)",
+        lines(
+            "self.early, self.cut = nn.Conv2d(3, 6, 3, padding=1), nn.Conv2d(6, dim, patch_size, patch_size)",
+            "self.shrink, self.fuse, self.later = nn.AvgPool2d(patch_size), nn.Linear(dim + 6, dim), Layer(dim, heads)",
+        ),
+        *("range(depth)", "range(depth - 1)"),
+        *("x = self.cut(images)", lines("early = self.early(images).relu()", "x = self.cut(early)")),
+        "x = self.last(self.layers(x))",
+        lines(
+            "x = self.layers(x)",
+            "patches = self.fuse(torch.cat([x[:, 1:], self.shrink(early).flatten(2).mT], 2))",
+            "x = self.last(self.later(torch.cat([x[:, :1], patches], 1)))",
+        ),
+    ),
     "class token normed alone": classing(*TOKEN_ALONE),
     "class token normed alone, in one block": classing(*TOKEN_ALONE, "range(cls_depth)", "range(1)"),
     "class token normed before it joins": classing(BOTH, "torch.cat([self.norm1(token), self.norm1(patches)], 1)"),
@@ -91,6 +126,11 @@ SOUND = {
     "class blocks behind a norm": classing(*TOKEN_ALONE, *NORM_FIRST),
     "class block behind a norm": classing(*TOKEN_ALONE, *NORM_FIRST, "range(cls_depth)", "range(1)"),
     "class blocks and then a factor": classing(*TOKEN_ALONE, "norm(token[:, 0])", "norm(token[:, 0] * 3)"),
+    "class blocks of vit-pytorch's XCiT": classing(
+        *NORM_FIRST,
+        *("from torch import nn", "from torch import nn\nfrom vit_pytorch.xcit import Transformer"),
+        *("ClassBlock(dim, heads, talking=False)", "Transformer(dim, 1, heads, dim // heads, 2 * dim)"),
+    ),
     "class blocks of XCiT": with_xcit_blocks(False),
     "class blocks of XCiT that norm all tokens": with_xcit_blocks(True, "token[:, 1:].mean(1)"),
     "a factor after the norm": finishing(f"self.last(x) * {ROOT}"),
@@ -126,6 +166,8 @@ SOUND = {
     ),
 }
 FAULTY = {
+    "skip from the stem that is flipped": ("shape.grid", skipping("early.flip(3)")),
+    "skip from the stem that is scrambled": ("shape.grid", skipping("early.mT.reshape(early.shape)")),
     "class token alone, and never normed": ("structure.norm", classing(*TOKEN_ALONE, "self.norm1(token)", "token")),
     "class token alone, with its skip from the norm": (
         "structure.residual",
@@ -175,6 +217,7 @@ FAULTY = {
 }
 # Pairs that compute the same, each with the shape of its images.
 TWINS = {
+    "skips from the stem": (skipping(), skipping("early.clone()"), (3, 16, 24)),
     "class token normed alone, in two spellings": (
         classing(*TOKEN_ALONE, *NORM_FIRST, "talking=False", "talking=True"),
         classing(BOTH, "torch.cat([self.norm1(token), patches], 1)", *NORM_FIRST, "talking=False", "talking=True"),

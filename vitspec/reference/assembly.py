@@ -11,6 +11,7 @@ from vitspec.reference.layers import OutputOf, Stage
 from vitspec.reference.model import Encoded, ViT
 from vitspec.reference.parts import ChainSpec, GraphSpec, NormSpec, PixelLossSpec, walk
 from vitspec.reference.parts.base import IMAGES, Earlier, StepSequence
+from vitspec.reference.parts.embedding import Stem
 from vitspec.reference.parts.flexible_attention import FIRST_VALUES
 from vitspec.reference.parts.norm import optional_norm
 
@@ -68,13 +69,21 @@ class AssembledViT(ViT):
     def _final_norms(self) -> int:
         return len(list(takewhile(lambda step: isinstance(step, NormSpec), self.architecture.readouts[0])))
 
+    @property
+    def _has_taps_and_stem(self) -> bool:
+        """Whether a later part may read the stem's maps. They are large, so they are not kept otherwise."""
+        later = walk((self.architecture.blocks, self.architecture.readouts))
+        return isinstance(self.patch_embed, Stem) and any(isinstance(step, GraphSpec) and step.taps for step in later)
+
     def _main_steps(self, some: slice) -> nn.Module:
         return StepSequence(*list(self.readouts[0].children())[some])
 
     def _through_blocks(self, images: Tensor) -> tuple[Tensor, Earlier]:
         """Return the stream after the last block, and the stages on the way that a later part may read."""
         earlier = {IMAGES: images.movedim(1 + self.architecture.channel_axis, 1)}
-        earlier["tokens"] = self.token_embed(self.patch_embed(earlier[IMAGES]))
+        embed: nn.Module = self.patch_embed
+        earlier["patches"] = embed(earlier[IMAGES], earlier) if self._has_taps_and_stem else embed(earlier[IMAGES])
+        earlier["tokens"] = self.token_embed(earlier["patches"])
         x = self.input_norm(earlier["tokens"])
         if any(getattr(block.attn, "value_residual", False) for block in self.architecture.blocks):
             earlier[FIRST_VALUES] = self.blocks[0].values(x)  # type: ignore[operator]

@@ -6,7 +6,7 @@ from vitspec.recovery.maps.places import readings
 from vitspec.recovery.provenance import has_table
 from vitspec.recovery.region import Region
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Value, between, computing, takes_weights
+from vitspec.tracing.graph import Kind, Node, Scope, Value, between, computing, takes_weights
 
 
 def last_before_tokens(region: Region, fork: Value) -> Value:
@@ -17,6 +17,9 @@ def last_before_tokens(region: Region, fork: Value) -> Value:
             limit = node.order
             break
     cuts = [cut for cut in region.spine.cuts if cut.order < limit] or [fork]
+    if 0 < cuts[-1].level < fork.level and not region.spine.as_released:
+        # A skip from inside the stem to a neck leaves the spine no later cut, so the stem's own are taken.
+        cuts = [cut for cut in Scope([fork]).cuts([region.start], lambda _: True) if cut.order < limit]
     steps = computing(between([region.start], cuts[-1:]))
     if not steps:
         return cuts[0]

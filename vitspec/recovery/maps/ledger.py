@@ -98,12 +98,17 @@ class Ledger:
         is_blank = label == 0
         return number, token.masked_fill(is_blank, NONE), channel.masked_fill(is_blank, NONE)
 
-    def graph(self, role: str, last: int) -> GraphSpec:
-        """Return the spec of the steps that lead to the map `last`, and give their tensors to the module at `role`."""
+    def leading_to(self, last: int) -> set[int]:
+        """Return the numbers of the stream, of the map `last`, and of all that it is made from."""
         needed = {0, last}
         for number in range(last, 0, -1):
             if number in needed:
                 needed.update(self.maps[number].reads)
+        return needed
+
+    def graph(self, role: str, last: int) -> GraphSpec:
+        """Return the spec of the steps that lead to the map `last`, and give their tensors to the module at `role`."""
+        needed = self.leading_to(last)
         renumbered = {old: new for new, old in enumerate(sorted(needed))}
         steps: list[PartSpec] = []
         reads, taps = [], []

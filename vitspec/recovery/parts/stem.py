@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from vitspec.recovery.maps.ends import as_next_tokens, last_before_tokens
+from vitspec.recovery.maps.ledger import Ledger
 from vitspec.recovery.maps.reader import read_maps
 from vitspec.recovery.measurements import Placed, Tiles
-from vitspec.recovery.part import PATCHES, Part
+from vitspec.recovery.part import PATCHES, Part, StreamView
 from vitspec.recovery.reading import Reading, Unrecognised
 from vitspec.recovery.region import Region, pixels_as_tokens
 from vitspec.reference.parts import (
@@ -22,6 +23,8 @@ from vitspec.reference.parts import (
     Stream,
     UnfoldSpec,
 )
+from vitspec.reference.parts.embedding import stem_stage
+from vitspec.tracing.graph import Value, ancestors
 
 KIND = PATCHES
 _SPATIAL = ConvSpec | MapPoolSpec | ResampleSpec | UnfoldSpec
@@ -52,7 +55,26 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     reading.measure(Placed(location, "the stem"))
     part = region.part(reading, "patch_embed", KIND, spec, patches.view, location)
     assert part.end is not None
-    return replace(part, end=replace(part.end, is_first_grid=False))
+    return replace(part, end=replace(part.end, is_first_grid=False), maps=_skips(ledger, patches.number, end))
+
+
+def _skips(ledger: Ledger, last: int, end: Value) -> dict[str, StreamView]:
+    """Find the maps inside the stem that go round its `end` to an output, by their names as earlier stages.
+
+    One that no weight has gone into is left to its reader, which makes it again from the image.
+    """
+    homes: dict[Value, tuple[str, StreamView]] = {}
+    for step, number in enumerate(sorted(ledger.leading_to(last) - {0})):
+        view = ledger.homes.get(number)
+        if view and number != last and any(ledger.maps[earlier].sources for earlier in ledger.leading_to(number)):
+            stage = stem_stage(step), StreamView(view, ledger[number], is_first_grid=False)
+            homes |= dict.fromkeys(view.values, stage)
+    outputs = list(ledger.reading.trace.outputs.values())
+    ends = [end, *ledger.homes[last].values] if last in ledger.homes else [end]
+    read = set(outputs)
+    for node in ancestors(outputs, stop={*ends, *homes}):
+        read.update(node.inputs)
+    return dict(homes[value] for value in homes if value in read)
 
 
 def _unread_pixels(graph: GraphSpec, image: Stream) -> int:

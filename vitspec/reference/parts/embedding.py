@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Images, PatchEmbed, TokenEmbed
 from vitspec.reference.parts.base import PartSpec, Stream, chosen
-from vitspec.reference.parts.graph import GraphSpec
+from vitspec.reference.parts.graph import Graph, GraphSpec
 from vitspec.reference.parts.maps import PadSpec, Sides, UnfoldSpec, cell_axes
 from vitspec.reference.parts.masking import MaskedTokenEmbed
 from vitspec.reference.parts.norm import NormSpec, Scale, optional_norm
@@ -148,11 +148,20 @@ def shifted_tiles(pixels: Tensor, size: Sides, shifts: tuple[Sides, ...]) -> Ten
     return rearrange(copies, f"copy b c {axes.fine} -> b ({axes.coarse}) (copy c {axes.within})", **axes.sizes)
 
 
+def stem_stage(step: int) -> str:
+    """Name the map that a step of the stem gives, as an earlier stage that a long skip reads."""
+    return f"stem.{step}"
+
+
 class Stem(nn.Module):
-    def __init__(self, graph: nn.Module) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
 
     @shape_checked
-    def forward(self, pixels: Pixels) -> Float[Tensor, "batch patches width"]:
-        return self.graph(rearrange(pixels, "b c ... -> b (...) c"))
+    def forward(self, pixels: Pixels, skips: dict[str, Tensor] | None = None) -> Float[Tensor, "batch patches width"]:
+        """Return the patches. Each step's map is put into `skips`, if that is given."""
+        _, *maps = self.graph.results(rearrange(pixels, "b c ... -> b (...) c"))
+        if skips is not None:
+            skips.update({stem_stage(step): result for step, result in enumerate(maps)})
+        return maps[-1]

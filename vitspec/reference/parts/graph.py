@@ -54,7 +54,7 @@ class GraphSpec(PartSpec):
 
     step = "steps on maps"
 
-    def build(self, stream: Stream) -> nn.Module:
+    def build(self, stream: Stream) -> "Graph":
         return Graph(self, stream)
 
     def output(self, stream: Stream) -> Stream:
@@ -113,13 +113,17 @@ class Graph(ReadsEarlier):
     def forward(
         self, x: AnyTokens, earlier: Earlier = None
     ) -> Float[Tensor, "batch tokens={self.gives.tokens} width={self.gives.width}"]:
+        return self.results(x, earlier)[-1]
+
+    def results(self, x: Tensor, earlier: Earlier = None) -> list[Tensor]:
+        """List the stream, the taps and the result of each step."""
         results = [x]
         for tap in self.spec.taps:
             results.append(_as_tokens(earlier or {}, tap.stage))
         for step, reads in zip(self.steps, self.spec.reads, strict=True):
             inputs = [results[number] for number in reads]
             results.append(step(*inputs))
-        return results[-1]
+        return results
 
 
 def _as_tokens(earlier: Mapping[str, Tensor], stage: str) -> Tensor:

@@ -93,6 +93,10 @@ OWN_NORM = (
     ),
     *(BOTH, "torch.cat([self.norm1(token), self.own(patches)], 1)"),
 )
+CELL_MEANS = (
+    "cells = torch.arange(4, device=x.device).view(2, 1, 2, 1).expand(2, 2, 2, 2).flatten()",
+    "x = F.one_hot(cells, 4).T.to(x.dtype) / 4 @ x",
+)
 ROOT = "x.shape[-1] ** 0.5"
 SOUND = {
     "skips from the stem to the head": skipping(),
@@ -141,6 +145,15 @@ SOUND = {
     "a gain and an offset before a mean": finishing("self.last(x) * (1 + self.gain) + self.shift", "x.mean(1)"),
     "standardised": finishing("(self.last(x) - self.mean) * self.scale"),
     "standardised tokens, with no norm": finishing(f"(x * {ROOT} - self.mean) / self.scale", "x", "pooled"),
+    "pooled by a matrix, and standardised": (
+        *finishing(lines("self.last(x)[:, 1:]", *CELL_MEANS), f"(x * {ROOT} - self.mean) * self.scale", "pooled"),
+        *(
+            "image_size=16, patch_size=4, ",
+            "",
+            "side = image_size",
+            lines("image_size, patch_size = 16, 4", "side = image_size"),
+        ),
+    ),
     "a learned factor on the logits": finishing(logits="self.head(pooled) * self.sharpness.exp()"),
     "selected by gather": selecting(f"self.embed(pick(x, visible)) + {POSITIONS}"),
     "selected by indexing, between norms": selecting(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitspec.numerics import same
+from vitspec.numerics import noise, same
 from vitspec.recovery.fitting.linear import linear_after
 from vitspec.recovery.maps.held import HeldMap
 from vitspec.recovery.maps.ledger import NONE, Ledger
@@ -19,7 +19,7 @@ from vitspec.recovery.maps.places import as_map, as_rows, in_order, laid, readin
 from vitspec.recovery.provenance import element_numbers, expand, scalar
 from vitspec.recovery.reading import Unrecognised
 from vitspec.recovery.sources import Source
-from vitspec.recovery.views import TensorView
+from vitspec.recovery.views import Segment, TensorView
 from vitspec.reference import parts as specs
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Scope, Value
@@ -120,10 +120,38 @@ def _linear(ledger: Ledger, node: Node) -> HeldMap:
         raise Unrecognised("a product of two maps", node.location)
     operand = products.activation(node)
     index = products.rows(node, products.operands(node).index(operand), element_numbers(operand)).flatten(0, 1)
+    pooled = _pooling_by_matrix(ledger, node, TensorView((operand,), index.T))
+    if pooled is not None:
+        return pooled
     held = as_rows(ledger, TensorView((operand,), index))
     layer = linear_after(held.view, [node], Scope([node.output], node.order - 1))
     spec = specs.DenseSpec(layer.gives.shape[1], bias=False)
     return HeldMap(ledger.add(spec, held.number, location=node.location, weight=layer.weight), layer.gives)
+
+
+def _pooling_by_matrix(ledger: Ledger, node: Node, summed: TensorView) -> HeldMap | None:
+    """Read a fixed matrix times the tokens as a mean over square cells, if it is one. `summed` has a row per token."""
+    side = products.operands(node).index(products.activation(node))
+    if products.operands(node)[1 - side].stored or not ledger.start.has_grid or ledger.reading.spine.as_released:
+        return None
+    _, token, channel = ledger.decode(summed)
+    if len(token) == 1 or (token != token[:, :1]).any():
+        return None
+    held = as_rows(ledger, summed)
+    stream = ledger[held.number]
+    gives = products.results(node, side, element_numbers(node.output)).flatten(0, 1).T
+    gives = gives[:, channel[0].argsort()]
+    rank = len(stream.grid)
+    size = round((stream.patches / len(gives)) ** (1 / rank))
+    if stream.prefix or not size or any(length % size for length in stream.grid):
+        return None
+    spec = specs.MapPoolSpec(
+        "avg", tuple(length // size for length in stream.grid), (size,) * rank, (size,) * rank, (0,) * rank
+    )
+    result, x = TensorView((node.output,), gives), noise(held.view.shape)
+    if not same(Segment(held.view, result)(x), spec.apply(x.T.reshape(1, -1, *stream.grid))[0].flatten(1).T):
+        return None
+    return HeldMap(ledger.add(spec, held.number, location=node.location), result)
 
 
 def _batch_norm(ledger: Ledger, node: Node) -> HeldMap:

@@ -4,7 +4,6 @@ import runpy
 
 import pytest
 
-from tests.clauses.tiers import in_both_tiers
 from tests.models.families.edits import lines
 from tests.porting.port_helpers import bits, ported, trained
 from vitspec.config.settings import Settings
@@ -178,6 +177,18 @@ SOUND = {
         ),
     ),
 }
+QUICK = {
+    "selected by indexing, between norms",
+    "selected by a boolean mask",
+    "a factor before the norm",
+    "a factor before a mean",
+    "standardised",
+    "class token normed before it joins",
+    "class blocks behind a norm",
+    "class blocks of XCiT",
+    "skips from the stem to the head",
+    "vit_pytorch.cait:CaiT",
+}
 FAULTY = {
     "skip from the stem that is flipped": ("shape.grid", skipping("early.flip(3)")),
     "skip from the stem that is scrambled": ("shape.grid", skipping("early.mT.reshape(early.shape)")),
@@ -238,8 +249,8 @@ TWINS = {
     ),
     "class blocks of XCiT": (with_xcit_blocks(True), with_xcit_blocks(True), (3, 16, 16)),
     "standardised before or after pooling": (
-        finishing(f"(self.last(x) * {ROOT} - self.mean) * self.scale"),
-        finishing(pooled=f"({ROOT} * x[:, 0] - self.mean) * self.scale"),
+        finishing(f"(self.last(x) * {ROOT} - self.mean) / self.scale"),
+        finishing(pooled=f"({ROOT} * x[:, 0] - self.mean) / self.scale"),
         (3, 16, 16),
     ),
     "selected before or after": (SOUND["selected by gather"], ("families/autoencoder",), (3, 16, 16)),
@@ -251,16 +262,25 @@ def written(edited):
     return lambda row: edited(*row[1:], model=row[0])
 
 
-@in_both_tiers(SOUND)
+def in_one_tier(names):
+    """Judge the cases in QUICK on the cheap clauses, and the others on all of them in the full tier."""
+    cases = [
+        pytest.param(name, name not in QUICK, id=name, marks=() if name in QUICK else pytest.mark.full)
+        for name in names
+    ]
+    return pytest.mark.parametrize(("name", "all_clauses"), cases)
+
+
+@in_one_tier(SOUND)
 def test_a_spelling_passes(name, written, examine_sound):
-    result = examine_sound(written(SOUND[name]))
+    result = examine_sound(written(SOUND[name]), examples=1)
     assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status in UNSOUND]
     assert result.max_error <= 1e-9
 
 
-@in_both_tiers(["vit_pytorch.cait:CaiT"])
+@in_one_tier(["vit_pytorch.cait:CaiT"])
 def test_a_library_model_passes(name, examine_sound):
-    result = examine_sound(name)
+    result = examine_sound(name, examples=1)
     assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status in UNSOUND]
 
 

@@ -55,14 +55,16 @@ def _fit(reading: Reading, segment: Segment) -> Scaling | None:
         return Scaling(FactorSpec(float(gain[0])), segment) if same(gain, ones * gain[0]) else None
     gains = segment.per_column("mul")
     gains += [source + Source.constant(ones) for source in gains]  # for `x + x * g`
-    gains += [source.through(torch.reciprocal, reading.trace.named) for source in segment.per_column("div")]
     biases = segment.per_column("add") + [source * -1 for source in segment.per_column("sub")]
     if not segment.constants("add", "sub") and bias.any() and same(bias, ones * bias[0]):
         biases = [Source.constant(bias)] if same(gain, ones) else []  # a plain number
     gain_source, bias_source = _equal_to(reading, gains, gain), _equal_to(reading, biases, bias)
+    divisor = None if gain_source else _equal_to(reading, segment.per_column("div"), 1 / gain)
+    gain_source = gain_source or divisor
     if (gain_source is None and not same(gain, ones)) or (bias_source is None and bias.any()):
         return None
-    return Scaling(AffineSpec(gain_source is not None, bias_source is not None), segment, gain_source, bias_source)
+    spec = AffineSpec(gain_source is not None, bias_source is not None, divides=divisor is not None)
+    return Scaling(spec, segment, gain_source, bias_source)
 
 
 def _equal_to(reading: Reading, sources: Iterable[Source], measured: Tensor) -> Source | None:

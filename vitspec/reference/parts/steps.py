@@ -19,11 +19,12 @@ class AffineSpec(PartSpec):
 
     gain: bool = True
     bias: bool = True
+    divides: bool = False  # by its weight, as by a standard deviation
 
     step = "scaling"
 
     def build(self, stream: Stream) -> nn.Module:
-        return Scale(stream.width, self.bias, self.gain)
+        return Divide(stream.width, self.bias) if self.divides else Scale(stream.width, self.bias, self.gain)
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,13 @@ class Factor(nn.Module):
     @shape_checked
     def forward(self, x: Features) -> Features:
         return x * self.factor
+
+
+class Divide(Scale):
+    @shape_checked
+    def forward(self, x: Features) -> Features:
+        assert self.weight is not None
+        return x / self.weight if self.bias is None else x / self.weight + self.bias
 
 
 class BatchNorm(Scale):

@@ -65,6 +65,7 @@ def test_forward(model, parts):
     parts.require_read()
     yield Agreement(worst)
     if not model.study(verification).gradients:
+        require_separate_images(model)
         raise Unverified("On other weights and images, the model does not do what it did when it was traced.")
     return Held(f"{len(stages)} stages and outputs match the reference to {worst:.1e}.")
 
@@ -107,6 +108,7 @@ def test_gradients(model, parts):
     parts.require_read()
     require_agreement_in_float64(model)
     if not count:
+        require_separate_images(model)
         raise Unverified("There is no gradient to compare.", None, "equivalence.forward")
     return Held(f"The gradients of {count} tensors match to {worst:.1e}.")
 
@@ -408,6 +410,13 @@ def departure_in_words(departure, when):
         seen = f"{opening}, with each random mask at its mean, the output differs from eval's by {departure.error:.2g}."
         return seen, SAME_FUNCTION
     return f"{opening}, the output differs by {departure.error:.2g}, and not by rounding.", SAME_FUNCTION
+
+
+def require_separate_images(model):
+    """The reference takes each image by itself, so it cannot be held against a model that mixes them."""
+    together = model.study(batch)
+    if together.mixes:
+        raise Unverified("The images of a batch are mixed with each other.", together.mixed_at, "permutation.batch")
 
 
 def masks_in_words(drops):

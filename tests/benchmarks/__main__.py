@@ -12,6 +12,7 @@ BENCHMARKS = {
     "worker": suite_speed.worker,
     "built": model_scale.built,
     "convert": model_scale.convert,
+    "cores": model_scale.matching,
     "growth": model_scale.growth,
     "reference": reference_speed.against_timm,
     "plugin": suite_speed.plugin,

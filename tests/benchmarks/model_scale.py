@@ -16,6 +16,7 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 
 import vitspec
+from tests.models.grammar import Apart, Packed, model_with, random_expression
 
 from .measuring import Row, run_with_peak
 
@@ -86,6 +87,17 @@ def convert() -> Iterator[Row]:
     if exit_code:
         raise SystemExit(output)
     yield Row("peak memory of `convert`, facebook/dinov2-small to timm; the limit", peak / 1e9, 3, "GB", 1)
+
+
+def matching() -> Iterator[Row]:
+    """Compare the first random cores of the tests, each in two packings, at ViT-B's width and number of tokens."""
+    for seed in range(3):
+        expression, roles = random_expression(seed)
+        pair = [model_with(packing, expression, roles, 768, 12, depth=1, image_size=56) for packing in (Packed, Apart)]
+        start = time.perf_counter()
+        vitspec.assert_equivalent(*pair, input_shape=(3, 56, 56), in_process=True)
+        work = f"`diff` of two unknown cores of {roles} projections at ViT-B's width; the limit"
+        yield Row(work, time.perf_counter() - start, 60, "s", 1)
 
 
 def growth() -> Iterator[Row]:

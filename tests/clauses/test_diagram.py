@@ -1,5 +1,7 @@
 """The page draws green only what its list of parts calls verified."""
 
+import re
+
 import pytest
 
 from vitspec.reporting.diagram import diagram
@@ -16,7 +18,7 @@ EDITS = {
 def test_a_block_whose_attention_is_not_verified_is_not_green(name, edited, examine):
     result = examine(edited(*EDITS[name]), examples=1)
     groups = diagram(result.summary)
-    looks = [box.look for group in groups for box in group.boxes if "attn" in box.name or "mixer" in box.name]
+    looks = [box.look for group in groups for box in group.boxes if re.search("attn|attended|mixer", box.name)]
     assert len(looks) >= 2 and "matches" not in looks
     assert [group.has_failed for group in groups if group.block] == [name.startswith("failed")] * 2
     assert ('class="group block faulty"' in html_report([result])) == name.startswith("failed")

@@ -8,14 +8,7 @@ from vitspec.reporting.html import html_report
 
 SOUND = MODELS | LEGITIMATE
 # These leave a part that vitspec does not read, so they must be neither passed nor failed.
-OPAQUE = [
-    "class_attention-keys-of-patches-only",
-    "class_attention-norm-before-joining",
-    "class_attention-talking-throughout",
-    "class_attention-patches-not-normed",
-    "class_attention-skip-from-the-normed-token",
-    "recent-second-norm-on-the-sum",
-]
+OPAQUE = ["recent-second-norm-on-the-sum"]
 # The wrong argument is made in one function, and used by a helper, whose line is the one that is shown.
 IN_A_HELPER = {
     "autoencoder-shuffled-again": "pick",

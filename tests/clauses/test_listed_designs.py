@@ -92,12 +92,29 @@ OWN_NORM = (
     ),
     *(BOTH, "torch.cat([self.norm1(token), self.own(patches)], 1)"),
 )
+MERGED, OUT = "mixed.transpose(1, 2).flatten(2)", "self.out = nn.Linear(dim, dim)"
+
+
+def gating(gated=f"{MERGED} * self.gate(x).sigmoid()", width="dim"):
+    """The plain ViT, with a gate between its heads and their projection."""
+    return ("editable", OUT, lines(OUT, f"self.gate = nn.Linear(dim, {width})"), MERGED, gated)
+
+
+def with_pooled_queries(*texts):
+    """The model whose second block pools its queries, with these edits."""
+    return ("pooled_queries", *texts)
+
+
 CELL_MEANS = (
     "cells = torch.arange(4, device=x.device).view(2, 1, 2, 1).expand(2, 2, 2, 2).flatten()",
     "x = F.one_hot(cells, 4).T.to(x.dtype) / 4 @ x",
 )
 ROOT = "x.shape[-1] ** 0.5"
 SOUND = {
+    "a gate on each feature of the heads": gating(),
+    "a gate on each head": gating("(mixed.transpose(1, 2) * self.gate(x).sigmoid()[..., None]).flatten(2)", "heads"),
+    "queries pooled by their maximum": with_pooled_queries(),
+    "queries pooled by their mean": with_pooled_queries("max_pool2d", "avg_pool2d"),
     "skips from the stem to the head": skipping(),
     "skip from the patches to the head": (
         "families/dense",
@@ -178,6 +195,8 @@ SOUND = {
     ),
 }
 QUICK = {
+    "a gate on each head",
+    "queries pooled by their maximum",
     "selected by indexing, between norms",
     "selected by a boolean mask",
     "a factor before the norm",
@@ -190,6 +209,9 @@ QUICK = {
     "vit_pytorch.cait:CaiT",
 }
 FAULTY = {
+    "a gate, and no scale": ("scaling.attention", (*gating(), "scores * self.size**-0.5", "scores")),
+    "a gate on scrambled heads": ("permutation.invariant", gating("mixed.reshape(x.shape) * self.gate(x).sigmoid()")),
+    "pooled queries with a wrong scale": ("scaling.attention", with_pooled_queries("k, v).t", "k, v, scale=1.0).t")),
     "skip from the stem that is flipped": ("shape.grid", skipping("early.flip(3)")),
     "skip from the stem that is scrambled": ("shape.grid", skipping("early.mT.reshape(early.shape)")),
     "class token alone, and never normed": ("structure.norm", classing(*TOKEN_ALONE, "self.norm1(token)", "token")),
@@ -241,6 +263,16 @@ FAULTY = {
 }
 # Pairs that compute the same, each with the shape of its images.
 TWINS = {
+    "a gate before or after the merge": (
+        gating(),
+        gating("(mixed.transpose(1, 2) / (1 + (-self.gate(x)).exp()).unflatten(2, (self.heads, -1))).flatten(2)"),
+        (3, 16, 16),
+    ),
+    "pooled queries": (
+        with_pooled_queries(),
+        with_pooled_queries("(3, self.heads, -1))", "(self.heads, 3, -1)).transpose(3, 4)"),
+        (3, 16, 16),
+    ),
     "skips from the stem": (skipping(), skipping("early.clone()"), (3, 16, 24)),
     "class token normed alone, in two spellings": (
         classing(*TOKEN_ALONE, *NORM_FIRST, "talking=False", "talking=True"),

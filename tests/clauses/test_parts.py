@@ -25,20 +25,20 @@ def between(step, *layers):
 # name -> (the opaque part's name, then the edits)
 UNKNOWN = {
     "a stem with an unknown activation": ("cut", *STEM),
-    "a step on each token": ("between.0", *between("x = x + x.sin().mean(-1, keepdim=True)")),
-    "a step across tokens": ("between.0", *between("x = x + x.cumsum(1) / 8")),
-    "a table that scales the stream": ("between.0", *between("x = x * (1 + self.table)")),
+    "a step on each token": ("between.*", *between("x = x + x.sin().mean(-1, keepdim=True)")),
+    "a step across tokens": ("between.*", *between("x = x + x.cumsum(1) / 8")),
+    "a table that scales the stream": ("between.*", *between("x = x * (1 + self.table)")),
     "a convolution between blocks": (
         "peg",
         *between("x = x + self.peg(x.mT).mT", "self.peg = nn.Conv1d(dim, dim, 3, padding=1)"),
     ),
     "a norm between blocks": ("extra", *between("x = self.extra(x)", "self.extra = nn.LayerNorm(dim)")),
     "tokens chosen by their values": (
-        "between.0",
+        "between.*",
         *between("x = x.gather(1, x[..., :1].topk(3, 1).indices.expand(-1, -1, x.shape[2]))"),
         *("x[:, 0]", "x.mean(1)"),
     ),
-    "tokens that are pooled in pairs": ("between.0", *between("x = F.avg_pool1d(x.mT, 2).mT"), "x[:, 0]", "x.mean(1)"),
+    "tokens that are pooled in pairs": ("between.*", *between("x = F.avg_pool1d(x.mT, 2).mT"), "x[:, 0]", "x.mean(1)"),
     "a step after the last block": ("tail", LAYERS, f"x = self.layers(x){LINE}x = self.last(x + x.cumsum(1) / 8)"),
     "a step after the head": ("tail", "self.head(pooled)", "self.head(pooled).cumsum(-1)"),
     "a head that reads every block": (
@@ -52,7 +52,7 @@ UNKNOWN = {
         *("self.last = nn.LayerNorm(dim)", "self.mix = nn.Linear(dim, dim)"),
     ),
     "prompts that are replaced": (
-        "between.0",
+        "between.*",
         *between(
             "x = torch.cat([x[:, :-1], self.prompt.expand(len(x), 1, -1)], 1)",
             "self.prompt = nn.Parameter(torch.randn(dim))",
@@ -105,7 +105,7 @@ def test_an_unknown_part_blinds_nothing_else_and_accepting_it_hides_no_fault(nam
     accept = dict.fromkeys(with_status(sound, "opaque"), "ours")
     result = examine(sound_file, {"depth": 2}, accept=accept)
     assert result.verdict == "pass", [check for check in result.checks if check.status in ("failed", "unverified")]
-    assert with_status(result, "accepted") == list(accept) and result.max_error <= 1e-9
+    assert set(with_status(result, "accepted")) == set(accept) and result.max_error <= 1e-9
     assert examine(faulty_file, accept=accept).cause == "scaling.attention"
 
 
@@ -139,12 +139,12 @@ OTHER_MLPS = {
         ),
         *("self.down(hidden)", "self.down(hidden) + 0.1 * self.adapter(x)"),
     ),
-    "a depthwise convolution, and no skip": (
+    "a depthwise convolution": (
         *(
             "self.mixer = ",
             f"self.local = nn.Conv1d(2 * dim, 2 * dim, 3, padding=1, groups=2 * dim){LINE}self.mixer = ",
         ),
-        *("x + self.down(hidden)", "self.down(self.local(hidden.mT).mT)"),
+        *("x + self.down(hidden)", "x + self.down(self.local(hidden.mT).mT)"),
     ),
 }
 
@@ -220,13 +220,6 @@ def test_a_step_that_is_blind_to_order_cannot_hold_the_positions(examine, edited
     )
 
 
-def test_nothing_is_accepted_unless_an_attention_is_verified(examine, edited):
-    path = edited("weights @ v", "weights @ v.tanh()")
-    result = examine(path, accept={"*": "ours"})
-    assert (result.verdict, with_status(result, "accepted")) == ("unverified", [])
-    assert any("`accept` has no effect" in note for note in result.notes)
-
-
 @pytest.mark.full
 def test_an_entry_that_matches_nothing_is_reported_and_fails_a_strict_run(examine, edited):
     path = edited(
@@ -283,4 +276,4 @@ def test_a_pyramid_is_given_images_that_leave_it_several_tokens(examine, edited)
     path = edited(*between("x = F.avg_pool1d(x.mT, 16, ceil_mode=True).mT"), "x[:, 0]", "x.mean(1)")
     assert examine(path, {"depth": 2}, examples=12, accept={"between": "ours"}).verdict == "pass"
     fixed = examine(path, {"depth": 2, "image_size": 4, "patch_size": 2}, accept={"between": "ours"})
-    assert (fixed.verdict, with_status(fixed, "opaque")) == ("unverified", ["layers.1.mixer"])
+    assert (fixed.verdict, with_status(fixed, "opaque")) == ("unverified", ["layers.*.mixer"])

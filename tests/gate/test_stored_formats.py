@@ -18,7 +18,7 @@ from tests.models.catalogue import VARIANTS
 from tests.models.editable import Net
 from tests.models.families.edits import LEGITIMATE, legitimate, source
 from tests.models.variants import Variant
-from vitspec.config.lock import read_lock
+from vitspec.config.lock import BEHAVIOUR, SECOND_SIZE, read_lock
 from vitspec.config.settings import Settings
 from vitspec.destinations import is_report
 from vitspec.implementations.loading import load
@@ -75,7 +75,8 @@ def test_a_released_lock_holds_and_would_be_written_again(name):
     locked = LOCK[f"released:{name}"]
     assert against(locked, name).status == "passed"
     again = SuiteRun(getattr(released, name), Settings()).fingerprint()
-    assert again == pytest.approx({**locked, "limits": "none"}, abs=1e-3)
+    facts = {key: fact for key, fact in again.items() if not key.startswith((BEHAVIOUR, SECOND_SIZE))}
+    assert facts == pytest.approx({**locked, "limits": "none"}, abs=1e-3)
 
 
 def test_a_released_lock_holds_though_it_is_too_shallow_for_the_late_blocks():

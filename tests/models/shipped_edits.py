@@ -136,7 +136,7 @@ SHIPPED_FAULTS = {
     "chunks_reordered": ("permutation.batch", "split(64)", (RUN, "x = torch.cat([layer(some) for some in x.split(64)[::-1]])")),
     "table_too_short": ("shape.output", "self.table", ("columns, dim), pers", "columns, dim)[:256], pers")),
     "keys_chunked_too": ("permutation.reach", "logits =", (MIX, f"mixed = {CHUNKS}")),
-    "keys_cut_short": ("permutation.reach", "logits =", (MIX, "mixed = self.mix(q, k[:, :, :300], v[:, :, :300])")),
+    "keys_cut_short": ("permutation.reach", ":300]", (MIX, "mixed = self.mix(q, k[:, :, :300], v[:, :, :300])")),
     "long_path_scales_again": ("equivalence.forward", "q / 2", (MIX, "mixed = self.mix(q / 2 if x.shape[1] > 200 else q, k, v)")),
     "tiles_not_rescaled": ("equivalence.forward", "", (*ONLINE, "total * fade +", "total +")),
     # parameters

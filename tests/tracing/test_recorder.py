@@ -127,6 +127,8 @@ SPELLINGS = {
     "a scaled addmm": lambda x: torch.addmm(BIAS, x[0], WEIGHT, beta=2, alpha=3),
     "a group norm": lambda x: F.group_norm(x.mT.contiguous(), 2, BIAS, BIAS),
     "a product as a sum": lambda x: (x[:, :, None] * x[:, None]).sum(-1, keepdim=True),
+    "rows that a mask chooses": lambda x: x[x[..., 0] > x[0, 0, 1]].unflatten(1, (2, 2)).flatten().cumsum(0).sum(),
+    "no rows to take apart": lambda x: sum(x[:0].unbind(), x),
 }
 
 
@@ -144,6 +146,13 @@ def test_a_trace_gives_its_models_numbers_on_another_input_in_any_layout(name, t
     finally:
         torch.set_default_dtype(before)
     assert torch.equal(x, X) and torch.equal(other_layout, FRESH)
+
+
+def test_a_batch_norm_has_its_gradient_for_one_image_whose_tokens_are_transposed(traced):
+    x, direction = noise((1, 4, 3)).requires_grad_(), noise((1, 3, 4), seed=1)
+    trace = traced(lambda x: F.batch_norm(x, BIAS, BIAS.exp()).mT, x.detach())
+    (gradient,) = torch.autograd.grad(replayed(trace, x), x, direction)
+    assert same(gradient, direction.mT / (BIAS.exp()[:, None] + 1e-5).sqrt())
 
 
 def test_a_value_keeps_what_it_held_before_a_write(traced):

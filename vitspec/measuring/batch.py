@@ -122,6 +122,8 @@ def _first_mixer(trace: Trace, outputs: list[Value], images: Tensor, others: Ten
         last = replay(values, {trace.image: variations[1]})
         for value, ours, theirs in zip(values, first, last, strict=True):
             recorded = value.tensor
+            if not recorded.numel() or not ours.shape == theirs.shape == recorded.shape:
+                continue  # the numbers have chosen other rows, which cannot be told by image
             noticed = TOLERANCE * recorded.abs().nan_to_num(posinf=0, neginf=0).max()
             yield value, (ours - recorded).abs() > noticed, (theirs - recorded).abs() > noticed
 

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import count, islice, permutations
+from itertools import count, islice, permutations, product
 
 import torch
 from torch import Tensor
@@ -71,20 +71,36 @@ class Search:
         return Ending.UNDECIDED if self._has_guessed else Ending.NONE_EXISTS
 
     def _explore(self, may_leap: bool) -> Tensor | None:
-        """Search depth first. Each entry of the stack yields the states that may follow one state."""
         start = torch.stack([side.is_row.long() for side in self.sides]).unique(return_inverse=True)[1]
         if self._agree(_all_apart(start)):
             return _partners(start)
-        stack: list[Iterator[_State]] = [self._starts(start)]
+        for root in self._starts(start):
+            found = self._below(root, may_leap)
+            if found is not None:
+                return found
+        return None
+
+    def _below(self, root: _State, may_leap: bool) -> Tensor | None:
+        """Search depth first. Each entry of the stack yields the states that may follow one state."""
+        stack, had_guessed, has_turned_back = [iter([root])], self._has_guessed, False
         while stack:
             state = next(stack[-1], None)
             if state is None:
+                # The cause may lie in weights that the search has not come to, and no other choice would mend it.
+                if not has_turned_back and self._has_a_colour_without_partners(root):
+                    self._has_guessed = had_guessed
+                    return None
+                has_turned_back = True
                 stack.pop()
             elif self._agree(_all_apart(state.colours)):
                 return _partners(state.colours)
             else:
                 stack.append(self._choices(state, may_leap))
         return None
+
+    def _has_a_colour_without_partners(self, state: _State) -> bool:
+        heard = ((state.colours[0].bincount() > 1) & state.is_heard).nonzero().flatten().tolist()
+        return any(next(self._with_one_apart(state.colours, colour), None) is None for colour in heard)
 
     def _starts(self, colours: Colours) -> Iterator[_State]:
         """Yield the first states. Equal values may make a tie, as in a top-k, which each side breaks in its own way.
@@ -174,10 +190,9 @@ class Search:
         """Give each unit of a small group a colour of its own, as for the rows of a router."""
         candidates = []
         for colour in (colours[0].bincount() > 1).nonzero().flatten().tolist():
-            for own in self._groups_in(0, colours[0] == colour):
-                for other in self._groups_in(1, colours[1] == colour):
-                    if 1 < len(own) == len(other):
-                        candidates.append((own, other))
+            groups = [self._groups_in(side, colours[side] == colour) for side in (0, 1)]
+            alike = [(own, other) for own, other in product(*groups) if 1 < len(own) == len(other)]
+            candidates += alike or [(torch.cat(groups[0]), torch.cat(groups[1]))]
         for own, other in sorted(candidates, key=lambda pair: len(pair[0]))[:_MOST_TRIES]:
             chosen = torch.zeros(colours.shape, dtype=torch.bool)
             chosen[0, own] = chosen[1, other] = True
@@ -248,6 +263,7 @@ class Search:
         row_colours = colours[0, self.sides[0].is_row].unique()
         shape = self.sides[0].program.reads.shape
         rows = noise((len(row_colours), shape[1]), seed + 1).mul_(0.5 / math.sqrt(shape[1]))
+        rows = torch.where(is_positive[row_colours, None], rows.abs(), rows)
         weights = []
         for side, own in zip(self.sides, colours, strict=True):
             own_rows = rows[torch.searchsorted(row_colours, own[side.is_row])]

@@ -3,7 +3,7 @@
 A lock has the model's facts, which say in words what has changed, and its signatures, which see any change at all.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -57,7 +57,7 @@ def changes(model: ModelCase, locked: Facts) -> Changes:
     now = signatures(model)
     comparable = {key for key in before.keys() & now.keys() if before[key].tensors == now[key].tensors}
     moved = [key for key in now if key in comparable and now[key].differs_from(before[key])]
-    of_facts = _of_facts(model, facts, comparable) if facts else []
+    of_facts = _of_facts(model, facts, comparable, bool(moved)) if facts else []
     if of_facts:  # which say more than a signature does
         told = [*(change_in_words(model, change) for change in of_facts), *_of_parts(model, moved, cores_only=True)]
     else:
@@ -71,28 +71,35 @@ def _signed(model: ModelCase, prefix: str) -> dict[str, str]:
 
 def _since_a_release(model: ModelCase, locked: Facts) -> list[Change]:
     """Compare a lock that has no signatures, on the reading of the model that its release would have made."""
-    if any(key.startswith("accepted.") for key in locked):
-        model = replace(model, settings=replace(model.settings, accept={"*": "locked"}), reads_as_released=True)
+    model = replace(model, reads_as_released=True)
+    if any(key.startswith("accepted.") for key in locked):  # an entry of `accept` may have gone, as no longer needed
+        model = replace(model, settings=replace(model.settings, accept={"*": "locked"}))
     if LIMITS not in locked and (model.epsilons or any(idle_limits(model.scope.nodes))):
         with suppress(Unverified):
-            if not _of_facts(replace(model, known_epsilons={}, drops_idle_limits=True), locked, set()):
+            if not _of_facts(replace(model, known_epsilons={}, drops_idle_limits=True), locked):
                 return []
-    return [change_in_words(model, change) for change in _of_facts(model, locked, set())]
+    return [change_in_words(model, change) for change in _of_facts(model, locked)]
 
 
-def _of_facts(model: ModelCase, locked: Facts, comparable: set[str]) -> list[FactChange]:
+def _of_facts(
+    model: ModelCase, locked: Facts, comparable: Set[str] = frozenset(), has_moved: bool = True
+) -> list[FactChange]:
     """List the facts that differ, but for those on which a signature by name decides.
 
-    It does so for what an accepted part computes, and for a branch that has only become known or unknown.
+    It does so for what an accepted part computes, for a branch that has only become known or unknown, and for the
+    roles of the tensors, which only explain a signature that `has_moved`.
     """
     now = dict(fingerprint(model))
     if LIMITS not in locked:
         del now[LIMITS]
     left_out = ["accepted."] if MAIN in comparable else []
+    roles = ["layout.", "computed."] if MAIN in comparable else []
+    if not has_moved:
+        left_out += roles
     for name in (key.removeprefix(PART) for key in comparable if key.startswith(PART)):
         left_out.append(f"accepted.{name}")
         if (locked.get(name) == UNKNOWN_CORE) != (now.get(name) == UNKNOWN_CORE):
-            left_out.append(name)
+            left_out += [name, *roles]
     if (UNKNOWN_CORE in locked.values()) != (UNKNOWN_CORE in now.values()):  # only a whole model has some facts
         left_out += [key for key in locked.keys() ^ now.keys() if "." not in key]
     locked, now = (

@@ -101,6 +101,7 @@ def _picks_by_constants(trace: Trace, scope: Scope) -> list[Node]:
 
 def _comparable(model: ModelCase, location: Location | None) -> PartList:
     """Return the architecture, or raise unless hiding tokens in the reference is the same as dropping them."""
+    model.recovery.require_whole()
     whole = model.whole
     if not matches_the_reference(model):
         reason = "The model differs from the reference in eval mode already."

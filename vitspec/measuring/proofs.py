@@ -109,7 +109,7 @@ def limits_of(nodes: Iterable[Node]) -> dict[int, Location | None]:
     """
     found = {}
     for limit in idle_limits(nodes):
-        if limit.is_against_overflow or limit.is_under_a_divisor:
+        if limit.is_against_overflow or limit.is_under_a_divisor or not limit.is_set_by_its_operand:
             continue
         for sign in (-1, 1):
             acting = (sign * 2**power for power in range(16) if not limit.lets_through(float(sign * 2**power)))

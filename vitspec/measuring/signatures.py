@@ -37,7 +37,7 @@ OUTPUT, MAIN, IMAGE, ROUTE, PART = "output.", "output", "image.", "route.", "par
 # The decimals that hold between machines. The last is not compared.
 _DIGITS, _DIGITS_IN_FLOAT32, _DIGITS_AT_EXTREMES = 9, 6, 3
 # Factors on a core's input and on its vectors. Small numbers show an eps, and large ones a clamp.
-_EXTREMES = ((1e-3, 1e-2), (1.0, 6.0))
+_EXTREMES = ((1e-3, 1e-2), (1.0, 6.0), (1.0, 200.0))
 _NUDGE = 1e-7  # what a constant in float32 may differ by
 _UNSTEADY = "-"  # in place of a number that rounding alone would change
 _POOL_STARTS = 2**20

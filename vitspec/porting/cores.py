@@ -68,7 +68,7 @@ def _as_one(a: Side, b: Side, path: str, match: Match) -> tuple[Side, Side]:
         places = match.places[number]
         others[role] = _source(places, sizes)
         if places.numel() and places.min() < 0:  # it changes nothing, and B has no place for it
-            ours[role] = ours[role].map(partial(torch.where, places >= 0, other=ABSENT))
+            ours[role] = ours[role].map(partial(Tensor.masked_fill, mask=places < 0, value=ABSENT))
     is_rounded = a.has_rounded_cores or not match.is_exact
     a = replace(a, roles=ours, has_rounded_cores=is_rounded)
     return a, replace(b, parts=b.parts.with_core(path, core), roles=others, has_rounded_cores=is_rounded)

@@ -334,7 +334,7 @@ def _cores(a: Side, b: Side) -> Iterator[Difference]:
     by_lines: dict[str, list[str]] = {}
     for path, found in a.unmatched_cores.items():
         if found.is_certain:
-            by_lines.setdefault(f"{path.rpartition('.')[2]} {found.lines}", []).append(path)
+            by_lines.setdefault(f"{path.rpartition('.')[2]} {[str(line) for line in found.lines]}", []).append(path)
     for paths in by_lines.values():
         found, (standing, *_) = a.unmatched_cores[paths[0]], _places(paths, a, b)
         parting = Place(standing.part, found.lines[0] or standing.in_a, found.lines[1] or standing.in_b)

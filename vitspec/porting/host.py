@@ -129,6 +129,9 @@ class Host:
 
     def drawn_by_class(self) -> dict[str, bool]:
         """Tell for each tensor of a small model of the same class whether the seed changes it, if one builds."""
+        return {name: differ(*built) for name, built in self._built_twice().items()}
+
+    def _built_twice(self) -> dict[str, tuple[Tensor, Tensor]]:
         try:
             implementation = load(type(self.case.built.model), replace(self.request.settings, input_shape=None))
             case = implementation.canonical()
@@ -136,7 +139,7 @@ class Host:
         except VitspecError:  # the caller warns of each tensor that it gets no answer for
             return {}
         names = first.tensors.keys() & second.tensors.keys()
-        return {name: differ(first.tensors[name], second.tensors[name]) for name in names}
+        return {name: (first.tensors[name], second.tensors[name]) for name in names}
 
     def drawn_numbers(self) -> list[str]:
         """List the attributes that hold plain Python numbers, and differ between two small builds."""
@@ -179,11 +182,12 @@ class Host:
 
     def computed_buffers(self) -> frozenset[str]:
         """Name the buffers that the constructor computes: no seed changes them."""
-        drawn, tensors = self.drawn_by_class(), self.case.contents.tensors
-        by_pattern = {numberless(name): is_drawn for name, is_drawn in drawn.items()}
-        fixed = {name for name in tensors if by_pattern.get(numberless(name)) is False}
-        # One that holds a single number throughout is only waiting to be filled, as are the statistics of a norm.
-        return frozenset(name for name in fixed if len(tensors[name].unique()) > 1)
+        computed = set()
+        for name, (first, second) in self._built_twice().items():
+            # One that holds a single number throughout is only waiting to be filled, as are the statistics of a norm.
+            if not differ(first, second) and len(first.unique()) > 1:
+                computed.add(numberless(name))
+        return frozenset(name for name in self.case.contents.tensors if numberless(name) in computed)
 
     def recover(self, as_cores: frozenset[str] = frozenset()) -> Recovered:
         """Read the model whole. `as_cores` are the paths of the branches to take for cores, even if they are known."""

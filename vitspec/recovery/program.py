@@ -1,9 +1,8 @@
 """Cut a stretch out of a trace, as a function of its input and of the model's tensors that outlives the trace."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +47,7 @@ class Program:
             lookup = partial(copy_of, user=node)
             args, inputs = substitute(node.args, lookup), [lookup(value) for value in node.inputs]
             kwargs = {key: substitute(item, lookup) for key, item in node.kwargs.items()}
-            copy = Node(node.order, _differentiable(node), node.name, node.kind, args, kwargs, inputs, (), node.module)
+            copy = Node(node.order, node.op, node.name, node.kind, args, kwargs, inputs, (), node.module)
             copy.outputs = [_without_numbers(value, copy) for value in node.outputs]
             copies.update(zip(node.outputs, copy.outputs, strict=True))
             nodes.append(copy)
@@ -96,21 +95,6 @@ def _constants(nodes: Iterable[Node]) -> Iterator[Tensor]:
                     yield torch.view_as_real(item.tensor.resolve_conj()).double()
                 elif item.is_floating_point():
                     yield item.tensor.double()
-
-
-def _differentiable(node: Node) -> Callable[..., Any]:
-    """Return a node's operator. torch's batch norm takes no gradient for its statistics, so it is written out."""
-    return _batch_norm if node.name == "native_batch_norm" and not node.args[5] else node.op
-
-
-def _batch_norm(x: Tensor, *options: Any) -> list[Tensor]:
-    gain, bias, mean, variance, _, _, eps = options
-    normed = (x.movedim(1, -1) - mean) * (variance + eps).rsqrt()
-    if gain is not None:
-        normed = normed * gain
-    if bias is not None:
-        normed = normed + bias
-    return [normed.movedim(-1, 1), x.new_empty(0), x.new_empty(0)]
 
 
 def _without_numbers(value: Value, node: Node | None = None) -> Value:

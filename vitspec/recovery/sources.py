@@ -104,7 +104,7 @@ class Piece:
         if self.is_factored:
             return self
         index = self.index
-        if index.ndim != 2 or index.min() < 0:
+        if index.ndim != 2 or not index.numel() or index.min() < 0:
             return self
         column, row = index[:, :1].clone(), index[:1] - index[0, 0]
         if not torch.equal(column + row, index):

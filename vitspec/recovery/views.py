@@ -83,6 +83,8 @@ class TensorView:
 
         The elements outside the view keep their recorded numbers, or are 0 with `blank`.
         """
+        if self.values[0].dtype.is_complex:
+            matrix = matrix.to(self.values[0].dtype)
         if self.is_whole:
             return {self.values[0]: matrix.expand(self.shape).contiguous().view(self.values[0].shape)}
         sizes = [value.numel() for value in self.values]

@@ -26,15 +26,20 @@ class Limit:
 
     def lets_through(self, *numbers: float) -> bool:
         """Tell whether it leaves each of these numbers as it is, and decides that by the operand alone."""
-        path = between([self.operand], [self.node.output])
-        known = {self.operand}.union(*(node.outputs for node in path))
-        if any(value.varying and value not in known for value in self.node.inputs):
+        if not self.is_set_by_its_operand:
             return False
+        path = between([self.operand], [self.node.output])
         for number in numbers:
             probe = torch.full(self.operand.shape, number, dtype=torch.float64)
             if not (replay([self.node.output], {self.operand: probe}, path=path)[0] == number).all():
                 return False
         return True
+
+    @property
+    def is_set_by_its_operand(self) -> bool:
+        """Whether the operand alone decides where it acts. A router's mask, which may let all through, is another's."""
+        known = {self.operand}.union(*(node.outputs for node in between([self.operand], [self.node.output])))
+        return all(value in known for value in self.node.inputs if value.varying)
 
     @property
     def is_against_overflow(self) -> bool:

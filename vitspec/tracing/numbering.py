@@ -58,7 +58,7 @@ def as_integers(labels: Tensor) -> Tensor:
     count = labels.untyped_storage().nbytes() // labels.element_size() - 1
     given = _counts.get((count, labels.dtype))
     if given is None or storage_id(given) != storage_id(labels):
-        return labels.long()
+        return labels.real.long()
     return _counting(count, torch.long).as_strided(labels.shape, labels.stride(), labels.storage_offset())
 
 

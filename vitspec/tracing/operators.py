@@ -1,7 +1,7 @@
 """Sort torch's operators into kinds, and give each a form that can be run again on any memory layout."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -65,11 +65,12 @@ def repeatable(op: Operator, first: Any, result: Any) -> Callable[..., Any]:
     """
     name = base_name(op)
     if name in RESHAPES:
-        shape = result.shape
-        return lambda tensor, *_: tensor.reshape(shape)
+        return partial(_reshape, first.shape, result.shape)
     if name == "as_strided" or (name in ("squeeze", "unsqueeze", "t", "transpose") and not op.is_view):
         before, after = geometry(first), geometry(result)
         return lambda tensor, *_, **__: overlay([tensor], [before], after)
+    if name == "native_batch_norm":
+        return partial(_batch_norm, op)
     if name == "view_as_complex":
         return lambda tensor: torch.complex(*tensor.unbind(-1))
     if name == "to_copy" and first.is_floating_point() and result.is_floating_point():
@@ -77,6 +78,37 @@ def repeatable(op: Operator, first: Any, result: Any) -> Callable[..., Any]:
     if writes_first_argument(op):
         return lambda tensor, *args, **kwargs: op(tensor.clone(), *args, **kwargs)
     return op
+
+
+def _reshape(before: torch.Size, after: torch.Size, tensor: Tensor, *_: Any) -> Tensor:
+    """Reshape as was recorded. An axis may have another length by now, if a mask on the numbers has chosen its rows."""
+    changed = [axis for axis, (now, then) in enumerate(zip(tensor.shape, before, strict=False)) if now != then]
+    if tensor.numel() == before.numel() or len(changed) != 1:
+        return tensor.reshape(after)
+    (axis,) = changed
+    outer, inner = before[:axis].numel(), before[axis + 1 :].numel()
+    for cut in range(len(after) + 1):
+        for rest in (after[cut + 1 :], after[cut:]):  # an axis of length 1 may have been dropped
+            if after[:cut].numel() == outer and rest.numel() == inner:
+                return tensor.reshape(*after[:cut], tensor.shape[axis], *rest)
+    merged = next((cut for cut in range(len(after)) if not 0 < after[: cut + 1].numel() <= outer), 0)
+    return tensor.reshape(*after[:merged], -1, *after[merged + 1 :])
+
+
+def _batch_norm(op: Operator, x: Tensor, *options: Any) -> Any:
+    """Write out a batch norm in eval mode.
+
+    torch's own has no gradient for the statistics, and a wrong one for a single image whose tokens are transposed next.
+    """
+    gain, bias, mean, variance, is_training, _, eps = options
+    if is_training:
+        return op(x, *options)
+    normed = (x.movedim(1, -1) - mean) * (variance + eps).rsqrt()
+    if gain is not None:
+        normed = normed * gain
+    if bias is not None:
+        normed = normed + bias
+    return normed.movedim(-1, 1), x.new_empty(0), x.new_empty(0)
 
 
 def overlay(tensors: list[Tensor], written: list[Geometry], read: Geometry) -> Tensor:

@@ -226,6 +226,10 @@ LEGITIMATE: dict[str, Edit] = {
         "class_attention",
         ("self.norm1(torch.cat([token, patches], 1))", "torch.cat([self.norm1(token), self.norm1(patches)], 1)"),
     ),
+    "class_attention-patches-not-normed": legitimate(
+        "class_attention",
+        ("self.norm1(torch.cat([token, patches], 1))", "torch.cat([self.norm1(token), patches], 1)"),
+    ),
     "class_attention-talking-throughout": legitimate("class_attention", ("talking=False", "talking=True")),
     "autoencoder-restored-by-scatter": legitimate(
         "autoencoder",
@@ -412,12 +416,6 @@ FAULTY: dict[str, Edit] = {
     ),
     "class_attention-softmax-over-heads": fault(
         "class_attention", "Attention", "scaling.softmax", (".softmax(2)", ".softmax(-1)")
-    ),
-    "class_attention-patches-not-normed": fault(
-        "class_attention",
-        "ClassBlock",
-        "structure.norm",
-        ("self.norm1(torch.cat([token, patches], 1))", "torch.cat([self.norm1(token), patches], 1)"),
     ),
     "autoencoder-shuffled-again": fault("autoencoder", "Decoder", "shape.grid", ("order.argsort(1))", "order)")),
     "autoencoder-positions-after-the-mask": fault(

@@ -10,7 +10,7 @@ from vitspec.numerics import noise, same
 from vitspec.recovery import faults
 from vitspec.recovery.fitting.miswired import factor_since_product
 from vitspec.recovery.fitting.softmax import scaling_line
-from vitspec.recovery.fitting.token_order import shuffled_patches
+from vitspec.recovery.fitting.token_order import shuffles
 from vitspec.recovery.measurements import Logits, Softmax
 from vitspec.recovery.reading import Reading
 from vitspec.recovery.spine import is_bilinear
@@ -79,9 +79,7 @@ def _is_of_pairs(scores: Node, branch: Segment, stream: Stream) -> bool:
     if products.rows_shape(scores, 0)[2] != stream.tokens:
         return True
     x = noise(branch.start.shape)
-    before, after = (
-        replay(scores.outputs, branch.start.fill(tokens))[0] for tokens in (x, x[shuffled_patches(stream)])
-    )
+    before, after = (replay(scores.outputs, branch.start.fill(tokens))[0] for tokens in (x, x[shuffles(stream)[0]]))
     return not same(after, before)
 
 

@@ -35,6 +35,9 @@ def read_mlp(
     except Misaligned as misaligned:
         if misaligned.how is not Misalignment.SCRAMBLED or any(map(products.is_spatial, nodes)):
             raise Unrecognised(f"an MLP whose second layer reads {misaligned.how}", misaligned.location) from None
+        for node in between(hidden.values, [misaligned.operand]):
+            if node.kind is Kind.MOVE and any(value.varying and not value.is_floating_point() for value in node.inputs):
+                raise Unrecognised("an MLP whose tokens take ways that their numbers choose", node.location) from None
         location = scrambled_at(hidden, misaligned.operand) or misaligned.location
         raise Faulty(faults.WrongMlp(location, faults.Layers.ACROSS_TOKENS)) from misaligned
     activated, inner = second.reads, None

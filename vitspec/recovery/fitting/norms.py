@@ -120,6 +120,8 @@ def not_a_norm(reading: Reading, segment: Segment, place: faults.NormPlace) -> U
     x = noise(segment.start.shape)
     # The difference of two signs leaves out the bias, which is all that remains if the input is divided by too much.
     once, doubled = (segment(x * size) - segment(-x * size) for size in (LARGE, 2 * LARGE))
+    if not once.any():  # no norm is blind to the sign
+        return unknown
     if not same(once, doubled, NEARLY):
         if not _rescales_tokens(segment):
             return unknown

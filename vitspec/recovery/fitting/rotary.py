@@ -46,6 +46,9 @@ def pair_up(query: Operand, key: Operand, location: Location | None) -> tuple[Te
     order = (lead.columns + still * (lead.partners.max() + 1)).argsort(dim=1, stable=True)
     columns = []
     for side in (query, key):
+        if len(torch.cat([side.columns, side.partners]).unique()) > side.columns.numel():
+            raise Unrecognised("queries or keys that are each made of two projections", location)
+    for side in (query, key):
         low, high = (part.gather(1, order).unflatten(1, (-1, 2)) for part in (side.columns, side.partners))
         turned = low != high
         if (turned & ((low[..., :1] != low[..., 1:]) | (high[..., :1] != high[..., 1:]))).any():
@@ -63,6 +66,8 @@ def measure_rotation(reading: Reading, segment: Segment, is_learned: bool) -> Ro
     if not same(segment(x), _real(_complex(x) * phase)) or (phase.abs() / factor - 1).abs().max() > ANGLE:
         if is_learned:
             raise Unrecognised("a learned factor on rotated queries or keys", location)
+        if not same(segment(x) + segment(-x), 2 * segment(0 * x)):
+            raise Unrecognised("a function of pairs of features on the queries or keys", location)
         raise Faulty(faults.WrongRotation(location, faults.Rotary.NO_ROTATION))
     phase = phase / factor
     if not is_learned:

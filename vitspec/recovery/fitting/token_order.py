@@ -55,24 +55,25 @@ def mixes_tokens(branch: Segment) -> bool:
     return False
 
 
-def shuffled_patches(stream: Stream) -> Tensor:
-    """Return an order of the tokens in which the prefix stays, and every patch moves."""
+def shuffles(stream: Stream) -> list[Tensor]:
+    """Return a cycle of all the patches and a swap of two, of which any shuffle is made. The prefix stays."""
     cycle = stream.prefix + torch.randperm(stream.patches, generator=torch.Generator().manual_seed(0))
-    return torch.arange(stream.tokens).index_put((cycle,), cycle.roll(1))
+    return [torch.arange(stream.tokens).index_put((moved,), moved.roll(1)) for moved in (cycle, cycle[:2])]
 
 
 def measure_token_order(reading: Reading, branch: Segment, start: StreamView, location: Location | None) -> bool:
     """Measure a branch under a shuffle of its patches. Return whether it treats them alike, or fails to by a fault."""
-    x, order = noise(branch.start.shape), shuffled_patches(start.stream)
-    if len(order) != len(x) or start.stream.patches < 2:
+    x = noise(branch.start.shape)
+    if start.stream.tokens != len(x) or start.stream.patches < 2:
         return False
-    has_table = False
+    orders, has_table = shuffles(start.stream), False
     for _ in range(_MOST_TABLES):
-        error = relative_error(branch(x[order]), branch(x)[order])
+        result = branch(x)
+        error = max(relative_error(branch(x[order]), result[order]) for order in orders)
         if error <= TOLERANCE:
             reading.measure(TokensAlike(location))
             return not has_table
-        parting = _first_to_part(branch, x, order)
+        parting = min((_first_to_part(branch, x, order) for order in orders), key=lambda node: node.order)
         tables = [value for value in parting.inputs if not value.varying and carries_numbers(value)]
         is_masked = any(not value.varying and value.dtype is torch.bool for value in parting.inputs)
         scrambling = _scrambling(branch, parting, start.stream)

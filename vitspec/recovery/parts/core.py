@@ -197,7 +197,7 @@ def _is_meant_as_a_branch(branch: _Branch, kind: str, mixes: bool, has_mlp_next:
     if kind == MLP:
         return depth >= 2
     attends = depth >= 3 and any(map(is_bilinear, branch.layers))
-    return mixes and (attends or (has_mlp_next and not branch.is_convolutional))
+    return mixes and (attends or ((has_mlp_next or branch.is_norm_shared) and not branch.is_convolutional))
 
 
 def _read_sum(reading: Reading, branch: _Branch, words: str) -> tuple[Program, ResidualSpec]:

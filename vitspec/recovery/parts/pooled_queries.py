@@ -121,7 +121,8 @@ def _read_heads(reading: Reading, role: str, first: Linear, scores: Node, mix: N
     reading.measure(
         Softmax(softmaxes[-1].location, Segment(TensorView.whole(scores.output), TensorView.whole(weights)), factor)
     )
-    spec = AttentionSpec(heads, size, columns["value"].shape[1], scale, *biases)
+    query_bias, key_bias, value_bias = biases
+    spec = AttentionSpec(heads, size, columns["value"].shape[1], scale, query_bias, key_bias, value_bias)
     return replace(spec, projection_bias=projection.assign(reading, f"{role}.proj"), outputs=projection.gives.shape[1])
 
 

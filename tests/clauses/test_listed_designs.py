@@ -3,9 +3,11 @@
 import runpy
 
 import pytest
+import torch
 
+import vitspec
 from tests.models.families.edits import lines
-from tests.porting.port_helpers import bits, ported, trained
+from tests.porting.port_helpers import bits, images, ported, trained
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 
@@ -338,6 +340,12 @@ def test_weights_go_to_a_twin_and_back(name, written):
     ported(source, between, shape)
     ported(between, back, shape)
     assert bits(back.state_dict()) == bits(source.state_dict())
+
+
+def test_the_reference_of_a_head_that_is_read_as_steps_on_a_map_returns_logits(written):
+    model = trained(runpy.run_path(written(finishing(pooled="(x[:, 1:] * 3).mean(1)")))["Net"]()).double()
+    reference = vitspec.to_reference(model, input_shape=(3, 16, 16))
+    torch.testing.assert_close(reference(images()), model(images()))
 
 
 @pytest.mark.full

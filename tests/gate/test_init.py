@@ -54,6 +54,11 @@ def scratch(repo):
     return repo
 
 
+def test_a_vit_with_no_softmax_is_a_candidate(repo):
+    (repo / "linear.py").write_text(VIT.replace("scores.softmax(-1)", "scores.relu()"))
+    assert [candidate.impl for candidate in candidates(repo)] == ["linear.py:Net"]
+
+
 def test_init_and_check_gate_both_vits(scratch, run):
     done = run("vitspec", "init", "--workflow")
     assert done.returncode == 0, done.stdout

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import vitspec
-from tests.gate.stored import released, released_parts
+from tests.gate.stored import released, released_parts, signed
 from tests.models.catalogue import VARIANTS
 from tests.models.editable import Net
 from tests.models.families.edits import LEGITIMATE, legitimate, source
@@ -77,6 +77,15 @@ def test_a_released_lock_holds_and_would_be_written_again(name):
     again = SuiteRun(getattr(released, name), Settings()).fingerprint()
     facts = {key: fact for key, fact in again.items() if not key.startswith((BEHAVIOUR, SECOND_SIZE))}
     assert facts == pytest.approx({**locked, "limits": "none"}, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", signed.MODELS)
+def test_signatures_of_another_torch_hold_and_are_compared(name):
+    locked = read_lock(STORED / "torch-2.5.lock")[name]
+    assert lock_check(signed.MODELS[name], locked, accept=signed.ACCEPT).status == "passed"
+    digest, number = locked["behaviour.output"].split()
+    moved = {**locked, "behaviour.output": f"{digest} {float(number) + 1e-4:.9f}"}
+    assert lock_check(signed.MODELS[name], moved, accept=signed.ACCEPT).status == "failed"
 
 
 def test_a_released_lock_holds_though_it_is_too_shallow_for_the_late_blocks():

@@ -249,7 +249,7 @@ class _Repo:
 
 
 def _is_a_vit(node: _Definition) -> bool:
-    return bool(node.bases) and Signs(node.signs).is_a_vit
+    return bool(node.bases) and Signs(node.signs).may_be_a_vit
 
 
 def _spread_signs(nodes: Iterable[_Definition]) -> None:

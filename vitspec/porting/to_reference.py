@@ -44,7 +44,7 @@ def _map_places(side: Side) -> Tensor | None:
     has_neck = any(part.is_neck for part in side.parts)
     has_windows = any(attention.windows for attention in side.parts.attentions)
     main = [binding.index for binding in side.outputs.values() if binding.stage == "outputs.0"]
-    is_map = bool(main) and main[0].ndim > 2 and len(main[0]) == 1  # the batch comes first
+    is_map = bool(main) and (has_head or main[0].ndim > 2) and len(main[0]) == 1  # the batch comes first
     return main[0][0].to(side.device) if is_map and (has_head or has_neck or has_windows) else None
 
 

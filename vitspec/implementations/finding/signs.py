@@ -16,6 +16,7 @@ _FUSED = re.compile(
 )
 _PRODUCTS = {MATMUL, "matmul", "einsum", "bmm", "baddbmm"}
 _SOFTMAX = {"softmax", "Softmax", "exp"}
+_TOKEN_NORMS = {"LayerNorm", "RMSNorm", "layer_norm", "rms_norm"}
 _CUTTING = re.compile(
     r"(Lazy)?Conv([23][dD])?|extract_patches|[uU]nfold|pixel_unshuffle|PixelUnshuffle|(\w*_)?[pP]atch\w*"
 )
@@ -31,6 +32,7 @@ class Sign(Flag):
     PRODUCT = auto()
     SOFTMAX = auto()
     IMAGES = auto()
+    TOKEN_NORM = auto()
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Signs:
     @property
     def is_a_vit(self) -> bool:
         return self.attends and Sign.IMAGES in self.seen
+
+    @property
+    def may_be_a_vit(self) -> bool:
+        """Whether it is one, or has the norms and the products of an attention that takes no softmax."""
+        return self.is_a_vit or (Sign.IMAGES | Sign.TOKEN_NORM | Sign.PRODUCT) in self.seen
 
 
 def is_factory_name(name: str) -> bool:
@@ -70,6 +77,8 @@ def _sign_of(name: str) -> Sign:
         sign |= Sign.PRODUCT
     if name in _SOFTMAX:
         sign |= Sign.SOFTMAX
+    if name in _TOKEN_NORMS:
+        sign |= Sign.TOKEN_NORM
     is_a_size = "_" in name and not (IMAGE | PATCH | GRID).isdisjoint(meanings((name,))[:1])
     if is_a_size or _CUTTING.fullmatch(name):
         sign |= Sign.IMAGES

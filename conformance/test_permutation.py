@@ -312,7 +312,9 @@ def test_cores_treat_tokens_alike(parts):
         seen = f"Shuffling the patches before this branch changes its result by {fault.error:.2g}, order aside"
         if fault.how is faults.Apart.SCRAMBLED:
             hint = "Transpose before the reshape, so that heads split and merge within a token."
-            yield fault.finding(f"{seen}: this reshape deals the features of a token out to others.", hint)
+            yield fault.finding(
+                f"{seen}: this reshape deals the features of a token out to others.", hint, follows=("structure.heads",)
+            )
         else:
             yield fault.finding(f"{seen}, and it has no table and no spatial step.", "Treat all the patches alike.")
     if not parts.measured(TokensAlike):

@@ -382,5 +382,7 @@ def no_softmax(fault):
             return seen, "They must be positive and sum to 1: softmax(logits, dim=-1)."
         case faults.Weights.SOFTMAX_TWICE:
             return "The softmax is applied twice.", once
+        case faults.Weights.UNEVEN_FACTORS:
+            return "The softmax is of logits that have another factor for some heads or tokens.", once
         case faults.Weights.BARE_LOGITS:
             return "The logits weigh the values as they are: there is no softmax, nor any function in its place.", once

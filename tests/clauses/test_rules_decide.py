@@ -47,7 +47,7 @@ def test_a_weaker_rule_lets_a_faulty_model_through(clause, tmp_path):
         edits += ["leaving_positions(model, order) <= UNMOVED", "leaving_positions(model, order) < 0"]
     if clause == "equivalence.gradients":  # or the rule on train mode's gradients could not look
         edits += [
-            'raise model.behind("equivalence.gradients", "The gradients are off in eval mode already.")',
+            'raise Unverified("The gradients are off in eval mode already.", None, "equivalence.gradients")',
             "return",
         ]
     settings = Settings(FAULTS[fault][0], examples=2)

@@ -220,14 +220,13 @@ def without_the_half(**options):
 
 
 @pytest.mark.full
-def test_a_rewrite_that_is_not_read_is_proved_against_the_parts_of_the_other_side():
+def test_a_rewrite_of_unknown_design_is_proved_against_the_parts_of_the_other_side():
     a, b = rewritten({}), without_the_half()
     for comparison in (as_built(a, b), as_built(b, a)):
-        assert (comparison.verdict, "was not read whole" in comparison.notes[-1]) == ("equivalent", True)
+        assert comparison.verdict == "equivalent"
     b.blocks[1].before_mlp.eps = 9e-7
     other_eps = as_built(a, b)
-    assert (other_eps.output_error < 1e-6, other_eps.verdict) == (True, "unverified")
-    assert "at `blocks.1.output`" in other_eps.unread[-1]
+    assert (other_eps.output_error < 1e-6, other_eps.verdict) == (True, "not equivalent")
     clamped = without_the_half()
     clamped.blocks[2].register_forward_pre_hook(lambda _, inputs: (inputs[0].clamp(-500, 500), *inputs[1:]))
     assert as_built(a, clamped).verdict == "unverified"
@@ -240,7 +239,7 @@ def test_a_norm_that_no_small_stream_reaches_leaves_it_unverified():
         model.blocks[1].down = nn.Sequential(nn.LayerNorm(40, eps, elementwise_affine=False), model.blocks[1].down)
     b.blocks[1].down[1].weight.data *= 2
     comparison = as_built(a, b)
-    assert (comparison.verdict, "`blocks.1.output` agrees, but" in comparison.unread[-1]) == ("unverified", True)
+    assert (comparison.verdict, "`blocks.1.mlp` was not matched" in comparison.unread[-1]) == ("unverified", True)
 
 
 @pytest.mark.full

@@ -9,7 +9,7 @@ from torch import Tensor
 from vitspec.errors import VitspecError, internal_error
 from vitspec.outcome import Crash, Unverified
 from vitspec.port_results import Comparison, Effect
-from vitspec.porting.cores import with_cores_matched
+from vitspec.porting.cores import unproved_cores, with_cores_matched
 from vitspec.porting.differences import differences, undecided_cores
 from vitspec.porting.host import Host
 from vitspec.porting.messages import Request, Returned, Unrecovered
@@ -129,6 +129,8 @@ def compare_sides(
     else:
         ours, theirs = run_side(pair.a, images), run_side(pair.b, images)
     comparison = on_own_weights(comparison, pair, images, ours, theirs, progress)
+    if comparison.equivalent:
+        comparison = replace(comparison, unread=(*comparison.unread, *unproved_cores(a, b)))
     if (
         comparison.diverges and a.parts.first_stream.tokens != b.parts.first_stream.tokens
     ):  # as with padding that is let in

@@ -37,6 +37,16 @@ def with_cores_matched(a: Side, b: Side, progress: Progress) -> tuple[Side, Side
     return replace(a, unmatched_cores=unmatched), replace(b, unmatched_cores=unmatched)
 
 
+def unproved_cores(a: Side, b: Side) -> list[str]:
+    """Say which cores may differ though they agree on their own weights: no input shows the eps of an inner norm."""
+    paths = []
+    for path in a.unmatched_cores:
+        programs = [HeldCore(side.parts.cores[path]).program for side in (a, b) if path in side.parts.cores]
+        if any("norm" in node.name or "sqrt" in node.name for program in programs for node in program.nodes):
+            paths.append(path)
+    return [f"The core of `{path}` was not matched, and another eps could hide in it." for path in paths]
+
+
 def _with_cores_at(side: Side, paths: frozenset[str], progress: Progress) -> Side:
     return side if paths <= side.parts.cores.keys() else recovered(side, progress, as_cores=paths)
 

@@ -77,6 +77,7 @@ class Weights(Enum):
     CHANGED_AFTERWARDS = auto()
     NOT_NORMALISED = auto()
     SOFTMAX_TWICE = auto()
+    UNEVEN_FACTORS = auto()  # fixed ones on the logits, which differ by head or by token
     BARE_LOGITS = auto()  # no function at all stands between the logits and the values
 
 

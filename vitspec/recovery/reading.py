@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from vitspec.recovery.measurements import Fault, Measurement, Order
+from vitspec.recovery.measurements import BranchNorm, Fault, Measurement, Order
 from vitspec.recovery.sources import Source
 from vitspec.recovery.spine import Spine
 from vitspec.recovery.views import TensorView
@@ -124,6 +124,8 @@ class Reading:
         That is the more exact. `waived` are the faults at which it stopped, and any that the core shows is theirs.
         """
         taken = [*earlier.measurements, *waived]
+        if BranchNorm in self.unread:  # the core may hold the norm that the attempt has missed
+            taken = [found for found in taken if not isinstance(found, BranchNorm)]
         kinds = {type(measurement) for measurement in taken}
         own = [found for found in self.measurements if type(found) not in kinds]
         self.measurements = [found for found in own if not (waived and isinstance(found, Fault))]

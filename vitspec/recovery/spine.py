@@ -178,11 +178,10 @@ class Spine:
         mixed = self.attentions[-1]
         spans = [(older.level, node.output) for node, older in self._sums]
         closing = [(start, end) for start, end in spans if start < mixed <= end.level <= mixed + 1]
-        if not self.as_released:
-            closing = [(start, end) for start, end in closing if start <= self._latest_fork(mixed)]
-        if not closing:
+        outer = [end for start, end in closing if self.as_released or start <= self._latest_fork(mixed)]
+        if not outer:
             return None
-        first = attended = closing[0][1]
+        first = attended = outer[0]
         for start, end in closing:  # branches side by side may be added one after the other
             if start >= self.scores_of(mixed) - 2 and _adds_to(end, first):
                 attended = end

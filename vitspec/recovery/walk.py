@@ -12,7 +12,7 @@ from vitspec.recovery.labels import with_labels
 from vitspec.recovery.measurements import Fault
 from vitspec.recovery.opaque import Skip, as_one_part, first_outside_reader, with_unread_parts
 from vitspec.recovery.outputs import main_output, read_other_outputs
-from vitspec.recovery.part import ATTENTION, MLP, READOUT, TOKENS, UNKNOWN, Part, StreamView
+from vitspec.recovery.part import ATTENTION, MLP, NECK, READOUT, TOKENS, UNKNOWN, Part, StreamView
 from vitspec.recovery.parts import RECOGNISERS, core, stem
 from vitspec.recovery.parts.patches import Resampled, as_pixels
 from vitspec.recovery.reading import Faulty, Reading, SingleToken, Unrecognised
@@ -108,7 +108,7 @@ def _recognise(region: Region, stage: float) -> Part | Skip:
         try:
             part = recogniser.recognise(region, reading)
             if part:
-                return _self_contained(part)
+                return _self_contained(_read_once(part, region))
         except Faulty as faulty:
             return Skip([], len(region.parts), reading, recogniser.KIND, faulty)
         except Unrecognised as problem:
@@ -149,6 +149,18 @@ def _as_core(region: Region, found: Part | Skip, approach: Approach) -> Part | N
         return None
     if part and found.kind != READOUT:
         reading.take_over(earlier, faults)
+    return part
+
+
+def _read_once(part: Part, region: Region) -> Part:
+    """Refuse a neck that was followed back through an earlier part: that part's weights would get a second role."""
+    if part.kind != NECK or part.end is None:
+        return part
+    own = {name for source in part.reading.sources.values() for name in source.names}
+    earlier = {name for other in region.parts for source in other.reading.sources.values() for name in source.names}
+    later = ancestors(part.end.view.values, since=region.start.order)
+    if (own & earlier) - {value.name for node in later for value in node.inputs}:
+        raise Unrecognised("steps between blocks that take a map from inside an earlier part", part.location)
     return part
 
 

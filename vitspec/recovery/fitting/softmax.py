@@ -68,6 +68,8 @@ def read_softmax(
         twice = sum("softmax" in node.name for node in segment.path) > 1
         if twice:
             raise Faulty(faults.NoSoftmax(_softmax_line(segment), faults.Weights.SOFTMAX_TWICE))
+        if _only_scales_before_a_softmax(segment):
+            raise Faulty(faults.NoSoftmax(_softmax_line(segment), faults.Weights.UNEVEN_FACTORS))
         raise _another_function(segment)
     bias = _bias(reading, segment, at_rest, allowed, factor)
     reading.measure(Softmax(_softmax_line(segment), segment, factor, largest))
@@ -170,6 +172,16 @@ def _check_normalised(segment: Segment, weights: Tensor, keys: Tensor | None) ->
 
 def _another_function(segment: Segment) -> Unrecognised:
     return Unrecognised("attention with another function in the place of the softmax", _softmax_line(segment))
+
+
+def _only_scales_before_a_softmax(segment: Segment) -> bool:
+    """Tell whether a stretch is a softmax after fixed factors, which then differ by head or by token."""
+    *earlier, last = segment.arithmetic
+    for node in earlier:
+        free = [value for value in node.inputs if value.varying or value.learned]
+        if node.name not in ("mul", "div") or len(free) != 1:
+            return False
+    return "softmax" in last.name
 
 
 def _is_affine(segment: Segment) -> bool:

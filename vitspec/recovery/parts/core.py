@@ -40,6 +40,7 @@ from vitspec.tracing.graph import (
     between,
     common_caller,
     computing,
+    feeding,
     no_product,
     takes_weights,
 )
@@ -82,6 +83,8 @@ def recognise(region: Region, reading: Reading, unknown: Unrecognised | None = N
     branch = _with_skip(reading, start.view) or _without_skip(reading, start.view)
     if branch is None or not branch.nodes:
         return None
+    if not region.follows_part and (branch.is_norm_shared or _is_before_the_fork(region)):
+        return None  # what comes first may belong to the stretch that was not read
     mixes = mixes_tokens(branch.whole)
     has_mlp_next = _begins_an_mlp(region.spine, branch.whole.end)
     kind = MLP if region.is_due_an_mlp and not has_mlp_next else ATTENTION
@@ -125,6 +128,10 @@ def is_a_token_mixer(part: Part) -> bool:
     return part.reading.has(measured.BranchNorm) or not any(map(products.is_spatial, part.nodes))
 
 
+def _is_before_the_fork(region: Region) -> bool:
+    return region.fork is not None and region.start.order < region.fork.order
+
+
 def _is_all_of(view: TensorView, count: int) -> bool:
     return len(view.values) == 1 and view.index.numel() == count
 
@@ -136,7 +143,7 @@ def _with_skip(reading: Reading, stream: TensorView) -> _Branch | None:
         return None
     fork, end = connection
     before = Segment(stream, stream.at(fork))
-    if not before.end.is_complete or fork.level > stream.values[0].level:
+    if not (before.end.is_complete and _is_all_of(before.end, fork.numel())) or fork.level > stream.values[0].level:
         return None
     total = stream.at(end)
     if not (total.is_complete and _is_all_of(total, end.numel())):
@@ -291,7 +298,9 @@ def _reads_the_raw_stream(reading: Reading, branch: _Branch) -> bool:
     layers = [node for node in branch.layers if node.output.level == level and products.is_linear(node)]
     steps = [Segment(stream, stream.at(products.activation(node))) for node in layers if node not in raw]
     steps = [step for step in steps if step.end.is_complete]
-    if raw and any(fit_norm(reading, step) for step in steps):
+    attended = [value for node in filter(is_bilinear, branch.layers) for value in products.operands(node)]
+    attends = any(layer in raw for value in attended for layer in feeding(value))
+    if attends and any(fit_norm(reading, step) for step in steps):  # an adapter may read the raw stream
         reading.measure(faults.PartlyNormalised(raw[0].location))
     elif steps and not raw and not fit_norm(reading, steps[0]):
         wrong = not_a_norm(reading, steps[0], faults.NormPlace.BEFORE_ATTENTION)

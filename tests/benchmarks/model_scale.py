@@ -90,10 +90,14 @@ def convert() -> Iterator[Row]:
 
 
 def matching() -> Iterator[Row]:
-    """Compare the first random cores of the tests, each in two packings, at ViT-B's width and number of tokens."""
+    """Compare the first random cores of the tests, at ViT-B's width and number of tokens.
+
+    One side packs its projections. The other has them apart and in reverse, with their heads interleaved.
+    """
     for seed in range(3):
         expression, roles = random_expression(seed)
         pair = [model_with(packing, expression, roles, 768, 12, depth=1, image_size=56) for packing in (Packed, Apart)]
+        pair[1].layers[0].mixer.orders = [list(range(768))] * roles
         start = time.perf_counter()
         vitspec.assert_equivalent(*pair, input_shape=(3, 56, 56), in_process=True)
         work = f"`diff` of two unknown cores of {roles} projections at ViT-B's width; the limit"

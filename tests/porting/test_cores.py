@@ -213,6 +213,15 @@ def test_like_matches_cores_whatever_their_packing():
     assert like(known, unknown).status == like(unknown, known).status == "passed"
 
 
+def test_a_core_with_constants_gives_the_dtype_that_it_is_given():
+    class Tabled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).mean(1, keepdim=True) * torch.arange(5.0)[:, None].cos()
+
+    reference = side(with_branch("mixer", lambda: Tabled(12, 12)), "A", SHAPE).reference().bfloat16()
+    assert reference(images(SHAPE, torch.bfloat16)).dtype is torch.bfloat16
+
+
 def test_the_reference_has_no_layer_for_a_core():
     with pytest.raises(VitspecError, match="no layer for `blocks.0.attn`"):
         vitspec.to_reference(with_branch("mixer", Limited), input_shape=SHAPE)

@@ -17,8 +17,8 @@ from vitspec.tolerances import NEARLY, TOLERANCE
 from vitspec.tracing.graph import Node, ancestors, computing
 from vitspec.tracing.replay import carries_numbers
 
-BUDGET = 5e11  # arithmetic operations for one pair of cores, about a minute's worth
-_LEAST_RUNS, _MOST_RUNS = 40, 2000
+BUDGET = 1.2e12  # arithmetic operations for one pair of cores, about a minute's worth
+_LEAST_RUNS, _MOST_RUNS = 100, 2000  # each head that must be told apart takes five runs
 _WORK_PER_UNIT = 2000  # operations that sorting one unit's gradient is worth
 _SPLITTING = {False: 1e-7, True: 1e-5}  # between gradients, by whether a core has constants in float32
 # Factors on the input and on the vectors. Small numbers show an eps, and large ones a clamp.

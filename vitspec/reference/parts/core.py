@@ -40,7 +40,8 @@ class Core(nn.Module):
 
     @shape_checked
     def forward(self, x: Tokens) -> Tokens:
-        return torch.stack([self.spec.function(tokens, list(self.tensors)) for tokens in x])
+        results = [self.spec.function(tokens, list(self.tensors)) for tokens in x]
+        return torch.stack(results).to(x.dtype)  # its constants are kept in float64
 
 
 def tensor_role(core: str, number: int) -> str:

@@ -94,8 +94,7 @@ def print_libraries(models: dict[str, str]) -> None:
     for result in check(impls, "-n", "2")[0]:
         broken = ", ".join(f"`{one['id']}`" for one in result["checks"] if one["status"] in ("failed", "warned"))
         if result["verdict"] == "unverified":
-            first, *others = (one["name"] for one in result["parts"] if one["status"] == "opaque")
-            broken = f"`{first}` and {len(others)} more parts"
+            broken = ", ".join(sorted({f"`{one['name']}`" for one in result["parts"] if one["status"] == "opaque"}))
         error = "" if result["max_error"] is None else f"{result['max_error']:.0e}"
         print(f"| `{result['impl']}` | {result['verdict']} | {error} | {broken} |")
 

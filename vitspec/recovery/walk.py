@@ -159,6 +159,7 @@ def _read_once(part: Part, region: Region) -> Part:
     own = {name for source in part.reading.sources.values() for name in source.names}
     earlier = {name for other in region.parts for source in other.reading.sources.values() for name in source.names}
     later = ancestors(part.end.view.values, since=region.start.order)
+    later += ancestors(value for node in later for value in node.inputs if not value.varying)
     if (own & earlier) - {value.name for node in later for value in node.inputs}:
         raise Unrecognised("steps between blocks that take a map from inside an earlier part", part.location)
     return part

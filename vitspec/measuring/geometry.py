@@ -53,7 +53,7 @@ def relative_indices(parts: Recovery, weights: Mapping[str, Tensor]) -> Iterator
         location = part.reading.sites.get("relative_bias", part.location)
         for name, branch in part.branches:
             spec = branch.body
-            if not isinstance(spec, AttentionSpec) or spec.pooling:
+            if not isinstance(spec, AttentionSpec) or spec.pooling or spec.pools_heads:
                 continue
             rows, columns = spec.windows.size if spec.windows else stream.grid
             of = "window" if spec.windows else "grid"

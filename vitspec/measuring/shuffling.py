@@ -16,7 +16,7 @@ from vitspec.recovery.across import equal_rows
 from vitspec.recovery.measurements import Selection, Tiles
 from vitspec.recovery.part import ATTENTION, READOUT, TOKENS, Part, StreamView
 from vitspec.recovery.views import TensorView
-from vitspec.reference.parts import AttentionSpec, ConvSpec, GraphSpec, Stream, walk
+from vitspec.reference.parts import AttentionSpec, ConvSpec, GraphSpec, PatchPoolSpec, Stream, walk
 from vitspec.reference.windows import PADDING, Windows
 from vitspec.results import Location
 from vitspec.tolerances import UNMOVED
@@ -62,8 +62,8 @@ def within_windows(model: ModelCase, rank: Tensor) -> Iterator[tuple[Part, float
     """
     for part in model.recovery.parts:
         inside = list(walk(part.spec))
-        has_convolution = any(isinstance(spec, GraphSpec | ConvSpec) for spec in inside)
-        if not (part.branches and part.start and part.end) or has_convolution:
+        is_spatial = any(isinstance(spec, GraphSpec | ConvSpec | PatchPoolSpec) for spec in inside)
+        if not (part.branches and part.start and part.end) or is_spatial:
             continue
         start, end, stream = part.start.view, part.end.view, part.start.stream
         windows = {spec.windows for spec in inside if isinstance(spec, AttentionSpec)} or {None}

@@ -129,7 +129,7 @@ def _check_plain(source: Side) -> None:
     for path in whole.cores:
         raise _inexpressible(source, (), [f"Its `{path}` is of a design that is not known."])
     has_layout = any(block.before for block in whole.blocks) or any(
-        attention.windows or attention.pooling or attention.query_pooling for attention in whole.attentions
+        attention.windows or attention.pooling or attention.pools_heads for attention in whole.attentions
     )
     has_tiles = isinstance(whole.embedding, specs.PatchEmbedSpec) and len(whole.image.grid) == 2
     if has_layout or not has_tiles or whole.token_embed.kept_patches or whole.class_blocks or not whole.blocks[0].mlp:

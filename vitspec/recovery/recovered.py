@@ -172,7 +172,7 @@ class Recovery:
         return (
             keeps_some
             or on_maps
-            or any(spec.windows or spec.offset_keys or spec.query_pooling for spec in self.attentions)
+            or any(spec.windows or spec.offset_keys or spec.pools_heads for spec in self.attentions)
         )
 
     @property

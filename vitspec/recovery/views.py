@@ -169,6 +169,14 @@ def places(values: Sequence[Value]) -> dict[Value, Tensor]:
     return numbers
 
 
+def joined(views: Sequence[TensorView], axis: int) -> TensorView:
+    """Join complete views along an axis, as `torch.cat` joins tensors."""
+    homes = places(list(dict.fromkeys(value for view in views for value in view.values)))
+    return TensorView(
+        tuple(homes), torch.cat([view.read([homes[value] for value in view.values]) for view in views], axis)
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
     """An operand that does not depend on the image, such as a gain or a table, laid out like the view it acts on."""

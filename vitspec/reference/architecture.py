@@ -155,7 +155,6 @@ def _attention_fields(spec: AttentionSpec) -> list[StoredField]:
         own("pooling", None),
         step("value_gate", None),
         own("hides_self", False),
-        own("query_pooling", None),
         own("outputs", None),
     ]
     is_re_attention = "mix_weights" in steps and "mix_logits" not in steps

@@ -48,17 +48,22 @@ class Windows:
         is_token = self.slots(grid) != PADDING
         return allowed & (is_token[:, :, None] == is_token[:, None, :])  # so that no row of padding is left empty
 
-    def offsets(self, axes: tuple[int, ...] | None = None) -> Int[Tensor, "queries keys"]:
-        """Number each pair of slots by its offset along `axes`, or along all, from 0 to `offset_count`."""
-        places = torch.unravel_index(torch.arange(math.prod(self.size)), self.size)
-        number = torch.zeros(len(places[0]), len(places[0]), dtype=torch.long)
+    def offsets(self, axes: tuple[int, ...] | None = None, keys: tuple[int, ...] = ()) -> Int[Tensor, "queries keys"]:
+        """Number each pair of slots by its offset along `axes`, or along all, from 0 to `offset_count`.
+
+        The keys may cover the window with another grid, `keys`. An offset then counts cells of the finer one.
+        """
+        keys = keys or self.size
+        of_queries, of_keys = (torch.unravel_index(torch.arange(math.prod(grid)), grid) for grid in (self.size, keys))
+        number = torch.zeros(math.prod(self.size), math.prod(keys), dtype=torch.long)
         for axis in self._chosen(axes):
-            offset = places[axis][:, None] - places[axis] + self.size[axis] - 1
-            number = number * (2 * self.size[axis] - 1) + offset
+            own, other = self.size[axis], keys[axis]
+            offset = (of_queries[axis][:, None] * other + (other - 1 - of_keys[axis]) * own) // min(own, other)
+            number = number * (2 * max(own, other) - 1) + offset
         return number
 
-    def offset_count(self, axes: tuple[int, ...] | None = None) -> int:
-        return math.prod(2 * self.size[axis] - 1 for axis in self._chosen(axes))
+    def offset_count(self, axes: tuple[int, ...] | None = None, keys: tuple[int, ...] = ()) -> int:
+        return math.prod(2 * max(self.size[axis], (keys or self.size)[axis]) - 1 for axis in self._chosen(axes))
 
     def split(self, x: Float[Tensor, "batch tokens width"], grid: tuple[int, ...]) -> Float[Tensor, "all slots width"]:
         """Make each window an item of the batch, with zeros for its padding."""

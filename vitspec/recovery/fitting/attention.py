@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -17,6 +17,8 @@ from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, li
 from vitspec.recovery.fitting.norms import fit_norm, is_identity, not_a_norm
 from vitspec.recovery.fitting.offsets import ProjectedQueries
 from vitspec.recovery.fitting.output_gate import read_output_gate
+from vitspec.recovery.fitting.patch_pools import PatchPoolFit
+from vitspec.recovery.fitting.query_residual import read_query_residual
 from vitspec.recovery.fitting.route import Route, read_route
 from vitspec.recovery.fitting.softmax import SoftmaxFit, read_softmax, scaling_line
 from vitspec.recovery.fitting.value_residual import read_blend, read_gated_blend
@@ -59,6 +61,7 @@ class Inputs:
     start: StreamView
     count: int  # of the queries that are tokens; any further rows are padding
     is_gated: bool = False  # some of the queries' layer goes round the heads
+    pools: Mapping[str, PatchPoolFit] = field(default_factory=dict)  # that the layers' results have been through
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,14 +170,24 @@ def read_attention(
         query_norm=query.norm, key_norm=key.norm, temperature=has_temperature, **value_steps, **wiring.route.steps
     )
 
+    for name, pool in inputs.pools.items():
+        spec = spec.with_steps(
+            **{f"{name}_pool": pool.assign(reading, f"{part}.after_{name}.pool", wiring.columns[name])}
+        )
+
     queries = _projected_queries(reading, inputs, wiring, query, scale)
     spec, layout = logits.read_terms(reading, part, spec, inputs.start, pairs, layers.beside, queries)
     if query.rotation and key.rotation:  # both or neither: a side that is not turned has angles of zero
+        if inputs.pools:
+            raise Unrecognised("rotary positions on pooled queries or keys", where)
         turned = [
             (query.rotation, _in_order(wiring.query, wiring.order)),
             (key.rotation, _in_order(wiring.key, wiring.order)),
         ]
         spec = rotary.assign_rotations(reading, part, spec, inputs.start, turned, layout)
+    if inputs.pools and layers.after:
+        of_tokens, merged = read_query_residual(query, wiring.mix.gives, layers.after, inputs.start.stream.prefix)
+        return spec.with_steps(query_residual=of_tokens), merged
     return spec, wiring.mix.gives
 
 

@@ -13,13 +13,14 @@ from vitspec.recovery.fitting.linear import Linear, Misaligned, Misalignment, li
 from vitspec.recovery.fitting.norms import NormFit, fit_norm, is_identity, leading_norm, not_a_norm
 from vitspec.recovery.fitting.residual import ResidualSum, find_join, fit_residual
 from vitspec.recovery.fitting.scaling import without_final_scaling
+from vitspec.recovery.fitting.shortcut import read_shortcut
 from vitspec.recovery.measurements import BranchNorm, BranchSum, MeasuredNorm
 from vitspec.recovery.part import ATTENTION, MLP, Part, StreamView
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.region import Region
 from vitspec.recovery.sources import Source
 from vitspec.recovery.views import Segment, TensorView, labels_of, scrambled_at
-from vitspec.reference.parts import AttentionSpec, BranchSpec, MlpSpec, Placement, ResidualSpec
+from vitspec.reference.parts import AttentionSpec, BranchSpec, MlpSpec, Placement, ResidualSpec, Stream
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Node, Scope, between, common_caller, computing, no_product
@@ -85,6 +86,28 @@ def close_branch(region: Region, reading: Reading, block: str, branch: ReadBranc
         raise Unrecognised(f"further layers between the {branch.words} and the stream", branch.gives.location)
     branch, end = with_norms(reading, f"{block}.", stream, branch, join, region.follows_part)
     branch = with_sum(reading, f"{block}.", skip, branch, join, region.follows_part)
+    return _as_part(region, reading, block, branch, end)
+
+
+def close_reshaping_branch(region: Region, reading: Reading, block: str, branch: ReadBranch, gives: Stream) -> Part:
+    """Read the norm, the shortcut and the sum around a branch that `gives` another grid or width than it takes."""
+    start, role = region.stream, f"{block}.{branch.name}_residual"
+    assert start is not None
+    join = find_join(branch.gives, region.spine.scope)
+    if join.node is None:
+        raise Unrecognised(f"an {branch.words} that changes the shape of the stream", branch.gives.location)
+    branch, end = with_norms(reading, f"{block}.", start.view, branch, join, region.follows_part)
+    shortcut, skip = read_shortcut(reading, role, start, branch.first.reads, branch.gives, join.node, gives)
+    branch = with_sum(reading, f"{block}.", skip, replace(branch, first=replace(branch.first, reads=skip)), join, True)
+    if branch.residual:
+        if branch.residual.placement != "pre" or branch.residual.closing_norm:
+            raise Unrecognised(f"a norm behind an {branch.words} that changes the shape of the stream", join.location)
+        branch = replace(branch, residual=replace(branch.residual, shortcut=shortcut))
+    part = _as_part(region, reading, block, branch, end)
+    return replace(part, end=replace(start, view=end, stream=gives, is_first_grid=False))
+
+
+def _as_part(region: Region, reading: Reading, block: str, branch: ReadBranch, end: TensorView) -> Part:
     is_attention = branch.name == "attn"
     reading.stages[f"{block}.attended" if is_attention else f"{block}.output"] = end
     name, kind = f"{block}.{branch.name}", ATTENTION if is_attention else MLP

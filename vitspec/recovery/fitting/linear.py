@@ -91,7 +91,7 @@ def linear_after(view: TensorView, nodes: Sequence[Node], scope: Scope) -> Linea
     labels = view.labels(between(view.values, operand_values(nodes)))
     reads, slices, order = _read_products(nodes, labels, view.shape)
     weight, gives = _joined(slices, nodes, view.shape[1], scope)
-    gives, bias = _with_bias(gives, scope)
+    gives, bias = with_bias(gives, scope)
     return Linear(reads, gives, weight, bias, order, nodes)
 
 
@@ -206,7 +206,7 @@ def _is_bias_add(node: Node) -> bool:
     return node.name == "add" and not all(value.varying for value in node.inputs) and not node.kwargs
 
 
-def _with_bias(gives: TensorView, scope: Scope) -> tuple[TensorView, Source]:
+def with_bias(gives: TensorView, scope: Scope) -> tuple[TensorView, Source]:
     """Find the first constant that is added to each column of a product's result, the same in every row.
 
     Returns the view as it is after that, and the bias. Some columns may have none, as the keys often do.

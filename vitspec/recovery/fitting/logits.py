@@ -49,7 +49,9 @@ def read_terms(
     stream, layout = start.stream, None
     visible = pairs.softmax.allowed.all(0)
     is_windowed = pairs.is_cut or is_window_mask(visible[stream.prefix :, stream.prefix :])
-    is_on_grid = start.has_grid and not stream.prefix and len(pairs.keys) == stream.tokens
+    is_on_grid = start.has_grid and len(pairs.keys) == spec.output(stream).tokens
+    if is_windowed or reading.spine.as_released:
+        is_on_grid &= not (stream.prefix or spec.pools_heads)
     if (is_windowed or beside) and not is_on_grid:
         what = "attention inside windows" if is_windowed else "a bias that is made from the queries"
         raise Unrecognised(f"{what}, among tokens that do not all lie on a known grid", pairs.location)
@@ -131,11 +133,11 @@ def _with_query_bias(
     queries: ProjectedQueries,
     layout: WindowLayout | None,
 ) -> AttentionSpec:
-    location = products[0].location
-    if layout is None and pairs.keys.shape[1] < stream.tokens:
+    location, sizes = products[0].location, spec.sizes(stream)
+    if layout is None and pairs.keys.shape[1] < sizes.keys:
         raise Unrecognised("a bias from the queries, beside pooled keys", location)
-    layout = layout or WindowLayout.whole(stream.grid)
-    setting, tables = offset_keys(reading, products, queries, pairs.segment, pairs.softmax.factor, layout)
+    layout = layout or WindowLayout.whole(sizes)
+    setting, tables = offset_keys(reading, products, queries, pairs.segment, pairs.softmax.factor, layout, sizes)
     reading.assign(f"{part}.offset_keys", location, **{str(number): table for number, table in enumerate(tables)})
     reading.assign("relative_bias", location)
     reading.remove_positions |= dict.fromkeys(pairs.segment.held, torch.zeros_like)

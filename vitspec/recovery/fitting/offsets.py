@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vitspec.numerics import noise, same
@@ -13,7 +14,7 @@ from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.sources import ABSENT, Source, leaves_of
 from vitspec.recovery.views import Segment, TensorView, labels_of
-from vitspec.reference.parts.attention_steps import QueryBiasSpec
+from vitspec.reference.parts.attention_steps import AttentionSizes, QueryBiasSpec
 from vitspec.results import Location
 from vitspec.tracing import products
 from vitspec.tracing.graph import Node, between
@@ -36,7 +37,7 @@ class ProjectedQueries:
 class _Term:
     """A product of the queries and a table, followed into the logits."""
 
-    places: Tensor  # [heads, tokens, keys]: the element of the product that is added to each logit
+    places: Tensor  # [heads, patches, patches]: the element of the product that is added to each logit
     rows: Tensor  # likewise, the row of the table that this element was made with
     order: Tensor  # [size]: the place in a row of each feature of the reference's queries
     queries: Tensor  # [tokens, heads, size], as the product is given them
@@ -77,19 +78,22 @@ def offset_keys(
     softmax: Segment,
     factor: float,
     layout: WindowLayout,
+    sizes: AttentionSizes,
 ) -> tuple[QueryBiasSpec, list[Source]]:
     """Read each of `nodes` as the queries times a table [offsets, size]. Returns the step's setting and the tables.
 
     `factor` is the one that `softmax` puts on the scores. It may be on a term too, and so may the temperature.
     """
     at_rest = softmax(torch.zeros(softmax.start.shape, dtype=torch.float64))
-    allowed = at_rest[0] > at_rest.max() * 1e-30
+    prefix = sizes.window.prefix
+    allowed = at_rest[0, prefix:, prefix:] > at_rest.max() * 1e-30
+    queries = replace(queries, values=queries.values[prefix:], projected=queries.projected[prefix:])
     rank = len(layout.windows.size)
     axis_choices = list(dict.fromkeys([*((axis,) for axis in range(rank)), tuple(range(rank))]))
     tables: dict[tuple[int, ...], Source] = {}
     powers = set()  # of the temperature, in each term
     for node in nodes:
-        term = _follow_term(node, queries, softmax)
+        term = _follow_term(node, queries, softmax.end[:, prefix:, prefix:])
         gain, power_before = _factor_on_queries(node, term, queries)
         weight, power_after = _factor_on_term(node, term, softmax, at_rest, factor, queries.temperature)
         powers.add(power_before + power_after)
@@ -100,13 +104,14 @@ def offset_keys(
         if not same(marks, marks[:1].expand_as(marks)) or powers not in ({0}, {1}):
             raise _unknown_term(node)
         for axes in axis_choices:
-            numbers = _of_pairs(layout.windows.offsets(axes), layout, allowed, node.location)
-            first = _representatives(marks[:1], numbers, allowed, layout.windows.offset_count(axes))
+            numbers = _of_pairs(sizes.offsets(axes), layout, allowed, node.location)
+            first = _representatives(marks[:1], numbers, allowed, sizes.offset_count(axes))
             if first is not None and axes not in tables:
                 tables[axes] = expand(matrix, _taken(entries[term.rows[0].flatten()].T, first).T) * (gain * weight)
                 break
         else:
-            if len(marks[0][allowed].unique()) > layout.windows.offset_count():
+            is_one_grid = sizes.window_queries == sizes.window_keys  # between two, offsets may be counted in many ways
+            if not is_one_grid or len(marks[0][allowed].unique()) > sizes.offset_count():
                 raise _unknown_term(node)
             raise Faulty(faults.Misplaced(node.location, faults.Move.QUERY_BIAS))
     setting = QueryBiasSpec(tuple(sorted(tables)), skips_temperature=queries.temperature is not None and powers == {0})
@@ -117,12 +122,12 @@ def _unknown_term(node: Node) -> Unrecognised:
     return Unrecognised("a term of the logits that is not the query times a table of offsets", node.location)
 
 
-def _follow_term(node: Node, queries: ProjectedQueries, softmax: Segment) -> _Term:
+def _follow_term(node: Node, queries: ProjectedQueries, weights: TensorView) -> _Term:
     """Follow labels into and out of a product. Each logit must get one element, made from its own query and head."""
     operand, result = products.activation(node), TensorView.whole(node.output)
     side, width = products.operands(node).index(operand), queries.projected.shape[1]
-    arrived = result.labels(between(result.values, softmax.end.values))
-    places = softmax.end.read([labels_of(value, arrived) for value in softmax.end.values]) - 1
+    arrived = result.labels(between(result.values, weights.values))
+    places = weights.read([labels_of(value, arrived) for value in weights.values]) - 1
     if places.min() < 0:
         raise _unknown_term(node)
     laid = products.results(node, side, result.index)
@@ -172,7 +177,8 @@ def _factor_on_term(
     """Return the plain factor between the product and the logits, and the power of the temperature there."""
     probe = noise(node.output.shape)
     weights = replace(softmax, held={**softmax.held, node.output: probe})(torch.zeros_like(at_rest))
-    candidates = [probe.take(term.places)]
+    prefix = at_rest.shape[1] - term.places.shape[1]
+    candidates = [F.pad(probe.take(term.places), (prefix, 0, prefix, 0))]
     if temperature is not None:
         candidates.append(candidates[0] * temperature[:, None, None])
     for power, added in enumerate(candidates):

@@ -12,6 +12,7 @@ from vitspec.recovery import faults
 from vitspec.recovery.measurements import Windowed
 from vitspec.recovery.reading import Faulty, Reading, Unrecognised
 from vitspec.recovery.views import TensorView, labels_of
+from vitspec.reference.parts.attention_steps import AttentionSizes
 from vitspec.reference.windows import PADDING, Windows
 from vitspec.results import Location
 from vitspec.tracing.graph import Kind, Node, Value, between
@@ -30,9 +31,10 @@ class WindowLayout:
     rows: Tensor  # [windows, slots]: the model's row, a token or padding, in each slot; PADDING if it has none
 
     @classmethod
-    def whole(cls, grid: tuple[int, ...]) -> "WindowLayout":
-        tokens = torch.arange(math.prod(grid))
-        return cls(Windows.plain(grid), tokens, tokens.expand(len(tokens), -1), tokens[None])
+    def whole(cls, sizes: AttentionSizes) -> "WindowLayout":
+        """Return the layout of the patches in an attention without windows."""
+        queries, keys = torch.arange(sizes.window_queries.patches), torch.arange(sizes.window_keys.patches)
+        return cls(Windows.plain(sizes.window_queries.grid), queries, keys.expand(len(queries), -1), queries[None])
 
 
 def is_window_mask(visible: Tensor) -> bool:

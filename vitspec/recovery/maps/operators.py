@@ -92,7 +92,7 @@ def _by_axis(option: Any, rank: int) -> tuple[int, ...]:
 
 
 def _convolution(ledger: Ledger, node: Node) -> HeldMap:
-    images, weight, _, stride, padding, dilation, transposed, extra, groups = node.args[:9]
+    images, weight, _, _, padding = node.args[:5]
     if weight.varying:
         raise Unrecognised("a convolution whose weights depend on the image", node.location)
     kernel = tuple(weight.shape[2:])
@@ -102,11 +102,17 @@ def _convolution(ledger: Ledger, node: Node) -> HeldMap:
         if set(kernel) != {1}:
             raise Unrecognised("a convolution that does not run over a known grid", node.location)
         return _linear(ledger, node)
+    taken = as_map(ledger, laid(images))
+    return _result(ledger.add(convolution_spec(node), taken, location=node.location, weight=_whole(weight)), node)
+
+
+def convolution_spec(node: Node) -> specs.ConvSpec:
+    """Return the spec of a convolution. Its bias is a later operator."""
+    _, weight, _, stride, padding, dilation, transposed, extra, groups = node.args[:9]
+    kernel = tuple(weight.shape[2:])
     stride, padding, dilation = (_by_axis(option, len(kernel)) for option in (stride, padding, dilation))
     added = _by_axis(extra, len(kernel)) if transposed else None
-    spec = specs.ConvSpec(node.output.shape[1], kernel, stride, padding, dilation, groups, False, added)
-    number = ledger.add(spec, as_map(ledger, laid(images)), location=node.location, weight=_whole(weight))
-    return _result(number, node)
+    return specs.ConvSpec(node.output.shape[1], kernel, stride, padding, dilation, groups, False, added)
 
 
 def _unfolding(ledger: Ledger, node: Node) -> HeldMap:
@@ -173,11 +179,15 @@ def _batch_norm(ledger: Ledger, node: Node) -> HeldMap:
 
 
 def _on_map(ledger: Ledger, node: Node) -> HeldMap:
-    """Read a group norm, a pooling, a resampling or a padding. Its spec must give what the operator gave."""
     number = as_map(ledger, laid(node.args[0]))
+    return _result(ledger.add(step_on_map(node), number, location=node.location), node)
+
+
+def step_on_map(node: Node) -> specs.MapSpec:
+    """Read a group norm, a pooling, a resampling or a padding. Its spec must give what the operator gave."""
     for spec in _map_steps(node):
         if same(spec.apply(node.args[0].tensor.contiguous()).nan_to_num(), node.output.tensor.nan_to_num()):
-            return _result(ledger.add(spec, number, location=node.location), node)
+            return spec
     raise Unrecognised(f"`{node.name}` with options that are not known", node.location)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vitspec.recovery import faults
-from vitspec.recovery.fitting.branches import ReadBranch, close_branch, open_branch
+from vitspec.recovery.fitting.branches import ReadBranch, close_branch, close_reshaping_branch, open_branch
 from vitspec.recovery.fitting.chain import linear_end
 from vitspec.recovery.fitting.linear import linear_as_it_lies, operand_values
 from vitspec.recovery.fitting.mlp import read_mlp
@@ -16,7 +16,7 @@ from vitspec.recovery.region import Region
 from vitspec.recovery.views import TensorView
 from vitspec.reference.parts import ConvSpec
 from vitspec.tracing import products
-from vitspec.tracing.graph import Node, between, computing, reads
+from vitspec.tracing.graph import Node, between, computing, feeding, reads
 
 KIND = MLP
 
@@ -46,7 +46,8 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
         region = replace(region, last_known=start)
     if start is None or read < start.view.index.numel() / 2:
         return None  # a head, on pooled tokens
-    first, nodes, convolution = open_branch(region, reading, MLP, region.products(1)), region.products(2), None
+    nodes, convolution = region.products(2), None
+    first = open_branch(region, reading, MLP, _first_layer(region, start))
     if len(nodes) == 1 and products.is_spatial(nodes[0]) and region.is_linear(True, True, True):
         convolution, gives = _convolution(reading, f"{block}.mlp.convolution", start, first.gives, nodes[0])
         first, nodes = replace(first, gives=gives), region.products(3)
@@ -61,7 +62,22 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
             raise Unrecognised("a gated MLP with a convolution inside", first.location)
         spec = replace(found, convolution=convolution)
     second = second or linear_as_it_lies(nodes, first.order, scope)
-    return close_branch(region, reading, block, ReadBranch("mlp", spec, first, second.gives, "fc2", second.location))
+    branch = ReadBranch("mlp", spec, first, second.gives, "fc2", second.location)
+    if len(first.nodes) == len(region.products(1)) or convolution:
+        return close_branch(region, reading, block, branch)
+    gives = replace(start.stream, width=second.gives.shape[1])
+    branch = replace(branch, body=spec and replace(spec, outputs=gives.width))
+    return close_reshaping_branch(region, reading, block, branch, gives)
+
+
+def _first_layer(region: Region, start: StreamView) -> list[Node]:
+    """List the products of the first layer. Beside an MLP that widens the stream, another one widens the skip."""
+    layers, second = region.products(1), region.products(2)
+    own = {layer for operand in operand_values(second) for layer in feeding(operand)}
+    widens = sum(node.output.numel() for node in second) > start.view.index.numel()
+    if region.spine.as_released or not (widens and own):
+        return layers
+    return [layer for layer in layers if layer in own]
 
 
 def _ends_blocks(region: Region, count: int) -> bool:

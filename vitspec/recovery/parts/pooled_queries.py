@@ -1,5 +1,6 @@
 """Attention that shrinks the grid, since its queries are pooled, and so is its skip connection (Hiera, SAM 2).
 
+Unlike in `pooled_heads`, no operator takes the grid as it is: the tokens lie in any order, or are cut into windows.
 Labels show which weights make each head. The window, the stride and the kind of pooling are few numbers, so each choice
 that the shapes allow is built as the reference and tried on noise.
 """
@@ -16,17 +17,26 @@ from vitspec.numerics import noise, same
 from vitspec.recovery.fitting.attention import measure_projections
 from vitspec.recovery.fitting.branches import open_branch
 from vitspec.recovery.fitting.linear import Linear, linear_after
-from vitspec.recovery.fitting.norms import fit_norm, is_identity
+from vitspec.recovery.fitting.norms import fit_norm
+from vitspec.recovery.fitting.shortcut import read_widening
 from vitspec.recovery.fitting.softmax import scaling_line
 from vitspec.recovery.measurements import BranchNorm, BranchSum, Logits, Placed, Softmax
-from vitspec.recovery.part import ATTENTION, Part, StreamView
+from vitspec.recovery.part import ATTENTION, Part
 from vitspec.recovery.provenance import element_numbers, expand
 from vitspec.recovery.reading import Reading, Unrecognised
 from vitspec.recovery.rebuilding import build_part
 from vitspec.recovery.region import Region
 from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import Segment, TensorView, labels_of
-from vitspec.reference.parts import AttentionSpec, BranchSpec, MapPoolSpec, ResidualSpec, ShortcutSpec, Stream
+from vitspec.reference.parts import (
+    AttentionSpec,
+    BranchSpec,
+    MapPoolSpec,
+    PatchPoolSpec,
+    ResidualSpec,
+    ShortcutSpec,
+    Stream,
+)
 from vitspec.reference.windows import Windows
 from vitspec.tracing import products
 from vitspec.tracing.graph import Kind, Node, Value, between, feeding, reads
@@ -58,11 +68,15 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     norm = fit_norm(reading, Segment(start.view, first.reads[: start.stream.tokens]))
     if norm is None:
         raise unknown
-    attention = _read_heads(reading, role, first, scores, mix, last)
-    shortcut = _read_shortcut(
-        reading, f"{role}_residual", start, [node for node in region.products(1) if node not in feeders]
-    )
-    residual = ResidualSpec(norm.assign(reading, f"{role}_residual.norm"))
+    attention, projection = _read_heads(reading, role, first, scores, mix, last)
+    layers = [node for node in region.products(1) if node not in feeders]
+    shortcut, _ = read_widening(reading, f"{role}_residual", start.view, norm.gives, layers)
+    if projection.gives.shape[1] != (shortcut.outputs or start.stream.width):
+        raise unknown
+    attention = replace(attention, outputs=shortcut.outputs if shortcut.outputs != start.stream.width else None)
+    gains = Segment(projection.gives, TensorView.whole(end)).per_column("mul")
+    reading.assign(f"{role}_residual.scale", end.location, weight=gains[0] if gains else None)
+    residual = ResidualSpec(norm.assign(reading, f"{role}_residual.norm"), layer_scale=bool(gains))
 
     x = noise(start.view.shape)
     actual = Segment(start.view, TensorView.whole(end))(x).flatten(0, -2)
@@ -85,7 +99,9 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     return replace(part, role=block, end=replace(part.end, is_first_grid=False))
 
 
-def _read_heads(reading: Reading, role: str, first: Linear, scores: Node, mix: Node, last: Node) -> AttentionSpec:
+def _read_heads(
+    reading: Reading, role: str, first: Linear, scores: Node, mix: Node, last: Node
+) -> tuple[AttentionSpec, Linear]:
     """Find the columns that make the queries, keys and values of each head, and the order in which `last` reads."""
     side = int(reads(products.operands(mix)[0], scores.outputs))  # of the values
     operands = [*products.operands(scores), products.operands(mix)[side]]
@@ -123,7 +139,7 @@ def _read_heads(reading: Reading, role: str, first: Linear, scores: Node, mix: N
     )
     query_bias, key_bias, value_bias = biases
     spec = AttentionSpec(heads, size, columns["value"].shape[1], scale, query_bias, key_bias, value_bias)
-    return replace(spec, projection_bias=projection.assign(reading, f"{role}.proj"), outputs=projection.gives.shape[1])
+    return replace(spec, projection_bias=projection.assign(reading, f"{role}.proj")), projection
 
 
 def _column_labels(first: Linear, operands: Sequence[Value]) -> dict[Value, Tensor]:
@@ -143,24 +159,12 @@ def _plain_factor(value: Value) -> float:
     return next((piece.factor for piece in pieces if isinstance(piece.origin, Value) and piece.origin.varying), 1.0)
 
 
-def _read_shortcut(reading: Reading, role: str, start: StreamView, layers: Sequence[Node]) -> ShortcutSpec:
-    """Read the linear layer that widens the stream on its way round the attention, if there is one."""
-    unpooled = MapPoolSpec("max", start.stream.grid)
-    if not layers:
-        return ShortcutSpec(unpooled)
-    layer = linear_after(start.view, layers, reading.spine.scope)
-    reads_norm = not is_identity(Segment(start.view, layer.reads))
-    return ShortcutSpec(unpooled, layer.gives.shape[1], layer.assign(reading, f"{role}.shortcut.layer"), reads_norm)
-
-
 def _choices(
     attention: AttentionSpec, residual: ResidualSpec, shortcut: ShortcutSpec, stream: Stream, scores: Node
 ) -> Iterator[BranchSpec]:
     """Yield each branch that has as many windows, keys and queries as the scores have, the likeliest first."""
     matrices, queries, _ = products.rows_shape(scores, 0)
     keys, grid = products.rows_shape(scores, 1)[1], stream.grid
-    if attention.outputs != (shortcut.outputs or stream.width):
-        return
     for size, stride in product(_sides(keys, len(grid)), _sides(keys // queries, len(grid))):
         count = math.prod(math.ceil(side / length) for side, length in zip(grid, size, strict=True))
         if count * attention.heads != matrices or any(
@@ -169,12 +173,15 @@ def _choices(
             continue
         is_padded = any(side % length for side, length in zip(grid, size, strict=True))
         windows = None if size == grid else replace(Windows.plain(size), sees_padding=is_padded)
-        pooled = tuple(side // step for side, step in zip(grid, stride, strict=True))
         for of_queries, of_stream in product(_POOLINGS, _POOLINGS):
-            pooling = MapPoolSpec(of_queries, pooled, stride, stride, (0,) * len(grid))
-            body = replace(attention, windows=windows, query_pooling=pooling)
-            own = replace(shortcut, pooling=replace(pooling, how=of_stream))
+            body = replace(attention, windows=windows).with_steps(query_pool=_by_cells(of_queries, size, stride))
+            own = replace(shortcut, pooling=_by_cells(of_stream, grid, stride))
             yield BranchSpec("attn", body, replace(residual, shortcut=own))
+
+
+def _by_cells(how: Literal["max", "avg"], grid: tuple[int, ...], cell: tuple[int, ...]) -> PatchPoolSpec:
+    pooled = tuple(side // step for side, step in zip(grid, cell, strict=True))
+    return PatchPoolSpec(MapPoolSpec(how, pooled, cell, cell, (0,) * len(grid)))
 
 
 def _sides(count: int, rank: int) -> list[tuple[int, ...]]:

@@ -17,6 +17,7 @@ from vitspec.reference.parts.maps import (
     MapSpec,
     MergeSpec,
     PadSpec,
+    PatchPoolSpec,
     ResampleSpec,
     SpreadSpec,
     UnfoldSpec,

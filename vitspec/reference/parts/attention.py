@@ -10,13 +10,13 @@ from vitspec.reference.parts.attention_steps import (
     Elementwise,
     HeadMixSpec,
     HeadNormSpec,
+    PoolOfHeads,
     Slot,
     ValueBlend,
 )
 from vitspec.reference.parts.base import PartSpec, Stream, chosen
-from vitspec.reference.parts.flexible_attention import FlexibleAttention, PooledQueryAttention
+from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.reference.parts.graph import GraphSpec
-from vitspec.reference.parts.maps import MapPoolSpec
 from vitspec.reference.parts.norm import NormSpec
 from vitspec.reference.windows import Windows
 
@@ -50,8 +50,7 @@ class AttentionSpec(PartSpec):
     steps: tuple[AttentionStep, ...] = ()  # in the order of the table
     windows: Windows | None = None
     pooling: GraphSpec | None = None  # from the tokens to what the keys and values are made of
-    query_pooling: MapPoolSpec | None = None  # of the projected queries, which leaves a coarser grid
-    outputs: int | None = None  # of its projection, where its queries are pooled
+    outputs: int | None = None  # of its projection, if it changes the width
 
     def with_steps(self, **settings: Any) -> "AttentionSpec":
         """Return the spec with these steps, by the names of their rows. None or False leaves a step out."""
@@ -115,6 +114,10 @@ class AttentionSpec(PartSpec):
         return any(isinstance(step.kind, ValueBlend) for step in self.steps)
 
     @property
+    def pools_heads(self) -> bool:
+        return any(isinstance(step.kind, PoolOfHeads) for step in self.steps)
+
+    @property
     def has_free_scale(self) -> bool:
         return self.temperature or self.cosine
 
@@ -136,8 +139,8 @@ class AttentionSpec(PartSpec):
         return 2 * self.heads * (self.head_size + self.value_size) + steps
 
     def sizes(self, stream: Stream) -> AttentionSizes:
-        count, slots = self.windows.slots(stream.grid).shape if self.windows else (1, stream.tokens)
-        window_keys = self.pooling.output(stream).tokens if self.pooling else slots
+        window = Stream(0, self.windows.size, stream.width) if self.windows else stream
+        of_queries, of_keys = self.setting("query_pool"), self.pooling or self.setting("key_pool")
         return AttentionSizes(
             width=stream.width,
             heads=self.heads,
@@ -145,31 +148,35 @@ class AttentionSpec(PartSpec):
             value_heads=self.value_heads or self.heads,
             head_size=self.head_size,
             value_size=self.value_size,
-            windows=self.windows or Windows.plain(stream.grid),
-            queries=count * slots,
-            keys=count * window_keys,
-            window_queries=slots,
-            window_keys=window_keys,
+            window_count=len(self.windows.slots(stream.grid)) if self.windows else 1,
+            window=window,
+            window_queries=of_queries.output(window) if of_queries else window,
+            window_keys=of_keys.output(window) if of_keys else window,
         )
 
     def build(self, stream: Stream) -> FlexibleAttention:
-        return PooledQueryAttention(self, stream) if self.query_pooling else FlexibleAttention(self, stream)
+        return FlexibleAttention(self, stream)
 
     def output(self, stream: Stream) -> Stream:
-        if self.query_pooling is None:
-            return stream
-        return replace(self.query_pooling.output(stream), width=self.outputs or stream.width)
+        grid = stream.grid
+        if self.setting("query_pool"):
+            sizes = self.sizes(stream)
+            sides = zip(grid, sizes.window.grid, sizes.window_queries.grid, strict=True)
+            grid = tuple(side * pooled // whole for side, whole, pooled in sides)
+        return Stream(stream.prefix, grid, self.outputs or stream.width)
 
     def flops(self, stream: Stream, queries: int | None = None) -> int:
         """Count those of one image. `queries` is the number of tokens that attend, if not all do."""
         sizes = self.sizes(stream)
-        sizes = replace(sizes, queries=queries or sizes.queries)
-        features = sizes.queries * self.heads * self.head_size
-        features += sizes.keys * (sizes.key_heads * self.head_size + sizes.value_heads * self.value_size)
-        results = sizes.queries * self.output(stream).tokens // stream.tokens  # fewer, if the queries are pooled
-        total = 2 * stream.width * features + results * sizes.window_keys * self.flops_per_pair
+        rows = sizes.window_count * sizes.window.tokens
+        if queries:
+            sizes = replace(sizes, window_queries=Stream(0, (queries,), stream.width))
+        key_features = sizes.key_heads * self.head_size + sizes.value_heads * self.value_size
+        features = (queries or rows) * self.heads * self.head_size
+        features += (sizes.keys if self.pooling else rows) * key_features
+        total = 2 * stream.width * features + sizes.queries * sizes.window_keys.tokens * self.flops_per_pair
         if self.projection:
-            total += 2 * results * self.heads * self.value_size * self.output(stream).width
+            total += 2 * sizes.queries * self.heads * self.value_size * self.output(stream).width
         total += sum(step.kind.flops(step.setting, sizes) for step in self.steps)
         if self.pooling:
             total += self.pooling.flops(stream)
@@ -201,7 +208,7 @@ class AttentionSpec(PartSpec):
             "cosine": chosen({"cosine attention": self.cosine}),
             "key_heads": chosen({"shared key or value heads": self.key_heads or self.value_heads}),
             "hides_self": chosen({"no token attends to itself": self.hides_self}),
-            "pooling": chosen({"pooled keys": self.pooling, "pooled queries": self.query_pooling}),
+            "pooling": chosen({"pooled keys": self.pooling}),
             "projection": chosen(
                 {
                     "heads x d differs from the width": self.heads * self.head_size != (self.outputs or stream.width),

@@ -11,11 +11,12 @@ of a row says what the step holds and computes. Recovery tries each row of LOGIT
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, ClassVar, Literal
 
 import torch
+import torch.nn.functional as F
 from einops import einsum, rearrange, repeat
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Tokens
 from vitspec.reference.parts.activation import ActivationSpec
 from vitspec.reference.parts.base import PartSpec, Stream
+from vitspec.reference.parts.maps import PatchPoolSpec
 from vitspec.reference.parts.norm import Norm, NormSpec
 from vitspec.reference.windows import Windows
 
@@ -87,11 +89,26 @@ class AttentionSizes:
     value_heads: int
     head_size: int
     value_size: int
-    windows: Windows  # an attention without windows has one that is the whole grid
-    queries: int  # of one image, with any padding
-    keys: int
-    window_queries: int  # of one window
-    window_keys: int
+    window_count: int  # an attention without windows has one that is the whole stream
+    window: Stream  # the tokens of one, with any padding
+    window_queries: Stream  # which are fewer if they are pooled
+    window_keys: Stream
+
+    @property
+    def queries(self) -> int:
+        """Count those of one image."""
+        return self.window_count * self.window_queries.tokens
+
+    @property
+    def keys(self) -> int:
+        return self.window_count * self.window_keys.tokens
+
+    def offsets(self, axes: tuple[int, ...] | None = None) -> Tensor:
+        """Number the pairs of a window's patches, as `Windows.offsets` does."""
+        return Windows.plain(self.window_queries.grid).offsets(axes, self.window_keys.grid)
+
+    def offset_count(self, axes: tuple[int, ...] | None = None) -> int:
+        return Windows.plain(self.window_queries.grid).offset_count(axes, self.window_keys.grid)
 
     def heads_in(self, slot: Slot) -> tuple[int, int]:
         """Return how many heads the queries, the keys or the values have, and the size of each."""
@@ -142,6 +159,28 @@ class StepKind:
     def variants(self, setting: Any, names: Collection[str], stream: Stream) -> list[str]:
         words = self.words if isinstance(self.words, str) else self.words(names)
         return [words] if words else []
+
+
+class PoolOfHeads(StepKind):
+    """Pool the projected queries, keys or values within their window (Fan et al., 2021; MViT and Hiera)."""
+
+    def build(self, setting: PatchPoolSpec, sizes: AttentionSizes) -> Members:
+        return {self.path: setting.build(self._projected(sizes))}
+
+    def flops(self, setting: PatchPoolSpec, sizes: AttentionSizes) -> int:
+        return sizes.window_count * setting.flops(self._projected(sizes))
+
+    def _projected(self, sizes: AttentionSizes) -> Stream:
+        return replace(sizes.window, width=math.prod(sizes.heads_in(self.slot)))
+
+
+class AddQueries(StepKind):
+    """Add the queries to the heads' results (Li et al., 2022; MViTv2). The setting says of which tokens."""
+
+    def apply(self, x: Tensor, setting: Literal["all", "patches"], inputs: StepInputs) -> Tensor:
+        assert inputs.queries is not None
+        skipped = inputs.layer.sizes.window.prefix if setting == "patches" else 0
+        return x + F.pad(rearrange(inputs.queries, "b h t d -> b t (h d)")[:, skipped:], (0, 0, skipped, 0))
 
 
 class NormOfHeads(StepKind):
@@ -271,7 +310,8 @@ class TableOfPairs(StepKind):
     """Hold a number for each head, query and key. It is the `logit_bias` with which every attention begins its bias."""
 
     def build(self, setting: bool, sizes: AttentionSizes) -> Members:
-        return {"logit_bias": nn.Parameter(torch.zeros(sizes.heads, sizes.window_queries, sizes.window_keys))}
+        shape = sizes.heads, sizes.window_queries.tokens, sizes.window_keys.tokens
+        return {"logit_bias": nn.Parameter(torch.zeros(shape))}
 
     def apply(self, x: Tensor, setting: bool, inputs: StepInputs) -> Tensor:
         return x
@@ -281,17 +321,17 @@ class TableOfOffsets(StepKind):
     """Add a number for each head and each offset within a window."""
 
     def build(self, setting: bool, sizes: AttentionSizes) -> Members:
-        return {self.path: nn.Parameter(torch.zeros(sizes.heads, sizes.windows.offset_count()))}
+        return {self.path: nn.Parameter(torch.zeros(sizes.heads, sizes.offset_count()))}
 
     def apply(self, x: Tensor, setting: bool, inputs: StepInputs) -> Tensor:
-        return x + getattr(inputs.layer, self.path)[:, inputs.layer.sizes.windows.offsets()]
+        return x + getattr(inputs.layer, self.path)[:, inputs.layer.sizes.offsets()]
 
 
 class QueryTimesOffsets(StepKind):
-    """Add the product of the query and a learned vector for its offset to the key, as SAM does."""
+    """Between two patches, add the product of the query and a learned vector for its offset, as SAM does."""
 
     def build(self, setting: QueryBiasSpec, sizes: AttentionSizes) -> Members:
-        tables = [torch.zeros(sizes.windows.offset_count(axes), sizes.head_size) for axes in setting.axes]
+        tables = [torch.zeros(sizes.offset_count(axes), sizes.head_size) for axes in setting.axes]
         return {self.path: nn.ParameterList(tables)}
 
     def apply(self, x: Tensor, setting: QueryBiasSpec, inputs: StepInputs) -> Tensor:
@@ -299,17 +339,19 @@ class QueryTimesOffsets(StepKind):
         assert queries is not None
         if layer.spec.temperature and not setting.skips_temperature:
             queries = STEPS["temperature"].apply(queries, True, inputs)
+        prefix = layer.sizes.window.prefix
         for table, axes in zip(layer.get_submodule(self.path), setting.axes, strict=True):
-            by_offset = einsum(queries, table, "b h q d, offsets d -> b h q offsets")
-            offsets = layer.sizes.windows.offsets(axes).to(queries.device)
-            x = x + by_offset.gather(3, offsets.expand(*queries.shape[:2], -1, -1))
+            by_offset = einsum(queries[:, :, prefix:], table, "b h q d, offsets d -> b h q offsets")
+            offsets = layer.sizes.offsets(axes).to(queries.device)
+            term = by_offset.gather(3, offsets.expand(*queries.shape[:2], -1, -1))
+            x = x + (F.pad(term, (prefix, 0, prefix, 0)) if prefix else term)
         return x
 
     def flops(self, setting: QueryBiasSpec, sizes: AttentionSizes) -> int:
         offsets = 0
         for axes in setting.axes:
-            offsets += math.prod(sizes.windows.size[axis] for axis in axes)
-        return 2 * sizes.queries * offsets * sizes.heads * sizes.head_size
+            offsets += math.prod(sizes.window_keys.grid[axis] for axis in axes)
+        return 2 * sizes.window_count * sizes.window_queries.patches * offsets * sizes.heads * sizes.head_size
 
 
 def _qk_norm(names: Collection[str]) -> str:
@@ -332,6 +374,10 @@ def _normed_weights(names: Collection[str]) -> str:
 
 # A row's name is its key in lock files, and its path begins its keys in state dicts, so neither may change.
 STEPS: dict[str, StepKind] = {
+    "query_pool": PoolOfHeads(Slot.QUERIES, "pooled queries", "after_query.pool"),
+    "key_pool": PoolOfHeads(Slot.KEYS, "pooled keys", "after_key.pool"),
+    "value_pool": PoolOfHeads(Slot.VALUES, "pooled keys", "after_value.pool"),
+    "query_residual": AddQueries(Slot.OUTPUT, "queries added to the heads"),
     "query_norm": NormOfHeads(Slot.QUERIES, _qk_norm, "after_query.heads"),
     "key_norm": NormOfHeads(Slot.KEYS, _qk_norm, "after_key.heads"),
     "inner_norm": NormOfTokens(Slot.OUTPUT, "norm inside attention", "inner_norm"),

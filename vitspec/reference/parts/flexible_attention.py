@@ -13,7 +13,6 @@ from vitspec.reference.checking import shape_checked
 from vitspec.reference.layers import Attention, Context, Keys, Queries, Results, Tokens, Values
 from vitspec.reference.parts.attention_steps import Slot, StepInputs
 from vitspec.reference.parts.base import Earlier, ReadsEarlier, Stream
-from vitspec.reference.windows import Windows
 
 FIRST_VALUES = "blocks.0.attn.values"  # among the earlier stages
 
@@ -25,7 +24,7 @@ class FlexibleAttention(Attention, ReadsEarlier):
     """The attention of an `AttentionSpec`: the plain formula, with the spec's steps in their slots.
 
     The spec also says who meets whom. With windows, each window is attended to as if it were an image of its own. With
-    a pooling, the keys and values are made from the pooled tokens.
+    a pooling, the keys and values are made from the pooled tokens. Pooled queries give fewer tokens than it takes.
     """
 
     logit_bias: Tensor | None  # a relative bias or a mask, if there is one
@@ -33,13 +32,13 @@ class FlexibleAttention(Attention, ReadsEarlier):
     def __init__(self, spec: Any, stream: Stream) -> None:
         sizes = spec.sizes(stream)
         super().__init__(sizes.width, sizes.heads, qk_scale=spec.scale, head_size=sizes.head_size)
-        self.spec, self.sizes, self.grid = spec, sizes, stream.grid
+        self.spec, self.sizes, self.grid, self.gives = spec, sizes, stream.grid, spec.output(stream)
         self.query = nn.Linear(sizes.width, sizes.heads * sizes.head_size, spec.query_bias)
         self.key = nn.Linear(sizes.width, sizes.key_heads * sizes.head_size, spec.key_bias)
         self.value = nn.Linear(sizes.width, sizes.value_heads * sizes.value_size, spec.value_bias)
         self.proj = nn.Identity()
         if spec.projection:
-            self.proj = nn.Linear(sizes.heads * sizes.value_size, sizes.width, spec.projection_bias)
+            self.proj = nn.Linear(sizes.heads * sizes.value_size, self.gives.width, spec.projection_bias)
         self.pooling = spec.pooling.build(stream) if spec.pooling else nn.Identity()
         self.logit_bias = None
         for step in spec.steps:
@@ -51,7 +50,7 @@ class FlexibleAttention(Attention, ReadsEarlier):
     @shape_checked
     def forward(  # type: ignore[override]  # a mask is a part of its bias
         self, x: Tokens, context: Context | None = None, earlier: Earlier = None
-    ) -> Tokens:
+    ) -> Float[Tensor, "batch given outputs={self.gives.width}"]:
         x = self._into_windows(x)
         context = self.pooling(x) if context is None else context
         inputs = StepInputs(self, context)
@@ -63,7 +62,8 @@ class FlexibleAttention(Attention, ReadsEarlier):
         key = self._heads(Slot.KEYS, self.key(context), inputs)
         value = self._heads(Slot.VALUES, self.value(context), inputs)
         attend = self._attend_fused if self.fused and self.fits_kernel else self._attend
-        mixed = rearrange(attend(query, key, value, replace(inputs, queries=query)), "b h t d -> b t (h d)")
+        inputs = replace(inputs, queries=query)
+        mixed = rearrange(attend(query, key, value, inputs), "b h t d -> b t (h d)")
         return self._out_of_windows(self.proj_drop(self.proj(self._run(Slot.OUTPUT, mixed, inputs))))
 
     def values(self, x: Tensor) -> Tensor:
@@ -100,10 +100,11 @@ class FlexibleAttention(Attention, ReadsEarlier):
 
     def _bias(self, query: Tensor, inputs: StepInputs) -> Tensor | None:
         """Sum all that is added to the logits. A key that may not be seen gets -inf."""
-        if not (self.spec.steps_in(Slot.BIAS) or self.spec.windows):
+        has_mask = self.spec.windows and not self.spec.pools_heads  # pooled queries lie in plain windows
+        if not (self.spec.steps_in(Slot.BIAS) or has_mask):
             return self.logit_bias
         bias = self._run(Slot.BIAS, query.new_zeros(()) if self.logit_bias is None else self.logit_bias, inputs)
-        if not self.spec.windows:
+        if not has_mask:
             return bias
         allowed = self.spec.windows.allowed(self.grid).to(query.device)
         allowed = repeat(allowed, "windows q k -> (b windows) h q k", b=len(query) // len(allowed), h=self.num_heads)
@@ -113,7 +114,9 @@ class FlexibleAttention(Attention, ReadsEarlier):
         return self.spec.windows.split(x, self.grid) if self.spec.windows else x
 
     def _out_of_windows(self, x: Tensor) -> Tensor:
-        return self.spec.windows.merge(x, self.grid) if self.spec.windows else x
+        if not self.spec.windows:
+            return x
+        return replace(self.spec.windows, size=self.sizes.window_queries.grid).merge(x, self.gives.grid)
 
     def _hold(self, path: str, member: nn.Module | nn.Parameter) -> None:
         """Register a step's module or parameter, with an empty module for each part of its path that is missing."""
@@ -130,30 +133,3 @@ class FlexibleAttention(Attention, ReadsEarlier):
         others = [name for name in self._modules if name not in leading]
         for name in leading + others:
             self._modules[name] = self._modules.pop(name)
-
-
-class PooledQueryAttention(FlexibleAttention):
-    """Attention from a coarser grid: the projected queries are pooled, and each still attends to its own window."""
-
-    def __init__(self, spec: Any, stream: Stream) -> None:
-        super().__init__(spec, stream)
-        self.gives = spec.output(stream)
-        self.query_pooling = spec.query_pooling.build(replace(stream, width=spec.heads * spec.head_size))
-        self.proj = nn.Linear(spec.heads * spec.value_size, self.gives.width, spec.projection_bias)
-        size = spec.windows.size if spec.windows else stream.grid
-        stride = spec.query_pooling.stride
-        self.query_windows = Windows.plain(tuple(side // step for side, step in zip(size, stride, strict=True)))
-
-    @shape_checked
-    def forward(  # type: ignore[override]
-        self, x: Tokens, earlier: Earlier = None
-    ) -> Float[Tensor, "batch pooled={self.gives.tokens} outputs={self.gives.width}"]:
-        context = self._into_windows(x)
-        queries = self.query_windows.split(self.query_pooling(self.query(x)), self.gives.grid)
-        query, key, value = (
-            rearrange(projected, "b t (h d) -> b h t d", h=self.num_heads)
-            for projected in (queries, self.key(context), self.value(context))
-        )
-        logits = einsum(query, key, "b h q d, b h k d -> b h q k") * self.scale
-        mixed = rearrange(self.attn_drop(logits.softmax(dim=-1)) @ value, "b h t d -> b t (h d)")
-        return self.query_windows.merge(self.proj_drop(self.proj(mixed)), self.gives.grid)

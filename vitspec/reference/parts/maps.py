@@ -130,6 +130,41 @@ class MapPoolSpec(MapSpec):
 
 
 @dataclass(frozen=True)
+class PatchPoolSpec(PartSpec):
+    """Pool each feature of the patches by itself. The prefix goes round."""
+
+    pooling: MapPoolSpec | ConvSpec
+    shared_by: int = 1  # so many runs of features, such as heads, have the same kernels
+
+    def build(self, stream: Stream) -> nn.Module:
+        return PatchPool(self, stream)
+
+    def output(self, stream: Stream) -> Stream:
+        return replace(stream, grid=self.pooling.output(stream).grid)
+
+    def flops(self, stream: Stream) -> int:
+        return self.shared_by * self.pooling.flops(self.one_run(stream))
+
+    def one_run(self, stream: Stream) -> Stream:
+        return Stream(0, stream.grid, stream.width // self.shared_by)
+
+
+class PatchPool(nn.Module):
+    def __init__(self, spec: PatchPoolSpec, stream: Stream) -> None:
+        super().__init__()
+        self.takes, self.gives, self.runs = stream, spec.output(stream), spec.shared_by
+        self.pooling = spec.pooling.build(spec.one_run(stream))
+
+    @shape_checked
+    def forward(
+        self, x: Float[Tensor, "batch tokens={self.takes.tokens} width={self.takes.width}"]
+    ) -> Float[Tensor, "batch pooled={self.gives.tokens} width={self.takes.width}"]:
+        prefix, patches = x[:, : self.takes.prefix], x[:, self.takes.prefix :]
+        pooled = self.pooling(rearrange(patches, "b t (run d) -> (b run) t d", run=self.runs))
+        return torch.cat([prefix, rearrange(pooled, "(b run) t d -> b t (run d)", run=self.runs)], dim=1)
+
+
+@dataclass(frozen=True)
 class ResampleSpec(MapSpec):
     mode: str  # as F.interpolate names it
     grid: Sides

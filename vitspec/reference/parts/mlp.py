@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from vitspec.reference.checking import shape_checked
 from vitspec.reference.parts.activation import Activation, ActivationSpec
@@ -24,13 +25,17 @@ class MlpSpec(PartSpec):
     second_bias: bool = True
     inner_norm: NormSpec | None = None
     convolution: ConvSpec | None = None  # over the grid, between the first layer and the activation
+    outputs: int | None = None  # if it changes the width
 
     def build(self, stream: Stream) -> nn.Module:
         return FlexibleMlp(self, stream)
 
+    def output(self, stream: Stream) -> Stream:
+        return replace(stream, width=self.outputs or stream.width)
+
     def flops(self, stream: Stream) -> int:
         mixing = self.convolution.flops(replace(stream, width=self.hidden)) if self.convolution else 0
-        return 2 * stream.tokens * stream.width * self.hidden * (2 + self.gated) + mixing
+        return 2 * stream.tokens * self.hidden * (stream.width * (1 + self.gated) + self.output(stream).width) + mixing
 
     def variants(self, stream: Stream) -> list[str]:
         name = _NAMES.get(self.activation.name, self.activation.name)
@@ -55,10 +60,10 @@ class FlexibleMlp(nn.Module):
         self.convolution = spec.convolution.build(hidden) if spec.convolution else nn.Identity()
         self.act = Activation(spec.activation)
         self.inner_norm = optional_norm(spec.inner_norm, spec.hidden)
-        self.fc2 = nn.Linear(spec.hidden, dim, spec.second_bias)
+        self.fc2 = nn.Linear(spec.hidden, spec.outputs or dim, spec.second_bias)
 
     @shape_checked
-    def forward(self, x: Features) -> Features:
+    def forward(self, x: Features) -> Float[Tensor, "*batch outputs={self.fc2.out_features}"]:
         hidden = self.act(self.convolution(self.fc1(x)))
         if self.gate is not None:
             hidden = hidden * self.gate(x)

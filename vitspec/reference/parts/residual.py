@@ -14,7 +14,7 @@ from vitspec.reference.parts.base import Earlier, Features, PartSpec, ReadsEarli
 from vitspec.reference.parts.core import CoreSpec
 from vitspec.reference.parts.flexible_attention import FlexibleAttention
 from vitspec.reference.parts.head import ChainSpec, Steps
-from vitspec.reference.parts.maps import MapPoolSpec
+from vitspec.reference.parts.maps import PatchPoolSpec
 from vitspec.reference.parts.mlp import MlpSpec
 from vitspec.reference.parts.norm import NormSpec, Scale, optional_norm
 
@@ -24,15 +24,17 @@ Placement = Literal["pre", "post", "res-post", "shared"]
 
 @dataclass(frozen=True)
 class ShortcutSpec(PartSpec):
-    """What the stream goes through on its way round a branch that shrinks the grid: a linear layer, then a pooling."""
+    """What the stream goes through on its way round a branch that changes its shape: a linear layer, then a pooling."""
 
-    pooling: MapPoolSpec
+    pooling: PatchPoolSpec | None = None
     outputs: int | None = None  # of that layer, if there is one
     bias: bool = True
     reads_norm: bool = False  # the layer takes the stream behind the branch's norm
 
     def flops(self, stream: Stream) -> int:
-        return 2 * stream.tokens * stream.width * (self.outputs or 0)
+        widened = replace(stream, width=self.outputs or stream.width)
+        pooling = self.pooling.flops(widened) if self.pooling else 0
+        return 2 * stream.tokens * stream.width * (self.outputs or 0) + pooling
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ class BlockSpec(PartSpec):
         return FlexibleBlock(self, stream)
 
     def output(self, stream: Stream) -> Stream:
-        return self.attn.output(ChainSpec(self.before).output(stream))
+        stream = self.attn.output(ChainSpec(self.before).output(stream))
+        return self.mlp.output(stream) if self.mlp else stream
 
     @property
     def branches(self) -> list[BranchSpec]:
@@ -154,15 +157,18 @@ class ShortcutResidual(Residual):
     def __init__(self, spec: ResidualSpec, stream: Stream) -> None:
         super().__init__(spec, stream.width)
         assert spec.shortcut is not None
-        outputs, self.reads_norm = spec.shortcut.outputs, spec.shortcut.reads_norm
+        outputs, pooling, self.reads_norm = spec.shortcut.outputs, spec.shortcut.pooling, spec.shortcut.reads_norm
+        widened = replace(stream, width=outputs or stream.width)
         self.shortcut = nn.Sequential()
         self.shortcut.layer = nn.Linear(stream.width, outputs, spec.shortcut.bias) if outputs else nn.Identity()
-        self.shortcut.pooling = spec.shortcut.pooling.build(replace(stream, width=outputs or stream.width))
+        self.shortcut.pooling = pooling.build(widened) if pooling else nn.Identity()
+        self.scale = Scale(widened.width) if spec.layer_scale else nn.Identity()
 
     @shape_checked
     def forward(self, x: Tokens, branch: Callable[[Tensor], Tensor]) -> Float[Tensor, "batch pooled outputs"]:
         read = self.read(x)
-        return self.shortcut(read if self.reads_norm else x) + branch(read)
+        skip = self.shortcut(read if self.reads_norm else x)
+        return self.spec.skip_weight * skip + self.spec.branch_weight * self.scale(branch(read))
 
 
 class Branch(nn.ModuleDict, ReadsEarlier):
@@ -204,7 +210,7 @@ class FlexibleBlock(ReadsEarlier):
         self.input = Stage() if spec.before else nn.Identity()
         self.attn, self.attn_residual = spec.attn.build(stream), spec.attn_residual.build(stream)
         stream = spec.attn.output(stream)
-        self.spec, self.dim = spec, stream.width
+        self.spec, self.dim = spec, (spec.mlp.output(stream) if spec.mlp else stream).width
         if spec.mlp and spec.mlp_residual:
             self.mlp, self.mlp_residual = spec.mlp.build(stream), spec.mlp_residual.build(stream)
         self.beside = nn.ModuleList(branch.build(stream) for branch in spec.beside)

@@ -75,6 +75,13 @@ BROKEN = {
         MERGE,
         "mixed.reshape(x.shape)",
     ),
+    "groups of features that cut through tokens": (
+        "an MLP with a sine",
+        "permutation.invariant",
+        "reshape",
+        "hidden.sin()",
+        "(hidden.reshape(len(x), 2, -1) * self.up.bias[:2, None]).sin().view_as(hidden)",
+    ),
     "one patch singled out": (
         FIRST,
         "permutation.invariant",
@@ -171,6 +178,17 @@ def test_accepting_hides_no_broken_law(name, judge, edited):
     design, clause, text, *edit = BROKEN[name]
     check = judge(edited(*DESIGNS[design], *edit), clause, examples=3, accept=ALL)
     assert check.status == "failed" and text in check.location.source, (check.message, check.location)
+
+
+def test_tokens_that_a_branch_scrambles_are_not_blamed_on_the_patches(examine, edited):
+    without_prefix = (
+        "torch.cat([self.token.expand(len(x), -1, -1), x], dim=1)",
+        "x",
+        "+ self.table",
+        "+ self.table[1:]",
+    )
+    path = edited(*without_prefix, *MEAN, "self.qkv(x)", "self.qkv(x.reshape(len(x), x.shape[2], -1).mT)")
+    assert examine(path, examples=1, clauses=["shape.patches", "shape.stages"]).cause == "shape.stages"
 
 
 def test_one_entry_is_offered_for_all_blocks_and_holds_at_any_depth(examine, edited):

@@ -107,6 +107,26 @@ def with_pooled_queries(*texts):
     return ("pooled_queries", *texts)
 
 
+def with_pooled_heads(*texts):
+    """The model that pools its queries, keys and values by convolutions, with these edits."""
+    return ("pooled_heads", *texts)
+
+
+DEPTHWISE = "nn.Conv2d(size, size, 3, step, 1, groups=size, bias=False)"
+ADDED, SHORTCUT = "@ v + q", "x = x + self.attn(normed)"
+KERNELS_BY_HEAD = (
+    *(DEPTHWISE, "nn.Conv2d(width, width, 3, step, 1, groups=width)"),
+    "pool(maps).flatten(2).mT",
+    "pool(maps.unflatten(0, x.shape[:2]).flatten(1, 2)).reshape(*maps.shape[:2], -1).mT",
+)
+WIDENING_MLP = (
+    *("Attention(dim, width, heads, grid, stride)", "Attention(dim, dim, 2, grid, stride)"),
+    *("self.widen(normed)[:, None]", "x[:, None]", "nn.LayerNorm(width)", "nn.LayerNorm(dim)"),
+    *("nn.Linear(width, 2 * width)", "nn.Linear(dim, 2 * width)"),
+    "return x + self.mlp(self.second(x))",
+    lines("normed = self.second(x)", "return (self.widen(normed) if self.widen else x) + self.mlp(normed)"),
+)
+GAIN = ("self.widen, self.shrink =", lines("self.gain = nn.Parameter(torch.ones(width))", "self.widen, self.shrink ="))
 CELL_MEANS = (
     "cells = torch.arange(4, device=x.device).view(2, 1, 2, 1).expand(2, 2, 2, 2).flatten()",
     "x = F.one_hot(cells, 4).T.to(x.dtype) / 4 @ x",
@@ -117,6 +137,17 @@ SOUND = {
     "a gate on each head": gating("(mixed.transpose(1, 2) * self.gate(x).sigmoid()[..., None]).flatten(2)", "heads"),
     "queries pooled by their maximum": with_pooled_queries(),
     "queries pooled by their mean": with_pooled_queries("max_pool2d", "avg_pool2d"),
+    "pooled queries and LayerScale": with_pooled_queries(
+        *("self.heads = heads", "self.heads, self.gain = heads, nn.Parameter(torch.ones(width))"),
+        *("x + self.out(", "x + self.gain * self.out("),
+    ),
+    "heads pooled by convolutions": with_pooled_heads(),
+    "heads pooled by their maximum": with_pooled_heads(DEPTHWISE, "nn.MaxPool2d(3, step, 1)"),
+    "heads pooled by kernels of their own": with_pooled_heads(*KERNELS_BY_HEAD),
+    "heads pooled, with no queries added": with_pooled_heads(ADDED, "@ v"),
+    "heads pooled, with the patches' queries added": with_pooled_heads(ADDED, "@ v + F.pad(q[:, :, 1:], (0, 0, 1, 0))"),
+    "heads pooled, and LayerScale": with_pooled_heads(*GAIN, SHORTCUT, "x = x + self.gain * self.attn(normed)"),
+    "heads pooled, and an MLP that widens": with_pooled_heads(*WIDENING_MLP),
     "skips from the stem to the head": skipping(),
     "skip from the patches to the head": (
         "families/dense",
@@ -199,6 +230,7 @@ SOUND = {
 QUICK = {
     "a gate on each head",
     "queries pooled by their maximum",
+    "heads pooled by convolutions",
     "selected by indexing, between norms",
     "selected by a boolean mask",
     "a factor before the norm",
@@ -214,6 +246,23 @@ FAULTY = {
     "a gate, and no scale": ("scaling.attention", (*gating(), "scores * self.size**-0.5", "scores")),
     "a gate on scrambled heads": ("permutation.invariant", gating("mixed.reshape(x.shape) * self.gate(x).sigmoid()")),
     "pooled queries with a wrong scale": ("scaling.attention", with_pooled_queries("k, v).t", "k, v, scale=1.0).t")),
+    "pooled heads with no scale": ("scaling.attention", with_pooled_heads(" * q.shape[-1] ** -0.5", "")),
+    "pooled heads with a softmax over the queries": (
+        "scaling.softmax",
+        with_pooled_heads("softmax(-1)", "softmax(-2)"),
+    ),
+    "pooled heads that are laid out by a reshape": (
+        "shape.grid",
+        with_pooled_heads(".flatten(0, 1).mT.unflatten(2, grid)", ".reshape(-1, x.shape[-1], *grid)"),
+    ),
+    "pooled heads that are merged by a reshape": (
+        "structure.heads",
+        with_pooled_heads("mixed.transpose(1, 2).flatten(2)", "mixed.reshape(len(x), q.shape[2], -1)"),
+    ),
+    "a shortcut that is halved": (
+        "structure.residual",
+        with_pooled_heads(SHORTCUT, "x = x * (0.5 if self.widen else 1) + self.attn(normed)"),
+    ),
     "skip from the stem that is flipped": ("shape.grid", skipping("early.flip(3)")),
     "skip from the stem that is scrambled": ("shape.grid", skipping("early.mT.reshape(early.shape)")),
     "class token alone, and never normed": ("structure.norm", classing(*TOKEN_ALONE, "self.norm1(token)", "token")),
@@ -275,6 +324,13 @@ TWINS = {
         with_pooled_queries("(3, self.heads, -1))", "(self.heads, 3, -1)).transpose(3, 4)"),
         (3, 16, 16),
     ),
+    "pooled heads": (
+        with_pooled_heads(*WIDENING_MLP),
+        with_pooled_heads(
+            *WIDENING_MLP, "(3, self.heads, -1)).permute(2, 0, 3,", "(self.heads, 3, -1)).permute(3, 0, 2,"
+        ),
+        (3, 16, 24),
+    ),
     "skips from the stem": (skipping(), skipping("early.clone()"), (3, 16, 24)),
     "class token normed alone, in two spellings": (
         classing(*TOKEN_ALONE, *NORM_FIRST, "talking=False", "talking=True"),
@@ -312,7 +368,7 @@ def test_a_spelling_passes(name, written, examine_sound):
     assert result.max_error <= 1e-9
 
 
-@in_one_tier(["vit_pytorch.cait:CaiT"])
+@in_one_tier(["vit_pytorch.cait:CaiT", "timm:mvitv2_tiny"])
 def test_a_library_model_passes(name, examine_sound):
     result = examine_sound(name, examples=1)
     assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status in UNSOUND]

@@ -136,15 +136,16 @@ def test_a_constant_that_usual_numbers_hardly_show_is_a_difference(changed):
 class Experts(nn.Module):
     """Each token takes two of four experts. They are stacked and masked, or listed and given their own tokens."""
 
-    def __init__(self, is_sparse):
+    def __init__(self, is_sparse, weigh=lambda logits: logits.softmax(-1)):
         super().__init__()
+        self.weigh = weigh
         self.is_sparse, self.router = is_sparse, nn.Linear(12, 4, bias=False)
         self.stacked = None if is_sparse else nn.Linear(12, 48)
         self.listed = nn.ModuleList(nn.Linear(12, 12) for _ in range(4 * is_sparse))
 
     def forward(self, x):
         rows = x.flatten(0, 1)
-        shares, chosen = self.router(rows).softmax(-1).topk(2)
+        shares, chosen = self.weigh(self.router(rows)).topk(2)
         if not self.is_sparse:
             shares = rows.new_zeros(len(rows), 4).scatter(1, chosen, shares)
             return (self.stacked(rows).tanh().unflatten(1, (12, 4)) * shares[:, None]).sum(2).view_as(x)
@@ -158,6 +159,41 @@ class Experts(nn.Module):
 def test_experts_that_are_chosen_by_the_numbers_are_matched():
     dense, sparse = (with_branch("mlp", lambda is_sparse=is_sparse: Experts(is_sparse)) for is_sparse in (False, True))
     assert converted(trained(dense), sparse) < 1e-12
+
+
+def test_experts_with_another_router_are_told_apart():
+    sparse, slipped = (
+        with_branch("mlp", lambda: Experts(True)),
+        with_branch("mlp", lambda: Experts(False, torch.sigmoid)),
+    )
+    assert compare_sides(*sides(sparse, slipped)).verdict == "not equivalent"
+
+
+class Peaked(Mixer):
+    """Features of q and k, less their greatest. Equal weights make all of them the greatest."""
+
+    def __init__(self, is_transposed):
+        super().__init__(12, 3)
+        self.is_transposed, self.features = (
+            is_transposed,
+            nn.Parameter(torch.randn((4, 6) if is_transposed else (6, 4))),
+        )
+
+    def lifted(self, x):
+        if self.is_transposed:
+            x = x @ self.features
+            return (x - x.max(-1, keepdim=True).values).exp() + 0.01
+        x = self.features @ x.mT
+        return (x - x.amax(-2, keepdim=True)).exp().mT + 0.01
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return self.out((self.lifted(q) @ self.lifted(k).mT @ v).transpose(1, 2).flatten(2))
+
+
+def test_a_maximum_that_equal_weights_tie_is_matched():
+    first, second = (with_branch("mixer", lambda flag=flag: Peaked(flag)) for flag in (False, True))
+    assert converted(trained(first), second) < 1e-12
 
 
 class Convolved(nn.Module):

@@ -171,8 +171,12 @@ def test_assert_equivalent_compares_the_code_unless_asked_for_the_weights():
 def test_assert_equivalent_raises_the_text_of_the_diff():
     with pytest.raises(AssertionError, match=r"(?s)norm eps: 1e-06 in A, 1e-05 in B.*common.py:\d+.*Diverges at"):
         vitspec.assert_equivalent(Variant(), Variant(norm_eps=1e-5))
-    with pytest.raises(AssertionError, match=r"(?s)B \(Variant\) was not recovered.*fault: softmax_over_queries"):
+    with pytest.raises(AssertionError, match=r"(?s)under scaling.softmax.*fault: softmax_over_queries.*NOT EQUIVALENT"):
         vitspec.assert_equivalent(Variant(), Variant(fault="softmax_over_queries"))
+
+
+def test_two_models_with_the_same_fault_are_equivalent():
+    vitspec.assert_equivalent(Variant(fault="softmax_over_queries"), Variant(fault="softmax_over_queries"))
 
 
 @pytest.mark.full

@@ -233,6 +233,18 @@ def test_a_rewrite_of_unknown_design_is_proved_against_the_parts_of_the_other_si
 
 
 @pytest.mark.full
+def test_a_rewrite_that_is_not_read_is_proved_against_the_parts_of_the_other_side():
+    a, b = rewritten({}), rewritten(BARE, *ALL_FOLDS)
+    b.blocks[2].register_forward_pre_hook(lambda _, x: (x[0] @ torch.eye(x[0].shape[-1]).to(x[0]), *x[1:]))
+    for comparison in (as_built(a, b), as_built(b, a)):
+        assert (comparison.verdict, "was not read whole" in comparison.notes[-1]) == ("equivalent", True)
+    b.blocks[1].before_mlp.eps = 9e-7
+    other_eps = as_built(a, b)
+    assert (other_eps.output_error < 1e-6, other_eps.verdict) == (True, "unverified")
+    assert "at `blocks.1.output`" in other_eps.unread[-1]
+
+
+@pytest.mark.full
 def test_a_norm_that_no_small_stream_reaches_leaves_it_unverified():
     a, b = rewritten({}), without_the_half()
     for model, eps in ((a, 1e-12), (b, 1e-9)):

@@ -105,21 +105,29 @@ class Search:
     def _starts(self, colours: Colours) -> Iterator[_State]:
         """Yield the first states. Equal values may make a tie, as in a top-k, which each side breaks in its own way.
 
-        Such ties are broken first, by telling a few units apart. If that fails, a dead end proves nothing.
+        Such ties are broken first, by telling a few units apart. Unless those are symmetric, a dead end proves nothing.
         """
-        pending, is_ever_untied = [(colours, 0)], False
+        self._has_guessed = False
+        root = self._refined(colours)
+        if not (self._is_tied(root.colours) if root else self._has_guessed):
+            yield from filter(None, [root])
+            return
+        pending, is_ever_untied = [(root.colours if root else colours, 1)], False
         while pending:
-            tried, depth = pending.pop(0)
-            state = self._refined(tried)
-            if not self._is_tied(state.colours if state else tried):
-                is_ever_untied = True
-                yield from filter(None, [state])
-            elif depth < _MOST_TIES and not is_ever_untied:
-                self.parted_at = None
-                pending += [(other, depth + 1) for other in self._tie_breakers(state.colours if state else tried)]
-        if not is_ever_untied:
-            self._has_guessed = True
-            yield from filter(None, [self._refined(colours)])
+            tied, depth = pending.pop(0)
+            for chosen in self._tie_breakers(tied):
+                self.parted_at, tried = None, _apart(tied, chosen)
+                state = self._refined(tried, is_evidence=False)
+                if not self._is_tied(state.colours if state else tried):
+                    is_ever_untied, is_sure = True, depth == 1 and self._is_symmetric(tried, chosen)
+                    self._has_guessed = not is_sure
+                    yield from filter(None, [state])
+                    if is_sure:
+                        return
+                elif depth < _MOST_TIES and not is_ever_untied:
+                    pending.append((state.colours if state else tried, depth + 1))
+        self._has_guessed = True
+        yield from filter(None, [root])
 
     def _choices(self, state: _State, may_leap: bool) -> Iterator[_State]:
         """Yield each way to go on that the numbers do not refute at once."""
@@ -137,7 +145,7 @@ class Search:
         colour = int((sizes * is_open * (state.is_heard | (not has_heard))).argmax())
         self._has_guessed |= not has_heard
         if has_heard and (may_leap or not silent):
-            whole = self._refined(_apart(state.colours, state.colours == colour))
+            whole = self._refined(_apart(state.colours, state.colours == colour), is_evidence=False)
             if whole:
                 self._has_leapt |= bool(((whole.colours[0].bincount() > 1) & ~whole.is_heard).any())
                 yield whole
@@ -173,7 +181,7 @@ class Search:
 
         Queries and keys that are equal may lie at a point where nothing moves the result.
         """
-        ours, theirs = (self._groups_in(side, colours[side] == colour) for side in (0, 1))
+        ours, theirs = (_grouped(self.sides[side].groups, colours[side] == colour) for side in (0, 1))
         sizes = [len(members) for members in ours]
         if len(ours) < 2 or sizes != [len(members) for members in theirs] or len(ours) > _MOST_TRIES + 2:
             return []
@@ -186,26 +194,33 @@ class Search:
                 pairings.append(changed)
         return pairings if len(pairings) <= _MOST_PAIRINGS else []
 
-    def _tie_breakers(self, colours: Colours) -> Iterator[Colours]:
-        """Give each unit of a small group a colour of its own, as for the rows of a router."""
-        candidates = []
+    def _tie_breakers(self, colours: Colours) -> Iterator[Tensor]:
+        """Mark a small group of units on each side, such as the rows of a router."""
+        candidates: dict[tuple[tuple[int, ...], ...], None] = {}
         for colour in (colours[0].bincount() > 1).nonzero().flatten().tolist():
-            groups = [self._groups_in(side, colours[side] == colour) for side in (0, 1)]
-            alike = [(own, other) for own, other in product(*groups) if 1 < len(own) == len(other)]
-            candidates += alike or [(torch.cat(groups[0]), torch.cat(groups[1]))]
+            pairs = [[(row == colour).nonzero().flatten() for row in colours]]
+            for numbers in ([side.groups for side in self.sides], [side.tensor_numbers for side in self.sides]):
+                groups = [_grouped(own, row == colour) for own, row in zip(numbers, colours, strict=True)]
+                pairs += [[own, other] for own, other in product(*groups) if 1 < len(own) == len(other)]
+            candidates |= {(tuple(own.tolist()), tuple(other.tolist())): None for own, other in pairs}
         for own, other in sorted(candidates, key=lambda pair: len(pair[0]))[:_MOST_TRIES]:
             chosen = torch.zeros(colours.shape, dtype=torch.bool)
             chosen[0, own] = chosen[1, other] = True
-            yield _apart(colours, chosen)
+            yield chosen
 
-    def _groups_in(self, side: int, is_chosen: Tensor) -> list[Tensor]:
-        """List the chosen units of one side group by group, the smallest group first."""
-        units = is_chosen.nonzero().flatten()
-        groups = self.sides[side].groups[units]
-        return sorted((units[groups == group] for group in groups.unique()), key=len)
+    def _is_symmetric(self, colours: Colours, is_chosen: Tensor) -> bool:
+        """Tell whether neither side minds in which order the chosen units get their colours."""
+        seed, shuffled = next(self._seeds), colours.clone()
+        order = noise((int(is_chosen[0].sum()),), seed).argsort()
+        for row, own in zip(shuffled, is_chosen, strict=True):
+            row[own.nonzero().flatten()[order]] = row[own][order.roll(1)]
+        return all(map(same, self._results(colours, seed), self._results(shuffled, seed), [_AGREEING] * 2))
 
-    def _refined(self, colours: Colours) -> _State | None:
-        """Split the colours by their gradients until none splits. Return None if the two sides then disagree."""
+    def _refined(self, colours: Colours, is_evidence: bool = True) -> _State | None:
+        """Split the colours by their gradients until none splits. Return None if the two sides then disagree.
+
+        With `is_evidence`, the search takes that for a proof, so it must not come of a tie.
+        """
         is_heard, calm = torch.zeros(colours.shape, dtype=torch.bool), 0
         while True:
             seed = next(self._seeds)
@@ -215,8 +230,10 @@ class Search:
             floor = self.precision * _NOISE_FLOOR * largest(marks)
             is_finite = bool(marks.isfinite().all())
             split = _split(colours, marks, self.precision, floor) if is_finite else None
-            if split is None or not same(results[1], results[0], _AGREEING):
-                self._has_guessed |= not is_finite
+            do_results_differ = not same(results[1], results[0], _AGREEING)
+            if split is None or do_results_differ:
+                if is_evidence and not self._has_guessed:
+                    self._has_guessed = not is_finite or self._is_tied(colours, seed, do_results_differ)
                 if self.parted_at is None:
                     self.parted_at = x, weights[0], weights[1]
                 return None
@@ -228,21 +245,24 @@ class Search:
             if sizes.max() == 1 or calm >= (_PATIENCE if ((sizes > 1) & ~heard).any() else 1):
                 return _State(colours, heard)
 
-    def _is_tied(self, colours: Colours) -> bool:
+    def _is_tied(self, colours: Colours, seed: int = 0, in_results: bool = False) -> bool:
         """Tell whether a side jumps when its weights move by a few roundings, so that it may differ for no reason."""
-        seed = next(self._seeds)
+        seed = seed or next(self._seeds)
         x, weights = self._drawn(colours, seed)
         for side, own in zip(self.sides, weights, strict=True):
             (result, marks), (nudged, moved) = side.run(x, own, seed), side.run(x, side.nudged(own), seed)
-            if not (same(nudged, result, _AGREEING) and same(moved, marks, self.precision)):
+            if not (same(nudged, result, _AGREEING) and (in_results or same(moved, marks, self.precision))):
                 return True
         return False
 
     def _agree(self, colours: Colours) -> bool:
-        x, weights = self._drawn(colours, next(self._seeds))
-        with torch.no_grad():
-            ours, theirs = (side.program(x, own) for side, own in zip(self.sides, weights, strict=True))
+        ours, theirs = self._results(colours, next(self._seeds))
         return same(theirs, ours, _AGREEING)
+
+    def _results(self, colours: Colours, seed: int) -> list[Tensor]:
+        x, weights = self._drawn(colours, seed)
+        with torch.no_grad():
+            return [side.program(x, own) for side, own in zip(self.sides, weights, strict=True)]
 
     def _drawn(self, colours: Colours, seed: int) -> tuple[Tensor, list[list[Tensor]]]:
         """Draw an input, and for each side the tensors that give its units the values of their colours."""
@@ -269,6 +289,12 @@ class Search:
             own_rows = rows[torch.searchsorted(row_colours, own[side.is_row])]
             weights.append(side.tensors(own_rows, values[own[~side.is_row]]))
         return noise(shape, seed + 2), weights
+
+
+def _grouped(numbers: Tensor, is_chosen: Tensor) -> list[Tensor]:
+    """List the chosen units of one side by their `numbers`, the smallest group first."""
+    units = is_chosen.nonzero().flatten()
+    return sorted((units[numbers[units] == number] for number in numbers[units].unique()), key=len)
 
 
 def _split(colours: Colours, marks: Tensor, precision: float, floor: float) -> Colours | None:

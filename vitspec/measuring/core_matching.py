@@ -19,6 +19,7 @@ from vitspec.tracing.replay import carries_numbers
 
 BUDGET = 1.2e12  # arithmetic operations for one pair of cores, about a minute's worth
 _LEAST_RUNS, _MOST_RUNS = 100, 2000  # each head that must be told apart takes five runs
+_RUNS_FOR_LINES = 10  # in cores that are known to differ
 _WORK_PER_UNIT = 2000  # operations that sorting one unit's gradient is worth
 _SPLITTING = {False: 1e-7, True: 1e-5}  # between gradients, by whether a core has constants in float32
 # Factors on the input and on the vectors. Small numbers show an eps, and large ones a clamp.
@@ -97,10 +98,14 @@ class Matcher:
                 if isinstance(found, Match):
                     return found
 
-        ours, theirs = first.with_rows().without_idle(), second.with_rows().without_idle()
+        whole = first.with_rows(), second.with_rows()
+        ours, theirs = (side.without_idle() for side in whole)
         weights = [rows * side.width + singles for side in (ours, theirs) for rows, singles in [side.counts]]
         if weights[0] != weights[1]:
-            return NoMatch(f"one uses {weights[0]:,} weights, and the other {weights[1]:,}")
+            search = Search(*whole, _SPLITTING[is_rounded], _RUNS_FOR_LINES)
+            if whole[0].counts == whole[1].counts:  # a slip has woken some, or left them idle
+                search.run()
+            return NoMatch(f"one uses {weights[0]:,} weights, and the other {weights[1]:,}", lines=_lines_of(search))
         if ours.counts != theirs.counts:  # as when one keeps rows of both kinds in one tensor
             ours, theirs = first.without_idle(), second.without_idle()
         if not weights[0]:
@@ -110,10 +115,7 @@ class Matcher:
         if ending is Ending.UNDECIDED:
             return NoMatch("the search for a pairing of their weights ran out of its budget", is_certain=False)
         if isinstance(ending, Ending):
-            lines = (
-                _parting_lines(ours.program, theirs.program, *search.parted_at) if search.parted_at else (None, None)
-            )
-            return NoMatch("no pairing of their weights makes them agree", lines=lines)
+            return NoMatch("no pairing of their weights makes them agree", lines=_lines_of(search))
         self._found.insert(0, (ours, theirs, ending))
         return _proved(ours, theirs, ending, tolerance)
 
@@ -195,6 +197,11 @@ def _places(first: Units, second: Units, partners: Tensor) -> dict[int, Tensor]:
     return places
 
 
+def _lines_of(search: Search) -> tuple[Location | None, Location | None]:
+    first, second = search.sides
+    return _parting_lines(first.program, second.program, *search.parted_at) if search.parted_at else (None, None)
+
+
 def _parting_lines(
     first: Program, second: Program, x: Tensor, ours: Sequence[Tensor], theirs: Sequence[Tensor]
 ) -> tuple[Location | None, Location | None]:
@@ -212,6 +219,6 @@ def _parting_line(program: Program, own: Mapping[Node, Tensor], other: Mapping[N
 
 def _ranges(program: Program, x: Tensor, tensors: Sequence[Tensor]) -> dict[Node, Tensor]:
     """Return the least and the greatest number that each operator gives, which no layout changes."""
-    nodes = [node for node in computing(program.nodes) if carries_numbers(node.output) and node.output.numel()]
-    results = program.values([node.output for node in nodes], x, tensors)
-    return {node: torch.stack(result.real.double().aminmax()) for node, result in zip(nodes, results, strict=True)}
+    nodes = [node for node in computing(program.nodes) if carries_numbers(node.output)]
+    results = zip(nodes, program.values([node.output for node in nodes], x, tensors), strict=True)
+    return {node: torch.stack(result.real.double().aminmax()) for node, result in results if result.numel()}

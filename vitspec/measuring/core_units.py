@@ -6,9 +6,10 @@ unit by itself.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from vitspec.tracing.graph import computing
 _VECTOR = 0.5  # the usual size of a drawn gain or bias
 _CALM_DRAWS, _MOST_DRAWS = 3, 16  # a unit is idle once so many draws in a row have woken no other
 _NUDGE = 1e-13  # breaks a tie, and moves nothing else
+_TIE = 1e-11  # numbers this near, in proportion, differ only by rounding or by a nudge
 _MOST_WAYPOINTS = 48  # each takes a backward pass
 
 
@@ -59,6 +61,10 @@ class Units:
     @cached_property
     def is_row(self) -> Tensor:
         return self._by_tensor([number in self.axes for number in self._free], torch.bool)
+
+    @cached_property
+    def tensor_numbers(self) -> Tensor:
+        return self._by_tensor(range(len(self._free)), torch.long)
 
     @cached_property
     def is_positive(self) -> Tensor:
@@ -129,9 +135,22 @@ class Units:
         """Return the result, and a number for each unit: its gradient for a direction that the seed decides."""
         with torch.enable_grad():
             leaves = self._as_leaves(tensors)
-            result = self.program(x, leaves)
+            result = self._sharing_ties(x, leaves)
             gradients = self._gradients(result, leaves, noise(result.shape, seed + 3))
         return result.detach(), self._marks(gradients, seed)
+
+    @cached_property
+    def _sharing_ties(self) -> Program:
+        """The program, with the gradient of each maximum shared among the elements that reach it but for rounding."""
+        nodes = []
+        for node in self.program.nodes:
+            is_extreme = node.name in ("amax", "amin", "max", "min") and len(node.inputs) == 1
+            if is_extreme and node.output.is_floating_point():
+                node = replace(
+                    node, op=partial(_shared_extreme, node.op, torch.amax if "max" in node.name else torch.amin)
+                )
+            nodes.append(node)
+        return replace(self.program, nodes=tuple(nodes))
 
     def _marks(self, gradients: Mapping[int, Tensor], seed: int) -> Tensor:
         """Make one number of each unit's gradient."""
@@ -159,7 +178,7 @@ class Units:
         operands = {value: None for node in computing(self.program.nodes) for value in node.inputs if value.stored}
         waypoints = [value for value in operands if value.is_floating_point()]
         waypoints = waypoints[:: math.ceil(len(waypoints) / _MOST_WAYPOINTS) or 1]
-        groups = self._by_tensor(range(len(self._free)), torch.long)
+        groups = self.tensor_numbers
         with torch.enable_grad():
             leaves = self._as_leaves(self.drawn(seed=1))
             for result in self.program.values(waypoints, noise(self.program.reads.shape), leaves):
@@ -204,6 +223,14 @@ class Units:
         # A weight that only steers a choice has no gradient either.
         is_idle = same(self.program(x, live.tensors(*live.units_of(tensors))), result, EXACT)
         return live if is_idle else replace(self, draws=draws)
+
+
+def _shared_extreme(op: Callable[..., Any], extreme: Callable[..., Tensor], x: Tensor, *options: Any) -> Any:
+    """Run `op`, with the gradient that `extreme` has once all that is nearly the extreme equals it."""
+    gap = (extreme(x, options[0] if options else (), keepdim=True) - x).detach()
+    is_tied = gap.abs() <= _TIE * x.detach().nan_to_num(0, 0, 0).abs().max()
+    result, values = op(x, *options), extreme(x + torch.where(is_tied, gap, 0), *options)
+    return values if isinstance(result, Tensor) else (values, *result[1:])
 
 
 def _is_vector(shape: Sequence[int]) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vitspec.errors import VitspecError, internal_error
+from vitspec.locations import line_of
 from vitspec.outcome import Crash, Unverified
 from vitspec.port_results import Comparison, Effect
 from vitspec.porting.cores import unproved_cores, with_cores_matched
@@ -18,7 +19,7 @@ from vitspec.porting.pairing import Pair, paired
 from vitspec.porting.reproducing import check_reproducible
 from vitspec.porting.runs import images_for, run_side
 from vitspec.porting.shared_weights import on_shared_weights
-from vitspec.porting.sides import Mapped, Opened, Progress, Side, as_far_as_read, open_model, recovered
+from vitspec.porting.sides import Mapped, Opened, Progress, Side, as_far_as_read, open_model, recovered_past_faults
 from vitspec.porting.unread import by_outputs, by_streams, located
 from vitspec.recovery.wording import headline
 from vitspec.workers.progress import report
@@ -53,7 +54,7 @@ def compare(
                 check_reproducible(side, progress)
         if not own_weights or a.input_shape != b.input_shape:
             try:
-                sides = recovered(a, progress), recovered(b, progress)
+                sides = recovered_past_faults(a, progress), recovered_past_faults(b, progress)
             except Unrecovered as problem:
                 raise Unrecovered(f"{problem}{'' if own_weights else _RUN_BOTH}") from None
             comparison = compare_sides(*sides, own_weights, progress, tolerance)
@@ -182,5 +183,7 @@ def _deviations(comparison: Comparison, a: Mapped, b: Mapped) -> list[str]:
         earliest = {finding.clause: finding for finding in reversed(side.findings)}
         if scale_effects == {Effect.REWRITE}:  # a scale that is folded into the weights needs no correcting
             earliest.pop("scaling.attention", None)
-        notes += [f"{side.label} deviates under {clause}. {finding.seen}" for clause, finding in earliest.items()]
+        for clause, finding in earliest.items():
+            line = line_of(finding.location) if side.parts.cores else ""  # no difference shows a line inside those
+            notes.append(f"{side.label} deviates under {clause}. {finding.seen}{line}")
     return notes

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ class Host:
     _untranslated: Untranslated | None = None  # why only its own runtime can run it
     _in_part: ModelCase | None = None  # with its trace, if only some of its parts were read
     _draws: tuple[RecordedDraw, ...] = ()  # that recovery has kept, of a model that masks patches at random
+    _waivers: Mapping[str, str] = MappingProxyType({})  # for the faults that recovery is to read past
     defaults: Mapping[str, Any]  # of the constructor's arguments
 
     def __init__(self, request: Request, label: str) -> None:
@@ -196,6 +198,11 @@ class Host:
             release_memory()
         return found
 
+    def read_past_faults(self) -> None:
+        """From now on take each branch for a core at whose fault `recover` has failed."""
+        faults = self._in_part.deviations if self._in_part else []
+        self._waivers = {fault.clause: "to be compared" for fault in faults}
+
     def constructed(self) -> Weights:
         """Return the model's initial values. It still has them, since a checkpoint is only ever swapped in."""
         return {name: tensor.detach().cpu() for name, tensor in self.case.contents.tensors.items()}
@@ -299,7 +306,8 @@ class Host:
     def _recovered(self, as_cores: frozenset[str]) -> Recovered:
         fixed = cast(self._untrained, torch.float64)
         traced = ModelCase(self.case.built, self.case.settings, self.case.seed, rules=load_rules(), fixed_weights=fixed)
-        traced = replace(traced, as_cores=as_cores)
+        waivers = {**traced.settings.waivers, **self._waivers}
+        traced = replace(traced, as_cores=as_cores, settings=replace(traced.settings, waivers=waivers))
         opening = f"The architecture of {self.label} ({self.request.name}) was not recovered."
         if missing := self._untranslated:
             raise Unrecovered(f"{opening} {missing.what} is not translated.")

@@ -1,7 +1,7 @@
 """One of the two models of a port: its weights and what recovery found, and the worker in which it runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -109,6 +109,17 @@ def _input_of(model: Request | Opened) -> tuple[int, ...]:
 def recovered(opened: Opened, progress: Progress, as_cores: frozenset[str] = frozenset()) -> Side:
     progress(f"Recovering the architecture of {opened.label}")
     return Side(**(vars(opened) | vars(opened.worker.call(Host.recover, as_cores))))
+
+
+def recovered_past_faults(opened: Opened, progress: Progress) -> Side:
+    """Take a branch for a core if the reference cannot express its fault, so that it can still be compared."""
+    try:
+        return recovered(opened, progress)
+    except Unrecovered:
+        opened.worker.call(Host.read_past_faults)
+        with suppress(Unrecovered):
+            return recovered(opened, progress)
+        raise
 
 
 def as_far_as_read(opened: Opened, progress: Progress) -> Side | Unread:

@@ -123,7 +123,8 @@ def _steps_into(branch: Segment, node: Node) -> list[Node]:
 def _scrambling(branch: Segment, parting: Node, stream: Stream) -> Node | None:
     """Find a reshape that cuts through the axis of the tokens, and makes another of that length.
 
-    So does [heads, T, d] -> [T, heads * d]. A grid or a window cuts the axis too, but claims no new one.
+    So does [heads, T, d] -> [T, heads * d]. A grid or a window cuts the axis too, but claims no new one. A reshape that
+    cuts a token in two, as [10, D] -> [4, 2.5 D] does, is no such design either.
     """
     for step in _steps_into(branch, parting):
         if step.name not in RESHAPES:
@@ -134,7 +135,8 @@ def _scrambling(branch: Segment, parting: Node, stream: Stream) -> Node | None:
         for length in range(len(run) - 1, -1, -1):
             before, after = run[length].inputs[0].shape, step.output.shape
             for count in {stream.tokens, stream.patches}:
-                if _is_cut_through(before, after, count) and _is_cut_through(after, before, count):
+                claims_tokens = _is_cut_through(after, before, count)
+                if _is_cut_through(before, after, count) and (claims_tokens or _splits_a_token(before, after, count)):
                     return [node for node in run[length:] if node.name in RESHAPES][0]
     return None
 
@@ -154,6 +156,11 @@ def _is_cut_through(before: Sequence[int], after: Sequence[int], length: int) ->
     """Tell whether a shape has axes of this length, and another shape of the same memory keeps none of them."""
     spans = list(_spans(before, length))
     return bool(spans) and not any(set(span) <= _edges(after) for span in spans)
+
+
+def _splits_a_token(before: Sequence[int], after: Sequence[int], length: int) -> bool:
+    spans = _spans(before, length)
+    return all(any(first < edge and edge % last and last % edge for edge in _edges(after)) for first, last in spans)
 
 
 def _is_spatial(branch: Segment, parting: Node, stream: Stream) -> bool:

@@ -65,9 +65,9 @@ def _read(region: Region, reading: Reading, block: str) -> Part | None:
     branch = ReadBranch("mlp", spec, first, second.gives, "fc2", second.location)
     if len(first.nodes) == len(region.products(1)) or convolution:
         return close_branch(region, reading, block, branch)
-    gives = replace(start.stream, width=second.gives.shape[1])
-    branch = replace(branch, body=spec and replace(spec, outputs=gives.width))
-    return close_reshaping_branch(region, reading, block, branch, gives)
+    widened = replace(start.stream, width=second.gives.shape[1])
+    branch = replace(branch, body=spec and replace(spec, outputs=widened.width))
+    return close_reshaping_branch(region, reading, block, branch, widened)
 
 
 def _first_layer(region: Region, start: StreamView) -> list[Node]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vitspec.recovery import faults
-from vitspec.recovery.fitting.norms import not_a_norm
+from vitspec.recovery.fitting.norms import leading_norm, not_a_norm
 from vitspec.recovery.fitting.selection import whole_table
 from vitspec.recovery.measurements import Selection
 from vitspec.recovery.part import TOKENS, Part
@@ -54,7 +54,7 @@ def recognise(region: Region, reading: Reading) -> Part | None:
     def read() -> tuple[TensorView, Tensor, Source, Source]:
         """Return the tokens, the places of the patches among them, the prefix and the table."""
         kept = _kept(patches, end) if end.random else torch.arange(patches.shape[0])
-        tokens = _as_tokens(patches[kept], end, reader)
+        tokens = _as_tokens(reading, patches[kept], end, reader)
         return tokens, kept, *_added(reading, patches, tokens, tokens.shape[0] - len(kept), location)
 
     def kept_positions() -> tuple[Tensor, Source]:
@@ -153,7 +153,7 @@ def _first_of_size(reading: Reading, patches: TensorView, operand: Value) -> Val
     return own[-1] if own and operand.numel() > patches.index.numel() else None
 
 
-def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
+def _as_tokens(reading: Reading, patches: TensorView, end: Value, reader: Node) -> TensorView:
     """Group the elements of `end` into tokens as the first block reads them."""
     count, width = patches.shape
     operand = products.activation(reader)
@@ -169,8 +169,10 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
     read = products.rows(reader, side, labels_of(operand, labels))[0] - 1
     read = read[read.amax(1) >= 0]  # without the padding of windows
     is_whole = len(read) and read.min() >= 0 and len(read.unique()) == read.numel() == end.numel()
-    if not is_whole or (read.shape[1] != width and end.shape[-1] == width):
-        # A reader of part of the stream is judged with its block; the stream's own last axis gives the tokens.
+    if not is_whole or (
+        end.shape[-1] == width and (read.shape[1] != width or _is_regrouped_behind_a_norm(reading, end, read))
+    ):
+        # What a branch makes of the stream is judged with its block; the stream's own last axis gives the tokens.
         read = element_numbers(end).reshape(-1, end.shape[-1])
     label = own[read]
     is_patch = (label >= 0).any(dim=1)
@@ -180,6 +182,18 @@ def _as_tokens(patches: TensorView, end: Value, reader: Node) -> TensorView:
         raise Faulty(faults.WrongPatches(scrambled_at(patches, operand) or first, faults.Patching.REGROUPED))
     ordered = torch.cat([read[~is_patch], read[is_patch][rows[:, 0].argsort()]])
     return TensorView((end,), ordered[:, columns[0].argsort()])
+
+
+def _is_regrouped_behind_a_norm(reading: Reading, end: Value, read: Tensor) -> bool:
+    """Tell whether a layer reads other rows than those of `end`, though a norm before it has taken those."""
+    rows = read // end.shape[-1]
+    if (rows == rows[:, :1]).all():
+        return False
+    own = TensorView((end,), element_numbers(end).reshape(-1, end.shape[-1]))
+    inside = [
+        node.output for node in reading.spine.scope.downstream([end], no_product) if node.kind is not Kind.PRODUCT
+    ]
+    return leading_norm(reading, own, inside) is not None
 
 
 def _loses(patches: TensorView, end: Value) -> Location | None:

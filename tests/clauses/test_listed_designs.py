@@ -374,6 +374,22 @@ def test_a_library_model_passes(name, examine_sound):
     assert result.verdict == "pass", [(check.id, check.message) for check in result.checks if check.status in UNSOUND]
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("is_v2", [False, True])
+def test_torchvisions_mvit_passes(is_v2):
+    from torchvision.models.video.mvit import MSBlockConfig, MViT
+
+    kernel = [3, 3, 3]
+    of_queries, middle = ([kernel, [1, 1, 1]], 12) if is_v2 else ([[], []], 24)
+    blocks = [
+        MSBlockConfig(1, 12, middle, of_queries[0], kernel, of_queries[1], [1, 4, 4]),
+        MSBlockConfig(2, middle, 24, kernel, kernel, [1, 2, 2], [1, 2, 2]),
+    ]
+    model = MViT((32, 32), 4, blocks, is_v2, False, is_v2, is_v2, num_classes=5)
+    # The first version's tables for space and for time tell its clip.
+    vitspec.assert_conforms(model, input_shape=(3, 4, 32, 32) if is_v2 else None)
+
+
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_fault_inside_is_found(name, written, judge):
     clause, row = FAULTY[name]

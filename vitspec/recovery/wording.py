@@ -1,6 +1,7 @@
 """A model's parts in words: as one line, as a list of variants, and the role of each tensor."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import groupby
 
 from vitspec.recovery.part import Part
@@ -52,7 +53,7 @@ def headline(parts: PartList) -> str:
         f"{size_in_words((parts.image.width, *parts.image.grid))} images",
         embedding or f"{size_in_words(parts.patch_size)} patches",
     ]
-    for (_, stream), alike in groupby(_blocks_with_outputs(parts), lambda pair: (type(pair[0]), pair[1])):
+    for (_, stream), alike in groupby(_blocks_with_streams(parts), lambda pair: (type(pair[0]), pair[1])):
         words.append(_stage_in_words(stream, [block for block, _ in alike]))
     readout = specs.ChainSpec(parts.readouts[0]).words() or "the tokens as they are"
     return f"{', '.join(words)}, then {readout}"
@@ -64,7 +65,7 @@ def variants(parts: PartList, roles: WeightMap, class_token_last: bool) -> tuple
     names += parts.embedding.variants(parts.image)
     names += parts.token_embed.variants(parts.first_stream)
     names += _variants_within((parts.embedding, parts.input_norm), parts.first_stream)
-    blocks = _blocks_with_outputs(parts)
+    blocks = _blocks_with_streams(parts)
     for block, stream in blocks:
         names += _variants_within(block, stream)
     names += _variants_within(parts.readouts, parts.last_stream)
@@ -106,8 +107,12 @@ def _variants_within(item: object, stream: specs.Stream) -> list[str]:
     return names
 
 
-def _blocks_with_outputs(parts: PartList) -> list[tuple[specs.BlockSpec | specs.ClassBlocksSpec, specs.Stream]]:
-    return [(block, block.output(stream)) for block, stream in parts.blocks_with_inputs()]
+def _blocks_with_streams(parts: PartList) -> list[tuple[specs.BlockSpec | specs.ClassBlocksSpec, specs.Stream]]:
+    """List each block with the stream after its attention."""
+    return [
+        (block, (replace(block, mlp=None) if isinstance(block, specs.BlockSpec) else block).output(stream))
+        for block, stream in parts.blocks_with_inputs()
+    ]
 
 
 def _stage_in_words(stream: specs.Stream, blocks: list[specs.BlockSpec | specs.ClassBlocksSpec]) -> str:

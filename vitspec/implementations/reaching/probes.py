@@ -1,6 +1,6 @@
 """Questions about a trial that decide how the model is to be called: as a whole or a part, with a tensor or a dict."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
@@ -71,13 +71,22 @@ def may_be_a_layer(trial: Trial) -> bool:
 
 def turns_its_input(trial: Trial) -> bool:
     """Tell whether the model's first convolution gets the rows of the input for columns."""
+    return _first_convolution_gets(trial, lambda images: images.mT)
+
+
+def takes_a_side_for_channels(trial: Trial) -> bool:
+    """Tell whether a model that runs on channels-last images does so by chance, since it never moves them."""
+    return _first_convolution_gets(trial, lambda images: images.movedim(1, -1))
+
+
+def _first_convolution_gets(trial: Trial, arranged: Callable[[Tensor], Tensor]) -> bool:
     first = reader(trial.made.model)
     if first is None:
         return False
     seen: list[bool] = []
 
     def watched(model: nn.Module, images: Tensor) -> Any:
-        with first.register_forward_pre_hook(lambda _, given: seen.append(given[0].equal(images.mT))):
+        with first.register_forward_pre_hook(lambda _, given: seen.append(given[0].equal(arranged(images)))):
             return trial.made.forward(model, images)
 
     run(replace(trial.made, forward=watched), trial.input_shape, trial.settings)

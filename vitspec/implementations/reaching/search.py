@@ -166,7 +166,7 @@ def _first_running(signature: ConstructorSignature, search: _Search) -> Calibrat
 
     for guess in _other_ways(trial, signature, search.impl):
         found = _under(guess, search)
-        if found is None:
+        if found is None or (guess.access.channels is Channels.LAST and probes.takes_a_side_for_channels(found.trial)):
             continue
         if guess.access.channels is Channels.ABSENT and probes.turns_its_input(found.trial):
             return _under(guess.through(channels=Channels.ABSENT_AND_TURNED), search) or found

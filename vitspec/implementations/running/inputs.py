@@ -193,6 +193,9 @@ def _clips_of_tubelets(
     clips += product(frame_counts, images)
     clips += [(image[0], image) for image in images if image[0] % tubelet == 0]  # a cube
     clips += sorted(by_table, key=lambda clip: clip[0] == tubelet)  # a single tubelet comes last
+    # With one table for space and one for time, a remembered number of frames may count tubelets.
+    by_space = [(rows * height, rows * width) for rows, _ in _square_grids(counts)]
+    clips += [(frames * step, image) for image, frames, step in product(by_space[:2], frame_counts, (tubelet, 1))]
     frame_sizes = images or [image for _, image in by_table] or [(4 * height, 4 * width)]
     clips += [(steps * tubelet, image) for steps, image in product(_TUBELET_COUNTS, frame_sizes)]
     return clips
@@ -262,7 +265,7 @@ def _patch_counts(model: nn.Module) -> list[int]:
     width = commonest_axis(model)
     lengths = []
     for module in model.modules():
-        if isinstance(module, nn.Linear | nn.MultiheadAttention | nn.Conv1d | nn.Conv2d):
+        if isinstance(module, nn.Linear | nn.MultiheadAttention | nn.Conv1d | nn.Conv2d | nn.Conv3d):
             continue
         for value in chain(module.parameters(recurse=False), module.buffers(recurse=False), vars(module).values()):
             if isinstance(value, Tensor) and not is_lazy(value) and width in value.shape:

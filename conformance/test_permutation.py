@@ -337,7 +337,9 @@ def test_invariant(model, parts, data):
     if parts.has_layout:  # which allows no shuffle from end to end, so each branch gets one within its windows
         errors = list(shuffling.within_windows(model, cycle))
         if not errors:
-            raise NotApplicable("Each branch has a convolution, a pooling or a neck, which tells tokens apart by design.")
+            raise NotApplicable(
+                "Each branch has a convolution, a pooling or a neck, which tells tokens apart by design."
+            )
         for part, error in errors:
             if error > TOLERANCE:
                 seen = f"Without positions, a shuffle within each window changes `{part.name}` by {error:.2g}."

@@ -673,6 +673,8 @@ def wrong_sum(fault):
             return "The branch is added to an older tensor than the stream that it read."
         case faults.Sum.OLDER_AS_WELL:
             return "An older tensor is added to the stream as well as the branch."
+        case faults.Sum.NORMED_AS_WELL:
+            return "There are two skip connections: the branch adds its normed input, and the block adds the stream."
         case faults.Sum.STREAM_SCALED:
             return "The stream is scaled, feature by feature, on its way to the sum. LayerScale belongs on the branch."
         case faults.Sum.STREAM_PERMUTED:

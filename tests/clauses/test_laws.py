@@ -36,6 +36,18 @@ DESIGNS = {
     "a Fourier transform": (PAIRS, "mixed = q + k * torch.fft.fft(v, dim=2).real"),
     "an MLP with a sine": ("F.gelu(hidden)", "hidden.sin()"),
     "an MLP that mixes tokens": ("F.gelu(hidden)", "hidden * hidden.mean(1, keepdim=True)"),
+    "the queries added behind a further layer": (
+        PAIRS,
+        LINE.join(
+            [
+                "pooled = (q @ self.out.bias[: self.size, None]).softmax(2).mT @ q",
+                "mixed = v * (((k * pooled) @ self.out.bias[-self.size :, None]).softmax(2).mT @ k)",
+            ]
+        ),
+        f"self.out({MERGE})",
+        f"self.out(self.out({MERGE}) + q.transpose(1, 2).flatten(2))",
+    ),
+    "rows and columns normalised in turn": (SOFTMAX, "scores.log_softmax(-2).log_softmax(-1).exp()"),
     "keys from two projections": ("q @ k.mT", "q @ (k.tanh() + v.sin()).mT"),
     "experts that a mask chooses": (
         "hidden = F.gelu(hidden)",
@@ -119,6 +131,7 @@ BROKEN = {
         "return self.down",
     ),
     "a halved skip": (ALONE, "structure.residual", "x / 2", "x = x + self.mixer", "x = x / 2 + self.mixer"),
+    "a second skip inside": (FIRST, "structure.residual", "return x +", "return self.out(", "return x + self.out("),
     "a halved branch": (FIRST, "structure.residual", "0.5 *", "x + self.mixer", "x + 0.5 * self.mixer"),
     "a skip from the norm": (
         ALONE,

@@ -134,18 +134,18 @@ def test_a_constant_that_usual_numbers_hardly_show_is_a_difference(changed):
 
 
 class Experts(nn.Module):
-    """Each token takes two of four experts. They are stacked and masked, or listed and given their own tokens."""
+    """Each token takes some of four experts. They are stacked and masked, or listed and given their own tokens."""
 
-    def __init__(self, is_sparse, weigh=lambda logits: logits.softmax(-1)):
+    def __init__(self, is_sparse, weigh=lambda logits: logits.softmax(-1), active=2):
         super().__init__()
-        self.weigh = weigh
+        self.weigh, self.active = weigh, active
         self.is_sparse, self.router = is_sparse, nn.Linear(12, 4, bias=False)
         self.stacked = None if is_sparse else nn.Linear(12, 48)
         self.listed = nn.ModuleList(nn.Linear(12, 12) for _ in range(4 * is_sparse))
 
     def forward(self, x):
         rows = x.flatten(0, 1)
-        shares, chosen = self.weigh(self.router(rows)).topk(2)
+        shares, chosen = self.weigh(self.router(rows)).topk(self.active)
         if not self.is_sparse:
             shares = rows.new_zeros(len(rows), 4).scatter(1, chosen, shares)
             return (self.stacked(rows).tanh().unflatten(1, (12, 4)) * shares[:, None]).sum(2).view_as(x)
@@ -156,8 +156,9 @@ class Experts(nn.Module):
         return total.view_as(x)
 
 
-def test_experts_that_are_chosen_by_the_numbers_are_matched():
-    dense, sparse = (with_branch("mlp", lambda is_sparse=is_sparse: Experts(is_sparse)) for is_sparse in (False, True))
+@pytest.mark.parametrize("active", [1, 2])
+def test_experts_that_are_chosen_by_the_numbers_are_matched(active):
+    dense, sparse = (with_branch("mlp", lambda flag=flag: Experts(flag, active=active)) for flag in (False, True))
     assert converted(trained(dense), sparse) < 1e-12
 
 
@@ -252,7 +253,8 @@ def test_like_matches_cores_whatever_their_packing():
 def test_a_core_with_constants_gives_the_dtype_that_it_is_given():
     class Tabled(nn.Linear):
         def forward(self, x):
-            return super().forward(x).mean(1, keepdim=True) * torch.arange(5.0)[:, None].cos()
+            table = torch.arange(25.0).view(5, 5).cos()
+            return (table.to(x) @ super().forward(x) + torch.ones_like(x).cumsum(1)) @ self.weight
 
     reference = side(with_branch("mixer", lambda: Tabled(12, 12)), "A", SHAPE).reference().bfloat16()
     assert reference(images(SHAPE, torch.bfloat16)).dtype is torch.bfloat16

@@ -6,9 +6,10 @@ unit by itself.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -190,22 +191,25 @@ class Units:
         """Find the axes that run along the stream's features.
 
         Take some features out of the input, or out of the direction of the gradient. A weight that serves one of those
-        alone then has a gradient of exactly zero.
+        alone then has a gradient of exactly zero. It may take several draws until each expert has been chosen.
         """
         is_kept = noise((self.width,)) > 0
         is_kept[0], is_kept[-1] = True, False
-        x, direction = noise(self.program.reads.shape), noise(self.program.gives.shape, seed=1)
         axes: dict[int, int] = {}
-        for given, towards in ((x * is_kept, direction), (x, direction * is_kept)):
-            with torch.enable_grad():
-                leaves = self._as_leaves(self.drawn(seed=1))
-                gradients = self._gradients(self.program(given, leaves), leaves, towards)
-            for number, gradient in gradients.items():
-                for axis, length in enumerate(gradient.shape):
-                    if length == self.width and torch.equal(
-                        gradient.movedim(axis, 0).reshape(length, -1).any(1), is_kept
-                    ):
-                        axes.setdefault(number, axis)
+        silent = set(product(self._free, (0, 1)))  # each tensor, in each of the two trials
+        for draw in range(1, _MOST_DRAWS + 1):
+            x, direction = noise(self.program.reads.shape, draw - 1), noise(self.program.gives.shape, draw)
+            for trial, (given, towards) in enumerate([(x * is_kept, direction), (x, direction * is_kept)]):
+                with torch.enable_grad():
+                    leaves = self._as_leaves(self.drawn(draw))
+                    gradients = self._gradients(self.program(given, leaves), leaves, towards)
+                for number, gradient in gradients.items():
+                    if (number, trial) in silent and gradient.any():
+                        silent.remove((number, trial))
+                        for axis in _axes_marked_by(gradient, is_kept):
+                            axes.setdefault(number, axis)
+            if not silent:
+                break
         return replace(self, axes=axes)
 
     def without_idle(self) -> "Units":
@@ -223,6 +227,12 @@ class Units:
         # A weight that only steers a choice has no gradient either.
         is_idle = same(self.program(x, live.tensors(*live.units_of(tensors))), result, EXACT)
         return live if is_idle else replace(self, draws=draws)
+
+
+def _axes_marked_by(gradient: Tensor, is_kept: Tensor) -> Iterator[int]:
+    for axis, length in enumerate(gradient.shape):
+        if length == len(is_kept) and torch.equal(gradient.movedim(axis, 0).reshape(length, -1).any(1), is_kept):
+            yield axis
 
 
 def _shared_extreme(op: Callable[..., Any], extreme: Callable[..., Tensor], x: Tensor, *options: Any) -> Any:

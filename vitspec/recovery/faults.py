@@ -238,6 +238,7 @@ class Sum(Enum):
     MULTIPLIED = auto()
     OLDER_IN_PLACE_OF_STREAM = auto()
     OLDER_AS_WELL = auto()
+    NORMED_AS_WELL = auto()
     STREAM_SCALED = auto()  # feature by feature
     STREAM_PERMUTED = auto()
     STREAM_CHANGED = auto()  # in any other way

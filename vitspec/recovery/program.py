@@ -70,9 +70,15 @@ class Program:
         return self.gives.read(self.values(self.gives.values, x, tensors))
 
     def values(self, wanted: Sequence[Value], x: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Run it in float64, and return what some of its values then hold."""
+        """Run it in the dtype of `x`, and return what some of its values then hold."""
         given = self.reads.fill(x, blank=True) | dict(zip(self.tensors, tensors, strict=True))
-        return run_path(self.nodes, given, wanted)
+        if x.dtype is torch.float64:
+            return run_path(self.nodes, given, wanted)
+        # Its constants, and the tensors that it makes from nothing, were traced in float64.
+        made = [value for node in self.nodes for value in node.outputs if value.is_floating_point()]
+        taken = {value for node in self.nodes for value in node.inputs if value.is_floating_point()}
+        given |= {value: value.tensor.to(x) for value in taken.difference(made, given)}
+        return run_path(self.nodes, given, wanted, dict.fromkeys(made, partial(Tensor.to, dtype=x.dtype)))
 
 
 def has_float32_constants(nodes: Iterable[Node], fixed: Iterable[Tensor] = ()) -> bool:

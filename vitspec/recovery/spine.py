@@ -133,12 +133,20 @@ class Spine:
         self.bilinear = sorted(level for level, nodes in self.levels.items() if any(map(is_bilinear, nodes)))
         self.cuts = list(self.scope.cuts([self.trace.image], lambda _: True))
         self.attentions = self._attentions()
+        self._sums = [(node, older) for node, older in self._sums if not self._is_inside_a_branch(older)]
         last_cuts = {cut.level: cut for cut in self.cuts}
         self.forks: dict[int, Value] = {}  # by level
         for _, older in self._sums:
             self.forks[older.level] = last_cuts.get(older.level) or self._fork_before(older)
         forks = [fork for level, fork in self.forks.items() if self.is_linear(level + 1)]
         self._starts = sorted({*self.cuts, *forks}, key=lambda value: value.order)
+
+    def _is_inside_a_branch(self, skipped: Value) -> bool:
+        """Tell whether what a sum takes is only a share of one layer's results, such as the queries, and no stream."""
+        if self.as_released or self.is_cut(skipped.level):
+            return False
+        is_a_share = skipped.numel() < sum(node.output.numel() for node in self.products(skipped.level))
+        return is_a_share and all(node.output.level == skipped.level for node in feeding(skipped))
 
     def _attentions(self) -> list[int]:
         """List the level at which each attention's weights meet its values.

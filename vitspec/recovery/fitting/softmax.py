@@ -65,7 +65,7 @@ def read_softmax(
         weights = segment(scores / own)
         factor = _slope(scores, weights, at_rest, allowed)
     if not math.isfinite(factor) or not _is_softmax(weights, at_rest, scores, factor):
-        twice = sum("softmax" in node.name for node in segment.path) > 1
+        twice = sum("softmax" in node.name and "log" not in node.name for node in segment.path) > 1
         if twice:
             raise Faulty(faults.NoSoftmax(_softmax_line(segment), faults.Weights.SOFTMAX_TWICE))
         if _only_scales_before_a_softmax(segment):

@@ -219,6 +219,9 @@ def _read_sum(reading: Reading, branch: _Branch, words: str) -> tuple[Program, R
     skipped = normed if branch.is_norm_shared else x
     weight = round(float((skip * skipped).sum() / (skipped * skipped).sum()), 12)
     how = _wrong_sum(reading, branch, skip, skipped, weight)
+    second = None if how else _second_skip(branch)
+    if second:
+        how, location = faults.Sum.NORMED_AS_WELL, second.location
     if how:
         reading.measure(faults.WrongSum(location, how))
         return Program.cut_out(stream, branch.whole.end), ResidualSpec(None, skip_weight=0.0)
@@ -239,6 +242,24 @@ def _wrong_sum(reading: Reading, branch: _Branch, skip: Tensor, skipped: Tensor,
     if same(skip, skipped * (skip[0] / skipped[0]), NEARLY):
         return faults.Sum.STREAM_SCALED
     return faults.Sum.STREAM_CHANGED
+
+
+def _second_skip(branch: _Branch) -> Node | None:
+    """Find a sum that adds the normed stream, as it is, to the core's last linear layer."""
+    if branch.norm is None or branch.is_norm_shared or not branch.skips:
+        return None
+    normed, end = branch.norm.gives.values[0], branch.whole.end.values[0]
+    for term, node in skips_into(normed, end):
+        is_plain = not computing(between([normed], [term])) and {weight for _, weight in linear_terms(node)} == {1}
+        layers = [layer for other in node.inputs if other is not term for layer in feeding(other)]
+        if (
+            is_plain
+            and len(layers) == 1
+            and products.is_linear(layers[0])
+            and layers[0].output.level > normed.level + 1
+        ):
+            return node
+    return None
 
 
 def _last_factor(branch: _Branch) -> float:

@@ -41,7 +41,7 @@ class Core(nn.Module):
     @shape_checked
     def forward(self, x: Tokens) -> Tokens:
         results = [self.spec.function(tokens, list(self.tensors)) for tokens in x]
-        return torch.stack(results).to(x.dtype)  # its constants are kept in float64
+        return torch.stack(results)
 
 
 def tensor_role(core: str, number: int) -> str:

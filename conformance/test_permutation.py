@@ -48,7 +48,7 @@ MOST_DRAWN_PLACES = 256  # Hypothesis has no room to draw thousands one by one
 ROOMY_GRID = (8, 8)  # it has patches that a few convolutions see no edge from
 RELATIVE = "Only then does q·k depend on the offset between two patches, and not on where they lie."
 NO_GRID = "No table or index shows a grid."
-BY_SLOT = "No tensor may be indexed or sized by the batch; expand one shared token instead."
+BY_SLOT = "No tensor may be reduced over the batch, or indexed or sized by it; expand one shared token instead."
 
 
 @clause("permutation.batch")

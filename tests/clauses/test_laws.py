@@ -48,6 +48,10 @@ DESIGNS = {
         f"self.out(self.out({MERGE}) + q.transpose(1, 2).flatten(2))",
     ),
     "rows and columns normalised in turn": (SOFTMAX, "scores.log_softmax(-2).log_softmax(-1).exp()"),
+    "the largest logits alone": (
+        SOFTMAX,
+        "scores.masked_fill(scores < scores.topk(3).values[..., -1:], -math.inf).softmax(-1)",
+    ),
     "keys from two projections": ("q @ k.mT", "q @ (k.tanh() + v.sin()).mT"),
     "experts that a mask chooses": (
         "hidden = F.gelu(hidden)",
@@ -119,6 +123,7 @@ BROKEN = {
     ),
     "a causal mask": (SIGMOID, "permutation.reach", "tril", "scores.sigmoid()", "scores.sigmoid().tril()", *MEAN),
     "images mixed": (ALONE, "permutation.batch", "sum((0, 2)", "sum(2,", "sum((0, 2),"),
+    "a maximum over the batch": (ALONE, "permutation.batch", "v.max()", "* v).sum", "* v / v.max()).sum"),
     "no norm": (ALONE, "structure.norm", "self.mixer(x)", "self.mixer(self.first(x))", "self.mixer(x)"),
     "no norm and no layer": ("no layer at all", "structure.norm", "x + x.mean", "self.first(x).tanh()", "x"),
     "the norm after the sum": (FIRST, "structure.norm", "self.first(", ATTEND, "x = self.first(x + self.mixer(x))"),
@@ -155,6 +160,13 @@ BROKEN = {
         "k.exp() / k.exp().sum(2, keepdim=True).detach()",
     ),
     "no scale inside": (BENT, "scaling.attention", "scores", "scores * self.size**-0.5", "scores * 2"),
+    "no scale behind a top-k": (
+        "the largest logits alone",
+        "scaling.attention",
+        "scores",
+        "scores * self.size**-0.5",
+        "scores * 2",
+    ),
     "a softmax over the queries inside": (
         "the values added again",
         "scaling.softmax",

@@ -84,15 +84,16 @@ def slot_enters_at(model: ModelCase) -> Location | None:
     """Find the first line at which copies of one image in a batch get other numbers than that image alone."""
     copies = model.record(model.in_float64(model.images(1)[[0] * model.batch], "on a batch"))
     parted = departures(copies.outputs.values(), model.trace)
-    if not parted:
-        return None
+    alone = {(node.stack, node.name, node.output.shape) for node in model.trace.nodes}
+    if not parted:  # as with a maximum over the batch, which copies leave as it is
+        reducing = [node for node in copies.nodes if node.kind is Kind.OTHER and node.output.varying]
+        return next((node.location for node in reducing if (node.stack, node.name, node.output.shape) in alone), None)
     # Beside a mask's huge numbers, a wrong logit shows only after the softmax, so the operators before it count too.
     constants = []
     for node in ancestors([parted[0].output]):
         if node.output.varying and node.output.level == parted[0].output.level:
             constants += [value for value in node.inputs if not value.varying and not value.learned]
     # A mask or an index that is built for the batch is at fault where it gets its batch axis.
-    alone = {(node.stack, node.name, node.output.shape) for node in model.trace.nodes}
     for node in ancestors(constants):
         if (node.stack, node.name, node.output.shape) not in alone:
             return node.location

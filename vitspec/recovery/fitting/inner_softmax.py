@@ -17,9 +17,22 @@ from vitspec.recovery.spine import is_bilinear
 from vitspec.recovery.views import Segment, TensorView, labels_of
 from vitspec.reference.parts import Stream
 from vitspec.tracing import products
-from vitspec.tracing.graph import Kind, Node, Scope, Value, ancestors, between, feeding, no_product, reads
+from vitspec.tracing.graph import (
+    Kind,
+    Node,
+    Scope,
+    Value,
+    ancestors,
+    between,
+    feeding,
+    no_product,
+    reads,
+    takes_weights,
+)
 from vitspec.tracing.numbering import numbered
 from vitspec.tracing.replay import follow, replay
+
+_CHOOSING = ("topk", "kthvalue", "sort")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +74,27 @@ def _measure_logits(
         _measure_bare_logits(reading, scores, mixes)
         return
     entry = softmaxes[0].first
-    factor = factor_since_product(entry.inputs[0])
-    if factor and len(feeding(entry.inputs[0])) == 1:
+    if len(feeding(entry.inputs[0])) != 1:
+        return
+    factor = factor_since_product(entry.inputs[0]) or _factor_on_kept(scores, entry.inputs[0])
+    if factor:
         _measure_scale(reading, scores, entry, on_queries * on_keys * factor, stream)
         _measure_overflow(reading, scores, softmaxes[0].summing, later, factor)
+
+
+def _factor_on_kept(scores: Node, logits: Value) -> float | None:
+    """Return the plain factor on the scores that a mask or a top-k lets through, if they get nothing else."""
+    segment = Segment(TensorView.whole(scores.output), TensorView.whole(logits))
+    if takes_weights(segment.path):
+        return None
+    with torch.enable_grad():
+        x = noise(segment.start.shape).requires_grad_()
+        result = segment(x)
+        if not result.requires_grad:
+            return None
+        (slopes,) = torch.autograd.grad(result, x, torch.ones_like(result))
+    kept = slopes[slopes != 0]
+    return float(kept[0]) if len(kept) and same(kept, kept[:1].expand_as(kept)) else None
 
 
 def _feeding(scores: Node) -> list[Node]:
@@ -128,7 +158,8 @@ def _measure_axis(
     Weights that are normalised once more, as slots that compete for the tokens are, may take either axis first.
     """
     summing = {softmax.summing for softmax in softmaxes}
-    if any(node.kind is Kind.OTHER and node not in summing and "max" not in node.name for node in later):
+    reducing = [node for node in later if node.kind is Kind.OTHER and node not in summing]
+    if not all("max" in node.name or node.name in _CHOOSING for node in reducing):
         return
     wrong = []
     for softmax in softmaxes:

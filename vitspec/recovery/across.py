@@ -19,7 +19,8 @@ from vitspec.recovery.views import Segment, TensorView
 from vitspec.reference.parts import AttentionSpec, ConvSpec, TableSpec, walk
 from vitspec.reference.windows import Windows
 from vitspec.tolerances import NEARLY, UNMOVED
-from vitspec.tracing.graph import Kind, Scope, computing
+from vitspec.tracing import products
+from vitspec.tracing.graph import Kind, Node, Scope, computing
 from vitspec.tracing.replay import replay
 
 
@@ -122,12 +123,18 @@ def _has_own_positions(part: Part) -> bool:
     """Tell whether a block or a neck tells patches apart: by a relative bias, a table, a convolution or rotations."""
     if "relative_bias" in part.reading.sites:
         return True
+    if part.core and any(map(_reads_neighbours, part.nodes)):  # which on a small grid may be all the patches
+        return True
     for spec in walk(part.spec):
         if part.kind in (ATTENTION, MLP, NECK) and isinstance(spec, ConvSpec | TableSpec):
             return True
         if isinstance(spec, AttentionSpec) and spec.windows and spec.rotary:
             return True
     return False
+
+
+def _reads_neighbours(node: Node) -> bool:
+    return products.is_spatial(node) or ("_pool" in node.name and node.output.shape[2:].numel() > 1)
 
 
 def _tells_apart(tokens: Part, twins: Tensor) -> bool:

@@ -68,7 +68,7 @@ def carries_numbers(value: Value) -> bool:
 def _carry(node: Node, labels: Mapping[Value, Tensor]) -> list[Tensor]:
     """Return the labels of a node's outputs, or none if its elements do not each come from one place."""
     shape = node.output.shape
-    if not carries_numbers(node.output) or node.kind is Kind.PRODUCT:
+    if not carries_numbers(node.output) or node.kind is Kind.PRODUCT or node.name in ("sort", "topk"):
         return []
     if node.kind is Kind.MOVE:
         return move(node, labels)

@@ -343,21 +343,21 @@ def _rows(projected: TensorView, node: Node, side: int, label: Tensor) -> tuple[
     if label.min() < 0:
         raise Unrecognised("attention over something other than projected tokens", node.location)
     tokens, columns = label // width, label % width
-    if (tokens == tokens[:, :1]).all() and (columns == columns[..., :1]).all() and label.shape[-1] > 1:
+    is_one_column = (columns == columns[..., :1]).all()
+    if (tokens == tokens[:, :1]).all() and (tokens != tokens[..., :1]).any() and (is_one_column or label.shape[1] > 1):
         raise Unrecognised(
             "attention that sums over tokens first (linear or cross-covariance attention)", node.location
         )
+    is_by_token = bool((tokens == tokens[..., :1]).all())
+    if is_by_token and tokens.shape[1] > len(tokens[0].unique()) == projected.shape[0]:
+        raise Unrecognised("attention in which each token has several queries or keys in one head", node.location)
     # A rotated column carries its partner's number too, so rows may differ by that one step.
     spread = torch.stack([columns.amin(1), columns.amax(1)])
     steady = ((columns == spread[0][:, None]) | (columns == spread[1][:, None])).all()
     shared = torch.equal(*spread) or all(
         set(low.tolist()) >= set(high.tolist()) or torch.equal(low, high) for low, high in zip(*spread, strict=True)
     )
-    if (
-        (tokens != tokens[..., :1]).any()
-        or (tokens.sort(dim=1).values.diff(dim=1)[..., 0] == 0).any()
-        or not (steady and shared)
-    ):
+    if not is_by_token or (tokens.sort(dim=1).values.diff(dim=1)[..., 0] == 0).any() or not (steady and shared):
         location = scrambled_at(projected, operand) or node.location
         raise Faulty(faults.MiswiredHeads(location, faults.Heads.SPLIT_ACROSS_TOKENS))
     return tokens[..., 0], columns

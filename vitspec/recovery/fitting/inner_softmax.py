@@ -54,7 +54,8 @@ def measure_inner_softmaxes(reading: Reading, branch: Segment, stream: Stream) -
         mixes = [node for node in later if is_bilinear(node) and node in layers]
         softmaxes = list(_softmaxes(later))
         _measure_axis(reading, softmaxes, later, mixes)
-        if is_bilinear(scores) and _is_of_pairs(scores, branch, stream):
+        has_fewer_keys = bool(softmaxes) and _is_of_tokens_and_others(scores, stream)
+        if is_bilinear(scores) and (has_fewer_keys or _is_of_pairs(scores, branch, stream)):
             _measure_logits(reading, scores, softmaxes, later, mixes, stream)
 
 
@@ -99,6 +100,12 @@ def _factor_on_kept(scores: Node, logits: Value) -> float | None:
 
 def _feeding(scores: Node) -> list[Node]:
     return [layer for operand in products.operands(scores) for layer in feeding(operand)]
+
+
+def _is_of_tokens_and_others(scores: Node, stream: Stream) -> bool:
+    """Tell whether each token meets some other vectors, such as keys that a layer has made of all the tokens."""
+    (_, rows, size), (_, columns, _) = (products.rows_shape(scores, side) for side in (0, 1))
+    return rows == stream.tokens and stream.tokens not in (columns, size) and min(columns, size) > 1
 
 
 def _is_of_pairs(scores: Node, branch: Segment, stream: Stream) -> bool:

@@ -154,6 +154,8 @@ def _check_normalised(segment: Segment, weights: Tensor, keys: Tensor | None) ->
     softmaxes = [node for node in segment.path if "softmax" in node.name]
     later = [node for node in segment.arithmetic if softmaxes and node.order > softmaxes[-1].order]
     if _is_affine(segment):
+        if _weighs_pairs_unevenly(segment):
+            raise _another_function(segment)
         how = faults.Weights.BARE_LOGITS
     elif not _is_meant_as_a_softmax(segment, later):
         raise _another_function(segment)
@@ -187,6 +189,14 @@ def _only_scales_before_a_softmax(segment: Segment) -> bool:
 def _is_affine(segment: Segment) -> bool:
     first, second = noise(segment.start.shape), noise(segment.start.shape, seed=1)
     return same(segment(first) + segment(second), segment(first + second) + segment(first * 0))
+
+
+def _weighs_pairs_unevenly(segment: Segment) -> bool:
+    """Tell whether an affine stretch has other factors for the pairs of one head, as a decay has. A mask has not."""
+    ones = torch.ones(segment.start.shape, dtype=torch.float64)
+    factors = (segment(ones) - segment(ones * 0)).nan_to_num(0, 0, 0).abs().flatten(1)
+    greatest = factors.amax(1, keepdim=True).expand_as(factors)
+    return not same(torch.where(factors > 0, factors, greatest), greatest, NEARLY)
 
 
 def _is_meant_as_a_softmax(segment: Segment, later: Sequence[Node]) -> bool:

@@ -164,7 +164,7 @@ def _without_skip(reading: Reading, stream: TensorView) -> _Branch | None:
     connection = spine.connection_from(start)
     last = connection[0].order if connection else spine.main.order
     cuts = [cut for cut in spine.cuts if start.order < cut.order <= last]
-    norm = leading_norm(reading, stream, [cut for cut in cuts if cut.level == start.level])
+    norm = _leading_norm(reading, stream, [cut for cut in cuts if cut.level == start.level])
     if norm is None:
         return None
     end = None
@@ -181,7 +181,12 @@ def _without_skip(reading: Reading, stream: TensorView) -> _Branch | None:
 def _first_norm(reading: Reading, stream: TensorView, end: Value, skips: Sequence[Use]) -> NormFit | None:
     """Fit the norm that all goes through from the stream to the sum `end`, but for the skip connection."""
     inside = Scope([end], since=stream.values[0].order, without=skips)
-    return leading_norm(reading, stream, [cut for cut in inside.cuts(stream.values, no_product) if cut is not end])
+    return _leading_norm(reading, stream, [cut for cut in inside.cuts(stream.values, no_product) if cut is not end])
+
+
+def _leading_norm(reading: Reading, stream: TensorView, cuts: Sequence[Value]) -> NormFit | None:
+    """Leave any copies of the norm's result, such as one for each head, to the core."""
+    return leading_norm(reading, stream, [cut for cut in cuts if cut.numel() == stream.index.numel()])
 
 
 def _begins_an_mlp(spine: Spine, stream: TensorView) -> bool:
@@ -204,7 +209,9 @@ def _is_meant_as_a_branch(branch: _Branch, kind: str, mixes: bool, has_mlp_next:
     if kind == MLP:
         return depth >= 2
     attends = depth >= 3 and any(map(is_bilinear, branch.layers))
-    return mixes and (attends or ((has_mlp_next or branch.is_norm_shared) and not branch.is_convolutional))
+    is_a_whole_block = depth >= 3 and bool(branch.skips)
+    is_in_place = has_mlp_next or branch.is_norm_shared or is_a_whole_block
+    return mixes and (attends or (is_in_place and not branch.is_convolutional))
 
 
 def _read_sum(reading: Reading, branch: _Branch, words: str) -> tuple[Program, ResidualSpec]:

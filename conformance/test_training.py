@@ -17,6 +17,7 @@ from vitspec.toolkit import (
     called_twice,
     clause,
     default_run,
+    detached_at,
     faults,
     finding,
     first_uses,
@@ -26,6 +27,7 @@ from vitspec.toolkit import (
     patch_dropout,
     playing_two_roles,
     rates,
+    read_as_numbers,
     repeated,
     role_in_words,
     second_use,
@@ -125,6 +127,8 @@ def test_parameters(model, parts):
         seen = f"`{name}` plays two roles: {role_in_words(first)}, and {role_in_words(second)}."
         hint = "Give each part its own module. `[layer] * n` repeats one layer."
         yield finding(seen, hint, second_use(model, first, second), follows=MISWIRED)
+    read_by_python = dict(read_as_numbers(model))
+    spare = [name for name in spare if name not in read_by_python]
     if spare and not model.built.access.is_of_a_part:  # whose other parts are not spare
         patterns = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in spare)
         yield Note(f"Spare parameters, which no result depends on: {', '.join(patterns)}.")
@@ -141,7 +145,12 @@ def test_connected(model):
         raise Unverified("The backward pass crashes.", backward.crash.location, "equivalence.gradients")
     due = (first_uses(model.scope.nodes).keys() & beyond_unread_cuts(model)) - backward.connected
     cut_off = [name for name in model.contents.tensors if name in due]
-    yield from about(model, cut_off, "gets no gradient.", "Look for a detach, .data or no_grad.")
+    cut_at = detached_at(model, cut_off[0]) if cut_off else None
+    yield from about(model, cut_off, "gets no gradient.", "Look for a detach, .data or no_grad.", location=cut_at)
+    for name, location in read_as_numbers(model):
+        seen = f"`{name}` gets no gradient, since Python reads it as a plain number."
+        yield finding(seen, "Compute with the tensor itself, without .item() or float().", location)
+        break
     return Held("Each gets a gradient.")
 
 
@@ -438,10 +447,10 @@ def has_the_asked_rate(mask):
     return any(abs(rate - rates.RATE) <= rates.ROUNDING for rate in mask.rates)
 
 
-def about(model, names, seen, hint, follows=()):
-    """Yield one finding for all the tensors `names`, if there are any, at the line that uses the first."""
+def about(model, names, seen, hint, follows=(), location=None):
+    """Yield one finding for all the tensors `names`, if there are any, by default at the line that uses the first."""
     if names:
         others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
         use = first_uses(model.trace.nodes).get(names[0])
-        location = use.location if use else model.location
+        location = location or (use.location if use else model.location)
         yield finding(f"`{names[0]}`{others} {seen}", hint, location, follows=follows)

@@ -33,6 +33,7 @@ from vitspec.measuring.parameters import (
     flops_formula,
     parameter_counts,
     playing_two_roles,
+    read_as_numbers,
     second_use,
     spare_tensors,
     uncalled_layers,
@@ -196,6 +197,7 @@ __all__ = [
     "playing_two_roles",  # the tensors that do
     "second_use",  # the line of the second role
     "unset_in_use",  # the tensors that are never filled
+    "read_as_numbers",  # those that the model uses through `.item()`
     "spare_tensors",  # those that no result depends on
     "uncalled_layers",  # the spare layers that fit an empty place
     # Randomness and state

@@ -18,6 +18,7 @@ PAIRS = LINE.join(
     ["scores = q @ k.mT", "scores = scores * self.size**-0.5", "weights = scores.softmax(-1)", "mixed = weights @ v"]
 )
 MERGE, SOFTMAX, ATTEND = "mixed.transpose(1, 2).flatten(2)", "scores.softmax(-1)", "x = x + self.mixer(self.first(x))"
+OUT = "self.out = nn.Linear(dim, dim)"
 MEAN = ("x[:, 0]", "x.mean(1)")
 TABLE = "torch.arange(x.shape[1], dtype=x.dtype).cos()[:, None]"
 
@@ -51,6 +52,35 @@ DESIGNS = {
     "the largest logits alone": (
         SOFTMAX,
         "scores.masked_fill(scores < scores.topk(3).values[..., -1:], -math.inf).softmax(-1)",
+    ),
+    "a decay in the softmax's place": (SOFTMAX, f"scores * ({TABLE} - {TABLE}.T).abs().neg().exp()"),
+    "a threshold that sorting finds": (SOFTMAX, "(scores - scores.sort().values.cumsum(-1)[..., 1:2] / 2).relu()"),
+    "the tokens copied for each head": (
+        SPLIT,
+        "(x[:, None] @ self.qkv.weight.view(3 * self.heads, self.size, -1).mT).unflatten(1, (3, -1)).unbind(1)",
+        SOFTMAX,
+        "scores.sigmoid()",
+    ),
+    "the heads summed along with the tokens": (
+        PAIRS,
+        "mixed = q @ (k.softmax(2).flatten(1, 2).mT @ v.flatten(1, 2))[:, None]",
+    ),
+    "the heads as further tokens": (
+        PAIRS,
+        "mixed = (q.flatten(1, 2) @ k.softmax(2).flatten(1, 2).mT @ v.flatten(1, 2)).view_as(q)",
+    ),
+    "a pooling, and no positions": (
+        *("x = x + self.table", "pass", *MEAN),
+        *(PAIRS, "mixed = q * k * F.avg_pool1d(v.flatten(0, 1).mT, 9, 1, 4).mT.view_as(v)"),
+    ),
+    "keys that a layer makes of all tokens": (
+        PAIRS,
+        LINE.join(
+            [
+                f"k, v = (torch.cat([{TABLE}, {TABLE} ** 2, {TABLE} ** 3], 1).T @ part for part in (k, v))",
+                "mixed = (q @ k.mT * self.size**-0.5).softmax(-1) @ v",
+            ]
+        ),
     ),
     "keys from two projections": ("q @ k.mT", "q @ (k.tanh() + v.sin()).mT"),
     "experts that a mask chooses": (
@@ -158,6 +188,31 @@ BROKEN = {
         "detach",
         "k.softmax(2)",
         "k.exp() / k.exp().sum(2, keepdim=True).detach()",
+    ),
+    "a weight read by Python": (
+        BENT,
+        "training.parameters",
+        "item",
+        OUT,
+        f"{OUT}{LINE}self.gain = nn.Parameter(torch.ones(()))",
+        "v.tanh()",
+        "v.tanh() * self.gain.item()",
+    ),
+    "a cut behind the layers": (
+        BENT,
+        "training.parameters",
+        "detach",
+        "v.tanh()",
+        "v.tanh().detach()",
+        SOFTMAX,
+        "scores.softmax(-1).detach()",
+    ),
+    "no scale on fewer keys": (
+        "keys that a layer makes of all tokens",
+        "scaling.attention",
+        "k.mT",
+        "k.mT * self.size**-0.5",
+        "k.mT * 2",
     ),
     "no scale inside": (BENT, "scaling.attention", "scores", "scores * self.size**-0.5", "scores * 2"),
     "no scale behind a top-k": (

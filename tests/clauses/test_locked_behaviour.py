@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.clauses.test_laws import DESIGNS, FIRST, LINE, MERGE, PAIRS
+from tests.clauses.test_laws import DESIGNS, FIRST, LINE, MERGE, OUT, PAIRS
 from vitspec.config.settings import Settings
 from vitspec.judging.run import SuiteRun
 
 ACCEPT = {"*": "ours"}
-OUT, SCALE = "self.out = nn.Linear(dim, dim)", "scores * self.size**-0.5"
+SCALE = "scores * self.size**-0.5"
 TEMPERATURE = (
     *(OUT, f"{OUT}{LINE}self.heat = nn.Parameter(torch.zeros(heads, 1, 1))"),
     *(SCALE, f"{SCALE} * self.heat.exp()"),

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from itertools import combinations
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from vitspec.implementations.arguments.introspection import names_in
 from vitspec.implementations.running.unset import Unset
-from vitspec.locations import is_users
+from vitspec.locations import is_users, running
 from vitspec.measuring.by_part import replayed_outputs
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.train_mode import training
@@ -23,7 +24,7 @@ from vitspec.outcome import Crash, Unverified
 from vitspec.recovery.facts import site_of
 from vitspec.recovery.measurements import FinalNorm, Readout
 from vitspec.recovery.part import Part
-from vitspec.recovery.sources import Source
+from vitspec.recovery.sources import Source, leaves_of
 from vitspec.reference.parts import AttentionSpec, BranchSpec, DenseSpec, GraphSpec, MlpSpec, ParallelSpec, walk
 from vitspec.reference.parts.core import is_of_a_core
 from vitspec.results import Location
@@ -212,6 +213,17 @@ def spare_tensors(model: ModelCase) -> list[str]:
         with suppress(Crash, Unverified):  # equivalence.paths tells of it
             untouched -= model.study(training).touched - zeroed
     return [name for name in contents.tensors if name in untouched]
+
+
+def read_as_numbers(model: ModelCase) -> Iterator[tuple[str, Location]]:
+    """Yield each trainable tensor that reaches an output only as a number of Python's, with the line that reads it."""
+    unused = model.contents.trainable - first_uses(model.scope.nodes).keys()
+    for value, stack in model.trace.read_by_python.items():
+        names = {leaf.name for leaf in (value, *leaves_of(value))}
+        for name in sorted(unused & names) if value.is_floating_point() and stack else ():
+            run = partial(model.run, model.images(model.batch), "on other weights")
+            if distance(run(weights={**model.weights, name: 1.5 * model.weights[name]}), run()) > UNMOVED:
+                yield name, running(stack, "")
 
 
 def uncalled_layers(model: ModelCase, spare: Sequence[str], classes: int | None) -> Iterator[UncalledLayer]:

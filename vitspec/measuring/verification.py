@@ -20,7 +20,7 @@ from vitspec.reference.assembly import AssembledViT
 from vitspec.results import AttentionMaps, Location, StageReport
 from vitspec.running.runner import Run
 from vitspec.tolerances import TOLERANCE, UNMOVED
-from vitspec.tracing.graph import Kind, Trace, Value
+from vitspec.tracing.graph import Kind, Trace, Value, between
 from vitspec.workers.memory import return_free_pages
 
 INPUT = "the input"  # stands among the names of the tensors, for the images' gradient
@@ -243,16 +243,17 @@ def beyond_unread_cuts(model: ModelCase) -> set[str]:
     return model.contents.trainable & later
 
 
-def detached_at(model: ModelCase) -> Location | None:
-    """Find the line at which the gradient is cut. A row's maximum, taken off before a softmax, needs none."""
-    cuts = [node for node in model.scope.nodes if node.detached and node.output.is_floating_point()]
+def detached_at(model: ModelCase, name: str | None = None) -> Location | None:
+    """Find the line that cuts the gradient, or that of one tensor. A maximum taken off before a softmax needs none."""
+    nodes = between([model.trace.named[name]], model.trace.outputs.values()) if name else model.scope.nodes
+    cuts = [node for node in nodes if node.detached and node.output.is_floating_point()]
     for node in cuts:
         if not any(_is_a_maximum(value) for value in (node.output, *node.inputs)):
             return node.location
     if cuts:
         return cuts[0].location
-    for name, value in model.trace.outputs.items():
-        if name in model.trace.detached:
+    for output, value in model.trace.outputs.items():
+        if output in model.trace.detached:
             return value.location
     return None
 

@@ -141,7 +141,7 @@ class Trace:
     downcast_at: Location | None  # the first cast to 16 bits, which the trace itself leaves out
     # In train mode: each operator before which Python or NumPy has drawn. The trace takes such numbers for constants.
     after_draws: list[Node] = field(default_factory=list)
-    read_by_python: list[Value] = field(default_factory=list)  # as by `item`, or in the test of an `if`
+    read_by_python: dict[Value, Stack] = field(default_factory=dict)  # as by `item`, or in the test of an `if`
 
     def discard(self) -> None:
         """Free the trace's numbers now.

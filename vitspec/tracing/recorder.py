@@ -108,7 +108,7 @@ class _Recorder(Float64):
         self.zeroed: list[Value] = []
         self.downcast: Stack = ()
         self.after_draws: list[Node] = []
-        self.read_by_python: list[Value] = []
+        self.read_by_python: dict[Value, Stack] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -244,7 +244,7 @@ class _Recorder(Float64):
             result = [empty.clone() for empty in result]
         results = list(_all_of(Tensor, [result]))
         if not results:
-            self.read_by_python += _all_of(Value, values)
+            self.read_by_python |= dict.fromkeys(_all_of(Value, values), self.caller[0])
             return result  # a plain number, as of `item`, which the graph cannot follow
         if written is None and all(map(self._is_current, results)):
             return result  # a view that changes nothing, such as `detach`

@@ -1,5 +1,6 @@
 """Turn a trace that was recorded in the model's own dtypes into the one that float64 would give on the same route."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -120,6 +121,9 @@ def use_exact_numbers(trace: Trace, exact: Trace, dtype: torch.dtype) -> None:
         known.update(item for item in (*node.args, *node.kwargs.values()) if type(item) is float)
 
     def nearest(number: float) -> float:
+        is_short = math.isclose(number, float(f"{number:.3g}"))
+        if is_short and float(torch.tensor(number, dtype=dtype)) != number:  # such as a rate, which the code holds
+            return number
         near = [other for other in known if abs(other - number) <= _bound(dtype) * abs(other)]
         return min(near, key=lambda other: abs(other - number), default=number)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from itertools import islice
+from itertools import islice, zip_longest
 
 from vitspec.implementations.arguments.experiments import Experiment, Observation
 from vitspec.implementations.arguments.roles import Role
@@ -93,7 +93,8 @@ def _of_every_block(before: Observation, after: Observation, value: int, changed
 
     lengths: set[int] = set()
     for name in changed:
-        lengths.update(before.own.tensors[name])
+        old, new = before.own.tensors[name], after.own.tensors.get(name, ())
+        lengths.update(length for length, other in zip_longest(old, new) if length and length != other)
     if value in lengths:
         return (Role.HIDDEN,)
     if value * before.width in lengths:

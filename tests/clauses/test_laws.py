@@ -304,6 +304,19 @@ def test_a_waiver_ends_green(name, examine):
     assert name not in UNEXPRESSED or len(waivers) == 1
 
 
+def test_blocks_whose_norms_take_all_tokens_end_green_with_a_waiver(examine, edited):
+    norms = ("self.first(x)", "F.group_norm(x.mT, 1).mT", "self.second(x)", "F.group_norm(x.mT, 1).mT")
+    path = edited(ATTEND, "x = x + self.first(x).mean(1, keepdim=True)", *norms)
+    assert examine(path, examples=1, clauses=LAWS, accept=ALL).cause == "structure.norm"
+    waived = examine(path, examples=1, clauses=LAWS, accept=ALL, waivers={"structure.norm": "ours"})
+    assert open_checks(waived, LAWS) == []
+
+
+@pytest.mark.full
+def test_a_flag_that_a_factory_fixes_is_no_fault(judge):
+    assert judge("timm:poolformer_s12", "structure.options", accept=ALL).status != "failed"
+
+
 def test_a_waived_fault_makes_its_part_an_accepted_one_that_is_locked_and_keeps_the_laws(examine, edited):
     fault, waivers = (SOFTMAX, "scores.softmax(-2)"), {"scaling.softmax": "released so"}
     result = examine(edited(*fault), examples=1, clauses=LAWS, waivers=waivers)

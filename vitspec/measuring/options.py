@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from vitspec.implementations.arguments.options import WIDTHS, Option, Sets
+from vitspec.implementations.arguments.trials import REJECTED_KEYWORD
 from vitspec.measuring.builds import Builds
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import first_uses
@@ -187,7 +188,8 @@ def _trials(
             trial.as_built(trial.batch)
             trials.append((value, trial))
         except Crash as error:
-            crash = error if isinstance(value, bool) and not error.is_refusal else None
+            is_fixed = option.path[-1] in REJECTED_KEYWORD.findall(error.error)  # by a factory that passes its own
+            crash = error if isinstance(value, bool) and not (error.is_refusal or is_fixed) else None
     return trials, crash
 
 

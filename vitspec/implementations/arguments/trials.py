@@ -26,7 +26,7 @@ PROBE = Size((3, 3), patch=4, channels=3, heads=2, head_size=20, depth=2, hidden
 MOST_BUILDS = 10_000
 
 _MOST_CRASHES = 4
-_REJECTED_KEYWORD = re.compile(r"(?:unexpected|multiple values for) (?:keyword )?argument[s():]* \[?'(\w+)'")
+REJECTED_KEYWORD = re.compile(r"(?:unexpected|multiple values for) (?:keyword )?argument[s():]* \[?'(\w+)'")
 _SHOWN_BY_PATCHES = {*PATCH, *GRID, Role.PIXELS}
 
 
@@ -178,7 +178,7 @@ def rejected_keyword(refusal: ConstructorRefusal) -> str | None:
     """Return the keyword that Python says the constructor does not take, if that is why it raised."""
     if not isinstance(refusal.error, TypeError):
         return None
-    found = _REJECTED_KEYWORD.search(str(refusal.error))
+    found = REJECTED_KEYWORD.search(str(refusal.error))
     return found[1] if found else None
 
 

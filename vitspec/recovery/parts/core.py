@@ -205,6 +205,8 @@ def _is_meant_as_a_branch(branch: _Branch, kind: str, mixes: bool, has_mlp_next:
     """
     if branch.norm and branch.skips and not branch.is_norm_shared:
         return True
+    if branch.skips and not (branch.is_convolutional or branch.is_norm_shared) and _ignores_size(branch):
+        return True  # it has a norm of its own kind
     depth = len({node.output.level for node in branch.layers})
     if kind == MLP:
         return depth >= 2
@@ -336,9 +338,13 @@ def _reads_the_raw_stream(reading: Reading, branch: _Branch) -> bool:
             reading.measure(wrong.fault)
     if layers or takes_weights(first):
         return False
-    # With no layer to show where a norm would end, ask whether the core ignores the size of its input.
-    x = noise(stream.shape) * LARGE
-    return not same(branch.whole(2 * x) - 2 * x, branch.whole(x) - x, NEARLY)
+    return not _ignores_size(branch)  # no layer shows where a norm would end
+
+
+def _ignores_size(branch: _Branch) -> bool:
+    """Tell whether a branch adds the same to a large stream and to twice that stream, as behind any norm."""
+    x = noise(branch.whole.start.shape) * LARGE
+    return same(branch.whole(2 * x) - 2 * x, branch.whole(x) - x, NEARLY)
 
 
 def _telling_line(branch: _Branch) -> Location | None:

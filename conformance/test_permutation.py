@@ -169,6 +169,11 @@ def test_cores_hear_every_patch(parts):
         side = "before" if scans[0].direction > 0 else "after"
         seen = f"In every block, a patch hears only those that come {side} it."
         yield scans[0].finding(seen, "An image has no order. Mix all the tokens, or scan in both directions.")
+    if mixers and not parts.is_a_transformer and all(part.core for part in parts.opaque):
+        seen = "No branch lets a token hear another."
+        yield finding(
+            seen, "Mix the tokens: does a sum or a softmax run over the features instead?", mixers[0].location
+        )
     if not any(part.core for part in parts.parts):
         raise NotApplicable("No branch is of an unknown design.")
     return Held("No core hides a patch.")

@@ -143,6 +143,13 @@ BROKEN = {
         "k[:, :, :-1].softmax(-2).mT @ v[:, :, :-1]",
         *MEAN,
     ),
+    "a sum over the features": (
+        ALONE,
+        "permutation.reach",
+        "self.qkv",
+        "(k.softmax(2) * v).sum(2,",
+        "(k.softmax(3) * v).sum(3,",
+    ),
     "one way in every block": (
         ALONE,
         "permutation.reach",

@@ -122,8 +122,12 @@ def recognise(region: Region, reading: Reading, unknown: Unrecognised | None = N
 
 
 def is_a_token_mixer(part: Part) -> bool:
-    """Tell whether a part is a core that mixes tokens, and no branch of a convolutional network."""
-    if not (part.core and part.core.mixes_tokens):
+    """Tell whether a part is a core that mixes tokens, and no branch of a convolutional network.
+
+    One that has a class token to serve is meant to, whether or not it does.
+    """
+    has_prefix = part.start is not None and part.start.has_prefix and part.start.stream.prefix > 0
+    if not (part.core and (part.core.mixes_tokens or has_prefix)):
         return False
     return part.reading.has(measured.BranchNorm) or not any(map(products.is_spatial, part.nodes))
 

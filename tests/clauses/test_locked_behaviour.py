@@ -28,6 +28,7 @@ RESAMPLED = (
         ]
     ),
 )
+PLACES = "at = torch.arange(x.shape[1], dtype=x.dtype)"
 IN_ANOTHER_ORDER = "mixed = (q.softmax(-1) @ k.softmax(-2).mT) @ v"
 # name -> the edits that make the model, the change, and words of the message
 CHANGES = {
@@ -46,6 +47,11 @@ CHANGES = {
         (PAIRS, "mixed = q * (k * v).mean(2, True) * self.size**-0.5"),
         ("self.size**-0.5", "(x.shape[2] / 2) ** -0.5"),
         "`layers.*.mixer` computes",
+    ),
+    "a distance that only a long sequence reaches": (
+        (SCALE, f"{SCALE} - 0.1 * (at[:, None] - at).abs().clamp(max=32)", "q, k, v = ", f"{PLACES}{LINE}q, k, v = "),
+        ("max=32", "max=33"),
+        "computes something else",
     ),
 }
 REWRITES = {

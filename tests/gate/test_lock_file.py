@@ -93,6 +93,7 @@ def test_a_model_without_its_own_entry_is_told_so(repo):
         ("format = 1\n[architecture.a]\n", "the entry for a holds no facts"),
         ("format = 1\n[architecture.a]\nnorm_eps = [1]", "norm_eps of a must be"),
         ('format = 1\n[architecture.a]\n"drawn.least_depth" = "six"', "must be a whole number"),
+        ('format = 1\n[architecture.a]\n"drawn.least_side" = 6.5', "least_side of a must be a whole number"),
         ("format = 1\n[architecture.a]\n<<<<<<< HEAD\n", "line 3"),
     ],
 )

@@ -14,7 +14,8 @@ from vitspec.folding import fold_blocks, unfold_blocks
 from vitspec.results import Facts
 
 FORMAT = 1
-LEAST_DEPTH = "drawn.least_depth"  # the key of the depth at which a model was locked, if it needed more than others
+# The keys of the depth and the grid at which a model was locked, if it needed more than others.
+LEAST_DEPTH, LEAST_SIDE = "drawn.least_depth", "drawn.least_side"
 LIMITS = "limits"  # an entry without this key knows of no idle clamp, and has the epsilons of float64
 BEHAVIOUR, SECOND_SIZE = "behaviour.", "second_size."  # begin the keys of the signatures, at each of two sizes
 _HEADER = (
@@ -53,8 +54,9 @@ def _check_entry(path: Path, name: str, facts: Any) -> None:
     for key, value in facts.items():
         if not isinstance(value, str | int | float):
             raise VitspecError(f"{path}: {key} of {name} must be a text, a number, true or false. {_HINT}")
-    if type(facts.get(LEAST_DEPTH, 0)) is not int:
-        raise VitspecError(f"{path}: {LEAST_DEPTH} of {name} must be a whole number. {_HINT}")
+    for key in (LEAST_DEPTH, LEAST_SIDE):
+        if type(facts.get(key, 0)) is not int:
+            raise VitspecError(f"{path}: {key} of {name} must be a whole number. {_HINT}")
 
 
 def update_lock(path: Path, fresh: Lock) -> None:

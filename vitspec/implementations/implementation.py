@@ -31,7 +31,7 @@ from vitspec.implementations.running.construction import (
     parameter_count,
 )
 from vitspec.implementations.running.inputs import OneBatchOnly, first_running, likely_channels, likely_shapes
-from vitspec.implementations.running.observation import run
+from vitspec.implementations.running.observation import Outcome, run
 from vitspec.implementations.running.unset import Unset
 from vitspec.implementations.sizes import Size, stream
 from vitspec.locations import where
@@ -49,6 +49,7 @@ _MOST_PARAMETERS = 24_000_000  # over all cases
 _CANONICAL = Size((3, 3), patch=4, channels=3, heads=3, head_size=8, depth=3, hidden=52, classes=7, batch=2)
 # It shares no size with the first, so that a hard-coded number is wrong at one of the two.
 _SECOND = Size((4, 5), patch=2, channels=2, heads=4, head_size=12, depth=2, hidden=68, classes=11, batch=2)
+_LONG_GRID = (14, 15)  # for the second, since a radius or a count in the code may be idle on a small one
 _DECLARABLE = {
     "patch": PATCH,
     "width": {Role.WIDTH},
@@ -105,6 +106,7 @@ class BuiltCase:
     access: Access = field(default_factory=Access)
     unset: tuple[Unset, ...] = ()
     least_depth: int = 0  # of the plan that it was built by
+    least_side: int = 0
     turned_off: tuple[Path, ...] = ()  # the arguments that are "" or "none", as one is to ask for no pooling
 
     @property
@@ -212,7 +214,11 @@ class Implementation:
         return self._fixed_case(_CANONICAL) or SizeCase(0, 2, replace(self._probe, seed=0))
 
     def second_canonical(self) -> SizeCase | None:
-        """Return another such case, if the constructor takes one."""
+        """Return another such case, if the constructor takes one. It has about 200 patches, where that is cheap."""
+        if not (self._large or self.plan.family.layout.has_time or self.plan.stride > 1):
+            long = self._fixed_case(replace(_SECOND, grid=_LONG_GRID))
+            if long and not isinstance(self._run(long, self._ready[long]), Exception):
+                return long
         return self._fixed_case(_SECOND)
 
     def _fixed_case(self, wanted: Size) -> SizeCase | None:
@@ -313,6 +319,7 @@ class Implementation:
             access=plan.signature.access,
             unset=made.unset,
             least_depth=plan.least_depth,
+            least_side=plan.least_side,
             turned_off=tuple(path for path, value in arguments.items() if isinstance(value, str) and value in _OFF),
         )
 
@@ -398,13 +405,16 @@ class Implementation:
         except ConstructorRefusal:
             return False
         if not must_run(self.plan, case.size, self._probe):
-            outcome = run(made, self.plan.input_shape(case.size), self.settings, case.seed)
+            outcome = self._run(case, made)
             if isinstance(outcome, Exception):
                 if self._left_out is None:
                     self._left_out = LeftOutSize(*self.identity(case.size), one_line(outcome))
                 return False
         self._ready[case] = made
         return True
+
+    def _run(self, case: SizeCase, made: BuiltModel) -> Outcome:
+        return run(made, self.plan.input_shape(case.size), self.settings, case.seed)
 
     def _declared(self, plan: ArgumentPlan, size: Size, values: Values) -> dict[str, Declared]:
         """Collect the sizes that the model is held to: of each kind, the first trusted argument that was passed."""

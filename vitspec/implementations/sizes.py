@@ -172,6 +172,17 @@ def squared(size: Size) -> Size:
     return replace(size, grid=(longer, longer))
 
 
+def lengthened(size: Size, least_side: int) -> Size:
+    """Add rows and columns to a grid with too short a side. Grids that differed still do, and so do the axes."""
+    if min(size.grid) >= least_side:
+        return size
+    others = {size.batch, size.heads, size.head_size, size.width}
+    rows, columns = (side + least_side - MINIMAL.grid[0] for side in size.grid)
+    while not others.isdisjoint((rows * columns, rows * columns + 1)):
+        rows, columns = rows + 1, columns + 1
+    return replace(size, grid=(rows, columns))
+
+
 def simpler(size: Size) -> Iterator[Size]:
     """Yield sizes that are simpler in one respect, each with a batch that keeps its axes apart."""
     grids = [grid for grid in ((2, 2), (2, 3), (3, 2), (3, 3)) if grid[0] * grid[1] < size.grid[0] * size.grid[1]]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitspec.config.lock import LEAST_DEPTH
+from vitspec.config.lock import LEAST_DEPTH, LEAST_SIDE
 from vitspec.config.settings import Settings
 from vitspec.errors import VitspecError, one_line, raise_under_tests
 from vitspec.implementations.implementation import Implementation, SizeCase
@@ -72,17 +72,18 @@ class Cases:
         Format 1 has locked a model at its own size where a config's default is a class.
         """
         plan, locked = self.implementation.plan, self.settings.locked or {}
-        least_depth = int(locked.get(LEAST_DEPTH, 0))
+        depth, side = int(locked.get(LEAST_DEPTH, 0)), int(locked.get(LEAST_SIDE, 0))
         kept_whole = []
         for name, member in plan.signature.members.items():
             has_locked_defaults = any(key.startswith(f"defaults.{name}.") for key in locked)
             if getattr(member, "is_class_default", False) and not has_locked_defaults:
                 kept_whole.append(name)
-        if not kept_whole and least_depth == plan.least_depth:
+        if not kept_whole and (depth, side) == (plan.least_depth, plan.least_side):
             return self
         implementation = load(self.target, self.settings, kept_whole) if kept_whole else self.implementation
         earlier = Cases(self.target, self.settings, self.suite)
-        earlier.implementation = implementation.with_plan(replace(implementation.plan, least_depth=least_depth))
+        locked_plan = replace(implementation.plan, least_depth=depth, least_side=side)
+        earlier.implementation = implementation.with_plan(locked_plan)
         return earlier
 
     @cached_property

@@ -12,7 +12,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from vitspec.config.lock import LEAST_DEPTH, LIMITS
+from vitspec.config.lock import LEAST_DEPTH, LEAST_SIDE, LIMITS
 from vitspec.measuring.case import ModelCase
 from vitspec.measuring.parameters import inputs_of_nodes
 from vitspec.measuring.signatures import condensed, projected
@@ -49,6 +49,8 @@ def fingerprint(model: ModelCase) -> Facts:
     facts = dict(facts_of(recovery.listed))
     if model.built.least_depth:
         facts[LEAST_DEPTH] = model.built.least_depth
+    if model.built.least_side:
+        facts[LEAST_SIDE] = model.built.least_side
     for part in recovery.accepted:
         if part.nodes:
             facts[f"accepted.{part.name}"] = behaviour(part)

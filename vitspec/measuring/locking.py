@@ -66,7 +66,8 @@ def changes(model: ModelCase, locked: Facts) -> Changes:
 
 
 def _signed(model: ModelCase, prefix: str) -> dict[str, str]:
-    return {f"{prefix}{key}": str(signature) for key, signature in signatures(model).items()}
+    signed = signatures(model, is_long=prefix == SECOND_SIZE)
+    return {f"{prefix}{key}": str(signature) for key, signature in signed.items()}
 
 
 def _since_a_release(model: ModelCase, locked: Facts) -> list[Change]:

@@ -84,9 +84,12 @@ def condensed(result: Tensor) -> float:
 
 
 @torch.no_grad()
-def signatures(model: ModelCase) -> dict[str, Signature]:
-    """Sign the outputs, the main one on other images and on each route that differs, and each part."""
-    signer = _Signer.of(model)
+def signatures(model: ModelCase, is_long: bool = False) -> dict[str, Signature]:
+    """Sign the outputs, the main one on other images and on each route that differs, and each part.
+
+    With `is_long`, a constant in float32 costs one more decimal, since an angle's rounding grows with its position.
+    """
+    signer = replace(_Signer.of(model), float32_digits=_DIGITS_IN_FLOAT32 - is_long)
     found = {} if model.draws else {**signer.outputs(), **signer.other_images(), **signer.routes()}
     for part in model.recovery.parts:
         signature = signer.part(part)
@@ -100,6 +103,7 @@ class _Signer:
     model: ModelCase
     drawn: frozenset[str]  # the tensors that the checkpoint brings. The others are as the constructor makes them
     weights: DrawnWeights
+    float32_digits: int = _DIGITS_IN_FLOAT32
 
     @classmethod
     def of(cls, model: ModelCase) -> "_Signer":
@@ -136,7 +140,7 @@ class _Signer:
                 size = grid[0] * patch[0], grid[1] * patch[1]
                 output = self._run((model.built.input_shape[0], *size))[model.main]
                 # A table for another size may be made in float32, though none is for the model's own.
-                found[f"{IMAGE}{size_in_words(size)}"] = self._signed(model.scope.nodes, output, _DIGITS_IN_FLOAT32)
+                found[f"{IMAGE}{size_in_words(size)}"] = self._signed(model.scope.nodes, output, self.float32_digits)
         return found
 
     def routes(self) -> dict[str, Signature]:
@@ -210,7 +214,7 @@ class _Signer:
     def _digits(self, nodes: Sequence[Node]) -> int:
         fixed = [self.weights[name] for name in first_uses(list(nodes)).keys() - self.drawn]
         is_rounded = has_float32_constants(nodes, [tensor for tensor in fixed if tensor.is_floating_point()])
-        return _DIGITS_IN_FLOAT32 if is_rounded else _DIGITS
+        return self.float32_digits if is_rounded else _DIGITS
 
 
 def _portable(shape: Iterable[int], name: str) -> Tensor:

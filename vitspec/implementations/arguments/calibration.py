@@ -15,6 +15,7 @@ from vitspec.implementations.arguments.experiments import Experiment
 from vitspec.implementations.arguments.family import PLAIN, ModelFamily
 from vitspec.implementations.arguments.family_readings import families, is_mask_ratio, last_resorts
 from vitspec.implementations.arguments.held import FixedSizes
+from vitspec.implementations.arguments.least_side import with_least_side
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.readings import readings, unguessable
 from vitspec.implementations.arguments.roles import GRID, IMAGE, PATCH, STRUCTURE, WIDTHS, Role
@@ -84,6 +85,11 @@ def calibrate(signature: ConstructorSignature, given: Values, builder: Builder) 
             kept = sorted(other.plan.kept - trial.plan.kept)
             notes.append(f"{_listed(kept)} kept the default, which {_listed(trial.plan.obscure())} may depend on.")
             trial = other
+
+    trial = with_least_side(trial)
+    if trial.plan.least_side:
+        side = trial.plan.least_side
+        notes.append(f"No grid below {side} x {side} was drawn, since those crash or leave a selection idle.")
 
     trial = with_room_for_windows(trial)
     shape_is_known = trial.plan.knows_image or trial.settings.input_shape or isinstance(trial.outcome, OneBatchOnly)

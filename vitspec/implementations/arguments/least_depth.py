@@ -1,32 +1,23 @@
 """Find how deep a model must be to do all that it does at its own depth, such as take in a token at block 8."""
 
-import inspect
-from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
-from traceback import walk_stack
 from typing import Any
 
 from torch import Tensor
 
 from vitspec.errors import OverLimit
 from vitspec.implementations.arguments.calibration import Calibration
+from vitspec.implementations.arguments.calls import Calls, calls_by_line
 from vitspec.implementations.arguments.plan import ArgumentPlan
 from vitspec.implementations.arguments.roles import INDICES, Role
 from vitspec.implementations.arguments.signature import REQUIRED
 from vitspec.implementations.arguments.trials import Builder, attempt
 from vitspec.implementations.family_sizes import CANONICAL_DEAL, suited
 from vitspec.implementations.running.construction import ConstructorRefusal
-from vitspec.implementations.running.observation import CallWatcher, TorchCall, run
 from vitspec.implementations.sizes import Size
-from vitspec.locations import lines_in
-
-Site = tuple[str, str, int]  # a torch function, and the user's file and line that call it
-Calls = Mapping[Site, list[Any]]  # the arguments of each call, with shapes in place of tensors
 
 _USUAL_DEPTH = 12  # supposed where the depth has no default
 _DEEPEST = 64
-_SEED = 0  # some shapes follow the data, and the depth that is locked must depend on no seed
 
 
 def with_least_depth(calibration: Calibration) -> Calibration:
@@ -36,7 +27,7 @@ def with_least_depth(calibration: Calibration) -> Calibration:
     if not trial.runs or not plan.varies({Role.DEPTH}):
         return calibration
 
-    depth = _least_depth(plan, size, trial.builder.with_settings(seed=_SEED))
+    depth = _least_depth(plan, size, trial.builder)
     if depth == 0:
         return calibration
     if depth is None:
@@ -106,25 +97,11 @@ def _count(calls: Calls) -> int:
 
 
 def _calls(plan: ArgumentPlan, size: Size, builder: Builder) -> Calls | None:
-    """List the calls of one forward pass, by line. Return None if the model cannot be built or run."""
-    calls: dict[Site, list[Any]] = defaultdict(list)
-
-    def note(call: TorchCall) -> None:
-        for frame, number in walk_stack(inspect.currentframe()):
-            lines = lines_in(frame, number)
-            if lines:
-                code, line = lines[-1]
-                calls[call.name, code.co_filename, line].append(_described(call.arguments))
-                return
-
+    """List the arguments of each call, by line. Return None if the model cannot be built or run."""
     try:
-        made = builder.build(plan.signature, plan.values(size), quick=True)
-        outcome = run(made, plan.input_shape(size), builder.settings, _SEED, watcher=CallWatcher(note))
+        return calls_by_line(plan, size, builder, lambda call: _described(call.arguments))
     except (ConstructorRefusal, OverLimit):
         return None
-    if isinstance(outcome, Exception):
-        return None
-    return calls
 
 
 def _described(argument: Any) -> Any:

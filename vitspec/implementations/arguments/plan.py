@@ -11,7 +11,7 @@ from vitspec.implementations.arguments.roles import GRID, IMAGE, INDICES, PATCH,
 from vitspec.implementations.arguments.signature import REQUIRED, ConstructorSignature, Path, Values
 from vitspec.implementations.arguments.vocabulary import evident, is_list, is_whole
 from vitspec.implementations.layouts import InputLayout, InputShape
-from vitspec.implementations.sizes import Size, squared
+from vitspec.implementations.sizes import Size, lengthened, squared
 
 DROPOUT_RATE = 0.1
 _ANY_HEADS_WIDTH = 96  # divides into every usual number of heads
@@ -46,6 +46,7 @@ class ArgumentPlan:
     free_width: bool = False  # whether the width may differ from heads x head size
     family: ModelFamily = PLAIN
     least_depth: int = 0  # with fewer blocks, the model leaves out steps that it takes at its own depth
+    least_side: int = 0  # with fewer patches a side, the model crashes, or selects all its tokens
 
     @property
     def varied(self) -> dict[Path, Role]:
@@ -110,11 +111,11 @@ class ArgumentPlan:
         """Work out the image, the patch and the grid from those of them that are held, and from the drawn size."""
         held = self.held
         if self.family.layout is InputLayout.SIGNAL:
-            return _signal_geometry(held, size)
+            return _signal_geometry(held, lengthened(size, self.least_side))
         if held.image is None:
             if not self.oblong:
                 size = squared(size)
-            rows, columns = held.grid or size.grid
+            rows, columns = held.grid or lengthened(size, self.least_side).grid
             patch = held.patch or (size.patch, size.patch)
             image = rows * patch[0] * self.stride, columns * patch[1] * self.stride
             return PatchGeometry(image, patch, (rows, columns))

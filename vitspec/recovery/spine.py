@@ -133,7 +133,7 @@ class Spine:
         self.bilinear = sorted(level for level, nodes in self.levels.items() if any(map(is_bilinear, nodes)))
         self.cuts = list(self.scope.cuts([self.trace.image], lambda _: True))
         self.attentions = self._attentions()
-        self._sums = [(node, older) for node, older in self._sums if not self._is_inside_a_branch(older)]
+        self._sums = self._sums_of_streams()
         last_cuts = {cut.level: cut for cut in self.cuts}
         self.forks: dict[int, Value] = {}  # by level
         for _, older in self._sums:
@@ -141,11 +141,22 @@ class Spine:
         forks = [fork for level, fork in self.forks.items() if self.is_linear(level + 1)]
         self._starts = sorted({*self.cuts, *forks}, key=lambda value: value.order)
 
-    def _is_inside_a_branch(self, skipped: Value) -> bool:
-        """Tell whether what a sum takes is only a share of one layer's results, such as the queries, and no stream."""
+    def _sums_of_streams(self) -> list[tuple[Node, Value]]:
+        """Leave out the skips inside a branch. One that goes past a branch's end, as a decoder's does, stays."""
+        inner = {node for node, older in self._sums if self._takes_a_share(node, older)}
+        ends = [node.output for node, _ in self._sums if node not in inner]
+        return [
+            (node, older)
+            for node, older in self._sums
+            if node not in inner or any(older.level < end.level and end.order < node.output.order for end in ends)
+        ]
+
+    def _takes_a_share(self, total: Node, skipped: Value) -> bool:
+        """Tell whether a sum takes only a share of the first results that lead to it, such as the queries."""
         if self.as_released or self.is_cut(skipped.level):
             return False
-        is_a_share = skipped.numel() < sum(node.output.numel() for node in self.products(skipped.level))
+        layers = set(self.products(skipped.level)).intersection(ancestors([total.output]))
+        is_a_share = skipped.numel() < sum(node.output.numel() for node in layers)
         return is_a_share and all(node.output.level == skipped.level for node in feeding(skipped))
 
     def _attentions(self) -> list[int]:

@@ -66,13 +66,13 @@ def _discards(trial: Trial, side: int) -> set[Site] | None:
     """List the lines that leave something out once numbers have been ranked. Return None if the model crashes."""
     has_ranked = False
 
-    def discards(call: TorchCall) -> bool:
+    def if_it_discards(call: TorchCall) -> TorchCall | None:
         nonlocal has_ranked
         has_ranked = has_ranked or call.bare_name in _ORDERING
-        return has_ranked and _leaves_out(call)
+        return call if has_ranked and _leaves_out(call) else None
 
-    calls = calls_by_line(trial.plan, replace(trial.size, grid=(side, side)), trial.builder, discards)
-    return None if calls is None else {site for site, each in calls.items() if any(each)}
+    calls = calls_by_line(trial.plan, replace(trial.size, grid=(side, side)), trial.builder, if_it_discards)
+    return None if calls is None else set(calls)
 
 
 def _leaves_out(call: TorchCall) -> bool:

@@ -37,6 +37,6 @@ with install_import_hook(["vitspec"], "beartype.beartype"):
 
 @pytest.mark.full
 def test_a_check_and_a_port_run_under_the_import_hook():
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", UNDER_THE_HOOK], cwd=root, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

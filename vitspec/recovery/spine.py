@@ -155,7 +155,9 @@ class Spine:
         """Tell whether a sum takes only a share of the first results that lead to it, such as the queries."""
         if self.as_released or self.is_cut(skipped.level):
             return False
-        layers = set(self.products(skipped.level)).intersection(ancestors([total.output]))
+        beside = self.products(skipped.level)
+        earliest = min((node.order for node in beside), default=total.order)
+        layers = set(beside).intersection(ancestors([total.output], since=earliest - 1))
         is_a_share = skipped.numel() < sum(node.output.numel() for node in layers)
         return is_a_share and all(node.output.level == skipped.level for node in feeding(skipped))
 

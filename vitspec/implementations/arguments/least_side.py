@@ -66,12 +66,12 @@ def _discards(trial: Trial, side: int) -> set[Site] | None:
     """List the lines that leave something out once numbers have been ranked. Return None if the model crashes."""
     has_ranked = False
 
-    def if_it_discards(call: TorchCall) -> TorchCall | None:
+    def name_if_it_discards(call: TorchCall) -> str | None:
         nonlocal has_ranked
         has_ranked = has_ranked or call.bare_name in _ORDERING
-        return call if has_ranked and _leaves_out(call) else None
+        return call.name if has_ranked and _leaves_out(call) else None
 
-    calls = calls_by_line(trial.plan, replace(trial.size, grid=(side, side)), trial.builder, if_it_discards)
+    calls = calls_by_line(trial.plan, replace(trial.size, grid=(side, side)), trial.builder, name_if_it_discards)
     return None if calls is None else set(calls)
 
 
